@@ -1,0 +1,53 @@
+"""Fast, checked emulators of land-surface and climate simulators.
+
+Names load on first use, so that importing the package, and the command's help, cost nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from emulators.data.ensemble import Ensemble
+    from emulators.data.observations import Observations
+    from emulators.data.reading import read
+    from emulators.data.space import Parameter, Space
+    from emulators.design.sampling import latin_hypercube
+    from emulators.emulator import Emulator, Prediction, from_function
+    from emulators.errors import CheckpointError, DataError, EmulatorError, EmulatorWarning
+    from emulators.matching.history import history_match, implausibility, within_limits
+    from emulators.report.page import write_report
+    from emulators.storage import load
+    from emulators.training import fit
+    from emulators.validation.methods import holdout, k_fold, leave_one_out
+
+__all__ = [
+    "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
+    "Parameter", "Prediction", "Space", "fit", "from_function", "history_match", "holdout", "implausibility",
+    "k_fold", "latin_hypercube", "leave_one_out", "load", "read", "within_limits", "write_report",
+]  # fmt: skip
+
+_HOMES = {
+    "data.ensemble": ("Ensemble",),
+    "data.observations": ("Observations",),
+    "data.reading": ("read",),
+    "data.space": ("Parameter", "Space"),
+    "design.sampling": ("latin_hypercube",),
+    "emulator": ("Emulator", "Prediction", "from_function"),
+    "errors": ("CheckpointError", "DataError", "EmulatorError", "EmulatorWarning"),
+    "matching.history": ("history_match", "implausibility", "within_limits"),
+    "report.page": ("write_report",),
+    "storage": ("load",),
+    "training": ("fit",),
+    "validation.methods": ("holdout", "k_fold", "leave_one_out"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Parameters, runs and observations, and the readers that make them."""

@@ -1,0 +1,115 @@
+"""Telling failed and blown-up runs from sound ones. No rule depends on the units."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emulators.data.ensemble import Finding
+from emulators.data.table import Floats
+from emulators.errors import listing
+
+FILL_VALUES = (-999.0, -999.9, -999.99, -9999.0, -9999.9, -9999.99, -99999.0, -999999.0, -32767.0, -32768.0)
+HUGE_FILL_VALUES = (1e20, 1e30, 1e35, 1e36, 9.96921e36)
+
+Mask = NDArray[np.bool_]
+
+
+def is_fill(values: Floats) -> Mask:
+    """Conventional missing-value codes, where they lie outside the range of their column's other values."""
+    code = np.zeros(values.shape, dtype=bool)
+    suspect = (values <= max(FILL_VALUES)) | (values > 1e19)
+    # The tolerances allow for float32 storage, and for 9.97e36 as people type it.
+    code[suspect] = np.isclose(values[suspect, None], FILL_VALUES, rtol=1e-7, atol=0).any(axis=1) | np.isclose(
+        np.abs(values[suspect, None]), HUGE_FILL_VALUES, rtol=[1e-7] * 4 + [1e-3], atol=0
+    ).any(axis=1)
+    if not code.any():
+        return code
+    ordinary = ~code & np.isfinite(values)
+    low = values.min(axis=0, where=ordinary, initial=np.inf)
+    high = values.max(axis=0, where=ordinary, initial=-np.inf)
+    return code & ((values < low) | (values > high))
+
+
+def is_blow_up(values: Floats) -> Mask:
+    """Finite values of one output that are too far out to be its honest tail."""
+    # Counting each value once stops a pile of exact zeros from passing for a tiny spread.
+    distinct = np.unique(values[np.isfinite(values)])
+    if len(distinct) < 6:
+        return np.zeros(len(values), dtype=bool)
+    return (values > _highest_sound(distinct)) | (-values > _highest_sound(-distinct[::-1]))
+
+
+def _highest_sound(ordered: Floats) -> float:
+    """The largest value that belongs with the rest, given distinct values in rising order.
+
+    Heights are measured from the 5th percentile. A skewed output shows its skew in its body too,
+    so the allowance grows with the ratio of the quartiles. Past that allowance, a value is a blow-up if it
+    is 1,000 times the upper quartile, or if it is one of the top 1 % and a wide gap isolates it.
+    """
+    n = len(ordered)
+    anchor, low, high = (int(share * (n - 1)) for share in (0.05, 0.25, 0.75))
+    with np.errstate(over="ignore"):
+        height = ordered - ordered[anchor]
+        relative = height / height[high]
+        skew = (height[high] / height[max(low, anchor + 1)]) ** 2.5
+    blown = relative > max(1000.0, min(skew, 1e4) if n < 20 else skew)
+    sound = n - int(blown.sum())
+    if sound >= 20:
+        for i in range(sound - max(1, sound // 100), sound):
+            if relative[i] > max(20.0, skew) and relative[i] > 6 * relative[i - 1]:
+                return float(ordered[i - 1])
+    return float(ordered[sound - 1])
+
+
+def check_runs(
+    members: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], x: Floats, y: Floats, keep_extremes: bool
+) -> tuple[Mask, Floats, list[Finding]]:
+    """Return which runs to keep, the outputs with fill values made NaN, and what was found."""
+    keep = np.ones(len(x), dtype=bool)
+    findings: list[Finding] = []
+
+    def record(rows: Mask, reason: str, cells: Mask | None, names: Sequence[str], values: Floats, drop: bool) -> None:
+        for row in np.flatnonzero(rows & keep):
+            columns = [] if cells is None else np.flatnonzero(cells[row])
+            parts = (names[j] if np.isnan(values[row, j]) else f"{names[j]} = {values[row, j]:.4g}" for j in columns)
+            findings.append(Finding(members[row], reason, listing(parts, 3), drop))
+        if drop:
+            keep[rows] = False
+
+    unusable = ~np.isfinite(x) | is_fill(x)
+    record(unusable.any(axis=1), "missing an input", unusable, inputs, x, True)
+    fill = is_fill(y)
+    absent = np.isnan(y) | fill
+    record(np.isnan(y).all(axis=1), "failed, with no output", None, outputs, y, True)
+    record(absent.all(axis=1), "failed, with only fill values", fill, outputs, y, True)
+    record(np.isinf(y).any(axis=1), "blown up", np.isinf(y), outputs, y, True)
+    clean = np.where(absent, np.nan, y)
+    if not keep_extremes:
+        blown = np.column_stack([is_blow_up(np.where(keep, column, np.nan)) for column in clean.T])
+        record(blown.any(axis=1), "blown up", blown, outputs, y, True)
+    findings += _repeats(members, x, clean, keep)
+    record(fill.any(axis=1), "but not their fill values", fill, outputs, y, False)
+    # An output that no run has is reported once, when it cannot be fitted.
+    gaps = np.isnan(y) & ~absent[keep].all(axis=0)
+    record(gaps.any(axis=1), "missing some outputs", gaps, outputs, y, False)
+    return keep, clean, findings
+
+
+def _repeats(members: Sequence[str], x: Floats, y: Floats, keep: Mask) -> list[Finding]:
+    """Drop exact copies from `keep`, as they would pass for proof of zero noise. Name repeats that disagree."""
+    rows = np.flatnonzero(keep)
+    firsts = rows[first_with_same_inputs(x[rows])]
+    findings = []
+    for row, first in zip(rows[firsts != rows], firsts[firsts != rows], strict=True):
+        copy = np.array_equal(y[row], y[first], equal_nan=True)
+        reason = "an exact repeat" if copy else "a repeat with conflicting outputs"
+        findings.append(Finding(members[row], reason, f"of {members[first]}", copy))
+        keep[row] = not copy
+    return findings
+
+
+def first_with_same_inputs(x: Floats) -> NDArray[np.intp]:
+    """For each row, the position of the first row equal to it."""
+    _, first, inverse = np.unique(x, axis=0, return_index=True, return_inverse=True)
+    return first[inverse.ravel()]

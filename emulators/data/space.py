@@ -1,0 +1,163 @@
+"""The simulator's parameters and their ranges."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from emulators.data.names import refuse_repeats
+from emulators.data.table import Floats, Source, read_table, tidy
+from emulators.errors import DataError, unknown
+
+SCALES = ("linear", "log", "switch")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One input. On a `log` scale it is sampled and emulated in its logarithm.
+
+    A `switch` takes the whole numbers from `lower` to `upper`; other values are rounded.
+    """
+
+    name: str
+    lower: float
+    upper: float
+    default: float | None = None
+    scale: str = "linear"
+    units: str = ""
+    group: str = ""
+
+    def __post_init__(self) -> None:
+        for key in ("lower", "upper", "default"):
+            if getattr(self, key) is not None:
+                object.__setattr__(self, key, float(getattr(self, key)))
+        if fault := self._fault():
+            raise DataError(f"Parameter {self.name!r}: {fault}")
+
+    def _fault(self) -> str | None:
+        if not self.name:
+            return "it needs a name."
+        if self.scale not in SCALES:
+            return unknown("scale", self.scale, SCALES)
+        if not (math.isfinite(self.lower) and math.isfinite(self.upper)):
+            return "it needs a finite lower and upper bound."
+        if self.lower > self.upper:
+            return f"its lower bound {self.lower:g} is above its upper bound {self.upper:g}."
+        if self.scale == "log" and self.lower <= 0:
+            return f"a log scale needs bounds above zero, not {self.lower:g}."
+        if self.scale == "switch" and not (self.lower.is_integer() and self.upper.is_integer()):
+            return "a switch needs whole numbers as bounds, such as 0 and 1."
+        return None
+
+
+class Space:
+    """Named parameters, in order.
+
+    >>> Space({"a": (0, 1), "b": {"lower": 0.1, "upper": 10, "scale": "log"}}).names
+    ['a', 'b']
+    """
+
+    def __init__(self, parameters: Mapping[str, Sequence[float] | Mapping[str, Any]] | Iterable[Parameter]):
+        if isinstance(parameters, Mapping):
+            parameters = [_parameter(tidy(name), spec) for name, spec in parameters.items()]
+        listed = list(parameters)
+        if not listed or not all(isinstance(parameter, Parameter) for parameter in listed):
+            raise DataError("A space needs at least one parameter, as in Space({'a': (0, 1)}).")
+        refuse_repeats((parameter.name for parameter in listed), "Parameters")
+        self._parameters = {parameter.name: parameter for parameter in listed}
+
+    @classmethod
+    def read(cls, source: Source) -> "Space":
+        """Read a table with columns name, lower, upper and optionally default, scale, units, group."""
+        words = ("name", "scale", "units", "group")
+        table = read_table(source, words).with_columns([f.name for f in fields(Parameter)])
+        columns: dict[str, Any] = {"name": table.text("name")}
+        columns |= {key: table.numbers(key) for key in ("lower", "upper")}
+        columns |= {key: table.text(key) for key in words if key in table.names}
+        if "scale" in columns:
+            columns["scale"] = [scale.lower() or "linear" for scale in columns["scale"]]
+        if "default" in table.names:
+            columns["default"] = [None if math.isnan(value) else value for value in table.numbers("default")]
+        return cls(Parameter(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+
+    @classmethod
+    def spanning(cls, names: Sequence[str], x: Floats, units: Mapping[str, str]) -> "Space":
+        """The smallest box that holds the rows of `x`."""
+        bounds = zip(names, x.min(axis=0), x.max(axis=0), strict=True)
+        return cls(Parameter(name, low, high, units=units.get(name, "")) for name, low, high in bounds)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._parameters)
+
+    @property
+    def lower(self) -> Floats:
+        return np.array([parameter.lower for parameter in self])
+
+    @property
+    def upper(self) -> Floats:
+        return np.array([parameter.upper for parameter in self])
+
+    @property
+    def defaults(self) -> Floats:
+        """NaN where a parameter has no default."""
+        return np.array([parameter.default for parameter in self], dtype=float)
+
+    @property
+    def groups(self) -> dict[str, list[str]]:
+        """The parameters of each named group."""
+        groups: dict[str, list[str]] = {}
+        for parameter in self:
+            if parameter.group:
+                groups.setdefault(parameter.group, []).append(parameter.name)
+        return groups
+
+    def select(self, names: Iterable[str]) -> "Space":
+        return Space(self[name] for name in names)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The table that `Space.read` takes."""
+        return pd.DataFrame([asdict(parameter) for parameter in self])
+
+    def __getitem__(self, name: str) -> Parameter:
+        if name not in self._parameters:
+            raise DataError(unknown("parameter", name, self._parameters))
+        return self._parameters[name]
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return iter(self._parameters.values())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parameters
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Space) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return self.to_frame().to_string(index=False)
+
+
+SpaceLike = Space | Source
+
+
+def as_space(space: SpaceLike) -> Space:
+    """Accept what `Space` or `Space.read` would."""
+    if isinstance(space, Space):
+        return space
+    return Space(space) if isinstance(space, dict) else Space.read(space)
+
+
+def _parameter(name: str, spec: Sequence[float] | Mapping[str, Any]) -> Parameter:
+    try:
+        return Parameter(name, **spec) if isinstance(spec, Mapping) else Parameter(name, *spec)  # type: ignore[arg-type]
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"Parameter {name!r} needs (lower, upper), or a dict with those keys and any of default, scale, "
+            f"units and group; not {spec!r}."
+        ) from error

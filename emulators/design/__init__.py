@@ -1,0 +1,1 @@
+"""Choosing points in a parameter space."""

@@ -1,0 +1,74 @@
+"""Uniform candidates that can be made anywhere, in any order, and Latin hypercubes."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from emulators.data.space import Space
+from emulators.devices import tile_size
+from emulators.errors import check_count
+
+
+class UniformSampler:
+    """An endless numbered list of uniform points of a space.
+
+    Point `i` depends only on the seed and `i` (it is SplitMix64 at a counter), so chunk size and
+    device do not change it, and a point can be made again instead of being stored.
+    """
+
+    def __init__(self, space: Space, seed: int, device: torch.device):
+        state = np.random.SeedSequence(check_count("seed", seed, 0)).generate_state(1, np.uint64).view(np.int64)
+        self._pairs = torch.arange((len(space) + 1) // 2, device=device)
+        self._state = int(state[0])
+        self._place = _Placer(space, device)
+        self._size = len(space)
+
+    def __call__(self, index: Tensor) -> Tensor:
+        """The points with these numbers, in the parameters' own units."""
+        points = torch.empty(len(index), self._size, dtype=torch.float64, device=index.device)
+        tile = tile_size(index.device, 4 * self._size)
+        for numbers, unit in zip(index.split(tile), points.split(tile), strict=True):
+            bits = _splitmix64(numbers[:, None] * len(self._pairs) + self._pairs, self._state)
+            unit.copy_(bits.view(torch.int32)[:, : self._size])
+            self._place(unit.mul_(2.0**-32).add_(0.5 + 2.0**-33))
+        return points
+
+
+def latin_hypercube(space: Space, n: int, seed: int = 0) -> pd.DataFrame:
+    """`n` points, one in each `n`-th of every parameter's range."""
+    from scipy.stats import qmc
+
+    unit = qmc.LatinHypercube(len(space), rng=check_count("seed", seed, 0)).random(check_count("n", n, 1))
+    return pd.DataFrame(_Placer(space, torch.device("cpu"))(torch.from_numpy(unit)).numpy(), columns=space.names)
+
+
+class _Placer:
+    """Moves points of the unit cube, in place, to the parameters' own units. Uniform stays uniform on each scale."""
+
+    def __init__(self, space: Space, device: torch.device):
+        self.logs = [i for i, parameter in enumerate(space) if parameter.scale == "log"]
+        self.switches = [i for i, parameter in enumerate(space) if parameter.scale == "switch"]
+        ends = torch.tensor(np.stack([space.lower, space.upper]), device=device)
+        self.lower, self.upper = ends.clone()
+        ends[:, self.logs] = ends[:, self.logs].log()
+        ends[1, self.switches] += 1
+        self.start, self.width = ends[0], ends[1] - ends[0]
+
+    def __call__(self, unit: Tensor) -> Tensor:
+        x = torch.addcmul(self.start, unit, self.width, out=unit)
+        if self.logs:
+            x[:, self.logs] = x[:, self.logs].exp()
+        if self.switches:
+            x[:, self.switches] = x[:, self.switches].floor()
+        return x.clamp_(self.lower, self.upper) if self.logs or self.switches else x
+
+
+def _splitmix64(counter: Tensor, state: int) -> Tensor:
+    """Steele, Lea and Flood's generator, in signed arithmetic that wraps."""
+    z = counter.mul_(0x9E3779B97F4A7C15 - 2**64).add_(state)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, None)):
+        z ^= (z >> shift).bitwise_and_(2 ** (64 - shift) - 1)
+        if multiplier:
+            z *= multiplier - 2**64
+    return z

@@ -1,0 +1,74 @@
+"""What the package raises and warns when the fault is in what it was given."""
+
+import difflib
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from numbers import Integral
+from pathlib import Path
+
+
+class EmulatorError(Exception):
+    """A fault that the user can mend. The commands print its message alone."""
+
+
+class DataError(EmulatorError):
+    """A table, file or name cannot be used as given."""
+
+
+class CheckpointError(EmulatorError):
+    """A file is not a whole checkpoint that this version can open."""
+
+
+class EmulatorWarning(UserWarning):
+    """The work went on, but left something out or stretched the emulator."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the caller's own line rather than at ours."""
+    package = f"{Path(__file__).parent}{os.sep}"
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, EmulatorWarning, stacklevel=level)
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Join items for a message, counting those past `most`."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among `known`, with the nearest one."""
+    folded = {option.casefold(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=0.5)
+    if str(name) in ("True", "False"):
+        hint = "YAML reads NO, ON, OFF and YES as true or false, so put such a name in quotes."
+    elif nearest:
+        hint = f"Did you mean {folded[nearest[0]]!r}?"
+    else:
+        hint = f"Choose from: {listing(folded.values(), 12)}."
+    return f"There is no {kind} {name!r}. {hint}"
+
+
+def check_choice(kind: str, value: object, options: Iterable[str]) -> None:
+    options = list(options)
+    if value not in options:
+        raise EmulatorError(unknown(kind, value, options))
+
+
+def check_count(name: str, value: object, least: int, most: int | None = None) -> int:
+    """Return `value` as an integer in range. Whole floats pass, as people write 1e6."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, Integral) and int(value) >= least and (most is None or int(value) <= most):
+        return int(value)
+    span = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+    raise EmulatorError(f"{name} must be a whole number {span}, not {value!r}.")

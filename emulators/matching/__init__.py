@@ -1,0 +1,1 @@
+"""History matching: which parameter sets the observations rule out."""

@@ -1,0 +1,89 @@
+"""The rows to be judged: generated on the device, or taken from the user's table."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from emulators.data.rows import Rows, as_matrix
+from emulators.data.space import Space, SpaceLike, as_space
+from emulators.design.sampling import UniformSampler
+from emulators.devices import tile_size
+from emulators.emulator import Emulator, RangeWatch, chunks
+from emulators.errors import DataError, check_count
+
+MOST_CANDIDATES = 2_000_000_000
+FEW_ROWS = 4096
+"""Up to here, exact evaluation costs little more than planning shortcuts would."""
+PILOT_ROWS = 512
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class Candidates:
+    emulator: Emulator
+    space: Space
+    count: int
+    at: Callable[[Tensor], Tensor]
+    """The rows with these numbers."""
+    labels: pd.Index | None = None
+    """A table's own labels. Generated candidates have none."""
+
+    @classmethod
+    def of(cls, emulator: Emulator, candidates: int | Rows, space: SpaceLike | None, seed: int) -> "Candidates":
+        """A number of uniform points of `space`, or else rows."""
+        if not isinstance(candidates, Real):
+            return cls.from_rows(emulator, candidates)
+        given = emulator.space if space is None else as_space(space)
+        emulator.space.select(given.names)
+        space = Space(given[p.name] if p.name in given else p for p in emulator.space)
+        count = check_count("candidates", candidates, 1, MOST_CANDIDATES)
+        return cls(emulator, space, count, UniformSampler(space, seed, emulator.device))
+
+    @classmethod
+    def from_rows(cls, emulator: Emulator, rows: Rows) -> "Candidates":
+        x, labels = as_matrix(rows, emulator.inputs)
+        if not len(x):
+            raise DataError("The table of candidates has no rows.")
+
+        def at(index: Tensor) -> Tensor:
+            numbers = index.cpu().numpy()
+            unbroken = len(numbers) and (np.diff(numbers) == 1).all()
+            return emulator.tensor(x[numbers[0] : numbers[-1] + 1] if unbroken else x[numbers])
+
+        return cls(emulator, emulator.space, len(x), at, labels)
+
+    @property
+    def chunk_rows(self) -> int:
+        per_row = 8 * (len(self.space) + len(self.emulator.specs) + 32)
+        budget = 2**24 if self.emulator.device.type == "cpu" else tile_size(self.emulator.device, 1)
+        return max(PILOT_ROWS, budget // per_row)
+
+    def pilot(self) -> Tensor | None:
+        """Rows from all over the list to plan shortcuts on, if it is long enough to repay that."""
+        if self.count <= FEW_ROWS:
+            return None
+        spots = torch.arange(PILOT_ROWS, dtype=torch.float64, device=self.emulator.device) * _GOLDEN
+        return self.at((spots.frac() * self.count).long())
+
+    def stream(self, description: str, audit: int = 0, watch: RangeWatch | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each chunk's place and rows, and the positions in it of an even sample of about `audit` of all rows."""
+        for part in chunks(self.count, self.chunk_rows, description):
+            index = torch.arange(part.start, part.stop, device=self.emulator.device)
+            x = self.at(index)
+            if watch is not None:
+                watch.see(x)
+            # Steps of the golden ratio do not fall in with any period that a table may have.
+            yield part, x, ((index.double() * _GOLDEN).frac_() < audit / self.count).nonzero()[:, 0]
+
+    def gather(self, numbers: np.ndarray) -> np.ndarray:
+        """These rows on the host. Making them again, in place, avoids ever holding two copies."""
+        points = np.empty((len(numbers), len(self.space)))
+        for start in range(0, len(numbers), self.chunk_rows):
+            part = slice(start, start + self.chunk_rows)
+            torch.from_numpy(points[part]).copy_(self.at(torch.from_numpy(numbers[part]).to(self.emulator.device)))
+        return points

@@ -1,0 +1,186 @@
+"""The history match, each row's implausibility, and the simpler test of the mean against limits."""
+
+import math
+
+import numpy as np
+import torch
+import xarray as xr
+
+from emulators.data.observations import Observations
+from emulators.data.rows import Rows
+from emulators.data.space import SpaceLike
+from emulators.data.table import Source
+from emulators.emulator import Emulator, RangeWatch, row_labels
+from emulators.errors import EmulatorError, check_count, counted, warn
+from emulators.matching.candidates import Candidates
+from emulators.matching.criterion import Criterion
+from emulators.matching.safety import held_out_check
+from emulators.matching.sieve import Sieve
+
+TOLERANCE = 1e-3
+AUDITED = 50_000
+"""How many candidates every observation judges. The others are dropped as soon as they are ruled out."""
+
+
+@torch.no_grad()
+def implausibility(
+    emulator: Emulator,
+    observations: Observations | Source,
+    rows: Rows,
+    *,
+    nth: int = 1,
+    cutoff: float = 3.0,
+    tolerance: float = TOLERANCE,
+) -> xr.DataArray:
+    """Each row's largest implausibility over the observations, or its `nth` largest.
+
+    Values are within `tolerance` of exact float64 ones, and on the same side of `cutoff`.
+    A row whose prediction is NaN gets infinity.
+    """
+    if not tolerance >= 0:
+        raise EmulatorError(f"The tolerance must be 0 or more, not {tolerance!r}.")
+    criterion = Criterion.implausibility(emulator, observations, cutoff, nth)
+    candidates = Candidates.from_rows(emulator, rows)
+    values, *_ = _sift(candidates, criterion, tolerance, 0, "Implausibility")
+    return xr.DataArray(values, {"row": row_labels(candidates.labels)}, "row", "implausibility")
+
+
+@torch.no_grad()
+def history_match(
+    emulator: Emulator,
+    observations: Observations | Source,
+    candidates: int | Rows = 1_000_000,
+    *,
+    cutoff: float = 3.0,
+    nth: int = 1,
+    space: SpaceLike | None = None,
+    keep: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Find the candidates that are not ruled out yet (NROY).
+
+    Args:
+        emulator: It must predict every observed output.
+        observations: `Observations`, or what `Observations.read` takes.
+        candidates: How many uniform points to draw, or rows as `predict` takes them.
+        cutoff: A candidate is ruled out if its implausibility is above this.
+        nth: Judge by the n-th largest implausibility, so that n - 1 observations may disagree.
+        space: Other ranges to draw some or all parameters from.
+        keep: The most NROY points to return. By default, all.
+        seed: For the drawn candidates.
+
+    Returns:
+        `nroy`, a verdict for each candidate; `nroy_fraction` and `nroy_fraction_error`; `points`;
+        `ruled_out` and `ruled_out_alone` for each observation; and the check on held-out runs.
+        docs/history-matching.md lists every variable.
+    """
+    criterion = Criterion.implausibility(emulator, observations, cutoff, nth)
+    pool = Candidates.of(emulator, candidates, space, seed)
+    result = _match(pool, criterion, keep, "nroy").assign_attrs(cutoff=criterion.cutoff, nth=criterion.nth)
+    if not result["nroy_count"]:
+        result = _explain_empty(result, pool, criterion)
+    return result.merge(held_out_check(emulator, criterion), combine_attrs="no_conflicts")
+
+
+@torch.no_grad()
+def within_limits(
+    emulator: Emulator,
+    observations: Observations | Source,
+    candidates: int | Rows = 1_000_000,
+    *,
+    space: SpaceLike | None = None,
+    keep: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Find the candidates whose predicted mean is within every observation's limits.
+
+    This ignores the emulator's error, so it rules out far more than `history_match` may.
+    The result is laid out as that function's, with `within` in place of `nroy`.
+    """
+    return _match(Candidates.of(emulator, candidates, space, seed), Criterion.limits(emulator, observations), keep, "within")
+
+
+def _sift(pool: Candidates, criterion: Criterion, tolerance: float | None, audit: int, description: str, quiet: bool = False) -> tuple[np.ndarray, np.ndarray, int, int]:
+    """Each row's implausibility, or its verdict if there is no tolerance; then each observation's counts of
+    audited rows that it rules out and that it alone rules out; the number audited; and the number undefined."""
+    sieve = Sieve(pool.emulator, criterion, tolerance, pool.pilot())
+    device = pool.emulator.device
+    answers = torch.empty(pool.count, dtype=torch.bool if tolerance is None else torch.float64, device=device)
+    counts = torch.zeros(2, len(criterion.outputs), dtype=torch.int64, device=device)
+    undefined, audited = counts.new_zeros(()), 0
+    watch = None if quiet else RangeWatch(pool.emulator)
+    for part, x, sample in pool.stream(description, audit, watch):
+        sifted = sieve(x, sample)
+        answers[part] = sifted.implausibility <= criterion.cutoff if tolerance is None else sifted.implausibility
+        decisive = sifted.rules_out & (sifted.rules_out.sum(dim=1, keepdim=True) == criterion.nth)
+        counts += torch.stack([sifted.rules_out, decisive]).sum(dim=1)
+        undefined += sifted.undefined.count_nonzero()
+        audited += len(sample)
+    if watch is not None:
+        watch.warn()
+        if undefined:
+            warn(f"The prediction is NaN in {counted(int(undefined), 'row')}, which cannot be plausible.")
+    return answers.cpu().numpy(), counts.cpu().numpy(), audited, int(undefined)
+
+
+def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) -> xr.Dataset:
+    keep = pool.count if keep is None else check_count("keep", keep, 0)
+    verdicts, counts, audited, undefined = _sift(pool, criterion, None, AUDITED, "Judging candidates")
+    passed = int(np.count_nonzero(verdicts))
+    fraction = passed / pool.count
+    # With none or all passing, the binomial formula would claim certainty.
+    error = math.sqrt(fraction * (1 - fraction) / pool.count) or 1 / pool.count
+    numbers = _first_true(verdicts, min(keep, passed))
+    observed, space = criterion.observations, pool.space
+    return xr.Dataset(
+        {
+            name: ("row", verdicts),
+            f"{name}_count": passed,
+            f"{name}_fraction": fraction,
+            f"{name}_fraction_error": ((), error, {"long_name": "standard error from sampling"}),
+            "points": (("point", "input"), pool.gather(numbers)),
+            "ruled_out": ("observation", counts[0] / audited, {"long_name": "share of candidates that fail this observation"}),
+            "ruled_out_alone": ("observation", counts[1] / audited, {"long_name": "share that would pass without this observation"}),
+            "audited": ((), audited, {"long_name": "candidates behind ruled_out and ruled_out_alone"}),
+            "undefined": ((), undefined, {"long_name": "candidates whose prediction is NaN"}),
+            "skipped_observations": len(observed.skipped),
+            **{f"observed_{key}": ("observation", getattr(observed, key)) for key in ("value", "sd", "discrepancy", "lower", "upper")},
+        },
+        {
+            "observation": observed.names,
+            "input": space.names,
+            "point_row": ("point", numbers, {"long_name": "position among the candidates"}),
+            "lower": ("input", space.lower),
+            "upper": ("input", space.upper),
+            "default": ("input", space.defaults),
+            "scale": ("input", [parameter.scale for parameter in space]),
+            "units": ("input", [parameter.units for parameter in space]),
+            **({} if pool.labels is None else {"row": row_labels(pool.labels)}),
+        },
+        {"candidates": "uniform" if pool.labels is None else "table"},
+    )
+
+
+def _first_true(flags: np.ndarray, count: int) -> np.ndarray:
+    """The positions of the first `count` true flags, without listing all the rest."""
+    stop = count
+    while np.count_nonzero(flags[:stop]) < count:
+        stop *= 2
+    return np.flatnonzero(flags[:stop])[:count]
+
+
+def _explain_empty(result: xr.Dataset, pool: Candidates, criterion: Criterion) -> xr.Dataset:
+    """Name the observation that stands in the way, and the candidate that came closest."""
+    values, *_ = _sift(pool, criterion, TOLERANCE, 0, "Finding the closest candidate", quiet=True)
+    closest = pool.gather(values.argmin(keepdims=True))
+    mean, variance = pool.emulator.moments(pool.emulator.tensor(closest))
+    each = criterion.each(mean[:, criterion.outputs], variance[:, criterion.outputs])
+    least = float(criterion.combined(each))
+    # The one that rules out most; among equals, the one that the closest candidate misses most.
+    worst = np.lexsort([each[0].nan_to_num(torch.inf).cpu().numpy(), result["ruled_out"].to_numpy()])[-1]
+    name = criterion.observations.names[worst]
+    warn(
+        f"No candidate is plausible. The observation of {name!r} rules out {100 * float(result['ruled_out'][worst]):.4g} % "
+        f"of them, and the least implausibility found is {least:.3g}, against a cutoff of {criterion.cutoff:g}."
+    )
+    return result.assign(least_implausibility=least, closest=("input", closest[0]), responsible=name)

@@ -1,0 +1,121 @@
+"""Answering only what is asked: each row gets the cheapest evaluation that settles it.
+
+A predictor may offer shortcuts, which bracket an output. A verdict needs no more once the bracket is on
+one side of the cutoff, and a maximum needs no more from an output that cannot be the largest. What
+stays in doubt ends at the exact float64 value, so the order of work changes the time and not the verdict.
+"""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.emulator import Emulator
+from emulators.matching.criterion import Criterion
+from emulators.models.base import Shortcut
+
+
+class Sifted(NamedTuple):
+    implausibility: Tensor
+    """(rows,). Always on the right side of the cutoff, and within the tolerance if one was set."""
+    undefined: Tensor
+    """(rows,). Whether a prediction was NaN."""
+    rules_out: Tensor
+    """(audited rows, observations). Whether that observation's own implausibility is above the cutoff."""
+
+
+class Sieve:
+    """With `tolerance=None`, only verdicts are right. With no `pilot`, every value is computed exactly."""
+
+    def __init__(self, emulator: Emulator, criterion: Criterion, tolerance: float | None, pilot: Tensor | None):
+        self.emulator, self.criterion, self.tolerance = emulator, criterion, tolerance
+        self.plans: dict[int, list[Shortcut]] = {}
+        if pilot is None:
+            return
+        self.plans = {i: emulator.predictor.shortcuts(output) for i, output in enumerate(criterion.outputs)}
+        if not all(self.plans.values()):
+            self.plans = {}
+            return
+        each = self._exact(pilot).nan_to_num(torch.inf)
+        # The most restrictive observation goes first, so that the others see the fewest rows.
+        strength = each.clamp_max(criterion.cutoff).mean(dim=0) + (each > criterion.cutoff).double().mean(dim=0)
+        order = strength.argsort(descending=True, stable=True).tolist()
+        largest, plans = self._nothing_yet(pilot), {}
+        for i in order:
+            plans[i] = self._plan(i, pilot, largest[-1])
+            largest = _insert(largest, each[:, i])
+        self.plans = plans
+
+    def __call__(self, x: Tensor, audited: Tensor) -> Sifted:
+        """Sift rows. For the `audited` ones, by position, every observation gives its own verdict."""
+        criterion = self.criterion
+        if not self.plans:
+            each = self._exact(x)
+            return Sifted(criterion.combined(each), each.isnan().any(dim=1), each[audited] > criterion.cutoff)
+        undefined = ~x.sum(dim=1).isfinite()
+        is_audited = torch.zeros_like(undefined).index_fill_(0, audited, True)
+        rules_out = undefined.new_zeros(len(audited), len(self.plans))
+        lows = highs = self._nothing_yet(x)
+        for i, plan in self.plans.items():
+            rows = ((self._matters(lows[-1]) | is_audited) & ~undefined).nonzero()[:, 0]
+            low, high = x.new_zeros(2, len(x))
+            for shortcut in plan:
+                if not len(rows):
+                    break
+                chosen = x if len(rows) == len(x) else x.index_select(0, rows)
+                least, most = criterion.bounds(i, shortcut.bracket(chosen))
+                low.index_copy_(0, rows, least)
+                high.index_copy_(0, rows, most)
+                rows = rows[self._in_doubt(least, most, lows[-1].index_select(0, rows))]
+            undefined |= (low + high).isnan()
+            rules_out[:, i] = low[audited] > criterion.cutoff
+            lows, highs = _insert(lows, low), _insert(highs, high)
+        value = lows[-1] if self.tolerance is None else (lows[-1] + highs[-1]) / 2
+        return Sifted(value.masked_fill(undefined, torch.inf), undefined, rules_out)
+
+    def _exact(self, x: Tensor) -> Tensor:
+        mean, variance = self.emulator.moments(x)
+        return self.criterion.each(mean[:, self.criterion.outputs], variance[:, self.criterion.outputs])
+
+    def _nothing_yet(self, x: Tensor) -> list[Tensor]:
+        return [x.new_zeros(len(x))] * self.criterion.nth
+
+    def _matters(self, reached: Tensor) -> Tensor:
+        """Whether more observations could change the answer, given the implausibility `reached` so far."""
+        return reached <= (self.criterion.cutoff if self.tolerance is None else torch.inf)
+
+    def _in_doubt(self, least: Tensor, most: Tensor, reached: Tensor) -> Tensor:
+        """Stated as what is settled, so that a NaN from a shortcut stays in doubt."""
+        settled = (least > self.criterion.cutoff) | (most <= self.criterion.cutoff)
+        if self.tolerance is not None:
+            settled &= (most - least <= self.tolerance) | (most <= reached)
+        return ~settled | (least + most).isnan()
+
+    def _plan(self, i: int, pilot: Tensor, reached: Tensor) -> list[Shortcut]:
+        """The sequence of shortcuts that costs least on the pilot rows."""
+        *rough, exact = self.plans[i]
+        rough.sort(key=lambda shortcut: shortcut.cost)
+        doubts = [self._in_doubt(*self.criterion.bounds(i, s.bracket(pilot)), reached).cpu().numpy() for s in rough]
+
+        def cost(steps: Sequence[int]) -> float:
+            left, total = np.ones(len(pilot), dtype=bool), 0.0
+            for step in steps:
+                # One more row than was seen: the pilot can miss a rare case, and an idle step is not free.
+                total += rough[step].cost * (left.sum() + 1)
+                left &= doubts[step]
+            return total + exact.cost * (left.sum() + 1)
+
+        options = (steps for size in range(4) for steps in combinations(range(len(rough)), size))
+        return [*(rough[step] for step in min(options, key=cost)), exact]
+
+
+def _insert(largest: list[Tensor], values: Tensor) -> list[Tensor]:
+    """Update each row's few largest values, which are held in falling order."""
+    updated = []
+    for held in largest:
+        updated.append(torch.maximum(held, values))
+        values = torch.minimum(held, values)
+    return updated

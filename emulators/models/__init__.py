@@ -1,0 +1,19 @@
+"""The closed list of models. A model fits scaled data and returns a frozen `Predictor`."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from emulators.errors import check_choice
+from emulators.models.base import Model
+from emulators.models.gp import GP, Kriging
+
+MODELS: dict[str, type[Model]] = {"gp": GP, "kriging": Kriging}
+
+
+def make_model(name: str, options: Mapping[str, Any]) -> Model:
+    """The named model with these settings. An unknown name or setting is an error."""
+    check_choice("model", name, MODELS)
+    for key in options:
+        check_choice(f"{name} setting", key, (field.name for field in fields(MODELS[name])))
+    return MODELS[name](**options)

@@ -1,0 +1,58 @@
+"""Exact Gaussian processes, one for each output, fitted together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from emulators.errors import EmulatorError, check_choice, check_count
+from emulators.models.base import Fit, Model
+from emulators.models.gp.kernels import KERNELS
+from emulators.models.gp.predictor import GPPredictor
+
+MAX_RUNS = 5_000
+MAX_FACTOR_BYTES = 16e9
+
+
+@dataclass(frozen=True)
+class GP(Model):
+    """An ARD kernel, a trend whose coefficients are integrated out, and a nugget."""
+
+    kernel: str = "matern52"
+    trend: str = "constant"
+    nugget: str = "fitted"
+    max_steps: int = 200
+
+    def __post_init__(self) -> None:
+        check_choice("kernel", self.kernel, KERNELS)
+        check_choice("trend", self.trend, ("constant", "linear"))
+        check_choice("nugget", self.nugget, ("fitted", "zero"))
+        check_count("max_steps", self.max_steps, 1)
+
+    def fit(self, x: Tensor, y: Tensor, seed: int, log_dir: Path | None) -> Fit:
+        runs, outputs = y.shape
+        if runs > MAX_RUNS:
+            raise EmulatorError(
+                f"An exact GP takes at most {MAX_RUNS:,} runs, and this ensemble has {runs:,}. Tables this large "
+                "call for a neural net (mlp), which this version does not have yet. Choose fewer rows with where=."
+            )
+        if 8 * outputs * runs**2 > MAX_FACTOR_BYTES:
+            raise EmulatorError(
+                f"Exact GPs of {outputs:,} outputs on {runs:,} runs would need {8e-9 * outputs * runs**2:.0f} GB. "
+                f"Fit at most {int(MAX_FACTOR_BYTES / 8 / runs**2):,} outputs at a time."
+            )
+        from emulators.models.gp.training import train
+
+        return train(x, y, self.kernel, self.trend, self.nugget == "fitted", int(self.max_steps), log_dir)
+
+    def restore(self, state: Mapping[str, Tensor]) -> GPPredictor:
+        return GPPredictor(self.kernel, self.trend, **state)
+
+
+@dataclass(frozen=True)
+class Kriging(GP):
+    """The set-up of McNeall et al.: a linear trend, and a mean that passes through every run."""
+
+    trend: str = "linear"
+    nugget: str = "zero"

@@ -1,0 +1,80 @@
+"""The dense linear algebra that fitting and prediction share. The first dimension counts outputs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+JITTER = 1e-10
+"""Added to every nugget, as a share of the amplitude, so that Cholesky succeeds."""
+ABSENT = 1e40
+"""The nugget of a missing value. It gives the run no weight, to the last bit, at no extra cost."""
+
+
+def input_ranges(x: Tensor, present: Tensor) -> Tensor:
+    """The range of each input over each output's own runs, (outputs, inputs). 0 if it is constant there."""
+    patterns, pattern = present.unique(dim=0, return_inverse=True)
+    low, high = torch.stack([torch.stack(x[rows].aminmax(dim=0)) for rows in patterns], dim=1)
+    return torch.where(high - low > 1e-13 * high.abs(), high - low, 0)[pattern]
+
+
+def with_ones(x: Tensor) -> Tensor:
+    return torch.nn.functional.pad(x, (0, 1), value=1.0)
+
+
+def trend_basis(x: Tensor, present: Tensor, trend: str) -> Tensor:
+    """Maps (outputs, inputs + 1, terms) from `with_ones(x)` to trend terms.
+
+    Terms are orthonormal over each output's own runs. Those that constant or collinear inputs
+    would make redundant are zero.
+    """
+    if trend == "constant":
+        last = with_ones(torch.zeros_like(x[:1])).T
+        return last / present.sum(dim=1).to(x.dtype).sqrt()[:, None, None]
+    patterns, pattern = present.unique(dim=0, return_inverse=True)
+    _, singular, directions = torch.linalg.svd(with_ones(x) * patterns[..., None], full_matrices=False)
+    gain = torch.where(singular > 1e-7 * singular[:, :1], 1 / singular, 0)
+    return (directions.mT * gain[:, None])[pattern]
+
+
+def trend_size(basis: Tensor) -> Tensor:
+    return basis.ne(0).any(dim=1).sum(dim=1)
+
+
+def squared_distances(z: Tensor) -> Tensor:
+    """Between all pairs of rows, (outputs, runs, runs)."""
+    norm = z.square().sum(dim=-1, keepdim=True)
+    left, right = with_ones(torch.cat([z, norm], dim=-1)), torch.cat([with_ones(-2 * z), norm], dim=-1)
+    s = (left @ right.mT).clamp_min_(0)
+    s.diagonal(dim1=1, dim2=2).zero_()
+    return s
+
+
+def cholesky(correlation: Tensor, nugget: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+    """Add the nuggets in place and factorise. Returns the factor, and whether each output succeeded."""
+    correlation.diagonal(dim1=1, dim2=2).add_(torch.where(present, nugget[:, None] + JITTER, ABSENT))
+    # The transpose is the same matrix in LAPACK's layout, which saves a slow copy.
+    factor, status = torch.linalg.cholesky_ex(correlation.mT)
+    return factor, status == 0
+
+
+class TrendFit(NamedTuple):
+    """With K the covariance and H the trend's terms at the runs:"""
+
+    root: Tensor
+    """R, such that R'R is the inverse of H'K⁻¹H."""
+    projection: Tensor
+    """Q = RH'K⁻¹. The precision with the trend integrated out is K⁻¹ - Q'Q."""
+
+
+def fit_trend(terms: Tensor, solved: Tensor) -> TrendFit:
+    """Generalised least squares, from H and K⁻¹H."""
+    unused = terms.eq(0).all(dim=1).to(terms.dtype)
+    factor, _ = torch.linalg.cholesky_ex(terms.mT @ solved + torch.diag_embed(unused))
+    root = invert_lower(factor)
+    return TrendFit(root, root @ solved.mT)
+
+
+def invert_lower(factor: Tensor) -> Tensor:
+    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+    return torch.linalg.solve_triangular(factor, identity, upper=False)

@@ -1,0 +1,63 @@
+"""Stationary correlations as functions of squared distance.
+
+These element-wise passes are most of the cost of a predicted mean. So they overwrite their argument
+when no gradient is wanted, and distances are stretched to suit `exp2`, which is much faster than `exp`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LN2 = math.log(2)
+
+
+class Kernel(NamedTuple):
+    """Both functions take `s = stretch * r**2`, where `r` is the distance in length scales."""
+
+    stretch: float
+    correlation: Callable[[Tensor, Tensor], Tensor]
+    """(s, offset) -> k + offset. It may overwrite s."""
+    slope: Callable[[Tensor, Tensor], Tensor]
+    """(s, k) -> -2 dk/ds. It may overwrite s."""
+
+
+def _spare(tensor: Tensor) -> Tensor | None:
+    return None if tensor.requires_grad else tensor
+
+
+def _matern52(s: Tensor, offset: Tensor) -> Tensor:
+    t = s.sqrt()
+    polynomial = torch.add(t, s, alpha=LN2 / 3, out=_spare(s)).add_(1 / LN2)
+    return torch.addcdiv(offset, polynomial, torch.exp2(t, out=_spare(t)), value=LN2, out=_spare(s))
+
+
+def _matern52_slope(s: Tensor, k: Tensor) -> Tensor:
+    linear = s.sqrt().add_(1 / LN2)
+    return linear.div_(torch.add(linear, s, alpha=LN2 / 3, out=s)).mul_(k).mul_(LN2**2 / 3)
+
+
+def _matern32(s: Tensor, offset: Tensor) -> Tensor:
+    t = torch.sqrt(s, out=_spare(s))
+    return torch.addcdiv(offset, t + 1 / LN2, torch.exp2(t, out=_spare(t)), value=LN2, out=_spare(s))
+
+
+def _matern32_slope(s: Tensor, k: Tensor) -> Tensor:
+    return torch.div(k, s.sqrt_().add_(1 / LN2), out=s).mul_(LN2)
+
+
+def _rbf(s: Tensor, offset: Tensor) -> Tensor:
+    return torch.addcdiv(offset, torch.ones_like(offset), torch.exp2(s, out=_spare(s)), out=_spare(s))
+
+
+def _rbf_slope(s: Tensor, k: Tensor) -> Tensor:
+    return torch.mul(k, 2 * LN2, out=s)
+
+
+KERNELS = {
+    "matern52": Kernel(5 / LN2**2, _matern52, _matern52_slope),
+    "matern32": Kernel(3 / LN2**2, _matern32, _matern32_slope),
+    "rbf": Kernel(0.5 / LN2, _rbf, _rbf_slope),
+}

@@ -1,0 +1,49 @@
+"""Damped Newton descent on many independent problems at once."""
+
+import torch
+from torch import Tensor
+
+TOLERANCE = 0.02
+"""Stop when a step promises less than this in log probability: far below the posterior's own width."""
+LONGEST_STEP = 1.5
+
+
+class Newton:
+    """Each row has its own step length, and stops on its own. So no output affects another."""
+
+    def __init__(self, start: Tensor, active: Tensor):
+        self.trial = start
+        self.active = active
+        self.best = start.clone()
+        self.loss = torch.full_like(start[:, 0], torch.inf)
+        self._direction = torch.zeros_like(start)
+        self._promise = torch.zeros_like(self.loss)
+        self._length = torch.ones_like(self.loss)
+
+    def update(self, rows: Tensor, loss: Tensor, gradient: Tensor, curvature: Tensor) -> Tensor:
+        """Take the values at `trial[rows]` and choose the next trials. Returns which rows improved."""
+        better = loss < self.loss[rows]
+        direction = -torch.linalg.solve_ex(curvature, gradient).result
+        promise = -(direction * gradient).sum(dim=1) / 2
+        # Rounding can spoil the curvature of a nearly singular covariance; the gradient still points downhill.
+        spoilt = ~(promise >= 0)
+        direction = torch.where(spoilt[:, None], -gradient, direction)
+        promise = torch.where(spoilt, gradient.abs().amax(dim=1), promise)
+        direction *= (LONGEST_STEP / direction.abs().amax(dim=1, keepdim=True)).clamp_max(1)
+
+        self.loss[rows] = torch.where(better, loss, self.loss[rows])
+        self.best[rows] = torch.where(better[:, None], self.trial[rows], self.best[rows])
+        self._direction[rows] = torch.where(better[:, None], direction, self._direction[rows])
+        self._promise[rows] = torch.where(better, promise, self._promise[rows])
+        self._length[rows] = torch.where(better, (2 * self._length[rows]).clamp_max(1), 0.4 * self._length[rows])
+        self.active[rows] = (self._promise[rows] * self._length[rows] > TOLERANCE) & (self._length[rows] > 1e-3)
+        self.trial[rows] = self.best[rows] + self._length[rows, None] * self._direction[rows]
+        return better
+
+    def restart(self, chosen: Tensor, start: Tensor) -> None:
+        """Begin the chosen rows afresh, forgetting their best."""
+        self.trial = torch.where(chosen[:, None], start, self.trial)
+        self.loss = torch.where(chosen, torch.inf, self.loss)
+        self._promise = torch.where(chosen, 0, self._promise)
+        self._length = torch.where(chosen, 1, self._length)
+        self.active = self.active | chosen

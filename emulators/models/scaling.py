@@ -1,0 +1,110 @@
+"""Physical units outside, well-scaled numbers inside."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from emulators.data.space import Space
+from emulators.models.base import Bracket, Moments, Predictor, Shortcut
+from emulators.models.transforms import TRANSFORMS, Output
+
+
+class InputScaler(nn.Module):
+    """Takes logarithms, rounds switches, and maps the space to [-0.5, 0.5]."""
+
+    is_log: Tensor
+    is_switch: Tensor
+    centre: Tensor
+    gain: Tensor
+
+    def __init__(self, space: Space):
+        super().__init__()
+        self.scales = {parameter.scale for parameter in space}
+        for scale in ("log", "switch"):
+            self.register_buffer(f"is_{scale}", torch.tensor([p.scale == scale for p in space]), persistent=False)
+        lower, upper = self._straighten(torch.tensor(np.stack([space.lower, space.upper])))
+        self.register_buffer("centre", (lower + upper) / 2, persistent=False)
+        self.register_buffer("gain", 1 / torch.where(upper > lower, upper - lower, 1), persistent=False)
+
+    def _straighten(self, x: Tensor) -> Tensor:
+        if "log" in self.scales:
+            x = torch.where(self.is_log, torch.where(self.is_log, x, 1).log(), x)
+        return torch.where(self.is_switch, x.round(), x) if "switch" in self.scales else x
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self._straighten(x) - self.centre).mul_(self.gain)
+
+
+def standardise(y: Tensor, outputs: Sequence[Output]) -> tuple[Tensor, Tensor, Tensor]:
+    """Transform and standardise (runs, outputs). Returns those values, the centres and the scales.
+
+    An output that varies by no more than rounding has scale 0, and so predicts its constant.
+    """
+    latent = torch.stack([output.to_latent(column) for output, column in zip(outputs, y.T, strict=True)], dim=1)
+    centre = latent.nanmedian(dim=0).values
+    deviation = latent - centre
+    reach = deviation.abs().nan_to_num().amax(dim=0)
+    varies = reach > 4 * torch.finfo(y.dtype).eps * centre.abs()
+    scale = torch.where(varies, reach * (deviation / reach).square().nanmean(dim=0).sqrt(), 0)
+    return deviation * torch.where(varies, 1 / scale, 0), centre, scale
+
+
+class Scaled(Predictor):
+    """A fitted predictor with the scaling, transforms and bounds around it."""
+
+    centre: Tensor
+    scale: Tensor
+    constants: Tensor
+
+    def __init__(self, inner: Predictor, space: Space, outputs: Sequence[Output], centre: Tensor, scale: Tensor):
+        super().__init__()
+        self.inner = inner
+        self.inputs = InputScaler(space)
+        self.row_bytes = inner.row_bytes
+        self.transforms = [output.transform for output in outputs]
+        self.bounded = any(output.lower is not None or output.upper is not None for output in outputs)
+        self.register_buffer("centre", centre)
+        self.register_buffer("scale", scale)
+        constants = torch.tensor([(*output.frame, *output.bounds) for output in outputs], dtype=torch.float64)
+        self.register_buffer("constants", constants.T, persistent=False)
+        self.to(centre.device)
+
+    def forward(self, x: Tensor) -> Moments:
+        return self._physical(*self.inner(self.inputs(x)))
+
+    def mean(self, x: Tensor) -> Tensor:
+        if any(self.transforms):
+            return self(x)[0]
+        mean = self.inner.mean(self.inputs(x))
+        return self._physical(mean, torch.zeros_like(mean))[0]
+
+    def leave_one_out(self) -> Moments:
+        return self._physical(*self.inner.leave_one_out())
+
+    def shortcuts(self, output: int) -> list[Shortcut]:
+        inner = self.inner.shortcuts(output)
+        if (name := self.transforms[output]) and not TRANSFORMS[name].monotone:
+            inner = inner[-1:]
+        return [Shortcut(partial(self._bracket, shortcut, output), shortcut.cost) for shortcut in inner]
+
+    def _bracket(self, shortcut: Shortcut, output: int, x: Tensor) -> Bracket:
+        latent = shortcut.bracket(self.inputs(x))
+        one = slice(output, output + 1)
+        low = self._physical(latent.mean_low[:, None], latent.variance_low[:, None], one)
+        high = self._physical(latent.mean_high[:, None], latent.variance_high[:, None], one)
+        return Bracket(low[0][:, 0], high[0][:, 0], low[1][:, 0], high[1][:, 0])
+
+    def _physical(self, mean: Tensor, variance: Tensor, outputs: slice = slice(None)) -> Moments:
+        origin, unit, lower, upper = self.constants[:, outputs]
+        mean = torch.addcmul(self.centre[outputs], mean, self.scale[outputs])
+        variance = variance * self.scale[outputs] ** 2
+        names = self.transforms[outputs]
+        for name in filter(None, dict.fromkeys(names)):
+            chosen = [i for i, other in enumerate(names) if other == name]
+            undone = TRANSFORMS[name].undo(mean[:, chosen], variance[:, chosen])
+            mean[:, chosen] = origin[chosen] + unit[chosen] * undone[0]
+            variance[:, chosen] = unit[chosen] ** 2 * undone[1]
+        return mean.clamp(lower, upper) if self.bounded else mean, variance

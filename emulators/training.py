@@ -1,0 +1,67 @@
+"""`fit`: an emulator that comes with its own held-out scores."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from emulators.data.ensemble import Ensemble
+from emulators.data.names import by_name
+from emulators.devices import Device, resolve_device
+from emulators.emulator import Emulator
+from emulators.errors import DataError, check_count, listing, warn
+from emulators.files import PathLike
+from emulators.fitting import describe_failures, fit_emulator
+from emulators.models.transforms import Output
+from emulators.validation.methods import leave_one_out
+
+
+def fit(
+    data: Ensemble,
+    model: str = "gp",
+    seed: int = 0,
+    *,
+    transforms: Mapping[str, str | None] | None = None,
+    bounds: Mapping[str, Sequence[float | None]] | None = None,
+    device: Device = "auto",
+    log_dir: PathLike | None = None,
+    **settings: Any,
+) -> Emulator:
+    """Fit an emulator of every output, and record its leave-one-out scores in `emulator.validation`.
+
+    Args:
+        data: What `read` returned.
+        model: `gp` or `kriging`.
+        seed: For models that draw random numbers. The GPs draw none.
+        transforms: `log`, `sqrt` or `logit`, by output name or pattern.
+        bounds: (lower, upper) by output name or pattern, with None for an open end.
+        device: `auto`, `cpu` or `cuda`.
+        log_dir: Where Lightning writes its CSV log. By default nothing is written.
+        settings: The model's own, such as `kernel="rbf"`.
+    """
+    if not isinstance(data, Ensemble):
+        raise DataError(f"fit takes what emulators.read returns, not a {type(data).__name__}.")
+    transforms, bounds = by_name(transforms, data.outputs, "output"), by_name(bounds, data.outputs, "output")
+    specs = [
+        Output(name, data.units.get(name, ""), transforms.get(name), *_ends(name, bounds.get(name, (None, None))))
+        for name in data.outputs
+    ]
+    folder = None if log_dir is None else Path(log_dir).expanduser()
+    emulator = fit_emulator(data, specs, model, settings, check_count("seed", seed, 0), resolve_device(device), folder)
+    lower, upper = np.array([spec.bounds for spec in specs]).T
+    if (broken := ((data.y < lower) | (data.y > upper)).any(axis=0)).any():
+        warn(f"Some runs lie outside the bounds given for {listing(np.array(data.outputs)[broken])}. Predictions will not.")
+    if emulator.failures:
+        warn(describe_failures(emulator.failures))
+    leave_one_out(emulator)
+    return emulator
+
+
+def _ends(name: str, pair: Sequence[float | None]) -> tuple[float | None, float | None]:
+    try:
+        lower, upper = (None if end is None or math.isinf(float(end)) else float(end) for end in pair)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"The bounds of {name!r} must be a pair such as [0, 100] or [0, null], not {pair!r}.") from error
+    return lower, upper

@@ -1,0 +1,1 @@
+"""How well an emulator predicts runs that it has not seen."""

@@ -1,0 +1,80 @@
+"""Three ways to hold runs out. Each result names its method, since they are not equally strict."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import xarray as xr
+
+from emulators.data.checks import first_with_same_inputs
+from emulators.data.ensemble import Ensemble
+from emulators.data.splits import assign_folds
+from emulators.data.table import Floats
+from emulators.emulator import Emulator
+from emulators.errors import DataError, EmulatorError, counted, warn
+from emulators.fitting import fit_emulator
+from emulators.progress import progress
+from emulators.validation.scores import score
+
+
+def leave_one_out(emulator: Emulator) -> xr.Dataset:
+    """Predict each run from the others, in closed form, and record it in `emulator.validation`.
+
+    The hyperparameters were fitted on all runs, so these scores flatter a little. `k_fold` does not.
+    """
+    data = emulator.training_data()
+    mean, variance = (moment.cpu().numpy() for moment in emulator.predictor.leave_one_out())
+    label = "leave-one-out, with hyperparameters from all runs"
+    emulator.validation["leave_one_out"] = _scored(emulator, data, emulator.outputs, mean, np.sqrt(variance), "leave_one_out", label)
+    return emulator.validation["leave_one_out"]
+
+
+def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: int = 0) -> xr.Dataset:
+    """Refit everything without each fold in turn, and record the result in `emulator.validation`.
+
+    With `shuffle=False`, a run's fold is its position modulo `folds`.
+    """
+    data = emulator.training_data()
+    fold = assign_folds(data.x, folds, shuffle=shuffle, seed=seed)
+    mean, sd = np.full((2, len(data), len(emulator.specs)), np.nan)
+    with progress("Cross-validating", int(folds)) as update:
+        for i in range(int(folds)):
+            update(i)
+            try:
+                refit = fit_emulator(data.take(fold != i), emulator.specs, emulator.model, emulator.settings, emulator.seed, emulator.device)
+            except EmulatorError as error:
+                raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
+            with torch.no_grad():
+                moments = refit.moments(refit.tensor(data.x[fold == i]))
+            cells = np.ix_(fold == i, emulator.positions(refit.outputs))
+            mean[cells], sd[cells] = moments[0].cpu().numpy(), moments[1].sqrt().cpu().numpy()
+    result = _scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
+    emulator.validation["k_fold"] = result.assign(fold=("member", fold))
+    return emulator.validation["k_fold"]
+
+
+def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
+    """Score on other runs. Any that the emulator was trained on are left out."""
+    if not isinstance(data, Ensemble):
+        raise DataError(f"holdout takes what emulators.read returns, not a {type(data).__name__}.")
+    unseen = is_unseen(emulator, data)
+    if not unseen.any():
+        raise DataError("The emulator was trained on all of these runs, so they cannot test it.")
+    if not unseen.all():
+        warn(f"Left {counted(int((~unseen).sum()), 'run')} out of the test, since the emulator was trained on them.")
+    data = data.take(unseen)
+    emulator.positions(data.outputs)
+    mean, sd = (np.column_stack([part[name] for name in data.outputs]) for part in emulator.predict(data))
+    return _scored(emulator, data, data.outputs, mean, sd, "holdout", "separate test runs")
+
+
+def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
+    """Which runs have inputs that no training run has."""
+    seen = np.empty((0, len(emulator.inputs))) if emulator.data is None else emulator.data.x
+    x = np.vstack([seen, data.columns(emulator.inputs)])
+    return first_with_same_inputs(x)[len(seen) :] >= len(seen)
+
+
+def _scored(emulator: Emulator, data: Ensemble, outputs: Sequence[str], mean: Floats, sd: Floats, method: str, label: str) -> xr.Dataset:
+    units = [emulator.specs[i].units for i in emulator.positions(outputs)]
+    return score(data.columns(outputs), mean, sd, data.members, outputs, units).assign_attrs(method=method, label=label)
