@@ -46,7 +46,9 @@ def read_checkpoint(path: PathLike) -> tuple[Manifest, Arrays]:
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{path} is not an emulator checkpoint, or it was cut short ({error}).") from error
+        raise CheckpointError(
+            f"{path} is not an emulator checkpoint, or it was cut short ({error})."
+        ) from error
     if metadata.get("sha256") != _digest(metadata["emulators"], arrays):
         raise CheckpointError(f"{path} is damaged: its contents do not match their checksum. Copy it again.")
     return manifest, arrays

@@ -23,25 +23,38 @@ def resolve_device(device: Device = "auto") -> torch.device:
         raise EmulatorError(f"The device must be auto, cpu, cuda or cuda:N, not {device!r}.")
     if resolved.type == "cuda" and (resolved.index or 0) >= torch.cuda.device_count():
         raise EmulatorError(f"PyTorch sees no device {device!r} on this machine. Use device=auto or cpu.")
+    # Freeing one large block makes glibc keep blocks up to that size for reuse. Otherwise it hands each
+    # temporary back to the system, and page faults can take longer than the arithmetic.
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
     return resolved
 
 
 def tile_size(device: torch.device, bytes_each: int) -> int:
     """How many items to work on at once: what stays in a CPU's caches, or what keeps a GPU busy."""
-    budget = 2**19 * max(2, torch.get_num_threads()) if device.type == "cpu" else 2**28
+    budget = 3 * 2**19 * max(2, torch.get_num_threads()) if device.type == "cpu" else 2**28
     return max(1, budget // bytes_each)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False) -> Tensor:
-    """`x @ weight.T + bias` over the last two dimensions. Float32 matrices carry no gradient.
+class Linear:
+    """`x @ weight.T + bias` over the last two dimensions, optionally clamped. Only float64 carries gradients.
 
-    On x86 CPUs torch sends float32 products to MKL, which runs at half speed on AMD processors.
-    oneDNN, which torch also ships, does not, and it applies the ReLU in the same pass.
+    On CPUs torch sends float32 products to MKL, which runs at half speed on AMD processors. oneDNN,
+    which torch also ships, does not. It also lays the weights out once, and clamps in the same pass.
     """
-    if x.device.type == "cpu" and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "relu" if relu else "none", [], "")
-    product = x @ weight.mT if bias is None else torch.addmm(bias, x, weight.T)
-    return product.relu_() if relu else product
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, clamp: tuple[float, float] | None = None):
+        self.shape, self.dtype, self.bias, self.clamp = weight.shape, weight.dtype, bias, clamp
+        packed = weight.is_cpu and weight.dtype != torch.float64 and torch.backends.mkldnn.is_available()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024) if packed else weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.weight.is_mkldnn:
+            step = "hardtanh" if self.clamp else "none"
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, step, self.clamp or (), "")
+        product = x @ self.weight.mT
+        if self.bias is not None:
+            product += self.bias
+        return product.clamp_(*self.clamp) if self.clamp else product
 
 
 @contextmanager

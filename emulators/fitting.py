@@ -29,7 +29,9 @@ def fit_emulator(
     model = make_model(name, options)
     values = data.columns([spec.name for spec in specs])
     has_values = ~np.isnan(values).all(axis=0)
-    failures = {spec.name: "no run has a value of it" for spec, has in zip(specs, has_values, strict=True) if not has}
+    failures = {
+        spec.name: "no run has a value of it" for spec, has in zip(specs, has_values, strict=True) if not has
+    }
     specs = [spec for spec in specs if spec.name not in failures]
     if specs:
         y, centre, scale = standardise(torch.tensor(values[:, has_values], device=device), specs)

@@ -27,7 +27,9 @@ PROBE_TOLERANCE = 1e-3
 
 def save(emulator: Emulator, path: PathLike) -> None:
     data = emulator.training_data()
-    arrays = {f"predictor/{name}": value.cpu().numpy() for name, value in emulator.predictor.state_dict().items()}
+    arrays = {
+        f"predictor/{name}": value.cpu().numpy() for name, value in emulator.predictor.state_dict().items()
+    }
     arrays |= {"data/x": data.x, "data/y": data.y}
     # Between runs, where the prediction depends on the hyperparameters as well as on the data.
     rows = (data.x[:3] + data.x[-3:]) / 2
@@ -43,7 +45,9 @@ def save(emulator: Emulator, path: PathLike) -> None:
             "hash": data.hash,
             **{key: getattr(data, key) for key in ("outputs", "members", "units", "findings", "filtered")},
         },
-        "validation": {name: _pack(result, f"validation/{name}", arrays) for name, result in emulator.validation.items()},
+        "validation": {
+            name: _pack(result, f"validation/{name}", arrays) for name, result in emulator.validation.items()
+        },
         "probe": {"rows": rows.tolist(), "mean": mean.tolist(), "sd": sd.tolist()},
         "config": emulator.config,
         "versions": _versions(),
@@ -66,7 +70,9 @@ def load(path: PathLike, device: Device = "auto") -> Emulator:
     tolerance = PROBE_TOLERANCE * (np.nanmax(y, axis=0) - np.nanmin(y, axis=0))
     for values, key in zip(found, ("mean", "sd"), strict=True):
         if not np.allclose(values, probe[key], rtol=1e-9, atol=tolerance):
-            raise CheckpointError(f"{path} does not give the predictions recorded in it. It was saved with {manifest['versions']}.")
+            raise CheckpointError(
+                f"{path} does not give the predictions recorded in it. It was saved with {manifest['versions']}."
+            )
     return emulator
 
 
@@ -88,7 +94,16 @@ def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulat
         space,
         specs,
         device,
-        data=Ensemble(space, data["outputs"], data["members"], arrays["data/x"], arrays["data/y"], data["units"], findings, data["filtered"]),
+        data=Ensemble(
+            space,
+            data["outputs"],
+            data["members"],
+            arrays["data/x"],
+            arrays["data/y"],
+            data["units"],
+            findings,
+            data["filtered"],
+        ),
         validation={name: _unpack(entry, arrays) for name, entry in manifest["validation"].items()},
         **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
     )
@@ -103,12 +118,17 @@ def _pack(result: xr.Dataset, prefix: str, arrays: Arrays) -> dict[str, Any]:
     """Scores go in the manifest, where any JSON reader finds them. Larger variables go among the arrays."""
     large = [name for name, variable in result.data_vars.items() if variable.ndim > 1]
     arrays |= {f"{prefix}/{name}": result[name].to_numpy() for name in large}
-    index = {name: {"dims": result[name].dims, "attrs": result[name].attrs, "array": f"{prefix}/{name}"} for name in large}
+    index = {
+        name: {"dims": result[name].dims, "attrs": result[name].attrs, "array": f"{prefix}/{name}"}
+        for name in large
+    }
     return {**result.drop_vars(large).to_dict(), "arrays": index}
 
 
 def _unpack(entry: dict[str, Any], arrays: Arrays) -> xr.Dataset:
-    large = {name: (item["dims"], arrays[item["array"]], item["attrs"]) for name, item in entry["arrays"].items()}
+    large = {
+        name: (item["dims"], arrays[item["array"]], item["attrs"]) for name, item in entry["arrays"].items()
+    }
     return xr.Dataset.from_dict(entry).assign(large)
 
 

@@ -45,14 +45,20 @@ def fit(
         raise DataError(f"fit takes what emulators.read returns, not a {type(data).__name__}.")
     transforms, bounds = by_name(transforms, data.outputs, "output"), by_name(bounds, data.outputs, "output")
     specs = [
-        Output(name, data.units.get(name, ""), transforms.get(name), *_ends(name, bounds.get(name, (None, None))))
+        Output(
+            name, data.units.get(name, ""), transforms.get(name), *_ends(name, bounds.get(name, (None, None)))
+        )
         for name in data.outputs
     ]
     folder = None if log_dir is None else Path(log_dir).expanduser()
-    emulator = fit_emulator(data, specs, model, settings, check_count("seed", seed, 0), resolve_device(device), folder)
+    emulator = fit_emulator(
+        data, specs, model, settings, check_count("seed", seed, 0), resolve_device(device), folder
+    )
     lower, upper = np.array([spec.bounds for spec in specs]).T
     if (broken := ((data.y < lower) | (data.y > upper)).any(axis=0)).any():
-        warn(f"Some runs lie outside the bounds given for {listing(np.array(data.outputs)[broken])}. Predictions will not.")
+        warn(
+            f"Some runs lie outside the bounds given for {listing(np.array(data.outputs)[broken])}. Predictions will not."
+        )
     if emulator.failures:
         warn(describe_failures(emulator.failures))
     leave_one_out(emulator)
@@ -63,5 +69,7 @@ def _ends(name: str, pair: Sequence[float | None]) -> tuple[float | None, float 
     try:
         lower, upper = (None if end is None or math.isinf(float(end)) else float(end) for end in pair)
     except (TypeError, ValueError) as error:
-        raise DataError(f"The bounds of {name!r} must be a pair such as [0, 100] or [0, null], not {pair!r}.") from error
+        raise DataError(
+            f"The bounds of {name!r} must be a pair such as [0, 100] or [0, null], not {pair!r}."
+        ) from error
     return lower, upper

@@ -20,9 +20,11 @@ def is_fill(values: Floats) -> Mask:
     code = np.zeros(values.shape, dtype=bool)
     suspect = (values <= max(FILL_VALUES)) | (values > 1e19)
     # The tolerances allow for float32 storage, and for 9.97e36 as people type it.
-    code[suspect] = np.isclose(values[suspect, None], FILL_VALUES, rtol=1e-7, atol=0).any(axis=1) | np.isclose(
-        np.abs(values[suspect, None]), HUGE_FILL_VALUES, rtol=[1e-7] * 4 + [1e-3], atol=0
-    ).any(axis=1)
+    code[suspect] = np.isclose(values[suspect, None], FILL_VALUES, rtol=1e-7, atol=0).any(
+        axis=1
+    ) | np.isclose(np.abs(values[suspect, None]), HUGE_FILL_VALUES, rtol=[1e-7] * 4 + [1e-3], atol=0).any(
+        axis=1
+    )
     if not code.any():
         return code
     ordinary = ~code & np.isfinite(values)
@@ -63,16 +65,26 @@ def _highest_sound(ordered: Floats) -> float:
 
 
 def check_runs(
-    members: Sequence[str], inputs: Sequence[str], outputs: Sequence[str], x: Floats, y: Floats, keep_extremes: bool
+    members: Sequence[str],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    x: Floats,
+    y: Floats,
+    keep_extremes: bool,
 ) -> tuple[Mask, Floats, list[Finding]]:
     """Return which runs to keep, the outputs with fill values made NaN, and what was found."""
     keep = np.ones(len(x), dtype=bool)
     findings: list[Finding] = []
 
-    def record(rows: Mask, reason: str, cells: Mask | None, names: Sequence[str], values: Floats, drop: bool) -> None:
+    def record(
+        rows: Mask, reason: str, cells: Mask | None, names: Sequence[str], values: Floats, drop: bool
+    ) -> None:
         for row in np.flatnonzero(rows & keep):
             columns = [] if cells is None else np.flatnonzero(cells[row])
-            parts = (names[j] if np.isnan(values[row, j]) else f"{names[j]} = {values[row, j]:.4g}" for j in columns)
+            parts = (
+                names[j] if np.isnan(values[row, j]) else f"{names[j]} = {values[row, j]:.4g}"
+                for j in columns
+            )
             findings.append(Finding(members[row], reason, listing(parts, 3), drop))
         if drop:
             keep[rows] = False

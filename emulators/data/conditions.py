@@ -12,7 +12,17 @@ from emulators.data.table import Table
 from emulators.errors import DataError
 
 _ALLOWED = (
-    *(ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Name, ast.Constant, ast.List, ast.Tuple),
+    *(
+        ast.Expression,
+        ast.BoolOp,
+        ast.BinOp,
+        ast.UnaryOp,
+        ast.Compare,
+        ast.Name,
+        ast.Constant,
+        ast.List,
+        ast.Tuple,
+    ),
     *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop, ast.Load),
 )
 
@@ -33,7 +43,9 @@ def rows_meeting(table: Table, condition: str) -> NDArray[np.bool_]:
         with suppress(DataError):
             columns[name] = table.numbers(name)  # type: ignore[assignment]
     try:
-        verdicts = pd.DataFrame(columns).eval(condition.strip(), engine="python", local_dict={}, global_dict={})
+        verdicts = pd.DataFrame(columns).eval(
+            condition.strip(), engine="python", local_dict={}, global_dict={}
+        )
     except (TypeError, ValueError, NotImplementedError) as error:
         raise DataError(f"Cannot apply the condition {condition!r}: {error}.") from error
     if not isinstance(verdicts, pd.Series) or not pd.api.types.is_bool_dtype(verdicts):

@@ -80,7 +80,9 @@ class Ensemble:
     def summary(self) -> str:
         """The ensemble's size, then each kind of finding with its members."""
         size = f"{counted(len(self), 'run')}, {counted(len(self.inputs), 'input')}, {counted(len(self.outputs), 'output')}"
-        filtered = f" ({counted(self.filtered, 'more row')} did not meet the condition)" if self.filtered else ""
+        filtered = (
+            f" ({counted(self.filtered, 'more row')} did not meet the condition)" if self.filtered else ""
+        )
         return "\n".join([f"{size}{filtered}.", *describe(self.findings)])
 
     def __len__(self) -> int:

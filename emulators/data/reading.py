@@ -92,7 +92,9 @@ def _join(tables: list[Table], key: str | None) -> tuple[Table, str]:
     for table in tables:
         own = key or table.member_key()
         if own is None:
-            raise DataError(f"To join files, name the column that identifies each run with key=; {table.label} has none of the usual ones.")
+            raise DataError(
+                f"To join files, name the column that identifies each run with key=; {table.label} has none of the usual ones."
+            )
         labels = table.text(own)
         # One program writes run 7 as 007, another as 7.0.
         keys = [re.sub(r"^0*(\d+)(\.0*)?$", r"\1", label) for label in labels]
@@ -107,7 +109,9 @@ def _join(tables: list[Table], key: str | None) -> tuple[Table, str]:
                 f"{listing(joined.index, 2)}, the other {listing(frame.index, 2)}."
             )
         shared = joined.columns.intersection(frame.columns)
-        if differ := [name for name in shared if not joined.loc[common, name].equals(frame.loc[common, name])]:
+        if differ := [
+            name for name in shared if not joined.loc[common, name].equals(frame.loc[common, name])
+        ]:
             raise DataError(f"{table.label} and an earlier file give different values of {listing(differ)}.")
         joined = pd.concat([joined, frame.drop(columns=shared)], axis=1, sort=False)
     key = key or "member"
@@ -125,7 +129,9 @@ def _matched(space: Space, names: list[str], x: np.ndarray) -> Space:
     space = space.select(names)
     for parameter, column in zip(space, x.T, strict=True):
         if parameter.scale == "log" and (column <= 0).any():
-            raise DataError(f"Parameter {parameter.name!r} has a log scale, but a run sets it to {column.min():g}.")
+            raise DataError(
+                f"Parameter {parameter.name!r} has a log scale, but a run sets it to {column.min():g}."
+            )
     slack = 0.01 * (space.upper - space.lower)
     outside = (x < space.lower - slack) | (x > space.upper + slack)
     if outside.any():

@@ -81,7 +81,9 @@ class Space:
             columns["scale"] = [scale.lower() or "linear" for scale in columns["scale"]]
         if "default" in table.names:
             columns["default"] = [None if math.isnan(value) else value for value in table.numbers("default")]
-        return cls(Parameter(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+        return cls(
+            Parameter(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)
+        )
 
     @classmethod
     def spanning(cls, names: Sequence[str], x: Floats, units: Mapping[str, str]) -> "Space":

@@ -68,7 +68,9 @@ class Table:
             return column.to_numpy(dtype=np.float64, na_value=np.nan)
         cells = column.astype("string").fillna("").str.strip().str.replace("−", "-")
         cells = cells.mask(cells.str.fullmatch(_MISSING), "nan")
-        cells = cells.str.replace(r"(?i)^\.?true\.?$", "1", regex=True).str.replace(r"(?i)^\.?false\.?$", "0", regex=True)
+        cells = cells.str.replace(r"(?i)^\.?true\.?$", "1", regex=True).str.replace(
+            r"(?i)^\.?false\.?$", "0", regex=True
+        )
         # Fortran writes 1.0D-3, and drops the letter from three-digit exponents: 1.0-100.
         cells = cells.str.replace(r"(\d\.?)[dD]([-+]?\d+)$", r"\1e\2", regex=True)
         cells = cells.str.replace(r"(\.\d+)([-+]\d{3})$", r"\1e\2", regex=True)
@@ -85,7 +87,9 @@ class Table:
 
     def _decimal_commas(self, name: str, cells: pd.Series) -> pd.Series:
         commas = cells[cells.str.contains(",")]
-        could_be_thousands = commas.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+").all() and self.separator != ";"
+        could_be_thousands = (
+            commas.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+").all() and self.separator != ";"
+        )
         if could_be_thousands or cells.str.contains(".", regex=False).any():
             raise DataError(
                 f"Column {name!r} of {self.label} holds {commas.iloc[0]!r}, where the comma could mark decimals "
@@ -168,7 +172,9 @@ def _from_frame(frame: pd.DataFrame, label: str) -> Table:
 def _from_dataset(dataset: xr.Dataset, label: str, along: Sequence[str]) -> Table:
     variables = {tidy(name): variable for name, variable in dataset.variables.items()}
     dims = [str(v.dims[0]) for name, v in variables.items() if v.ndim == 1 and name not in dataset.dims]
-    hinted = [str(variables[name].dims[0]) for name in along if name in variables and variables[name].ndim == 1]
+    hinted = [
+        str(variables[name].dims[0]) for name in along if name in variables and variables[name].ndim == 1
+    ]
     hinted += [name for name in (*along, *MEMBER_KEYS) if name in dataset.dims]
     if not hinted and len(set(dims)) != 1:
         raise DataError(

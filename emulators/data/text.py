@@ -87,7 +87,11 @@ def _separator(head: list[str], label: str) -> tuple[str, int]:
 def _is_heading(cells: list[str]) -> bool:
     """Mostly words. A few headings may be numbers, such as years."""
     filled = [cell for cell in cells if cell]
-    return bool(filled) and _NUMBER.fullmatch(filled[0]) is None and any(not _NUMBER.fullmatch(c) for c in filled)
+    return (
+        bool(filled)
+        and _NUMBER.fullmatch(filled[0]) is None
+        and any(not _NUMBER.fullmatch(c) for c in filled)
+    )
 
 
 def _header(head: list[str], separator: str, width: int, label: str) -> tuple[int, list[str]]:
@@ -97,7 +101,12 @@ def _header(head: list[str], separator: str, width: int, label: str) -> tuple[in
         comment = line.lstrip().startswith("#")
         cells = _cells(line.lstrip().lstrip("#") if comment else line, separator)
         filled = sum(map(bool, cells))
-        if not comment and any(map(_NUMBER.fullmatch, cells)) and len(cells) >= width - 1 and (found or not _is_heading(cells)):
+        if (
+            not comment
+            and any(map(_NUMBER.fullmatch, cells))
+            and len(cells) >= width - 1
+            and (found or not _is_heading(cells))
+        ):
             break
         if _is_heading(cells) and len(cells) >= width - 1 and (filled > 1 or width <= 2):
             found.append((number, cells))
@@ -105,7 +114,9 @@ def _header(head: list[str], separator: str, width: int, label: str) -> tuple[in
         raise DataError(f"{label} has no row of column names above its numbers. Add one.")
     # numpy.savetxt writes its header as a comment, so a comment serves if nothing else does.
     plain = [entry for entry in found if not head[entry[0]].lstrip().startswith("#")]
-    number, names = max(plain or found[-1:], key=lambda entry: (len(entry[1]) >= width, sum(map(bool, entry[1]))))
+    number, names = max(
+        plain or found[-1:], key=lambda entry: (len(entry[1]) >= width, sum(map(bool, entry[1])))
+    )
     if len(names) == width - 1:
         rows = [_cells(line, separator) for line in head[number + 1 :] if line.strip()]
         names = ["", *names] if any(row[-1] for row in rows if len(row) == width) else [*names, ""]

@@ -34,7 +34,9 @@ class Candidates:
     """A table's own labels. Generated candidates have none."""
 
     @classmethod
-    def of(cls, emulator: Emulator, candidates: int | Rows, space: SpaceLike | None, seed: int) -> "Candidates":
+    def of(
+        cls, emulator: Emulator, candidates: int | Rows, space: SpaceLike | None, seed: int
+    ) -> "Candidates":
         """A number of uniform points of `space`, or else rows."""
         if not isinstance(candidates, Real):
             return cls.from_rows(emulator, candidates)
@@ -60,7 +62,7 @@ class Candidates:
     @property
     def chunk_rows(self) -> int:
         per_row = 8 * (len(self.space) + len(self.emulator.specs) + 32)
-        budget = 2**24 if self.emulator.device.type == "cpu" else tile_size(self.emulator.device, 1)
+        budget = 2**25 if self.emulator.device.type == "cpu" else tile_size(self.emulator.device, 1)
         return max(PILOT_ROWS, budget // per_row)
 
     def pilot(self) -> Tensor | None:
@@ -70,7 +72,9 @@ class Candidates:
         spots = torch.arange(PILOT_ROWS, dtype=torch.float64, device=self.emulator.device) * _GOLDEN
         return self.at((spots.frac() * self.count).long())
 
-    def stream(self, description: str, audit: int = 0, watch: RangeWatch | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def stream(
+        self, description: str, audit: int = 0, watch: RangeWatch | None = None
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each chunk's place and rows, and the positions in it of an even sample of about `audit` of all rows."""
         for part in chunks(self.count, self.chunk_rows, description):
             index = torch.arange(part.start, part.stop, device=self.emulator.device)
@@ -85,5 +89,7 @@ class Candidates:
         points = np.empty((len(numbers), len(self.space)))
         for start in range(0, len(numbers), self.chunk_rows):
             part = slice(start, start + self.chunk_rows)
-            torch.from_numpy(points[part]).copy_(self.at(torch.from_numpy(numbers[part]).to(self.emulator.device)))
+            torch.from_numpy(points[part]).copy_(
+                self.at(torch.from_numpy(numbers[part]).to(self.emulator.device))
+            )
         return points

@@ -16,7 +16,7 @@ from emulators.models.base import Bracket
 
 def implausibility_of(distance: Tensor, variance: Tensor) -> Tensor:
     """Equation 3 of McNeall et al. An exact match is 0 even with no variance. NaN stays NaN."""
-    return torch.where((distance == 0) & (variance == 0), 0, distance.abs() / variance.sqrt())
+    return torch.where(distance == 0, variance.clamp_max(0), distance.abs() * variance.rsqrt())
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,16 @@ class Criterion:
     uses_emulator_variance: bool = True
 
     @classmethod
-    def implausibility(cls, emulator: Emulator, observations: Observations | Source, cutoff: float, nth: int) -> "Criterion":
+    def implausibility(
+        cls, emulator: Emulator, observations: Observations | Source, cutoff: float, nth: int
+    ) -> "Criterion":
         observations, outputs = _aligned(emulator, observations)
         if not (isinstance(cutoff, Real) and 0 < float(cutoff) < math.inf):
             raise EmulatorError(f"The cutoff must be a number above 0, not {cutoff!r}.")
         value, variance = emulator.tensor(observations.value), emulator.tensor(observations.variance)
-        return cls(observations, outputs, value, variance, float(cutoff), check_count("nth", nth, 1, len(outputs)))
+        return cls(
+            observations, outputs, value, variance, float(cutoff), check_count("nth", nth, 1, len(outputs))
+        )
 
     @classmethod
     def limits(cls, emulator: Emulator, observations: Observations | Source) -> "Criterion":
@@ -45,7 +49,9 @@ class Criterion:
         observations, outputs = _aligned(emulator, observations)
         lower, upper = emulator.tensor(observations.lower), emulator.tensor(observations.upper)
         # The limits themselves pass, whichever way the midpoint rounds.
-        return cls(observations, outputs, (lower + upper) / 2, ((upper - lower) / 2) ** 2, 1 + 1e-14, 1, False)
+        return cls(
+            observations, outputs, (lower + upper) / 2, ((upper - lower) / 2) ** 2, 1 + 1e-14, 1, False
+        )
 
     def each(self, mean: Tensor, variance: Tensor) -> Tensor:
         """Every observation's implausibility, from the observed outputs' moments (rows, observations)."""

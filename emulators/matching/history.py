@@ -22,7 +22,6 @@ AUDITED = 50_000
 """How many candidates every observation judges. The others are dropped as soon as they are ruled out."""
 
 
-@torch.no_grad()
 def implausibility(
     emulator: Emulator,
     observations: Observations | Source,
@@ -45,7 +44,6 @@ def implausibility(
     return xr.DataArray(values, {"row": row_labels(candidates.labels)}, "row", "implausibility")
 
 
-@torch.no_grad()
 def history_match(
     emulator: Emulator,
     observations: Observations | Source,
@@ -82,7 +80,6 @@ def history_match(
     return result.merge(held_out_check(emulator, criterion), combine_attrs="no_conflicts")
 
 
-@torch.no_grad()
 def within_limits(
     emulator: Emulator,
     observations: Observations | Source,
@@ -97,25 +94,40 @@ def within_limits(
     This ignores the emulator's error, so it rules out far more than `history_match` may.
     The result is laid out as that function's, with `within` in place of `nroy`.
     """
-    return _match(Candidates.of(emulator, candidates, space, seed), Criterion.limits(emulator, observations), keep, "within")
+    return _match(
+        Candidates.of(emulator, candidates, space, seed),
+        Criterion.limits(emulator, observations),
+        keep,
+        "within",
+    )
 
 
-def _sift(pool: Candidates, criterion: Criterion, tolerance: float | None, audit: int, description: str, quiet: bool = False) -> tuple[np.ndarray, np.ndarray, int, int]:
+def _sift(
+    pool: Candidates,
+    criterion: Criterion,
+    tolerance: float | None,
+    audit: int,
+    description: str,
+    quiet: bool = False,
+) -> tuple[np.ndarray, np.ndarray, int, int]:
     """Each row's implausibility, or its verdict if there is no tolerance; then each observation's counts of
     audited rows that it rules out and that it alone rules out; the number audited; and the number undefined."""
-    sieve = Sieve(pool.emulator, criterion, tolerance, pool.pilot())
     device = pool.emulator.device
     answers = torch.empty(pool.count, dtype=torch.bool if tolerance is None else torch.float64, device=device)
     counts = torch.zeros(2, len(criterion.outputs), dtype=torch.int64, device=device)
     undefined, audited = counts.new_zeros(()), 0
     watch = None if quiet else RangeWatch(pool.emulator)
-    for part, x, sample in pool.stream(description, audit, watch):
-        sifted = sieve(x, sample)
-        answers[part] = sifted.implausibility <= criterion.cutoff if tolerance is None else sifted.implausibility
-        decisive = sifted.rules_out & (sifted.rules_out.sum(dim=1, keepdim=True) == criterion.nth)
-        counts += torch.stack([sifted.rules_out, decisive]).sum(dim=1)
-        undefined += sifted.undefined.count_nonzero()
-        audited += len(sample)
+    with torch.no_grad():
+        sieve = Sieve(pool.emulator, criterion, tolerance, pool.pilot())
+        for part, x, sample in pool.stream(description, audit, watch):
+            sifted = sieve(x, sample)
+            answers[part] = (
+                sifted.implausibility <= criterion.cutoff if tolerance is None else sifted.implausibility
+            )
+            decisive = sifted.rules_out & (sifted.rules_out.sum(dim=1, keepdim=True) == criterion.nth)
+            counts += torch.stack([sifted.rules_out, decisive]).sum(dim=1)
+            undefined += sifted.undefined.count_nonzero()
+            audited += len(sample)
     if watch is not None:
         watch.warn()
         if undefined:
@@ -139,12 +151,23 @@ def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) 
             f"{name}_fraction": fraction,
             f"{name}_fraction_error": ((), error, {"long_name": "standard error from sampling"}),
             "points": (("point", "input"), pool.gather(numbers)),
-            "ruled_out": ("observation", counts[0] / audited, {"long_name": "share of candidates that fail this observation"}),
-            "ruled_out_alone": ("observation", counts[1] / audited, {"long_name": "share that would pass without this observation"}),
+            "ruled_out": (
+                "observation",
+                counts[0] / audited,
+                {"long_name": "share of candidates that fail this observation"},
+            ),
+            "ruled_out_alone": (
+                "observation",
+                counts[1] / audited,
+                {"long_name": "share that would pass without this observation"},
+            ),
             "audited": ((), audited, {"long_name": "candidates behind ruled_out and ruled_out_alone"}),
             "undefined": ((), undefined, {"long_name": "candidates whose prediction is NaN"}),
             "skipped_observations": len(observed.skipped),
-            **{f"observed_{key}": ("observation", getattr(observed, key)) for key in ("value", "sd", "discrepancy", "lower", "upper")},
+            **{
+                f"observed_{key}": ("observation", getattr(observed, key))
+                for key in ("value", "sd", "discrepancy", "lower", "upper")
+            },
         },
         {
             "observation": observed.names,
@@ -173,7 +196,8 @@ def _explain_empty(result: xr.Dataset, pool: Candidates, criterion: Criterion) -
     """Name the observation that stands in the way, and the candidate that came closest."""
     values, *_ = _sift(pool, criterion, TOLERANCE, 0, "Finding the closest candidate", quiet=True)
     closest = pool.gather(values.argmin(keepdims=True))
-    mean, variance = pool.emulator.moments(pool.emulator.tensor(closest))
+    with torch.no_grad():
+        mean, variance = pool.emulator.moments(pool.emulator.tensor(closest))
     each = criterion.each(mean[:, criterion.outputs], variance[:, criterion.outputs])
     least = float(criterion.combined(each))
     # The one that rules out most; among equals, the one that the closest candidate misses most.

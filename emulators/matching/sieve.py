@@ -30,7 +30,9 @@ class Sifted(NamedTuple):
 class Sieve:
     """With `tolerance=None`, only verdicts are right. With no `pilot`, every value is computed exactly."""
 
-    def __init__(self, emulator: Emulator, criterion: Criterion, tolerance: float | None, pilot: Tensor | None):
+    def __init__(
+        self, emulator: Emulator, criterion: Criterion, tolerance: float | None, pilot: Tensor | None
+    ):
         self.emulator, self.criterion, self.tolerance = emulator, criterion, tolerance
         self.plans: dict[int, list[Shortcut]] = {}
         if pilot is None:
@@ -41,7 +43,9 @@ class Sieve:
             return
         each = self._exact(pilot).nan_to_num(torch.inf)
         # The most restrictive observation goes first, so that the others see the fewest rows.
-        strength = each.clamp_max(criterion.cutoff).mean(dim=0) + (each > criterion.cutoff).double().mean(dim=0)
+        strength = each.clamp_max(criterion.cutoff).mean(dim=0) + (each > criterion.cutoff).double().mean(
+            dim=0
+        )
         order = strength.argsort(descending=True, stable=True).tolist()
         largest, plans = self._nothing_yet(pilot), {}
         for i in order:
@@ -91,25 +95,31 @@ class Sieve:
         """Stated as what is settled, so that a NaN from a shortcut stays in doubt."""
         settled = (least > self.criterion.cutoff) | (most <= self.criterion.cutoff)
         if self.tolerance is not None:
-            settled &= (most - least <= self.tolerance) | (most <= reached)
+            settled &= (most - least <= 2 * self.tolerance) | (most <= reached)
         return ~settled | (least + most).isnan()
 
     def _plan(self, i: int, pilot: Tensor, reached: Tensor) -> list[Shortcut]:
         """The sequence of shortcuts that costs least on the pilot rows."""
         *rough, exact = self.plans[i]
-        rough.sort(key=lambda shortcut: shortcut.cost)
-        doubts = [self._in_doubt(*self.criterion.bounds(i, s.bracket(pilot)), reached).cpu().numpy() for s in rough]
+        doubts: dict[Shortcut, np.ndarray] = {}
 
-        def cost(steps: Sequence[int]) -> float:
+        def cost(plan: Sequence[Shortcut]) -> float:
             left, total = np.ones(len(pilot), dtype=bool), 0.0
-            for step in steps:
+            for shortcut in plan:
                 # One more row than was seen: the pilot can miss a rare case, and an idle step is not free.
-                total += rough[step].cost * (left.sum() + 1)
-                left &= doubts[step]
+                total += shortcut.cost * (left.sum() + 1)
+                left &= doubts[shortcut]
             return total + exact.cost * (left.sum() + 1)
 
-        options = (steps for size in range(4) for steps in combinations(range(len(rough)), size))
-        return [*(rough[step] for step in min(options, key=cost)), exact]
+        best: Sequence[Shortcut] = ()
+        for shortcut in sorted(rough, key=lambda shortcut: shortcut.cost):
+            # Preparing a shortcut takes time too, so stop once nothing is left for the dearer ones.
+            if best and not np.all([doubts[one] for one in best], axis=0).any():
+                break
+            bounds = self.criterion.bounds(i, shortcut.bracket(pilot))
+            doubts[shortcut] = self._in_doubt(*bounds, reached).cpu().numpy()
+            best = min((plan for size in range(5) for plan in combinations(doubts, size)), key=cost)
+        return [*best, exact]
 
 
 def _insert(largest: list[Tensor], values: Tensor) -> list[Tensor]:

@@ -24,7 +24,9 @@ class InputScaler(nn.Module):
         super().__init__()
         self.scales = {parameter.scale for parameter in space}
         for scale in ("log", "switch"):
-            self.register_buffer(f"is_{scale}", torch.tensor([p.scale == scale for p in space]), persistent=False)
+            self.register_buffer(
+                f"is_{scale}", torch.tensor([p.scale == scale for p in space]), persistent=False
+            )
         lower, upper = self._straighten(torch.tensor(np.stack([space.lower, space.upper])))
         self.register_buffer("centre", (lower + upper) / 2, persistent=False)
         self.register_buffer("gain", 1 / torch.where(upper > lower, upper - lower, 1), persistent=False)
@@ -43,7 +45,9 @@ def standardise(y: Tensor, outputs: Sequence[Output]) -> tuple[Tensor, Tensor, T
 
     An output that varies by no more than rounding has scale 0, and so predicts its constant.
     """
-    latent = torch.stack([output.to_latent(column) for output, column in zip(outputs, y.T, strict=True)], dim=1)
+    latent = torch.stack(
+        [output.to_latent(column) for output, column in zip(outputs, y.T, strict=True)], dim=1
+    )
     centre = latent.nanmedian(dim=0).values
     deviation = latent - centre
     reach = deviation.abs().nan_to_num().amax(dim=0)
@@ -59,7 +63,9 @@ class Scaled(Predictor):
     scale: Tensor
     constants: Tensor
 
-    def __init__(self, inner: Predictor, space: Space, outputs: Sequence[Output], centre: Tensor, scale: Tensor):
+    def __init__(
+        self, inner: Predictor, space: Space, outputs: Sequence[Output], centre: Tensor, scale: Tensor
+    ):
         super().__init__()
         self.inner = inner
         self.inputs = InputScaler(space)

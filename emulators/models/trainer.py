@@ -13,7 +13,9 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from emulators.errors import EmulatorError
 
 
-def run_trainer(module: lightning.LightningModule, batches: Iterable[object], device: torch.device, log_dir: Path | None) -> None:
+def run_trainer(
+    module: lightning.LightningModule, batches: Iterable[object], device: torch.device, log_dir: Path | None
+) -> None:
     """Take one pass over `batches`. With `log_dir`, write `version_N/metrics.csv` there."""
     chatter = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [logger.level for logger in chatter]

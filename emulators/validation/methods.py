@@ -25,7 +25,9 @@ def leave_one_out(emulator: Emulator) -> xr.Dataset:
     data = emulator.training_data()
     mean, variance = (moment.cpu().numpy() for moment in emulator.predictor.leave_one_out())
     label = "leave-one-out, with hyperparameters from all runs"
-    emulator.validation["leave_one_out"] = _scored(emulator, data, emulator.outputs, mean, np.sqrt(variance), "leave_one_out", label)
+    emulator.validation["leave_one_out"] = _scored(
+        emulator, data, emulator.outputs, mean, np.sqrt(variance), "leave_one_out", label
+    )
     return emulator.validation["leave_one_out"]
 
 
@@ -41,14 +43,25 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
         for i in range(int(folds)):
             update(i)
             try:
-                refit = fit_emulator(data.take(fold != i), emulator.specs, emulator.model, emulator.settings, emulator.seed, emulator.device)
+                refit = fit_emulator(
+                    data.take(fold != i),
+                    emulator.specs,
+                    emulator.model,
+                    emulator.settings,
+                    emulator.seed,
+                    emulator.device,
+                )
             except EmulatorError as error:
-                raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
+                raise EmulatorError(
+                    f"Too few runs are left without fold {i + 1} of {folds}. {error}"
+                ) from error
             with torch.no_grad():
                 moments = refit.moments(refit.tensor(data.x[fold == i]))
             cells = np.ix_(fold == i, emulator.positions(refit.outputs))
             mean[cells], sd[cells] = moments[0].cpu().numpy(), moments[1].sqrt().cpu().numpy()
-    result = _scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
+    result = _scored(
+        emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold"
+    )
     emulator.validation["k_fold"] = result.assign(fold=("member", fold))
     return emulator.validation["k_fold"]
 
@@ -61,7 +74,9 @@ def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     if not unseen.any():
         raise DataError("The emulator was trained on all of these runs, so they cannot test it.")
     if not unseen.all():
-        warn(f"Left {counted(int((~unseen).sum()), 'run')} out of the test, since the emulator was trained on them.")
+        warn(
+            f"Left {counted(int((~unseen).sum()), 'run')} out of the test, since the emulator was trained on them."
+        )
     data = data.take(unseen)
     emulator.positions(data.outputs)
     mean, sd = (np.column_stack([part[name] for name in data.outputs]) for part in emulator.predict(data))
@@ -75,6 +90,16 @@ def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
     return first_with_same_inputs(x)[len(seen) :] >= len(seen)
 
 
-def _scored(emulator: Emulator, data: Ensemble, outputs: Sequence[str], mean: Floats, sd: Floats, method: str, label: str) -> xr.Dataset:
+def _scored(
+    emulator: Emulator,
+    data: Ensemble,
+    outputs: Sequence[str],
+    mean: Floats,
+    sd: Floats,
+    method: str,
+    label: str,
+) -> xr.Dataset:
     units = [emulator.specs[i].units for i in emulator.positions(outputs)]
-    return score(data.columns(outputs), mean, sd, data.members, outputs, units).assign_attrs(method=method, label=label)
+    return score(data.columns(outputs), mean, sd, data.members, outputs, units).assign_attrs(
+        method=method, label=label
+    )

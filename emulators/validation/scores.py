@@ -28,7 +28,14 @@ SCORES = {
 }
 
 
-def score(true: Floats, mean: Floats, sd: Floats, members: Sequence[str], outputs: Sequence[str], units: Sequence[str]) -> xr.Dataset:
+def score(
+    true: Floats,
+    mean: Floats,
+    sd: Floats,
+    members: Sequence[str],
+    outputs: Sequence[str],
+    units: Sequence[str],
+) -> xr.Dataset:
     """All scores, from arrays of shape (runs, outputs). Pairs with a NaN are skipped."""
     scored = ~np.isnan(true + mean + sd)
     truth = np.where(scored, true, np.nan)
@@ -41,7 +48,9 @@ def score(true: Floats, mean: Floats, sd: Floats, members: Sequence[str], output
         z = _ratio(-error, sd)
         quantile = torch.special.ndtr(torch.from_numpy(z)).numpy()
         runs = scored.sum(axis=0)
-        covered = np.stack([(np.abs(quantile - 0.5) <= level / 2).sum(axis=0) / runs for level in LEVELS], axis=1)
+        covered = np.stack(
+            [(np.abs(quantile - 0.5) <= level / 2).sum(axis=0) / runs for level in LEVELS], axis=1
+        )
         values = {
             "runs": runs,
             "pmae": 100 * _ratio(mae, spread),
@@ -60,9 +69,15 @@ def score(true: Floats, mean: Floats, sd: Floats, members: Sequence[str], output
     return xr.Dataset(
         {
             **{name: ("output", values[name], {"long_name": meaning}) for name, meaning in SCORES.items()},
-            "constant": ("output", (spread <= 16 * np.finfo(float).eps * np.abs(np.nan_to_num(truth)).max(axis=0))),
+            "constant": (
+                "output",
+                (spread <= 16 * np.finfo(float).eps * np.abs(np.nan_to_num(truth)).max(axis=0)),
+            ),
             "interval_coverage": (("output", "level"), covered),
-            "rank_histogram": (("output", "rank"), np.stack([(rank == i).sum(axis=0) for i in range(RANK_BINS)], axis=1)),
+            "rank_histogram": (
+                ("output", "rank"),
+                np.stack([(rank == i).sum(axis=0) for i in range(RANK_BINS)], axis=1),
+            ),
             "true": (both, true),
             "predicted": (both, mean),
             "sd": (both, sd),

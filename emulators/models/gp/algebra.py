@@ -41,12 +41,12 @@ def trend_size(basis: Tensor) -> Tensor:
     return basis.ne(0).any(dim=1).sum(dim=1)
 
 
-def squared_distances(z: Tensor) -> Tensor:
+def squared_distances(z: Tensor, limits: tuple[float, float]) -> Tensor:
     """Between all pairs of rows, (outputs, runs, runs)."""
     norm = z.square().sum(dim=-1, keepdim=True)
     left, right = with_ones(torch.cat([z, norm], dim=-1)), torch.cat([with_ones(-2 * z), norm], dim=-1)
-    s = (left @ right.mT).clamp_min_(0)
-    s.diagonal(dim1=1, dim2=2).zero_()
+    s = (left @ right.mT).clamp_(*limits)
+    s.diagonal(dim1=1, dim2=2).fill_(limits[0])
     return s
 
 

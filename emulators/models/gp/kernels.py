@@ -18,6 +18,8 @@ class Kernel(NamedTuple):
     """Both functions take `s = stretch * r**2`, where `r` is the distance in length scales."""
 
     stretch: float
+    limits: tuple[float, float]
+    """`s` must be clamped to these. They change no correlation by 1e-20, and keep every step finite."""
     correlation: Callable[[Tensor, Tensor], Tensor]
     """(s, offset) -> k + offset. It may overwrite s."""
     slope: Callable[[Tensor, Tensor], Tensor]
@@ -28,24 +30,30 @@ def _spare(tensor: Tensor) -> Tensor | None:
     return None if tensor.requires_grad else tensor
 
 
+def _shifted_root(s: Tensor) -> Tensor:
+    """sqrt(s) + 1 / ln 2, through the reciprocal root, which is up to twice as fast."""
+    root = s.rsqrt()
+    return torch.addcmul(s.new_full((), 1 / LN2), s, root, out=_spare(root))
+
+
 def _matern52(s: Tensor, offset: Tensor) -> Tensor:
-    t = s.sqrt()
-    polynomial = torch.add(t, s, alpha=LN2 / 3, out=_spare(s)).add_(1 / LN2)
-    return torch.addcdiv(offset, polynomial, torch.exp2(t, out=_spare(t)), value=LN2, out=_spare(s))
+    t = _shifted_root(s)
+    polynomial = torch.add(t, s, alpha=LN2 / 3, out=_spare(s))
+    return torch.addcdiv(offset, polynomial, torch.exp2(t, out=_spare(t)), value=LN2 * math.e, out=_spare(s))
 
 
 def _matern52_slope(s: Tensor, k: Tensor) -> Tensor:
-    linear = s.sqrt().add_(1 / LN2)
-    return linear.div_(torch.add(linear, s, alpha=LN2 / 3, out=s)).mul_(k).mul_(LN2**2 / 3)
+    t = _shifted_root(s)
+    return t.div_(torch.add(t, s, alpha=LN2 / 3, out=s)).mul_(k).mul_(LN2**2 / 3)
 
 
 def _matern32(s: Tensor, offset: Tensor) -> Tensor:
-    t = torch.sqrt(s, out=_spare(s))
-    return torch.addcdiv(offset, t + 1 / LN2, torch.exp2(t, out=_spare(t)), value=LN2, out=_spare(s))
+    t = _shifted_root(s)
+    return torch.addcdiv(offset, t, torch.exp2(t, out=_spare(s)), value=LN2 * math.e, out=_spare(t))
 
 
 def _matern32_slope(s: Tensor, k: Tensor) -> Tensor:
-    return torch.div(k, s.sqrt_().add_(1 / LN2), out=s).mul_(LN2)
+    return torch.div(k, _shifted_root(s), out=s).mul_(LN2)
 
 
 def _rbf(s: Tensor, offset: Tensor) -> Tensor:
@@ -57,7 +65,7 @@ def _rbf_slope(s: Tensor, k: Tensor) -> Tensor:
 
 
 KERNELS = {
-    "matern52": Kernel(5 / LN2**2, _matern52, _matern52_slope),
-    "matern32": Kernel(3 / LN2**2, _matern32, _matern32_slope),
-    "rbf": Kernel(0.5 / LN2, _rbf, _rbf_slope),
+    "matern52": Kernel(5 / LN2**2, (1e-30, 1e4), _matern52, _matern52_slope),
+    "matern32": Kernel(3 / LN2**2, (1e-30, 1e4), _matern32, _matern32_slope),
+    "rbf": Kernel(0.5 / LN2, (0.0, 100.0), _rbf, _rbf_slope),
 }

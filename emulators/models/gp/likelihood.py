@@ -34,7 +34,7 @@ def restricted_likelihood(
     present = ~y.isnan()
     y = y.nan_to_num()[..., None]
     z = x * (relevance * kernel.stretch**0.5)[:, None]
-    s = squared_distances(z)
+    s = squared_distances(z, kernel.limits)
     correlation = kernel.correlation(s.clone(), s.new_zeros(()))
     slope = kernel.slope(s, correlation)
     slope.diagonal(dim1=1, dim2=2).zero_()
@@ -58,13 +58,23 @@ def restricted_likelihood(
 
     # dK/d(log length scale i) is slope * (z_i - z_i')**2; expanding the square turns sums over pairs into products.
     squares, inputs = z.square(), z.shape[-1]
-    total, first, second = (slope @ (torch.cat([torch.ones_like(y), z, squares], dim=-1) * weights)).split([1, inputs, inputs], dim=-1)
+    total, first, second = (slope @ (torch.cat([torch.ones_like(y), z, squares], dim=-1) * weights)).split(
+        [1, inputs, inputs], dim=-1
+    )
     moved = torch.cat([squares * total - 2 * z * first + second, nugget[:, None, None] * weights], dim=-1)
     first, total = (slope.mul_(precision) @ with_ones(z)).split([inputs, 1], dim=-1)
     traces = torch.cat(
-        [2 * (squares * total - z * first).sum(dim=1), (nugget * precision.diagonal(dim1=1, dim2=2).sum(dim=1))[:, None]], dim=1
+        [
+            2 * (squares * total - z * first).sum(dim=1),
+            (nugget * precision.diagonal(dim1=1, dim2=2).sum(dim=1))[:, None],
+        ],
+        dim=1,
     )
     pull = weights.mT @ moved / amplitude[:, None, None]
-    curvature = moved.mT @ (precision @ moved) / amplitude[:, None, None] - pull.mT @ pull / freedom[:, None, None]
+    curvature = (
+        moved.mT @ (precision @ moved) / amplitude[:, None, None] - pull.mT @ pull / freedom[:, None, None]
+    )
     sound = factorised & (loss + curvature.sum(dim=(1, 2))).isfinite()
-    return Evaluation(torch.where(sound, loss, torch.inf), (traces - pull[:, 0]) / 2, curvature / 2, amplitude)
+    return Evaluation(
+        torch.where(sound, loss, torch.inf), (traces - pull[:, 0]) / 2, curvature / 2, amplitude
+    )

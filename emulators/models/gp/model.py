@@ -44,7 +44,9 @@ class BatchedGP(gpytorch.models.ExactGP):
             "lengthscale_constraint": _logarithmic(),
         }
         nu = {"matern52": 2.5, "matern32": 1.5}.get(kernel)
-        self.covar_module = gpytorch.kernels.MaternKernel(nu, **options) if nu else gpytorch.kernels.RBFKernel(**options)
+        self.covar_module = (
+            gpytorch.kernels.MaternKernel(nu, **options) if nu else gpytorch.kernels.RBFKernel(**options)
+        )
         self.kernel = KERNELS[kernel]
         self.register_buffer("relevance_unit", torch.where(ranges > 0, 1 / ranges, 0))
         self.register_buffer("basis", trend_basis(x, present, trend))
@@ -73,7 +75,9 @@ class BatchedGP(gpytorch.models.ExactGP):
     def log_priors(self) -> tuple[Tensor, Tensor]:
         """The means and standard deviations of those logarithms under their priors."""
         lengthscale, noise = self.covar_module.lengthscale_prior, self.likelihood.second_noise_covar
-        nugget = (0.0, 1.0) if noise is None else (float(noise.noise_prior.loc), float(noise.noise_prior.scale))
+        nugget = (
+            (0.0, 1.0) if noise is None else (float(noise.noise_prior.loc), float(noise.noise_prior.scale))
+        )
         mean, sd = (
             torch.nn.functional.pad(part[:, 0].expand_as(self.relevance_unit), (0, 1), value=last)
             for part, last in zip((lengthscale.loc, lengthscale.scale), nugget, strict=True)
@@ -89,7 +93,10 @@ class BatchedGP(gpytorch.models.ExactGP):
     def evaluate(self, groups: tuple[Tensor, ...]) -> Evaluation:
         """The restricted likelihood of these groups of outputs, one group in memory at a time."""
         x, y, relevance, nugget = self.train_inputs[0], self.train_targets, self.relevance, self.nugget
-        parts = [restricted_likelihood(self.kernel, x, y[i], self.basis[i], relevance[i], nugget[i]) for i in groups]
+        parts = [
+            restricted_likelihood(self.kernel, x, y[i], self.basis[i], relevance[i], nugget[i])
+            for i in groups
+        ]
         return Evaluation(*map(torch.cat, zip(*parts, strict=True)))
 
 

@@ -35,8 +35,12 @@ class Newton:
         self.best[rows] = torch.where(better[:, None], self.trial[rows], self.best[rows])
         self._direction[rows] = torch.where(better[:, None], direction, self._direction[rows])
         self._promise[rows] = torch.where(better, promise, self._promise[rows])
-        self._length[rows] = torch.where(better, (2 * self._length[rows]).clamp_max(1), 0.4 * self._length[rows])
-        self.active[rows] = (self._promise[rows] * self._length[rows] > TOLERANCE) & (self._length[rows] > 1e-3)
+        self._length[rows] = torch.where(
+            better, (2 * self._length[rows]).clamp_max(1), 0.4 * self._length[rows]
+        )
+        self.active[rows] = (self._promise[rows] * self._length[rows] > TOLERANCE) & (
+            self._length[rows] > 1e-3
+        )
         self.trial[rows] = self.best[rows] + self._length[rows, None] * self._direction[rows]
         return better
 

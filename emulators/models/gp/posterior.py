@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from emulators.devices import linear
+from emulators.devices import Linear
 from emulators.models.gp.algebra import (
     JITTER,
     cholesky,
@@ -37,18 +37,24 @@ class Posterior(NamedTuple):
     projection: Tensor
     """The trend's uncertainty is the squared length of `trend_root @ with_ones(x) - projection @ correlations`."""
 
-    def extend(self, x: Tensor) -> Tensor:
-        norm = x.square() @ self.metric[..., None]
-        return torch.cat([x.expand(*norm.shape[:-1], -1), norm, torch.ones_like(norm)], dim=-1)
+
+def extend(x: Tensor, metric: Tensor) -> Tensor:
+    """Append each row's squared length, and a one."""
+    norm = (x * x) @ metric[..., None]
+    return torch.cat([x.expand(*norm.shape[:-1], -1), norm, torch.ones_like(norm)], dim=-1)
 
 
-def condition(kernel: Kernel, trend: str, x: Tensor, y: Tensor, relevance: Tensor, nugget: Tensor) -> Posterior:
+def condition(
+    kernel: Kernel, trend: str, x: Tensor, y: Tensor, relevance: Tensor, nugget: Tensor
+) -> Posterior:
     """Condition on `y` of shape (outputs, runs), by dense Cholesky whatever the number of runs."""
     present = ~y.isnan()
     y = y.nan_to_num()[..., None]
     stretch = (relevance * kernel.stretch**0.5)[:, None]
     z = x * stretch
-    factor, _ = cholesky(kernel.correlation(squared_distances(z), x.new_zeros(())), nugget, present)
+    factor, _ = cholesky(
+        kernel.correlation(squared_distances(z, kernel.limits), x.new_zeros(())), nugget, present
+    )
     basis = trend_basis(x, present, trend)
     terms = with_ones(x) @ basis
     root, projection = fit_trend(terms, torch.cholesky_solve(terms, factor))
@@ -72,15 +78,14 @@ def triangular_blocks(whitener: Tensor) -> list[Tensor]:
     return [whitener[..., start : start + rows, : start + rows] for start in range(0, runs, rows)]
 
 
-def explained(correlations: Tensor, blocks: list[Tensor], biases: list[Tensor] | None = None) -> Tensor:
+def explained(correlations: Tensor, blocks: list[Linear]) -> Tensor:
     """The share of the prior variance that the runs remove. Fewer blocks give a lower bound on it."""
     lengths = [
-        torch.linalg.vector_norm(linear(correlations[..., : block.shape[-1]], block, biases and biases[i]), dim=-1)
-        for i, block in enumerate(blocks)
+        torch.linalg.vector_norm(block(correlations[..., : block.shape[-1]]), dim=-1) for block in blocks
     ]
-    return torch.stack(lengths).square().sum(dim=0)
+    return torch.stack(lengths).double().square().sum(dim=0)
 
 
-def predictive_variance(removed: Tensor, trend_gap: Tensor, nugget: Tensor) -> Tensor:
-    """For a new run: what the runs leave unexplained, the trend's uncertainty, and the nugget."""
-    return (1 - removed + trend_gap.square().sum(dim=-1)).clamp_min(0) + (nugget + JITTER)
+def predictive_variance(removed: Tensor, nugget: Tensor) -> Tensor:
+    """For a new run. `removed` is what the runs explain, less the trend's uncertainty."""
+    return (1 - removed).clamp_min(0) + (nugget + JITTER)

@@ -5,11 +5,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from emulators.devices import tile_size
+from emulators.devices import Linear, tile_size
 from emulators.models.base import Moments, Predictor, Shortcut
 from emulators.models.gp.algebra import with_ones
 from emulators.models.gp.kernels import KERNELS
-from emulators.models.gp.posterior import Posterior, condition, explained, predictive_variance, triangular_blocks
+from emulators.models.gp.posterior import (
+    Posterior,
+    condition,
+    explained,
+    extend,
+    predictive_variance,
+    triangular_blocks,
+)
 from emulators.models.gp.shortcuts import gp_shortcuts
 
 
@@ -22,14 +29,29 @@ class GPPredictor(Predictor):
     nugget: Tensor
     amplitude: Tensor
 
-    def __init__(self, kernel: str, trend: str, x: Tensor, y: Tensor, relevance: Tensor, nugget: Tensor, amplitude: Tensor):
+    def __init__(
+        self,
+        kernel: str,
+        trend: str,
+        x: Tensor,
+        y: Tensor,
+        relevance: Tensor,
+        nugget: Tensor,
+        amplitude: Tensor,
+    ):
         super().__init__()
-        self.kernel_name = kernel
+        self.kernel, self.trend_name = KERNELS[kernel], trend
         self.row_bytes = 8 * len(x)
-        for name, value in {"x": x, "y": y, "relevance": relevance, "nugget": nugget, "amplitude": amplitude}.items():
+        for name, value in {
+            "x": x,
+            "y": y,
+            "relevance": relevance,
+            "nugget": nugget,
+            "amplitude": amplitude,
+        }.items():
             self.register_buffer(name, value)
         for group in self._groups(len(x)):
-            part = condition(KERNELS[kernel], trend, x, y[group], relevance[group], nugget[group])
+            part = condition(self.kernel, trend, x, y[group], relevance[group], nugget[group])
             for name, value in part._asdict().items():
                 if group.start == 0:
                     self.register_buffer(name, value.new_empty(len(y), *value.shape[1:]), persistent=False)
@@ -39,9 +61,12 @@ class GPPredictor(Predictor):
         means, variances = [], []
         for group, posterior, correlations, mean in self._means(x):
             gap = with_ones(x) @ posterior.trend_root.mT - correlations @ posterior.projection.mT
-            removed = explained(correlations, triangular_blocks(posterior.whitener))
+            blocks = [Linear(block) for block in triangular_blocks(posterior.whitener)]
+            removed = explained(correlations, blocks) - gap.square().sum(dim=-1)
             means.append(mean)
-            variances.append(self.amplitude[group, None] * predictive_variance(removed, gap, self.nugget[group, None]))
+            variances.append(
+                self.amplitude[group, None] * predictive_variance(removed, self.nugget[group, None])
+            )
         return torch.cat(means).T, torch.cat(variances).T
 
     def mean(self, x: Tensor) -> Tensor:
@@ -50,25 +75,46 @@ class GPPredictor(Predictor):
     def leave_one_out(self) -> Moments:
         """Dubrule's identities. The trend is estimated again without each run; the hyperparameters are not."""
         posterior = self._posterior(slice(None))
-        precision = torch.linalg.vector_norm(posterior.whitener, dim=1) ** 2 - posterior.projection.square().sum(dim=1)
+        precision = torch.linalg.vector_norm(
+            posterior.whitener, dim=1
+        ) ** 2 - posterior.projection.square().sum(dim=1)
         precision = torch.where(precision > 0, precision, torch.nan)
         return (self.y - posterior.weights / precision).T, (self.amplitude[:, None] / precision).T
 
     def shortcuts(self, output: int) -> list[Shortcut]:
-        return gp_shortcuts(KERNELS[self.kernel_name], self._posterior(output), self.x, self.nugget[output], self.amplitude[output])
+        def on_runs(rows: Tensor) -> Posterior:
+            one = slice(output, output + 1)
+            part = condition(
+                self.kernel,
+                self.trend_name,
+                self.x[rows],
+                self.y[one, rows],
+                self.relevance[one],
+                self.nugget[one],
+            )
+            return Posterior(*(value[0] for value in part))
+
+        return gp_shortcuts(
+            self.kernel,
+            self._posterior(output),
+            self.x,
+            self.y[output],
+            self.nugget[output],
+            self.amplitude[output],
+            on_runs,
+        )
 
     def _posterior(self, outputs: int | slice) -> Posterior:
         return Posterior(*(getattr(self, name)[outputs] for name in Posterior._fields))
 
     def _groups(self, rows: int) -> list[slice]:
-        size = tile_size(self.x.device, max(1, rows) * self.row_bytes // 4)
+        size = tile_size(self.x.device, max(1, rows) * self.row_bytes)
         return [slice(start, start + size) for start in range(0, len(self.y), size)]
 
     def _means(self, x: Tensor) -> Iterator[tuple[slice, Posterior, Tensor, Tensor]]:
         for group in self._groups(len(x)):
             posterior = self._posterior(group)
-            # These limits change no value. They keep gradients finite at a run and very far from all runs.
-            s = (posterior.extend(x) @ posterior.anchors.mT).clamp_(1e-30, 1e3 if self.kernel_name == "rbf" else 1e6)
-            correlations = KERNELS[self.kernel_name].correlation(s, s.new_zeros(()))
+            s = Linear(posterior.anchors, clamp=self.kernel.limits)(extend(x, posterior.metric))
+            correlations = self.kernel.correlation(s, s.new_zeros(()))
             mean = (correlations @ posterior.weights[..., None])[..., 0] + posterior.trend @ with_ones(x).T
             yield group, posterior, correlations, mean

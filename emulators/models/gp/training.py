@@ -54,7 +54,7 @@ class GPModule(lightning.LightningModule):
             return
         model.set_logs(newton.trial.clone())
         runs = model.train_targets.shape[1]
-        loss, gradient, curvature, amplitude = model.evaluate(rows.split(tile_size(rows.device, 2 * runs**2)))
+        loss, gradient, curvature, amplitude = model.evaluate(rows.split(tile_size(rows.device, 8 * runs**2)))
         trial, sd = newton.trial[rows], self.prior_sd[rows]
         offset = (trial - self.prior_mean[rows]) / sd
         loss = loss + offset.square().sum(dim=1) / 2
@@ -71,10 +71,15 @@ class GPModule(lightning.LightningModule):
         newton.restart(again, model.start(shorter=10, nugget=0.002))
         self.restarted |= again
         if self.logger:
-            self.log_dict({"loss": self.loss.nan_to_num(posinf=0).sum(), "active_outputs": float(len(rows))}, batch_size=1)
+            self.log_dict(
+                {"loss": self.loss.nan_to_num(posinf=0).sum(), "active_outputs": float(len(rows))},
+                batch_size=1,
+            )
 
 
-def train(x: Tensor, y: Tensor, kernel: str, trend: str, fit_nugget: bool, max_steps: int, log_dir: Path | None) -> Fit:
+def train(
+    x: Tensor, y: Tensor, kernel: str, trend: str, fit_nugget: bool, max_steps: int, log_dir: Path | None
+) -> Fit:
     """Fit `y` of shape (runs, outputs), and freeze the outputs that succeed."""
     y = (y if fit_nugget else _average_repeats(x, y)).T
     present = ~y.isnan()
@@ -98,7 +103,9 @@ def train(x: Tensor, y: Tensor, kernel: str, trend: str, fit_nugget: bool, max_s
         return Fit(Predictor(), failures)
     model = module.model.to(x.device)  # Lightning leaves it on the CPU.
     relevance, nugget = model.relevance.detach()[fitted], model.nugget.detach()[fitted]
-    return Fit(GPPredictor(kernel, trend, x, y[tried][fitted], relevance, nugget, module.amplitude[fitted]), failures)
+    return Fit(
+        GPPredictor(kernel, trend, x, y[tried][fitted], relevance, nugget, module.amplitude[fitted]), failures
+    )
 
 
 def _average_repeats(x: Tensor, y: Tensor) -> Tensor:

@@ -1,0 +1,157 @@
+"""One output of a GP in one precision, laid out for speed, with bounds on its rounding error."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from emulators.devices import Linear, strict_float32, tile_size
+from emulators.models.base import Bracket
+from emulators.models.gp.kernels import Kernel
+from emulators.models.gp.posterior import Posterior, explained, extend, predictive_variance, triangular_blocks
+
+PROBES = 256
+SAFETY = 4.0
+"""The worst of some hundreds of rounding errors is three standard deviations, so this allows twelve."""
+
+# Costs are in multiply-adds of a float32 matrix product.
+ROW_COST, KERNEL_COST, VARIANCE_COST = 15_000, 65, 35
+SLOWNESS = {torch.float32: 1.0, torch.float64: 3.5}
+
+
+class _Sums(NamedTuple):
+    mean: Tensor
+    removed: Tensor
+    """The variance that the blocks explain, less the trend's uncertainty."""
+
+
+class Evaluator:
+    """It works in float64, or in float32 if it is given an `exact` twin to measure its errors against."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        posterior: Posterior,
+        runs: Tensor,
+        nugget: Tensor,
+        amplitude: Tensor,
+        exact: "Evaluator | None" = None,
+    ):
+        self.kernel, self.posterior, self.runs, self.nugget, self.amplitude = (
+            kernel,
+            posterior,
+            runs,
+            nugget,
+            amplitude,
+        )
+        self.exact = exact
+        self.dtype = torch.float32 if exact else torch.float64
+        self.bands = triangular_blocks(posterior.whitener)
+        self.depth = len(self.bands)
+
+    def in_float32(self) -> "Evaluator":
+        return Evaluator(self.kernel, self.posterior, self.runs, self.nugget, self.amplitude, self)
+
+    def cost(self, depth: int) -> float:
+        runs, inputs = self.posterior.anchors.shape
+        each = inputs + KERNEL_COST + (VARIANCE_COST + len(self.posterior.projection) if depth else 0)
+        return ROW_COST + SLOWNESS[self.dtype] * (
+            runs * each + sum(band.numel() for band in self.bands[:depth])
+        )
+
+    def bracket(self, depth: int, x: Tensor) -> Bracket:
+        """Bounds from the mean and the first `depth` blocks."""
+        sums, length = self._sums(depth, x)
+        # Rounding in the distances grows with the square of the distance from the centre.
+        growth = (length / self.reach).clamp_min_(1)
+        errors = _Sums(*(error * growth for error in self.errors))
+        low, high = (self.amplitude * self.nugget).expand_as(growth), torch.full_like(growth, torch.inf)
+        if depth:
+            high = self.amplitude * predictive_variance(sums.removed - errors.removed, self.nugget)
+        if depth == self.depth:
+            low = self.amplitude * predictive_variance(sums.removed + errors.removed, self.nugget)
+        return Bracket(sums.mean - errors.mean, sums.mean + errors.mean, low, high)
+
+    @cached_property
+    def probes(self) -> Tensor:
+        """Points across the runs' box, then as many beside runs, where rounding behaves differently."""
+        if self.exact:
+            return self.exact.probes
+        runs = self.runs
+        unit = torch.rand(PROBES, runs.shape[1], generator=torch.Generator().manual_seed(0), dtype=runs.dtype)
+        spread = torch.lerp(*runs.aminmax(dim=0), unit.to(runs.device))
+        beside = runs[torch.arange(PROBES, device=runs.device) * len(runs) // PROBES]
+        return torch.cat([spread, torch.lerp(beside, spread, 0.01)])
+
+    @cached_property
+    def reach(self) -> Tensor:
+        return extend(self.probes, self.posterior.metric)[:, -2].max().clamp_min(1)
+
+    @cached_property
+    def at_probes(self) -> _Sums:
+        return self._sums(self.depth, self.probes)[0]
+
+    @cached_property
+    def errors(self) -> _Sums:
+        """A multiple of the worst error seen on the probes."""
+        if not self.exact:
+            return _Sums(*self.nugget.new_zeros(2))
+        pairs = zip(self.at_probes, self.exact.at_probes, strict=True)
+        floor = torch.finfo(self.dtype).eps
+        return _Sums(
+            *(SAFETY * ((ours - true).abs().max() + floor * true.abs().max()) for ours, true in pairs)
+        )
+
+    @cached_property
+    def distances(self) -> Linear:
+        return Linear(self.posterior.anchors.to(self.dtype), clamp=self.kernel.limits)
+
+    @cached_property
+    def offset(self) -> Tensor:
+        """Minus each run's mean correlation. Sums over differences from the mean cancel less."""
+        s = self.distances(extend(self.probes[:64], self.posterior.metric).to(self.dtype))
+        return -self.kernel.correlation(s, s.new_zeros(())).mean(dim=0)
+
+    @cached_property
+    def readouts(self) -> list[tuple[Linear, Tensor, Tensor]]:
+        """Weights on the correlations, on the inputs and on 1: for the mean, and then with the trend's uncertainty."""
+        posterior = self.posterior
+        weights = torch.cat([posterior.weights[None], -posterior.projection])
+        trend = torch.cat([posterior.trend[None], posterior.trend_root])
+        constants = trend[:, -1] - weights @ self.offset.double()
+        return [
+            (Linear(weights[:n].to(self.dtype)), trend[:n, :-1].T, constants[:n]) for n in (1, len(weights))
+        ]
+
+    @cached_property
+    def blocks(self) -> list[Linear]:
+        return [
+            Linear(band.to(self.dtype), -(band @ self.offset[: band.shape[1]].double()).to(self.dtype))
+            for band in self.bands
+        ]
+
+    def _sums(self, depth: int, x: Tensor) -> tuple[_Sums, Tensor]:
+        readout, slopes, constants = self.readouts[depth > 0]
+        sums, parts = [], []
+        with strict_float32(x.device):
+            extended = extend(x.to(self.dtype), self.posterior.metric.to(self.dtype))
+            for tile in self._tiles(extended):
+                centred = self.kernel.correlation(self.distances(tile), self.offset)
+                sums.append(readout(centred))
+                if depth:
+                    parts.append(explained(centred, self.blocks[:depth]))
+        values = torch.cat(sums)[: len(x)].double().add_(constants)
+        if len(self.posterior.projection) > 1:
+            values.addmm_(x, slopes)
+        removed = torch.zeros_like(values[:, 0])
+        if depth:
+            removed = torch.cat(parts)[: len(x)] - values[:, 1:].square().sum(dim=1)
+        return _Sums(values[:, 0], removed), extended[:, -2].double()
+
+    def _tiles(self, rows: Tensor) -> list[Tensor]:
+        """Pieces in few distinct sizes, since oneDNN compiles a kernel for each. The last may be padded."""
+        size = 256 * max(2, tile_size(rows.device, 128 * len(self.offset) * self.dtype.itemsize))
+        *whole, last = rows.split(size)
+        step = min(size, max(64, 2 ** len(last).bit_length() // 4)) if self.exact else 1
+        return [*whole, torch.nn.functional.pad(last, (0, 0, 0, -len(last) % step))]
