@@ -1,6 +1,6 @@
 """The peers' side of the benchmark. It runs in their own environment and prints one line of JSON.
 
-    python peers.py JOB.npz THREADS
+python peers.py JOB.npz THREADS
 """
 
 import json

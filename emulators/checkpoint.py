@@ -21,9 +21,11 @@ Arrays = dict[str, np.ndarray]
 
 def write_checkpoint(path: PathLike, manifest: Manifest, arrays: Arrays) -> None:
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    text = json.dumps({"format": FORMAT, **manifest})
+    # Strict JSON has no NaN, so an undefined score becomes null.
+    manifest = json.loads(json.dumps({"format": FORMAT, **manifest}), parse_constant=lambda _: None)
+    text = json.dumps({**manifest, "sha256": _digest(manifest, arrays)})
     with atomic(path) as scratch:
-        scratch.write_bytes(save(arrays, {"emulators": text, "sha256": _digest(text, arrays)}))
+        scratch.write_bytes(save(arrays, {"emulators": text}))
 
 
 def read_checkpoint(path: PathLike) -> tuple[Manifest, Arrays]:
@@ -49,13 +51,13 @@ def read_checkpoint(path: PathLike) -> tuple[Manifest, Arrays]:
         raise CheckpointError(
             f"{path} is not an emulator checkpoint, or it was cut short ({error})."
         ) from error
-    if metadata.get("sha256") != _digest(metadata["emulators"], arrays):
+    if manifest.pop("sha256", None) != _digest(manifest, arrays):
         raise CheckpointError(f"{path} is damaged: its contents do not match their checksum. Copy it again.")
     return manifest, arrays
 
 
-def _digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(text.encode())
+def _digest(manifest: Manifest, arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(json.dumps(manifest).encode())
     for name in sorted(arrays):
         digest.update(f"{name}{arrays[name].dtype.str}{arrays[name].shape}".encode())
         digest.update(arrays[name].tobytes())

@@ -61,7 +61,7 @@ def load(path: PathLike, device: Device = "auto") -> Emulator:
     manifest, arrays = read_checkpoint(path)
     try:
         emulator = _rebuild(manifest, arrays, device)
-        probe = {key: np.array(values) for key, values in manifest["probe"].items()}
+        probe = {key: np.array(values, dtype=float) for key, values in manifest["probe"].items()}
         found = _predict(emulator, probe["rows"])
     except (EmulatorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"{path} holds an emulator that this version cannot build: {error}") from error
@@ -69,7 +69,7 @@ def load(path: PathLike, device: Device = "auto") -> Emulator:
     y = data.columns(emulator.outputs)
     tolerance = PROBE_TOLERANCE * (np.nanmax(y, axis=0) - np.nanmin(y, axis=0))
     for values, key in zip(found, ("mean", "sd"), strict=True):
-        if not np.allclose(values, probe[key], rtol=1e-9, atol=tolerance):
+        if not np.allclose(values, probe[key], rtol=1e-9, atol=tolerance, equal_nan=True):
             raise CheckpointError(
                 f"{path} does not give the predictions recorded in it. It was saved with {manifest['versions']}."
             )
@@ -129,7 +129,9 @@ def _unpack(entry: dict[str, Any], arrays: Arrays) -> xr.Dataset:
     large = {
         name: (item["dims"], arrays[item["array"]], item["attrs"]) for name, item in entry["arrays"].items()
     }
-    return xr.Dataset.from_dict(entry).assign(large)
+    scores = xr.Dataset.from_dict(entry)
+    undefined = {name: score.astype(float) for name, score in scores.items() if score.dtype == object}
+    return scores.assign(undefined).assign(large)
 
 
 def _versions() -> dict[str, str]:

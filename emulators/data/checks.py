@@ -101,7 +101,7 @@ def check_runs(
         blown = np.column_stack([is_blow_up(np.where(keep, column, np.nan)) for column in clean.T])
         record(blown.any(axis=1), "blown up", blown, outputs, y, True)
     findings += _repeats(members, x, clean, keep)
-    record(fill.any(axis=1), "but not their fill values", fill, outputs, y, False)
+    record(fill.any(axis=1), "with fill values, taken as missing", fill, outputs, y, False)
     # An output that no run has is reported once, when it cannot be fitted.
     gaps = np.isnan(y) & ~absent[keep].all(axis=0)
     record(gaps.any(axis=1), "missing some outputs", gaps, outputs, y, False)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from numpy.typing import NDArray
 
 from emulators.data.space import Space
@@ -72,6 +73,16 @@ class Ensemble:
         """Some of the runs, chosen by mask or position."""
         members = list(np.array(self.members, dtype=object)[rows])
         return replace(self, members=members, x=self.x[rows], y=self.y[rows], findings=[], filtered=0)
+
+    def checks(self) -> xr.Dataset:
+        """Every finding, as a result for the report."""
+        columns = zip(*self.findings, strict=True) if self.findings else [()] * 4
+        kinds = (str, str, str, bool)
+        variables = {
+            name: ("finding", np.array(column, dtype=kind))
+            for name, column, kind in zip(Finding._fields, columns, kinds, strict=True)
+        }
+        return xr.Dataset(variables, attrs={"runs": len(self), "inputs": len(self.inputs)})
 
     def to_frame(self) -> pd.DataFrame:
         index = pd.Index(self.members, name="member")

@@ -12,7 +12,7 @@ from emulators.data.conditions import rows_meeting
 from emulators.data.ensemble import Ensemble, describe
 from emulators.data.names import Names, by_name, refuse_repeats, select
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.data.table import Source, Table, read_table
+from emulators.data.table import Source, Table, read_table, tidy
 from emulators.errors import DataError, counted, listing, warn
 
 
@@ -46,7 +46,9 @@ def read(
     if inputs is None or outputs is None or not len(inputs) or not len(outputs):
         raise DataError("Name the inputs (or give a space) and the outputs.")
     sources = source if isinstance(source, list | tuple) else [source]
-    inputs, outputs = ([names] if isinstance(names, str) else list(names) for names in (inputs, outputs))
+    inputs, outputs = (
+        [names] if isinstance(names, str) else list(map(tidy, names)) for names in (inputs, outputs)
+    )
     keys = [key] if key else []
     tables = [read_table(one, as_text=keys, along=[*keys, *inputs, *outputs]) for one in sources]
     table, key = (tables[0], key or tables[0].member_key()) if len(tables) == 1 else _join(tables, key)
@@ -67,7 +69,7 @@ def read(
     keep, y, findings = check_runs(list(members), input_names, output_names, x, y, keep_extremes)
     if not keep.any():
         raise DataError(" ".join([f"There is no usable run in {table.label}.", *describe(findings)]))
-    all_units = table.units | by_name(units, [*input_names, *output_names], "column")
+    all_units = table.units | by_name(units, available, "column")
     x = np.ascontiguousarray(x[keep])
     ensemble = Ensemble(
         Space.spanning(input_names, x, all_units) if space is None else _matched(space, input_names, x),

@@ -1,0 +1,6 @@
+defaults:
+  - launcher
+  - _self_
+
+checkpoint: ???
+json: false # print the whole manifest

@@ -1,0 +1,40 @@
+"""The `emulators` command. It imports nothing heavy until it knows what to do."""
+
+import sys
+
+HELP = """\
+Fast, checked emulators of land-surface and climate simulators.
+
+usage: emulators COMMAND [KEY=VALUE ...]
+
+  demo       run the whole job on a built-in teaching model, and write a report
+  train      fit and validate an emulator:
+               data.path=runs.csv 'data.inputs=[a,b]' 'data.outputs=[y]' checkpoint=y.safetensors
+  evaluate   history-match and report:
+               checkpoint=y.safetensors observations=obs.csv out=results
+  predict    predict at the rows of a table:
+               checkpoint=y.safetensors data.path=rows.csv out=predictions.csv
+  inspect    describe a checkpoint without loading its model:
+               checkpoint=y.safetensors
+
+`emulators COMMAND --help` lists a command's keys, and `emulators --version` gives the version.
+"""
+COMMANDS = ("demo", "train", "evaluate", "predict", "inspect")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "help"):
+        print(HELP, end="")
+    elif command == "--version":
+        from importlib.metadata import version
+
+        print(version("land-emulators"))
+    elif command in COMMANDS:
+        from emulators.workflows.launch import launch
+
+        launch(*(("train", ["study=demo", *rest]) if command == "demo" else (command, rest)))
+    else:
+        from emulators.errors import unknown
+
+        sys.exit(unknown("command", command, COMMANDS))

@@ -1,0 +1,107 @@
+"""The results in plain words, for the page and the terminal."""
+
+import numpy as np
+import xarray as xr
+
+from emulators.errors import counted, listing
+from emulators.report.densities import Densities
+from emulators.report.results import Results
+
+
+def percent(share: float) -> str:
+    """Three figures, and never a rounded 100 for what is not all."""
+    value = 100 * float(share)
+    return f"{value:.3g} %" if value < 99.95 or value == 100 else f"{value:.10g} %"
+
+
+def summarise(results: Results, densities: Densities | None) -> list[str]:
+    sentences = []
+    if results.checks is not None:
+        sentences.append(_runs(results.checks))
+    if results.validations:
+        sentences += _accuracy(results.validations[0])
+    if results.match is not None:
+        sentences += _match(results.match, densities)
+    if results.limits is not None:
+        sentences.append(
+            f"The predicted mean is within all the limits for {percent(results.limits['within_fraction'].item())} of "
+            "candidates. That simpler test ignores the emulator's error, so it rules out more than is safe."
+        )
+    return sentences
+
+
+def _runs(checks: xr.Dataset) -> str:
+    sentence = f"The emulator learned from {counted(checks.attrs['runs'], 'run')} of {counted(checks.attrs['inputs'], 'input')}."
+    reasons, counts = np.unique(
+        checks["reason"].to_numpy()[checks["left_out"].to_numpy()], return_counts=True
+    )
+    if len(reasons):
+        parts = "; ".join(f"{count:,} {reason}" for reason, count in zip(reasons, counts, strict=True))
+        sentence += f" The checks left out {counts.sum():,} more: {parts}."
+    return sentence
+
+
+def _accuracy(validation: xr.Dataset) -> list[str]:
+    table = validation[["pmae", "r2", "coverage", "runs", "constant"]].to_dataframe()
+    constant, table = table.index[table["constant"]], table[~table["constant"] & (table["runs"] > 0)]
+    sentences = []
+    if len(table):
+        worst = table["pmae"].idxmax()
+        sentences.append(
+            f"On held-out runs ({validation.attrs['label']}), the average error is {table['pmae'].mean():.2f} % of "
+            "the output's range"
+            + (f"; the largest is {table['pmae'][worst]:.2f} %, for {worst}" if len(table) > 1 else "")
+            + f". The 95 % intervals hold the true value {100 * table['coverage'].mean():.1f} % of the time."
+        )
+    if len(weak := table.index[table["r2"] < 0.5]):
+        sentences.append(
+            f"Take care with {listing(weak)}: the emulator explains less than half of the variation."
+        )
+    # Below 90 %, and by more than two standard errors below the nominal level.
+    floor = np.minimum(0.9, 0.95 - 2 * np.sqrt(0.95 * 0.05 / table["runs"]))
+    if len(overconfident := table.index[table["coverage"] < floor]):
+        sentences.append(
+            f"The intervals are too narrow for {listing(overconfident)}, so a match may rule out too much."
+        )
+    if len(constant):
+        sentences.append(f"The same in every run, and not counted above: {listing(constant)}.")
+    return sentences
+
+
+def _match(match: xr.Dataset, densities: Densities | None) -> list[str]:
+    total, names = match.sizes["row"], match["observation"].to_numpy()
+    if "responsible" in match:
+        sentences = [
+            f"All {total:,} candidates are ruled out. The observation of {match['responsible'].item()} is most "
+            f"responsible, and the least implausibility found is {match['least_implausibility'].item():.3g}, against a cutoff of "
+            f"{match.attrs['cutoff']:g}. Check its units, and whether it needs a discrepancy."
+        ]
+    else:
+        ruled_out = match["ruled_out"].to_numpy()
+        sentences = [
+            f"{percent(match['nroy_fraction'].item())} (± {100 * match['nroy_fraction_error'].item():.2g}) of {total:,} "
+            "candidates are not ruled out yet (NROY)."
+            + (
+                f" The observation of {names[ruled_out.argmax()]} rules out the most, {percent(ruled_out.max())}."
+                if ruled_out.any()
+                else ""
+            )
+        ]
+    if (
+        densities
+        and densities.uniform
+        and (leading := [densities.names[i] for i in densities.ranked[:4] if densities.constraint[i] > 0])
+    ):
+        sentences.append(f"The most constrained inputs are {listing(leading)}.")
+    if "runs_meeting" in match:
+        meeting, lost = int(match["runs_meeting"]), int(match["runs_wrongly_ruled_out"])
+        sentences.append(
+            f"Of the {counted(meeting, 'training run')} whose true outputs meet the observations, {lost:,} would be ruled out when held out."
+            if meeting
+            else "No training run meets the observations, so the match could not be checked against one."
+        )
+    if skipped := int(match["skipped_observations"]):
+        sentences.append(f"Skipped for want of a value: {counted(skipped, 'observation')}.")
+    if undefined := int(match["undefined"]):
+        sentences.append(f"Ruled out because their prediction is NaN: {counted(undefined, 'candidate')}.")
+    return sentences

@@ -1,0 +1,111 @@
+"""The keys that each command takes, and their types. Defaults and their meanings are in conf/."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from emulators.errors import EmulatorError, unknown
+
+Config = TypeVar("Config")
+
+
+@dataclass
+class Data:
+    path: Any
+    inputs: Any
+    outputs: Any
+    space: str | None
+    key: str | None
+    where: str | None
+    units: dict[str, str] | None
+    keep_extremes: bool
+    synthetic_runs: int
+
+
+@dataclass
+class Trainer:
+    log: bool
+    log_dir: str | None
+
+
+@dataclass
+class Validation:
+    folds: int
+    shuffle: bool
+
+
+@dataclass
+class Analysis:
+    candidates: Any
+    cutoff: float
+    nth: int
+    space: str | None
+    keep: int | None
+
+
+@dataclass
+class Study:
+    """`train` and `evaluate` share their keys, so that one study file serves both."""
+
+    data: Data
+    model: dict[str, Any]
+    trainer: Trainer
+    validation: Validation
+    analysis: Analysis
+    transforms: dict[str, str | None] | None
+    bounds: dict[str, Any] | None
+    checkpoint: str | None
+    observations: str | None
+    limits: str | None
+    out: str | None
+    title: str | None
+    device: str
+    seed: int
+
+
+@dataclass
+class Rows:
+    path: str
+
+
+@dataclass
+class Predict:
+    checkpoint: str
+    data: Rows
+    out: str
+    device: str
+
+
+@dataclass
+class Inspect:
+    checkpoint: str
+    json: bool
+
+
+SCHEMAS = {"train": Study, "evaluate": Study, "predict": Predict, "inspect": Inspect}
+
+
+def typed(config: DictConfig, schema: type[Config]) -> Config:
+    """Check a composed config against its schema. This also refuses keys added with `+` or in a user's file."""
+    if missing := sorted(OmegaConf.missing_keys(config)):
+        raise EmulatorError(f"Give a value for {' and '.join(missing)}, as in {missing[0]}=PATH.")
+    try:
+        return OmegaConf.to_object(OmegaConf.merge(schema, OmegaConf.to_container(config, resolve=True)))  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        if isinstance(error, KeyError):
+            raise EmulatorError(unknown("key", error.full_key, keys_of(schema))) from error
+        raise EmulatorError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}.") from error
+
+
+def keys_of(schema: type) -> list[str]:
+    return [
+        key
+        for name, kind in schema.__annotations__.items()
+        for key in (
+            [f"{name}.{inner}" for inner in keys_of(kind)]
+            if hasattr(kind, "__dataclass_fields__")
+            else [name]
+        )
+    ]

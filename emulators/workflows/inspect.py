@@ -1,0 +1,63 @@
+"""`emulators inspect`: what a checkpoint holds, without importing torch."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from omegaconf import DictConfig
+
+from emulators.checkpoint import read_checkpoint
+from emulators.errors import counted
+from emulators.workflows.config import Inspect, typed
+
+MOST_ROWS = 60
+
+
+def run(config: DictConfig) -> None:
+    job = typed(config, Inspect)
+    manifest, _ = read_checkpoint(job.checkpoint)
+    if job.json:
+        print(json.dumps(manifest, indent=1))
+        return
+    data = manifest["data"]
+    left_out = sum(finding[-1] for finding in data["findings"])
+    print(
+        f"Model: {manifest['model']} ({', '.join(f'{key}={value}' for key, value in manifest['settings'].items())})"
+    )
+    print(
+        f"Data: {counted(len(data['members']), 'run')}, and {left_out} left out; SHA-256 {data['hash'][:16]}…"
+    )
+    print(
+        f"Format {manifest['format']}, saved with {', '.join(' '.join(item) for item in manifest['versions'].items())}"
+    )
+    for title in ("inputs", "outputs"):
+        columns = {key: [entry[key] for entry in manifest[title]] for key in manifest[title][0]}
+        print(_table(title.capitalize(), columns))
+    for name, reason in manifest["failures"].items():
+        print(f"Not fitted: {name} ({reason})")
+    for result in manifest["validation"].values():
+        print(score_table(result))
+
+
+def score_table(result: Mapping[str, Any]) -> str:
+    """From the dict form of a validation result."""
+    headings = {"pmae": "PMAE %", "r2": "R²", "rmse": "RMSE", "crps": "CRPS", "coverage": "95 % coverage"}
+    columns = {heading: result["data_vars"][name]["data"] for name, heading in headings.items()}
+    return _table(
+        f"Scores ({result['attrs']['label']})", {"output": result["coords"]["output"]["data"], **columns}
+    )
+
+
+def _table(title: str, columns: Mapping[str, Sequence[Any]]) -> str:
+    cells = [
+        [
+            heading,
+            *(f"{value:.4g}" if isinstance(value, float) else value or "" for value in values[:MOST_ROWS]),
+        ]
+        for heading, values in columns.items()
+        if any(value not in (None, "") for value in values)
+    ]
+    widths = [max(map(len, column)) for column in cells]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*cells, strict=True)]
+    more = len(next(iter(columns.values()))) - MOST_ROWS
+    return "\n".join([f"\n{title}", *lines, *([f"  and {more:,} more"] if more > 0 else [])])
