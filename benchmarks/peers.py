@@ -77,7 +77,7 @@ def main():
         for chunk in CHUNKS:
             trials[name, chunk] = min(seconds(match, moments, rows[:TRIAL_ROWS], chunk) for _ in range(2))
     for name in peers:
-        chunk = min(CHUNKS, key=lambda chunk: trials[name, chunk])  # noqa: B023 - used at once
+        chunk = min(CHUNKS, key=lambda chunk: trials[name, chunk])
         figures[name] = {"chunk": chunk, "trial_rate": min(len(rows), TRIAL_ROWS) / trials[name, chunk]}
     name, chunk = min(trials, key=trials.get)
     figures |= {"fastest": name, "match": seconds(match, peers[name], rows, chunk)}

@@ -48,9 +48,7 @@ def read_checkpoint(path: PathLike) -> tuple[Manifest, Arrays]:
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(
-            f"{path} is not an emulator checkpoint, or it was cut short ({error})."
-        ) from error
+        raise CheckpointError(f"{path} is not an emulator checkpoint, or it was cut short ({error}).") from error
     if manifest.pop("sha256", None) != _digest(manifest, arrays):
         raise CheckpointError(f"{path} is damaged: its contents do not match their checksum. Copy it again.")
     return manifest, arrays

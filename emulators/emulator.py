@@ -33,9 +33,7 @@ class Prediction(NamedTuple):
     def to_frame(self) -> pd.DataFrame:
         """Columns `<output>_mean` and `<output>_sd`."""
         parts = self._asdict().items()
-        return pd.DataFrame(
-            {f"{name}_{kind}": part[name].to_series() for name in self.mean for kind, part in parts}
-        )
+        return pd.DataFrame({f"{name}_{kind}": part[name].to_series() for name in self.mean for kind, part in parts})
 
 
 @dataclass(eq=False, repr=False)
@@ -119,9 +117,7 @@ class Emulator:
 
     def training_data(self) -> Ensemble:
         if self.data is None:
-            raise EmulatorError(
-                "This emulator wraps a function: it has no training runs, and cannot be saved."
-            )
+            raise EmulatorError("This emulator wraps a function: it has no training runs, and cannot be saved.")
         return self.data
 
     def _dataset(self, values: np.ndarray, labels: pd.Index) -> xr.Dataset:
@@ -150,9 +146,7 @@ def from_function(
     names = [tidy(name) for name in ([outputs] if isinstance(outputs, str) else outputs)]
     refuse_repeats(names, "Outputs")
     predictor = FunctionPredictor(function, len(names))
-    return Emulator(predictor, as_space(space), [Output(name) for name in names], torch.device("cpu")).to(
-        device
-    )
+    return Emulator(predictor, as_space(space), [Output(name) for name in names], torch.device("cpu")).to(device)
 
 
 def row_labels(labels: pd.Index) -> pd.Index:
@@ -188,9 +182,7 @@ class RangeWatch:
     def warn(self) -> None:
         if rows := int(self.rows):
             names = listing(self.names[self.inputs.cpu().numpy()], 12)
-            warn(
-                f"The emulator extrapolates in {counted(rows, 'row')}: outside the training range of {names}."
-            )
+            warn(f"The emulator extrapolates in {counted(rows, 'row')}: outside the training range of {names}.")
 
 
 def _supported_range(space: Space, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

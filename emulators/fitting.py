@@ -28,10 +28,8 @@ def fit_emulator(
     """Scale the data, fit the outputs in `specs`, and keep those that succeed."""
     model = make_model(name, options)
     values = data.columns([spec.name for spec in specs])
-    has_values = ~np.isnan(values).all(axis=0)
-    failures = {
-        spec.name: "no run has a value of it" for spec, has in zip(specs, has_values, strict=True) if not has
-    }
+    has_values = np.isfinite(values).sum(axis=0) > 0
+    failures = {spec.name: "no run has a value of it" for spec, has in zip(specs, has_values, strict=True) if not has}
     specs = [spec for spec in specs if spec.name not in failures]
     if specs:
         y, centre, scale = standardise(torch.tensor(values[:, has_values], device=device), specs)

@@ -27,9 +27,7 @@ PROBE_TOLERANCE = 1e-3
 
 def save(emulator: Emulator, path: PathLike) -> None:
     data = emulator.training_data()
-    arrays = {
-        f"predictor/{name}": value.cpu().numpy() for name, value in emulator.predictor.state_dict().items()
-    }
+    arrays = {f"predictor/{name}": value.cpu().numpy() for name, value in emulator.predictor.state_dict().items()}
     arrays |= {"data/x": data.x, "data/y": data.y}
     # Between runs, where the prediction depends on the hyperparameters as well as on the data.
     rows = (data.x[:3] + data.x[-3:]) / 2
@@ -119,16 +117,13 @@ def _pack(result: xr.Dataset, prefix: str, arrays: Arrays) -> dict[str, Any]:
     large = [name for name, variable in result.data_vars.items() if variable.ndim > 1]
     arrays |= {f"{prefix}/{name}": result[name].to_numpy() for name in large}
     index = {
-        name: {"dims": result[name].dims, "attrs": result[name].attrs, "array": f"{prefix}/{name}"}
-        for name in large
+        name: {"dims": result[name].dims, "attrs": result[name].attrs, "array": f"{prefix}/{name}"} for name in large
     }
     return {**result.drop_vars(large).to_dict(), "arrays": index}
 
 
 def _unpack(entry: dict[str, Any], arrays: Arrays) -> xr.Dataset:
-    large = {
-        name: (item["dims"], arrays[item["array"]], item["attrs"]) for name, item in entry["arrays"].items()
-    }
+    large = {name: (item["dims"], arrays[item["array"]], item["attrs"]) for name, item in entry["arrays"].items()}
     scores = xr.Dataset.from_dict(entry)
     undefined = {name: score.astype(float) for name, score in scores.items() if score.dtype == object}
     return scores.assign(undefined).assign(large)

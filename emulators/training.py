@@ -45,20 +45,15 @@ def fit(
         raise DataError(f"fit takes what emulators.read returns, not a {type(data).__name__}.")
     transforms, bounds = by_name(transforms, data.outputs, "output"), by_name(bounds, data.outputs, "output")
     specs = [
-        Output(
-            name, data.units.get(name, ""), transforms.get(name), *_ends(name, bounds.get(name, (None, None)))
-        )
+        Output(name, data.units.get(name, ""), transforms.get(name), *_ends(name, bounds.get(name, (None, None))))
         for name in data.outputs
     ]
     folder = None if log_dir is None else Path(log_dir).expanduser()
-    emulator = fit_emulator(
-        data, specs, model, settings, check_count("seed", seed, 0), resolve_device(device), folder
-    )
+    emulator = fit_emulator(data, specs, model, settings, check_count("seed", seed, 0), resolve_device(device), folder)
     lower, upper = np.array([spec.bounds for spec in specs]).T
     if (broken := ((data.y < lower) | (data.y > upper)).any(axis=0)).any():
-        warn(
-            f"Some runs lie outside the bounds given for {listing(np.array(data.outputs)[broken])}. Predictions will not."
-        )
+        names = listing(np.array(data.outputs)[broken])
+        warn(f"Some runs lie outside the bounds given for {names}. Predictions will not.")
     if emulator.failures:
         warn(describe_failures(emulator.failures))
     leave_one_out(emulator)

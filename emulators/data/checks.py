@@ -12,6 +12,8 @@ from emulators.errors import listing
 FILL_VALUES = (-999.0, -999.9, -999.99, -9999.0, -9999.9, -9999.99, -99999.0, -999999.0, -32767.0, -32768.0)
 HUGE_FILL_VALUES = (1e20, 1e30, 1e35, 1e36, 9.96921e36)
 
+FAILED = "failed, with no output"
+
 Mask = NDArray[np.bool_]
 
 
@@ -20,11 +22,9 @@ def is_fill(values: Floats) -> Mask:
     code = np.zeros(values.shape, dtype=bool)
     suspect = (values <= max(FILL_VALUES)) | (values > 1e19)
     # The tolerances allow for float32 storage, and for 9.97e36 as people type it.
-    code[suspect] = np.isclose(values[suspect, None], FILL_VALUES, rtol=1e-7, atol=0).any(
-        axis=1
-    ) | np.isclose(np.abs(values[suspect, None]), HUGE_FILL_VALUES, rtol=[1e-7] * 4 + [1e-3], atol=0).any(
-        axis=1
-    )
+    code[suspect] = np.isclose(values[suspect, None], FILL_VALUES, rtol=1e-7, atol=0).any(axis=1) | np.isclose(
+        np.abs(values[suspect, None]), HUGE_FILL_VALUES, rtol=[1e-7] * 4 + [1e-3], atol=0
+    ).any(axis=1)
     if not code.any():
         return code
     ordinary = ~code & np.isfinite(values)
@@ -76,35 +76,28 @@ def check_runs(
     keep = np.ones(len(x), dtype=bool)
     findings: list[Finding] = []
 
-    def record(
-        rows: Mask, reason: str, cells: Mask | None, names: Sequence[str], values: Floats, drop: bool
-    ) -> None:
-        for row in np.flatnonzero(rows & keep):
-            columns = [] if cells is None else np.flatnonzero(cells[row])
-            parts = (
-                names[j] if np.isnan(values[row, j]) else f"{names[j]} = {values[row, j]:.4g}"
-                for j in columns
-            )
-            findings.append(Finding(members[row], reason, listing(parts, 3), drop))
-        if drop:
-            keep[rows] = False
+    def record(reason: str, cells: Mask, names: Sequence[str], values: Floats, *, drop: bool) -> None:
+        """List the runs still kept that have any such cell."""
+        for row in np.flatnonzero(cells.any(axis=1) & keep).tolist():
+            shown = ((names[j], values[row, j]) for j in np.flatnonzero(cells[row]).tolist())
+            parts = (name if np.isnan(value) else f"{name} = {value:.4g}" for name, value in shown)
+            findings.append(Finding(members[row], reason, "" if reason == FAILED else listing(parts, 3), drop))
+            keep[row] = not drop
 
-    unusable = ~np.isfinite(x) | is_fill(x)
-    record(unusable.any(axis=1), "missing an input", unusable, inputs, x, True)
+    record("missing an input", ~np.isfinite(x) | is_fill(x), inputs, x, drop=True)
     fill = is_fill(y)
     absent = np.isnan(y) | fill
-    record(np.isnan(y).all(axis=1), "failed, with no output", None, outputs, y, True)
-    record(absent.all(axis=1), "failed, with only fill values", fill, outputs, y, True)
-    record(np.isinf(y).any(axis=1), "blown up", np.isinf(y), outputs, y, True)
+    record(FAILED, np.isnan(y).all(axis=1, keepdims=True), outputs, y, drop=True)
+    record("failed, with only fill values", fill & absent.all(axis=1, keepdims=True), outputs, y, drop=True)
+    record("blown up", np.isinf(y), outputs, y, drop=True)
     clean = np.where(absent, np.nan, y)
     if not keep_extremes:
         blown = np.column_stack([is_blow_up(np.where(keep, column, np.nan)) for column in clean.T])
-        record(blown.any(axis=1), "blown up", blown, outputs, y, True)
+        record("blown up", blown, outputs, y, drop=True)
     findings += _repeats(members, x, clean, keep)
-    record(fill.any(axis=1), "with fill values, taken as missing", fill, outputs, y, False)
+    record("with fill values, taken as missing", fill, outputs, y, drop=False)
     # An output that no run has is reported once, when it cannot be fitted.
-    gaps = np.isnan(y) & ~absent[keep].all(axis=0)
-    record(gaps.any(axis=1), "missing some outputs", gaps, outputs, y, False)
+    record("missing some outputs", np.isnan(y) & ~absent[keep].all(axis=0), outputs, y, drop=False)
     return keep, clean, findings
 
 

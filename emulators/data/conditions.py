@@ -43,9 +43,7 @@ def rows_meeting(table: Table, condition: str) -> NDArray[np.bool_]:
         with suppress(DataError):
             columns[name] = table.numbers(name)  # type: ignore[assignment]
     try:
-        verdicts = pd.DataFrame(columns).eval(
-            condition.strip(), engine="python", local_dict={}, global_dict={}
-        )
+        verdicts = pd.DataFrame(columns).eval(condition.strip(), engine="python", local_dict={}, global_dict={})
     except (TypeError, ValueError, NotImplementedError) as error:
         raise DataError(f"Cannot apply the condition {condition!r}: {error}.") from error
     if not isinstance(verdicts, pd.Series) or not pd.api.types.is_bool_dtype(verdicts):

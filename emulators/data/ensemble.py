@@ -78,7 +78,7 @@ class Ensemble:
         """Every finding, as a result for the report."""
         columns = zip(*self.findings, strict=True) if self.findings else [()] * 4
         kinds = (str, str, str, bool)
-        variables = {
+        variables: dict[str, tuple[str, np.ndarray]] = {
             name: ("finding", np.array(column, dtype=kind))
             for name, column, kind in zip(Finding._fields, columns, kinds, strict=True)
         }
@@ -90,10 +90,8 @@ class Ensemble:
 
     def summary(self) -> str:
         """The ensemble's size, then each kind of finding with its members."""
-        size = f"{counted(len(self), 'run')}, {counted(len(self.inputs), 'input')}, {counted(len(self.outputs), 'output')}"
-        filtered = (
-            f" ({counted(self.filtered, 'more row')} did not meet the condition)" if self.filtered else ""
-        )
+        size = ", ".join(map(counted, (*self.x.shape, len(self.outputs)), ("run", "input", "output")))
+        filtered = f" ({counted(self.filtered, 'more row')} did not meet the condition)" if self.filtered else ""
         return "\n".join([f"{size}{filtered}.", *describe(self.findings)])
 
     def __len__(self) -> int:

@@ -46,9 +46,7 @@ def by_name(values: Mapping[str, T] | None, available: Sequence[str], kind: str)
     """Expand the keys of a mapping as `select` does. A later key overrides an earlier one."""
     if not isinstance(values, Mapping | None):
         raise DataError(f"Expected a mapping from {kind} names to settings, not {values!r}.")
-    return {
-        name: value for key, value in (values or {}).items() for name in select(str(key), available, kind)
-    }
+    return {name: value for key, value in (values or {}).items() for name in select(str(key), available, kind)}
 
 
 def refuse_repeats(names: Iterable[str], what: str) -> None:

@@ -46,9 +46,7 @@ def read(
     if inputs is None or outputs is None or not len(inputs) or not len(outputs):
         raise DataError("Name the inputs (or give a space) and the outputs.")
     sources = source if isinstance(source, list | tuple) else [source]
-    inputs, outputs = (
-        [names] if isinstance(names, str) else list(map(tidy, names)) for names in (inputs, outputs)
-    )
+    inputs, outputs = ([names] if isinstance(names, str) else list(map(tidy, names)) for names in (inputs, outputs))
     keys = [key] if key else []
     tables = [read_table(one, as_text=keys, along=[*keys, *inputs, *outputs]) for one in sources]
     table, key = (tables[0], key or tables[0].member_key()) if len(tables) == 1 else _join(tables, key)
@@ -91,16 +89,18 @@ def _join(tables: list[Table], key: str | None) -> tuple[Table, str]:
     if not tables:
         raise DataError("The list of sources is empty.")
     frames = []
+    spelling: dict[str, str] = {}
     for table in tables:
         own = key or table.member_key()
         if own is None:
             raise DataError(
-                f"To join files, name the column that identifies each run with key=; {table.label} has none of the usual ones."
+                f"{table.label} has no member column to join on. Name the column that identifies each run with key=."
             )
         labels = table.text(own)
         # One program writes run 7 as 007, another as 7.0.
         keys = [re.sub(r"^0*(\d+)(\.0*)?$", r"\1", label) for label in labels]
         refuse_repeats(keys, f"The values of {own!r} in {table.label}")
+        spelling = dict(zip(keys, labels, strict=True)) | spelling
         frames.append(table.frame.drop(columns=own).set_axis(keys))
     joined = frames[0]
     for table, frame in zip(tables[1:], frames[1:], strict=True):
@@ -111,15 +111,13 @@ def _join(tables: list[Table], key: str | None) -> tuple[Table, str]:
                 f"{listing(joined.index, 2)}, the other {listing(frame.index, 2)}."
             )
         shared = joined.columns.intersection(frame.columns)
-        if differ := [
-            name for name in shared if not joined.loc[common, name].equals(frame.loc[common, name])
-        ]:
+        if differ := [name for name in shared if not joined.loc[common, name].equals(frame.loc[common, name])]:
             raise DataError(f"{table.label} and an earlier file give different values of {listing(differ)}.")
         joined = pd.concat([joined, frame.drop(columns=shared)], axis=1, sort=False)
     key = key or "member"
     return replace(
         tables[0],
-        frame=joined.assign(**{key: joined.index}),
+        frame=joined.assign(**{key: joined.index.map(spelling)}),
         label=" + ".join(table.label for table in tables),
         units={name: unit for table in tables for name, unit in table.units.items()},
         fields={name: dims for table in tables for name, dims in table.fields.items()},
@@ -131,9 +129,7 @@ def _matched(space: Space, names: list[str], x: np.ndarray) -> Space:
     space = space.select(names)
     for parameter, column in zip(space, x.T, strict=True):
         if parameter.scale == "log" and (column <= 0).any():
-            raise DataError(
-                f"Parameter {parameter.name!r} has a log scale, but a run sets it to {column.min():g}."
-            )
+            raise DataError(f"Parameter {parameter.name!r} has a log scale, but a run sets it to {column.min():g}.")
     slack = 0.01 * (space.upper - space.lower)
     outside = (x < space.lower - slack) | (x > space.upper + slack)
     if outside.any():

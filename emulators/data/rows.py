@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from emulators.data.ensemble import Ensemble
 from emulators.data.table import Floats, Source, read_table
 from emulators.errors import DataError, listing
 
-Rows = Source | Ensemble | pd.Series | xr.DataArray | ArrayLike
+Rows: TypeAlias = Source | Ensemble | pd.Series | xr.DataArray | ArrayLike
 
 
 def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:

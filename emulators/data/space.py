@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -81,9 +81,7 @@ class Space:
             columns["scale"] = [scale.lower() or "linear" for scale in columns["scale"]]
         if "default" in table.names:
             columns["default"] = [None if math.isnan(value) else value for value in table.numbers("default")]
-        return cls(
-            Parameter(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)
-        )
+        return cls(Parameter(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
 
     @classmethod
     def spanning(cls, names: Sequence[str], x: Floats, units: Mapping[str, str]) -> "Space":
@@ -117,6 +115,11 @@ class Space:
                 groups.setdefault(parameter.group, []).append(parameter.name)
         return groups
 
+    def updated(self, other: "Space") -> "Space":
+        """This space, with `other`'s version of the parameters that it has."""
+        self.select(other.names)  # Refuses a name that this space lacks.
+        return Space((self._parameters | other._parameters).values())
+
     def select(self, names: Iterable[str]) -> "Space":
         return Space(self[name] for name in names)
 
@@ -145,7 +148,7 @@ class Space:
         return self.to_frame().to_string(index=False)
 
 
-SpaceLike = Space | Source
+SpaceLike: TypeAlias = Space | Source
 
 
 def as_space(space: SpaceLike) -> Space:

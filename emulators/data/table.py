@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from emulators.errors import DataError, listing, unknown
 from emulators.files import PathLike
 
 Floats = NDArray[np.float64]
-Source = PathLike | pd.DataFrame | xr.Dataset | Mapping[str, Any]
+Source: TypeAlias = PathLike | pd.DataFrame | xr.Dataset | Mapping[str, Any]
 
 MEMBER_KEYS = ("member", "run", "member_id", "run_id", "realization", "id", ROW_NAMES)
 _MISSING = r"(?i)|na|n/a|#n/a|<na>|[-+]?nan|null|none|missing|-|--|\*+"
@@ -87,9 +87,7 @@ class Table:
 
     def _decimal_commas(self, name: str, cells: pd.Series) -> pd.Series:
         commas = cells[cells.str.contains(",")]
-        could_be_thousands = (
-            commas.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+").all() and self.separator != ";"
-        )
+        could_be_thousands = commas.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+").all() and self.separator != ";"
         if could_be_thousands or cells.str.contains(".", regex=False).any():
             raise DataError(
                 f"Column {name!r} of {self.label} holds {commas.iloc[0]!r}, where the comma could mark decimals "
@@ -105,8 +103,11 @@ class Table:
     def with_columns(self, allowed: Sequence[str]) -> "Table":
         """For tables with fixed headings: ignore their case, and catch a misspelt one."""
         names = [name.casefold() for name in self.names]
+        absent = tuple(name for name in allowed if name not in names)
         for name in names:
-            if name not in allowed and difflib.get_close_matches(name, allowed, cutoff=0.75):
+            if name not in allowed and (
+                name.startswith(absent) or difflib.get_close_matches(name, absent, cutoff=0.75)
+            ):
                 raise DataError(f"{self.label}: {unknown('heading', name, allowed)}")
         refuse_repeats(names, f"The headings of {self.label}")
         frame = self.frame.set_axis(names, axis=1)
@@ -151,13 +152,13 @@ def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Ta
         return _from_frame(pd.read_parquet(path), str(path))
     if suffix in (".xlsx", ".xls", ".ods"):
         raise DataError(f"{path} is a workbook. Save the sheet as CSV.")
-    from charset_normalizer import from_bytes
+    from bs4 import UnicodeDammit
 
     raw = gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes()
-    text = from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if text is None or "\0" in str(text):
+    text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    if "\0" in text:
         raise DataError(f"{path} is not a text table. Name NetCDF files .nc and Parquet files .parquet.")
-    frame, separator = parse_text(str(text), str(path), as_text)
+    frame, separator = parse_text(text, str(path), as_text)
     return Table(_from_frame(frame, str(path)).frame, str(path), separator=separator)
 
 
@@ -172,16 +173,15 @@ def _from_frame(frame: pd.DataFrame, label: str) -> Table:
 def _from_dataset(dataset: xr.Dataset, label: str, along: Sequence[str]) -> Table:
     variables = {tidy(name): variable for name, variable in dataset.variables.items()}
     dims = [str(v.dims[0]) for name, v in variables.items() if v.ndim == 1 and name not in dataset.dims]
-    hinted = [
-        str(variables[name].dims[0]) for name in along if name in variables and variables[name].ndim == 1
-    ]
+    hinted = [str(variables[name].dims[0]) for name in along if name in variables and variables[name].ndim == 1]
     hinted += [name for name in (*along, *MEMBER_KEYS) if name in dataset.dims]
     if not hinted and len(set(dims)) != 1:
         raise DataError(
             f"Cannot tell which dimension of {label} counts the runs ({listing(dataset.dims)}). Name it with key=."
         )
     dim = (hinted or dims)[0]
-    columns, fields = {dim: np.arange(dataset.sizes[dim])}, {}
+    columns: dict[str, np.ndarray] = {dim: np.arange(dataset.sizes[dim])}
+    fields = {}
     for name, variable in variables.items():
         squeezed = variable.squeeze([d for d, size in variable.sizes.items() if size == 1 and d != dim])
         if squeezed.dims == (dim,):

@@ -40,7 +40,6 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> tuple[pd.Data
             keep_default_na=False,
             na_values=[""],
             skipinitialspace=separator != "\t",
-            float_precision="round_trip",
             low_memory=False,
         ).iloc[1:]
     except pd.errors.ParserError as error:
@@ -87,11 +86,7 @@ def _separator(head: list[str], label: str) -> tuple[str, int]:
 def _is_heading(cells: list[str]) -> bool:
     """Mostly words. A few headings may be numbers, such as years."""
     filled = [cell for cell in cells if cell]
-    return (
-        bool(filled)
-        and _NUMBER.fullmatch(filled[0]) is None
-        and any(not _NUMBER.fullmatch(c) for c in filled)
-    )
+    return bool(filled) and _NUMBER.fullmatch(filled[0]) is None and any(not _NUMBER.fullmatch(c) for c in filled)
 
 
 def _header(head: list[str], separator: str, width: int, label: str) -> tuple[int, list[str]]:
@@ -114,9 +109,7 @@ def _header(head: list[str], separator: str, width: int, label: str) -> tuple[in
         raise DataError(f"{label} has no row of column names above its numbers. Add one.")
     # numpy.savetxt writes its header as a comment, so a comment serves if nothing else does.
     plain = [entry for entry in found if not head[entry[0]].lstrip().startswith("#")]
-    number, names = max(
-        plain or found[-1:], key=lambda entry: (len(entry[1]) >= width, sum(map(bool, entry[1])))
-    )
+    number, names = max(plain or found[-1:], key=lambda entry: (len(entry[1]) >= width, sum(map(bool, entry[1]))))
     if len(names) == width - 1:
         rows = [_cells(line, separator) for line in head[number + 1 :] if line.strip()]
         names = ["", *names] if any(row[-1] for row in rows if len(row) == width) else [*names, ""]

@@ -18,9 +18,7 @@ class UniformSampler:
     """
 
     def __init__(self, space: Space, seed: int, device: torch.device):
-        state = (
-            np.random.SeedSequence(check_count("seed", seed, 0)).generate_state(1, np.uint64).view(np.int64)
-        )
+        state = np.random.SeedSequence(check_count("seed", seed, 0)).generate_state(1, np.uint64).view(np.int64)
         self._pairs = torch.arange((len(space) + 1) // 2, device=device)
         self._state = int(state[0])
         self._place = _Placer(space, device)
@@ -42,9 +40,7 @@ def latin_hypercube(space: Space, n: int, seed: int = 0) -> pd.DataFrame:
     from scipy.stats import qmc
 
     unit = qmc.LatinHypercube(len(space), rng=check_count("seed", seed, 0)).random(check_count("n", n, 1))
-    return pd.DataFrame(
-        _Placer(space, torch.device("cpu"))(torch.from_numpy(unit)).numpy(), columns=space.names
-    )
+    return pd.DataFrame(_Placer(space, torch.device("cpu"))(torch.from_numpy(unit)).numpy(), columns=space.names)
 
 
 class _Placer:

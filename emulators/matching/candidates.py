@@ -34,15 +34,11 @@ class Candidates:
     """A table's own labels. Generated candidates have none."""
 
     @classmethod
-    def of(
-        cls, emulator: Emulator, candidates: int | Rows, space: SpaceLike | None, seed: int
-    ) -> "Candidates":
+    def of(cls, emulator: Emulator, candidates: int | Rows, space: SpaceLike | None, seed: int) -> "Candidates":
         """A number of uniform points of `space`, or else rows."""
         if not isinstance(candidates, Real):
             return cls.from_rows(emulator, candidates)
-        given = emulator.space if space is None else as_space(space)
-        emulator.space.select(given.names)
-        space = Space(given[p.name] if p.name in given else p for p in emulator.space)
+        space = emulator.space if space is None else emulator.space.updated(as_space(space))
         count = check_count("candidates", candidates, 1, MOST_CANDIDATES)
         return cls(emulator, space, count, UniformSampler(space, seed, emulator.device))
 
@@ -89,7 +85,5 @@ class Candidates:
         points = np.empty((len(numbers), len(self.space)))
         for start in range(0, len(numbers), self.chunk_rows):
             part = slice(start, start + self.chunk_rows)
-            torch.from_numpy(points[part]).copy_(
-                self.at(torch.from_numpy(numbers[part]).to(self.emulator.device))
-            )
+            torch.from_numpy(points[part]).copy_(self.at(torch.from_numpy(numbers[part]).to(self.emulator.device)))
         return points

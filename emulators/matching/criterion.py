@@ -39,9 +39,7 @@ class Criterion:
         if not (isinstance(cutoff, Real) and 0 < float(cutoff) < math.inf):
             raise EmulatorError(f"The cutoff must be a number above 0, not {cutoff!r}.")
         value, variance = emulator.tensor(observations.value), emulator.tensor(observations.variance)
-        return cls(
-            observations, outputs, value, variance, float(cutoff), check_count("nth", nth, 1, len(outputs))
-        )
+        return cls(observations, outputs, value, variance, float(cutoff), check_count("nth", nth, 1, len(outputs)))
 
     @classmethod
     def limits(cls, emulator: Emulator, observations: Observations | Source) -> "Criterion":
@@ -49,9 +47,7 @@ class Criterion:
         observations, outputs = _aligned(emulator, observations)
         lower, upper = emulator.tensor(observations.lower), emulator.tensor(observations.upper)
         # The limits themselves pass, whichever way the midpoint rounds.
-        return cls(
-            observations, outputs, (lower + upper) / 2, ((upper - lower) / 2) ** 2, 1 + 1e-14, 1, False
-        )
+        return cls(observations, outputs, (lower + upper) / 2, ((upper - lower) / 2) ** 2, 1 + 1e-14, 1, False)
 
     def each(self, mean: Tensor, variance: Tensor) -> Tensor:
         """Every observation's implausibility, from the observed outputs' moments (rows, observations)."""

@@ -1,6 +1,7 @@
 """The history match, each row's implausibility, and the simpler test of the mean against limits."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -102,16 +103,18 @@ def within_limits(
     )
 
 
+class _Sifting(NamedTuple):
+    answers: np.ndarray
+    """Each row's implausibility, or its verdict if there was no tolerance."""
+    counts: np.ndarray
+    """(2, observations): the audited rows that each rules out, and that would pass without it."""
+    audited: int
+    undefined: int
+
+
 def _sift(
-    pool: Candidates,
-    criterion: Criterion,
-    tolerance: float | None,
-    audit: int,
-    description: str,
-    quiet: bool = False,
-) -> tuple[np.ndarray, np.ndarray, int, int]:
-    """Each row's implausibility, or its verdict if there is no tolerance; then each observation's counts of
-    audited rows that it rules out and that it alone rules out; the number audited; and the number undefined."""
+    pool: Candidates, criterion: Criterion, tolerance: float | None, audit: int, description: str, quiet: bool = False
+) -> _Sifting:
     device = pool.emulator.device
     answers = torch.empty(pool.count, dtype=torch.bool if tolerance is None else torch.float64, device=device)
     counts = torch.zeros(2, len(criterion.outputs), dtype=torch.int64, device=device)
@@ -121,9 +124,7 @@ def _sift(
         sieve = Sieve(pool.emulator, criterion, tolerance, pool.pilot())
         for part, x, sample in pool.stream(description, audit, watch):
             sifted = sieve(x, sample)
-            answers[part] = (
-                sifted.implausibility <= criterion.cutoff if tolerance is None else sifted.implausibility
-            )
+            answers[part] = sifted.implausibility <= criterion.cutoff if tolerance is None else sifted.implausibility
             decisive = sifted.rules_out & (sifted.rules_out.sum(dim=1, keepdim=True) == criterion.nth)
             counts += torch.stack([sifted.rules_out, decisive]).sum(dim=1)
             undefined += sifted.undefined.count_nonzero()
@@ -132,7 +133,7 @@ def _sift(
         watch.warn()
         if undefined:
             warn(f"The prediction is NaN in {counted(int(undefined), 'row')}, which cannot be plausible.")
-    return answers.cpu().numpy(), counts.cpu().numpy(), audited, int(undefined)
+    return _Sifting(answers.cpu().numpy(), counts.cpu().numpy(), audited, int(undefined))
 
 
 def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) -> xr.Dataset:
@@ -195,7 +196,7 @@ def _first_true(flags: np.ndarray, count: int) -> np.ndarray:
 def _explain_empty(result: xr.Dataset, pool: Candidates, criterion: Criterion) -> xr.Dataset:
     """Name the observation that stands in the way, and the candidate that came closest."""
     values, *_ = _sift(pool, criterion, TOLERANCE, 0, "Finding the closest candidate", quiet=True)
-    closest = pool.gather(values.argmin(keepdims=True))
+    closest = pool.gather(np.array([values.argmin()]))
     with torch.no_grad():
         mean, variance = pool.emulator.moments(pool.emulator.tensor(closest))
     each = criterion.each(mean[:, criterion.outputs], variance[:, criterion.outputs])
@@ -204,7 +205,8 @@ def _explain_empty(result: xr.Dataset, pool: Candidates, criterion: Criterion) -
     worst = np.lexsort([each[0].nan_to_num(torch.inf).cpu().numpy(), result["ruled_out"].to_numpy()])[-1]
     name = criterion.observations.names[worst]
     warn(
-        f"No candidate is plausible. The observation of {name!r} rules out {100 * float(result['ruled_out'][worst]):.4g} % "
-        f"of them, and the least implausibility found is {least:.3g}, against a cutoff of {criterion.cutoff:g}."
+        f"No candidate is plausible. The observation of {name!r} rules out "
+        f"{100 * float(result['ruled_out'][worst]):.4g} % of them, and the least implausibility found is "
+        f"{least:.3g}, against a cutoff of {criterion.cutoff:g}."
     )
     return result.assign(least_implausibility=least, closest=("input", closest[0]), responsible=name)

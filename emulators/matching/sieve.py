@@ -30,9 +30,7 @@ class Sifted(NamedTuple):
 class Sieve:
     """With `tolerance=None`, only verdicts are right. With no `pilot`, every value is computed exactly."""
 
-    def __init__(
-        self, emulator: Emulator, criterion: Criterion, tolerance: float | None, pilot: Tensor | None
-    ):
+    def __init__(self, emulator: Emulator, criterion: Criterion, tolerance: float | None, pilot: Tensor | None):
         self.emulator, self.criterion, self.tolerance = emulator, criterion, tolerance
         self.plans: dict[int, list[Shortcut]] = {}
         if pilot is None:
@@ -43,10 +41,9 @@ class Sieve:
             return
         each = self._exact(pilot).nan_to_num(torch.inf)
         # The most restrictive observation goes first, so that the others see the fewest rows.
-        strength = each.clamp_max(criterion.cutoff).mean(dim=0) + (each > criterion.cutoff).double().mean(
-            dim=0
-        )
+        strength = each.clamp_max(criterion.cutoff).mean(dim=0) + (each > criterion.cutoff).double().mean(dim=0)
         order = strength.argsort(descending=True, stable=True).tolist()
+        pilot = emulator.predictor.prepare(pilot)
         largest, plans = self._nothing_yet(pilot), {}
         for i in order:
             plans[i] = self._plan(i, pilot, largest[-1])
@@ -59,6 +56,7 @@ class Sieve:
         if not self.plans:
             each = self._exact(x)
             return Sifted(criterion.combined(each), each.isnan().any(dim=1), each[audited] > criterion.cutoff)
+        x = self.emulator.predictor.prepare(x)
         undefined = ~x.sum(dim=1).isfinite()
         is_audited = torch.zeros_like(undefined).index_fill_(0, audited, True)
         rules_out = undefined.new_zeros(len(audited), len(self.plans))

@@ -42,6 +42,10 @@ class Predictor(nn.Module):
         """The mean alone, which may be far cheaper."""
         return self(x)[0]
 
+    def prepare(self, x: Tensor) -> Tensor:
+        """The rows as the shortcuts take them. All outputs' shortcuts share this work."""
+        return x
+
     def shortcuts(self, output: int) -> list[Shortcut]:
         """Brackets for analyses that seldom need exact values, ending with an exact one. Optional."""
         return []

@@ -24,9 +24,7 @@ class InputScaler(nn.Module):
         super().__init__()
         self.scales = {parameter.scale for parameter in space}
         for scale in ("log", "switch"):
-            self.register_buffer(
-                f"is_{scale}", torch.tensor([p.scale == scale for p in space]), persistent=False
-            )
+            self.register_buffer(f"is_{scale}", torch.tensor([p.scale == scale for p in space]), persistent=False)
         lower, upper = self._straighten(torch.tensor(np.stack([space.lower, space.upper])))
         self.register_buffer("centre", (lower + upper) / 2, persistent=False)
         self.register_buffer("gain", 1 / torch.where(upper > lower, upper - lower, 1), persistent=False)
@@ -45,9 +43,7 @@ def standardise(y: Tensor, outputs: Sequence[Output]) -> tuple[Tensor, Tensor, T
 
     An output that varies by no more than rounding has scale 0, and so predicts its constant.
     """
-    latent = torch.stack(
-        [output.to_latent(column) for output, column in zip(outputs, y.T, strict=True)], dim=1
-    )
+    latent = torch.stack([output.to_latent(column) for output, column in zip(outputs, y.T, strict=True)], dim=1)
     centre = latent.nanmedian(dim=0).values
     deviation = latent - centre
     reach = deviation.abs().nan_to_num().amax(dim=0)
@@ -63,9 +59,7 @@ class Scaled(Predictor):
     scale: Tensor
     constants: Tensor
 
-    def __init__(
-        self, inner: Predictor, space: Space, outputs: Sequence[Output], centre: Tensor, scale: Tensor
-    ):
+    def __init__(self, inner: Predictor, space: Space, outputs: Sequence[Output], centre: Tensor, scale: Tensor):
         super().__init__()
         self.inner = inner
         self.inputs = InputScaler(space)
@@ -90,6 +84,9 @@ class Scaled(Predictor):
     def leave_one_out(self) -> Moments:
         return self._physical(*self.inner.leave_one_out())
 
+    def prepare(self, x: Tensor) -> Tensor:
+        return self.inner.prepare(self.inputs(x))
+
     def shortcuts(self, output: int) -> list[Shortcut]:
         inner = self.inner.shortcuts(output)
         if (name := self.transforms[output]) and not TRANSFORMS[name].monotone:
@@ -97,7 +94,7 @@ class Scaled(Predictor):
         return [Shortcut(partial(self._bracket, shortcut, output), shortcut.cost) for shortcut in inner]
 
     def _bracket(self, shortcut: Shortcut, output: int, x: Tensor) -> Bracket:
-        latent = shortcut.bracket(self.inputs(x))
+        latent = shortcut.bracket(x)
         one = slice(output, output + 1)
         low = self._physical(latent.mean_low[:, None], latent.variance_low[:, None], one)
         high = self._physical(latent.mean_high[:, None], latent.variance_high[:, None], one)

@@ -12,7 +12,7 @@ MOST_PAIRED = 40
 
 @dataclass
 class Densities:
-    """Histograms of a history match's points. For uniform candidates, values are the share of each cell that is NROY."""
+    """Histograms of a match's points. For uniform candidates, values are the share of each cell that is NROY."""
 
     match: xr.Dataset
 
@@ -26,9 +26,7 @@ class Densities:
         self.upper = np.maximum(self.match["upper"].to_numpy(), points.max(axis=0))
         self.bins = int(np.clip((len(points) / 60) ** 0.5, 5, 20))
         fixed = self.upper <= self.lower
-        self.levels = np.where(
-            self.scales == "switch", np.minimum(self.upper - self.lower + 1, self.bins), self.bins
-        )
+        self.levels = np.where(self.scales == "switch", np.minimum(self.upper - self.lower + 1, self.bins), self.bins)
         self.levels = np.where(fixed, 1, self.levels).astype(int)
         self.cells = [
             np.clip(self.position(i, column) * self.levels[i], 0, self.levels[i] - 1).astype(np.intp)

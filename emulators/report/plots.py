@@ -32,9 +32,7 @@ def _label(name: object, units: object = "", most: int = 26) -> str:
     return f"{text} ({units})" if str(units) not in ("", "1") and len(text) + len(str(units)) < most else text
 
 
-def _grid(
-    count: int, columns: int, height: float, x_label: str, y_label: str
-) -> tuple[Figure, Iterator[Axes]]:
+def _grid(count: int, columns: int, height: float, x_label: str, y_label: str) -> tuple[Figure, Iterator[Axes]]:
     """Panels of a fixed size. Margins are set by hand, as automatic layout draws everything twice."""
     width = WIDTH * (min(count, columns) + 0.4) / (columns + 0.4)
     columns, rows = min(count, columns), math.ceil(count / columns)
@@ -132,11 +130,9 @@ def pairs(densities: Densities, count: int = 6) -> Figure:
         hspace=0.1,
     )
     cells = {
-        (row, column): densities.pair(shown[row + 1], shown[column])
-        for row in range(size)
-        for column in range(row + 1)
+        (row, column): densities.pair(shown[row + 1], shown[column]) for row in range(size) for column in range(row + 1)
     }
-    top = max(values.max() for values in cells.values())
+    top = _top(densities, max(values.max() for values in cells.values()))
     for (row, column), values in cells.items():
         i, j = shown[row + 1], shown[column]
         axes = figure.add_subplot(grid[row, column])
@@ -171,12 +167,10 @@ def all_pairs(densities: Densities) -> Figure:
         for column in range(row + 1):
             values = densities.pair(shown[row + 1], shown[column])[::-1]
             stretched = np.ix_(*(np.arange(bins) * length // bins for length in values.shape))
-            mosaic[row * pitch : row * pitch + bins, column * pitch : column * pitch + bins] = values[
-                stretched
-            ]
+            mosaic[row * pitch : row * pitch + bins, column * pitch : column * pitch + bins] = values[stretched]
     figure = Figure(figsize=(WIDTH, WIDTH))
     axes = figure.add_axes((0.14, 0.14, 0.85, 0.85), frameon=False)
-    image = axes.imshow(mosaic, vmin=0, interpolation="nearest")
+    image = axes.imshow(mosaic, vmin=0, vmax=_top(densities, np.nanmax(mosaic)), interpolation="nearest")
     centres, names = np.arange(size) * pitch + bins / 2, [_label(densities.names[i], most=20) for i in shown]
     axes.set_xticks(centres, names[:-1], rotation=90)
     axes.set_yticks(centres, names[1:])
@@ -186,9 +180,12 @@ def all_pairs(densities: Densities) -> Figure:
 
 def _colour_bar(figure: Figure, image: Any, densities: Densities, left: float) -> None:
     axes = figure.add_axes((left, 0.55, 0.02, 0.4))
-    figure.colorbar(
-        image, axes, label=_measure(densities), format=PercentFormatter(1) if densities.uniform else None
-    )
+    figure.colorbar(image, axes, label=_measure(densities), format=PercentFormatter(1) if densities.uniform else None)
+
+
+def _top(densities: Densities, largest: float) -> float:
+    """Sampling noise can lift an estimated share above 1."""
+    return min(largest, 1) if densities.uniform else largest
 
 
 def _measure(densities: Densities) -> str:
@@ -208,7 +205,5 @@ def _ticks(densities: Densities, i: int) -> tuple[np.ndarray, list[str]]:
         digits = max(1, 2 - math.floor(math.log10(math.log(high / low))) - (high > 8 * low))
         values = np.array([float(f"{low * (high / low) ** share:.{digits}g}") for share in (0.2, 0.8)])
     else:
-        values = np.round(
-            low + (high - low) * np.array([0.2, 0.8]), -math.floor(math.log10((high - low) / 6))
-        )
+        values = np.round(low + (high - low) * np.array([0.2, 0.8]), -math.floor(math.log10((high - low) / 6)))
     return densities.position(i, values), [f"{value + 0:.7g}" for value in values]

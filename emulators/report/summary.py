@@ -31,10 +31,9 @@ def summarise(results: Results, densities: Densities | None) -> list[str]:
 
 
 def _runs(checks: xr.Dataset) -> str:
-    sentence = f"The emulator learned from {counted(checks.attrs['runs'], 'run')} of {counted(checks.attrs['inputs'], 'input')}."
-    reasons, counts = np.unique(
-        checks["reason"].to_numpy()[checks["left_out"].to_numpy()], return_counts=True
-    )
+    runs, inputs = counted(checks.attrs["runs"], "run"), counted(checks.attrs["inputs"], "input")
+    sentence = f"The emulator learned from {runs} of {inputs}."
+    reasons, counts = np.unique(checks["reason"].to_numpy()[checks["left_out"].to_numpy()], return_counts=True)
     if len(reasons):
         parts = "; ".join(f"{count:,} {reason}" for reason, count in zip(reasons, counts, strict=True))
         sentence += f" The checks left out {counts.sum():,} more: {parts}."
@@ -54,9 +53,7 @@ def _accuracy(validation: xr.Dataset) -> list[str]:
             + f". The 95 % intervals hold the true value {100 * table['coverage'].mean():.1f} % of the time."
         )
     if len(weak := table.index[table["r2"] < 0.5]):
-        sentences.append(
-            f"Take care with {listing(weak)}: the emulator explains less than half of the variation."
-        )
+        sentences.append(f"Take care with {listing(weak)}: the emulator explains less than half of the variation.")
     # Below 90 %, and by more than two standard errors below the nominal level.
     floor = np.minimum(0.9, 0.95 - 2 * np.sqrt(0.95 * 0.05 / table["runs"]))
     if len(overconfident := table.index[table["coverage"] < floor]):
@@ -73,14 +70,14 @@ def _match(match: xr.Dataset, densities: Densities | None) -> list[str]:
     if "responsible" in match:
         sentences = [
             f"All {total:,} candidates are ruled out. The observation of {match['responsible'].item()} is most "
-            f"responsible, and the least implausibility found is {match['least_implausibility'].item():.3g}, against a cutoff of "
-            f"{match.attrs['cutoff']:g}. Check its units, and whether it needs a discrepancy."
+            f"responsible, and the least implausibility found is {match['least_implausibility'].item():.3g}, "
+            f"against a cutoff of {match.attrs['cutoff']:g}. Check its units, and whether it needs a discrepancy."
         ]
     else:
         ruled_out = match["ruled_out"].to_numpy()
         sentences = [
-            f"{percent(match['nroy_fraction'].item())} (± {100 * match['nroy_fraction_error'].item():.2g}) of {total:,} "
-            "candidates are not ruled out yet (NROY)."
+            f"{percent(match['nroy_fraction'].item())} (± {100 * match['nroy_fraction_error'].item():.2g}) "
+            f"of {total:,} candidates are not ruled out yet (NROY)."
             + (
                 f" The observation of {names[ruled_out.argmax()]} rules out the most, {percent(ruled_out.max())}."
                 if ruled_out.any()
@@ -96,7 +93,8 @@ def _match(match: xr.Dataset, densities: Densities | None) -> list[str]:
     if "runs_meeting" in match:
         meeting, lost = int(match["runs_meeting"]), int(match["runs_wrongly_ruled_out"])
         sentences.append(
-            f"Of the {counted(meeting, 'training run')} whose true outputs meet the observations, {lost:,} would be ruled out when held out."
+            f"Of the {counted(meeting, 'training run')} whose true outputs meet the observations, "
+            f"{lost:,} would be ruled out when held out."
             if meeting
             else "No training run meets the observations, so the match could not be checked against one."
         )

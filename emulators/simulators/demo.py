@@ -9,7 +9,7 @@ from torch import Tensor
 from emulators.simulators.land import SPACE, Forcing, simulate
 
 OUTPUTS = {"npp": "GtC/yr", "nbp": "GtC/yr", "cVeg": "GtC", "cSoil": "GtC", "et": "mm/yr"}
-TRUTH = {"light_use": 2.3, "t_opt": 25.0, "turnover": 0.09, "soil_decay": 0.013, "bucket_depth": 220.0}
+TRUTH = {"light_use": 1.1, "t_opt": 25.0, "turnover": 0.12, "soil_decay": 0.013, "bucket_depth": 220.0}
 """The parameters behind the observations. The others are at their defaults."""
 
 # Area in 1e12 m²; mean and seasonal swing of temperature, radiation and rain; yearly clearing by 2014.
@@ -32,18 +32,14 @@ def synthetic_forcing(like: Tensor) -> tuple[Forcing, Tensor]:
         (mean[:, None, None] + swing[:, None, None] * season).expand(-1, _YEARS, -1)
         for mean, swing in zip(climate[::2], climate[1::2], strict=True)
     )
-    return Forcing(
-        temperature + 1.1 * rise[:, None], radiation, rain, 285 + 113 * rise, clearing[:, None] * rise
-    ), area
+    return Forcing(temperature + 1.1 * rise[:, None], radiation, rain, 285 + 113 * rise, clearing[:, None] * rise), area
 
 
 def global_means(x: Tensor) -> Tensor:
     """From rows of `SPACE` to rows of `OUTPUTS`, as means of the last 20 years."""
     forcing, area = synthetic_forcing(x)
     run = simulate(dict(zip(SPACE.names, x.T[..., None], strict=True)), forcing)
-    totals = [
-        run[name][..., -20:].mean(dim=-1) @ (area / area.sum() if name == "et" else area) for name in OUTPUTS
-    ]
+    totals = [run[name][..., -20:].mean(dim=-1) @ (area / area.sum() if name == "et" else area) for name in OUTPUTS]
     return torch.stack(totals, dim=1)
 
 
@@ -54,7 +50,5 @@ def synthetic_study(design: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     y = pd.DataFrame(global_means(x).numpy(), columns=list(OUTPUTS))
     ensemble = pd.concat([design.reset_index(drop=True), y[:-1]], axis=1)
     ensemble.insert(0, "member", [f"run{i:04d}" for i in range(len(design))])
-    rows = [
-        (name, y[name].iloc[-1], share * y[name].iloc[-1], OUTPUTS[name]) for name, share in _ERRORS.items()
-    ]
+    rows = [(name, y[name].iloc[-1], share * y[name].iloc[-1], OUTPUTS[name]) for name, share in _ERRORS.items()]
     return ensemble, pd.DataFrame(rows, columns=["name", "value", "sd", "units"])

@@ -15,9 +15,9 @@ from emulators.data.space import Parameter, Space
 from emulators.errors import check_choice
 
 SPACE = Space(
-    Parameter(*row)  # type: ignore[arg-type]
+    Parameter(*row)
     for row in [
-        ("light_use", 0.8, 3.2, 2.1, "linear", "gC/MJ", "photosynthesis"),
+        ("light_use", 0.5, 1.8, 1.05, "linear", "gC/MJ", "photosynthesis"),
         ("t_opt", 15, 36, 23, "linear", "°C", "photosynthesis"),
         ("t_width", 9, 24, 18, "linear", "K", "photosynthesis"),
         ("co2_half", 100, 600, 300, "linear", "ppm", "photosynthesis"),
@@ -25,9 +25,9 @@ SPACE = Space(
         ("extinction", 0.35, 0.7, 0.5, "linear", "1", "canopy"),
         ("lai_max", 3, 8, 5.5, "linear", "m2/m2", "canopy"),
         ("canopy_carbon", 1, 5, 2.5, "linear", "kgC/m2", "canopy"),
-        ("leaf_respiration", 0.02, 0.2, 0.06, "log", "kgC/m2/yr", "vegetation"),
+        ("leaf_respiration", 0.06, 0.4, 0.14, "log", "kgC/m2/yr", "vegetation"),
         ("growth_respiration", 0.2, 0.35, 0.25, "linear", "1", "vegetation"),
-        ("turnover", 0.04, 0.2, 0.08, "log", "1/yr", "vegetation"),
+        ("turnover", 0.05, 0.25, 0.11, "log", "1/yr", "vegetation"),
         ("seed_carbon", 0.005, 0.02, 0.01, "log", "kgC/m2", "vegetation"),
         ("bucket_depth", 60, 400, 180, "log", "mm", "water"),
         ("stress_onset", 0.2, 0.8, 0.45, "linear", "1", "water"),
@@ -71,9 +71,7 @@ class _Year(NamedTuple):
     water: Tensor
 
 
-def simulate(
-    parameters: Mapping[str, Tensor | float], forcing: Forcing, *, monthly: bool = False
-) -> dict[str, Tensor]:
+def simulate(parameters: Mapping[str, Tensor | float], forcing: Forcing, *, monthly: bool = False) -> dict[str, Tensor]:
     """Spin up on the first year's forcing, then run every year. Parameters not given take their defaults.
 
     Returns tensors (..., years): gpp, npp, rh and nbp in kgC/m²/yr; cVeg, cLitter and cSoil in kgC/m² at
@@ -161,9 +159,7 @@ def _year(p: Mapping[str, Tensor], forcing: Forcing, index: int, vegetation: Ten
     return _Year(gpp, drawn / DAYS + intercepted, lai, npp, decay, water)
 
 
-def _bucket(
-    p: Mapping[str, Tensor], water: Tensor, supply: Tensor, demand: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _bucket(p: Mapping[str, Tensor], water: Tensor, supply: Tensor, demand: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Twelve months of one store, in mm. Returns its wetness, what evaporated from it, and what is left."""
     wetness, drawn = [], []
     for rain, wanted in zip(supply.unbind(-1), demand.unbind(-1), strict=True):

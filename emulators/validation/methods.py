@@ -52,16 +52,12 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
                     emulator.device,
                 )
             except EmulatorError as error:
-                raise EmulatorError(
-                    f"Too few runs are left without fold {i + 1} of {folds}. {error}"
-                ) from error
+                raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
             with torch.no_grad():
                 moments = refit.moments(refit.tensor(data.x[fold == i]))
             cells = np.ix_(fold == i, emulator.positions(refit.outputs))
             mean[cells], sd[cells] = moments[0].cpu().numpy(), moments[1].sqrt().cpu().numpy()
-    result = _scored(
-        emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold"
-    )
+    result = _scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
     emulator.validation["k_fold"] = result.assign(fold=("member", fold))
     return emulator.validation["k_fold"]
 
@@ -74,9 +70,7 @@ def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     if not unseen.any():
         raise DataError("The emulator was trained on all of these runs, so they cannot test it.")
     if not unseen.all():
-        warn(
-            f"Left {counted(int((~unseen).sum()), 'run')} out of the test, since the emulator was trained on them."
-        )
+        warn(f"Left {counted(int((~unseen).sum()), 'run')} out of the test, since the emulator was trained on them.")
     data = data.take(unseen)
     emulator.positions(data.outputs)
     mean, sd = (np.column_stack([part[name] for name in data.outputs]) for part in emulator.predict(data))
@@ -100,6 +94,4 @@ def _scored(
     label: str,
 ) -> xr.Dataset:
     units = [emulator.specs[i].units for i in emulator.positions(outputs)]
-    return score(data.columns(outputs), mean, sd, data.members, outputs, units).assign_attrs(
-        method=method, label=label
-    )
+    return score(data.columns(outputs), mean, sd, data.members, outputs, units).assign_attrs(method=method, label=label)

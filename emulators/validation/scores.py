@@ -48,9 +48,7 @@ def score(
         z = _ratio(-error, sd)
         quantile = torch.special.ndtr(torch.from_numpy(z)).numpy()
         runs = scored.sum(axis=0)
-        covered = np.stack(
-            [(np.abs(quantile - 0.5) <= level / 2).sum(axis=0) / runs for level in LEVELS], axis=1
-        )
+        covered = np.stack([(np.abs(quantile - 0.5) <= level / 2).sum(axis=0) / runs for level in LEVELS], axis=1)
         values = {
             "runs": runs,
             "pmae": 100 * _ratio(mae, spread),

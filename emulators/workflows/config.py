@@ -103,9 +103,5 @@ def keys_of(schema: type) -> list[str]:
     return [
         key
         for name, kind in schema.__annotations__.items()
-        for key in (
-            [f"{name}.{inner}" for inner in keys_of(kind)]
-            if hasattr(kind, "__dataclass_fields__")
-            else [name]
-        )
+        for key in ([f"{name}.{inner}" for inner in keys_of(kind)] if hasattr(kind, "__dataclass_fields__") else [name])
     ]

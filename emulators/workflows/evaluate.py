@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import xarray as xr
@@ -35,9 +36,7 @@ _TRAINING_KEYS = ("model", "trainer", "validation", "transforms", "bounds")
 def run(config: DictConfig) -> None:
     for override in HydraConfig.get().overrides.task:
         if override.lstrip("+").partition("=")[0].partition(".")[0] in _TRAINING_KEYS:
-            raise EmulatorError(
-                f"{override} applies to training. evaluate takes the emulator from the checkpoint."
-            )
+            raise EmulatorError(f"{override} applies to training. evaluate takes the emulator from the checkpoint.")
     own_path(config, "out", "results")
     study = typed(config, Study)
     if not study.checkpoint:
@@ -104,21 +103,13 @@ def evaluate(
         with noting() as more:
             if test is not None:
                 results["holdout"] = holdout(emulator, test)
-            shared = {"space": analysis.space, "seed": study.seed}
+            drawing: dict[str, Any] = {"space": analysis.space, "keep": analysis.keep, "seed": study.seed}
             if observations:
                 results["history_match"] = history_match(
-                    emulator,
-                    observations,
-                    analysis.candidates,
-                    cutoff=analysis.cutoff,
-                    nth=analysis.nth,
-                    keep=analysis.keep,
-                    **shared,  # type: ignore[arg-type]
+                    emulator, observations, analysis.candidates, cutoff=analysis.cutoff, nth=analysis.nth, **drawing
                 )
             if limits:
-                results["within_limits"] = within_limits(
-                    emulator, limits, analysis.candidates, keep=analysis.keep, **shared
-                )  # type: ignore[arg-type]
+                results["within_limits"] = within_limits(emulator, limits, analysis.candidates, **drawing)
         checks = emulator.training_data().checks()
         for name, result in results.items():
             write_netcdf(result, scratch / f"{name}.nc")
@@ -133,9 +124,7 @@ def evaluate(
 
 
 def _tables(results: dict[str, xr.Dataset], checks: xr.Dataset) -> dict[str, pd.DataFrame]:
-    scores = {
-        name: result[list(SCORES)].to_dataframe() for name, result in results.items() if "pmae" in result
-    }
+    scores = {name: result[list(SCORES)].to_dataframe() for name, result in results.items() if "pmae" in result}
     tables = {
         "scores.csv": pd.concat(scores, names=["method"]).reset_index(),
         "checks.csv": checks.to_dataframe(),

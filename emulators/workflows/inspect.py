@@ -21,12 +21,8 @@ def run(config: DictConfig) -> None:
         return
     data = manifest["data"]
     left_out = sum(finding[-1] for finding in data["findings"])
-    print(
-        f"Model: {manifest['model']} ({', '.join(f'{key}={value}' for key, value in manifest['settings'].items())})"
-    )
-    print(
-        f"Data: {counted(len(data['members']), 'run')}, and {left_out} left out; SHA-256 {data['hash'][:16]}…"
-    )
+    print(f"Model: {manifest['model']} ({', '.join(f'{key}={value}' for key, value in manifest['settings'].items())})")
+    print(f"Data: {counted(len(data['members']), 'run')}, and {left_out} left out; SHA-256 {data['hash'][:16]}…")
     print(
         f"Format {manifest['format']}, saved with {', '.join(' '.join(item) for item in manifest['versions'].items())}"
     )
@@ -43,9 +39,7 @@ def score_table(result: Mapping[str, Any]) -> str:
     """From the dict form of a validation result."""
     headings = {"pmae": "PMAE %", "r2": "R²", "rmse": "RMSE", "crps": "CRPS", "coverage": "95 % coverage"}
     columns = {heading: result["data_vars"][name]["data"] for name, heading in headings.items()}
-    return _table(
-        f"Scores ({result['attrs']['label']})", {"output": result["coords"]["output"]["data"], **columns}
-    )
+    return _table(f"Scores ({result['attrs']['label']})", {"output": result["coords"]["output"]["data"], **columns})
 
 
 def _table(title: str, columns: Mapping[str, Sequence[Any]]) -> str:

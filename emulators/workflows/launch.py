@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module, resources
+from itertools import pairwise
 from pathlib import Path
 
 import hydra
@@ -35,13 +36,15 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", EmulatorWarning)
-            warnings.showwarning = lambda message, category, *rest: (  # type: ignore[assignment, misc]
+            warnings.showwarning = lambda message, category, *rest: (
                 print(f"Warning: {message}", file=sys.stderr)
                 if category is EmulatorWarning
                 else show(message, category, *rest)
             )
             _refuse_shadowed(arguments, conf)
-            sys.argv = [f"emulators {command}", *map(_as_override, arguments)]
+            # argparse wants the overrides side by side, wherever the user put the flags.
+            words = sorted(map(_as_override, arguments), key=lambda word: "=" in word and word[0] != "-")
+            sys.argv = [f"emulators {command}", *words]
             hydra.main(config_path=str(conf), config_name=command, version_base="1.3")(task)()
     except EmulatorError as error:
         sys.exit(str(error))
@@ -58,7 +61,7 @@ def _as_override(argument: str) -> str:
     key, equals, value = argument.partition("=")
     if not equals and argument.endswith(".safetensors"):
         return f"checkpoint={_quoted(argument)}"
-    if not equals or key.startswith("-") or value.startswith(("'", '"', "{")) and key != "data.where":
+    if not equals or key.startswith("-") or (value.startswith(("'", '"', "{")) and key != "data.where"):
         return argument
     try:
         OverridesParser.create().parse_overrides([argument])
@@ -76,17 +79,13 @@ def _quoted(text: str) -> str:
 def _refuse_shadowed(arguments: Sequence[str], conf: Path) -> None:
     """Hydra would take the packaged file, and say nothing."""
     words = [
-        word
-        for argument in arguments
-        for word in (argument.split("=", 1) if argument.startswith("-") else [argument])
+        word for argument in arguments for word in (argument.split("=", 1) if argument.startswith("-") else [argument])
     ]
-    for flag, folder in zip(words, words[1:], strict=False):
+    for flag, folder in pairwise(words):
         if flag in ("--config-dir", "-cd") and Path(folder).resolve() != conf:
             for packaged in conf.rglob("*.yaml"):
                 if (own := Path(folder, packaged.relative_to(conf))).exists():
-                    raise EmulatorError(
-                        f"{own} has the name of a packaged config, so it would be ignored. Rename it."
-                    )
+                    raise EmulatorError(f"{own} has the name of a packaged config, so it would be ignored. Rename it.")
 
 
 def _explain(error: Exception, command: str) -> str:

@@ -20,10 +20,7 @@ def run(config: DictConfig) -> None:
         prediction = emulator.predict(job.data.path)
         if out.suffix == ".nc":
             # Output names are values of a coordinate, since NetCDF restricts the names of variables.
-            parts = {
-                kind: part.to_dataarray("output").T.drop_attrs()
-                for kind, part in prediction._asdict().items()
-            }
+            parts = {kind: part.to_dataarray("output").T.drop_attrs() for kind, part in prediction._asdict().items()}
             write_netcdf(
                 xr.Dataset(parts, {"units": ("output", [spec.units for spec in emulator.specs])}),
                 scratch / out.name,

@@ -32,9 +32,7 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
             yield scratch
             old = [name for name in owned if (folder / name).exists()]
             if len(filecmp.cmpfiles(folder, scratch, old, shallow=False)[0]) < len(old):
-                earlier = next(
-                    path for i in itertools.count(1) if not (path := folder / "earlier" / str(i)).exists()
-                )
+                earlier = next(path for i in itertools.count(1) if not (path := folder / "earlier" / str(i)).exists())
                 earlier.mkdir(parents=True)
                 for name in old:
                     (folder / name).rename(earlier / name)

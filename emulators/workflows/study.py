@@ -23,14 +23,10 @@ def own_path(config: DictConfig, key: str, default: str) -> None:
     raw = OmegaConf.to_container(config)[key] or default  # type: ignore[call-overload, index]
     hydra = HydraConfig.get()
     if hydra.mode == RunMode.MULTIRUN and "${" not in str(raw):
-        swept = OverridesParser.create().parse_overrides(
-            [word for word in sys.argv[1:] if word.startswith(f"{key}=")]
-        )
+        swept = OverridesParser.create().parse_overrides([word for word in sys.argv[1:] if word.startswith(f"{key}=")])
         if not any(override.is_sweep_override() for override in swept):
             path = Path(str(raw))
-            raw = str(
-                path / str(hydra.job.num) if key == "out" else path.with_stem(f"{path.stem}-{hydra.job.num}")
-            )
+            raw = str(path / str(hydra.job.num) if key == "out" else path.with_stem(f"{path.stem}-{hydra.job.num}"))
     config[key] = raw
 
 

@@ -59,9 +59,7 @@ def run(config: DictConfig) -> float:
         held_out = emulator.validation["leave_one_out"]
         if study.validation.folds:
             try:
-                held_out = k_fold(
-                    emulator, study.validation.folds, shuffle=study.validation.shuffle, seed=study.seed
-                )
+                held_out = k_fold(emulator, study.validation.folds, shuffle=study.validation.shuffle, seed=study.seed)
             except EmulatorError as error:
                 warn(f"Only leave-one-out scores are available. {error}")
         emulator.save(scratch / checkpoint.name)

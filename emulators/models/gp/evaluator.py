@@ -24,6 +24,8 @@ class _Sums(NamedTuple):
     mean: Tensor
     removed: Tensor
     """The variance that the blocks explain, less the trend's uncertainty."""
+    growth: Tensor
+    """Rounding in the distances grows with the square of the distance from the centre."""
 
 
 class Evaluator:
@@ -56,52 +58,74 @@ class Evaluator:
     def cost(self, depth: int) -> float:
         runs, inputs = self.posterior.anchors.shape
         each = inputs + KERNEL_COST + (VARIANCE_COST + len(self.posterior.projection) if depth else 0)
-        return ROW_COST + SLOWNESS[self.dtype] * (
-            runs * each + sum(band.numel() for band in self.bands[:depth])
-        )
+        return ROW_COST + SLOWNESS[self.dtype] * (runs * each + sum(band.numel() for band in self.bands[:depth]))
 
     def bracket(self, depth: int, x: Tensor) -> Bracket:
         """Bounds from the mean and the first `depth` blocks."""
-        sums, length = self._sums(depth, x)
-        # Rounding in the distances grows with the square of the distance from the centre.
-        growth = (length / self.reach).clamp_min_(1)
-        errors = _Sums(*(error * growth for error in self.errors))
-        low, high = (self.amplitude * self.nugget).expand_as(growth), torch.full_like(growth, torch.inf)
+        sums = self._sums(depth, x)
+        mean_error, error = (
+            self.errors[0] * sums.growth,
+            self.errors[1] * self._leverage(sums, self.errors[1]),
+        )
+        low, high = (self.amplitude * self.nugget).expand_as(error), torch.full_like(error, torch.inf)
         if depth:
-            high = self.amplitude * predictive_variance(sums.removed - errors.removed, self.nugget)
+            high = self.amplitude * predictive_variance(sums.removed - error, self.nugget)
         if depth == self.depth:
-            low = self.amplitude * predictive_variance(sums.removed + errors.removed, self.nugget)
-        return Bracket(sums.mean - errors.mean, sums.mean + errors.mean, low, high)
+            low = self.amplitude * predictive_variance(sums.removed + error, self.nugget)
+        return Bracket(sums.mean - mean_error, sums.mean + mean_error, low, high)
 
     @cached_property
     def probes(self) -> Tensor:
-        """Points across the runs' box, then as many beside runs, where rounding behaves differently."""
+        """Points across the runs' box, beside runs, and outside the box. Rounding differs among the three."""
         if self.exact:
             return self.exact.probes
         runs = self.runs
         unit = torch.rand(PROBES, runs.shape[1], generator=torch.Generator().manual_seed(0), dtype=runs.dtype)
         spread = torch.lerp(*runs.aminmax(dim=0), unit.to(runs.device))
         beside = runs[torch.arange(PROBES, device=runs.device) * len(runs) // PROBES]
-        return torch.cat([spread, torch.lerp(beside, spread, 0.01)])
+        far = torch.logspace(0, 3, PROBES, dtype=runs.dtype, device=runs.device)
+        return torch.cat([spread, torch.lerp(beside, spread, 0.01), torch.lerp(beside, spread, far[:, None])])
 
     @cached_property
     def reach(self) -> Tensor:
-        return extend(self.probes, self.posterior.metric)[:, -2].max().clamp_min(1)
+        return extend(self.probes[:PROBES], self.posterior.metric)[:, -2].max().clamp_min(1)
 
     @cached_property
     def at_probes(self) -> _Sums:
-        return self._sums(self.depth, self.probes)[0]
+        return self._sums(self.depth, self.probes)
 
     @cached_property
-    def errors(self) -> _Sums:
-        """A multiple of the worst error seen on the probes."""
+    def errors(self) -> tuple[Tensor | float, Tensor | float]:
+        """For the mean and for the removed variance: a multiple of the worst error seen on the probes.
+
+        Probes can miss a spot where a few runs carry huge weights. So neither falls below an estimate
+        from the rounding in each run's correlation, at its steepest.
+        """
         if not self.exact:
-            return _Sums(*self.nugget.new_zeros(2))
-        pairs = zip(self.at_probes, self.exact.at_probes, strict=True)
-        floor = torch.finfo(self.dtype).eps
-        return _Sums(
-            *(SAFETY * ((ours - true).abs().max() + floor * true.abs().max()) for ours, true in pairs)
+            return 0.0, 0.0
+        ours, true = self.at_probes, self.exact.at_probes
+        mean = ((ours.mean - true.mean).abs() / true.growth).max()
+        removed = ((ours.removed - true.removed).abs() / self._leverage(true, 0.0)).max()
+        steepest = self.kernel.slope(mean.new_full((), self.kernel.limits[0]), mean.new_ones(())) / 2
+        rounding = torch.finfo(self.dtype).eps * (1 + steepest * self.posterior.anchors[:, -1])
+        return (
+            SAFETY * torch.maximum(mean, (self.posterior.weights * rounding).norm()),
+            SAFETY * torch.maximum(removed, 2 * rounding.max()),
         )
+
+    @cached_property
+    def typical_variance(self) -> Tensor:
+        return predictive_variance((self.exact or self).at_probes.removed[:PROBES], self.nugget).median()
+
+    def _leverage(self, sums: _Sums, error: Tensor | float) -> Tensor:
+        """Rounding in the variance also grows with the kriging weights, which grow with the standard deviation.
+
+        That is itself known only to within `error`, hence the last term.
+        """
+        if not self.exact:
+            return sums.growth
+        ratio = predictive_variance(sums.removed, self.nugget) / self.typical_variance
+        return sums.growth * (1 + ratio + (error / self.typical_variance) ** 2).sqrt()
 
     @cached_property
     def distances(self) -> Linear:
@@ -120,9 +144,7 @@ class Evaluator:
         weights = torch.cat([posterior.weights[None], -posterior.projection])
         trend = torch.cat([posterior.trend[None], posterior.trend_root])
         constants = trend[:, -1] - weights @ self.offset.double()
-        return [
-            (Linear(weights[:n].to(self.dtype)), trend[:n, :-1].T, constants[:n]) for n in (1, len(weights))
-        ]
+        return [(Linear(weights[:n].to(self.dtype)), trend[:n, :-1].T, constants[:n]) for n in (1, len(weights))]
 
     @cached_property
     def blocks(self) -> list[Linear]:
@@ -131,13 +153,15 @@ class Evaluator:
             for band in self.bands
         ]
 
-    def _sums(self, depth: int, x: Tensor) -> tuple[_Sums, Tensor]:
+    def _sums(self, depth: int, x: Tensor) -> _Sums:
         readout, slopes, constants = self.readouts[depth > 0]
-        sums, parts = [], []
+        metric = self.posterior.metric.to(self.dtype)
+        sums, parts, lengths = [], [], []
         with strict_float32(x.device):
-            extended = extend(x.to(self.dtype), self.posterior.metric.to(self.dtype))
-            for tile in self._tiles(extended):
-                centred = self.kernel.correlation(self.distances(tile), self.offset)
+            for tile in self._tiles(x):
+                extended = extend(tile.to(self.dtype), metric)
+                centred = self.kernel.correlation(self.distances(extended), self.offset)
+                lengths.append(extended[:, -2].double())
                 sums.append(readout(centred))
                 if depth:
                     parts.append(explained(centred, self.blocks[:depth]))
@@ -147,11 +171,11 @@ class Evaluator:
         removed = torch.zeros_like(values[:, 0])
         if depth:
             removed = torch.cat(parts)[: len(x)] - values[:, 1:].square().sum(dim=1)
-        return _Sums(values[:, 0], removed), extended[:, -2].double()
+        return _Sums(values[:, 0], removed, (torch.cat(lengths)[: len(x)] / self.reach).clamp_min_(1))
 
     def _tiles(self, rows: Tensor) -> list[Tensor]:
         """Pieces in few distinct sizes, since oneDNN compiles a kernel for each. The last may be padded."""
-        size = 256 * max(2, tile_size(rows.device, 128 * len(self.offset) * self.dtype.itemsize))
+        size = 256 * max(2, tile_size(rows.device, 128 * sum(self.distances.shape) * self.dtype.itemsize))
         *whole, last = rows.split(size)
         step = min(size, max(64, 2 ** len(last).bit_length() // 4)) if self.exact else 1
         return [*whole, torch.nn.functional.pad(last, (0, 0, 0, -len(last) % step))]

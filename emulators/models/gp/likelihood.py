@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from emulators.models.gp.algebra import cholesky, fit_trend, squared_distances, trend_size, with_ones
+from emulators.models.gp.algebra import JITTER, cholesky, fit_trend, squared_distances, trend_size, with_ones
 from emulators.models.gp.kernels import Kernel
 
 
@@ -71,10 +71,9 @@ def restricted_likelihood(
         dim=1,
     )
     pull = weights.mT @ moved / amplitude[:, None, None]
-    curvature = (
-        moved.mT @ (precision @ moved) / amplitude[:, None, None] - pull.mT @ pull / freedom[:, None, None]
-    )
+    curvature = moved.mT @ (precision @ moved) / amplitude[:, None, None] - pull.mT @ pull / freedom[:, None, None]
+    gradient = traces - pull[:, 0]
+    # Near the jitter the loss is linear in the nugget, and so curved in its logarithm.
+    curvature[:, -1, -1] += gradient[:, -1].clamp_min(0) * JITTER / (nugget + JITTER)
     sound = factorised & (loss + curvature.sum(dim=(1, 2))).isfinite()
-    return Evaluation(
-        torch.where(sound, loss, torch.inf), (traces - pull[:, 0]) / 2, curvature / 2, amplitude
-    )
+    return Evaluation(torch.where(sound, loss, torch.inf), gradient / 2, curvature / 2, amplitude)

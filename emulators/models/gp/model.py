@@ -75,9 +75,7 @@ class BatchedGP(gpytorch.models.ExactGP):
     def log_priors(self) -> tuple[Tensor, Tensor]:
         """The means and standard deviations of those logarithms under their priors."""
         lengthscale, noise = self.covar_module.lengthscale_prior, self.likelihood.second_noise_covar
-        nugget = (
-            (0.0, 1.0) if noise is None else (float(noise.noise_prior.loc), float(noise.noise_prior.scale))
-        )
+        nugget = (0.0, 1.0) if noise is None else (float(noise.noise_prior.loc), float(noise.noise_prior.scale))
         mean, sd = (
             torch.nn.functional.pad(part[:, 0].expand_as(self.relevance_unit), (0, 1), value=last)
             for part, last in zip((lengthscale.loc, lengthscale.scale), nugget, strict=True)
@@ -86,17 +84,15 @@ class BatchedGP(gpytorch.models.ExactGP):
 
     def start(self, shorter: float, nugget: float) -> Tensor:
         """Logarithms to start from: length scales this many times shorter than the prior's centre."""
-        logs = self.log_priors()[0] - math.log(shorter)
+        logs = self.log_priors()[0]
+        logs[:, :-1] -= math.log(shorter) * self.relevance_unit.sign()
         logs[:, -1] = 0.0 if self.likelihood.second_noise_covar is None else math.log(nugget)
         return logs
 
     def evaluate(self, groups: tuple[Tensor, ...]) -> Evaluation:
         """The restricted likelihood of these groups of outputs, one group in memory at a time."""
         x, y, relevance, nugget = self.train_inputs[0], self.train_targets, self.relevance, self.nugget
-        parts = [
-            restricted_likelihood(self.kernel, x, y[i], self.basis[i], relevance[i], nugget[i])
-            for i in groups
-        ]
+        parts = [restricted_likelihood(self.kernel, x, y[i], self.basis[i], relevance[i], nugget[i]) for i in groups]
         return Evaluation(*map(torch.cat, zip(*parts, strict=True)))
 
 

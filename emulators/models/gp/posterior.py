@@ -44,17 +44,13 @@ def extend(x: Tensor, metric: Tensor) -> Tensor:
     return torch.cat([x.expand(*norm.shape[:-1], -1), norm, torch.ones_like(norm)], dim=-1)
 
 
-def condition(
-    kernel: Kernel, trend: str, x: Tensor, y: Tensor, relevance: Tensor, nugget: Tensor
-) -> Posterior:
+def condition(kernel: Kernel, trend: str, x: Tensor, y: Tensor, relevance: Tensor, nugget: Tensor) -> Posterior:
     """Condition on `y` of shape (outputs, runs), by dense Cholesky whatever the number of runs."""
     present = ~y.isnan()
     y = y.nan_to_num()[..., None]
     stretch = (relevance * kernel.stretch**0.5)[:, None]
     z = x * stretch
-    factor, _ = cholesky(
-        kernel.correlation(squared_distances(z, kernel.limits), x.new_zeros(())), nugget, present
-    )
+    factor, _ = cholesky(kernel.correlation(squared_distances(z, kernel.limits), x.new_zeros(())), nugget, present)
     basis = trend_basis(x, present, trend)
     terms = with_ones(x) @ basis
     root, projection = fit_trend(terms, torch.cholesky_solve(terms, factor))
@@ -80,9 +76,7 @@ def triangular_blocks(whitener: Tensor) -> list[Tensor]:
 
 def explained(correlations: Tensor, blocks: list[Linear]) -> Tensor:
     """The share of the prior variance that the runs remove. Fewer blocks give a lower bound on it."""
-    lengths = [
-        torch.linalg.vector_norm(block(correlations[..., : block.shape[-1]]), dim=-1) for block in blocks
-    ]
+    lengths = [torch.linalg.vector_norm(block(correlations[..., : block.shape[-1]]), dim=-1) for block in blocks]
     return torch.stack(lengths).double().square().sum(dim=0)
 
 

@@ -64,9 +64,7 @@ class GPPredictor(Predictor):
             blocks = [Linear(block) for block in triangular_blocks(posterior.whitener)]
             removed = explained(correlations, blocks) - gap.square().sum(dim=-1)
             means.append(mean)
-            variances.append(
-                self.amplitude[group, None] * predictive_variance(removed, self.nugget[group, None])
-            )
+            variances.append(self.amplitude[group, None] * predictive_variance(removed, self.nugget[group, None]))
         return torch.cat(means).T, torch.cat(variances).T
 
     def mean(self, x: Tensor) -> Tensor:
@@ -75,9 +73,7 @@ class GPPredictor(Predictor):
     def leave_one_out(self) -> Moments:
         """Dubrule's identities. The trend is estimated again without each run; the hyperparameters are not."""
         posterior = self._posterior(slice(None))
-        precision = torch.linalg.vector_norm(
-            posterior.whitener, dim=1
-        ) ** 2 - posterior.projection.square().sum(dim=1)
+        precision = torch.linalg.vector_norm(posterior.whitener, dim=1) ** 2 - posterior.projection.square().sum(dim=1)
         precision = torch.where(precision > 0, precision, torch.nan)
         return (self.y - posterior.weights / precision).T, (self.amplitude[:, None] / precision).T
 

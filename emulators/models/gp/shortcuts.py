@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from emulators.models.base import Bracket, Shortcut
+from emulators.models.gp.algebra import JITTER
 from emulators.models.gp.evaluator import Evaluator
 from emulators.models.gp.kernels import Kernel
 from emulators.models.gp.posterior import Posterior
@@ -41,20 +42,14 @@ def gp_shortcuts(
         part = on_runs(rows)
         # The bound needs these runs to identify every term of the trend.
         if part.projection.any(dim=1).sum() == posterior.projection.any(dim=1).sum():
-            unseen = (
-                (posterior.weights @ y - part.weights @ y[rows]).clamp_min(0)
-                * 1.01
-                / amplitude.clamp_min(1e-300)
-            )
+            unseen = (posterior.weights @ y - part.weights @ y[rows]).clamp_min(0) * 1.01 / amplitude.clamp_min(1e-300)
             exact = Evaluator(kernel, part, x, nugget, amplitude)
             for one in (exact.in_float32(), exact):
                 shortcuts.append(Shortcut(partial(_from_some_runs, one, unseen), one.cost(one.depth)))
 
     exact = Evaluator(kernel, posterior, x, nugget, amplitude)
     for one in (exact.in_float32(), exact):
-        shortcuts += [
-            Shortcut(partial(one.bracket, depth), one.cost(depth)) for depth in sorted({0, 1, one.depth})
-        ]
+        shortcuts += [Shortcut(partial(one.bracket, depth), one.cost(depth)) for depth in sorted({0, 1, one.depth})]
     return shortcuts
 
 
@@ -63,7 +58,6 @@ def _from_some_runs(part: Evaluator, unseen: Tensor, x: Tensor) -> Bracket:
     the length of their standardised surprises, whose square is `unseen`."""
     bracket = part.bracket(part.depth, x)
     noise = part.amplitude * part.nugget
-    radius = ((bracket.variance_high - noise) * unseen).sqrt()
-    return Bracket(
-        bracket.mean_low - radius, bracket.mean_high + radius, noise.expand_as(radius), bracket.variance_high
-    )
+    high = bracket.variance_high + part.amplitude * JITTER  # Room for float64's own rounding.
+    radius = ((high - noise) * unseen).sqrt()
+    return Bracket(bracket.mean_low - radius, bracket.mean_high + radius, noise.expand_as(radius), high)

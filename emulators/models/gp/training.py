@@ -18,9 +18,9 @@ from emulators.models.trainer import run_trainer
 from emulators.progress import progress
 
 FEW_RUNS = 300
-NOISY = 0.15
+NOISY = (0.001, 0.15)
 """A fit can mistake fine structure for noise. So an output gets a second start, from short length
-scales, if it has few runs or if its nugget takes more than this share of its variance."""
+scales, if its nugget takes more than this share of its variance: with few runs, and with many."""
 
 
 class GPModule(lightning.LightningModule):
@@ -34,7 +34,7 @@ class GPModule(lightning.LightningModule):
         self.prior_mean, self.prior_sd = model.log_priors()
         y = model.train_targets
         self.varies = y.nan_to_num().ne(0).any(dim=1)
-        self.few_runs = (~y.isnan()).sum(dim=1) <= FEW_RUNS
+        self.noisy = torch.where((~y.isnan()).sum(dim=1) <= FEW_RUNS, *NOISY)
         self.newton = Newton(model.start(shorter=3, nugget=0.02), self.varies.clone())
         self.restarted = torch.zeros_like(self.varies)
         self.best = self.newton.best.clone()
@@ -66,7 +66,7 @@ class GPModule(lightning.LightningModule):
         self.loss[rows] = torch.where(record, loss, self.loss[rows])
 
         model.set_logs(self.best.clone())
-        doubtful = self.few_runs | (model.nugget * self.amplitude > NOISY) | self.loss.isinf()
+        doubtful = (model.nugget * self.amplitude > self.noisy) | self.loss.isinf()
         again = self.varies & doubtful & ~newton.active & ~self.restarted
         newton.restart(again, model.start(shorter=10, nugget=0.002))
         self.restarted |= again
@@ -77,15 +77,14 @@ class GPModule(lightning.LightningModule):
             )
 
 
-def train(
-    x: Tensor, y: Tensor, kernel: str, trend: str, fit_nugget: bool, max_steps: int, log_dir: Path | None
-) -> Fit:
+def train(x: Tensor, y: Tensor, kernel: str, trend: str, fit_nugget: bool, max_steps: int, log_dir: Path | None) -> Fit:
     """Fit `y` of shape (runs, outputs), and freeze the outputs that succeed."""
     y = (y if fit_nugget else _average_repeats(x, y)).T
     present = ~y.isnan()
     available, needed = present.sum(dim=1), trend_size(trend_basis(x, present, trend)) + 2
+    enough = 3 if trend == "constant" else x.shape[1] + 3
     failures = {
-        i: f"a {trend} trend needs at least {3 if trend == 'constant' else x.shape[1] + 3} distinct runs, and it has {available[i]}"
+        i: f"a {trend} trend needs at least {enough} distinct runs, and it has {available[i]}"
         for i in (available < needed).nonzero()[:, 0].tolist()
     }
     tried = (available >= needed).nonzero()[:, 0]
@@ -103,9 +102,7 @@ def train(
         return Fit(Predictor(), failures)
     model = module.model.to(x.device)  # Lightning leaves it on the CPU.
     relevance, nugget = model.relevance.detach()[fitted], model.nugget.detach()[fitted]
-    return Fit(
-        GPPredictor(kernel, trend, x, y[tried][fitted], relevance, nugget, module.amplitude[fitted]), failures
-    )
+    return Fit(GPPredictor(kernel, trend, x, y[tried][fitted], relevance, nugget, module.amplitude[fitted]), failures)
 
 
 def _average_repeats(x: Tensor, y: Tensor) -> Tensor:

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+TORCH := $(shell grep '^torch==' constraints.txt)
+
+.PHONY: install demo test lint bench
+
+install: .venv/installed
+
+# torch goes in first, so that a build already on this machine or in pip's cache is the one used.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/emulators demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# AutoEmulate asks for a package that clashes with this torch, so its other needs are listed by hand.
+.venv-peers/installed: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install --quiet $(TORCH)
+	$(PEERS)/pip install --quiet --requirement benchmarks/requirements.txt
+	$(PEERS)/pip install --quiet --no-deps autoemulate==2.1.2
+	touch $@
+
+bench: install .venv-peers/installed
+	$(BIN)/python benchmarks/main_job.py --peers $(PEERS)/python
+	$(BIN)/python benchmarks/sizes.py

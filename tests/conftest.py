@@ -1,0 +1,71 @@
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import settings
+
+import emulators as em
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(os.environ.get("EMULATORS_DATA", ROOT.parent / "shared" / "data")).resolve()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (DATA / "jules").is_dir():
+        pytest.skip("the published ensembles are absent; point EMULATORS_DATA at them")
+    return DATA
+
+
+@contextmanager
+def precision(backend, setting):
+    before, backend.fp32_precision = backend.fp32_precision, setting
+    try:
+        yield
+    finally:
+        backend.fp32_precision = before
+
+
+def make_runs(n=60, seed=0, noise=0.0):
+    """A synthetic ensemble of three inputs on [0, 1] and two smooth outputs."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(rng.random((n, 3)), columns=["a", "b", "c"])
+    frame["y"] = np.sin(4 * frame.a) + frame.b**2 + noise * rng.normal(size=n)
+    frame["z"] = np.exp(frame.b - frame.c) + frame.a * frame.c + noise * rng.normal(size=n)
+    return frame
+
+
+def fit_runs(frame, model="gp", outputs=("y", "z"), space=None, **options):
+    return em.fit(em.read(frame, ["a", "b", "c"], list(outputs), space), model, **options)
+
+
+def inside(n, seed=1):
+    return pd.DataFrame(np.random.default_rng(seed).uniform(0.1, 0.9, (n, 3)), columns=["a", "b", "c"])
+
+
+@pytest.fixture
+def runs():
+    return make_runs(noise=0.02)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    return fit_runs(make_runs(noise=0.02))
+
+
+@pytest.fixture
+def observed():
+    return pd.DataFrame({"name": ["y", "z"], "value": [1.0, 1.3], "sd": [0.1, 0.08]})

@@ -1,0 +1,124 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from conftest import fit_runs, inside
+from safetensors.numpy import save_file
+
+import emulators as em
+from emulators.checkpoint import read_checkpoint, write_checkpoint
+from emulators.models import MODELS
+
+STORED = Path(__file__).parent / "checkpoints"
+
+
+@pytest.fixture
+def saved(emulator, tmp_path):
+    emulator.save(tmp_path / "y.safetensors")
+    return tmp_path / "y.safetensors"
+
+
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+@pytest.mark.parametrize("model", MODELS)
+def test_everything_survives_a_save_and_load(runs, observed, tmp_path, model):
+    runs.loc[3, "y"], runs.loc[4, "z"], runs["k"], runs["none"] = np.nan, np.inf, 0.0, np.nan
+    with pytest.warns(em.EmulatorWarning):
+        before = fit_runs(runs, model, ["y", "z", "k", "none"], transforms={"z": "log"}, bounds={"y": (-5, None)})
+    em.k_fold(before, 3)
+    before.save(tmp_path / "new folder" / "é.safetensors")
+    after = em.load(tmp_path / "new folder" / "é.safetensors")
+    pd.testing.assert_frame_equal(after.predict(inside(9)).to_frame(), before.predict(inside(9)).to_frame(), atol=1e-12)
+    for name in ("space", "specs", "model", "settings", "failures"):
+        assert getattr(after, name) == getattr(before, name)
+    assert (after.data.hash, after.data.findings) == (before.data.hash, before.data.findings)
+    for method in ("leave_one_out", "k_fold"):
+        xr.testing.assert_identical(after.validation[method], before.validation[method])
+    xr.testing.assert_equal(*(em.history_match(one, observed, inside(99)) for one in (before, after)))
+
+
+def test_new_process_predicts_the_same_without_training_libraries(emulator, saved):
+    script = (
+        "import json, sys, emulators as em; e = em.load(sys.argv[1]); p = e.predict([0.3, 0.4, 0.5]);"
+        "em.history_match(e, {'name': ['y'], 'value': [1], 'sd': [1]}, 9000);"
+        "heavy = {'lightning', 'gpytorch', 'hydra', 'sklearn', 'matplotlib'} & set(sys.modules);"
+        "print(json.dumps([p.to_frame().values.tolist(), list(heavy)]))"
+    )
+    output = subprocess.run([sys.executable, "-c", script, saved], capture_output=True, check=True, cwd=saved.parent)
+    values, heavy = json.loads(output.stdout)
+    np.testing.assert_allclose(values, emulator.predict([0.3, 0.4, 0.5]).to_frame(), rtol=1e-12)
+    assert heavy == []
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_format_1_still_opens(model):
+    """These files and their predictions are a promise to users: never make them again."""
+    emulator = em.load(STORED / f"format-1-{model}.safetensors")
+    expected = pd.read_csv(STORED / f"format-1-{model}.csv")
+    predicted = emulator.predict(expected).to_frame()
+    np.testing.assert_allclose(predicted, expected[predicted.columns], rtol=1e-6)
+    assert (list(emulator.validation), len(emulator.data.left_out)) == (["leave_one_out", "k_fold"], 1)
+
+
+@pytest.mark.parametrize("share", [0, 0.0001, 0.1, 0.999])
+def test_truncated_file(saved, share):
+    content = saved.read_bytes()
+    saved.write_bytes(content[: int(share * len(content))])
+    with pytest.raises(em.CheckpointError, match="cut short"):
+        em.load(saved)
+
+
+def test_changed_bytes(saved):
+    content = saved.read_bytes()
+    for damaged in (content[:-3] + b"\1\2\3", content.replace(b"matern52", b"matern32")):
+        saved.write_bytes(damaged)
+        with pytest.raises(em.CheckpointError, match="damaged"):
+            em.load(saved)
+
+
+def test_foreign_files(tmp_path):
+    save_file({"weight": np.ones(2)}, tmp_path / "other.safetensors")
+    torch.save({"weight": torch.ones(2)}, tmp_path / "pickle.ckpt")
+    for name, message in [
+        ("other.safetensors", "another program"),
+        ("pickle.ckpt", "not an emulator"),
+        ("absent", "no checkpoint"),
+    ]:
+        with pytest.raises(em.CheckpointError, match=message):
+            em.load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 99}, "Upgrade"),
+        ({"model": "os.system"}, "no model 'os.system'"),
+        ({"settings": {"kernel": "matern32"}}, "does not give the predictions recorded"),
+    ],
+)
+def test_sound_file_that_this_version_cannot_honour(saved, change, message):
+    manifest, arrays = read_checkpoint(saved)
+    write_checkpoint(saved, manifest | change, arrays)
+    with pytest.raises(em.CheckpointError, match=message):
+        em.load(saved)
+
+
+def test_full_disk_leaves_the_earlier_file_whole(emulator, saved, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    content = saved.read_bytes()
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(em.EmulatorError, match="No space left"):
+        emulator.save(saved)
+    assert (saved.read_bytes(), list(saved.parent.iterdir())) == (content, [saved])
+
+
+def test_a_function_cannot_be_saved(tmp_path):
+    with pytest.raises(em.EmulatorError, match="wraps a function"):
+        em.from_function(lambda x: x, {"a": (0, 1)}).save(tmp_path / "f.safetensors")

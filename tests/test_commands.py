@@ -1,0 +1,204 @@
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import yaml
+from conftest import ROOT, inside, make_runs
+
+import emulators as em
+from emulators.cli import main
+from emulators.models import MODELS
+
+TRAIN = [
+    "train",
+    "data.path=runs.csv",
+    "data.inputs=[a,b,c]",
+    "data.outputs=[y,z]",
+    "checkpoint=y.safetensors",
+]
+EVALUATE = ["evaluate", "checkpoint=y.safetensors", "observations=obs.csv", "analysis.candidates=5000"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, runs, observed, emulator):
+    monkeypatch.chdir(tmp_path)
+    runs.to_csv("runs.csv", index=False)
+    observed.to_csv("obs.csv", index=False)
+    return tmp_path
+
+
+def test_root_scripts_do_the_main_job_with_the_data_gone(emulator, observed):
+    subprocess.run([sys.executable, ROOT / "train.py", *TRAIN[1:], "model=gp"], check=True)
+    Path("runs.csv").unlink()
+    subprocess.run([sys.executable, ROOT / "evaluate.py", *EVALUATE[1:], "out=out"], check=True)
+    match = xr.load_dataset("out/history_match.nc")
+    np.testing.assert_array_equal(match["nroy"], em.history_match(emulator, observed, 5000)["nroy"])
+    np.testing.assert_allclose(pd.read_csv("out/nroy_sample.csv"), match["points"])
+    assert set(pd.read_csv("out/scores.csv")["method"]) == {"leave_one_out", "k_fold"}
+    assert "not ruled out yet" in Path("out/report.html").read_text(encoding="utf-8")
+    assert Path("logs/y/version_0/metrics.csv").is_file()
+    assert sorted(path.name for path in Path().iterdir()) == ["logs", "obs.csv", "out", "y.safetensors"]
+
+
+@pytest.mark.parametrize("ending", ["csv", "nc", "parquet"])
+def test_predict(emulator, ending):
+    emulator.save("y.safetensors")
+    rows = inside(5).assign(member=["=1+1", "NA", "007", "d", "e"])
+    rows.to_csv("rows.csv", index=False)
+    main(["predict", "y.safetensors", "data.path=rows.csv", f"out=p.{ending}"])
+    if ending == "nc":
+        values = xr.load_dataset("p.nc")["mean"].sel(output="y")
+    else:
+        table = pd.read_csv("p.csv", keep_default_na=False) if ending == "csv" else pd.read_parquet("p.parquet")
+        assert table["row"].tolist() == ["'=1+1" if ending == "csv" else "=1+1", "NA", "007", "d", "e"]
+        values = table["y_mean"]
+    np.testing.assert_allclose(values, emulator.predict(rows).mean["y"])
+
+
+def test_evaluate_on_test_runs_and_a_table_of_candidates(emulator):
+    emulator.save("y.safetensors")
+    make_runs(30, seed=9).drop(columns="z").to_csv("test.csv", index=False)
+    pd.DataFrame({"name": ["y"], "lower": [0.5], "upper": [1.5]}).to_csv("obs.csv", index=False)
+    main([*EVALUATE[:3], "data.path=test.csv", "analysis.candidates=test.csv"])
+    assert xr.load_dataset("results/holdout.nc")["runs"].to_series().to_dict() == {"y": 30}
+    assert len(pd.read_csv("results/verdicts.csv")) == xr.load_dataset("results/within_limits.nc").sizes["row"] == 30
+
+
+def test_inspect_needs_no_torch(emulator):
+    emulator.save("y.safetensors")
+    script = "import sys; from emulators.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    text, manifest, usage = (
+        subprocess.run([sys.executable, "-c", script, *words], check=True, capture_output=True, text=True).stdout
+        for words in (
+            ["inspect", "y.safetensors"],
+            ["inspect", "checkpoint=y.safetensors", "json=true"],
+            ["--help"],
+        )
+    )
+    assert "60 runs" in text and "leave-one-out" in text and "evaluate" in usage
+    assert json.loads(manifest)["data"]["hash"] == emulator.data.hash
+
+
+def test_values_that_hydra_would_reject_are_quoted(runs):
+    runs.rename(columns={"y": "é (m)"}).assign(wave=[0, 1] * 30).to_csv("données (1).csv", index=False)
+    main(
+        [
+            *(
+                "train",
+                "data.path=données (1).csv",
+                "data.inputs=a:c",
+                "data.outputs=[é (m), z]",
+                "data.where=wave==1",
+            ),
+            *("transforms={z:log}", "bounds={z:[0,null]}", "model.kernel=rbf"),
+        ]
+    )
+    emulator = em.load("checkpoints/données (1)-gp.safetensors")
+    assert (emulator.outputs, len(emulator.data), emulator.specs[1].transform) == (["é (m)", "z"], 30, "log")
+    assert emulator.config["model"]["kernel"] == emulator.settings["kernel"] == "rbf"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["trian"], "Did you mean 'train'"),
+        (["train"], "data.path=FILE"),
+        ([*TRAIN, "data.ouputs=y"], "Did you mean 'data.outputs'"),
+        ([*TRAIN, "+data.sapce=x"], "Did you mean 'data.space'"),
+        ([*TRAIN, "+model.kernal=rbf"], "Did you mean 'kernel'"),
+        ([*TRAIN, "model.kernal=rbf"], "no setting 'model.kernal'"),
+        ([*TRAIN, "model=krigging"], "Did you mean 'kriging'"),
+        ([*TRAIN, "seed=x"], "Bad value for seed"),
+        ([*TRAIN, "transforms.z=log"], "transforms={z:VALUE}"),
+        ([*TRAIN, "units={é:1"], "Cannot read"),
+        ([*TRAIN, "data.outputs=[y]", "observations=obs.csv"], "no emulated output 'z'"),
+        ([*TRAIN, "checkpoint=runs.csv/x"], "Cannot write in runs.csv"),
+        (["evaluate"], "checkpoint=PATH"),
+        (["evaluate", "checkpoint=runs.csv"], "not an emulator checkpoint"),
+        ([*EVALUATE, "model=kriging"], "applies to training"),
+        (["predict", "checkpoint=x"], "data.path"),
+    ],
+)
+def test_faults_exit_with_their_message_alone(words, message):
+    with pytest.raises(SystemExit) as stopped:
+        main(words)
+    assert message in stopped.value.code
+    assert not Path("y.safetensors").exists()
+
+
+def test_a_rerun_keeps_what_it_would_change():
+    main([*TRAIN, *EVALUATE[2:]])
+    first = Path("y.safetensors").read_bytes(), Path("results/history_match.nc").read_bytes()
+    main([*TRAIN, *EVALUATE[2:]])
+    assert not Path("earlier").exists() and not Path("results/earlier").exists()
+    main([*TRAIN, "model=kriging", "out=results"])
+    assert (
+        Path("earlier/1/y.safetensors").read_bytes(),
+        Path("results/earlier/1/history_match.nc").read_bytes(),
+    ) == first
+    assert not Path("results/history_match.nc").exists()
+
+
+def test_each_job_of_a_sweep_has_its_own_checkpoint():
+    main([*TRAIN, "-m", "model=gp,kriging", "validation.folds=0"])
+    assert [em.load(f"y-{job}.safetensors").model for job in (0, 1)] == ["gp", "kriging"]
+
+
+def test_own_configs():
+    Path("mine/study").mkdir(parents=True)
+    study = {"data": {"path": "runs.csv", "inputs": "a:c", "outputs": ["z"]}, "checkpoint": "z.safetensors"}
+    Path("mine/study/own.yaml").write_text("# @package _global_\n" + yaml.dump(study))
+    main(["train", "--config-dir", "mine", "study=own"])
+    assert em.load("z.safetensors").outputs == ["z"]
+    Path("mine/study/typo.yaml").write_text("# @package _global_\n" + yaml.dump(study | {"sed": 1}))
+    with pytest.raises(SystemExit, match="Did you mean 'seed'"):
+        main(["train", "--config-dir", "mine", "study=typo"])
+    shutil.copy("mine/study/own.yaml", "mine/study/demo.yaml")
+    with pytest.raises(SystemExit, match="would be ignored"):
+        main(["train", "--config-dir=mine", "study=demo"])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model_configs_state_the_python_defaults(name):
+    assert yaml.safe_load((ROOT / "conf/model" / f"{name}.yaml").read_text()) == {
+        "name": name,
+        **asdict(MODELS[name]()),
+    }
+
+
+def test_demo_keeps_the_true_parameters():
+    from emulators.simulators.demo import TRUTH
+
+    main(["demo", "analysis.candidates=50000", "validation.folds=0"])
+    emulator = em.load("checkpoints/demo.safetensors")
+    truth = {parameter.name: TRUTH.get(parameter.name, parameter.default) for parameter in emulator.space}
+    assert em.implausibility(emulator, "results/demo/synthetic/observations.csv", truth).item() < 2
+    assert emulator.validation["leave_one_out"]["r2"].min() > 0.85
+    assert 0 < xr.load_dataset("results/demo/history_match.nc")["nroy_fraction"] < 0.3
+
+
+def test_jules_study(real_data, monkeypatch):
+    monkeypatch.setenv("EMULATORS_DATA", str(real_data))
+    main(["train", "study=jules", "validation.folds=0", "analysis.candidates=20000"])
+    assert len(pd.read_csv("results/jules/scores.csv")) == 13
+    assert 0.09 <= xr.load_dataset("results/jules/within_limits.nc")["within_fraction"] <= 0.15
+
+
+def test_progress_shows_on_a_terminal_only():
+    script = (
+        "from emulators import progress as p; p.PATIENCE_SECONDS = 0\n"
+        "with p.progress('Working', 2) as update: update(1)"
+    )
+    ours, theirs = pty.openpty()
+    subprocess.run([sys.executable, "-c", script], stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
+    assert b"Working" in os.read(ours, 10_000)
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
