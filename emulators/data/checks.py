@@ -87,7 +87,7 @@ def check_runs(
     record("missing an input", ~np.isfinite(x) | is_fill(x), inputs, x, drop=True)
     fill = is_fill(y)
     absent = np.isnan(y) | fill
-    record(FAILED, np.isnan(y).all(axis=1, keepdims=True), outputs, y, drop=True)
+    record(FAILED, np.isnan(y) & np.isnan(y).all(axis=1, keepdims=True), outputs, y, drop=True)
     record("failed, with only fill values", fill & absent.all(axis=1, keepdims=True), outputs, y, drop=True)
     record("blown up", np.isinf(y), outputs, y, drop=True)
     clean = np.where(absent, np.nan, y)
