@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,17 +103,25 @@ class Emulator:
 
     def moments(self, x: Tensor) -> Moments:
         """Mean and variance at a tensor of any number of rows. Gradients flow."""
+        if not isinstance(x, Tensor) or x.shape[1:] != (len(self.space),):
+            raise DataError(f"moments takes a tensor of shape (rows, {len(self.space)}). predict takes other forms.")
+        x = x.to(self.device, torch.float64)
         means, variances = zip(*map(self.predictor, x.split(self.chunk_rows)), strict=True)
         return torch.cat(means), torch.cat(variances)
 
-    def positions(self, names: Sequence[str]) -> list[int]:
-        """Where these outputs are among the predictor's columns."""
+    def positions(self, names: Sequence[str], units: Sequence[str] = ()) -> list[int]:
+        """Where these outputs are among the predictor's columns. Units, where both sides state them, must agree."""
         position = {name: i for i, name in enumerate(self.outputs)}
-        for name in names:
+        for name, given in zip_longest(names, units):
             if name in self.failures:
                 raise DataError(f"Output {name!r} could not be fitted: {self.failures[name]}.")
             if name not in position:
                 raise DataError(unknown("emulated output", name, position))
+            own = self.specs[position[name]].units
+            if given and own and given.replace(" ", "") != own.replace(" ", ""):
+                raise DataError(
+                    f"{name!r} is given in {given!r} but emulated in {own!r}. Convert it, or spell both the same way."
+                )
         return [position[name] for name in names]
 
     def training_data(self) -> Ensemble:

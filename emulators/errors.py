@@ -7,6 +7,9 @@ import warnings
 from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class EmulatorError(Exception):
@@ -62,6 +65,12 @@ def check_choice(kind: str, value: object, options: Iterable[str]) -> None:
     options = list(options)
     if value not in options:
         raise EmulatorError(unknown(kind, value, options))
+
+
+def check_type(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise EmulatorError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
+    return value
 
 
 def check_count(name: str, value: object, least: int, most: int | None = None) -> int:

@@ -11,7 +11,7 @@ from emulators.data.ensemble import Ensemble
 from emulators.data.names import by_name
 from emulators.devices import Device, resolve_device
 from emulators.emulator import Emulator
-from emulators.errors import DataError, check_count, listing, warn
+from emulators.errors import DataError, check_count, listing, unknown, warn
 from emulators.files import PathLike
 from emulators.fitting import describe_failures, fit_emulator
 from emulators.models.transforms import Output
@@ -43,6 +43,8 @@ def fit(
     """
     if not isinstance(data, Ensemble):
         raise DataError(f"fit takes what emulators.read returns, not a {type(data).__name__}.")
+    for key in settings.keys() & {"transform", "bound"}:
+        raise DataError(unknown("option", key, ("transforms", "bounds")))
     transforms, bounds = by_name(transforms, data.outputs, "output"), by_name(bounds, data.outputs, "output")
     specs = [
         Output(name, data.units.get(name, ""), transforms.get(name), *_ends(name, bounds.get(name, (None, None))))

@@ -122,16 +122,21 @@ def test_values_that_hydra_would_reject_are_quoted(runs):
         ([*TRAIN, "units={é:1"], "Cannot read"),
         ([*TRAIN, "data.outputs=[y]", "observations=obs.csv"], "no emulated output 'z'"),
         ([*TRAIN, "checkpoint=runs.csv/x"], "Cannot write in runs.csv"),
+        ([*TRAIN, "data.inputs=a,b"], "'data.inputs=[a,b]'"),
+        ([*TRAIN, "observations=obs.csv", "analysis.nth=3"], "from 1 to 2"),
+        ([*TRAIN, "model=gp", "model.name=kriging"], "conflicts"),
+        ([*EVALUATE, "data.space=x.csv"], "analysis.space"),
         (["evaluate"], "checkpoint=PATH"),
         (["evaluate", "checkpoint=runs.csv"], "not an emulator checkpoint"),
         ([*EVALUATE, "model=kriging"], "applies to training"),
         (["predict", "checkpoint=x"], "data.path"),
     ],
 )
-def test_faults_exit_with_their_message_alone(words, message):
+def test_faults_exit_with_their_message_alone(words, message, capfd):
     with pytest.raises(SystemExit) as stopped:
         main(words)
     assert message in stopped.value.code
+    assert capfd.readouterr().err == ""
     assert not Path("y.safetensors").exists()
 
 
@@ -153,12 +158,25 @@ def test_each_job_of_a_sweep_has_its_own_checkpoint():
     assert [em.load(f"y-{job}.safetensors").model for job in (0, 1)] == ["gp", "kriging"]
 
 
+def test_a_failed_job_does_not_stop_a_sweep():
+    with pytest.raises(SystemExit, match="no kernel 'none'"):
+        main([*TRAIN, "-m", "model.kernel=none,rbf", "validation.folds=0"])
+    assert em.load("y-1.safetensors").settings["kernel"] == "rbf"
+
+
 def test_own_configs():
     Path("mine/study").mkdir(parents=True)
-    study = {"data": {"path": "runs.csv", "inputs": "a:c", "outputs": ["z"]}, "checkpoint": "z.safetensors"}
+    study = {
+        "data": {"path": "runs.csv", "inputs": "a:c", "outputs": ["z"]},
+        "checkpoint": "z.safetensors",
+        "model": "kriging",
+    }
     Path("mine/study/own.yaml").write_text("# @package _global_\n" + yaml.dump(study))
     main(["train", "--config-dir", "mine", "study=own"])
-    assert em.load("z.safetensors").outputs == ["z"]
+    assert (em.load("z.safetensors").outputs, em.load("z.safetensors").settings["nugget"]) == (["z"], "zero")
+    Path("mine/study/bare.yaml").write_text(yaml.dump(study))
+    with pytest.raises(SystemExit, match="@package _global_"):
+        main(["train", "--config-dir", "mine", "study=bare"])
     Path("mine/study/typo.yaml").write_text("# @package _global_\n" + yaml.dump(study | {"sed": 1}))
     with pytest.raises(SystemExit, match="Did you mean 'seed'"):
         main(["train", "--config-dir", "mine", "study=typo"])
@@ -168,10 +186,10 @@ def test_own_configs():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_model_configs_state_the_python_defaults(name):
+def test_model_configs_list_every_setting(name):
     assert yaml.safe_load((ROOT / "conf/model" / f"{name}.yaml").read_text()) == {
         "name": name,
-        **asdict(MODELS[name]()),
+        **dict.fromkeys(asdict(MODELS[name]())),
     }
 
 

@@ -62,6 +62,21 @@ def test_mean_within_limits_ignores_the_emulators_error():
     assert em.history_match(vague, limits, 1000)["nroy_fraction"] == 1
 
 
+def test_limits_may_be_open_ended():
+    limits = {"name": ["u"], "lower": [0.7], "upper": [np.inf]}
+    assert em.within_limits(IDENTITY, limits, 50_000)["within_fraction"] == pytest.approx(0.3, abs=0.01)
+    with pytest.raises(em.DataError, match="Open-ended"):
+        em.history_match(IDENTITY, limits, 10)
+
+
+def test_other_ranges_keep_the_scale():
+    emulator = em.from_function(lambda x: x, {"a": {"lower": 1e-4, "upper": 1e4, "scale": "log"}})
+    points = em.history_match(emulator, {"name": ["y"], "value": [0], "sd": [99]}, 9000, space={"a": (0.01, 100)})[
+        "points"
+    ]
+    assert points.median() == pytest.approx(1, abs=0.2)
+
+
 def test_a_table_keeps_its_labels_and_any_order():
     rows = pd.DataFrame({"b": [0.5, 0.9], "a": [0.5, 0.5]}, index=["good", "bad"])
     result = em.history_match(IDENTITY, BOX[::-1], rows)
@@ -99,6 +114,7 @@ def test_nothing_plausible_names_the_observation():
         ({"name": ["y", "Z"]}, {}, "Did you mean 'z'"),
         ({}, {"nth": 3}, "from 1 to 2"),
         ({}, {"cutoff": -1}, "above 0"),
+        ({}, {"candidates": [[0, 0, 0]], "space": {"a": (0, 1)}}, "cannot go with a table"),
         ({}, {"candidates": 0}, "whole number"),
         ({}, {"candidates": 1e12}, "to 2,000,000,000"),
         ({}, {"space": {"aa": (0, 1)}}, "Did you mean 'a'"),
@@ -111,7 +127,7 @@ def test_bad_request_is_explained(emulator, observed, change, options, message):
 
 def test_observations_in_other_units_are_refused(runs, observed):
     emulator = em.fit(em.read(runs, "a:c", ["y", "z"], units={"y": "GtC"}))
-    with pytest.raises(em.DataError, match="observed in 'kgC' but emulated in 'GtC'"):
+    with pytest.raises(em.DataError, match="given in 'kgC' but emulated in 'GtC'"):
         em.history_match(emulator, observed.assign(units=["kgC", ""]), 10)
 
 
@@ -184,6 +200,8 @@ def test_shortcuts_change_no_verdict(case, sd, nth):
     np.testing.assert_array_equal(result["nroy"], exact <= 3)
     np.testing.assert_array_equal(values <= 3, exact <= 3)
     np.testing.assert_allclose(result["ruled_out"], (each > 3).mean(axis=0))
+    within = (np.abs(mean - observed["value"]) <= 2 * sd).all(axis=1)
+    np.testing.assert_array_equal(em.within_limits(emulator, observed, rows)["within"], within)
 
 
 def test_close_calls_are_settled_in_float64(emulator, observed):
@@ -215,7 +233,15 @@ def test_generator_is_splitmix64():
 
 
 def test_candidates_are_uniform_on_each_scale():
-    space = em.Space({"a": (2, 5), "b": (1e-3, 10, None, "log"), "c": (0, 2, None, "switch"), "d": (7, 7), "e": (0, 1)})
+    space = em.Space(
+        {
+            "a": (2, 5),
+            "b": {"lower": 1e-3, "upper": 10, "scale": "log"},
+            "c": {"lower": 0, "upper": 2, "scale": "switch"},
+            "d": (7, 7),
+            "e": (0, 1),
+        }
+    )
     x = UniformSampler(space, 0, torch.device("cpu"))(torch.arange(60_000)).numpy()
     assert stats.kstest((x[:, 0] - 2) / 3, "uniform").pvalue > 0.001
     assert stats.kstest((np.log10(x[:, 1]) + 3) / 4, "uniform").pvalue > 0.001

@@ -124,6 +124,10 @@ def test_bad_rows_are_explained(emulator):
         emulator.predict(ROWS.rename(columns={"c": "C"}))
     with pytest.raises(em.DataError, match="one column for each"):
         emulator.predict(np.ones((4, 2)))
+    with pytest.raises(em.DataError, match="shape"):
+        emulator.moments(torch.ones(4, 1))
+    with pytest.warns(em.EmulatorWarning, match="NaN in 1 row"):
+        assert emulator.predict(np.ma.masked_equal([[0.5, 0.5, 0.2]], 0.2)).mean["y"].isnull()
 
 
 def test_extrapolation_is_counted_in_one_warning(emulator):

@@ -28,8 +28,11 @@ def test_output_patterns_pass_over_inputs_and_key(runs):
     [
         ({"outputs": ["Y"]}, "Did you mean 'y'"),
         ({"outputs": ["a"]}, "both an input and an output"),
+        ({"outputs": "c:y"}, "both an input and an output"),
+        ({"inputs": ["a", "y*"], "outputs": ["z", "y*"]}, "both an input and an output"),
+        ({"inputs": 3}, "Name the inputs"),
         ({"outputs": [False]}, "YAML reads NO"),
-        ({"outputs": None}, "Name the inputs"),
+        ({"outputs": None}, "Name the outputs"),
         ({"key": "nobody"}, "no column 'nobody'"),
         ({"where": "aa > 1"}, "Did you mean 'a'"),
         ({"where": "a > 5"}, "No row"),
@@ -61,10 +64,30 @@ def test_files_are_joined_by_key_not_position(tmp_path, runs):
     assert data.left_out["member"].tolist() == ["007"]
 
 
+def test_a_saved_index_is_no_key(tmp_path, runs):
+    paths = [tmp_path / "in.csv", tmp_path / "out.csv"]
+    runs[INPUTS].to_csv(paths[0])
+    runs[OUTPUTS].drop(3).reset_index(drop=True).to_csv(paths[1])
+    with pytest.raises(em.DataError, match="row positions"):
+        em.read(paths, INPUTS, OUTPUTS)
+
+
+@pytest.mark.parametrize("second", [20, 25])
+def test_files_of_further_runs_are_stacked(runs, second):
+    runs["run"] = range(60)
+    assert em.read([runs[:25], runs[second:]], INPUTS, OUTPUTS).hash == em.read(runs, INPUTS, OUTPUTS).hash
+
+
+def test_unused_headings_are_named():
+    with pytest.warns(em.EmulatorWarning, match="Ignored model_error"):
+        em.Observations.read({"name": ["y"], "value": [1], "sd": [1], "model_error": [2]})
+
+
 def test_doubtful_joins_are_refused(runs):
     left = runs[INPUTS].assign(member=range(60))
     for right, message in [
         (runs[OUTPUTS], "key="),
+        (runs[OUTPUTS].rename_axis("member").to_xarray().drop_vars("member"), "row positions"),
         (runs[OUTPUTS].assign(member=1), "repeat"),
         (runs[OUTPUTS].assign(member=range(100, 160)), "no member in common"),
         (runs[OUTPUTS].assign(member=range(60), a=0.0), "different values of a"),
@@ -102,6 +125,10 @@ def test_a_code_inside_the_honest_range_is_a_value(runs):
     runs["y"] = np.linspace(-2000, 0, 60)
     runs.loc[3, "y"] = -999
     assert em.read(runs, INPUTS, OUTPUTS).y[3, 0] == -999
+    runs["y"] = np.linspace(-98, 0, 60)
+    runs.loc[3, ["y", "z"]] = -99
+    with pytest.warns(em.EmulatorWarning, match="z = -99"):
+        np.testing.assert_array_equal(em.read(runs, INPUTS, OUTPUTS).y[3], [-99, np.nan])
 
 
 HONEST = {
@@ -155,6 +182,7 @@ def test_space_round_trips_through_a_file(tmp_path):
     [
         ((1, 0), "above its upper"),
         ((0, np.nan), "finite"),
+        ((0, 0.5, 1), r"needs \(lower, upper\)"),
         (3, r"needs \(lower, upper\)"),
         ({"lower": 0, "upper": 1, "scale": "log"}, "above zero"),
         ({"lower": 0, "upper": 1, "scale": "logg"}, "Did you mean 'log'"),
@@ -175,9 +203,10 @@ def test_limits_become_a_midpoint_and_a_quarter_of_the_range():
     )
 
 
-def test_observation_without_a_value_is_skipped_and_counted():
+@pytest.mark.parametrize("missing", [np.nan, -9999])
+def test_observation_without_a_value_is_skipped_and_counted(missing):
     with pytest.warns(em.EmulatorWarning, match="1 observation with no value: z"):
-        observations = em.Observations.read({"name": ["y", "z"], "value": [1, np.nan], "sd": [1, 1]})
+        observations = em.Observations.read({"name": ["y", "z"], "value": [1, missing], "sd": [1, 1]})
     assert (observations.names, observations.skipped) == (["y"], ["z"])
 
 

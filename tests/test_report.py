@@ -57,7 +57,7 @@ def test_page_is_self_contained_and_names_stay_text(runs, tmp_path):
 
 def test_constrained_inputs_are_found_among_32(tmp_path):
     """x3 matters alone. x7 and x20 matter only together, and neither's own histogram shows it."""
-    space = em.Space({f"x{i}": (0, 1) for i in range(31)} | {"flag": (0, 1, 0, "switch")})
+    space = em.Space({f"x{i}": (0, 1) for i in range(31)} | {"flag": {"lower": 0, "upper": 1, "scale": "switch"}})
     emulator = em.from_function(lambda x: torch.stack([x[:, 3], (x[:, 7] + x[:, 20]) % 1], dim=1), space, ["u", "v"])
     match = em.history_match(emulator, {"name": ["u", "v"], "value": [0.2, 0.5], "sd": [0.1, 0.1]}, 100_000)
     densities = Densities(match)
@@ -73,7 +73,7 @@ def test_constrained_inputs_are_found_among_32(tmp_path):
 )
 @pytest.mark.parametrize("candidates", [1000, [[0.5]]])
 def test_empty_and_tiny_results(tmp_path, value, words, candidates):
-    emulator = em.from_function(lambda x: x, {"a": (0.1, 1, 0.5, "log")})
+    emulator = em.from_function(lambda x: x, {"a": {"lower": 0.1, "upper": 1, "default": 0.5, "scale": "log"}})
     em.write_report(
         tmp_path / "report.html",
         em.history_match(emulator, {"name": ["y"], "value": [value], "sd": [0.1]}, candidates),

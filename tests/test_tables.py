@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import emulators as em
-from emulators.data.table import read_table
+from emulators.data.sources import read_table
 
 CLEAN = "member,a,é b,y\nNA,0.5,1,0.001\n007,1.25,2,-3.5\nr3,2.5,4,12.75\n"
 X, Y = [[0.5, 1], [1.25, 2], [2.5, 4]], [[0.001], [-3.5], [12.75]]
@@ -24,6 +24,7 @@ VARIANTS = {
     "tabs with decimal commas": CLEAN.replace(",", "\t").replace(".", ","),
     "pipes": CLEAN.replace(",", "|"),
     "spaces": "  " + SPACED.replace("\n", " \n  "),
+    "spaces under a long title": "My ensemble of the first wave\nrun on the cluster\n" + SPACED,
     "header as a comment": "# made by a script\n# " + SPACED,
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -70,6 +71,10 @@ def test_variant_gives_the_clean_result(tmp_path, variant):
         ("a\ty\n1\t1,234\n2\t2,500\n", "decimals or thousands"),
         ("a;y\n1;1.234,5\n2;3,5\n", "decimals or thousands"),
         ("a,y\n1,2\n2,3\n3,4,5,6\n4,5\n", "line 4"),
+        ("a;y\n1,5;1.458\n2,5;920\n", "decimals or thousands"),
+        ("run,a,y\n1,0.5,2,3\n2,0.7,4,5\n", "3 names, but its rows have 4"),
+        ("a,y\n0.1,2,3\n0.2,4,5\n", "2 names, but its rows have 3"),
+        ("a,y,z\n1,2,3\n2,3\n3,4,5\n", "Line 3 .* too few cells"),
         ("a b y\n1 2 3\n2 3\n3 4 5\n", "fewer than 3 values"),
         (b"\x89HDF\r\n\x1a\n\0\0\0\x81\x8d", "not a text table"),
     ],
@@ -77,6 +82,30 @@ def test_variant_gives_the_clean_result(tmp_path, variant):
 def test_unclear_file_is_refused_with_the_cause(tmp_path, content, cause):
     with pytest.raises(em.DataError, match=cause):
         em.read(write(tmp_path, content), ["a"], ["y"])
+
+
+def test_short_line_of_a_failed_run_and_a_total_row(tmp_path):
+    with pytest.warns(em.EmulatorWarning, match=r"summary row, by its name: Total.\n.*no output: r4"):
+        assert em.read(write(tmp_path, CLEAN + "r4,3,5\nTotal,7.25,12,9.251\n"), ["a", "é b"], ["y"]).y.tolist() == Y
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("code != '01'", ["r2"]),
+        ("code == 1 and y != 'crashed'", ["r1", "r4"]),
+        ("not flag & y != 'crashed'", ["r2", "r4"]),
+        ("flag == true", ["r1"]),
+        ("(1 < 2 * a - 1 <= 3) | (run in ['r4'])", ["r2", "r4"]),
+    ],
+)
+def test_conditions_on_codes_flags_and_words(tmp_path, where, kept):
+    path = write(
+        tmp_path, "run,code,flag,a,y\nr1,01,true,1,5\nr2,02,false,2,6\nr3,01,false,3,crashed\nr4,01,false,4,8\n"
+    )
+    assert em.read(path, "a", "y", where=where).members == kept
+    with pytest.raises(em.DataError, match="'crashed'"):
+        em.read(path, "a", "y", where="y != 0")
 
 
 @pytest.mark.parametrize("name", ["absent.csv", "junk.nc", "junk.parquet", "junk.csv.gz", "junk.xlsx"])

@@ -82,4 +82,12 @@ def test_holdout_never_scores_training_runs(emulator):
     with pytest.warns(em.EmulatorWarning, match="Left 60 runs out"):
         assert em.holdout(emulator, em.read(make_runs(90), ["c", "b", "a"], "z"))["runs"].item() == 30
     with pytest.raises(em.DataError, match="trained on all"):
-        em.holdout(emulator, emulator.data)
+        em.holdout(emulator, em.read(make_runs().round(5), "a:c", "z"))
+    one = em.holdout(emulator, em.read(make_runs(1, seed=8), "a:c", "z"))
+    assert one["mae"] > 0 and one["pmae"].isnull() and not one["constant"]
+
+
+@pytest.mark.parametrize("call", [em.k_fold, em.leave_one_out, lambda data: em.history_match(data, {})])
+def test_runs_in_place_of_an_emulator_are_explained(emulator, call):
+    with pytest.raises(em.EmulatorError, match="must be of type Emulator, not Ensemble"):
+        call(emulator.data)

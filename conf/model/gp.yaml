@@ -1,5 +1,5 @@
 name: gp
-kernel: matern52 # or matern32, rbf
-trend: constant # or linear
-nugget: fitted # or zero
-max_steps: 200
+kernel: null # matern52 (the default), matern32 or rbf
+trend: null # constant (the default) or linear
+nugget: null # fitted (the default) or zero
+max_steps: null

@@ -1,6 +1,6 @@
 # The set-up of McNeall et al.
 name: kriging
-kernel: matern52
-trend: linear
-nugget: zero
-max_steps: 200
+kernel: null # matern52 (the default), matern32 or rbf
+trend: null # linear (the default) or constant
+nugget: null # zero (the default) or fitted
+max_steps: null

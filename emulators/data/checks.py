@@ -9,9 +9,12 @@ from emulators.data.ensemble import Finding
 from emulators.data.table import Floats
 from emulators.errors import listing
 
-FILL_VALUES = (-999.0, -999.9, -999.99, -9999.0, -9999.9, -9999.99, -99999.0, -999999.0, -32767.0, -32768.0)
+FILL_VALUES = (*(part - 10**n for n in range(2, 7) for part in (1, 0.1, 0.01)), -32767, -32768)
+"""-99, -99.9, -99.99, -999 and so on."""
 HUGE_FILL_VALUES = (1e20, 1e30, 1e35, 1e36, 9.96921e36)
 
+SUMMARY_ROWS = {"total", "sum", "mean", "average", "median", "min", "max", "sd", "std", "stdev"}
+SUMMARY = "a summary row, by its name"
 FAILED = "failed, with no output"
 
 Mask = NDArray[np.bool_]
@@ -30,7 +33,9 @@ def is_fill(values: Floats) -> Mask:
     ordinary = ~code & np.isfinite(values)
     low = values.min(axis=0, where=ordinary, initial=np.inf)
     high = values.max(axis=0, where=ordinary, initial=-np.inf)
-    return code & ((values < low) | (values > high))
+    # Among other negative values, a code must stand clear of them: -99 may just be the lowest.
+    clearance = 0.1 * np.minimum(-low, high - low).clip(min=0)
+    return code & ((values < low - clearance) | (values > high))
 
 
 def is_blow_up(values: Floats) -> Mask:
@@ -81,9 +86,13 @@ def check_runs(
         for row in np.flatnonzero(cells.any(axis=1) & keep).tolist():
             shown = ((names[j], values[row, j]) for j in np.flatnonzero(cells[row]).tolist())
             parts = (name if np.isnan(value) else f"{name} = {value:.4g}" for name, value in shown)
-            findings.append(Finding(members[row], reason, "" if reason == FAILED else listing(parts, 3), drop))
+            findings.append(
+                Finding(members[row], reason, "" if reason in (FAILED, SUMMARY) else listing(parts, 3), drop)
+            )
             keep[row] = not drop
 
+    summaries = np.array([member.casefold() in SUMMARY_ROWS for member in members], dtype=bool)
+    record(SUMMARY, summaries[:, None], inputs, x, drop=True)
     record("missing an input", ~np.isfinite(x) | is_fill(x), inputs, x, drop=True)
     fill = is_fill(y)
     absent = np.isnan(y) | fill

@@ -1,53 +1,99 @@
-"""Filtering rows by a condition such as `wave == 0 and f0_io < 1`."""
+"""Filtering rows by a condition such as `wave == 0 and f0_io < 1`. It is interpreted here, never executed."""
 
 import ast
+import operator
 import re
-from contextlib import suppress
+from collections.abc import Callable
+from functools import reduce
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from emulators.data.table import Table
+from emulators.data.table import Table, tidy
 from emulators.errors import DataError
 
-_ALLOWED = (
-    *(
-        ast.Expression,
-        ast.BoolOp,
-        ast.BinOp,
-        ast.UnaryOp,
-        ast.Compare,
-        ast.Name,
-        ast.Constant,
-        ast.List,
-        ast.Tuple,
-    ),
-    *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop, ast.Load),
-)
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: np.isin,
+    ast.NotIn: lambda values, options: ~np.isin(values, options),
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.Pow: np.float_power,
+    ast.Mod: np.mod,
+    ast.USub: np.negative,
+    ast.And: np.logical_and,
+    ast.Or: np.logical_or,
+    ast.Not: np.logical_not,
+}
+_SYMBOLS = {"&": " and ", "|": " or ", "~": " not "}
+_PIECES = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|&&?|\|\|?|~""")
+
+
+def words_in(condition: str) -> list[str]:
+    """Whatever may be a column's name. Those columns must be read as text, in case they are compared with text."""
+    return [word.strip("`") for word in re.findall(r"`[^`]*`|\w+", condition)]
 
 
 def rows_meeting(table: Table, condition: str) -> NDArray[np.bool_]:
-    """Evaluate comparisons of columns. Names with spaces go in backticks. Nothing can be called."""
-    quoted = re.findall(r"`([^`]*)`", condition)
-    help_text = "Write comparisons of columns, such as: wave == 0 and (npp > 1 or site in ['a', 'b'])."
+    """A column is text where it is compared with quoted text, and numbers elsewhere."""
+    quoted: dict[str, str] = {}
+
+    def to_python(piece: re.Match[str]) -> str:
+        if piece[0][0] == "`":
+            quoted[f"_column{len(quoted)}_"] = piece[0].strip("`")
+            return list(quoted)[-1]
+        return _SYMBOLS.get(piece[0][0], piece[0])
+
+    def truth(node: ast.expr) -> Any:
+        values = np.asarray(value(node))
+        if not np.isin(values[values == values], (0, 1)).all():
+            raise DataError(f"In the condition {condition!r}, {ast.unparse(node)} is not true or false for each row.")
+        return values == 1
+
+    def value(node: ast.expr, as_text: bool = False) -> Any:
+        match node:
+            case ast.Constant(str(text)):
+                return tidy(text)
+            case ast.Constant(int(number) | float(number)) if not as_text:
+                return float(number)
+            case ast.Name(name) if name.lower() in ("true", "false") and name not in table.names:
+                return float(name.lower() == "true")
+            case ast.Name(name):
+                name = quoted.get(name, name)
+                return np.array(table.text(name)) if as_text else table.numbers(name)
+            case ast.List(items) | ast.Tuple(items):
+                return [value(item, as_text) for item in items]
+            case ast.BoolOp(join, parts):
+                return reduce(_OPERATORS[type(join)], map(truth, parts))
+            case ast.UnaryOp(sign, part):
+                return _OPERATORS[type(sign)](truth(part) if isinstance(sign, ast.Not) else value(part))
+            case ast.BinOp(left, sign, right):
+                return _OPERATORS[type(sign)](value(left), value(right))
+            case ast.Compare(first, tests, others):
+                as_text = any(isinstance(getattr(inner, "value", None), str) for inner in ast.walk(node))
+                pairs = pairwise(value(side, as_text) for side in (first, *others))
+                return reduce(
+                    np.logical_and, (_OPERATORS[type(t)](*pair) for t, pair in zip(tests, pairs, strict=True))
+                )
+        raise SyntaxError
+
     try:
-        nodes = list(ast.walk(ast.parse(re.sub(r"`[^`]*`", "0", condition).strip(), mode="eval")))
-    except SyntaxError:
-        nodes = []
-    if not nodes or not all(isinstance(node, _ALLOWED) for node in nodes):
-        raise DataError(f"Cannot understand the condition {condition!r}. {help_text}")
-    columns = {}
-    for name in [*quoted, *(node.id for node in nodes if isinstance(node, ast.Name))]:
-        columns[name] = table.text(name)
-        with suppress(DataError):
-            columns[name] = table.numbers(name)  # type: ignore[assignment]
-    try:
-        verdicts = pd.DataFrame(columns).eval(condition.strip(), engine="python", local_dict={}, global_dict={})
-    except (TypeError, ValueError, NotImplementedError) as error:
-        raise DataError(f"Cannot apply the condition {condition!r}: {error}.") from error
-    if not isinstance(verdicts, pd.Series) or not pd.api.types.is_bool_dtype(verdicts):
-        raise DataError(f"The condition {condition!r} is not true or false for each row. {help_text}")
+        with np.errstate(all="ignore"):
+            verdicts = truth(ast.parse(_PIECES.sub(to_python, condition).strip(), mode="eval").body)
+    except (SyntaxError, KeyError, TypeError, ValueError) as error:
+        raise DataError(
+            f"Cannot understand the condition {condition!r}. Write comparisons of columns, such as: "
+            "wave == 0 and (npp > 1 or site in ['a', 'b'])."
+        ) from error
     if not verdicts.any():
         raise DataError(f"No row of {table.label} meets the condition {condition!r}.")
-    return verdicts.to_numpy(dtype=bool)
+    return np.broadcast_to(verdicts, len(table.frame))

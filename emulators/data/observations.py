@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from emulators.data.checks import is_fill
 from emulators.data.names import refuse_repeats
-from emulators.data.table import Floats, Source, read_table
+from emulators.data.sources import read_table
+from emulators.data.table import Floats, Source
 from emulators.errors import DataError, counted, listing, warn
 
 SDS_IN_LIMITS = 4
@@ -50,15 +52,17 @@ class Observations:
             if rows.any():
                 raise DataError(f"In {table.label}, the observation of {listing(names[rows])} {fault}.")
 
-        limited = np.isfinite(lower) & np.isfinite(upper)
-        refuse(~limited & ~(np.isnan(lower) & np.isnan(upper)), "needs both limits, finite")
+        limited = ~np.isnan(lower) & ~np.isnan(upper)
+        refuse(np.isnan(lower) != np.isnan(upper), "needs both limits (write inf or -inf for an open end)")
         refuse(lower >= upper, "needs its lower limit below its upper limit")
-        value = np.where(np.isnan(value), (lower + upper) / 2, value)
-        sd = np.where(np.isnan(sd), (upper - lower) / SDS_IN_LIMITS, sd)
+        value = np.where(is_fill(value[None])[0] & (np.abs(value) > 100), np.nan, value)
+        refuse(np.isinf(value) | np.isinf(sd) | np.isinf(discrepancy), "is not finite")
+        width = np.where(np.isinf(upper - lower), np.nan, upper - lower)
+        value = np.where(np.isnan(value), lower + width / 2, value)
+        sd = np.where(np.isnan(sd), width / SDS_IN_LIMITS, sd)
         discrepancy = np.where(np.isnan(discrepancy), 0.0, discrepancy)
-        known = ~np.isnan(value)
-        refuse(known & np.isnan(sd), "has no sd (write 0 if it is exact)")
-        refuse(known & ~np.isfinite(value + sd + discrepancy), "is not finite")
+        refuse(~np.isnan(value) & np.isnan(sd), "has no sd (write 0 if it is exact)")
+        known = ~np.isnan(value) | limited
         refuse(known & ((sd < 0) | (discrepancy < 0)), "has a negative standard deviation")
         if not known.any():
             raise DataError(f"There is no observation with a value in {table.label}.")

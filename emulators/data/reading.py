@@ -1,19 +1,18 @@
 """From the user's files to a checked `Ensemble`."""
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-import pandas as pd
 
 from emulators.data.checks import check_runs
-from emulators.data.conditions import rows_meeting
+from emulators.data.conditions import rows_meeting, words_in
 from emulators.data.ensemble import Ensemble, describe
-from emulators.data.names import Names, by_name, refuse_repeats, select
+from emulators.data.joining import join
+from emulators.data.names import Names, by_name, select
+from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.data.table import Source, Table, read_table, tidy
-from emulators.errors import DataError, counted, listing, warn
+from emulators.data.table import Source, tidy
+from emulators.errors import DataError, check_type, counted, listing, warn
 
 
 def read(
@@ -30,7 +29,7 @@ def read(
     """Read runs and check them. One warning lists any that were left out, and why.
 
     Args:
-        source: A path, DataFrame or Dataset; or a list of them, joined on the member key.
+        source: A path, DataFrame or Dataset; or a list of them, put together by the member key.
         inputs: Names, patterns (`k_*`), ranges (`first:last`) or exclusions (`!name`).
             By default, the parameters of `space`.
         outputs: Likewise. Patterns pass over the inputs and the key.
@@ -41,29 +40,30 @@ def read(
         keep_extremes: Keep finite values however far out they lie.
     """
     space = None if space is None else as_space(space)
-    if inputs is None and space is not None:
-        inputs = space.names
-    if inputs is None or outputs is None or not len(inputs) or not len(outputs):
-        raise DataError("Name the inputs (or give a space) and the outputs.")
+    inputs, outputs = (
+        _listed("inputs", space.names if inputs is None and space else inputs),
+        _listed("outputs", outputs),
+    )
+    key, where = (
+        check_type("key", "" if key is None else key, str),
+        check_type("where", "" if where is None else where, str),
+    )
     sources = source if isinstance(source, list | tuple) else [source]
-    inputs, outputs = ([names] if isinstance(names, str) else list(map(tidy, names)) for names in (inputs, outputs))
-    keys = [key] if key else []
-    tables = [read_table(one, as_text=keys, along=[*keys, *inputs, *outputs]) for one in sources]
-    table, key = (tables[0], key or tables[0].member_key()) if len(tables) == 1 else _join(tables, key)
-    members = np.array(table.text(key) if key else list(map(str, table.frame.index)), dtype=object)
-
+    tables = [read_table(one, as_text=[key, *words_in(where)], along=[key, *inputs, *outputs]) for one in sources]
+    table = tables[0] if len(tables) == 1 else join(tables, key)
+    key = key or table.member_key()
     available = [name for name in (*table.names, *table.fields) if name != key or name in inputs]
-    input_names = select(inputs, available, "column")
-    if both := set(input_names) & set(outputs):
-        raise DataError(f"A column cannot be both an input and an output: {listing(sorted(both))}.")
-    taken = set(input_names)
-    output_names = [name for name in select(outputs, available, "column") if name not in taken]
-    if not input_names or not output_names:
-        raise DataError(f"The patterns leave no {'output' if input_names else 'input'} in {table.label}.")
+    input_names, output_names = _columns(inputs, outputs, available)
+    for line, last in table.cut_short.items():
+        # A line that stops with its inputs is a failed run. One that stops later may have lost any cell.
+        if last not in (key, *input_names):
+            raise DataError(f"{line} has too few cells, so its values may be under the wrong headings.")
 
-    chosen = rows_meeting(table, where) if where else np.ones(len(members), dtype=bool)
-    x, y = table.matrix(input_names)[chosen], table.matrix(output_names)[chosen]
-    members = members[chosen]
+    total = len(table.frame)
+    if where:
+        table = table.take(rows_meeting(table, where))
+    members = np.array(table.text(key) if key else list(map(str, table.frame.index)), dtype=object)
+    x, y = table.matrix(input_names), table.matrix(output_names)
     keep, y, findings = check_runs(list(members), input_names, output_names, x, y, keep_extremes)
     if not keep.any():
         raise DataError(" ".join([f"There is no usable run in {table.label}.", *describe(findings)]))
@@ -77,51 +77,33 @@ def read(
         np.ascontiguousarray(y[keep]),
         {name: all_units[name] for name in output_names if name in all_units},
         findings,
-        int((~chosen).sum()),
+        total - len(members),
     )
     if findings:
         warn("\n".join(describe(findings)))
     return ensemble
 
 
-def _join(tables: list[Table], key: str | None) -> tuple[Table, str]:
-    """Match rows by key, never by position. A run that one table lacks is kept, for the checks to name."""
-    if not tables:
-        raise DataError("The list of sources is empty.")
-    frames = []
-    spelling: dict[str, str] = {}
-    for table in tables:
-        own = key or table.member_key()
-        if own is None:
-            raise DataError(
-                f"{table.label} has no member column to join on. Name the column that identifies each run with key=."
-            )
-        labels = table.text(own)
-        # One program writes run 7 as 007, another as 7.0.
-        keys = [re.sub(r"^0*(\d+)(\.0*)?$", r"\1", label) for label in labels]
-        refuse_repeats(keys, f"The values of {own!r} in {table.label}")
-        spelling = dict(zip(keys, labels, strict=True)) | spelling
-        frames.append(table.frame.drop(columns=own).set_axis(keys))
-    joined = frames[0]
-    for table, frame in zip(tables[1:], frames[1:], strict=True):
-        common = joined.index.intersection(frame.index)
-        if common.empty:
-            raise DataError(
-                f"{tables[0].label} and {table.label} have no member in common: one has "
-                f"{listing(joined.index, 2)}, the other {listing(frame.index, 2)}."
-            )
-        shared = joined.columns.intersection(frame.columns)
-        if differ := [name for name in shared if not joined.loc[common, name].equals(frame.loc[common, name])]:
-            raise DataError(f"{table.label} and an earlier file give different values of {listing(differ)}.")
-        joined = pd.concat([joined, frame.drop(columns=shared)], axis=1, sort=False)
-    key = key or "member"
-    return replace(
-        tables[0],
-        frame=joined.assign(**{key: joined.index.map(spelling)}),
-        label=" + ".join(table.label for table in tables),
-        units={name: unit for table in tables for name, unit in table.units.items()},
-        fields={name: dims for table in tables for name, dims in table.fields.items()},
-    ), key
+def _listed(what: str, names: Names | None) -> list[str]:
+    listed = [names] if isinstance(names, str) else list(names) if isinstance(names, Iterable) else []
+    if not listed:
+        raise DataError(f"Name the {what} in a list{', or give a space' if what == 'inputs' else ''}.")
+    return list(map(tidy, listed))
+
+
+def _columns(inputs: list[str], outputs: list[str], available: list[str]) -> tuple[list[str], list[str]]:
+    """Expand the patterns. Only a wildcard that also finds other columns may pass over an input."""
+    input_names = select(inputs, available, "column")
+    taken, known = set(input_names), set(available)
+    for item in outputs:
+        if item in known or not item.startswith("!"):
+            matches = {item} if item in known else set(select(item, available, "column"))
+            if (both := matches & taken) and (both == matches or not {"*", "?"} & set(item)):
+                raise DataError(f"A column cannot be both an input and an output: {listing(sorted(both))}.")
+    output_names = [name for name in select(outputs, available, "column") if name not in taken]
+    if not input_names or not output_names:
+        raise DataError(f"The patterns leave no {'output' if input_names else 'input'}.")
+    return input_names, output_names
 
 
 def _matched(space: Space, names: list[str], x: np.ndarray) -> Space:

@@ -10,7 +10,8 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from emulators.data.ensemble import Ensemble
-from emulators.data.table import Floats, Source, read_table
+from emulators.data.sources import read_table
+from emulators.data.table import Floats, Source
 from emulators.errors import DataError, listing
 
 Rows: TypeAlias = Source | Ensemble | pd.Series | xr.DataArray | ArrayLike
@@ -34,7 +35,8 @@ def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
         key = table.member_key() if isinstance(rows, str | PathLike) else None
         return table.matrix(inputs), pd.Index(table.text(key)) if key else table.frame.index
     try:
-        x = np.asarray(rows.detach().cpu() if hasattr(rows, "detach") else rows, dtype=np.float64)
+        array = rows.detach().cpu().numpy() if hasattr(rows, "detach") else rows
+        x = np.ma.asarray(array, dtype=np.float64).filled(np.nan)
     except (TypeError, ValueError) as error:
         raise DataError(f"The rows are not an array of numbers: {error}.") from error
     if x.ndim == 1:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from emulators.data.names import refuse_repeats
-from emulators.data.table import Floats, Source, read_table, tidy
+from emulators.data.sources import read_table
+from emulators.data.table import Floats, Source, tidy
 from emulators.errors import DataError, unknown
 
 SCALES = ("linear", "log", "switch")
@@ -65,7 +66,9 @@ class Space:
             parameters = [_parameter(tidy(name), spec) for name, spec in parameters.items()]
         listed = list(parameters)
         if not listed or not all(isinstance(parameter, Parameter) for parameter in listed):
-            raise DataError("A space needs at least one parameter, as in Space({'a': (0, 1)}).")
+            raise DataError(
+                "A space needs at least one parameter, as in Space({'a': (0, 1)}). Space.read opens a file."
+            )
         refuse_repeats((parameter.name for parameter in listed), "Parameters")
         self._parameters = {parameter.name: parameter for parameter in listed}
 
@@ -116,9 +119,10 @@ class Space:
         return groups
 
     def updated(self, other: "Space") -> "Space":
-        """This space, with `other`'s version of the parameters that it has."""
-        self.select(other.names)  # Refuses a name that this space lacks.
-        return Space((self._parameters | other._parameters).values())
+        """This space with `other`'s bounds. A log scale or a switch stays one, as the emulator learned it so."""
+        moved = {new.name: replace(self[new.name], lower=new.lower, upper=new.upper) for new in other}
+        rescaled = {new.name: replace(moved[new.name], scale=new.scale) for new in other if new.scale != "linear"}
+        return Space((self._parameters | moved | rescaled).values())
 
     def select(self, names: Iterable[str]) -> "Space":
         return Space(self[name] for name in names)
@@ -160,7 +164,9 @@ def as_space(space: SpaceLike) -> Space:
 
 def _parameter(name: str, spec: Sequence[float] | Mapping[str, Any]) -> Parameter:
     try:
-        return Parameter(name, **spec) if isinstance(spec, Mapping) else Parameter(name, *spec)  # type: ignore[arg-type]
+        return Parameter(
+            name, **(spec if isinstance(spec, Mapping) else dict(zip(("lower", "upper"), spec, strict=True)))
+        )
     except (TypeError, ValueError) as error:
         raise DataError(
             f"Parameter {name!r} needs (lower, upper), or a dict with those keys and any of default, scale, "

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from itertools import islice
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -20,12 +21,24 @@ ROW_NAMES = "row name"
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)([eEdD][-+]?\d+)?|inf|nan)", re.IGNORECASE)
 
 
-def parse_text(text: str, label: str, as_text: Collection[str]) -> tuple[pd.DataFrame, str]:
-    """Return the table in `text` and its separator. Columns named in `as_text` are not converted."""
+class Parsed(NamedTuple):
+    frame: pd.DataFrame
+    decimal_comma: bool
+    cut_short: dict[str, str]
+    """Each line that has too few cells, and the last column that it reaches."""
+
+
+def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
+    """Columns named in `as_text` are not converted. Nor are any, if the decimal mark is a comma."""
     stream = io.StringIO(text, newline=None)
     head = [line.rstrip("\n") for line in islice(stream, LINES_EXAMINED)]
     separator, width = _separator(head, label)
     start, names = _header(head, separator, width, label)
+    rows = [_cells(line, separator) for line in head[start + 1 :] if line.strip()]
+    if len(names) == width - 1:
+        names = _name_extra_column(names, [row for row in rows if len(row) == width], as_text, label)
+    commas = [cell for row in rows for cell in row if "," in cell and _NUMBER.fullmatch(cell)]
+    decimal_comma = any(separator == ";" or not re.fullmatch(thousands(","), cell) for cell in commas)
     stream.seek(0)
     body = "".join(islice(stream, start + 1, None))
     if "#" in body:
@@ -36,7 +49,7 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> tuple[pd.Data
             io.StringIO(separator.join(["0"] * len(names)) + "\n" * (start + 1) + body),
             sep=r"\s+" if separator == WHITESPACE else separator,
             header=None,
-            dtype={i: str for i, name in enumerate(names) if name.casefold() in as_text},
+            dtype={i: str for i, name in enumerate(names) if decimal_comma or name.casefold() in as_text},
             keep_default_na=False,
             na_values=[""],
             skipinitialspace=separator != "\t",
@@ -46,14 +59,25 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> tuple[pd.Data
         cause = str(error).split("error:")[-1].strip()
         raise DataError(f"{label} is not a regular table. {cause}.") from error
     frame = frame.dropna(how="all").reset_index(drop=True)
-    if separator == WHITESPACE and (short := frame.iloc[:, -1].isna()).any():
+    cut_short = {}
+    named = max(i for i, name in enumerate(names) if name) + 1
+    if frame[named - 1].isna().any():
+        for number, line in enumerate(body.split("\n"), start + 2):
+            if any(cells := _cells(line, separator)) and len(cells) < named:
+                cut_short[f"Line {number} of {label}"] = names[len(cells) - 1]
+    if cut_short and separator == WHITESPACE:
         raise DataError(
-            f"Data row {short.argmax() + 1} of {label} has fewer than {len(names)} values, and spaces do not "
-            "show which is missing. Write NA in its place."
+            f"{next(iter(cut_short))} has fewer than {named} values, and spaces do not show which is missing. "
+            "Write NA in its place."
         )
     unused = [i for i, name in enumerate(names) if not name and frame[i].isna().all()]
     frame.columns = [name or (f"column {i + 1}" if i else ROW_NAMES) for i, name in enumerate(names)]
-    return frame.drop(columns=frame.columns[unused]), separator
+    return Parsed(frame.drop(columns=frame.columns[unused]), decimal_comma, cut_short)
+
+
+def thousands(mark: str) -> str:
+    """The pattern of a whole number with this mark between its thousands."""
+    return rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -109,8 +133,25 @@ def _header(head: list[str], separator: str, width: int, label: str) -> tuple[in
         raise DataError(f"{label} has no row of column names above its numbers. Add one.")
     # numpy.savetxt writes its header as a comment, so a comment serves if nothing else does.
     plain = [entry for entry in found if not head[entry[0]].lstrip().startswith("#")]
-    number, names = max(plain or found[-1:], key=lambda entry: (len(entry[1]) >= width, sum(map(bool, entry[1]))))
-    if len(names) == width - 1:
-        rows = [_cells(line, separator) for line in head[number + 1 :] if line.strip()]
-        names = ["", *names] if any(row[-1] for row in rows if len(row) == width) else [*names, ""]
-    return number, names
+    choices = plain or found[-1:]
+    if separator == WHITESPACE:
+        # A title split at its spaces can have any number of words, and stands above the header.
+        return next((entry for entry in choices[::-1] if len(entry[1]) <= width), choices[-1])
+    return max(choices, key=lambda entry: sum(map(bool, entry[1])))
+
+
+def _name_extra_column(names: list[str], rows: list[list[str]], keys: Collection[str], label: str) -> list[str]:
+    """Rows have one cell more than the header: after a trailing separator, or because R wrote row names."""
+    if not any(row[-1] for row in rows):
+        return [*names, ""]
+    firsts = [row[0] for row in rows]
+    whole_or_words = all(first.isdigit() or not _NUMBER.fullmatch(first) for first in firsts)
+    if whole_or_words and len(set(firsts)) == len(firsts) and not _is_key_heading(names[0], rows, keys):
+        return ["", *names]
+    raise DataError(f"The header of {label} has {len(names)} names, but its rows have {len(names) + 1} values.")
+
+
+def _is_key_heading(name: str, rows: list[list[str]], keys: Collection[str]) -> bool:
+    """Whether the first heading is one for names, which a shift would put over a column of measurements."""
+    counted = all(row[0].isdigit() and row[1].isdigit() for row in rows)
+    return name.casefold() in keys and not counted and all(_NUMBER.fullmatch(row[1]) for row in rows)

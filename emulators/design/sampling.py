@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from emulators.data.space import Space
+from emulators.data.space import Space, SpaceLike, as_space
 from emulators.devices import tile_size
 from emulators.errors import check_count
 
@@ -35,10 +35,11 @@ class UniformSampler:
         return points
 
 
-def latin_hypercube(space: Space, n: int, seed: int = 0) -> pd.DataFrame:
+def latin_hypercube(space: SpaceLike, n: int, seed: int = 0) -> pd.DataFrame:
     """`n` points, one in each `n`-th of every parameter's range."""
     from scipy.stats import qmc
 
+    space = as_space(space)
     unit = qmc.LatinHypercube(len(space), rng=check_count("seed", seed, 0)).random(check_count("n", n, 1))
     return pd.DataFrame(_Placer(space, torch.device("cpu"))(torch.from_numpy(unit)).numpy(), columns=space.names)
 

@@ -37,6 +37,8 @@ class Candidates:
     def of(cls, emulator: Emulator, candidates: int | Rows, space: SpaceLike | None, seed: int) -> "Candidates":
         """A number of uniform points of `space`, or else rows."""
         if not isinstance(candidates, Real):
+            if space is not None:
+                raise DataError("A space says where to draw candidates, so it cannot go with a table of them.")
             return cls.from_rows(emulator, candidates)
         space = emulator.space if space is None else emulator.space.updated(as_space(space))
         count = check_count("candidates", candidates, 1, MOST_CANDIDATES)

@@ -38,10 +38,6 @@ class Predictor(nn.Module):
     def forward(self, x: Tensor) -> Moments:
         raise NotImplementedError
 
-    def mean(self, x: Tensor) -> Tensor:
-        """The mean alone, which may be far cheaper."""
-        return self(x)[0]
-
     def prepare(self, x: Tensor) -> Tensor:
         """The rows as the shortcuts take them. All outputs' shortcuts share this work."""
         return x

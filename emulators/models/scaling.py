@@ -75,12 +75,6 @@ class Scaled(Predictor):
     def forward(self, x: Tensor) -> Moments:
         return self._physical(*self.inner(self.inputs(x)))
 
-    def mean(self, x: Tensor) -> Tensor:
-        if any(self.transforms):
-            return self(x)[0]
-        mean = self.inner.mean(self.inputs(x))
-        return self._physical(mean, torch.zeros_like(mean))[0]
-
     def leave_one_out(self) -> Moments:
         return self._physical(*self.inner.leave_one_out())
 

@@ -24,7 +24,7 @@ def run_trainer(
             logger.setLevel(logging.ERROR)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"lightning\.")
-            lightning.Trainer(
+            trainer = lightning.Trainer(
                 accelerator=device.type,
                 devices=[device.index or 0] if device.type == "cuda" else 1,
                 # Without this, Lightning takes the tasks of a Slurm job for its own ranks.
@@ -36,7 +36,11 @@ def run_trainer(
                 enable_checkpointing=False,
                 enable_model_summary=False,
                 enable_progress_bar=False,
-            ).fit(module, batches)
+            )
+            trainer.fit(module, batches)
+    except SystemExit:
+        # Lightning would end a notebook on Ctrl-C, and report success when a batch queue stops the job.
+        raise (SystemExit(143) if trainer.received_sigterm else KeyboardInterrupt()) from None
     except OSError as error:
         raise EmulatorError(f"Cannot write logs in {log_dir}: {error.strerror or error}.") from error
     finally:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import matplotlib
 import xarray as xr
 from matplotlib.figure import Figure
 
+from emulators.errors import EmulatorError
 from emulators.files import PathLike, atomic
 from emulators.report import plots
 from emulators.report.densities import Densities
@@ -28,6 +30,8 @@ def write_report(
     `results` are any of those of `k_fold`, `leave_one_out`, `holdout`, `history_match`, `within_limits`
     and `Ensemble.checks`. `notes` are shown under the summary.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise EmulatorError("write_report takes the path of the page first, and then the results.")
     found = Results.of(results)
     densities = Densities(found.match) if found.match is not None and found.match.sizes["point"] else None
     summary = summarise(found, densities)

@@ -31,13 +31,13 @@ class Results:
                 ),
                 None,
             )
-            if "pmae" in names:
+            if "pmae" in names and "output" in dataset.dims:
                 results.validations.append(dataset)
             elif kind and getattr(results, kind) is None:
                 setattr(results, kind, dataset)
             else:
                 raise EmulatorError(
-                    "A report takes validation results, and at most one each of the results of history_match, "
+                    "A report takes whole validation results, and at most one each of the results of history_match, "
                     "within_limits and Ensemble.checks."
                 )
         results.validations.sort(key=lambda result: _STRICTEST_FIRST.index(result.attrs["method"]))

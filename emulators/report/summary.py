@@ -42,7 +42,7 @@ def _runs(checks: xr.Dataset) -> str:
 
 def _accuracy(validation: xr.Dataset) -> list[str]:
     table = validation[["pmae", "r2", "coverage", "runs", "constant"]].to_dataframe()
-    constant, table = table.index[table["constant"]], table[~table["constant"] & (table["runs"] > 0)]
+    constant, table = table.index[table["constant"]], table[~table["constant"] & table["pmae"].notna()]
     sentences = []
     if len(table):
         worst = table["pmae"].idxmax()

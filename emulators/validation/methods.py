@@ -6,13 +6,13 @@ import numpy as np
 import torch
 import xarray as xr
 
-from emulators.data.checks import first_with_same_inputs
 from emulators.data.ensemble import Ensemble
 from emulators.data.splits import assign_folds
 from emulators.data.table import Floats
 from emulators.emulator import Emulator
-from emulators.errors import DataError, EmulatorError, counted, warn
+from emulators.errors import DataError, EmulatorError, check_type, counted, warn
 from emulators.fitting import fit_emulator
+from emulators.models.scaling import InputScaler
 from emulators.progress import progress
 from emulators.validation.scores import score
 
@@ -22,7 +22,7 @@ def leave_one_out(emulator: Emulator) -> xr.Dataset:
 
     The hyperparameters were fitted on all runs, so these scores flatter a little. `k_fold` does not.
     """
-    data = emulator.training_data()
+    data = check_type("emulator", emulator, Emulator).training_data()
     mean, variance = (moment.cpu().numpy() for moment in emulator.predictor.leave_one_out())
     label = "leave-one-out, with hyperparameters from all runs"
     emulator.validation["leave_one_out"] = _scored(
@@ -36,7 +36,7 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
 
     With `shuffle=False`, a run's fold is its position modulo `folds`.
     """
-    data = emulator.training_data()
+    data = check_type("emulator", emulator, Emulator).training_data()
     fold = assign_folds(data.x, folds, shuffle=shuffle, seed=seed)
     mean, sd = np.full((2, len(data), len(emulator.specs)), np.nan)
     with progress("Cross-validating", int(folds)) as update:
@@ -64,24 +64,28 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
 
 def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     """Score on other runs. Any that the emulator was trained on are left out."""
-    if not isinstance(data, Ensemble):
-        raise DataError(f"holdout takes what emulators.read returns, not a {type(data).__name__}.")
-    unseen = is_unseen(emulator, data)
+    unseen = is_unseen(check_type("emulator", emulator, Emulator), check_type("data", data, Ensemble))
     if not unseen.any():
         raise DataError("The emulator was trained on all of these runs, so they cannot test it.")
     if not unseen.all():
         warn(f"Left {counted(int((~unseen).sum()), 'run')} out of the test, since the emulator was trained on them.")
     data = data.take(unseen)
-    emulator.positions(data.outputs)
+    emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
     mean, sd = (np.column_stack([part[name] for name in data.outputs]) for part in emulator.predict(data))
     return _scored(emulator, data, data.outputs, mean, sd, "holdout", "separate test runs")
 
 
 def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
-    """Which runs have inputs that no training run has."""
-    seen = np.empty((0, len(emulator.inputs))) if emulator.data is None else emulator.data.x
-    x = np.vstack([seen, data.columns(emulator.inputs)])
-    return first_with_same_inputs(x)[len(seen) :] >= len(seen)
+    """Which runs have inputs that no training run has, even if one file was saved with fewer digits."""
+    from scipy.spatial import KDTree
+
+    if emulator.data is None:
+        return np.ones(len(data), dtype=bool)
+    scaler = InputScaler(emulator.space)
+    seen, x = (scaler(torch.tensor(one.columns(emulator.inputs))).nan_to_num(1e9) for one in (emulator.data, data))
+    # So close that a truly new run falls there about once in a thousand times.
+    tolerance = min(1e-3, (1e-3 / len(seen)) ** (1 / seen.shape[1]) / 2)
+    return KDTree(seen).query(x, p=np.inf, distance_upper_bound=tolerance)[0] > tolerance
 
 
 def _scored(
@@ -94,4 +98,5 @@ def _scored(
     label: str,
 ) -> xr.Dataset:
     units = [emulator.specs[i].units for i in emulator.positions(outputs)]
-    return score(data.columns(outputs), mean, sd, data.members, outputs, units).assign_attrs(method=method, label=label)
+    result = score(data.columns(outputs), mean, sd, data.members, outputs, units)
+    return result.assign_attrs(method=method, label=label)

@@ -44,6 +44,10 @@ def score(
     error[np.abs(error) <= 16 * np.finfo(float).eps * np.abs(truth)] = 0
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         spread = np.nanmax(truth, axis=0) - np.nanmin(truth, axis=0)
+        constant = spread <= 16 * np.finfo(float).eps * np.abs(np.nan_to_num(truth)).max(axis=0)
+        constant &= ~np.nan_to_num(error).any(axis=0)
+        # One test run has no range or variance to compare an error with.
+        spread[spread == 0] = np.nan
         mae, rmse = np.nanmean(np.abs(error), axis=0), np.sqrt(np.nanmean(error**2, axis=0))
         z = _ratio(-error, sd)
         quantile = torch.special.ndtr(torch.from_numpy(z)).numpy()
@@ -56,7 +60,7 @@ def score(
             "nrmse": _ratio(rmse, spread),
             "mae": mae,
             "relative_bias": 100 * _ratio(np.nanmean(error, axis=0), np.abs(np.nanmean(truth, axis=0))),
-            "r2": 1 - _ratio(rmse**2, np.nanvar(truth, axis=0)),
+            "r2": 1 - _ratio(rmse**2, np.where(spread > 0, np.nanvar(truth, axis=0), np.nan)),
             "crps": np.nanmean(crps(-error, sd), axis=0),
             "coverage": covered[:, LEVELS.index(0.95)],
             "standardised_mean": np.nanmean(z, axis=0),
@@ -67,10 +71,7 @@ def score(
     return xr.Dataset(
         {
             **{name: ("output", values[name], {"long_name": meaning}) for name, meaning in SCORES.items()},
-            "constant": (
-                "output",
-                (spread <= 16 * np.finfo(float).eps * np.abs(np.nan_to_num(truth)).max(axis=0)),
-            ),
+            "constant": ("output", constant),
             "interval_coverage": (("output", "level"), covered),
             "rank_histogram": (
                 ("output", "rank"),

@@ -16,7 +16,7 @@ class Data:
     path: Any
     inputs: Any
     outputs: Any
-    space: str | None
+    space: Any
     key: str | None
     where: str | None
     units: dict[str, str] | None
@@ -41,7 +41,7 @@ class Analysis:
     candidates: Any
     cutoff: float
     nth: int
-    space: str | None
+    space: Any
     keep: int | None
 
 
@@ -50,7 +50,7 @@ class Study:
     """`train` and `evaluate` share their keys, so that one study file serves both."""
 
     data: Data
-    model: dict[str, Any]
+    model: Any
     trainer: Trainer
     validation: Validation
     analysis: Analysis
@@ -94,6 +94,8 @@ def typed(config: DictConfig, schema: type[Config]) -> Config:
     try:
         return OmegaConf.to_object(OmegaConf.merge(schema, OmegaConf.to_container(config, resolve=True)))  # type: ignore[return-value]
     except OmegaConfBaseException as error:
+        if error.full_key == "study":
+            raise EmulatorError("A study file must start with the line: # @package _global_") from error
         if isinstance(error, KeyError):
             raise EmulatorError(unknown("key", error.full_key, keys_of(schema))) from error
         raise EmulatorError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}.") from error

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from emulators.data.ensemble import Ensemble
 from emulators.data.observations import Observations
-from emulators.data.table import read_table
+from emulators.data.sources import read_table
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, listing
 from emulators.fitting import describe_failures
@@ -30,13 +30,15 @@ FILES = (
     *("report.html", "scores.csv", "checks.csv", "ruled_out.csv", "nroy_sample.csv", "verdicts.csv"),
     *(f"{name}.nc" for name in ("leave_one_out", "k_fold", "holdout", "history_match", "within_limits")),
 )
-_TRAINING_KEYS = ("model", "trainer", "validation", "transforms", "bounds")
+_TRAINING_KEYS = ("model", "trainer", "validation", "transforms", "bounds", "data.inputs", "data.space")
 
 
 def run(config: DictConfig) -> None:
     for override in HydraConfig.get().overrides.task:
-        if override.lstrip("+").partition("=")[0].partition(".")[0] in _TRAINING_KEYS:
-            raise EmulatorError(f"{override} applies to training. evaluate takes the emulator from the checkpoint.")
+        key = override.lstrip("+").partition("=")[0]
+        if key in _TRAINING_KEYS or key.partition(".")[0] in _TRAINING_KEYS:
+            hint = " To draw candidates from other ranges, use analysis.space." if key == "data.space" else ""
+            raise EmulatorError(f"{key} applies to training. evaluate takes the emulator from the checkpoint.{hint}")
     own_path(config, "out", "results")
     study = typed(config, Study)
     if not study.checkpoint:

@@ -26,8 +26,17 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
     """Run `command` with configs from `conf`, or else the installed ones. Exits non-zero on a user's fault."""
     conf = conf.resolve() if conf else Path(str(resources.files("emulators.conf")))
 
+    faults: list[str] = []
+
     def task(config: DictConfig) -> float | None:
-        return import_module(f"emulators.workflows.{command}").run(config)
+        # Caught here, a fault is printed without Hydra's preamble, and the other jobs of a sweep go on.
+        try:
+            return import_module(f"emulators.workflows.{command}").run(config)
+        except EmulatorError as error:
+            faults.append(str(error))
+        except OmegaConfBaseException as error:
+            faults.append(str(error).splitlines()[0])
+        return None
 
     # Importing torch and Lightning makes millions of objects, and collecting among them takes a second.
     gc.set_threshold(200_000)
@@ -54,6 +63,8 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
         sys.exit(130)
     finally:
         sys.argv = argv
+    if faults:
+        sys.exit("\n".join(dict.fromkeys(faults)))
 
 
 def _as_override(argument: str) -> str:
@@ -92,12 +103,14 @@ def _explain(error: Exception, command: str) -> str:
     text = str(error)
     if isinstance(error, OverrideParseException):
         return (
-            f"Cannot read {error.override!r}. Write KEY=VALUE. Inside lists and dicts, put unusual text in quotes, and "
-            """protect those from the shell: 'data.outputs=["a,b",c]'."""
+            f"Cannot read {error.override!r}. Write KEY=VALUE, in quotes if it has spaces. Inside a list or dict, "
+            """unusual text needs its own quotes: 'data.outputs=["a,b", c]'."""
         )
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return unknown(group, name, error.options)
+    if found := re.match(r"Ambiguous value for argument '([^=]*)=(.*)'", text):
+        return f"For a list, write '{found[1]}=[{found[2]}]'. To sweep over these values, add -m."
     if found := re.match(r"Could not override '([^']*)'", text):
         keys = [*keys_of(SCHEMAS[command]), *(["study"] if command in ("train", "evaluate") else [])]
         if found[1].startswith("model."):

@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from emulators.data.ensemble import Ensemble
 from emulators.data.reading import read
@@ -19,10 +19,10 @@ SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
 
 
 def own_path(config: DictConfig, key: str, default: str) -> None:
-    """Fill in a path to write to. In a sweep, add the job's number unless the user has made the path vary."""
-    raw = OmegaConf.to_container(config)[key] or default  # type: ignore[call-overload, index]
+    """Fill in a path to write to. In a sweep, add the job's number unless the path itself is swept."""
+    raw = config[key] or default
     hydra = HydraConfig.get()
-    if hydra.mode == RunMode.MULTIRUN and "${" not in str(raw):
+    if hydra.mode == RunMode.MULTIRUN:
         swept = OverridesParser.create().parse_overrides([word for word in sys.argv[1:] if word.startswith(f"{key}=")])
         if not any(override.is_sweep_override() for override in swept):
             path = Path(str(raw))

@@ -2,12 +2,16 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from emulators.data.names import select
 from emulators.data.splits import assign_folds
 from emulators.errors import EmulatorError, warn
+from emulators.matching.criterion import check_rule
+from emulators.models import MODELS
 from emulators.training import fit
 from emulators.validation.methods import k_fold
 from emulators.workflows.config import Study, typed
@@ -22,8 +26,7 @@ def run(config: DictConfig) -> float:
     study = typed(config, Study)
     if not study.data.path:
         raise EmulatorError("Give the runs as data.path=FILE, or try `emulators demo`.")
-    settings = dict(study.model)
-    model = settings.pop("name", "gp")
+    model, settings = _chosen_model(study)
     source = study.data.path[0] if isinstance(study.data.path, list) else study.data.path
     own_path(config, "checkpoint", f"checkpoints/{Path(str(source)).stem}-{model}.safetensors")
     if study.out or study.observations or study.limits:
@@ -40,6 +43,8 @@ def run(config: DictConfig) -> float:
     print(f"Read {data.summary().splitlines()[0]}")
     for target in filter(None, (observations, limits)):
         select(target.names, data.outputs, "emulated output")
+    if observations:
+        check_rule(observations, study.analysis.cutoff, study.analysis.nth)
     if study.validation.folds:
         assign_folds(data.x, study.validation.folds, shuffle=False, seed=0)
 
@@ -55,7 +60,7 @@ def run(config: DictConfig) -> float:
             log_dir=log_dir if study.trainer.log else None,
             **settings,
         )
-        emulator.config = asdict(study)
+        emulator.config = asdict(study) | {"model": {"name": model, **emulator.settings}}
         held_out = emulator.validation["leave_one_out"]
         if study.validation.folds:
             try:
@@ -68,3 +73,16 @@ def run(config: DictConfig) -> float:
     if study.out:
         evaluate(study, emulator, observations, limits, None, notes)
     return float(held_out["pmae"].where(~held_out["constant"]).mean())
+
+
+def _chosen_model(study: Study) -> tuple[str, dict[str, Any]]:
+    """The model's name, and the settings that differ from null, which stands for the model's own default."""
+    given = study.model if isinstance(study.model, dict) else {"name": study.model}
+    settings = {key: value for key, value in given.items() if value is not None}
+    name = settings.pop("name", "gp")
+    for other in MODELS.keys() - {name}:
+        if f"model={other}" in HydraConfig.get().overrides.task:
+            raise EmulatorError(
+                f"model={other} conflicts with the name {name!r} in the config. Use model.name={other}."
+            )
+    return name, settings

@@ -1,7 +1,5 @@
 """The frozen GP. It needs neither GPyTorch nor Lightning."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -59,16 +57,16 @@ class GPPredictor(Predictor):
 
     def forward(self, x: Tensor) -> Moments:
         means, variances = [], []
-        for group, posterior, correlations, mean in self._means(x):
+        for group in self._groups(len(x)):
+            posterior = self._posterior(group)
+            s = Linear(posterior.anchors, clamp=self.kernel.limits)(extend(x, posterior.metric))
+            correlations = self.kernel.correlation(s, s.new_zeros(()))
             gap = with_ones(x) @ posterior.trend_root.mT - correlations @ posterior.projection.mT
             blocks = [Linear(block) for block in triangular_blocks(posterior.whitener)]
             removed = explained(correlations, blocks) - gap.square().sum(dim=-1)
-            means.append(mean)
+            means.append((correlations @ posterior.weights[..., None])[..., 0] + posterior.trend @ with_ones(x).T)
             variances.append(self.amplitude[group, None] * predictive_variance(removed, self.nugget[group, None]))
         return torch.cat(means).T, torch.cat(variances).T
-
-    def mean(self, x: Tensor) -> Tensor:
-        return torch.cat([mean for *_, mean in self._means(x)]).T
 
     def leave_one_out(self) -> Moments:
         """Dubrule's identities. The trend is estimated again without each run; the hyperparameters are not."""
@@ -106,11 +104,3 @@ class GPPredictor(Predictor):
     def _groups(self, rows: int) -> list[slice]:
         size = tile_size(self.x.device, max(1, rows) * self.row_bytes)
         return [slice(start, start + size) for start in range(0, len(self.y), size)]
-
-    def _means(self, x: Tensor) -> Iterator[tuple[slice, Posterior, Tensor, Tensor]]:
-        for group in self._groups(len(x)):
-            posterior = self._posterior(group)
-            s = Linear(posterior.anchors, clamp=self.kernel.limits)(extend(x, posterior.metric))
-            correlations = self.kernel.correlation(s, s.new_zeros(()))
-            mean = (correlations @ posterior.weights[..., None])[..., 0] + posterior.trend @ with_ones(x).T
-            yield group, posterior, correlations, mean

@@ -1,0 +1,98 @@
+"""Reading text files, Parquet, NetCDF, DataFrames and Datasets into one `Table`."""
+
+import gzip
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.data.names import refuse_repeats
+from emulators.data.table import MEMBER_KEYS, Source, Table, tidy
+from emulators.data.text import ROW_NAMES, parse_text
+from emulators.errors import DataError, listing
+
+
+def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[str] = ()) -> Table:
+    """Read any supported source.
+
+    Columns in `as_text` keep their spelling (`007`, `NA`). In a Dataset, rows run along the
+    dimension of the first variable or dimension of `along` that it has.
+    """
+    if isinstance(source, xr.Dataset):
+        return _from_dataset(source, "the dataset", along)
+    if isinstance(source, Mapping):
+        try:
+            source = pd.DataFrame(source, index=None if any(map(np.ndim, source.values())) else [0])
+        except ValueError as error:
+            raise DataError(f"The columns do not form a table: {error}.") from error
+    if isinstance(source, pd.DataFrame):
+        return _from_frame(source, "the table")
+    if not isinstance(source, str | os.PathLike):
+        raise DataError(f"Expected a path, a DataFrame or a Dataset, not {type(source).__name__}.")
+    path = Path(source).expanduser()
+    try:
+        return _from_file(path, {name.casefold() for name in (*as_text, *MEMBER_KEYS)}, along)
+    except (OSError, ValueError, EOFError) as error:
+        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Table:
+    suffix = path.suffix.lower()
+    if suffix in (".nc", ".nc4", ".cdf", ".netcdf"):
+        with xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False) as dataset:
+            return _from_dataset(dataset, str(path), along)
+    if suffix in (".parquet", ".pq"):
+        return _from_frame(pd.read_parquet(path), str(path))
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise DataError(f"{path} is a workbook. Save the sheet as CSV.")
+    from bs4 import UnicodeDammit
+
+    raw = gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes()
+    text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    if "\0" in text:
+        raise DataError(f"{path} is not a text table. Name NetCDF files .nc and Parquet files .parquet.")
+    frame, decimal_comma, cut_short = parse_text(text, str(path), as_text)
+    table = replace(_from_frame(frame, str(path)), decimal_comma=decimal_comma, cut_short=cut_short)
+    counts = ROW_NAMES in frame and all(label.isdigit() for label in table.text(ROW_NAMES))
+    return replace(table, counter=ROW_NAMES) if counts else table
+
+
+def _from_frame(frame: pd.DataFrame, label: str) -> Table:
+    frame = frame.set_axis([tidy(name) for name in frame.columns], axis=1)
+    refuse_repeats(frame.columns, f"The column names of {label}")
+    if levels := [name for name in frame.index.names if name is not None and tidy(name) not in frame]:
+        frame = frame.assign(**{tidy(name): frame.index.get_level_values(name) for name in levels})
+    return Table(frame, label)
+
+
+def _from_dataset(dataset: xr.Dataset, label: str, along: Sequence[str]) -> Table:
+    variables = {tidy(name): variable for name, variable in dataset.variables.items()}
+    dims = [str(v.dims[0]) for name, v in variables.items() if v.ndim == 1 and name not in dataset.dims]
+    hinted = [str(variables[name].dims[0]) for name in along if name in variables and variables[name].ndim == 1]
+    hinted += [name for name in (*along, *MEMBER_KEYS) if name in dataset.dims]
+    if not hinted and len(set(dims)) != 1:
+        raise DataError(
+            f"Cannot tell which dimension of {label} counts the runs ({listing(dataset.dims)}). Name it with key=."
+        )
+    dim = (hinted or dims)[0]
+    columns: dict[str, np.ndarray] = {dim: np.arange(dataset.sizes[dim])}
+    fields = {}
+    for name, variable in variables.items():
+        squeezed = variable.squeeze([d for d, size in variable.sizes.items() if size == 1 and d != dim])
+        if squeezed.dims == (dim,):
+            values = squeezed.to_numpy()
+            columns[name] = np.char.decode(values) if values.dtype.kind == "S" else values
+        elif dim in variable.dims:
+            fields[name] = tuple(map(str, variable.dims))
+    units = {name: str(v.attrs["units"]) for name, v in variables.items() if "units" in v.attrs}
+    return Table(
+        pd.DataFrame(columns, index=dataset.indexes.get(dim)),
+        label,
+        units,
+        fields,
+        counter=None if dim in variables else dim,
+    )
