@@ -211,6 +211,12 @@ def test_jules_study(real_data, monkeypatch):
     assert 0.09 <= xr.load_dataset("results/jules/within_limits.nc")["within_fraction"] <= 0.15
 
 
+def test_jules_study_says_where_its_data_come_from(monkeypatch):
+    monkeypatch.setenv("EMULATORS_DATA", "nowhere")
+    with pytest.raises(SystemExit, match="Point EMULATORS_DATA"):
+        main(["train", "study=jules"])
+
+
 def test_progress_shows_on_a_terminal_only():
     script = (
         "from emulators import progress as p; p.PATIENCE_SECONDS = 0\n"

@@ -120,6 +120,15 @@ def test_unfinished_fit_says_so(runs):
         fit_runs(runs, max_steps=2)
 
 
+def test_an_interrupt_stays_an_interrupt(runs, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(BatchedGP, "evaluate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit_runs(runs)
+
+
 def test_log_is_written_only_on_request(runs, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     fit_runs(runs)

@@ -1,5 +1,5 @@
 # @package _global_
-# McNeall, Robertson and Wiltshire's ensemble. examples/jules builds these files.
+# McNeall, Robertson and Wiltshire's ensemble. examples/jules builds these files; point EMULATORS_DATA at them.
 title: JULES-ES-1.0 perturbed-parameter ensemble (McNeall, Robertson and Wiltshire)
 out: results/jules
 checkpoint: checkpoints/jules.safetensors

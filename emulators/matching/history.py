@@ -96,10 +96,7 @@ def within_limits(
     The result is laid out as that function's, with `within` in place of `nroy`.
     """
     return _match(
-        Candidates.of(emulator, candidates, space, seed),
-        Criterion.limits(emulator, observations),
-        keep,
-        "within",
+        Candidates.of(emulator, candidates, space, seed), Criterion.limits(emulator, observations), keep, "within"
     )
 
 

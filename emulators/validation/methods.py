@@ -89,13 +89,7 @@ def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
 
 
 def _scored(
-    emulator: Emulator,
-    data: Ensemble,
-    outputs: Sequence[str],
-    mean: Floats,
-    sd: Floats,
-    method: str,
-    label: str,
+    emulator: Emulator, data: Ensemble, outputs: Sequence[str], mean: Floats, sd: Floats, method: str, label: str
 ) -> xr.Dataset:
     units = [emulator.specs[i].units for i in emulator.positions(outputs)]
     result = score(data.columns(outputs), mean, sd, data.members, outputs, units)

@@ -29,12 +29,7 @@ SCORES = {
 
 
 def score(
-    true: Floats,
-    mean: Floats,
-    sd: Floats,
-    members: Sequence[str],
-    outputs: Sequence[str],
-    units: Sequence[str],
+    true: Floats, mean: Floats, sd: Floats, members: Sequence[str], outputs: Sequence[str], units: Sequence[str]
 ) -> xr.Dataset:
     """All scores, from arrays of shape (runs, outputs). Pairs with a NaN are skipped."""
     scored = ~np.isnan(true + mean + sd)

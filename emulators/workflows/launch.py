@@ -1,6 +1,7 @@
 """Running a command under Hydra, with the user's faults reported as plain messages."""
 
 import gc
+import io
 import os
 import re
 import sys
@@ -40,6 +41,8 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
 
     # Importing torch and Lightning makes millions of objects, and collecting among them takes a second.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that cannot show "R²" must not end a job.
     argv, show = sys.argv, warnings.showwarning
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:

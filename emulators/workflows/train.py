@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from emulators.data.names import select
 from emulators.data.splits import assign_folds
@@ -32,6 +32,8 @@ def run(config: DictConfig) -> float:
     if study.out or study.observations or study.limits:
         own_path(config, "out", "results")
     study = typed(config, Study)
+    if "EMULATORS_DATA" in str(OmegaConf.to_container(config.data)) and not Path(str(source)).exists():
+        raise EmulatorError(f"There is no {source}. Point EMULATORS_DATA at the published data; see examples/.")
     checkpoint = Path(str(study.checkpoint)).expanduser()
     if study.data.synthetic_runs:
         make_synthetic_files(study)

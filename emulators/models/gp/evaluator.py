@@ -1,5 +1,6 @@
 """One output of a GP in one precision, laid out for speed, with bounds on its rounding error."""
 
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,32 +29,24 @@ class _Sums(NamedTuple):
     """Rounding in the distances grows with the square of the distance from the centre."""
 
 
+@dataclass(eq=False)
 class Evaluator:
     """It works in float64, or in float32 if it is given an `exact` twin to measure its errors against."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        posterior: Posterior,
-        runs: Tensor,
-        nugget: Tensor,
-        amplitude: Tensor,
-        exact: "Evaluator | None" = None,
-    ):
-        self.kernel, self.posterior, self.runs, self.nugget, self.amplitude = (
-            kernel,
-            posterior,
-            runs,
-            nugget,
-            amplitude,
-        )
-        self.exact = exact
-        self.dtype = torch.float32 if exact else torch.float64
-        self.bands = triangular_blocks(posterior.whitener)
+    kernel: Kernel
+    posterior: Posterior
+    runs: Tensor
+    nugget: Tensor
+    amplitude: Tensor
+    exact: "Evaluator | None" = None
+
+    def __post_init__(self) -> None:
+        self.dtype = torch.float32 if self.exact else torch.float64
+        self.bands = triangular_blocks(self.posterior.whitener)
         self.depth = len(self.bands)
 
     def in_float32(self) -> "Evaluator":
-        return Evaluator(self.kernel, self.posterior, self.runs, self.nugget, self.amplitude, self)
+        return replace(self, exact=self)
 
     def cost(self, depth: int) -> float:
         runs, inputs = self.posterior.anchors.shape
@@ -63,10 +56,7 @@ class Evaluator:
     def bracket(self, depth: int, x: Tensor) -> Bracket:
         """Bounds from the mean and the first `depth` blocks."""
         sums = self._sums(depth, x)
-        mean_error, error = (
-            self.errors[0] * sums.growth,
-            self.errors[1] * self._leverage(sums, self.errors[1]),
-        )
+        mean_error, error = (self.errors[0] * sums.growth, self.errors[1] * self._leverage(sums, self.errors[1]))
         low, high = (self.amplitude * self.nugget).expand_as(error), torch.full_like(error, torch.inf)
         if depth:
             high = self.amplitude * predictive_variance(sums.removed - error, self.nugget)

@@ -28,25 +28,12 @@ class GPPredictor(Predictor):
     amplitude: Tensor
 
     def __init__(
-        self,
-        kernel: str,
-        trend: str,
-        x: Tensor,
-        y: Tensor,
-        relevance: Tensor,
-        nugget: Tensor,
-        amplitude: Tensor,
+        self, kernel: str, trend: str, x: Tensor, y: Tensor, relevance: Tensor, nugget: Tensor, amplitude: Tensor
     ):
         super().__init__()
         self.kernel, self.trend_name = KERNELS[kernel], trend
         self.row_bytes = 8 * len(x)
-        for name, value in {
-            "x": x,
-            "y": y,
-            "relevance": relevance,
-            "nugget": nugget,
-            "amplitude": amplitude,
-        }.items():
+        for name, value in {"x": x, "y": y, "relevance": relevance, "nugget": nugget, "amplitude": amplitude}.items():
             self.register_buffer(name, value)
         for group in self._groups(len(x)):
             part = condition(self.kernel, trend, x, y[group], relevance[group], nugget[group])
@@ -79,12 +66,7 @@ class GPPredictor(Predictor):
         def on_runs(rows: Tensor) -> Posterior:
             one = slice(output, output + 1)
             part = condition(
-                self.kernel,
-                self.trend_name,
-                self.x[rows],
-                self.y[one, rows],
-                self.relevance[one],
-                self.nugget[one],
+                self.kernel, self.trend_name, self.x[rows], self.y[one, rows], self.relevance[one], self.nugget[one]
             )
             return Posterior(*(value[0] for value in part))
 

@@ -72,8 +72,7 @@ class GPModule(lightning.LightningModule):
         self.restarted |= again
         if self.logger:
             self.log_dict(
-                {"loss": self.loss.nan_to_num(posinf=0).sum(), "active_outputs": float(len(rows))},
-                batch_size=1,
+                {"loss": self.loss.nan_to_num(posinf=0).sum(), "active_outputs": float(len(rows))}, batch_size=1
             )
 
 
