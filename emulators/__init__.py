@@ -34,10 +34,16 @@ _HOMES = {
     "design.sampling": ("latin_hypercube",),
     "emulator": ("Emulator", "Prediction", "from_function"),
     "errors": ("CheckpointError", "DataError", "EmulatorError", "EmulatorWarning"),
+    "grids.predicting": ("predict_grid",),
+    "grids.reading": ("read_grid",),
+    "grids.splitting": ("split_cells",),
+    "grids.streaming": ("stream",),
     "matching.history": ("history_match", "implausibility", "within_limits"),
     "report.page": ("write_report",),
+    "sensitivity.shapley": ("shapley",),
     "storage": ("load",),
     "training": ("fit",),
+    "validation.grids": ("grid_scores",),
     "validation.methods": ("holdout", "k_fold", "leave_one_out"),
 }
 

@@ -103,11 +103,17 @@ class Emulator:
 
     def moments(self, x: Tensor) -> Moments:
         """Mean and variance at a tensor of any number of rows. Gradients flow."""
-        if not isinstance(x, Tensor) or x.shape[1:] != (len(self.space),):
-            raise DataError(f"moments takes a tensor of shape (rows, {len(self.space)}). predict takes other forms.")
-        x = x.to(self.device, torch.float64)
-        means, variances = zip(*map(self.predictor, x.split(self.chunk_rows)), strict=True)
+        means, variances = zip(*map(self.predictor, self._split(x)), strict=True)
         return torch.cat(means), torch.cat(variances)
+
+    def means(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        """The mean alone, which can cost far less. Unless `exact`, a model may work in float32, with no gradient."""
+        return torch.cat([self.predictor.mean(part, exact=exact) for part in self._split(x)])
+
+    def _split(self, x: Tensor) -> tuple[Tensor, ...]:
+        if not isinstance(x, Tensor) or x.shape[1:] != (len(self.space),):
+            raise DataError(f"Expected a tensor of shape (rows, {len(self.space)}). predict takes other forms.")
+        return x.to(self.device, torch.float64).split(self.chunk_rows)
 
     def positions(self, names: Sequence[str], units: Sequence[str] = ()) -> list[int]:
         """Where these outputs are among the predictor's columns. Units, where both sides state them, must agree."""

@@ -37,10 +37,11 @@ def warn(message: str) -> None:
     warnings.warn(message, EmulatorWarning, stacklevel=level)
 
 
-def listing(items: Iterable[object], most: int = 8) -> str:
-    """Join items for a message, counting those past `most`."""
+def listing(items: Iterable[object], most: int = 8, total: int = 0) -> str:
+    """Join items for a message, counting those past `most`. They may be only the first of a `total`."""
     words = [str(item) for item in items]
-    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    unlisted = max(total, len(words)) - len(words[:most])
+    rest = f" and {unlisted:,} more" if unlisted else ""
     return ", ".join(words[:most]) + rest
 
 

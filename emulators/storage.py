@@ -41,7 +41,10 @@ def save(emulator: Emulator, path: PathLike) -> None:
         "failures": emulator.failures,
         "data": {
             "hash": data.hash,
-            **{key: getattr(data, key) for key in ("outputs", "members", "units", "findings", "filtered")},
+            **{
+                key: getattr(data, key)
+                for key in ("outputs", "members", "units", "findings", "filtered", "sampled_from")
+            },
         },
         "validation": {
             name: _pack(result, f"validation/{name}", arrays) for name, result in emulator.validation.items()
@@ -85,23 +88,14 @@ def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulat
     centre, scale = state.pop("centre"), state.pop("scale")
     model = make_model(manifest["model"], manifest["settings"])
     inner = model.restore({name.removeprefix("inner."): value for name, value in state.items()})
-    data = manifest["data"]
-    findings = [Finding(*entry) for entry in data["findings"]]
+    data = {key: value for key, value in manifest["data"].items() if key != "hash"}
+    findings = [Finding(*entry) for entry in data.pop("findings")]
     return Emulator(
         Scaled(inner, space, specs, centre, scale),
         space,
         specs,
         device,
-        data=Ensemble(
-            space,
-            data["outputs"],
-            data["members"],
-            arrays["data/x"],
-            arrays["data/y"],
-            data["units"],
-            findings,
-            data["filtered"],
-        ),
+        data=Ensemble(space, x=arrays["data/x"], y=arrays["data/y"], findings=findings, **data),
         validation={name: _unpack(entry, arrays) for name, entry in manifest["validation"].items()},
         **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
     )

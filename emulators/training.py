@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from emulators.data.ensemble import Ensemble
+from emulators.data.ensemble import Ensemble, first_with_same_inputs
 from emulators.data.names import by_name
 from emulators.devices import Device, resolve_device
 from emulators.emulator import Emulator
-from emulators.errors import DataError, check_count, listing, unknown, warn
+from emulators.errors import DataError, check_count, check_type, listing, unknown, warn
 from emulators.files import PathLike
 from emulators.fitting import describe_failures, fit_emulator
 from emulators.models.transforms import Output
-from emulators.validation.methods import leave_one_out
+from emulators.validation.methods import leave_one_out, record_held_back
 
 
 def fit(
@@ -26,19 +26,23 @@ def fit(
     transforms: Mapping[str, str | None] | None = None,
     bounds: Mapping[str, Sequence[float | None]] | None = None,
     device: Device = "auto",
+    validation: Ensemble | None = None,
     log_dir: PathLike | None = None,
+    resume_dir: PathLike | None = None,
     **settings: Any,
 ) -> Emulator:
-    """Fit an emulator of every output, and record its leave-one-out scores in `emulator.validation`.
+    """Fit an emulator of every output, and record held-out scores in `emulator.validation`.
 
     Args:
         data: What `read` returned.
-        model: `gp` or `kriging`.
+        model: `gp`, `kriging`, `deep_ensemble`, `mlp`, `random_forest` or `auto`.
         seed: For models that draw random numbers. The GPs draw none.
         transforms: `log`, `sqrt` or `logit`, by output name or pattern.
         bounds: (lower, upper) by output name or pattern, with None for an open end.
         device: `auto`, `cpu` or `cuda`.
+        validation: Other rows, by which a net or forest stops and sets its variance. By default it holds some back.
         log_dir: Where Lightning writes its CSV log. By default nothing is written.
+        resume_dir: Where a net keeps its progress, so that the same call goes on after an interruption.
         settings: The model's own, such as `kernel="rbf"`.
     """
     if not isinstance(data, Ensemble):
@@ -50,16 +54,37 @@ def fit(
         Output(name, data.units.get(name, ""), transforms.get(name), *_ends(name, bounds.get(name, (None, None))))
         for name in data.outputs
     ]
-    folder = None if log_dir is None else Path(log_dir).expanduser()
-    emulator = fit_emulator(data, specs, model, settings, check_count("seed", seed, 0), resolve_device(device), folder)
+    if validation is not None:
+        _check_apart(data, check_type("validation", validation, Ensemble))
+    elif data.stream:
+        validation = data.stream.validation
+    emulator, held_out = fit_emulator(
+        data,
+        specs,
+        model,
+        settings,
+        check_count("seed", seed, 0),
+        resolve_device(device),
+        validation=validation,
+        log_dir=None if log_dir is None else Path(log_dir).expanduser(),
+        resume_dir=None if resume_dir is None else Path(resume_dir).expanduser(),
+    )
     lower, upper = np.array([spec.bounds for spec in specs]).T
     if (broken := ((data.y < lower) | (data.y > upper)).any(axis=0)).any():
         names = listing(np.array(data.outputs)[broken])
         warn(f"Some runs lie outside the bounds given for {names}. Predictions will not.")
     if emulator.failures:
         warn(describe_failures(emulator.failures))
+    record_held_back(emulator, held_out, validation)
     leave_one_out(emulator)
     return emulator
+
+
+def _check_apart(data: Ensemble, validation: Ensemble) -> None:
+    first = first_with_same_inputs(np.vstack([data.x, validation.columns(data.inputs)]))[len(data) :]
+    # Two cells can share their inputs by chance, so a few such rows are no sign of a mistake.
+    if (shared := int((first < len(data)).sum())) > len(validation) / 10:
+        raise DataError(f"{shared:,} of the {len(validation):,} validation rows are also training rows.")
 
 
 def _ends(name: str, pair: Sequence[float | None]) -> tuple[float | None, float | None]:

@@ -6,6 +6,7 @@ from scipy import integrate, stats
 from sklearn import metrics
 
 import emulators as em
+from emulators.data.ensemble import first_with_same_inputs
 from emulators.data.splits import assign_folds
 from emulators.validation.scores import crps, score
 
@@ -71,7 +72,7 @@ def test_k_fold_equals_refitting_by_hand_and_is_labelled_apart(runs):
 
 def test_repeats_share_a_fold():
     x = np.tile(np.arange(10.0), 2)[:, None]
-    fold = assign_folds(x, 5, shuffle=True, seed=3)
+    fold = assign_folds(first_with_same_inputs(x), 5, shuffle=True, seed=3)
     assert (fold[:10] == fold[10:]).all() and (np.bincount(fold) == 4).all()
     with pytest.raises(em.EmulatorError, match="from 2 to 10"):
         assign_folds(x, 11, shuffle=True, seed=0)

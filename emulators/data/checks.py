@@ -1,11 +1,11 @@
 """Telling failed and blown-up runs from sound ones. No rule depends on the units."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from emulators.data.ensemble import Finding
+from emulators.data.ensemble import Finding, first_with_same_inputs
 from emulators.data.table import Floats
 from emulators.errors import listing
 
@@ -16,6 +16,8 @@ HUGE_FILL_VALUES = (1e20, 1e30, 1e35, 1e36, 9.96921e36)
 SUMMARY_ROWS = {"total", "sum", "mean", "average", "median", "min", "max", "sd", "std", "stdev"}
 SUMMARY = "a summary row, by its name"
 FAILED = "failed, with no output"
+MOST_LISTED = 1000
+"""How many runs are named for each reason. The rest are counted."""
 
 Mask = NDArray[np.bool_]
 
@@ -83,13 +85,15 @@ def check_runs(
 
     def record(reason: str, cells: Mask, names: Sequence[str], values: Floats, *, drop: bool) -> None:
         """List the runs still kept that have any such cell."""
-        for row in np.flatnonzero(cells.any(axis=1) & keep).tolist():
+
+        def detail(row: int) -> str:
             shown = ((names[j], values[row, j]) for j in np.flatnonzero(cells[row]).tolist())
             parts = (name if np.isnan(value) else f"{name} = {value:.4g}" for name, value in shown)
-            findings.append(
-                Finding(members[row], reason, "" if reason in (FAILED, SUMMARY) else listing(parts, 3), drop)
-            )
-            keep[row] = not drop
+            return "" if reason in (FAILED, SUMMARY) else listing(parts, 3)
+
+        rows = np.flatnonzero(cells.any(axis=1) & keep)
+        findings.extend(_listed(members, rows, reason, detail, drop))
+        keep[rows] = not drop
 
     summaries = np.array([member.casefold() in SUMMARY_ROWS for member in members], dtype=bool)
     record(SUMMARY, summaries[:, None], inputs, x, drop=True)
@@ -114,16 +118,21 @@ def _repeats(members: Sequence[str], x: Floats, y: Floats, keep: Mask) -> list[F
     """Drop exact copies from `keep`, as they would pass for proof of zero noise. Name repeats that disagree."""
     rows = np.flatnonzero(keep)
     firsts = rows[first_with_same_inputs(x[rows])]
-    findings = []
-    for row, first in zip(rows[firsts != rows], firsts[firsts != rows], strict=True):
-        copy = np.array_equal(y[row], y[first], equal_nan=True)
-        reason = "an exact repeat" if copy else "a repeat with conflicting outputs"
-        findings.append(Finding(members[row], reason, f"of {members[first]}", copy))
-        keep[row] = not copy
+    rows, firsts = rows[firsts != rows], firsts[firsts != rows]
+    copies = ((y[rows] == y[firsts]) | (np.isnan(y[rows]) & np.isnan(y[firsts]))).all(axis=1)
+    keep[rows[copies]] = False
+    first = dict(zip(rows.tolist(), firsts.tolist(), strict=True))
+    return [
+        finding
+        for reason, copy in (("an exact repeat", True), ("a repeat with conflicting outputs", False))
+        for finding in _listed(members, rows[copies == copy], reason, lambda row: f"of {members[first[row]]}", copy)
+    ]
+
+
+def _listed(
+    members: Sequence[str], rows: NDArray[np.intp], reason: str, detail: Callable[[int], str], left_out: bool
+) -> list[Finding]:
+    findings = [Finding(members[row], reason, detail(row), left_out) for row in rows[:MOST_LISTED].tolist()]
+    if len(rows) > MOST_LISTED:
+        findings[-1] = findings[-1]._replace(rows=len(rows) - MOST_LISTED + 1)
     return findings
-
-
-def first_with_same_inputs(x: Floats) -> NDArray[np.intp]:
-    """For each row, the position of the first row equal to it."""
-    _, first, inverse = np.unique(x, axis=0, return_index=True, return_inverse=True)
-    return first[inverse.ravel()]

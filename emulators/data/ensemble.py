@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,17 @@ class Finding(NamedTuple):
     detail: str
     left_out: bool
     """Whether the whole run was left out. If not, its sound outputs are used."""
+    rows: int = 1
+    """In a large table, a reason's last finding also stands for all the later rows."""
+
+
+class Stream(NamedTuple):
+    """Training rows that stay on disk. The ensemble that carries this holds only a sample of them."""
+
+    chunks: Callable[[int], Iterator[tuple[Floats, Floats]]]
+    """Given a seed, one pass over the rows as checked (x, y), each chunk a mix from all over the files."""
+    validation: "Ensemble"
+    """A sample of the rows that `chunks` never yields."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +53,20 @@ class Ensemble:
     findings: list[Finding] = field(default_factory=list)
     filtered: int = 0
     """How many rows the user's condition excluded."""
+    labels: dict[str, np.ndarray] = field(default_factory=dict)
+    """What each row of gridded data is: its `cell` (an integer), `lon`, `lat`, `year`, `scenario` and `biome`."""
+    sampled_from: int = 0
+    """If these rows are only a sample, the number in the whole."""
+    stream: Stream | None = None
 
     @property
     def inputs(self) -> list[str]:
         return self.space.names
+
+    @property
+    def groups(self) -> NDArray[np.intp]:
+        """A number from 0 for each row. Rows of one cell, or with the same inputs, are held out together."""
+        return pd.factorize(self.labels["cell"] if "cell" in self.labels else first_with_same_inputs(self.x))[0]
 
     @property
     def left_out(self) -> pd.DataFrame:
@@ -72,17 +93,19 @@ class Ensemble:
     def take(self, rows: NDArray[np.bool_] | NDArray[np.intp]) -> "Ensemble":
         """Some of the runs, chosen by mask or position."""
         members = list(np.array(self.members, dtype=object)[rows])
-        return replace(self, members=members, x=self.x[rows], y=self.y[rows], findings=[], filtered=0)
+        labels = {name: values[rows] for name, values in self.labels.items()}
+        whole: dict[str, Any] = {"findings": [], "filtered": 0, "sampled_from": 0, "stream": None}
+        return replace(self, members=members, x=self.x[rows], y=self.y[rows], labels=labels, **whole)
 
     def checks(self) -> xr.Dataset:
         """Every finding, as a result for the report."""
-        columns = zip(*self.findings, strict=True) if self.findings else [()] * 4
-        kinds = (str, str, str, bool)
+        columns = zip(*self.findings, strict=True) if self.findings else [()] * 5
+        kinds = (str, str, str, bool, int)
         variables: dict[str, tuple[str, np.ndarray]] = {
             name: ("finding", np.array(column, dtype=kind))
             for name, column, kind in zip(Finding._fields, columns, kinds, strict=True)
         }
-        return xr.Dataset(variables, attrs={"runs": len(self), "inputs": len(self.inputs)})
+        return xr.Dataset(variables, attrs={"runs": self.sampled_from or len(self), "inputs": len(self.inputs)})
 
     def to_frame(self) -> pd.DataFrame:
         index = pd.Index(self.members, name="member")
@@ -90,7 +113,8 @@ class Ensemble:
 
     def summary(self) -> str:
         """The ensemble's size, then each kind of finding with its members."""
-        size = ", ".join(map(counted, (*self.x.shape, len(self.outputs)), ("run", "input", "output")))
+        counts = self.sampled_from or len(self), len(self.inputs), len(self.outputs)
+        size = ", ".join(map(counted, counts, ("run", "input", "output")))
         filtered = f" ({counted(self.filtered, 'more row')} did not meet the condition)" if self.filtered else ""
         return "\n".join([f"{size}{filtered}.", *describe(self.findings)])
 
@@ -103,10 +127,24 @@ class Ensemble:
 
 def describe(findings: list[Finding]) -> list[str]:
     """One sentence for each reason."""
-    groups: dict[tuple[bool, str], list[str]] = {}
-    for member, reason, detail, left_out in findings:
-        groups.setdefault((left_out, reason), []).append(f"{member} ({detail})" if detail else member)
-    return [
-        f"{'Left out' if left_out else 'Kept'} {counted(len(members), 'run')}, {reason}: {listing(members)}."
-        for (left_out, reason), members in groups.items()
-    ]
+    groups: dict[tuple[bool, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.left_out, finding.reason), []).append(finding)
+    sentences = []
+    for (left_out, reason), group in groups.items():
+        total = sum(finding.rows for finding in group)
+        members = listing((f"{one.member} ({one.detail})" if one.detail else one.member for one in group), total=total)
+        sentences.append(f"{'Left out' if left_out else 'Kept'} {counted(total, 'run')}, {reason}: {members}.")
+    return sentences
+
+
+def first_with_same_inputs(x: Floats) -> NDArray[np.intp]:
+    """For each row, the position of the first row equal to it."""
+    first = np.arange(len(x))
+    # Sorting whole rows is slow, so a hash first picks out those that may repeat.
+    weights = np.random.default_rng(0).integers(0, 2**63, x.shape[1], dtype=np.uint64) * 2 + 1
+    bits = (x + 0.0).view(np.uint64)
+    suspects = first[pd.Index((bits ^ (bits >> 32)) @ weights).duplicated(keep=False)]
+    _, position, inverse = np.unique(x[suspects], axis=0, return_index=True, return_inverse=True)
+    first[suspects] = suspects[position[inverse.ravel()]]
+    return first

@@ -1,6 +1,7 @@
 """From the user's files to a checked `Ensemble`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from emulators.data.joining import join
 from emulators.data.names import Names, by_name, select
 from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.data.table import Source, tidy
+from emulators.data.table import Floats, Source, tidy
 from emulators.errors import DataError, check_type, counted, listing, warn
 
 
@@ -64,20 +65,37 @@ def read(
         table = table.take(rows_meeting(table, where))
     members = np.array(table.text(key) if key else list(map(str, table.frame.index)), dtype=object)
     x, y = table.matrix(input_names), table.matrix(output_names)
-    keep, y, findings = check_runs(list(members), input_names, output_names, x, y, keep_extremes)
-    if not keep.any():
-        raise DataError(" ".join([f"There is no usable run in {table.label}.", *describe(findings)]))
     all_units = table.units | by_name(units, available, "column")
+    ensemble = checked_ensemble(members, input_names, output_names, x, y, all_units, space, keep_extremes, table.label)
+    return replace(ensemble, filtered=total - len(members))
+
+
+def checked_ensemble(
+    members: np.ndarray,
+    inputs: list[str],
+    outputs: list[str],
+    x: Floats,
+    y: Floats,
+    units: Mapping[str, str],
+    space: Space | None,
+    keep_extremes: bool,
+    source: str,
+    labels: Mapping[str, np.ndarray] | None = None,
+) -> Ensemble:
+    """The rows that pass the checks. One warning lists the others."""
+    keep, y, findings = check_runs(members.tolist(), inputs, outputs, x, y, keep_extremes)
+    if not keep.any():
+        raise DataError(" ".join([f"There is no usable run in {source}.", *describe(findings)]))
     x = np.ascontiguousarray(x[keep])
     ensemble = Ensemble(
-        Space.spanning(input_names, x, all_units) if space is None else _matched(space, input_names, x),
-        output_names,
-        list(members[keep]),
+        Space.spanning(inputs, x, units) if space is None else _matched(space, inputs, x),
+        outputs,
+        members[keep].tolist(),
         x,
         np.ascontiguousarray(y[keep]),
-        {name: all_units[name] for name in output_names if name in all_units},
+        {name: units[name] for name in outputs if name in units},
         findings,
-        total - len(members),
+        labels={name: values[keep] for name, values in (labels or {}).items()},
     )
     if findings:
         warn("\n".join(describe(findings)))

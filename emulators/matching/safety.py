@@ -10,9 +10,10 @@ from emulators.matching.criterion import Criterion
 def held_out_check(emulator: Emulator, criterion: Criterion) -> xr.Dataset:
     """Judge each training run twice: by its true outputs, and by its prediction when it was held out.
 
-    It uses k-fold predictions if the emulator has them, and otherwise leave-one-out.
+    It uses k-fold predictions if the emulator has them, and otherwise those that came with the fit.
     """
-    held_out = emulator.validation.get("k_fold", emulator.validation.get("leave_one_out"))
+    recorded = emulator.validation
+    held_out = recorded.get("k_fold", recorded.get("leave_one_out", recorded.get("held_back")))
     if held_out is None:
         return xr.Dataset()
     held_out = held_out.isel(output=criterion.outputs)

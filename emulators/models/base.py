@@ -1,10 +1,10 @@
 """What every model and every predictor must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -38,6 +38,10 @@ class Predictor(nn.Module):
     def forward(self, x: Tensor) -> Moments:
         raise NotImplementedError
 
+    def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        """The mean alone, which can cost far less. Unless `exact`, it may be computed in float32, with no gradient."""
+        return self(x)[0]
+
     def prepare(self, x: Tensor) -> Tensor:
         """The rows as the shortcuts take them. All outputs' shortcuts share this work."""
         return x
@@ -51,20 +55,53 @@ class Predictor(nn.Module):
         raise EmulatorError("This model has no closed-form leave-one-out. Use k_fold.")
 
 
+@dataclass(frozen=True)
+class Problem:
+    """Inputs scaled to about [-0.5, 0.5], and standardised outputs that are NaN where missing."""
+
+    x: Tensor
+    y: Tensor
+    groups: Tensor
+    """A number from 0 for each row. Rows that share one must be held out together."""
+    seed: int = 0
+    log_dir: Path | None = None
+    resume_dir: Path | None = None
+    """Where a long fit keeps its progress."""
+    validation: tuple[Tensor, Tensor] | None = None
+    """Other rows (x, y), by which to stop and to set the variance. Without them, a model holds back its own."""
+    stream: Callable[[int], Iterator[tuple[Tensor, Tensor]]] | None = None
+    """Given a seed, one pass over all the training rows, of which `x` and `y` are then a sample."""
+
+
+class HeldOut(NamedTuple):
+    """Predictions of some training rows by parts of the model that did not learn from them."""
+
+    rows: Tensor
+    mean: Tensor
+    variance: Tensor
+    label: str
+
+
 class Fit(NamedTuple):
     """A predictor of the outputs that could be fitted, and why each other one, by position, could not."""
 
     predictor: Predictor
     failures: dict[int, str]
+    held_out: HeldOut | None = None
 
 
 @dataclass(frozen=True)
 class Model(ABC):
     """A model's settings. Its fields are the keys of its Hydra config."""
 
+    streams: ClassVar[bool] = False
+    """Whether it can learn from rows that stay on disk."""
+    closed_form: ClassVar[bool] = False
+    """Whether its predictor has `leave_one_out`. If not, its fit gives `held_out` or uses `validation`."""
+
     @abstractmethod
-    def fit(self, x: Tensor, y: Tensor, seed: int, log_dir: Path | None) -> Fit:
-        """Fit inputs scaled to about [-0.5, 0.5] and standardised outputs, which are NaN where missing."""
+    def fit(self, problem: Problem) -> Fit:
+        """Fit every output that can be fitted, and freeze the result."""
 
     @abstractmethod
     def restore(self, state: Mapping[str, Tensor]) -> Predictor:

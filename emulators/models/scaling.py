@@ -38,12 +38,16 @@ class InputScaler(nn.Module):
         return (self._straighten(x) - self.centre).mul_(self.gain)
 
 
+def to_latent(y: Tensor, outputs: Sequence[Output]) -> Tensor:
+    return torch.stack([output.to_latent(column) for output, column in zip(outputs, y.T, strict=True)], dim=1)
+
+
 def standardise(y: Tensor, outputs: Sequence[Output]) -> tuple[Tensor, Tensor, Tensor]:
     """Transform and standardise (runs, outputs). Returns those values, the centres and the scales.
 
     An output that varies by no more than rounding has scale 0, and so predicts its constant.
     """
-    latent = torch.stack([output.to_latent(column) for output, column in zip(outputs, y.T, strict=True)], dim=1)
+    latent = to_latent(y, outputs)
     centre = latent.nanmedian(dim=0).values
     deviation = latent - centre
     reach = deviation.abs().nan_to_num().amax(dim=0)
@@ -73,10 +77,16 @@ class Scaled(Predictor):
         self.to(centre.device)
 
     def forward(self, x: Tensor) -> Moments:
-        return self._physical(*self.inner(self.inputs(x)))
+        return self.physical(*self.inner(self.inputs(x)))
+
+    def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        if any(self.transforms):  # Once a transform is undone, the mean depends on the variance.
+            return self(x)[0]
+        mean = torch.addcmul(self.centre, self.inner.mean(self.inputs(x), exact=exact), self.scale)
+        return mean.clamp(*self.constants[2:]) if self.bounded else mean
 
     def leave_one_out(self) -> Moments:
-        return self._physical(*self.inner.leave_one_out())
+        return self.physical(*self.inner.leave_one_out())
 
     def prepare(self, x: Tensor) -> Tensor:
         return self.inner.prepare(self.inputs(x))
@@ -90,11 +100,11 @@ class Scaled(Predictor):
     def _bracket(self, shortcut: Shortcut, output: int, x: Tensor) -> Bracket:
         latent = shortcut.bracket(x)
         one = slice(output, output + 1)
-        low = self._physical(latent.mean_low[:, None], latent.variance_low[:, None], one)
-        high = self._physical(latent.mean_high[:, None], latent.variance_high[:, None], one)
+        low = self.physical(latent.mean_low[:, None], latent.variance_low[:, None], one)
+        high = self.physical(latent.mean_high[:, None], latent.variance_high[:, None], one)
         return Bracket(low[0][:, 0], high[0][:, 0], low[1][:, 0], high[1][:, 0])
 
-    def _physical(self, mean: Tensor, variance: Tensor, outputs: slice = slice(None)) -> Moments:
+    def physical(self, mean: Tensor, variance: Tensor, outputs: slice = slice(None)) -> Moments:
         origin, unit, lower, upper = self.constants[:, outputs]
         mean = torch.addcmul(self.centre[outputs], mean, self.scale[outputs])
         variance = variance * self.scale[outputs] ** 2

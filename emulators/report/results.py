@@ -7,7 +7,7 @@ import xarray as xr
 
 from emulators.errors import EmulatorError
 
-_STRICTEST_FIRST = ("holdout", "k_fold", "leave_one_out")
+_STRICTEST_FIRST = ("holdout", "k_fold", "leave_one_out", "held_back")
 
 
 @dataclass

@@ -33,9 +33,9 @@ def summarise(results: Results, densities: Densities | None) -> list[str]:
 def _runs(checks: xr.Dataset) -> str:
     runs, inputs = counted(checks.attrs["runs"], "run"), counted(checks.attrs["inputs"], "input")
     sentence = f"The emulator learned from {runs} of {inputs}."
-    reasons, counts = np.unique(checks["reason"].to_numpy()[checks["left_out"].to_numpy()], return_counts=True)
-    if len(reasons):
-        parts = "; ".join(f"{count:,} {reason}" for reason, count in zip(reasons, counts, strict=True))
+    counts = checks.to_dataframe().query("left_out").groupby("reason")["rows"].sum()
+    if len(counts):
+        parts = "; ".join(f"{count:,} {reason}" for reason, count in counts.items())
         sentence += f" The checks left out {counts.sum():,} more: {parts}."
     return sentence
 

@@ -12,6 +12,8 @@ from emulators.data.table import Floats
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_type, counted, warn
 from emulators.fitting import fit_emulator
+from emulators.models import MODELS
+from emulators.models.base import HeldOut
 from emulators.models.scaling import InputScaler
 from emulators.progress import progress
 from emulators.validation.scores import score
@@ -21,8 +23,11 @@ def leave_one_out(emulator: Emulator) -> xr.Dataset:
     """Predict each run from the others, in closed form, and record it in `emulator.validation`.
 
     The hyperparameters were fitted on all runs, so these scores flatter a little. `k_fold` does not.
+    A model with no closed form gives the scores of the rows that it held back while it trained, labelled as such.
     """
     data = check_type("emulator", emulator, Emulator).training_data()
+    if not MODELS[emulator.model].closed_form:
+        return emulator.validation["held_back"]
     mean, variance = (moment.cpu().numpy() for moment in emulator.predictor.leave_one_out())
     label = "leave-one-out, with hyperparameters from all runs"
     emulator.validation["leave_one_out"] = _scored(
@@ -31,19 +36,40 @@ def leave_one_out(emulator: Emulator) -> xr.Dataset:
     return emulator.validation["leave_one_out"]
 
 
+def record_held_back(emulator: Emulator, held_out: HeldOut | None, validation: Ensemble | None) -> None:
+    """Score the caller's validation rows, or else those that the model held back."""
+    if validation is not None:
+        with torch.no_grad():
+            mean, variance = emulator.moments(emulator.tensor(validation.columns(emulator.inputs)))
+        label = "validation rows, which may have guided the fit"
+    elif held_out:
+        rows, mean, variance, label = held_out
+        validation = emulator.training_data().take(rows.cpu().numpy())
+    else:
+        return
+    emulator.validation["held_back"] = _scored(
+        emulator, validation, emulator.outputs, mean.cpu().numpy(), variance.sqrt().cpu().numpy(), "held_back", label
+    )
+
+
 def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: int = 0) -> xr.Dataset:
     """Refit everything without each fold in turn, and record the result in `emulator.validation`.
 
     With `shuffle=False`, a run's fold is its position modulo `folds`.
     """
     data = check_type("emulator", emulator, Emulator).training_data()
-    fold = assign_folds(data.x, folds, shuffle=shuffle, seed=seed)
+    if data.sampled_from:
+        raise EmulatorError(
+            f"This emulator holds only {len(data):,} of its {data.sampled_from:,} training rows, so it cannot be "
+            "refitted. Test it on other rows with holdout."
+        )
+    fold = assign_folds(data.groups, folds, shuffle=shuffle, seed=seed)
     mean, sd = np.full((2, len(data), len(emulator.specs)), np.nan)
     with progress("Cross-validating", int(folds)) as update:
         for i in range(int(folds)):
             update(i)
             try:
-                refit = fit_emulator(
+                refit, _ = fit_emulator(
                     data.take(fold != i),
                     emulator.specs,
                     emulator.model,
@@ -93,4 +119,5 @@ def _scored(
 ) -> xr.Dataset:
     units = [emulator.specs[i].units for i in emulator.positions(outputs)]
     result = score(data.columns(outputs), mean, sd, data.members, outputs, units)
-    return result.assign_attrs(method=method, label=label)
+    labels = {name: ("member", values) for name, values in data.labels.items()}
+    return result.assign_coords(labels).assign_attrs(method=method, label=label)

@@ -28,7 +28,7 @@ from emulators.workflows.study import make_synthetic_files, own_path, read_runs
 CSV_POINTS = 10_000
 FILES = (
     *("report.html", "scores.csv", "checks.csv", "ruled_out.csv", "nroy_sample.csv", "verdicts.csv"),
-    *(f"{name}.nc" for name in ("leave_one_out", "k_fold", "holdout", "history_match", "within_limits")),
+    *(f"{name}.nc" for name in ("leave_one_out", "held_back", "k_fold", "holdout", "history_match", "within_limits")),
 )
 _TRAINING_KEYS = ("model", "trainer", "validation", "transforms", "bounds", "data.inputs", "data.space")
 

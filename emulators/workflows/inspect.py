@@ -20,9 +20,10 @@ def run(config: DictConfig) -> None:
         print(json.dumps(manifest, indent=1))
         return
     data = manifest["data"]
-    left_out = sum(finding[-1] for finding in data["findings"])
+    runs = data["sampled_from"] or len(data["members"])
+    left_out = sum(rows for *_, dropped, rows in data["findings"] if dropped)
     print(f"Model: {manifest['model']} ({', '.join(f'{key}={value}' for key, value in manifest['settings'].items())})")
-    print(f"Data: {counted(len(data['members']), 'run')}, and {left_out} left out; SHA-256 {data['hash'][:16]}…")
+    print(f"Data: {counted(runs, 'run')}, and {left_out} left out; SHA-256 {data['hash'][:16]}…")
     print(
         f"Format {manifest['format']}, saved with {', '.join(' '.join(item) for item in manifest['versions'].items())}"
     )

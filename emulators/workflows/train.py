@@ -13,7 +13,7 @@ from emulators.errors import EmulatorError, warn
 from emulators.matching.criterion import check_rule
 from emulators.models import MODELS
 from emulators.training import fit
-from emulators.validation.methods import k_fold
+from emulators.validation.methods import k_fold, leave_one_out
 from emulators.workflows.config import Study, typed
 from emulators.workflows.evaluate import evaluate, noting, read_targets
 from emulators.workflows.inspect import score_table
@@ -48,7 +48,7 @@ def run(config: DictConfig) -> float:
     if observations:
         check_rule(observations, study.analysis.cutoff, study.analysis.nth)
     if study.validation.folds:
-        assign_folds(data.x, study.validation.folds, shuffle=False, seed=0)
+        assign_folds(data.groups, study.validation.folds, shuffle=False, seed=0)
 
     with publishing(checkpoint.parent, [checkpoint.name]) as scratch:
         log_dir = study.trainer.log_dir or checkpoint.parent / "logs" / checkpoint.stem
@@ -63,7 +63,7 @@ def run(config: DictConfig) -> float:
             **settings,
         )
         emulator.config = asdict(study) | {"model": {"name": model, **emulator.settings}}
-        held_out = emulator.validation["leave_one_out"]
+        held_out = leave_one_out(emulator)
         if study.validation.folds:
             try:
                 held_out = k_fold(emulator, study.validation.folds, shuffle=study.validation.shuffle, seed=study.seed)

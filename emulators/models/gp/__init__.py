@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from typing import ClassVar
 
 from torch import Tensor
 
 from emulators.errors import EmulatorError, check_choice, check_count
-from emulators.models.base import Fit, Model
+from emulators.models.base import Fit, Model, Problem
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.predictor import GPPredictor
 
@@ -18,6 +18,8 @@ MAX_FACTOR_BYTES = 16e9
 @dataclass(frozen=True)
 class GP(Model):
     """An ARD kernel, a trend whose coefficients are integrated out, and a nugget."""
+
+    closed_form: ClassVar[bool] = True
 
     kernel: str = "matern52"
     trend: str = "constant"
@@ -30,12 +32,12 @@ class GP(Model):
         check_choice("nugget", self.nugget, ("fitted", "zero"))
         check_count("max_steps", self.max_steps, 1)
 
-    def fit(self, x: Tensor, y: Tensor, seed: int, log_dir: Path | None) -> Fit:
-        runs, outputs = y.shape
+    def fit(self, problem: Problem) -> Fit:
+        runs, outputs = problem.y.shape
         if runs > MAX_RUNS:
             raise EmulatorError(
-                f"An exact GP takes at most {MAX_RUNS:,} runs, and this ensemble has {runs:,}. Tables this large "
-                "call for a neural net (mlp), which this version does not have yet. Choose fewer rows with where=."
+                f"An exact GP takes at most {MAX_RUNS:,} runs, and this ensemble has {runs:,}. "
+                "Use model=mlp for a table this large."
             )
         if 8 * outputs * runs**2 > MAX_FACTOR_BYTES:
             raise EmulatorError(
@@ -44,7 +46,8 @@ class GP(Model):
             )
         from emulators.models.gp.training import train
 
-        return train(x, y, self.kernel, self.trend, self.nugget == "fitted", int(self.max_steps), log_dir)
+        fit_nugget, steps = self.nugget == "fitted", int(self.max_steps)
+        return train(problem.x, problem.y, self.kernel, self.trend, fit_nugget, steps, problem.log_dir)
 
     def restore(self, state: Mapping[str, Tensor]) -> GPPredictor:
         return GPPredictor(self.kernel, self.trend, **state)

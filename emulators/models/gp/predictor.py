@@ -46,14 +46,22 @@ class GPPredictor(Predictor):
         means, variances = [], []
         for group in self._groups(len(x)):
             posterior = self._posterior(group)
-            s = Linear(posterior.anchors, clamp=self.kernel.limits)(extend(x, posterior.metric))
-            correlations = self.kernel.correlation(s, s.new_zeros(()))
+            correlations, mean = self._mean(posterior, x)
             gap = with_ones(x) @ posterior.trend_root.mT - correlations @ posterior.projection.mT
             blocks = [Linear(block) for block in triangular_blocks(posterior.whitener)]
             removed = explained(correlations, blocks) - gap.square().sum(dim=-1)
-            means.append((correlations @ posterior.weights[..., None])[..., 0] + posterior.trend @ with_ones(x).T)
+            means.append(mean)
             variances.append(self.amplitude[group, None] * predictive_variance(removed, self.nugget[group, None]))
         return torch.cat(means).T, torch.cat(variances).T
+
+    def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        return torch.cat([self._mean(self._posterior(group), x)[1] for group in self._groups(len(x))]).T
+
+    def _mean(self, posterior: Posterior, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows' correlations with the runs, and the mean that follows from them."""
+        s = Linear(posterior.anchors, clamp=self.kernel.limits)(extend(x, posterior.metric))
+        correlations = self.kernel.correlation(s, s.new_zeros(()))
+        return correlations, (correlations @ posterior.weights[..., None])[..., 0] + posterior.trend @ with_ones(x).T
 
     def leave_one_out(self) -> Moments:
         """Dubrule's identities. The trend is estimated again without each run; the hyperparameters are not."""

@@ -1,0 +1,1 @@
+"""Gridded drivers and targets: reading, features, splits and streams."""
