@@ -1,0 +1,270 @@
+"""Interventional Shapley values of the predicted mean, for groups of inputs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from emulators.data.names import Names, select
+from emulators.data.rows import Rows, as_matrix
+from emulators.data.table import Floats
+from emulators.design.sampling import latin_hypercube
+from emulators.devices import tile_size
+from emulators.emulator import Emulator, RangeWatch, row_labels
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, listing, warn
+from emulators.sensitivity.coalitions import ORDERS_EACH, Game, enumerated, sampled
+from emulators.sensitivity.groups import correlated_groups, partition
+
+Groups: TypeAlias = Mapping[str, Names] | Literal["correlated"] | None
+
+MOST_BACKGROUND = 10_000
+MOST_VALUES = 50_000_000
+MOST_POINTS = 10**10
+MOST_CORRELATED = 20_000
+"""How many training rows the correlations come from."""
+
+
+def shapley(
+    emulator: Emulator,
+    rows: Rows,
+    background: Rows | int = 100,
+    groups: Groups = None,
+    *,
+    method: str = "players",
+    outputs: Names | None = None,
+    correlation: float = 0.7,
+    exact_up_to: int = 12,
+    permutations: int = 1000,
+    tolerance: float = 1e-5,
+    seed: int = 0,
+) -> xr.DataArray:
+    """Share out each row's prediction, less the background's mean prediction, among groups of inputs.
+
+    Args:
+        emulator: Any emulator, or a wrapped function.
+        rows: What to explain, as `predict` takes it.
+        background: Rows to compare with, used whole; or how many to draw from the training rows.
+        groups: Inputs or patterns by group name, or `correlated`. By default, the space's groups.
+            An input in no group is a group of its own.
+        method: `players`, where a group's inputs move together; or `sums` of the values of single inputs.
+        outputs: Names or patterns. By default, all.
+        correlation: For `correlated`, the least mean absolute rank correlation at which groups merge.
+        exact_up_to: With more players than this, the values are sampled.
+        permutations: The least number of orders to sample for a row. Errors fall with its square root.
+        tolerance: Float32 is used only if it predicts the rows and the background to within this,
+            both in each output's units and as a share of its range. 0 asks for float64.
+        seed: For the drawn background and the sampled orders.
+
+    Returns:
+        Values over (row, group, output) in the outputs' units, which add up to `prediction - base_value`.
+        Those two, `standard_error` and `feature_value` are coordinates. docs/shapley.md lists them all.
+    """
+    check_type("emulator", emulator, Emulator)
+    check_choice("method", method, ("players", "sums"))
+    exact_up_to, seed = check_count("exact_up_to", exact_up_to, 1, 24), check_count("seed", seed, 0)
+    permutations = check_count("permutations", permutations, 100, 100_000)
+    if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
+        raise EmulatorError(f"The tolerance must be 0 or more, not {tolerance!r}.")
+    names = _outputs(emulator, outputs)
+    columns = emulator.positions(names)
+    x, labels = as_matrix(rows, emulator.inputs)
+    others = _background(emulator, background, seed)
+    members = _groups(emulator, groups, others, correlation)
+    player, group = _players(members, emulator.inputs, method)
+    exact = len(group) <= exact_up_to
+    _check_size(len(x), len(members), len(names))
+
+    with torch.no_grad():
+        others, counts, others_y = _usable(emulator, others)
+        draws = math.ceil(permutations / (ORDERS_EACH * len(others)))
+        sound = np.isfinite(x).all(axis=1)
+        distinct, back, known = _distinct(x[sound], others)
+        each = 2 ** len(group) - 2 if exact else ORDERS_EACH * draws * (len(group) - 1)
+        _check_work(len(distinct), len(others), each)
+        if exact:
+            player, group = _without_idle(player, group, np.vstack([distinct, others]))
+        points, background_points = emulator.tensor(distinct), emulator.tensor(others)
+        y, others_y = _means(emulator, points, columns), others_y[:, columns]
+        strict = not _float32_serves(
+            emulator, torch.cat([points, background_points]), torch.cat([y, others_y]), columns, tolerance
+        )
+        # About a prediction of its own, an output loses no digits to an offset, and a constant one gets zeros.
+        origin = others_y[0]
+        game = Game(
+            lambda mixed: _means(emulator, mixed, columns, exact=strict) - origin,
+            tile_size(emulator.device, 8 * (len(emulator.inputs) + len(columns))),
+            *(torch.tensor(index, device=emulator.device) for index in (player, group)),
+            len(members),
+            background_points,
+            emulator.tensor(counts / counts.sum()),
+            others_y - origin,
+        )
+        found = _exactly(game, points, y - origin, known) if exact else sampled(game, points, y - origin, draws, seed)
+        base = (origin + game.weights @ game.background_y).cpu().numpy()
+        _warn_of_range(emulator, x[sound], np.delete(others, known[known >= 0], axis=0))
+
+    values, errors, prediction = (_at_rows(part, back, sound) for part in (*found, y))
+    _blank_undefined(values, errors, names)
+    leads = [inputs[0] for inputs in members.values()]
+    coordinates = {
+        "row": _labels(labels),
+        "group": list(members),
+        "output": names,
+        "units": ("output", [emulator.specs[i].units for i in columns]),
+        "base_value": ("output", base),
+        "prediction": (("row", "output"), prediction),
+        "standard_error": (("row", "group", "output"), errors),
+        "inputs": ("group", [", ".join(inputs) for inputs in members.values()]),
+        "feature": ("group", leads),
+        "feature_value": (("row", "group"), x[:, [emulator.inputs.index(name) for name in leads]]),
+    }
+    orders = 0 if exact else ORDERS_EACH * draws * len(others)
+    attrs = {"method": method, "background_rows": int(counts.sum()), "permutations": orders}
+    return xr.DataArray(values, coordinates, ("row", "group", "output"), "shapley", attrs)
+
+
+def _outputs(emulator: Emulator, outputs: Names | None) -> list[str]:
+    names = emulator.outputs if outputs is None else select(outputs, [*emulator.outputs, *emulator.failures], "output")
+    if not names:
+        raise DataError("No output is left to explain.")
+    return names
+
+
+def _background(emulator: Emulator, background: Rows | int | None, seed: int) -> Floats:
+    if background is None or isinstance(background, Real):
+        count = check_count("background", 100 if background is None else background, 1, MOST_BACKGROUND)
+        if emulator.data is not None:
+            return _sample(emulator.data.x, count, seed)
+        background = latin_hypercube(emulator.space.select(sorted(emulator.inputs)), count, seed=seed)
+    others = as_matrix(background, emulator.inputs)[0]
+    if len(others) > MOST_BACKGROUND:
+        raise DataError(
+            f"The background has {len(others):,} rows, and the limit is {MOST_BACKGROUND:,}. "
+            "Pass a sample of them: a few hundred usually serve."
+        )
+    return others
+
+
+def _sample(x: Floats, count: int, seed: int) -> Floats:
+    return x[np.random.default_rng(seed).choice(len(x), min(count, len(x)), replace=False)]
+
+
+def _groups(emulator: Emulator, groups: Groups, background: Floats, correlation: float) -> dict[str, list[str]]:
+    if isinstance(groups, str) and groups == "correlated":
+        x = background if emulator.data is None else _sample(emulator.data.x, MOST_CORRELATED, 0)
+        groups = correlated_groups(x[np.isfinite(x).all(axis=1)], emulator.inputs, correlation)
+    return partition(emulator.space.groups if groups is None else groups, emulator.inputs)
+
+
+def _players(members: dict[str, list[str]], inputs: Sequence[str], method: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each input's player and each player's group. Players are numbered by name, so columns may come in any order."""
+    group = {name: i for i, names in enumerate(members.values()) for name in names}
+    first = {name: min(names) if method == "players" else name for names in members.values() for name in names}
+    captains, player = np.unique([first[name] for name in inputs], return_inverse=True)
+    return player, np.array([group[name] for name in captains])
+
+
+def _without_idle(player: np.ndarray, group: np.ndarray, x: Floats) -> tuple[np.ndarray, np.ndarray]:
+    """A player whose inputs never vary is worth nothing. They can ride with any other, which halves the work."""
+    active = np.unique(player[np.ptp(x, axis=0) > 0])
+    return (np.searchsorted(active, player) % len(active), group[active]) if len(active) else (player * 0, group[:1])
+
+
+def _usable(emulator: Emulator, background: Floats) -> tuple[Floats, np.ndarray, Tensor]:
+    """The distinct background rows that can be predicted, how often each comes, and the predictions."""
+    by_name = np.argsort(emulator.inputs)
+    rows, counts = np.unique(background[np.isfinite(background).all(axis=1)][:, by_name], axis=0, return_counts=True)
+    rows = rows[:, by_name.argsort()]
+    y = emulator.means(emulator.tensor(rows))
+    kept = y.isfinite().any(dim=1).cpu().numpy()
+    if not kept.any():
+        raise DataError("The background has no row that can be predicted. Look for missing inputs.")
+    if lost := len(background) - counts[kept].sum():
+        warn(f"Left out {counted(lost, 'background row')} with a missing input or no prediction.")
+    return rows[kept], counts[kept], y[kept]
+
+
+def _distinct(x: Floats, background: Floats) -> tuple[Floats, np.ndarray, np.ndarray]:
+    """The distinct rows, each row's place among them, and the place of each in the background or -1."""
+    distinct, back = np.unique(x + 0.0, axis=0, return_inverse=True)
+    place = {row.tobytes(): i for i, row in enumerate(background + 0.0)}
+    return distinct, back.ravel(), np.array([place.get(row.tobytes(), -1) for row in distinct], dtype=np.intp)
+
+
+def _exactly(game: Game, x: Tensor, y: Tensor, known: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Values, and errors of zero. If the rows include the whole background, that part takes half the work."""
+    shared = torch.tensor(known >= 0, device=x.device)
+    if shared.sum() < len(game.background):
+        values = enumerated(game, x, y)
+    else:
+        values = x.new_empty(len(x), game.groups, y.shape[1])
+        values[shared] = enumerated(game, game.background, game.background_y, mirrored=True)[known[known >= 0]]
+        values[~shared] = enumerated(game, x[~shared], y[~shared])
+    return values, values.new_zeros(()).expand_as(values)
+
+
+def _means(emulator: Emulator, x: Tensor, columns: list[int], *, exact: bool = True) -> Tensor:
+    y = emulator.means(x, exact=exact)
+    return y if columns == list(range(y.shape[1])) else y[:, columns]
+
+
+def _float32_serves(emulator: Emulator, x: Tensor, y: Tensor, columns: list[int], tolerance: float) -> bool:
+    """Whether the quick predictions at `x` are close enough to `y`. A value averages many, so it is closer still."""
+    if not tolerance:
+        return False
+    error = (_means(emulator, x, columns, exact=False) - y).abs().amax(dim=0)
+    return bool((error <= tolerance * (y.amax(dim=0) - y.amin(dim=0)).clamp_max(1)).all())
+
+
+def _check_size(rows: int, groups: int, outputs: int) -> None:
+    if not rows:
+        raise DataError("There are no rows to explain.")
+    if rows * groups * outputs > MOST_VALUES:
+        raise DataError(
+            f"{counted(rows, 'row')} × {counted(groups, 'group')} × {counted(outputs, 'output')} is more than the "
+            f"limit of {MOST_VALUES:,} values. Explain fewer rows, or choose outputs."
+        )
+
+
+def _check_work(rows: int, background: int, each: int) -> None:
+    if (points := rows * background * each) > MOST_POINTS:
+        raise EmulatorError(
+            f"{counted(rows, 'row')} against {counted(background, 'background row')} would take {points:,} "
+            f"predictions, and the limit is {MOST_POINTS:,}. Use fewer of either, fewer groups or a lower exact_up_to."
+        )
+
+
+def _warn_of_range(emulator: Emulator, *parts: Floats) -> None:
+    """A mixed point is within the training range if the row and the background row are."""
+    watch = RangeWatch(emulator)
+    watch.see(emulator.tensor(np.vstack(parts)))
+    watch.warn()
+
+
+def _at_rows(values: Tensor, back: np.ndarray, sound: np.ndarray) -> Floats:
+    whole = np.full((len(sound), *values.shape[1:]), np.nan)
+    whole[sound] = values.cpu().numpy()[back]
+    return whole
+
+
+def _blank_undefined(values: Floats, errors: Floats, names: Sequence[str]) -> None:
+    """One undefined prediction spoils all of a row's shares of that output."""
+    undefined = ~np.isfinite(values.sum(axis=1))
+    if rows := int(undefined.any(axis=1).sum()):
+        values.swapaxes(1, 2)[undefined] = errors.swapaxes(1, 2)[undefined] = np.nan
+        spoiled = listing(np.array(names)[undefined.any(axis=0)])
+        warn(
+            f"The Shapley values of {spoiled} are NaN in {counted(rows, 'row')}: "
+            "an input is missing, or a prediction is NaN there or where the row is mixed with the background."
+        )
+
+
+def _labels(labels: pd.Index) -> pd.Index:
+    """NetCDF cannot hold the tuples of a MultiIndex."""
+    return pd.Index([", ".join(map(str, label)) for label in labels]) if labels.nlevels > 1 else row_labels(labels)
