@@ -1,7 +1,8 @@
 """The one class between users' named, physical values and a predictor's tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.data.ensemble import Ensemble
+from emulators.data.fields import Field, Layout, flatten
 from emulators.data.names import refuse_repeats
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space
@@ -20,21 +22,25 @@ from emulators.devices import Device, resolve_device, tile_size
 from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn
 from emulators.files import PathLike
 from emulators.models.base import Moments, Predictor
+from emulators.models.expansion import Expanded, reduced_outputs
 from emulators.models.function import FunctionPredictor
 from emulators.models.transforms import Output
 from emulators.progress import progress
 
+MOST_FIELD_BYTES = 16e9
+
 
 class Prediction(NamedTuple):
-    """One variable for each output, over rows. `sd` is for a new run, so it includes the nugget."""
+    """One variable for each output, over rows and then its own dimensions. `sd` is for a new run, nugget included."""
 
     mean: xr.Dataset
     sd: xr.Dataset
 
     def to_frame(self) -> pd.DataFrame:
-        """Columns `<output>_mean` and `<output>_sd`."""
-        parts = self._asdict().items()
-        return pd.DataFrame({f"{name}_{kind}": part[name].to_series() for name in self.mean for kind, part in parts})
+        """Columns `<output>_mean` and `<output>_sd`. A field has a pair for each cell, as `v[level=2]_mean`."""
+        mean, sd = (flatten(part) for part in self)
+        pairs = np.stack([mean.to_numpy(), sd.to_numpy()], axis=2).reshape(len(mean), 2 * mean.shape[1])
+        return pd.DataFrame(pairs, mean.index, [f"{name}_{kind}" for name in mean for kind in self._fields])
 
 
 @dataclass(eq=False, repr=False)
@@ -53,10 +59,12 @@ class Emulator:
     """The runs it was trained on."""
     failures: dict[str, str] = field(default_factory=dict)
     """The outputs that could not be fitted, and why."""
-    validation: dict[str, xr.Dataset] = field(default_factory=dict)
+    validation: MutableMapping[str, xr.Dataset] = field(default_factory=dict)
     """Held-out predictions and scores, by method. They are saved with the emulator."""
     config: dict[str, Any] = field(default_factory=dict)
     """The resolved configuration of the command that trained it."""
+    given_components: Mapping[str, int] = field(default_factory=dict)
+    """For the fields whose number of components the user chose."""
 
     @property
     def inputs(self) -> list[str]:
@@ -65,6 +73,33 @@ class Emulator:
     @property
     def outputs(self) -> list[str]:
         return [spec.name for spec in self.specs]
+
+    @property
+    def units(self) -> dict[str, str]:
+        return {spec.name: spec.units for spec in self.specs}
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The predictor's columns. `layout.names` names them, and `layout.fold` gives each output its dimensions."""
+        return Layout(self.outputs, {} if self.data is None else self.data.fields)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return self.layout.fields
+
+    @property
+    def components(self) -> dict[str, int]:
+        """How many principal components each field has. Each is emulated twice: as it is, and rotated."""
+        parts = self.predictor.parts if isinstance(self.predictor, Expanded) else {}
+        return {name: len(basis.loadings) // 2 for name, (basis, _) in parts.items()}
+
+    @property
+    def reduced(self) -> "Emulator":
+        """This emulator short of its fields' cells: it predicts the scalars, then each field's scores."""
+        if not isinstance(self.predictor, Expanded):
+            return self
+        specs = reduced_outputs(self.specs, {name: 2 * count for name, count in self.components.items()})
+        return replace(self, predictor=self.predictor.reduced, specs=specs)
 
     def to(self, device: Device) -> "Emulator":
         """Move to another device, in place."""
@@ -75,18 +110,30 @@ class Emulator:
     def predict(self, rows: Rows) -> Prediction:
         """Predict at a table, file or Dataset that names the inputs, or an array in the order of `inputs`."""
         x, labels = as_matrix(rows, self.inputs)
-        mean, sd = np.empty((2, len(self.specs), len(x)))
+        if len(x) * (each := 16 * sum(one.grid.size for one in self.fields.values())) > MOST_FIELD_BYTES:
+            raise EmulatorError(
+                f"The fields of {counted(len(x), 'row')} would take {len(x) * each / 1e9:,.0f} GB. "
+                f"Predict at most {int(MOST_FIELD_BYTES / each):,} rows at a time."
+            )
+        return Prediction(*(self._dataset(values, labels) for values in self.predict_columns(x)))
+
+    def predict_columns(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `predict`, from a float64 array (rows, inputs) to the mean and sd as arrays (rows, columns)."""
+        if self.fields:
+            mean, sd = np.empty((2, len(x), self.layout.size))
+        else:  # Each output's values lie together.
+            mean, sd = np.empty((2, self.layout.size, len(x))).transpose(0, 2, 1)
         watch = RangeWatch(self)
+        watch.see_array(x)
         with torch.no_grad():
-            for part in chunks(len(x), 16 * self.chunk_rows, "Predicting"):
-                chunk = self.tensor(x[part])
-                watch.see(chunk)
-                moments = self.moments(chunk)
-                mean[:, part], sd[:, part] = moments[0].T.cpu().numpy(), moments[1].sqrt().T.cpu().numpy()
+            for part in chunks(len(x), self.chunk_rows * (1 if self.fields else 16), "Predicting"):
+                # A table is stored by column. Turning it would take as long as a small net does, so it stays so.
+                moments = self.moments(torch.from_numpy(x[part].copy(order="K")))
+                mean[part], sd[part] = moments[0].cpu().numpy(), moments[1].sqrt().cpu().numpy()
         watch.warn()
-        if missing := int(np.isnan(mean).any(axis=0).sum()):
+        if np.isnan(mean.sum()) and (missing := int(np.isnan(mean).any(axis=1).sum())):
             warn(f"The prediction is NaN in {counted(missing, 'row')}. Look for missing inputs.")
-        return Prediction(self._dataset(mean, labels), self._dataset(sd, labels))
+        return mean, sd
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically."""
@@ -96,7 +143,9 @@ class Emulator:
 
     @property
     def chunk_rows(self) -> int:
-        return max(512, tile_size(self.device, self.predictor.row_bytes))
+        """Enough rows for fast products, unless even those would take too much memory, as with a large field."""
+        each = self.predictor.row_bytes
+        return max(min(512, 2**27 // each), tile_size(self.device, each))
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), dtype=torch.float64, device=self.device)
@@ -116,19 +165,22 @@ class Emulator:
         return x.to(self.device, torch.float64).split(self.chunk_rows)
 
     def positions(self, names: Sequence[str], units: Sequence[str] = ()) -> list[int]:
-        """Where these outputs are among the predictor's columns. Units, where both sides state them, must agree."""
-        position = {name: i for i, name in enumerate(self.outputs)}
+        """Where these outputs are among the predictor's columns. A field has one for each unmasked cell.
+
+        Units, where both sides state them, must agree.
+        """
+        own_units = self.units
         for name, given in zip_longest(names, units):
             if name in self.failures:
                 raise DataError(f"Output {name!r} could not be fitted: {self.failures[name]}.")
-            if name not in position:
-                raise DataError(unknown("emulated output", name, position))
-            own = self.specs[position[name]].units
+            if name not in own_units:
+                raise DataError(unknown("emulated output", name, own_units))
+            own = own_units[name]
             if given and own and given.replace(" ", "") != own.replace(" ", ""):
                 raise DataError(
                     f"{name!r} is given in {given!r} but emulated in {own!r}. Convert it, or spell both the same way."
                 )
-        return [position[name] for name in names]
+        return self.layout.positions(names)
 
     def training_data(self) -> Ensemble:
         if self.data is None:
@@ -137,13 +189,13 @@ class Emulator:
 
     def _dataset(self, values: np.ndarray, labels: pd.Index) -> xr.Dataset:
         dim = "row"
-        while dim in self.outputs:
+        while dim in self.outputs or any(dim in (*one.dims, *one.grid.coords) for one in self.fields.values()):
             dim += "_"
-        variables = {
-            spec.name: xr.Variable(dim, column, {"units": spec.units} if spec.units else None, fastpath=True)
-            for spec, column in zip(self.specs, values, strict=True)
-        }
-        return xr.Dataset(variables, {dim: row_labels(labels)})
+        dataset = self.layout.fold(values, [dim], {dim: row_labels(labels)})
+        for name, units in self.units.items():
+            own = self.fields[name].grid.attrs if name in self.fields else {}
+            dataset.variables[name].attrs = {**own, "units": units} if units else own
+        return dataset
 
     def __repr__(self) -> str:
         runs = "" if self.data is None else f", {counted(len(self.data), 'run')}"
@@ -183,7 +235,7 @@ class RangeWatch:
         self.names = np.array(emulator.inputs, dtype=object)
         low, high = np.full(len(self.names), -np.inf), np.full(len(self.names), np.inf)
         if emulator.data is not None:
-            low, high = _supported_range(emulator.space, emulator.data.x)
+            low, high = _supported_range(emulator.space, emulator.data)
         self.low, self.high = emulator.tensor(low), emulator.tensor(high)
         self.rows = torch.zeros((), dtype=torch.int64, device=emulator.device)
         self.inputs = torch.zeros_like(self.low, dtype=torch.bool)
@@ -194,16 +246,24 @@ class RangeWatch:
         self.rows += excess.sum(dim=1).count_nonzero()
         self.inputs |= excess.sum(dim=0) > 0
 
+    def see_array(self, x: np.ndarray) -> None:
+        """For rows on the host, where comparisons are the quicker way."""
+        low, high = self.low.cpu().numpy(), self.high.cpu().numpy()
+        outside = (x < low) | (x > high)
+        if outside.any():
+            self.rows += int(outside.any(axis=1).sum())
+            self.inputs |= torch.from_numpy(outside.any(axis=0)).to(self.inputs.device)
+
     def warn(self) -> None:
         if rows := int(self.rows):
             names = listing(self.names[self.inputs.cpu().numpy()], 12)
             warn(f"The emulator extrapolates in {counted(rows, 'row')}: outside the training range of {names}.")
 
 
-def _supported_range(space: Space, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _supported_range(space: Space, data: Ensemble) -> tuple[np.ndarray, np.ndarray]:
     """The runs' range. No design touches its bounds, so a gap of a few runs' spacing up to them is included."""
-    low, high = x.min(axis=0), x.max(axis=0)
-    share = min(0.1, 5 / len(x))
+    low, high = data.extent
+    share = min(0.1, 5 / (data.sampled_from or len(data)))
     below, above = low - share * (high - low), high + share * (high - low)
     for i, parameter in enumerate(space):
         if parameter.scale == "log":

@@ -1,7 +1,9 @@
 """From an ensemble to an emulator, for any model."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,25 @@ import torch
 from torch import Tensor
 
 from emulators.data.ensemble import Ensemble
+from emulators.data.fields import side_by_side
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, listing
+from emulators.errors import EmulatorError, EmulatorWarning, listing
 from emulators.models import make_model
-from emulators.models.base import HeldOut, Problem
+from emulators.models.base import HeldOut, Model, Problem
+from emulators.models.expansion import Expanded, reduced_outputs
+from emulators.models.reduction import MOST_COMPONENTS, Reduction, widening
 from emulators.models.scaling import InputScaler, Scaled, standardise, to_latent
 from emulators.models.transforms import Output
+
+LEAVE_ONE_OUT = "leave-one-out, with hyperparameters from all runs"
+
+Fitted = tuple[Emulator, HeldOut | None]
+
+
+class _NothingFitted(EmulatorError):
+    def __init__(self, failures: dict[str, str]):
+        super().__init__(f"No output could be fitted. {describe_failures(failures)}")
+        self.failures = failures
 
 
 def fit_emulator(
@@ -29,53 +44,164 @@ def fit_emulator(
     validation: Ensemble | None = None,
     log_dir: Path | None = None,
     resume_dir: Path | None = None,
-) -> tuple[Emulator, HeldOut | None]:
+    components: Mapping[str, int] | None = None,
+) -> Fitted:
     """Scale the data, fit the outputs in `specs`, and keep those that succeed.
 
     Also returns any predictions that the model made of rows that it held back, in physical units.
+    With fields, that includes a closed-form leave-one-out.
     """
     model = make_model(name, options)
     if data.stream and not model.streams:
         raise EmulatorError(f"{name} needs all its rows in memory. Use model=mlp for rows that are streamed.")
-    values = data.columns([spec.name for spec in specs])
-    has_values = np.isfinite(values).sum(axis=0) > 0
-    failures = {spec.name: "no run has a value of it" for spec, has in zip(specs, has_values, strict=True) if not has}
-    specs = [spec for spec in specs if spec.name not in failures]
-    if specs:
-        scaler = InputScaler(data.space).to(device)
-        y, centre, scale = standardise(torch.tensor(values[:, has_values], device=device), specs)
-        names, position = [spec.name for spec in specs], {output: i for i, output in enumerate(data.outputs)}
+    pilot = partial(_fit_scalars, name=name, model=model, seed=seed, device=device)
+    final = partial(pilot, log_dir=log_dir, resume_dir=resume_dir)
+    empty = np.asarray(np.isnan(data.y).all(axis=0))
+    failures = {spec.name: "no run has a value of it" for spec in specs if empty[data.layout.slices[spec.name]].all()}
+    while specs := [spec for spec in specs if spec.name not in failures]:
+        try:
+            if any(spec.name in data.fields for spec in specs):
+                fields = _Fields(data, specs, model, device)
+                emulator, held_out = fields.fit(final, fields.counts(pilot, components or {}), validation)
+            else:
+                emulator, held_out = final(data, specs, validation=validation)
+        except _NothingFitted as error:
+            failures |= error.failures
+        else:
+            return replace(emulator, failures=failures | emulator.failures, given_components=components or {}), held_out
+    raise EmulatorError(str(_NothingFitted(failures)))
 
-        def scaled(x: np.ndarray, y: np.ndarray) -> tuple[Tensor, Tensor]:
-            latent = to_latent(torch.tensor(y, device=device), specs)
-            return scaler(torch.tensor(x, device=device)), (latent - centre) * torch.where(scale > 0, 1 / scale, 0)
 
-        def stream(seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-            for x, y in data.stream.chunks(seed) if data.stream else ():
-                yield scaled(x, y[:, [position[output] for output in names]])
+def _fit_scalars(
+    data: Ensemble,
+    specs: Sequence[Output],
+    *,
+    name: str,
+    model: Model,
+    seed: int,
+    device: torch.device,
+    validation: Ensemble | None = None,
+    log_dir: Path | None = None,
+    resume_dir: Path | None = None,
+) -> Fitted:
+    names = [spec.name for spec in specs]
+    scaler = InputScaler(data.space).to(device)
+    y, centre, scale = standardise(to_latent(torch.tensor(data.columns(names), device=device), specs))
 
-        inner, failed, held_out = model.fit(
-            Problem(
-                scaler(torch.tensor(data.x, device=device)),
-                y,
-                torch.tensor(data.groups, device=device),
-                seed,
-                log_dir,
-                resume_dir,
-                None if validation is None else scaled(validation.columns(data.inputs), validation.columns(names)),
-                stream if data.stream else None,
-            )
+    def scaled(x: np.ndarray, y: np.ndarray) -> tuple[Tensor, Tensor]:
+        latent = to_latent(torch.tensor(y, device=device), specs)
+        return scaler(torch.tensor(x, device=device)), (latent - centre) * torch.where(scale > 0, 1 / scale, 0)
+
+    def stream(seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for x, y in data.stream.chunks(seed) if data.stream else ():
+            yield scaled(x, y[:, data.layout.positions(names)])
+
+    inner, failed, held_out = model.fit(
+        Problem(
+            scaler(torch.tensor(data.x, device=device)),
+            y,
+            torch.tensor(data.groups, device=device),
+            seed,
+            log_dir,
+            resume_dir,
+            None if validation is None else scaled(validation.columns(data.inputs), validation.columns(names)),
+            stream if data.stream else None,
         )
-        failures |= {specs[i].name: reason for i, reason in failed.items()}
-    kept = [i for i, spec in enumerate(specs) if spec.name not in failures]
-    if not kept:
-        raise EmulatorError(f"No output could be fitted. {describe_failures(failures)}")
+    )
+    failures = {names[i]: reason for i, reason in failed.items()}
+    if not (kept := [i for i in range(len(specs)) if i not in failed]):
+        raise _NothingFitted(failures)
     specs = [specs[i] for i in kept]
     predictor = Scaled(inner, data.space, specs, centre[kept], scale[kept])
     if held_out:
         mean, variance = predictor.physical(held_out.mean, held_out.variance)
         held_out = held_out._replace(mean=mean, variance=variance)
     return Emulator(predictor, data.space, specs, device, name, asdict(model), seed, data, failures), held_out
+
+
+class _Fields:
+    """Fits fields as scalars: the scores of their components, beside the outputs that were scalars already."""
+
+    def __init__(self, data: Ensemble, specs: Sequence[Output], model: Model, device: torch.device):
+        self.data, self.specs, self.model = data, specs, model
+        self.tensor = partial(torch.tensor, device=device)
+        self.scalars = [spec for spec in specs if spec.name not in data.fields]
+        self.reductions = {
+            spec.name: Reduction(spec, *map(self.tensor, (data.columns([spec.name]), field.weights, data.groups)))
+            for spec in specs
+            if (field := data.fields.get(spec.name))
+        }
+
+    def counts(self, fit: Callable[..., Fitted], given: Mapping[str, int]) -> dict[str, int]:
+        """How many components each field gets. Where that is not given, a first fit of many shows how few will do."""
+        counts = {name: min(one.rank, given.get(name, MOST_COMPONENTS)) for name, one in self.reductions.items()}
+        tried = {name: count for name, count in counts.items() if name not in given and count > 1}
+        if tried:
+            scores = {name: self.reductions[name].scores[:, :count] for name, count in tried.items()}
+            with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
+                _, held_out = self._fit(fit, [], scores, None)
+            for name, part in side_by_side(tried).items() if held_out else ():
+                assert held_out
+                counts[name] = self.reductions[name].best_count(held_out.rows, held_out.mean[:, part])
+        return counts
+
+    def fit(self, fit: Callable[..., Fitted], counts: Mapping[str, int], validation: Ensemble | None) -> Fitted:
+        views = {name: one.views(counts[name]) for name, one in self.reductions.items()}
+        scores = {name: one.scores[:, : counts[name]] @ views[name] for name, one in self.reductions.items()}
+        truth, table = {}, None
+        if validation is not None:
+            truth = {name: self.tensor(validation.on(self.data.layout.select([name]))) for name in views}
+            found = {name: self.reductions[name].scores_of(y, counts[name]) @ views[name] for name, y in truth.items()}
+            table = _table(validation, self.scalars, found)[0]
+        reduced, held_out = self._fit(fit, self.scalars, scores, table)
+        specs = [spec for spec in self.specs if spec.name not in reduced.failures]
+        assert isinstance(reduced.predictor, Scaled)
+        expand = partial(Expanded, reduced.predictor, [spec.name for spec in specs])
+        draft = expand([one.basis(views[name]) for name, one in self.reductions.items()])
+
+        bases, cells = [], []
+        tested = None if table is None or held_out else reduced.moments(self.tensor(table.columns(reduced.inputs)))
+        for name, (basis, part) in draft.parts.items():
+            reduction = self.reductions[name]
+            if held_out:
+                rows, *moments, _ = held_out
+                mean, variance = reduction.held_out(basis, views[name], rows, *(one[:, part] for one in moments))
+                factor, without_each = widening(mean - reduction.latent[rows], variance)
+                cells.append(basis.physical(mean, variance * without_each))
+                basis = basis.widened(factor)
+            elif tested:
+                mean, variance = basis.latent(tested[0][:, part], tested[1][:, part])
+                basis = basis.widened(widening(mean - basis.spec.to_latent(truth[name]), variance)[0])
+            bases.append(basis)
+        if held_out:
+            means, variances = zip(*cells, strict=True)
+            held_out = held_out._replace(
+                mean=draft.joined(held_out.mean, means), variance=draft.joined(held_out.variance, variances)
+            )
+        return replace(reduced, predictor=expand(bases), specs=specs, data=self.data), held_out
+
+    def _fit(
+        self, fit: Callable[..., Fitted], scalars: list[Output], scores: dict[str, Tensor], validation: Ensemble | None
+    ) -> Fitted:
+        """A field fails if any of its scores does."""
+        table, specs = _table(self.data, scalars, scores)
+        owners = [spec.name for spec in scalars] + [name for name, one in scores.items() for _ in range(one.shape[1])]
+        owner = dict(zip(table.outputs, owners, strict=True))
+        try:
+            emulator, held_out = fit(table, specs, validation=validation)
+            if any(owner[name] in scores for name in emulator.failures):
+                raise _NothingFitted(emulator.failures)
+        except _NothingFitted as error:
+            raise _NothingFitted({owner[name]: reason for name, reason in error.failures.items()}) from None
+        if self.model.closed_form:
+            held_out = HeldOut(self.tensor(np.arange(len(table))), *emulator.predictor.leave_one_out(), LEAVE_ONE_OUT)
+        return emulator, held_out
+
+
+def _table(data: Ensemble, scalars: list[Output], scores: dict[str, Tensor]) -> tuple[Ensemble, list[Output]]:
+    specs = reduced_outputs(scalars, {name: one.shape[1] for name, one in scores.items()})
+    y = np.hstack([data.columns([spec.name for spec in scalars]), *(one.cpu().numpy() for one in scores.values())])
+    return replace(data, outputs=[spec.name for spec in specs], y=y, fields={}), specs
 
 
 def describe_failures(failures: Mapping[str, str]) -> str:

@@ -1,34 +1,47 @@
 """What an emulator puts in a checkpoint, and how it is rebuilt from one."""
 
 import platform
+from collections import UserDict
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import xarray as xr
+from torch import Tensor
 
 from emulators.checkpoint import Arrays, Manifest, read_checkpoint, write_checkpoint
-from emulators.data.ensemble import Ensemble, Finding
+from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding
+from emulators.data.fields import Field
+from emulators.data.packing import pack, pack_array, unpack, unpack_array
 from emulators.data.space import Parameter, Space
+from emulators.data.splits import spread_sample
 from emulators.devices import Device, resolve_device
 from emulators.emulator import Emulator
 from emulators.errors import CheckpointError, EmulatorError
 from emulators.files import PathLike
 from emulators.models import make_model
+from emulators.models.base import Predictor
+from emulators.models.expansion import Basis, Expanded, reduced_outputs
 from emulators.models.scaling import Scaled
 from emulators.models.transforms import Output
 
 PROBE_TOLERANCE = 1e-3
 """As a share of each output's range. Another machine's rounding stays far below it."""
+PROBED_CELLS = 50
+SAMPLED_ROWS = 2000
+_PLAIN = ("outputs", "members", "units", "filtered", "sampled_from")
+
+T = TypeVar("T")
 
 
 def save(emulator: Emulator, path: PathLike) -> None:
-    data = emulator.training_data()
+    data = _sample(emulator.training_data())
     arrays = {f"predictor/{name}": value.cpu().numpy() for name, value in emulator.predictor.state_dict().items()}
-    arrays |= {"data/x": data.x, "data/y": data.y}
     # Between runs, where the prediction depends on the hyperparameters as well as on the data.
     rows = (data.x[:3] + data.x[-3:]) / 2
     mean, sd = _predict(emulator, rows)
@@ -39,15 +52,11 @@ def save(emulator: Emulator, path: PathLike) -> None:
         "inputs": [asdict(parameter) for parameter in emulator.space],
         "outputs": [asdict(spec) for spec in emulator.specs],
         "failures": emulator.failures,
-        "data": {
-            "hash": data.hash,
-            **{
-                key: getattr(data, key)
-                for key in ("outputs", "members", "units", "findings", "filtered", "sampled_from")
-            },
-        },
+        **({"components": emulator.components, "given_components": emulator.given_components} if data.fields else {}),
+        "data": _pack_data(data, arrays),
         "validation": {
-            name: _pack(result, f"validation/{name}", arrays) for name, result in emulator.validation.items()
+            name: pack(_thinned(result, data), f"validation/{name}", arrays)
+            for name, result in emulator.validation.items()
         },
         "probe": {"rows": rows.tolist(), "mean": mean.tolist(), "sd": sd.tolist()},
         "config": emulator.config,
@@ -67,7 +76,7 @@ def load(path: PathLike, device: Device = "auto") -> Emulator:
     except (EmulatorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"{path} holds an emulator that this version cannot build: {error}") from error
     data = emulator.training_data()
-    y = data.columns(emulator.outputs)
+    y = np.asfortranarray(data.columns(emulator.outputs)[:, _probed(emulator)])
     tolerance = PROBE_TOLERANCE * (np.nanmax(y, axis=0) - np.nanmin(y, axis=0))
     for values, key in zip(found, ("mean", "sd"), strict=True):
         if not np.allclose(values, probe[key], rtol=1e-9, atol=tolerance, equal_nan=True):
@@ -80,47 +89,104 @@ def load(path: PathLike, device: Device = "auto") -> Emulator:
 def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulator:
     space = Space(Parameter(**entry) for entry in manifest["inputs"])
     specs = [Output(**entry) for entry in manifest["outputs"]]
-    state = {
-        name.removeprefix("predictor/"): torch.tensor(value, device=device)
-        for name, value in arrays.items()
-        if name.startswith("predictor/")
-    }
-    centre, scale = state.pop("centre"), state.pop("scale")
-    model = make_model(manifest["model"], manifest["settings"])
-    inner = model.restore({name.removeprefix("inner."): value for name, value in state.items()})
-    data = {key: value for key, value in manifest["data"].items() if key != "hash"}
-    findings = [Finding(*entry) for entry in data.pop("findings")]
+    state = {name: torch.tensor(value, device=device) for name, value in _under("predictor/", arrays).items()}
     return Emulator(
-        Scaled(inner, space, specs, centre, scale),
+        _predictor(manifest, state, space, specs),
         space,
         specs,
         device,
-        data=Ensemble(space, x=arrays["data/x"], y=arrays["data/y"], findings=findings, **data),
-        validation={name: _unpack(entry, arrays) for name, entry in manifest["validation"].items()},
+        data=_unpack_data(manifest["data"], arrays, space),
+        validation=_Results({name: partial(unpack, entry, arrays) for name, entry in manifest["validation"].items()}),
+        given_components=manifest.get("given_components", {}),
         **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
     )
 
 
+def _predictor(manifest: Manifest, state: dict[str, Tensor], space: Space, specs: list[Output]) -> Predictor:
+    def scaled(state: dict[str, Tensor], specs: list[Output]) -> Scaled:
+        inner = make_model(manifest["model"], manifest["settings"]).restore(_under("inner.", state))
+        return Scaled(inner, space, specs, state["centre"], state["scale"])
+
+    fields = [spec for spec in specs if spec.name in manifest["data"].get("fields", ())]
+    if not fields:
+        return scaled(state, specs)
+    bases = [Basis(spec, **_under(f"bases.{i}.", state)) for i, spec in enumerate(fields)]
+    reduced = reduced_outputs(specs, {basis.spec.name: len(basis.loadings) for basis in bases})
+    return Expanded(scaled(_under("reduced.", state), reduced), [spec.name for spec in specs], bases)
+
+
+def _under(prefix: str, values: Mapping[str, T]) -> dict[str, T]:
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
+
+
+def _sample(data: Ensemble) -> Ensemble:
+    """Rows from all over a large table, with each column's extremes, so that the ranges stay what they were."""
+    if len(data) <= LARGE_TABLE:
+        return data
+    rows: list[Any] = [spread_sample(len(data), SAMPLED_ROWS), data.x.argmin(axis=0), data.x.argmax(axis=0)]
+    for part in data.layout.slices.values():
+        values = data.y[:, part]
+        rows += [np.nan_to_num(sign * values, nan=np.inf).argmin() // values.shape[1] for sign in (1, -1)]
+    whole: dict[str, Any] = {"sampled_from": data.sampled_from or len(data), "whole_hash": data.hash}
+    return replace(data.take(np.unique(np.hstack(rows))), findings=data.findings, filtered=data.filtered, **whole)
+
+
+def _thinned(result: xr.Dataset, data: Ensemble) -> xr.Dataset:
+    """All the scores, but a sample of the rows of a large table."""
+    rows = result.sizes.get("member", 0)
+    if rows <= SAMPLED_ROWS or not (data.sampled_from or rows > LARGE_TABLE):
+        return result
+    return result.isel(member=spread_sample(rows, SAMPLED_ROWS)).assign_attrs(sampled_from=rows)
+
+
+def _pack_data(data: Ensemble, arrays: Arrays) -> Manifest:
+    with np.errstate(over="ignore"):
+        narrow = data.y.astype(np.float32)
+    # Fields are large, and most simulators write them as float32.
+    arrays |= {"data/x": data.x, "data/y": narrow if np.array_equal(narrow, data.y, equal_nan=True) else data.y}
+    entry = {key: getattr(data, key) for key in _PLAIN}
+    if data.labels:
+        entry["labels"] = {name: pack_array(one, f"data/labels/{name}", arrays) for name, one in data.labels.items()}
+    if data.fields:
+        entry["fields"] = {
+            name: {"sparse": one.sparse, **pack(one.grid.to_dataset(name=name), f"data/fields/{name}", arrays)}
+            for name, one in data.fields.items()
+        }
+    return {"hash": data.hash, "findings": data.findings, **entry}
+
+
+def _unpack_data(entry: Manifest, arrays: Arrays, space: Space) -> Ensemble:
+    return Ensemble(
+        space,
+        x=arrays["data/x"],
+        y=arrays["data/y"].astype(float, copy=False),
+        findings=[Finding(*one) for one in entry["findings"]],
+        labels={name: unpack_array(one, arrays) for name, one in entry.get("labels", {}).items()},
+        fields={name: Field(unpack(one, arrays)[name], one["sparse"]) for name, one in entry.get("fields", {}).items()},
+        whole_hash=entry["hash"] if entry["sampled_from"] else "",
+        **{key: entry[key] for key in _PLAIN},
+    )
+
+
+class _Results(UserDict[str, Any]):
+    """Validation results that are unpacked when first asked for, as that takes longer than the rest of a load."""
+
+    def __getitem__(self, name: str) -> xr.Dataset:
+        if isinstance(self.data[name], partial):
+            self.data[name] = self.data[name]()
+        return self.data[name]
+
+
+def _probed(emulator: Emulator) -> list[int]:
+    """The columns that a checkpoint records predictions of: every scalar, and some cells of each field."""
+    parts = emulator.layout.slices.values()
+    return [i for part in parts for i in range(part.start, part.stop, -((part.start - part.stop) // PROBED_CELLS))]
+
+
 def _predict(emulator: Emulator, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     mean, variance = emulator.moments(emulator.tensor(rows))
-    return mean.cpu().numpy(), variance.sqrt().cpu().numpy()
-
-
-def _pack(result: xr.Dataset, prefix: str, arrays: Arrays) -> dict[str, Any]:
-    """Scores go in the manifest, where any JSON reader finds them. Larger variables go among the arrays."""
-    large = [name for name, variable in result.data_vars.items() if variable.ndim > 1]
-    arrays |= {f"{prefix}/{name}": result[name].to_numpy() for name in large}
-    index = {
-        name: {"dims": result[name].dims, "attrs": result[name].attrs, "array": f"{prefix}/{name}"} for name in large
-    }
-    return {**result.drop_vars(large).to_dict(), "arrays": index}
-
-
-def _unpack(entry: dict[str, Any], arrays: Arrays) -> xr.Dataset:
-    large = {name: (item["dims"], arrays[item["array"]], item["attrs"]) for name, item in entry["arrays"].items()}
-    scores = xr.Dataset.from_dict(entry)
-    undefined = {name: score.astype(float) for name, score in scores.items() if score.dtype == object}
-    return scores.assign(undefined).assign(large)
+    columns = _probed(emulator)
+    return mean.cpu().numpy()[:, columns], variance.sqrt().cpu().numpy()[:, columns]
 
 
 def _versions() -> dict[str, str]:

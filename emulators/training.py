@@ -25,6 +25,7 @@ def fit(
     *,
     transforms: Mapping[str, str | None] | None = None,
     bounds: Mapping[str, Sequence[float | None]] | None = None,
+    components: int | Mapping[str, int | None] | None = None,
     device: Device = "auto",
     validation: Ensemble | None = None,
     log_dir: PathLike | None = None,
@@ -39,6 +40,7 @@ def fit(
         seed: For models that draw random numbers. The GPs draw none.
         transforms: `log`, `sqrt` or `logit`, by output name or pattern.
         bounds: (lower, upper) by output name or pattern, with None for an open end.
+        components: How many principal components each field gets, or that by name. By default, held-out error decides.
         device: `auto`, `cpu` or `cuda`.
         validation: Other rows, by which a net or forest stops and sets its variance. By default it holds some back.
         log_dir: Where Lightning writes its CSV log. By default nothing is written.
@@ -68,16 +70,25 @@ def fit(
         validation=validation,
         log_dir=None if log_dir is None else Path(log_dir).expanduser(),
         resume_dir=None if resume_dir is None else Path(resume_dir).expanduser(),
+        components=_components(data, components),
     )
-    lower, upper = np.array([spec.bounds for spec in specs]).T
-    if (broken := ((data.y < lower) | (data.y > upper)).any(axis=0)).any():
-        names = listing(np.array(data.outputs)[broken])
-        warn(f"Some runs lie outside the bounds given for {names}. Predictions will not.")
+    values = (data.y[:, part] for part in data.layout.slices.values())
+    if broken := [s.name for s, y in zip(specs, values, strict=True) if ((y < s.bounds[0]) | (y > s.bounds[1])).any()]:
+        warn(f"Some runs lie outside the bounds given for {listing(broken)}. Predictions will not.")
     if emulator.failures:
         warn(describe_failures(emulator.failures))
     record_held_back(emulator, held_out, validation)
     leave_one_out(emulator)
     return emulator
+
+
+def _components(data: Ensemble, given: int | Mapping[str, int | None] | None) -> dict[str, int]:
+    if given is not None and not data.fields:
+        raise DataError("Components are for fields, and every output here is one number a run.")
+    each = (
+        by_name(given, list(data.fields), "field") if isinstance(given, Mapping) else dict.fromkeys(data.fields, given)
+    )
+    return {name: check_count(f"components of {name}", count, 1) for name, count in each.items() if count is not None}
 
 
 def _check_apart(data: Ensemble, validation: Ensemble) -> None:

@@ -137,8 +137,9 @@ def test_netcdf_units_packing_and_fields(tmp_path):
     with pytest.warns(em.EmulatorWarning, match="failed.*q"):
         data = em.read(tmp_path / "x.nc", "a", "y")
     assert (data.y.tolist(), data.units, data.space["a"].units) == ([[1.5], [2.5]], {"y": "days"}, "m")
+    assert em.read(tmp_path / "x.nc", "a", "map").fields["map"].dims == ("lat",)
     with pytest.raises(em.DataError, match=r"'map'.*\(member, lat\)"):
-        em.read(tmp_path / "x.nc", "a", "map")
+        em.read(tmp_path / "x.nc", "map", "a")
 
 
 @given(

@@ -1,11 +1,14 @@
 """Telling failed and blown-up runs from sound ones. No rule depends on the units."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from emulators.data.ensemble import Finding, first_with_same_inputs
+from emulators.data.fields import Field, Layout
+from emulators.data.gaps import screen
 from emulators.data.table import Floats
 from emulators.errors import listing
 
@@ -16,6 +19,7 @@ HUGE_FILL_VALUES = (1e20, 1e30, 1e35, 1e36, 9.96921e36)
 SUMMARY_ROWS = {"total", "sum", "mean", "average", "median", "min", "max", "sd", "std", "stdev"}
 SUMMARY = "a summary row, by its name"
 FAILED = "failed, with no output"
+GAPS = "with gaps in a field, which the fit fills from the other runs"
 MOST_LISTED = 1000
 """How many runs are named for each reason. The rest are counted."""
 
@@ -26,10 +30,13 @@ def is_fill(values: Floats) -> Mask:
     """Conventional missing-value codes, where they lie outside the range of their column's other values."""
     code = np.zeros(values.shape, dtype=bool)
     suspect = (values <= max(FILL_VALUES)) | (values > 1e19)
-    # The tolerances allow for float32 storage, and for 9.97e36 as people type it.
-    code[suspect] = np.isclose(values[suspect, None], FILL_VALUES, rtol=1e-7, atol=0).any(axis=1) | np.isclose(
-        np.abs(values[suspect, None]), HUGE_FILL_VALUES, rtol=[1e-7] * 4 + [1e-3], atol=0
-    ).any(axis=1)
+    found = values[suspect]
+    is_code = np.zeros(len(found), dtype=bool)
+    for fill in (*FILL_VALUES, *HUGE_FILL_VALUES):
+        # The tolerances allow for float32 storage, and for 9.97e36 as people type it.
+        tolerance = abs(fill) * (1e-3 if fill == HUGE_FILL_VALUES[-1] else 1e-7)
+        is_code |= np.abs(np.abs(found) - abs(fill)) <= tolerance
+    code[suspect] = is_code
     if not code.any():
         return code
     ordinary = ~code & np.isfinite(values)
@@ -71,6 +78,45 @@ def _highest_sound(ordered: Floats) -> float:
     return float(ordered[sound - 1])
 
 
+class Checked(NamedTuple):
+    keep: Mask
+    y: Floats
+    findings: list[Finding]
+    fields: dict[str, Field]
+
+
+def check_with_fields(
+    members: Sequence[str],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    x: Floats,
+    y: Floats,
+    keep_extremes: bool,
+    fields: Mapping[str, Field],
+) -> Checked:
+    """As `check_runs`, where `y` has a column for each cell of the fields. They come back with their masks."""
+    if not fields:
+        return Checked(*check_runs(members, inputs, outputs, x, y, keep_extremes), {})
+    parts = {name: y[:, part] for name, part in Layout(outputs, fields).slices.items()}
+    screened = {name: screen(fields[name], np.where(is_fill(parts[name]), np.nan, parts[name])) for name in fields}
+    summary = np.column_stack([screened[name].departure if name in fields else parts[name] for name in outputs])
+    cells = {name: one.values for name, one in screened.items()}
+    keep, summary, findings = check_runs(members, inputs, outputs, x, summary, keep_extremes, cells)
+    for name, one in screened.items():
+        details = [f"{name} lacks {gaps:,} of {len(one.field):,} cells" for gaps in one.gaps.tolist()]
+        gapped, lost = (one.gaps > 0) & (one.gaps < len(one.field)), np.isnan(one.departure)
+        findings += _listed(members, np.flatnonzero(keep & gapped & ~lost), GAPS, details.__getitem__, False)
+        emptied = {members[row]: details[row] for row in np.flatnonzero(gapped & lost).tolist()}
+        findings = [
+            f._replace(reason="failed, with most of a field missing", detail=emptied[f.member])
+            if f.reason == FAILED and f.member in emptied
+            else f
+            for f in findings
+        ]
+    y = np.column_stack([cells.get(name, column) for name, column in zip(outputs, summary.T, strict=True)])
+    return Checked(keep, y, findings, {name: one.field for name, one in screened.items()})
+
+
 def check_runs(
     members: Sequence[str],
     inputs: Sequence[str],
@@ -78,20 +124,25 @@ def check_runs(
     x: Floats,
     y: Floats,
     keep_extremes: bool,
+    cells: Mapping[str, Floats] | None = None,
 ) -> tuple[Mask, Floats, list[Finding]]:
-    """Return which runs to keep, the outputs with fill values made NaN, and what was found."""
+    """Return which runs to keep, the outputs with fill values made NaN, and what was found.
+
+    For a field, `cells` has its values, and `y` each run's distance from the median field.
+    """
+    cells = cells or {}
     keep = np.ones(len(x), dtype=bool)
     findings: list[Finding] = []
 
-    def record(reason: str, cells: Mask, names: Sequence[str], values: Floats, *, drop: bool) -> None:
-        """List the runs still kept that have any such cell."""
+    def record(reason: str, flags: Mask, names: Sequence[str], values: Floats, *, drop: bool) -> None:
+        """List the runs still kept that have any such flag."""
 
         def detail(row: int) -> str:
-            shown = ((names[j], values[row, j]) for j in np.flatnonzero(cells[row]).tolist())
-            parts = (name if np.isnan(value) else f"{name} = {value:.4g}" for name, value in shown)
+            shown = ((names[j], values[row, j]) for j in np.flatnonzero(flags[row]).tolist())
+            parts = (name if np.isnan(value) or name in cells else f"{name} = {value:.4g}" for name, value in shown)
             return "" if reason in (FAILED, SUMMARY) else listing(parts, 3)
 
-        rows = np.flatnonzero(cells.any(axis=1) & keep)
+        rows = np.flatnonzero(flags.any(axis=1) & keep)
         findings.extend(_listed(members, rows, reason, detail, drop))
         keep[rows] = not drop
 
@@ -106,8 +157,11 @@ def check_runs(
     clean = np.where(absent, np.nan, y)
     if not keep_extremes:
         blown = np.column_stack([is_blow_up(np.where(keep, column, np.nan)) for column in clean.T])
+        for j in (j for j, name in enumerate(outputs) if name in cells and blown[:, j].any()):
+            # Noisy fields are all about equally far from their median, so a run can stand out and yet be sound.
+            blown[:, j] &= clean[:, j] > 20 * np.nanmedian(clean[keep, j])
         record("blown up", blown, outputs, y, drop=True)
-    findings += _repeats(members, x, clean, keep)
+    findings += _repeats(members, x, np.hstack([clean, *cells.values()]) if cells else clean, keep)
     record("with fill values, taken as missing", fill, outputs, y, drop=False)
     # An output that no run has is reported once, when it cannot be fitted.
     record("missing some outputs", np.isnan(y) & ~absent[keep].all(axis=0), outputs, y, drop=False)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,14 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
+from emulators.data.alignment import aligned
+from emulators.data.fields import Field, Layout
 from emulators.data.space import Space
 from emulators.data.table import Floats
 from emulators.errors import DataError, counted, listing, unknown
+
+LARGE_TABLE = 20_000
+"""A checkpoint keeps only a sample of more rows than this."""
 
 
 class Finding(NamedTuple):
@@ -41,7 +47,8 @@ class Stream(NamedTuple):
 class Ensemble:
     """Runs that passed the checks. Make one with `emulators.read`.
 
-    `x` has shape (runs, inputs), and `y` (runs, outputs) with NaN where a value is missing.
+    `x` has shape (runs, inputs), and `y` (runs, columns) with NaN where a value is missing.
+    A scalar output has one column, and a field one for each unmasked cell: see `layout`.
     """
 
     space: Space
@@ -58,6 +65,19 @@ class Ensemble:
     sampled_from: int = 0
     """If these rows are only a sample, the number in the whole."""
     stream: Stream | None = None
+    fields: dict[str, Field] = field(default_factory=dict)
+    """The outputs that have dimensions of their own."""
+    whole_hash: str = ""
+    """For the sample in a checkpoint, the hash of the whole."""
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.outputs, self.fields)
+
+    @cached_property
+    def extent(self) -> tuple[Floats, Floats]:
+        """Each input's least and greatest value."""
+        return self.x.min(axis=0), self.x.max(axis=0)
 
     @property
     def inputs(self) -> list[str]:
@@ -77,24 +97,45 @@ class Ensemble:
     @property
     def hash(self) -> str:
         """SHA-256 of the names and numbers."""
+        if self.whole_hash:
+            return self.whole_hash
         digest = hashlib.sha256(json.dumps([self.inputs, self.outputs]).encode())
-        for values in (self.x, self.y):
+        for values in (self.x, self.y, *(one.grid.to_numpy() for one in self.fields.values())):
             digest.update(np.where(np.isnan(values), np.nan, values).astype("<f8").tobytes())
         return digest.hexdigest()
 
     def columns(self, names: Sequence[str]) -> Floats:
-        """The named inputs or outputs, as an array of shape (runs, names)."""
-        position = {name: i for i, name in enumerate([*self.inputs, *self.outputs])}
+        """The named inputs or outputs, as an array of shape (runs, columns). It may be `x` or `y` itself."""
+        if list(names) in (self.inputs, self.outputs):
+            return self.x if list(names) == self.inputs else self.y
+        parts = {name: self.x[:, i : i + 1] for i, name in enumerate(self.inputs)}
+        parts |= {name: self.y[:, part] for name, part in self.layout.slices.items()}
         for name in names:
-            if name not in position:
-                raise DataError(unknown("column", name, position))
-        return np.hstack([self.x, self.y])[:, [position[name] for name in names]]
+            if name not in parts:
+                raise DataError(unknown("column", name, parts))
+        return np.hstack([self.x[:, :0], *(parts[name] for name in names)])
+
+    def on(self, layout: Layout) -> Floats:
+        """The values of another layout's outputs and cells. Fields are lined up by their coordinates."""
+        if all(self.fields.get(name) is layout.fields.get(name) for name in layout.slices):
+            return self.columns(list(layout.slices))
+        parts = []
+        for name in layout.slices:
+            values, own, other = self.columns([name]), self.fields.get(name), layout.fields.get(name)
+            if own and other:
+                where = aligned(own.fold(np.arange(len(own))), other.grid, f"{name!r} in these runs", "the emulator")
+                at = where.to_numpy().ravel()[other.cells].astype(float)
+                values = np.where(np.isnan(at), np.nan, values[:, np.nan_to_num(at).astype(int)])
+            elif own or other:
+                raise DataError(f"{name!r} is a field in only one of these runs and the training runs.")
+            parts.append(values)
+        return np.hstack(parts)
 
     def take(self, rows: NDArray[np.bool_] | NDArray[np.intp]) -> "Ensemble":
         """Some of the runs, chosen by mask or position."""
-        members = list(np.array(self.members, dtype=object)[rows])
+        members = np.array(self.members, dtype=object)[rows].tolist()
         labels = {name: values[rows] for name, values in self.labels.items()}
-        whole: dict[str, Any] = {"findings": [], "filtered": 0, "sampled_from": 0, "stream": None}
+        whole: dict[str, Any] = {"findings": [], "filtered": 0, "sampled_from": 0, "stream": None, "whole_hash": ""}
         return replace(self, members=members, x=self.x[rows], y=self.y[rows], labels=labels, **whole)
 
     def checks(self) -> xr.Dataset:
@@ -109,14 +150,20 @@ class Ensemble:
 
     def to_frame(self) -> pd.DataFrame:
         index = pd.Index(self.members, name="member")
-        return pd.DataFrame(np.hstack([self.x, self.y]), index=index, columns=[*self.inputs, *self.outputs])
+        return pd.DataFrame(np.hstack([self.x, self.y]), index=index, columns=[*self.inputs, *self.layout.names])
 
     def summary(self) -> str:
         """The ensemble's size, then each kind of finding with its members."""
         counts = self.sampled_from or len(self), len(self.inputs), len(self.outputs)
         size = ", ".join(map(counted, counts, ("run", "input", "output")))
         filtered = f" ({counted(self.filtered, 'more row')} did not meet the condition)" if self.filtered else ""
-        return "\n".join([f"{size}{filtered}.", *describe(self.findings)])
+        return "\n".join([f"{size}{filtered}.", *self.notes()])
+
+    def notes(self) -> list[str]:
+        """What the checks found, in sentences."""
+        sparse = ((name, one.sparse) for name, one in self.fields.items() if one.sparse)
+        masked = [f"Masked {counted(cells, 'cell')} of {name} that most runs lack." for name, cells in sparse]
+        return [*describe(self.findings), *masked]
 
     def __len__(self) -> int:
         return len(self.members)

@@ -19,6 +19,7 @@ def join(tables: list[Table], key: str) -> Table:
         raise DataError("The list of sources is empty.")
     joined = pd.DataFrame()
     spelling: dict[str, str] = {}
+    fields: dict[str, tuple[str, ...]] = {}
     for table in tables:
         own = key or table.member_key()
         if own is None or (own == table.counter and (not key or own != ROW_NAMES)):
@@ -27,25 +28,31 @@ def join(tables: list[Table], key: str) -> Table:
                 "Add one, and give its name as key= unless it is member, run or id."
             )
         labels = table.text(own)
-        # One program writes run 7 as 007, another as 7.0.
-        keys = [re.sub(r"^0*(\d+)(\.0*)?$", r"\1", label) for label in labels]
+        keys = run_keys(table, key)
         refuse_repeats(keys, f"The values of {own!r} in {table.label}")
         spelling = dict(zip(keys, labels, strict=True)) | spelling
         frame = table.frame.drop(columns=[own, ROW_NAMES], errors="ignore").set_axis(keys)
-        joined = frame if table is tables[0] else _merged(joined, frame, table.label)
+        new_fields = frame.columns.empty and not table.fields.keys() <= fields.keys()
+        joined = frame if table is tables[0] else _merged(joined, frame, table.label, new_fields)
+        fields |= table.fields
     return Table(
         joined.assign(**{key or "member": joined.index.map(spelling)}),
         " + ".join(table.label for table in tables),
         units={name: unit for table in tables for name, unit in table.units.items()},
-        fields={name: dims for table in tables for name, dims in table.fields.items()},
+        fields=fields,
         decimal_comma=any(table.decimal_comma for table in tables),
         cut_short={place: name for table in tables for place, name in table.cut_short.items()},
     )
 
 
-def _merged(earlier: pd.DataFrame, frame: pd.DataFrame, label: str) -> pd.DataFrame:
+def run_keys(table: Table, key: str) -> list[str]:
+    """One program writes run 7 as 007, another as 7.0."""
+    return [re.sub(r"^0*(\d+)(\.0*)?$", r"\1", label) for label in table.text(key or str(table.member_key()))]
+
+
+def _merged(earlier: pd.DataFrame, frame: pd.DataFrame, label: str, new_fields: bool) -> pd.DataFrame:
     runs, shared = earlier.index.intersection(frame.index), earlier.columns.intersection(frame.columns)
-    if runs.empty and len(shared) < len(frame.columns):
+    if runs.empty and (len(shared) < len(frame.columns) or new_fields):
         raise DataError(
             f"{label} and the files before it have no member in common: it has {listing(frame.index, 2)}, "
             f"and they have {listing(earlier.index, 2)}."

@@ -1,12 +1,23 @@
 """What was measured in the real world, and how well."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from emulators.data.checks import is_fill
 from emulators.data.names import refuse_repeats
+from emulators.data.observed_fields import (
+    Errors,
+    ObservedField,
+    as_variables,
+    each_error,
+    observed_names,
+    read_variables,
+)
 from emulators.data.sources import read_table
 from emulators.data.table import Floats, Source
 from emulators.errors import DataError, counted, listing, warn
@@ -16,10 +27,15 @@ SDS_IN_LIMITS = 4
 
 _NUMBERS = ("value", "sd", "discrepancy", "lower", "upper")
 
+Observed: TypeAlias = Source | xr.DataArray | Sequence[Source | xr.DataArray]
+
 
 @dataclass(frozen=True, eq=False)
 class Observations:
-    """One observation for each named output. `sd` and `discrepancy` are standard deviations in its units."""
+    """One observation for each named output. `sd` and `discrepancy` are standard deviations in its units.
+
+    Observed fields come last. Their entries here are means over the cells, and `fields` holds the cells.
+    """
 
     names: list[str]
     value: Floats
@@ -32,10 +48,54 @@ class Observations:
     """Whether every row gave its own limits. Other rows get value ± 2 sd."""
     skipped: list[str]
     """The rows that had no value."""
+    fields: dict[str, ObservedField] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, source: Source) -> "Observations":
-        """Read columns name, value, sd or name, lower, upper; and optionally discrepancy and units."""
+    def read(cls, source: Observed, *, sd: Errors = None, discrepancy: Errors = None) -> "Observations":
+        """Read a table, observed fields, or a list of these.
+
+        Args:
+            source: A table has columns name, value, sd or name, lower, upper; and optionally discrepancy and
+                units. Fields are the variables of a NetCDF file or Dataset, or a DataArray, named as the outputs are.
+            sd: For fields: a number, an array or the name of a variable; or these by field name.
+                By default, the variable `NAME_sd`.
+            discrepancy: Likewise. By default `NAME_discrepancy`, or else 0.
+        """
+        sources = list(source) if isinstance(source, list | tuple) else [source]
+        if not sources:
+            raise DataError("The list of observations is empty.")
+        opened = [as_variables(one) for one in sources]
+        names = [name for dataset, _ in filter(None, opened) for name in observed_names(dataset)]
+        if not names and (sd is not None or discrepancy is not None):
+            raise DataError("sd and discrepancy are for observed fields. A table gives them in its own columns.")
+        parts = [cls._from_table(one) for one, found in zip(sources, opened, strict=True) if not found]
+        variables = [
+            item
+            for found in filter(None, opened)
+            for item in read_variables(*found, each_error(sd, names), each_error(discrepancy, names)).items()
+        ]
+        parts += [cls._from_variable(*item) for item in sorted(variables, key=lambda item: item[1].value.ndim > 0)]
+        refuse_repeats((name for part in parts for name in part.names), "Observed outputs")
+        return cls(
+            names=[name for part in parts for name in part.names],
+            **{key: np.concatenate([getattr(part, key) for part in parts]) for key in _NUMBERS},
+            units=[units for part in parts for units in part.units],
+            has_limits=all(part.has_limits for part in parts),
+            skipped=[name for part in parts for name in part.skipped],
+            fields={name: one for part in parts for name, one in part.fields.items()},
+        )
+
+    @classmethod
+    def _from_variable(cls, name: str, observed: ObservedField) -> "Observations":
+        if not observed.value.count():
+            raise DataError(f"The observation of {name!r} has no value.")
+        value, sd, discrepancy = (np.array([float(one.mean())]) for one in observed)
+        reach = SDS_IN_LIMITS / 2 * sd * (np.nan if observed.value.ndim else 1)
+        units, fields = [str(observed.value.attrs.get("units", ""))], {name: observed} if observed.value.ndim else {}
+        return cls([name], value, sd, discrepancy, value - reach, value + reach, units, False, [], fields)
+
+    @classmethod
+    def _from_table(cls, source: Source) -> "Observations":
         table = read_table(source, ("name", "units")).with_columns(("name", "units", *_NUMBERS))
         if not ({"value", "sd"} <= set(table.names) or {"lower", "upper"} <= set(table.names)):
             raise DataError(

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from emulators.data.checks import check_runs
+from emulators.data.checks import check_with_fields
 from emulators.data.conditions import rows_meeting, words_in
 from emulators.data.ensemble import Ensemble, describe
+from emulators.data.fields import Field
+from emulators.data.gathering import Weights, gather_outputs
 from emulators.data.joining import join
 from emulators.data.names import Names, by_name, select
 from emulators.data.sources import read_table
@@ -26,6 +28,7 @@ def read(
     where: str | None = None,
     units: Mapping[str, str] | None = None,
     keep_extremes: bool = False,
+    weights: Weights = None,
 ) -> Ensemble:
     """Read runs and check them. One warning lists any that were left out, and why.
 
@@ -34,11 +37,14 @@ def read(
         inputs: Names, patterns (`k_*`), ranges (`first:last`) or exclusions (`!name`).
             By default, the parameters of `space`.
         outputs: Likewise. Patterns pass over the inputs and the key.
+            A NetCDF variable with dimensions besides that of the runs is a field.
         space: The parameters' ranges. By default, the range of the runs.
         key: The column or dimension that names each run. `member`, `run` and `id` are found unasked.
         where: A condition that rows must meet, such as `"wave == 0"`.
         units: Units by name or pattern, for sources that do not carry their own.
         keep_extremes: Keep finite values however far out they lie.
+        weights: How much each cell of a field counts: `"area"`, the name of a variable, or an array;
+            or these by field name. By default, all count the same.
     """
     space = None if space is None else as_space(space)
     inputs, outputs = (
@@ -52,7 +58,7 @@ def read(
     sources = source if isinstance(source, list | tuple) else [source]
     tables = [read_table(one, as_text=[key, *words_in(where)], along=[key, *inputs, *outputs]) for one in sources]
     table = tables[0] if len(tables) == 1 else join(tables, key)
-    key = key or table.member_key()
+    given_key, key = key, key or table.member_key()
     available = [name for name in (*table.names, *table.fields) if name != key or name in inputs]
     input_names, output_names = _columns(inputs, outputs, available)
     for line, last in table.cut_short.items():
@@ -64,9 +70,12 @@ def read(
     if where:
         table = table.take(rows_meeting(table, where))
     members = np.array(table.text(key) if key else list(map(str, table.frame.index)), dtype=object)
-    x, y = table.matrix(input_names), table.matrix(output_names)
+    x = table.matrix(input_names)
+    y, fields = gather_outputs(output_names, tables, table, given_key, weights)
     all_units = table.units | by_name(units, available, "column")
-    ensemble = checked_ensemble(members, input_names, output_names, x, y, all_units, space, keep_extremes, table.label)
+    ensemble = checked_ensemble(
+        members, input_names, output_names, x, y, all_units, space, keep_extremes, table.label, fields=fields
+    )
     return replace(ensemble, filtered=total - len(members))
 
 
@@ -81,9 +90,10 @@ def checked_ensemble(
     keep_extremes: bool,
     source: str,
     labels: Mapping[str, np.ndarray] | None = None,
+    fields: Mapping[str, Field] | None = None,
 ) -> Ensemble:
     """The rows that pass the checks. One warning lists the others."""
-    keep, y, findings = check_runs(members.tolist(), inputs, outputs, x, y, keep_extremes)
+    keep, y, findings, fields = check_with_fields(members.tolist(), inputs, outputs, x, y, keep_extremes, fields or {})
     if not keep.any():
         raise DataError(" ".join([f"There is no usable run in {source}.", *describe(findings)]))
     x = np.ascontiguousarray(x[keep])
@@ -96,9 +106,10 @@ def checked_ensemble(
         {name: units[name] for name in outputs if name in units},
         findings,
         labels={name: values[keep] for name, values in (labels or {}).items()},
+        fields=fields,
     )
-    if findings:
-        warn("\n".join(describe(findings)))
+    if notes := ensemble.notes():
+        warn("\n".join(notes))
     return ensemble
 
 

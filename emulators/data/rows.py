@@ -20,8 +20,8 @@ Rows: TypeAlias = Source | Ensemble | pd.Series | xr.DataArray | ArrayLike
 def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
     """An array of shape (rows, inputs), and the rows' labels. Labelled columns are matched by name."""
     if isinstance(rows, Ensemble):
-        rows = rows.to_frame()
-    elif isinstance(rows, xr.DataArray):
+        return rows.columns(inputs), pd.Index(rows.members)
+    if isinstance(rows, xr.DataArray):
         named = [dim for dim, index in rows.indexes.items() if index.isin(inputs).any()]
         rows = rows.transpose(..., named[0]).to_pandas() if named and rows.ndim <= 2 else rows.to_numpy()
     if isinstance(rows, pd.Series):

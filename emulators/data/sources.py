@@ -15,6 +15,8 @@ from emulators.data.table import MEMBER_KEYS, Source, Table, tidy
 from emulators.data.text import ROW_NAMES, parse_text
 from emulators.errors import DataError, listing
 
+NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
+
 
 def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[str] = ()) -> Table:
     """Read any supported source.
@@ -40,11 +42,19 @@ def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[st
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
+def open_netcdf(path: Path) -> xr.Dataset:
+    """Times stay numbers, as an output in `days` must, and as those that cannot be decoded do."""
+    try:
+        return xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False, cache=False)
+    except (OSError, ValueError) as error:
+        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
 def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Table:
     suffix = path.suffix.lower()
-    if suffix in (".nc", ".nc4", ".cdf", ".netcdf"):
-        with xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False) as dataset:
-            return _from_dataset(dataset, str(path), along)
+    if suffix in NETCDF:
+        with open_netcdf(path) as dataset:
+            return replace(_from_dataset(dataset, str(path), along), dataset=dataset, on_disk=True)
     if suffix in (".parquet", ".pq"):
         return _from_frame(pd.read_parquet(path), str(path))
     if suffix in (".xlsx", ".xls", ".ods"):
@@ -87,7 +97,7 @@ def _from_dataset(dataset: xr.Dataset, label: str, along: Sequence[str]) -> Tabl
             values = squeezed.to_numpy()
             columns[name] = np.char.decode(values) if values.dtype.kind == "S" else values
         elif dim in variable.dims:
-            fields[name] = tuple(map(str, variable.dims))
+            fields[name] = (dim, *(str(other) for other in variable.dims if other != dim))
     units = {name: str(v.attrs["units"]) for name, v in variables.items() if "units" in v.attrs}
     return Table(
         pd.DataFrame(columns, index=dataset.indexes.get(dim)),
@@ -95,4 +105,5 @@ def _from_dataset(dataset: xr.Dataset, label: str, along: Sequence[str]) -> Tabl
         units,
         fields,
         counter=None if dim in variables else dim,
+        dataset=dataset,
     )

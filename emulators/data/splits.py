@@ -1,4 +1,4 @@
-"""Dividing runs into folds."""
+"""Dividing runs into folds, and sampling them."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,3 +16,11 @@ def assign_folds(groups: NDArray[np.intp], folds: int, *, shuffle: bool, seed: i
     if shuffle:
         position = np.random.default_rng(check_count("seed", seed, 0)).permutation(len(distinct))[position]
     return position % folds
+
+
+def spread_sample(total: int, size: int) -> NDArray[np.intp]:
+    """One position from each of `size` equal stretches. A fixed step could fall in with the period of a table."""
+    if total <= size:
+        return np.arange(total)
+    edges = np.arange(size + 1) * total // size
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])

@@ -3,6 +3,7 @@
 import difflib
 import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
+from emulators.data.alignment import decoded
 from emulators.data.names import refuse_repeats
 from emulators.data.text import ROW_NAMES, thousands
 from emulators.errors import DataError, listing, unknown, warn
@@ -31,12 +33,17 @@ class Table:
     label: str
     units: dict[str, str] = field(default_factory=dict)
     fields: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """NetCDF variables that are not one number a row, with their dimensions."""
+    """NetCDF variables that are not one number a row, with their dimensions. That of the rows comes first."""
     decimal_comma: bool = False
     cut_short: dict[str, str] = field(default_factory=dict)
     """Each line of text that has too few cells, and the last column that it reaches."""
     counter: str | None = None
     """A column that only counts the rows, and so cannot be trusted to name the runs."""
+    dataset: xr.Dataset | None = None
+    """Where the fields are. Those of a file are read only when asked for."""
+    on_disk: bool = False
+    taken: NDArray[np.intp] | None = None
+    """If these are only some of the source's rows, their positions in it."""
 
     @property
     def names(self) -> list[str]:
@@ -51,6 +58,17 @@ class Table:
         if name not in self.frame:
             raise DataError(f"{self.label}: {unknown('column', name, self.names)}")
         return self.frame[name]
+
+    def array(self, name: str) -> xr.DataArray:
+        """A variable of the dataset, for all its rows. Dates in a file are decoded, as xarray would."""
+        assert self.dataset is not None
+        try:
+            with self.dataset if self.on_disk else nullcontext():
+                array = self.dataset[next(key for key in self.dataset.variables if tidy(key) == name)].compute()
+        except (OSError, RuntimeError) as error:
+            raise DataError(f"Cannot read {name!r} from {self.label}: {error}.") from error
+        array = array.transpose(*self.fields.get(name, ()))
+        return decoded(array) if self.on_disk else array
 
     def text(self, name: str) -> list[str]:
         return [tidy(cell) for cell in self.column(name).astype("string").fillna("")]
@@ -97,7 +115,8 @@ class Table:
         return cells.str.replace(",", ".")
 
     def take(self, rows: NDArray[np.bool_]) -> "Table":
-        return replace(self, frame=self.frame[rows])
+        taken = np.flatnonzero(rows) if self.taken is None else self.taken[rows]
+        return replace(self, frame=self.frame[rows], taken=taken)
 
     def member_key(self) -> str | None:
         """The column that names each run, if one has a usual name."""

@@ -1,17 +1,18 @@
 """Implausibility, and the observations laid out as tensors against an emulator's outputs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.data.observations import Observations
-from emulators.data.table import Source
+from emulators.data.observations import Observations, Observed
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
+from emulators.matching.fields import FieldTerm
 from emulators.models.base import Bracket
 
 
@@ -25,6 +26,7 @@ class Criterion:
     """A row passes unless its `nth` largest implausibility is above `cutoff`.
 
     Distances are from the interval between `low` and `high`, which for an observation is one point.
+    Those, and `outputs`, which are columns of `emulator.reduced`, are for the scalars. The `fields` follow them.
     """
 
     observations: Observations
@@ -35,26 +37,52 @@ class Criterion:
     cutoff: float
     nth: int
     uses_emulator_variance: bool = True
+    fields: tuple[FieldTerm, ...] = ()
 
     @classmethod
     def implausibility(
-        cls, emulator: Emulator, observations: Observations | Source, cutoff: float, nth: int
+        cls, emulator: Emulator, observations: Observations | Observed, cutoff: float, nth: int
     ) -> "Criterion":
         observations, outputs = _aligned(emulator, observations)
         check_rule(observations, cutoff, nth)
-        value, variance = emulator.tensor(observations.value), emulator.tensor(observations.variance)
-        return cls(observations, outputs, value, value, variance, float(cutoff), int(nth))
+        value, variance = (emulator.tensor(one[: len(outputs)]) for one in (observations.value, observations.variance))
+        fields = tuple(FieldTerm(emulator, *item) for item in observations.fields.items())
+        # A result shows the observations as they were used, which for a field is on the emulator's cells.
+        used: dict[str, Any] = {
+            key: np.append(getattr(observations, key)[: len(outputs)], [term.summary[key] for term in fields])
+            for key in ("value", "sd", "discrepancy")
+        }
+        return cls(
+            replace(observations, **used), outputs, value, value, variance, float(cutoff), int(nth), True, fields
+        )
 
     @classmethod
-    def limits(cls, emulator: Emulator, observations: Observations | Source) -> "Criterion":
+    def limits(cls, emulator: Emulator, observations: Observations | Observed) -> "Criterion":
         """With no variance at all, the implausibility is 0 within the limits and infinite outside."""
         observations, outputs = _aligned(emulator, observations)
+        if observations.fields:
+            raise DataError(
+                f"Limits are for outputs that are one number a run, and {listing(observations.fields)} is a field. "
+                "Use history_match for it."
+            )
         lower, upper = emulator.tensor(observations.lower), emulator.tensor(observations.upper)
         return cls(observations, outputs, lower, upper, torch.zeros_like(lower), 1.0, 1, False)
 
     def each(self, mean: Tensor, variance: Tensor) -> Tensor:
-        """Every observation's implausibility, from the observed outputs' moments (rows, observations)."""
+        """Every scalar observation's implausibility, from the observed outputs' moments (rows, observations)."""
         return implausibility_of(mean - mean.clamp(self.low, self.high), self._total(variance, self.variance))
+
+    def at(self, reduced: Emulator, x: Tensor, tolerance: float | None = 0.0) -> Tensor:
+        """Every observation's implausibility. That of a field is only as exact as `tolerance` asks."""
+        parts = []
+        # All the scores of a whole chunk of candidates would crowd the memory.
+        for rows in x.split(max(4096, reduced.chunk_rows)) if self.fields else [x]:
+            mean, variance = reduced.moments(rows)
+            scalars = self.each(mean[:, self.outputs], variance[:, self.outputs])
+            parts.append(
+                torch.column_stack([scalars, *(f(mean, variance, self.cutoff, tolerance) for f in self.fields)])
+            )
+        return torch.cat(parts)
 
     def combined(self, each: Tensor) -> Tensor:
         """The `nth` largest. A row with a NaN is infinitely implausible."""
@@ -85,8 +113,16 @@ def check_rule(observations: Observations, cutoff: float, nth: int) -> None:
         )
 
 
-def _aligned(emulator: Emulator, observations: Observations | Source) -> tuple[Observations, list[int]]:
+def _aligned(emulator: Emulator, observations: Observations | Observed) -> tuple[Observations, list[int]]:
     check_type("emulator", emulator, Emulator)
     if not isinstance(observations, Observations):
         observations = Observations.read(observations)
-    return observations, emulator.positions(observations.names, observations.units)
+    emulator.positions(observations.names, observations.units)
+    for name in observations.names:
+        if (name in emulator.fields) != (name in observations.fields):
+            field = emulator.fields[name].grid if name in emulator.fields else observations.fields[name].value
+            sides = ("emulated", "observed") if name in emulator.fields else ("observed", "emulated")
+            raise DataError(f"{name!r} is {sides[0]} over ({listing(field.dims)}), but {sides[1]} as one number.")
+    return observations, emulator.reduced.positions(
+        [name for name in observations.names if name not in emulator.fields]
+    )

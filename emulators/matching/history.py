@@ -7,10 +7,9 @@ import numpy as np
 import torch
 import xarray as xr
 
-from emulators.data.observations import Observations
+from emulators.data.observations import Observations, Observed
 from emulators.data.rows import Rows
 from emulators.data.space import SpaceLike
-from emulators.data.table import Source
 from emulators.emulator import Emulator, RangeWatch, row_labels
 from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.matching.candidates import Candidates
@@ -25,7 +24,7 @@ AUDITED = 50_000
 
 def implausibility(
     emulator: Emulator,
-    observations: Observations | Source,
+    observations: Observations | Observed,
     rows: Rows,
     *,
     nth: int = 1,
@@ -47,7 +46,7 @@ def implausibility(
 
 def history_match(
     emulator: Emulator,
-    observations: Observations | Source,
+    observations: Observations | Observed,
     candidates: int | Rows = 1_000_000,
     *,
     cutoff: float = 3.0,
@@ -83,7 +82,7 @@ def history_match(
 
 def within_limits(
     emulator: Emulator,
-    observations: Observations | Source,
+    observations: Observations | Observed,
     candidates: int | Rows = 1_000_000,
     *,
     space: SpaceLike | None = None,
@@ -114,7 +113,7 @@ def _sift(
 ) -> _Sifting:
     device = pool.emulator.device
     answers = torch.empty(pool.count, dtype=torch.bool if tolerance is None else torch.float64, device=device)
-    counts = torch.zeros(2, len(criterion.outputs), dtype=torch.int64, device=device)
+    counts = torch.zeros(2, len(criterion.observations), dtype=torch.int64, device=device)
     undefined, audited = counts.new_zeros(()), 0
     watch = None if quiet else RangeWatch(pool.emulator)
     with torch.no_grad():
@@ -166,6 +165,7 @@ def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) 
                 f"observed_{key}": ("observation", getattr(observed, key))
                 for key in ("value", "sd", "discrepancy", "lower", "upper")
             },
+            **_cell_counts(criterion),
         },
         {
             "observation": observed.names,
@@ -182,6 +182,21 @@ def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) 
     )
 
 
+def _cell_counts(criterion: Criterion) -> dict[str, tuple[str, list[int], dict[str, str]]]:
+    if not criterion.fields:
+        return {}
+    counts = [(1, 0, 0)] * len(criterion.outputs) + [
+        (len(f.cells), f.unobserved, f.unemulated) for f in criterion.fields
+    ]
+    meanings = {
+        "cells": "cells compared",
+        "cells_unobserved": "emulated cells with no observed value",
+        "cells_unemulated": "observed cells that the emulator does not predict",
+    }
+    columns = zip(meanings.items(), zip(*counts, strict=True), strict=True)
+    return {name: ("observation", list(column), {"long_name": meaning}) for (name, meaning), column in columns}
+
+
 def _first_true(flags: np.ndarray, count: int) -> np.ndarray:
     """The positions of the first `count` true flags, without listing all the rest."""
     stop = count
@@ -195,8 +210,7 @@ def _explain_empty(result: xr.Dataset, pool: Candidates, criterion: Criterion) -
     values, *_ = _sift(pool, criterion, TOLERANCE, 0, "Finding the closest candidate", quiet=True)
     closest = pool.gather(np.array([values.argmin()]))
     with torch.no_grad():
-        mean, variance = pool.emulator.moments(pool.emulator.tensor(closest))
-    each = criterion.each(mean[:, criterion.outputs], variance[:, criterion.outputs])
+        each = criterion.at(pool.emulator.reduced, pool.emulator.tensor(closest))
     least = float(criterion.combined(each))
     # The one that rules out most; among equals, the one that the closest candidate misses most.
     worst = np.lexsort([each[0].nan_to_num(torch.inf).cpu().numpy(), result["ruled_out"].to_numpy()])[-1]

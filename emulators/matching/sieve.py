@@ -28,18 +28,20 @@ class Sifted(NamedTuple):
 
 
 class Sieve:
-    """With `tolerance=None`, only verdicts are right. With no `pilot`, every value is computed exactly."""
+    """With `tolerance=None`, only verdicts are right. With no `pilot`, every scalar is computed exactly."""
 
     def __init__(self, emulator: Emulator, criterion: Criterion, tolerance: float | None, pilot: Tensor | None):
+        emulator = emulator.reduced
         self.emulator, self.criterion, self.tolerance = emulator, criterion, tolerance
         self.plans: dict[int, list[Shortcut]] = {}
-        if pilot is None:
+        # A field needs every score of the model, and the scalars then come with them.
+        if pilot is None or criterion.fields:
             return
         self.plans = {i: emulator.predictor.shortcuts(output) for i, output in enumerate(criterion.outputs)}
         if not all(self.plans.values()):
             self.plans = {}
             return
-        each = self._exact(pilot).nan_to_num(torch.inf)
+        each = criterion.at(emulator, pilot).nan_to_num(torch.inf)
         # The most restrictive observation goes first, so that the others see the fewest rows.
         strength = each.clamp_max(criterion.cutoff).mean(dim=0) + (each > criterion.cutoff).double().mean(dim=0)
         order = strength.argsort(descending=True, stable=True).tolist()
@@ -54,7 +56,7 @@ class Sieve:
         """Sift rows. For the `audited` ones, by position, every observation gives its own verdict."""
         criterion = self.criterion
         if not self.plans:
-            each = self._exact(x)
+            each = criterion.at(self.emulator, x, self.tolerance)
             return Sifted(criterion.combined(each), each.isnan().any(dim=1), each[audited] > criterion.cutoff)
         x = self.emulator.predictor.prepare(x)
         undefined = ~x.sum(dim=1).isfinite()
@@ -77,10 +79,6 @@ class Sieve:
             lows, highs = _insert(lows, low), _insert(highs, high)
         value = lows[-1] if self.tolerance is None else (lows[-1] + highs[-1]) / 2
         return Sifted(value.masked_fill(undefined, torch.inf), undefined, rules_out)
-
-    def _exact(self, x: Tensor) -> Tensor:
-        mean, variance = self.emulator.moments(x)
-        return self.criterion.each(mean[:, self.criterion.outputs], variance[:, self.criterion.outputs])
 
     def _nothing_yet(self, x: Tensor) -> list[Tensor]:
         return [x.new_zeros(len(x))] * self.criterion.nth

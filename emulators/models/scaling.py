@@ -42,16 +42,15 @@ def to_latent(y: Tensor, outputs: Sequence[Output]) -> Tensor:
     return torch.stack([output.to_latent(column) for output, column in zip(outputs, y.T, strict=True)], dim=1)
 
 
-def standardise(y: Tensor, outputs: Sequence[Output]) -> tuple[Tensor, Tensor, Tensor]:
-    """Transform and standardise (runs, outputs). Returns those values, the centres and the scales.
+def standardise(latent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Standardise (runs, outputs). Returns those values, the centres and the scales.
 
     An output that varies by no more than rounding has scale 0, and so predicts its constant.
     """
-    latent = to_latent(y, outputs)
     centre = latent.nanmedian(dim=0).values
     deviation = latent - centre
     reach = deviation.abs().nan_to_num().amax(dim=0)
-    varies = reach > 4 * torch.finfo(y.dtype).eps * centre.abs()
+    varies = reach > 4 * torch.finfo(latent.dtype).eps * centre.abs()
     scale = torch.where(varies, reach * (deviation / reach).square().nanmean(dim=0).sqrt(), 0)
     return deviation * torch.where(varies, 1 / scale, 0), centre, scale
 

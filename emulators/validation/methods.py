@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
+from torch import Tensor
 
-from emulators.data.ensemble import Ensemble
+from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.splits import assign_folds
 from emulators.data.table import Floats
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_type, counted, warn
-from emulators.fitting import fit_emulator
+from emulators.fitting import LEAVE_ONE_OUT, fit_emulator
 from emulators.models import MODELS
 from emulators.models.base import HeldOut
 from emulators.models.scaling import InputScaler
 from emulators.progress import progress
 from emulators.validation.scores import score
+
+MOST_OVERLAP = 0.01
+"""The share of test rows that may be training rows in disguise, where they cannot all be found."""
 
 
 def leave_one_out(emulator: Emulator) -> xr.Dataset:
@@ -28,28 +33,25 @@ def leave_one_out(emulator: Emulator) -> xr.Dataset:
     data = check_type("emulator", emulator, Emulator).training_data()
     if not MODELS[emulator.model].closed_form:
         return emulator.validation["held_back"]
-    mean, variance = (moment.cpu().numpy() for moment in emulator.predictor.leave_one_out())
-    label = "leave-one-out, with hyperparameters from all runs"
-    emulator.validation["leave_one_out"] = _scored(
-        emulator, data, emulator.outputs, mean, np.sqrt(variance), "leave_one_out", label
-    )
+    if not emulator.fields:  # Theirs comes with the fit, which has the components without each run.
+        _record(emulator, data, *_on_host(*emulator.predictor.leave_one_out()), "leave_one_out", LEAVE_ONE_OUT)
     return emulator.validation["leave_one_out"]
 
 
 def record_held_back(emulator: Emulator, held_out: HeldOut | None, validation: Ensemble | None) -> None:
     """Score the caller's validation rows, or else those that the model held back."""
+    method = "leave_one_out" if MODELS[emulator.model].closed_form else "held_back"
+    if held_out and (validation is None or method == "leave_one_out"):
+        rows = emulator.training_data().take(held_out.rows.cpu().numpy())
+        _record(emulator, rows, *_on_host(held_out.mean, held_out.variance), method, held_out.label)
     if validation is not None:
         with torch.no_grad():
-            mean, variance = emulator.moments(emulator.tensor(validation.columns(emulator.inputs)))
-        label = "validation rows, which may have guided the fit"
-    elif held_out:
-        rows, mean, variance, label = held_out
-        validation = emulator.training_data().take(rows.cpu().numpy())
-    else:
-        return
-    emulator.validation["held_back"] = _scored(
-        emulator, validation, emulator.outputs, mean.cpu().numpy(), variance.sqrt().cpu().numpy(), "held_back", label
-    )
+            moments = _on_host(*emulator.moments(emulator.tensor(validation.columns(emulator.inputs))))
+        _record(emulator, validation, *moments, "held_back", "validation rows, which may have guided the fit")
+
+
+def _record(emulator: Emulator, data: Ensemble, mean: Floats, sd: Floats, method: str, label: str) -> None:
+    emulator.validation[method] = _scored(emulator, data, emulator.outputs, mean, sd, method, label)
 
 
 def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: int = 0) -> xr.Dataset:
@@ -64,7 +66,7 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
             "refitted. Test it on other rows with holdout."
         )
     fold = assign_folds(data.groups, folds, shuffle=shuffle, seed=seed)
-    mean, sd = np.full((2, len(data), len(emulator.specs)), np.nan)
+    mean, sd = np.full((2, len(data), emulator.layout.size), np.nan)
     with progress("Cross-validating", int(folds)) as update:
         for i in range(int(folds)):
             update(i)
@@ -76,13 +78,14 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
                     emulator.settings,
                     emulator.seed,
                     emulator.device,
+                    components=emulator.given_components,
                 )
             except EmulatorError as error:
                 raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
             with torch.no_grad():
                 moments = refit.moments(refit.tensor(data.x[fold == i]))
             cells = np.ix_(fold == i, emulator.positions(refit.outputs))
-            mean[cells], sd[cells] = moments[0].cpu().numpy(), moments[1].sqrt().cpu().numpy()
+            mean[cells], sd[cells] = _on_host(*moments)
     result = _scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
     emulator.validation["k_fold"] = result.assign(fold=("member", fold))
     return emulator.validation["k_fold"]
@@ -93,31 +96,73 @@ def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     unseen = is_unseen(check_type("emulator", emulator, Emulator), check_type("data", data, Ensemble))
     if not unseen.any():
         raise DataError("The emulator was trained on all of these runs, so they cannot test it.")
-    if not unseen.all():
-        warn(f"Left {counted(int((~unseen).sum()), 'run')} out of the test, since the emulator was trained on them.")
-    data = data.take(unseen)
-    emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
-    mean, sd = (np.column_stack([part[name] for name in data.outputs]) for part in emulator.predict(data))
+    if seen := int((~unseen).sum()):
+        _report_overlap(emulator.training_data(), seen, len(data))
+        data = data.take(unseen)
+    columns = emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
+    mean, sd = emulator.predict_columns(data.columns(emulator.inputs))
+    if data.outputs != emulator.outputs:
+        mean, sd = mean[:, columns], sd[:, columns]
     return _scored(emulator, data, data.outputs, mean, sd, "holdout", "separate test runs")
+
+
+def _report_overlap(trained: Ensemble, seen: int, total: int) -> None:
+    """Where only a sample of the training rows is held, each one found stands for many that cannot be."""
+    if not trained.sampled_from:
+        warn(f"Left {counted(seen, 'run')} out of the test, since the emulator was trained on them.")
+        return
+    likely = min(total, seen * trained.sampled_from // len(trained))
+    found = (
+        f"The emulator holds {len(trained):,} of its {trained.sampled_from:,} training rows, and the test rows "
+        f"include {seen:,} of those. So it was trained on about {likely:,} of the {total:,}"
+    )
+    if likely > MOST_OVERLAP * total:
+        raise DataError(f"{found}, and cannot tell which. Test it on other cells, or on years that it has not seen.")
+    warn(f"{found}. Only those that were found are left out.")
 
 
 def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
     """Which runs have inputs that no training run has, even if one file was saved with fewer digits."""
-    from scipy.spatial import KDTree
-
     if emulator.data is None:
         return np.ones(len(data), dtype=bool)
     scaler = InputScaler(emulator.space)
-    seen, x = (scaler(torch.tensor(one.columns(emulator.inputs))).nan_to_num(1e9) for one in (emulator.data, data))
+    seen, x = (one.columns(emulator.inputs) for one in (emulator.data, data))
+    if (emulator.data.sampled_from or len(seen)) > LARGE_TABLE:
+        boxes, others = _boxes(scaler, seen), _boxes(scaler, x)
+        return ~np.any([pd.Index(one).isin(known) for one, known in zip(others, boxes, strict=True)], axis=0)
+    from scipy.spatial import KDTree
+
+    known, points = (scaler(torch.tensor(one)).nan_to_num(1e9) for one in (seen, x))
     # So close that a truly new run falls there about once in a thousand times.
     tolerance = min(1e-3, (1e-3 / len(seen)) ** (1 / seen.shape[1]) / 2)
-    return KDTree(seen).query(x, p=np.inf, distance_upper_bound=tolerance)[0] > tolerance
+    return KDTree(known).query(points, p=np.inf, distance_upper_bound=tolerance)[0] > tolerance
+
+
+def _boxes(scaler: InputScaler, x: Floats) -> np.ndarray:
+    """(3, rows): a hash of the small box that holds each row, on three staggered grids.
+
+    A row and its rounded copy share a box on at least one. The boxes are far smaller than the tolerance for
+    a design, as a cell's years lie close together; and smaller still with few inputs, where rows are crowded.
+    """
+    boxes = max(2e4, 1e11 ** (1 / x.shape[1]))
+    factors = np.random.default_rng(0).integers(0, 2**62, x.shape[1]) * 2 + 1
+    hashes = np.empty((3, len(x)), dtype=np.int64)
+    for start in range(0, len(x), 4096):
+        # Thirds of a box, from an origin that no round number falls on.
+        thirds = (scaler(torch.tensor(x[start : start + 4096])).nan_to_num_(1e3) * (3 * boxes) + 0.4142).numpy()
+        for shift in range(3):
+            hashes[shift, start : start + 4096] = np.floor((thirds + shift) * (1 / 3)).astype(np.int64) @ factors
+    return hashes
 
 
 def _scored(
     emulator: Emulator, data: Ensemble, outputs: Sequence[str], mean: Floats, sd: Floats, method: str, label: str
 ) -> xr.Dataset:
-    units = [emulator.specs[i].units for i in emulator.positions(outputs)]
-    result = score(data.columns(outputs), mean, sd, data.members, outputs, units)
+    layout, units = emulator.layout.select(outputs), emulator.units
+    result = score(data.on(layout), mean, sd, data.members, outputs, [units[name] for name in outputs], layout)
     labels = {name: ("member", values) for name, values in data.labels.items()}
     return result.assign_coords(labels).assign_attrs(method=method, label=label)
+
+
+def _on_host(mean: Tensor, variance: Tensor) -> tuple[Floats, Floats]:
+    return mean.cpu().numpy(), variance.sqrt().cpu().numpy()

@@ -1,0 +1,153 @@
+"""Putting an array on a field's grid by its coordinates, or saying why not. Nothing is interpolated."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.errors import DataError, listing
+
+_ALIASES = {"latitude": "lat", "longitude": "lon"}
+
+
+def is_latitude(coord: xr.DataArray) -> bool:
+    return _usual(coord.name) == "lat" or coord.attrs.get("units") in ("degrees_north", "degree_north", "degrees_N")
+
+
+def is_longitude(coord: xr.DataArray) -> bool:
+    return _usual(coord.name) == "lon" or coord.attrs.get("units") in ("degrees_east", "degree_east", "degrees_E")
+
+
+def decoded(array: xr.DataArray) -> xr.DataArray:
+    """With coordinates as dates, where their units and calendar allow. `months since` stays a number."""
+    for name, coord in array.coords.items():
+        if " since " in str(coord.attrs.get("units")):
+            with suppress(ValueError, OverflowError):
+                array = array.assign_coords({name: xr.coders.CFDatetimeCoder().decode(coord.variable).load()})
+    return array
+
+
+def aligned(
+    array: xr.DataArray, grid: xr.DataArray, what: str, other: str, *, keep: Hashable = None, whole: bool = False
+) -> xr.DataArray:
+    """`array` over the dimensions of `grid`, after `keep`, with NaN in the cells that it does not reach.
+
+    It may cover less of the grid, or go on beyond it, unless it must be the `whole` grid.
+    """
+    array, grid = _with_dims(decoded(array), grid, what, other, keep), decoded(grid)
+    takes = {}
+    for dim in grid.dims:
+        if dim in array.indexes and dim in grid.indexes:
+            takes[dim] = _positions(array[dim], grid[dim], what, other)
+        elif array.sizes[dim] != grid.sizes[dim] or (
+            grid.sizes[dim] > 1 and (dim in array.indexes) != (dim in grid.indexes)
+        ):
+            raise DataError(
+                f"{what} cannot be lined up with {other} along {dim!r}: they have {array.sizes[dim]:,} and "
+                f"{grid.sizes[dim]:,} values, and do not both have a coordinate."
+            )
+        if whole and dim in takes and not (takes[dim] >= 0).sum() == grid.sizes[dim] == array.sizes[dim]:
+            raise DataError(f"{what} has other values of {dim!r} than {other}.")
+    array = array.isel({dim: np.maximum(at, 0) for dim, at in takes.items()})
+    for name, coord in grid.coords.items():
+        # Land points and curvilinear grids have their places in coordinates that are not dimensions.
+        if coord.ndim and name in array.coords and not set(coord.dims) & set(takes):
+            given, wanted = _keys(array[name].transpose(*coord.dims), coord, what, other)
+            if not (_same(given, wanted, coord) | (pd.isna(given) & pd.isna(wanted))).all():
+                raise DataError(f"{what} has other values of {name!r} than {other}, or has them in another order.")
+    for dim, at in takes.items():
+        array = array.where(xr.DataArray(at >= 0, dims=[dim])) if (at < 0).any() else array
+    return xr.DataArray(array.variable.transpose(..., *grid.dims), grid.coords)
+
+
+def _usual(name: Hashable) -> str:
+    return _ALIASES.get(str(name).casefold(), str(name).casefold())
+
+
+def _with_dims(array: xr.DataArray, grid: xr.DataArray, what: str, other: str, keep: Hashable) -> xr.DataArray:
+    """Allow for `latitude` against `lat`, and for dimensions of one value."""
+    names = {_usual(name): name for name in (*grid.coords, *grid.dims)}
+    own = {*array.coords, *array.dims}
+    array = array.rename({name: new for name in own if (new := names.get(_usual(name), name)) not in own})
+    array = array.squeeze([dim for dim, size in array.sizes.items() if size == 1 and dim not in (*grid.dims, keep)])
+    for dim, size in grid.sizes.items():
+        if dim not in array.dims and (size == 1 or (dim in array.coords and not array[dim].ndim)):
+            array = array.expand_dims([dim])
+    if (dims := [dim for dim in array.dims if dim != keep]) and set(dims) == set(grid.dims):
+        return array
+    if dims or grid.dims:
+        raise DataError(f"{what} has dimensions ({listing(dims)}), but {other} has ({listing(grid.dims)}).")
+    return array
+
+
+def _is_time(coord: xr.DataArray) -> bool:
+    return coord.dtype.kind == "M" or (coord.dtype == object and hasattr(coord.to_numpy().flat[0], "calendar"))
+
+
+def _keys(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str) -> tuple[np.ndarray, np.ndarray]:
+    """Both coordinates as numbers or as text. Dates go by their year, month, day and time, in any calendar."""
+    kinds = ["dates" if _is_time(one) else "text" if one.dtype.kind in "OSUT" else "numbers" for one in (given, wanted)]
+    units = [str(one.attrs.get("units", "")) for one in (given, wanted)]
+    angle = is_latitude(wanted) or is_longitude(wanted)
+    if kinds[0] == kinds[1] == "numbers" and all(units) and not angle and len({u.replace(" ", "") for u in units}) > 1:
+        kinds = units
+    if kinds[0] != kinds[1]:
+        raise DataError(f"{what} gives {wanted.name!r} in {kinds[0]}, but {other} gives it in {kinds[1]}.")
+
+    def key(coord: xr.DataArray) -> np.ndarray:
+        if kinds[0] == "dates":
+            return coord.dt.round("s").dt.strftime("%Y-%m-%d %H:%M:%S").to_numpy().astype(str).ravel()
+        values = coord.to_numpy().ravel()
+        return (
+            values / np.timedelta64(1, "s")
+            if coord.dtype.kind == "m"
+            else values.astype(str if kinds[0] == "text" else float)
+        )
+
+    return key(given), key(wanted)
+
+
+def _same(given: np.ndarray, wanted: np.ndarray, coord: xr.DataArray) -> np.ndarray:
+    """Equal, but for float32 storage or a few decimals fewer."""
+    if wanted.dtype.kind != "f":
+        return given == wanted
+    gap = (given - wanted + 180) % 360 - 180 if is_longitude(coord) else given - wanted
+    steps = np.diff(np.unique(coord.to_numpy().astype(float))) if coord.dtype.kind != "m" else np.zeros(1)
+    step = np.nanmin(steps, initial=np.inf)
+    rounding = 2e-7 * (360 if is_longitude(coord) else np.abs(wanted))
+    return np.abs(gap) <= np.minimum(np.maximum(rounding, 0.01 * step if np.isfinite(step) else 0), 0.25 * step)
+
+
+def _positions(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str) -> np.ndarray:
+    """Where each wanted value is among the given ones, or -1."""
+    have, want = _keys(given, wanted, what, other)
+    if np.array_equal(have, want):
+        return np.arange(len(want))
+    if is_longitude(wanted) and want.dtype.kind == "f":
+        # Into the grid's own turn of the circle, from just below its first value.
+        start = want.min() - 0.25 * np.diff(np.unique(want)).min(initial=1.0)
+        have = (have - start) % 360 + start
+    order = np.argsort(want)
+    right = np.searchsorted(want[order], have).clip(max=len(want) - 1)
+    found = np.full(len(have), -1)
+    for near in (order[right], order[np.maximum(right - 1, 0)]):
+        found = np.where(_same(have, want[near], wanted), near, found)
+    between = (found < 0) & (have > want[order[0]]) & (have < want[order[-1]])
+    if want.dtype.kind == "f" and is_longitude(wanted) and len(want) > 2:
+        # A region across the meridian leaves a wide gap between its two halves, which is outside it.
+        steps = np.diff(want[order])
+        between &= steps[np.maximum(right - 1, 0)] < 3 * np.median(steps)
+    if (found < 0).all() or (between.any() and (_is_time(wanted) or want.dtype.kind == "f")):
+        odd, mend = have[between if between.any() else slice(None)], "Regrid it, or select the values that both have"
+        if _is_time(wanted):
+            mend = f"Their calendars are {given.dt.calendar} and {wanted.dt.calendar}. Give both the same dates"
+        raise DataError(
+            f"{what} has {wanted.name} = {listing(odd, 3)}, and {other} does not: it has {listing(want, 3)}. {mend}."
+        )
+    if (repeated := pd.Index(found).duplicated() & (found >= 0)).any():
+        raise DataError(f"{what} has {wanted.name} = {want[found[repeated][0]]} more than once.")
+    positions = np.full(len(want), -1)
+    positions[found[found >= 0]] = np.flatnonzero(found >= 0)
+    return positions

@@ -1,0 +1,114 @@
+"""Observed maps, profiles and time series, with their errors."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from emulators.data.alignment import decoded
+from emulators.data.checks import is_fill
+from emulators.data.gathering import on_grid
+from emulators.data.names import by_name
+from emulators.data.sources import NETCDF, open_netcdf
+from emulators.data.table import tidy
+from emulators.errors import DataError, counted, listing, warn
+
+Error: TypeAlias = str | xr.DataArray | ArrayLike | None
+Errors: TypeAlias = Error | Mapping[str, Error]
+"""A number, an array or the name of a variable; or these by the name of the output."""
+
+
+class ObservedField(NamedTuple):
+    """All three are on the observation's own grid. `value` is NaN where nothing was observed."""
+
+    value: xr.DataArray
+    sd: xr.DataArray
+    discrepancy: xr.DataArray
+
+
+def as_variables(source: object) -> tuple[xr.Dataset, str] | None:
+    """The source and its label, if it has a variable for each observed output. A table has a row for each."""
+    if isinstance(source, xr.DataArray):
+        if source.name is None:
+            raise DataError("An observed DataArray needs the name of its output: use array.rename(NAME).")
+        return source.to_dataset(), "the array"
+    label = "the dataset"
+    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).suffix.lower() in NETCDF:
+        with open_netcdf(path) as dataset:
+            source, label = dataset.load(), str(path)
+    if not isinstance(source, xr.Dataset) or {"value", "lower"} & {tidy(name).casefold() for name in source}:
+        return None
+    return source, label
+
+
+def observed_names(dataset: xr.Dataset) -> list[str]:
+    """The variables that are not another's errors or bounds."""
+    serving = {f"{name}_{kind}" for name in dataset for kind in ("sd", "discrepancy")}
+    for variable in dataset.variables.values():
+        for key in ("bounds", "climatology", "ancillary_variables", "grid_mapping", "cell_measures"):
+            serving.update(str(variable.attrs.get(key, variable.encoding.get(key, ""))).split())
+    return [str(name) for name, variable in dataset.items() if name not in serving and variable.dtype.kind in "iuf"]
+
+
+def read_variables(
+    dataset: xr.Dataset, label: str, sds: Mapping[str, Error], discrepancies: Mapping[str, Error]
+) -> dict[str, ObservedField]:
+    """Each variable that has an sd: given by name, or else beside it in the dataset."""
+    named = {error for error in (*sds.values(), *discrepancies.values()) if isinstance(error, str)}
+    names, found = [name for name in observed_names(dataset) if name not in named], {}
+    for name in names:
+        if (sd := sds.get(name)) is None and (sd := _companion(dataset, name)) is None:
+            continue
+        if (discrepancy := discrepancies.get(name)) is None:
+            discrepancy = dataset.get(f"{name}_discrepancy", 0.0)
+        found[tidy(name)] = _checked(dataset, name, label, sd, discrepancy)
+    if not found:
+        name = names[0] if names else "NAME"
+        raise DataError(
+            f"{label} gives no standard deviation for {listing(names) or 'any variable'}. Give the observation's "
+            f"error as sd (a number or an array, 0 if it is exact), or add a variable {name}_sd. "
+            "The simulator's own structural error goes in discrepancy."
+        )
+    if ignored := [name for name in names if tidy(name) not in found]:
+        warn(f"Ignored {listing(ignored)} in {label}, for want of an sd.")
+    return found
+
+
+def each_error(errors: Errors, names: list[str]) -> dict[str, Error]:
+    return by_name(errors, names, "observed variable") if isinstance(errors, Mapping) else dict.fromkeys(names, errors)
+
+
+def _companion(dataset: xr.Dataset, name: str) -> str | None:
+    """`NAME_sd`, or the standard error among its CF ancillary variables."""
+    ancillary = [key for key in str(dataset[name].attrs.get("ancillary_variables", "")).split() if key in dataset]
+    errors = [key for key in ancillary if str(dataset[key].attrs.get("standard_name")).endswith("standard_error")]
+    return next((key for key in (f"{name}_sd", *errors) if key in dataset), None)
+
+
+def _checked(dataset: xr.Dataset, name: str, label: str, sd: Error, discrepancy: Error) -> ObservedField:
+    array, what = decoded(dataset[name]), f"{name!r} in {label}"
+    value = _without_fills(array.to_numpy())
+    errors = []
+    for kind, given in (("sd", sd), ("discrepancy", discrepancy)):
+        if isinstance(given, str) and given not in dataset:
+            raise DataError(f"The {kind} of {what} must be a number, an array or one of its variables, not {given!r}.")
+        given = dataset[given] if isinstance(given, str) else given
+        units = [str(getattr(one, "attrs", {}).get("units", "")) for one in (given, array)]
+        if all(units) and units[0].replace(" ", "") != units[1].replace(" ", ""):
+            raise DataError(f"The {kind} of {what} is in {units[0]!r}, and its value in {units[1]!r}. Convert it.")
+        error = _without_fills(on_grid(given, array, f"The {kind} of {what}"))
+        if faulty := int((~np.isnan(value) & ~(np.isfinite(error) & (error >= 0))).sum()):
+            raise DataError(f"The {kind} of {what} is missing, negative or infinite in {counted(faulty, 'cell')}.")
+        errors.append(array.copy(data=np.where(np.isnan(value), np.nan, error)))
+    if np.isinf(value).any():
+        raise DataError(f"The observation of {what} is not finite.")
+    return ObservedField(array.copy(data=value), *errors)
+
+
+def _without_fills(values: np.ndarray) -> np.ndarray:
+    values = values.astype(float)
+    return np.where(is_fill(values.reshape(-1, 1)).reshape(values.shape), np.nan, values)
