@@ -23,7 +23,7 @@ def write_checkpoint(path: PathLike, manifest: Manifest, arrays: Arrays) -> None
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     # Strict JSON has no NaN, so an undefined score becomes null.
     manifest = json.loads(json.dumps({"format": FORMAT, **manifest}), parse_constant=lambda _: None)
-    text = json.dumps({**manifest, "sha256": _digest(manifest, arrays)})
+    text = json.dumps({**manifest, "sha256": _digest(json.dumps(manifest), arrays)})
     with atomic(path) as scratch:
         scratch.write_bytes(save(arrays, {"emulators": text}))
 
@@ -49,14 +49,15 @@ def read_checkpoint(path: PathLike) -> tuple[Manifest, Arrays]:
         raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{path} is not an emulator checkpoint, or it was cut short ({error}).") from error
-    if manifest.pop("sha256", None) != _digest(manifest, arrays):
+    # The checksum comes last, and covers the text before it.
+    if manifest.pop("sha256", None) != _digest(metadata["emulators"].rpartition(', "sha256"')[0] + "}", arrays):
         raise CheckpointError(f"{path} is damaged: its contents do not match their checksum. Copy it again.")
     return manifest, arrays
 
 
-def _digest(manifest: Manifest, arrays: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(json.dumps(manifest).encode())
+def _digest(manifest: str, arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(manifest.encode())
     for name in sorted(arrays):
         digest.update(f"{name}{arrays[name].dtype.str}{arrays[name].shape}".encode())
-        digest.update(arrays[name].tobytes())
+        digest.update(arrays[name].ravel().data)
     return digest.hexdigest()

@@ -18,7 +18,7 @@ from emulators.errors import EmulatorError, EmulatorWarning, listing
 from emulators.models import make_model
 from emulators.models.base import HeldOut, Model, Problem
 from emulators.models.expansion import Expanded, reduced_outputs
-from emulators.models.reduction import MOST_COMPONENTS, Reduction, widening
+from emulators.models.reduction import MOST_COMPONENTS, Reduction, calibration
 from emulators.models.scaling import InputScaler, Scaled, standardise, to_latent
 from emulators.models.transforms import Output
 
@@ -166,12 +166,12 @@ class _Fields:
             if held_out:
                 rows, *moments, _ = held_out
                 mean, variance = reduction.held_out(basis, views[name], rows, *(one[:, part] for one in moments))
-                factor, without_each = widening(mean - reduction.latent[rows], variance)
+                factor, without_each = calibration(mean - reduction.latent[rows], variance)
                 cells.append(basis.physical(mean, variance * without_each))
-                basis = basis.widened(factor)
+                basis = basis.rescaled(factor)
             elif tested:
                 mean, variance = basis.latent(tested[0][:, part], tested[1][:, part])
-                basis = basis.widened(widening(mean - basis.spec.to_latent(truth[name]), variance)[0])
+                basis = basis.rescaled(calibration(mean - basis.spec.to_latent(truth[name]), variance)[0])
             bases.append(basis)
         if held_out:
             means, variances = zip(*cells, strict=True)

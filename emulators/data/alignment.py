@@ -82,13 +82,13 @@ def _with_dims(array: xr.DataArray, grid: xr.DataArray, what: str, other: str, k
     return array
 
 
-def _is_time(coord: xr.DataArray) -> bool:
+def is_time(coord: xr.DataArray) -> bool:
     return coord.dtype.kind == "M" or (coord.dtype == object and hasattr(coord.to_numpy().flat[0], "calendar"))
 
 
 def _keys(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str) -> tuple[np.ndarray, np.ndarray]:
     """Both coordinates as numbers or as text. Dates go by their year, month, day and time, in any calendar."""
-    kinds = ["dates" if _is_time(one) else "text" if one.dtype.kind in "OSUT" else "numbers" for one in (given, wanted)]
+    kinds = ["dates" if is_time(one) else "text" if one.dtype.kind in "OSUT" else "numbers" for one in (given, wanted)]
     units = [str(one.attrs.get("units", "")) for one in (given, wanted)]
     angle = is_latitude(wanted) or is_longitude(wanted)
     if kinds[0] == kinds[1] == "numbers" and all(units) and not angle and len({u.replace(" ", "") for u in units}) > 1:
@@ -139,9 +139,9 @@ def _positions(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str)
         # A region across the meridian leaves a wide gap between its two halves, which is outside it.
         steps = np.diff(want[order])
         between &= steps[np.maximum(right - 1, 0)] < 3 * np.median(steps)
-    if (found < 0).all() or (between.any() and (_is_time(wanted) or want.dtype.kind == "f")):
+    if (found < 0).all() or (between.any() and (is_time(wanted) or want.dtype.kind == "f")):
         odd, mend = have[between if between.any() else slice(None)], "Regrid it, or select the values that both have"
-        if _is_time(wanted):
+        if is_time(wanted):
             mend = f"Their calendars are {given.dt.calendar} and {wanted.dt.calendar}. Give both the same dates"
         raise DataError(
             f"{what} has {wanted.name} = {listing(odd, 3)}, and {other} does not: it has {listing(want, 3)}. {mend}."

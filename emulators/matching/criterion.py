@@ -15,6 +15,9 @@ from emulators.errors import DataError, EmulatorError, check_count, check_type, 
 from emulators.matching.fields import FieldTerm
 from emulators.models.base import Bracket
 
+FIELD_ROWS = 16_384
+"""All the scores of a whole chunk of candidates would crowd the memory, so fields take this many rows at once."""
+
 
 def implausibility_of(distance: Tensor, variance: Tensor) -> Tensor:
     """Equation 3 of McNeall et al. An exact match is 0 even with no variance. NaN stays NaN."""
@@ -75,8 +78,7 @@ class Criterion:
     def at(self, reduced: Emulator, x: Tensor, tolerance: float | None = 0.0) -> Tensor:
         """Every observation's implausibility. That of a field is only as exact as `tolerance` asks."""
         parts = []
-        # All the scores of a whole chunk of candidates would crowd the memory.
-        for rows in x.split(max(4096, reduced.chunk_rows)) if self.fields else [x]:
+        for rows in x.split(FIELD_ROWS) if self.fields else [x]:
             mean, variance = reduced.moments(rows)
             scalars = self.each(mean[:, self.outputs], variance[:, self.outputs])
             parts.append(

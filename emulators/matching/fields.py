@@ -13,10 +13,10 @@ from emulators.data.observed_fields import ObservedField
 from emulators.devices import tile_size
 from emulators.emulator import Emulator
 from emulators.errors import DataError
+from emulators.models.base import Bracket
 from emulators.models.expansion import Expanded
 
-MARGIN = 1e-6
-"""For rounding in a bracket, which subtracts large sums where the exact value does not."""
+MARGIN = 1e-7
 
 
 class FieldTerm:
@@ -29,6 +29,7 @@ class FieldTerm:
             aligned(one, field.grid, what, "the emulator").to_numpy().ravel()[field.cells] for one in observed
         )
         basis, self.scores = emulator.predictor.parts[name]
+        self.columns = range(self.scores.start, self.scores.stop)
         self.name, self.cells = name, np.flatnonzero(~np.isnan(value) & (field.weights > 0))
         if not len(self.cells):
             raise DataError(f"{what} has no value in any of the {len(field):,} cells that the emulator predicts.")
@@ -56,11 +57,8 @@ class FieldTerm:
         mean, variance = mean[:, self.scores], variance[:, self.scores]
         if self.forms is None or tolerance == 0:
             return self._exact(mean, variance)
-        least, most = self._bracket(mean, variance)
-        settled = ((least > cutoff) | (most <= cutoff)) & (
-            most - least <= (torch.inf if tolerance is None else 2 * tolerance)
-        )
-        rows = (~settled).nonzero()[:, 0]
+        least, most = self.bounds(Bracket(mean, mean, variance, variance))
+        rows = (~settled(least, most, cutoff, tolerance)).nonzero()[:, 0]
         return ((least + most) / 2).index_copy_(0, rows, self._exact(mean[rows], variance[rows]))
 
     def _exact(self, mean: Tensor, variance: Tensor) -> Tensor:
@@ -81,14 +79,24 @@ class FieldTerm:
         weighted = errors * (self.weights / self.weights.sum() / total)
         return typical, torch.cat([weighted @ errors.T, (weighted * (own / total)) @ errors.T], dim=1)
 
-    def _bracket(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        """Bounds whose cost does not grow with the cells: Jensen's inequality below, and a chord above."""
+    def bounds(self, scores: Bracket) -> tuple[Tensor, Tensor]:
+        """The least and greatest implausibility, from brackets (rows, scores), at a cost that is not the cells'.
+
+        The variances give bounds by Jensen's inequality and by a chord, and the means by the triangle inequality.
+        """
         assert self.forms is not None
         typical, forms = self.forms
-        scores = torch.nn.functional.pad(mean, (0, 1), value=1.0)
-        whole, part = ((scores @ forms).view(len(mean), 2, -1) * scores[:, None]).sum(dim=2).T
-        low, high = (variance / typical).aminmax(dim=1)
-        slack = MARGIN * (1 + whole) + 1e-12 * forms[-1, len(forms) - 1]
-        least = whole / (1 + (high - 1) * part / whole)
-        most = whole + (1 / low - 1) * part
-        return (least - slack / high.clamp_max(1)).clamp_min_(0).sqrt_(), (most + slack / low.clamp_max(1)).sqrt_()
+        centre = torch.nn.functional.pad((scores.mean_low + scores.mean_high) / 2, (0, 1), value=1.0)
+        whole, part = ((centre @ forms).view(len(centre), 2, len(forms)) * centre[:, None]).sum(dim=2).T
+        low, high = (scores.variance_low / typical).amin(dim=1), (scores.variance_high / typical).amax(dim=1)
+        lengths = forms.diagonal().sqrt()
+        # The forms subtract large sums, where the exact value does not.
+        slack = (scores.mean_high - scores.mean_low) @ lengths[:-1] / 2 + MARGIN * (centre.abs() @ lengths)
+        slack /= low.clamp_max(1).sqrt()
+        least = (whole / (1 + (high - 1) * part / whole)).sqrt()
+        return (least - slack).clamp_min_(0), (whole + (1 / low - 1) * part).sqrt() + slack
+
+
+def settled(least: Tensor, most: Tensor, cutoff: float, tolerance: float | None) -> Tensor:
+    """Whether bounds lie on one side of the cutoff, and their middle within any tolerance. Never with a NaN."""
+    return ((least > cutoff) | (most <= cutoff)) & (most - least <= (torch.inf if tolerance is None else 2 * tolerance))

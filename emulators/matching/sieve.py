@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from emulators.emulator import Emulator
-from emulators.matching.criterion import Criterion
-from emulators.models.base import Shortcut
+from emulators.matching.criterion import FIELD_ROWS, Criterion
+from emulators.matching.fields import settled
+from emulators.models.base import Bracket, Shortcut
 
 
 class Sifted(NamedTuple):
@@ -34,8 +35,11 @@ class Sieve:
         emulator = emulator.reduced
         self.emulator, self.criterion, self.tolerance = emulator, criterion, tolerance
         self.plans: dict[int, list[Shortcut]] = {}
-        # A field needs every score of the model, and the scalars then come with them.
-        if pilot is None or criterion.fields:
+        self.rough: dict[int, Shortcut] = {}
+        if pilot is None:
+            return
+        if criterion.fields:
+            self._plan_fields(pilot)
             return
         self.plans = {i: emulator.predictor.shortcuts(output) for i, output in enumerate(criterion.outputs)}
         if not all(self.plans.values()):
@@ -56,7 +60,7 @@ class Sieve:
         """Sift rows. For the `audited` ones, by position, every observation gives its own verdict."""
         criterion = self.criterion
         if not self.plans:
-            each = criterion.at(self.emulator, x, self.tolerance)
+            each = self._with_fields(x) if self.rough else criterion.at(self.emulator, x, self.tolerance)
             return Sifted(criterion.combined(each), each.isnan().any(dim=1), each[audited] > criterion.cutoff)
         x = self.emulator.predictor.prepare(x)
         undefined = ~x.sum(dim=1).isfinite()
@@ -79,6 +83,38 @@ class Sieve:
             lows, highs = _insert(lows, low), _insert(highs, high)
         value = lows[-1] if self.tolerance is None else (lows[-1] + highs[-1]) / 2
         return Sifted(value.masked_fill(undefined, torch.inf), undefined, rules_out)
+
+    def _plan_fields(self, pilot: Tensor) -> None:
+        """A field needs all its scores at once. Each gets its cheapest bracket, if together they settle most rows."""
+        criterion, predictor = self.criterion, self.emulator.predictor
+        if any(term.forms is None for term in criterion.fields):
+            return
+        columns = [*criterion.outputs, *(i for term in criterion.fields for i in term.columns)]
+        prepared = predictor.prepare(pilot)
+        for i in columns:
+            for shortcut in sorted(predictor.shortcuts(i), key=lambda shortcut: shortcut.cost):
+                bracket = shortcut.bracket(prepared)
+                if (bracket.variance_high / bracket.variance_low).nanmedian() < 2:
+                    self.rough[i] = shortcut
+                    break
+        if len(self.rough) < len(columns) or self._roughly(pilot)[1].double().mean() > 0.5:
+            self.rough = {}
+
+    def _roughly(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Every observation's implausibility from the brackets, and which rows that leaves in doubt."""
+        criterion, x = self.criterion, self.emulator.predictor.prepare(x)
+        bounds = [criterion.bounds(i, self.rough[column].bracket(x)) for i, column in enumerate(criterion.outputs)]
+        for term in criterion.fields:
+            ends = zip(*(self.rough[column].bracket(x) for column in term.columns), strict=True)
+            bounds.append(term.bounds(Bracket(*(torch.stack(end).T for end in ends))))
+        least, most = (torch.column_stack(end) for end in zip(*bounds, strict=True))
+        return (least + most) / 2, ~settled(least, most, criterion.cutoff, self.tolerance).all(dim=1)
+
+    def _with_fields(self, x: Tensor) -> Tensor:
+        each, doubt = (torch.cat(parts) for parts in zip(*map(self._roughly, x.split(FIELD_ROWS)), strict=True))
+        if len(rows := doubt.nonzero()[:, 0]):
+            each[rows] = self.criterion.at(self.emulator, x[rows], self.tolerance)
+        return each
 
     def _nothing_yet(self, x: Tensor) -> list[Tensor]:
         return [x.new_zeros(len(x))] * self.criterion.nth

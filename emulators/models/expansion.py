@@ -52,7 +52,7 @@ class Basis(nn.Module):
         """Only without a transform."""
         return self._bound(torch.addmm(self.centre, scores, self.loadings))
 
-    def widened(self, factor: Tensor) -> "Basis":
+    def rescaled(self, factor: Tensor) -> "Basis":
         return Basis(self.spec, self.centre, self.loadings, self.gain * factor, self.residual * factor)
 
     def at(self, cells: Tensor) -> "Basis":

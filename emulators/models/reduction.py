@@ -90,16 +90,20 @@ class Reduction:
         return torch.addcmul(self.centre, scores @ self.axes, self.unit)
 
 
-def widening(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+def calibration(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     """What each cell's variance must be multiplied by to match its held-out errors; and that without each row.
 
-    It is never below 1, since held-out errors that come with a fit tend to flatter.
+    Errors that come with a fit tend to flatter. So a variance is narrowed only to twice them, or more with few rows.
     """
     squares = torch.where(variance > 0, error.square() / variance, torch.nan)
     known = ~squares.isnan()
     total, count = squares.nansum(dim=0), known.sum(dim=0)
-    others = (total - squares.nan_to_num()) / (count - known.long()).clamp_min(1)
-    return (total / count.clamp_min(1)).clamp_min(1), others.clamp_min(1)
+
+    def factor(total: Tensor, count: Tensor) -> Tensor:
+        ratio = total / count
+        return torch.where(ratio > 0, ratio.maximum((ratio * (2 + 40 / count)).clamp_max(1)), 1).nan_to_num(posinf=1)
+
+    return factor(total, count), factor(total - squares.nan_to_num(), count - known.long())
 
 
 def principal_scores(values: Tensor) -> Tensor:

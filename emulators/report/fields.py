@@ -1,0 +1,76 @@
+"""Where in a field the emulator errs. Draw these under `plots.STYLE`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from emulators.data.alignment import is_latitude, is_longitude, is_time
+from emulators.data.fields import field_results
+from emulators.report.plots import BLUE, GREY, WIDTH, _label
+
+MOST_FIELDS = 12
+MOST_NAMED = 20
+
+
+def views(validation: xr.Dataset) -> list[xr.Dataset]:
+    """Each field's maps over at most two dimensions. `attrs` has its `name`, and the dimensions `pooled` away."""
+    found = []
+    for name, result in list(field_results(validation).items())[:MOST_FIELDS]:
+        maps = result[["spread", "rmse", "coverage"]].squeeze(drop=True)
+        dims = sorted(maps["rmse"].dims, key=lambda dim: (_is_place(maps[dim]), maps.sizes[dim]))
+        pooled = dims[:-2]
+        view = (maps[["spread", "rmse"]] ** 2).mean(pooled) ** 0.5
+        view["coverage"] = maps["coverage"].mean(pooled)
+        # Longitude, or else the longer dimension, runs across.
+        view = view.transpose(*sorted(dims[-2:], key=lambda dim: is_longitude(maps[dim])))
+        found.append(view.drop_attrs(deep=False).assign_attrs(name=name, units=maps["rmse"].attrs["units"], pooled=pooled))
+    return found
+
+
+def error_maps(view: xr.Dataset) -> Figure:
+    figure = Figure(figsize=(WIDTH, 2.9), layout="constrained")
+    units = view.attrs["units"]
+    panels: dict[str, tuple[str, dict[str, Any]]] = {
+        "spread": (_label("spread between runs", units, 44), {"cmap": "viridis", "vmin": 0}),
+        "rmse": (_label("held-out RMSE", units, 44), {"cmap": "magma_r", "vmin": 0}),
+        "coverage": ("share inside the 95 % interval", {"cmap": "RdYlBu", "vmin": 0.7, "vmax": 1}),
+    }
+    for axes, (name, (title, colours)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        array = view[name]
+        positions = [_axis(axes, view[dim], "xy"[i]) for i, dim in enumerate(reversed(array.dims))]
+        if array.ndim == 2:
+            x, y = (np.argsort(one) for one in positions)
+            values = array.to_numpy()[np.ix_(y, x)]
+            mesh = axes.pcolormesh(positions[0][x], positions[1][y], values, shading="nearest", **colours)
+            figure.colorbar(mesh, location="bottom", extend="min" if name == "coverage" else "neither", aspect=30)
+        else:
+            along = positions[0] if positions else np.zeros(1)
+            order = np.argsort(along)
+            axes.plot(along[order], array.to_numpy().ravel()[order], ".-", color=BLUE, markersize=2.5, linewidth=0.9)
+            axes.axhline(0.95 if name == "coverage" else 0, color=GREY, linewidth=0.8)
+        axes.set_title(title)
+    figure.suptitle(_label(view.attrs["name"], most=80), fontsize=10.5)
+    return figure
+
+
+def _is_place(coord: xr.DataArray) -> bool:
+    return is_latitude(coord) or is_longitude(coord)
+
+
+def _axis(axes: Axes, coord: xr.DataArray, which: str) -> np.ndarray:
+    """Label one axis, and return where the coordinate's values lie along it."""
+    axis, values = getattr(axes, f"{which}axis"), coord.to_numpy()
+    axis.set_label_text(_label(coord.name, "" if _is_place(coord) else coord.attrs.get("units", "")))
+    if is_time(coord):
+        axis.set_label_text("year")
+        return coord.dt.decimal_year.to_numpy()
+    if values.dtype.kind in "iuf":
+        # A global map is cut in the Pacific, not through Africa and Europe.
+        return (values + 180) % 360 - 180 if is_longitude(coord) and np.ptp(values) > 300 else values.astype(float)
+    ticks = np.arange(0, len(values), math.ceil(len(values) / MOST_NAMED))
+    axis.set_ticks(ticks, [_label(value, most=12) for value in values[ticks]], rotation=90 if which == "x" else 0)
+    return np.arange(len(values))
