@@ -39,7 +39,11 @@ def leaders(values: xr.DataArray, most: int) -> list[dict[str, Any]]:
             "units": units,
             "base_value": base,
             "error": error,
-            "groups": [(groups[i], size[i] / size.sum()) for i in np.argsort(-size, kind="stable")[:3] if size[i] > size.sum() / 1000],
+            "groups": [
+                (groups[i], size[i] / size.sum())
+                for i in np.argsort(-size, kind="stable")[:3]
+                if size[i] > size.sum() / 1000
+            ],
         }
         for size, output, units, base, error in zip(sizes, *(column.to_numpy() for column in columns), strict=True)
     ]

@@ -27,7 +27,9 @@ def views(validation: xr.Dataset) -> list[xr.Dataset]:
         view["coverage"] = maps["coverage"].mean(pooled)
         # Longitude, or else the longer dimension, runs across.
         view = view.transpose(*sorted(dims[-2:], key=lambda dim: is_longitude(maps[dim])))
-        found.append(view.drop_attrs(deep=False).assign_attrs(name=name, units=maps["rmse"].attrs["units"], pooled=pooled))
+        found.append(
+            view.drop_attrs(deep=False).assign_attrs(name=name, units=maps["rmse"].attrs["units"], pooled=pooled)
+        )
     return found
 
 
