@@ -43,7 +43,7 @@ def words_in(condition: str) -> list[str]:
     return [word.strip("`") for word in re.findall(r"`[^`]*`|\w+", condition)]
 
 
-def rows_meeting(table: Table, condition: str) -> NDArray[np.bool_]:
+def rows_meeting(table: Table, condition: str, *, or_none: bool = False) -> NDArray[np.bool_]:
     """A column is text where it is compared with quoted text, and numbers elsewhere."""
     quoted: dict[str, str] = {}
 
@@ -94,6 +94,6 @@ def rows_meeting(table: Table, condition: str) -> NDArray[np.bool_]:
             f"Cannot understand the condition {condition!r}. Write comparisons of columns, such as: "
             "wave == 0 and (npp > 1 or site in ['a', 'b'])."
         ) from error
-    if not verdicts.any():
+    if not (or_none or verdicts.any()):
         raise DataError(f"No row of {table.label} meets the condition {condition!r}.")
     return np.broadcast_to(verdicts, len(table.frame))

@@ -185,13 +185,21 @@ def describe(findings: list[Finding]) -> list[str]:
     return sentences
 
 
+def row_hashes(x: Floats) -> NDArray[np.uint64]:
+    """Equal for equal rows."""
+    weights = np.random.default_rng(0).integers(0, 2**63, x.shape[1], dtype=np.uint64) * 2 + 1
+    hashes = np.empty(len(x), dtype=np.uint64)
+    for start in range(0, len(x), 4096):  # Few enough rows to stay in the cache.
+        bits = (x[start : start + 4096] + 0.0).view(np.uint64)
+        hashes[start : start + 4096] = (bits ^ (bits >> 32)) @ weights
+    return hashes
+
+
 def first_with_same_inputs(x: Floats) -> NDArray[np.intp]:
     """For each row, the position of the first row equal to it."""
     first = np.arange(len(x))
     # Sorting whole rows is slow, so a hash first picks out those that may repeat.
-    weights = np.random.default_rng(0).integers(0, 2**63, x.shape[1], dtype=np.uint64) * 2 + 1
-    bits = (x + 0.0).view(np.uint64)
-    suspects = first[pd.Index((bits ^ (bits >> 32)) @ weights).duplicated(keep=False)]
+    suspects = first[pd.Index(row_hashes(x)).duplicated(keep=False)]
     _, position, inverse = np.unique(x[suspects], axis=0, return_index=True, return_inverse=True)
     first[suspects] = suspects[position[inverse.ravel()]]
     return first

@@ -7,7 +7,7 @@ import numpy as np
 
 from emulators.data.checks import check_with_fields
 from emulators.data.conditions import rows_meeting, words_in
-from emulators.data.ensemble import Ensemble, describe
+from emulators.data.ensemble import Ensemble, Finding, describe
 from emulators.data.fields import Field
 from emulators.data.gathering import Weights, gather_outputs
 from emulators.data.joining import join
@@ -48,8 +48,8 @@ def read(
     """
     space = None if space is None else as_space(space)
     inputs, outputs = (
-        _listed("inputs", space.names if inputs is None and space else inputs),
-        _listed("outputs", outputs),
+        listed_names("inputs", space.names if inputs is None and space else inputs),
+        listed_names("outputs", outputs),
     )
     key, where = (
         check_type("key", "" if key is None else key, str),
@@ -60,7 +60,7 @@ def read(
     table = tables[0] if len(tables) == 1 else join(tables, key)
     given_key, key = key, key or table.member_key()
     available = [name for name in (*table.names, *table.fields) if name != key or name in inputs]
-    input_names, output_names = _columns(inputs, outputs, available)
+    input_names, output_names = chosen_columns(inputs, outputs, available)
     for line, last in table.cut_short.items():
         # A line that stops with its inputs is a failed run. One that stops later may have lost any cell.
         if last not in (key, *input_names):
@@ -91,14 +91,16 @@ def checked_ensemble(
     source: str,
     labels: Mapping[str, np.ndarray] | None = None,
     fields: Mapping[str, Field] | None = None,
+    found: Sequence[Finding] = (),
 ) -> Ensemble:
-    """The rows that pass the checks. One warning lists the others."""
+    """The rows that pass the checks. One warning lists the others, after any that were `found` wanting earlier."""
     keep, y, findings, fields = check_with_fields(members.tolist(), inputs, outputs, x, y, keep_extremes, fields or {})
+    findings = [*found, *findings]
     if not keep.any():
         raise DataError(" ".join([f"There is no usable run in {source}.", *describe(findings)]))
     x = np.ascontiguousarray(x[keep])
     ensemble = Ensemble(
-        Space.spanning(inputs, x, units) if space is None else _matched(space, inputs, x),
+        Space.spanning(inputs, x, units) if space is None else matched_space(space, inputs, x),
         outputs,
         members[keep].tolist(),
         x,
@@ -113,14 +115,14 @@ def checked_ensemble(
     return ensemble
 
 
-def _listed(what: str, names: Names | None) -> list[str]:
+def listed_names(what: str, names: Names | None) -> list[str]:
     listed = [names] if isinstance(names, str) else list(names) if isinstance(names, Iterable) else []
     if not listed:
         raise DataError(f"Name the {what} in a list{', or give a space' if what == 'inputs' else ''}.")
     return list(map(tidy, listed))
 
 
-def _columns(inputs: list[str], outputs: list[str], available: list[str]) -> tuple[list[str], list[str]]:
+def chosen_columns(inputs: list[str], outputs: list[str], available: list[str]) -> tuple[list[str], list[str]]:
     """Expand the patterns. Only a wildcard that also finds other columns may pass over an input."""
     input_names = select(inputs, available, "column")
     taken, known = set(input_names), set(available)
@@ -135,7 +137,7 @@ def _columns(inputs: list[str], outputs: list[str], available: list[str]) -> tup
     return input_names, output_names
 
 
-def _matched(space: Space, names: list[str], x: np.ndarray) -> Space:
+def matched_space(space: Space, names: list[str], x: np.ndarray) -> Space:
     """The parameters that are inputs, checked against the runs."""
     space = space.select(names)
     for parameter, column in zip(space, x.T, strict=True):
