@@ -43,7 +43,7 @@ class FieldTerm:
             key: float(np.average(one[self.cells], weights=field.weights[self.cells]))
             for key, one in {"value": value, "sd": sd, "discrepancy": discrepancy}.items()
         }
-        self.forms = None if basis.bounded or basis.spec.transform else self._forms(emulator)
+        self.forms = self._forms(emulator) if basis.linear else None
 
     def of_cells(self, mean: Tensor, variance: Tensor, cells: Tensor | slice = slice(None)) -> Tensor:
         """The implausibility from the moments of the observed cells, or of some of them."""

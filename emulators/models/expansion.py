@@ -28,6 +28,7 @@ class Basis(nn.Module):
         super().__init__()
         self.spec = spec
         self.bounded = spec.lower is not None or spec.upper is not None
+        self.linear = not self.bounded and spec.transform is None
         for name, value in {"centre": centre, "loadings": loadings, "gain": gain, "residual": residual}.items():
             self.register_buffer(name, value)
         self.register_buffer("squares", loadings.square() * gain, persistent=False)

@@ -1,7 +1,4 @@
-"""Figures of a result of `shapley`. Draw them under `plots.STYLE`.
-
-The page's section is shapley.html.jinja. It needs `results.shapley`, and this module as `attribution`.
-"""
+"""Figures of a result of `shapley`. Draw them under `plots.STYLE`."""
 
 import math
 from collections.abc import Iterator

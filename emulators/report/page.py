@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from emulators.errors import EmulatorError
 from emulators.files import PathLike, atomic
-from emulators.report import plots
+from emulators.report import attribution, fields, plots
 from emulators.report.densities import Densities
 from emulators.report.results import Results
 from emulators.report.summary import percent, summarise
@@ -23,12 +23,12 @@ MOST_TABLE_ROWS = 500
 
 
 def write_report(
-    path: PathLike, *results: xr.Dataset, title: str = "Emulator report", notes: Sequence[str] = ()
+    path: PathLike, *results: xr.Dataset | xr.DataArray, title: str = "Emulator report", notes: Sequence[str] = ()
 ) -> list[str]:
     """Write the page, and return its summary sentences.
 
-    `results` are any of those of `k_fold`, `leave_one_out`, `holdout`, `history_match`, `within_limits`
-    and `Ensemble.checks`. `notes` are shown under the summary.
+    `results` are any of those of `k_fold`, `leave_one_out`, `holdout`, `history_match`, `within_limits`,
+    `shapley` and `Ensemble.checks`. `notes` are shown under the summary.
     """
     if not isinstance(path, str | os.PathLike):
         raise EmulatorError("write_report takes the path of the page first, and then the results.")
@@ -56,6 +56,8 @@ def write_report(
             results=found,
             densities=densities,
             plots=plots,
+            fields=fields,
+            attribution=attribution,
             picture=_picture,
             most_rows=MOST_TABLE_ROWS,
         )

@@ -8,6 +8,8 @@ import xarray as xr
 from emulators.errors import EmulatorError
 
 _STRICTEST_FIRST = ("holdout", "k_fold", "leave_one_out", "held_back")
+_MARKS = {"nroy": "match", "within": "limits", "reason": "checks", "base_value": "shapley"}
+"""A variable or coordinate that only one kind of result has."""
 
 
 @dataclass
@@ -17,28 +19,23 @@ class Results:
     match: xr.Dataset | None = None
     limits: xr.Dataset | None = None
     checks: xr.Dataset | None = None
+    shapley: xr.DataArray | None = None
 
     @classmethod
-    def of(cls, datasets: Iterable[xr.Dataset]) -> "Results":
+    def of(cls, datasets: Iterable[xr.Dataset | xr.DataArray]) -> "Results":
         results = cls()
         for dataset in datasets:
-            names = dataset.variables if isinstance(dataset, xr.Dataset) else ()
-            kind = next(
-                (
-                    kind
-                    for name, kind in {"nroy": "match", "within": "limits", "reason": "checks"}.items()
-                    if name in names
-                ),
-                None,
-            )
-            if "pmae" in names and "output" in dataset.dims:
+            whole = isinstance(dataset, xr.DataArray) and set(dataset.dims) == {"row", "group", "output"}
+            names = dataset.variables if isinstance(dataset, xr.Dataset) else dataset.coords if whole else ()
+            kind = next((kind for name, kind in _MARKS.items() if name in names), None)
+            if isinstance(dataset, xr.Dataset) and "pmae" in names and "output" in dataset.dims:
                 results.validations.append(dataset)
-            elif kind and getattr(results, kind) is None:
+            elif kind and getattr(results, kind) is None and whole == (kind == "shapley"):
                 setattr(results, kind, dataset)
             else:
                 raise EmulatorError(
                     "A report takes whole validation results, and at most one each of the results of history_match, "
-                    "within_limits and Ensemble.checks."
+                    "within_limits, shapley and Ensemble.checks."
                 )
         results.validations.sort(key=lambda result: _STRICTEST_FIRST.index(result.attrs["method"]))
         return results

@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from emulators.errors import counted, listing
+from emulators.report.attribution import leaders
 from emulators.report.densities import Densities
 from emulators.report.results import Results
 
@@ -27,6 +28,10 @@ def summarise(results: Results, densities: Densities | None) -> list[str]:
             f"The predicted mean is within all the limits for {percent(results.limits['within_fraction'].item())} of "
             "candidates. That simpler test ignores the emulator's error, so it rules out more than is safe."
         )
+    if results.shapley is not None:
+        rows = (row for row in leaders(results.shapley, results.shapley.sizes["output"]) if row["groups"])
+        if leading := [f"{row['groups'][0][0]} for {row['output']}" for row in rows]:
+            sentences.append(f"By Shapley value, what moves the predictions most is {listing(leading, 6)}.")
     return sentences
 
 

@@ -20,6 +20,7 @@ from emulators.emulator import Emulator, RangeWatch, row_labels
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, listing, warn
 from emulators.sensitivity.coalitions import ORDERS_EACH, Game, enumerated, sampled
 from emulators.sensitivity.groups import correlated_groups, partition
+from emulators.sensitivity.targets import Targets
 
 Groups: TypeAlias = Mapping[str, Names] | Literal["correlated"] | None
 
@@ -53,7 +54,7 @@ def shapley(
         groups: Inputs or patterns by group name, or `correlated`. By default, the space's groups.
             An input in no group is a group of its own.
         method: `players`, where a group's inputs move together; or `sums` of the values of single inputs.
-        outputs: Names or patterns. By default, all.
+        outputs: Names or patterns. By default, all. Of a field, the weighted mean over its cells is explained.
         correlation: For `correlated`, the least mean absolute rank correlation at which groups merge.
         exact_up_to: With more players than this, the values are sampled.
         permutations: The least number of orders to sample for a row. Errors fall with its square root.
@@ -72,7 +73,7 @@ def shapley(
     if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
         raise EmulatorError(f"The tolerance must be 0 or more, not {tolerance!r}.")
     names = _outputs(emulator, outputs)
-    columns = emulator.positions(names)
+    means = Targets(emulator, names)
     x, labels = as_matrix(rows, emulator.inputs)
     others = _background(emulator, background, seed)
     members = _groups(emulator, groups, others, correlation)
@@ -81,7 +82,7 @@ def shapley(
     _check_size(len(x), len(members), len(names))
 
     with torch.no_grad():
-        others, counts, others_y = _usable(emulator, others)
+        others, counts, others_y = _usable(means, others)
         draws = math.ceil(permutations / (ORDERS_EACH * len(others)))
         sound = np.isfinite(x).all(axis=1)
         distinct, back, known = _distinct(x[sound], others)
@@ -90,15 +91,13 @@ def shapley(
         if exact:
             player, group = _without_idle(player, group, np.vstack([distinct, others]))
         points, background_points = emulator.tensor(distinct), emulator.tensor(others)
-        y, others_y = _means(emulator, points, columns), others_y[:, columns]
-        strict = not _float32_serves(
-            emulator, torch.cat([points, background_points]), torch.cat([y, others_y]), columns, tolerance
-        )
+        y = means(points)
+        strict = not _float32_serves(means, torch.cat([points, background_points]), torch.cat([y, others_y]), tolerance)
         # About a prediction of its own, an output loses no digits to an offset, and a constant one gets zeros.
         origin = others_y[0]
         game = Game(
-            lambda mixed: _means(emulator, mixed, columns, exact=strict) - origin,
-            tile_size(emulator.device, 8 * (len(emulator.inputs) + len(columns))),
+            lambda mixed: means(mixed, exact=strict) - origin,
+            tile_size(emulator.device, 8 * (len(emulator.inputs) + len(names))),
             *(torch.tensor(index, device=emulator.device) for index in (player, group)),
             len(members),
             background_points,
@@ -116,7 +115,7 @@ def shapley(
         "row": _labels(labels),
         "group": list(members),
         "output": names,
-        "units": ("output", [emulator.specs[i].units for i in columns]),
+        "units": ("output", [emulator.units[name] for name in names]),
         "base_value": ("output", base),
         "prediction": (("row", "output"), prediction),
         "standard_error": (("row", "group", "output"), errors),
@@ -176,12 +175,13 @@ def _without_idle(player: np.ndarray, group: np.ndarray, x: Floats) -> tuple[np.
     return (np.searchsorted(active, player) % len(active), group[active]) if len(active) else (player * 0, group[:1])
 
 
-def _usable(emulator: Emulator, background: Floats) -> tuple[Floats, np.ndarray, Tensor]:
+def _usable(means: Targets, background: Floats) -> tuple[Floats, np.ndarray, Tensor]:
     """The distinct background rows that can be predicted, how often each comes, and the predictions."""
+    emulator = means.emulator
     by_name = np.argsort(emulator.inputs)
     rows, counts = np.unique(background[np.isfinite(background).all(axis=1)][:, by_name], axis=0, return_counts=True)
     rows = rows[:, by_name.argsort()]
-    y = emulator.means(emulator.tensor(rows))
+    y = means(emulator.tensor(rows))
     kept = y.isfinite().any(dim=1).cpu().numpy()
     if not kept.any():
         raise DataError("The background has no row that can be predicted. Look for missing inputs.")
@@ -209,16 +209,11 @@ def _exactly(game: Game, x: Tensor, y: Tensor, known: np.ndarray) -> tuple[Tenso
     return values, values.new_zeros(()).expand_as(values)
 
 
-def _means(emulator: Emulator, x: Tensor, columns: list[int], *, exact: bool = True) -> Tensor:
-    y = emulator.means(x, exact=exact)
-    return y if columns == list(range(y.shape[1])) else y[:, columns]
-
-
-def _float32_serves(emulator: Emulator, x: Tensor, y: Tensor, columns: list[int], tolerance: float) -> bool:
+def _float32_serves(means: Targets, x: Tensor, y: Tensor, tolerance: float) -> bool:
     """Whether the quick predictions at `x` are close enough to `y`. A value averages many, so it is closer still."""
     if not tolerance:
         return False
-    error = (_means(emulator, x, columns, exact=False) - y).abs().amax(dim=0)
+    error = (means(x, exact=False) - y).abs().amax(dim=0)
     return bool((error <= tolerance * (y.amax(dim=0) - y.amin(dim=0)).clamp_max(1)).all())
 
 

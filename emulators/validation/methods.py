@@ -33,7 +33,8 @@ def leave_one_out(emulator: Emulator) -> xr.Dataset:
     data = check_type("emulator", emulator, Emulator).training_data()
     if not MODELS[emulator.model].closed_form:
         return emulator.validation["held_back"]
-    if not emulator.fields:  # Theirs comes with the fit, which has the components without each run.
+    # Only the fit has a field's components without each run, or all the rows of a large table.
+    if not (emulator.fields or data.sampled_from):
         _record(emulator, data, *_on_host(*emulator.predictor.leave_one_out()), "leave_one_out", LEAVE_ONE_OUT)
     return emulator.validation["leave_one_out"]
 
