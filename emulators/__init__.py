@@ -14,16 +14,22 @@ if TYPE_CHECKING:
     from emulators.design.sampling import latin_hypercube
     from emulators.emulator import Emulator, Prediction, from_function
     from emulators.errors import CheckpointError, DataError, EmulatorError, EmulatorWarning
+    from emulators.grids.reading import read_grid
+    from emulators.grids.splitting import Split, split_cells
+    from emulators.grids.streaming import stream
     from emulators.matching.history import history_match, implausibility, within_limits
     from emulators.report.page import write_report
+    from emulators.sensitivity.shapley import shapley
     from emulators.storage import load
     from emulators.training import fit
+    from emulators.validation.grids import grid_scores, predict_grid
     from emulators.validation.methods import holdout, k_fold, leave_one_out
 
 __all__ = [
     "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
-    "Parameter", "Prediction", "Space", "fit", "from_function", "history_match", "holdout", "implausibility",
-    "k_fold", "latin_hypercube", "leave_one_out", "load", "read", "within_limits", "write_report",
+    "Parameter", "Prediction", "Space", "Split", "fit", "from_function", "grid_scores", "history_match", "holdout",
+    "implausibility", "k_fold", "latin_hypercube", "leave_one_out", "load", "predict_grid", "read", "read_grid",
+    "shapley", "split_cells", "stream", "within_limits", "write_report",
 ]  # fmt: skip
 
 _HOMES = {
@@ -34,16 +40,15 @@ _HOMES = {
     "design.sampling": ("latin_hypercube",),
     "emulator": ("Emulator", "Prediction", "from_function"),
     "errors": ("CheckpointError", "DataError", "EmulatorError", "EmulatorWarning"),
-    "grids.predicting": ("predict_grid",),
     "grids.reading": ("read_grid",),
-    "grids.splitting": ("split_cells",),
+    "grids.splitting": ("Split", "split_cells"),
     "grids.streaming": ("stream",),
     "matching.history": ("history_match", "implausibility", "within_limits"),
     "report.page": ("write_report",),
     "sensitivity.shapley": ("shapley",),
     "storage": ("load",),
     "training": ("fit",),
-    "validation.grids": ("grid_scores",),
+    "validation.grids": ("grid_scores", "predict_grid"),
     "validation.methods": ("holdout", "k_fold", "leave_one_out"),
 }
 

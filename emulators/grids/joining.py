@@ -1,0 +1,253 @@
+"""Joining sources by cell and year, a block of rows at a time. Reading, streaming and predicting all start here."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emulators.data.ensemble import Finding
+from emulators.data.names import select
+from emulators.data.reading import chosen_columns
+from emulators.data.table import Floats, Table, tidy
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, listing
+from emulators.grids.catalogue import BIOME, Catalogue, Options, check_same_units, layer_label
+from emulators.grids.cells import Cells
+from emulators.grids.losses import Losses, why_apart
+from emulators.grids.parts import Origin, Part
+from emulators.grids.places import Ints, named
+from emulators.grids.plan import Lookup, Plan
+from emulators.grids.sources import LongTable, Opened
+from emulators.grids.tables import DATE, WITHIN_YEAR, YEAR, has_cells, table_parts
+
+BLOCK_ROWS = 2**18
+
+
+class Block(NamedTuple):
+    scenario: str
+    cell: Ints
+    """Positions among `Join.cells`."""
+    year: Ints | None
+    columns: list[Floats]
+    """The inputs, then the outputs."""
+
+
+def checked_options(given: Mapping[str, Any]) -> Options:
+    options = {name: value for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        check_choice("option", name, (one.name for one in fields(Options)))
+        if name in ("units", "rename"):
+            if not isinstance(value, Mapping):
+                raise EmulatorError(f"{name} must be a mapping from the names of columns, not {value!r}.")
+            options[name] = {tidy(key): tidy(text) for key, text in value.items()}
+        elif name == "initial_year" or (name == "disturbed" and not isinstance(value, str)):
+            options[name] = check_count(name, value, -1_000_000, 1_000_000)
+        else:
+            check_type(name, value, str)
+    return Options(**options)
+
+
+class Join:
+    """With `outputs`, names may be patterns. With `bounded`, the longest table is read a batch at a time."""
+
+    def __init__(
+        self,
+        sources: Sequence[Opened],
+        inputs: list[str],
+        outputs: list[str],
+        options: Options,
+        *,
+        bounded: bool = False,
+    ):
+        self.options, self.cells, self.losses, self.filtered = options, Cells(), Losses(), 0
+        self._long = _to_batch(sources) if bounded else []
+        self._parts = [part for one in sources if not any(one is long for long in self._long) for part in one.parts()]
+        self._declared = [one.origin.scenario for one in sources if not _has_scenarios(one)]
+        self._first = next(self._catalogues(next(self._batches())))
+        self.inputs, self.outputs = _chosen(self._first, inputs, outputs) if outputs else (inputs, [])
+        self.units: dict[str, str] = {}
+        self.stated_in: dict[str, str] = {}
+        """The source that each column's units come from."""
+        self.leads: list[Part] = []
+        """The first part that gave each scenario's rows, and any other with axes of its own."""
+        self._causes: dict[str, str] = {}
+        self._joined: Counter[str] = Counter()
+        self._companions: dict[Part, str] = {}
+
+    @cached_property
+    def most_rows(self) -> int:
+        """No more than this, and often far fewer, as a grid is mostly sea."""
+        if self._long:
+            shared = len(set(filter(None, self._declared))) if not self._long[0].origin.scenario else 1
+            return max(1, shared) * sum(one.content.rows for one in self._long if isinstance(one.content, LongTable))
+        leads = [part for one in self._catalogues([]) for part in Plan(one, self.inputs, self.outputs).lead]
+        return sum(map(len, leads))
+
+    def blocks(self) -> Iterator[Block]:
+        """One pass. The counts and findings are complete at its end."""
+        for batch in self._batches():
+            for catalogue in self._catalogues(batch):
+                plan = Plan(catalogue, self.inputs, self.outputs, batch)
+                self._note_units(plan)
+                initial = any(recipe.kind == "initial" for recipe in plan.recipes.values())
+                for part in plan.lead:
+                    if batch and not any(part.places is one.places for one in batch):
+                        raise DataError(f"{batch[0].origin.label} is too long to look rows up in. Give it years.")
+                    if not batch or not self.leads:
+                        self.leads.append(part)
+                    yield from self._blocks_of(plan, part, self._history if initial else [])
+        self._finish()
+
+    def _blocks_of(self, plan: Plan, part: Part, history: Sequence[Part]) -> Iterator[Block]:
+        scenario = plan.catalogue.scenario
+        empty, present = np.zeros(part.shape[0], dtype=np.int64), np.zeros(part.shape[0], dtype=bool)
+        last_empty = np.zeros(part.shape[0], dtype=np.int64)
+        self.losses.add_partial_years(part)
+        for at in part.pieces(BLOCK_ROWS):
+            rows = Lookup(plan, part, at, history)
+            self._mark_used(plan, rows)
+            if part.masked and plan.defining:
+                nothing = np.logical_and.reduce(
+                    list(map(np.isnan, rows.values([plan.recipes[n] for n in plan.defining])))
+                )
+                if nothing.any():
+                    empty += np.bincount(rows.keys.cell[nothing], minlength=len(empty))
+                    last_empty[rows.keys.cell[nothing]] = at[nothing]
+                rows.keep(~nothing)
+                present[rows.keys.cell] = True
+            if self.options.where and len(rows):
+                meets = rows.meeting(self.options.where)
+                self.filtered += int((~meets).sum())
+                rows.keep(meets)
+            for layer in (layer for layer in plan.layers if layer != plan.lead):
+                if not (within := rows.within(layer)).all():
+                    self.losses.add(f"with no row in {layer_label(layer)}", rows.keys.take(~within), scenario)
+                    if not within.any() and scenario not in self._causes:
+                        self._causes[scenario] = why_apart(part, layer)
+                    rows.keep(within)
+            if len(rows):
+                yield self._block(plan, rows)
+        reason = "with no values, in a cell that has some in other years"
+        self.losses.add(reason, part.keys(last_empty[present & (empty > 0)]), scenario, int(empty[present].sum()))
+
+    def _block(self, plan: Plan, rows: Lookup) -> Block:
+        places, cell, year = rows.keys
+        block = Block(
+            plan.catalogue.scenario, self.cells.positions(places)[cell], year, rows.values(list(plan.recipes.values()))
+        )
+        self._joined[block.scenario] += len(rows)
+        if plan.split and self.outputs:
+            self.cells.note_all("split", block.cell, rows.values([plan.split])[0])
+        if plan.biome and self.outputs:
+            rows.keep((self.cells.known("biome") == "")[block.cell] & (np.diff(cell, prepend=-1) != 0))
+            self.cells.note_first("biome", self.cells.positions(places)[rows.keys.cell], rows.values([plan.biome])[0])
+        return block
+
+    def _mark_used(self, plan: Plan, rows: Lookup) -> None:
+        """A table of cells or of years is only looked up. Others should have the same rows as the lead."""
+        for layer in plan.layers:
+            if (
+                layer != plan.lead
+                and layer[0].places is not None
+                and (layer[0].years is None) == (rows.keys.year is None)
+            ):
+                column = next(one.wanted[0].column for one in plan.recipes.values() if one.layer == layer)
+                for part in (part for part in layer if part in self._parts):
+                    at = rows.at(part)
+                    part.mark_used(at[at >= 0])
+                    self._companions.setdefault(part, column)
+
+    def _finish(self) -> None:
+        for scenario, cause in self._causes.items():
+            if not self._joined[scenario]:
+                raise DataError(cause)
+        if not self._joined:
+            sources = listing(dict.fromkeys(part.origin.label for part in self.leads), 3)
+            fault = f"meets the condition {self.options.where!r}" if self.filtered else "has any values"
+            raise DataError(f"No row of {sources} {fault}.")
+        for part, column in self._companions.items():
+            count, examples = part.unused(column)
+            reason = f"in {part.origin.label} but not in {layer_label(tuple(self.leads))}"
+            self.losses.add(reason, part.keys(examples), part.origin.scenario, count)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.losses.findings
+
+    def _note_units(self, plan: Plan) -> None:
+        for name, recipe in plan.recipes.items():
+            if recipe.units:
+                label = layer_label(recipe.layer)
+                first = self.units.setdefault(name, recipe.units), self.stated_in.setdefault(name, label)
+                check_same_units(name, recipe.units, label, *first)
+
+    def _batches(self) -> Iterator[list[Part]]:
+        if not self._long:
+            yield []
+        for origin, table in self._tables():
+            yield table_parts(table, origin)
+
+    def _tables(self) -> Iterator[tuple[Origin, Table]]:
+        for one in self._long:
+            assert isinstance(one.content, LongTable)
+            yield from ((one.origin, table) for table in one.content.batches(BLOCK_ROWS))
+
+    def _catalogues(self, batch: list[Part]) -> Iterator[Catalogue]:
+        """A yearly table may know of more scenarios than were run."""
+        tagged = [part.origin.scenario for part in batch if part.origin.scenario]
+        placed = [*self._declared, *(part.origin.scenario for part in self._parts if part.places is not None)]
+        scenarios = tagged or list(filter(None, placed)) or [part.origin.scenario for part in self._parts]
+        for scenario in dict.fromkeys(filter(None, scenarios)) or [""]:
+            parts = [part for part in (*batch, *self._parts) if part.origin.scenario in (scenario, "")]
+            yield Catalogue(parts, scenario, self.options)
+
+    @cached_property
+    def _history(self) -> list[Part]:
+        """Where the initial pools are. Of a long table, a first pass keeps the rows of that one year."""
+        options = self.options
+        if self._long and isinstance(options.disturbed, str) and options.initial_year is None:
+            raise DataError(
+                f"{self._long[0].origin.label} is too long to look up each cell's own initial year in. "
+                "Give initial_year=, or put the initial pools in a table of their own."
+            )
+        year = options.initial_year
+        year = options.disturbed - 1 if year is None and isinstance(options.disturbed, int) else year
+        kept: list[tuple[float, list[Part]]] = []
+        for origin, table in self._tables():
+            years = np.floor(table.numbers(named(table.names, YEAR) or "year"))
+            wanted = min([years.min(), *(first for first, _ in kept)]) if year is None else year
+            kept = [one for one in kept if one[0] == wanted]
+            kept += [(wanted, table_parts(table.take(years == wanted), origin))] if wanted in years else []
+        return [*(part for _, parts in kept for part in parts), *self._parts]
+
+
+def _has_scenarios(source: Opened) -> bool:
+    return isinstance(source.content, LongTable) and bool(named(source.content.names, ["scenario"]))
+
+
+def _to_batch(sources: Sequence[Opened]) -> list[Opened]:
+    """The longest table of cells with one row a year, and the others with its columns."""
+    tables = [(one, one.content) for one in sources if isinstance(one.content, LongTable)]
+    tables = [pair for pair in tables if has_cells(pair[1].names) and not named(pair[1].names, (*WITHIN_YEAR, *DATE))]
+    if not tables:
+        return []
+    names = set(max(tables, key=lambda pair: (bool(named(pair[1].names, YEAR)), pair[1].rows))[1].names)
+    alike = [pair for pair in tables if set(pair[1].names) == names]
+    alone = len(alike) == len(sources) or named(names, YEAR)
+    return [one for one, _ in alike] if alone and sum(table.rows for _, table in alike) > BLOCK_ROWS else []
+
+
+def _chosen(catalogue: Catalogue, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
+    """Patterns pass over derived features, the biome and the split."""
+    labels = catalogue.label(catalogue.options.biome, BIOME), catalogue.label(catalogue.options.split, ["split"])
+    names = [name for name in catalogue.names if name not in {one.wanted[0].column for one in labels if one}]
+    for name in (*inputs, *outputs):
+        if name not in names and (catalogue.find(name) or not set(name) & set("*?[:!")):
+            catalogue.recipe(name)
+            names.append(name)
+    for pattern in catalogue.options.units:
+        if pattern not in catalogue.holders and pattern not in names and not catalogue.find(pattern):
+            select(pattern, [*names, *catalogue.holders], "column")
+    return chosen_columns(inputs, outputs, names)

@@ -1,0 +1,148 @@
+"""From gridded drivers and targets to a checked `Ensemble` of cell-years."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from emulators.data.ensemble import Ensemble, row_hashes
+from emulators.data.names import Names
+from emulators.data.reading import checked_ensemble, listed_names
+from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.table import Floats
+from emulators.errors import listing
+from emulators.grids.joining import Block, Join, checked_options
+from emulators.grids.places import Ints, row_names
+from emulators.grids.sources import GridSource, open_sources
+
+SHARED = "historical"
+
+
+def read_grid(
+    source: GridSource,
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    *,
+    space: SpaceLike | None = None,
+    units: Mapping[str, str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    where: str | None = None,
+    disturbed: int | str | None = None,
+    initial_year: int | None = None,
+    biome: str | None = None,
+    split: str | None = None,
+    keep_extremes: bool = False,
+) -> Ensemble:
+    """Join sources by cell and year, and check the rows. One warning counts any that were left out, and why.
+
+    The result's `labels` hold each row's cell, and where known its lon, lat, year, scenario, biome and split.
+
+    Args:
+        source: A path, DataFrame or Dataset; a list of them; or a mapping from scenario names to those.
+            A list may hold such a mapping beside the sources that all scenarios share.
+        inputs: Names or patterns, as for `read`. A name that two files have is `stem.name`.
+            Features such as `gdd0`, `vegc_init` and `tas_max` are derived if no source has them.
+        outputs: Likewise.
+        space: The inputs' ranges. By default, those of the rows.
+        units: Units by name or pattern, in place of those that the sources state.
+        rename: New names by old ones, such as `{"anpp.Total": "NPP"}`.
+        where: A condition that rows must meet, such as `"year >= 1901 and lat > 50"`.
+        disturbed: The year of the last disturbance, or the name of a column that holds it.
+        initial_year: The year of the `*_init` pools. By default, that before the disturbance, or else the first.
+        biome: The column that names each cell's biome. `biome` and `veg_class` are found unasked.
+        split: The column that puts each cell in training, validation or test. `split` is found unasked.
+        keep_extremes: Keep finite values however far out they lie.
+    """
+    space, inputs, outputs = requested(space, inputs, outputs)
+    options = checked_options(
+        {"units": units, "rename": rename, "where": where, "biome": biome, "split": split}
+        | {"disturbed": disturbed, "initial_year": initial_year}
+    )
+    with ExitStack() as stack:
+        sources = open_sources(source, stack)
+        join = Join(sources, inputs, outputs, options)
+        blocks = list(join.blocks())
+    scenarios = list(dict.fromkeys(block.scenario for block in blocks))
+    scenario = np.repeat([scenarios.index(block.scenario) for block in blocks], [len(block.cell) for block in blocks])
+    cell = np.concatenate([block.cell for block in blocks])
+    year = None if blocks[0].year is None else np.concatenate([np.asarray(block.year) for block in blocks])
+    x, y = _stacked(blocks, slice(len(join.inputs))), _stacked(blocks, slice(len(join.inputs), None))
+    del blocks
+
+    rows = np.arange(len(cell))
+    if year is not None:
+        rows = rows[_without_copies(scenarios, scenario, cell, year, x, y)] if len(scenarios) > 1 else rows
+        # The same order, however the files were laid out.
+        order = ((scenario * len(join.cells.places) + cell) * (np.ptp(year) + 1) + year)[rows]
+        rows = rows if (order[1:] > order[:-1]).all() else rows[np.argsort(order, kind="stable")]
+        if not np.array_equal(rows, np.arange(len(cell))):
+            scenario, cell, year, x, y = scenario[rows], cell[rows], year[rows], x.take(rows, 0), y.take(rows, 0)
+    members, labels = describe_rows(join, scenarios, scenario, cell, year)
+    label = listing((one.origin.label for one in sources), 3)
+    ensemble = checked_ensemble(
+        members, join.inputs, join.outputs, x, y, join.units, space, keep_extremes, label, labels, found=join.findings
+    )
+    return replace(ensemble, filtered=join.filtered)
+
+
+def requested(
+    space: SpaceLike | None, inputs: Names | None, outputs: Names | None
+) -> tuple[Space | None, list[str], list[str]]:
+    given = None if space is None else as_space(space)
+    return (
+        given,
+        listed_names("inputs", given.names if inputs is None and given else inputs),
+        listed_names("outputs", outputs),
+    )
+
+
+def describe_rows(
+    join: Join, scenarios: list[str], scenario: Ints, cell: Ints, year: Ints | None
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Each row's name and labels."""
+    labels = {name: values[cell] for name, values in join.cells.labels().items()}
+    labels |= {} if year is None else {"year": year}
+    labels |= {"scenario": np.array(scenarios, dtype=object)[scenario]} if any(scenarios) else {}
+    members = np.empty(len(cell), dtype=object)
+    for number, name in enumerate(scenarios):
+        rows = np.flatnonzero(scenario == number)
+        members[rows] = row_names(join.cells.places, cell[rows], None if year is None else year[rows], name)
+    return members, labels
+
+
+def _stacked(blocks: list[Block], columns: slice) -> Floats:
+    values = np.empty((sum(len(block.cell) for block in blocks), len(blocks[0].columns[columns])))
+    done = 0
+    for block in blocks:
+        # Turned in pieces that stay in the cache.
+        for start in range(0, len(block.cell), 4096):
+            piece = np.array([column[start : start + 4096] for column in block.columns[columns]]).T
+            values[done : done + len(piece)] = piece
+            done += len(piece)
+    return values
+
+
+def _without_copies(scenarios: list[str], scenario: Ints, cell: Ints, year: Ints, x: Floats, y: Floats) -> np.ndarray:
+    """Which rows to keep. Years in which the scenarios are all the same are kept once, and relabelled in place.
+
+    Otherwise a held-out scenario would share its past with those trained on.
+    """
+    position, years = pd.factorize(year)
+    slot, shape = scenario * len(years) + position, (len(scenarios), len(years))
+    has = np.bincount(slot, minlength=shape[0] * shape[1]).reshape(shape) > 0
+    first, shared = has.argmax(axis=0), has.sum(axis=0) > 1
+    for values in (y[:, :1], y, x):
+        if shared.any():
+            sums = np.zeros(has.size, dtype=np.uint64)
+            np.add.at(sums, slot, row_hashes(values) * (2 * cell + 1).astype(np.uint64))
+            shared &= (~has | (sums.reshape(shape) == sums.reshape(shape)[first, np.arange(len(years))])).all(axis=0)
+    if not shared.any() or shared.all():
+        return np.ones(len(cell), dtype=bool)
+    keep = ~shared[position] | (scenario == first[position])
+    if SHARED not in scenarios:
+        scenarios.insert(0, SHARED)
+        scenario += 1
+    scenario[shared[position]] = scenarios.index(SHARED)
+    return keep

@@ -1,0 +1,265 @@
+"""An emulator on a grid: its scores by scenario, biome and period, and its predictions as a NetCDF file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+
+from emulators.data.checks import is_fill
+from emulators.data.ensemble import Ensemble, describe
+from emulators.data.table import Floats
+from emulators.emulator import Emulator, RangeWatch
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, warn
+from emulators.files import PathLike
+from emulators.grids.catalogue import check_same_units
+from emulators.grids.joining import Join, checked_options
+from emulators.grids.places import Ints
+from emulators.grids.sources import GridSource, open_sources
+from emulators.grids.writing import write_grid
+from emulators.validation.scores import _ROUNDING, SCORES, _half_width
+
+ALL = "all"
+PERIOD = 50
+MOST_TRAJECTORY_VALUES = 5_000_000
+
+Periods = Mapping[str, Sequence[int]] | Sequence[Sequence[int]] | int
+
+
+def grid_scores(emulator: Emulator, data: Ensemble, *, periods: Periods = PERIOD) -> xr.Dataset:
+    """Score gridded rows, which should be the test cells of `split_cells`.
+
+    `runs`, `rmse`, `nrmse`, `mae`, `relative_bias`, `r2` and `coverage` lie over (output, scenario, biome, period).
+    Each of the last three begins with `all`. `trajectory_true` and `trajectory_predicted` are means of the cells
+    over (output, scenario, biome, year). `map_true`, `map_bias` and `map_rmse` lie over (output, scenario, cell).
+
+    Args:
+        periods: A length in years; or (first, last) pairs, in a list or by name. They may overlap.
+    """
+    _check_scalar(check_type("emulator", emulator, Emulator))
+    labels = check_type("data", data, Ensemble).labels
+    if "cell" not in labels or not len(data):
+        raise DataError("There are no rows to score." if labels else "These rows have no cells. Use read_grid.")
+    outputs = [name for name in data.outputs if name in emulator.outputs] or data.outputs
+    columns = emulator.positions(outputs, [data.units.get(name, "") for name in outputs])
+    for one in (one for one in emulator.space if one.name in data.space):
+        check_same_units(one.name, data.space[one.name].units, "these rows", one.units, "the emulator")
+    trained = {} if emulator.data is None else emulator.data.labels
+    cell, cells = pd.factorize(labels["cell"])
+    if seen := int(np.isin(cells, trained.get("cell", [])).sum()):
+        warn(f"The emulator was trained on {counted(seen, 'cell')} of these {len(cells):,}, so the scores flatter it.")
+    mean, sd = (one[:, columns] for one in emulator.predict_columns(data.columns(emulator.inputs)))
+
+    (scenario, scenarios), (biome, biomes) = _coded(data, "scenario", False), _coded(data, "biome", True)
+    year, years = (
+        pd.factorize(labels["year"], sort=True) if "year" in labels else (np.zeros_like(cell), np.zeros(0, int))
+    )
+    spans = _periods(periods, years)
+    shape = len(scenarios), len(biomes), max(1, len(years))
+    if np.prod(shape) > MOST_TRAJECTORY_VALUES:
+        raise DataError(f"{shape[1]:,} biomes in {shape[2]:,} years are too many to score. Is that column the biome?")
+    # Sums over the finest groups, from which every coarser one is added up.
+    group, place = np.ravel_multi_index((scenario, biome, year), shape), scenario * len(cells) + cell
+    chosen = [np.ones(shape[2], dtype=bool), *((years >= first) & (years <= last) for first, last in spans.values())]
+    each = [
+        _one_output(true, mean[:, i], sd[:, i], group, shape, chosen, place, len(cells))
+        for i, true in enumerate(data.columns(outputs).T)
+    ]
+    last_dims = {"trajectory": ("biome", "year"), "map": ("cell",)}
+    first = np.flatnonzero(~pd.Index(cell).duplicated())
+    result = xr.Dataset(
+        {
+            name: (
+                ("output", "scenario", *last_dims.get(name.split("_")[0], ("biome", "period"))),
+                np.array([one[name] for one in each]),
+                {"long_name": SCORES.get(name) or _MEANINGS[name]},
+            )
+            for name in each[0]
+            if len(years) or not name.startswith("trajectory")
+        },
+        {
+            "output": outputs,
+            "units": ("output", [emulator.units[name] for name in outputs]),
+            "scenario": [ALL, *scenarios],
+            "biome": [ALL, *biomes],
+            "period": [ALL, *spans],
+            "cell": cells,
+            **({"year": years} if len(years) else {}),
+            **{name: ("cell", labels[name][first]) for name in ("lon", "lat") if name in labels},
+        },
+        {"method": "grid_scores", "rows": len(data), "trained_cells": seen},
+    )
+    known = set(pd.unique(trained["scenario"])) if "scenario" in trained else set(scenarios)
+    result.coords["held_out"] = "scenario", [False, *(name not in known for name in scenarios)]
+    return result.isel({dim: [0] for dim in ("scenario", "biome") if dim not in labels})
+
+
+_MEANINGS = {
+    "trajectory_true": "mean of the simulator's cells",
+    "trajectory_predicted": "mean of the emulator's cells",
+    "map_true": "mean of the true values",
+    "map_bias": "mean of predicted - true",
+    "map_rmse": "root mean square error",
+}
+
+
+def _coded(data: Ensemble, name: str, sort: bool) -> tuple[Ints, list[str]]:
+    if name not in data.labels:
+        return np.zeros(len(data), dtype=np.int64), [""]
+    codes, words = pd.factorize(data.labels[name], sort=sort)
+    return codes, [f"{word} ({name})" if word == ALL else str(word) for word in words]
+
+
+def _periods(periods: Periods, years: Ints) -> dict[str, tuple[int, int]]:
+    if not isinstance(periods, Mapping | Sequence):
+        length = check_count("periods", periods, 1)
+        if not len(years) or np.ptp(years) < length:
+            return {}
+        starts = np.unique(years // length * length).tolist()
+        ends = [int(years[years < start + length].max()) for start in starts]
+        periods = [(int(years[years >= start].min()), end) for start, end in zip(starts, ends, strict=True)]
+        # A few years at the end, such as 2100 alone, go with the period before.
+        if len(periods) > 2 and periods[-1][1] - periods[-1][0] + 1 < length / 5:
+            periods = [*periods[:-2], (periods[-2][0], periods[-1][1])]
+    spans = {}
+    for name, pair in periods.items() if isinstance(periods, Mapping) else ((None, pair) for pair in periods):
+        if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
+            raise EmulatorError(f"A period is its first and last year, such as [2070, 2100], not {pair!r}.")
+        first = check_count("A period's first year", pair[0], -1_000_000)
+        last = check_count("A period's last year", pair[1], first)
+        if not ((years >= first) & (years <= last)).any() or name == ALL:
+            raise DataError(f"No row lies in {first} to {last}." if name != ALL else "The name 'all' is taken.")
+        spans[str(name or (f"{first}–{last}" if last > first else first))] = first, last
+    return spans
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _one_output(
+    true: Floats,
+    mean: Floats,
+    sd: Floats,
+    group: Ints,
+    shape: tuple[int, int, int],
+    periods: list,
+    place: Ints,
+    cells: int,
+) -> dict[str, Floats]:
+    scored = ~np.isnan(true + mean + sd)
+    true, mean, sd, group, place = true[scored], mean[scored], sd[scored], group[scored], place[scored]
+    # About a middle value, or the variance of a large stock would be lost to rounding.
+    centre = true.mean() if len(true) else 0.0
+    error = np.where(np.abs(mean - true) <= _ROUNDING * np.abs(true), 0, mean - true)
+    inside = np.abs(error) <= _half_width(0.95) * sd
+    size = int(np.prod(shape))
+
+    def yearly(values: np.ndarray | None, how: np.ufunc = np.add) -> Floats:
+        """(scenarios, biomes, years), each of the first two with `all`."""
+        if how is np.add:
+            totals = np.bincount(group, values, size)
+        else:
+            how.at(totals := np.full(size, -np.inf), group, values)
+        return _with_all(_with_all(totals.reshape(shape), 1, how), 0, how)
+
+    def pooled(totals: Floats, how: np.ufunc = np.add) -> Floats:
+        return np.stack([how.reduce(totals[..., years], axis=-1) for years in periods], axis=-1)
+
+    def mapped(values: Floats | None) -> Floats:
+        return _with_all(np.bincount(place, values, shape[0] * cells).reshape(-1, cells), 0, np.add)
+
+    counts, shifts, errors, by_cell = yearly(None), yearly(true - centre), yearly(error), mapped(None)
+    runs = pooled(counts)
+    shift, square = pooled(shifts) / runs, pooled(yearly(error**2)) / runs
+    spread = pooled(yearly(true, np.maximum), np.maximum) + pooled(yearly(-true, np.maximum), np.maximum)
+    spread = np.where(spread > 0, spread, np.nan)
+    variance = np.where(spread > 0, pooled(yearly((true - centre) ** 2)) / runs - shift**2, np.nan)
+    bias = pooled(errors) / runs
+    return {
+        "runs": runs,
+        "rmse": np.sqrt(square),
+        "nrmse": np.where(square == 0, 0, np.sqrt(square) / spread),
+        "mae": pooled(yearly(np.abs(error))) / runs,
+        "relative_bias": np.where(bias == 0, 0, 100 * bias / np.abs(shift + centre)),
+        "r2": 1 - square / variance,
+        "coverage": pooled(yearly(inside)) / runs,
+        "trajectory_true": centre + shifts / counts,
+        "trajectory_predicted": centre + (shifts + errors) / counts,
+        "map_true": mapped(true) / by_cell,
+        "map_bias": mapped(error) / by_cell,
+        "map_rmse": np.sqrt(mapped(error**2) / by_cell),
+    }
+
+
+def _with_all(values: np.ndarray, axis: int, how: np.ufunc) -> np.ndarray:
+    return np.concatenate([how.reduce(values, axis=axis, keepdims=True), values], axis=axis)
+
+
+def predict_grid(
+    emulator: Emulator, source: GridSource, path: PathLike, *, layout: str = "auto", **options: Any
+) -> int:
+    """Write `<output>_mean` and `<output>_sd` over (scenario, time, lat, lon) as CF NetCDF, and return the row count.
+
+    Dimensions that the source lacks are left out. The file appears only once it is whole.
+
+    Args:
+        source: As for `read_grid`. It needs the emulator's inputs, or what they are derived from.
+        layout: `map`; `cells`, for one dimension in place of lat and lon; or `auto`, a map if the cells lie on one.
+        options: `units`, `rename`, `where`, `disturbed` and `initial_year`, as for `read_grid`.
+    """
+    _check_scalar(check_type("emulator", emulator, Emulator))
+    check_choice("layout", layout, ("auto", "map", "cells"))
+    if not isinstance(path, str | os.PathLike):
+        raise EmulatorError("predict_grid takes the emulator, the source, and then the path to write.")
+    target, watch, missing = Path(path).expanduser(), RangeWatch(emulator), 0
+    variables = {}
+    for name, units in emulator.units.items():
+        variables[f"{name}_mean"] = {"long_name": name, "units": units, "ancillary_variables": f"{name}_sd"}
+        variables[f"{name}_sd"] = {"long_name": f"standard deviation of the emulator's {name}", "units": units}
+
+    def compute(x: Floats) -> np.ndarray:
+        nonlocal missing
+        for one in emulator.space:
+            own = join.units.get(one.name, ""), join.stated_in.get(one.name, "")
+            check_same_units(one.name, *own, one.units, "the emulator")
+        sound = np.asarray(~_unusable(x, watch).any(axis=1))
+        missing += len(x) - int(sound.sum())
+        x = x if sound.all() else x[sound]
+        watch.see_array(x)
+        values = np.full((len(sound), len(variables)), np.nan, dtype=np.float32)
+        if len(x):
+            with torch.no_grad():
+                mean, variance = emulator.moments(torch.from_numpy(x))
+            values[sound] = torch.stack([mean, variance.sqrt()], dim=2).flatten(1).cpu().numpy()
+        return values
+
+    with ExitStack() as stack:
+        sources = open_sources(source, stack)
+        if any(Path(one.origin.label).resolve() == target.resolve() for one in sources):
+            raise EmulatorError(f"{target} is one of the sources. Write the predictions to another file.")
+        join = Join(sources, emulator.inputs, [], checked_options(options), bounded=True)
+        attrs = {"title": "Emulator predictions", "source": f"emulators {version('land-emulators')}, {emulator.model}"}
+        rows = write_grid(join, compute, variables, target, attrs, layout)
+    gaps = [f"There is no prediction in {counted(missing, 'row')} with a missing input."] if missing else []
+    if notes := [*describe(join.findings), *gaps]:
+        warn("\n".join(notes))
+    watch.warn()
+    return rows - missing
+
+
+def _unusable(x: Floats, watch: RangeWatch) -> np.ndarray:
+    """A block may hold nothing but fill values, so they are judged beside the training range."""
+    ends = np.stack([watch.low.cpu().numpy(), watch.high.cpu().numpy()])
+    unusable = ~np.isfinite(x)
+    if (((x < ends[0]) | (x > ends[1])).any(axis=0) | np.isinf(ends).any(axis=0)).any():
+        unusable |= is_fill(np.vstack([ends, x]))[2:] & ~((x >= ends[0]) & (x <= ends[1]) & np.isfinite(ends[0]))
+    return unusable
+
+
+def _check_scalar(emulator: Emulator) -> None:
+    if emulator.fields:
+        raise DataError("This emulator's outputs are fields, which have their own grid. Use predict and holdout.")
