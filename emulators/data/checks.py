@@ -146,7 +146,7 @@ def check_runs(
         findings.extend(_listed(members, rows, reason, detail, drop))
         keep[rows] = not drop
 
-    summaries = np.array([member.casefold() in SUMMARY_ROWS for member in members], dtype=bool)
+    summaries = np.array([len(member) < 9 and member.casefold() in SUMMARY_ROWS for member in members], dtype=bool)
     record(SUMMARY, summaries[:, None], inputs, x, drop=True)
     record("missing an input", ~np.isfinite(x) | is_fill(x), inputs, x, drop=True)
     fill = is_fill(y)
@@ -171,7 +171,7 @@ def check_runs(
 def _repeats(members: Sequence[str], x: Floats, y: Floats, keep: Mask) -> list[Finding]:
     """Drop exact copies from `keep`, as they would pass for proof of zero noise. Name repeats that disagree."""
     rows = np.flatnonzero(keep)
-    firsts = rows[first_with_same_inputs(x[rows])]
+    firsts = rows[first_with_same_inputs(x if keep.all() else x[rows])]
     rows, firsts = rows[firsts != rows], firsts[firsts != rows]
     copies = ((y[rows] == y[firsts]) | (np.isnan(y[rows]) & np.isnan(y[firsts]))).all(axis=1)
     keep[rows[copies]] = False

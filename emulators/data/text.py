@@ -5,7 +5,6 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection
-from itertools import islice
 from typing import NamedTuple
 
 import pandas as pd
@@ -30,8 +29,8 @@ class Parsed(NamedTuple):
 
 def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
     """Columns named in `as_text` are not converted. Nor are any, if the decimal mark is a comma."""
-    stream = io.StringIO(text, newline=None)
-    head = [line.rstrip("\n") for line in islice(stream, LINES_EXAMINED)]
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    head = text.split("\n", LINES_EXAMINED)[:LINES_EXAMINED]
     separator, width = _separator(head, label)
     start, names = _header(head, separator, width, label)
     rows = [_cells(line, separator) for line in head[start + 1 :] if line.strip()]
@@ -39,14 +38,13 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
         names = _name_extra_column(names, [row for row in rows if len(row) == width], as_text, label)
     commas = [cell for row in rows for cell in row if "," in cell and _NUMBER.fullmatch(cell)]
     decimal_comma = any(separator == ";" or not re.fullmatch(thousands(","), cell) for cell in commas)
-    stream.seek(0)
-    body = "".join(islice(stream, start + 1, None))
+    body = "".join(text.split("\n", start + 1)[start + 1 :])
     if "#" in body:
         body = re.sub(r"(?m)^[ \t]*#(?!\d|N/A).*$", "", body)
     try:
         frame = pd.read_csv(
             # A first row of our own fixes the width: pandas would turn extra cells into an index.
-            io.StringIO(separator.join(["0"] * len(names)) + "\n" * (start + 1) + body),
+            io.BytesIO((separator.join(["0"] * len(names)) + "\n" * (start + 1) + body).encode()),
             sep=r"\s+" if separator == WHITESPACE else separator,
             header=None,
             dtype={i: str for i, name in enumerate(names) if decimal_comma or name.casefold() in as_text},
