@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
 import emulators as em
 from emulators.simulators.demo import global_means, synthetic_forcing
 from emulators.simulators.land import SPACE, simulate
+from emulators.simulators.scenarios import FEATURES, FLUXES, STOCKS, forest_runs
 
 FORCING, _ = synthetic_forcing(torch.zeros((), dtype=torch.float64))
 
@@ -80,3 +82,33 @@ def test_gradients_are_right_and_some_parameters_nearly_inert():
     effect = gradient * torch.tensor(SPACE.upper - SPACE.lower)
     torch.testing.assert_close(effect, differences, rtol=1e-3, atol=1e-3)
     assert (effect.abs() < 0.02 * effect.abs().max()).sum() >= 3
+
+
+@pytest.fixture(scope="module")
+def forests():
+    return forest_runs(24)
+
+
+def test_forest_runs_regrow_conserve_carbon_and_warm_in_order(forests):
+    past = forests["historical"]
+    assert (past.VegC.sel(year=1850) < 0.1 * past.vegc_init).all()
+    assert (past.VegC.sel(year=2014) > 0.7 * past.vegc_init).all()
+    futures = list(forests.values())[1:]
+    for future in futures:
+        # Each goes on from the same last historical year.
+        carbon = np.hstack([sum(run[name] for name in STOCKS) for run in (past, future)])
+        gain = np.hstack([run.NPP - run.Rh for run in (past, future)])
+        np.testing.assert_allclose(np.diff(carbon), gain[:, 1:], atol=1e-4)
+    for name in ("temp", "co2"):
+        assert (np.diff([run[name].sel(year=slice(2080, None)).mean() for run in futures]) > 0).all()
+    assert (past.temp_min < past.temp).all() and (past.temp < past.mtemp_max).all()
+
+
+def test_forest_runs_are_seeded_labelled_as_synthetic_and_read_as_a_grid(forests):
+    assert all(run.identical(forests[name]) for name, run in forest_runs(24).items())
+    assert all("Synthetic" in run.title for run in forests.values())
+    data = em.read_grid(forests, list(FEATURES), [*STOCKS, *FLUXES])
+    assert len(data) == 24 * (165 + 4 * 86) and len(set(data.labels["biome"])) == 8
+    assert data.units["VegC"] == "kgC/m2" and len(set(data.labels["cell"])) == 24
+    with pytest.raises(em.EmulatorError, match="number of cells"):
+        forest_runs(3)
