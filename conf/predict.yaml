@@ -4,6 +4,13 @@ defaults:
 
 checkpoint: ???
 data:
-  path: ??? # a table with a column for each input
+  path: ??? # a table with a column for each input, or gridded sources
+  grid: null # by default, true if the path has scenarios, or the emulator had cells and out is .nc
+  where: null # these five are for a grid, as in train
+  units: null
+  rename: null
+  disturbed: null
+  initial_year: null
 out: predictions.csv # or .nc, or .parquet
+layout: auto # of a grid: map, or cells for a list of them
 device: auto

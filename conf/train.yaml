@@ -7,14 +7,33 @@ defaults:
   - _self_
   - study: null
 
+split: # of a grid or a stream
+  validation: 0.1 # shares of the cells, unless a column gives each one's side
+  test: 0.1
+  held_out_scenarios: [] # seen only in the test
+  seed: 0
 validation:
-  folds: 5 # refits; 0 leaves only the closed-form leave-one-out
+  folds: null # refits; by default 5 for a GP on a plain table, and otherwise 0
   shuffle: true # if false, a run's fold is its position modulo the number of folds
+shapley:
+  rows: null # how many test or training rows to explain, or a table; by default 500 if groups are given, or else none
+  background: 100 # how many training rows, or a table
+  groups: null # correlated, or as {soil: [clay, sand]}; by default the space's
+  method: players # or sums
+  outputs: null
+  correlation: 0.7
+  exact_up_to: 12
+  permutations: 1000
 
 transforms: null # by output, as {cVeg: log}
 bounds: null # by output, as {cVeg: [0, null]}
+components: null # for each field, or by name; by default held-out error decides
+emulators: null # several from one study, as {NAME: {outputs: [...], model: {...}}}
 checkpoint: null # by default checkpoints/DATA-MODEL.safetensors
-observations: null # a table of name, value, sd [, discrepancy] or name, lower, upper
+observations: null # a table of name, value, sd [, discrepancy] or name, lower, upper; a NetCDF file; or a list
+observed: # the errors of observed fields: a number or a variable's name, or these by field
+  sd: null
+  discrepancy: null
 limits: null # a table of name, lower, upper to test the predicted mean against
 out: null # the folder for results and the report; by default results
 title: null

@@ -1,4 +1,4 @@
-"""Field outputs: reading, fitting, scores and checkpoints. The maps are synthetic unless a test asks for `real_data`."""
+"""Field outputs: reading, fitting, scores and checkpoints. Only the tests that take `real_data` are not synthetic."""
 
 import numpy as np
 import pandas as pd
@@ -65,7 +65,7 @@ def test_varimax_turns_mixed_patterns_back_into_local_ones():
 def test_cells_of_no_weight_do_not_steer_the_components():
     maps = make_maps()
     maps["heat"][:, 0] += 30 * np.random.default_rng(1).normal(size=(40, len(LON)))
-    maps["land"] = ("lat", (LAT > LAT[0]).astype(float))
+    maps["land"] = ("lat", (LAT[0] < LAT).astype(float))
     rows = inside(10)
     errors = [
         abs(fit_maps(maps, weights=weights, components=3).predict(rows).mean["heat"] - true_maps(rows.to_numpy()))

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from emulators.errors import EmulatorError
 from emulators.files import PathLike, atomic
-from emulators.report import attribution, fields, plots
+from emulators.report import attribution, fields, grids, plots
 from emulators.report.densities import Densities
 from emulators.report.results import Results
 from emulators.report.summary import percent, summarise
@@ -28,7 +28,7 @@ def write_report(
     """Write the page, and return its summary sentences.
 
     `results` are any of those of `k_fold`, `leave_one_out`, `holdout`, `history_match`, `within_limits`,
-    `shapley` and `Ensemble.checks`. `notes` are shown under the summary.
+    `grid_scores`, `shapley` and `Ensemble.checks`. `notes` are shown under the summary.
     """
     if not isinstance(path, str | os.PathLike):
         raise EmulatorError("write_report takes the path of the page first, and then the results.")
@@ -57,6 +57,7 @@ def write_report(
             densities=densities,
             plots=plots,
             fields=fields,
+            grids=grids,
             attribution=attribution,
             picture=_picture,
             most_rows=MOST_TABLE_ROWS,

@@ -7,8 +7,8 @@ import xarray as xr
 
 from emulators.errors import EmulatorError
 
-_STRICTEST_FIRST = ("holdout", "k_fold", "leave_one_out", "held_back")
-_MARKS = {"nroy": "match", "within": "limits", "reason": "checks", "base_value": "shapley"}
+STRICTEST_FIRST = ("holdout", "k_fold", "leave_one_out", "held_back")
+_MARKS = {"nroy": "match", "within": "limits", "reason": "checks", "base_value": "shapley", "map_bias": "grids"}
 """A variable or coordinate that only one kind of result has."""
 
 
@@ -19,6 +19,7 @@ class Results:
     match: xr.Dataset | None = None
     limits: xr.Dataset | None = None
     checks: xr.Dataset | None = None
+    grids: xr.Dataset | None = None
     shapley: xr.DataArray | None = None
 
     @classmethod
@@ -35,7 +36,7 @@ class Results:
             else:
                 raise EmulatorError(
                     "A report takes whole validation results, and at most one each of the results of history_match, "
-                    "within_limits, shapley and Ensemble.checks."
+                    "within_limits, grid_scores, shapley and Ensemble.checks."
                 )
-        results.validations.sort(key=lambda result: _STRICTEST_FIRST.index(result.attrs["method"]))
+        results.validations.sort(key=lambda result: STRICTEST_FIRST.index(result.attrs["method"]))
         return results

@@ -21,6 +21,8 @@ def summarise(results: Results, densities: Densities | None) -> list[str]:
         sentences.append(_runs(results.checks))
     if results.validations:
         sentences += _accuracy(results.validations[0])
+    if results.grids is not None and results.grids["held_out"].any():
+        sentences.append(_scenarios(results.grids))
     if results.match is not None:
         sentences += _match(results.match, densities)
     if results.limits is not None:
@@ -68,6 +70,14 @@ def _accuracy(validation: xr.Dataset) -> list[str]:
     if len(constant):
         sentences.append(f"The same in every run, and not counted above: {listing(constant)}.")
     return sentences
+
+
+def _scenarios(scores: xr.Dataset) -> str:
+    nrmse = scores["nrmse"].isel(biome=0, period=0).max("output")[1:].to_series()
+    held_out = scores["held_out"].to_numpy()[1:]
+    sentence = f"In the scenarios held out ({listing(nrmse.index[held_out])}), the NRMSE is at most "
+    others = "" if held_out.all() else f", against {nrmse[~held_out].max():.2g} in those trained on"
+    return f"{sentence}{nrmse[held_out].max():.2g}{others}."
 
 
 def _match(match: xr.Dataset, densities: Densities | None) -> list[str]:

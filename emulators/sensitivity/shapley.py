@@ -67,9 +67,8 @@ def shapley(
         Those two, `standard_error` and `feature_value` are coordinates. docs/shapley.md lists them all.
     """
     check_type("emulator", emulator, Emulator)
-    check_choice("method", method, ("players", "sums"))
-    exact_up_to, seed = check_count("exact_up_to", exact_up_to, 1, 24), check_count("seed", seed, 0)
-    permutations = check_count("permutations", permutations, 100, 100_000)
+    exact_up_to, permutations = check_settings(method, exact_up_to, permutations)
+    seed = check_count("seed", seed, 0)
     if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
         raise EmulatorError(f"The tolerance must be 0 or more, not {tolerance!r}.")
     names = _outputs(emulator, outputs)
@@ -126,6 +125,11 @@ def shapley(
     orders = 0 if exact else ORDERS_EACH * draws * len(others)
     attrs = {"method": method, "background_rows": int(counts.sum()), "permutations": orders}
     return xr.DataArray(values, coordinates, ("row", "group", "output"), "shapley", attrs)
+
+
+def check_settings(method: str, exact_up_to: int, permutations: int) -> tuple[int, int]:
+    check_choice("method", method, ("players", "sums"))
+    return check_count("exact_up_to", exact_up_to, 1, 24), check_count("permutations", permutations, 100, 100_000)
 
 
 def _outputs(emulator: Emulator, outputs: Names | None) -> list[str]:

@@ -21,18 +21,37 @@ class Data:
     where: str | None
     units: dict[str, str] | None
     keep_extremes: bool
+    weights: Any
+    grid: bool | None
+    stream: bool
+    scratch: str | None
+    rename: dict[str, str] | None
+    disturbed: Any
+    initial_year: int | None
+    biome: str | None
+    split: str | None
     synthetic_runs: int
+    synthetic_cells: int
+
+
+@dataclass
+class Split:
+    validation: float
+    test: float
+    held_out_scenarios: Any
+    seed: int
 
 
 @dataclass
 class Trainer:
     log: bool
     log_dir: str | None
+    resume: bool
 
 
 @dataclass
 class Validation:
-    folds: int
+    folds: int | None
     shuffle: bool
 
 
@@ -43,6 +62,25 @@ class Analysis:
     nth: int
     space: Any
     keep: int | None
+    periods: Any
+
+
+@dataclass
+class Observed:
+    sd: Any
+    discrepancy: Any
+
+
+@dataclass
+class Shapley:
+    rows: Any
+    background: Any
+    groups: Any
+    method: str
+    outputs: Any
+    correlation: float
+    exact_up_to: int
+    permutations: int
 
 
 @dataclass
@@ -52,12 +90,17 @@ class Study:
     data: Data
     model: Any
     trainer: Trainer
+    split: Split
     validation: Validation
     analysis: Analysis
+    shapley: Shapley
     transforms: dict[str, str | None] | None
     bounds: dict[str, Any] | None
+    components: Any
+    emulators: dict[str, Any] | None
     checkpoint: str | None
-    observations: str | None
+    observations: Any
+    observed: Observed
     limits: str | None
     out: str | None
     title: str | None
@@ -67,7 +110,13 @@ class Study:
 
 @dataclass
 class Rows:
-    path: str
+    path: Any
+    grid: bool | None
+    where: str | None
+    units: dict[str, str] | None
+    rename: dict[str, str] | None
+    disturbed: Any
+    initial_year: int | None
 
 
 @dataclass
@@ -75,6 +124,7 @@ class Predict:
     checkpoint: str
     data: Rows
     out: str
+    layout: str
     device: str
 
 

@@ -1,76 +1,89 @@
-"""`emulators evaluate`: test on other runs, history-match, and write the results and the report."""
+"""`emulators evaluate`: test on other runs, history-match, explain, and write the results and the report."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import xarray as xr
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from emulators.data.ensemble import Ensemble
 from emulators.data.observations import Observations
-from emulators.data.sources import read_table
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, listing
 from emulators.fitting import describe_failures
 from emulators.matching.history import history_match, within_limits
 from emulators.storage import load
-from emulators.validation.methods import holdout, is_unseen
-from emulators.validation.scores import SCORES
+from emulators.validation.grids import grid_scores
+from emulators.validation.methods import holdout
+from emulators.workflows import explain
 from emulators.workflows.config import Study, typed
+from emulators.workflows.inspect import table
+from emulators.workflows.runs import as_text, read_test
 from emulators.workflows.saving import publishing, write_csv, write_netcdf
-from emulators.workflows.study import make_synthetic_files, own_path, read_runs
+from emulators.workflows.study import each_emulator, make_synthetic_files, overridden, own_path
+from emulators.workflows.tables import TABLES, Tables, result_tables
 
-CSV_POINTS = 10_000
-FILES = (
-    *("report.html", "scores.csv", "checks.csv", "ruled_out.csv", "nroy_sample.csv", "verdicts.csv"),
-    *(f"{name}.nc" for name in ("leave_one_out", "held_back", "k_fold", "holdout", "history_match", "within_limits")),
+RESULTS = (
+    "leave_one_out",
+    "held_back",
+    "k_fold",
+    "holdout",
+    "grid_scores",
+    "history_match",
+    "within_limits",
+    "shapley",
 )
-_TRAINING_KEYS = ("model", "trainer", "validation", "transforms", "bounds", "data.inputs", "data.space")
+FILES = ("report.html", *TABLES, *(f"{name}.nc" for name in RESULTS))
+_TRAINING_KEYS = (
+    *("model", "trainer", "validation", "split", "transforms", "bounds", "components"),
+    *("data.inputs", "data.space", "data.weights"),
+)
+
+
+class Targets(NamedTuple):
+    observations: Observations | None
+    """To match."""
+    limits: Observations | None
+    """To test the mean against."""
 
 
 def run(config: DictConfig) -> None:
-    for override in HydraConfig.get().overrides.task:
-        key = override.lstrip("+").partition("=")[0]
-        if key in _TRAINING_KEYS or key.partition(".")[0] in _TRAINING_KEYS:
-            hint = " To draw candidates from other ranges, use analysis.space." if key == "data.space" else ""
-            raise EmulatorError(f"{key} applies to training. evaluate takes the emulator from the checkpoint.{hint}")
+    if key := overridden(*_TRAINING_KEYS):
+        hint = " To draw candidates from other ranges, use analysis.space." if key == "data.space" else ""
+        raise EmulatorError(f"{key} applies to training. evaluate takes the emulator from the checkpoint.{hint}")
     own_path(config, "out", "results")
-    study = typed(config, Study)
-    if not study.checkpoint:
+    whole = typed(config, Study)
+    if not whole.checkpoint:
         raise EmulatorError("Give the trained emulator as checkpoint=PATH.")
-    emulator = load(study.checkpoint, study.device)
-    if study.data.synthetic_runs:
-        make_synthetic_files(study)
-    with noting() as notes:
-        observations, limits = read_targets(study)
-        test = _read_test_runs(study, emulator) if study.data.path else None
-    evaluate(study, emulator, observations, limits, test, notes)
+    studies = each_emulator(whole)
+    emulators = {name: load(str(study.checkpoint), study.device) for name, study in studies.items()}
+    make_synthetic_files(whole)
+    tables = {}
+    for name, study in studies.items():
+        emulator = emulators.pop(name)
+        with noting() as notes:
+            targets = read_targets(study)
+            explain.check(study.shapley, emulator.training_data())
+            if (test := read_test(study, emulator) if study.data.path else None) is not None:
+                emulator.validation["holdout"] = holdout(emulator, test)
+        tables[name] = evaluate(study, emulator, targets, test, notes)
+    if whole.emulators:
+        compare(whole, tables)
 
 
-def _read_test_runs(study: Study, emulator: Emulator) -> Ensemble | None:
-    outputs = study.data.outputs
-    if outputs is None:
-        paths = study.data.path if isinstance(study.data.path, list) else [study.data.path]
-        columns = {name for path in paths for name in read_table(str(path), along=emulator.inputs).names}
-        outputs = [name for name in emulator.outputs if name in columns] or emulator.outputs
-    test = read_runs(study.data, inputs=emulator.inputs, outputs=outputs, space=None)
-    if is_unseen(emulator, test).any():
-        return test
-    print("The emulator was trained on all the runs in data.path, so it is scored by cross-validation alone.")
-    return None
-
-
-def read_targets(study: Study) -> tuple[Observations | None, Observations | None]:
-    """The observations to match, and the limits to test the mean against."""
-    observations = Observations.read(study.observations) if study.observations else None
+def read_targets(study: Study) -> Targets:
+    observations, errors = None, vars(study.observed)
+    if study.observations:
+        observations = Observations.read(as_text(study.observations), **errors)
+    elif any(error is not None for error in errors.values()):
+        raise EmulatorError("observed.sd and observed.discrepancy need a field to go with, as observations=FILE.")
     if study.limits:
-        return observations, Observations.read(study.limits)
-    return observations, observations if observations and observations.has_limits else None
+        return Targets(observations, Observations.read(study.limits))
+    return Targets(observations, observations if observations and observations.has_limits else None)
 
 
 @contextmanager
@@ -89,52 +102,55 @@ def noting() -> Iterator[list[str]]:
         yield notes
 
 
-def evaluate(
-    study: Study,
-    emulator: Emulator,
-    observations: Observations | None,
-    limits: Observations | None,
-    test: Ensemble | None,
-    notes: list[str],
-) -> None:
+def evaluate(study: Study, emulator: Emulator, targets: Targets, test: Ensemble | None, notes: list[str]) -> Tables:
+    """Write the results and the report. Any `test` rows have already been scored, in `emulator.validation`."""
     from emulators.report.page import write_report
 
-    out, analysis = Path(str(study.out)).expanduser(), study.analysis
+    out = Path(str(study.out)).expanduser()
+    title = study.title or emulator.config.get("title") or f"Emulator of {listing(emulator.outputs, 4)}"
     with publishing(out, FILES) as scratch:
-        results = dict(emulator.validation)
         with noting() as more:
-            if test is not None:
-                results["holdout"] = holdout(emulator, test)
-            drawing: dict[str, Any] = {"space": analysis.space, "keep": analysis.keep, "seed": study.seed}
-            if observations:
-                results["history_match"] = history_match(
-                    emulator, observations, analysis.candidates, cutoff=analysis.cutoff, nth=analysis.nth, **drawing
-                )
-            if limits:
-                results["within_limits"] = within_limits(emulator, limits, analysis.candidates, **drawing)
+            results = {**emulator.validation, **_analyses(study, emulator, targets, test)}
         checks = emulator.training_data().checks()
         for name, result in results.items():
-            write_netcdf(result, scratch / f"{name}.nc")
-        for name, frame in _tables(results, checks).items():
+            write_netcdf(result.assign_attrs(title=title), scratch / f"{name}.nc")
+        tables = result_tables(results, checks)
+        for name, frame in tables.items():
             write_csv(frame, scratch / name)
         failures = [describe_failures(emulator.failures)] if emulator.failures else []
-        title = study.title or f"Emulator of {listing(emulator.outputs, 4)}"
-        summary = write_report(
-            scratch / "report.html", checks, *results.values(), title=title, notes=[*failures, *notes, *more]
-        )
+        notes = list(dict.fromkeys([*failures, *notes, *more]))
+        summary = write_report(scratch / "report.html", checks, *results.values(), title=title, notes=notes)
     print("", *summary, f"\nReport: {out / 'report.html'}", sep="\n")
-
-
-def _tables(results: dict[str, xr.Dataset], checks: xr.Dataset) -> dict[str, pd.DataFrame]:
-    scores = {name: result[list(SCORES)].to_dataframe() for name, result in results.items() if "pmae" in result}
-    tables = {
-        "scores.csv": pd.concat(scores, names=["method"]).reset_index(),
-        "checks.csv": checks.to_dataframe(),
-    }
-    if (match := results.get("history_match")) is not None:
-        along = [name for name, variable in match.data_vars.items() if variable.dims == ("observation",)]
-        tables["ruled_out.csv"] = match[along].to_dataframe().reset_index()
-        tables["nroy_sample.csv"] = match["points"][:CSV_POINTS].to_pandas()
-        if "row" in match.coords:
-            tables["verdicts.csv"] = match["nroy"].to_dataframe().reset_index()
     return tables
+
+
+def _analyses(study: Study, emulator: Emulator, targets: Targets, test: Ensemble | None) -> dict[str, Any]:
+    analysis, results = study.analysis, dict[str, xr.Dataset | xr.DataArray]()
+    if test is not None and "cell" in test.labels:
+        results["grid_scores"] = grid_scores(emulator, test, periods=analysis.periods)
+    drawing: dict[str, Any] = {"space": analysis.space, "keep": analysis.keep, "seed": study.seed}
+    if targets.observations:
+        results["history_match"] = history_match(
+            emulator, targets.observations, analysis.candidates, cutoff=analysis.cutoff, nth=analysis.nth, **drawing
+        )
+    if targets.limits:
+        results["within_limits"] = within_limits(emulator, targets.limits, analysis.candidates, **drawing)
+    if explain.wanted(study.shapley):
+        results["shapley"] = explain.explain(study, emulator, test)
+    return results
+
+
+def compare(study: Study, tables: dict[str, Tables]) -> None:
+    """Put the scores of a study's emulators side by side, in the folder above their own."""
+    out, together = Path(str(study.out)).expanduser(), {}
+    for file in ("scores.csv", "grid_scores.csv"):
+        if frames := {name: own[file] for name, own in tables.items() if file in own}:
+            together[file] = pd.concat(frames, names=["emulator"]).reset_index("emulator")
+    with publishing(out, FILES) as scratch:
+        for file, frame in together.items():
+            write_csv(frame, scratch / file)
+    scores = together["scores.csv"]
+    strictest = scores[scores["method"] == scores.groupby("emulator")["method"].transform("first")]
+    headings = {"nrmse": "NRMSE", "relative_bias": "bias %", "r2": "R²", "coverage": "95 % coverage"}
+    columns = strictest[["emulator", "method", "output", *headings]].rename(columns=headings)
+    print(table(study.title or "All emulators", columns.to_dict("list")), f"\nScores: {out / 'scores.csv'}", sep="\n")

@@ -54,8 +54,10 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
     pyarrow.csv.write_csv(pyarrow.Table.from_pandas(frame, preserve_index=False), path)
 
 
-def write_netcdf(dataset: xr.Dataset, path: Path) -> None:
+def write_netcdf(dataset: xr.Dataset | xr.DataArray, path: Path) -> None:
     try:
         dataset.to_netcdf(path, engine="netcdf4")
     except RuntimeError as error:  # How the NetCDF library reports a full disk.
         raise OSError(str(error)) from error
+    except ValueError as error:
+        raise EmulatorError(f"NetCDF cannot hold {path.name}: {error}") from error

@@ -1,90 +1,154 @@
-"""`emulators train`: read, fit, validate and save; then evaluate, if observations or `out` are given."""
+"""`emulators train`: read, fit, validate and save; then evaluate, if an analysis or `out` is given."""
 
+import re
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from emulators.data.alignment import aligned
+from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.names import select
 from emulators.data.splits import assign_folds
-from emulators.errors import EmulatorError, warn
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError, counted, warn
 from emulators.matching.criterion import check_rule
-from emulators.models import MODELS
+from emulators.models import MODELS, make_model
 from emulators.training import fit
-from emulators.validation.methods import k_fold, leave_one_out
+from emulators.validation.methods import holdout, k_fold, leave_one_out
+from emulators.workflows import explain
 from emulators.workflows.config import Study, typed
-from emulators.workflows.evaluate import evaluate, noting, read_targets
+from emulators.workflows.evaluate import Targets, compare, evaluate, noting, read_targets
 from emulators.workflows.inspect import score_table
+from emulators.workflows.runs import Sides, paths, read_sides
 from emulators.workflows.saving import publishing
-from emulators.workflows.study import make_synthetic_files, own_path, read_runs
+from emulators.workflows.study import each_emulator, make_synthetic_files, own_path
+
+FOLDS = 5
 
 
 def run(config: DictConfig) -> float:
-    """Returns the mean held-out PMAE, for sweeps to minimise."""
+    """Returns the mean held-out PMAE, for sweeps to minimise. Test rows have no part in it."""
+    whole = _with_paths(config)
+    studies = each_emulator(whole)
+    # Whatever can be checked is checked before the long part.
+    for study in studies.values():
+        make_model(*_chosen_model(study))
+    make_synthetic_files(whole)
+    errors, tables, read = [], {}, None
+    for name, study in studies.items():
+        if name:
+            print(f"\n{study.title or name}")
+        if study.data != read:
+            with noting() as notes:
+                read, sides, targets = study.data, read_sides(study), read_targets(study)
+            print(_describe(sides))
+        _check(study, sides.train, targets)
+        emulator, error = _train(study, sides)
+        errors.append(error)
+        if study.out:
+            tables[name] = evaluate(study, emulator, targets, sides.test, notes)
+    if whole.emulators and whole.out:
+        compare(whole, tables)
+    return float(np.mean(errors))
+
+
+def _with_paths(config: DictConfig) -> Study:
     study = typed(config, Study)
     if not study.data.path:
         raise EmulatorError("Give the runs as data.path=FILE, or try `emulators demo`.")
-    model, settings = _chosen_model(study)
-    source = study.data.path[0] if isinstance(study.data.path, list) else study.data.path
-    own_path(config, "checkpoint", f"checkpoints/{Path(str(source)).stem}-{model}.safetensors")
-    if study.out or study.observations or study.limits:
-        own_path(config, "out", "results")
-    study = typed(config, Study)
-    if "EMULATORS_DATA" in str(OmegaConf.to_container(config.data)) and not Path(str(source)).exists():
+    _refuse_other_model(study)
+    source = Path(next(paths(study.data.path), ""))
+    if "EMULATORS_DATA" in str(OmegaConf.to_container(config.data)) and not source.exists():
         raise EmulatorError(f"There is no {source}. Point EMULATORS_DATA at the published data; see examples/.")
-    checkpoint = Path(str(study.checkpoint)).expanduser()
-    if study.data.synthetic_runs:
-        make_synthetic_files(study)
+    stem = re.sub(r"[*?]", "", source.stem) or "data"
+    stem += "" if study.emulators else f"-{_chosen_model(study)[0]}"
+    own_path(config, "checkpoint", f"checkpoints/{stem}.safetensors")
+    if study.out or study.observations or study.limits or explain.wanted(study.shapley):
+        own_path(config, "out", "results")
+    return typed(config, Study)
 
-    # Whatever can be checked is checked before the long part.
-    with noting() as notes:
-        data = read_runs(study.data)
-        observations, limits = read_targets(study)
-    print(f"Read {data.summary().splitlines()[0]}")
-    for target in filter(None, (observations, limits)):
+
+def _describe(sides: Sides) -> str:
+    uses = {"validation": sides.validation, "the test": sides.test}
+    aside = [f"{counted(rows.sampled_from or len(rows), 'row')} for {use}" for use, rows in uses.items() if rows]
+    return f"Read {sides.train.summary().splitlines()[0]}" + (f" Set aside {' and '.join(aside)}." if aside else "")
+
+
+def _check(study: Study, data: Ensemble, targets: Targets) -> None:
+    for target in filter(None, targets):
         select(target.names, data.outputs, "emulated output")
-    if observations:
-        check_rule(observations, study.analysis.cutoff, study.analysis.nth)
+        for name in target.fields.keys() & data.fields.keys():
+            aligned(target.fields[name].value, data.fields[name].grid, f"The observed {name!r}", "the runs")
+    if targets.observations:
+        check_rule(targets.observations, study.analysis.cutoff, study.analysis.nth)
+    if study.validation.folds and data.stream:
+        raise EmulatorError("A stream cannot be refitted in folds. It is scored on its validation and test rows.")
     if study.validation.folds:
         assign_folds(data.groups, study.validation.folds, shuffle=False, seed=0)
+    explain.check(study.shapley, data)
 
+
+def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
+    model, settings = _chosen_model(study)
+    checkpoint = Path(str(study.checkpoint)).expanduser()
+    log_dir = study.trainer.log_dir or checkpoint.parent / "logs" / checkpoint.stem
+    resume_dir = checkpoint.with_name(f"{checkpoint.stem}.resume")
     with publishing(checkpoint.parent, [checkpoint.name]) as scratch:
-        log_dir = study.trainer.log_dir or checkpoint.parent / "logs" / checkpoint.stem
         emulator = fit(
-            data,
+            sides.train,
             model,
             study.seed,
             transforms=study.transforms,
             bounds=study.bounds,
+            components=study.components,
             device=study.device,
+            validation=sides.validation,
             log_dir=log_dir if study.trainer.log else None,
+            resume_dir=resume_dir if study.trainer.resume else None,
             **settings,
         )
         emulator.config = asdict(study) | {"model": {"name": model, **emulator.settings}}
-        held_out = leave_one_out(emulator)
-        if study.validation.folds:
+        held_out = emulator.validation["held_back"] if sides.validation else leave_one_out(emulator)
+        if folds := _folds(study, model, sides):
             try:
-                held_out = k_fold(emulator, study.validation.folds, shuffle=study.validation.shuffle, seed=study.seed)
+                held_out = k_fold(emulator, folds, shuffle=study.validation.shuffle, seed=study.seed)
             except EmulatorError as error:
-                warn(f"Only leave-one-out scores are available. {error}")
+                warn(f"Only the scores that came with the fit are available. {error}")
+        if sides.test:
+            emulator.validation["holdout"] = holdout(emulator, sides.test)
         emulator.save(scratch / checkpoint.name)
-    print(score_table(held_out[["pmae", "r2", "rmse", "crps", "coverage"]].to_dict()))
+    with suppress(OSError):
+        resume_dir.rmdir()
+    shown = emulator.validation.get("holdout", held_out)
+    print(score_table(shown[["pmae", "r2", "rmse", "crps", "coverage"]].to_dict()))
     print(f"Saved {checkpoint}")
-    if study.out:
-        evaluate(study, emulator, observations, limits, None, notes)
-    return float(held_out["pmae"].where(~held_out["constant"]).mean())
+    return emulator, float(held_out["pmae"].where(~held_out["constant"]).mean())
+
+
+def _folds(study: Study, model: str, sides: Sides) -> int:
+    """Unasked, refits only check a closed-form leave-one-out, where they are quick and no rows were set aside."""
+    if study.validation.folds is not None:
+        return study.validation.folds
+    needed = MODELS[model].closed_form and not (sides.validation or sides.test)
+    return FOLDS if needed and len(sides.train) <= LARGE_TABLE else 0
 
 
 def _chosen_model(study: Study) -> tuple[str, dict[str, Any]]:
     """The model's name, and the settings that differ from null, which stands for the model's own default."""
     given = study.model if isinstance(study.model, dict) else {"name": study.model}
     settings = {key: value for key, value in given.items() if value is not None}
-    name = settings.pop("name", "gp")
+    return settings.pop("name", "gp"), settings
+
+
+def _refuse_other_model(study: Study) -> None:
+    name = _chosen_model(study)[0]
     for other in MODELS.keys() - {name}:
         if f"model={other}" in HydraConfig.get().overrides.task:
             raise EmulatorError(
                 f"model={other} conflicts with the name {name!r} in the config. Use model.name={other}."
             )
-    return name, settings

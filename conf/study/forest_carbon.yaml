@@ -1,0 +1,42 @@
+# @package _global_
+# The set-up of Natel et al., on the built-in teaching model. The data are synthetic: they are not LPJ-GUESS output.
+title: Synthetic forest regrowth on the built-in teaching model
+out: results/forest_carbon
+checkpoint: checkpoints/synthetic_forest.safetensors
+seed: 42
+data:
+  synthetic_cells: 3448
+  path:
+    historical: ${out}/synthetic/historical.nc
+    rcp26: ${out}/synthetic/rcp26.nc
+    rcp45: ${out}/synthetic/rcp45.nc
+    rcp70: ${out}/synthetic/rcp70.nc
+    rcp85: ${out}/synthetic/rcp85.nc
+  inputs: [
+      time_since_disturbance, temp, prec, insol, temp_min, temp_max, mtemp_max, gdd0, co2,
+      soilc_init, litterc_init, vegc_init, clay, silt, sand,
+    ]
+split:
+  held_out_scenarios: [rcp45, rcp70]
+emulators:
+  stock_net:
+    outputs: [VegC, SoilC, LitterC]
+    bounds: { "*": [0, null] }
+    model: { name: mlp, depth: 2, width: 64, activation: tanh, dropout: 0.2 }
+  stock_forest:
+    outputs: ${..stock_net.outputs}
+    model: { name: random_forest, trees: 1000, max_samples: 0.2, max_features: 0.8, min_samples_split: 250, joint: true }
+  flux_net:
+    outputs: [GPP, NPP, Rh]
+    model: { name: mlp, depth: 2, width: 128, activation: relu, dropout: 0.2 }
+  flux_forest:
+    outputs: ${..flux_net.outputs}
+    model: ${..stock_forest.model}
+analysis:
+  periods: [[1850, 1899], [1900, 2014], [2015, 2069], [2070, 2100]]
+shapley:
+  groups:
+    initial carbon: [vegc_init, soilc_init, litterc_init]
+    climate: [temp, insol, temp_min, temp_max, mtemp_max, gdd0]
+    time and CO2: [time_since_disturbance, co2]
+    soil: [clay, silt, sand]

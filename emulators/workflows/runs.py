@@ -1,0 +1,119 @@
+"""Reading what `data` names, as runs, a grid or a stream, and finding the rows that can test an emulator."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emulators.data.ensemble import Ensemble
+from emulators.data.reading import read
+from emulators.data.sources import read_table
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError
+from emulators.grids.reading import read_grid
+from emulators.grids.splitting import split_cells
+from emulators.grids.streaming import stream
+from emulators.validation.methods import is_unseen
+from emulators.workflows.config import Data, Rows, Split, Study
+from emulators.workflows.study import overridden
+
+_SHARED = ("inputs", "outputs", "space", "where", "units", "keep_extremes")
+_FOR_RUNS = ("key", "weights")
+_FOR_GRIDS = ("rename", "disturbed", "initial_year", "biome", "split")
+
+
+class Sides(NamedTuple):
+    train: Ensemble
+    validation: Ensemble | None = None
+    test: Ensemble | None = None
+
+
+def paths(source: Any) -> Iterator[str]:
+    """Every path of a source, which may hold lists and scenarios."""
+    if isinstance(source, dict | list):
+        for item in source.values() if isinstance(source, dict) else source:
+            yield from paths(item)
+    else:
+        yield str(source)
+
+
+def as_text(value: Any) -> Any:
+    """YAML reads a file or a scenario called 2050 as a number."""
+    if isinstance(value, dict):
+        return {str(key): as_text(item) for key, item in value.items()}
+    return [as_text(item) for item in value] if isinstance(value, list) else None if value is None else str(value)
+
+
+def is_grid(data: Data | Rows, default: bool = False) -> bool:
+    items = data.path if isinstance(data.path, list) else [data.path]
+    scenarios = any(isinstance(item, dict) for item in items)
+    if scenarios and data.grid is False:
+        raise EmulatorError("data.path names scenarios, which only a grid has. Leave data.grid out.")
+    return (scenarios or default) if data.grid is None else data.grid
+
+
+def has_cells(emulator: Emulator) -> bool:
+    return "cell" in emulator.training_data().labels
+
+
+def refuse_keys(data: Data | Rows, keys: tuple[str, ...], reason: str) -> None:
+    for key in keys:
+        if getattr(data, key) is not None:
+            raise EmulatorError(f"data.{key} {reason}")
+
+
+def read_rows(data: Data) -> Ensemble:
+    source, options = as_text(data.path), {key: getattr(data, key) for key in _SHARED}
+    options |= {key: as_text(options[key]) for key in ("inputs", "outputs")}
+    if not data.stream:
+        refuse_keys(data, ("scratch",), "is for a stream. Add data.stream=true.")
+    if not (data.stream or is_grid(data)):
+        refuse_keys(data, _FOR_GRIDS, "is for rows that are cells. Add data.grid=true.")
+        return read(source, **options, **{key: getattr(data, key) for key in _FOR_RUNS})
+    refuse_keys(data, _FOR_RUNS, "is for a table of runs, not for a grid or a stream.")
+    options |= {key: getattr(data, key) for key in _FOR_GRIDS}
+    return stream(source, scratch=data.scratch, **options) if data.stream else read_grid(source, **options)
+
+
+def read_sides(study: Study) -> Sides:
+    """A grid or a stream is split. A table of runs is all for training."""
+    if study.data.stream or is_grid(study.data):
+        return _split(read_rows(study.data), study.split)
+    if key := overridden("split") or (study.split.held_out_scenarios and "split.held_out_scenarios"):
+        raise EmulatorError(f"{key} divides cells. Add data.grid=true, or choose runs with data.where.")
+    return Sides(read_rows(study.data))
+
+
+def _split(rows: Ensemble, split: Split) -> Sides:
+    train, *others = split_cells(rows, **asdict(split) | {"held_out_scenarios": as_text(split.held_out_scenarios)})
+    return Sides(train, *(side if len(side) else None for side in others))
+
+
+def read_test(study: Study, emulator: Emulator) -> Ensemble | None:
+    """The rows of `data.path` to score on. Of the grid that the emulator learned from, those are its test cells."""
+    grid = is_grid(study.data, has_cells(emulator))
+    outputs = study.data.outputs or (emulator.outputs if grid or study.data.stream else _present(study.data, emulator))
+    rows = read_rows(replace(study.data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid))
+    if _learned_from(emulator, rows):
+        test = _split(rows, Split(**emulator.config.get("split", asdict(study.split)))).test
+        if test is not None and not _learned_from(emulator, test):
+            print("The emulator was trained on part of data.path, so it is scored on the test side of its split.")
+            return test
+    if is_unseen(emulator, rows).any():
+        return rows
+    print("The emulator was trained on all the runs in data.path, so it keeps the scores that it was saved with.")
+    return None
+
+
+def _learned_from(emulator: Emulator, rows: Ensemble) -> bool:
+    """Whether rows that can be split share a cell with the training rows, or else are a stream that shares a row."""
+    if "cell" in rows.labels and has_cells(emulator):
+        return bool(np.isin(rows.labels["cell"], emulator.training_data().labels["cell"]).any())
+    return rows.stream is not None and not is_unseen(emulator, rows).all()
+
+
+def _present(data: Data, emulator: Emulator) -> list[str]:
+    tables = [read_table(path, along=[data.key or "", *emulator.inputs]) for path in paths(data.path)]
+    columns = {name for table in tables for name in (*table.names, *table.fields)}
+    return [name for name in emulator.outputs if name in columns] or emulator.outputs
