@@ -69,6 +69,13 @@ def test_training_rows_cannot_pass_for_a_test(sampled):
     assert (em.holdout(sampled, read(make_runs(500, seed=3)))["runs"] == 500).all()
 
 
+def test_other_cells_may_share_their_drivers(whole, sampled):
+    twins = replace(whole.data, labels={"cell": whole.data.labels["cell"] + ROWS})
+    assert (em.holdout(sampled, twins)["runs"] == ROWS).all()
+    with pytest.raises(em.DataError, match="cannot tell which"):
+        em.holdout(sampled, whole.data)
+
+
 def test_findings_past_the_limit_are_counted():
     frame = make_runs(MOST_LISTED + 250)
     frame.loc[50:, "a"] = np.nan

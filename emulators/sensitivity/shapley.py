@@ -124,6 +124,7 @@ def shapley(
     }
     orders = 0 if exact else ORDERS_EACH * draws * len(others)
     attrs = {"method": method, "background_rows": int(counts.sum()), "permutations": orders}
+    attrs |= {"fields": listing(means.weights)} if means.weights else {}
     return xr.DataArray(values, coordinates, ("row", "group", "output"), "shapley", attrs)
 
 

@@ -46,7 +46,7 @@ def forest_runs(cells: int = PAPER_CELLS, seed: int = 0) -> dict[str, xr.Dataset
     clay, sand = (torch.tensor(sites[name].to_numpy(), dtype=torch.float32) for name in ("clay", "sand"))
     # Sand holds little water, and clay shields humus from decay.
     parameters = {"bucket_depth": 300 - 220 * sand, "soil_decay": 0.024 * (1 - 0.75 * clay)}
-    runs = {}
+    runs: dict[str, xr.Dataset] = {}
     for number, (name, ends) in enumerate(SCENARIOS.items(), 1):
         forcing = _forcing(
             sites, *ends, *(np.random.default_rng([seed, stream]) for stream in (len(SCENARIOS) + 1, number))

@@ -100,11 +100,17 @@ def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     if seen := int((~unseen).sum()):
         _report_overlap(emulator.training_data(), seen, len(data))
         data = data.take(unseen)
+    return score_unseen(emulator, data)
+
+
+def score_unseen(emulator: Emulator, data: Ensemble) -> xr.Dataset:
+    """As `holdout`, for rows that a split has already set apart."""
     columns = emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
     mean, sd = emulator.predict_columns(data.columns(emulator.inputs))
     if data.outputs != emulator.outputs:
         mean, sd = mean[:, columns], sd[:, columns]
-    return _scored(emulator, data, data.outputs, mean, sd, "holdout", "separate test runs")
+    label = "separate test cells" if "cell" in data.labels and not shared_cells(emulator, data).any() else None
+    return _scored(emulator, data, data.outputs, mean, sd, "holdout", label or "separate test runs")
 
 
 def _report_overlap(trained: Ensemble, seen: int, total: int) -> None:
@@ -123,12 +129,30 @@ def _report_overlap(trained: Ensemble, seen: int, total: int) -> None:
 
 
 def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
-    """Which runs have inputs that no training run has, even if one file was saved with fewer digits."""
+    """Which runs have inputs that no training run has, even if one file was saved with fewer digits.
+
+    A row of another cell is another run, even where the two share their drivers.
+    """
+    unseen = ~shared_cells(emulator, data)
+    if not unseen.all():
+        unseen[~unseen] = _has_new_inputs(emulator, data.columns(emulator.inputs)[~unseen])
+    return unseen
+
+
+def shared_cells(emulator: Emulator, data: Ensemble) -> np.ndarray:
+    """Which rows lie in a cell of the training rows that it holds. Where cells cannot be compared, any row may."""
     if emulator.data is None:
-        return np.ones(len(data), dtype=bool)
-    scaler = InputScaler(emulator.space)
-    seen, x = (one.columns(emulator.inputs) for one in (emulator.data, data))
-    if (emulator.data.sampled_from or len(seen)) > LARGE_TABLE:
+        return np.zeros(len(data), dtype=bool)
+    own, other = emulator.data.labels, data.labels
+    if "cell" in own and "cell" in other and ("lon" in own) == ("lon" in other):
+        return np.isin(other["cell"], own["cell"])
+    return np.ones(len(data), dtype=bool)
+
+
+def _has_new_inputs(emulator: Emulator, x: Floats) -> np.ndarray:
+    scaler, trained = InputScaler(emulator.space), emulator.training_data()
+    seen = trained.columns(emulator.inputs)
+    if (trained.sampled_from or len(seen)) > LARGE_TABLE:
         boxes, others = _boxes(scaler, seen), _boxes(scaler, x)
         return ~np.any([pd.Index(one).isin(known) for one, known in zip(others, boxes, strict=True)], axis=0)
     from scipy.spatial import KDTree

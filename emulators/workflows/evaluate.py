@@ -70,7 +70,7 @@ def run(config: DictConfig) -> None:
             explain.check(study.shapley, emulator.training_data())
             if (test := read_test(study, emulator) if study.data.path else None) is not None:
                 emulator.validation["holdout"] = holdout(emulator, test)
-        tables[name] = evaluate(study, emulator, targets, test, notes)
+            tables[name] = evaluate(study, emulator, targets, test, notes)
     if whole.emulators:
         compare(whole, tables)
 

@@ -1,5 +1,6 @@
 """The `shapley` keys: which rows to explain, and how."""
 
+import warnings
 from dataclasses import asdict
 from typing import Any
 
@@ -39,12 +40,16 @@ def check(keys: Shapley, data: Ensemble) -> None:
 
 def explain(study: Study, emulator: Emulator, test: Ensemble | None) -> xr.DataArray:
     """At a table's rows, or at a sample of the test rows, or else of the training rows."""
-    rows = study.shapley.rows
-    if count := _count(study.shapley):
-        pool = emulator.training_data() if test is None else test
-        chosen = np.random.default_rng(study.seed).choice(len(pool), min(count, len(pool)), replace=False)
-        rows = pool.take(np.sort(chosen))
-    return shapley(emulator, rows, seed=study.seed, **_options(study.shapley))
+    options: dict[str, Any] = {**_options(study.shapley), "seed": study.seed}
+    if not (count := _count(study.shapley)):
+        return shapley(emulator, study.shapley.rows, **options)
+    pool = emulator.training_data() if test is None else test
+    chosen = np.random.default_rng(study.seed).choice(len(pool), min(count, len(pool)), replace=False)
+    with warnings.catch_warnings():
+        if not isinstance(study.shapley.background, str):
+            # Test rows outside the training range were counted when they were scored.
+            warnings.filterwarnings("ignore", "The emulator extrapolates")
+        return shapley(emulator, pool.take(np.sort(chosen)), **options)
 
 
 def _count(keys: Shapley) -> int:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from emulators.data.ensemble import Ensemble
 from emulators.data.reading import read
 from emulators.data.sources import read_table
@@ -14,7 +12,7 @@ from emulators.errors import EmulatorError
 from emulators.grids.reading import read_grid
 from emulators.grids.splitting import split_cells
 from emulators.grids.streaming import stream
-from emulators.validation.methods import is_unseen
+from emulators.validation.methods import is_unseen, shared_cells
 from emulators.workflows.config import Data, Rows, Split, Study
 from emulators.workflows.study import overridden
 
@@ -109,7 +107,7 @@ def read_test(study: Study, emulator: Emulator) -> Ensemble | None:
 def _learned_from(emulator: Emulator, rows: Ensemble) -> bool:
     """Whether rows that can be split share a cell with the training rows, or else are a stream that shares a row."""
     if "cell" in rows.labels and has_cells(emulator):
-        return bool(np.isin(rows.labels["cell"], emulator.training_data().labels["cell"]).any())
+        return bool(shared_cells(emulator, rows).any())
     return rows.stream is not None and not is_unseen(emulator, rows).all()
 
 

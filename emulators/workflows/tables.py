@@ -33,6 +33,6 @@ def result_tables(results: Mapping[str, Any], checks: xr.Dataset) -> Tables:
         if "row" in match.coords:
             tables["verdicts.csv"] = match["nroy"].to_dataframe().reset_index()
     if (values := results.get("shapley")) is not None:
-        sizes = importance(values).assign_coords({name: values[name] for name in ("units", "inputs")})
+        sizes = importance(values).assign_coords({name: values[name].variable for name in ("units", "inputs")})
         tables["shapley.csv"] = sizes.to_dataframe("mean_absolute_value", ["output", "group"]).reset_index()
     return tables

@@ -19,7 +19,7 @@ from emulators.errors import EmulatorError, counted, warn
 from emulators.matching.criterion import check_rule
 from emulators.models import MODELS, make_model
 from emulators.training import fit
-from emulators.validation.methods import holdout, k_fold, leave_one_out
+from emulators.validation.methods import k_fold, leave_one_out, score_unseen
 from emulators.workflows import explain
 from emulators.workflows.config import Study, typed
 from emulators.workflows.evaluate import Targets, compare, evaluate, noting, read_targets
@@ -48,10 +48,11 @@ def run(config: DictConfig) -> float:
                 read, sides, targets = study.data, read_sides(study), read_targets(study)
             print(_describe(sides))
         _check(study, sides.train, targets)
-        emulator, error = _train(study, sides)
-        errors.append(error)
-        if study.out:
-            tables[name] = evaluate(study, emulator, targets, sides.test, notes)
+        with noting() as more:
+            emulator, error = _train(study, sides)
+            errors.append(error)
+            if study.out:
+                tables[name] = evaluate(study, emulator, targets, sides.test, [*notes, *more])
     if whole.emulators and whole.out:
         compare(whole, tables)
     return float(np.mean(errors))
@@ -120,7 +121,7 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
             except EmulatorError as error:
                 warn(f"Only the scores that came with the fit are available. {error}")
         if sides.test:
-            emulator.validation["holdout"] = holdout(emulator, sides.test)
+            emulator.validation["holdout"] = score_unseen(emulator, sides.test)
         emulator.save(scratch / checkpoint.name)
     with suppress(OSError):
         resume_dir.rmdir()
