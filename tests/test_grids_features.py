@@ -118,7 +118,7 @@ def test_monthly_amounts_of_lpj_guess_add_up(tmp_path):
     files = [
         write_out(tmp_path / name, table[["lon", "lat", "year"]].assign(**months)) for name in ("mnpp.out", "mlai.out")
     ]
-    data = em.read_grid([*files, yearly()], ["a"], ["mnpp", "mlai", "mlai.Feb"])
+    data = em.read_grid([*files, yearly()], ["a"], ["mnpp", "mlai", "mlai.Feb"], units={"mnpp": "kgC/m2/yr"})
     np.testing.assert_allclose(data.y, data.x * [12, 1, 1])
 
 

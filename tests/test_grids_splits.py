@@ -144,18 +144,30 @@ def test_a_stream_gets_the_same_checks(keys, tmp_path):
     )
 
 
+def test_a_stream_keeps_a_shared_past_and_scenarios_in_other_formats(tmp_path):
+    past = many_cells().query("year < 2000")
+    runs = {name: pd.concat([past, many_cells(seed=i).query("year >= 2000")]) for i, name in enumerate("pqr", 1)}
+    runs["p"].to_parquet(tmp_path / "p.parquet")
+    data = em.stream({**runs, "p": tmp_path / "p.parquet"}, *NAMES, chunk_rows=600)
+    train, truth = (em.split_cells(one, held_out_scenarios="p").train for one in (data, em.read_grid(runs, *NAMES)))
+    np.testing.assert_array_equal(ordered(streamed_rows(train)), ordered(truth.to_frame().to_numpy()))
+    assert set(train.labels["scenario"]) == {"historical", "q", "r"}
+    assert max(len(x) for x, _ in train.stream.chunks(0)) < 600
+
+
 def test_a_stream_holds_little_in_memory_and_leaves_no_files(tmp_path, monkeypatch):
     monkeypatch.setattr(joining, "BLOCK_ROWS", 4000)
     monkeypatch.setattr(buckets, "MOST_HELD_BYTES", 200_000)
     table = many_cells(300, 500).drop(columns="biome")
     table.set_index(["year", "lat", "lon"]).to_xarray().to_netcdf(tmp_path / "rows.nc")
-    em.stream(many_cells(), *NAMES)  # Imports are not the stream's memory.
-    tracemalloc.start()
-    data = em.stream(tmp_path / "rows.nc", *NAMES, chunk_rows=4000, sample_rows=200, scratch=tmp_path / "scratch")
-    rows = sum(len(x) for x, _ in data.stream.chunks(0))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert rows == 135_000 and peak < table.memory_usage().sum() / 3
+    peaks = []
+    for _ in range(2):  # Either may also pay for an import, or for the growth of one of Python's own tables.
+        tracemalloc.start()
+        data = em.stream(tmp_path / "rows.nc", *NAMES, chunk_rows=4000, sample_rows=200, scratch=tmp_path / "scratch")
+        rows = sum(len(x) for x, _ in data.stream.chunks(0))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert rows == 135_000 and min(peaks) < table.memory_usage().sum() / 3
     del data
     gc.collect()
     assert not list((tmp_path / "scratch").iterdir())

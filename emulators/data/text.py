@@ -40,7 +40,7 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
     decimal_comma = any(separator == ";" or not re.fullmatch(thousands(","), cell) for cell in commas)
     body = "".join(text.split("\n", start + 1)[start + 1 :])
     if "#" in body:
-        body = re.sub(r"(?m)^[ \t]*#(?!\d|N/A).*$", "", body)
+        body = re.sub(r"(?m)^[ \t]*#(?!\d|N/A|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?).*$", "", body)
     try:
         frame = pd.read_csv(
             # A first row of our own fixes the width: pandas would turn extra cells into an index.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,8 @@ from emulators.grids.places import CELL, LATITUDE, LONGITUDE, Ints, Places, as_w
 
 SLAB = 2**22
 """The most values read or held at once, for one variable."""
+CACHED = 2**17
+"""Few enough values for the processor's cache."""
 
 Dims = tuple[Hashable, ...]
 
@@ -89,16 +92,18 @@ class ArrayPart(Part):
         if slab.dtype.kind not in "biuf" and not all(one.as_text for one in wanted):
             raise DataError(f"{column!r} in {self.origin.label} holds {slab.flat[0]!r}, which is not a number.")
         ends = np.cumsum([len(year.steps) for year in years])
-        reduced: dict[int, list[np.ndarray]] = {i: [] for i, one in enumerate(wanted) if one.reduce}
-        for year, end in zip(years, ends, strict=True) if reduced else ():
-            values = slab[end - len(year.steps) : end].astype(float)
+        reducers = {i: one.reduce for i, one in enumerate(wanted) if one.reduce}
+        reduced = {i: np.empty((len(years), slab.shape[1])) for i in reducers}
+        strip = max(64, CACHED // self.steps_a_year)
+        for j, start in product(range(len(years)), range(0, slab.shape[1], strip)) if reducers else ():
+            values = slab[ends[j] - len(years[j].steps) : ends[j], start : start + strip].astype(float)
             # Once averaged or converted, an undeclared fill value could not be told from data.
             values[is_fill(values.reshape(-1, 1)).reshape(values.shape)] = np.nan
-            for i, results in reduced.items():
-                results.append(wanted[i].reduce(values, year))  # type: ignore[misc]
+            for i, reduce in reducers.items():
+                reduced[i][j, start : start + strip] = reduce(values, years[j])
         last = _picked(slab, ends - 1, 0)
         return [
-            np.array(reduced[i]) if one.reduce else self._words(column, last) if one.as_text else last
+            reduced[i] if one.reduce else self._words(column, last) if one.as_text else last
             for i, one in enumerate(wanted)
         ]
 

@@ -104,10 +104,11 @@ class Catalogue:
         found = found or (self._column(base) if how in AGGREGATES else None)
         if found and found[0][0].steps_a_year > 1:
             reduce, units = aggregate(found[1], how, self._units(*found, base))
-            return Recipe("column", found[0], (Wanted(found[1], reduce),), self._stated(name, exact=how != "") or units)
+            stated = self.options.units.get(name) if how else None
+            return Recipe("column", found[0], (Wanted(found[1], reduce),), stated or units)
         pool = self.find(named(self.names, [base.casefold()]) or base) if how == "init" else None
         if pool and pool.kind == "column" and pool.layer[0].years is not None:
-            return pool._replace(kind="initial", units=self._stated(name) or pool.units)
+            return pool._replace(kind="initial", units=self.options.units.get(name, pool.units))
         if name == TIMER:
             if self.options.disturbed is None:
                 raise DataError(f"No source has {TIMER}. To derive it, give the year of the disturbance as disturbed=.")
@@ -156,9 +157,6 @@ class Catalogue:
             if columns and part.steps_a_year == 1 and (_bare(self.scenario) in own or part.places is None):
                 return Recipe("agreed", layer, tuple(map(Wanted, columns)), self._units(layer, columns[0], name))
         return None
-
-    def _stated(self, name: str, exact: bool = True) -> str:
-        return self.options.units.get(name, "") if exact else ""
 
     def _units(self, layer: Layer, column: str, name: str) -> str:
         for pattern, units in reversed(list(self.options.units.items())):

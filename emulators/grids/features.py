@@ -52,18 +52,18 @@ def _total(per: str) -> Reducer:
     """A rate is integrated over the year. Amounts for each step are added up."""
     if per in _PER_DAY:
         return lambda values, year: _PER_DAY[per] * (year.days @ values)
-    if per:
-        times = 12 if per.startswith("mon") else 1
-        return lambda values, year: times * (values.mean(axis=0) if times == 12 else mean(values, year))
-    return lambda values, year: values.sum(axis=0)
+    if per.startswith("mon"):
+        return lambda values, year: 12 * values.mean(axis=0)
+    return mean if per else lambda values, year: values.sum(axis=0)
 
 
 def aggregate(column: str, how: str, units: str) -> tuple[Reducer, str]:
     """A reducer and its units. Unless `how` is given, amounts for each month are added up, and all else averaged."""
     amount, per = _amount(units)
-    totals = per.startswith("mon") or (not per and re.split(r"[\W_]", column.lower())[0] in MONTHLY_TOTALS)
-    if how == "sum" or (not how and totals):
-        return _total(per), amount and f"{amount}/yr"
+    if re.split(r"[\W_]", column.lower())[0] in MONTHLY_TOTALS and per in ("", "yr", "year", "a"):
+        how, per = how or "sum", ""
+    if how == "sum" or (not how and per.startswith("mon")):
+        return _total(per), f"{amount}/yr" if per else units
     extremes: dict[str, Reducer] = {"min": lambda v, _: v.min(axis=0), "max": lambda v, _: v.max(axis=0)}
     return extremes.get(how, mean), units
 

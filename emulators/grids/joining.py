@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -65,13 +66,16 @@ class Join:
         self._long = _to_batch(sources) if bounded else []
         self._parts = [part for one in sources if not any(one is long for long in self._long) for part in one.parts()]
         self._declared = [one.origin.scenario for one in sources if not _has_scenarios(one)]
-        self._first = next(self._catalogues(next(self._batches())))
-        self.inputs, self.outputs = _chosen(self._first, inputs, outputs) if outputs else (inputs, [])
+        batch = next(self._batches())
+        first = next(self._catalogues(batch))
+        self.inputs, self.outputs = _chosen(first, inputs, outputs) if outputs else (inputs, [])
+        if batch and not _leads(batch, Plan(first, self.inputs, self.outputs, batch)):
+            self._long, self._parts = [], [part for one in sources for part in one.parts()]
         self.units: dict[str, str] = {}
         self.stated_in: dict[str, str] = {}
         """The source that each column's units come from."""
         self.leads: list[Part] = []
-        """The first part that gave each scenario's rows, and any other with axes of its own."""
+        """The parts that gave the rows. Of a long table, only the first batch is kept."""
         self._causes: dict[str, str] = {}
         self._joined: Counter[str] = Counter()
         self._companions: dict[Part, str] = {}
@@ -79,26 +83,39 @@ class Join:
     @cached_property
     def most_rows(self) -> int:
         """No more than this, and often far fewer, as a grid is mostly sea."""
-        if self._long:
-            shared = len(set(filter(None, self._declared))) if not self._long[0].origin.scenario else 1
-            return max(1, shared) * sum(one.content.rows for one in self._long if isinstance(one.content, LongTable))
-        leads = [part for one in self._catalogues([]) for part in Plan(one, self.inputs, self.outputs).lead]
-        return sum(map(len, leads))
+        long = [(one.origin, one.content) for one in self._long if isinstance(one.content, LongTable)]
+        tagged = [origin.scenario or named(table.names, ["scenario"]) for origin, table in long]
+        rows = sum(
+            table.rows * (1 if own else len(self._scenarios)) for (_, table), own in zip(long, tagged, strict=True)
+        )
+        for catalogue in self._catalogues([]) if all(tagged) else ():
+            # A scenario whose targets are in a long table has no plan without them.
+            with suppress(DataError) if long else nullcontext():
+                rows += sum(map(len, Plan(catalogue, self.inputs, self.outputs).lead))
+        return rows
 
     def blocks(self) -> Iterator[Block]:
         """One pass. The counts and findings are complete at its end."""
-        for batch in self._batches():
+        done = set()
+        for batch in self._batches() if self._long else ():
             for catalogue in self._catalogues(batch):
-                plan = Plan(catalogue, self.inputs, self.outputs, batch)
-                self._note_units(plan)
-                initial = any(recipe.kind == "initial" for recipe in plan.recipes.values())
-                for part in plan.lead:
-                    if batch and not any(part.places is one.places for one in batch):
-                        raise DataError(f"{batch[0].origin.label} is too long to look rows up in. Give it years.")
-                    if not batch or not self.leads:
-                        self.leads.append(part)
-                    yield from self._blocks_of(plan, part, self._history if initial else [])
+                done.add(catalogue.scenario)
+                yield from self._scenario(catalogue, batch)
+        for catalogue in self._catalogues([]):
+            if not done or catalogue.scenario in set(self._run) - done:
+                yield from self._scenario(catalogue, [])
         self._finish()
+
+    def _scenario(self, catalogue: Catalogue, batch: list[Part]) -> Iterator[Block]:
+        plan = Plan(catalogue, self.inputs, self.outputs, batch)
+        if batch and not _leads(batch, plan):
+            raise DataError(f"{batch[0].origin.label} is read in batches, so it must give the rows of every scenario.")
+        self._note_units(plan)
+        initial = any(recipe.kind == "initial" for recipe in plan.recipes.values())
+        for part in plan.lead:
+            if not batch or not self.leads:
+                self.leads.append(part)
+            yield from self._blocks_of(plan, part, self._history if initial else [])
 
     def _blocks_of(self, plan: Plan, part: Part, history: Sequence[Part]) -> Iterator[Block]:
         scenario = plan.catalogue.scenario
@@ -194,12 +211,18 @@ class Join:
             assert isinstance(one.content, LongTable)
             yield from ((one.origin, table) for table in one.content.batches(BLOCK_ROWS))
 
+    @property
+    def _run(self) -> list[str]:
+        """The scenarios that were named, or that have cells. A yearly table may know of more."""
+        placed = (part.origin.scenario for part in self._parts if part.places is not None)
+        return list(dict.fromkeys(filter(None, (*self._declared, *placed))))
+
+    @property
+    def _scenarios(self) -> list[str]:
+        return self._run or _tags(self._parts) or [""]
+
     def _catalogues(self, batch: list[Part]) -> Iterator[Catalogue]:
-        """A yearly table may know of more scenarios than were run."""
-        tagged = [part.origin.scenario for part in batch if part.origin.scenario]
-        placed = [*self._declared, *(part.origin.scenario for part in self._parts if part.places is not None)]
-        scenarios = tagged or list(filter(None, placed)) or [part.origin.scenario for part in self._parts]
-        for scenario in dict.fromkeys(filter(None, scenarios)) or [""]:
+        for scenario in _tags(batch) or self._scenarios:
             parts = [part for part in (*batch, *self._parts) if part.origin.scenario in (scenario, "")]
             yield Catalogue(parts, scenario, self.options)
 
@@ -221,6 +244,14 @@ class Join:
             kept = [one for one in kept if one[0] == wanted]
             kept += [(wanted, table_parts(table.take(years == wanted), origin))] if wanted in years else []
         return [*(part for _, parts in kept for part in parts), *self._parts]
+
+
+def _tags(parts: Sequence[Part]) -> list[str]:
+    return list(dict.fromkeys(part.origin.scenario for part in parts if part.origin.scenario))
+
+
+def _leads(batch: Sequence[Part], plan: Plan) -> bool:
+    return all(any(part.places is one.places for one in batch) for part in plan.lead)
 
 
 def _has_scenarios(source: Opened) -> bool:

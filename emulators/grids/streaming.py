@@ -12,10 +12,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from emulators.data.checks import check_runs
 from emulators.data.conditions import rows_meeting
-from emulators.data.ensemble import Ensemble, Stream, describe, row_hashes
+from emulators.data.ensemble import Ensemble, Stream, describe, first_with_same_inputs, row_hashes
 from emulators.data.names import Names, by_name
 from emulators.data.reading import chosen_columns, matched_space
 from emulators.data.space import Space, SpaceLike
@@ -28,7 +29,7 @@ from emulators.grids.catalogue import Options
 from emulators.grids.joining import Block, Join, checked_options
 from emulators.grids.losses import Losses
 from emulators.grids.places import Ints, named
-from emulators.grids.reading import describe_rows, requested
+from emulators.grids.reading import SHARED, describe_rows, requested
 from emulators.grids.sources import GridSource, LongTable, Opened, open_sources
 from emulators.grids.splitting import TEST, TRAIN, UNUSED, VALIDATION, Rule, Split, check_tested
 from emulators.grids.tables import has_cells
@@ -71,7 +72,7 @@ def stream(
     chunk_rows, sample_rows = check_count("chunk_rows", chunk_rows, 100), check_count("sample_rows", sample_rows, 100)
     with ExitStack() as stack:
         sources = open_sources(source, stack)
-        plain = all(isinstance(one.content, LongTable) and not has_cells(one.content.names) for one in sources)
+        plain = not any(isinstance(one.content, xr.Dataset) or has_cells(one.content.names) for one in sources)
         reader = (
             _Runs(sources, inputs, outputs, given) if plain else Join(sources, inputs, outputs, given, bounded=True)
         )
@@ -86,6 +87,8 @@ class _Runs:
     def __init__(self, sources: Sequence[Opened], inputs: list[str], outputs: list[str], options: Options):
         if unusable := [name for name, value in vars(options).items() if value and name not in ("units", "where")]:
             raise DataError(f"{listing(unusable)} can be given only for rows with cells.")
+        if small := [one.origin.label for one in sources if not isinstance(one.content, LongTable)]:
+            raise DataError(f"To stream {small[0]}, which has no cells, save it as Parquet, NetCDF or Zarr.")
         self.tables = [one.content for one in sources if isinstance(one.content, LongTable)]
         first, key = next(self.tables[0].batches(1)), named(self.tables[0].names, MEMBER_KEYS)
         available = [name for name in first.names if name not in (key, first.counter) or name in inputs]
@@ -149,7 +152,7 @@ class _Store:
         with progress("Checking", len(self.groups)) as update:
             for done, group in enumerate(self.groups):
                 update(done)
-                records = np.concatenate([self.buckets[number] for number in group])
+                records = self._without_copies(np.concatenate([self.buckets[number] for number in group]))
                 x, y = self.x_and_y(records)
                 members = self._described(records)[0].tolist()
                 keep, y, findings = check_runs(members, reader.inputs, reader.outputs, x, y, keep_extremes)
@@ -167,6 +170,18 @@ class _Store:
             raise DataError(" ".join([f"There is no usable run in {label}.", *describe(reader.losses.findings)]))
         if notes := describe(reader.losses.findings):
             warn("\n".join(notes))
+
+    def _without_copies(self, records: np.ndarray) -> np.ndarray:
+        """A row that several scenarios share is kept once, as `read_grid` keeps their common past."""
+        if len(self.scenarios) < 2 or not self.dated:
+            return records
+        keys = np.column_stack([records["cell"], records["year"], records["values"]])
+        first = first_with_same_inputs(np.nan_to_num(keys))
+        copies = records["scenario"] != records["scenario"][first]
+        if copies.any():
+            self.scenarios += [SHARED] * (SHARED not in self.scenarios)
+            records["scenario"][first[copies]] = self.scenarios.index(SHARED)
+        return records[~copies] if copies.any() else records
 
     def x_and_y(self, records: np.ndarray) -> tuple[Floats, Floats]:
         return records["values"][:, : self.width].copy(), records["values"][:, self.width :].copy()

@@ -156,7 +156,7 @@ def _places(table: Table) -> tuple[Places | None, Ints]:
             row = int(ids.argmin())
             raise DataError(
                 f"Data row {row + 1} of {table.label} has {lon} = {east[row]:g} and {lat} = {north[row]:g}, which is "
-                "no place. Are they in degrees, and the right way round?"
+                "no place. Every row needs both, in degrees and the right way round."
             )
     elif name:
         ids = as_words(table.column(name).to_numpy())

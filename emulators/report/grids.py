@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from emulators.report.plots import GREY, WIDTH, _label
+from emulators.report.plots import GREY, WIDTH, _grid, _label
 
 MOST_OUTPUTS = 12
 MOST_BIOMES = 16
@@ -57,7 +56,7 @@ def biome_trajectories(output: xr.Dataset) -> Figure:
 
 
 def _trajectories(panels: dict[str, xr.Dataset], columns: int) -> Figure:
-    figure, grid = _panels(len(panels), columns, 2.1, 0.4)
+    figure, grid = _grid(len(panels), max(2, min(columns, len(panels))), 2.1, "", "")
     first = next(iter(panels.values()))
     names = _scenario_names(first)
     drawn = range(1, min(len(names), len(COLOURS) + 2)) if len(names) > 1 else [0]
@@ -78,8 +77,17 @@ def _trajectories(panels: dict[str, xr.Dataset], columns: int) -> Figure:
     key = [Line2D([], [], color=GREY, linewidth=3, alpha=0.5), Line2D([], [], color="#1d262d", linewidth=0.7)]
     key += [Line2D([], [], color=colours[i], marker="s", linestyle="") for i in drawn if i]
     words = ["simulator", "emulator", *(_label(names[i], most=30) for i in drawn if i)]
-    across = max(2, int(figure.get_figwidth() / 1.45))
-    figure.legend(key, words, loc="outside lower center", ncols=min(len(key), across), frameon=False, columnspacing=1.2)
+    figure.legend(
+        key,
+        words,
+        loc="lower center",
+        ncols=min(len(key), 7),
+        frameon=False,
+        columnspacing=1.2,
+        borderaxespad=0,
+        borderpad=0.1,
+        labelspacing=0.1,
+    )
     return figure
 
 
@@ -93,7 +101,10 @@ def error_maps(scores: xr.Dataset) -> Figure:
     width, height = (np.ptp(one) + 2 * step for one in (lon, lat))
     shown, columns = outputs(scores), 2 if width > 1.6 * height else 3
     inches = WIDTH / columns - 1.2
-    figure, grid = _panels(len(shown), columns, min(3.2, max(1.2, inches * height / width)) + 0.6, 0)
+    rows, across = math.ceil(len(shown) / columns), min(len(shown), columns)
+    tall = min(3.2, max(1.2, inches * height / width)) + 0.6
+    figure = Figure(figsize=(WIDTH * across / columns, rows * tall), layout="constrained")
+    grid = [figure.add_subplot(rows, across, i + 1) for i in range(len(shown))]
     side = max(72 * min(inches / width, 3.2 / height) * step * 0.85, min(4.0, max(1.0, 150 / math.sqrt(len(lon)))))
     for axes, output in zip(grid, shown, strict=True):
         bias = output["map_bias"].isel(scenario=0).to_numpy()
@@ -111,12 +122,6 @@ def error_maps(scores: xr.Dataset) -> Figure:
         axes.yaxis.set_major_formatter(lambda value, _: _degrees(value, "SN"))
         axes.locator_params(nbins=5)
     return figure
-
-
-def _panels(count: int, columns: int, height: float, footer: float) -> tuple[Figure, list[Axes]]:
-    rows, across = math.ceil(count / columns), min(count, columns)
-    figure = Figure(figsize=(WIDTH * max(across, 1.5) / columns, rows * height + footer), layout="constrained")
-    return figure, [figure.add_subplot(rows, across, i + 1) for i in range(count)]
 
 
 def _title(output: xr.Dataset) -> str:
