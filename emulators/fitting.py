@@ -140,9 +140,11 @@ class _Fields:
             scores = {name: self.reductions[name].scores[:, :count] for name, count in tried.items()}
             with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
                 _, held_out = self._fit(fit, [], scores, None)
+            # A closed form's hyperparameters saw every run, which lets it seem to predict even noise.
+            flattery = (len(self.data.inputs) + 2) / len(self.data) if self.model.closed_form else 0.0
             for name, part in side_by_side(tried).items() if held_out else ():
                 assert held_out
-                counts[name] = self.reductions[name].best_count(held_out.rows, held_out.mean[:, part])
+                counts[name] = self.reductions[name].best_count(held_out.rows, held_out.mean[:, part], flattery)
         return counts
 
     def fit(self, fit: Callable[..., Fitted], counts: Mapping[str, int], validation: Ensemble | None) -> Fitted:

@@ -74,6 +74,10 @@ def test_cells_of_no_weight_do_not_steer_the_components():
     assert errors[0][:, 1:].max() < 0.02 < 0.5 < errors[1][:, 1:].max()
 
 
+def test_noise_gets_no_components():
+    assert fit_maps(make_maps(noise=0.02)).components == {"heat": 3}
+
+
 def test_the_truncated_variance_is_added_back():
     """One component of three leaves large errors, which the intervals must own up to."""
     scores = em.holdout(fit_maps(make_maps(noise=0.05), components=1), read_maps(make_maps(200, 5, noise=0.05)))
