@@ -206,6 +206,7 @@ def test_sea_is_no_loss_but_a_gap_is():
         (lambda d: d.rename(a="aa"), "no column 'a'. Did you mean 'aa'"),
         (lambda d: "absent.out", "Cannot read absent.out"),
         (lambda d: "absent.parquet", "Cannot read absent.parquet: No such file"),
+        (lambda d: d.sel(lat=slice(0, -20)), "nothing along lat"),
         (lambda d: 3, "Expected a path"),
     ],
 )
@@ -234,6 +235,15 @@ def test_named_cells_coded_biomes_and_conditions():
     np.testing.assert_allclose(data.y[:, 0], data.x @ [2, -1], atol=1e-9)
     with pytest.raises(em.DataError, match="meets the condition"):
         read(points, where="year > 3000")
+    with pytest.raises(em.DataError, match="Did you mean 'year'"):
+        read(points, where="yaer > 2000")
+
+
+def test_a_scenario_with_no_values_or_no_years_is_refused():
+    with pytest.raises(em.DataError, match="No row of dataset 1 of q has any values"):
+        read({"p": yearly(), "q": yearly() * np.nan})
+    with pytest.raises(em.DataError, match="has years"):
+        read({"p": yearly(), "q": yearly(1).isel(year=0, drop=True)})
 
 
 def test_outputs_of_a_parallel_run_joined_end_to_end(tmp_path):

@@ -149,6 +149,8 @@ def time_variables(dataset: xr.Dataset) -> dict[Hashable, str]:
 
 def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
     """One part for each scenario and each combination of dimensions."""
+    if empty := [dim for dim, size in dataset.sizes.items() if not size]:
+        raise DataError(f"{origin.label} has nothing along {listing(empty)}. Does a slice run the wrong way?")
     if (name := named(dataset.variables, ["scenario"])) and dataset[name].ndim <= 1:
         words, dims = as_words(np.atleast_1d(dataset[name].to_numpy())), dataset[name].dims
         each = (dataset.drop_vars(name).isel(dict.fromkeys(dims, i)) for i in range(len(words)))

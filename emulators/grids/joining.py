@@ -77,6 +77,7 @@ class Join:
         self.leads: list[Part] = []
         """The parts that gave the rows. Of a long table, only the first batch is kept."""
         self._causes: dict[str, str] = {}
+        self._labels: dict[str, str] = {}
         self._joined: Counter[str] = Counter()
         self._companions: dict[Part, str] = {}
 
@@ -110,7 +111,10 @@ class Join:
         plan = Plan(catalogue, self.inputs, self.outputs, batch)
         if batch and not _leads(batch, plan):
             raise DataError(f"{batch[0].origin.label} is read in batches, so it must give the rows of every scenario.")
+        if self.leads and (self.leads[0].years is None) != (plan.lead[0].years is None):
+            raise DataError(f"Only one of {self.leads[0].origin.label} and {layer_label(plan.lead)} has years.")
         self._note_units(plan)
+        self._labels.setdefault(catalogue.scenario, layer_label(plan.lead))
         initial = any(recipe.kind == "initial" for recipe in plan.recipes.values())
         for part in plan.lead:
             if not batch or not self.leads:
@@ -180,8 +184,10 @@ class Join:
         for scenario, cause in self._causes.items():
             if not self._joined[scenario]:
                 raise DataError(cause)
-        if not self._joined:
-            sources = listing(dict.fromkeys(part.origin.label for part in self.leads), 3)
+        # A condition may leave out a whole scenario, but not all of them.
+        empty = [label for scenario, label in self._labels.items() if not self._joined[scenario]]
+        if len(empty) == len(self._labels) or (empty and not self.filtered):
+            sources = listing(dict.fromkeys(empty), 3)
             fault = f"meets the condition {self.options.where!r}" if self.filtered else "has any values"
             raise DataError(f"No row of {sources} {fault}.")
         for part, column in self._companions.items():

@@ -102,15 +102,20 @@ class Lookup:
 
     def meeting(self, condition: str) -> np.ndarray:
         catalogue = self.plan.catalogue
-        known = {"scenario": np.full(len(self), catalogue.scenario, dtype=object)}
-        for word in set(words_in(condition)) - {"scenario"}:
+        known: dict[str, np.ndarray] = {"scenario": np.full(len(self), catalogue.scenario, dtype=object)}
+        # The other names are there only to be suggested for a misspelt one.
+        words = set(words_in(condition)) - {"scenario"}
+        known |= {
+            name: np.zeros(len(self), bool) for name in (*catalogue.names, "lon", "lat", "year") if name not in words
+        }
+        for word in words:
             recipe = self.plan.biome if word == "biome" else catalogue.find(word)
             if recipe:
                 try:
                     known[word] = self.values([recipe])[0]
                 except DataError:
                     known[word] = self.values([recipe.as_text()])[0]
-        table = Table(pd.DataFrame(known), layer_label(self.plan.lead))
+        table = Table(pd.DataFrame(known, copy=False), layer_label(self.plan.lead))
         return rows_meeting(table, condition, or_none=True)
 
     def _derived(self, recipe: Recipe) -> Floats:

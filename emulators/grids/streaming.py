@@ -67,8 +67,7 @@ def stream(
     """
     space, inputs, outputs = requested(space, inputs, outputs)
     rule, given = Rule.checked(validation, 0, (), seed), checked_options(options)
-    if not validation:
-        raise EmulatorError("A stream needs a share of validation rows, as a net cannot hold any back from it.")
+    _check_validates(rule)
     chunk_rows, sample_rows = check_count("chunk_rows", chunk_rows, 100), check_count("sample_rows", sample_rows, 100)
     with ExitStack() as stack:
         sources = open_sources(source, stack)
@@ -79,6 +78,11 @@ def stream(
         store = _Store(reader, space, chunk_rows, sample_rows, scratch)
     store.check(keep_extremes, listing((one.origin.label for one in sources), 3))
     return store.split(rule, first=True).train
+
+
+def _check_validates(rule: Rule) -> None:
+    if not rule.validation:
+        raise EmulatorError("A stream needs a share of validation rows, as a net cannot hold any back from it.")
 
 
 class _Runs:
@@ -257,6 +261,7 @@ class _Chunks:
                 yield self.store.x_and_y(records.take(random.permutation(rows)))
 
     def split(self, rule: Rule) -> Split:
+        _check_validates(rule)
         return self.store.split(rule)
 
 

@@ -56,7 +56,7 @@ def biome_trajectories(output: xr.Dataset) -> Figure:
 
 
 def _trajectories(panels: dict[str, xr.Dataset], columns: int) -> Figure:
-    figure, grid = _grid(len(panels), max(2, min(columns, len(panels))), 2.1, "", "")
+    figure, grid = _grid(len(panels), min(columns, len(panels)), 2.1 if len(panels) > 2 else 3, "", "")
     first = next(iter(panels.values()))
     names = _scenario_names(first)
     drawn = range(1, min(len(names), len(COLOURS) + 2)) if len(names) > 1 else [0]
