@@ -121,6 +121,8 @@ def test_runs_in_several_files_are_joined_by_member(tmp_path):
     maps[["heat"]].isel(member=slice(25, None)).sortby("lat", ascending=False).to_netcdf(tmp_path / "second.nc")
     joined = read_maps([tmp_path / name for name in ("design.csv", "first.nc", "second.nc")])
     pd.testing.assert_frame_equal(joined.to_frame().sort_index(), read_maps(maps).to_frame().sort_index())
+    with pytest.raises(em.DataError, match="has no rows"):
+        read_maps([maps[INPUTS].to_dataframe()[:0], tmp_path / "first.nc"])
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ def join(tables: list[Table], key: str) -> Table:
     fields: dict[str, tuple[str, ...]] = {}
     for table in tables:
         own = key or table.member_key()
+        if not len(table.frame):
+            raise DataError(f"{table.label} has no rows.")
         if own is None or (own == table.counter and (not key or own != ROW_NAMES)):
             raise DataError(
                 f"{table.label} has no column that names each run, and row positions could pair the wrong runs. "
