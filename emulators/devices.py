@@ -36,24 +36,33 @@ def tile_size(device: torch.device, bytes_each: int) -> int:
 
 
 class Linear:
-    """`x @ weight.T + bias` over the last two dimensions, optionally clamped. Only float64 carries gradients.
+    """`x @ weight.T + bias` over the last two dimensions, then clamped or activated. Only float64 carries gradients.
 
     On CPUs torch sends float32 products to MKL, which runs at half speed on AMD processors. oneDNN,
-    which torch also ships, does not. It also lays the weights out once, and clamps in the same pass.
+    which torch also ships, does not. It also lays the weights out once, and finishes in the same pass.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, clamp: tuple[float, float] | None = None):
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        clamp: tuple[float, float] | None = None,
+        activation: str | None = None,
+    ):
+        self.activation = activation
         self.shape, self.dtype, self.bias, self.clamp = weight.shape, weight.dtype, bias, clamp
         packed = weight.is_cpu and weight.dtype != torch.float64 and torch.backends.mkldnn.is_available()
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024) if packed else weight
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.weight.is_mkldnn:
-            step = "hardtanh" if self.clamp else "none"
+            step = "hardtanh" if self.clamp else (self.activation or "none").replace("silu", "swish")
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, step, self.clamp or (), "")
         product = x @ self.weight.mT
         if self.bias is not None:
             product += self.bias
+        if self.activation:
+            return getattr(torch.nn.functional, self.activation)(product)
         return product.clamp_(*self.clamp) if self.clamp else product
 
 

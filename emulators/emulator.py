@@ -18,7 +18,7 @@ from emulators.data.names import refuse_repeats
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.table import tidy
-from emulators.devices import Device, resolve_device, tile_size
+from emulators.devices import Device, resolve_device
 from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn
 from emulators.files import PathLike
 from emulators.models.base import Moments, Predictor
@@ -143,9 +143,7 @@ class Emulator:
 
     @property
     def chunk_rows(self) -> int:
-        """Enough rows for fast products, unless even those would take too much memory, as with a large field."""
-        each = self.predictor.row_bytes
-        return max(min(512, 2**27 // each), tile_size(self.device, each))
+        return self.predictor.chunk_rows(self.device)
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), dtype=torch.float64, device=self.device)

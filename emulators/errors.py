@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import TypeVar
 
@@ -82,3 +82,8 @@ def check_count(name: str, value: object, least: int, most: int | None = None) -
         return int(value)
     span = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
     raise EmulatorError(f"{name} must be a whole number {span}, not {value!r}.")
+
+
+def check_number(name: str, value: object, least: float, most: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+        raise EmulatorError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}.")

@@ -106,6 +106,7 @@ def _fit_scalars(
             resume_dir,
             None if validation is None else scaled(validation.columns(data.inputs), validation.columns(names)),
             stream if data.stream else None,
+            data.sampled_from if data.stream else 0,
         )
     )
     failures = {names[i]: reason for i, reason in failed.items()}

@@ -7,8 +7,9 @@ from typing import Any
 from emulators.errors import check_choice
 from emulators.models.base import Model
 from emulators.models.gp import GP, Kriging
+from emulators.models.nets import MLP, DeepEnsemble
 
-MODELS: dict[str, type[Model]] = {"gp": GP, "kriging": Kriging}
+MODELS: dict[str, type[Model]] = {"gp": GP, "kriging": Kriging, "mlp": MLP, "deep_ensemble": DeepEnsemble}
 
 
 def make_model(name: str, options: Mapping[str, Any]) -> Model:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from emulators.devices import tile_size
 from emulators.errors import EmulatorError
 
 Moments = tuple[Tensor, Tensor]
@@ -42,6 +44,14 @@ class Predictor(nn.Module):
         """The mean alone, which can cost far less. Unless `exact`, it may be computed in float32, with no gradient."""
         return self(x)[0]
 
+    def rough(self, x: Tensor) -> Moments:
+        """The mean and variance, which may be computed in float32, with no gradient."""
+        return self(x)
+
+    def chunk_rows(self, device: torch.device) -> int:
+        """Enough rows for fast products, unless even those would take too much memory, as with a large field."""
+        return max(min(512, 2**27 // self.row_bytes), tile_size(device, self.row_bytes))
+
     def prepare(self, x: Tensor) -> Tensor:
         """The rows as the shortcuts take them. All outputs' shortcuts share this work."""
         return x
@@ -71,6 +81,7 @@ class Problem:
     """Other rows (x, y), by which to stop and to set the variance. Without them, a model holds back its own."""
     stream: Callable[[int], Iterator[tuple[Tensor, Tensor]]] | None = None
     """Given a seed, one pass over all the training rows, of which `x` and `y` are then a sample."""
+    streamed_rows: int = 0
 
 
 class HeldOut(NamedTuple):

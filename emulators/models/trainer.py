@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 import lightning
 import torch
@@ -14,7 +15,11 @@ from emulators.errors import EmulatorError
 
 
 def run_trainer(
-    module: lightning.LightningModule, batches: Iterable[object], device: torch.device, log_dir: Path | None
+    module: lightning.LightningModule,
+    batches: Iterable[object],
+    device: torch.device,
+    log_dir: Path | None,
+    precision: Literal["64-true", "32-true"] = "64-true",
 ) -> None:
     """Take one pass over `batches`. With `log_dir`, write `version_N/metrics.csv` there."""
     chatter = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
@@ -29,7 +34,7 @@ def run_trainer(
                 devices=[device.index or 0] if device.type == "cuda" else 1,
                 # Without this, Lightning takes the tasks of a Slurm job for its own ranks.
                 plugins=[LightningEnvironment()],
-                precision="64-true",
+                precision=precision,
                 max_epochs=1,
                 logger=CSVLogger(log_dir, name="") if log_dir else False,
                 log_every_n_steps=1,

@@ -1,1 +1,169 @@
-"""The Lightning module."""
+"""Training a stack of nets under Lightning."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from pickle import UnpicklingError
+
+import lightning
+import torch
+from torch import Tensor
+
+from emulators.devices import strict_float32
+from emulators.errors import CheckpointError
+from emulators.files import atomic
+from emulators.models.nets.members import Members, misfit
+from emulators.models.nets.settings import Net
+from emulators.models.nets.soap import Soap
+from emulators.models.table import Table
+from emulators.models.trainer import run_trainer
+from emulators.progress import progress
+
+SAVE_SECONDS = 2.0
+MOST_WATCHED = 20_000
+"""Held-out rows that are predicted after each round."""
+LEAST_ERROR = 0.003
+"""As a share of an output's spread. An output that is already this good gains no more weight."""
+
+
+@dataclass(frozen=True)
+class Team:
+    """What sets the members apart. Each tensor has one entry for each."""
+
+    penalty: Tensor
+    holds_out: Tensor
+    """The fold that it must not learn from."""
+    squad: Tensor
+    """A number from 0. Members that share one pool their held-out errors, and stop at the same round."""
+    errors: Tensor | None = None
+    """(rounds, members, outputs). For members that hold nothing out: the errors that others had in their place."""
+
+
+class NetModule(lightning.LightningModule):
+    """One training step is a whole round, since Lightning's work for a step takes as long as a small net's."""
+
+    errors: Tensor
+    best_loss: Tensor
+    best_round: Tensor
+    done: Tensor
+
+    def __init__(self, net: Net, table: Table, team: Team, progress_file: Path | None):
+        super().__init__()
+        self.automatic_optimization = False
+        self.table, self.team, self.progress_file = table, team, progress_file
+        self.schedule = net.schedule(table.training_rows)
+        self.random = torch.Generator(table.x.device).manual_seed(table.problem.seed)
+        size, outputs = len(team.squad), table.y.shape[1]
+        self.members = Members(net, size, table.x, outputs, self.random)
+        self.average, self.best = (copy.deepcopy(self.members).requires_grad_(False) for _ in range(2))
+        self.mixed = (table.x.is_cuda and not table.small) if net.mixed_precision is None else net.mixed_precision
+        self.register_buffer("errors", table.x.new_full((self.schedule.rounds, size, outputs), 0.8))
+        self.register_buffer("best_loss", table.x.new_full((size,), torch.inf))
+        self.register_buffer("best_round", team.squad.new_zeros(size))
+        self.register_buffer("done", team.squad.new_zeros(()))
+        others = [*self.members.biases, self.members.own_warp, self.members.shared_warp]
+        self.soap = Soap(self.members.weights, refresh=40)
+        self.adam = torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)
+        self.on_round: Callable[[int], None] = lambda _: None
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self.soap, self.adam]
+
+    def train_all(self, description: str) -> None:
+        """Take the rounds that are left. `best` then holds each member's weights from its best round."""
+        if self.progress_file and self.progress_file.exists():
+            self._resume(self.progress_file)
+        first, device = int(self.done), self.table.x.device
+        if first == self.schedule.rounds or self._stalled():
+            return
+        self.batches = islice(self._batches(), first * self.schedule.steps, None)
+        self.saved = time.monotonic()
+        with progress(description, self.schedule.rounds) as self.on_round, strict_float32(device):
+            rounds = range(first, self.schedule.rounds)
+            run_trainer(self, rounds, device, self.table.problem.log_dir, precision="32-true")
+        self.to(device)  # Lightning leaves it on the CPU.
+
+    def training_step(self, number: int) -> None:
+        self.on_round(number)
+        self.random.manual_seed(self.table.problem.seed + number + 1)
+        steps, scale = self.schedule.steps, self.errors[max(number - 1, 0), :, None] + LEAST_ERROR
+        weights, averages = list(self.members.parameters()), list(self.average.parameters())
+        for step in range(number * steps, (number + 1) * steps):
+            self._descend(step, scale, *next(self.batches))
+            with torch.no_grad():  # An average over recent steps has little of their noise, so it is what is judged.
+                torch._foreach_lerp_(averages, weights, min(1.0, 5 / steps))
+        self._judge(number)
+        self.trainer.should_stop = self._stalled()
+
+    def on_train_batch_end(self, *_: object) -> None:
+        last = self.trainer.should_stop or int(self.done) == self.schedule.rounds
+        due = time.monotonic() - self.saved > SAVE_SECONDS
+        if self.progress_file and (due or (last and self.progress_file.exists())):
+            with atomic(self.progress_file) as scratch:
+                self.trainer.save_checkpoint(scratch, weights_only=False)
+            self.saved = time.monotonic()
+
+    def _descend(self, step: int, scale: Tensor, x: Tensor, y: Tensor, fold: Tensor) -> None:
+        mean, log_variance = self.members(x, self.random, self.mixed)
+        used = ((fold != self.team.holds_out[:, None])[..., None] & ~y.isnan()).float()
+        rows = self.table.training_rows
+        # The penalty comes in slowly. At full strength it would switch units off before they had found a use.
+        ramp = min(1, 0.05 + 2 * step / (self.schedule.rounds * self.schedule.steps))
+        loss = misfit((mean - y.nan_to_num()) / scale, log_variance, used, rows) / ramp
+        self.members.zero_grad()
+        (loss + self.team.penalty / rows * self.members.penalty()).sum().backward()
+        for optimiser in (self.soap, self.adam):
+            optimiser.param_groups[0]["lr"] = self.schedule.rate(step)
+            optimiser.step()
+
+    @torch.no_grad()
+    def _judge(self, number: int) -> None:
+        """Record the held-out errors, and keep the weights of the members that have done their best so far."""
+        given = self.team.errors
+        self.errors[number] = self._held_out_errors() if given is None else given[number]
+        loss = (self.errors[number] + 1e-6).log().mean(dim=1)
+        better = loss < self.best_loss
+        self.best_loss = torch.where(better, loss, self.best_loss)
+        self.best_round.masked_fill_(better, number)
+        for best, latest in zip(self.best.parameters(), self.average.parameters(), strict=True):
+            best.copy_(torch.where(better[:, None, None], latest, best))
+        self.done += 1
+        if self.logger:
+            self.log("held_out_error", loss.min().exp(), batch_size=1)
+
+    def _held_out_errors(self) -> Tensor:
+        """(members, outputs): the mean absolute error of each member's squad."""
+        x, y, fold = self.table.tests
+        watched = torch.arange(len(x), device=x.device)[:: math.ceil(len(x) / MOST_WATCHED)]
+        sums = self.errors.new_zeros(2, *self.errors.shape[1:])
+        for rows in watched.split(1024):
+            error = (self.average(x[rows])[0] - y[rows]).abs()
+            held = (fold[rows] == self.team.holds_out[:, None])[..., None] & ~y[rows].isnan()
+            sums += torch.stack([torch.where(held, error, 0).sum(dim=1), held.sum(dim=1)])
+        total, number = torch.zeros_like(sums).index_add_(1, self.team.squad, sums)[:, self.team.squad]
+        return torch.where(number > 0, total / number, 0.8)
+
+    def _stalled(self) -> bool:
+        return int(self.done - self.best_round.max()) > self.members.net.patience
+
+    def _batches(self) -> Iterator[tuple[Tensor, ...]]:
+        random = torch.Generator(self.table.x.device).manual_seed(self.table.problem.seed)
+        for number in count(self.table.problem.seed):
+            for chunk in self.table.chunks(number):
+                if rows := len(chunk[0]):
+                    order = torch.randperm(rows, generator=random, device=random.device)
+                    parts = max(1, round(rows / self.schedule.batch_size))
+                    yield from zip(*(one.index_select(0, order).tensor_split(parts) for one in chunk), strict=True)
+
+    def _resume(self, path: Path) -> None:
+        try:
+            saved = torch.load(path, map_location=self.table.x.device, weights_only=True)
+            self.load_state_dict(saved["state_dict"])
+            for optimiser, state in zip(self.configure_optimizers(), saved["optimizer_states"], strict=True):
+                optimiser.load_state_dict(state)
+        except (OSError, RuntimeError, KeyError, ValueError, EOFError, UnpicklingError) as error:
+            raise CheckpointError(f"Cannot resume from {path}. Delete it to start again.") from error

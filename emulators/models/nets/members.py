@@ -1,0 +1,98 @@
+"""Nets that train side by side as one batched computation: their weights, loss and penalty."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from emulators.models.nets.layers import MOST_LOG_VARIANCE, stacked_layers, warped
+from emulators.models.nets.settings import Net
+
+DEGREE = 4
+HUBER = 1.5
+"""In mean absolute errors. It grows with the rows, so that a large table's fit is of the mean, not the median."""
+FIRST_L1, FIRST_GROUP, LATER_L2, WARP_L2, WARP_GROUP = 2.4, 1.2, 0.6, 1.2, 1.8
+"""The penalties' weights, beside a loss that is summed over rows."""
+REWEIGHT, HEAD = 0.35, 0.05
+
+
+class Members(nn.Module):
+    """Each gives every output a mean and a log variance, from standardised inputs."""
+
+    middle: Tensor
+    reach: Tensor
+    legendre: Tensor
+
+    def __init__(self, net: Net, count: int, x: Tensor, outputs: int, random: torch.Generator):
+        super().__init__()
+        self.net = net
+        low, high = x.amin(dim=0), x.amax(dim=0)
+        self.register_buffer("middle", (low + high) / 2)
+        self.register_buffer("reach", torch.where(high > low, (high - low) / 2, 1))
+        # Columns: Legendre polynomials from degree 2, as powers from the highest. Later ones are damped.
+        shapes = [np.polynomial.Legendre.basis(k).convert(kind=np.polynomial.Polynomial).coef / (k - 1)
+                  for k in range(2, DEGREE + 1)]  # fmt: skip
+        padded = np.array([np.pad(shape, (0, DEGREE + 1 - len(shape)))[::-1] for shape in shapes])
+        self.register_buffer("legendre", x.new_tensor(padded.T))
+
+        def draw(*shape: int) -> Tensor:
+            return torch.randn(count, *shape, generator=random, device=x.device)
+
+        sizes = [x.shape[1], *[net.width] * net.depth, 2 * outputs]
+        gains = [0.75, *[1.5] * (net.depth - 1), 0.1]
+        self.weights = nn.ParameterList(
+            draw(a, b) * gain / math.sqrt(a) for (a, b), gain in zip(pairwise(sizes), gains, strict=True)
+        )
+        self.biases = nn.ParameterList(0.1 * draw(1, size) for size in sizes[1:])
+        self.own_warp = nn.Parameter(x.new_zeros(DEGREE - 1, count, 1, x.shape[1]))
+        self.shared_warp = nn.Parameter(x.new_zeros(DEGREE - 1, count, 1, 1))
+
+    def curve(self) -> Tensor:
+        """The warps as `warped` takes them, with `reach` as the slope. At first they leave the inputs as they are."""
+        curve = torch.tensordot(self.legendre, self.own_warp + self.shared_warp, dims=1) * self.net.warp
+        return torch.cat([curve[:-1], curve[-1:] + self.middle])
+
+    def forward(self, x: Tensor, random: torch.Generator | None = None, mixed: bool = False) -> tuple[Tensor, ...]:
+        """Dropout needs `random`. If `mixed`, the layers between the first and the last run in bfloat16."""
+        *hidden, last = stacked_layers(list(self.weights), list(self.biases), self.net.activation)
+        h = warped((x - self.middle) / self.reach, self.reach, self.curve())
+        for i, layer in enumerate(hidden):
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed and i > 0):
+                h = layer(h)
+            if random and self.net.dropout:
+                kept = torch.rand(h.shape, generator=random, device=h.device) >= self.net.dropout
+                h = h * kept / (1 - self.net.dropout)
+        return last(h.float()).chunk(2, dim=2)
+
+    def penalty(self) -> Tensor:
+        """(members,). The first layer's is a sparse group lasso, so that inputs with no effect drop out."""
+        first, *later = self.weights
+        return (
+            FIRST_L1 * first.abs().sum(dim=(1, 2))
+            + FIRST_GROUP * torch.linalg.vector_norm(first, dim=2).sum(dim=1)
+            + LATER_L2 * sum(weight.square().sum(dim=(1, 2)) for weight in later)
+            + WARP_L2 * self.own_warp.square().sum(dim=(0, 2, 3))
+            + WARP_GROUP * (self.own_warp.square().sum(dim=0) + 1e-6).sqrt().sum(dim=(1, 2))
+        )
+
+
+def misfit(z: Tensor, log_variance: Tensor, used: Tensor, rows: int) -> Tensor:
+    """(members,), from errors (members, rows, outputs) in units of each output's held-out error.
+
+    The mean has a Huber loss, which counts somewhat less where a large variance is expected. The variance
+    has a Gaussian likelihood. It only has to say where errors are larger, so its level is taken out.
+    """
+    count = used.sum(dim=1, keepdim=True).clamp_min(1)
+
+    def average(values: Tensor) -> Tensor:
+        return (values * used).sum(dim=1, keepdim=True) / count
+
+    relative = (log_variance - average(log_variance)).clamp(-MOST_LOG_VARIANCE, MOST_LOG_VARIANCE)
+    squares = z.detach().square()
+    squares = (squares / average(squares).clamp_min(1e-12)).clamp_max(50)
+    delta = HUBER * math.sqrt(max(1, rows / 1000))
+    huber = nn.functional.huber_loss(z, z.new_zeros(()).expand_as(z), reduction="none", delta=delta) / HUBER
+    weight = (relative.detach() * -REWEIGHT).exp()
+    return average(huber * weight + HEAD * (squares * (-relative).exp() + relative)).mean(dim=(1, 2))

@@ -1,0 +1,108 @@
+"""Frozen nets. They need no Lightning."""
+
+from collections.abc import Mapping
+from functools import partial, reduce
+
+import torch
+from torch import Tensor
+
+from emulators.devices import Linear, strict_float32
+from emulators.models.base import Bracket, Moments, Predictor, Shortcut
+from emulators.models.nets.layers import Layer, stacked_layers, variance_terms, warped
+
+MARGIN = 3e-5
+"""How far a float32 result may be off, in spreads of the output. It is some ten times the most that we have seen."""
+MOST_SIFTED_OUTPUTS = 128
+
+
+class NetPredictor(Predictor):
+    """The mean of its members, and a variance that is a weighted sum of `variance_terms`."""
+
+    inputs: Tensor
+    middle: Tensor
+    gain: Tensor
+    slope: Tensor
+    curve: Tensor
+    factors: Tensor
+
+    def __init__(self, activation: str, state: Mapping[str, Tensor]):
+        super().__init__()
+        self.activation, self.depth = activation, sum(name.startswith("weight") for name in state)
+        for name, value in state.items():
+            self.register_buffer(name, value.detach())
+        self.outputs = self.factors.shape[1]
+        self.row_bytes = 4 * max(weight[:, 0].numel() for weight in self._named("weight"))
+        self._quick_layers: dict[torch.device, list[list[Layer]]] = {}
+
+    def forward(self, x: Tensor) -> Moments:
+        return self._moments(self._exact(x))
+
+    def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        return (self._exact(x) if exact else self._quick(x))[..., : self.outputs].mean(dim=0).double()
+
+    def rough(self, x: Tensor) -> Moments:
+        mean, variance = self._moments(self._quick(x))
+        return mean.double(), variance.double()
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """All outputs share the hidden layers, so the float32 pass is made here, once: mean, sd, margin and inputs."""
+        parts = [self.rough(rows) for rows in x.split(self.chunk_rows(x.device))]
+        mean, variance = (torch.cat(part) for part in zip(*parts, strict=True))
+        # Rounding grows with the values in the layers, and those with the distance from the training range.
+        margin = MARGIN * self._ranged(x).abs().amax(dim=1, keepdim=True).clamp_min(1)
+        return torch.cat([mean, variance.sqrt(), margin, x], dim=1)
+
+    def shortcuts(self, output: int) -> list[Shortcut]:
+        if self.outputs > MOST_SIFTED_OUTPUTS:
+            return []
+        return [Shortcut(partial(self._near, output), 0.01), Shortcut(partial(self._at, output), 1.0)]
+
+    def _near(self, output: int, prepared: Tensor) -> Bracket:
+        mean, sd, margin = (prepared[:, i] for i in (output, self.outputs + output, 2 * self.outputs))
+        reach, slack = margin * (1 + mean.abs()), margin * (self.factors[2:, output].sum().sqrt() + 10 * sd)
+        return Bracket(mean - reach, mean + reach, (sd - slack).clamp_min(0) ** 2, (sd + slack) ** 2)
+
+    def _at(self, output: int, prepared: Tensor) -> Bracket:
+        parts = map(self, prepared[:, 2 * self.outputs + 1 :].split(self.chunk_rows(prepared.device)))
+        mean, variance = (torch.cat(part)[:, output] for part in zip(*parts, strict=True))
+        return Bracket(mean, mean, variance, variance)
+
+    def _named(self, kind: str) -> list[Tensor]:
+        return [getattr(self, f"{kind}{i}") for i in range(self.depth)]
+
+    def _ranged(self, x: Tensor) -> Tensor:
+        return (x[:, self.inputs] - self.middle) * self.gain
+
+    def _exact(self, x: Tensor) -> Tensor:
+        layers = stacked_layers(self._named("weight"), self._named("bias"), self.activation)
+        return _through(layers, warped(self._ranged(x), self.slope, self.curve))
+
+    @torch.no_grad()
+    def _quick(self, x: Tensor) -> Tensor:
+        """In float32. A CPU takes one member at a time, through its fastest product."""
+        if x.device not in self._quick_layers:
+            weights, biases = ([one.float() for one in self._named(kind)] for kind in ("weight", "bias"))
+            finishes = [self.activation] * (self.depth - 1) + [None]
+            self._quick_layers[x.device] = [
+                [Linear(w[i].T, b[i, 0], activation=f) for w, b, f in zip(weights, biases, finishes, strict=True)]
+                for i in range(len(weights[0]))
+            ] if x.is_cpu else [stacked_layers(weights, biases, self.activation)]  # fmt: skip
+        with strict_float32(x.device):
+            views = warped(self._ranged(x).float(), self.slope.float(), self.curve.float())
+            stacks = self._quick_layers[x.device]
+            return torch.cat([_through(*pair) for pair in zip(stacks, views.chunk(len(stacks)), strict=True)])
+
+    def _moments(self, raw: Tensor) -> Moments:
+        mean, log_variance = raw.chunk(2, dim=2)
+        terms = variance_terms(mean, log_variance)
+        return mean.mean(dim=0), reduce(torch.add, map(torch.mul, self.factors.to(raw.dtype), terms))
+
+    def __getstate__(self) -> dict[str, object]:
+        """Packed weights cannot be copied or sent to another process."""
+        return super().__getstate__() | {"_quick_layers": {}}
+
+
+def _through(layers: list[Layer], h: Tensor) -> Tensor:
+    for layer in layers:
+        h = layer(h)
+    return h

@@ -1,0 +1,71 @@
+"""What a net can be told, and the schedule that follows from that and the size of the table."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type
+from emulators.models.nets.layers import ACTIVATIONS
+
+MOST_WEIGHTS = 50_000_000
+
+
+class Schedule(NamedTuple):
+    """A round is some steps of the optimiser, and then a look at the held-out rows."""
+
+    rounds: int
+    steps: int
+    """In each round."""
+    batch_size: int
+    learning_rate: float
+
+    def rate(self, step: int) -> float:
+        """A short rise, and a straight fall to nothing."""
+        total = self.rounds * self.steps
+        return self.learning_rate * min((step + 1) / (0.05 * total + 1), (1 - step / total) / 0.95)
+
+
+@dataclass(frozen=True)
+class Net:
+    """A setting of None is chosen from the number of rows."""
+
+    streams: ClassVar[bool] = True
+
+    members: int = 1
+    depth: int = 3
+    width: int = 64
+    activation: str = "silu"
+    dropout: float = 0.0
+    warp: bool = True
+    penalty: float | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    patience: int = 10
+    mixed_precision: bool | None = None
+
+    def __post_init__(self) -> None:
+        limits = {"members": 64, "depth": 32, "width": 4096, "patience": None, "steps": None, "batch_size": None}
+        for name, most in limits.items():
+            if getattr(self, name) is not None or name not in ("steps", "batch_size"):
+                object.__setattr__(self, name, check_count(name, getattr(self, name), 1, most))
+        check_choice("activation", self.activation, ACTIVATIONS)
+        check_number("dropout", self.dropout, 0, 0.9)
+        check_type("warp", self.warp, bool)
+        if self.penalty is not None:
+            check_number("penalty", self.penalty, 0, 1000)
+        if self.learning_rate is not None:
+            check_number("learning_rate", self.learning_rate, 1e-8, 1)
+        if self.mixed_precision is not None:
+            check_type("mixed_precision", self.mixed_precision, bool)
+        if self.members * self.depth * self.width**2 > MOST_WEIGHTS:
+            raise EmulatorError(f"These nets would have more than {MOST_WEIGHTS:,} weights. Lower width or members.")
+
+    def schedule(self, rows: int) -> Schedule:
+        size = max(1.0, rows / 1000)
+        batch_size = self.batch_size or min(1024, round(64 * size**0.5))
+        # Enough steps for every row to be seen, however many there are.
+        steps = self.steps or max(round(min(6000, 500 * size**0.4)), rows // batch_size)
+        rounds = min(40, math.ceil(steps / 25))
+        rate = self.learning_rate or 0.03 * max(0.3, size**-0.2) * min(1, 64 / self.width) ** 0.5
+        return Schedule(rounds, math.ceil(steps / rounds), batch_size, rate)

@@ -1,0 +1,121 @@
+"""From a table to frozen nets: trials on held-out rows, the final members, and their variance."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from emulators.models.base import Fit
+from emulators.models.nets.layers import variance_terms
+from emulators.models.nets.members import Members
+from emulators.models.nets.module import NetModule, Team
+from emulators.models.nets.predictor import NetPredictor
+from emulators.models.nets.settings import Net
+from emulators.models.table import Table
+from emulators.models.variance import calibrate
+
+PENALTIES = (0.25, 0.75, 2.25)
+"""The strengths that a small table tries."""
+NO_FOLD = -2
+
+
+def train(net: Net, table: Table) -> Fit:
+    files = _progress_files(net, table)
+    members, mean, terms = (_cross_validated if table.small else _held_back)(net, table, files)
+    factors = calibrate(mean - table.tests[1], terms)
+    predictor = _frozen(members, table, factors)
+    for path in filter(None, files):
+        path.unlink(missing_ok=True)
+    return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
+
+
+def _held_back(net: Net, table: Table, files: list[Path | None]) -> tuple[Members, Tensor, Tensor]:
+    """Every member learns from the same rows, and stops by its error on the rest."""
+    squad = torch.arange(net.members, device=table.x.device)
+    penalty = table.x.new_full((net.members,), 1.0 if net.penalty is None else net.penalty)
+    module = NetModule(net, table, Team(penalty, torch.zeros_like(squad), squad), files[0])
+    module.train_all("Training")
+    mean, log_variance = _predicted(_levelled(module.best, table), table.tests[0])
+    return module.best, mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
+
+
+def _cross_validated(net: Net, table: Table, files: list[Path | None]) -> tuple[Members, Tensor, Tensor]:
+    """Trial nets leave out each fold under each penalty. The final ones learn from all rows, as the best trials did.
+
+    An ensemble takes two neighbouring penalties, so that its trials show how disagreement goes with error.
+    """
+    together = min(2, net.members)
+    penalties = table.x.new_tensor(PENALTIES if net.penalty is None else [net.penalty] * together)
+    folds = torch.arange(table.folds, device=table.x.device)
+    squad, holds_out = torch.cartesian_prod(torch.arange(len(penalties), device=folds.device), folds).T
+    trial = NetModule(net, table, Team(penalties[squad], holds_out, squad), files[0])
+    trial.train_all("Cross-validating")
+
+    x, y, fold = table.tests
+    rows = torch.arange(len(x), device=x.device)
+    # (choices, members together, rows, outputs), each row from the nets that left it out.
+    mean, log_variance = (
+        one.unflatten(0, (-1, table.folds))[:, fold, rows].unfold(0, together, 1).movedim(-1, 1)
+        for one in _predicted(_levelled(trial.best, table), x)
+    )
+    errors = (mean.mean(dim=1) - y).abs().nan_to_num()
+    by_fold = errors.new_zeros(len(errors), table.folds, y.shape[1]).index_add_(1, fold, errors)
+    total = by_fold.sum(dim=1, keepdim=True) + 1e-9
+    choice = total[:, 0].log().mean(dim=1).argmin()
+    # A fold is scored under the penalty that the other folds choose.
+    nested = (total - by_fold).clamp_min(1e-9).log().mean(dim=2).argmin(dim=0)[fold]
+    mean, log_variance = (one[nested, :, rows].transpose(0, 1) for one in (mean, log_variance))
+
+    squad = torch.arange(net.members, device=x.device) % together
+    errors = trial.errors[:, (choice + squad) * table.folds]
+    errors[int(trial.done) :] = torch.inf
+    final = NetModule(
+        net, table, Team(penalties[choice + squad], torch.full_like(squad, NO_FOLD), squad, errors), files[1]
+    )
+    final.train_all("Training")
+    return _levelled(final.best, table), mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
+
+
+def _predicted(members: Members, x: Tensor) -> list[Tensor]:
+    with torch.no_grad():
+        return [torch.cat(parts, dim=1).double() for parts in zip(*map(members, x.split(1024)), strict=True)]
+
+
+def _levelled(members: Members, table: Table) -> Members:
+    """Make each log variance 0 on average, so that all members' are alike. Training leaves that level free."""
+    log_variance = _predicted(members, table.x[:: 1 + len(table.x) // 10_000])[1]
+    members.biases[-1][..., table.y.shape[1] :] -= log_variance.mean(dim=1, keepdim=True)
+    return members
+
+
+def _frozen(members: Members, table: Table, factors: Tensor) -> NetPredictor:
+    """Fold the table's scaling and order into the weights."""
+    members = members.double()
+    weights, biases = [one.data for one in members.weights], [one.data for one in members.biases]
+    for parts, centre in ((weights, 0), (biases, table.y_centre)):
+        mean, log_variance = parts[-1].chunk(2, dim=2)
+        parts[-1] = torch.cat([table.placed(mean * table.y_scale + centre), table.placed(log_variance)], dim=2)
+    # The members' disagreement, the third term, is now in the problem's units already.
+    factors = torch.cat([factors[:2] * table.y_scale**2, factors[2:]])
+    state = {
+        "inputs": table.inputs,
+        "middle": table.x_centre + members.middle * table.x_scale,
+        "gain": 1 / (members.reach * table.x_scale),
+        "slope": members.reach,
+        "curve": members.curve(),
+        "factors": table.placed(factors),
+        **{f"weight{i}": weight for i, weight in enumerate(weights)},
+        **{f"bias{i}": bias for i, bias in enumerate(biases)},
+    }
+    return NetPredictor(members.net.activation, state)
+
+
+def _progress_files(net: Net, table: Table) -> list[Path | None]:
+    """Named by the settings and the rows, so that only the same fit resumes from them."""
+    if (folder := table.problem.resume_dir) is None:
+        return [None, None]
+    digest = hashlib.sha256(repr((net, table.problem.seed, table.training_rows, table.x.device.type)).encode())
+    for values in (table.x, table.y, table.fold, *table.tests):
+        digest.update(values.contiguous().cpu().numpy().data)
+    return [folder / f"{digest.hexdigest()[:16]}-{stage}.ckpt" for stage in (1, 2)]

@@ -1,0 +1,170 @@
+"""The rows as nets and forests take them: in an order of their own, and divided into folds.
+
+These models draw random numbers by position, and a net magnifies rounding. So rows and columns are sorted
+by their contents, and values are rounded. Other units or another order then give the very same fit.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from emulators.data.splits import assign_folds
+from emulators.models.base import Fit, HeldOut, Model, Moments, Predictor, Problem
+
+FOLDS = 5
+SMALL = 5_000
+"""Up to this many rows, a model cross-validates and then learns from them all. With more, it holds some back."""
+HELD_BACK = 0.1
+KEPT = -1
+"""The fold of rows that are never held out."""
+_STEPS = 2.0**16
+"""To a standard deviation."""
+
+
+class Table:
+    """Only the inputs and outputs that vary. `x` and `y` are standardised on the training rows, as float32."""
+
+    def __init__(self, problem: Problem):
+        self.problem = problem
+        x, y, groups = problem.x, problem.y, problem.groups
+        if groups.max() < FOLDS - 1 and len(x.unique(dim=0)) >= FOLDS:  # Too few cells, so years are held out instead.
+            groups = x.unique(dim=0, return_inverse=True)[1]
+        present = ~y.isnan()
+        runs = y.new_zeros(int(groups.max()) + 1, y.shape[1]).index_add_(0, groups, present.to(y)).count_nonzero(dim=0)
+        self.failures = {
+            i: f"this model needs at least {FOLDS} distinct runs, and it has {runs[i]}"
+            for i in (runs < FOLDS).nonzero()[:, 0].tolist()
+        }
+        self.fitted = (runs >= FOLDS).nonzero()[:, 0]
+        self.outputs = self.fitted[y.nan_to_num().ne(0).any(dim=0)[self.fitted]]
+        self.rows = present[:, self.outputs if len(self.outputs) else self.fitted].any(dim=1).nonzero()[:, 0]
+        self.small = len(self.rows) <= SMALL and problem.stream is None
+        self.folds = FOLDS if self.small else 1
+        if len(self.outputs):
+            self.inputs = (x[self.rows].amax(dim=0) > x[self.rows].amin(dim=0)).nonzero()[:, 0]
+            self._sort()
+            self._divide(groups[self.rows])
+
+    def _sort(self) -> None:
+        self._measure(self.rows)
+        x, y = (one.double().nan_to_num_() for one in self.scaled(self.problem.x[self.rows], self.problem.y[self.rows]))
+        # Sums of rounded values are exact, so they do not depend on the order of their terms.
+        key = x.sum(dim=1) + y.sum(dim=1) * 2**-16
+        mark = (key * 1000).sin().round()
+        self.inputs, self.outputs = self.inputs[(mark @ x).argsort()], self.outputs[(mark @ y).argsort()]
+        self.rows = self.rows[key.argsort(stable=True)]
+
+    def _divide(self, groups: Tensor) -> None:
+        problem, count = self.problem, len(self.rows)
+        first = groups.new_zeros(int(groups.max()) + 1)
+        first.scatter_reduce_(0, groups, torch.arange(count, device=groups.device), "amin", include_self=False)
+        parts = min(len(groups.unique()), FOLDS if self.small else round(1 / HELD_BACK))
+        self.fold = groups.new_tensor(assign_folds(first[groups].cpu().numpy(), parts, shuffle=True, seed=problem.seed))
+        self.given = not self.small and problem.validation is not None
+        if not self.small:
+            self.fold = torch.where((self.fold == 0) & (not self.given), 0, KEPT)
+        self._measure(self.rows if self.small else self.rows[self.fold == KEPT])
+        self.x, self.y = self.scaled(problem.x[self.rows], problem.y[self.rows])
+
+    def _measure(self, rows: Tensor) -> None:
+        self.x_centre, self.x_scale = _moments(self.problem.x[rows][:, self.inputs])
+        self.y_centre, self.y_scale = _moments(self.problem.y[rows][:, self.outputs])
+
+    def scaled(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            _rounded(x[:, self.inputs], self.x_centre, self.x_scale),
+            _rounded(y[:, self.outputs], self.y_centre, self.y_scale),
+        )
+
+    @cached_property
+    def tests(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows that some fold holds out: x, y and fold."""
+        if self.given and self.problem.validation:
+            x, y = self.scaled(*self.problem.validation)
+            return x, y, self.fold.new_zeros(len(x))
+        held = self.fold != KEPT
+        return self.x[held], self.y[held], self.fold[held]
+
+    def chunks(self, seed: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """One pass over the training rows: x, y and fold."""
+        if self.problem.stream is None:
+            yield self._training
+            return
+        for x, y in self.problem.stream(seed):
+            yield *self.scaled(x, y), self.fold.new_full((len(x),), KEPT)
+
+    @cached_property
+    def _training(self) -> tuple[Tensor, Tensor, Tensor]:
+        used = slice(None) if self.small or self.given else self.fold == KEPT
+        return self.x[used], self.y[used], self.fold[used]
+
+    @property
+    def training_rows(self) -> int:
+        return self.problem.streamed_rows or len(self._training[0])
+
+    def placed(self, values: Tensor) -> Tensor:
+        """From (..., this table's outputs) to (..., fitted outputs), with 0 for those that are constant."""
+        whole = values.new_zeros(*values.shape[:-1], self.problem.y.shape[1])
+        return whole.index_copy(-1, self.outputs, values)[..., self.fitted]
+
+    def held_out(self, mean: Tensor, variance: Tensor) -> HeldOut | None:
+        """Predictions of `tests`, in the problem's order and units. The caller scores its own validation rows."""
+        if self.given:
+            return None
+        rows, order = self.rows[self.fold != KEPT].sort()
+        mean, variance = self.placed(mean * self.y_scale + self.y_centre), self.placed(variance * self.y_scale**2)
+        kind = f"{FOLDS}-fold, within the fit" if self.small else "rows held back from the fit"
+        return HeldOut(rows, mean[order], variance[order], f"{kind}; they also set the stopping and the variance")
+
+
+class Constant(Predictor):
+    """For a table in which no output varies."""
+
+    constant: Tensor
+
+    def __init__(self, constant: Tensor):
+        super().__init__()
+        self.register_buffer("constant", constant)
+
+    def forward(self, x: Tensor) -> Moments:
+        zeros = 0 * x[:, :1] * self.constant
+        return zeros, zeros
+
+
+@dataclass(frozen=True)
+class TableModel(Model):
+    """A model that learns from a `Table`."""
+
+    def fit(self, problem: Problem) -> Fit:
+        table = Table(problem)
+        if len(table.outputs):
+            return self.fit_table(table)
+        predictor = Constant(problem.y.new_zeros(len(table.fitted)))
+        return Fit(
+            predictor, table.failures, HeldOut(table.rows, *predictor(problem.x[table.rows]), "constant outputs")
+        )
+
+    def restore(self, state: Mapping[str, Tensor]) -> Predictor:
+        return Constant(**state) if "constant" in state else self.rebuild(state)
+
+    @abstractmethod
+    def fit_table(self, table: Table) -> Fit:
+        """At least one output varies."""
+
+    @abstractmethod
+    def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
+        """The predictor that `fit_table` gave, from its `state_dict`."""
+
+
+def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    centre = values.nanmean(dim=0).nan_to_num()
+    scale = (values - centre).square_().nanmean(dim=0).sqrt()
+    return centre, torch.where(scale > 1e-9, scale, 1)
+
+
+def _rounded(values: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+    return (values - centre).mul_(_STEPS / scale).round_().div_(_STEPS).float()

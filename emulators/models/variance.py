@@ -1,0 +1,35 @@
+"""A variance that matches held-out errors, for models that have no posterior of their own."""
+
+import torch
+from torch import Tensor
+
+PRIOR_ROWS = 20
+"""How strongly the terms are drawn to equal shares, so that none vanishes by chance."""
+
+
+def calibrate(error: Tensor, terms: Tensor) -> Tensor:
+    """Factors (terms, outputs) whose sum with `terms` (terms, rows, outputs) is the variance of `error`.
+
+    The terms' shares are common to all outputs, and maximise the Gaussian likelihood. Each output's
+    own factor then makes its standardised errors' mean square 1. An error is NaN where there is none.
+    """
+    known = ~error.isnan()
+    count, squares = known.sum(dim=0), error.nan_to_num().square()
+    typical = ((terms * known).sum(dim=1) / count).nan_to_num()
+    unit = torch.where(typical > 0, 1 / typical, 0)
+    terms = terms * unit[:, None]
+    shares = error.new_full((len(terms), 1, 1), 1 / len(terms))
+    for _ in range(25):
+        variance = (shares * terms).sum(dim=0).clamp_min(1e-12)
+        size = (squares / variance).sum(dim=0) / count.clamp_min(1)
+        found = (shares * terms / variance * known).mean(dim=2)
+        wanted = (shares * terms / variance**2 * squares / size.clamp_min(1e-300)).mean(dim=2)
+        prior = PRIOR_ROWS * shares[:, 0, 0]
+        step = (wanted.sum(dim=1) + PRIOR_ROWS / len(terms)) / (found.sum(dim=1) + prior)
+        shares = shares * step[:, None, None]
+        shares = shares / shares.sum()
+    size = (squares / (shares * terms).sum(dim=0).clamp_min(1e-12)).sum(dim=0) / (count - 2).clamp_min(1)
+    factors = shares[:, 0] * unit * size
+    # With nothing held out, or no error there, all that is known is the output's own spread and the rows' number.
+    factors[0] = torch.where(size > 0, factors[0], 1 / (1 + count))
+    return factors
