@@ -5,11 +5,20 @@ from dataclasses import fields
 from typing import Any
 
 from emulators.errors import check_choice
+from emulators.models.auto import Auto
 from emulators.models.base import Model
+from emulators.models.forest import RandomForest
 from emulators.models.gp import GP, Kriging
 from emulators.models.nets import MLP, DeepEnsemble
 
-MODELS: dict[str, type[Model]] = {"gp": GP, "kriging": Kriging, "mlp": MLP, "deep_ensemble": DeepEnsemble}
+MODELS: dict[str, type[Model]] = {
+    "gp": GP,
+    "kriging": Kriging,
+    "mlp": MLP,
+    "deep_ensemble": DeepEnsemble,
+    "random_forest": RandomForest,
+    "auto": Auto,
+}
 
 
 def make_model(name: str, options: Mapping[str, Any]) -> Model:

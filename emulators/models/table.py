@@ -33,7 +33,7 @@ class Table:
         x, y, groups = problem.x, problem.y, problem.groups
         if groups.max() < FOLDS - 1 and len(x.unique(dim=0)) >= FOLDS:  # Too few cells, so years are held out instead.
             groups = x.unique(dim=0, return_inverse=True)[1]
-        present = ~y.isnan()
+        self.groups, present = groups, ~y.isnan()
         runs = y.new_zeros(int(groups.max()) + 1, y.shape[1]).index_add_(0, groups, present.to(y)).count_nonzero(dim=0)
         self.failures = {
             i: f"this model needs at least {FOLDS} distinct runs, and it has {runs[i]}"
@@ -144,9 +144,8 @@ class TableModel(Model):
         if len(table.outputs):
             return self.fit_table(table)
         predictor = Constant(problem.y.new_zeros(len(table.fitted)))
-        return Fit(
-            predictor, table.failures, HeldOut(table.rows, *predictor(problem.x[table.rows]), "constant outputs")
-        )
+        zeros = predictor.mean(problem.x[table.rows])
+        return Fit(predictor, table.failures, HeldOut(table.rows, zeros, zeros, "no output varies"))
 
     def restore(self, state: Mapping[str, Tensor]) -> Predictor:
         return Constant(**state) if "constant" in state else self.rebuild(state)

@@ -11,6 +11,7 @@ from emulators.models.nets.layers import MOST_LOG_VARIANCE, stacked_layers, warp
 from emulators.models.nets.settings import Net
 
 DEGREE = 4
+POOL = 0
 HUBER = 1.5
 """In mean absolute errors. It grows with the rows, so that a large table's fit is of the mean, not the median."""
 FIRST_L1, FIRST_GROUP, LATER_L2, WARP_L2, WARP_GROUP = 2.4, 1.2, 0.6, 1.2, 1.8
@@ -32,10 +33,10 @@ class Members(nn.Module):
         self.register_buffer("middle", (low + high) / 2)
         self.register_buffer("reach", torch.where(high > low, (high - low) / 2, 1))
         # Columns: Legendre polynomials from degree 2, as powers from the highest. Later ones are damped.
-        shapes = [np.polynomial.Legendre.basis(k).convert(kind=np.polynomial.Polynomial).coef / (k - 1)
-                  for k in range(2, DEGREE + 1)]  # fmt: skip
-        padded = np.array([np.pad(shape, (0, DEGREE + 1 - len(shape)))[::-1] for shape in shapes])
-        self.register_buffer("legendre", x.new_tensor(padded.T))
+        powers = np.zeros((DEGREE + 1, DEGREE - 1))
+        for k in range(2, DEGREE + 1):
+            powers[DEGREE - k :, k - 2] = np.polynomial.legendre.leg2poly(np.eye(k + 1)[k] / (k - 1))[::-1]
+        self.register_buffer("legendre", x.new_tensor(powers))
 
         def draw(*shape: int) -> Tensor:
             return torch.randn(count, *shape, generator=random, device=x.device)
@@ -94,5 +95,5 @@ def misfit(z: Tensor, log_variance: Tensor, used: Tensor, rows: int) -> Tensor:
     squares = (squares / average(squares).clamp_min(1e-12)).clamp_max(50)
     delta = HUBER * math.sqrt(max(1, rows / 1000))
     huber = nn.functional.huber_loss(z, z.new_zeros(()).expand_as(z), reduction="none", delta=delta) / HUBER
-    weight = (relative.detach() * -REWEIGHT).exp()
+    weight = ((relative.detach().mean(dim=2, keepdim=True) if POOL else relative.detach()) * -REWEIGHT).exp()
     return average(huber * weight + HEAD * (squares * (-relative).exp() + relative)).mean(dim=(1, 2))

@@ -91,11 +91,11 @@ class NetModule(lightning.LightningModule):
         self.on_round(number)
         self.random.manual_seed(self.table.problem.seed + number + 1)
         steps, scale = self.schedule.steps, self.errors[max(number - 1, 0), :, None] + LEAST_ERROR
-        weights, averages = list(self.members.parameters()), list(self.average.parameters())
+        weights, averages = ([one.data for one in net.parameters()] for net in (self.members, self.average))
         for step in range(number * steps, (number + 1) * steps):
             self._descend(step, scale, *next(self.batches))
-            with torch.no_grad():  # An average over recent steps has little of their noise, so it is what is judged.
-                torch._foreach_lerp_(averages, weights, min(1.0, 5 / steps))
+            # An average over recent steps has little of their noise, so it is what is judged.
+            torch._foreach_lerp_(averages, weights, min(1.0, 5 / steps))
         self._judge(number)
         self.trainer.should_stop = self._stalled()
 

@@ -1,0 +1,147 @@
+"""Cross-validate the models that suit the table's size, and blend them for each output."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from emulators.data.splits import assign_folds
+from emulators.errors import EmulatorError, check_choice
+from emulators.models.base import Fit, HeldOut, Model, Moments, Predictor, Problem
+from emulators.models.forest import RandomForest
+from emulators.models.gp import GP
+from emulators.models.nets import MLP, DeepEnsemble
+from emulators.models.table import FOLDS, Table, TableModel
+from emulators.models.variance import calibrate
+
+CANDIDATES: dict[str, Model] = {
+    "gp": GP(),
+    "deep_ensemble": DeepEnsemble(),
+    "mlp": MLP(),
+    "random_forest": RandomForest(),
+}
+"""A checkpoint names its parts, so a change to these settings must leave their predictors as they are."""
+GP_BUDGET = 2e10
+"""Outputs × runs³, which is about a minute on two cores."""
+SHARES = 10
+"""Weights are multiples of one part in this many."""
+
+
+@dataclass(frozen=True)
+class Auto(TableModel):
+    candidates: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.candidates is not None:
+            if not isinstance(self.candidates, list | tuple) or not self.candidates:
+                raise EmulatorError(f"candidates must be a list of models, such as [gp, mlp], not {self.candidates!r}.")
+            for name in self.candidates:
+                check_choice("candidate model", name, CANDIDATES)
+            object.__setattr__(self, "candidates", [name for name in CANDIDATES if name in self.candidates])
+
+    def fit(self, problem: Problem) -> Fit:
+        """The caller's validation rows take no part in the choice, so that their score is not flattered either."""
+        return super().fit(replace(problem, validation=None))
+
+    def fit_table(self, table: Table) -> Fit:
+        names = self.candidates or _suited(table)
+        rows, order = table.rows[table.fold >= 0].sort()
+        fits = {name: _tested(CANDIDATES[name], table, rows) for name in names}
+        tests = [test for _, test in fits.values()]
+        means, sds = torch.stack([one.mean for one in tests]), torch.stack([one.variance for one in tests]).sqrt()
+        y, fold = table.problem.y[rows][:, table.fitted], table.fold[table.fold >= 0][order]
+        if not table.small:
+            groups = table.groups[rows].cpu().numpy()
+            parts = min(FOLDS, len(set(groups)))
+            fold = rows.new_tensor(assign_folds(groups, parts, shuffle=False, seed=0)) if parts > 1 else rows % FOLDS
+        weights = best_weights(means - y)
+        # Each fold is scored under the weights that the other folds choose.
+        nested = torch.stack([best_weights((means - y)[:, fold != i]) for i in range(int(fold.max()) + 1)], dim=1)[
+            :, fold
+        ]
+        mean, variance = (nested * means).sum(dim=0), (nested * sds).sum(dim=0) ** 2
+        factor = calibrate(mean - y, variance[None])[0]
+        used = [i for i in range(len(names)) if weights[i].any()]
+        predictor = Blend({names[i]: fits[names[i]][0] for i in used}, weights[used], factor)
+        label = f"{f'{FOLDS}-fold' if table.small else 'held-back rows'}, each part under a blend chosen without it"
+        return Fit(predictor, table.failures, HeldOut(rows, mean, variance * factor, label))
+
+    def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
+        parts = {}
+        for name, model in CANDIDATES.items():
+            prefix = f"parts.{name}."
+            if own := {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}:
+                parts[name] = model.restore(own)
+        return Blend(parts, state["weights"], state["factor"])
+
+
+class Blend(Predictor):
+    """Weighted means of the parts' means and of their standard deviations, since their errors go together."""
+
+    weights: Tensor
+    factor: Tensor
+
+    def __init__(self, parts: Mapping[str, Predictor], weights: Tensor, factor: Tensor):
+        super().__init__()
+        self.parts = nn.ModuleDict(parts)
+        self.register_buffer("weights", weights)
+        self.register_buffer("factor", factor)
+        self.row_bytes = max(part.row_bytes for part in parts.values())
+
+    def forward(self, x: Tensor) -> Moments:
+        return self._blended([part(x) for part in self.parts.values()])
+
+    def rough(self, x: Tensor) -> Moments:
+        return self._blended([part.rough(x) for part in self._parts])
+
+    def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        return (torch.stack([part.mean(x, exact=exact) for part in self._parts]) * self.weights[:, None]).sum(dim=0)
+
+    @property
+    def _parts(self) -> list[Predictor]:
+        return [part for part in self.parts.values() if isinstance(part, Predictor)]
+
+    def _blended(self, moments: list[Moments]) -> Moments:
+        means, variances = (torch.stack(one) for one in zip(*moments, strict=True))
+        sd = (variances.clamp_min(1e-300).sqrt() * self.weights[:, None]).sum(dim=0)
+        return (means * self.weights[:, None]).sum(dim=0), sd**2 * self.factor
+
+
+def best_weights(errors: Tensor) -> Tensor:
+    """(models, outputs), from errors (models, rows, outputs): the shares with the least squared error."""
+    errors = errors.nan_to_num()
+    options = errors.new_tensor([one for one in product(range(SHARES + 1), repeat=len(errors)) if sum(one) == SHARES])
+    products = torch.einsum("arm,brm->mab", errors, errors)
+    return options[torch.einsum("oa,mab,ob->om", options, products, options).argmin(dim=0)].T / SHARES
+
+
+def _suited(table: Table) -> list[str]:
+    rows, outputs = table.y.shape
+    gp = ["gp"] if table.small and outputs * rows**3 <= GP_BUDGET else []
+    return [*gp, "deep_ensemble" if rows <= 100_000 else "mlp", "random_forest"]
+
+
+def _tested(model: Model, table: Table, rows: Tensor) -> tuple[Predictor, HeldOut]:
+    """A predictor of the table's fitted outputs, and predictions of `rows` that were made without them."""
+    if isinstance(model, TableModel):
+        predictor, _, held_out = model.fit_table(table)
+        assert held_out
+        return predictor, held_out
+    # A closed-form leave-one-out would flatter the GP, so it is refitted on the same folds as the others.
+    problem = table.problem
+    y = problem.y[:, table.fitted]
+
+    def fitted(chosen: Tensor) -> Predictor:
+        predictor, failures, _ = model.fit(Problem(problem.x[chosen], y[chosen], problem.groups[chosen]))
+        if failures:
+            raise EmulatorError(f"auto cannot try a GP, as for one output {failures.popitem()[1]}. Set its candidates.")
+        return predictor
+
+    mean, variance = torch.zeros(2, *y.shape, dtype=y.dtype, device=y.device)
+    whole = fitted(table.rows)
+    for i in range(table.folds):
+        held = table.rows[table.fold == i]
+        mean[held], variance[held] = fitted(table.rows[table.fold != i])(problem.x[held])
+    return whole, HeldOut(rows, mean[rows], variance[rows], "")

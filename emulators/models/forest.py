@@ -1,0 +1,107 @@
+"""Random forests, grown by scikit-learn and frozen to tensors."""
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.errors import EmulatorError, check_count, check_number, check_type
+from emulators.models.base import Fit, Predictor
+from emulators.models.table import KEPT, Table, TableModel
+from emulators.models.trees import ForestPredictor, Trees, frozen_trees
+from emulators.models.variance import calibrate
+from emulators.progress import progress
+
+MOST_SEPARATE = 32
+"""By default, more outputs than this share one forest."""
+ROWS_IN_A_TREE = 50_000
+LEAVES_IN_A_TREE = 2_500
+MOST_BYTES = 8e9
+
+
+@dataclass(frozen=True)
+class RandomForest(TableModel):
+    """A setting of None is chosen from the size of the table."""
+
+    trees: int = 200
+    max_samples: float | None = None
+    max_features: float = 0.5
+    min_samples_split: int | None = None
+    joint: bool | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "trees", check_count("trees", self.trees, 2, 10_000))
+        check_number("max_features", self.max_features, 1e-6, 1)
+        if self.max_samples is not None:
+            check_number("max_samples", self.max_samples, 1e-6, 1)
+        if self.min_samples_split is not None:
+            check_count("min_samples_split", self.min_samples_split, 2)
+        if self.joint is not None:
+            check_type("joint", self.joint, bool)
+
+    def fit_table(self, table: Table) -> Fit:
+        x, y, fold = table.problem.x[table.rows], table.y, table.fold
+        test_x = table.problem.validation[0] if table.given and table.problem.validation else x[fold != KEPT]
+        final = self._grow(table, x, slice(None) if table.small else fold == KEPT, self.trees)
+        mean, spread = y.new_zeros(2, len(test_x), y.shape[1], dtype=torch.float64)
+        for i in range(table.folds):
+            # Out-of-bag errors would come free, but they flatter where runs repeat or share a cell.
+            trial = self._grow(table, x, fold != i, min(self.trees, max(30, self.trees // 5))) if table.small else final
+            held = table.tests[2] == i
+            parts = map(trial, test_x[held].split(trial.chunk_rows(x.device)))
+            mean[held], spread[held] = (torch.cat(part) for part in zip(*parts, strict=True))
+        terms = torch.stack([torch.ones_like(spread), spread])
+        factors = calibrate(mean - table.tests[1], terms)
+        # Each fitted output's column among the trees'. A constant one may take any, as its scale is 0.
+        columns = table.placed(torch.arange(y.shape[1], device=x.device))
+        state = {"columns": columns, "centre": table.placed(table.y_centre), "scale": table.placed(table.y_scale)}
+        predictor = ForestPredictor(final, factors=table.placed(factors * table.y_scale**2), **state)
+        return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
+
+    def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
+        trees = Trees(**{name.removeprefix("trees."): one for name, one in state.items() if "." in name})
+        return ForestPredictor(trees, **{name: one for name, one in state.items() if "." not in name})
+
+    def _grow(self, table: Table, x: Tensor, rows: Tensor | slice, trees: int) -> Trees:
+        from sklearn import config_context
+        from sklearn.tree import DecisionTreeRegressor
+
+        inputs, y = x[rows][:, table.inputs].float().cpu().numpy(), table.y[rows].double().cpu().numpy()
+        known = ~np.isnan(y)
+        joint = y.shape[1] > MOST_SEPARATE if self.joint is None else self.joint
+        # A joint forest learns from whole rows, so outputs share one only where they have the same gaps.
+        kinds = np.unique(known, axis=1, return_inverse=True)[1].ravel() if joint and not known.all() else None
+        kinds = kinds if kinds is not None else np.zeros(y.shape[1], int) if joint else np.arange(y.shape[1])
+        forests = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+        share = self.max_samples or min(1, ROWS_IN_A_TREE / len(y))
+        least = int(self.min_samples_split or max(2, 1.5 * share * len(y) / LEAVES_IN_A_TREE))
+        leaves = share * len(y) * min(0.7, 2.5 / least)
+        if (size := trees * leaves * len(forests) * (24 + 4 * max(map(len, forests)))) > MOST_BYTES:
+            raise EmulatorError(
+                f"These forests would take about {size / 1e9:,.0f} GB, and the limit is {MOST_BYTES / 1e9:.0f}. "
+                "Use fewer trees, or a larger min_samples_split."
+            )
+
+        def grow(job: tuple[np.ndarray, int]) -> object:
+            columns, number = job
+            random = np.random.default_rng([table.problem.seed, number])
+            usable = np.flatnonzero(known[:, columns[0]])
+            drawn = random.choice(usable, math.ceil(share * len(usable)))
+            chosen, weights = np.unique(drawn, return_counts=True)
+            features = max(1, round(self.max_features * inputs.shape[1]))
+            tree = DecisionTreeRegressor(max_features=features, min_samples_split=least, random_state=number)
+            with config_context(assume_finite=True, skip_parameter_validation=True):
+                return tree.fit(inputs[chosen], y[chosen][:, columns], weights.astype(float), check_input=False).tree_
+
+        jobs, grown = [(columns, number) for columns in forests for number in range(trees)], []
+        # Small trees are mostly Python, where threads only get in each other's way.
+        threads = torch.get_num_threads() if inputs.size > 5000 else 1
+        with progress("Growing trees", len(jobs)) as update, ThreadPoolExecutor(threads) as pool:
+            for tree in pool.map(grow, jobs):
+                grown.append(tree)
+                update(len(grown))
+        return frozen_trees(grown, forests, table.inputs.cpu().numpy()).to(x.device)

@@ -1,0 +1,121 @@
+"""Decision trees as flat tensors, which all rows and trees walk down together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.devices import tile_size
+from emulators.models.base import Moments, Predictor
+
+LEVELS_AT_ONCE = 4
+"""A CPU drops the walkers that have reached a leaf after this many levels. A GPU would have to wait for that."""
+
+
+class Trees(Predictor):
+    """Gives the mean over each forest's trees, and their variance.
+
+    A node's children lie side by side, the left one at `left`. A leaf is its own left child: its threshold is inf.
+    """
+
+    feature: Tensor
+    threshold: Tensor
+    left: Tensor
+    value: Tensor
+    """(leaves, outputs of the widest forest)."""
+    roots: Tensor
+    """(forests, trees)."""
+    order: Tensor
+    """Each output's place among the forests' values."""
+    depth: Tensor
+    leaf: Tensor
+
+    def __init__(self, **state: Tensor):
+        super().__init__()
+        for name, value in state.items():
+            self.register_buffer(name, value)
+        self.register_buffer("leaf", self.threshold.isinf().cumsum(0, dtype=torch.int32) - 1, persistent=False)
+        self.levels, self.row_bytes = int(self.depth), 1024 + 32 * len(self.order)
+
+    def forward(self, x: Tensor) -> Moments:
+        rows, (forests, trees), width = len(x), self.roots.shape, self.value.shape[1]
+        # The thresholds were found among float32 values, so rounding sends each training row the way it went then.
+        inputs = x.detach().float().clamp(-1e30, 1e30).contiguous()
+        sums = x.new_zeros(2, forests, rows, width)
+        for forest, roots in enumerate(self.roots):
+            # Few trees at a time, so that their nodes stay in the cache.
+            for part in roots.split(tile_size(x.device, max(rows, 1) * (24 + 4 * width))):
+                values = self.value.index_select(0, self._leaves(inputs, part)).view(len(part), rows, width).double()
+                sums[0, forest] += values.sum(dim=0)
+                sums[1, forest] += values.square_().sum(dim=0)
+        mean, square = (sums / trees).transpose(1, 2).flatten(2)[..., self.order]
+        # This passes on a NaN input, and gives the gradient, which is 0.
+        nothing = 0 * x.sum(dim=1, keepdim=True)
+        return mean + nothing, (square - mean**2).clamp_min(0) * trees / (trees - 1) + nothing
+
+    def _leaves(self, x: Tensor, roots: Tensor) -> Tensor:
+        """(trees × rows,): the leaf that each row reaches in each tree."""
+        node = roots.repeat_interleave(len(x))
+        start = (torch.arange(len(x), dtype=torch.int32, device=x.device) * x.shape[1]).repeat(len(roots))
+        reached, walking, flat = node, None, x.view(-1)
+        for level in range(1, self.levels + 1):
+            threshold = self.threshold.index_select(0, node)
+            if x.is_cpu and level > 8 and not level % LEVELS_AT_ONCE:
+                reached = node if walking is None else reached.index_copy_(0, walking, node)
+                left = (threshold != torch.inf).nonzero()[:, 0]
+                walking = left if walking is None else walking.index_select(0, left)
+                node, start, threshold = (one.index_select(0, left) for one in (node, start, threshold))
+                if not len(node):
+                    break
+            value = flat.index_select(0, self.feature.index_select(0, node).add_(start))
+            node = self.left.index_select(0, node).add_(value.gt_(threshold).int())
+        return self.leaf.index_select(0, node if walking is None else reached.index_copy_(0, walking, node))
+
+
+class ForestPredictor(Predictor):
+    """The trees' mean, with a variance that is a constant plus a multiple of their disagreement."""
+
+    columns: Tensor
+    centre: Tensor
+    scale: Tensor
+    factors: Tensor
+
+    def __init__(self, trees: Trees, **state: Tensor):
+        super().__init__()
+        self.trees, self.row_bytes = trees, trees.row_bytes
+        for name, value in state.items():
+            self.register_buffer(name, value)
+
+    def forward(self, x: Tensor) -> Moments:
+        mean, spread = (one[:, self.columns] for one in self.trees(x))
+        return torch.addcmul(self.centre, mean, self.scale), torch.addcmul(self.factors[0], spread, self.factors[1])
+
+
+def frozen_trees(grown: Sequence[Any], forests: Sequence[np.ndarray], inputs: np.ndarray) -> Trees:
+    """From scikit-learn's `tree_` objects, forest by forest. `forests` has the outputs of each."""
+    width, first = max(map(len, forests)), np.cumsum([0, *(tree.node_count for tree in grown)])
+    parts: dict[str, list[np.ndarray]] = {"feature": [], "threshold": [], "left": [], "value": []}
+    for tree, root in zip(grown, first, strict=False):
+        splits = np.flatnonzero(tree.children_left >= 0)
+        old = np.append(0, np.column_stack([tree.children_left[splits], tree.children_right[splits]]))
+        new = np.argsort(old)
+        is_leaf = tree.children_left[old] < 0
+        threshold = tree.threshold[old]
+        # The greatest float32 that is not above the threshold divides float32 values in the same way.
+        narrow = threshold.astype(np.float32)
+        narrow = np.where(narrow > threshold, np.nextafter(narrow, np.float32(-np.inf)), narrow)
+        parts["threshold"].append(np.where(is_leaf, np.float32(np.inf), narrow))
+        parts["feature"].append(inputs[tree.feature[old].clip(0)].astype(np.int32))
+        parts["left"].append((root + new[np.where(is_leaf, old, tree.children_left[old])]).astype(np.int32))
+        values = np.zeros((is_leaf.sum(), width), np.float32)
+        values[:, : tree.n_outputs] = tree.value[old[is_leaf], :, 0]
+        parts["value"].append(values)
+    places = np.concatenate([i * width + np.arange(len(outputs)) for i, outputs in enumerate(forests)])
+    return Trees(
+        **{name: torch.from_numpy(np.concatenate(arrays)) for name, arrays in parts.items()},
+        roots=torch.tensor(first[:-1].reshape(len(forests), -1), dtype=torch.int32),
+        order=torch.tensor(places[np.argsort(np.concatenate(forests))]),
+        depth=torch.tensor(max(tree.max_depth for tree in grown)),
+    )
