@@ -186,11 +186,9 @@ def test_own_configs():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_model_configs_list_every_setting(name):
-    assert yaml.safe_load((ROOT / "conf/model" / f"{name}.yaml").read_text()) == {
-        "name": name,
-        **dict.fromkeys(asdict(MODELS[name]())),
-    }
+def test_model_configs_list_every_setting(name, capsys):
+    main(["train", f"model={name}", "--cfg=job", "--package=model"])
+    assert yaml.safe_load(capsys.readouterr().out) == {"name": name, **dict.fromkeys(asdict(MODELS[name]()))}
 
 
 def test_demo_keeps_the_true_parameters():

@@ -207,7 +207,10 @@ def test_shapley_values_of_a_field_are_those_of_its_weighted_mean(options):
 
 @pytest.mark.parametrize("model", sorted(MODELS.keys() - {"gp"}))
 def test_every_model_fits_a_field(model, tmp_path):
-    fit_maps(make_maps(120, noise=0.05), model=model, components=3).save(tmp_path / "heat.safetensors")
+    net = {"steps": 200, "penalty": 1, "width": 16}
+    quick = {"mlp": net, "deep_ensemble": net | {"members": 2}, "random_forest": {"trees": 20}}
+    settings = {"candidates": ["gp"]} if model == "auto" else quick.get(model, {})
+    fit_maps(make_maps(120, noise=0.05), model=model, **settings).save(tmp_path / "heat.safetensors")
     scores = em.holdout(em.load(tmp_path / "heat.safetensors"), read_maps(make_maps(60, 5, noise=0.05)))
     assert scores["r2"] > 0.8 and 0.85 < scores["coverage"] <= 1
 

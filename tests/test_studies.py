@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from conftest import inside
+from conftest import inside, make_runs
 from maps import make_maps, observed_map
 from test_report import Page
 
@@ -127,6 +127,109 @@ def test_several_emulators_share_a_study():
     assert Path("again/two/report.html").is_file()
 
 
+SETTINGS = {
+    "mlp": {"depth": 1, "width": 8, "activation": "tanh", "dropout": 0.1, "steps": 40, "penalty": 0.5, "warp": False},
+    "deep_ensemble": {"members": 2, "steps": 40, "batch_size": 16, "learning_rate": 0.01, "patience": 3, "penalty": 1},
+    "random_forest": {"trees": 5, "max_samples": 0.5, "max_features": 1.0, "min_samples_split": 4, "joint": True},
+    "auto": {"candidates": ["gp"]},
+}
+
+
+def with_model(name):
+    return [f"model={name}", *(f"model.{key}={value}" for key, value in SETTINGS[name].items())]
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_settings_reach_the_model_and_it_is_not_refitted_unasked(name):
+    main([*RUNS, *with_model(name)])
+    emulator = em.load("y.safetensors")
+    assert emulator.model == name and emulator.settings | SETTINGS[name] == emulator.settings
+    assert list(emulator.validation) == ["held_back"]
+
+
+def test_refits_can_be_asked_for_and_are_off_for_a_large_table(monkeypatch):
+    main([*RUNS, *with_model("random_forest"), "validation.folds=2"])
+    assert set(em.load("y.safetensors").validation["k_fold"]["fold"].to_numpy()) == {0, 1}
+    monkeypatch.setattr("emulators.workflows.train.LARGE_TABLE", 59)
+    main(RUNS)
+    assert list(em.load("y.safetensors").validation) == ["leave_one_out"]
+
+
+def test_the_same_command_resumes_an_interrupted_net(monkeypatch):
+    from emulators.models.nets.module import NetModule
+
+    step, rounds, stop = NetModule.training_step, [], None
+
+    def counted(self, number):
+        if len(rounds) == stop:
+            raise KeyboardInterrupt
+        rounds.append(number)
+        step(self, number)
+
+    monkeypatch.setattr("emulators.models.nets.module.SAVE_SECONDS", 0)
+    monkeypatch.setattr(NetModule, "training_step", counted)
+    words = [*RUNS, *with_model("mlp"), "model.steps=200"]
+    main([*words, "checkpoint=whole.safetensors"])
+    unbroken, rounds[:], stop = rounds.copy(), [], 2
+    with pytest.raises(SystemExit, match="130"):
+        main(words)
+    assert list(Path("y.resume").iterdir()) and not Path("y.safetensors").exists()
+    stop = None
+    main(words)
+    assert rounds == unbroken and not Path("y.resume").exists()
+    resumed, whole = (em.load(f"{name}.safetensors").predict(inside(5)).to_frame() for name in ("y", "whole"))
+    np.testing.assert_allclose(resumed, whole, rtol=1e-4)
+
+
+def test_a_stream_is_tested_on_rows_that_it_never_saw():
+    make_runs(3000).to_parquet("long.parquet")
+    streamed = ["data.path=long.parquet", "data.stream=true"]
+    main([*RUNS, *streamed, "model=mlp", "model.steps=300", "model.width=16"])
+    emulator = em.load("y.safetensors")
+    scores = emulator.validation["holdout"]
+    assert 240 < scores.sizes["member"] < 360 and (scores["r2"] > 0.95).all()
+    assert not set(scores["member"].to_numpy()) & set(emulator.data.members)
+    main([*EVALUATE, *streamed])
+    np.testing.assert_allclose(xr.load_dataset("results/holdout.nc")["rmse"], scores["rmse"])
+
+
+def test_forest_carbon_study(capsys):
+    nets = [f"+emulators.{name}_net.model.steps=200" for name in ("stock", "flux")] + ["emulators.stock_forest=null"]
+    main(["train", "study=forest_carbon", "data.synthetic_cells=24", "model.trees=3", "shapley.rows=5", *nets])
+    out = Path("results/forest_carbon")
+    stock, flux, forest = (
+        em.load(f"checkpoints/synthetic_forest-{name}.safetensors") for name in ("stock_net", "flux_net", "flux_forest")
+    )
+    shapes = [[net.settings[key] for key in ("depth", "width", "activation")] for net in (stock, flux)]
+    assert shapes == [[2, 64, "tanh"], [2, 128, "relu"]] and {spec.lower for spec in stock.specs} == {0}
+    assert (forest.settings["min_samples_split"], len(forest.inputs), forest.outputs) == (250, 15, ["GPP", "NPP", "Rh"])
+    assert set(stock.data.labels["scenario"]) == {"historical", "rcp26", "rcp85"}
+    scores = pd.read_csv(out / "grid_scores.csv")
+    assert scores["emulator"].nunique() == 3 and set(scores["scenario"][scores["held_out"]]) == {"rcp45", "rcp70"}
+    assert xr.load_dataarray(out / "flux_forest/shapley.nc").sizes == {"row": 5, "group": 5, "output": 3}
+    page = Page(out / "stock_net/report.html")
+    assert {"Mean of the cells in each year", "Maps of the mean error", "Shapley values of each row"} < set(page.images)
+
+    capsys.readouterr()
+    main(["inspect", "checkpoints/synthetic_forest-flux_net.safetensors"])
+    main(["predict", f"checkpoint={flux.config['checkpoint']}", f"data.path={out}/synthetic/rcp45.nc", "out=gpp.nc"])
+    titles = (xr.load_dataset(path).attrs["title"] for path in ("gpp.nc", out / "flux_net/grid_scores.nc"))
+    assert all("Synthetic" in text for text in (page.text, capsys.readouterr().out, *titles))
+
+
+def test_lpj_guess_study_keeps_the_published_split(real_data, monkeypatch):
+    monkeypatch.setenv("EMULATORS_DATA", str(real_data))
+    main(["train", "study=lpj_guess", "model=random_forest", "model.trees=20", "shapley.rows=0"])
+    cells = pd.read_csv(real_data / "lpj_guess/forest_cells.csv").dropna(subset=["temp", "prec"])
+    scores = xr.load_dataset("results/lpj_guess/grid_scores.nc")
+    tested = cells[cells["split"] == "test"]
+    assert set(zip(scores["lon"].values, scores["lat"].values, strict=True)) == set(
+        zip(tested.Lon, tested.Lat, strict=True)
+    )
+    assert len(em.load("checkpoints/lpj_guess.safetensors").data) == (cells["split"] == "training").sum()
+    assert scores.sizes["biome"] == 9 and (scores["r2"].sel(biome="all") > 0.8).all()
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -147,6 +250,8 @@ def test_several_emulators_share_a_study():
         ([*GRID, "data.weights=area"], "not for a grid"),
         ([*GRID, "data.grid=false"], "only a grid has"),
         ([*GRID, "data.stream=true"], "needs all its rows in memory"),
+        (["train", "study=forest_carbon", "model.trees=1"], "trees must be"),
+        (["train", "study=forest_carbon", "emulators.flux_net.model.steps=9"], "add it with +"),
         ([*EVALUATE, "split.test=0.5"], "applies to training"),
         (["predict", "y.safetensors", "data.path=low.nc", "out=low.nc"], "another file"),
     ],

@@ -1,5 +1,8 @@
 # @package _global_
 # The set-up of Natel et al., on the built-in teaching model. The data are synthetic: they are not LPJ-GUESS output.
+defaults:
+  - override /model: random_forest
+
 title: Synthetic forest regrowth on the built-in teaching model
 out: results/forest_carbon
 checkpoint: checkpoints/synthetic_forest.safetensors
@@ -18,20 +21,24 @@ data:
     ]
 split:
   held_out_scenarios: [rcp45, rcp70]
+model: # of the two forests
+  trees: 1000
+  max_samples: 0.2
+  max_features: 0.8
+  min_samples_split: 250
+  joint: true
 emulators:
   stock_net:
     outputs: [VegC, SoilC, LitterC]
     bounds: { "*": [0, null] }
     model: { name: mlp, depth: 2, width: 64, activation: tanh, dropout: 0.2 }
   stock_forest:
-    outputs: ${..stock_net.outputs}
-    model: { name: random_forest, trees: 1000, max_samples: 0.2, max_features: 0.8, min_samples_split: 250, joint: true }
+    outputs: [VegC, SoilC, LitterC]
   flux_net:
     outputs: [GPP, NPP, Rh]
     model: { name: mlp, depth: 2, width: 128, activation: relu, dropout: 0.2 }
   flux_forest:
-    outputs: ${..flux_net.outputs}
-    model: ${..stock_forest.model}
+    outputs: [GPP, NPP, Rh]
 analysis:
   periods: [[1850, 1899], [1900, 2014], [2015, 2069], [2070, 2100]]
 shapley:

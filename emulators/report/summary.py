@@ -18,7 +18,7 @@ def percent(share: float) -> str:
 def summarise(results: Results, densities: Densities | None) -> list[str]:
     sentences = []
     if results.checks is not None:
-        sentences.append(_runs(results.checks))
+        sentences.append(_runs(results.checks, "run" if results.grids is None else "row"))
     if results.validations:
         sentences += _accuracy(results.validations[0])
     if results.grids is not None and results.grids["held_out"].any():
@@ -31,14 +31,21 @@ def summarise(results: Results, densities: Densities | None) -> list[str]:
             "candidates. That simpler test ignores the emulator's error, so it rules out more than is safe."
         )
     if results.shapley is not None:
-        rows = (row for row in leaders(results.shapley, results.shapley.sizes["output"]) if row["groups"])
-        if leading := [f"{row['groups'][0][0]} for {row['output']}" for row in rows]:
-            sentences.append(f"By Shapley value, what moves the predictions most is {listing(leading, 6)}.")
+        sentences += _drivers(results.shapley)
     return sentences
 
 
-def _runs(checks: xr.Dataset) -> str:
-    runs, inputs = counted(checks.attrs["runs"], "run"), counted(checks.attrs["inputs"], "input")
+def _drivers(values: xr.DataArray) -> list[str]:
+    led: dict[str, list[str]] = {}
+    for row in leaders(values, values.sizes["output"]):
+        if row["groups"]:
+            led.setdefault(row["groups"][0][0], []).append(row["output"])
+    leading = listing((f"{group} (for {listing(outputs, 4)})" for group, outputs in led.items()), 5)
+    return [f"By Shapley value, what moves the predictions most is {leading}."] if led else []
+
+
+def _runs(checks: xr.Dataset, noun: str) -> str:
+    runs, inputs = counted(checks.attrs["runs"], noun), counted(checks.attrs["inputs"], "input")
     sentence = f"The emulator learned from {runs} of {inputs}."
     counts = checks.to_dataframe().query("left_out").groupby("reason")["rows"].sum()
     if len(counts):

@@ -118,6 +118,8 @@ def _explain(error: Exception, command: str) -> str:
         keys = [*keys_of(SCHEMAS[command]), *(["study"] if command in ("train", "evaluate") else [])]
         if found[1].startswith("model."):
             return f"This model has no setting {found[1]!r}. `emulators train --help` lists its settings."
+        if found[1].startswith("emulators.") and found[1].count(".") > 1:
+            return f"The study does not set {found[1]}. If that is spelt as you mean, add it with +{found[1]}=VALUE."
         if found[1].rpartition(".")[0] in keys:
             parent, _, name = found[1].rpartition(".")
             return f"Set {parent} as a whole, as in '{parent}={{{name}:VALUE}}'."
