@@ -10,9 +10,10 @@ usage: emulators COMMAND [KEY=VALUE ...]
   demo       run the whole job on a built-in teaching model, and write a report
   train      fit and validate an emulator:
                data.path=runs.csv 'data.inputs=[a,b]' 'data.outputs=[y]' checkpoint=y.safetensors
-  evaluate   history-match and report:
+             or a packaged study: study=jules, study=lpj_guess, or the synthetic study=forest_carbon
+  evaluate   test, history-match, explain and report:
                checkpoint=y.safetensors observations=obs.csv out=results
-  predict    predict at the rows of a table:
+  predict    predict at the rows of a table, or on a grid (with out=FILE.nc):
                checkpoint=y.safetensors data.path=rows.csv out=predictions.csv
   inspect    describe a checkpoint without loading its model:
                checkpoint=y.safetensors

@@ -103,6 +103,9 @@ def test_a_grid_goes_through_every_command():
 
     main([*EVALUATE, SCENARIOS, "out=again"])
     xr.testing.assert_allclose(xr.load_dataset("again/grid_scores.nc"), first)
+    main([*EVALUATE, "data.path=mid.nc", "out=alone"])
+    alone = xr.load_dataset("alone/grid_scores.nc")["map_bias"].squeeze()
+    np.testing.assert_allclose(alone, first["map_bias"].sel(scenario="mid").squeeze(), atol=1e-9)
     make_grid(1, west=30.25).to_netcdf("elsewhere.nc")
     main([*EVALUATE, "data.path=elsewhere.nc", "out=elsewhere"])
     assert xr.load_dataset("elsewhere/grid_scores.nc").sizes["cell"] == 20

@@ -94,7 +94,9 @@ def read_test(study: Study, emulator: Emulator) -> Ensemble | None:
     outputs = study.data.outputs or (emulator.outputs if grid or study.data.stream else _present(study.data, emulator))
     rows = read_rows(replace(study.data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid))
     if _learned_from(emulator, rows):
-        test = _split(rows, Split(**emulator.config.get("split", asdict(study.split)))).test
+        # The test cells have every scenario, and these files need not have those that were held out.
+        recorded = emulator.config.get("split", asdict(study.split)) | {"held_out_scenarios": []}
+        test = _split(rows, Split(**recorded)).test
         if test is not None and not _learned_from(emulator, test):
             print("The emulator was trained on part of data.path, so it is scored on the test side of its split.")
             return test
