@@ -21,6 +21,7 @@ from emulators.data.table import tidy
 from emulators.devices import Device, resolve_device
 from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn
 from emulators.files import PathLike
+from emulators.models.auto import Blend
 from emulators.models.base import Moments, Predictor
 from emulators.models.expansion import Expanded, reduced_outputs
 from emulators.models.function import FunctionPredictor
@@ -100,6 +101,14 @@ class Emulator:
             return self
         specs = reduced_outputs(self.specs, {name: 2 * count for name, count in self.components.items()})
         return replace(self, predictor=self.predictor.reduced, specs=specs)
+
+    @property
+    def blend(self) -> pd.DataFrame:
+        """Each model's share of each output, or of each score of a field. Only `auto` has more than one."""
+        reduced = self.reduced
+        if not isinstance(inner := getattr(reduced.predictor, "inner", None), Blend):
+            return pd.DataFrame({self.model: 1.0}, reduced.outputs)
+        return pd.DataFrame(inner.weights.T.cpu().numpy(), reduced.outputs, list(inner.parts))
 
     def to(self, device: Device) -> "Emulator":
         """Move to another device, in place."""

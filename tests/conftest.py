@@ -48,8 +48,18 @@ def make_runs(n=60, seed=0, noise=0.0):
     return frame
 
 
-def fit_runs(frame, model="gp", outputs=("y", "z"), space=None, **options):
-    return em.fit(em.read(frame, ["a", "b", "c"], list(outputs), space), model, **options)
+_NET, _FOREST = {"steps": 50, "width": 16, "depth": 2}, {"trees": 12}
+QUICK = {
+    "mlp": _NET,
+    "deep_ensemble": _NET | {"members": 3},
+    "random_forest": _FOREST,
+    "auto": {"candidates": {"mlp": _NET, "random_forest": _FOREST}},
+}
+"""Settings for tests in which accuracy is not the point."""
+
+
+def fit_runs(frame, model="gp", outputs=("y", "z"), space=None, inputs=("a", "b", "c"), **options):
+    return em.fit(em.read(frame, list(inputs), list(outputs), space), model, **QUICK.get(model, {}) | options)
 
 
 def inside(n, seed=1):

@@ -37,12 +37,16 @@ def test_everything_survives_a_save_and_load(runs, observed, tmp_path, model):
     for name in ("space", "specs", "model", "settings", "failures"):
         assert getattr(after, name) == getattr(before, name)
     assert (after.data.hash, after.data.findings) == (before.data.hash, before.data.findings)
-    for method in ("leave_one_out", "k_fold"):
+    assert len(after.validation) == 2
+    for method in before.validation:
         xr.testing.assert_identical(after.validation[method], before.validation[method])
     xr.testing.assert_equal(*(em.history_match(one, observed, inside(99)) for one in (before, after)))
 
 
-def test_new_process_predicts_the_same_without_training_libraries(emulator, saved):
+@pytest.mark.parametrize("model", ["gp", "auto"])
+def test_new_process_predicts_the_same_without_training_libraries(runs, tmp_path, model):
+    emulator, saved = fit_runs(runs, model), tmp_path / "y.safetensors"
+    emulator.save(saved)
     script = (
         "import json, sys, emulators as em; e = em.load(sys.argv[1]); p = e.predict([0.3, 0.4, 0.5]);"
         "em.history_match(e, {'name': ['y'], 'value': [1], 'sd': [1]}, 9000);"
@@ -62,7 +66,8 @@ def test_format_1_still_opens(model):
     expected = pd.read_csv(STORED / f"format-1-{model}.csv")
     predicted = emulator.predict(expected).to_frame()
     np.testing.assert_allclose(predicted, expected[predicted.columns], rtol=1e-6)
-    assert (list(emulator.validation), len(emulator.data.left_out)) == (["leave_one_out", "k_fold"], 1)
+    methods = ["leave_one_out" if MODELS[model].closed_form else "held_back", "k_fold"]
+    assert (list(emulator.validation), len(emulator.data.left_out)) == (methods, 1)
 
 
 @pytest.mark.parametrize("share", [0, 0.0001, 0.1, 0.999])

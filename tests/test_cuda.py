@@ -20,9 +20,11 @@ def test_cuda_matches_the_cpu_with_tf32_on(model, observed, tmp_path):
     runs, rows = make_runs(300, noise=0.02), inside(20_000)
     gpu = fit_runs(runs, model)
     assert gpu.device.type == "cuda"
-    np.testing.assert_allclose(
-        gpu.predict(rows).to_frame(), fit_runs(runs, model, device="cpu").predict(rows).to_frame(), atol=1e-4
-    )
+    twin = fit_runs(runs, model, device="cpu")
+    if MODELS[model].closed_form:
+        np.testing.assert_allclose(gpu.predict(rows).to_frame(), twin.predict(rows).to_frame(), atol=1e-4)
+    else:  # The devices draw different random numbers.
+        assert em.leave_one_out(gpu)["rmse"].mean() < 1.5 * em.leave_one_out(twin)["rmse"].mean()
 
     gpu.save(tmp_path / "gpu.safetensors")
     cpu = em.load(tmp_path / "gpu.safetensors", device="cpu")
@@ -30,3 +32,8 @@ def test_cuda_matches_the_cpu_with_tf32_on(model, observed, tmp_path):
         em.implausibility(gpu, observed, rows), em.implausibility(cpu, observed, rows, tolerance=0), atol=1e-3
     )
     np.testing.assert_array_equal(*(em.history_match(one, observed, 200_000)["nroy"] for one in (gpu, cpu)))
+
+
+def test_a_large_table_trains_in_mixed_precision():
+    emulator = fit_runs(make_runs(20_000, noise=0.02), "mlp", steps=500)
+    assert emulator.validation["held_back"]["rmse"].max() < 0.03

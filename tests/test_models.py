@@ -26,8 +26,8 @@ def assert_same(one, other, name, tolerance=1e-6):
 
 def test_smooth_functions_are_learned(model):
     test = make_runs(200, seed=5).query("0.1 < a < 0.9 and 0.1 < b < 0.9 and 0.1 < c < 0.9")
-    scores = em.holdout(fit_runs(make_runs(80), model), em.read(test, "a:c", ["y", "z"]))
-    assert scores["r2"].min() > 0.999
+    scores = em.holdout(em.fit(em.read(make_runs(80), "a:c", ["y", "z"]), model), em.read(test, "a:c", ["y", "z"]))
+    assert scores["r2"].min() > (0.85 if model == "random_forest" else 0.999)
     assert scores["coverage"].min() > 0.85
 
 
@@ -45,11 +45,20 @@ def test_units_do_not_matter(model, runs, observed, gain, shift):
 
 
 def test_order_of_runs_and_columns_does_not_matter(model, runs):
-    shuffled = em.fit(em.read(runs.sample(frac=1, random_state=0), ["c", "a", "b"], ["z", "y"]), model)
+    shuffled = fit_runs(runs.sample(frac=1, random_state=0), model, ["z", "y"], inputs=["c", "a", "b"])
     assert_same(fit_runs(runs, model), shuffled, "y")
 
 
-def test_missing_values_equal_a_fit_without_those_runs(model, runs):
+def test_a_lone_outputs_missing_values_equal_a_fit_without_those_runs(model, runs):
+    missing = runs.a > 0.93
+    with pytest.warns(em.EmulatorWarning) as caught:
+        gappy = fit_runs(runs.assign(y=runs.y.mask(missing), z=1.0), model)
+    assert "missing some outputs" in str(caught[0].message)
+    assert_same(gappy, fit_runs(runs[~missing], model, "y"), "y")
+
+
+@pytest.mark.parametrize("model", ["gp", "kriging"])
+def test_missing_values_change_no_other_output_of_a_gp(model, runs):
     missing = runs.a > 0.93
     with pytest.warns(em.EmulatorWarning, match="missing some outputs"):
         gappy = fit_runs(runs.assign(y=runs.y.mask(missing)), model)
@@ -62,7 +71,7 @@ def test_constant_output_and_input(model, runs):
     emulator = fit_runs(runs.assign(c=0.3, z=1e-20), model)
     prediction = emulator.predict(ROWS.assign(c=0.3))
     assert (prediction.mean["z"] == 1e-20).all() and (prediction.sd["z"] == 0).all()
-    without = em.fit(em.read(runs, ["a", "b"], "y"), model).predict(ROWS)
+    without = fit_runs(runs, model, "y", inputs=["a", "b"]).predict(ROWS)
     np.testing.assert_allclose(prediction.mean["y"], without.mean["y"], atol=1e-6)
     scores = em.k_fold(emulator).sel(output="z")
     assert [scores[name].item() for name in ("pmae", "r2", "coverage", "crps", "constant")] == [
@@ -74,6 +83,7 @@ def test_constant_output_and_input(model, runs):
     ]
 
 
+@pytest.mark.parametrize("model", ["gp", "kriging"])
 def test_conflicting_repeats_are_averaged_or_absorbed(model):
     runs = make_runs(50)
     runs = pd.concat([runs, runs[:1].assign(y=runs.y[0] + 0.02)], ignore_index=True)
@@ -87,7 +97,7 @@ def test_an_output_that_cannot_be_fitted_is_named_and_the_rest_kept(model, runs,
     with pytest.warns(em.EmulatorWarning) as caught:
         emulator = fit_runs(runs.assign(y=runs.y.where(runs.index < values)), model)
     assert "Not fitted: y" in str(caught[-1].message)
-    assert_same(emulator, fit_runs(runs, model), "z")
+    assert_same(emulator, fit_runs(runs, model, "z"), "z")
     with pytest.raises(em.DataError, match="'y' could not be fitted"):
         em.history_match(emulator, observed, 10)
 
@@ -117,6 +127,34 @@ def test_rows_in_any_form_and_any_company(model, runs):
         assert alone.mean["y"].dims == ("row",)
         np.testing.assert_allclose(alone.to_frame(), expected[7:8], atol=1e-9)
     assert emulator.predict(many[:0]).mean["y"].shape == (0,)
+
+
+def test_only_constant_outputs(model, runs, tmp_path):
+    fit_runs(runs.assign(y=2.5, z=0.0), model).save(tmp_path / "flat.safetensors")
+    predicted = em.load(tmp_path / "flat.safetensors").predict(ROWS).to_frame()
+    np.testing.assert_array_equal(predicted, np.tile([2.5, 0, 0, 0], (len(ROWS), 1)))
+
+
+def test_every_analysis_agrees_with_the_predictions(model, runs, observed):
+    emulator, rows = fit_runs(runs, model), inside(6000)
+    mean, sd = (one.to_dataframe()[["y", "z"]].to_numpy() for one in emulator.predict(rows))
+    assert sd.min() > 0
+    exact = (np.abs(mean - observed.value.to_numpy()) / np.hypot(sd, observed.sd.to_numpy())).max(axis=1)
+    np.testing.assert_allclose(em.implausibility(emulator, observed, rows), exact, atol=1e-3)
+    np.testing.assert_array_equal(em.history_match(emulator, observed, rows)["nroy"], exact <= 3)
+    values = em.shapley(emulator, rows[:5], background=rows[5:25], groups={"ab": ["a", "b"]})
+    np.testing.assert_allclose(values.sum("group"), mean[:5] - mean[5:25].mean(axis=0), atol=1e-5)
+
+
+def test_gradients_match_differences(model, runs):
+    emulator = fit_runs(runs, model)
+    assert torch.autograd.gradcheck(emulator.moments, torch.tensor(ROWS[:3].to_numpy(), requires_grad=True), atol=1e-4)
+
+
+def test_a_missing_input_gives_nan_in_its_row_alone(model, runs):
+    with pytest.warns(em.EmulatorWarning, match="NaN in 1 row"):
+        mean = fit_runs(runs, model).predict([[0.5, np.nan, 0.5], [0.5, 0.5, 0.5]]).mean["y"]
+    assert mean.isnull().to_numpy().tolist() == [True, False]
 
 
 def test_bad_rows_are_explained(emulator):

@@ -1,2 +1,2 @@
 name: auto
-candidates: null # Any of gp, deep_ensemble, mlp and random_forest. By default, those that suit the size of the table.
+candidates: null # A list of models, or their settings by name. By default, those that suit the size of the table.

@@ -1,54 +1,56 @@
 """Cross-validate the models that suit the table's size, and blend them for each output."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from emulators.data.splits import assign_folds
-from emulators.errors import EmulatorError, check_choice
+from emulators.errors import EmulatorError, check_type
 from emulators.models.base import Fit, HeldOut, Model, Moments, Predictor, Problem
-from emulators.models.forest import RandomForest
-from emulators.models.gp import GP
-from emulators.models.nets import MLP, DeepEnsemble
 from emulators.models.table import FOLDS, Table, TableModel
 from emulators.models.variance import calibrate
 
-CANDIDATES: dict[str, Model] = {
-    "gp": GP(),
-    "deep_ensemble": DeepEnsemble(),
-    "mlp": MLP(),
-    "random_forest": RandomForest(),
-}
-"""A checkpoint names its parts, so a change to these settings must leave their predictors as they are."""
+MOST_CANDIDATES = 5
 GP_BUDGET = 2e10
-"""Outputs × runs³, which is about a minute on two cores."""
+"""Outputs × runs³. Past this, the GP's six fits would take most of the time."""
 SHARES = 10
 """Weights are multiples of one part in this many."""
 
 
 @dataclass(frozen=True)
 class Auto(TableModel):
-    candidates: Sequence[str] | None = None
+    candidates: Sequence[str] | Mapping[str, Mapping[str, Any] | None] | None = None
+    """Names of models, or their settings by name. By default, those that suit the size of the table."""
 
     def __post_init__(self) -> None:
-        if self.candidates is not None:
-            if not isinstance(self.candidates, list | tuple) or not self.candidates:
-                raise EmulatorError(f"candidates must be a list of models, such as [gp, mlp], not {self.candidates!r}.")
-            for name in self.candidates:
-                check_choice("candidate model", name, CANDIDATES)
-            object.__setattr__(self, "candidates", [name for name in CANDIDATES if name in self.candidates])
+        if (given := self.candidates) is None:
+            return
+        if not isinstance(given, list | tuple | Mapping) or not 0 < len(given) <= MOST_CANDIDATES or "auto" in given:
+            raise EmulatorError(
+                f"candidates must list up to {MOST_CANDIDATES} other models, such as [gp, mlp], not {given!r}."
+            )
+        settings = {str(name): given[name] or {} if isinstance(given, Mapping) else {} for name in given}
+        object.__setattr__(self, "candidates", settings)
+        object.__setattr__(self, "candidates", {name: asdict(self._model(name)) for name in settings})
+
+    def _model(self, name: str) -> Model:
+        from emulators.models import make_model
+
+        settings = self.candidates[name] if isinstance(self.candidates, dict) else {}
+        return make_model(name, check_type(f"The settings of {name}", settings, dict))
 
     def fit(self, problem: Problem) -> Fit:
         """The caller's validation rows take no part in the choice, so that their score is not flattered either."""
         return super().fit(replace(problem, validation=None))
 
     def fit_table(self, table: Table) -> Fit:
-        names = self.candidates or _suited(table)
+        names = sorted(self.candidates or _suited(table))
         rows, order = table.rows[table.fold >= 0].sort()
-        fits = {name: _tested(CANDIDATES[name], table, rows) for name in names}
+        fits = {name: _tested(self._model(name), table, rows) for name in names}
         tests = [test for _, test in fits.values()]
         means, sds = torch.stack([one.mean for one in tests]), torch.stack([one.variance for one in tests]).sqrt()
         y, fold = table.problem.y[rows][:, table.fitted], table.fold[table.fold >= 0][order]
@@ -69,11 +71,11 @@ class Auto(TableModel):
         return Fit(predictor, table.failures, HeldOut(rows, mean, variance * factor, label))
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
-        parts = {}
-        for name, model in CANDIDATES.items():
-            prefix = f"parts.{name}."
-            if own := {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}:
-                parts[name] = model.restore(own)
+        own: dict[str, dict[str, Tensor]] = {}
+        for key in filter(lambda key: key.startswith("parts."), state):
+            _, name, rest = key.split(".", 2)
+            own.setdefault(name, {})[rest] = state[key]
+        parts = {name: self._model(name).restore(own[name]) for name in sorted(own)}
         return Blend(parts, state["weights"], state["factor"])
 
 
@@ -129,7 +131,7 @@ def _tested(model: Model, table: Table, rows: Tensor) -> tuple[Predictor, HeldOu
         predictor, _, held_out = model.fit_table(table)
         assert held_out
         return predictor, held_out
-    # A closed-form leave-one-out would flatter the GP, so it is refitted on the same folds as the others.
+    # Its closed-form leave-one-out would flatter the GP, so it is refitted on the same folds as the others.
     problem = table.problem
     y = problem.y[:, table.fitted]
 

@@ -29,7 +29,7 @@ class RandomForest(TableModel):
 
     trees: int = 200
     max_samples: float | None = None
-    max_features: float = 0.5
+    max_features: float = 0.7
     min_samples_split: int | None = None
     joint: bool | None = None
 

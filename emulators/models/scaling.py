@@ -78,6 +78,9 @@ class Scaled(Predictor):
     def forward(self, x: Tensor) -> Moments:
         return self.physical(*self.inner(self.inputs(x)))
 
+    def rough(self, x: Tensor) -> Moments:
+        return self.physical(*self.inner.rough(self.inputs(x)))
+
     def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
         if any(self.transforms):  # Once a transform is undone, the mean depends on the variance.
             return self(x)[0]

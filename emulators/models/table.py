@@ -23,6 +23,7 @@ KEPT = -1
 """The fold of rows that are never held out."""
 _STEPS = 2.0**16
 """To a standard deviation."""
+_TILE = 32_768
 
 
 class Table:
@@ -45,18 +46,22 @@ class Table:
         self.small = len(self.rows) <= SMALL and problem.stream is None
         self.folds = FOLDS if self.small else 1
         if len(self.outputs):
-            self.inputs = (x[self.rows].amax(dim=0) > x[self.rows].amin(dim=0)).nonzero()[:, 0]
+            x = x if len(self.rows) == len(x) else x[self.rows]
+            self.inputs = (x.amax(dim=0) > x.amin(dim=0)).nonzero()[:, 0]
             self._sort()
             self._divide(groups[self.rows])
 
     def _sort(self) -> None:
         self._measure(self.rows)
-        x, y = (one.double().nan_to_num_() for one in self.scaled(self.problem.x[self.rows], self.problem.y[self.rows]))
+        x, y = (one.index_select(0, self.rows).nan_to_num_() for one in self.scaled(self.problem.x, self.problem.y))
         # Sums of rounded values are exact, so they do not depend on the order of their terms.
-        key = x.sum(dim=1) + y.sum(dim=1) * 2**-16
-        mark = (key * 1000).sin().round()
-        self.inputs, self.outputs = self.inputs[(mark @ x).argsort()], self.outputs[(mark @ y).argsort()]
-        self.rows = self.rows[key.argsort(stable=True)]
+        key = x.sum(dim=1, dtype=torch.float64) + y.sum(dim=1, dtype=torch.float64) / _STEPS
+        key, order = key.sort(stable=True)
+        some = slice(None, None, 1 + len(order) // SMALL)
+        mark = (key[some] * 1000).sin().round()
+        self.inputs = self.inputs[(mark @ x[order[some]].double()).argsort()]
+        self.outputs = self.outputs[(mark @ y[order[some]].double()).argsort()]
+        self.rows = self.rows[order]
 
     def _divide(self, groups: Tensor) -> None:
         problem, count = self.problem, len(self.rows)
@@ -68,16 +73,17 @@ class Table:
         if not self.small:
             self.fold = torch.where((self.fold == 0) & (not self.given), 0, KEPT)
         self._measure(self.rows if self.small else self.rows[self.fold == KEPT])
-        self.x, self.y = self.scaled(problem.x[self.rows], problem.y[self.rows])
+        self.x, self.y = (one.index_select(0, self.rows) for one in self.scaled(problem.x, problem.y))
 
     def _measure(self, rows: Tensor) -> None:
-        self.x_centre, self.x_scale = _moments(self.problem.x[rows][:, self.inputs])
-        self.y_centre, self.y_scale = _moments(self.problem.y[rows][:, self.outputs])
+        rows = torch.zeros_like(self.groups, dtype=torch.bool).index_fill_(0, rows, True)
+        self.x_centre, self.x_scale = _moments(self.problem.x, rows)[:, self.inputs]
+        self.y_centre, self.y_scale = _moments(self.problem.y, rows)[:, self.outputs]
 
     def scaled(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return (
-            _rounded(x[:, self.inputs], self.x_centre, self.x_scale),
-            _rounded(y[:, self.outputs], self.y_centre, self.y_scale),
+            _rounded(x, self.inputs, self.x_centre, self.x_scale),
+            _rounded(y, self.outputs, self.y_centre, self.y_scale),
         )
 
     @cached_property
@@ -159,11 +165,19 @@ class TableModel(Model):
         """The predictor that `fit_table` gave, from its `state_dict`."""
 
 
-def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
-    centre = values.nanmean(dim=0).nan_to_num()
-    scale = (values - centre).square_().nanmean(dim=0).sqrt()
-    return centre, torch.where(scale > 1e-9, scale, 1)
+def _moments(values: Tensor, rows: Tensor) -> Tensor:
+    """(2, columns): the mean and standard deviation over the marked rows. A flat column's is given as 1."""
+    origin, sums = values[rows.byte().argmax()].nan_to_num(), values.new_zeros(3, values.shape[1])
+    for part, marked in zip(values.split(_TILE), rows.to(values).split(_TILE), strict=True):
+        known, part = (part == part).to(part), (part - origin).nan_to_num_()
+        sums += torch.stack([marked @ known, marked @ part, marked @ part.square_()])
+    mean, square = sums[1:] / sums[0].clamp_min(1)
+    scale = (square - mean**2).sqrt()
+    return torch.stack([origin + mean, torch.where(scale > 1e-9, scale, 1)])
 
 
-def _rounded(values: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
-    return (values - centre).mul_(_STEPS / scale).round_().div_(_STEPS).float()
+def _rounded(values: Tensor, columns: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+    result = values.new_empty(len(values), len(columns), dtype=torch.float32)
+    for part, out in zip(values.split(_TILE), result.split(_TILE), strict=True):
+        out.copy_(part.T[columns].T.sub_(centre).mul_(_STEPS / scale).round_().div_(_STEPS))
+    return result

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from emulators.models.nets.layers import MOST_LOG_VARIANCE, stacked_layers, warped
 from emulators.models.nets.settings import Net
 
-DEGREE = 4
-POOL = 0
+DEGREE = 8
 HUBER = 1.5
 """In mean absolute errors. It grows with the rows, so that a large table's fit is of the mean, not the median."""
 FIRST_L1, FIRST_GROUP, LATER_L2, WARP_L2, WARP_GROUP = 2.4, 1.2, 0.6, 1.2, 1.8
 """The penalties' weights, beside a loss that is summed over rows."""
-REWEIGHT, HEAD = 0.35, 0.05
+REWEIGHT, HEAD = 0.35, 0.025
 
 
 class Members(nn.Module):
@@ -60,7 +59,8 @@ class Members(nn.Module):
         *hidden, last = stacked_layers(list(self.weights), list(self.biases), self.net.activation)
         h = warped((x - self.middle) / self.reach, self.reach, self.curve())
         for i, layer in enumerate(hidden):
-            with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed and i > 0):
+            # Autocast's copies of the weights would outlive a step, and go stale.
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed and i > 0, cache_enabled=False):
                 h = layer(h)
             if random and self.net.dropout:
                 kept = torch.rand(h.shape, generator=random, device=h.device) >= self.net.dropout
@@ -95,5 +95,5 @@ def misfit(z: Tensor, log_variance: Tensor, used: Tensor, rows: int) -> Tensor:
     squares = (squares / average(squares).clamp_min(1e-12)).clamp_max(50)
     delta = HUBER * math.sqrt(max(1, rows / 1000))
     huber = nn.functional.huber_loss(z, z.new_zeros(()).expand_as(z), reduction="none", delta=delta) / HUBER
-    weight = ((relative.detach().mean(dim=2, keepdim=True) if POOL else relative.detach()) * -REWEIGHT).exp()
+    weight = (relative.detach().mean(dim=2, keepdim=True) * -REWEIGHT).exp()
     return average(huber * weight + HEAD * (squares * (-relative).exp() + relative)).mean(dim=(1, 2))

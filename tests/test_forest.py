@@ -1,0 +1,99 @@
+"""`random_forest`, and `auto`, which blends it with the others."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from conftest import QUICK, fit_runs, inside, make_runs
+from sklearn.ensemble import RandomForestRegressor
+
+import emulators as em
+from emulators.models.auto import best_weights
+from emulators.models.trees import frozen_trees
+
+pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+
+
+def test_frozen_trees_predict_as_scikit_learn_does():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 4)).round(2)
+    y = np.sin(x[:, :3] * 3) + rng.normal(size=(3000, 3))
+    outputs = [np.array([2, 0]), np.array([1])]
+    forests = [RandomForestRegressor(5, random_state=0).fit(x, y[:, own].squeeze()) for own in outputs]
+    trees = frozen_trees([tree.tree_ for forest in forests for tree in forest], outputs, np.arange(4))
+    rows = np.vstack([x[:300], (x[:300] + x[300:600]) / 2, 100 * x[:10]])
+    mean, variance = trees(torch.tensor(rows))
+    for forest, own in zip(forests, outputs, strict=True):
+        each = np.array([tree.predict(rows).reshape(len(rows), -1) for tree in forest])
+        np.testing.assert_allclose(mean[:, own], each.mean(axis=0), atol=1e-6)
+        np.testing.assert_allclose(variance[:, own], each.var(axis=0, ddof=1), atol=1e-5)
+
+
+@pytest.mark.parametrize("joint", [False, True])
+@pytest.mark.parametrize("rows", [400, 6000])
+def test_intervals_hold_on_new_runs(joint, rows):
+    runs = make_runs(rows, noise=0.1)
+    with pytest.warns(em.EmulatorWarning, match="missing some outputs"):
+        emulator = fit_runs(runs.assign(k=runs.a.mask(runs.index % 7 == 0)), "random_forest", "yzk", joint=joint)
+    scores = em.holdout(emulator, em.read(make_runs(2000, seed=1, noise=0.1), "a:c", ["y", "z"]))
+    assert scores["r2"].min() > 0.85
+    assert 0.92 < scores["coverage"].min() <= scores["coverage"].max() < 0.98
+
+
+def test_repeated_runs_do_not_flatter_the_scores():
+    runs = make_runs(150).assign(y=np.random.default_rng(3).normal(size=150))
+    with pytest.warns(em.EmulatorWarning):
+        emulator = fit_runs(pd.concat([runs] * 4, ignore_index=True).assign(z=np.arange(600)), "random_forest")
+    assert em.leave_one_out(emulator)["r2"].sel(output="y") < 0.05
+
+
+def test_too_large_a_forest_is_refused():
+    with pytest.raises(em.EmulatorError, match="GB"):
+        fit_runs(make_runs(50_000), "random_forest", trees=10_000, min_samples_split=2)
+
+
+def test_blend_weights_have_the_known_optimum():
+    errors = torch.randn(3, 50_000, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    errors *= torch.tensor([[1, 100], [2, 100], [100, 1]])[:, None]
+    assert best_weights(errors).T.tolist() == [[0.8, 0.2, 0], [0, 0, 1]]
+
+
+def test_auto_gives_each_output_the_model_that_suits_it():
+    def draw(n, seed):
+        runs = make_runs(n, seed)
+        return runs.assign(z=(runs.a > 0.5) + 2.0 * (runs.b > 0.3))
+
+    emulator = fit_runs(draw(200, 0), "auto", candidates={"gp": None, "random_forest": {"trees": 30}})
+    blend = emulator.blend
+    assert blend.loc["y", "gp"] == 1 and blend.loc["z", "random_forest"] >= 0.5
+    assert em.holdout(emulator, em.read(draw(500, 1), "a:c", ["y", "z"]))["r2"].min() > 0.95
+
+
+def test_auto_finds_no_skill_in_noise():
+    """Choosing the best of several models for each of many outputs would find some."""
+    rng = np.random.default_rng(0)
+    runs = make_runs(30).join(pd.DataFrame(rng.normal(size=(30, 60))).add_prefix("noise"))
+    emulator = fit_runs(runs, "auto", ["noise*"], candidates={"gp": {}} | QUICK["auto"]["candidates"])
+    assert em.leave_one_out(emulator)["r2"].mean() < -0.05
+
+
+def test_auto_on_a_large_table():
+    emulator = fit_runs(make_runs(6000, noise=0.05), "auto")
+    scores = em.leave_one_out(emulator)
+    assert (scores["runs"] == 600).all() and scores["rmse"].max() < 0.07
+    assert np.isfinite(emulator.predict(inside(5)).to_frame()).all(axis=None)
+
+
+@pytest.mark.parametrize("candidates", ["gp", [], ["auto"], ["gpp"], {"gp": {"kernal": "rbf"}}, {"gp": 3}])
+def test_bad_candidates_are_refused(runs, candidates):
+    with pytest.raises(em.EmulatorError):
+        fit_runs(runs, "auto", candidates=candidates)
+
+
+def test_real_lpj_guess_cells_are_emulated_as_well_as_by_the_reference_forest(real_data):
+    inputs = ["temp", "mtemp_min", "mtemp_max", "prec", "prec_driest", "sun", "cVeg_init", "cSoil_init"]
+    reference = {"cVeg_final": 0.842, "cSoil_final": 0.998 - 0.005, "gpp_final": 0.888, "npp_final": 0.910}
+    with pytest.warns(em.EmulatorWarning, match="Left out"):
+        data = em.read_grid(real_data / "lpj_guess" / "forest_cells.csv", inputs, list(reference), split="split")
+    train, _, test = em.split_cells(data)
+    assert (em.holdout(em.fit(train, "auto"), test)["r2"] >= list(reference.values())).all()
