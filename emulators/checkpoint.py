@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from emulators.errors import CheckpointError
 from emulators.files import PathLike, atomic
 
-FORMAT = 2
+FORMAT = 1
 
 Manifest = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -52,15 +52,7 @@ def read_checkpoint(path: PathLike) -> tuple[Manifest, Arrays]:
     # The checksum comes last, and covers the text before it.
     if manifest.pop("sha256", None) != _digest(metadata["emulators"].rpartition(', "sha256"')[0] + "}", arrays):
         raise CheckpointError(f"{path} is damaged: its contents do not match their checksum. Copy it again.")
-    return _migrated(manifest), arrays
-
-
-def _migrated(manifest: Manifest) -> Manifest:
-    """Format 1 held every training row, and each of its findings stood for one."""
-    if manifest["format"] == 1:
-        data = manifest["data"]
-        data |= {"sampled_from": 0, "findings": [[*finding[:4], 1] for finding in data["findings"]]}
-    return manifest
+    return manifest, arrays
 
 
 def _digest(manifest: str, arrays: Mapping[str, np.ndarray]) -> str:

@@ -12,7 +12,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from emulators.data.ensemble import Ensemble
+from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.fields import Field, Layout, flatten
 from emulators.data.names import refuse_repeats
 from emulators.data.rows import Rows, as_matrix
@@ -134,10 +134,11 @@ class Emulator:
             mean, sd = np.empty((2, self.layout.size, len(x))).transpose(0, 2, 1)
         watch = RangeWatch(self)
         watch.see_array(x)
+        evaluate = self.predictor.rough if len(x) > LARGE_TABLE else self.predictor
         with torch.no_grad():
-            for part in chunks(len(x), self.chunk_rows * (1 if self.fields else 16), "Predicting"):
+            for part in chunks(len(x), self.chunk_rows, "Predicting"):
                 # A table is stored by column. Turning it would take as long as a small net does, so it stays so.
-                moments = self.moments(torch.from_numpy(x[part].copy(order="K")))
+                moments = evaluate(torch.from_numpy(x[part].copy(order="K")).to(self.device, torch.float64))
                 mean[part], sd[part] = moments[0].cpu().numpy(), moments[1].sqrt().cpu().numpy()
         watch.warn()
         if np.isnan(mean.sum()) and (missing := int(np.isnan(mean).any(axis=1).sum())):

@@ -36,7 +36,7 @@ def test_the_seed_decides_and_the_global_generator_is_left_alone(runs):
 def test_the_frozen_net_is_the_configured_one(runs, activation):
     net = fit_runs(runs, "mlp", depth=3, width=7, activation=activation, warp=False).predictor.inner
     x = torch.rand(50, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) - 0.5
-    h = ((x[:, net.inputs] - net.middle) * net.gain) * net.slope + net.curve[-1, 0]
+    h = (x - net.middle) * net.gain * net.slope + net.curve[-1, 0]
     for i in range(3):
         h = getattr(torch.nn.functional, activation)(
             h @ net.get_buffer(f"weight{i}")[0] + net.get_buffer(f"bias{i}")[0]

@@ -22,7 +22,7 @@ data:
 split:
   held_out_scenarios: [rcp45, rcp70]
 model: # of the two forests
-  trees: 1000
+  trees: 100 # The paper has 1000, which take ten times as long for much the same error.
   max_samples: 0.2
   max_features: 0.8
   min_samples_split: 250

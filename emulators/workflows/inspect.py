@@ -25,7 +25,8 @@ def run(config: DictConfig) -> None:
     left_out = sum(rows for *_, dropped, rows in data["findings"] if dropped)
     if title := manifest["config"].get("title"):
         print(title)
-    print(f"Model: {manifest['model']} ({', '.join(f'{key}={value}' for key, value in manifest['settings'].items())})")
+    settings = ", ".join(f"{key}={value}" for key, value in manifest["settings"].items() if value is not None)
+    print(f"Model: {manifest['model']}" + (f" ({settings})" if settings else ""))
     print(f"Data: {counted(runs, 'run')}, and {left_out} left out; SHA-256 {data['hash'][:16]}…")
     print(
         f"Format {manifest['format']}, saved with {', '.join(' '.join(item) for item in manifest['versions'].items())}"

@@ -23,7 +23,7 @@ from emulators.validation.methods import k_fold, leave_one_out, score_unseen
 from emulators.workflows import explain
 from emulators.workflows.config import Study, typed
 from emulators.workflows.evaluate import Targets, compare, evaluate, noting, read_targets
-from emulators.workflows.inspect import score_table
+from emulators.workflows.inspect import score_table, table
 from emulators.workflows.runs import Sides, paths, read_sides
 from emulators.workflows.saving import publishing
 from emulators.workflows.study import each_emulator, make_synthetic_files, own_path
@@ -127,6 +127,8 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
         resume_dir.rmdir()
     shown = emulator.validation.get("holdout", held_out)
     print(score_table(shown[["pmae", "r2", "rmse", "crps", "coverage"]].to_dict()))
+    if model == "auto":
+        print(table("Each model's share", emulator.blend.reset_index(names="output").to_dict("list")))
     print(f"Saved {checkpoint}")
     return emulator, float(held_out["pmae"].where(~held_out["constant"]).mean())
 

@@ -18,7 +18,6 @@ MOST_SIFTED_OUTPUTS = 128
 class NetPredictor(Predictor):
     """The mean of its members, and a variance that is a weighted sum of `variance_terms`."""
 
-    inputs: Tensor
     middle: Tensor
     gain: Tensor
     slope: Tensor
@@ -29,7 +28,7 @@ class NetPredictor(Predictor):
         super().__init__()
         self.activation, self.depth = activation, sum(name.startswith("weight") for name in state)
         for name, value in state.items():
-            self.register_buffer(name, value.detach())
+            self.register_buffer(name, value.detach().contiguous())
         self.outputs = self.factors.shape[1]
         self.row_bytes = 4 * max(weight[:, 0].numel() for weight in self._named("weight"))
         self._quick_layers: dict[torch.device, list[list[Layer]]] = {}
@@ -71,7 +70,7 @@ class NetPredictor(Predictor):
         return [getattr(self, f"{kind}{i}") for i in range(self.depth)]
 
     def _ranged(self, x: Tensor) -> Tensor:
-        return (x[:, self.inputs] - self.middle) * self.gain
+        return (x - self.middle).mul_(self.gain)
 
     def _exact(self, x: Tensor) -> Tensor:
         layers = stacked_layers(self._named("weight"), self._named("bias"), self.activation)
@@ -88,9 +87,10 @@ class NetPredictor(Predictor):
                 for i in range(len(weights[0]))
             ] if x.is_cpu else [stacked_layers(weights, biases, self.activation)]  # fmt: skip
         with strict_float32(x.device):
-            views = warped(self._ranged(x).float(), self.slope.float(), self.curve.float())
-            stacks = self._quick_layers[x.device]
-            return torch.cat([_through(*pair) for pair in zip(stacks, views.chunk(len(stacks)), strict=True)])
+            # Element-wise work on a few columns is several times quicker when each column lies together.
+            t, stacks = self._ranged(x).float().T.contiguous().T, self._quick_layers[x.device]
+            views = (warped(t, self.slope.float(), curve) for curve in self.curve.float().chunk(len(stacks), dim=1))
+            return torch.cat([_through(layers, view).mT for layers, view in zip(stacks, views, strict=True)]).mT
 
     def _moments(self, raw: Tensor) -> Moments:
         mean, log_variance = raw.chunk(2, dim=2)

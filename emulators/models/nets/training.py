@@ -98,12 +98,16 @@ def _frozen(members: Members, table: Table, factors: Tensor) -> NetPredictor:
         parts[-1] = torch.cat([table.placed(mean * table.y_scale + centre), table.placed(log_variance)], dim=2)
     # The members' disagreement, the third term, is now in the problem's units already.
     factors = torch.cat([factors[:2] * table.y_scale**2, factors[2:]])
+
+    def by_input(values: Tensor) -> Tensor:
+        return values.new_zeros(*values.shape[:-1], table.problem.x.shape[1]).index_copy(-1, table.inputs, values)
+
+    weights[0] = by_input(weights[0].mT).mT
     state = {
-        "inputs": table.inputs,
-        "middle": table.x_centre + members.middle * table.x_scale,
-        "gain": 1 / (members.reach * table.x_scale),
-        "slope": members.reach,
-        "curve": members.curve(),
+        "middle": by_input(table.x_centre + members.middle * table.x_scale),
+        "gain": by_input(1 / (members.reach * table.x_scale)),
+        "slope": by_input(members.reach),
+        "curve": by_input(members.curve()),
         "factors": table.placed(factors),
         **{f"weight{i}": weight for i, weight in enumerate(weights)},
         **{f"bias{i}": bias for i, bias in enumerate(biases)},
