@@ -48,7 +48,7 @@ def make_runs(n=60, seed=0, noise=0.0):
     return frame
 
 
-_NET, _FOREST = {"steps": 50, "width": 16, "depth": 2}, {"trees": 12}
+_NET, _FOREST = {"steps": 60, "width": 16, "depth": 2}, {"trees": 12}
 QUICK = {
     "mlp": _NET,
     "deep_ensemble": _NET | {"members": 3},

@@ -84,7 +84,7 @@ def test_training_stops_early_and_restores_the_best_weights(tmp_path):
     """The validation rows ask for the opposite of the training rows, so the first round is the best."""
     train, other = make_runs(6000), make_runs(300, seed=1)
     validation = em.read(other.assign(y=-other.y), "a:c", "y")
-    emulator = fit_runs(train, "mlp", "y", steps=1000, patience=3, validation=validation, log_dir=tmp_path)
+    emulator = fit_runs(train, "mlp", "y", steps=2000, patience=3, validation=validation, log_dir=tmp_path)
     log = pd.read_csv(tmp_path / "version_0" / "metrics.csv")["held_out_error"]
     assert len(log) == log.argmin() + 4 < 40
     assert emulator.validation["held_back"]["mae"].item() == pytest.approx(log.min() * train.y.std(ddof=0), rel=1e-3)
@@ -92,7 +92,7 @@ def test_training_stops_early_and_restores_the_best_weights(tmp_path):
 
 @pytest.mark.parametrize(("rows", "stop"), [(60, 2), (60, 6), (6000, 2)])
 def test_an_interrupted_fit_resumes_to_the_same_weights(tmp_path, monkeypatch, rows, stop):
-    runs, options = make_runs(rows, noise=0.02), {"steps": 100, "dropout": 0.1}
+    runs, options = make_runs(rows, noise=0.02), {"steps": 200, "dropout": 0.1}
     judge, rounds = training.NetModule._judge, []
 
     def counted(self, number):

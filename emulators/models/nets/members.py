@@ -11,11 +11,11 @@ from emulators.models.nets.layers import MOST_LOG_VARIANCE, stacked_layers, warp
 from emulators.models.nets.settings import Net
 
 DEGREE = 8
-HUBER = 1.5
+HUBER = 0.7
 """In mean absolute errors. It grows with the rows, so that a large table's fit is of the mean, not the median."""
-FIRST_L1, FIRST_GROUP, LATER_L2, WARP_L2, WARP_GROUP = 2.4, 1.2, 0.6, 1.2, 1.8
+FIRST_L1, FIRST_GROUP, LATER_L2, WARP_L2, WARP_GROUP = 2.4, 1.2, 0.6, 0.5, 1.0
 """The penalties' weights, beside a loss that is summed over rows."""
-REWEIGHT, HEAD = 0.35, 0.025
+REWEIGHT, HEAD = 0.3, 0.1
 
 
 class Members(nn.Module):
@@ -93,7 +93,7 @@ def misfit(z: Tensor, log_variance: Tensor, used: Tensor, rows: int) -> Tensor:
     relative = (log_variance - average(log_variance)).clamp(-MOST_LOG_VARIANCE, MOST_LOG_VARIANCE)
     squares = z.detach().square()
     squares = (squares / average(squares).clamp_min(1e-12)).clamp_max(50)
-    delta = HUBER * math.sqrt(max(1, rows / 1000))
+    delta = HUBER * max(1, rows / 1000) ** 0.75
     huber = nn.functional.huber_loss(z, z.new_zeros(()).expand_as(z), reduction="none", delta=delta) / HUBER
     weight = (relative.detach().mean(dim=2, keepdim=True) * -REWEIGHT).exp()
     return average(huber * weight + HEAD * (squares * (-relative).exp() + relative)).mean(dim=(1, 2))

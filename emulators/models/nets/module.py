@@ -56,6 +56,8 @@ class NetModule(lightning.LightningModule):
         self.automatic_optimization = False
         self.table, self.team, self.progress_file = table, team, progress_file
         self.schedule = net.schedule(table.training_rows)
+        if table.small and team.errors is None:  # Trials are many, and half the steps rank them as well.
+            self.schedule = self.schedule._replace(steps=math.ceil(self.schedule.steps / 2))
         self.random = torch.Generator(table.x.device).manual_seed(table.problem.seed)
         size, outputs = len(team.squad), table.y.shape[1]
         self.members = Members(net, size, table.x, outputs, self.random)

@@ -65,7 +65,7 @@ class Net:
         size = max(1.0, rows / 1000)
         batch_size = self.batch_size or min(1024, round(64 * size**0.5))
         # Enough steps for every row to be seen, however many there are.
-        steps = self.steps or max(round(min(6000, 500 * size**0.4)), rows // batch_size)
-        rounds = min(40, math.ceil(steps / 25))
-        rate = self.learning_rate or 0.03 * max(0.3, size**-0.2) * min(1, 64 / self.width) ** 0.5
+        steps = self.steps or max(round(min(3000, 1000 * size**0.25)), rows // batch_size)
+        rounds = min(40, math.ceil(steps / 50))
+        rate = self.learning_rate or 0.03 * max(0.6, size**-0.1) * min(1, 64 / self.width) ** 0.5
         return Schedule(rounds, math.ceil(steps / rounds), batch_size, rate)

@@ -15,7 +15,7 @@ from emulators.models.nets.settings import Net
 from emulators.models.table import Table
 from emulators.models.variance import calibrate
 
-PENALTIES = (0.25, 0.75, 2.25)
+PENALTIES = (0.35, 1.0, 2.8)
 """The strengths that a small table tries."""
 NO_FOLD = -2
 
@@ -24,7 +24,7 @@ def train(net: Net, table: Table) -> Fit:
     files = _progress_files(net, table)
     members, mean, terms = (_cross_validated if table.small else _held_back)(net, table, files)
     factors = calibrate(mean - table.tests[1], terms)
-    predictor = _frozen(members, table, factors)
+    predictor = _frozen(members, table, factors * _gain_from_all_rows(members, table, mean))
     for path in filter(None, files):
         path.unlink(missing_ok=True)
     return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
@@ -75,6 +75,17 @@ def _cross_validated(net: Net, table: Table, files: list[Path | None]) -> tuple[
     )
     final.train_all("Training")
     return _levelled(final.best, table), mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
+
+
+def _gain_from_all_rows(members: Members, table: Table, held_out: Tensor) -> Tensor | float:
+    """The final nets have a fold more to learn from than the trials, so their variance is up to a fifth less.
+
+    Noise does not shrink. Its share is taken to be what the nets leave unexplained in their own rows.
+    """
+    if not table.small:
+        return 1.0
+    own, unseen = ((one - table.y).abs().nanmean(dim=0) for one in (_predicted(members, table.x)[0].mean(0), held_out))
+    return 1 - (1 - (own / unseen).nan_to_num(1).clamp_max(1) ** 2) / table.folds
 
 
 def _predicted(members: Members, x: Tensor) -> list[Tensor]:
