@@ -114,8 +114,8 @@ def overhead():
     shapes = [(1, 100, GROUPS), (100, 100, GROUPS), (5000, 1, GROUPS), (5, 2000, GROUPS), (20, 100, {})]
     for emulator in emulators:
         spent = []
-        emulator.means = lambda *arguments, means=emulator.means, spent=spent, **options: (
-            spent.append((done := timed(means, *arguments, repeats=1, **options))[1]) or done[0]
+        emulator.predictor.mean_of_views = lambda views, mean=emulator.predictor.mean_of_views, spent=spent: (
+            spent.append((done := timed(mean, views, repeats=1))[1]) or done[0]
         )
         for count, others, groups in shapes:
             for _ in range(2):

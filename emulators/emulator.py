@@ -21,8 +21,8 @@ from emulators.data.table import tidy
 from emulators.devices import Device, resolve_device
 from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn
 from emulators.files import PathLike
-from emulators.models.auto import Blend
 from emulators.models.base import Moments, Predictor
+from emulators.models.blend import Blend
 from emulators.models.expansion import Expanded, reduced_outputs
 from emulators.models.function import FunctionPredictor
 from emulators.models.transforms import Output

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from conftest import fit_runs, inside, make_runs
+from conftest import QUICK, fit_runs, inside, make_runs
 
 import emulators as em
 from emulators.models import MODELS
@@ -136,7 +136,10 @@ def test_only_constant_outputs(model, runs, tmp_path):
 
 
 def test_every_analysis_agrees_with_the_predictions(model, runs, observed):
-    emulator, rows = fit_runs(runs, model), inside(6000)
+    options = {"candidates": {"gp": {}} | QUICK["auto"]["candidates"]} if model == "auto" else {}
+    runs = runs.assign(z=runs.z + 0.5 * (runs.a > 0.5))
+    emulator, rows = fit_runs(runs, model, **options), inside(6000)
+    assert model != "auto" or ((emulator.blend > 0).sum(axis=1) > 1).any()
     mean, sd = (one.to_dataframe()[["y", "z"]].to_numpy() for one in emulator.predict(rows))
     assert sd.min() > 0
     exact = (np.abs(mean - observed.value.to_numpy()) / np.hypot(sd, observed.sd.to_numpy())).max(axis=1)

@@ -6,11 +6,12 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from emulators.data.splits import assign_folds
 from emulators.errors import EmulatorError, check_type
-from emulators.models.base import Fit, HeldOut, Model, Moments, Predictor, Problem
+from emulators.models.base import Fit, HeldOut, Model, Predictor, Problem
+from emulators.models.blend import Blend
 from emulators.models.table import FOLDS, Table, TableModel
 from emulators.models.variance import calibrate
 
@@ -19,6 +20,8 @@ GP_BUDGET = 2e10
 """Outputs × runs³. Past this, the GP's six fits would take most of the time."""
 SHARES = 10
 """Weights are multiples of one part in this many."""
+PARSIMONY = 0.02
+"""Each further model slows prediction, so it must take this share off the squared error."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ class Auto(TableModel):
         mean, variance = (nested * means).sum(dim=0), (nested * sds).sum(dim=0) ** 2
         factor = calibrate(mean - y, variance[None])[0]
         used = [i for i in range(len(names)) if weights[i].any()]
-        predictor = Blend({names[i]: fits[names[i]][0] for i in used}, weights[used], factor)
+        parts, probe = {names[i]: fits[names[i]][0] for i in used}, table.problem.x.mean(dim=0, keepdim=True)
+        predictor = Blend(parts, weights=weights[used], factor=factor, probe=probe)
         label = f"{f'{FOLDS}-fold' if table.small else 'held-back rows'}, each part under a blend chosen without it"
         return Fit(predictor, table.failures, HeldOut(rows, mean, variance * factor, label))
 
@@ -76,39 +80,7 @@ class Auto(TableModel):
             _, name, rest = key.split(".", 2)
             own.setdefault(name, {})[rest] = state[key]
         parts = {name: self._model(name).restore(own[name]) for name in sorted(own)}
-        return Blend(parts, state["weights"], state["factor"])
-
-
-class Blend(Predictor):
-    """Weighted means of the parts' means and of their standard deviations, since their errors go together."""
-
-    weights: Tensor
-    factor: Tensor
-
-    def __init__(self, parts: Mapping[str, Predictor], weights: Tensor, factor: Tensor):
-        super().__init__()
-        self.parts = nn.ModuleDict(parts)
-        self.register_buffer("weights", weights)
-        self.register_buffer("factor", factor)
-        self.row_bytes = max(part.row_bytes for part in parts.values())
-
-    def forward(self, x: Tensor) -> Moments:
-        return self._blended([part(x) for part in self.parts.values()])
-
-    def rough(self, x: Tensor) -> Moments:
-        return self._blended([part.rough(x) for part in self._parts])
-
-    def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
-        return (torch.stack([part.mean(x, exact=exact) for part in self._parts]) * self.weights[:, None]).sum(dim=0)
-
-    @property
-    def _parts(self) -> list[Predictor]:
-        return [part for part in self.parts.values() if isinstance(part, Predictor)]
-
-    def _blended(self, moments: list[Moments]) -> Moments:
-        means, variances = (torch.stack(one) for one in zip(*moments, strict=True))
-        sd = (variances.clamp_min(1e-300).sqrt() * self.weights[:, None]).sum(dim=0)
-        return (means * self.weights[:, None]).sum(dim=0), sd**2 * self.factor
+        return Blend(parts, **{name: value for name, value in state.items() if "." not in name})
 
 
 def best_weights(errors: Tensor) -> Tensor:
@@ -116,7 +88,8 @@ def best_weights(errors: Tensor) -> Tensor:
     errors = errors.nan_to_num()
     options = errors.new_tensor([one for one in product(range(SHARES + 1), repeat=len(errors)) if sum(one) == SHARES])
     products = torch.einsum("arm,brm->mab", errors, errors)
-    return options[torch.einsum("oa,mab,ob->om", options, products, options).argmin(dim=0)].T / SHARES
+    cost = 1 + PARSIMONY * options.count_nonzero(dim=1)[:, None]
+    return options[(torch.einsum("oa,mab,ob->om", options, products, options) * cost).argmin(dim=0)].T / SHARES
 
 
 def _suited(table: Table) -> list[str]:

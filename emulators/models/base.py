@@ -48,6 +48,16 @@ class Predictor(nn.Module):
         """The mean and variance, which may be computed in float32, with no gradient."""
         return self(x)
 
+    def views(self, x: Tensor) -> Tensor:
+        """The first steps of the inexact mean, which take each input alone: (rows, some multiple of inputs).
+
+        An analysis that mixes the inputs of a few rows in many ways can mix these instead.
+        """
+        return x
+
+    def mean_of_views(self, views: Tensor) -> Tensor:
+        return self.mean(views, exact=False)
+
     def chunk_rows(self, device: torch.device) -> int:
         """Enough rows for fast products, unless even those would take too much memory, as with a large field."""
         return max(min(512, 2**27 // self.row_bytes), tile_size(device, self.row_bytes))

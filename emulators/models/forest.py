@@ -50,7 +50,9 @@ class RandomForest(TableModel):
         mean, spread = y.new_zeros(2, len(test_x), y.shape[1], dtype=torch.float64)
         for i in range(table.folds):
             # Out-of-bag errors would come free, but they flatter where runs repeat or share a cell.
-            trial = self._grow(table, x, fold != i, min(self.trees, max(30, self.trees // 5))) if table.small else final
+            trial = (
+                self._grow(table, x, fold != i, min(self.trees, max(20, self.trees // 10))) if table.small else final
+            )
             held = table.tests[2] == i
             parts = map(trial, test_x[held].split(trial.chunk_rows(x.device)))
             mean[held], spread[held] = (torch.cat(part) for part in zip(*parts, strict=True))

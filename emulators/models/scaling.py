@@ -83,8 +83,17 @@ class Scaled(Predictor):
 
     def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
         if any(self.transforms):  # Once a transform is undone, the mean depends on the variance.
-            return self(x)[0]
-        mean = torch.addcmul(self.centre, self.inner.mean(self.inputs(x), exact=exact), self.scale)
+            return (self(x) if exact else self.rough(x))[0]
+        return self._physical_mean(self.inner.mean(self.inputs(x), exact=exact))
+
+    def views(self, x: Tensor) -> Tensor:
+        return x if any(self.transforms) else self.inner.views(self.inputs(x))
+
+    def mean_of_views(self, views: Tensor) -> Tensor:
+        return self.rough(views)[0] if any(self.transforms) else self._physical_mean(self.inner.mean_of_views(views))
+
+    def _physical_mean(self, mean: Tensor) -> Tensor:
+        mean = torch.addcmul(self.centre, mean, self.scale)
         return mean.clamp(*self.constants[2:]) if self.bounded else mean
 
     def leave_one_out(self) -> Moments:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from emulators.devices import tile_size
-from emulators.models.base import Moments, Predictor
+from emulators.models.base import Bracket, Moments, Predictor, Shortcut
 
 LEVELS_AT_ONCE = 4
 """A CPU drops the walkers that have reached a leaf after this many levels. A GPU would have to wait for that."""
@@ -37,20 +37,30 @@ class Trees(Predictor):
         for name, value in state.items():
             self.register_buffer(name, value)
         self.register_buffer("leaf", self.threshold.isinf().cumsum(0, dtype=torch.int32) - 1, persistent=False)
-        self.levels, self.row_bytes = int(self.depth), 1024 + 32 * len(self.order)
+        self.levels, self.places = int(self.depth), self.order.tolist()
+        self.row_bytes = 1024 + 32 * len(self.order)
 
     def forward(self, x: Tensor) -> Moments:
-        rows, (forests, trees), width = len(x), self.roots.shape, self.value.shape[1]
+        mean, variance = self._over(self.roots, x)
+        return mean[:, self.order], variance[:, self.order]
+
+    def only(self, output: int, x: Tensor) -> Moments:
+        forest, place = divmod(self.places[output], self.value.shape[1])
+        mean, variance = self._over(self.roots[forest, None], x)
+        return mean[:, place], variance[:, place]
+
+    def _over(self, all_roots: Tensor, x: Tensor) -> Moments:
+        rows, (forests, trees), width = len(x), all_roots.shape, self.value.shape[1]
         # The thresholds were found among float32 values, so rounding sends each training row the way it went then.
         inputs = x.detach().float().clamp(-1e30, 1e30).contiguous()
         sums = x.new_zeros(2, forests, rows, width)
-        for forest, roots in enumerate(self.roots):
+        for forest, roots in enumerate(all_roots):
             # Few trees at a time, so that their nodes stay in the cache.
             for part in roots.split(tile_size(x.device, max(rows, 1) * (24 + 4 * width))):
                 values = self.value.index_select(0, self._leaves(inputs, part)).view(len(part), rows, width).double()
                 sums[0, forest] += values.sum(dim=0)
                 sums[1, forest] += values.square_().sum(dim=0)
-        mean, square = (sums / trees).transpose(1, 2).flatten(2)[..., self.order]
+        mean, square = (sums / trees).transpose(1, 2).flatten(2)
         # This passes on a NaN input, and gives the gradient, which is 0.
         nothing = 0 * x.sum(dim=1, keepdim=True)
         return mean + nothing, (square - mean**2).clamp_min(0) * trees / (trees - 1) + nothing
@@ -91,6 +101,19 @@ class ForestPredictor(Predictor):
     def forward(self, x: Tensor) -> Moments:
         mean, spread = (one[:, self.columns] for one in self.trees(x))
         return torch.addcmul(self.centre, mean, self.scale), torch.addcmul(self.factors[0], spread, self.factors[1])
+
+    def shortcuts(self, output: int) -> list[Shortcut]:
+        """Where outputs have forests of their own, those that nobody observed need not be walked."""
+        column = int(self.columns[output])
+
+        def exactly(x: Tensor) -> Bracket:
+            parts = (self.trees.only(column, rows) for rows in x.split(self.chunk_rows(x.device)))
+            mean, spread = (torch.cat(part) for part in zip(*parts, strict=True))
+            mean = self.centre[output] + mean * self.scale[output]
+            variance = self.factors[0, output] + spread * self.factors[1, output]
+            return Bracket(mean, mean, variance, variance)
+
+        return [Shortcut(exactly, 1.0)] if self.trees.value.shape[1] == 1 else []
 
 
 def frozen_trees(grown: Sequence[Any], forests: Sequence[np.ndarray], inputs: np.ndarray) -> Trees:

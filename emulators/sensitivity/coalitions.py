@@ -20,8 +20,10 @@ ORDERS_EACH = 4
 
 
 class Game(NamedTuple):
+    views: Callable[[Tensor], Tensor]
+    """From rows to what is mixed, which may hold each input several times: see `Predictor.views`."""
     predict: Callable[[Tensor], Tensor]
-    """(points, inputs) -> (points, outputs)."""
+    """From mixed views to (points, outputs)."""
     tile: int
     """How many points to hold at once."""
     player: Tensor
@@ -35,6 +37,12 @@ class Game(NamedTuple):
     """(background,): their shares, which add up to 1."""
     background_y: Tensor
     """(background, outputs)."""
+
+    def viewed(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+        """The views of the rows and of the background, each of their columns' player, and the tile for them."""
+        x, background = self.views(x), self.views(self.background)
+        copies = x.shape[1] // len(self.player)
+        return x, background, self.player.repeat(copies), max(1, self.tile * 8 // (copies * x.element_size()))
 
     def at(self, points: Tensor) -> Tensor:
         return self.predict(points.flatten(end_dim=-2)).unflatten(0, points.shape[:-1])
@@ -50,23 +58,24 @@ def enumerated(game: Game, x: Tensor, y: Tensor, *, mirrored: bool = False) -> T
     If `mirrored`, the rows are the background. The point of rows (i, j) in a coalition is then that of (j, i)
     in its complement, whose Shapley weights are the opposite, so half of the coalitions give all the values.
     """
-    players, background, weights = len(game.group), game.background, game.weights
+    players, weights = len(game.group), game.weights
+    x, background, player, tile = game.viewed(x)
     # The empty and the full coalition need no new predictions.
     values = ((y - weights @ game.background_y) / players).expand(players, -1, -1).clone()
     bits = torch.arange(players, device=x.device)
-    by_size = x.new_tensor([1 / (players * math.comb(players - 1, size)) for size in range(players)])
-    across = _even(len(background), game.tile)
-    down = _even(len(x), game.tile // across)
+    by_size = y.new_tensor([1 / (players * math.comb(players - 1, size)) for size in range(players)])
+    across = _even(len(background), tile)
+    down = _even(len(x), tile // across)
     total = 2 ** (players - 1) - 1 if mirrored else 2**players - 2
-    for part in chunks(total, max(1, game.tile // (across * down)), "Shapley values"):
+    for part in chunks(total, max(1, tile // (across * down)), "Shapley values"):
         inside = (torch.arange(part.start + 1, part.stop + 1, device=x.device)[:, None] >> bits) & 1
         size = inside.sum(dim=1, keepdim=True)
         shares = torch.where(inside == 1, by_size[size - 1], -by_size[size]).T
-        mask = inside[:, None, None, game.player].to(x.dtype)
+        mask = inside[:, None, None, player].to(x.dtype)
         for others in _slices(len(background), across):
             rest = background[others] * (1 - mask)
             for rows in _slices(len(x), down):
-                f = game.at(x[rows, None] * mask + rest)
+                f = game.at(torch.addcmul(rest, x[rows, None], mask))
                 values[:, rows] += torch.tensordot(shares, weights[others] @ f, 1)
                 if mirrored:
                     values[:, others] -= torch.tensordot(shares, torch.einsum("r,crbo->cbo", weights[rows], f), 1)
@@ -81,22 +90,23 @@ def sampled(game: Game, x: Tensor, y: Tensor, draws: int, seed: int) -> tuple[Te
     which costs no more than sharing them and averages away far more of the error. All rows use the same ones.
     """
     players = len(game.group)
+    x, background, player, tile = game.viewed(x)
     total = len(game.background) * draws
     keys = np.random.default_rng(seed).random((total, 2, players))
     ranks = torch.tensor(keys.argsort(axis=-1), device=x.device)
     steps = torch.arange(1, players, device=x.device)[:, None]
-    values, variance = x.new_zeros(2, len(x), game.groups, y.shape[1])
+    values, variance = y.new_zeros(2, len(x), game.groups, y.shape[1])
     each = ORDERS_EACH * max(1, players - 1)
-    across = _even(total, game.tile // each)
-    down = _even(len(x), game.tile // (each * across))
+    across = _even(total, tile // each)
+    down = _even(len(x), tile // (each * across))
     for part in chunks(total, across, "Shapley values"):
         others = torch.arange(part.start, part.stop, device=x.device) // draws
         share = game.weights[others] / draws
-        joined = ranks[part, :, None, game.player] < steps
+        joined = ranks[part, :, None, player] < steps
         mask = torch.stack([joined, ~joined]).to(x.dtype)  # (direction, draw, order, step, input)
-        rest = game.background[others, None, None] * (1 - mask)
+        rest = background[others, None, None] * (1 - mask)
         # Who joins at each step, and so leaves at that step of the reverse: (draw, order, group, step).
-        credit = game.by_group(torch.nn.functional.one_hot(ranks[part], players).to(x.dtype), 2) / 2
+        credit = game.by_group(torch.nn.functional.one_hot(ranks[part], players).to(y.dtype), 2) / 2
         for rows in _slices(len(x), down):
             f = game.at(torch.addcmul(rest, mask, x[rows, None, None, None, None]))
             whole = (y[rows, None] - game.background_y[others])[:, :, None, None].expand(-1, -1, 2, -1, -1)

@@ -95,7 +95,8 @@ def shapley(
         # About a prediction of its own, an output loses no digits to an offset, and a constant one gets zeros.
         origin = others_y[0]
         game = Game(
-            lambda mixed: means(mixed, exact=strict) - origin,
+            (lambda rows: rows) if strict else means.views,
+            lambda mixed: (means if strict else means.of_views)(mixed) - origin,
             tile_size(emulator.device, 8 * (len(emulator.inputs) + len(names))),
             *(torch.tensor(index, device=emulator.device) for index in (player, group)),
             len(members),

@@ -1,6 +1,7 @@
 """What a sensitivity analysis explains: one number for each output, which for a field is its weighted mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -34,9 +35,19 @@ class Targets:
                 }
 
     def __call__(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        return self._chosen(partial(self.source.predictor.mean, exact=exact), x)
+
+    def views(self, x: Tensor) -> Tensor:
+        """See `Predictor.views`."""
+        return self.source.predictor.views(x)
+
+    def of_views(self, views: Tensor) -> Tensor:
+        return self._chosen(self.source.predictor.mean_of_views, views)
+
+    def _chosen(self, predict: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        means = map(predict, x.split(self.source.chunk_rows))
         if not self.emulator.fields and self.names == self.emulator.outputs:
-            return self.emulator.means(x, exact=exact)
-        means = (self.source.means(rows, exact=exact) for rows in x.split(self.source.chunk_rows))
+            return torch.cat(list(means))
         return torch.cat([torch.stack([self._one(name, y) for name in self.names], dim=1) for y in means])
 
     def _one(self, name: str, y: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from emulators.models.base import Bracket, Moments, Predictor, Shortcut
 from emulators.models.nets.layers import Layer, stacked_layers, variance_terms, warped
 
 MARGIN = 3e-5
-"""How far a float32 result may be off, in spreads of the output. It is some ten times the most that we have seen."""
+"""How far a float32 result may be off, in spreads of the output. It is six times the most that we have seen."""
 MOST_SIFTED_OUTPUTS = 128
 
 
@@ -37,10 +37,16 @@ class NetPredictor(Predictor):
         return self._moments(self._exact(x))
 
     def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
-        return (self._exact(x) if exact else self._quick(x))[..., : self.outputs].mean(dim=0).double()
+        return self._mean(self._exact(x) if exact else self._quick(self._quick_views(x)))
+
+    def views(self, x: Tensor) -> Tensor:
+        return self._quick_views(x).transpose(0, 1).flatten(1).contiguous()
+
+    def mean_of_views(self, views: Tensor) -> Tensor:
+        return self._mean(self._quick(views.unflatten(1, (-1, len(self.gain))).transpose(0, 1)))
 
     def rough(self, x: Tensor) -> Moments:
-        mean, variance = self._moments(self._quick(x))
+        mean, variance = self._moments(self._quick(self._quick_views(x)))
         return mean.double(), variance.double()
 
     def prepare(self, x: Tensor) -> Tensor:
@@ -77,20 +83,26 @@ class NetPredictor(Predictor):
         return _through(layers, warped(self._ranged(x), self.slope, self.curve))
 
     @torch.no_grad()
-    def _quick(self, x: Tensor) -> Tensor:
+    def _quick_views(self, x: Tensor) -> Tensor:
+        # Element-wise work on a few columns is several times quicker when each column lies together.
+        return warped(self._ranged(x).float().T.contiguous().T, self.slope.float(), self.curve.float())
+
+    @torch.no_grad()
+    def _quick(self, views: Tensor) -> Tensor:
         """In float32. A CPU takes one member at a time, through its fastest product."""
-        if x.device not in self._quick_layers:
+        if views.device not in self._quick_layers:
             weights, biases = ([one.float() for one in self._named(kind)] for kind in ("weight", "bias"))
             finishes = [self.activation] * (self.depth - 1) + [None]
-            self._quick_layers[x.device] = [
+            self._quick_layers[views.device] = [
                 [Linear(w[i].T, b[i, 0], activation=f) for w, b, f in zip(weights, biases, finishes, strict=True)]
-                for i in range(len(weights[0]))
-            ] if x.is_cpu else [stacked_layers(weights, biases, self.activation)]  # fmt: skip
-        with strict_float32(x.device):
-            # Element-wise work on a few columns is several times quicker when each column lies together.
-            t, stacks = self._ranged(x).float().T.contiguous().T, self._quick_layers[x.device]
-            views = (warped(t, self.slope.float(), curve) for curve in self.curve.float().chunk(len(stacks), dim=1))
-            return torch.cat([_through(layers, view).mT for layers, view in zip(stacks, views, strict=True)]).mT
+                for i in range(len(views))
+            ] if views.is_cpu else [stacked_layers(weights, biases, self.activation)]  # fmt: skip
+        stacks = self._quick_layers[views.device]
+        with strict_float32(views.device):
+            return torch.cat([_through(*pair).mT for pair in zip(stacks, views.chunk(len(stacks)), strict=True)]).mT
+
+    def _mean(self, raw: Tensor) -> Tensor:
+        return (raw[0, :, : self.outputs] if len(raw) == 1 else raw[..., : self.outputs].mean(dim=0)).double()
 
     def _moments(self, raw: Tensor) -> Moments:
         mean, log_variance = raw.chunk(2, dim=2)
