@@ -37,3 +37,6 @@ lint: install
 bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/main_job.py --peers $(PEERS)/python
 	$(BIN)/python benchmarks/sizes.py
+	$(BIN)/python benchmarks/forest_carbon.py --epochs 2
+	$(BIN)/python benchmarks/shapley.py
+	$(BIN)/python benchmarks/accuracy.py

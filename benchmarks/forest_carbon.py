@@ -1,7 +1,7 @@
 """Nets on the synthetic million-row set, beside the recipe of Natel et al. on plain Lightning.
 
-python benchmarks/forest_carbon.py             train both; the recipe alone takes about an hour
-python benchmarks/forest_carbon.py --no-recipe
+python benchmarks/forest_carbon.py             the recipe trains until it stops, which takes most of an hour
+python benchmarks/forest_carbon.py --epochs 2  enough to time it
 """
 
 import argparse
@@ -54,8 +54,8 @@ class Recipe(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), 1e-3)
 
 
-def recipe(train, validation, width, activation, batch):
-    """Its least validation error, when it first had that, and when it stopped."""
+def recipe(train, validation, width, activation, batch, epochs):
+    """Its validation error and the time so far, after each epoch."""
     lightning.seed_everything(42, verbose=False)
     low, high = train.extent
 
@@ -65,7 +65,7 @@ def recipe(train, validation, width, activation, batch):
 
     module = Recipe(plain_net(width, activation))
     lightning.Trainer(
-        max_epochs=1000,
+        max_epochs=epochs,
         callbacks=[lightning.pytorch.callbacks.EarlyStopping("loss", patience=10)],
         num_sanity_val_steps=0,
         logger=False,
@@ -73,7 +73,7 @@ def recipe(train, validation, width, activation, batch):
         enable_progress_bar=False,
         enable_model_summary=False,
     ).fit(module, loader(train, batch_size=batch, shuffle=True), loader(validation, batch_size=4096))
-    return *min(module.history), module.history[-1][1]
+    return module.history
 
 
 def sides(runs, outputs):
@@ -89,7 +89,7 @@ def timed(work, repeats=1):
     return result, statistics.median(times)
 
 
-def training(runs, name, with_recipe, folder):
+def training(runs, name, epochs, folder):
     outputs, width, activation, batch = PAPER[name]
     train, validation, test = sides(runs, outputs)
     bounds = {"*": (0, None)} if name == "stocks" else None
@@ -105,9 +105,13 @@ def training(runs, name, with_recipe, folder):
             f"NRMSE {unseen['nrmse'].to_numpy().round(4)} and coverage {unseen['coverage'].to_numpy().round(2)}",
             flush=True,
         )
-    if with_recipe:
-        error, reached, stopped = recipe(train, validation, width, activation, batch)
-        print(f"  recipe: validation MSE {error:.3g} at {reached:.0f} s; it stopped at {stopped:.0f} s", flush=True)
+    history = recipe(train, validation, width, activation, batch, epochs)
+    error, reached = min(history)
+    print(
+        f"  recipe: validation MSE {error:.3g} after {history.index((error, reached)) + 1} epochs and {reached:.0f} s; "
+        f"it stopped after {len(history)} and {history[-1][1]:.0f} s",
+        flush=True,
+    )
 
 
 def predicting(runs, folder):
@@ -121,9 +125,12 @@ def predicting(runs, folder):
     print(f"{len(rows):,} rows. Bare float32 forward pass of the paper's two nets: {1000 * bare:.0f} ms")
     for label in ("paper", "default"):
         files = [folder / f"{label}-{name}.safetensors" for name in PAPER]
+        own = [em.load(file).predictor.inner for file in files]
+        _, alone = timed(lambda own=own: [net.mean(part, exact=False) for net in own for part in x.split(8192)], 21)
         _, whole = timed(lambda files=files: [em.load(file).predict(rows) for file in files], 21)
         print(
-            f"  load both and predict mean and sd, {label} layers: {1000 * whole:.0f} ms, {whole / bare:.2f} times that"
+            f"  load both and predict mean and sd, {label} layers: {1000 * whole:.0f} ms, {whole / bare:.2f} times that. "
+            f"Their own quickest forward pass: {1000 * alone:.0f} ms"
         )
     weather = torch.rand(3, CELLS, YEARS, 12) * torch.tensor([25.0, 20, 5])[:, None, None, None]
     forcing = Forcing(*weather, torch.full((YEARS,), 350.0), torch.zeros(YEARS))
@@ -132,14 +139,14 @@ def predicting(runs, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-recipe", action="store_true")
+    parser.add_argument("--epochs", type=int, default=1000, help="the most that the recipe may take")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     runs = scenarios.forest_runs()
     with tempfile.TemporaryDirectory() as folder:
         for name in PAPER:
-            training(runs, name, not options.no_recipe, Path(folder))
+            training(runs, name, options.epochs, Path(folder))
         predicting(runs, Path(folder))
 
 

@@ -135,11 +135,11 @@ def test_only_constant_outputs(model, runs, tmp_path):
     np.testing.assert_array_equal(predicted, np.tile([2.5, 0, 0, 0], (len(ROWS), 1)))
 
 
-def test_every_analysis_agrees_with_the_predictions(model, runs, observed):
+def test_every_analysis_agrees_with_the_predictions(model, runs, observed, monkeypatch):
     options = {"candidates": {"gp": {}} | QUICK["auto"]["candidates"]} if model == "auto" else {}
-    runs = runs.assign(z=runs.z + 0.5 * (runs.a > 0.5))
+    if model == "auto":  # So that each output has a share of every model.
+        monkeypatch.setattr("emulators.models.auto.best_weights", lambda e: e.new_full(e.shape[::2], 1 / len(e)))
     emulator, rows = fit_runs(runs, model, **options), inside(6000)
-    assert model != "auto" or ((emulator.blend > 0).sum(axis=1) > 1).any()
     mean, sd = (one.to_dataframe()[["y", "z"]].to_numpy() for one in emulator.predict(rows))
     assert sd.min() > 0
     exact = (np.abs(mean - observed.value.to_numpy()) / np.hypot(sd, observed.sd.to_numpy())).max(axis=1)

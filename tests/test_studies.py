@@ -1,5 +1,6 @@
 """The commands on fields, grids and streams, with Shapley values and several emulators."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from test_report import Page
 import emulators as em
 from emulators.cli import main
 from emulators.data.fields import field_results
+from emulators.models import make_model
 
 RUNS = ["train", "data.path=runs.csv", "data.inputs=[a,b,c]", "data.outputs=[y,z]", "checkpoint=y.safetensors"]
 MAPS = [*RUNS, "data.path=maps.nc", "data.outputs=[heat,total]", "validation.folds=0"]
@@ -146,7 +148,7 @@ def with_model(name):
 def test_settings_reach_the_model_and_it_is_not_refitted_unasked(name):
     main([*RUNS, *with_model(name)])
     emulator = em.load("y.safetensors")
-    assert emulator.model == name and emulator.settings | SETTINGS[name] == emulator.settings
+    assert emulator.model == name and emulator.settings == asdict(make_model(name, SETTINGS[name]))
     assert list(emulator.validation) == ["held_back"]
 
 

@@ -26,6 +26,7 @@ model: # of the two forests
   max_samples: 0.2
   max_features: 0.8
   min_samples_split: 250
+  extra_trees: 0
   joint: true
 emulators:
   stock_net:

@@ -20,7 +20,7 @@ GP_BUDGET = 2e10
 """Outputs × runs³. Past this, the GP's six fits would take most of the time."""
 SHARES = 10
 """Weights are multiples of one part in this many."""
-PARSIMONY = 0.02
+PARSIMONY = 0.005
 """Each further model slows prediction, so it must take this share off the squared error."""
 
 
@@ -69,8 +69,8 @@ class Auto(TableModel):
         mean, variance = (nested * means).sum(dim=0), (nested * sds).sum(dim=0) ** 2
         factor = calibrate(mean - y, variance[None])[0]
         used = [i for i in range(len(names)) if weights[i].any()]
-        parts, probe = {names[i]: fits[names[i]][0] for i in used}, table.problem.x.mean(dim=0, keepdim=True)
-        predictor = Blend(parts, weights=weights[used], factor=factor, probe=probe)
+        chosen, probe = {names[i]: fits[names[i]][0] for i in used}, table.problem.x.mean(dim=0, keepdim=True)
+        predictor = Blend(chosen, weights=weights[used], factor=factor, probe=probe)
         label = f"{f'{FOLDS}-fold' if table.small else 'held-back rows'}, each part under a blend chosen without it"
         return Fit(predictor, table.failures, HeldOut(rows, mean, variance * factor, label))
 

@@ -37,7 +37,7 @@ class Blend(Predictor):
         return torch.cat([part.prepare(x) for part in self._parts], dim=1)
 
     def shortcuts(self, output: int) -> list[Shortcut]:
-        """From the parts that have a share in this output: each one's cheapest tight bracket, and then its exact one."""
+        """From the parts that have a share in this output: each one's cheapest tight bracket, then its exact one."""
         used, start = [], 0
         for part, share in zip(self._parts, self.weights[:, output].tolist(), strict=True):
             probe = part.prepare(self.probe)

@@ -31,11 +31,14 @@ class RandomForest(TableModel):
     max_samples: float | None = None
     max_features: float = 0.7
     min_samples_split: int | None = None
+    extra_trees: float = 0.5
+    """The share of trees whose thresholds are random (Geurts et al. 2006). They follow smooth responses better."""
     joint: bool | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "trees", check_count("trees", self.trees, 2, 10_000))
         check_number("max_features", self.max_features, 1e-6, 1)
+        check_number("extra_trees", self.extra_trees, 0, 1)
         if self.max_samples is not None:
             check_number("max_samples", self.max_samples, 1e-6, 1)
         if self.min_samples_split is not None:
@@ -50,9 +53,7 @@ class RandomForest(TableModel):
         mean, spread = y.new_zeros(2, len(test_x), y.shape[1], dtype=torch.float64)
         for i in range(table.folds):
             # Out-of-bag errors would come free, but they flatter where runs repeat or share a cell.
-            trial = (
-                self._grow(table, x, fold != i, min(self.trees, max(20, self.trees // 10))) if table.small else final
-            )
+            trial = self._grow(table, x, fold != i, min(self.trees, max(30, self.trees // 5))) if table.small else final
             held = table.tests[2] == i
             parts = map(trial, test_x[held].split(trial.chunk_rows(x.device)))
             mean[held], spread[held] = (torch.cat(part) for part in zip(*parts, strict=True))
@@ -80,8 +81,8 @@ class RandomForest(TableModel):
         kinds = kinds if kinds is not None else np.zeros(y.shape[1], int) if joint else np.arange(y.shape[1])
         forests = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
         share = self.max_samples or min(1, ROWS_IN_A_TREE / len(y))
-        least = int(self.min_samples_split or max(2, 1.5 * share * len(y) / LEAVES_IN_A_TREE))
-        leaves = share * len(y) * min(0.7, 2.5 / least)
+        least = int(self.min_samples_split or max(5, 1.5 * share * len(y) / LEAVES_IN_A_TREE))
+        leaves = share * len(y) * min(1, 2.5 / least)
         if (size := trees * leaves * len(forests) * (24 + 4 * max(map(len, forests)))) > MOST_BYTES:
             raise EmulatorError(
                 f"These forests would take about {size / 1e9:,.0f} GB, and the limit is {MOST_BYTES / 1e9:.0f}. "
@@ -92,10 +93,12 @@ class RandomForest(TableModel):
             columns, number = job
             random = np.random.default_rng([table.problem.seed, number])
             usable = np.flatnonzero(known[:, columns[0]])
-            drawn = random.choice(usable, math.ceil(share * len(usable)))
+            extra = number < self.extra_trees * trees
+            drawn = random.choice(usable, math.ceil(share * len(usable)), replace=not extra)
             chosen, weights = np.unique(drawn, return_counts=True)
             features = max(1, round(self.max_features * inputs.shape[1]))
-            tree = DecisionTreeRegressor(max_features=features, min_samples_split=least, random_state=number)
+            kind = {"splitter": "random"} if extra else {"max_features": features}
+            tree = DecisionTreeRegressor(**kind, min_samples_split=least, random_state=int(random.integers(2**31)))
             with config_context(assume_finite=True, skip_parameter_validation=True):
                 return tree.fit(inputs[chosen], y[chosen][:, columns], weights.astype(float), check_input=False).tree_
 
