@@ -129,7 +129,7 @@ def predicting(runs, folder):
         _, alone = timed(lambda own=own: [net.mean(part, exact=False) for net in own for part in x.split(8192)], 21)
         _, whole = timed(lambda files=files: [em.load(file).predict(rows) for file in files], 21)
         print(
-            f"  load both and predict mean and sd, {label} layers: {1000 * whole:.0f} ms, {whole / bare:.2f} times that. "
+            f"  {label} layers, load both and predict: {1000 * whole:.0f} ms, {whole / bare:.2f} times that. "
             f"Their own quickest forward pass: {1000 * alone:.0f} ms"
         )
     weather = torch.rand(3, CELLS, YEARS, 12) * torch.tensor([25.0, 20, 5])[:, None, None, None]

@@ -42,7 +42,7 @@ def fit(
         bounds: (lower, upper) by output name or pattern, with None for an open end.
         components: How many principal components each field gets, or that by name. By default, held-out error decides.
         device: `auto`, `cpu` or `cuda`.
-        validation: Other rows, by which a net or forest stops and sets its variance. By default it holds some back.
+        validation: Other rows, which are scored. On a large table, a net or forest also stops and calibrates by them.
         log_dir: Where Lightning writes its CSV log. By default nothing is written.
         resume_dir: Where a net keeps its progress, so that the same call goes on after an interruption.
         settings: The model's own, such as `kernel="rbf"`.

@@ -65,7 +65,7 @@ def _with_paths(config: DictConfig) -> Study:
     _refuse_other_model(study)
     source = Path(next(paths(study.data.path), ""))
     if "EMULATORS_DATA" in str(OmegaConf.to_container(config.data)) and not source.exists():
-        raise EmulatorError(f"There is no {source}. Point EMULATORS_DATA at the published data; see examples/.")
+        raise EmulatorError(f"There is no {source}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md.")
     stem = re.sub(r"[*?]", "", source.stem) or "data"
     stem += "" if study.emulators else f"-{_chosen_model(study)[0]}"
     own_path(config, "checkpoint", f"checkpoints/{stem}.safetensors")
