@@ -1,7 +1,7 @@
 """The history match, each row's implausibility, and the simpler test of the mean against limits."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ import xarray as xr
 
 from emulators.data.observations import Observations, Observed
 from emulators.data.rows import Rows
-from emulators.data.space import SpaceLike
+from emulators.data.space import Space, SpaceLike
 from emulators.emulator import Emulator, RangeWatch, row_labels
 from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.matching.candidates import Candidates
@@ -137,8 +137,7 @@ def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) 
     verdicts, counts, audited, undefined = _sift(pool, criterion, None, AUDITED, "Judging candidates")
     passed = int(np.count_nonzero(verdicts))
     fraction = passed / pool.count
-    # With none or all passing, the binomial formula would claim certainty.
-    error = math.sqrt(fraction * (1 - fraction) / pool.count) or 1 / pool.count
+    error = binomial_error(passed, pool.count)
     numbers = _first_true(verdicts, min(keep, passed))
     observed, space = criterion.observations, pool.space
     return xr.Dataset(
@@ -169,17 +168,29 @@ def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) 
         },
         {
             "observation": observed.names,
-            "input": space.names,
             "point_row": ("point", numbers, {"long_name": "position among the candidates"}),
-            "lower": ("input", space.lower),
-            "upper": ("input", space.upper),
-            "default": ("input", space.defaults),
-            "scale": ("input", [parameter.scale for parameter in space]),
-            "units": ("input", [parameter.units for parameter in space]),
+            **input_coords(space),
             **({} if pool.labels is None else {"row": row_labels(pool.labels)}),
         },
         {"candidates": "uniform" if pool.labels is None else "table"},
     )
+
+
+def binomial_error(passed: int, count: int) -> float:
+    """With none or all passing, the usual formula would claim certainty."""
+    return math.sqrt(passed / count * (1 - passed / count) / count) or 1 / count
+
+
+def input_coords(space: Space) -> dict[str, Any]:
+    """What plots of points need to know of their space."""
+    return {
+        "input": space.names,
+        "lower": ("input", space.lower),
+        "upper": ("input", space.upper),
+        "default": ("input", space.defaults),
+        "scale": ("input", [parameter.scale for parameter in space]),
+        "units": ("input", [parameter.units for parameter in space]),
+    }
 
 
 def _cell_counts(criterion: Criterion) -> dict[str, tuple[str, list[int], dict[str, str]]]:
