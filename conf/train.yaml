@@ -24,6 +24,12 @@ shapley:
   correlation: 0.7
   exact_up_to: 12
   permutations: 1000
+learn:
+  stages: null # conditions by name, whose rows are counted
+  projected: 100000 # candidates for the optical-depth and least-implausibility plots; 0 leaves them out
+  inputs: null # of those plots; by default the five that matter most
+  projection: null # an output to be narrowed, by which to rank further observations
+  candidates: null # those observations: names, or their sd by name; by default all other outputs
 
 transforms: null # by output, as {cVeg: log}
 bounds: null # by output, as {cVeg: [0, null]}

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from emulators.data.observations import Observations
     from emulators.data.reading import read
     from emulators.data.space import Parameter, Space
+    from emulators.data.stages import count_runs
     from emulators.design.sampling import latin_hypercube
     from emulators.emulator import Emulator, Prediction, from_function
     from emulators.errors import CheckpointError, DataError, EmulatorError, EmulatorWarning
@@ -18,18 +19,23 @@ if TYPE_CHECKING:
     from emulators.grids.splitting import Split, split_cells
     from emulators.grids.streaming import stream
     from emulators.matching.history import history_match, implausibility, within_limits
+    from emulators.matching.learned import induced_constraints, rank_observations
+    from emulators.matching.projections import projections
     from emulators.report.page import write_report
+    from emulators.sensitivity.explanation import to_explanation
     from emulators.sensitivity.shapley import shapley
     from emulators.storage import load
     from emulators.training import fit
+    from emulators.validation.confusion import confusion
     from emulators.validation.grids import grid_scores, predict_grid
     from emulators.validation.methods import holdout, k_fold, leave_one_out
 
 __all__ = [
     "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
-    "Parameter", "Prediction", "Space", "Split", "fit", "from_function", "grid_scores", "history_match", "holdout",
-    "implausibility", "k_fold", "latin_hypercube", "leave_one_out", "load", "predict_grid", "read", "read_grid",
-    "shapley", "split_cells", "stream", "within_limits", "write_report",
+    "Parameter", "Prediction", "Space", "Split", "confusion", "count_runs", "fit", "from_function", "grid_scores",
+    "history_match", "holdout", "implausibility", "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out",
+    "load", "predict_grid", "projections", "rank_observations", "read", "read_grid", "shapley", "split_cells",
+    "stream", "to_explanation", "within_limits", "write_report",
 ]  # fmt: skip
 
 _HOMES = {
@@ -37,6 +43,7 @@ _HOMES = {
     "data.observations": ("Observations",),
     "data.reading": ("read",),
     "data.space": ("Parameter", "Space"),
+    "data.stages": ("count_runs",),
     "design.sampling": ("latin_hypercube",),
     "emulator": ("Emulator", "Prediction", "from_function"),
     "errors": ("CheckpointError", "DataError", "EmulatorError", "EmulatorWarning"),
@@ -44,10 +51,14 @@ _HOMES = {
     "grids.splitting": ("Split", "split_cells"),
     "grids.streaming": ("stream",),
     "matching.history": ("history_match", "implausibility", "within_limits"),
+    "matching.learned": ("induced_constraints", "rank_observations"),
+    "matching.projections": ("projections",),
     "report.page": ("write_report",),
+    "sensitivity.explanation": ("to_explanation",),
     "sensitivity.shapley": ("shapley",),
     "storage": ("load",),
     "training": ("fit",),
+    "validation.confusion": ("confusion",),
     "validation.grids": ("grid_scores", "predict_grid"),
     "validation.methods": ("holdout", "k_fold", "leave_one_out"),
 }

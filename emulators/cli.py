@@ -20,7 +20,7 @@ usage: emulators COMMAND [KEY=VALUE ...]
 
 `emulators COMMAND --help` lists a command's keys, and `emulators --version` gives the version.
 """
-COMMANDS = ("demo", "train", "evaluate", "predict", "inspect")
+COMMANDS = ("demo", "train", "evaluate", "predict", "inspect", "design", "wave")
 
 
 def main(arguments: list[str] | None = None) -> None:

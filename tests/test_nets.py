@@ -10,7 +10,6 @@ from conftest import fit_runs, inside, make_runs
 
 import emulators as em
 from emulators.models.nets import module as training
-from emulators.models.nets.predictor import MARGIN
 from emulators.models.nets.soap import Soap
 from emulators.models.variance import calibrate
 
@@ -44,7 +43,19 @@ def test_the_frozen_net_is_the_configured_one(runs, activation):
         assert h.shape == (50, 7)
     expected = (h @ net.weight3[0] + net.bias3[0])[:, :2]
     torch.testing.assert_close(net(x)[0], expected)
-    torch.testing.assert_close(copy.deepcopy(net).mean(x, exact=False), expected, atol=MARGIN / 5, rtol=0)
+    torch.testing.assert_close(copy.deepcopy(net).mean(x, exact=False), expected, atol=5e-6, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["mlp", "deep_ensemble"])
+def test_float32_brackets_hold_the_exact_values_even_far_outside(model):
+    predictor = fit_runs(make_runs(), model, steps=200, width=64, depth=3).predictor
+    x = torch.tensor(pd.concat([inside(5000), inside(5000) * 40 - 20]).to_numpy())
+    mean, variance = predictor(x)
+    for output in range(2):
+        bracket = predictor.shortcuts(output)[0].bracket(predictor.prepare(x))
+        assert ((bracket.mean_low <= mean[:, output]) & (mean[:, output] <= bracket.mean_high)).all()
+        assert ((bracket.variance_low <= variance[:, output]) & (variance[:, output] <= bracket.variance_high)).all()
+        assert (bracket.mean_high - bracket.mean_low)[:5000].max() < 1e-3
 
 
 def test_the_variance_follows_the_noise():

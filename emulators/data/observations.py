@@ -85,6 +85,10 @@ class Observations:
             fields={name: one for part in parts for name, one in part.fields.items()},
         )
 
+    def within(self, values: Floats) -> np.ndarray:
+        """Which rows of (rows, observations) are inside all the limits. One with a NaN is not."""
+        return ((self.lower <= values) & (values <= self.upper)).all(axis=1)
+
     @classmethod
     def _from_variable(cls, name: str, observed: ObservedField) -> "Observations":
         if not observed.value.count():
@@ -156,3 +160,7 @@ class Observations:
 
     def __repr__(self) -> str:
         return self.to_frame().to_string(index=False)
+
+
+def as_observations(observations: Observations | Observed) -> Observations:
+    return observations if isinstance(observations, Observations) else Observations.read(observations)

@@ -5,6 +5,7 @@ import io
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import jinja2
@@ -16,7 +17,7 @@ from emulators.errors import EmulatorError
 from emulators.files import PathLike, atomic
 from emulators.report import attribution, fields, grids, plots
 from emulators.report.densities import Densities
-from emulators.report.results import Results
+from emulators.report.results import SECTIONS, Results
 from emulators.report.summary import percent, summarise
 
 MOST_TABLE_ROWS = 500
@@ -34,7 +35,9 @@ def write_report(
         raise EmulatorError("write_report takes the path of the page first, and then the results.")
     found = Results.of(results)
     densities = Densities(found.match) if found.match is not None and found.match.sizes["point"] else None
+    sections = {name: import_module(f"emulators.report.{name}") for name in SECTIONS if name in found.sections}
     summary = summarise(found, densities)
+    summary += [line for name, module in sections.items() for line in module.sentences(found.sections[name])]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("emulators.report", "."),
         autoescape=True,
@@ -55,6 +58,7 @@ def write_report(
             notes=notes,
             results=found,
             densities=densities,
+            sections=sections,
             plots=plots,
             fields=fields,
             grids=grids,

@@ -10,6 +10,8 @@ from emulators.errors import EmulatorError
 STRICTEST_FIRST = ("holdout", "k_fold", "leave_one_out", "held_back")
 _MARKS = {"nroy": "match", "within": "limits", "reason": "checks", "base_value": "shapley", "map_bias": "grids"}
 """A variable or coordinate that only one kind of result has."""
+SECTIONS = ("failures", "waves", "learned", "sensitivity")
+"""A result may name one as `attrs["section"]`. Each has a module with `sentences`, and a template."""
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Results:
     checks: xr.Dataset | None = None
     grids: xr.Dataset | None = None
     shapley: xr.DataArray | None = None
+    sections: dict[str, list[xr.Dataset]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, datasets: Iterable[xr.Dataset | xr.DataArray]) -> "Results":
@@ -29,14 +32,16 @@ class Results:
             whole = isinstance(dataset, xr.DataArray) and set(dataset.dims) == {"row", "group", "output"}
             names = dataset.variables if isinstance(dataset, xr.Dataset) else dataset.coords if whole else ()
             kind = next((kind for name, kind in _MARKS.items() if name in names), None)
-            if isinstance(dataset, xr.Dataset) and "pmae" in names and "output" in dataset.dims:
+            if isinstance(dataset, xr.Dataset) and dataset.attrs.get("section") in SECTIONS:
+                results.sections.setdefault(dataset.attrs["section"], []).append(dataset)
+            elif isinstance(dataset, xr.Dataset) and "pmae" in names and "output" in dataset.dims:
                 results.validations.append(dataset)
             elif kind and getattr(results, kind) is None and whole == (kind == "shapley"):
                 setattr(results, kind, dataset)
             else:
                 raise EmulatorError(
-                    "A report takes whole validation results, and at most one each of the results of history_match, "
-                    "within_limits, grid_scores, shapley and Ensemble.checks."
+                    "A report takes whole results of analyses: any of validation, and at most one each of "
+                    "history_match, within_limits, grid_scores, shapley and Ensemble.checks."
                 )
         results.validations.sort(key=lambda result: STRICTEST_FIRST.index(result.attrs["method"]))
         return results

@@ -7,6 +7,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from emulators.errors import EmulatorError, unknown
+from emulators.workflows.design_keys import Design
+from emulators.workflows.wave_keys import Wave
 
 Config = TypeVar("Config")
 
@@ -84,6 +86,15 @@ class Shapley:
 
 
 @dataclass
+class Learn:
+    stages: dict[str, str] | None
+    projected: int
+    inputs: Any
+    projection: str | None
+    candidates: Any
+
+
+@dataclass
 class Study:
     """`train` and `evaluate` share their keys, so that one study file serves both."""
 
@@ -94,6 +105,7 @@ class Study:
     validation: Validation
     analysis: Analysis
     shapley: Shapley
+    learn: Learn
     transforms: dict[str, str | None] | None
     bounds: dict[str, Any] | None
     components: Any
@@ -134,7 +146,7 @@ class Inspect:
     json: bool
 
 
-SCHEMAS = {"train": Study, "evaluate": Study, "predict": Predict, "inspect": Inspect}
+SCHEMAS = {"train": Study, "evaluate": Study, "predict": Predict, "inspect": Inspect, "design": Design, "wave": Wave}
 
 
 def typed(config: DictConfig, schema: type[Config]) -> Config:

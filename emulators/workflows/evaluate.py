@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-import xarray as xr
 from omegaconf import DictConfig
 
 from emulators.data.ensemble import Ensemble
@@ -19,7 +18,7 @@ from emulators.matching.history import history_match, within_limits
 from emulators.storage import load
 from emulators.validation.grids import grid_scores
 from emulators.validation.methods import holdout
-from emulators.workflows import explain
+from emulators.workflows import explain, learn
 from emulators.workflows.config import Study, typed
 from emulators.workflows.inspect import table
 from emulators.workflows.runs import as_text, read_test
@@ -36,8 +35,9 @@ RESULTS = (
     "history_match",
     "within_limits",
     "shapley",
+    *learn.RESULTS,
 )
-FILES = ("report.html", *TABLES, *(f"{name}.nc" for name in RESULTS))
+FILES = ("report.html", *TABLES, *learn.TABLES, *(f"{name}.nc" for name in RESULTS))
 _TRAINING_KEYS = (
     *("model", "trainer", "validation", "split", "transforms", "bounds", "components"),
     *("data.inputs", "data.space", "data.weights"),
@@ -67,12 +67,22 @@ def run(config: DictConfig) -> None:
         emulator = emulators.pop(name)
         with noting() as notes:
             targets = read_targets(study)
-            explain.check(study.shapley, emulator.training_data())
+            check_analyses(study, emulator.training_data())
             if (test := read_test(study, emulator) if study.data.path else None) is not None:
                 emulator.validation["holdout"] = holdout(emulator, test)
             tables[name] = evaluate(study, emulator, targets, test, notes)
     if whole.emulators:
         compare(whole, tables)
+
+
+def check_analyses(study: Study, data: Ensemble) -> None:
+    explain.check(study.shapley, data)
+    learn.check(study.learn, data)
+
+
+def wants_analysis(study: Study) -> bool:
+    asked = (study.observations, study.limits, study.learn.stages, study.learn.projection)
+    return any(asked) or explain.wanted(study.shapley)
 
 
 def read_targets(study: Study) -> Targets:
@@ -114,7 +124,7 @@ def evaluate(study: Study, emulator: Emulator, targets: Targets, test: Ensemble 
         checks = emulator.training_data().checks()
         for name, result in results.items():
             write_netcdf(result.assign_attrs(title=title), scratch / f"{name}.nc")
-        tables = result_tables(results, checks)
+        tables = result_tables(results, checks) | learn.tables(results)
         for name, frame in tables.items():
             write_csv(frame, scratch / name)
         failures = [describe_failures(emulator.failures)] if emulator.failures else []
@@ -125,7 +135,7 @@ def evaluate(study: Study, emulator: Emulator, targets: Targets, test: Ensemble 
 
 
 def _analyses(study: Study, emulator: Emulator, targets: Targets, test: Ensemble | None) -> dict[str, Any]:
-    analysis, results = study.analysis, dict[str, xr.Dataset | xr.DataArray]()
+    analysis, results = study.analysis, dict[str, Any]()
     if test is not None and "cell" in test.labels:
         results["grid_scores"] = grid_scores(emulator, test, periods=analysis.periods)
     drawing: dict[str, Any] = {"space": analysis.space, "keep": analysis.keep, "seed": study.seed}
@@ -135,6 +145,7 @@ def _analyses(study: Study, emulator: Emulator, targets: Targets, test: Ensemble
         )
     if targets.limits:
         results["within_limits"] = within_limits(emulator, targets.limits, analysis.candidates, **drawing)
+    results |= learn.analyse(study, emulator, *targets, results.get("history_match"))
     if explain.wanted(study.shapley):
         results["shapley"] = explain.explain(study, emulator, test)
     return results

@@ -20,9 +20,17 @@ from emulators.matching.criterion import check_rule
 from emulators.models import MODELS, make_model
 from emulators.training import fit
 from emulators.validation.methods import k_fold, leave_one_out, score_unseen
-from emulators.workflows import explain
+from emulators.workflows import learn
 from emulators.workflows.config import Study, typed
-from emulators.workflows.evaluate import Targets, compare, evaluate, noting, read_targets
+from emulators.workflows.evaluate import (
+    Targets,
+    check_analyses,
+    compare,
+    evaluate,
+    noting,
+    read_targets,
+    wants_analysis,
+)
 from emulators.workflows.inspect import score_table, table
 from emulators.workflows.runs import Sides, paths, read_sides
 from emulators.workflows.saving import publishing
@@ -65,11 +73,13 @@ def _with_paths(config: DictConfig) -> Study:
     _refuse_other_model(study)
     source = Path(next(paths(study.data.path), ""))
     if "EMULATORS_DATA" in str(OmegaConf.to_container(config.data)) and not source.exists():
-        raise EmulatorError(f"There is no {source}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md.")
+        raise EmulatorError(
+            f"There is no {source}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md."
+        )
     stem = re.sub(r"[*?]", "", source.stem) or "data"
     stem += "" if study.emulators else f"-{_chosen_model(study)[0]}"
     own_path(config, "checkpoint", f"checkpoints/{stem}.safetensors")
-    if study.out or study.observations or study.limits or explain.wanted(study.shapley):
+    if wants_analysis(study) or study.out:
         own_path(config, "out", "results")
     return typed(config, Study)
 
@@ -91,7 +101,8 @@ def _check(study: Study, data: Ensemble, targets: Targets) -> None:
         raise EmulatorError("A stream cannot be refitted in folds. It is scored on its validation and test rows.")
     if study.validation.folds:
         assign_folds(data.groups, study.validation.folds, shuffle=False, seed=0)
-    explain.check(study.shapley, data)
+    check_analyses(study, data)
+    learn.stages(study, targets.limits)
 
 
 def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:

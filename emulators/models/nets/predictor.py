@@ -1,7 +1,7 @@
 """Frozen nets. They need no Lightning."""
 
 from collections.abc import Mapping
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from emulators.devices import Linear, strict_float32
 from emulators.models.base import Bracket, Moments, Predictor, Shortcut
 from emulators.models.nets.layers import Layer, stacked_layers, variance_terms, warped
 
-MARGIN = 3e-5
-"""How far a float32 result may be off, in spreads of the output. It is six times the most that we have seen."""
+SAFETY, LEAST_MARGIN, PROBES = 8, 4e-6, 1024
+"""A float32 result is taken to be off by at most this many times the worst error at the probes."""
 MOST_SIFTED_OUTPUTS = 128
 
 
@@ -54,7 +54,7 @@ class NetPredictor(Predictor):
         parts = [self.rough(rows) for rows in x.split(self.chunk_rows(x.device))]
         mean, variance = (torch.cat(part) for part in zip(*parts, strict=True))
         # Rounding grows with the values in the layers, and those with the distance from the training range.
-        margin = MARGIN * self._ranged(x).abs().amax(dim=1, keepdim=True).clamp_min(1)
+        margin = self._margin * self._ranged(x).abs().amax(dim=1, keepdim=True).clamp_min(1)
         return torch.cat([mean, variance.sqrt(), margin, x], dim=1)
 
     def shortcuts(self, output: int) -> list[Shortcut]:
@@ -62,9 +62,19 @@ class NetPredictor(Predictor):
             return []
         return [Shortcut(partial(self._near, output), 0.01), Shortcut(partial(self._at, output), 1.0)]
 
+    @cached_property
+    def _margin(self) -> float:
+        """Relative to one plus the mean, and to the sd. Many probes lie on the edges, where rounding is worst."""
+        t = torch.rand(PROBES, len(self.gain), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+        x = self.middle + (2.6 * t - 1.3).clamp(-1, 1).to(self.gain) * torch.where(self.gain > 0, 1 / self.gain, 0)
+        (mean, variance), (rough_mean, rough_variance) = self(x), self.rough(x)
+        errors = torch.cat([(rough_mean - mean) / (1 + mean.abs()), ((rough_variance / variance).sqrt() - 1)])
+        return max(LEAST_MARGIN, SAFETY * float(errors.nan_to_num().abs().max()))
+
     def _near(self, output: int, prepared: Tensor) -> Bracket:
         mean, sd, margin = (prepared[:, i] for i in (output, self.outputs + output, 2 * self.outputs))
-        reach, slack = margin * (1 + mean.abs()), margin * (self.factors[2:, output].sum().sqrt() + 10 * sd)
+        reach = margin * (1 + mean.abs())
+        slack = reach * self.factors[2:, output].sum().sqrt() + margin * sd
         return Bracket(mean - reach, mean + reach, (sd - slack).clamp_min(0) ** 2, (sd + slack) ** 2)
 
     def _at(self, output: int, prepared: Tensor) -> Bracket:

@@ -1,0 +1,79 @@
+"""The `learn` keys: what the study has taught, beyond the match itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from emulators.data.ensemble import Ensemble
+from emulators.data.names import select
+from emulators.data.observations import Observations
+from emulators.data.stages import count_runs
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError, check_choice, check_count, warn
+from emulators.matching.learned import FEWEST_POINTS, candidate_errors, induced_constraints, rank_observations
+from emulators.matching.projections import projections
+from emulators.validation.confusion import confusion
+from emulators.workflows.config import Learn, Study
+from emulators.workflows.runs import as_text
+
+RESULTS = ("stages", "confusion", "projections", "induced_constraints", "observation_ranking")
+_ALONG = {"stages": "stage", "induced_constraints": "output", "observation_ranking": "candidate"}
+TABLES = tuple(f"{name}.csv" for name in _ALONG)
+
+
+def check(keys: Learn, data: Ensemble) -> None:
+    """Refuse before a long fit what would be refused after it."""
+    scalars = [name for name in data.outputs if name not in data.fields]
+    check_count("learn.projected", keys.projected, 0, 5_000_000)
+    select(as_text(keys.inputs) or [], data.inputs, "input")
+    if keys.projection is not None:
+        check_choice("scalar output", keys.projection, scalars)
+        candidate_errors(keys.candidates, scalars, keys.projection)
+    elif keys.candidates is not None:
+        raise EmulatorError("learn.candidates needs an output to narrow, as learn.projection=NAME.")
+
+
+def stages(study: Study, limits: Observations | None) -> dict[str, xr.Dataset]:
+    if not study.learn.stages:
+        return {}
+    if not isinstance(study.data.path, str):
+        raise EmulatorError("learn.stages counts the rows of one table, which data.path must name.")
+    return {"stages": count_runs(study.data.path, study.learn.stages, limits)}
+
+
+def analyse(
+    study: Study,
+    emulator: Emulator,
+    observations: Observations | None,
+    limits: Observations | None,
+    nroy: xr.Dataset | None,
+) -> dict[str, xr.Dataset]:
+    keys, analysis, results = study.learn, study.analysis, stages(study, limits)
+    enough = nroy is not None and nroy.sizes["point"] >= FEWEST_POINTS
+    if limits:
+        results["confusion"] = confusion(emulator, limits)
+    if observations and keys.projected and not isinstance(analysis.candidates, str):
+        count = max(1000, min(keys.projected, analysis.candidates))
+        rule: dict[str, Any] = {"cutoff": analysis.cutoff, "nth": analysis.nth, "space": analysis.space}
+        inputs = as_text(keys.inputs)
+        results["projections"] = projections(emulator, observations, inputs, candidates=count, seed=study.seed, **rule)
+    if observations and enough and len(emulator.outputs) > len(emulator.fields):
+        results["induced_constraints"] = induced_constraints(emulator, limits or observations, nroy, seed=study.seed)
+    if keys.projection is not None and (enough or nroy is None):
+        results["observation_ranking"] = rank_observations(
+            emulator, keys.projection, nroy, keys.candidates, seed=study.seed
+        )
+    elif keys.projection is not None:
+        warn(f"Observations were not ranked, as that needs {FEWEST_POINTS} NROY points. Raise analysis.candidates.")
+    return results
+
+
+def tables(results: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
+    frames = {}
+    for name in _ALONG.keys() & results.keys():
+        result, dim = results[name], _ALONG[name]
+        along = [key for key, variable in result.data_vars.items() if variable.dims == (dim,)]
+        frames[f"{name}.csv"] = result[along].to_dataframe().reset_index()
+    return frames
