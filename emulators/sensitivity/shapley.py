@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from emulators.data.names import Names, select
+from emulators.data.names import Names
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.table import Floats
 from emulators.design.sampling import latin_hypercube
@@ -20,7 +20,7 @@ from emulators.emulator import Emulator, RangeWatch, row_labels
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, listing, warn
 from emulators.sensitivity.coalitions import ORDERS_EACH, Game, enumerated, sampled
 from emulators.sensitivity.groups import correlated_groups, partition
-from emulators.sensitivity.targets import Targets
+from emulators.sensitivity.targets import Targets, chosen_outputs
 
 Groups: TypeAlias = Mapping[str, Names] | Literal["correlated"] | None
 
@@ -71,7 +71,7 @@ def shapley(
     seed = check_count("seed", seed, 0)
     if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
         raise EmulatorError(f"The tolerance must be 0 or more, not {tolerance!r}.")
-    names = _outputs(emulator, outputs)
+    names = chosen_outputs(emulator, outputs)
     means = Targets(emulator, names)
     x, labels = as_matrix(rows, emulator.inputs)
     others = _background(emulator, background, seed)
@@ -132,13 +132,6 @@ def shapley(
 def check_settings(method: str, exact_up_to: int, permutations: int) -> tuple[int, int]:
     check_choice("method", method, ("players", "sums"))
     return check_count("exact_up_to", exact_up_to, 1, 24), check_count("permutations", permutations, 100, 100_000)
-
-
-def _outputs(emulator: Emulator, outputs: Names | None) -> list[str]:
-    names = emulator.outputs if outputs is None else select(outputs, [*emulator.outputs, *emulator.failures], "output")
-    if not names:
-        raise DataError("No output is left to explain.")
-    return names
 
 
 def _background(emulator: Emulator, background: Rows | int | None, seed: int) -> Floats:

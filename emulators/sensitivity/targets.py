@@ -6,8 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from emulators.data.names import Names, select
 from emulators.emulator import Emulator
+from emulators.errors import DataError
 from emulators.models.expansion import Expanded
+
+
+def chosen_outputs(emulator: Emulator, outputs: Names | None) -> list[str]:
+    names = emulator.outputs if outputs is None else select(outputs, [*emulator.outputs, *emulator.failures], "output")
+    if not names:
+        raise DataError("No output is left to explain.")
+    return names
 
 
 class Targets:
@@ -44,11 +53,30 @@ class Targets:
     def of_views(self, views: Tensor) -> Tensor:
         return self._chosen(self.source.predictor.mean_of_views, views)
 
-    def _chosen(self, predict: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        means = map(predict, x.split(self.source.chunk_rows))
+    @property
+    def columns(self) -> list[int]:
+        """Those of the source's predictor that the targets need."""
+        return [i for name in self.names for i in range(self.slices[name].start, self.slices[name].stop)]
+
+    def of_columns(self, y: Tensor) -> Tensor:
+        """From the means of the source's predictor."""
         if not self.emulator.fields and self.names == self.emulator.outputs:
-            return torch.cat(list(means))
-        return torch.cat([torch.stack([self._one(name, y) for name in self.names], dim=1) for y in means])
+            return y
+        return torch.stack([self._one(name, y) for name in self.names], dim=1)
+
+    def with_sd(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A field's sd is the mean of its cells', which is right if their errors go together, or else too large."""
+        slices, parts = self.emulator.layout.slices, []
+        for rows in x.split(self.emulator.chunk_rows):
+            mean, variance = self.emulator.predictor(rows)
+            both = torch.stack([mean, variance.sqrt()])
+            weights = (self.weights.get(name, x.new_ones(1)) for name in self.names)
+            parts.append(torch.stack([both[..., slices[n]] @ w for n, w in zip(self.names, weights, strict=True)], 2))
+        mean, sd = torch.cat(parts, dim=1)
+        return mean, sd
+
+    def _chosen(self, predict: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return torch.cat([self.of_columns(predict(rows)) for rows in x.split(self.source.chunk_rows)])
 
     def _one(self, name: str, y: Tensor) -> Tensor:
         y = y[:, self.slices[name]]

@@ -64,6 +64,17 @@ class Evaluator:
             low = self.amplitude * predictive_variance(sums.removed + error, self.nugget)
         return Bracket(sums.mean - mean_error, sums.mean + mean_error, low, high)
 
+    def mean(self, x: Tensor) -> Tensor:
+        return self._sums(0, x).mean
+
+    @cached_property
+    def mean_error(self) -> Tensor:
+        """The first of `errors`, from fewer probes and without the cost of any variance."""
+        assert self.exact
+        probes = self.probes[: 2 * PROBES : 8]
+        seen = (self.mean(probes) - self.exact.mean(probes)).abs().max()
+        return SAFETY * torch.maximum(seen, (self.posterior.weights * self._rounding).norm())
+
     @cached_property
     def probes(self) -> Tensor:
         """Points across the runs' box, beside runs, and outside the box. Rounding differs among the three."""
@@ -96,12 +107,15 @@ class Evaluator:
         ours, true = self.at_probes, self.exact.at_probes
         mean = ((ours.mean - true.mean).abs() / true.growth).max()
         removed = ((ours.removed - true.removed).abs() / self._leverage(true, 0.0)).max()
-        steepest = self.kernel.slope(mean.new_full((), self.kernel.limits[0]), mean.new_ones(())) / 2
-        rounding = torch.finfo(self.dtype).eps * (1 + steepest * self.posterior.anchors[:, -1])
         return (
-            SAFETY * torch.maximum(mean, (self.posterior.weights * rounding).norm()),
-            SAFETY * torch.maximum(removed, 2 * rounding.max()),
+            SAFETY * torch.maximum(mean, (self.posterior.weights * self._rounding).norm()),
+            SAFETY * torch.maximum(removed, 2 * self._rounding.max()),
         )
+
+    @property
+    def _rounding(self) -> Tensor:
+        steepest = self.kernel.slope(self.runs.new_full((), self.kernel.limits[0]), self.runs.new_ones(())) / 2
+        return torch.finfo(self.dtype).eps * (1 + steepest * self.posterior.anchors[:, -1])
 
     @cached_property
     def typical_variance(self) -> Tensor:

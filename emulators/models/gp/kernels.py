@@ -15,7 +15,7 @@ LN2 = math.log(2)
 
 
 class Kernel(NamedTuple):
-    """Both functions take `s = stretch * r**2`, where `r` is the distance in length scales."""
+    """The functions take `s = stretch * r**2`, where `r` is the distance in length scales."""
 
     stretch: float
     limits: tuple[float, float]
@@ -24,6 +24,10 @@ class Kernel(NamedTuple):
     """(s, offset) -> k + offset. It may overwrite s."""
     slope: Callable[[Tensor, Tensor], Tensor]
     """(s, k) -> -2 dk/ds. It may overwrite s."""
+    derivatives: Callable[[Tensor], list[Tensor]]
+    """s -> the first four derivatives of k, each short of a constant factor. It may overwrite s."""
+    factors: tuple[float, float]
+    """The n-th derivative's factor is the first of these times the second to the power n."""
 
 
 def _spare(tensor: Tensor) -> Tensor | None:
@@ -64,8 +68,28 @@ def _rbf_slope(s: Tensor, k: Tensor) -> Tensor:
     return torch.mul(k, 2 * LN2, out=s)
 
 
+def _matern52_derivatives(s: Tensor) -> list[Tensor]:
+    """Each derivative of a Matérn kernel is the Matérn form of one less smoothness: here 3/2 down to -3/2."""
+    inverse = s.rsqrt()
+    root = s.mul_(inverse)
+    second = root.neg().exp2_()
+    first = root.add_(1 / LN2).mul_(second)
+    return [first, second, second * inverse, inverse.pow_(3).mul_(first)]
+
+
+def _matern32_derivatives(s: Tensor) -> list[Tensor]:
+    _, first, second, third = _matern52_derivatives(s.clone())
+    return [first, second, third, torch.add(second, third, alpha=3 / LN2).div_(s)]
+
+
+def _rbf_derivatives(s: Tensor) -> list[Tensor]:
+    return [s.neg_().exp2_()] * 4
+
+
 KERNELS = {
-    "matern52": Kernel(5 / LN2**2, (1e-30, 1e4), _matern52, _matern52_slope),
-    "matern32": Kernel(3 / LN2**2, (1e-30, 1e4), _matern32, _matern32_slope),
-    "rbf": Kernel(0.5 / LN2, (0.0, 100.0), _rbf, _rbf_slope),
+    "matern52": Kernel(
+        5 / LN2**2, (1e-30, 1e4), _matern52, _matern52_slope, _matern52_derivatives, (LN2**2 / 3, -LN2 / 2)
+    ),
+    "matern32": Kernel(3 / LN2**2, (1e-30, 1e4), _matern32, _matern32_slope, _matern32_derivatives, (LN2, -LN2 / 2)),
+    "rbf": Kernel(0.5 / LN2, (0.0, 100.0), _rbf, _rbf_slope, _rbf_derivatives, (1.0, -LN2)),
 }

@@ -6,6 +6,7 @@ from torch import Tensor
 from emulators.devices import Linear, tile_size
 from emulators.models.base import Moments, Predictor, Shortcut
 from emulators.models.gp.algebra import with_ones
+from emulators.models.gp.evaluator import Evaluator
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.posterior import (
     Posterior,
@@ -15,7 +16,11 @@ from emulators.models.gp.posterior import (
     predictive_variance,
     triangular_blocks,
 )
+from emulators.models.gp.quick import QuickMean
 from emulators.models.gp.shortcuts import gp_shortcuts
+
+LEAST_QUICK_WORK = 2**16
+"""In rows times runs."""
 
 
 class GPPredictor(Predictor):
@@ -33,6 +38,7 @@ class GPPredictor(Predictor):
         super().__init__()
         self.kernel, self.trend_name = KERNELS[kernel], trend
         self.row_bytes = 8 * len(x)
+        self._quick: dict[tuple[torch.device, int], QuickMean] = {}
         for name, value in {"x": x, "y": y, "relevance": relevance, "nugget": nugget, "amplitude": amplitude}.items():
             self.register_buffer(name, value)
         for group in self._groups(len(x)):
@@ -55,7 +61,21 @@ class GPPredictor(Predictor):
         return torch.cat(means).T, torch.cat(variances).T
 
     def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        # Outputs are taken one by one in float32, which repays only where each has enough work.
+        if not exact and len(x) * len(self.x) >= LEAST_QUICK_WORK:
+            with torch.no_grad():
+                return torch.stack([self.quick(output)(x) for output in range(len(self.y))]).T
         return torch.cat([self._mean(self._posterior(group), x)[1] for group in self._groups(len(x))]).T
+
+    def quick(self, output: int) -> QuickMean:
+        if (key := (self.x.device, output)) not in self._quick:
+            exact = Evaluator(self.kernel, self._posterior(output), self.x, self.nugget[output], self.amplitude[output])
+            self._quick[key] = QuickMean(exact)
+        return self._quick[key]
+
+    def __getstate__(self) -> dict[str, object]:
+        """Packed weights cannot be copied or sent to another process."""
+        return super().__getstate__() | {"_quick": {}}
 
     def _mean(self, posterior: Posterior, x: Tensor) -> tuple[Tensor, Tensor]:
         """The rows' correlations with the runs, and the mean that follows from them."""

@@ -1,0 +1,70 @@
+"""One-at-a-time curves: each input across its range, with the others held still."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import xarray as xr
+
+from emulators.data.names import Names, by_name
+from emulators.data.space import SpaceLike
+from emulators.emulator import Emulator
+from emulators.errors import check_count, check_number
+from emulators.sensitivity.analysis import Analysis, varies
+
+
+def one_at_a_time(
+    emulator: Emulator,
+    points: int = 33,
+    *,
+    at: Mapping[str, float] | None = None,
+    outputs: Names | None = None,
+    space: SpaceLike | None = None,
+) -> xr.Dataset:
+    """Vary each input in even steps on its own scale, as in section 3.1 of McNeall et al.
+
+    The others are held at their values in `at`, or else at their defaults, or else at the middle of their ranges.
+
+    Returns:
+        `mean` and `sd` over (output, input, step), at the inputs' `value`; and over (output, input), the `variance`
+        of the mean along each curve, and its `share` of the sum of those. `held` is where the inputs were held.
+    """
+    analysis = Analysis(emulator, outputs, space)
+    ranges, points = analysis.space, check_count("points", points, 3, 10_000)
+    inputs = len(ranges)
+    analysis.check_size(points * inputs, points * inputs * (inputs + 2 * len(analysis.outputs)))
+    held = analysis.place(torch.full((1, inputs), 0.5))[0].cpu().numpy()
+    held = np.where(np.isnan(ranges.defaults), held, ranges.defaults)
+    for name, value in by_name(at, ranges.names, "input").items():
+        check_number(f"The value of {name!r} in at", value, -math.inf, math.inf)
+        held[ranges.names.index(name)] = value
+
+    values = analysis.place(torch.linspace(0, 1, points, dtype=torch.float64)[:, None].expand(-1, inputs)).T
+    weights = np.ones((inputs, points))
+    weights[:, [0, -1]] = 0.5
+    for i, parameter in enumerate(ranges):
+        if parameter.scale == "switch":  # Each setting counts once.
+            _, setting, counts = np.unique(values[i].cpu().numpy(), return_inverse=True, return_counts=True)
+            weights[i], held[i] = 1 / counts[setting], held[i].round()
+    weight = emulator.tensor(weights / weights.sum(axis=1, keepdims=True))[..., None]
+    x = emulator.tensor(held).repeat(inputs, points, 1)
+    x.diagonal(dim1=0, dim2=2).copy_(values.T)
+    with torch.no_grad():
+        mean, sd = (one.unflatten(0, (inputs, points)) for one in analysis.targets.with_sd(x.flatten(0, 1)))
+    analysis.refuse_undefined(mean)
+    analysis.watch(x.flatten(0, 1))
+
+    moves = mean - mean[:, :1]
+    variance = (weight * (moves - (weight * moves).sum(dim=1, keepdim=True)).square()).sum(dim=1)
+    variance = variance * varies(variance, mean[:, 0]) * (values[:, :1] != values[:, -1:])
+    curves = {"mean": mean, "sd": sd}
+    variables = {
+        name: (("output", "input", "step"), one.permute(2, 0, 1).cpu().numpy()) for name, one in curves.items()
+    }
+    summaries = {"variance": variance, "share": (variance / variance.sum(dim=0)).nan_to_num()}
+    return analysis.result("one_at_a_time", {**variables, **summaries}, samples=points).assign_coords(
+        value=(("input", "step"), values.cpu().numpy()),
+        held=("input", held),
+        scale=("input", [parameter.scale for parameter in ranges]),
+    )

@@ -1,0 +1,92 @@
+"""The inputs ranked by several methods side by side, as in Table 3 of McNeall et al."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.errors import EmulatorError, check_count
+
+MEASURES = {
+    "one_at_a_time": ("variance", 1),
+    "fast": ("total", 1),
+    "sobol": ("total", 1),
+    "morris": ("mu_star", 2),
+    "filtering": ("ks", 2),
+    "nroy": ("first", 1),
+}
+"""What each method ranks by, and the power that makes it grow as a variance does."""
+SMALL, NEGLIGIBLE = 0.1, 0.001
+SIGNIFICANT = 0.001
+
+
+def rank_inputs(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset], top: int = 10) -> xr.Dataset:
+    """Rank the inputs by each result. Give a mapping to name the columns, as for two sets of outputs.
+
+    Each output's measures are scaled to run from 0 to 1, and their mean over the outputs is an input's `score`.
+
+    Returns:
+        `score` and `rank` over (input, method), the most important input first; `best_rank`; `largest`, an input's
+        greatest effect on any output by any method, as a share of the variance due to that output's leading input;
+        and `inactive`. That marks an input outside every method's `top` whose `largest` is under 0.1,
+        and any whose `largest` is under 0.001.
+    """
+    top, named = check_count("top", top, 1), _named(results)
+    inputs = next(iter(named.values()))["input"].to_numpy()
+    scores, largest = {}, np.zeros(len(inputs))
+    for name, result in named.items():
+        if set(result["input"].to_numpy()) != set(inputs):
+            raise EmulatorError(f"The results to rank must have the same inputs, and those of {name!r} differ.")
+        result = result.sel(input=inputs)
+        measure, power = MEASURES[result.attrs["method"]]
+        values = result[measure].fillna(0).clip(min=0)
+        if (spread := values.max("input") - values.min("input")).any():
+            scores[name] = ((values - values.min("input")) / spread.where(spread > 0)).mean("output").to_numpy()
+        elif result[measure].notnull().any():
+            scores[name] = np.zeros(len(inputs))
+        sizes = (values / values.max("input").where(values.any("input"))).where(_beyond_noise(result), 0) ** power
+        largest = np.fmax(largest, sizes.max("output").to_numpy())
+    if not scores:
+        raise EmulatorError("There is nothing to rank by: every measure in the results is NaN.")
+    score = pd.DataFrame(scores, inputs)
+    rank = score.round(12).rank(ascending=False, method="min").astype(int)
+    best = rank.min(axis=1).to_numpy()
+    table = xr.Dataset(
+        {
+            "score": (("input", "method"), score.to_numpy()),
+            "rank": (("input", "method"), rank.to_numpy()),
+            "best_rank": ("input", best),
+            "largest": ("input", largest),
+            "inactive": ("input", largest < np.where(best > top, SMALL, NEGLIGIBLE)),
+        },
+        {"input": inputs, "method": list(scores)},
+        {"section": "sensitivity", "method": "ranks", "top": top},
+    )
+    return table.isel(input=np.lexsort([inputs, rank.mean(axis=1), best]))
+
+
+def _named(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
+    results = [results] if isinstance(results, xr.Dataset) else results
+    listed = list(results.values() if isinstance(results, Mapping) else results) if np.iterable(results) else []
+    if not listed or not all(
+        isinstance(one, xr.Dataset) and one.attrs.get("method") in MEASURES and {"output", "input"} <= set(one.dims)
+        for one in listed
+    ):
+        raise EmulatorError(
+            "rank_inputs takes a list of whole results of one_at_a_time, fast, sobol without groups, morris, "
+            "monte_carlo_filter or nroy_sensitivity."
+        )
+    names = [str(name) for name in results] if isinstance(results, Mapping) else [one.attrs["method"] for one in listed]
+    if len(set(names)) < len(names):
+        raise EmulatorError("Two results are of the same method. Name them, as in {'modern': one, 'anomaly': other}.")
+    return dict(zip(names, listed, strict=True))
+
+
+def _beyond_noise(result: xr.Dataset) -> xr.DataArray | bool:
+    """Two of the methods give an input with no effect a small measure by chance."""
+    if result.attrs["method"] == "filtering":
+        return result["p_value"] < SIGNIFICANT
+    if result.attrs["method"] == "nroy":
+        return result["first"] > 3 * (result["first_high"] - result["first"])
+    return True

@@ -1,0 +1,143 @@
+"""The `sensitivity` keys: which methods to run, and the tables of their results."""
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.data.ensemble import Ensemble
+from emulators.data.names import select
+from emulators.data.observations import Observations
+from emulators.data.space import as_space
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError, check_choice, check_count, counted, warn
+from emulators.matching.history import implausibility
+from emulators.sensitivity.curves import one_at_a_time
+from emulators.sensitivity.fast import curve_points, fast
+from emulators.sensitivity.filtering import FEWEST as FEWEST_FILTERED
+from emulators.sensitivity.filtering import monte_carlo_filter
+from emulators.sensitivity.morris import morris
+from emulators.sensitivity.ranks import MEASURES, rank_inputs
+from emulators.sensitivity.region import FEWEST_POINTS, nroy_sensitivity
+from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
+from emulators.workflows.runs import as_text
+from emulators.workflows.sensitivity_keys import Sensitivity
+
+METHODS = tuple(MEASURES)
+RESULTS = tuple(f"sensitivity_{name}" for name in (*METHODS, "sobol_groups", "ranks"))
+TABLES = tuple(f"{stem}.csv" for stem in (*RESULTS, "sensitivity_curves", "sensitivity_pairs"))
+
+
+def check(keys: Sensitivity, data: Ensemble) -> None:
+    """Refuse before a long fit what would be refused after it."""
+    if not (methods := _methods(keys)):
+        return
+    select(as_text(keys.outputs) or [], data.outputs, "output")
+    check_count("sensitivity.samples", keys.samples, FEWEST, MOST)
+    check_count("sensitivity.filter_samples", keys.filter_samples, FEWEST_FILTERED)
+    check_count("sensitivity.top", keys.top, 1)
+    players(as_text(keys.groups), data.space)
+    if keys.space is not None:
+        data.space.updated(as_space(keys.space))
+    if "fast" in methods:
+        curve_points(keys.fast_samples, len(data.inputs))
+
+
+def check_targets(keys: Sensitivity, observations: Observations | None, limits: Observations | None) -> None:
+    """`all` leaves out a method that lacks what it needs. One asked for by name is refused."""
+    named = _named(keys)
+    if "filtering" in named and not (limits or observations):
+        raise EmulatorError("Monte Carlo filtering needs limits=FILE or observations=FILE.")
+    if "nroy" in named and not observations:
+        raise EmulatorError("Sensitivity within the NROY region needs observations=FILE.")
+
+
+def analyse(
+    keys: Sensitivity,
+    emulator: Emulator,
+    observations: Observations | None,
+    limits: Observations | None,
+    match: xr.Dataset | None,
+    seed: int,
+) -> dict[str, xr.Dataset]:
+    """The results, by the stems of their files. `match` is the history match of the `observations`."""
+    check_targets(keys, observations, limits)
+    methods, found = _methods(keys), {}
+    where: dict[str, Any] = {"outputs": as_text(keys.outputs), "space": keys.space}
+    limits = limits or observations
+    if "one_at_a_time" in methods:
+        found["one_at_a_time"] = one_at_a_time(emulator, **where)
+    if "fast" in methods:
+        found["fast"] = fast(emulator, keys.fast_samples, seed=seed, **where)
+    if "sobol" in methods:
+        indices = partial(sobol, emulator, keys.samples, second_order=keys.second_order, seed=seed, **where)
+        found["sobol"] = indices()
+        if keys.groups is not None:
+            found["sobol_groups"] = indices(groups=as_text(keys.groups))
+    if "morris" in methods:
+        found["morris"] = morris(emulator, seed=seed, **where)
+    if "filtering" in methods and limits and (not limits.fields or "filtering" in _named(keys)):
+        found["filtering"] = monte_carlo_filter(emulator, limits, keys.filter_samples, space=keys.space, seed=seed)
+    if "nroy" in methods and match is not None:
+        if (count := match.sizes["point"]) < FEWEST_POINTS:
+            warn(
+                f"Left out sensitivity within the NROY region: it has {counted(count, 'point')}, "
+                f"and {FEWEST_POINTS} are needed."
+            )
+        else:
+            uniform = observations and match.attrs.get("candidates") == "uniform"
+            inside = partial(_plausible, emulator, observations, match) if uniform and observations else None
+            found["nroy"] = nroy_sensitivity(emulator, match, inside=inside, outputs=where["outputs"], seed=seed)
+    if ranked := [one for name, one in found.items() if name in MEASURES and one[MEASURES[name][0]].notnull().any()]:
+        found["ranks"] = rank_inputs(ranked, keys.top)
+    return {f"sensitivity_{name}": result for name, result in found.items()}
+
+
+def tables(results: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
+    """Of those results that `analyse` gave."""
+    found = {}
+    for stem in filter(results.__contains__, RESULTS):
+        result = results[stem]
+        if stem == "sensitivity_ranks":
+            frame = result["rank"].to_pandas().join(result[["best_rank", "largest", "inactive"]].to_dataframe())
+            found[f"{stem}.csv"] = frame.rename_axis(columns=None).reset_index()
+            continue
+        found[f"{stem}.csv"] = _long(result, "output", "input")
+        if "step" in result.dims:
+            found["sensitivity_curves.csv"] = _long(result, "output", "input", "step")
+        if "other" in result.dims and stem == "sensitivity_sobol":
+            found["sensitivity_pairs.csv"] = _long(result, "output", "input", "other").dropna(subset="second")
+    return found
+
+
+def _long(result: xr.Dataset, *dims: str) -> pd.DataFrame:
+    names = [name for name, variable in result.data_vars.items() if variable.dims == dims]
+    return result[names].to_dataframe(dims).reset_index()
+
+
+def _named(keys: Sensitivity) -> list[str]:
+    given = as_text(keys.methods)
+    return given if isinstance(given, list) else [] if given is None else [given]
+
+
+def _methods(keys: Sensitivity) -> list[str]:
+    named = _named(keys)
+    for name in named:
+        check_choice("sensitivity method", name, ("all", *METHODS))
+    methods = list(METHODS) if "all" in named else named
+    if "sobol" not in methods and methods and (keys.groups is not None or keys.second_order):
+        raise EmulatorError("sensitivity.groups and sensitivity.second_order need sobol among sensitivity.methods.")
+    return methods
+
+
+def _plausible(emulator: Emulator, observations: Observations, match: xr.Dataset, x: np.ndarray) -> np.ndarray:
+    cutoff = float(match.attrs["cutoff"])
+    with warnings.catch_warnings():
+        # The match has already counted the candidates outside the training range.
+        warnings.filterwarnings("ignore", "The emulator extrapolates")
+        values = implausibility(emulator, observations, x, nth=int(match.attrs["nth"]), cutoff=cutoff, tolerance=1e9)
+    return values.to_numpy() <= cutoff
