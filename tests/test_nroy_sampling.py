@@ -12,6 +12,7 @@ from scipy import stats
 from scipy.spatial.distance import cdist, pdist
 
 import emulators as em
+from emulators.design.failure import fit_failures
 from emulators.design.maximin import maximin_subset
 from emulators.matching.waves import next_wave, sample_nroy
 
@@ -124,14 +125,12 @@ def test_the_next_wave_keeps_away_from_runs(observed):
 
 
 def test_the_next_wave_keeps_out_of_likely_failures():
-    class Cliff:
-        space = em.Space({"x1": (0, 1)})
-
-        def probability(self, x):
-            return x[:, 0]
-
-    design = next_wave(em.from_function(lambda x: x[:, 0], cube(2)), ZERO, 50, failures=Cliff(), risk=0.3)
-    assert 0.28 < design["x1"].max() <= 0.3
+    x = np.random.default_rng(0).random((200, 2))
+    failures = fit_failures(em.Space(cube(2)), x, x[:, 1] > 0.6)
+    design = next_wave(em.from_function(lambda x: x[:, 0], cube(2)), ZERO, 50, failures=failures)
+    assert design["x1"].max() == pytest.approx(0.6, abs=0.03)
+    with pytest.raises(em.DataError, match="has 2 parameters"):
+        next_wave(em.from_function(lambda x: x[:, 0], cube(3)), ZERO, failures=failures)
 
 
 def test_a_space_of_switches_gives_each_plausible_set_once():

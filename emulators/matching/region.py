@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.design.failure import FailureModel
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_number, check_type, listing
 from emulators.matching.criterion import Criterion, check_rule
@@ -18,13 +19,6 @@ from emulators.matching.sieve import Sieve
 CHUNK_ROWS = 32_768
 RISK = 0.5
 """By default, a point is kept out if its run is more likely to fail than not."""
-
-
-class Failures(Protocol):
-    @property
-    def space(self) -> Space: ...
-
-    def probability(self, x: Tensor) -> Tensor: ...
 
 
 class Cut(NamedTuple):
@@ -40,16 +34,17 @@ class Region:
     cuts: Sequence[Cut]
     cutoff: float
     device: torch.device
-    failures: Failures | None = None
+    failures: FailureModel | None = None
     risk: float = RISK
 
     def __post_init__(self) -> None:
         check_number("risk", self.risk, 0, 1)
-        if self.failures is not None and not hasattr(self.failures, "probability"):
-            raise EmulatorError(f"failures must be a failure model, not a {type(self.failures).__name__}.")
-        needed = [cut.emulator.space for cut in self.cuts] + ([self.failures.space] if self.failures else [])
-        if extra := {name for space in needed for name in space.names if name not in self.space}:
-            raise DataError(f"The first emulator lacks inputs that a later model needs: {listing(sorted(extra))}.")
+        if self.failures is not None:
+            size = len(check_type("failures", self.failures, FailureModel).weights)
+            if size != len(self.space):
+                raise DataError(f"The failure model has {size} parameters, and the emulator has {len(self.space)}.")
+        if extra := {name for cut in self.cuts for name in cut.emulator.inputs if name not in self.space}:
+            raise DataError(f"The first emulator lacks inputs that a later one needs: {listing(sorted(extra))}.")
 
     @classmethod
     def of(
@@ -59,7 +54,7 @@ class Region:
         cutoff: float = 3.0,
         nth: int = 1,
         space: SpaceLike | None = None,
-        failures: Failures | None = None,
+        failures: FailureModel | None = None,
         risk: float = RISK,
     ) -> "Region":
         """Each emulator is judged on the observations that it predicts. The ranges are the first one's."""
@@ -87,8 +82,7 @@ class Region:
         def chunk(x: Tensor) -> Tensor:
             values = x.new_zeros(len(x))
             if self.failures is not None:
-                risky = self.failures.probability(self._for(self.failures.space, x)) > self.risk
-                values.masked_fill_(risky, torch.inf)
+                values.masked_fill_(self.failures.probability(x) > self.risk, torch.inf)
             for sieve in sieves:
                 rows = (values <= level if tolerance is None else values.isfinite()).nonzero()[:, 0]
                 if len(rows):

@@ -13,6 +13,7 @@ from emulators.data.ensemble import first_with_same_inputs
 from emulators.data.observations import Observations, Observed
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import SpaceLike
+from emulators.design.failure import FailureModel
 from emulators.design.maximin import maximin_subset
 from emulators.design.sampling import UniformSampler
 from emulators.emulator import Emulator
@@ -20,7 +21,7 @@ from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.matching.candidates import MOST_CANDIDATES, PILOT_ROWS
 from emulators.matching.history import binomial_error, input_coords
 from emulators.matching.ladder import Descent, descend
-from emulators.matching.region import CHUNK_ROWS, RISK, Failures, Region, as_emulators
+from emulators.matching.region import CHUNK_ROWS, RISK, Region, as_emulators
 from emulators.models.scaling import InputScaler
 from emulators.progress import progress
 
@@ -40,7 +41,7 @@ def sample_nroy(
     cutoff: float = 3.0,
     nth: int = 1,
     space: SpaceLike | None = None,
-    failures: Failures | None = None,
+    failures: FailureModel | None = None,
     risk: float = RISK,
     candidates: int = CANDIDATES,
     seed: int = 0,
@@ -54,7 +55,7 @@ def sample_nroy(
         cutoff: A point is ruled out if its implausibility is above this.
         nth: Judge by the n-th largest implausibility.
         space: Other ranges than the first emulator's, for some or all parameters.
-        failures: A model of the probability that a run fails.
+        failures: A model of the probability that a run fails, over the first emulator's inputs in their order.
         risk: Points with a higher probability of failure are left out of the region.
         candidates: The fewest uniform candidates to judge. More give a finer estimate of a large volume.
         seed: For the draws.
@@ -77,7 +78,7 @@ def next_wave(
     cutoff: float = 3.0,
     nth: int = 1,
     space: SpaceLike | None = None,
-    failures: Failures | None = None,
+    failures: FailureModel | None = None,
     risk: float = RISK,
     away_from: Rows | None = None,
     seed: int = 0,

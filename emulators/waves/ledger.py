@@ -1,0 +1,189 @@
+"""Every run of a study, and how results that come back are matched to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from emulators.data.conditions import rows_meeting, words_in
+from emulators.data.sources import read_table
+from emulators.data.table import Floats, Source, Table
+from emulators.errors import DataError, counted, listing, unknown, warn
+from emulators.models.scaling import InputScaler
+from emulators.waves.settings import Settings
+
+SAME = 1e-5
+"""Values this close, relative to their size, are one value saved with fewer digits."""
+SAME_INPUT = 2e-3
+"""Likewise for a parameter, as a share of its range."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """In the order of the waves. A run that is `recorded` with no outputs has failed."""
+
+    members: np.ndarray
+    wave: np.ndarray
+    imported: np.ndarray
+    x: Floats
+    y: Floats
+    recorded: np.ndarray
+
+    @classmethod
+    def waiting(cls, members: Sequence[str], wave: int, x: Floats, outputs: int, imported: bool = False) -> "Ledger":
+        size = len(members)
+        flags, y = np.full(size, imported), np.full((size, outputs), np.nan)
+        return cls(np.array(members, dtype=object), np.full(size, wave), flags, x, y, np.zeros(size, dtype=bool))
+
+    @property
+    def waves(self) -> int:
+        return int(self.wave.max(initial=-1)) + 1
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        return Ledger(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def __getitem__(self, rows: np.ndarray) -> "Ledger":
+        return Ledger(*(values[rows] for values in vars(self).values()))
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def positions(self, members: Sequence[str] | np.ndarray) -> np.ndarray:
+        """-1 for a stranger."""
+        return pd.Index(self.members, dtype=object).get_indexer(pd.Index(members, dtype=object))
+
+    def to_frame(self, settings: Settings) -> pd.DataFrame:
+        frame = pd.DataFrame(np.hstack([self.x, self.y]), columns=settings.columns)
+        frame.insert(0, "member", self.members)
+        return frame
+
+
+class Batch(NamedTuple):
+    """The rows of one source. Columns that it lacks are NaN."""
+
+    label: str
+    members: list[str]
+    x: Floats
+    y: Floats
+
+
+class Recorded(NamedTuple):
+    """How many runs one call changed, found already there, or corrected; and the study's totals after it."""
+
+    new: int
+    unchanged: int
+    replaced: int
+    waiting: int
+    without_output: int
+
+
+def read_batches(
+    source: Source | Sequence[Source], settings: Settings, key: str | None, where: str | None, importing: bool
+) -> list[Batch]:
+    sources = source if isinstance(source, list | tuple) else [source]
+    if not sources:
+        raise DataError("The list of results is empty.")
+    as_text, along = [key or "", *words_in(where or "")], [key or "", *settings.columns]
+    return [_batch(read_table(one, as_text, along), settings, key, where, importing) for one in sources]
+
+
+def _batch(table: Table, settings: Settings, key: str | None, where: str | None, importing: bool) -> Batch:
+    key, present = key or table.member_key(), {*table.names, *table.fields}
+    if not key and not importing:
+        raise DataError(f"{table.label} needs a column that names each run. Call it member, or name it with key=.")
+    if not present & set(settings.outputs):
+        raise DataError(f"{table.label} has none of the outputs. {unknown('column', settings.outputs[0], present)}")
+    for line, last in table.cut_short.items():
+        if last not in (key, *settings.space.names):
+            raise DataError(f"{line} has too few cells. Is the file still being written?")
+    for name, own in settings.units.items():
+        if (given := table.units.get(name, own)).replace(" ", "") != own.replace(" ", ""):
+            raise DataError(f"{name!r} is in {given!r} in {table.label}, but observed in {own!r}.")
+    if where:
+        table = table.take(rows_meeting(table, where))
+    members = table.text(key) if key else [f"row{label}" for label in table.frame.index]
+    if "" in members:
+        raise DataError(f"Data row {members.index('') + 1} of {table.label} has no {key}.")
+
+    def matrix(names: Sequence[str], needed: bool) -> Floats:
+        absent = np.full(len(members), np.nan)
+        return np.column_stack([table.numbers(name) if needed or name in present else absent for name in names])
+
+    return Batch(table.label, members, matrix(settings.space.names, importing), matrix(settings.outputs, False))
+
+
+def with_strangers(ledger: Ledger, batches: Sequence[Batch], wave: int) -> Ledger:
+    """Add the runs that the study does not know yet to `wave`."""
+    for batch in batches:
+        if len(lacking := np.flatnonzero(~np.isfinite(batch.x).all(axis=1))):
+            names = listing(batch.members[i] for i in lacking)
+            raise DataError(f"In {batch.label}, a parameter has no value for {names}. Leave such rows out with where=.")
+        new = (ledger.positions(batch.members) < 0) & ~pd.Index(batch.members).duplicated()
+        members = np.array(batch.members, dtype=object)[new].tolist()
+        ledger += Ledger.waiting(members, wave, batch.x[new], batch.y.shape[1], imported=True)
+    return ledger
+
+
+def merged(ledger: Ledger, batches: Sequence[Batch], settings: Settings, overwrite: bool) -> tuple[Ledger, Recorded]:
+    """A value fills a gap, and a gap leaves a value alone. Two different values are a conflict."""
+    given, seen = np.full_like(ledger.y, np.nan), np.zeros(len(ledger), dtype=bool)
+    twice = []
+    for batch in batches:
+        rows = _rows_of(ledger, batch, settings)
+        for row, values in zip(rows, batch.y, strict=True):
+            if (clash := _clashes(given[row], values)).any():
+                twice += _conflicts(ledger.members[[row]], given[[row]], values[None], clash[None], settings)
+            given[row] = np.where(np.isnan(given[row]), values, given[row])
+        seen[rows] = True
+    if twice:
+        raise DataError(f"These results disagree with each other, so nothing was recorded: {listing(twice)}.")
+    clash = _clashes(ledger.y, given)
+    if clash.any() and not overwrite:
+        raise DataError(
+            f"These results conflict with those already recorded, so nothing was recorded: "
+            f"{listing(_conflicts(ledger.members, ledger.y, given, clash, settings))}. "
+            "If the new values are right, record them with replace=true."
+        )
+    y = np.where(clash | np.isnan(ledger.y), given, ledger.y)
+    replaced = clash.any(axis=1)
+    new = seen & ~replaced & (~ledger.recorded | (np.isnan(ledger.y) & ~np.isnan(given)).any(axis=1))
+    ledger = replace(ledger, y=y, recorded=ledger.recorded | seen)
+    if (ran := ~np.isnan(y[seen]).all(axis=1)).any() and (absent := np.isnan(y[seen][ran]).all(axis=0)).any():
+        warn(f"These runs have no value of {listing(np.array(settings.outputs)[absent])} yet.")
+    kinds = new, seen & ~new & ~replaced, replaced, ~ledger.recorded, ledger.recorded & np.isnan(y).all(axis=1)
+    return ledger, Recorded(*(int(kind.sum()) for kind in kinds))
+
+
+def _rows_of(ledger: Ledger, batch: Batch, settings: Settings) -> np.ndarray:
+    """Where the batch's runs are. Any parameters that it gives must be those of the design."""
+    rows = ledger.positions(batch.members)
+    if strangers := [member for member, row in zip(batch.members, rows, strict=True) if row < 0]:
+        raise DataError(
+            f"{batch.label} has {counted(len(strangers), 'run')} in no wave of this study, so nothing was recorded: "
+            f"{listing(strangers, 5)}. {unknown('member', strangers[0], ledger.members)}"
+        )
+    scaler = InputScaler(settings.space)
+    gap = (scaler(torch.tensor(batch.x)) - scaler(torch.tensor(ledger.x[rows]))).abs().numpy()
+    if (moved := ~(gap <= SAME_INPUT) & _clashes(ledger.x[rows], batch.x)).any():
+        raise DataError(
+            f"The parameters in {batch.label} are not those of the design, so nothing was recorded: "
+            f"{listing(_described(batch.members, settings.space.names, ledger.x[rows], batch.x, moved), 5)}."
+        )
+    return rows
+
+
+def _clashes(old: Floats, new: Floats) -> np.ndarray:
+    return ~np.isnan(old) & ~np.isnan(new) & ~np.isclose(old, new, rtol=SAME, atol=0)
+
+
+def _conflicts(members: np.ndarray, old: Floats, new: Floats, clash: np.ndarray, settings: Settings) -> list[str]:
+    return _described(members.tolist(), settings.outputs, old, new, clash)
+
+
+def _described(members: Sequence[str], names: Sequence[str], old: Floats, new: Floats, flags: np.ndarray) -> list[str]:
+    """Each flagged run, with its first flagged value."""
+    firsts = ((row, int(flags[row].argmax())) for row in np.flatnonzero(flags.any(axis=1)).tolist())
+    return [f"{members[i]} ({names[j]} = {old[i, j]:.7g}, then {new[i, j]:.7g})" for i, j in firsts]

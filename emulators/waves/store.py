@@ -1,0 +1,120 @@
+"""A study's files. Each step ends in one atomic write, so a killed step leaves the study as it was before or after."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+from filelock import FileLock, Timeout
+
+from emulators.devices import Device
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError, warn
+from emulators.files import atomic
+from emulators.storage import load
+from emulators.waves.ledger import Ledger
+from emulators.waves.settings import Settings
+
+RUNS, EMULATOR, VERDICTS = "runs.nc", "emulator.safetensors", "verdicts.nc"
+_PER_RUN = ("wave", "imported", "recorded")
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def of_wave(self, wave: int) -> Path:
+        return self.folder / f"wave-{wave}"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One writer at a time. The system frees the lock of a process that dies."""
+        lock = FileLock(self.folder / ".lock")
+        try:
+            try:
+                lock.acquire(timeout=5)
+            except Timeout:
+                warn(f"Waiting for another process that is working in {self.folder}.")
+                lock.acquire()
+        except (OSError, NotImplementedError) as error:
+            raise EmulatorError(f"Cannot lock {self.folder} for writing: {error}.") from error
+        try:
+            for left in (*self.folder.glob(".*.part"), *self.folder.glob("wave-*/.*.part")):
+                left.unlink(missing_ok=True)
+            yield
+        finally:
+            lock.release()
+
+    def ledger(self, settings: Settings) -> Ledger:
+        if not (path := self.folder / RUNS).exists():
+            if any(self.folder.glob(f"wave-*/{VERDICTS}")):
+                raise EmulatorError(f"{path} is missing, and it held the study's runs. Restore it from a copy.")
+            return Ledger.waiting([], 0, np.empty((0, len(settings.space))), len(settings.outputs))
+        runs = _read(path)
+        try:
+            x, y = runs["x"].sel(input=settings.space.names), runs["y"].reindex(output=settings.outputs)
+            wave, imported, recorded = (runs[name].to_numpy() for name in _PER_RUN)
+        except KeyError as error:
+            raise EmulatorError(f"{path} does not have the parameters of this study.") from error
+        return Ledger(runs["member"].to_numpy().astype(object), wave, imported, x.to_numpy(), y.to_numpy(), recorded)
+
+    def save_ledger(self, ledger: Ledger, settings: Settings) -> None:
+        runs = xr.Dataset(
+            {"x": (("member", "input"), ledger.x), "y": (("member", "output"), ledger.y)},
+            {"member": ledger.members.astype(str), "input": settings.space.names, "output": settings.outputs},
+        )
+        _write(runs.assign({name: ("member", getattr(ledger, name)) for name in _PER_RUN}), self.folder / RUNS)
+
+    def verdicts(self, ledger: Ledger, settings: Settings) -> list[xr.Dataset]:
+        """Those of the first waves, up to one that is not matched, or whose results or rules have since changed."""
+        found: list[xr.Dataset] = []
+        for wave in range(ledger.waves):
+            if not (path := self.of_wave(wave) / VERDICTS).exists():
+                break
+            verdict = _read(path)
+            if "member" not in verdict.coords or (rows := ledger.positions(verdict["member"].to_numpy())).min() < 0:
+                break
+            if verdict.attrs.get("fingerprint") != fingerprint(settings, ledger[rows], found):
+                break
+            found.append(verdict)
+        return found
+
+    def emulator(self, wave: int, device: Device) -> Emulator:
+        return load(self.of_wave(wave) / EMULATOR, device)
+
+    def save_match(self, wave: int, emulator: Emulator, verdict: xr.Dataset) -> None:
+        """The verdict goes first and comes back last, so it never stands beside an emulator that it is not from."""
+        path = self.of_wave(wave) / VERDICTS
+        path.unlink(missing_ok=True)
+        emulator.save(self.of_wave(wave) / EMULATOR)
+        _write(verdict, path)
+
+
+def fingerprint(settings: Settings, runs: Ledger, earlier: list[xr.Dataset]) -> str:
+    """A hash of all that a verdict depends on. Stored studies rely on it, so it is part of the format."""
+    rules = [settings.observed, settings.cutoff, settings.nth, settings.model, settings.transforms, settings.collapsed]
+    before = [one.attrs["fingerprint"] for one in earlier]
+    digest = hashlib.sha256(json.dumps([rules, settings.seed, before, list(runs.members)], sort_keys=True).encode())
+    for values in (settings.space.lower, settings.space.upper, runs.x, np.where(np.isnan(runs.y), np.nan, runs.y)):
+        digest.update(values.astype("<f8").tobytes())
+    return digest.hexdigest()
+
+
+def _read(path: Path) -> xr.Dataset:
+    try:
+        return xr.load_dataset(path, engine="netcdf4")
+    except (OSError, ValueError, RuntimeError) as error:
+        mend = "Delete it and match again." if path.name == VERDICTS else "Restore it from a copy."
+        raise EmulatorError(f"Cannot read {path}: it is damaged or not yours to read. {mend}") from error
+
+
+def _write(dataset: xr.Dataset, path: Path) -> None:
+    with atomic(path) as scratch:
+        try:
+            dataset.to_netcdf(scratch, engine="netcdf4")
+        except RuntimeError as error:
+            raise OSError(str(error)) from error

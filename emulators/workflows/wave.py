@@ -1,0 +1,111 @@
+"""`emulators wave`: one step of a study that is kept in a folder."""
+
+import glob
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+from omegaconf import DictConfig
+
+from emulators.errors import EmulatorError, check_choice, counted, listing
+from emulators.files import atomic
+from emulators.report.page import write_report
+from emulators.report.waves import sentences, table
+from emulators.waves.study import Study
+from emulators.workflows.config import typed
+from emulators.workflows.runs import as_text, paths
+from emulators.workflows.saving import write_csv
+from emulators.workflows.wave_keys import Wave
+
+_RULES = ("outputs", "cutoff", "nth", "model", "transforms", "collapsed", "seed", "replace")
+_DESIGN = ("n", "method", "risk", "replace")
+_FILES = ("template", "namelist", "multipliers", "ignore")
+_READING = ("key", "where", "replace")
+KEYS = {
+    "start": ("space", "observations", *_RULES),
+    "propose": (*_DESIGN, *_FILES, "out"),
+    "record": ("results", *_READING),
+    "import": ("results", *_READING),
+    "match": (),
+    "status": (),
+    "report": ("out", "title"),
+}
+_NEEDED = ("space", "observations", "results")
+
+
+def run(config: DictConfig) -> None:
+    job = typed(config, Wave)
+    _check_keys(job)
+    if job.step == "start":
+        options = _given(job, _RULES) | ({"outputs": as_text(job.outputs)} if job.outputs else {})
+        study = Study.start(job.folder, as_text(job.space), as_text(job.observations), **options, device=job.device)
+        sizes = counted(len(study.space), "parameter"), counted(len(study.observations), "observation")
+        print(f"{study.folder} holds a study of {' and '.join(sizes)}.")
+    else:
+        study = Study(job.folder, job.device)
+    if job.step == "propose":
+        _propose(study, job)
+    elif job.step in ("record", "import"):
+        _record(study, job)
+    elif job.step == "report":
+        _report(study, job)
+        return
+    status = study.match() if job.step == "match" else study.status()
+    if job.step in ("match", "status") and status.sizes["wave"]:
+        _show(status)
+    print(status.attrs["next"])
+
+
+def _check_keys(job: Wave) -> None:
+    """A key of another step would be ignored, so it is refused."""
+    check_choice("step", job.step, KEYS)
+    for key in _given(job, tuple(key for keys in KEYS.values() for key in keys)):
+        if key not in KEYS[job.step]:
+            steps = " or ".join(step for step, keys in KEYS.items() if key in keys)
+            raise EmulatorError(f"{key} is for step={steps}, not step={job.step}.")
+    if missing := [key for key in KEYS[job.step] if key in _NEEDED and getattr(job, key) is None]:
+        raise EmulatorError(f"step={job.step} needs {' and '.join(missing)}, as in {missing[0]}=PATH.")
+    if job.step == "propose" and not (job.template or job.namelist) and (idle := _given(job, (*_FILES, "out"))):
+        raise EmulatorError(f"{next(iter(idle))} is for run folders, which need a template or a namelist.")
+
+
+def _given(job: Wave, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: getattr(job, key) for key in keys if getattr(job, key) is not None}
+
+
+def _propose(study: Study, job: Wave) -> None:
+    design = study.propose(**_given(job, _DESIGN))
+    wave = design.attrs["wave"]
+    path = study.folder / f"wave-{wave}" / "design.csv"
+    with study.locked(), atomic(path) as scratch:
+        write_csv(design, scratch)
+    print(f"Wave {wave} has {counted(len(design), 'run')}: {path}")
+    if files := as_text(_given(job, _FILES)):
+        print(f"Their folders are in {study.write_runs(**files, folder=job.out)[0].parent}")
+
+
+def _record(study: Study, job: Wave) -> None:
+    sources = []
+    for path in map(Path, paths(as_text(job.results))):
+        found = [str(path)] if path.expanduser().exists() else glob.glob(str(path.expanduser()))  # noqa: PTH207
+        sources += sorted(found) or [str(path)]
+    counts = (study.record if job.step == "record" else study.import_runs)(sources, **_given(job, _READING))
+    others = {"already there": counts.unchanged, "replaced": counts.replaced, "still awaited": counts.waiting}
+    print("; ".join([f"Recorded {counted(counts.new, 'run')}", *(f"{n:,} {k}" for k, n in others.items() if n)]) + ".")
+    if counts.without_output:
+        print(f"Counted as failed, unless values come later: {counted(counts.without_output, 'run')} with no output.")
+
+
+def _show(status: xr.Dataset) -> None:
+    print(table(status).to_string(index=False))
+    if status.sizes["waiting_run"]:
+        print(f"Awaited: {listing(status['waiting'].to_numpy())}.")
+    print("\n".join(sentences([status])))
+
+
+def _report(study: Study, job: Wave) -> None:
+    path = Path(job.out).expanduser() if job.out else study.folder / "report.html"
+    check_choice("report file ending", path.suffix, (".html", ".htm"))
+    title = job.title or f"History match: {study.folder.resolve().name}"
+    print("\n".join(write_report(path, *study.results(), title=title)))
+    print(f"Wrote {path}")
