@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from emulators.data.fields import Field
 from emulators.data.gathering import Weights, gather_outputs
 from emulators.data.joining import join
 from emulators.data.names import Names, by_name, select
+from emulators.data.periods import Periods, with_period_means
 from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.data.table import Floats, Source, tidy
+from emulators.data.table import Floats, Source, Table, tidy
 from emulators.errors import DataError, check_type, counted, listing, warn
 
 
@@ -29,6 +31,7 @@ def read(
     units: Mapping[str, str] | None = None,
     keep_extremes: bool = False,
     weights: Weights = None,
+    periods: Periods | None = None,
 ) -> Ensemble:
     """Read runs and check them. One warning lists any that were left out, and why.
 
@@ -45,8 +48,43 @@ def read(
         keep_extremes: Keep finite values however far out they lie.
         weights: How much each cell of a field counts: `"area"`, the name of a variable, or an array;
             or these by field name. By default, all count the same.
+        periods: Turn each time series `NAME` into outputs `NAME_LABEL`, as `period_means` does:
+            `{"modern": "1995-2014", "anom": "1995-2014 minus 1850-1869"}`.
     """
     space = None if space is None else as_space(space)
+    runs = read_unchecked(source, inputs, outputs, space, key, where, units, weights, periods)
+    table, members, inputs, outputs, x, y, fields, units, filtered = runs
+    ensemble = checked_ensemble(members, inputs, outputs, x, y, units, space, keep_extremes, table.label, fields=fields)
+    return replace(ensemble, filtered=filtered)
+
+
+class Unchecked(NamedTuple):
+    """Every row that meets the user's condition, failed runs included."""
+
+    table: Table
+    members: np.ndarray
+    inputs: list[str]
+    outputs: list[str]
+    x: Floats
+    y: Floats
+    fields: dict[str, Field]
+    units: dict[str, str]
+    filtered: int
+
+
+def read_unchecked(
+    source: Source | Sequence[Source],
+    inputs: Names | None,
+    outputs: Names | None,
+    space: Space | None,
+    key: str | None = None,
+    where: str | None = None,
+    units: Mapping[str, str] | None = None,
+    weights: Weights = None,
+    periods: Periods | None = None,
+    condition: str = "",
+) -> Unchecked:
+    """As `read`. The table can also answer one more `condition`."""
     inputs, outputs = (
         listed_names("inputs", space.names if inputs is None and space else inputs),
         listed_names("outputs", outputs),
@@ -56,7 +94,14 @@ def read(
         check_type("where", "" if where is None else where, str),
     )
     sources = source if isinstance(source, list | tuple) else [source]
-    tables = [read_table(one, as_text=[key, *words_in(where)], along=[key, *inputs, *outputs]) for one in sources]
+    words, along = words_in(f"{where} {condition}"), [key, *inputs, *outputs]
+    tables = [read_table(one, as_text=[key, *words], along=along) for one in sources]
+    if periods is not None:
+        wanted = [*(["*"] if outputs[0].startswith("!") else outputs), *inputs, *words]
+        tables, renamed = with_period_means(tables, periods, wanted, along)
+        outputs = [name for item in outputs for name in _with_periods(item, renamed)]
+        if isinstance(units, Mapping):
+            units = {name: unit for item, unit in units.items() for name in _with_periods(str(item), renamed)}
     table = tables[0] if len(tables) == 1 else join(tables, key)
     given_key, key = key, key or table.member_key()
     available = [name for name in (*table.names, *table.fields) if name != key or name in inputs]
@@ -73,10 +118,13 @@ def read(
     x = table.matrix(input_names)
     y, fields = gather_outputs(output_names, tables, table, given_key, weights)
     all_units = table.units | by_name(units, available, "column")
-    ensemble = checked_ensemble(
-        members, input_names, output_names, x, y, all_units, space, keep_extremes, table.label, fields=fields
-    )
-    return replace(ensemble, filtered=total - len(members))
+    return Unchecked(table, members, input_names, output_names, x, y, fields, all_units, total - len(members))
+
+
+def _with_periods(item: str, renamed: Mapping[str, list[str]]) -> list[str]:
+    """The name of a time series stands for all its periods."""
+    sign = "!" if item.startswith("!") else ""
+    return [sign + name for name in renamed.get(item.removeprefix("!"), [item.removeprefix("!")])]
 
 
 def checked_ensemble(

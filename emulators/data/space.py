@@ -14,6 +14,7 @@ from emulators.data.table import Floats, Source, tidy
 from emulators.errors import DataError, unknown
 
 SCALES = ("linear", "log", "switch")
+KINDS = ("value", "multiplier")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Parameter:
     """One input. On a `log` scale it is sampled and emulated in its logarithm.
 
     A `switch` takes the whole numbers from `lower` to `upper`; other values are rounded.
+    A `multiplier` scales the simulator's standard value, or a whole array of them, so its default is 1.
     """
 
     name: str
@@ -30,11 +32,14 @@ class Parameter:
     scale: str = "linear"
     units: str = ""
     group: str = ""
+    kind: str = "value"
 
     def __post_init__(self) -> None:
         for key in ("lower", "upper", "default"):
             if getattr(self, key) is not None:
                 object.__setattr__(self, key, float(getattr(self, key)))
+        if self.kind == "multiplier" and self.default is None:
+            object.__setattr__(self, "default", 1.0)
         if fault := self._fault():
             raise DataError(f"Parameter {self.name!r}: {fault}")
 
@@ -43,6 +48,8 @@ class Parameter:
             return "it needs a name."
         if self.scale not in SCALES:
             return unknown("scale", self.scale, SCALES)
+        if self.kind not in KINDS:
+            return unknown("kind", self.kind, KINDS)
         if not (math.isfinite(self.lower) and math.isfinite(self.upper)):
             return "it needs a finite lower and upper bound."
         if self.lower > self.upper:
@@ -51,6 +58,8 @@ class Parameter:
             return f"a log scale needs bounds above zero, not {self.lower:g}."
         if self.scale == "switch" and not (self.lower.is_integer() and self.upper.is_integer()):
             return "a switch needs whole numbers as bounds, such as 0 and 1."
+        if self.kind == "multiplier" and self.default != 1 and not self.lower <= (self.default or 0) <= self.upper:
+            return f"its default {self.default:g} is not a multiplier in its range. Give a standard value as `base`."
         return None
 
 
@@ -74,17 +83,20 @@ class Space:
 
     @classmethod
     def read(cls, source: Source) -> "Space":
-        """Read a table with columns name, lower, upper and optionally default, scale, units, group."""
-        words = ("name", "scale", "units", "group")
-        table = read_table(source, words).with_columns([f.name for f in fields(Parameter)])
-        columns: dict[str, Any] = {"name": table.text("name")}
-        columns |= {key: table.numbers(key) for key in ("lower", "upper")}
-        columns |= {key: table.text(key) for key in words if key in table.names}
-        if "scale" in columns:
-            columns["scale"] = [scale.lower() or "linear" for scale in columns["scale"]]
-        if "default" in table.names:
-            columns["default"] = [None if math.isnan(value) else value for value in table.numbers("default")]
-        return cls(Parameter(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+        """Read a table of name, and lower and upper or percent; and any of default, scale, units, group, kind, base."""
+        words = ("name", "scale", "units", "group", "kind")
+        table = read_table(source, words).with_columns([*(f.name for f in fields(Parameter)), "percent", "base"])
+        columns: dict[str, Any] = {key: table.text(key) for key in words if key in table.names or key == "name"}
+        for key, usual in (("scale", "linear"), ("kind", "value")):
+            if key in columns:
+                columns[key] = [word.lower() or usual for word in columns[key]]
+        if "percent" in table.names and not pd.api.types.is_numeric_dtype(table.frame["percent"]):
+            table = replace(table, frame=table.frame.assign(percent=[c.strip("±+/-% ") for c in table.text("percent")]))
+        needed = () if "percent" in table.names else ("lower", "upper")
+        for key in ("lower", "upper", "default", "percent", "base"):
+            if key in (*table.names, *needed):
+                columns[key] = [None if math.isnan(value) else value for value in table.numbers(key)]
+        return cls(_ranged(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
 
     @classmethod
     def spanning(cls, names: Sequence[str], x: Floats, units: Mapping[str, str]) -> "Space":
@@ -164,11 +176,34 @@ def as_space(space: SpaceLike) -> Space:
 
 def _parameter(name: str, spec: Sequence[float] | Mapping[str, Any]) -> Parameter:
     try:
-        return Parameter(
-            name, **(spec if isinstance(spec, Mapping) else dict(zip(("lower", "upper"), spec, strict=True)))
-        )
+        keys = spec if isinstance(spec, Mapping) else dict(zip(("lower", "upper"), spec, strict=True))
+        return _ranged(name, **keys)
     except (TypeError, ValueError) as error:
         raise DataError(
-            f"Parameter {name!r} needs (lower, upper), or a dict with those keys and any of default, scale, "
-            f"units and group; not {spec!r}."
+            f"Parameter {name!r} needs (lower, upper), or a dict with those keys or percent, and any of default, "
+            f"scale, units, group, kind and base; not {spec!r}."
         ) from error
+
+
+def _ranged(
+    name: str,
+    lower: float | None = None,
+    upper: float | None = None,
+    percent: float | None = None,
+    base: float | None = None,
+    **rest: Any,
+) -> Parameter:
+    """± percent is a pair of multipliers, and multipliers of a known standard value are plain bounds."""
+    if percent is not None:
+        if lower is not None or upper is not None or not percent >= 0:
+            raise DataError(f"Parameter {name!r}: give either lower and upper, or a percent of at least 0.")
+        if base is None and rest.get("kind") != "multiplier":
+            base = rest.pop("default", None)
+        lower, upper, rest["kind"] = (100 - percent) / 100, (100 + percent) / 100, "multiplier"
+    parameter = Parameter(name, math.nan if lower is None else lower, math.nan if upper is None else upper, **rest)
+    if base is None:
+        return parameter
+    if parameter.kind != "multiplier" or base == 0:
+        raise DataError(f"Parameter {name!r}: only multipliers and percents have a standard value, and it cannot be 0.")
+    low, high = sorted((base * parameter.lower, base * parameter.upper))
+    return replace(parameter, lower=low, upper=high, default=base * (parameter.default or 0), kind="value")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.table import Floats
 from emulators.devices import tile_size
 from emulators.errors import check_count
 
@@ -41,6 +42,11 @@ def latin_hypercube(space: SpaceLike, n: int, seed: int = 0) -> pd.DataFrame:
 
     space = as_space(space)
     unit = qmc.LatinHypercube(len(space), rng=check_count("seed", seed, 0)).random(check_count("n", n, 1))
+    return placed(space, unit)
+
+
+def placed(space: Space, unit: Floats) -> pd.DataFrame:
+    """Points of the unit cube, which are overwritten, as a table in the parameters' own units."""
     return pd.DataFrame(_Placer(space, torch.device("cpu"))(torch.from_numpy(unit)).numpy(), columns=space.names)
 
 

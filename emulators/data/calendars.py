@@ -1,0 +1,116 @@
+"""Sorting the steps of a time axis into years, in any calendar."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from emulators.data.alignment import decoded, is_time
+from emulators.data.table import Floats
+from emulators.errors import DataError
+
+Ints = NDArray[np.int64]
+
+MONTH_DAYS = np.array([31.0, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
+USUAL_CALENDAR = "proleptic_gregorian"
+
+
+class Year(NamedTuple):
+    """One year's steps: their positions on the axis, their lengths in days, and their months from 0."""
+
+    steps: Ints
+    days: Floats
+    months: Ints
+
+
+WHOLE_YEAR = Year(np.zeros(1, dtype=np.int64), np.array([365.0]), np.zeros(1, dtype=np.int64))
+
+
+@dataclass(frozen=True)
+class Timeline:
+    years: dict[int, Year]
+    """The whole years, in order."""
+    partial: list[int]
+    calendar: str = USUAL_CALENDAR
+
+    @property
+    def steps_a_year(self) -> int:
+        return max(len(year.steps) for year in self.years.values())
+
+
+def whole_years(values: Floats, what: str) -> Ints:
+    """A year may be stamped at its middle, as 1901.5."""
+    if (odd := ~(np.abs(values) < 1e6)).any():
+        raise DataError(f"{what} holds {values[odd][0]:g}, which is not a year.")
+    return np.floor(values).astype(np.int64)
+
+
+def by_month(years: Ints, label: str) -> Timeline:
+    """For an axis of years, each with twelve months of a 365-day year."""
+    return _timeline(np.repeat(years, 12), np.tile(np.arange(12), len(years)), None, "noleap", label)
+
+
+def timeline(time: xr.DataArray, bounds: xr.DataArray | None, label: str) -> Timeline:
+    """A step with bounds belongs where its middle lies, since some models stamp January with 1 February."""
+    what, units = f"{time.name!r} in {label}", str(time.attrs.get("units", ""))
+    stamps, calendar = time.to_numpy(), str(time.attrs.get("calendar", USUAL_CALENDAR)).lower()
+    if not len(stamps) or pd.isna(stamps).any():
+        raise DataError(f"{what} has missing values.")
+    if bounds is not None and bounds.shape == (len(time), 2) and bounds.dtype.kind in {time.dtype.kind, "i", "f"}:
+        low, high = bounds.to_numpy().T
+        stamps = low + (high - low) / 2 if is_time(bounds) == is_time(time) else stamps
+    if counted := re.match(r"\s*(year|month)s? since (-?\d+)(?:-(\d+))?", units, re.IGNORECASE):
+        months = stamps.astype(float) * (12 if counted[1].lower() == "year" else 1)
+        months = np.floor(months + 1e-3).astype(np.int64) + 12 * int(counted[2]) + int(counted[3] or 1) - 1
+        return _timeline(months // 12, months % 12, None, calendar, label)
+    dates = decoded(xr.DataArray(stamps, {"time": ("time", stamps, time.attrs)}, "time"))["time"]
+    if is_time(dates):
+        elapsed = pd.to_timedelta(dates.to_numpy() - dates.to_numpy()[0]) / pd.Timedelta(days=1)
+        year, month = dates.dt.year.to_numpy(), dates.dt.month.to_numpy() - 1
+        return _timeline(year, month, elapsed.to_numpy(), dates.dt.calendar, label)
+    in_years = re.fullmatch(r"(?i)(calendar[ _])?(years?|yr|a)( (ad|ce))?", units) or str(time.name).lower() == "year"
+    if stamps.dtype.kind in "iuf" and (in_years or (not units and 800 <= stamps.min() <= stamps.max() <= 3000)):
+        year = whole_years(stamps.astype(float), what)
+        return _timeline(year, np.floor((stamps - year) * 12 + 0.02).astype(np.int64) % 12, None, calendar, label)
+    given = f"has the units {units!r}" if units else "has no units"
+    raise DataError(f"Cannot tell the years from {what}, which {given}. Give it units such as 'days since 1850-01-01'.")
+
+
+def _timeline(year: Ints, month: Ints, elapsed: Floats | None, calendar: str, label: str) -> Timeline:
+    """`elapsed` is in days. Without it, the steps are months or years."""
+    moment = 12 * year + month if elapsed is None else elapsed
+    order = np.argsort(moment, kind="stable")
+    gaps = np.diff(moment[order]) * (30.4 if elapsed is None else 1)
+    if (gaps == 0).any():
+        raise DataError(f"{label} has the same time more than once, in {year[order][1:][gaps == 0][0]}.")
+    step = float(np.median(gaps)) if len(gaps) else 365.0
+    whole, partial = {}, []
+    for steps in np.split(order, np.flatnonzero(np.diff(year[order])) + 1):
+        number, months = int(year[steps[0]]), month[steps]
+        lengths = _month_lengths(number, calendar)
+        if step >= 27:
+            complete = len(steps) == max(1, round(365 / step)) == len(set(months.tolist()))
+            days = lengths[months] if len(steps) == 12 else np.full(len(steps), lengths.sum() / len(steps))
+        else:
+            # Forcing often leaves out 29 February, whatever its calendar says.
+            complete = len(steps) * step > min(365, lengths.sum()) - 0.99 * step
+            days = np.full(len(steps), step if step <= 1 else lengths.sum() / len(steps))
+        if complete:
+            whole[number] = Year(steps, days, months)
+        else:
+            partial.append(number)
+    if not whole:
+        raise DataError(f"{label} has no whole year: {len(order):,} steps, about {step:.3g} days apart.")
+    return Timeline(whole, partial, calendar)
+
+
+def _month_lengths(year: int, calendar: str) -> Floats:
+    if calendar == "360_day":
+        return np.full(12, 30.0)
+    leap = year % 4 == 0 and (calendar == "julian" or year % 100 != 0 or year % 400 == 0)
+    leap = calendar in ("all_leap", "366_day") or (leap and calendar not in ("noleap", "365_day"))
+    return MONTH_DAYS + leap * (np.arange(12) == 1)

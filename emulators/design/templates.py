@@ -1,0 +1,59 @@
+"""Placeholders in any text file: `{{ k }}`, `{{ k:.3f }}`, `{{ k * 0.08, 0.04 }}` and `{{ member }}`."""
+
+import re
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+
+from emulators.data.table import tidy
+from emulators.design.slots import NUMBER, Run, Slot, as_number, written
+from emulators.errors import DataError, unknown
+
+PLACEHOLDER = r"\{\{(?!\{)([^{}\r\n]*)\}\}"
+_PARTS = re.compile(rf"(.*?)(?:\s*\*\s*({NUMBER}(?:[\s,]+{NUMBER})*))?(?:\s*:([^:()]+))?")
+
+
+def template_slots(text: str, label: str, names: Collection[str], ignore: Sequence[str]) -> list[Slot]:
+    """Placeholders that match a pattern of `ignore` belong to another program, and stay as they are."""
+    slots = []
+    for found in re.finditer(PLACEHOLDER, text):
+        inside = tidy(found[1])
+        parts = _PARTS.fullmatch(inside)
+        name, standard, style = (inside, None, None) if inside in names or not parts else parts.groups()
+        line = text.count("\n", 0, found.start()) + 1
+        if name in names or (name == "member" and not standard):
+            slots.append(_slot(found, name, standard, style, f"Line {line} of {label}"))
+        elif not any(fnmatchcase(inside, pattern) for pattern in ignore):
+            raise DataError(
+                f"Line {line} of {label} has {found[0]}. {unknown('parameter', name, [*names, 'member'])} "
+                "If it is meant for another program, list it in `ignore`."
+            )
+    return slots
+
+
+def _slot(found: re.Match[str], name: str, standard: str | None, style: str | None, place: str) -> Slot:
+    def shown(value: float, like: str = "0") -> str:
+        if style in ("logical", "bool"):
+            word = "true" if as_switch(name, value, place) else "false"
+            return f".{word}." if style == "logical" else word
+        if style and style.endswith("d"):
+            return format(round(value), style)
+        return format(value, style) if style else written(value, like)
+
+    def fill(run: Run) -> str:
+        try:
+            if name == "member":
+                return format(run[name], style or "")
+            if standard:
+                return re.sub(NUMBER, lambda one: shown(run[name] * as_number(one[0]), one[0]), standard)
+            return shown(run[name])
+        except ValueError as error:
+            raise DataError(f"{place}: {style!r} is not a format. Try .6f, .4e, d, logical or bool.") from error
+
+    return Slot(*found.span(), (name,), fill)
+
+
+def as_switch(name: str, value: float, place: str) -> bool:
+    """A value from 0 to 1 is rounded, as in designs that draw their switches from that range."""
+    if not 0 <= value <= 1:
+        raise DataError(f"{place}: {name} is true or false, so it must lie from 0 to 1, but a run has {value:g}.")
+    return value >= 0.5

@@ -1,0 +1,77 @@
+"""`emulators design`: a table of parameter sets, and a run folder for each."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from omegaconf import DictConfig
+
+from emulators.data.space import Space, as_space
+from emulators.design.folders import RunFolders, member_names, read_runs
+from emulators.errors import DataError, EmulatorError, counted
+from emulators.files import atomic
+from emulators.workflows.config import typed
+from emulators.workflows.design_keys import Design
+from emulators.workflows.saving import write_csv
+
+_FOR_NEW_DESIGNS = {"n": None, "method": "maximin", "seed": 0, "default_run": False, "prefix": "run"}
+
+
+def run(config: DictConfig) -> None:
+    job = typed(config, Design)
+    out, space = Path(job.out).expanduser(), None if job.space is None else as_space(_named(job.space))
+    table, path = pd.DataFrame(read_runs(_table(job, space), space)), out / "design.csv"
+    if path.exists() and not _holds(path, table):
+        raise EmulatorError(
+            f"{path} holds another design, and results may belong to it, so nothing was written. "
+            "Give out= a new folder, or delete that one."
+        )
+    folders = None
+    if job.template or job.namelist:
+        files = [_named(value) for value in (job.template, job.namelist)]
+        folders = RunFolders.plan(table, out / "runs", files[0], files[1], space, job.multipliers, _named(job.ignore))
+    elif job.multipliers or job.ignore or job.table:
+        raise EmulatorError("table, multipliers and ignore are for run folders. Give a template or a namelist.")
+    size = f"{counted(len(table), 'run')} of {counted(table.shape[1] - 1, 'parameter')}"
+    if path.exists():
+        print(f"{path} already holds these {size}.")
+    else:
+        with atomic(path) as scratch:
+            write_csv(table, scratch)
+        print(f"Wrote {size} to {path}")
+    if folders:
+        new = len(folders.missing())
+        kept = len(folders.write()) - new
+        print(f"Wrote {counted(new, 'run folder')} in {folders.folder}" + (f", and kept {kept:,}." if kept else ""))
+
+
+def _table(job: Design, space: Space | None) -> pd.DataFrame | str:
+    if job.table:
+        if given := [key for key, usual in _FOR_NEW_DESIGNS.items() if getattr(job, key) != usual]:
+            raise EmulatorError(f"{given[0]} is for a new design, and table= gives one already. Leave one of them out.")
+        return job.table
+    if space is None:
+        raise EmulatorError("Give the parameters' ranges, as in space=parameters.csv, or a design as table=FILE.")
+    from emulators.design.designs import design
+
+    n = 10 * len(space) if job.n is None else job.n
+    table = design(space, n, job.method, job.seed, default_run=job.default_run)
+    members = ["default"] * job.default_run + member_names(len(table) - job.default_run, job.prefix)
+    return table.set_axis(pd.Index(members, name="member"))
+
+
+def _holds(path: Path, table: pd.DataFrame) -> bool:
+    """The user may since have added results as columns, sorted the rows, or saved it from a spreadsheet."""
+    wanted = table.set_index("member").sort_index()
+    try:
+        found = read_runs(path, Space.spanning(list(wanted), wanted.to_numpy(), {}))
+    except DataError:
+        return False
+    saved = pd.DataFrame(found).set_index("member").sort_index()
+    return saved.index.equals(wanted.index) and np.allclose(saved, wanted, rtol=1e-8, atol=0)
+
+
+def _named(value: Any) -> Any:
+    """YAML reads a file called 2050 as a number."""
+    return list(map(str, value)) if isinstance(value, list) else str(value) if isinstance(value, int | float) else value
