@@ -4,6 +4,7 @@ defaults:
   - model: gp
   - trainer: default
   - analysis: default
+  - sensitivity: default
   - _self_
   - study: null
 
@@ -24,6 +25,10 @@ shapley:
   correlation: 0.7
   exact_up_to: 12
   permutations: 1000
+failures:
+  explain: false # find the thresholds that explain failed runs; either key below implies it
+  collapsed: null # a condition met by runs that finished but are of no use, as npp < 1
+  where: null # the rows to look at; by default data.where
 learn:
   stages: null # conditions by name, whose rows are counted
   projected: 100000 # candidates for the optical-depth and least-implausibility plots; 0 leaves them out

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from emulators.data.ensemble import Ensemble
     from emulators.data.observations import Observations
+    from emulators.data.periods import period_means
     from emulators.data.reading import read
     from emulators.data.space import Parameter, Space
     from emulators.data.stages import count_runs
+    from emulators.design.folders import write_runs
     from emulators.design.sampling import latin_hypercube
     from emulators.emulator import Emulator, Prediction, from_function
     from emulators.errors import CheckpointError, DataError, EmulatorError, EmulatorWarning
@@ -21,29 +23,42 @@ if TYPE_CHECKING:
     from emulators.matching.history import history_match, implausibility, within_limits
     from emulators.matching.learned import induced_constraints, rank_observations
     from emulators.matching.projections import projections
+    from emulators.matching.waves import next_wave, sample_nroy
     from emulators.report.page import write_report
+    from emulators.sensitivity.curves import one_at_a_time
     from emulators.sensitivity.explanation import to_explanation
+    from emulators.sensitivity.fast import fast
+    from emulators.sensitivity.filtering import monte_carlo_filter
+    from emulators.sensitivity.morris import morris
+    from emulators.sensitivity.ranks import rank_inputs
+    from emulators.sensitivity.region import nroy_sensitivity
     from emulators.sensitivity.shapley import shapley
+    from emulators.sensitivity.sobol import sobol
     from emulators.storage import load
     from emulators.training import fit
     from emulators.validation.confusion import confusion
+    from emulators.validation.failures import failure_analysis, failure_probability
     from emulators.validation.grids import grid_scores, predict_grid
     from emulators.validation.methods import holdout, k_fold, leave_one_out
 
 __all__ = [
     "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
-    "Parameter", "Prediction", "Space", "Split", "confusion", "count_runs", "fit", "from_function", "grid_scores",
-    "history_match", "holdout", "implausibility", "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out",
-    "load", "predict_grid", "projections", "rank_observations", "read", "read_grid", "shapley", "split_cells",
-    "stream", "to_explanation", "within_limits", "write_report",
+    "Parameter", "Prediction", "Space", "Split", "confusion", "count_runs", "failure_analysis", "failure_probability",
+    "fast", "fit", "from_function", "grid_scores", "history_match", "holdout", "implausibility",
+    "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "monte_carlo_filter", "morris",
+    "next_wave", "nroy_sensitivity", "one_at_a_time", "period_means", "predict_grid", "projections", "rank_inputs",
+    "rank_observations", "read", "read_grid", "sample_nroy", "shapley", "sobol", "split_cells", "stream",
+    "to_explanation", "within_limits", "write_report", "write_runs",
 ]  # fmt: skip
 
 _HOMES = {
     "data.ensemble": ("Ensemble",),
     "data.observations": ("Observations",),
+    "data.periods": ("period_means",),
     "data.reading": ("read",),
     "data.space": ("Parameter", "Space"),
     "data.stages": ("count_runs",),
+    "design.folders": ("write_runs",),
     "design.sampling": ("latin_hypercube",),
     "emulator": ("Emulator", "Prediction", "from_function"),
     "errors": ("CheckpointError", "DataError", "EmulatorError", "EmulatorWarning"),
@@ -53,12 +68,21 @@ _HOMES = {
     "matching.history": ("history_match", "implausibility", "within_limits"),
     "matching.learned": ("induced_constraints", "rank_observations"),
     "matching.projections": ("projections",),
+    "matching.waves": ("next_wave", "sample_nroy"),
     "report.page": ("write_report",),
+    "sensitivity.curves": ("one_at_a_time",),
     "sensitivity.explanation": ("to_explanation",),
+    "sensitivity.fast": ("fast",),
+    "sensitivity.filtering": ("monte_carlo_filter",),
+    "sensitivity.morris": ("morris",),
+    "sensitivity.ranks": ("rank_inputs",),
+    "sensitivity.region": ("nroy_sensitivity",),
     "sensitivity.shapley": ("shapley",),
+    "sensitivity.sobol": ("sobol",),
     "storage": ("load",),
     "training": ("fit",),
     "validation.confusion": ("confusion",),
+    "validation.failures": ("failure_analysis", "failure_probability"),
     "validation.grids": ("grid_scores", "predict_grid"),
     "validation.methods": ("holdout", "k_fold", "leave_one_out"),
 }

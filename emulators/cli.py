@@ -15,6 +15,10 @@ usage: emulators COMMAND [KEY=VALUE ...]
                checkpoint=y.safetensors observations=obs.csv out=results
   predict    predict at the rows of a table, or on a grid (with out=FILE.nc):
                checkpoint=y.safetensors data.path=rows.csv out=predictions.csv
+  design     choose parameter sets, and write a run folder for each:
+               space=parameters.csv n=200 namelist=jules/ out=design
+  wave       carry a study folder through successive waves:
+               step=start, then propose, record, match, status or report; folder=study
   inspect    describe a checkpoint without loading its model:
                checkpoint=y.safetensors
 

@@ -6,7 +6,7 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from emulators.errors import listing
+from emulators.errors import counted, listing
 from emulators.report.plots import BLUE, GREY, RED, WIDTH, _label
 from emulators.report.summary import percent
 
@@ -42,6 +42,9 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
             if best["narrowing"] > max(0.01, 2 * best["narrowing_error"])
             else f"No candidate observation would clearly narrow {projection}."
         )
+    if (design := found.get("next_wave")) is not None:
+        clear = " and clear of likely failures" if design.attrs["avoids_failures"] else ""
+        lines.append(f"next_wave.csv proposes {counted(design.sizes['member'], 'run')}, spread through NROY{clear}.")
     return lines
 
 

@@ -8,6 +8,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from emulators.errors import EmulatorError, unknown
 from emulators.workflows.design_keys import Design
+from emulators.workflows.sensitivity_keys import Sensitivity
 from emulators.workflows.wave_keys import Wave
 
 Config = TypeVar("Config")
@@ -24,6 +25,7 @@ class Data:
     units: dict[str, str] | None
     keep_extremes: bool
     weights: Any
+    periods: Any
     grid: bool | None
     stream: bool
     scratch: str | None
@@ -64,6 +66,7 @@ class Analysis:
     nth: int
     space: Any
     keep: int | None
+    next_wave: int
     periods: Any
 
 
@@ -83,6 +86,13 @@ class Shapley:
     correlation: float
     exact_up_to: int
     permutations: int
+
+
+@dataclass
+class Failures:
+    explain: bool
+    collapsed: str | None
+    where: str | None
 
 
 @dataclass
@@ -106,6 +116,8 @@ class Study:
     analysis: Analysis
     shapley: Shapley
     learn: Learn
+    failures: Failures
+    sensitivity: Sensitivity
     transforms: dict[str, str | None] | None
     bounds: dict[str, Any] | None
     components: Any

@@ -18,7 +18,7 @@ from emulators.matching.history import history_match, within_limits
 from emulators.storage import load
 from emulators.validation.grids import grid_scores
 from emulators.validation.methods import holdout
-from emulators.workflows import explain, learn
+from emulators.workflows import explain, follow_up, learn, sensitivity
 from emulators.workflows.config import Study, typed
 from emulators.workflows.inspect import table
 from emulators.workflows.runs import as_text, read_test
@@ -26,6 +26,7 @@ from emulators.workflows.saving import publishing, write_csv, write_netcdf
 from emulators.workflows.study import each_emulator, make_synthetic_files, overridden, own_path
 from emulators.workflows.tables import TABLES, Tables, result_tables
 
+_PARTS = (follow_up, learn, sensitivity)
 RESULTS = (
     "leave_one_out",
     "held_back",
@@ -35,9 +36,14 @@ RESULTS = (
     "history_match",
     "within_limits",
     "shapley",
-    *learn.RESULTS,
+    *(name for part in _PARTS for name in part.RESULTS),
 )
-FILES = ("report.html", *TABLES, *learn.TABLES, *(f"{name}.nc" for name in RESULTS))
+FILES = (
+    "report.html",
+    *TABLES,
+    *(name for part in _PARTS for name in part.TABLES),
+    *(f"{name}.nc" for name in RESULTS),
+)
 _TRAINING_KEYS = (
     *("model", "trainer", "validation", "split", "transforms", "bounds", "components"),
     *("data.inputs", "data.space", "data.weights"),
@@ -67,7 +73,7 @@ def run(config: DictConfig) -> None:
         emulator = emulators.pop(name)
         with noting() as notes:
             targets = read_targets(study)
-            check_analyses(study, emulator.training_data())
+            check_analyses(study, emulator.training_data(), targets)
             if (test := read_test(study, emulator) if study.data.path else None) is not None:
                 emulator.validation["holdout"] = holdout(emulator, test)
             tables[name] = evaluate(study, emulator, targets, test, notes)
@@ -75,14 +81,17 @@ def run(config: DictConfig) -> None:
         compare(whole, tables)
 
 
-def check_analyses(study: Study, data: Ensemble) -> None:
+def check_analyses(study: Study, data: Ensemble, targets: Targets) -> None:
     explain.check(study.shapley, data)
     learn.check(study.learn, data)
+    sensitivity.check(study.sensitivity, data)
+    sensitivity.check_targets(study.sensitivity, *targets)
+    follow_up.check(study)
 
 
 def wants_analysis(study: Study) -> bool:
-    asked = (study.observations, study.limits, study.learn.stages, study.learn.projection)
-    return any(asked) or explain.wanted(study.shapley)
+    asked = (study.observations, study.limits, study.learn.stages, study.learn.projection, study.sensitivity.methods)
+    return any(asked) or follow_up.wanted(study.failures) or explain.wanted(study.shapley)
 
 
 def read_targets(study: Study) -> Targets:
@@ -124,7 +133,9 @@ def evaluate(study: Study, emulator: Emulator, targets: Targets, test: Ensemble 
         checks = emulator.training_data().checks()
         for name, result in results.items():
             write_netcdf(result.assign_attrs(title=title), scratch / f"{name}.nc")
-        tables = result_tables(results, checks) | learn.tables(results)
+        tables = result_tables(results, checks)
+        for part in _PARTS:
+            tables |= part.tables(results)
         for name, frame in tables.items():
             write_csv(frame, scratch / name)
         failures = [describe_failures(emulator.failures)] if emulator.failures else []
@@ -145,7 +156,11 @@ def _analyses(study: Study, emulator: Emulator, targets: Targets, test: Ensemble
         )
     if targets.limits:
         results["within_limits"] = within_limits(emulator, targets.limits, analysis.candidates, **drawing)
-    results |= learn.analyse(study, emulator, *targets, results.get("history_match"))
+    nroy = learn.enough_points(study, emulator, targets.observations, results.get("history_match"))
+    results |= learn.analyse(study, emulator, *targets, nroy)
+    results |= sensitivity.analyse(study.sensitivity, emulator, *targets, nroy, study.seed)
+    results |= follow_up.failures(study, emulator.training_data())
+    results |= follow_up.propose(study, emulator, targets.observations, results)
     if explain.wanted(study.shapley):
         results["shapley"] = explain.explain(study, emulator, test)
     return results

@@ -12,8 +12,9 @@ from emulators.data.observations import Observations
 from emulators.data.stages import count_runs
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, check_count, warn
-from emulators.matching.learned import FEWEST_POINTS, candidate_errors, induced_constraints, rank_observations
+from emulators.matching.learned import FEWEST_POINTS, POINTS, candidate_errors, induced_constraints, rank_observations
 from emulators.matching.projections import projections
+from emulators.matching.waves import sample_nroy
 from emulators.validation.confusion import confusion
 from emulators.workflows.config import Learn, Study
 from emulators.workflows.runs import as_text
@@ -43,6 +44,20 @@ def stages(study: Study, limits: Observations | None) -> dict[str, xr.Dataset]:
     return {"stages": count_runs(study.data.path, study.learn.stages, limits)}
 
 
+def enough_points(
+    study: Study, emulator: Emulator, observations: Observations | None, match: xr.Dataset | None
+) -> xr.Dataset | None:
+    """The match; or, if an analysis that was asked for needs more NROY points than it found, a sample of them."""
+    analysis, asked = study.analysis, study.learn.projection or study.sensitivity.methods
+    if not (asked and observations and match) or match.sizes["point"] >= POINTS or isinstance(analysis.candidates, str):
+        return match
+    return sample_nroy(emulator, observations, POINTS, **_rule(study))
+
+
+def _rule(study: Study) -> dict[str, Any]:
+    return {"seed": study.seed, **{key: getattr(study.analysis, key) for key in ("cutoff", "nth", "space")}}
+
+
 def analyse(
     study: Study,
     emulator: Emulator,
@@ -56,9 +71,8 @@ def analyse(
         results["confusion"] = confusion(emulator, limits)
     if observations and keys.projected and not isinstance(analysis.candidates, str):
         count = max(1000, min(keys.projected, analysis.candidates))
-        rule: dict[str, Any] = {"cutoff": analysis.cutoff, "nth": analysis.nth, "space": analysis.space}
         inputs = as_text(keys.inputs)
-        results["projections"] = projections(emulator, observations, inputs, candidates=count, seed=study.seed, **rule)
+        results["projections"] = projections(emulator, observations, inputs, candidates=count, **_rule(study))
     if observations and enough and len(emulator.outputs) > len(emulator.fields):
         results["induced_constraints"] = induced_constraints(emulator, limits or observations, nroy, seed=study.seed)
     if keys.projection is not None and (enough or nroy is None):
@@ -66,7 +80,7 @@ def analyse(
             emulator, keys.projection, nroy, keys.candidates, seed=study.seed
         )
     elif keys.projection is not None:
-        warn(f"Observations were not ranked, as that needs {FEWEST_POINTS} NROY points. Raise analysis.candidates.")
+        warn(f"Observations were not ranked, as that needs {FEWEST_POINTS} NROY points.")
     return results
 
 

@@ -17,7 +17,7 @@ from emulators.workflows.config import Data, Rows, Split, Study
 from emulators.workflows.study import overridden
 
 _SHARED = ("inputs", "outputs", "space", "where", "units", "keep_extremes")
-_FOR_RUNS = ("key", "weights")
+_FOR_RUNS = ("key", "weights", "periods")
 _FOR_GRIDS = ("rename", "disturbed", "initial_year", "biome", "split")
 
 

@@ -20,7 +20,7 @@ from emulators.matching.criterion import check_rule
 from emulators.models import MODELS, make_model
 from emulators.training import fit
 from emulators.validation.methods import k_fold, leave_one_out, score_unseen
-from emulators.workflows import learn
+from emulators.workflows import follow_up, learn
 from emulators.workflows.config import Study, typed
 from emulators.workflows.evaluate import (
     Targets,
@@ -101,8 +101,10 @@ def _check(study: Study, data: Ensemble, targets: Targets) -> None:
         raise EmulatorError("A stream cannot be refitted in folds. It is scored on its validation and test rows.")
     if study.validation.folds:
         assign_folds(data.groups, study.validation.folds, shuffle=False, seed=0)
-    check_analyses(study, data)
+    check_analyses(study, data, targets)
+    # Their conditions can only be checked by trying them.
     learn.stages(study, targets.limits)
+    follow_up.failures(study, data)
 
 
 def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:

@@ -1,0 +1,75 @@
+"""The `failures` keys and `analysis.next_wave`: where runs fail, and which to run next."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from emulators.data.ensemble import Ensemble
+from emulators.data.observations import Observations
+from emulators.design.failure import FailureModel
+from emulators.design.folders import member_names
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError, check_count, warn
+from emulators.matching.waves import MOST_RUNS, next_wave
+from emulators.validation.failures import failure_analysis
+from emulators.workflows.config import Failures, Study
+from emulators.workflows.runs import as_text, is_grid
+
+RESULTS = ("failures", "next_wave")
+TABLES = ("failure_rules.csv", "failure_runs.csv", "next_wave.csv")
+
+
+def wanted(keys: Failures) -> bool:
+    return keys.explain or keys.collapsed is not None or keys.where is not None
+
+
+def check(study: Study) -> None:
+    if check_count("analysis.next_wave", study.analysis.next_wave, 0, MOST_RUNS) and not study.observations:
+        raise EmulatorError("analysis.next_wave needs observations=FILE.")
+    if wanted(study.failures) and (not study.data.path or study.data.stream or is_grid(study.data)):
+        raise EmulatorError("Failure analysis needs the table of runs, failed ones included, as data.path=FILE.")
+
+
+def failures(study: Study, trained: Ensemble) -> dict[str, xr.Dataset]:
+    if not wanted(study.failures):
+        return {}
+    data, keys = study.data, study.failures
+    options: dict[str, Any] = {key: getattr(data, key) for key in ("key", "keep_extremes", "periods")}
+    options |= {"collapsed": keys.collapsed, "where": data.where if keys.where is None else keys.where}
+    space = data.space or None
+    return {"failures": failure_analysis(as_text(data.path), trained.inputs, trained.outputs, space, **options)}
+
+
+def propose(
+    study: Study, emulator: Emulator, observations: Observations | None, results: Mapping[str, Any]
+) -> dict[str, xr.Dataset]:
+    analysis = study.analysis
+    if not (analysis.next_wave and observations):
+        return {}
+    options: dict[str, Any] = {"cutoff": analysis.cutoff, "nth": analysis.nth, "space": analysis.space}
+    if (found := results.get("failures")) is not None:
+        state = {name.removeprefix("model_"): values for name, values in found.items()}
+        options |= {
+            "failures": FailureModel.from_state(emulator.space, state),
+            "away_from": found["points"].to_pandas(),
+        }
+    try:
+        design = next_wave(emulator, observations, analysis.next_wave, seed=study.seed, **options)
+    except EmulatorError as error:  # The match and its report say why, and are worth keeping.
+        warn(str(error))
+        return {}
+    labels = {"member": member_names(len(design), "next"), "input": list(design)}
+    attrs = {"section": "learned", "kind": "next_wave", "avoids_failures": int(found is not None)}
+    return {"next_wave": xr.Dataset({"points": (("member", "input"), design.to_numpy())}, labels, attrs)}
+
+
+def tables(results: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
+    frames = {}
+    if (found := results.get("failures")) is not None:
+        frames["failure_rules.csv"] = found[["covers", "explains", "adds"]].to_dataframe().reset_index()
+        frames["failure_runs.csv"] = found[["status", "in_rule", "held_out_probability"]].to_dataframe().reset_index()
+    if (design := results.get("next_wave")) is not None:
+        frames["next_wave.csv"] = design["points"].to_pandas().reset_index()
+    return frames
