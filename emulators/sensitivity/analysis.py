@@ -12,7 +12,7 @@ from torch import Tensor
 from emulators.data.names import Names
 from emulators.data.space import SpaceLike, as_space
 from emulators.design.sampling import _Placer
-from emulators.emulator import Emulator, RangeWatch
+from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
 from emulators.sensitivity.targets import Targets, chosen_outputs
 
@@ -20,6 +20,10 @@ MOST_POINTS = 10**9
 MOST_VALUES = 10**8
 REPLICATES = 8
 CONFIDENCE = 0.95
+PROBES = 64
+ROUNDING = 1e-3
+"""The RMS error allowed to a quick prediction, as a share of the output's standard deviation."""
+CHUNK = 8192
 
 
 class Analysis:
@@ -35,6 +39,7 @@ class Analysis:
         """Random numbers go to the inputs in the order of their names, so that the order of columns changes nothing."""
         self._place = _Placer(self.space, self.device)
         self._watch = RangeWatch(emulator)
+        self.exact = True
 
     def place(self, unit: Tensor) -> Tensor:
         """From the unit cube to the inputs' own units."""
@@ -56,6 +61,16 @@ class Analysis:
                 f"This would take {points:,} predictions and hold {values:,} values, and the limits are "
                 f"{MOST_POINTS:,} and {MOST_VALUES:,}. Use fewer samples, or choose outputs."
             )
+
+    def allow_float32(self, x: Tensor) -> None:
+        """From here on, predict in float32 if that is close enough on a sample of these rows."""
+        y = self.targets(x := probes(x))
+        self.exact = not (rms(self.targets.quick(x) - y) <= ROUNDING * (y - y[0]).std(dim=0)).all()
+
+    def predict(self, x: Tensor) -> Tensor:
+        means = self.targets if self.exact else self.targets.quick
+        size = CHUNK if x.is_cpu else 32 * CHUNK
+        return torch.cat([means(x[part]) for part in chunks(len(x), size, "Predicting")])
 
     def watch(self, x: Tensor) -> None:
         self._watch.see(x)
@@ -85,6 +100,15 @@ class Analysis:
         }
         attrs |= {"fields": listing(self.targets.weights)} if self.targets.weights else {}
         return xr.Dataset(labelled, coordinates, {"section": "sensitivity", "method": method, **attrs})
+
+
+def probes(x: Tensor) -> Tensor:
+    """A few rows from all over a sample, at steps that fall in with no period of it."""
+    return x[torch.arange(PROBES, device=x.device) * 2654435761 % len(x)]
+
+
+def rms(values: Tensor) -> Tensor:
+    return values.square().mean(dim=0).sqrt()
 
 
 def varies(variance: Tensor, level: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ def one_at_a_time(
     inputs = len(ranges)
     analysis.check_size(points * inputs, points * inputs * (inputs + 2 * len(analysis.outputs)))
     held = analysis.place(torch.full((1, inputs), 0.5))[0].cpu().numpy()
-    held = np.where(np.isnan(ranges.defaults), held, ranges.defaults)
+    held = np.where(np.isnan(ranges.defaults), held, ranges.defaults.clip(ranges.lower, ranges.upper))
     for name, value in by_name(at, ranges.names, "input").items():
         check_number(f"The value of {name!r} in at", value, -math.inf, math.inf)
         held[ranges.names.index(name)] = value

@@ -59,7 +59,7 @@ def fast(
             phase = (turn.start + offset) / (replicates * 2 * harmonics)
             b = analysis.place(_curve(n, np.full(inputs, quick), np.full(inputs, phase)))
             swaps = swaps or Swaps(analysis, a, b, exact=exact)
-            y = swaps.predict(a)
+            y = analysis.predict(a)
             pieces = zip(*(one.split(swaps.rows) for one in (a, b, y)), strict=True)
             found.append(_spectral_parts(y - y[0], torch.cat([swaps(*piece) for piece in pieces], dim=1), quick))
             analysis.watch(a)

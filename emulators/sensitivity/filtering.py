@@ -7,7 +7,7 @@ from torch import Tensor
 
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import SpaceLike
-from emulators.emulator import Emulator, chunks
+from emulators.emulator import Emulator
 from emulators.errors import DataError, check_count, check_type, listing, warn
 from emulators.sensitivity.analysis import Analysis
 
@@ -37,14 +37,16 @@ def monte_carlo_filter(
     check_type("emulator", emulator, Emulator)
     limits = limits if isinstance(limits, Observations) else Observations.read(limits)
     emulator.positions(limits.names, limits.units)
-    refuse_fields(limits, list(emulator.fields))
+    if fields := [name for name in limits.names if name in limits.fields or name in emulator.fields]:
+        raise DataError(f"Limits are for outputs that are one number a run, and {listing(fields)} is a field.")
     analysis = Analysis(emulator, limits.names, space, seed)
     n = check_count("n", n, FEWEST)
     analysis.check_size(n, n * (len(emulator.inputs) + len(limits)))
 
     x = analysis.place(analysis.sequence(n)[0])
     with torch.no_grad():
-        y = torch.cat([analysis.targets(x[part]) for part in chunks(n, 4096, "Monte Carlo filtering")])
+        analysis.allow_float32(x)
+        y = analysis.predict(x)
     analysis.refuse_undefined(y)
     analysis.watch(x)
     within = (y >= emulator.tensor(limits.lower)) & (y <= emulator.tensor(limits.upper))
@@ -68,13 +70,6 @@ def monte_carlo_filter(
         "joint_fraction": passed[-1] / n,
     }
     return analysis.result("filtering", variables, samples=n, predictions=n)
-
-
-def refuse_fields(limits: Observations, emulated: list[str]) -> None:
-    if fields := [name for name in limits.names if name in limits.fields or name in emulated]:
-        raise DataError(
-            f"Monte Carlo filtering needs outputs that are one number a run, and {listing(fields)} is a field."
-        )
 
 
 def kolmogorov_smirnov(values: Tensor, within: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def morris(
         step = torch.where(switch, (b - a) / analysis.emulator.tensor(analysis.space.upper - analysis.space.lower), 0)
         step = torch.where(switch & (a != b), step, ends[1] - ends[0])
         swaps = Swaps(analysis, a, b, exact=exact)
-        y = swaps.predict(a)
+        y = analysis.predict(a)
         changes = torch.cat([swaps(a[part], b[part], y[part]) for part in chunks(n, swaps.rows, "Morris")], dim=1)
         analysis.watch(a)
     analysis.refuse_undefined(y, changes)

@@ -27,7 +27,7 @@ def rank_inputs(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset], top: i
     Each output's measures are scaled to run from 0 to 1, and their mean over the outputs is an input's `score`.
 
     Returns:
-        `score` and `rank` over (input, method), the most important input first; `best_rank`; `largest`, an input's
+        `score` and `rank` over (input, analysis), the most important input first; `best_rank`; `largest`, an input's
         greatest effect on any output by any method, as a share of the variance due to that output's leading input;
         and `inactive`. That marks an input outside every method's `top` whose `largest` is under 0.1,
         and any whose `largest` is under 0.001.
@@ -54,13 +54,13 @@ def rank_inputs(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset], top: i
     best = rank.min(axis=1).to_numpy()
     table = xr.Dataset(
         {
-            "score": (("input", "method"), score.to_numpy()),
-            "rank": (("input", "method"), rank.to_numpy()),
+            "score": (("input", "analysis"), score.to_numpy()),
+            "rank": (("input", "analysis"), rank.to_numpy()),
             "best_rank": ("input", best),
             "largest": ("input", largest),
             "inactive": ("input", largest < np.where(best > top, SMALL, NEGLIGIBLE)),
         },
-        {"input": inputs, "method": list(scores)},
+        {"input": inputs, "analysis": list(scores)},
         {"section": "sensitivity", "method": "ranks", "top": top},
     )
     return table.isel(input=np.lexsort([inputs, rank.mean(axis=1), best]))

@@ -14,7 +14,7 @@ from torch import Tensor
 from emulators.data.names import Names
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Parameter, Space
-from emulators.emulator import Emulator, chunks
+from emulators.emulator import Emulator
 from emulators.errors import DataError, check_count, check_number, check_type, counted, listing, warn
 from emulators.sensitivity.analysis import REPLICATES, Analysis, shares, varies, verdict
 
@@ -63,7 +63,8 @@ def nroy_sensitivity(
     x = emulator.tensor(points[analysis.rng.choice(len(points), n, replace=False)])
 
     with torch.no_grad():
-        y = torch.cat([analysis.targets(x[part]) for part in chunks(n, 4096, "Predicting")])
+        analysis.allow_float32(x)
+        y = analysis.predict(x)
         analysis.refuse_undefined(y)
         analysis.watch(x)
         centred = (y - y[0]) - (y - y[0]).mean(dim=0)
@@ -139,5 +140,5 @@ def _left(analysis: Analysis, x: Tensor, y: Tensor, inside: Callable[[np.ndarray
             f"The region is too thin along {listing(np.array(analysis.space.names)[stuck])} "
             "for most draws to land in it, so their total indices are too low."
         )
-    changes = torch.stack([analysis.targets(rows) - y for rows in moved.split(n)], dim=1)
+    changes = torch.stack([analysis.predict(rows) - y for rows in moved.split(n)], dim=1)
     return _by_replicate(changes.square() / 2)

@@ -61,7 +61,7 @@ def sobol(
     with torch.no_grad():
         a, b = map(analysis.place, analysis.sequence(n, 2))
         swaps = Swaps(analysis, a, b, list(members.values()), exact)
-        y = torch.stack([swaps.predict(a), swaps.predict(b)])
+        y = torch.stack([analysis.predict(a), analysis.predict(b)])
         analysis.refuse_undefined(y)
         analysis.watch(torch.cat([a, b]))
         level = y[0, 0] + (y - y[0, 0]).mean(dim=(0, 1))

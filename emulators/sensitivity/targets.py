@@ -10,6 +10,8 @@ from emulators.data.names import Names, select
 from emulators.emulator import Emulator
 from emulators.errors import DataError
 from emulators.models.expansion import Expanded
+from emulators.models.gp.predictor import GPPredictor
+from emulators.models.scaling import Scaled
 
 
 def chosen_outputs(emulator: Emulator, outputs: Names | None) -> list[str]:
@@ -42,6 +44,8 @@ class Targets:
                     name: (basis.loadings @ self.weights[name], basis.centre @ self.weights[name])
                     for name, (basis, _) in parts.items()
                 }
+        self.gp = _plain_gp(self.source)
+        """A GP's outputs share no work, so it can leave out those that are not wanted."""
 
     def __call__(self, x: Tensor, *, exact: bool = True) -> Tensor:
         return self._chosen(partial(self.source.predictor.mean, exact=exact), x)
@@ -57,6 +61,20 @@ class Targets:
     def columns(self) -> list[int]:
         """Those of the source's predictor that the targets need."""
         return [i for name in self.names for i in range(self.slices[name].start, self.slices[name].stop)]
+
+    def quick(self, x: Tensor) -> Tensor:
+        """As `exact=False`, for many rows."""
+        if self.gp is None:
+            return self(x, exact=False)
+        scaled, gp = self.gp
+        x, latent = scaled.inputs(x), x.new_zeros(len(scaled.centre), len(x))
+        for column in self.columns:
+            latent[column] = gp.quick(column)(x)
+        return self.of_latent(scaled, latent.T)
+
+    def of_latent(self, scaled: Scaled, means: Tensor) -> Tensor:
+        """From the means of the model inside `scaled`, which has no transforms."""
+        return self.of_columns(scaled.physical(means, means[:1])[0])
 
     def of_columns(self, y: Tensor) -> Tensor:
         """From the means of the source's predictor."""
@@ -83,3 +101,11 @@ class Targets:
         if name in self.forms:
             return y @ self.forms[name][0] + self.forms[name][1]
         return y @ self.weights[name] if name in self.weights else y[:, 0]
+
+
+def _plain_gp(emulator: Emulator) -> tuple[Scaled, GPPredictor] | None:
+    """Under a transform, a mean depends on the variance too."""
+    scaled = emulator.predictor
+    if isinstance(scaled, Scaled) and isinstance(scaled.inner, GPPredictor) and not any(scaled.transforms):
+        return scaled, scaled.inner
+    return None

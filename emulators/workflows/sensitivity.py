@@ -1,7 +1,8 @@
 """The `sensitivity` keys: which methods to run, and the tables of their results."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from emulators.data.names import select
 from emulators.data.observations import Observations
 from emulators.data.space import as_space
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, check_choice, check_count, counted, warn
+from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, counted, warn
 from emulators.matching.history import implausibility
 from emulators.sensitivity.curves import one_at_a_time
 from emulators.sensitivity.fast import curve_points, fast
@@ -34,7 +35,10 @@ TABLES = tuple(f"{stem}.csv" for stem in (*RESULTS, "sensitivity_curves", "sensi
 
 def check(keys: Sensitivity, data: Ensemble) -> None:
     """Refuse before a long fit what would be refused after it."""
-    if not (methods := _methods(keys)):
+    methods = _methods(keys)
+    if "sobol" not in methods and (keys.groups is not None or keys.second_order):
+        warn("sensitivity.groups and sensitivity.second_order do nothing without sobol among sensitivity.methods.")
+    if not methods:
         return
     select(as_text(keys.outputs) or [], data.outputs, "output")
     check_count("sensitivity.samples", keys.samples, FEWEST, MOST)
@@ -56,6 +60,20 @@ def check_targets(keys: Sensitivity, observations: Observations | None, limits: 
         raise EmulatorError("Sensitivity within the NROY region needs observations=FILE.")
 
 
+@contextmanager
+def _warning_once_of_range() -> Iterator[None]:
+    """Every method would count its own rows outside the training range. The one that names most inputs will do."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", EmulatorWarning)
+        yield
+    ranged = [one for one in caught if str(one.message).startswith("The emulator extrapolates")]
+    for one in [one for one in caught if one not in ranged] + sorted(ranged, key=lambda one: len(str(one.message)))[
+        -1:
+    ]:
+        warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
+
+
+@_warning_once_of_range()
 def analyse(
     keys: Sensitivity,
     emulator: Emulator,
@@ -89,7 +107,7 @@ def analyse(
                 f"and {FEWEST_POINTS} are needed."
             )
         else:
-            uniform = observations and match.attrs.get("candidates") == "uniform"
+            uniform = match.attrs.get("candidates") == "uniform"
             inside = partial(_plausible, emulator, observations, match) if uniform and observations else None
             found["nroy"] = nroy_sensitivity(emulator, match, inside=inside, outputs=where["outputs"], seed=seed)
     if ranked := [one for name, one in found.items() if name in MEASURES and one[MEASURES[name][0]].notnull().any()]:
@@ -128,16 +146,10 @@ def _methods(keys: Sensitivity) -> list[str]:
     named = _named(keys)
     for name in named:
         check_choice("sensitivity method", name, ("all", *METHODS))
-    methods = list(METHODS) if "all" in named else named
-    if "sobol" not in methods and methods and (keys.groups is not None or keys.second_order):
-        raise EmulatorError("sensitivity.groups and sensitivity.second_order need sobol among sensitivity.methods.")
-    return methods
+    return list(METHODS) if "all" in named else named
 
 
 def _plausible(emulator: Emulator, observations: Observations, match: xr.Dataset, x: np.ndarray) -> np.ndarray:
-    cutoff = float(match.attrs["cutoff"])
-    with warnings.catch_warnings():
-        # The match has already counted the candidates outside the training range.
-        warnings.filterwarnings("ignore", "The emulator extrapolates")
-        values = implausibility(emulator, observations, x, nth=int(match.attrs["nth"]), cutoff=cutoff, tolerance=1e9)
-    return values.to_numpy() <= cutoff
+    """Only the side of the cutoff matters, which any tolerance keeps."""
+    cutoff, nth = float(match.attrs["cutoff"]), int(match.attrs["nth"])
+    return implausibility(emulator, observations, x, nth=nth, cutoff=cutoff, tolerance=1e9).to_numpy() <= cutoff

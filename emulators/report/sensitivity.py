@@ -1,0 +1,200 @@
+"""Sentences, tables and figures of the sensitivity results. Draw them under `plots.STYLE`."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+
+from emulators.errors import counted, listing
+from emulators.report.attribution import LETTER
+from emulators.report.plots import BLUE, GREY, RED, WIDTH, _grid, _label
+from emulators.report.summary import percent
+
+MOST_INPUTS, MOST_OUTPUTS = 48, 26
+MOST_CURVES, MOST_PANELS, MOST_BARS = 8, 12, 10
+TITLES = {
+    "one_at_a_time": "One at a time",
+    "fast": "FAST",
+    "sobol": "Sobol",
+    "sobol_groups": "Sobol, by group",
+    "morris": "Morris",
+    "filtering": "Monte Carlo filtering",
+    "nroy": "Within NROY",
+}
+_MAPPED = {
+    "one_at_a_time": {"share": "share of the curves' variance"},
+    "morris": {"mu_star": "μ*, as a share of the largest"},
+    "filtering": {"ks": "KS statistic"},
+}
+_INDICES = {"first": "first order", "total": "total"}
+
+
+def sentences(results: list[xr.Dataset]) -> list[str]:
+    found = []
+    if (table := next(iter(of(results, "ranks")), None)) is not None:
+        inactive = table["input"][table["inactive"]].to_numpy()
+        if len(active := table["input"][~table["inactive"]].to_numpy()):
+            found.append(
+                f"By {counted(table.sizes['analysis'], 'measure')} of sensitivity, the leading inputs are "
+                f"{listing(active[:5])}. Inactive inputs: {listing(inactive) or 'none'}."
+            )
+        else:
+            found.append("No input moves any of the outputs analysed.")
+    for result in analyses(results):
+        title = TITLES[result.attrs["method"]]
+        if (table is None or result.attrs["method"] == "nroy") and (leading := _leading(result, 3, moving=True)).size:
+            found.append(f"{title}: the outputs vary most with {listing(result['input'].to_numpy()[leading])}.")
+        if "converged" in result and not result["converged"].all():
+            found.append(f"{title}: {convergence(result)}")
+    return found
+
+
+def of(results: list[xr.Dataset], method: str) -> list[xr.Dataset]:
+    return [result for result in results if result.attrs["method"] == method]
+
+
+def analyses(results: list[xr.Dataset]) -> list[xr.Dataset]:
+    return [result for method in TITLES for result in of(results, method)]
+
+
+def convergence(result: xr.Dataset) -> str:
+    error, tolerance = float(result["error"].max()), result.attrs["tolerance"]
+    if result["converged"].all():
+        return f"The indices have converged: every 95 % interval is within ±{error:.2g}."
+    loose = listing(result["output"][~result["converged"]].to_numpy())
+    advice = (
+        f" About {max(2, round((error / tolerance) ** 2)):,} times the samples would settle them." if tolerance else ""
+    )
+    return (
+        f"The indices of {loose} have not converged: an interval reaches ±{error:.2g}, against {tolerance:g}.{advice}"
+    )
+
+
+def rank_rows(table: xr.Dataset, most: int) -> list[dict[str, Any]]:
+    table = table.isel(input=slice(most))
+    columns = (table[name].to_numpy() for name in ("input", "rank", "best_rank", "largest", "inactive"))
+    return [
+        {"input": name, "ranks": ranks, "best": best, "largest": percent(round(largest, 4)), "inactive": inactive}
+        for name, ranks, best, largest, inactive in zip(*columns, strict=True)
+    ]
+
+
+def pairs(result: xr.Dataset, most: int = 10) -> list[dict[str, Any]]:
+    """The largest interactions whose intervals lie above 0."""
+    second, low, high = (result[f"second{end}"].to_numpy() for end in ("", "_low", "_high"))
+    places = np.argwhere(np.triu((low > 0) & (second >= 0.001), 1))
+    outputs, inputs = result["output"].to_numpy(), result["input"].to_numpy()
+    return [
+        {
+            "output": outputs[o],
+            "inputs": inputs[[i, j]],
+            "index": second[o, i, j],
+            "ends": (low[o, i, j], high[o, i, j]),
+        }
+        for o, i, j in sorted(places, key=lambda place: -second[tuple(place)])[:most]
+    ]
+
+
+def heat_map(result: xr.Dataset) -> Figure:
+    shown = result.isel(input=_leading(result, MOST_INPUTS), output=slice(MOST_OUTPUTS))
+    inputs, outputs = ([_label(name) for name in shown[dim].to_numpy()] for dim in ("input", "output"))
+    measures = _measures(result)
+    left, below = 0.3 + LETTER * max(map(len, inputs)), 0.3 + LETTER * max(map(len, outputs))
+    pane = min((WIDTH - left - 1) / len(measures), max(2.2, 0.45 * len(outputs)))
+    width, tall = left + pane * len(measures) + 0.8, max(1.0, min(0.3, 6.4 / len(inputs)) * len(inputs))
+    height = tall + below + 0.35
+    figure = Figure(figsize=(width, height))
+    values = {name: _values(result, name).sel(input=shown["input"])[:MOST_OUTPUTS].to_numpy().T for name in measures}
+    norm = PowerNorm(0.5, 0, max(0.01, *(np.nan_to_num(one).max() for one in values.values())))
+    for k, (name, title) in enumerate(measures.items()):
+        axes = figure.add_axes(((left + k * pane) / width, below / height, (pane - 0.15) / width, tall / height))
+        image = axes.imshow(values[name].clip(0), "Blues", norm, aspect="auto", interpolation="nearest")
+        axes.set_facecolor(GREY)
+        axes.set_title(title, y=1)
+        axes.set_xticks(range(len(outputs)), outputs, rotation=90)
+        axes.set_yticks(range(len(inputs)), inputs)
+        axes.tick_params(length=0, labelleft=k == 0)
+    figure.colorbar(image, figure.add_axes(((width - 0.75) / width, below / height, 0.12 / width, tall / height)))
+    return figure
+
+
+def curves(result: xr.Dataset) -> Figure:
+    """A row for each output and a column for each leading input. A row's panels share their scale."""
+    result = result.isel(output=slice(MOST_PANELS))
+    result = result.isel(input=_leading(result, MOST_CURVES))
+    rows, columns = result.sizes["output"], result.sizes["input"]
+    width, height = min(WIDTH, 1.2 + 2 * columns), 0.65 + 1.1 * rows
+    figure = Figure(figsize=(width, height))
+    margins = {"left": 1 / width, "right": 1 - 0.15 / width, "top": 1 - 0.3 / height, "bottom": 0.35 / height}
+    grid = figure.add_gridspec(rows, columns, wspace=0.1, hspace=0.15, **margins)
+    mean, reach = result["mean"].to_numpy(), 1.96 * result["sd"].to_numpy()
+    low, high = mean - reach, mean + reach
+    for row, column in np.ndindex(rows, columns):
+        axes, x = figure.add_subplot(grid[row, column]), result["value"].to_numpy()[column]
+        scale = result["scale"].to_numpy()[column]
+        place = np.log if scale == "log" else np.asarray
+        axes.fill_between(place(x), low[row, column], high[row, column], color=BLUE, alpha=0.2, linewidth=0)
+        axes.plot(place(x), mean[row, column], "o" if scale == "switch" else "-", color=BLUE, markersize=3)
+        axes.axvline(float(place(result["held"].to_numpy()[column])), color=RED, linewidth=0.8, linestyle="--")
+        axes.update_datalim([(place(x[0]), low[row].min()), (place(x[0]), high[row].max())])
+        axes.autoscale_view()
+        axes.set_xticks([])
+        if row == 0:
+            axes.set_title(_label(result["input"].to_numpy()[column], most=17), y=1, fontsize=8.5)
+        if row == rows - 1:
+            _end_ticks(axes, place(x[[0, -1]]), x[[0, -1]])
+        if column == 0:
+            axes.set_ylabel(_label(result["output"].to_numpy()[row], result["units"].to_numpy()[row], 17))
+            axes.locator_params(axis="y", nbins=3)
+        else:
+            axes.set_yticks([])
+    return figure
+
+
+def bars(result: xr.Dataset) -> Figure:
+    """Each output's leading indices, with their intervals."""
+    count, lines = min(result.sizes["output"], MOST_PANELS), min(result.sizes["input"], MOST_BARS)
+    figure, panels = _grid(count, 3, max(1.4, 0.75 + 0.2 * lines), "share of the variance", "")
+    measures = _measures(result)
+    gutter = LETTER * max(len(_label(name, most=18)) for name in result["input"].to_numpy()) / figure.get_figwidth()
+    for i, axes in enumerate(panels):
+        one = result.isel(output=[i])
+        one = one.isel(input=_leading(one, lines), output=0)
+        for name, colour, shift in zip(measures, (BLUE, GREY), (-0.2, 0.2), strict=False):
+            reach = (one[f"{name}_high"] - one[name]).to_numpy()
+            axes.barh(np.arange(lines) + shift, one[name], 0.4, color=colour, xerr=reach, error_kw={"linewidth": 0.7})
+        box, pane = axes.get_position(), 1 / min(count, 3)
+        axes.set_position((i % 3 * pane + gutter + 0.05 * pane, box.y0, 0.9 * pane - gutter, box.height))
+        axes.set_yticks(range(lines), [_label(name, most=18) for name in one["input"].to_numpy()])
+        axes.set(ylim=(lines - 0.4, -0.6), xlim=(0, None))
+        axes.set_title(_label(one["output"].item()), y=1)
+        axes.tick_params(axis="y", length=0)
+        axes.locator_params(axis="x", nbins=4)
+    return figure
+
+
+def _end_ticks(axes: Axes, places: np.ndarray, values: np.ndarray) -> None:
+    axes.set_xticks(places, [f"{value:.3g}" for value in values], fontsize=8)
+    for label, side in zip(axes.get_xticklabels(), ("left", "right"), strict=True):
+        label.set(horizontalalignment=side)
+
+
+def _measures(result: xr.Dataset) -> dict[str, str]:
+    return {name: title for name, title in _MAPPED.get(result.attrs["method"], _INDICES).items() if name in result}
+
+
+def _values(result: xr.Dataset, name: str) -> xr.DataArray:
+    """Morris's measure has the output's units, which outputs do not share."""
+    values = result[name].transpose("output", "input")
+    return values / values.max("input").where(values.any("input"), 1) if name == "mu_star" else values
+
+
+def _leading(result: xr.Dataset, most: int, moving: bool = False) -> np.ndarray:
+    """The positions of the inputs with the largest mean measure. If `moving`, only of those with some effect."""
+    name = "first" if result.attrs["method"] == "nroy" else list(_measures(result))[-1]
+    sizes = _values(result, name).fillna(0).mean("output").to_numpy()
+    order = np.argsort(-sizes, kind="stable")[:most]
+    return order[sizes[order] > max(0, sizes.max() / 20)] if moving else order
