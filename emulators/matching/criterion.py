@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.data.observations import Observations, Observed
+from emulators.data.observations import Observations, Observed, as_observations
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
 from emulators.matching.fields import FieldTerm
@@ -117,8 +117,7 @@ def check_rule(observations: Observations, cutoff: float, nth: int) -> None:
 
 def _aligned(emulator: Emulator, observations: Observations | Observed) -> tuple[Observations, list[int]]:
     check_type("emulator", emulator, Emulator)
-    if not isinstance(observations, Observations):
-        observations = Observations.read(observations)
+    observations = as_observations(observations)
     emulator.positions(observations.names, observations.units)
     for name in observations.names:
         if (name in emulator.fields) != (name in observations.fields):

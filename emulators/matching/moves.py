@@ -12,6 +12,7 @@ from torch import Tensor
 from emulators.design.maximin import maximin_subset
 
 MOST_COMPONENTS = 8
+MOST_FITTED = 10_000
 _EDGE = 1e-12
 
 
@@ -19,7 +20,7 @@ class Mixture:
     """Gaussians fitted to the normal scores of points. An input that the region leaves free is then fitted exactly."""
 
     def __init__(self, unit: Tensor):
-        z = _scores(unit)
+        z = _scores(unit[:: math.ceil(len(unit) / MOST_FITTED)])
         count, size = z.shape
         spread = z.std(dim=0) + _EDGE
         # Starting from the points farthest apart gives even a small, distant piece its own component.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.data.observations import Observations, Observed
+from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.design.failure import FailureModel
 from emulators.emulator import Emulator
@@ -59,8 +59,7 @@ class Region:
     ) -> "Region":
         """Each emulator is judged on the observations that it predicts. The ranges are the first one's."""
         emulators = as_emulators(emulator)
-        if not isinstance(observations, Observations):
-            observations = Observations.read(observations)
+        observations = as_observations(observations)
         check_rule(observations, cutoff, nth)
         emulators[-1].positions([name for name in observations.names if all(name not in e.outputs for e in emulators)])
         cuts = [cut for one in emulators if (cut := cut_by(one, observations, one.outputs, cutoff, nth))]

@@ -25,8 +25,8 @@ from emulators.matching.region import CHUNK_ROWS, RISK, Region, as_emulators
 from emulators.models.scaling import InputScaler
 from emulators.progress import progress
 
-MOST_POINTS = 1_000_000
-MOST_RUNS = 20_000
+MOST_POINTS = 200_000
+MOST_RUNS = 10_000
 CANDIDATES = 100_000
 FEWEST_CLIMBERS = 6000
 DRAWS_PER_POINT = 100
@@ -130,7 +130,7 @@ def sample_region(region: Region, n: int, seed: int, candidates: int = CANDIDATE
     if descent.reached:
         return _result(region, descent.points[:n], descent.fraction, descent.error, descent.cutoffs, "ladder")
     if passed:  # The implausibility gave the ladder no slope to follow, but the region is there.
-        points, passed, drawn = _reject(region, n, seed, DRAWS_PER_POINT * climbers, 0)
+        points, passed, drawn = _reject(region, n, seed, max(drawn, DRAWS_PER_POINT * climbers), 0)
         warn(f"Found only {counted(len(points), 'plausible point')} among {drawn:,} candidates.")
         return _result(region, points, passed / drawn, binomial_error(passed, drawn), [region.cutoff], "rejection")
     return _empty(region, descent)

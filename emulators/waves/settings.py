@@ -12,11 +12,11 @@ import pandas as pd
 
 from emulators.data.conditions import rows_meeting
 from emulators.data.names import Names, by_name, refuse_repeats
-from emulators.data.observations import Observations, Observed
+from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.reading import listed_names
 from emulators.data.sources import read_table
 from emulators.data.space import Parameter, Space, SpaceLike, as_space
-from emulators.errors import DataError, EmulatorError, check_count, check_number, check_type, listing
+from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
 from emulators.files import atomic
 from emulators.matching.criterion import check_rule
 from emulators.models import make_model
@@ -52,9 +52,7 @@ class Settings:
         seed: int,
     ) -> "Settings":
         """Whatever is wrong is raised here, before any run is spent."""
-        space = as_space(space)
-        if not isinstance(observations, Observations):
-            observations = Observations.read(observations)
+        space, observations = as_space(space), as_observations(observations)
         if observations.fields:
             raise DataError(
                 f"A study folder holds outputs that are one number a run, and {listing(observations.fields)} is a "
@@ -98,7 +96,7 @@ class Settings:
                 )
             settings = cls(**stored)
             check_rule(settings.observations, settings.cutoff, settings.nth)
-            check_number("the number of parameters", len(settings.space), 1, np.inf)
+            settings.has_collapsed(np.ones((1, len(settings.columns))))
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise EmulatorError(f"{path} is damaged ({error}). Restore it from a copy.") from error
         return settings
@@ -109,8 +107,8 @@ class Settings:
             scratch.write_text(f"{text}\n", encoding="utf-8")
 
     def differences(self, other: "Settings") -> list[str]:
-        theirs = asdict(other)
-        return [key.replace("observed", "observations") for key, own in asdict(self).items() if own != theirs[key]]
+        own, theirs = (asdict(one) | {"parameters": one.space} for one in (self, other))
+        return [key.replace("observed", "observations") for key in own if own[key] != theirs[key]]
 
     @cached_property
     def space(self) -> Space:

@@ -93,7 +93,9 @@ def _next_step(ledger: Ledger, verdicts: list[xr.Dataset]) -> str:
     if wave == ledger.waves:
         if late := unused(ledger, verdicts):
             return f"Next, match again, to use {counted(late, 'later result')}."
-        return "Next, propose another wave, or write the report."
+        if not verdicts[-1].sizes["point"]:
+            return "Next, mend the observations, give them to start with replace=true, and match again."
+        return "Next, propose another wave." if outlook(verdicts)[0] else "Next, write the report."
     waiting = int((~ledger.recorded[ledger.wave == wave]).sum())
     if waiting == (ledger.wave == wave).sum():
         return f"Next, run wave {wave} and record its results."

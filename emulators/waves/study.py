@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace as changed
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
