@@ -128,7 +128,7 @@ def test_a_template_folder_with_namelists_links_and_binaries(here):
     with pytest.raises(em.EmulatorError, match="inside the template"):
         write_runs(table, "case/runs", "case")
     (run,) = write_runs(table, "runs", "case", "case/input/soil.nml", ignore="SITE")
-    assert sorted(os.listdir(run)) == ["forcing", "input", "job.sh", "model.exe", "output"]
+    assert sorted(path.name for path in run.iterdir()) == ["forcing", "input", "job.sh", "model.exe", "output"]
     assert (run / "input/soil.nml").read_text() == "&soil id = '007', k = 0.30000000000000004, depth = 2*2.5 /"
     assert (run / "job.sh").read_text() == "${#a[@]} 3.00e-01 1.5, 6.0d0 .true. true {{ SITE }}"
     assert os.access(run / "job.sh", os.X_OK) and (run / "model.exe").read_bytes() == b"\0{{ k }}"
@@ -139,14 +139,14 @@ def test_a_template_folder_with_namelists_links_and_binaries(here):
     assert (run / "model.exe").read_bytes() == b"\0rebuilt"
 
 
-COMMAND = ["design", "space=space.csv", "n=6", "namelist=pft.nml", "default_run=true"]
+COMMAND = ["design", "space=space.csv", "n=6", "method=sobol", "namelist=pft.nml", "default_run=true"]
 
 
 def test_the_command_writes_the_table_in_full_and_a_folder_for_each_member(here):
     main(COMMAND)
-    table = pd.read_csv("design/design.csv", index_col="member", float_precision="round_trip")
+    table = pd.read_csv("design/design.csv", index_col="member")
     assert list(table.index) == ["default", *(f"run000{i}" for i in range(1, 7))]
-    assert np.array_equal(table, design("space.csv", 6, default_run=True))
+    assert np.array_equal(table, design("space.csv", 6, "sobol", default_run=True))
     assert Path("design/runs/default/pft.nml").read_text("utf-8") == NAMELIST
     for member, row in table.iterrows():
         found = f90nml.read(f"design/runs/{member}/pft.nml")
@@ -196,11 +196,11 @@ def test_results_are_never_touched(here):
     ("arguments", "message"),
     [
         ([], "space=parameters.csv"),
-        (["space=space.csv", "namelist=absent.nml"], "no namelist absent.nml"),
+        (["space=space.csv", "n=2", "namelist=absent.nml"], "no namelist absent.nml"),
         (["space={k:[0,1]}", "namelist=pft.nml"], "no place for k"),
-        (["space=space.csv", "multipliers=alpha_io"], "Give a template or a namelist"),
+        (["space=space.csv", "n=2", "multipliers=alpha_io"], "Give a template or a namelist"),
         (["table=space.csv", "n=4"], "n is for a new design"),
-        (["space=space.csv", "prefix=a/b"], "names its folder"),
+        (["space=space.csv", "n=2", "prefix=a/b"], "names its folder"),
     ],
 )
 def test_the_command_names_a_fault_and_writes_nothing(here, arguments, message):

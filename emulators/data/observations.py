@@ -87,7 +87,7 @@ class Observations:
 
     def within(self, values: Floats) -> np.ndarray:
         """Which rows of (rows, observations) are inside all the limits. One with a NaN is not."""
-        return ((self.lower <= values) & (values <= self.upper)).all(axis=1)
+        return np.asarray(((self.lower <= values) & (values <= self.upper)).all(axis=1))
 
     @classmethod
     def _from_variable(cls, name: str, observed: ObservedField) -> "Observations":

@@ -14,8 +14,6 @@ from emulators.errors import DataError
 WHITESPACE = " "
 SEPARATORS = ("\t", ";", ",", "|", WHITESPACE)
 LINES_EXAMINED = 200
-EXACT_UP_TO = 2**22
-"""A design must come back to its last digit. Text of more characters goes to a parser that is quicker, and may not."""
 ROW_NAMES = "row name"
 """What a first column with no heading is called: R's row names, or a pandas index."""
 
@@ -54,7 +52,6 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
             na_values=[""],
             skipinitialspace=separator != "\t",
             low_memory=False,
-            float_precision="round_trip" if len(body) <= EXACT_UP_TO else None,
         ).iloc[1:]
     except pd.errors.ParserError as error:
         cause = str(error).split("error:")[-1].strip()

@@ -40,6 +40,10 @@ def design(
     return pd.DataFrame(np.vstack([space.defaults, table]), columns=space.names) if default_run else table
 
 
+make_design = design
+"""Its public name, since `emulators.design` is this package."""
+
+
 def _in_unit_cube(space: Space, n: int, method: str, seed: int) -> Floats:
     if method == "lattice":
         return good_lattice_points(n, len(space))

@@ -9,15 +9,18 @@ from numpy.typing import NDArray
 from emulators.data.table import Floats
 
 Ranks = NDArray[np.intp]
-PUSHES, EXCHANGES, TRIED_AT_ONCE = 120, 1500, 32
+PUSHES, EXCHANGES, TRIED_AT_ONCE, MOST_STARTS = 120, 1500, 32, 30
 
 
 def maximin_ranks(levels: Floats, rng: np.random.Generator) -> Ranks:
     """A permutation for each column of `levels` (points, inputs), whose columns are whole numbers in rising order."""
-    ranks = _ranks(rng.random(levels.shape))
+    # A small design soon sticks where no swap helps, and is cheap to begin again.
+    starts = [_ranks(rng.random(levels.shape)) for _ in range(np.clip(600 // levels.size, 1, MOST_STARTS))]
     if len(levels) < 3 or levels.shape[1] < 2:
-        return ranks
-    return _exchanged(_pushed_apart(ranks, levels), levels, rng)
+        return starts[0]
+    starts[::4] = [_pushed_apart(ranks, levels) for ranks in starts[::4]]
+    found = (_exchanged(ranks, levels, rng) for ranks in starts)
+    return max(found, key=lambda ranks: _squared_distances(np.take_along_axis(levels, ranks, 0)).min())
 
 
 def _pushed_apart(ranks: Ranks, levels: Floats) -> Ranks:
@@ -50,19 +53,21 @@ def _exchanged(ranks: Ranks, levels: Floats, rng: np.random.Generator) -> Ranks:
     points = np.take_along_axis(levels, ranks, 0)
     squares = _squared_distances(points)
     nearest, trials = squares.min(axis=1), np.arange(TRIED_AT_ONCE)
-    best, widest = ranks.copy(), nearest.min()
-    for _ in range(min(EXCHANGES, 10 * n * d)):
+    best, widest, last_swap = ranks.copy(), nearest.min(), 0
+    for step in range(EXCHANGES):
+        if step - last_swap > 10 + n:
+            break
         i = int(np.argmin(nearest * (1 + rng.random(n) / d)))
         others, columns = (i + rng.integers(1, n, TRIED_AT_ONCE)) % n, rng.integers(d, size=TRIED_AT_ONCE)
         mine, theirs = points[i, columns, None], points[others, columns, None]
         change = (theirs - mine) * (theirs + mine - 2 * points.T[columns])
-        change[trials, others] = 0
+        change[trials, others] = change[:, i] = 0  # The two stay as far apart as they were.
         after = np.stack([squares[i] + change, squares[others] - change])
         gain = _crowding(squares[others], widest).sum(axis=1) - _crowding(after.copy(), widest).sum(axis=(0, 2))
         trial = int(gain.argmax())
         if gain[trial] + _crowding(squares[i].copy(), widest).sum() <= 0:
             continue
-        pair, column = [i, others[trial]], columns[trial]
+        pair, column, last_swap = [i, others[trial]], columns[trial], step
         for array in (points, ranks):
             array[pair, column] = array[pair[::-1], column]
         stale = squares[pair].min(axis=0) <= nearest
