@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from emulators.data.reading import read
     from emulators.data.space import Parameter, Space
     from emulators.data.stages import count_runs
+    from emulators.design.designs import make_design
     from emulators.design.folders import write_runs
     from emulators.design.sampling import latin_hypercube
     from emulators.emulator import Emulator, Prediction, from_function
@@ -45,10 +46,10 @@ __all__ = [
     "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
     "Parameter", "Prediction", "Space", "Split", "confusion", "count_runs", "failure_analysis", "failure_probability",
     "fast", "fit", "from_function", "grid_scores", "history_match", "holdout", "implausibility",
-    "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "monte_carlo_filter", "morris",
-    "next_wave", "nroy_sensitivity", "one_at_a_time", "period_means", "predict_grid", "projections", "rank_inputs",
-    "rank_observations", "read", "read_grid", "sample_nroy", "shapley", "sobol", "split_cells", "stream",
-    "to_explanation", "within_limits", "write_report", "write_runs",
+    "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "make_design", "monte_carlo_filter",
+    "morris", "next_wave", "nroy_sensitivity", "one_at_a_time", "period_means", "predict_grid", "projections",
+    "rank_inputs", "rank_observations", "read", "read_grid", "sample_nroy", "shapley", "sobol", "split_cells",
+    "stream", "to_explanation", "within_limits", "write_report", "write_runs",
 ]  # fmt: skip
 
 _HOMES = {
@@ -58,6 +59,7 @@ _HOMES = {
     "data.reading": ("read",),
     "data.space": ("Parameter", "Space"),
     "data.stages": ("count_runs",),
+    "design.designs": ("make_design",),
     "design.folders": ("write_runs",),
     "design.sampling": ("latin_hypercube",),
     "emulator": ("Emulator", "Prediction", "from_function"),

@@ -10,10 +10,10 @@ import pandas as pd
 import xarray as xr
 
 from emulators.data.alignment import is_latitude, is_longitude, is_time
+from emulators.data.calendars import WHOLE_YEAR, Timeline, Year, by_month, timeline, whole_years
 from emulators.data.checks import is_fill
 from emulators.data.table import tidy
 from emulators.errors import DataError, listing
-from emulators.grids.calendars import WHOLE_YEAR, Timeline, Year, by_month, timeline, whole_years
 from emulators.grids.parts import Origin, Part, Wanted
 from emulators.grids.places import CELL, LATITUDE, LONGITUDE, Ints, Places, as_words, degrees, named
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emulators.data.calendars import Year
 from emulators.data.table import Floats
 from emulators.errors import DataError
-from emulators.grids.calendars import Year
 
 Reducer = Callable[[Floats, Year], Floats]
 """From (steps, cells) to (cells,). A missing step makes the year missing."""

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from emulators.grids.calendars import USUAL_CALENDAR
+from emulators.data.calendars import USUAL_CALENDAR
 from emulators.grids.features import Reducer
 from emulators.grids.places import Ints, Places
 

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from emulators.data.calendars import WHOLE_YEAR, whole_years
 from emulators.data.checks import is_fill
 from emulators.data.table import Floats, Table
 from emulators.data.text import ROW_NAMES
 from emulators.errors import DataError, listing
 from emulators.grids.arrays import dataset_parts
-from emulators.grids.calendars import WHOLE_YEAR, whole_years
 from emulators.grids.parts import Keys, Origin, Part, Wanted
 from emulators.grids.places import (
     CELL,
