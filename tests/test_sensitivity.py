@@ -226,6 +226,12 @@ def test_indices_within_a_triangle_never_leave_it():
     assert "total" not in alone
 
 
+def test_a_region_too_thin_to_draw_in_is_named():
+    points = np.random.default_rng(0).random((400, 3)) * [1, 1e-4, 1]
+    with pytest.warns(em.EmulatorWarning, match="too thin along b for"):
+        nroy_sensitivity(em.from_function(lambda x: x.sum(dim=1), UNIT), points, inside=lambda x: x[:, 1] < 1e-4)
+
+
 def test_an_input_that_leads_one_output_is_never_inactive():
     weights = torch.tensor([[3, 2, 0.1, 0.1], [3, 2, 0.1, 0.1], [3, 2, 0.1, 0.1], [0, 0, 1, 0]]).double()
     emulator = em.from_function(lambda x: x @ weights.T, dict.fromkeys("abcd", (0, 1)), list("wxyz"))

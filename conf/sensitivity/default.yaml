@@ -6,4 +6,5 @@ second_order: false # Sobol indices of pairs too, at twice the cost
 groups: null # also Sobol indices of groups: {soil: [clay, sand]}, or space for the parameter table's groups
 fast_samples: null # points on each FAST curve; null suits the number of inputs
 filter_samples: 32768 # points for Monte Carlo filtering
+nroy_samples: 16384 # the most NROY points to use
 top: 10 # an input that no method ranks this high may be marked inactive

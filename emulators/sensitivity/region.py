@@ -19,8 +19,9 @@ from emulators.errors import DataError, check_count, check_number, check_type, c
 from emulators.sensitivity.analysis import REPLICATES, Analysis, shares, varies, verdict
 
 FEWEST_POINTS = 200
-MOST_MOVED = 2048
+FEWEST_MOVED = 2048
 MOST_TRIES = 60
+TRIAL_VALUES = 2**23
 
 
 def nroy_sensitivity(
@@ -41,7 +42,7 @@ def nroy_sensitivity(
     Args:
         emulator: Any emulator with the region's inputs. It need not be the one that was matched.
         region: A result of `history_match` or `within_limits`, or the points as rows.
-        n: The most points to use.
+        n: The most points to use. `total` takes a quarter of them, or 2,048 if that is more.
         inside: From an array (rows, inputs) to whether each row is in the region. `total` needs it,
             and takes the points to be uniform over the region.
     """
@@ -74,9 +75,11 @@ def nroy_sensitivity(
         explained = torch.stack([_explained(column, centred) for column in x.T], dim=1)
         indices = shares("first", explained, variances, varying)
         if inside is not None:
-            left = _left(analysis, x[:MOST_MOVED], y[:MOST_MOVED], inside)
+            some = slice(max(FEWEST_MOVED, n // (4 * REPLICATES) * REPLICATES))
+            analysis.check_size(x[some].numel(), x[some].numel() * y.shape[1])
+            left = _left(analysis, x[some], y[some], inside)
             analysis.refuse_undefined(left)
-            indices |= shares("total", left, variances, varying)
+            indices |= shares("total", left, _by_replicate(centred[some].square())[:, None], varying)
     variables = {**indices, "variance": variance * varying, **verdict(indices, tolerance)}
     return analysis.result("nroy", variables, samples=n, tolerance=tolerance)
 
@@ -119,26 +122,33 @@ def _left(analysis: Analysis, x: Tensor, y: Tensor, inside: Callable[[np.ndarray
     A point that finds no such draw stays put. The region is thin there, so little is lost.
     """
     n, inputs = x.shape
-    moved = x.repeat(inputs, 1)
-    column = torch.arange(inputs, device=x.device).repeat_interleave(n)
-    waiting = torch.arange(len(moved), device=x.device)
+    drawn, everyone = x.clone(memory_format=torch.contiguous_format), torch.arange(n * inputs, device=x.device)
+    waiting = everyone
     for _ in range(MOST_TRIES):
-        unit = analysis.rng.random((n, inputs))[:, analysis.by_name]
-        trial = moved[waiting].scatter(
-            1, column[waiting, None], analysis.place(torch.from_numpy(unit)).T.flatten()[waiting, None]
-        )
-        accepted = np.asarray(inside(trial.cpu().numpy()))
-        if accepted.shape != (len(trial),) or accepted.dtype != bool:
-            raise DataError("inside must return true or false for each row that it is given.")
-        kept = torch.tensor(accepted, device=x.device)
-        moved[waiting[kept]] = trial[kept]
+        trials = analysis.place(torch.from_numpy(analysis.rng.random((n, inputs))[:, analysis.by_name]))
+        parts = waiting.split(max(1, TRIAL_VALUES // inputs))
+        kept = torch.cat([_judged(inside, _moved(x, trials, part)) for part in parts])
+        drawn.view(-1)[waiting[kept]] = trials.flatten()[waiting[kept]]
         if not len(waiting := waiting[~kept]):
             break
-    stuck = torch.bincount(column[waiting], minlength=inputs).cpu().numpy() > n / 10
+    stuck = torch.bincount(waiting % inputs, minlength=inputs).cpu().numpy() > n / 10
     if stuck.any():
         warn(
             f"The region is too thin along {listing(np.array(analysis.space.names)[stuck])} "
             "for most draws to land in it, so their total indices are too low."
         )
-    changes = torch.stack([analysis.predict(rows) - y for rows in moved.split(n)], dim=1)
+    changes = torch.stack([analysis.predict(_moved(x, drawn, everyone[i::inputs])) - y for i in range(inputs)], dim=1)
     return _by_replicate(changes.square() / 2)
+
+
+def _moved(x: Tensor, values: Tensor, places: Tensor) -> Tensor:
+    """For each of these flat positions, its row of `x` with that one entry taken from `values`."""
+    inputs = x.shape[1]
+    return x[places // inputs].scatter_(1, places[:, None] % inputs, values.flatten()[places, None])
+
+
+def _judged(inside: Callable[[np.ndarray], ArrayLike], rows: Tensor) -> Tensor:
+    verdicts = np.asarray(inside(rows.cpu().numpy()))
+    if verdicts.shape != (len(rows),) or verdicts.dtype != bool:
+        raise DataError("inside must return true or false for each row that it is given.")
+    return torch.tensor(verdicts, device=rows.device)

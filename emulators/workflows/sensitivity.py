@@ -43,6 +43,7 @@ def check(keys: Sensitivity, data: Ensemble) -> None:
     select(as_text(keys.outputs) or [], data.outputs, "output")
     check_count("sensitivity.samples", keys.samples, FEWEST, MOST)
     check_count("sensitivity.filter_samples", keys.filter_samples, FEWEST_FILTERED)
+    check_count("sensitivity.nroy_samples", keys.nroy_samples, FEWEST_POINTS)
     check_count("sensitivity.top", keys.top, 1)
     players(as_text(keys.groups), data.space)
     if keys.space is not None:
@@ -109,7 +110,9 @@ def analyse(
         else:
             uniform = match.attrs.get("candidates") == "uniform"
             inside = partial(_plausible, emulator, observations, match) if uniform and observations else None
-            found["nroy"] = nroy_sensitivity(emulator, match, inside=inside, outputs=where["outputs"], seed=seed)
+            found["nroy"] = nroy_sensitivity(
+                emulator, match, keys.nroy_samples, inside=inside, outputs=where["outputs"], seed=seed
+            )
     if ranked := [one for name, one in found.items() if name in MEASURES and one[MEASURES[name][0]].notnull().any()]:
         found["ranks"] = rank_inputs(ranked, keys.top)
     return {f"sensitivity_{name}": result for name, result in found.items()}

@@ -14,4 +14,5 @@ class Sensitivity:
     groups: Any
     fast_samples: int | None
     filter_samples: int
+    nroy_samples: int
     top: int
