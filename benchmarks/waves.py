@@ -59,7 +59,7 @@ def jules(options: argparse.Namespace) -> None:
 def land(options: argparse.Namespace) -> None:
     """Three waves on the synthetic land model. Each seed has its own truth, observed with noise."""
     rows = []
-    for seed in range(options.seeds):
+    for seed in range(*options.seeds):
         candidates = em.latin_hypercube(SPACE, 20, seed + 1000)
         outputs = simulate(candidates)
         chosen = int((outputs["npp"] > 10).argmax())  # A world with vegetation.
@@ -92,7 +92,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (pieces, jules, land)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 20), metavar=("FIRST", "STOP"))
     parser.add_argument("--runs", type=int, default=100, help="in each wave of the land model")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", em.EmulatorWarning)

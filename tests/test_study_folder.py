@@ -69,7 +69,9 @@ def test_a_folder_of_format_1_opens_and_goes_on(stored):
     assert len(stored.emulator().data) == 36
     points = after["points"].to_pandas()
     for wave in (0, 1):
-        assert em.implausibility(stored.emulator(wave), OBSERVED, points).max() <= 3
+        mean, sd = stored.emulator(wave).predict_columns(points.to_numpy())
+        total = np.hypot(sd * after["widening"][wave].to_numpy(), OBSERVED["sd"].to_numpy())
+        assert (np.abs(mean - OBSERVED["value"].to_numpy()) / total).max() <= 3
     assert not after["another_wave_helps"]
     with pytest.warns(em.EmulatorWarning, match="Another wave will not help much"):
         design = stored.propose(10)
@@ -231,8 +233,9 @@ def test_an_output_that_cannot_be_emulated_is_held_back(tmp_path):
     study.record(simulate(study.propose(40)).assign(z=np.random.default_rng(0).normal(size=40)))
     with pytest.warns(em.EmulatorWarning, match="Held back z in wave 0"):
         status = study.match()
-    alone = em.history_match(study.emulator(), OBSERVED[:1], 100_000)
-    assert status["nroy_fraction"].item() == pytest.approx(float(alone["nroy_fraction"]), abs=0.005)
+    mean, sd = (one[:, 0] for one in study.emulator().predict_columns(em.latin_hypercube(SPACE, 20_000).to_numpy()))
+    by_y_alone = np.abs(mean - 1) <= 3 * np.hypot(sd * float(status["widening"][0, 0]), 0.03)
+    assert status["nroy_fraction"].item() == pytest.approx(by_y_alone.mean(), abs=0.01)
 
 
 def test_the_check_finds_an_emulator_that_is_too_sure():
@@ -245,7 +248,9 @@ def test_the_check_finds_an_emulator_that_is_too_sure():
         {"true": (both, np.zeros((200, 2))), "predicted": (both, error[:400].reshape(200, 2))}, {"output": ["y", "z"]}
     ).assign(sd=(both, np.tile([1, 0.3], (200, 1))), r2=("output", [0.9, 0.9]), constant=("output", [False, False]))
     observed = em.Observations.read(pd.concat([OBSERVED, OBSERVED[1:].assign(name="w")]))
-    reasons = check_outputs(held_out, np.ones(200, dtype=bool), observed)["held_back"].to_numpy()
+    checks = check_outputs(held_out, np.ones(200, dtype=bool), observed)
+    assert checks["widening"][:2].to_numpy() == pytest.approx([1, 1 / 0.3], rel=0.25)
+    reasons = checks["held_back"].to_numpy()
     assert [reason[:18] for reason in reasons] == ["", "it is too sure of ", "it could not be fi"]
 
 

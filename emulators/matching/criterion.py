@@ -41,6 +41,8 @@ class Criterion:
     nth: int
     uses_emulator_variance: bool = True
     fields: tuple[FieldTerm, ...] = ()
+    inflation: Tensor | None = None
+    """For each scalar, a factor on the emulator's variance."""
 
     @classmethod
     def implausibility(
@@ -73,7 +75,7 @@ class Criterion:
 
     def each(self, mean: Tensor, variance: Tensor) -> Tensor:
         """Every scalar observation's implausibility, from the observed outputs' moments (rows, observations)."""
-        return implausibility_of(mean - mean.clamp(self.low, self.high), self._total(variance, self.variance))
+        return implausibility_of(mean - mean.clamp(self.low, self.high), self._total(variance, slice(None)))
 
     def at(self, reduced: Emulator, x: Tensor, tolerance: float | None = 0.0) -> Tensor:
         """Every observation's implausibility. That of a field is only as exact as `tolerance` asks."""
@@ -92,16 +94,18 @@ class Criterion:
 
     def bounds(self, observation: int, bracket: Bracket) -> tuple[Tensor, Tensor]:
         """The least and greatest implausibility that a bracket allows."""
-        low, high, variance = self.low[observation], self.high[observation], self.variance[observation]
+        low, high = self.low[observation], self.high[observation]
         nearest = torch.maximum(bracket.mean_low - high, low - bracket.mean_high).clamp_min_(0)
         farthest = torch.maximum(bracket.mean_high - high, low - bracket.mean_low).clamp_min_(0)
         return (
-            implausibility_of(nearest, self._total(bracket.variance_high, variance)),
-            implausibility_of(farthest, self._total(bracket.variance_low, variance)),
+            implausibility_of(nearest, self._total(bracket.variance_high, observation)),
+            implausibility_of(farthest, self._total(bracket.variance_low, observation)),
         )
 
-    def _total(self, emulator: Tensor, others: Tensor) -> Tensor:
-        return emulator + others if self.uses_emulator_variance else others
+    def _total(self, emulator: Tensor, which: int | slice) -> Tensor:
+        if not self.uses_emulator_variance:
+            return self.variance[which]
+        return self.variance[which] + (emulator if self.inflation is None else emulator * self.inflation[which])
 
 
 def check_rule(observations: Observations, cutoff: float, nth: int) -> None:

@@ -34,8 +34,8 @@ def table(status: xr.Dataset) -> pd.DataFrame:
 
 def checks(status: xr.Dataset) -> list[dict]:
     """Each observed output's check in each wave."""
-    frame = status[["tested_runs", "r2", "rmse", "missed", "held_back"]].to_dataframe(["matched_wave", "observation"])
-    return frame.reset_index().to_dict("records")
+    columns = status[["tested_runs", "r2", "rmse", "missed", "widening", "held_back"]]
+    return columns.to_dataframe(["matched_wave", "observation"]).reset_index().to_dict("records")
 
 
 def sentences(results: list[xr.Dataset]) -> list[str]:

@@ -35,10 +35,14 @@ def has_failed(runs: Ledger, settings: Settings) -> np.ndarray:
     return ~sound | settings.has_collapsed(np.hstack([runs.x, y]))
 
 
-def cut_of(emulator: Emulator, checks: xr.Dataset, settings: Settings) -> Cut | None:
-    """The cut made by the outputs that passed their check."""
+def cut_of(emulator: Emulator, checks: xr.Dataset, settings: Settings, every: bool = False) -> Cut | None:
+    """The cut made by the outputs that passed their check, or by `every` one, with their sds widened."""
     passed = checks["observation"].to_numpy()[checks["held_back"].to_numpy() == ""].tolist()
-    return cut_by(emulator, settings.observations, passed, settings.cutoff, settings.nth)
+    cut = cut_by(emulator, settings.observations, emulator.outputs if every else passed, settings.cutoff, settings.nth)
+    if cut is None:
+        return None
+    widening = checks["widening"].sel(observation=cut.criterion.observations.names).to_numpy()
+    return Cut(emulator, replace(cut.criterion, inflation=emulator.tensor(widening**2)))
 
 
 def match_wave(runs: Ledger, settings: Settings, before: Region) -> tuple[Emulator, xr.Dataset]:
@@ -57,7 +61,7 @@ def match_wave(runs: Ledger, settings: Settings, before: Region) -> tuple[Emulat
     region = replace(before, cuts=[*before.cuts, *filter(None, [cut_of(emulator, checks, settings)])])
     result = sample_region(region, POINTS, settings.seed)
 
-    whole = cut_by(emulator, settings.observations, emulator.outputs, settings.cutoff, settings.nth)
+    whole = cut_of(emulator, checks, settings, every=True)
     meets, removable = np.zeros(len(runs), dtype=bool), np.nan
     if whole:
         meets = ~failed & _meets(whole, runs.y, settings.outputs)

@@ -12,7 +12,7 @@ WORTH_REMOVING = 0.2
 """Another wave is worth its runs if a perfect emulator would rule out this share of what is left."""
 PROGRESS = 0.05
 """A wave that cuts both the volume and every emulator's error by less than this share has stalled."""
-_CHECKS = ("tested_runs", "r2", "rmse", "missed", "held_back")
+_CHECKS = ("tested_runs", "r2", "rmse", "missed", "widening", "held_back")
 
 
 def status(ledger: Ledger, verdicts: list[xr.Dataset], settings: Settings) -> xr.Dataset:
