@@ -97,3 +97,33 @@ def test_real_lpj_guess_cells_are_emulated_as_well_as_by_the_reference_forest(re
         data = em.read_grid(real_data / "lpj_guess" / "forest_cells.csv", inputs, list(reference), split="split")
     train, _, test = em.split_cells(data)
     assert (em.holdout(em.fit(train, "auto"), test)["r2"] >= list(reference.values())).all()
+
+
+def test_auto_keeps_an_output_that_is_too_sparse_for_its_gp(runs):
+    candidates = {"kriging": {}, "random_forest": {"trees": 5}}
+    with pytest.warns(em.EmulatorWarning, match="missing some outputs"):
+        emulator = fit_runs(runs.assign(z=runs.z.where(runs.index < 6)), "auto", candidates=candidates)
+    assert emulator.blend["kriging"].tolist() == [pytest.approx(1, abs=0.3), 0]
+    assert 0.05 < emulator.predict(inside(9)).sd["z"].min() < 5
+
+
+def test_a_few_cells_are_still_held_out_whole():
+    runs = make_runs(120).assign(cell=np.arange(120) % 3, year=1900 + np.arange(120) // 3)
+    data = em.read_grid(runs.assign(a=runs.cell, y=runs.cell**2 + runs.b / 10), ["a", "b"], ["y"])
+    scores = em.leave_one_out(em.fit(data, "random_forest", trees=5))
+    assert scores["r2"] < 0.2 and scores.attrs["label"].startswith("3-fold")
+
+
+def test_a_few_held_out_values_do_not_make_a_narrow_variance():
+    runs, test = make_runs(5100), em.read(make_runs(300, seed=1), "a:c", ["y", "z"])
+    with pytest.warns(em.EmulatorWarning, match="missing some outputs"):
+        emulator = fit_runs(runs.assign(z=runs.z.where(runs.index < 12)), "random_forest", validation=test.take([0, 1]))
+    assert em.holdout(emulator, test)["coverage"].min() > 0.88
+
+
+def test_the_order_of_a_factorial_design_does_not_matter():
+    runs = pd.DataFrame(np.indices((3, 3, 3)).reshape(3, -1).T / 2, columns=list("abc"))
+    runs["y"] = runs.a + runs.b * runs.c + runs.b
+    one = fit_runs(runs, "random_forest", "y")
+    other = fit_runs(runs.sample(frac=1, random_state=0), "random_forest", "y", inputs="cab")
+    np.testing.assert_allclose(one.predict(inside(50)).to_frame(), other.predict(inside(50)).to_frame(), atol=1e-9)

@@ -16,6 +16,8 @@ from emulators.models.table import FOLDS, Table, TableModel
 from emulators.models.variance import calibrate
 
 MOST_CANDIDATES = 5
+_NO_SHARE = 1e9
+"""Stands for the prediction of an output that a model could not fit."""
 GP_BUDGET = 2e10
 """Outputs × runs³. Past this, the GP's six fits would take most of the time."""
 SHARES = 10
@@ -61,6 +63,8 @@ class Auto(TableModel):
             groups = table.groups[rows].cpu().numpy()
             parts = min(FOLDS, len(set(groups)))
             fold = rows.new_tensor(assign_folds(groups, parts, shuffle=False, seed=0)) if parts > 1 else rows % FOLDS
+        if (means == _NO_SHARE).all(dim=0).any():
+            raise EmulatorError("Some outputs have too few runs to cross-validate a GP. Give auto another candidate.")
         weights = best_weights(means - y)
         # Each fold is scored under the weights that the other folds choose.
         nested = torch.stack([best_weights((means - y)[:, fold != i]) for i in range(int(fold.max()) + 1)], dim=1)[
@@ -71,7 +75,7 @@ class Auto(TableModel):
         used = [i for i in range(len(names)) if weights[i].any()]
         chosen, probe = {names[i]: fits[names[i]][0] for i in used}, table.problem.x.mean(dim=0, keepdim=True)
         predictor = Blend(chosen, weights=weights[used], factor=factor, probe=probe)
-        label = f"{f'{FOLDS}-fold' if table.small else 'held-back rows'}, each part under a blend chosen without it"
+        label = f"{table.label}, each part under a blend chosen without it"
         return Fit(predictor, table.failures, HeldOut(rows, mean, variance * factor, label))
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
@@ -106,17 +110,20 @@ def _tested(model: Model, table: Table, rows: Tensor) -> tuple[Predictor, HeldOu
         return predictor, held_out
     # Its closed-form leave-one-out would flatter the GP, so it is refitted on the same folds as the others.
     problem = table.problem
-    y = problem.y[:, table.fitted]
+    y, failed = problem.y[:, table.fitted], table.fitted.new_zeros(len(table.fitted), dtype=torch.bool)
 
     def fitted(chosen: Tensor) -> Predictor:
-        predictor, failures, _ = model.fit(Problem(problem.x[chosen], y[chosen], problem.groups[chosen]))
-        if failures:
-            raise EmulatorError(f"auto cannot try a GP, as for one output {failures.popitem()[1]}. Set its candidates.")
-        return predictor
+        """An output that fails is given a constant, to keep its place."""
+        x, groups = problem.x[chosen], problem.groups[chosen]
+        predictor, failures, _ = model.fit(Problem(x, y[chosen].masked_fill(failed, 0), groups))
+        if failed[list(failures)].any():
+            raise EmulatorError(f"auto cannot cross-validate a GP: {failures.popitem()[1]}. Set its candidates.")
+        failed[list(failures)] = True
+        return fitted(chosen) if failures else predictor
 
     mean, variance = torch.zeros(2, *y.shape, dtype=y.dtype, device=y.device)
-    whole = fitted(table.rows)
     for i in range(table.folds):
         held = table.rows[table.fold == i]
         mean[held], variance[held] = fitted(table.rows[table.fold != i])(problem.x[held])
-    return whole, HeldOut(rows, mean[rows], variance[rows], "")
+    whole = fitted(table.rows)
+    return whole, HeldOut(rows, mean[rows].masked_fill(failed, _NO_SHARE), variance[rows], "")

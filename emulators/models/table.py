@@ -19,6 +19,8 @@ FOLDS = 5
 SMALL = 5_000
 """Up to this many rows, a model cross-validates and then learns from them all. With more, it holds some back."""
 HELD_BACK = 0.1
+FEWEST_VALIDATION = 100
+"""Fewer rows than this could not set a variance, so they are only scored."""
 KEPT = -1
 """The fold of rows that are never held out."""
 _STEPS = 2.0**16
@@ -32,19 +34,21 @@ class Table:
     def __init__(self, problem: Problem):
         self.problem = problem
         x, y, groups = problem.x, problem.y, problem.groups
-        if groups.max() < FOLDS - 1 and len(x.unique(dim=0)) >= FOLDS:  # Too few cells, so years are held out instead.
-            groups = x.unique(dim=0, return_inverse=True)[1]
+        needed, self.one_cell = FOLDS, False
+        if (cells := int(groups.max()) + 1) < FOLDS and len(x.unique(dim=0)) >= FOLDS:
+            self.one_cell, needed = cells == 1, FOLDS if cells == 1 else cells
+            groups = x.unique(dim=0, return_inverse=True)[1] if self.one_cell else groups
         self.groups, present = groups, ~y.isnan()
         runs = y.new_zeros(int(groups.max()) + 1, y.shape[1]).index_add_(0, groups, present.to(y)).count_nonzero(dim=0)
         self.failures = {
-            i: f"this model needs at least {FOLDS} distinct runs, and it has {runs[i]}"
-            for i in (runs < FOLDS).nonzero()[:, 0].tolist()
+            i: f"this model needs at least {needed} distinct runs or cells, and it has {runs[i]}"
+            for i in (runs < needed).nonzero()[:, 0].tolist()
         }
-        self.fitted = (runs >= FOLDS).nonzero()[:, 0]
+        self.fitted = (runs >= needed).nonzero()[:, 0]
         self.outputs = self.fitted[y.nan_to_num().ne(0).any(dim=0)[self.fitted]]
         self.rows = present[:, self.outputs if len(self.outputs) else self.fitted].any(dim=1).nonzero()[:, 0]
         self.small = len(self.rows) <= SMALL and problem.stream is None
-        self.folds = FOLDS if self.small else 1
+        self.folds = needed if self.small else 1
         if len(self.outputs):
             x = x if len(self.rows) == len(x) else x[self.rows]
             self.inputs = (x.amax(dim=0) > x.amin(dim=0)).nonzero()[:, 0]
@@ -55,21 +59,27 @@ class Table:
         self._measure(self.rows)
         x, y = (one.index_select(0, self.rows).nan_to_num_() for one in self.scaled(self.problem.x, self.problem.y))
         # Sums of rounded values are exact, so they do not depend on the order of their terms.
-        key = x.sum(dim=1, dtype=torch.float64) + y.sum(dim=1, dtype=torch.float64) / _STEPS
+        key = x.sum(dim=1, dtype=torch.float64) + y.sum(dim=1, dtype=torch.float64) * 0.7
         key, order = key.sort(stable=True)
         some = slice(None, None, 1 + len(order) // SMALL)
-        mark = (key[some] * 1000).sin().round()
-        self.inputs = self.inputs[(mark @ x[order[some]].double()).argsort()]
+        mark = (key[some] * 1000).sin().mul_(1000).round()
+        columns = (mark @ x[order[some]].double()).argsort()
+        self.inputs = self.inputs[columns]
         self.outputs = self.outputs[(mark @ y[order[some]].double()).argsort()]
+        if len(order) <= SMALL:  # In a symmetric design, different rows can have the same sum.
+            finer = x.double() @ (columns.argsort().double() ** 3 * 7 + 1).sin().mul_(1000).round()
+            first = finer[order].argsort(stable=True)
+            order = order[first[key[first].argsort(stable=True)]]
         self.rows = self.rows[order]
 
     def _divide(self, groups: Tensor) -> None:
         problem, count = self.problem, len(self.rows)
         first = groups.new_zeros(int(groups.max()) + 1)
         first.scatter_reduce_(0, groups, torch.arange(count, device=groups.device), "amin", include_self=False)
-        parts = min(len(groups.unique()), FOLDS if self.small else round(1 / HELD_BACK))
+        parts = min(len(groups.unique()), self.folds if self.small else round(1 / HELD_BACK))
         self.fold = groups.new_tensor(assign_folds(first[groups].cpu().numpy(), parts, shuffle=True, seed=problem.seed))
-        self.given = not self.small and problem.validation is not None
+        given = 0 if problem.validation is None else len(problem.validation[0])
+        self.given = not self.small and given >= (1 if problem.stream else FEWEST_VALIDATION)
         if not self.small:
             self.fold = torch.where((self.fold == 0) & (not self.given), 0, KEPT)
         self._measure(self.rows if self.small else self.rows[self.fold == KEPT])
@@ -117,14 +127,18 @@ class Table:
         whole = values.new_zeros(*values.shape[:-1], self.problem.y.shape[1])
         return whole.index_copy(-1, self.outputs, values)[..., self.fitted]
 
+    @property
+    def label(self) -> str:
+        kind = f"{self.folds}-fold, within the fit" if self.small else "rows held back from the fit"
+        return kind + (", all from the one cell" if self.one_cell else "")
+
     def held_out(self, mean: Tensor, variance: Tensor) -> HeldOut | None:
         """Predictions of `tests`, in the problem's order and units. The caller scores its own validation rows."""
         if self.given:
             return None
         rows, order = self.rows[self.fold != KEPT].sort()
         mean, variance = self.placed(mean * self.y_scale + self.y_centre), self.placed(variance * self.y_scale**2)
-        kind = f"{FOLDS}-fold, within the fit" if self.small else "rows held back from the fit"
-        return HeldOut(rows, mean[order], variance[order], f"{kind}; they also set the stopping and the variance")
+        return HeldOut(rows, mean[order], variance[order], f"{self.label}; they also set the stopping and the variance")
 
 
 class Constant(Predictor):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 PRIOR_ROWS = 20
 """How strongly the terms are drawn to equal shares, so that none vanishes by chance."""
+ENOUGH = 10
 
 
 def calibrate(error: Tensor, terms: Tensor) -> Tensor:
@@ -30,6 +31,6 @@ def calibrate(error: Tensor, terms: Tensor) -> Tensor:
         shares = shares / shares.sum()
     size = (squares / (shares * terms).sum(dim=0).clamp_min(1e-12)).sum(dim=0) / (count - 2).clamp_min(1)
     factors = shares[:, 0] * unit * size
-    # With nothing held out, or no error there, all that is known is the output's own spread and the rows' number.
-    factors[0] = torch.where(size > 0, factors[0], 1 / (1 + count))
+    # A few errors can all be small by chance. Until there are enough, the output's whole spread, 1, has a share.
+    factors[0] = torch.where(size > 0, factors[0], 1 / (1 + count)) + (1 - count / ENOUGH).clamp_min(0) ** 2
     return factors

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from emulators.errors import EmulatorError
 from emulators.models.base import Fit
 from emulators.models.nets.layers import variance_terms
 from emulators.models.nets.members import Members
@@ -130,6 +131,8 @@ def _progress_files(net: Net, table: Table) -> list[Path | None]:
     """Named by the settings and the rows, so that only the same fit resumes from them."""
     if (folder := table.problem.resume_dir) is None:
         return [None, None]
+    if folder.exists() and not folder.is_dir():
+        raise EmulatorError(f"A net keeps its progress in a folder, and {folder} is a file.")
     digest = hashlib.sha256(repr((net, table.problem.seed, table.training_rows, table.x.device.type)).encode())
     for values in (table.x, table.y, table.fold, *table.tests):
         digest.update(values.contiguous().cpu().numpy().data)
