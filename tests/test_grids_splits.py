@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -171,3 +172,40 @@ def test_a_stream_holds_little_in_memory_and_leaves_no_files(tmp_path, monkeypat
     del data
     gc.collect()
     assert not list((tmp_path / "scratch").iterdir())
+
+
+def with_a_past(future, past=0):
+    table = pd.concat(
+        [many_cells(20, seed=past).query("year < 2010"), many_cells(20, seed=future).query("year >= 2010")]
+    )
+    return table.drop(columns="biome")
+
+
+def trained_on(reader, runs, held_out):
+    train = em.split_cells(reader(runs, *NAMES), held_out_scenarios=held_out).train
+    return ordered(streamed_rows(train) if train.stream else np.hstack([train.x, train.y]))
+
+
+@pytest.mark.filterwarnings("ignore:Kept 20 runs, a repeat with conflicting")
+@pytest.mark.parametrize("reader", [em.read_grid, partial(em.stream, chunk_rows=500)])
+@pytest.mark.parametrize(
+    "change", [lambda d: d.query("lon + lat > 0"), lambda d: d.assign(y=d.y + 1e-3 * (d.lon + d.lat == 0))]
+)
+def test_a_past_that_a_trained_scenario_has_stays_in_training_in_any_order(reader, change):
+    runs = {"p": with_a_past(1), "q": with_a_past(2), "r": change(with_a_past(3))}
+    expected = trained_on(reader, {"q": runs["q"], "r": runs["r"]}, ())
+    assert len(expected) >= 16 * 40 - 10
+    for order in ("pqr", "rqp"):
+        np.testing.assert_array_equal(trained_on(reader, {name: runs[name] for name in order}, "p"), expected)
+
+
+@pytest.mark.parametrize("reader", [em.read_grid, em.stream])
+def test_a_past_that_only_held_out_scenarios_have_is_not_trained_on(reader):
+    runs = {"a1": with_a_past(1), "a2": with_a_past(2), "b1": with_a_past(3, 9), "b2": with_a_past(4, 9)}
+    expected = trained_on(reader, {name: runs[name] for name in ("b1", "b2")}, ())
+    np.testing.assert_array_equal(trained_on(reader, runs, "a*"), expected)
+    assert len(trained_on(reader, runs, list(runs))) == 16 * 2 * 20
+    members = reader(runs, *NAMES).members
+    assert len(set(members)) == len(members)
+    with pytest.warns(em.EmulatorWarning, match="Every row of a1, again is also in another scenario"):
+        reader({**runs, "again": runs["a1"]}, *NAMES)

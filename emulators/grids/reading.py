@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
-from emulators.data.ensemble import Ensemble, row_hashes
+from emulators.data.ensemble import Ensemble
 from emulators.data.names import Names
 from emulators.data.reading import checked_ensemble, listed_names
 from emulators.data.space import Space, SpaceLike, as_space
@@ -15,9 +14,8 @@ from emulators.data.table import Floats
 from emulators.errors import listing
 from emulators.grids.joining import Block, Join, checked_options
 from emulators.grids.places import Ints, row_names
+from emulators.grids.sharing import Scenarios
 from emulators.grids.sources import GridSource, open_sources
-
-SHARED = "historical"
 
 
 def read_grid(
@@ -64,18 +62,18 @@ def read_grid(
         sources = open_sources(source, stack)
         join = Join(sources, inputs, outputs, options)
         blocks = list(join.blocks())
-    scenarios = list(dict.fromkeys(block.scenario for block in blocks))
-    scenario = np.repeat([scenarios.index(block.scenario) for block in blocks], [len(block.cell) for block in blocks])
+    scenarios = Scenarios(list(dict.fromkeys(block.scenario for block in blocks)))
+    scenario = np.repeat([scenarios.names.index(one.scenario) for one in blocks], [len(one.cell) for one in blocks])
     cell = np.concatenate([block.cell for block in blocks])
     year = None if blocks[0].year is None else np.concatenate([np.asarray(block.year) for block in blocks])
     x, y = _stacked(blocks, slice(len(join.inputs))), _stacked(blocks, slice(len(join.inputs), None))
     del blocks
 
-    rows = np.arange(len(cell))
     if year is not None:
-        rows = rows[_without_copies(scenarios, scenario, cell, year, x, y)] if len(scenarios) > 1 else rows
+        rows = np.flatnonzero(scenarios.without_copies(scenario, cell, year, x, y))
+        scenarios.warn_of_copies()
         # The same order, however the files were laid out.
-        order = ((scenario * len(join.cells.places) + cell) * (np.ptp(year) + 1) + year)[rows]
+        order = ((scenarios.ranks()[scenario] * len(join.cells.places) + cell) * (np.ptp(year) + 1) + year)[rows]
         rows = rows if (order[1:] > order[:-1]).all() else rows[np.argsort(order, kind="stable")]
         if not np.array_equal(rows, np.arange(len(cell))):
             scenario, cell, year, x, y = scenario[rows], cell[rows], year[rows], x.take(rows, 0), y.take(rows, 0)
@@ -99,14 +97,14 @@ def requested(
 
 
 def describe_rows(
-    join: Join, scenarios: list[str], scenario: Ints, cell: Ints, year: Ints | None
+    join: Join, scenarios: Scenarios, scenario: Ints, cell: Ints, year: Ints | None
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Each row's name and labels."""
     labels = {name: values[cell] for name, values in join.cells.labels().items()}
     labels |= {} if year is None else {"year": year}
-    labels |= {"scenario": np.array(scenarios, dtype=object)[scenario]} if any(scenarios) else {}
+    labels |= {name: words[scenario] for name, words in scenarios.labels().items()} if any(scenarios.names) else {}
     members = np.empty(len(cell), dtype=object)
-    for number, name in enumerate(scenarios):
+    for number, name in enumerate(scenarios.titles()):
         rows = np.flatnonzero(scenario == number)
         members[rows] = row_names(join.cells.places, cell[rows], None if year is None else year[rows], name)
     return members, labels
@@ -122,27 +120,3 @@ def _stacked(blocks: list[Block], columns: slice) -> Floats:
             values[done : done + len(piece)] = piece
             done += len(piece)
     return values
-
-
-def _without_copies(scenarios: list[str], scenario: Ints, cell: Ints, year: Ints, x: Floats, y: Floats) -> np.ndarray:
-    """Which rows to keep. Years in which the scenarios are all the same are kept once, and relabelled in place.
-
-    Otherwise a held-out scenario would share its past with those trained on.
-    """
-    position, years = pd.factorize(year)
-    slot, shape = scenario * len(years) + position, (len(scenarios), len(years))
-    has = np.bincount(slot, minlength=shape[0] * shape[1]).reshape(shape) > 0
-    first, shared = has.argmax(axis=0), has.sum(axis=0) > 1
-    for values in (y[:, :1], y, x):
-        if shared.any():
-            sums = np.zeros(has.size, dtype=np.uint64)
-            np.add.at(sums, slot, row_hashes(values) * (2 * cell + 1).astype(np.uint64))
-            shared &= (~has | (sums.reshape(shape) == sums.reshape(shape)[first, np.arange(len(years))])).all(axis=0)
-    if not shared.any() or shared.all():
-        return np.ones(len(cell), dtype=bool)
-    keep = ~shared[position] | (scenario == first[position])
-    if SHARED not in scenarios:
-        scenarios.insert(0, SHARED)
-        scenario += 1
-    scenario[shared[position]] = scenarios.index(SHARED)
-    return keep

@@ -1,6 +1,6 @@
 """Dividing gridded rows by whole cells and whole scenarios."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -13,6 +13,7 @@ from emulators.data.names import Names, select
 from emulators.data.space import Space
 from emulators.errors import DataError, EmulatorError, check_count, check_type, counted, listing, warn
 from emulators.grids.places import Ints
+from emulators.grids.sharing import SEPARATOR, SHARED
 
 TRAIN, VALIDATION, TEST, UNUSED = range(4)
 _SIDES = {
@@ -45,13 +46,21 @@ class Rule(NamedTuple):
             )
         return cls(validation, test, held_out_scenarios or (), check_count("seed", seed, 0))
 
-    def held_out(self, scenarios: Sequence[str]) -> list[str]:
-        if self.held_out_scenarios and not any(scenarios):
+    def held_out(self, labels: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Which rows only the test may have. A shared row is one of them if no scenario that is trained on has it."""
+        codes, own = pd.factorize(labels["scenario"])
+        if self.held_out_scenarios and not any(own):
             raise DataError("These rows have no scenarios to hold out. Read them as a mapping from scenario names.")
+        sharing, words = pd.factorize(labels.get("shared_by", np.array([""], dtype=object)))
+        owners = [set(word.split(SEPARATOR)) - {""} for word in words]
+        scenarios = list(dict.fromkeys([*own, *sorted(set().union(*owners))]))
         chosen = select(self.held_out_scenarios, scenarios, "scenario")
         if chosen and len(chosen) == len(scenarios):
             raise DataError(f"Holding out {listing(chosen)} leaves no scenario to train on.")
-        return chosen
+        trained = set(scenarios) - set(chosen)
+        # To hold out every future is to ask for training on the past.
+        orphans = [bool(one) and not one & trained and trained != {SHARED} for one in owners]
+        return np.isin(own, chosen)[codes] | np.array(orphans)[sharing]
 
     def sides(self, cells: Mapping[str, np.ndarray]) -> Ints:
         """Each cell's side, given its labels. It does not depend on the order of the cells."""
@@ -100,8 +109,8 @@ def split_cells(
     first = np.flatnonzero(~pd.Index(data.labels["cell"]).duplicated())
     side = rule.sides({name: values[first] for name, values in data.labels.items()})[data.groups]
     if rule.held_out_scenarios:
-        codes, scenarios = pd.factorize(data.labels.get("scenario", np.full(len(data), "", dtype=object)))
-        side[np.isin(scenarios, rule.held_out(list(scenarios)))[codes] & (side != TEST)] = UNUSED
+        labels = {"scenario": np.full(len(data), "", dtype=object), **data.labels}
+        side[rule.held_out(labels) & (side != TEST)] = UNUSED
         check_tested(rule, side == TEST)
     train, *others = (data.take(np.flatnonzero(side == which)) for which in (TRAIN, VALIDATION, TEST))
     if not len(train):

@@ -16,7 +16,7 @@ import xarray as xr
 
 from emulators.data.checks import check_runs
 from emulators.data.conditions import rows_meeting
-from emulators.data.ensemble import Ensemble, Stream, describe, first_with_same_inputs, row_hashes
+from emulators.data.ensemble import Ensemble, Stream, describe, row_hashes
 from emulators.data.names import Names, by_name
 from emulators.data.reading import chosen_columns, matched_space
 from emulators.data.space import Space, SpaceLike
@@ -29,7 +29,8 @@ from emulators.grids.catalogue import Options
 from emulators.grids.joining import Block, Join, checked_options
 from emulators.grids.losses import Losses
 from emulators.grids.places import Ints, named
-from emulators.grids.reading import SHARED, describe_rows, requested
+from emulators.grids.reading import describe_rows, requested
+from emulators.grids.sharing import Scenarios
 from emulators.grids.sources import GridSource, LongTable, Opened, open_sources
 from emulators.grids.splitting import TEST, TRAIN, UNUSED, VALIDATION, Rule, Split, check_tested
 from emulators.grids.tables import has_cells
@@ -138,7 +139,7 @@ class _Store:
                 self.rows += len(records)
                 update(self.rows)
         self.buckets.flush()
-        self.scenarios = list(scenarios)
+        self.scenarios = Scenarios(list(scenarios))
         # Where most of a grid is sea, several files make one chunk.
         step, numbers = max(1, chunk_rows * count // self.rows), self.buckets.numbers
         self.groups = [numbers[start : start + step] for start in range(0, len(numbers), step)]
@@ -172,27 +173,22 @@ class _Store:
         self.numbers, self.digest = [group[0] for group in self.groups], digest
         if not self.rows:
             raise DataError(" ".join([f"There is no usable run in {label}.", *describe(reader.losses.findings)]))
+        self.scenarios.warn_of_copies()
         if notes := describe(reader.losses.findings):
             warn("\n".join(notes))
 
     def _without_copies(self, records: np.ndarray) -> np.ndarray:
-        """A row that several scenarios share is kept once, as `read_grid` keeps their common past."""
-        if len(self.scenarios) < 2 or not self.dated:
+        if not self.dated:
             return records
-        keys = np.column_stack([records["cell"], records["year"], records["values"]])
-        first = first_with_same_inputs(np.nan_to_num(keys))
-        copies = records["scenario"] != records["scenario"][first]
-        if copies.any():
-            self.scenarios += [SHARED] * (SHARED not in self.scenarios)
-            records["scenario"][first[copies]] = self.scenarios.index(SHARED)
-        return records[~copies] if copies.any() else records
+        keep = self.scenarios.without_copies(*(records[name] for name in ("scenario", "cell", "year", "values")))
+        return records if keep.all() else records[keep]
 
     def x_and_y(self, records: np.ndarray) -> tuple[Floats, Floats]:
         return records["values"][:, : self.width].copy(), records["values"][:, self.width :].copy()
 
     def split(self, rule: Rule, first: bool = False) -> Split:
         """A pass that counts each side, and takes its sample and its extremes."""
-        chunks = _Chunks(self, rule, np.isin(self.scenarios, rule.held_out(self.scenarios)))
+        chunks = _Chunks(self, rule, rule.held_out(self.scenarios.labels()))
         if isinstance(self.reader, Join):
             cells = {name: values[self.present] for name, values in self.reader.cells.labels().items()}
             chunks.cell_sides = np.full(len(self.present), UNUSED, dtype=np.int8)
