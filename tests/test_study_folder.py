@@ -293,20 +293,21 @@ def test_the_command_carries_a_study_to_its_report(tmp_path, monkeypatch, capsys
         main(["wave", "folder=s", *words])
         return capsys.readouterr().out
 
-    wave("step=start", "space=space.csv", "observations=obs.csv")
+    wave("step=start", "space=space.csv", "observations=obs.csv", "outputs=[twice]")
     assert "No wave is matched" in wave("step=report")
     wave("step=propose", "n=20", "template=run.txt")
     design = pd.read_csv("s/wave-0/design.csv")
     assert [float(word) for word in Path("s/wave-0/runs/w0-0003/run.txt").read_text().split()] == pytest.approx(
         design.loc[2, INPUTS].tolist()
     )
-    for member, row in simulate(design[1:]).rename(columns={"z": name}).groupby("member"):
+    for member, row in simulate(design[1:]).eval("twice = 2 * y").rename(columns={"z": name}).groupby("member"):
         row.to_csv(f"s/wave-0/runs/{member}/out.csv", index=False)
     assert "Recorded 19 runs; 1 still awaited" in wave("step=record", "results=s/wave-*/runs/*/out.csv")
     assert "Awaited: w0-0001" in wave("step=match")
     wave("step=report")
     page = Path("s/report.html").read_text(encoding="utf-8")
     assert "Pair plot of the present NROY region" in page and name not in page and "&lt;b&gt;z" in page
+    assert [one.attrs.get("section") for one in Study("s").results()].count("learned") == 1
     Study("s").status().to_netcdf("status.nc")
     assert em.write_report("again.html", xr.load_dataset("status.nc"))[0].startswith("After 1 wave")
     for words, message in [

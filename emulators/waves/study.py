@@ -21,6 +21,7 @@ from emulators.devices import Device, resolve_device
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count, counted, listing, warn
 from emulators.files import PathLike
+from emulators.matching.learned import FEWEST_POINTS, induced_constraints
 from emulators.matching.region import RISK, Region
 from emulators.matching.waves import design_within, sample_region
 from emulators.waves.ledger import Ledger, Recorded, merged, read_batches, with_strangers
@@ -207,12 +208,16 @@ class Study:
         return sample_region(self.region(), n, seed)
 
     def results(self) -> list[xr.Dataset]:
-        """What `write_report` takes: the status, and the latest emulator's checks and held-out scores."""
+        """What `write_report` takes: the status, the latest emulator's scores, and what unobserved outputs gained."""
         result = self.status()
         if not result["matched"].any():
             return [result]
         emulator = self.emulator()
-        return [result, emulator.training_data().checks(), *emulator.validation.values()]
+        found = [result, emulator.training_data().checks(), *emulator.validation.values()]
+        observations = self.observations
+        if result.sizes["point"] >= FEWEST_POINTS and set(emulator.outputs) > set(observations.names):
+            found.append(induced_constraints(emulator, observations, result))
+        return found
 
     def locked(self) -> AbstractContextManager[None]:
         """Keeps other steps out while the caller writes in the folder. Call no step inside it."""
