@@ -145,6 +145,8 @@ def _pack_data(data: Ensemble, arrays: Arrays) -> Manifest:
     # Fields are large, and most simulators write them as float32.
     arrays |= {"data/x": data.x, "data/y": narrow if np.array_equal(narrow, data.y, equal_nan=True) else data.y}
     entry = {key: getattr(data, key) for key in _PLAIN}
+    if data.derived_with:
+        entry["derived_with"] = data.derived_with
     if data.labels:
         entry["labels"] = {name: pack_array(one, f"data/labels/{name}", arrays) for name, one in data.labels.items()}
     if data.fields:
@@ -163,6 +165,7 @@ def _unpack_data(entry: Manifest, arrays: Arrays, space: Space) -> Ensemble:
         findings=[Finding(*one) for one in entry["findings"]],
         labels={name: unpack_array(one, arrays) for name, one in entry.get("labels", {}).items()},
         fields={name: Field(unpack(one, arrays)[name], one["sparse"]) for name, one in entry.get("fields", {}).items()},
+        derived_with=entry.get("derived_with", {}),
         whole_hash=entry["hash"] if entry["sampled_from"] else "",
         **{key: entry[key] for key in _PLAIN},
     )

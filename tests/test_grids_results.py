@@ -164,3 +164,42 @@ def test_a_failure_leaves_the_earlier_file(fitted, tmp_path):
     with pytest.raises(RuntimeError):
         em.predict_grid(wrapped(lambda a, b: a @ torch.ones(5)), grid, path)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+@pytest.mark.parametrize("options", [{}, {"disturbed": 2001, "where": "year > 2000"}])
+def test_initial_pools_and_the_timer_keep_their_meaning(options, tmp_path, monkeypatch):
+    inputs = ["a", "y_init", *["time_since_disturbance"] * bool(options)]
+    data = em.read_grid(yearly(), inputs, ["y"], **options)
+    assert data.derived_with == ({"disturbed": 2001} if options else {"initial_year": 2000})
+    assert em.stream(yearly(), inputs, ["y"], **options).derived_with == data.derived_with
+    em.fit(data, "random_forest", trees=5).save(tmp_path / "saved.safetensors")
+    emulator = em.load(tmp_path / "saved.safetensors")
+
+    def predicted(source, **given):
+        em.predict_grid(emulator, source, tmp_path / "p.nc", where="year > 2002", **given)
+        return xr.load_dataset(tmp_path / "p.nc").y_mean.to_numpy()
+
+    expected, late = predicted(yearly()), yearly().sel(year=slice(2003, None))
+    rows = data.take(data.labels["year"] > 2002)
+    np.testing.assert_allclose(np.nansum(expected), emulator.predict(rows).mean.y.sum(), rtol=1e-5)
+    earlier = xr.concat([yearly(1).isel(year=[0]).assign_coords(year=[1999]), yearly()], "year")
+    monkeypatch.setattr(joining, "BLOCK_ROWS", 20)
+    for name, grid in (("earlier", earlier), ("late", late)):
+        as_table(grid).to_parquet(tmp_path / f"{name}.parquet")
+    for source in (earlier, tmp_path / "earlier.parquet", late.assign(y_init=yearly().y.sel(year=2000, drop=True))):
+        np.testing.assert_array_equal(predicted(source), expected)
+    for source in (late, tmp_path / "late.parquet"):
+        with pytest.raises(em.DataError, match=r"initial y is that of 2000.*trained with.*initial_year="):
+            predicted(source)
+    assert np.nanmax(abs(predicted(late, initial_year=2003) - expected)) > 0.01
+
+
+@pytest.mark.filterwarnings("ignore:The emulator (extrapolates|was trained on)", "ignore:Left out")
+def test_each_pool_keeps_its_own_first_year_and_scores_warn_of_another():
+    sources = [yearly()[["a", "y"]], yearly()[["b"]].sel(year=slice(2002, None))]
+    data = em.read_grid(sources, ["a", "y_init", "b_init"], ["y"])
+    assert data.derived_with == {"initial_year": {"y_init": 2000, "b_init": 2002}}
+    np.testing.assert_array_equal(em.read_grid(yearly(), data.inputs, ["y"], **data.derived_with).x, data.x)
+    with pytest.warns(em.EmulatorWarning, match="read with initial_year=2000, but the emulator was trained with"):
+        em.grid_scores(em.fit(data, "random_forest", trees=2), em.read_grid(yearly(), data.inputs, ["y"]))

@@ -119,6 +119,17 @@ def test_a_grid_goes_through_every_command():
     np.testing.assert_allclose(predicted, make_grid(1)["npp"], atol=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+def test_the_commands_keep_the_initial_year():
+    main([*GRID, "data.inputs=[temp,npp_init]", "model=random_forest", "model.trees=2"])
+    make_grid(1, west=30.25).sel(year=[2003, 2004]).to_netcdf("late.nc")
+    for words in (EVALUATE, ["predict", "y.safetensors", "out=p.nc"]):
+        with pytest.raises(SystemExit, match="initial npp is that of 2001"):
+            main([*words, "data.path=late.nc"])
+    main(["predict", "y.safetensors", "out=p.nc", "data.path=late.nc", "data.initial_year=2003"])
+    assert xr.load_dataset("p.nc").sizes["time"] == 2
+
+
 def test_several_emulators_share_a_study():
     several = "emulators={one:{outputs:[y]},two:{model:{name:kriging,kernel:rbf},bounds:{z:[0,null]}},gone:null}"
     main([*RUNS, several, "validation.folds=0", "out=results"])

@@ -69,6 +69,8 @@ class Ensemble:
     """The outputs that have dimensions of their own."""
     whole_hash: str = ""
     """For the sample in a checkpoint, the hash of the whole."""
+    derived_with: dict[str, Any] = field(default_factory=dict)
+    """The `disturbed` and `initial_year` that derived features of gridded data count from."""
 
     @cached_property
     def layout(self) -> Layout:

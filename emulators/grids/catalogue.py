@@ -27,7 +27,7 @@ class Options:
     rename: Mapping[str, str] = field(default_factory=dict)
     where: str | None = None
     disturbed: int | str | None = None
-    initial_year: int | None = None
+    initial_year: int | Mapping[str, int] | None = None
     biome: str | None = None
     split: str | None = None
 
@@ -40,6 +40,8 @@ class Recipe(NamedTuple):
     layer: Layer = ()
     wanted: tuple[Wanted, ...] = ()
     units: str = ""
+    year: int | None = None
+    """Of an initial pool, if it was given."""
 
     def as_text(self) -> "Recipe":
         return self._replace(wanted=(Wanted(self.wanted[0].column, as_text=True),))
@@ -108,7 +110,9 @@ class Catalogue:
             return Recipe("column", found[0], (Wanted(found[1], reduce),), stated or units)
         pool = self.find(named(self.names, [base.casefold()]) or base) if how == "init" else None
         if pool and pool.kind == "column" and pool.layer[0].years is not None:
-            return pool._replace(kind="initial", units=self.options.units.get(name, pool.units))
+            years = self.options.initial_year
+            year = years.get(name) if isinstance(years, Mapping) else years
+            return pool._replace(kind="initial", units=self.options.units.get(name, pool.units), year=year)
         if name == TIMER:
             if self.options.disturbed is None:
                 raise DataError(f"No source has {TIMER}. To derive it, give the year of the disturbance as disturbed=.")

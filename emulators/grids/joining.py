@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulators.data.ensemble import Finding
+from emulators.data.ensemble import Ensemble, Finding
 from emulators.data.names import select
 from emulators.data.reading import chosen_columns
 from emulators.data.table import Floats, Table, tidy
@@ -43,11 +43,19 @@ def checked_options(given: Mapping[str, Any]) -> Options:
             if not isinstance(value, Mapping):
                 raise EmulatorError(f"{name} must be a mapping from the names of columns, not {value!r}.")
             options[name] = {tidy(key): tidy(text) for key, text in value.items()}
+        elif name == "initial_year" and isinstance(value, Mapping):
+            options[name] = {tidy(key): check_count(name, one, -1_000_000, 1_000_000) for key, one in value.items()}
         elif name == "initial_year" or (name == "disturbed" and not isinstance(value, str)):
             options[name] = check_count(name, value, -1_000_000, 1_000_000)
         else:
             check_type(name, value, str)
     return Options(**options)
+
+
+def as_trained(trained: Ensemble | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given, and otherwise those that keep derived features what they were in training."""
+    recorded = {} if trained is None else trained.derived_with
+    return {**given, **{name: value for name, value in recorded.items() if given.get(name) is None}}
 
 
 class Join:
@@ -76,6 +84,8 @@ class Join:
         """The source that each column's units come from."""
         self.leads: list[Part] = []
         """The parts that gave the rows. Of a long table, only the first batch is kept."""
+        self._initial_years: dict[str, int] = {}
+        self._counts_from_disturbance = False
         self._causes: dict[str, str] = {}
         self._labels: dict[str, str] = {}
         self._joined: Counter[str] = Counter()
@@ -116,6 +126,7 @@ class Join:
         self._note_units(plan)
         self._labels.setdefault(catalogue.scenario, layer_label(plan.lead))
         initial = any(recipe.kind == "initial" for recipe in plan.recipes.values())
+        self._note_years(plan)
         for part in plan.lead:
             if not batch or not self.leads:
                 self.leads.append(part)
@@ -199,6 +210,23 @@ class Join:
     def findings(self) -> list[Finding]:
         return self.losses.findings
 
+    @property
+    def derived_with(self) -> dict[str, Any]:
+        """The options that would give the derived features the same meaning in other files."""
+        used: dict[str, Any] = {"disturbed": self.options.disturbed} if self._counts_from_disturbance else {}
+        by_name = isinstance(self.options.initial_year, Mapping)
+        if years := set(self._initial_years.values()):
+            used["initial_year"] = years.pop() if len(years) == 1 and not by_name else self._initial_years
+        return used
+
+    def _note_years(self, plan: Plan) -> None:
+        for name, recipe in plan.recipes.items():
+            year = plan.initial_year(recipe, self._history) if recipe.kind == "initial" else None
+            if year is not None:
+                self._initial_years.setdefault(name, year)
+            elif recipe.kind in ("initial", "timer"):
+                self._counts_from_disturbance = True
+
     def _note_units(self, plan: Plan) -> None:
         for name, recipe in plan.recipes.items():
             if recipe.units:
@@ -234,21 +262,22 @@ class Join:
 
     @cached_property
     def _history(self) -> list[Part]:
-        """Where the initial pools are. Of a long table, a first pass keeps the rows of that one year."""
-        options = self.options
-        if self._long and isinstance(options.disturbed, str) and options.initial_year is None:
+        """Where the initial pools are. Of a long table, a first pass keeps the years that may be initial."""
+        given, disturbed = self.options.initial_year, self.options.disturbed
+        if self._long and isinstance(disturbed, str) and given is None:
             raise DataError(
                 f"{self._long[0].origin.label} is too long to look up each cell's own initial year in. "
                 "Give initial_year=, or put the initial pools in a table of their own."
             )
-        year = options.initial_year
-        year = options.disturbed - 1 if year is None and isinstance(options.disturbed, int) else year
+        wanted = [*given.values()] if isinstance(given, Mapping) else [] if given is None else [given]
+        wanted += [disturbed - 1] if isinstance(disturbed, int) else []
         kept: list[tuple[float, list[Part]]] = []
+        first = np.inf
         for origin, table in self._tables():
             years = np.floor(table.numbers(named(table.names, YEAR) or "year"))
-            wanted = min([years.min(), *(first for first, _ in kept)]) if year is None else year
-            kept = [one for one in kept if one[0] == wanted]
-            kept += [(wanted, table_parts(table.take(years == wanted), origin))] if wanted in years else []
+            first = min(first, years.min())
+            kept = [one for one in kept if one[0] in (first, *wanted)]
+            kept += [(one, table_parts(table.take(years == one), origin)) for one in {first, *wanted} if one in years]
         return [*(part for _, parts in kept for part in parts), *self._parts]
 
 

@@ -1,6 +1,7 @@
 """Which source gives the rows of one scenario, and how each column is looked up for them."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -22,8 +23,6 @@ class Plan:
         self.recipes = {name: catalogue.recipe(name) for name in (*inputs, *outputs)}
         self.biome = catalogue.label(self.options.biome, BIOME)
         self.split = catalogue.label(self.options.split, ["split"])
-        named = self.options.disturbed
-        self.disturbed = catalogue.recipe(named) if isinstance(named, str) else None
         direct = [self.recipes[name] for name in (*outputs, *inputs)]
         self.layers = list(dict.fromkeys(one.layer for one in direct if one.layer and one.kind != "initial"))
         """Those that a row must be in."""
@@ -35,6 +34,25 @@ class Plan:
         placed = [one for one in self.layers if one[0].places is self.lead[0].places]
         self.defining = list(outputs) or [name for name in inputs if self.recipes[name].layer in placed[:1]]
         """The columns that are empty at sea."""
+
+    @cached_property
+    def disturbed(self) -> Recipe | None:
+        """The column of years, if there is one. Stored features need none."""
+        return self.catalogue.recipe(self.options.disturbed) if isinstance(self.options.disturbed, str) else None
+
+    def pools(self, recipe: Recipe, history: Sequence[Part]) -> tuple[list[Part], Ints]:
+        """The parts that have an initial pool's column, and all their years."""
+        column, own = recipe.wanted[0].column, recipe.layer[0]
+        parts = [p for p in history if column in p.units and p.years is not None]
+        if len(self.catalogue.holders[column]) > 1:
+            parts = [p for p in parts if p.origin.stem == own.origin.stem or set(p.units) == set(own.units)]
+        return parts, np.unique(np.concatenate([p.years for p in parts if p.years is not None] or [np.empty(0, int)]))
+
+    def initial_year(self, recipe: Recipe, history: Sequence[Part]) -> int | None:
+        """The year that was given, or the first of the record. None stands for the year before the disturbance."""
+        if recipe.year is not None or self.options.disturbed is not None:
+            return recipe.year
+        return int(self.pools(recipe, history)[1][0])
 
     def _lead(self, batched: Sequence[Part]) -> Layer:
         layers = self.layers or self.catalogue.layers
@@ -140,20 +158,16 @@ class Lookup:
 
     def _initial(self, recipe: Recipe) -> Floats:
         """The pool in the year before the disturbance, or else in the first year of the record."""
-        options, column, own = self.plan.options, recipe.wanted[0].column, self.plan.catalogue.scenario
-        stem = recipe.layer[0].origin.stem
-        shared = len(self.plan.catalogue.holders[column]) > 1
-        parts = [p for p in self.history if column in p.units and p.years is not None]
-        parts = [p for p in parts if not shared or p.origin.stem == stem or set(p.units) == set(recipe.layer[0].units)]
-        recorded = np.unique(np.concatenate([p.years for p in parts if p.years is not None] or [np.empty(0, int)]))
-        if options.initial_year is not None or options.disturbed is None:
-            year = np.full(len(self), recorded[0] if options.initial_year is None else options.initial_year)
+        (parts, recorded), own = self.plan.pools(recipe, self.history), self.plan.catalogue.scenario
+        if (fixed := self.plan.initial_year(recipe, self.history)) is not None:
+            year = np.full(len(self), fixed)
         else:
             year = np.nan_to_num(self._disturbed() - 1, nan=-1e6).astype(np.int64)
-        if len(year) and not self.plan.disturbed and year[0] not in recorded:
+        if len(year) and (fixed is not None or not self.plan.disturbed) and year[0] not in recorded:
             raise DataError(
-                f"The initial {column} is that of {year[0]}, which {layer_label(recipe.layer)} does not have. "
-                "Choose another year with initial_year=, or give the initial pools in a table of their own."
+                f"The initial {recipe.wanted[0].column} is that of {year[0]}, which {layer_label(recipe.layer)} does "
+                "not have. An emulator keeps the year that it was trained with. Add that year, give the initial "
+                "pools in a table of their own, or choose another year with initial_year=."
             )
         # A scenario that starts later goes on from another, such as `historical`.
         years = pd.unique(year)

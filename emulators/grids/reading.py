@@ -28,7 +28,7 @@ def read_grid(
     rename: Mapping[str, str] | None = None,
     where: str | None = None,
     disturbed: int | str | None = None,
-    initial_year: int | None = None,
+    initial_year: int | Mapping[str, int] | None = None,
     biome: str | None = None,
     split: str | None = None,
     keep_extremes: bool = False,
@@ -48,7 +48,8 @@ def read_grid(
         rename: New names by old ones, such as `{"anpp.Total": "NPP"}`.
         where: A condition that rows must meet, such as `"year >= 1901 and lat > 50"`.
         disturbed: The year of the last disturbance, or the name of a column that holds it.
-        initial_year: The year of the `*_init` pools. By default, that before the disturbance, or else the first.
+        initial_year: The year of the `*_init` pools, or of each by its name.
+            By default, that before the disturbance, or else the first.
         biome: The column that names each cell's biome. `biome` and `veg_class` are found unasked.
         split: The column that puts each cell in training, validation or test. `split` is found unasked.
         keep_extremes: Keep finite values however far out they lie.
@@ -82,7 +83,7 @@ def read_grid(
     ensemble = checked_ensemble(
         members, join.inputs, join.outputs, x, y, join.units, space, keep_extremes, label, labels, found=join.findings
     )
-    return replace(ensemble, filtered=join.filtered)
+    return replace(ensemble, filtered=join.filtered, derived_with=join.derived_with)
 
 
 def requested(

@@ -100,6 +100,7 @@ class _Runs:
         self.inputs, self.outputs = chosen_columns(inputs, outputs, available)
         self.units = first.units | by_name(options.units, available, "column")
         self.where, self.losses, self.filtered = options.where, Losses(), 0
+        self.derived_with: dict[str, Any] = {}
         self.most_rows = sum(table.rows for table in self.tables)
 
     def blocks(self) -> Iterator[Block]:
@@ -226,7 +227,14 @@ class _Store:
         units = {name: self.reader.units[name] for name in outputs if name in self.reader.units}
         whole = sample.count if sample.count > len(records) else 0
         return Ensemble(
-            space, outputs, members.tolist(), *self.x_and_y(records), units, labels=labels, sampled_from=whole
+            space,
+            outputs,
+            members.tolist(),
+            *self.x_and_y(records),
+            units,
+            labels=labels,
+            sampled_from=whole,
+            derived_with=self.reader.derived_with,
         )
 
 

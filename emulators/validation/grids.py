@@ -19,7 +19,7 @@ from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, warn
 from emulators.files import PathLike
 from emulators.grids.catalogue import check_same_units
-from emulators.grids.joining import Join, checked_options
+from emulators.grids.joining import Join, as_trained, checked_options
 from emulators.grids.places import Ints
 from emulators.grids.sources import GridSource, open_sources
 from emulators.grids.writing import write_grid
@@ -50,6 +50,9 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: Periods = PERIOD
     columns = emulator.positions(outputs, [data.units.get(name, "") for name in outputs])
     for one in (one for one in emulator.space if one.name in data.space):
         check_same_units(one.name, data.space[one.name].units, "these rows", one.units, "the emulator")
+    for name, used in () if emulator.data is None else emulator.data.derived_with.items():
+        if (own := data.derived_with.get(name, used)) != used:
+            warn(f"These rows were read with {name}={own!r}, but the emulator was trained with {name}={used!r}.")
     trained = {} if emulator.data is None else emulator.data.labels
     cell, cells = pd.factorize(labels["cell"])
     if seen := int(np.isin(cells, trained.get("cell", [])).sum()):
@@ -210,6 +213,7 @@ def predict_grid(
         source: As for `read_grid`. It needs the emulator's inputs, or what they are derived from.
         layout: `map`; `cells`, for one dimension in place of lat and lon; or `auto`, a map if the cells lie on one.
         options: `units`, `rename`, `where`, `disturbed` and `initial_year`, as for `read_grid`.
+            The last two are by default those of the training rows.
     """
     _check_scalar(check_type("emulator", emulator, Emulator))
     check_choice("layout", layout, ("auto", "map", "cells"))
@@ -241,7 +245,7 @@ def predict_grid(
         sources = open_sources(source, stack)
         if any(Path(one.origin.label).resolve() == target.resolve() for one in sources):
             raise EmulatorError(f"{target} is one of the sources. Write the predictions to another file.")
-        join = Join(sources, emulator.inputs, [], checked_options(options), bounded=True)
+        join = Join(sources, emulator.inputs, [], checked_options(as_trained(emulator.data, options)), bounded=True)
         attrs = {"title": "Emulator predictions", "source": f"emulators {version('land-emulators')}, {emulator.model}"}
         rows = write_grid(join, compute, variables, target, attrs, layout)
     gaps = [f"There is no prediction in {counted(missing, 'row')} with a missing input."] if missing else []

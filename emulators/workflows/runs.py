@@ -9,6 +9,7 @@ from emulators.data.reading import read
 from emulators.data.sources import read_table
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError
+from emulators.grids.joining import as_trained
 from emulators.grids.reading import read_grid
 from emulators.grids.splitting import split_cells
 from emulators.grids.streaming import stream
@@ -92,7 +93,8 @@ def read_test(study: Study, emulator: Emulator) -> Ensemble | None:
     """The rows of `data.path` to score on. Of the grid that the emulator learned from, those are its test cells."""
     grid = is_grid(study.data, has_cells(emulator))
     outputs = study.data.outputs or (emulator.outputs if grid or study.data.stream else _present(study.data, emulator))
-    rows = read_rows(replace(study.data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid))
+    data = replace(study.data, **as_trained(emulator.data if grid else None, vars(study.data)))
+    rows = read_rows(replace(data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid))
     if _learned_from(emulator, rows):
         # The test cells have every scenario, and these files need not have those that were held out.
         recorded = emulator.config.get("split", asdict(study.split)) | {"held_out_scenarios": []}
