@@ -9,6 +9,7 @@ import xarray as xr
 from grid_data import LAT, YEARS, as_table, dated, tidy_rows, write_out, yearly
 
 import emulators as em
+from emulators.data.sources import read_table
 from emulators.grids import arrays, joining
 
 
@@ -167,7 +168,7 @@ def test_rows_that_do_not_join_are_counted_on_both_sides():
     assert len(caught) == 1 and len(data) == 43
     assert "20 runs, with no row in table 1" in str(caught[0].message)
     assert "3 runs, in table 1 but not in table 2: (-0.7, -10.1) 2000" in str(caught[0].message)
-    with pytest.warns(em.EmulatorWarning, match="36 runs, in dataset 1 but not in table 2"):
+    with pytest.warns(em.EmulatorWarning, match="Left out 6 runs, in dataset 1 but not in table 2"):
         read(
             [
                 yearly()[["a", "b"]],
@@ -176,6 +177,18 @@ def test_rows_that_do_not_join_are_counted_on_both_sides():
                 ),
             ]
         )
+
+
+def test_forcing_where_there_are_never_outputs_is_sea():
+    targets = as_table(yearly()).drop(columns=["a", "b"]).query("lon > 0")
+    assert len(read([targets, yearly()[["a", "b"]]])) == 30
+    with pytest.warns(em.EmulatorWarning, match="36 runs, in dataset 2 but not in table 1"):
+        read([targets, yearly()[["a", "b"]]], ["a"], ["y", "b"])
+
+
+def test_a_row_that_starts_with_a_spreadsheet_error_is_no_comment(tmp_path):
+    (tmp_path / "runs.csv").write_text("y,a\n1,0.1\n# a remark\n#DIV/0!,0.2\n3,0.3\n")
+    assert read_table(tmp_path / "runs.csv").text("y") == ["1", "#DIV/0!", "3"]
 
 
 def test_sea_is_no_loss_but_a_gap_is():

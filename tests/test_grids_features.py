@@ -145,3 +145,40 @@ def test_initial_pools_and_the_timer():
         read()
     with pytest.raises(em.DataError, match=r"that of 1949.*initial_year="):
         read(disturbed=1950)
+
+
+def with_bounds(grid, months):
+    ends = xr.date_range("2003-01-01", periods=40, freq="MS", calendar="noleap", use_cftime=True)
+    at = ends.get_indexer(grid.indexes["time"])
+    grid = grid.assign(time_bnds=(("time", "nv"), np.column_stack([ends[at], ends[at + months]])))
+    grid.time.encoding.update(bounds="time_bnds", units="hours since 2003-01-01")
+    return grid
+
+
+def test_steps_that_do_not_cover_the_year_are_refused(tmp_path):
+    grid = forcing("MS", "noleap")
+    july, twice = grid.isel(time=[6, 18]), grid.isel(time=slice(0, None, 6))
+    with_bounds(july, 1).to_netcdf(tmp_path / "july.nc")
+    table = july.assign_coords(time=[2003, 2004]).rename(time="year").to_dataframe().reset_index().assign(month=7)
+    for source, cause in (
+        (with_bounds(july, 1), "each lasts 31 days"),
+        (tmp_path / "july.nc", "each lasts 31 days"),
+        (with_bounds(twice, 1), "there are 2 a year"),
+        (twice, "only the months 1, 7"),
+        (table, "'month' of table 1 holds only 7"),
+        (july.assign_coords(month=7), "holds only 7"),
+    ):
+        with pytest.raises(em.DataError, match=cause):
+            features(source, ["temp"], units={"tas": "K"})
+    years, seasons = grid.isel(time=[0, 12]), grid.isel(time=slice(0, None, 3))
+    for source in (july, with_bounds(years, 12), with_bounds(twice, 6), seasons):
+        expected = source.tas.groupby("time.year").mean().transpose("lon", ...) - 273.15
+        np.testing.assert_allclose(features(source, ["temp"]).temp, expected.to_numpy().ravel())
+
+
+@pytest.mark.parametrize(("shift", "units"), [(-273.15, "K"), (0, "degC")])
+@pytest.mark.parametrize("name", ["temp", "gdd0"])
+def test_impossible_temperatures_are_refused(shift, units, name):
+    grid = forcing("MS", "noleap")
+    with pytest.raises(em.DataError, match=f"'tas' in dataset 1: its units are '{units}', but it holds .* units="):
+        features(grid.assign(tas=(grid.tas + shift).assign_attrs(units=units)), [name])

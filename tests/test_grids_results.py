@@ -203,3 +203,9 @@ def test_each_pool_keeps_its_own_first_year_and_scores_warn_of_another():
     np.testing.assert_array_equal(em.read_grid(yearly(), data.inputs, ["y"], **data.derived_with).x, data.x)
     with pytest.warns(em.EmulatorWarning, match="read with initial_year=2000, but the emulator was trained with"):
         em.grid_scores(em.fit(data, "random_forest", trees=2), em.read_grid(yearly(), data.inputs, ["y"]))
+
+
+def test_the_path_must_be_netcdf(tmp_path):
+    with pytest.raises(em.EmulatorError, match=r"ends in \.nc, not p\.csv"):
+        em.predict_grid(wrapped(), yearly(), tmp_path / "p.csv")
+    assert not list(tmp_path.iterdir())

@@ -14,6 +14,7 @@ from test_report import Page
 import emulators as em
 from emulators.cli import main
 from emulators.data.fields import field_results
+from emulators.grids.recognising import has_cell_years
 from emulators.models import make_model
 
 RUNS = ["train", "data.path=runs.csv", "data.inputs=[a,b,c]", "data.outputs=[y,z]", "checkpoint=y.safetensors"]
@@ -128,6 +129,35 @@ def test_the_commands_keep_the_initial_year():
             main([*words, "data.path=late.nc"])
     main(["predict", "y.safetensors", "out=p.nc", "data.path=late.nc", "data.initial_year=2003"])
     assert xr.load_dataset("p.nc").sizes["time"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+def test_places_that_repeat_over_time_are_taken_for_a_grid(capsys):
+    table = make_grid(0).to_dataframe().reset_index()
+    table[["lon", "lat", "year", "npp"]].to_csv("npp.out", sep=" ", index=False)
+    table.assign(member=table.index).to_csv("members.csv", index=False)
+    make_grid(0).drop_vars("npp").to_netcdf("drivers.nc")
+
+    def has_cells(*words):
+        main([*GRID[:1], *GRID[3:], "model=random_forest", "model.trees=2", "data.inputs=[lon,lat,year]", *words])
+        found = "cell" in em.load("y.safetensors").data.labels
+        assert ("data.grid=false reads it as runs" in capsys.readouterr().out) == found
+        return found
+
+    assert not has_cells("data.path=npp.out", "data.grid=false") and not has_cells("data.path=members.csv")
+    assert has_cells("data.path=npp.out") and has_cells("data.path=low.nc")
+    assert has_cells("data.path=[npp.out,drivers.nc]", "data.inputs=[temp,co2]")
+    with pytest.raises(SystemExit, match=r"ends in \.nc, not p\.csv"):
+        main(["predict", "y.safetensors", "data.path=drivers.nc", "out=p.csv"])
+    main(["predict", "y.safetensors", "data.path=members.csv", "out=p.csv"])
+    assert len(pd.read_csv("p.csv")) == 80
+
+
+def test_an_ensemble_of_maps_over_time_is_no_grid():
+    grid = make_grid(0)
+    grid.assign(npp=grid.npp.expand_dims(ens=3), k=("ens", [1.0, 2, 3])).to_netcdf("ens.nc")
+    grid.expand_dims(member=3).to_netcdf("members.nc")
+    assert has_cell_years(["low.nc"]) and not has_cell_years(["ens.nc", "members.nc", "maps.nc", "runs.csv", "no.csv"])
 
 
 def test_several_emulators_share_a_study():

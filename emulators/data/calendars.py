@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from emulators.data.alignment import decoded, is_time
 from emulators.data.table import Floats
-from emulators.errors import DataError
+from emulators.errors import DataError, listing
 
 Ints = NDArray[np.int64]
 
 MONTH_DAYS = np.array([31.0, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
 USUAL_CALENDAR = "proleptic_gregorian"
+_DAYS = {"s": 1 / 86400, "min": 1 / 1440, "h": 1 / 24, "d": 1.0, "mon": 365 / 12}
 
 
 class Year(NamedTuple):
@@ -62,12 +63,15 @@ def timeline(time: xr.DataArray, bounds: xr.DataArray | None, label: str) -> Tim
         raise DataError(f"{what} has missing values.")
     if bounds is not None and bounds.shape == (len(time), 2) and bounds.dtype.kind in {time.dtype.kind, "i", "f"}:
         low, high = bounds.to_numpy().T
-        stamps = low + (high - low) / 2 if is_time(bounds) == is_time(time) else stamps
+        if is_time(bounds) == is_time(time):
+            stamps, units = low + (high - low) / 2, _own_units(bounds) or units
     if counted := re.match(r"\s*(year|month)s? since (-?\d+)(?:-(\d+))?", units, re.IGNORECASE):
         months = stamps.astype(float) * (12 if counted[1].lower() == "year" else 1)
         months = np.floor(months + 1e-3).astype(np.int64) + 12 * int(counted[2]) + int(counted[3] or 1) - 1
         return _timeline(months // 12, months % 12, None, calendar, label)
-    dates = decoded(xr.DataArray(stamps, {"time": ("time", stamps, time.attrs)}, "time"))["time"]
+    dates = decoded(
+        xr.DataArray(stamps, {"time": ("time", stamps, time.attrs | ({"units": units} if units else {}))}, "time")
+    )["time"]
     if is_time(dates):
         elapsed = pd.to_timedelta(dates.to_numpy() - dates.to_numpy()[0]) / pd.Timedelta(days=1)
         year, month = dates.dt.year.to_numpy(), dates.dt.month.to_numpy() - 1
@@ -78,6 +82,49 @@ def timeline(time: xr.DataArray, bounds: xr.DataArray | None, label: str) -> Tim
         return _timeline(year, np.floor((stamps - year) * 12 + 0.02).astype(np.int64) % 12, None, calendar, label)
     given = f"has the units {units!r}" if units else "has no units"
     raise DataError(f"Cannot tell the years from {what}, which {given}. Give it units such as 'days since 1850-01-01'.")
+
+
+def check_months(months: np.ndarray, what: str) -> None:
+    """For the user's own column of months."""
+    if len(distinct := np.unique(months)) < 12:
+        raise DataError(
+            f"{what} holds only {listing(f'{one:g}' for one in distinct)}, so the steps do not cover the year. Give "
+            "all twelve months, or drop it if the values stand for whole years."
+        )
+
+
+def check_covers_years(line: Timeline, time: xr.DataArray, bounds: xr.DataArray | None, label: str) -> None:
+    """Refuse steps that are only a sample of each year. One date a year, with no bounds, is taken for the whole."""
+    steps, width = line.steps_a_year, _width(time, bounds)
+    months, span = next(iter(line.years.values())).months, 365 / steps
+    start = f"The steps of {label} do not cover the year"
+    mend = "Give all twelve months, or one value for each whole year."
+    # Bounds often run only from the first month's middle to the last one's.
+    if steps <= 12 and 0 < width < max(0.6 * span, span - 35):
+        raise DataError(
+            f"{start}: there are {steps} a year, and by its time bounds each lasts {width:.3g} days. {mend}"
+        )
+    seasons = steps == 4 and (np.diff(months) == 3).all()
+    if 1 < steps < 12 and not width and not seasons:
+        raise DataError(f"{start}: it has only the months {listing(months + 1)}. {mend}")
+
+
+def _own_units(bounds: xr.DataArray) -> str:
+    """Bounds usually go by the units of their axis, but xarray may give them others."""
+    units = str(bounds.attrs.get("units", ""))
+    return units if " since " in units else ""
+
+
+def _width(time: xr.DataArray, bounds: xr.DataArray | None) -> float:
+    """The usual length of a step in days, or 0 if that is not known."""
+    if bounds is None or bounds.shape != (len(time), 2):
+        return 0.0
+    low, high = bounds.to_numpy().T
+    if is_time(bounds):
+        return abs(float(np.median(pd.to_timedelta(high - low) / pd.Timedelta(days=1))))
+    units = (_own_units(bounds) or str(time.attrs.get("units", time.encoding.get("units", "")))).lower()
+    days = next((days for unit, days in _DAYS.items() if units.strip().startswith(unit)), 365.0)
+    return days * abs(float(np.median(high - low))) if bounds.dtype.kind in "iuf" else 0.0
 
 
 def _timeline(year: Ints, month: Ints, elapsed: Floats | None, calendar: str, label: str) -> Timeline:

@@ -10,12 +10,22 @@ import pandas as pd
 import xarray as xr
 
 from emulators.data.alignment import is_latitude, is_longitude, is_time
-from emulators.data.calendars import WHOLE_YEAR, Timeline, Year, by_month, timeline, whole_years
+from emulators.data.calendars import (
+    WHOLE_YEAR,
+    Ints,
+    Timeline,
+    Year,
+    by_month,
+    check_covers_years,
+    check_months,
+    timeline,
+    whole_years,
+)
 from emulators.data.checks import is_fill
 from emulators.data.table import tidy
 from emulators.errors import DataError, listing
 from emulators.grids.parts import Origin, Part, Wanted
-from emulators.grids.places import CELL, LATITUDE, LONGITUDE, Ints, Places, as_words, degrees, named
+from emulators.grids.places import CELL, LATITUDE, LONGITUDE, Places, as_words, degrees, named
 
 SLAB = 2**22
 """The most values read or held at once, for one variable."""
@@ -221,8 +231,14 @@ def _timeline(dataset: xr.Dataset, name: str, with_months: bool, label: str) -> 
     time = dataset[name]
     if with_months:
         return by_month(whole_years(time.to_numpy().astype(float), f"{name!r} in {label}"), label)
-    bounds = time.attrs.get("bounds", time.encoding.get("bounds"))
-    return timeline(time, dataset[bounds] if bounds in dataset.variables else None, label)
+    month = named(dataset.coords, ["month"])
+    if month and set(dataset[month].dims) <= set(time.dims) and dataset[month].dtype.kind in "iuf":
+        check_months(dataset[month].to_numpy(), f"{month!r} in {label}")
+    named_bounds = time.attrs.get("bounds", time.encoding.get("bounds"))
+    bounds = dataset[named_bounds] if named_bounds in dataset.variables else None
+    line = timeline(time, bounds, label)
+    check_covers_years(line, time, bounds, label)
+    return line
 
 
 def _places(dataset: xr.Dataset, label: str) -> tuple[Places | None, Dims, tuple[np.ndarray, np.ndarray] | None]:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from emulators.data.calendars import Ints
 from emulators.errors import EmulatorError
 from emulators.files import PathLike
-from emulators.grids.places import Ints
 
 MOST_HELD_BYTES = 2**26
 

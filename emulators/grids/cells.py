@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from emulators.data.calendars import Ints
 from emulators.errors import DataError
-from emulators.grids.places import Ints, Places
+from emulators.grids.places import Places
 
 UNKNOWN = "unknown"
 

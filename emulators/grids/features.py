@@ -18,6 +18,8 @@ PRECIPITATION = ("pr", "prec", "precip", "pre", "prcp", "precipitation", "precip
 SHORTWAVE = ("rsds", "insol", "swdown", "dswrf", "fsds", "rad", "surface_downwelling_shortwave_flux_in_air")
 MONTHLY_TOTALS = ("mnpp", "mgpp", "mra", "mrh", "mnee", "maet", "mpet", "mevap", "mrunoff", "mintercep", "miso", "mmon")
 """The monthly files in which LPJ-GUESS writes amounts, not states."""
+COLDEST, HOTTEST = -120, 100
+"""In degC. Kelvin taken for degC, or the reverse, lies far outside."""
 
 _PER_DAY = {"s": 86400.0, "sec": 86400.0, "second": 86400.0, "h": 24.0, "hr": 24.0, "hour": 24.0, "d": 1.0, "day": 1.0}
 _TIMES = "|".join([*_PER_DAY, "month", "mon", "yr", "year", "a"])
@@ -71,10 +73,23 @@ def aggregate(column: str, how: str, units: str) -> tuple[Reducer, str]:
 AGGREGATES = ("mean", "sum", "min", "max")
 
 
+class _Impossible(DataError):
+    pass
+
+
 def _in_celsius(reduce: Reducer) -> Callable[[str], Reducer | None]:
     def given(units: str) -> Reducer | None:
         zero = {"degC": 0.0, "K": 273.15}.get(spelling(units))
-        return None if zero is None else lambda values, year: reduce(values - zero, year)
+        if zero is None:
+            return None
+
+        def checked(values: Floats, year: Year) -> Floats:
+            for end in (np.fmin.reduce(values, None, initial=np.nan), np.fmax.reduce(values, None, initial=np.nan)):
+                if end - zero < COLDEST or end - zero > HOTTEST:
+                    raise _Impossible(f"its units are {units!r}, but it holds {end:.4g}, which is no air temperature")
+            return reduce(values - zero, year)
+
+        return checked
 
     return given
 
@@ -111,7 +126,14 @@ class Feature(NamedTuple):
         if (reduce := self.reducer(units)) is None:
             fault = f"its units are {units!r}" if units else "it has no units"
             raise DataError(f"{start}: {fault}. State them with units=, as {self.example}.")
-        return reduce
+
+        def named(values: Floats, year: Year) -> Floats:
+            try:
+                return reduce(values, year)
+            except _Impossible as error:
+                raise DataError(f"{start}: {error}. State the right ones with units=, as {self.example}.") from None
+
+        return named
 
 
 FEATURES = {

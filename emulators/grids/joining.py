@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from emulators.data.calendars import Ints
 from emulators.data.ensemble import Ensemble, Finding
 from emulators.data.names import select
 from emulators.data.reading import chosen_columns
@@ -18,7 +19,7 @@ from emulators.grids.catalogue import BIOME, Catalogue, Options, check_same_unit
 from emulators.grids.cells import Cells
 from emulators.grids.losses import Losses, why_apart
 from emulators.grids.parts import Origin, Part
-from emulators.grids.places import Ints, named
+from emulators.grids.places import named
 from emulators.grids.plan import Lookup, Plan
 from emulators.grids.sources import LongTable, Opened
 from emulators.grids.tables import DATE, WITHIN_YEAR, YEAR, has_cells, table_parts
@@ -89,7 +90,8 @@ class Join:
         self._causes: dict[str, str] = {}
         self._labels: dict[str, str] = {}
         self._joined: Counter[str] = Counter()
-        self._companions: dict[Part, str] = {}
+        self._companions: dict[Part, tuple[str, bool]] = {}
+        """A column of each, and whether it only drives the outputs."""
 
     @cached_property
     def most_rows(self) -> int:
@@ -186,10 +188,11 @@ class Join:
                 and (layer[0].years is None) == (rows.keys.year is None)
             ):
                 column = next(one.wanted[0].column for one in plan.recipes.values() if one.layer == layer)
+                drives = bool(self.outputs) and all(plan.recipes[name].layer != layer for name in self.outputs)
                 for part in (part for part in layer if part in self._parts):
                     at = rows.at(part)
                     part.mark_used(at[at >= 0])
-                    self._companions.setdefault(part, column)
+                    self._companions.setdefault(part, (column, drives))
 
     def _finish(self) -> None:
         for scenario, cause in self._causes.items():
@@ -201,8 +204,8 @@ class Join:
             sources = listing(dict.fromkeys(empty), 3)
             fault = f"meets the condition {self.options.where!r}" if self.filtered else "has any values"
             raise DataError(f"No row of {sources} {fault}.")
-        for part, column in self._companions.items():
-            count, examples = part.unused(column)
+        for part, (column, drives) in self._companions.items():
+            count, examples = part.unused(column, or_sea=drives)
             reason = f"in {part.origin.label} but not in {layer_label(tuple(self.leads))}"
             self.losses.add(reason, part.keys(examples), part.origin.scenario, count)
 

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from emulators.data.calendars import USUAL_CALENDAR
+from emulators.data.calendars import USUAL_CALENDAR, Ints
 from emulators.grids.features import Reducer
-from emulators.grids.places import Ints, Places
+from emulators.grids.places import Places
 
 
 class Origin(NamedTuple):
@@ -124,10 +124,10 @@ class Part:
             used[positions] = True
         self._uses += len(at)
 
-    def unused(self, column: str) -> tuple[int, Ints]:
-        """How many rows were never used, and the positions of some."""
+    def unused(self, column: str, *, or_sea: bool) -> tuple[int, Ints]:
+        """How many rows were never used, and the positions of some. With `or_sea`, a cell never used is no loss."""
         cells, years = self._used
-        present = cells if cells.all() else cells | self.filled(column)
+        present = cells if or_sea or cells.all() else cells | self.filled(column)
         count = int(present.sum()) * len(years) - min(self._uses, int(cells.sum()) * int(years.sum()))
         examples = np.flatnonzero(present & ~cells) * len(years), cells.argmax() * len(years) + np.flatnonzero(~years)
         return count, np.concatenate(examples)

@@ -6,12 +6,10 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
+from emulators.data.calendars import Ints
 from emulators.data.table import Floats, tidy
 from emulators.errors import DataError
-
-Ints = NDArray[np.int64]
 
 LONGITUDE = ("lon", "longitude", "long", "nav_lon")
 LATITUDE = ("lat", "latitude", "nav_lat")

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from emulators.data.calendars import Ints
 from emulators.data.conditions import rows_meeting, words_in
 from emulators.data.table import Floats, Table
 from emulators.errors import DataError, listing
 from emulators.grids.catalogue import BIOME, Catalogue, Layer, Recipe, layer_label
 from emulators.grids.parts import Keys, Part, Wanted
-from emulators.grids.places import Ints
 
 
 class Plan:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from emulators.data.calendars import Ints
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import Names
 from emulators.data.reading import checked_ensemble, listed_names
@@ -13,7 +14,7 @@ from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.table import Floats
 from emulators.errors import listing
 from emulators.grids.joining import Block, Join, checked_options
-from emulators.grids.places import Ints, row_names
+from emulators.grids.places import row_names
 from emulators.grids.sharing import Scenarios
 from emulators.grids.sources import GridSource, open_sources
 

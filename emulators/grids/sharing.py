@@ -17,7 +17,8 @@ class Scenarios:
     """Numbers the scenarios, and after them each set of scenarios that share a row."""
 
     def __init__(self, names: list[str]):
-        self.names, self.owners = names, [(name,) for name in names]
+        self.names = names
+        self.owners: list[tuple[str, ...]] = [(name,) for name in names]
         self._distinct = np.zeros(len(names), dtype=bool)
 
     def without_copies(self, scenario: Ints, cell: Ints, year: Ints, *values: Floats) -> np.ndarray:

@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 import pandas as pd
 
+from emulators.data.calendars import Ints
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import Names, select
 from emulators.data.space import Space
 from emulators.errors import DataError, EmulatorError, check_count, check_type, counted, listing, warn
-from emulators.grids.places import Ints
 from emulators.grids.sharing import SEPARATOR, SHARED
 
 TRAIN, VALIDATION, TEST, UNUSED = range(4)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from emulators.data.calendars import Ints
 from emulators.data.checks import check_runs
 from emulators.data.conditions import rows_meeting
 from emulators.data.ensemble import Ensemble, Stream, describe, row_hashes
@@ -28,7 +29,7 @@ from emulators.grids.buckets import Buckets
 from emulators.grids.catalogue import Options
 from emulators.grids.joining import Block, Join, checked_options
 from emulators.grids.losses import Losses
-from emulators.grids.places import Ints, named
+from emulators.grids.places import named
 from emulators.grids.reading import describe_rows, requested
 from emulators.grids.sharing import Scenarios
 from emulators.grids.sources import GridSource, LongTable, Opened, open_sources

@@ -9,25 +9,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.calendars import WHOLE_YEAR, whole_years
+from emulators.data.calendars import WHOLE_YEAR, Ints, check_months, whole_years
 from emulators.data.checks import is_fill
 from emulators.data.table import Floats, Table
 from emulators.data.text import ROW_NAMES
 from emulators.errors import DataError, listing
 from emulators.grids.arrays import dataset_parts
 from emulators.grids.parts import Keys, Origin, Part, Wanted
-from emulators.grids.places import (
-    CELL,
-    LATITUDE,
-    LONGITUDE,
-    Ints,
-    Places,
-    as_words,
-    degrees,
-    named,
-    place_ids,
-    row_names,
-)
+from emulators.grids.places import CELL, LATITUDE, LONGITUDE, Places, as_words, degrees, named, place_ids, row_names
 
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 YEAR = ("year", "years", "yr")
@@ -91,7 +80,7 @@ class TablePart(Part):
     def mark_used(self, at: Ints) -> None:
         self._seen[at] = True
 
-    def unused(self, column: str) -> tuple[int, Ints]:
+    def unused(self, column: str, *, or_sea: bool) -> tuple[int, Ints]:
         return int((~self._seen).sum()), np.flatnonzero(~self._seen)
 
 
@@ -190,6 +179,7 @@ def _times(table: Table, year: str | None, date: str | None) -> tuple[Ints, xr.V
     try:
         if year and month:
             number = _counts(table, month, 1, 12)
+            check_months(number, f"Column {month!r} of {table.label}")
             stamps = 12 * whole_years(table.numbers(year), f"{year!r} in {table.label}") + number - 1
             if not day:
                 codes, distinct = pd.factorize(stamps, sort=True)

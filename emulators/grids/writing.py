@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulators.data.calendars import USUAL_CALENDAR
+from emulators.data.calendars import USUAL_CALENDAR, Ints
 from emulators.data.table import Floats
 from emulators.errors import DataError, EmulatorError
 from emulators.files import atomic
 from emulators.grids.buckets import Buckets
 from emulators.grids.joining import Join
-from emulators.grids.places import NEAR, Ints, Places, row_names
+from emulators.grids.places import NEAR, Places, row_names
 from emulators.progress import progress
 
 MOST_MAP_CELLS = 30_000_000

@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 import xarray as xr
 
+from emulators.data.calendars import Ints
 from emulators.data.checks import is_fill
 from emulators.data.ensemble import Ensemble, describe
 from emulators.data.table import Floats
@@ -20,7 +21,6 @@ from emulators.errors import DataError, EmulatorError, check_choice, check_count
 from emulators.files import PathLike
 from emulators.grids.catalogue import check_same_units
 from emulators.grids.joining import Join, as_trained, checked_options
-from emulators.grids.places import Ints
 from emulators.grids.sources import GridSource, open_sources
 from emulators.grids.writing import write_grid
 from emulators.validation.scores import _ROUNDING, SCORES, _half_width
@@ -220,6 +220,10 @@ def predict_grid(
     if not isinstance(path, str | os.PathLike):
         raise EmulatorError("predict_grid takes the emulator, the source, and then the path to write.")
     target, watch, missing = Path(path).expanduser(), RangeWatch(emulator), 0
+    if target.suffix != ".nc":
+        raise EmulatorError(
+            f"Predictions on a grid are written as NetCDF. Give a name that ends in .nc, not {target.name}."
+        )
     variables = {}
     for name, units in emulator.units.items():
         variables[f"{name}_mean"] = {"long_name": name, "units": units, "ancillary_variables": f"{name}_sd"}

@@ -7,6 +7,7 @@ from omegaconf import DictConfig
 
 from emulators.emulator import Emulator, Prediction
 from emulators.errors import EmulatorError, check_choice, counted
+from emulators.grids.recognising import has_map
 from emulators.storage import load
 from emulators.validation.grids import predict_grid
 from emulators.workflows.config import Predict, typed
@@ -23,7 +24,8 @@ def run(config: DictConfig) -> None:
     if out.resolve() in (Path(path).expanduser().resolve() for path in paths(job.data.path)):
         raise EmulatorError(f"{out} is in data.path. Write the predictions to another file.")
     emulator = load(job.checkpoint, job.device)
-    write = _write_grid if is_grid(job.data, has_cells(emulator) and out.suffix == ".nc") else _write_rows
+    likely = job.data.grid is None and has_cells(emulator) and (out.suffix == ".nc" or has_map(paths(job.data.path)))
+    write = _write_grid if is_grid(job.data, likely) else _write_rows
     with publishing(out.parent, [out.name]) as scratch:
         rows = write(job, emulator, scratch / out.name)
     print(f"Wrote {counted(rows, 'row')} to {out}")
@@ -32,8 +34,6 @@ def run(config: DictConfig) -> None:
 def _write_grid(job: Predict, emulator: Emulator, path: Path) -> int:
     import netCDF4
 
-    if path.suffix != ".nc":
-        raise EmulatorError("Predictions on a grid are written as NetCDF. Give out a name that ends in .nc.")
     options = {key: getattr(job.data, key) for key in _FOR_GRIDS}
     rows = predict_grid(emulator, as_text(job.data.path), path, layout=job.layout, **options)
     with netCDF4.Dataset(path, "a") as file:

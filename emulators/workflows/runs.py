@@ -11,6 +11,7 @@ from emulators.emulator import Emulator
 from emulators.errors import EmulatorError
 from emulators.grids.joining import as_trained
 from emulators.grids.reading import read_grid
+from emulators.grids.recognising import has_cell_years
 from emulators.grids.splitting import split_cells
 from emulators.grids.streaming import stream
 from emulators.validation.methods import is_unseen, shared_cells
@@ -44,12 +45,17 @@ def as_text(value: Any) -> Any:
     return [as_text(item) for item in value] if isinstance(value, list) else None if value is None else str(value)
 
 
-def is_grid(data: Data | Rows, default: bool = False) -> bool:
+def is_grid(data: Data | Rows, default: bool | None = None) -> bool:
+    """With no `default`, the files decide, unless a key is given that only runs have."""
     items = data.path if isinstance(data.path, list) else [data.path]
     scenarios = any(isinstance(item, dict) for item in items)
     if scenarios and data.grid is False:
         raise EmulatorError("data.path names scenarios, which only a grid has. Leave data.grid out.")
-    return (scenarios or default) if data.grid is None else data.grid
+    if scenarios or data.grid is not None:
+        return scenarios or bool(data.grid)
+    if default is not None:
+        return default
+    return all(getattr(data, key, None) is None for key in _FOR_RUNS) and has_cell_years(paths(data.path))
 
 
 def has_cells(emulator: Emulator) -> bool:
@@ -77,11 +83,14 @@ def read_rows(data: Data) -> Ensemble:
 
 def read_sides(study: Study) -> Sides:
     """A grid or a stream is split. A table of runs is all for training."""
-    if study.data.stream or is_grid(study.data):
-        return _split(read_rows(study.data), study.split)
+    data = study.data if study.data.stream else replace(study.data, grid=is_grid(study.data))
+    if data.grid and not is_grid(study.data, False):
+        print("data.path is read as a grid, as its places repeat over time. data.grid=false reads it as runs.")
+    if data.stream or data.grid:
+        return _split(read_rows(data), study.split)
     if key := overridden("split") or (study.split.held_out_scenarios and "split.held_out_scenarios"):
         raise EmulatorError(f"{key} divides cells. Add data.grid=true, or choose runs with data.where.")
-    return Sides(read_rows(study.data))
+    return Sides(read_rows(data))
 
 
 def _split(rows: Ensemble, split: Split) -> Sides:
