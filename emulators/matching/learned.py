@@ -156,7 +156,7 @@ def _expected(target: Tensor, candidate: Tensor, sd: float, noise: Tensor) -> Te
     if not (spread := float(candidate.std())) > 0:
         return torch.zeros_like(noise)
     # An exact observation would give all the weight to one neighbour, whose own scatter would then count as error.
-    width = max(sd, spread * 30 / len(candidate), spread * len(candidate) ** -0.5)
+    width = max(sd, spread * max(30 / len(candidate), len(candidate) ** -0.5))
     candidate = (candidate - candidate.mean()) / width
     seen, parts = candidate[: len(noise)] + noise * (sd / width), []
     for rows in torch.arange(len(noise), device=noise.device).split(tile_size(noise.device, 4 * len(candidate))):

@@ -1,5 +1,7 @@
 """Figures and sentences for what a study has taught: stages, skill, projections, induced constraints and rankings."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.colors import TwoSlopeNorm
@@ -39,7 +41,7 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
         lines.append(
             f"Of the candidates, observing {best['candidate'].item()} to within {best['observation_sd'].item():.3g} "
             f"would narrow {projection} most, by about {100 * best['narrowing'].item():.0f} %."
-            if best["narrowing"] > max(0.01, 2 * best["narrowing_error"])
+            if best["narrowing"].item() > max(0.01, 2 * best["narrowing_error"].item())
             else f"No candidate observation would clearly narrow {projection}."
         )
     if (design := found.get("next_wave")) is not None:
@@ -95,7 +97,7 @@ def projections(result: xr.Dataset) -> Figure:
             axes.stairs(density, np.linspace(0, 1, len(density) + 1), fill=True, color=BLUE)
             axes.axvline(default[i], color=RED, linewidth=1.2)
         else:
-            extent = {"origin": "lower", "extent": (0, 1, 0, 1), "aspect": "auto"}
+            extent: dict[str, Any] = {"origin": "lower", "extent": (0, 1, 0, 1), "aspect": "auto"}
             images[i < j] = (
                 axes.imshow(depth[i, j], vmin=0, vmax=top, **extent)
                 if i < j
