@@ -5,7 +5,7 @@ defaults:
 checkpoint: ???
 data:
   path: ??? # a table with a column for each input, or gridded sources
-  grid: null # by default, true if the path has scenarios, or the emulator had cells and out is .nc
+  grid: null # by default, true if the path has scenarios, or the emulator had cells and out is .nc or the path a map
   where: null # these five are for a grid, as in train
   units: null
   rename: null

@@ -41,15 +41,16 @@ if TYPE_CHECKING:
     from emulators.validation.failures import failure_analysis, failure_probability
     from emulators.validation.grids import grid_scores, predict_grid
     from emulators.validation.methods import holdout, k_fold, leave_one_out
+    from emulators.waves.study import Study
 
 __all__ = [
     "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
-    "Parameter", "Prediction", "Space", "Split", "confusion", "count_runs", "failure_analysis", "failure_probability",
-    "fast", "fit", "from_function", "grid_scores", "history_match", "holdout", "implausibility",
-    "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "make_design", "monte_carlo_filter",
-    "morris", "next_wave", "nroy_sensitivity", "one_at_a_time", "period_means", "predict_grid", "projections",
-    "rank_inputs", "rank_observations", "read", "read_grid", "sample_nroy", "shapley", "sobol", "split_cells",
-    "stream", "to_explanation", "within_limits", "write_report", "write_runs",
+    "Parameter", "Prediction", "Space", "Split", "Study", "confusion", "count_runs", "failure_analysis",
+    "failure_probability", "fast", "fit", "from_function", "grid_scores", "history_match", "holdout",
+    "implausibility", "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "make_design",
+    "monte_carlo_filter", "morris", "next_wave", "nroy_sensitivity", "one_at_a_time", "period_means", "predict_grid",
+    "projections", "rank_inputs", "rank_observations", "read", "read_grid", "sample_nroy", "shapley", "sobol",
+    "split_cells", "stream", "to_explanation", "within_limits", "write_report", "write_runs",
 ]  # fmt: skip
 
 _HOMES = {
@@ -87,6 +88,7 @@ _HOMES = {
     "validation.failures": ("failure_analysis", "failure_probability"),
     "validation.grids": ("grid_scores", "predict_grid"),
     "validation.methods": ("holdout", "k_fold", "leave_one_out"),
+    "waves.study": ("Study",),
 }
 
 

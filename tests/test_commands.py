@@ -204,8 +204,15 @@ def test_demo_keeps_the_true_parameters():
 
 def test_jules_study(real_data, monkeypatch):
     monkeypatch.setenv("EMULATORS_DATA", str(real_data))
-    main(["train", "study=jules", "validation.folds=0", "analysis.candidates=20000"])
-    assert len(pd.read_csv("results/jules/scores.csv")) == 13
+    quick = ["validation.folds=0", "analysis.candidates=20000", "data.outputs=[npp,nbp,cSoil,cVeg,rh,cVeg_anom]"]
+    main(["train", "study=jules", *quick, "data.units=null", "sensitivity.outputs=null", "learn.candidates=null"])
+    assert len(pd.read_csv("results/jules/scores.csv")) == 6
+    stages = pd.read_csv("results/jules/stages.csv")
+    assert (stages["runs"].tolist(), stages["within_limits"][3:].tolist()) == ([499, 475, 425, 361, 400], [38, 128])
+    design = pd.read_csv("results/jules/next_wave.csv")
+    assert design.shape == (500, 33) and (design["f0_io"] > 1.08).mean() < 0.01
+    assert pd.read_csv("results/jules/sensitivity_ranks.csv")["input"][0] == "alpha_io"
+    assert pd.read_csv("results/jules/induced_constraints.csv")["range_share"][4] == pytest.approx(0.26, abs=0.005)
     assert 0.09 <= xr.load_dataset("results/jules/within_limits.nc")["within_fraction"] <= 0.15
 
 

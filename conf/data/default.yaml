@@ -8,7 +8,7 @@ units: null # by name, as {npp: GtC/yr}
 keep_extremes: false # keep finite values however far out they lie
 weights: null # for the cells of a field: area, or the name of a variable; or these by field
 periods: null # means of time series, as {modern: 1995-2014, anom: 1995-2014 minus 1850-1869}
-grid: null # true if the rows are cells or cell-years; by default, if the path has scenarios or the emulator had cells
+grid: null # rows are cells; by default, if there are scenarios or places that repeat over years
 stream: false # leave the rows on disk, for model=mlp
 scratch: null # the folder for a stream's shuffled copy
 rename: null # for a grid: new names by old ones

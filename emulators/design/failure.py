@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from emulators.data.space import Space
 from emulators.data.table import Floats
 from emulators.design.rules import MARGIN, Mask, Rule, find_rules
 from emulators.devices import tile_size
-from emulators.errors import DataError
+from emulators.errors import DataError, listing
 
 MOST_SLOPES = 24
 PRIOR_SD = 30.0
@@ -60,6 +61,20 @@ class FailureModel:
         if len(weights) != len(space):
             raise DataError(f"The failure model has {len(weights)} parameters, and the space has {len(space)}.")
         return cls(weights, bias, causes, logs > 0)
+
+    @classmethod
+    def of(cls, analysis: xr.Dataset, space: Space) -> "FailureModel":
+        """The model in a result of `failure_analysis`, for parameters in the order of `space`."""
+        if not isinstance(analysis, xr.Dataset) or "model_weights" not in analysis:
+            raise DataError(
+                f"Expected the result of failure_analysis, not a {type(analysis).__name__} of other things."
+            )
+        if differ := set(analysis["input"].to_numpy().tolist()) ^ set(space.names):
+            raise DataError(
+                f"The failure analysis and the emulator differ in their parameters: {listing(sorted(differ))}."
+            )
+        ordered = analysis.sel(input=space.names)
+        return cls.from_state(space, {name: ordered[f"model_{name}"] for name in cls.__dataclass_fields__})
 
 
 def fit_failures(space: Space, x: ArrayLike, failed: ArrayLike, rules: list[Rule] | None = None) -> FailureModel:

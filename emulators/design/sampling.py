@@ -22,7 +22,7 @@ class UniformSampler:
         state = np.random.SeedSequence(check_count("seed", seed, 0)).generate_state(1, np.uint64).view(np.int64)
         self._pairs = torch.arange((len(space) + 1) // 2, device=device)
         self._state = int(state[0])
-        self._place = _Placer(space, device)
+        self._place = Placer(space, device)
         self._size = len(space)
 
     def __call__(self, index: Tensor) -> Tensor:
@@ -47,10 +47,10 @@ def latin_hypercube(space: SpaceLike, n: int, seed: int = 0) -> pd.DataFrame:
 
 def placed(space: Space, unit: Floats) -> pd.DataFrame:
     """Points of the unit cube, which are overwritten, as a table in the parameters' own units."""
-    return pd.DataFrame(_Placer(space, torch.device("cpu"))(torch.from_numpy(unit)).numpy(), columns=space.names)
+    return pd.DataFrame(Placer(space, torch.device("cpu"))(torch.from_numpy(unit)).numpy(), columns=space.names)
 
 
-class _Placer:
+class Placer:
     """Moves points of the unit cube, in place, to the parameters' own units. Uniform stays uniform on each scale."""
 
     def __init__(self, space: Space, device: torch.device):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from emulators.design.sampling import _Placer as Placer
+from emulators.design.sampling import Placer
 from emulators.matching.candidates import PILOT_ROWS
 from emulators.matching.history import TOLERANCE
 from emulators.matching.moves import Mover

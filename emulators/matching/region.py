@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xarray as xr
 from torch import Tensor
 
 from emulators.data.observations import Observations, Observed, as_observations
@@ -54,7 +55,7 @@ class Region:
         cutoff: float = 3.0,
         nth: int = 1,
         space: SpaceLike | None = None,
-        failures: FailureModel | None = None,
+        failures: FailureModel | xr.Dataset | None = None,
         risk: float = RISK,
     ) -> "Region":
         """Each emulator is judged on the observations that it predicts. The ranges are the first one's."""
@@ -65,6 +66,8 @@ class Region:
         cuts = [cut for one in emulators if (cut := cut_by(one, observations, one.outputs, cutoff, nth))]
         own = emulators[0].space
         own = own if space is None else own.updated(as_space(space))
+        if isinstance(failures, xr.Dataset):
+            failures = FailureModel.of(failures, own)
         return cls(own, cuts, float(cutoff), emulators[0].device, failures, risk)
 
     def judge(self, level: float, tolerance: float | None, pilot: Tensor | None) -> Callable[[Tensor], Tensor]:

@@ -41,7 +41,7 @@ def sample_nroy(
     cutoff: float = 3.0,
     nth: int = 1,
     space: SpaceLike | None = None,
-    failures: FailureModel | None = None,
+    failures: FailureModel | xr.Dataset | None = None,
     risk: float = RISK,
     candidates: int = CANDIDATES,
     seed: int = 0,
@@ -55,7 +55,7 @@ def sample_nroy(
         cutoff: A point is ruled out if its implausibility is above this.
         nth: Judge by the n-th largest implausibility.
         space: Other ranges than the first emulator's, for some or all parameters.
-        failures: A model of the probability that a run fails, over the first emulator's inputs in their order.
+        failures: The result of `failure_analysis`.
         risk: Points with a higher probability of failure are left out of the region.
         candidates: The fewest uniform candidates to judge. More give a finer estimate of a large volume.
         seed: For the draws.
@@ -78,7 +78,7 @@ def next_wave(
     cutoff: float = 3.0,
     nth: int = 1,
     space: SpaceLike | None = None,
-    failures: FailureModel | None = None,
+    failures: FailureModel | xr.Dataset | None = None,
     risk: float = RISK,
     away_from: Rows | None = None,
     seed: int = 0,

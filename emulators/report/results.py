@@ -28,7 +28,7 @@ class Results:
     @classmethod
     def of(cls, datasets: Iterable[xr.Dataset | xr.DataArray]) -> "Results":
         results = cls()
-        for dataset in datasets:
+        for number, dataset in enumerate(datasets, 1):
             whole = isinstance(dataset, xr.DataArray) and set(dataset.dims) == {"row", "group", "output"}
             names = dataset.variables if isinstance(dataset, xr.Dataset) else dataset.coords if whole else ()
             kind = next((kind for name, kind in _MARKS.items() if name in names), None)
@@ -40,8 +40,8 @@ class Results:
                 setattr(results, kind, dataset)
             else:
                 raise EmulatorError(
-                    "A report takes whole results of analyses: any of validation, and at most one each of "
-                    "history_match, within_limits, grid_scores, shapley and Ensemble.checks."
+                    f"A report takes whole results of analyses, and result {number} cannot be drawn. Only validation, "
+                    "sensitivity and what was learned may come more than once. Bare points have no section."
                 )
         results.validations.sort(key=lambda result: STRICTEST_FIRST.index(result.attrs["method"]))
         return results

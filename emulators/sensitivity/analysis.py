@@ -11,7 +11,7 @@ from torch import Tensor
 
 from emulators.data.names import Names
 from emulators.data.space import SpaceLike, as_space
-from emulators.design.sampling import _Placer
+from emulators.design.sampling import Placer
 from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
 from emulators.sensitivity.targets import Targets, chosen_outputs
@@ -37,7 +37,7 @@ class Analysis:
         self.rng = np.random.default_rng(check_count("seed", seed, 0))
         self.by_name = np.argsort(np.argsort(self.space.names))
         """Random numbers go to the inputs in the order of their names, so that the order of columns changes nothing."""
-        self._place = _Placer(self.space, self.device)
+        self._place = Placer(self.space, self.device)
         self._watch = RangeWatch(emulator)
         self.exact = True
 

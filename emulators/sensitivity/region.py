@@ -3,6 +3,7 @@
 Mixing two of its points would leave the region, so Sobol's sample does not serve. Nothing is predicted outside it.
 """
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -77,7 +78,10 @@ def nroy_sensitivity(
         if inside is not None:
             some = slice(max(FEWEST_MOVED, n // (4 * REPLICATES) * REPLICATES))
             analysis.check_size(x[some].numel(), x[some].numel() * y.shape[1])
-            left = _left(analysis, x[some], y[some], inside)
+            with warnings.catch_warnings():
+                # `inside` is asked about many trial points, which are no part of the result.
+                warnings.filterwarnings("ignore", "The emulator extrapolates")
+                left = _left(analysis, x[some], y[some], inside)
             analysis.refuse_undefined(left)
             indices |= shares("total", left, _by_replicate(centred[some].square())[:, None], varying)
     variables = {**indices, "variance": variance * varying, **verdict(indices, tolerance)}

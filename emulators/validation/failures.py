@@ -93,7 +93,7 @@ def failure_probability(analysis: xr.Dataset, rows: Rows) -> xr.DataArray:
     names = analysis["input"].to_numpy().tolist()
     x, index = as_matrix(rows, names)
     space = Space.spanning(names, analysis["points"].to_numpy(), {})
-    model = FailureModel.from_state(space, {name: analysis[f"model_{name}"] for name in _STATE})
+    model = FailureModel.of(analysis, space)
     return xr.DataArray(model.probability(torch.tensor(x)).numpy(), {"row": index.to_numpy()}, "row", "probability")
 
 

@@ -43,7 +43,7 @@ def check_outputs(held_out: xr.Dataset, inside: np.ndarray, observations: Observ
         widening = 1.0 if own["constant"] else WIDENINGS[min((chances > AIM).sum(), len(WIDENINGS) - 1)]
         reason = ""
         if missed > MOST_MISSED and not own["constant"]:
-            reason = f"it is too sure of itself, and would rule out the truth {100 * missed:.0f} % of the time"
+            reason = f"it is too sure of itself, and would rule out the truth {100 * missed:.1f} % of the time"
         elif r2 < LEAST_R2:
             reason = f"it explains little of the runs' variation, with R² of {r2:.2f}"
         rows.append((used.sum(), r2, np.sqrt(np.mean(error[used] ** 2)), missed, widening, reason))

@@ -1,5 +1,6 @@
 """Every run of a study, and how results that come back are matched to them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,7 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from emulators.data.checks import is_fill
 from emulators.data.conditions import rows_meeting, words_in
+from emulators.data.joining import join, run_keys
+from emulators.data.reading import matched_space
 from emulators.data.sources import read_table
 from emulators.data.table import Floats, Source, Table
 from emulators.errors import DataError, counted, listing, unknown, warn
@@ -87,7 +91,13 @@ def read_batches(
     if not sources:
         raise DataError("The list of results is empty.")
     as_text, along = [key or "", *words_in(where or "")], [key or "", *settings.columns]
-    return [_batch(read_table(one, as_text, along), settings, key, where, importing) for one in sources]
+    tables = [read_table(one, as_text, along) for one in sources]
+    results = [table for table in tables if set(table.names) & set(settings.outputs)]
+    if importing and 0 < len(results) < len(tables):
+        # A design beside its results. Members that have no result were perhaps never run.
+        whole, ran = join(tables, key or ""), [one for table in results for one in run_keys(table, key or "")]
+        tables = [whole.take(np.isin(run_keys(whole, key or ""), ran))]
+    return [_batch(table, settings, key, where, importing) for table in tables]
 
 
 def _batch(table: Table, settings: Settings, key: str | None, where: str | None, importing: bool) -> Batch:
@@ -96,6 +106,12 @@ def _batch(table: Table, settings: Settings, key: str | None, where: str | None,
         raise DataError(f"{table.label} needs a column that names each run. Call it member, or name it with key=.")
     if not present & set(settings.outputs):
         raise DataError(f"{table.label} has none of the outputs. {unknown('column', settings.outputs[0], present)}")
+    spelt = {name.casefold(): name for name in present - set(settings.columns)}
+    if name := next((name for name in settings.outputs if name not in present and name.casefold() in spelt), None):
+        raise DataError(
+            f"The study has {name!r}, and {table.label} has {spelt[name.casefold()]!r}. Rename the column, or "
+            "start again with the right name and replace=true."
+        )
     for line, last in table.cut_short.items():
         if last not in (key, *settings.space.names):
             raise DataError(f"{line} has too few cells. Is the file still being written?")
@@ -112,11 +128,14 @@ def _batch(table: Table, settings: Settings, key: str | None, where: str | None,
         absent = np.full(len(members), np.nan)
         return np.column_stack([table.numbers(name) if needed or name in present else absent for name in names])
 
-    return Batch(table.label, members, matrix(settings.space.names, importing), matrix(settings.outputs, False))
+    x, y = matrix(settings.space.names, importing), matrix(settings.outputs, False)
+    if importing:
+        matched_space(settings.space, settings.space.names, x)
+    return Batch(table.label, members, x, np.where(is_fill(y), np.nan, y))
 
 
-def with_strangers(ledger: Ledger, batches: Sequence[Batch], wave: int) -> Ledger:
-    """Add the runs that the study does not know yet to `wave`."""
+def with_strangers(ledger: Ledger, batches: Sequence[Batch], wave: int, overwrite: bool) -> Ledger:
+    """Add the runs that the study does not know yet to `wave`. With `overwrite`, correct imported runs' parameters."""
     for batch in batches:
         if len(lacking := np.flatnonzero(~np.isfinite(batch.x).all(axis=1))):
             names = listing(batch.members[i] for i in lacking)
@@ -124,6 +143,10 @@ def with_strangers(ledger: Ledger, batches: Sequence[Batch], wave: int) -> Ledge
         new = (ledger.positions(batch.members) < 0) & ~pd.Index(batch.members).duplicated()
         members = np.array(batch.members, dtype=object)[new].tolist()
         ledger += Ledger.waiting(members, wave, batch.x[new], batch.y.shape[1], imported=True)
+        if overwrite:
+            rows, x = ledger.positions(batch.members), ledger.x.copy()
+            x[rows] = np.where(ledger.imported[rows, None], batch.x, x[rows])
+            ledger = replace(ledger, x=x)
     return ledger
 
 
@@ -161,16 +184,19 @@ def _rows_of(ledger: Ledger, batch: Batch, settings: Settings) -> np.ndarray:
     """Where the batch's runs are. Any parameters that it gives must be those of the design."""
     rows = ledger.positions(batch.members)
     if strangers := [member for member, row in zip(batch.members, rows, strict=True) if row < 0]:
+        ours = re.match(r"w\d+(v\d+)?-\d+$", strangers[0])
+        hint = "Were they in a design that was replaced?" if ours else unknown("member", strangers[0], ledger.members)
         raise DataError(
             f"{batch.label} has {counted(len(strangers), 'run')} in no wave of this study, so nothing was recorded: "
-            f"{listing(strangers, 5)}. {unknown('member', strangers[0], ledger.members)}"
+            f"{listing(strangers, 5)}. {hint}"
         )
     scaler = InputScaler(settings.space)
     gap = (scaler(torch.tensor(batch.x)) - scaler(torch.tensor(ledger.x[rows]))).abs().numpy()
     if (moved := ~(gap <= SAME_INPUT) & _clashes(ledger.x[rows], batch.x)).any():
         raise DataError(
             f"The parameters in {batch.label} are not those of the design, so nothing was recorded: "
-            f"{listing(_described(batch.members, settings.space.names, ledger.x[rows], batch.x, moved), 5)}."
+            f"{listing(_described(batch.members, settings.space.names, ledger.x[rows], batch.x, moved), 5)}. "
+            "Other runs need other member names. To correct imported ones, import them with replace=true."
         )
     return rows
 

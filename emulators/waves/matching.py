@@ -7,11 +7,11 @@ import numpy as np
 import torch
 import xarray as xr
 
-from emulators.data.checks import check_runs
-from emulators.data.ensemble import Ensemble, Finding
+from emulators.data.checks import FAILED, check_runs
+from emulators.data.ensemble import Ensemble, Finding, describe
 from emulators.data.reading import read
 from emulators.emulator import Emulator
-from emulators.errors import DataError
+from emulators.errors import DataError, warn
 from emulators.matching.region import Cut, Region, cut_by
 from emulators.matching.waves import sample_region
 from emulators.models import MODELS
@@ -26,13 +26,22 @@ FOLDS = 5
 
 
 def has_failed(runs: Ledger, settings: Settings) -> np.ndarray:
-    """Which recorded runs gave no output, blew up, or collapsed."""
-    if not len(runs):
-        return np.zeros(0, dtype=bool)
-    # Numbers stand in for the inputs, so that a repeated run is not taken for a failure.
-    numbers = np.arange(len(runs), dtype=float)[:, None]
-    sound, y, _ = check_runs(list(map(str, numbers)), ["number"], settings.outputs, numbers, runs.y, False)
-    return ~sound | settings.has_collapsed(np.hstack([runs.x, y]))
+    """Which recorded runs gave no output, blew up, or collapsed.
+
+    Later waves crowd together, and would make the spread of earlier ones look like blow-ups. So a run is judged
+    among its own wave and those before it, and is sound if earlier sound runs span its values.
+    """
+    failed = np.zeros(len(runs), dtype=bool)
+    for wave in np.unique(runs.wave):
+        rows, earlier = np.flatnonzero(runs.wave <= wave), runs.y[(runs.wave < wave) & ~failed]
+        # Numbers stand in for the inputs, so that a repeated run is not taken for a failure.
+        numbers = rows[:, None].astype(float)
+        sound, y, _ = check_runs(list(map(str, rows)), ["number"], settings.outputs, numbers, runs.y[rows], False)
+        low, high = (extreme.reduce(earlier, initial=np.nan) for extreme in (np.fmin, np.fmax))
+        sound |= (((low <= y) & (y <= high)) | np.isnan(y)).all(axis=1) & ~np.isnan(y).all(axis=1)
+        own = runs.wave[rows] == wave
+        failed[rows[own]] = (~sound | settings.has_collapsed(np.hstack([runs.x[rows], y])))[own]
+    return failed
 
 
 def cut_of(emulator: Emulator, checks: xr.Dataset, settings: Settings, every: bool = False) -> Cut | None:
@@ -50,7 +59,7 @@ def match_wave(runs: Ledger, settings: Settings, before: Region) -> tuple[Emulat
     failed = has_failed(runs, settings)
     if (sound := int((~failed).sum())) < FEWEST_RUNS:
         raise DataError(f"A match needs at least {FEWEST_RUNS} sound runs, and there are {sound}. Record more.")
-    data = _ensemble(runs, settings)
+    data = _ensemble(runs, settings, failed)
     emulator = fit(data, settings.model, settings.seed, transforms=settings.transforms, device=before.device)
     # Leave-one-out scores use hyperparameters from all the runs, which flatters them when runs are few.
     closed_form = MODELS[settings.model].closed_form
@@ -73,11 +82,19 @@ def match_wave(runs: Ledger, settings: Settings, before: Region) -> tuple[Emulat
     return emulator, result.assign_coords(member=runs.members.astype(str))
 
 
-def _ensemble(runs: Ledger, settings: Settings) -> Ensemble:
+def _ensemble(runs: Ledger, settings: Settings, failed: np.ndarray) -> Ensemble:
     frame = runs.to_frame(settings)
     collapsed = settings.has_collapsed(frame[settings.columns].to_numpy())
-    data = read(frame[~collapsed], None, settings.outputs, settings.space, key="member", units=settings.units)
-    found = [Finding(member, "collapsed", settings.collapsed or "", True) for member in runs.members[collapsed]]
+    data = read(
+        frame[~failed], None, settings.outputs, settings.space, key="member", units=settings.units, keep_extremes=True
+    )
+    reasons = np.select([collapsed, np.isnan(runs.y).all(axis=1)], ["collapsed", FAILED], "blown up")
+    found = [
+        Finding(runs.members[i], str(reasons[i]), settings.collapsed or "" if collapsed[i] else "", True)
+        for i in np.flatnonzero(failed)
+    ]
+    if lost := [one for one in found if one.reason != "collapsed"]:
+        warn("\n".join(describe(lost)))
     return replace(data, findings=[*data.findings, *found])
 
 

@@ -66,7 +66,7 @@ def outlook(verdicts: list[xr.Dataset]) -> tuple[bool, str]:
     if len(verdicts) > 1 and _stalled(verdicts[-2], last):
         return False, (
             "Another wave like the last will not help: it ruled out almost nothing, and no emulator got better. "
-            "The simulator may be noisy, or need another model, a transform or far more runs."
+            "Its runs may have failed. Or the simulator is noisy, or needs another model, a transform or far more runs."
         )
     if len(held):
         return True, f"Another wave may help: with more runs, {listing(held)} may pass the check."

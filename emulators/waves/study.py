@@ -1,6 +1,7 @@
 """A history match over several waves, kept in a folder."""
 
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace as changed
@@ -70,7 +71,8 @@ class Study:
         with Store(folder).locked():
             if (folder / FILE).exists():
                 old = Settings.read(folder)
-                new = changed(new, outputs=sorted({*old.outputs, *new.outputs}))
+                valued = np.array(old.outputs)[~np.isnan(Store(folder).ledger(old).y).all(axis=0)].tolist()
+                new = changed(new, outputs=sorted({*(valued if replace else old.outputs), *new.outputs}))
                 differences = old.differences(new)
                 if "parameters" in differences or (differences and not replace):
                     mend = "Choose another folder" + ("" if "parameters" in differences else ", or add replace=true")
@@ -112,6 +114,10 @@ class Study:
             else:
                 x = design(settings.space, n, method, settings.seed).to_numpy()
             if not np.array_equal(x, old.x):
+                if len(old) and (folder := self._store.of_wave(wave) / "runs").exists():
+                    # Left among the new ones, they would be submitted too.
+                    aside = folder.rename(tempfile.mkdtemp(prefix="discarded-", dir=folder.parent))
+                    warn(f"Moved the run folders of the discarded design to {aside}.")
                 ledger = kept + Ledger.waiting(_new_members(ledger, wave, len(x)), wave, x, len(settings.outputs))
                 self._store.save_ledger(ledger, settings)
             return _design(ledger, settings, wave)
@@ -158,7 +164,7 @@ class Study:
         where: str | None = None,
         replace: bool = False,
     ) -> Recorded:
-        """Add runs that the study did not propose, with their parameters and results, as a wave of their own."""
+        """Add runs that the study did not propose, with their parameters and results, to the next wave."""
         return self._record(runs, key, where, replace, importing=True)
 
     def match(self) -> xr.Dataset:
@@ -173,6 +179,10 @@ class Study:
             last = int(ledger.wave[ledger.recorded].max())
             if len(verdicts) == ledger.waves and unused(ledger, verdicts):
                 verdicts.pop()
+            if len(verdicts) > last and (late := unused(ledger, verdicts)):
+                warn(
+                    f"Wave {len(verdicts)} is already designed, so its match will use {counted(late, 'later result')}."
+                )
             for wave in range(len(verdicts), last + 1):
                 runs = ledger[ledger.recorded & (ledger.wave <= wave)]
                 emulator, verdict = match_wave(runs, settings, self._region(settings, verdicts))
@@ -264,15 +274,11 @@ class Study:
             settings, ledger, verdicts = self._state()
             batches = read_batches(source, settings, key, where, importing)
             if importing:
-                known, unmatched = len(ledger), len(verdicts) < ledger.waves
-                blocked = unmatched and not ledger.imported[-1]
-                ledger = with_strangers(ledger, batches, ledger.waves - unmatched)
-                if blocked and len(ledger) > known:
-                    raise EmulatorError(f"Match wave {ledger.waves - 1} before importing other runs.")
+                ledger = with_strangers(ledger, batches, ledger.waves - (len(verdicts) < ledger.waves), replace)
             elif not len(ledger):
                 raise EmulatorError("No wave has been proposed. To bring in runs that you already have, import them.")
             ledger, counts = merged(ledger, batches, settings, replace)
-            if counts.new or counts.replaced:
+            if counts.new or counts.replaced or (importing and replace):
                 self._store.save_ledger(ledger, settings)
             return counts
 

@@ -8,10 +8,9 @@ import xarray as xr
 
 from emulators.data.ensemble import Ensemble
 from emulators.data.observations import Observations
-from emulators.design.failure import FailureModel
 from emulators.design.folders import member_names
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, check_count, warn
+from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.matching.waves import MOST_RUNS, next_wave
 from emulators.validation.failures import failure_analysis
 from emulators.workflows.config import Failures, Study
@@ -39,7 +38,13 @@ def failures(study: Study, trained: Ensemble) -> dict[str, xr.Dataset]:
     options: dict[str, Any] = {key: getattr(data, key) for key in ("key", "keep_extremes", "periods")}
     options |= {"collapsed": keys.collapsed, "where": data.where if keys.where is None else keys.where}
     space = data.space or None
-    return {"failures": failure_analysis(as_text(data.path), trained.inputs, trained.outputs, space, **options)}
+    found = failure_analysis(as_text(data.path), trained.inputs, trained.outputs, space, **options)
+    if learned := int((found["status"][found["member"].isin(trained.members)] == "collapsed").sum()):
+        warn(
+            f"The emulator learns from {counted(learned, 'collapsed run')}, which makes it less sharp elsewhere. "
+            f"To leave them out, add 'not ({keys.collapsed})' to data.where."
+        )
+    return {"failures": found}
 
 
 def propose(
@@ -50,11 +55,7 @@ def propose(
         return {}
     options: dict[str, Any] = {"cutoff": analysis.cutoff, "nth": analysis.nth, "space": analysis.space}
     if (found := results.get("failures")) is not None:
-        state = {name.removeprefix("model_"): values for name, values in found.items()}
-        options |= {
-            "failures": FailureModel.from_state(emulator.space, state),
-            "away_from": found["points"].to_pandas(),
-        }
+        options |= {"failures": found, "away_from": found["points"].to_pandas()}
     try:
         design = next_wave(emulator, observations, analysis.next_wave, seed=study.seed, **options)
     except EmulatorError as error:  # The match and its report say why, and are worth keeping.

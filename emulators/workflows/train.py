@@ -1,6 +1,7 @@
 """`emulators train`: read, fit, validate and save; then evaluate, if an analysis or `out` is given."""
 
 import re
+import warnings
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +16,7 @@ from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.names import select
 from emulators.data.splits import assign_folds
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, counted, warn
+from emulators.errors import EmulatorError, EmulatorWarning, counted, warn
 from emulators.matching.criterion import check_rule
 from emulators.models import MODELS, make_model
 from emulators.training import fit
@@ -104,7 +105,8 @@ def _check(study: Study, data: Ensemble, targets: Targets) -> None:
     check_analyses(study, data, targets)
     # Their conditions can only be checked by trying them.
     learn.stages(study, targets.limits)
-    follow_up.failures(study, data)
+    with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
+        follow_up.failures(study, data)
 
 
 def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:

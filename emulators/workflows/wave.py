@@ -93,7 +93,11 @@ def _record(study: Study, job: Wave) -> None:
     others = {"already there": counts.unchanged, "replaced": counts.replaced, "still awaited": counts.waiting}
     print("; ".join([f"Recorded {counted(counts.new, 'run')}", *(f"{n:,} {k}" for k, n in others.items() if n)]) + ".")
     if counts.without_output:
-        print(f"Counted as failed, unless values come later: {counted(counts.without_output, 'run')} with no output.")
+        failed = counted(counts.without_output, "run")
+        print(f"In the whole study, {failed} with no output count as failed, unless values come later.")
+    runs, awaited = study.runs(), study.status()["waiting"].to_numpy()
+    with study.locked(), atomic(study.folder / "runs.csv") as scratch:
+        write_csv(runs[~runs["member"].isin(awaited)], scratch)
 
 
 def _show(status: xr.Dataset) -> None:
