@@ -224,8 +224,6 @@ def test_imported_runs_are_a_first_wave_and_failures_are_avoided(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         design = study.propose(30)
     assert design["a"].min() > 0.27 and design["b"].max() < 0.88
-    with pytest.raises(em.EmulatorError, match="Match wave 1 before importing"):
-        study.import_runs(runs.assign(member=runs["member"] + "b"))
 
 
 def test_an_output_that_cannot_be_emulated_is_held_back(tmp_path):

@@ -66,7 +66,7 @@ def test_a_rerun_replaces_a_fill_value(tmp_path):
 
 
 def test_a_mistyped_observation_is_named_and_can_be_mended(tmp_path):
-    results = simulate(start(tmp_path, "Y").propose(12))
+    results = simulate(start(tmp_path, "Y", outputs=["other"]).propose(12)).assign(other=1.0)
     with pytest.raises(em.DataError, match="has 'y'"):
         em.Study(tmp_path).record(results)
     study = start(tmp_path, replace=True)

@@ -184,8 +184,10 @@ def _rows_of(ledger: Ledger, batch: Batch, settings: Settings) -> np.ndarray:
     """Where the batch's runs are. Any parameters that it gives must be those of the design."""
     rows = ledger.positions(batch.members)
     if strangers := [member for member, row in zip(batch.members, rows, strict=True) if row < 0]:
-        ours = re.match(r"w\d+(v\d+)?-\d+$", strangers[0])
-        hint = "Were they in a design that was replaced?" if ours else unknown("member", strangers[0], ledger.members)
+        design = re.match(r"w\d+(v\d+)?-", strangers[0])
+        hint = unknown("member", strangers[0], ledger.members)
+        if design and not any(member.startswith(design[0]) for member in ledger.members):
+            hint = "Were they in a design that was replaced?"  # Renaming them would pair results with other parameters.
         raise DataError(
             f"{batch.label} has {counted(len(strangers), 'run')} in no wave of this study, so nothing was recorded: "
             f"{listing(strangers, 5)}. {hint}"
