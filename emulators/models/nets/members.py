@@ -54,17 +54,19 @@ class Members(nn.Module):
         curve = torch.tensordot(self.legendre, self.own_warp + self.shared_warp, dims=1) * self.net.warp
         return torch.cat([curve[:-1], curve[-1:] + self.middle])
 
-    def forward(self, x: Tensor, random: torch.Generator | None = None, mixed: bool = False) -> tuple[Tensor, ...]:
-        """Dropout needs `random`. If `mixed`, the layers between the first and the last run in bfloat16."""
+    def forward(
+        self, x: Tensor, dropout: float = 0.0, random: torch.Generator | None = None, mixed: bool = False
+    ) -> tuple[Tensor, ...]:
+        """If `mixed`, the layers between the first and the last run in bfloat16."""
         *hidden, last = stacked_layers(list(self.weights), list(self.biases), self.net.activation)
         h = warped((x - self.middle) / self.reach, self.reach, self.curve())
         for i, layer in enumerate(hidden):
             # Autocast's copies of the weights would outlive a step, and go stale.
             with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed and i > 0, cache_enabled=False):
                 h = layer(h)
-            if random and self.net.dropout:
-                kept = torch.rand(h.shape, generator=random, device=h.device) >= self.net.dropout
-                h = h * kept / (1 - self.net.dropout)
+            if dropout:
+                kept = torch.rand(h.shape, generator=random, device=h.device) >= dropout
+                h = h * kept / (1 - dropout)
         return last(h.float()).chunk(2, dim=2)
 
     def penalty(self) -> Tensor:

@@ -26,6 +26,8 @@ from emulators.progress import progress
 SAVE_SECONDS = 2.0
 MOST_WATCHED = 20_000
 """Held-out rows that are predicted after each round."""
+DROPOUT_ENDS = 0.8
+"""As a share of the steps. A net that has only ever seen dropout is biased by some percent once that is off."""
 LEAST_ERROR = 0.003
 """As a share of an output's spread. An output that is already this good gains no more weight."""
 
@@ -110,11 +112,13 @@ class NetModule(lightning.LightningModule):
             self.saved = time.monotonic()
 
     def _descend(self, step: int, scale: Tensor, x: Tensor, y: Tensor, fold: Tensor) -> None:
-        mean, log_variance = self.members(x, self.random, self.mixed)
+        share = step / (self.schedule.rounds * self.schedule.steps)
+        dropout = self.members.net.dropout * min(1, max(0, (DROPOUT_ENDS - share) / 0.3))
+        mean, log_variance = self.members(x, dropout, self.random, self.mixed)
         used = ((fold != self.team.holds_out[:, None])[..., None] & ~y.isnan()).float()
         rows = self.table.training_rows
         # The penalty comes in slowly. At full strength it would switch units off before they had found a use.
-        ramp = min(1, 0.05 + 2 * step / (self.schedule.rounds * self.schedule.steps))
+        ramp = min(1, 0.05 + 2 * share)
         loss = misfit((mean - y.nan_to_num()) / scale, log_variance, used, rows) / ramp
         self.members.zero_grad()
         (loss + self.team.penalty / rows * self.members.penalty()).sum().backward()
@@ -150,7 +154,9 @@ class NetModule(lightning.LightningModule):
         return torch.where(number > 0, total / number, 0.8)
 
     def _stalled(self) -> bool:
-        return int(self.done - self.best_round.max()) > self.members.net.patience
+        net, done = self.members.net, int(self.done)
+        settled = not net.dropout or done > DROPOUT_ENDS * self.schedule.rounds + 1
+        return settled and done - int(self.best_round.max()) > net.patience
 
     def _batches(self) -> Iterator[tuple[Tensor, ...]]:
         random = torch.Generator(self.table.x.device).manual_seed(self.table.problem.seed)
