@@ -40,3 +40,6 @@ bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/forest_carbon.py --epochs 2
 	$(BIN)/python benchmarks/shapley.py
 	$(BIN)/python benchmarks/accuracy.py
+	$(BIN)/python benchmarks/designs.py
+	$(BIN)/python benchmarks/sobol.py
+	$(BIN)/python benchmarks/waves.py
