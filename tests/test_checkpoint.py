@@ -70,6 +70,13 @@ def test_format_1_still_opens(model):
     assert (list(emulator.validation), len(emulator.data.left_out)) == (methods, 1)
 
 
+def test_a_field_of_format_1_still_opens():
+    expected = pd.read_csv(STORED / "format-1-field.csv")
+    prediction = em.load(STORED / "format-1-field.safetensors").predict(expected)
+    pd.testing.assert_frame_equal(prediction.to_frame(), expected.drop(columns=list("abc")), check_names=False)
+    assert prediction.mean["profile"].sel(level=4).isnull().all()
+
+
 @pytest.mark.parametrize("share", [0, 0.0001, 0.1, 0.999])
 def test_truncated_file(saved, share):
     content = saved.read_bytes()
