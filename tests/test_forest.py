@@ -20,7 +20,7 @@ def test_frozen_trees_predict_as_scikit_learn_does():
     y = np.sin(x[:, :3] * 3) + rng.normal(size=(3000, 3))
     outputs = [np.array([2, 0]), np.array([1])]
     forests = [RandomForestRegressor(5, random_state=0).fit(x, y[:, own].squeeze()) for own in outputs]
-    trees = frozen_trees([tree.tree_ for forest in forests for tree in forest], outputs, np.arange(4))
+    trees = frozen_trees([tree.tree_ for forest in forests for tree in forest], outputs, np.arange(4), np.zeros((5, 3)))
     rows = np.vstack([x[:300], (x[:300] + x[300:600]) / 2, 100 * x[:10]])
     mean, variance = trees(torch.tensor(rows))
     for forest, own in zip(forests, outputs, strict=True):
@@ -38,6 +38,12 @@ def test_intervals_hold_on_new_runs(joint, rows):
     scores = em.holdout(emulator, em.read(make_runs(2000, seed=1, noise=0.1), "a:c", ["y", "z"]))
     assert scores["r2"].min() > 0.85
     assert 0.92 < scores["coverage"].min() <= scores["coverage"].max() < 0.98
+
+
+def test_the_trend_carries_a_slope_beyond_the_runs(runs):
+    runs = runs.assign(y=3 * runs.a - runs.c + 5)
+    assert fit_runs(runs, "random_forest").predict([2, 0.5, -1]).mean["y"] == pytest.approx(12, abs=0.01)
+    assert fit_runs(runs, "random_forest", trend="constant").predict([2, 0.5, -1]).mean["y"] <= runs.y.max()
 
 
 def test_repeated_runs_do_not_flatter_the_scores():
@@ -63,7 +69,9 @@ def test_auto_gives_each_output_the_model_that_suits_it():
         runs = make_runs(n, seed)
         return runs.assign(z=(runs.a > 0.5) + 2.0 * (runs.b > 0.3))
 
-    emulator = fit_runs(draw(200, 0), "auto", candidates={"gp": None, "random_forest": {"trees": 30}})
+    emulator = fit_runs(
+        draw(200, 0), "auto", candidates={"gp": None, "random_forest": {"trees": 30, "trend": "constant"}}
+    )
     blend = emulator.blend
     assert blend.loc["y", "gp"] == 1 and blend.loc["z", "random_forest"] >= 0.5
     assert em.holdout(emulator, em.read(draw(500, 1), "a:c", ["y", "z"]))["r2"].min() > 0.95

@@ -27,6 +27,7 @@ model: # of the two forests
   max_features: 0.8
   min_samples_split: 250
   extra_trees: 0
+  trend: constant
   joint: true
 emulators:
   stock_net:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.errors import EmulatorError, check_count, check_number, check_type
+from emulators.data.splits import spread_sample
+from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type
 from emulators.models.base import Fit, Predictor
 from emulators.models.table import KEPT, Table, TableModel
 from emulators.models.trees import ForestPredictor, Trees, frozen_trees
@@ -33,11 +34,14 @@ class RandomForest(TableModel):
     min_samples_split: int | None = None
     extra_trees: float = 0.5
     """The share of trees whose thresholds are random (Geurts et al. 2006). They follow smooth responses better."""
+    trend: str = "linear"
+    """Trees draw a slope badly, so by default they learn what a ridge regression leaves."""
     joint: bool | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "trees", check_count("trees", self.trees, 2, 10_000))
         check_number("max_features", self.max_features, 1e-6, 1)
+        check_choice("trend", self.trend, ("constant", "linear"))
         check_number("extra_trees", self.extra_trees, 0, 1)
         if self.max_samples is not None:
             check_number("max_samples", self.max_samples, 1e-6, 1)
@@ -89,6 +93,10 @@ class RandomForest(TableModel):
                 "Use fewer trees, or a larger min_samples_split."
             )
 
+        trend = np.zeros((x.shape[1] + 1, y.shape[1]))
+        if self.trend == "linear":
+            y, trend = _detrended(table, rows, y)
+
         def grow(job: tuple[np.ndarray, int]) -> object:
             columns, number = job
             random = np.random.default_rng([table.problem.seed, number])
@@ -109,4 +117,26 @@ class RandomForest(TableModel):
             for tree in pool.map(grow, jobs):
                 grown.append(tree)
                 update(len(grown))
-        return frozen_trees(grown, forests, table.inputs.cpu().numpy()).to(x.device)
+        return frozen_trees(grown, forests, table.inputs.cpu().numpy(), trend).to(x.device)
+
+
+def _detrended(table: Table, rows: Tensor | slice, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What a ridge regression leaves of `y`; and its slopes in the problem's inputs, with the intercepts last."""
+    from sklearn.linear_model import RidgeCV
+
+    x, slopes, intercepts = (
+        table.x[rows].double().cpu().numpy(),
+        np.zeros((len(table.inputs), y.shape[1])),
+        np.zeros(y.shape[1]),
+    )
+    sample = spread_sample(len(x), ROWS_IN_A_TREE)
+    gaps = np.isnan(y[sample]).any(axis=0)
+    for columns in filter(len, [np.flatnonzero(~gaps), *np.flatnonzero(gaps)[:, None]]):
+        known = sample[~np.isnan(y[sample, columns[0]])]
+        if len(known) > 2:
+            ridge = RidgeCV(np.logspace(-3, 5, 17), alpha_per_target=True).fit(x[known], y[known][:, columns])
+            slopes[:, columns], intercepts[columns] = ridge.coef_.reshape(len(columns), -1).T, ridge.intercept_
+    centre, scale, inputs = (one.cpu().numpy() for one in (table.x_centre, table.x_scale, table.inputs))
+    trend = np.zeros((table.problem.x.shape[1] + 1, y.shape[1]))
+    trend[inputs], trend[-1] = slopes / scale[:, None], intercepts - (centre / scale) @ slopes
+    return y - x @ slopes - intercepts, trend

@@ -15,7 +15,7 @@ LEVELS_AT_ONCE = 4
 
 
 class Trees(Predictor):
-    """Gives the mean over each forest's trees, and their variance.
+    """Gives a trend plus the mean over each forest's trees, and their variance.
 
     A node's children lie side by side, the left one at `left`. A leaf is its own left child: its threshold is inf.
     """
@@ -29,6 +29,8 @@ class Trees(Predictor):
     """(forests, trees)."""
     order: Tensor
     """Each output's place among the forests' values."""
+    trend: Tensor
+    """(inputs + 1, outputs): slopes and intercepts, which are added to the mean."""
     depth: Tensor
     leaf: Tensor
 
@@ -42,12 +44,12 @@ class Trees(Predictor):
 
     def forward(self, x: Tensor) -> Moments:
         mean, variance = self._over(self.roots, x)
-        return mean[:, self.order], variance[:, self.order]
+        return mean[:, self.order] + torch.addmm(self.trend[-1], x, self.trend[:-1]), variance[:, self.order]
 
     def only(self, output: int, x: Tensor) -> Moments:
         forest, place = divmod(self.places[output], self.value.shape[1])
         mean, variance = self._over(self.roots[forest, None], x)
-        return mean[:, place], variance[:, place]
+        return mean[:, place] + x @ self.trend[:-1, output] + self.trend[-1, output], variance[:, place]
 
     def _over(self, all_roots: Tensor, x: Tensor) -> Moments:
         rows, (forests, trees), width = len(x), all_roots.shape, self.value.shape[1]
@@ -61,7 +63,7 @@ class Trees(Predictor):
                 sums[0, forest] += values.sum(dim=0)
                 sums[1, forest] += values.square_().sum(dim=0)
         mean, square = (sums / trees).transpose(1, 2).flatten(2)
-        # This passes on a NaN input, and gives the gradient, which is 0.
+        # This passes on a NaN input, and gives the trees' gradient, which is 0.
         nothing = 0 * x.sum(dim=1, keepdim=True)
         return mean + nothing, (square - mean**2).clamp_min(0) * trees / (trees - 1) + nothing
 
@@ -116,7 +118,7 @@ class ForestPredictor(Predictor):
         return [Shortcut(exactly, 1.0)] if self.trees.value.shape[1] == 1 else []
 
 
-def frozen_trees(grown: Sequence[Any], forests: Sequence[np.ndarray], inputs: np.ndarray) -> Trees:
+def frozen_trees(grown: Sequence[Any], forests: Sequence[np.ndarray], inputs: np.ndarray, trend: np.ndarray) -> Trees:
     """From scikit-learn's `tree_` objects, forest by forest. `forests` has the outputs of each."""
     width, first = max(map(len, forests)), np.cumsum([0, *(tree.node_count for tree in grown)])
     parts: dict[str, list[np.ndarray]] = {"feature": [], "threshold": [], "left": [], "value": []}
@@ -140,5 +142,6 @@ def frozen_trees(grown: Sequence[Any], forests: Sequence[np.ndarray], inputs: np
         **{name: torch.from_numpy(np.concatenate(arrays)) for name, arrays in parts.items()},
         roots=torch.tensor(first[:-1].reshape(len(forests), -1), dtype=torch.int32),
         order=torch.tensor(places[np.argsort(np.concatenate(forests))]),
+        trend=torch.tensor(trend),
         depth=torch.tensor(max(tree.max_depth for tree in grown)),
     )
