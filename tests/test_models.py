@@ -182,7 +182,8 @@ def test_extrapolation_is_counted_in_one_warning(emulator):
 @pytest.mark.parametrize("transform", [None, *TRANSFORMS])
 def test_bounds_hold(model, transform):
     runs = make_runs().assign(y=lambda f: 1e-3 + 0.99 * np.clip(4 * f.a - 1.5, 0, 1))
-    emulator = fit_runs(runs, model, bounds={"y": (0, 1)}, transforms={"y": transform})
+    trained = {"steps": 200} if "steps" in QUICK.get(model, {}) else {}
+    emulator = fit_runs(runs, model, bounds={"y": (0, 1)}, transforms={"y": transform}, **trained)
     with pytest.warns(em.EmulatorWarning, match="extrapolates"):
         mean = emulator.predict(inside(3000) * 2 - 0.5).mean["y"]
     assert mean.min() >= 0 and mean.max() <= 1
