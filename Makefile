@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test reproduce lint bench
 
 install: .venv/installed
 
@@ -19,6 +19,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+reproduce: install
+	$(BIN)/pytest -m long
 
 lint: install
 	$(BIN)/ruff check .

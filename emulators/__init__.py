@@ -7,6 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from emulators.calibration.emergent import emergent_constraint
+    from emulators.calibration.mcmc import mcmc
+    from emulators.calibration.optimisation import optimise
+    from emulators.calibration.variational import calibrate
+    from emulators.data.ampsit import read_ampsit
+    from emulators.data.collecting import collect
     from emulators.data.ensemble import Ensemble
     from emulators.data.observations import Observations
     from emulators.data.periods import period_means
@@ -18,6 +24,7 @@ if TYPE_CHECKING:
     from emulators.design.sampling import latin_hypercube
     from emulators.emulator import Emulator, Prediction, from_function
     from emulators.errors import CheckpointError, DataError, EmulatorError, EmulatorWarning
+    from emulators.export.exporting import export_emulator
     from emulators.grids.reading import read_grid
     from emulators.grids.splitting import Split, split_cells
     from emulators.grids.streaming import stream
@@ -25,7 +32,12 @@ if TYPE_CHECKING:
     from emulators.matching.learned import induced_constraints, rank_observations
     from emulators.matching.projections import projections
     from emulators.matching.waves import next_wave, sample_nroy
+    from emulators.ranking.convergence import convergence
+    from emulators.ranking.importance import importance
+    from emulators.ranking.permutation import permutation_importance
+    from emulators.ranking.screening import reduced_space, screen
     from emulators.report.page import write_report
+    from emulators.running.program import Program
     from emulators.sensitivity.curves import one_at_a_time
     from emulators.sensitivity.explanation import to_explanation
     from emulators.sensitivity.fast import fast
@@ -37,6 +49,7 @@ if TYPE_CHECKING:
     from emulators.sensitivity.sobol import sobol
     from emulators.storage import load
     from emulators.training import fit
+    from emulators.tuning import tune
     from emulators.validation.confusion import confusion
     from emulators.validation.failures import failure_analysis, failure_probability
     from emulators.validation.grids import grid_scores, predict_grid
@@ -44,16 +57,86 @@ if TYPE_CHECKING:
     from emulators.waves.study import Study
 
 __all__ = [
-    "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
-    "Parameter", "Prediction", "Space", "Split", "Study", "confusion", "count_runs", "failure_analysis",
-    "failure_probability", "fast", "fit", "from_function", "grid_scores", "history_match", "holdout",
-    "implausibility", "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "make_design",
-    "monte_carlo_filter", "morris", "next_wave", "nroy_sensitivity", "one_at_a_time", "period_means", "predict_grid",
-    "projections", "rank_inputs", "rank_observations", "read", "read_grid", "sample_nroy", "shapley", "sobol",
-    "split_cells", "stream", "to_explanation", "within_limits", "write_report", "write_runs",
+    "CheckpointError",
+    "DataError",
+    "Emulator",
+    "EmulatorError",
+    "EmulatorWarning",
+    "Ensemble",
+    "Observations",
+    "Parameter",
+    "Prediction",
+    "Program",
+    "Space",
+    "Split",
+    "Study",
+    "calibrate",
+    "collect",
+    "confusion",
+    "convergence",
+    "count_runs",
+    "emergent_constraint",
+    "export_emulator",
+    "failure_analysis",
+    "failure_probability",
+    "fast",
+    "fit",
+    "from_function",
+    "grid_scores",
+    "history_match",
+    "holdout",
+    "implausibility",
+    "importance",
+    "induced_constraints",
+    "k_fold",
+    "latin_hypercube",
+    "leave_one_out",
+    "load",
+    "make_design",
+    "mcmc",
+    "monte_carlo_filter",
+    "morris",
+    "next_wave",
+    "nroy_sensitivity",
+    "one_at_a_time",
+    "optimise",
+    "period_means",
+    "permutation_importance",
+    "predict_grid",
+    "projections",
+    "rank_inputs",
+    "rank_observations",
+    "read",
+    "read_ampsit",
+    "read_grid",
+    "reduced_space",
+    "sample_nroy",
+    "screen",
+    "shapley",
+    "sobol",
+    "split_cells",
+    "stream",
+    "to_explanation",
+    "tune",
+    "within_limits",
+    "write_report",
+    "write_runs",
 ]  # fmt: skip
 
 _HOMES = {
+    "data.collecting": ("collect",),
+    "data.ampsit": ("read_ampsit",),
+    "ranking.importance": ("importance",),
+    "ranking.convergence": ("convergence",),
+    "ranking.permutation": ("permutation_importance",),
+    "ranking.screening": ("screen", "reduced_space"),
+    "calibration.optimisation": ("optimise",),
+    "calibration.variational": ("calibrate",),
+    "calibration.mcmc": ("mcmc",),
+    "calibration.emergent": ("emergent_constraint",),
+    "running.program": ("Program",),
+    "export.exporting": ("export_emulator",),
+    "tuning": ("tune",),
     "data.ensemble": ("Ensemble",),
     "data.observations": ("Observations",),
     "data.periods": ("period_means",),

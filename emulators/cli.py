@@ -24,7 +24,10 @@ usage: emulators COMMAND [KEY=VALUE ...]
 
 `emulators COMMAND --help` lists a command's keys, and `emulators --version` gives the version.
 """
-COMMANDS = ("demo", "train", "evaluate", "predict", "inspect", "design", "wave")
+COMMANDS = (
+    "demo", "train", "evaluate", "predict", "inspect", "design", "wave", "collect", "importance", "screen", "optimise",
+    "calibrate", "constrain", "export", "compare",
+)  # fmt: skip
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,8 +5,10 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable
+from importlib import import_module
 from numbers import Integral, Real
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -60,6 +62,14 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     else:
         hint = f"Choose from: {listing(folded.values(), 12)}."
     return f"There is no {kind} {name!r}. {hint}"
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    """Import a library that comes with an extra, or say how to install it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise EmulatorError(f"This needs {module}. Install it with: pip install 'land-emulators[{extra}]'") from error
 
 
 def check_choice(kind: str, value: object, options: Iterable[str]) -> None:

@@ -10,7 +10,17 @@ from emulators.errors import EmulatorError
 STRICTEST_FIRST = ("holdout", "k_fold", "leave_one_out", "held_back")
 _MARKS = {"nroy": "match", "within": "limits", "reason": "checks", "base_value": "shapley", "map_bias": "grids"}
 """A variable or coordinate that only one kind of result has."""
-SECTIONS = ("failures", "waves", "learned", "sensitivity")
+SECTIONS = (
+    "failures",
+    "waves",
+    "learned",
+    "sensitivity",
+    "importance",
+    "screening",
+    "optimisation",
+    "posterior",
+    "constraint",
+)
 """A result may name one as `attrs["section"]`. Each has a module with `sentences`, and a template."""
 
 

@@ -1,15 +1,14 @@
 """The keys that each command takes, and their types. Defaults and their meanings are in conf/."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from emulators.errors import EmulatorError, unknown
-from emulators.workflows.design_keys import Design
 from emulators.workflows.sensitivity_keys import Sensitivity
-from emulators.workflows.wave_keys import Wave
 
 Config = TypeVar("Config")
 
@@ -158,7 +157,12 @@ class Inspect:
     json: bool
 
 
-SCHEMAS = {"train": Study, "evaluate": Study, "predict": Predict, "inspect": Inspect, "design": Design, "wave": Wave}
+SCHEMAS = {"train": Study, "evaluate": Study, "predict": Predict, "inspect": Inspect}
+
+
+def schema_of(command: str) -> type:
+    """Any other command has its keys in a light module of its own, as `design_keys.Design`."""
+    return SCHEMAS.get(command) or getattr(import_module(f"emulators.workflows.{command}_keys"), command.title())
 
 
 def typed(config: DictConfig, schema: type[Config]) -> Config:

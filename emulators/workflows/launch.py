@@ -20,13 +20,17 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from emulators.errors import EmulatorError, EmulatorWarning, unknown
-from emulators.workflows.config import SCHEMAS, keys_of
+from emulators.workflows.config import keys_of, schema_of
+
+STUDY_COMMANDS = {"sea_breeze": "importance", "emergent": "constrain", "flux_sites": "calibrate", "clm5": "calibrate"}
+"""The packaged studies that `train` hands to another command."""
 
 
 def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> None:
     """Run `command` with configs from `conf`, or else the installed ones. Exits non-zero on a user's fault."""
     conf = conf.resolve() if conf else Path(str(resources.files("emulators.conf")))
-
+    if command == "train":
+        command = next((own for name, own in STUDY_COMMANDS.items() if f"study={name}" in arguments), command)
     faults: list[str] = []
 
     def task(config: DictConfig) -> float | None:
@@ -115,7 +119,7 @@ def _explain(error: Exception, command: str) -> str:
     if found := re.match(r"Ambiguous value for argument '([^=]*)=(.*)'", text):
         return f"For a list, write '{found[1]}=[{found[2]}]'. To sweep over these values, add -m."
     if found := re.match(r"Could not override '([^']*)'", text):
-        keys = [*keys_of(SCHEMAS[command]), *(["study"] if command in ("train", "evaluate") else [])]
+        keys = [*keys_of(schema_of(command)), *(["study"] if command in ("train", "evaluate") else [])]
         if found[1].startswith("model."):
             return f"This model has no setting {found[1]!r}. `emulators train --help` lists its settings."
         if found[1].startswith("emulators.") and found[1].count(".") > 1:

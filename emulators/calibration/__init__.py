@@ -1,0 +1,1 @@
+"""Fitting a simulator's parameters to observations, and what follows from them."""

@@ -1,0 +1,1 @@
+"""An emulator as files for Fortran, C, C++ and Java hosts."""

@@ -1,0 +1,1 @@
+"""Sharing work among the processes that torchrun or Slurm started."""

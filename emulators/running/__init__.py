@@ -1,0 +1,1 @@
+"""Running a simulator, and keeping the record of its runs."""
