@@ -119,6 +119,11 @@ class Model(ABC):
     """Whether it can learn from rows that stay on disk."""
     closed_form: ClassVar[bool] = False
     """Whether its predictor has `leave_one_out`. If not, its fit gives `held_out` or uses `validation`."""
+    ranges: ClassVar[Mapping[str, tuple | list]] = {}
+    """What tuning tries for each setting: (low, high), (low, high, "log"), or a list of choices.
+
+    Where both ends are of type int, so is the setting.
+    """
 
     @abstractmethod
     def fit(self, problem: Problem) -> Fit:
