@@ -1,0 +1,1 @@
+"""Multivariate adaptive regression splines (Friedman 1991)."""
