@@ -62,7 +62,7 @@ class Forcing(NamedTuple):
     """(..., years): the share of the vegetation that is cleared at the end of each year."""
 
 
-class _Year(NamedTuple):
+class Year(NamedTuple):
     gpp: Tensor
     et: Tensor
     lai: Tensor
@@ -78,17 +78,12 @@ def simulate(parameters: Mapping[str, Tensor | float], forcing: Forcing, *, mont
     each year's end; lai; and et in mm/yr. With `monthly`, also (..., years, 12): monthly_gpp in
     gC/m²/day and monthly_et in mm/day.
     """
-    for name in parameters:
-        check_choice("land model parameter", name, SPACE.names)
     like = forcing.temperature
-    p = {
-        one.name: torch.as_tensor(parameters.get(one.name, one.default), dtype=like.dtype, device=like.device)
-        for one in SPACE
-    }
+    p = with_defaults(parameters, like)
 
     vegetation, water = 4 * p["canopy_carbon"], p["bucket_depth"]
     for _ in range(SPIN_UP_STEPS):
-        year = _year(p, forcing, 0, vegetation, water)
+        year = run_year(p, forcing, 0, vegetation, water)
         water = year.water
         vegetation = (vegetation + year.npp / p["turnover"]) / 2
     litter = year.npp / _share(p["litter_decay"] * year.decay)
@@ -96,7 +91,7 @@ def simulate(parameters: Mapping[str, Tensor | float], forcing: Forcing, *, mont
 
     history = []
     for index in range(like.shape[-2]):
-        year = _year(p, forcing, index, vegetation, water)
+        year = run_year(p, forcing, index, vegetation, water)
         water = year.water
         shed = p["turnover"] * vegetation
         from_litter = litter * _share(p["litter_decay"] * year.decay)
@@ -127,12 +122,23 @@ def simulate(parameters: Mapping[str, Tensor | float], forcing: Forcing, *, mont
     }
 
 
+def with_defaults(parameters: Mapping[str, Tensor | float], like: Tensor) -> dict[str, Tensor]:
+    """Every parameter as a tensor of the type and device of `like`."""
+    for name in parameters:
+        check_choice("land model parameter", name, SPACE.names)
+    return {
+        one.name: torch.as_tensor(parameters.get(one.name, one.default), dtype=like.dtype, device=like.device)
+        for one in SPACE
+    }
+
+
 def _share(rate: Tensor) -> Tensor:
     """The share of a pool that decays in one year."""
     return -torch.expm1(-rate)
 
 
-def _year(p: Mapping[str, Tensor], forcing: Forcing, index: int, vegetation: Tensor, water: Tensor) -> _Year:
+def run_year(p: Mapping[str, Tensor], forcing: Forcing, index: int, vegetation: Tensor, water: Tensor) -> Year:
+    """The fluxes of year `index`, from the vegetation and soil water at its start."""
     temperature, radiation, rain = (driver[..., index, :] for driver in forcing[:3])
     co2 = forcing.co2[..., index, None]
     m = {name: value[..., None] for name, value in p.items()}
@@ -156,7 +162,7 @@ def _year(p: Mapping[str, Tensor], forcing: Forcing, index: int, vegetation: Ten
     upkeep = p["leaf_respiration"] * lai * (thawed * 2 ** ((temperature - 20) / 10)).mean(dim=-1)
     npp = (1 - p["growth_respiration"]) * (gpp.sum(dim=-1) * DAYS / 1000 - upkeep).clamp_min(0)
     decay = (m["q10"] ** ((temperature - 15) / 10) * (0.25 + 0.75 * wetness)).mean(dim=-1)
-    return _Year(gpp, drawn / DAYS + intercepted, lai, npp, decay, water)
+    return Year(gpp, drawn / DAYS + intercepted, lai, npp, decay, water)
 
 
 def _bucket(p: Mapping[str, Tensor], water: Tensor, supply: Tensor, demand: Tensor) -> tuple[Tensor, Tensor, Tensor]:
