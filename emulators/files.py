@@ -1,8 +1,11 @@
 """Writing files so that a crash or a full disk leaves the earlier ones whole."""
 
+import filecmp
+import itertools
 import os
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,3 +30,29 @@ def atomic(path: PathLike) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+@contextmanager
+def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
+    """Yield a scratch folder, whose files move into `folder` once all are complete.
+
+    If that would change or outdate any file named in `owned`, those first move to `earlier/N/`.
+    """
+    if taken := [name for name in owned if (folder / name).is_dir()]:
+        raise EmulatorError(f"{folder / taken[0]} is a folder, and this needs the name of a file.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as name:
+            scratch = Path(name)
+            yield scratch
+            old = [name for name in owned if (folder / name).exists()]
+            if len(filecmp.cmpfiles(folder, scratch, old, shallow=False)[0]) < len(old):
+                earlier = next(path for i in itertools.count(1) if not (path := folder / "earlier" / str(i)).exists())
+                earlier.mkdir(parents=True)
+                for name in old:
+                    (folder / name).rename(earlier / name)
+                print(f"Moved the earlier {old[0] if len(old) == 1 else 'results'} to {earlier}")
+            for path in scratch.iterdir():
+                path.replace(folder / path.name)
+    except OSError as error:
+        raise EmulatorError(f"Cannot write in {folder}: {error.strerror or error}.") from error

@@ -42,8 +42,7 @@ T = TypeVar("T")
 def save(emulator: Emulator, path: PathLike) -> None:
     data = _sample(emulator.training_data())
     arrays = {f"predictor/{name}": value.cpu().numpy() for name, value in emulator.predictor.state_dict().items()}
-    # Between runs, where the prediction depends on the hyperparameters as well as on the data.
-    rows = (data.x[:3] + data.x[-3:]) / 2
+    rows = probe_rows(data)
     mean, sd = _predict(emulator, rows)
     manifest = {
         "model": emulator.model,
@@ -63,6 +62,12 @@ def save(emulator: Emulator, path: PathLike) -> None:
         "versions": _versions(),
     }
     write_checkpoint(path, manifest, arrays)
+
+
+def probe_rows(data: Ensemble) -> np.ndarray:
+    """Between runs, where the prediction depends on the hyperparameters as well as on the data."""
+    x = _sample(data).x
+    return (x[:3] + x[-3:]) / 2
 
 
 def load(path: PathLike, device: Device = "auto") -> Emulator:

@@ -1,0 +1,85 @@
+"""What a host must know of an export: names, order, units, training ranges and where each field's cells lie."""
+
+import json
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from emulators.checkpoint import Manifest
+from emulators.data.fields import Field
+from emulators.emulator import Emulator, RangeWatch
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class CheckNotRun(Exception):
+    """The compiler or runtime that would run an artefact is missing. The message says which."""
+
+
+def describe(emulator: Emulator) -> Manifest:
+    """Inputs and outputs are listed in the order of the columns, which count from 0."""
+    data, watch = emulator.training_data(), RangeWatch(emulator)
+    trained = np.column_stack(data.extent).tolist()
+    supported = np.column_stack([watch.low.cpu(), watch.high.cpu()]).tolist()
+    inputs = [
+        {
+            "name": parameter.name,
+            "column": i,
+            "units": parameter.units,
+            "scale": parameter.scale,
+            "training_range": trained[i],
+            "supported_range": supported[i],
+        }
+        for i, parameter in enumerate(emulator.space)
+    ]
+    outputs = [
+        {
+            "name": spec.name,
+            "column": part.start,
+            "columns": part.stop - part.start,
+            "units": spec.units,
+            "transform": spec.transform,
+            "lower": spec.lower,
+            "upper": spec.upper,
+            **({"field": _field(emulator.fields[spec.name])} if spec.name in emulator.fields else {}),
+        }
+        for spec, part in zip(emulator.specs, emulator.layout.slices.values(), strict=True)
+    ]
+    manifest = {
+        "format": FORMAT,
+        "written_by": f"land-emulators {version('land-emulators')}",
+        "title": emulator.config.get("title"),
+        "model": emulator.model,
+        "training_runs": data.sampled_from or len(data),
+        "data_hash": data.hash,
+        "input_columns": len(inputs),
+        "output_columns": emulator.layout.size,
+        "inputs": inputs,
+        "outputs": outputs,
+        "not_fitted": emulator.failures,
+    }
+    # Strict JSON has no NaN or infinity.
+    return json.loads(json.dumps(manifest, default=_plain), parse_constant=lambda _: None)
+
+
+def _field(field: Field) -> dict[str, Any]:
+    """`cells` gives each column's place in the grid, flattened with its last dimension varying fastest."""
+    return {
+        "dims": field.dims,
+        "shape": field.grid.shape,
+        "coords": {str(name): _coordinate(one) for name, one in field.grid.coords.items()},
+        "cells": field.cells,
+    }
+
+
+def _coordinate(array: xr.DataArray) -> dict[str, Any]:
+    values = array.to_numpy()
+    values = values.astype(str) if values.dtype.kind in "mMS" else values
+    return {"dims": array.dims, "units": array.attrs.get("units", ""), "values": values}
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

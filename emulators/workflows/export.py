@@ -1,0 +1,18 @@
+"""`emulators export`: a checkpoint in, files for a Fortran, C, C++ or Java host out."""
+
+from omegaconf import DictConfig
+
+from emulators.errors import listing
+from emulators.export.exporting import export_emulator
+from emulators.storage import load
+from emulators.workflows.config import typed
+from emulators.workflows.export_keys import Export
+
+
+def run(config: DictConfig) -> None:
+    job = typed(config, Export)
+    export = export_emulator(load(job.checkpoint, "cpu"), job.out, job.format, dtype=job.dtype)
+    print(f"Wrote {listing((path.name for path in export.files), 12)} in {export.folder}")
+    print(
+        export.verdict if export.checked else "The check did not run, so this export has not been compared with Python."
+    )
