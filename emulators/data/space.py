@@ -130,6 +130,21 @@ class Space:
                 groups.setdefault(parameter.group, []).append(parameter.name)
         return groups
 
+    @property
+    def free(self) -> list[str]:
+        """The names of the parameters that can vary."""
+        return [parameter.name for parameter in self if parameter.lower < parameter.upper]
+
+    @property
+    def held(self) -> dict[str, float]:
+        """The value of each parameter whose bounds are equal."""
+        return {parameter.name: parameter.lower for parameter in self if parameter.lower == parameter.upper}
+
+    def holding(self, values: Mapping[str, float]) -> "Space":
+        """This space with some parameters held at these values. They stay in it, so every run is given them."""
+        held = {name: replace(self[name], lower=value, upper=value, default=value) for name, value in values.items()}
+        return Space((self._parameters | held).values())
+
     def updated(self, other: "Space") -> "Space":
         """This space with `other`'s bounds. A log scale or a switch stays one, as the emulator learned it so."""
         moved = {new.name: replace(self[new.name], lower=new.lower, upper=new.upper) for new in other}
