@@ -53,6 +53,7 @@ QUICK = {
     "mlp": _NET,
     "deep_ensemble": _NET | {"members": 3},
     "random_forest": _FOREST,
+    "xgboost": {"trees": 20, "learning_rate": 0.3},
     "auto": {"candidates": {"mlp": _NET, "random_forest": _FOREST}},
 }
 """Settings for tests in which accuracy is not the point."""

@@ -7,8 +7,10 @@ from typing import Any
 from emulators.errors import check_choice
 from emulators.models.auto import Auto
 from emulators.models.base import Model
+from emulators.models.boosting import Cart, XGBoost
 from emulators.models.forest import RandomForest
 from emulators.models.gp import GP, Kriging
+from emulators.models.linear import SVM, BayesianRidge, Lasso
 from emulators.models.nets import MLP, DeepEnsemble
 
 MODELS: dict[str, type[Model]] = {
@@ -17,6 +19,11 @@ MODELS: dict[str, type[Model]] = {
     "mlp": MLP,
     "deep_ensemble": DeepEnsemble,
     "random_forest": RandomForest,
+    "cart": Cart,
+    "xgboost": XGBoost,
+    "lasso": Lasso,
+    "svm": SVM,
+    "bayesian_ridge": BayesianRidge,
     "auto": Auto,
 }
 

@@ -13,7 +13,7 @@ from emulators.data.splits import spread_sample
 from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type
 from emulators.models.base import Fit, Predictor
 from emulators.models.table import KEPT, Table, TableModel
-from emulators.models.trees import ForestPredictor, Trees, frozen_trees
+from emulators.models.trees import ForestPredictor, Grown, Trees, frozen_trees, restored_forest
 from emulators.models.variance import calibrate
 from emulators.progress import progress
 
@@ -70,8 +70,7 @@ class RandomForest(TableModel):
         return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
-        trees = Trees(**{name.removeprefix("trees."): one for name, one in state.items() if "." in name})
-        return ForestPredictor(trees, **{name: one for name, one in state.items() if "." not in name})
+        return restored_forest(state)
 
     def _grow(self, table: Table, x: Tensor, rows: Tensor | slice, trees: int) -> Trees:
         from sklearn import config_context
@@ -97,7 +96,7 @@ class RandomForest(TableModel):
         if self.trend == "linear":
             y, trend = _detrended(table, rows, y)
 
-        def grow(job: tuple[np.ndarray, int]) -> object:
+        def grow(job: tuple[np.ndarray, int]) -> Grown:
             columns, number = job
             random = np.random.default_rng([table.problem.seed, number])
             usable = np.flatnonzero(known[:, columns[0]])

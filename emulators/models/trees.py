@@ -1,7 +1,7 @@
 """Decision trees as flat tensors, which all rows and trees walk down together."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -65,7 +65,7 @@ class Trees(Predictor):
         mean, square = (sums / trees).transpose(1, 2).flatten(2)
         # This passes on a NaN input, and gives the trees' gradient, which is 0.
         nothing = 0 * x.sum(dim=1, keepdim=True)
-        return mean + nothing, (square - mean**2).clamp_min(0) * trees / (trees - 1) + nothing
+        return mean + nothing, (square - mean**2).clamp_min(0) * trees / max(trees - 1, 1) + nothing
 
     def _leaves(self, x: Tensor, roots: Tensor) -> Tensor:
         """(trees × rows,): the leaf that each row reaches in each tree."""
@@ -118,9 +118,26 @@ class ForestPredictor(Predictor):
         return [Shortcut(exactly, 1.0)] if self.trees.value.shape[1] == 1 else []
 
 
-def frozen_trees(grown: Sequence[Any], forests: Sequence[np.ndarray], inputs: np.ndarray, trend: np.ndarray) -> Trees:
-    """From scikit-learn's `tree_` objects, forest by forest. `forests` has the outputs of each."""
-    width, first = max(map(len, forests)), np.cumsum([0, *(tree.node_count for tree in grown)])
+def restored_forest(state: Mapping[str, Tensor]) -> ForestPredictor:
+    trees = Trees(**{name.removeprefix("trees."): one for name, one in state.items() if "." in name})
+    return ForestPredictor(trees, **{name: one for name, one in state.items() if "." not in name})
+
+
+class Grown(NamedTuple):
+    """A tree, under the names that scikit-learn's `tree_` has. A row at a threshold goes left."""
+
+    children_left: np.ndarray
+    children_right: np.ndarray
+    feature: np.ndarray
+    threshold: np.ndarray
+    value: np.ndarray
+    """(nodes, outputs, 1)."""
+    max_depth: int
+
+
+def frozen_trees(grown: Sequence[Grown], forests: Sequence[np.ndarray], inputs: np.ndarray, trend: np.ndarray) -> Trees:
+    """From trees that come forest by forest. `forests` has the outputs of each."""
+    width, first = max(map(len, forests)), np.cumsum([0, *(len(tree.feature) for tree in grown)])
     parts: dict[str, list[np.ndarray]] = {"feature": [], "threshold": [], "left": [], "value": []}
     for tree, root in zip(grown, first, strict=False):
         splits = np.flatnonzero(tree.children_left >= 0)
@@ -135,7 +152,7 @@ def frozen_trees(grown: Sequence[Any], forests: Sequence[np.ndarray], inputs: np
         parts["feature"].append(inputs[tree.feature[old].clip(0)].astype(np.int32))
         parts["left"].append((root + new[np.where(is_leaf, old, tree.children_left[old])]).astype(np.int32))
         values = np.zeros((is_leaf.sum(), width), np.float32)
-        values[:, : tree.n_outputs] = tree.value[old[is_leaf], :, 0]
+        values[:, : tree.value.shape[1]] = tree.value[old[is_leaf], :, 0]
         parts["value"].append(values)
     places = np.concatenate([i * width + np.arange(len(outputs)) for i, outputs in enumerate(forests)])
     return Trees(

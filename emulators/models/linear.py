@@ -1,0 +1,140 @@
+"""Linear models, fitted by scikit-learn on standardised inputs: the lasso, a linear SVM and Bayesian ridge."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.errors import check_count, check_number
+from emulators.models.base import Moments, Predictor
+from emulators.models.separate import Learned, Part, Separate
+from emulators.models.table import Table
+
+PENALTIES = np.logspace(0, -3, 100)
+"""The lasso's choices, as shares of the least penalty that leaves no input. They are those of `LassoCV`."""
+
+
+class LinearPredictor(Predictor):
+    """Mean: `intercept + x @ slopes`. The variance is that of held-out errors."""
+
+    slopes: Tensor
+    """(inputs, outputs)."""
+    intercept: Tensor
+    variance: Tensor
+
+    def __init__(self, **state: Tensor):
+        super().__init__()
+        for name, value in state.items():
+            self.register_buffer(name, value)
+        self.row_bytes = 256 + 32 * sum(self.slopes.shape)
+
+    def forward(self, x: Tensor) -> Moments:
+        # Not every matrix product passes on a NaN input that has a slope of 0.
+        nothing = 0 * x.sum(dim=1, keepdim=True)
+        return x @ self.slopes + self.intercept + nothing, self.variance + nothing
+
+
+@dataclass(frozen=True)
+class Linear(Separate):
+    @abstractmethod
+    def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
+        """Slopes and an intercept, for standardised inputs and a centred output."""
+
+    def learn(self, x: np.ndarray, y: np.ndarray, seed: int) -> Learned:
+        """An input's importance is the size of its standardised coefficient."""
+        from sklearn import config_context
+        from sklearn.exceptions import ConvergenceWarning
+
+        x = x.astype(float)
+        centre, scale = x.mean(axis=0), np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf)
+        with (
+            config_context(assume_finite=True, skip_parameter_validation=True),
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        ):
+            standard, offset = self.coefficients((x - centre) / scale, y - y.mean(), seed)
+        slopes = standard / scale
+        intercept = y.mean() + offset - centre @ slopes
+        return Learned(lambda rows: rows @ slopes + intercept, np.abs(standard), (slopes, intercept))
+
+    def freeze(self, parts: Sequence[Part], table: Table, variance: Tensor) -> Predictor:
+        weights = np.zeros((table.problem.x.shape[1] + 1, len(parts)))
+        for i, (learned, inputs, centre, scale) in enumerate(parts):
+            weights[inputs, i], weights[-1, i] = learned.state[0] * scale, learned.state[1] * scale + centre
+        placed = table.placed(variance.new_tensor(weights))
+        return LinearPredictor(
+            slopes=placed[:-1].clone(), intercept=placed[-1].clone(), variance=table.placed(variance)
+        )
+
+    def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
+        return LinearPredictor(**state)
+
+
+@dataclass(frozen=True)
+class Lasso(Linear):
+    alpha: float | None = None
+    """The L1 penalty, for standardised data. By default, cross-validation chooses it."""
+    folds: int = 5
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "folds", check_count("folds", self.folds, 2, 100))
+        if self.alpha is not None:
+            check_number("alpha", self.alpha, 0, 1e3)
+
+    def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
+        """As `LassoCV`, but each fold's solutions are read off its exact path, in a fraction of the time."""
+        alphas = np.array([self.alpha]) if self.alpha is not None else PENALTIES * np.abs(y @ x).max() / len(y)
+        errors, fold = np.zeros(len(alphas)), np.arange(len(y)) % self.folds
+        for i in range(min(self.folds, len(y)) if len(alphas) > 1 else 0):
+            held = fold == i
+            x_mean, y_mean = x[~held].mean(axis=0), y[~held].mean()
+            slopes = _lasso_path(x[~held] - x_mean, y[~held] - y_mean, alphas)
+            errors += np.square((x[held] - x_mean) @ slopes - (y[held] - y_mean)[:, None]).mean(axis=0)
+        return _lasso_path(x, y, alphas[errors.argmin(), None])[:, 0], 0.0
+
+
+def _lasso_path(x: np.ndarray, y: np.ndarray, alphas: np.ndarray) -> np.ndarray:
+    """(inputs, alphas). Between the knots that least-angle regression finds, the coefficients are linear in alpha."""
+    from sklearn.linear_model import lars_path_gram
+
+    options = {"n_samples": len(y), "alpha_min": alphas.min(), "max_iter": 500 + 10 * x.shape[1], "method": "lasso"}
+    knots, _, slopes = lars_path_gram(y @ x, x.T @ x, **options)
+    return np.array([np.interp(-alphas, -knots, row) for row in slopes])
+
+
+@dataclass(frozen=True)
+class SVM(Linear):
+    c: float = 1.0
+    """The weight of the errors against the L2 penalty."""
+    epsilon: float = 0.01
+    """Errors below this many standard deviations of the output cost nothing."""
+
+    def __post_init__(self) -> None:
+        check_number("c", self.c, 1e-6, 1e6)
+        check_number("epsilon", self.epsilon, 0, 10)
+
+    def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
+        from sklearn.svm import LinearSVR
+
+        fit = LinearSVR(C=self.c, epsilon=self.epsilon, tol=1e-3, random_state=seed % 2**32).fit(x, y)
+        return fit.coef_, float(fit.intercept_[0])
+
+
+@dataclass(frozen=True)
+class BayesianRidge(Linear):
+    """The L2 penalty and the noise maximise the evidence."""
+
+    prior: float = 1e-6
+    """The shape and rate of the gamma priors on both precisions."""
+
+    def __post_init__(self) -> None:
+        check_number("prior", self.prior, 0, 1e3)
+
+    def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
+        from sklearn import linear_model
+
+        priors = dict.fromkeys(("alpha_1", "alpha_2", "lambda_1", "lambda_2"), self.prior)
+        return linear_model.BayesianRidge(**priors, fit_intercept=False).fit(x, y).coef_, 0.0

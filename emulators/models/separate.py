@@ -1,0 +1,92 @@
+"""Models that learn each output alone, from arrays, and take their variance from held-out errors."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.models.base import Fit, HeldOut, Predictor, Problem
+from emulators.models.table import KEPT, Table, TableModel
+from emulators.models.variance import calibrate
+from emulators.progress import progress
+
+
+class Learned(NamedTuple):
+    """What a model made of one standardised output."""
+
+    predict: Callable[[np.ndarray], np.ndarray]
+    importance: np.ndarray
+    """The model's own measure for each input, in any units."""
+    state: Any = None
+
+
+class Part(NamedTuple):
+    """One output's fit. It predicts from the problem's columns `inputs`, in units of `scale` about `centre`."""
+
+    learned: Learned
+    inputs: np.ndarray
+    centre: float
+    scale: float
+
+
+@dataclass(frozen=True)
+class Separate(TableModel):
+    @abstractmethod
+    def learn(self, x: np.ndarray, y: np.ndarray, seed: int) -> Learned:
+        """From float32 inputs (rows, inputs) and a standardised output (rows,) with no gaps."""
+
+    @abstractmethod
+    def freeze(self, parts: Sequence[Part], table: Table, variance: Tensor) -> Predictor:
+        """A predictor of the table's fitted outputs. `parts` and `variance` are for `table.outputs`."""
+
+    def fit_table(self, table: Table) -> Fit:
+        problem = table.problem
+        test_y = problem.validation[1] if table.given and problem.validation else problem.y
+        mean, parts = torch.full_like(test_y[:, table.outputs], torch.nan), []
+        with progress("Fitting outputs", len(table.outputs)) as update:
+            for column, output in enumerate(table.outputs.tolist()):
+                # In a table of its own, an output's folds owe nothing to the others' values or gaps.
+                own, place = (Table(_alone(problem, output)), 0) if table.small else (table, column)
+                parts.append(self._fit_output(own, place, mean[:, column]))
+                update(len(parts))
+        errors = (mean - test_y[:, table.outputs]).T[:, :, None]
+        variance = torch.cat([calibrate(error, torch.ones_like(error)[None])[0] for error in errors])
+        predictor, rows = self.freeze(parts, table, variance), table.rows[table.fold != KEPT].sort().values
+        if table.given:
+            return Fit(predictor, table.failures)
+        mean = torch.where(mean[rows].isnan(), 0, mean[rows])
+        held_out = HeldOut(rows, table.placed(mean), table.placed(variance.expand_as(mean)), "")
+        return Fit(predictor, table.failures, held_out._replace(label=f"{table.label}; they also set the variance"))
+
+    def _fit_output(self, table: Table, column: int, held_out: Tensor) -> Part:
+        """The fit to all the training rows. Predictions of rows that a fit has not seen go into `held_out`."""
+        problem, inputs = table.problem, table.inputs.cpu().numpy()
+        x, fold = _array(problem.x[table.rows])[:, inputs], table.fold.cpu().numpy()
+        y = table.y[:, column].double().cpu().numpy()
+        centre, scale = float(table.y_centre[column]), float(table.y_scale[column])
+
+        def learn(rows: np.ndarray) -> Learned:
+            rows = rows & ~np.isnan(y)
+            return self.learn(x[rows], y[rows], problem.seed)
+
+        final = learn(table.small | (fold == KEPT))
+        if table.given and problem.validation:
+            tested = final.predict(_array(problem.validation[0])[:, inputs])
+            held_out.copy_(held_out.new_tensor(tested) * scale + centre)
+        else:
+            for i in range(table.folds):
+                tested = (learn(fold != i) if table.small else final).predict(x[fold == i])
+                held_out[table.rows[table.fold == i]] = held_out.new_tensor(tested) * scale + centre
+        return Part(final, inputs, centre, scale)
+
+
+def _alone(problem: Problem, output: int) -> Problem:
+    return replace(problem, y=problem.y[:, [output]], validation=None)
+
+
+def _array(x: Tensor) -> np.ndarray:
+    return x.float().cpu().numpy()
