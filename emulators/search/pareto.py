@@ -1,0 +1,46 @@
+"""Several objectives: the runs that none beats in all of them, and one loss that leads towards a part of that set."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from emulators.data.table import Floats
+
+AUGMENTATION = 0.02
+"""The weight of the sum beside the worst objective. It breaks ties in favour of the Pareto set."""
+
+
+def pareto_set(losses: Floats) -> np.ndarray:
+    """Which rows no other dominates. A row with NaN is never one."""
+    kept = np.isfinite(losses).all(axis=1)
+    for i in np.flatnonzero(kept):
+        kept[i] = not ((losses[kept] <= losses[i]).all(axis=1) & (losses[kept] < losses[i]).any(axis=1)).any()
+    return kept
+
+
+def chebyshev(losses: Floats, shares: Floats) -> Callable[[Floats], Floats]:
+    """The loss of ParEGO (Knowles 2006), with each objective in units of its range over the Pareto set."""
+    if len(shares) == 1:
+        return lambda values: values[..., 0]
+    front = losses[pareto_set(losses)]
+    ideal, span = front.min(axis=0), np.ptp(front, axis=0)
+    span = np.where(span > 0, span, np.nanmedian(losses, axis=0) - ideal)
+    gain = shares / np.where(span > 0, span, np.inf)
+
+    def loss(values: Floats) -> Floats:
+        excess = (values - ideal) * gain
+        # An objective with no share must not set a floor of zero.
+        return excess[..., shares > 0].max(axis=-1) + AUGMENTATION * excess.sum(axis=-1)
+
+    return loss
+
+
+def shares_for(number: int, objectives: int, rng: np.random.Generator) -> Floats:
+    """Weights for one proposal. Every third has one objective alone, so that the set reaches its ends."""
+    return np.eye(objectives)[number // 3 % objectives] if number % 3 == 0 else rng.dirichlet(np.ones(objectives))
+
+
+def compromise(losses: Floats) -> int:
+    """The member of the Pareto set whose worst objective is best. With one objective, the first best row."""
+    loss = chebyshev(losses, np.ones(losses.shape[1]))(losses)
+    return int(np.where(pareto_set(losses), loss, np.inf).argmin())

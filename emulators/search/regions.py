@@ -1,0 +1,142 @@
+"""The default strategy: expected improvement, mostly in a trust region around the best run of a basin.
+
+A region's size follows from how closely the runs crowd its centre, so there is no state to keep.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from emulators.data.space import Space
+from emulators.data.table import Floats
+from emulators.design.failure import FailureModel, fit_failures
+from emulators.search import surrogates
+from emulators.search.acquisition import log_expected_improvement, maximise
+from emulators.search.cube import Cube, distances, is_new
+from emulators.search.history import History
+from emulators.search.pareto import chebyshev, shares_for
+
+CYCLE = 5
+"""One proposal in this many looks at the whole space."""
+MOST_RUNS = 250
+"""In one GP."""
+NEIGHBOURS = 8
+WIDEST = 0.25
+GROW = 1.5
+SETTLED = 1e-4
+"""A basin is left when a run there is expected to gain less than this share of what the search has gained."""
+BASIN = 0.2
+"""A run heads its own basin if no better one is nearer than this, as a root mean square over the parameters."""
+LOG = []
+
+
+def first_size(parameters: int, budget: int) -> int:
+    return max(3, min(2 * parameters + 2, budget // 3))
+
+
+class Regions:
+    """The next proposals, given one history."""
+
+    def __init__(self, cube: Cube, history: History):
+        self.cube, self.history = cube, history
+        self.tried, self.sound = cube.unit(history.x), np.flatnonzero(~history.failed)
+        self.x, self.losses = self.tried[self.sound], history.losses[self.sound]
+        self.failures = self.tried[history.failed]
+
+    def propose(self, pending: Floats, rng: np.random.Generator) -> Floats:
+        number = len(self.tried) + len(pending) - self.history.initial
+        step = _Step(self, pending, number, rng)
+        best = int(step.loss.argmin())
+        if number % CYCLE == 0:
+            LOG.append("G")
+            return step.anywhere(best)
+        point, gain = step.around(best)
+        LOG.append("l")
+        if self.losses.shape[1] > 1 or gain > step.negligible:
+            return point
+        if number % (2 * CYCLE) == 1:
+            return point
+        for centre in step.basins()[1:4]:
+            point, gain = step.around(centre)
+            if gain > step.negligible:
+                LOG[-1] = "o"
+                return point
+        LOG[-1] = "g"
+        return step.anywhere(best)
+
+    def log_success(self, points: Floats) -> Floats | float:
+        """The failure model finds the edges. Until it has enough runs, a point shares the fate of its neighbours."""
+        if not len(self.failures):
+            return 0.0
+        to_sound, to_failed = (distances(points, runs).min(axis=1) ** 4 for runs in (self.x, self.failures))
+        chance = 1 - self._failure_model.probability(torch.from_numpy(points)).numpy()
+        return np.log(chance * to_failed / (to_failed + to_sound + 1e-300) + 1e-300)
+
+    @cached_property
+    def _failure_model(self) -> FailureModel:
+        return fit_failures(Space({f"x{i}": (0, 1) for i in range(self.cube.size)}), self.tried, self.history.failed)
+
+
+class _Step:
+    """One proposal. With several objectives, each has its own balance of them."""
+
+    def __init__(self, regions: Regions, pending: Floats, number: int, rng: np.random.Generator):
+        self.regions, self.pending, self.rng, self.x = regions, pending, rng, regions.x
+        self.combined = chebyshev(regions.losses, shares_for(number, regions.losses.shape[1], rng))
+        self.loss = self.combined(regions.losses)
+        first = self.loss[: max(3, regions.history.initial)]
+        self.negligible = SETTLED * (np.quantile(first, 0.25) - self.loss.min())
+
+    def basins(self) -> list[int]:
+        order = np.argsort(self.loss, kind="stable")[:MOST_RUNS]
+        near = np.tril(distances(self.x[order], self.x[order]) < BASIN * np.sqrt(self.x.shape[1]), -1)
+        return order[~near.any(axis=1)].tolist()
+
+    def anywhere(self, centre: int) -> Floats:
+        rows = np.argsort(self.loss, kind="stable")
+        # A crowd of runs at an optimum tells little about the rest, and would shorten the length scales.
+        crowded = np.tril(distances(self.x[rows], self.x[rows]) < 0.02 * np.sqrt(self.x.shape[1]), -1).any(axis=1)
+        rows = rows[~crowded] if (~crowded).sum() > 2 else rows
+        if len(rows) > MOST_RUNS:
+            rows = rows[np.linspace(0, len(rows) - 1, MOST_RUNS).astype(int)]
+        streams = self.regions.history.streams
+        surrogate = self._surrogate(rows, bool(streams) and surrogates.is_quick(streams))
+        return self._best(surrogate, centre, np.ones(self.x.shape[1]))[0]
+
+    def around(self, centre: int) -> tuple[Floats, float]:
+        """The best point near this run, and its expected gain."""
+        size, levels = self.x.shape[1], self.regions.cube.levels
+        apart = distances(self.x[centre][None], self.x)[0]
+        apart[centre] = -1
+        rows = np.argsort(apart, kind="stable")[: min(MOST_RUNS, 10 + NEIGHBOURS * size)]
+        surrogate = self._surrogate(rows, bool(self.regions.history.streams))
+        shape = np.log(surrogate.process.lengths[0])
+        radius = GROW * apart[rows[min(size + 1, len(rows) - 1)]] / np.sqrt(size)
+        half = min(radius, WIDEST) * np.exp((shape - shape.mean()).clip(-1, 1))
+        return self._best(surrogate, centre, np.maximum(half, (levels > 0) / levels.clip(min=1)))
+
+    def _surrogate(self, rows: np.ndarray, outputs: bool) -> surrogates.Surrogate:
+        """The first row is the centre."""
+        regions = self.regions
+        if outputs:
+            streams = [one._replace(simulated=one.simulated[regions.sound[rows]]) for one in regions.history.streams]
+            return surrogates.of_outputs(self.x[rows], streams, self.combined, self.rng)
+        if regions.losses.shape[1] > 1:
+            return surrogates.of_losses(self.x[rows], regions.losses[rows], self.combined, self.rng)
+        return surrogates.of_loss(self.x[rows], self.loss[rows])
+
+    def _best(self, surrogate: surrogates.Surrogate, centre: int, half: Floats) -> tuple[Floats, float]:
+        regions, at = self.regions, self.x[centre]
+        low, high = (at - half).clip(0, 1), (at + half).clip(0, 1)
+        surrogate = surrogate.believing(self.pending)
+        inside = ((self.pending >= low) & (self.pending <= high)).all(axis=1)
+        target = float(surrogate(np.vstack([at, self.pending[inside]]))[0].min())
+        taken = np.vstack([regions.tried, self.pending])
+
+        def worth(points: Floats) -> Floats:
+            value = log_expected_improvement(*surrogate(points), target) + regions.log_success(points)
+            return np.where(is_new(points, taken), value, -np.inf)
+
+        point, value = maximise(worth, regions.cube, at, low, high, self.rng)
+        return point, float(np.exp(value))

@@ -1,0 +1,116 @@
+"""Beliefs about the loss at points that have not been run: from the losses alone, or from the outputs behind them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from emulators.data.fields import side_by_side
+from emulators.data.table import Floats
+from emulators.search.history import Stream
+from emulators.search.process import Process, fit_process
+
+Loss = Callable[[Floats], Floats]
+MOST_COMPONENTS = 8
+LEFT_OUT = 1e-4
+"""Components are dropped while they hold less than this share of the variance, all together."""
+DRAWS = 8
+KERNEL = "matern52"
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    process: Process
+    loss: Loss | None = None
+    """From (..., the process's columns) to (...). Without it, the one column is the loss."""
+    draws: Floats | None = None
+    """Standard normal values (draws, columns), the same for every point, so that the result is smooth."""
+    slope: float = 1.0
+    """How much the loss changes with the surrogate's value, at the centre."""
+
+    def __call__(self, points: Floats) -> tuple[Floats, Floats]:
+        """The mean and standard deviation of the loss, or of a rising function of it."""
+        mean, sd = self.process(points)
+        if self.loss is None or self.draws is None:
+            return mean[:, 0], sd[:, 0]
+        losses = self.loss(mean + sd * self.draws[:, None])
+        return losses.mean(axis=0), losses.std(axis=0)
+
+    def believing(self, points: Floats) -> "Surrogate":
+        return replace(self, process=self.process.believing(points))
+
+
+def of_loss(x: Floats, loss: Floats) -> Surrogate:
+    """A GP of the loss or of a logarithm of it, whichever makes the runs more probable.
+
+    The logarithms keep a few terrible runs from hiding the differences among the good ones.
+    """
+    excess = loss - loss.min()
+    if not excess.any():
+        return Surrogate(fit_process(x, excess[:, None], KERNEL))
+    knees = np.median(excess[excess > 0]) * np.array([1e3, 3, 0.3])
+    process = fit_process(x, knees * np.log1p(excess[:, None] / knees), KERNEL)
+    jacobian = np.log1p(excess[:, None] / knees).sum(axis=0)
+    return Surrogate(process.column(int(np.argmin(process.surprise + jacobian))))
+
+
+def of_losses(x: Floats, losses: Floats, combined: Loss, rng: np.random.Generator) -> Surrogate:
+    """A GP of each objective, since their combination has kinks."""
+    return Surrogate(fit_process(x, losses, KERNEL), combined, _draws(losses.shape[1], rng))
+
+
+def of_outputs(x: Floats, streams: Sequence[Stream], combined: Loss, rng: np.random.Generator) -> Surrogate:
+    """GPs of the outputs' components (Astudillo and Frazier 2019), exact at the first run, which is the centre."""
+    reduced = [_reduced(stream) for stream in streams]
+    parts = side_by_side({str(i): scores.shape[1] for i, (scores, _) in enumerate(reduced)}).values()
+
+    def loss(scores: Floats) -> Floats:
+        each = [losses(scores[..., part]) for (_, losses), part in zip(reduced, parts, strict=True)]
+        return combined(np.concatenate(each, axis=-1))
+
+    scores = np.hstack([scores for scores, _ in reduced])
+    draws = _draws(scores.shape[1], rng) if is_quick(streams) else np.zeros((1, scores.shape[1]))
+    return Surrogate(fit_process(x, scores, KERNEL), loss, draws)
+
+
+def is_quick(streams: Sequence[Stream]) -> bool:
+    """Whether the objectives can be computed without forming every cell."""
+    return all(one.of_moments for stream in streams for one in stream.objectives)
+
+
+def _draws(columns: int, rng: np.random.Generator) -> Floats:
+    """In opposite pairs, with unit covariance."""
+    count = max(DRAWS, columns)
+    half = np.linalg.qr(rng.standard_normal((count, columns)))[0] * np.sqrt(count)
+    return np.vstack([half, -half])
+
+
+def _reduced(stream: Stream) -> tuple[Floats, Loss]:
+    """Each run's scores (runs, components), and the function from scores to losses.
+
+    The first component is the centre's own misfit. So the slope of the squared error is kept whole, however many
+    components are dropped.
+    """
+    root, centre = np.sqrt(stream.weights), stream.simulated[0]
+    changes, misfit = (stream.simulated - centre) * root, (centre - stream.observed) * root
+    first = misfit / (np.linalg.norm(misfit) or 1)
+    along = changes @ first
+    changes -= along[:, None] * first
+    variances, vectors = (one[..., ::-1] for one in np.linalg.eigh(changes @ changes.T))
+    tails = variances[::-1].cumsum()[::-1]
+    count = min(MOST_COMPONENTS - 1, int((tails > LEFT_OUT * (tails[0] + along @ along)).sum()))
+    rest = (vectors[:, :count] / np.sqrt(variances[:count])).T @ changes
+    scores, basis = np.column_stack([along, changes @ rest.T]), np.vstack([first, rest]) / root
+    if is_quick([stream]):
+        small = _miniature(np.vstack([stream.observed, centre, basis]), root)
+        stream = stream._replace(observed=small[0], weights=np.full(small.shape[1], 1 / small.shape[1]))
+        centre, basis = small[1], small[2:]
+    return scores, lambda values: stream.losses(centre + values @ basis)
+
+
+def _miniature(series: Floats, root: Floats) -> Floats:
+    """Series of a few equal cells that have the same means, variances and covariances as these weighted ones."""
+    from scipy.linalg import helmert
+
+    triangle = np.linalg.qr(np.column_stack([root, (series * root).T]), mode="r")
+    return triangle[:, 1:].T @ helmert(len(triangle), full=True) * np.sqrt(len(triangle)) * np.sign(triangle[0, 0])
