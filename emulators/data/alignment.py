@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import suppress
+from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,8 @@ def decoded(array: xr.DataArray) -> xr.DataArray:
     """With coordinates as dates, where their units and calendar allow. `months since` stays a number."""
     for name, coord in array.coords.items():
         if " since " in str(coord.attrs.get("units")):
-            with suppress(ValueError, OverflowError):
+            # Dates that NumPy cannot hold, such as an idealised run's, serve as well in cftime.
+            with suppress(ValueError, OverflowError), catch_warnings(action="ignore", category=xr.SerializationWarning):
                 array = array.assign_coords({name: xr.coders.CFDatetimeCoder().decode(coord.variable).load()})
     return array
 

@@ -50,6 +50,12 @@ def open_netcdf(path: Path) -> xr.Dataset:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
+def decode(raw: bytes) -> str:
+    from bs4 import UnicodeDammit
+
+    return (raw and UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup) or ""
+
+
 def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Table:
     suffix = path.suffix.lower()
     if suffix in NETCDF:
@@ -59,10 +65,7 @@ def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Ta
         return _from_frame(pd.read_parquet(path), str(path))
     if suffix in (".xlsx", ".xls", ".ods"):
         raise DataError(f"{path} is a workbook. Save the sheet as CSV.")
-    from bs4 import UnicodeDammit
-
-    raw = gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes()
-    text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    text = decode(gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes())
     if "\0" in text:
         raise DataError(f"{path} is not a text table. Name NetCDF files .nc and Parquet files .parquet.")
     frame, decimal_comma, cut_short = parse_text(text, str(path), as_text)

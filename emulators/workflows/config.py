@@ -49,6 +49,7 @@ class Split:
 class Trainer:
     log: bool
     log_dir: str | None
+    tensorboard: bool
     resume: bool
 
 
@@ -172,11 +173,18 @@ def typed(config: DictConfig, schema: type[Config]) -> Config:
     try:
         return OmegaConf.to_object(OmegaConf.merge(schema, OmegaConf.to_container(config, resolve=True)))  # type: ignore[return-value]
     except OmegaConfBaseException as error:
-        if error.full_key == "study":
-            raise EmulatorError("A study file must start with the line: # @package _global_") from error
+        if error.full_key in ("study", "sweep"):
+            raise EmulatorError(f"A {error.full_key} file must start with the line: # @package _global_") from error
         if isinstance(error, KeyError):
             raise EmulatorError(unknown("key", error.full_key, keys_of(schema))) from error
         raise EmulatorError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}.") from error
+
+
+def as_text(value: Any) -> Any:
+    """YAML reads a file or a scenario called 2050 as a number."""
+    if isinstance(value, dict):
+        return {str(key): as_text(item) for key, item in value.items()}
+    return [as_text(item) for item in value] if isinstance(value, list) else None if value is None else str(value)
 
 
 def keys_of(schema: type) -> list[str]:

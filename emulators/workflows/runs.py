@@ -15,7 +15,7 @@ from emulators.grids.recognising import has_cell_years
 from emulators.grids.splitting import split_cells
 from emulators.grids.streaming import stream
 from emulators.validation.methods import is_unseen, shared_cells
-from emulators.workflows.config import Data, Rows, Split, Study
+from emulators.workflows.config import Data, Rows, Split, Study, as_text
 from emulators.workflows.study import overridden
 
 _SHARED = ("inputs", "outputs", "space", "where", "units", "keep_extremes")
@@ -36,13 +36,6 @@ def paths(source: Any) -> Iterator[str]:
             yield from paths(item)
     else:
         yield str(source)
-
-
-def as_text(value: Any) -> Any:
-    """YAML reads a file or a scenario called 2050 as a number."""
-    if isinstance(value, dict):
-        return {str(key): as_text(item) for key, item in value.items()}
-    return [as_text(item) for item in value] if isinstance(value, list) else None if value is None else str(value)
 
 
 def is_grid(data: Data | Rows, default: bool | None = None) -> bool:

@@ -1,0 +1,212 @@
+"""An ensemble from one NetCDF file for each run, and the table of their parameters."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.data.ensemble import Ensemble, Finding, describe
+from emulators.data.extraction import Extraction
+from emulators.data.names import Names, refuse_repeats, select
+from emulators.data.pairing import Files, pair_files
+from emulators.data.reading import checked_ensemble, listed_names, read_unchecked
+from emulators.data.run_files import FailedRun, Shape, opened
+from emulators.data.sources import read_table
+from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.table import Floats, Source
+from emulators.errors import DataError, listing, unknown
+from emulators.progress import progress
+
+MOST_VALUES = 200_000_000
+"""In all the runs together."""
+
+
+class Collected(NamedTuple):
+    dataset: xr.Dataset
+    """Inputs and outputs over `member`. A failed run's outputs are NaN."""
+    inputs: list[str]
+    outputs: list[str]
+    findings: list[Finding]
+
+    def ensemble(self, space: Space | None, source: str, keep_extremes: bool = False) -> Ensemble:
+        failed = {finding.member for finding in self.findings if finding.left_out}
+        ran = self.dataset.drop_sel(member=list(failed))
+        runs = read_unchecked(ran, self.inputs, self.outputs, space, "member")
+        checked = runs.members, runs.inputs, runs.outputs, runs.x, runs.y, runs.units, space, keep_extremes, source
+        return checked_ensemble(*checked, fields=runs.fields, found=self.findings)
+
+
+class _Header(NamedTuple):
+    shapes: tuple[Shape, ...]
+    grid: int
+    stamps: tuple[str, ...]
+
+
+def collect(
+    files: Files,
+    design: Source,
+    variables: Names,
+    *,
+    places: Mapping[str, Mapping[str, Any]] | None = None,
+    levels: Any = None,
+    times: Any = None,
+    inputs: Names | None = None,
+    space: SpaceLike | None = None,
+    key: str | None = None,
+    keep_extremes: bool = False,
+) -> Ensemble:
+    """Read part of each run's NetCDF file. A missing, damaged or short file is a failed run, and a warning says so.
+
+    Args:
+        files: A pattern such as `runs/{member}/wrfout_d01_*`, a list of paths, or paths by member.
+        design: A table of the parameters. Without a member column, its rows are numbered from 1.
+        variables: Names in the files. Staggered ones are moved to the centres of the cells.
+        places: By name: a point `{"x": 100, "y": 105}` or `{"lat": 47, "lon": 11}`, with a `size` for the mean of
+            its neighbourhood; or a region, with `[first, last]` for each, a `mask`, or both. By default, every cell.
+        levels: Positions from 0: one, a list, or `{"first": 0, "last": 9, "every": 1}`; or these by dimension.
+        times: Likewise, and dates may stand for positions.
+        inputs: The design's columns that are parameters. By default those of `space`, or else all.
+        space: The parameters' ranges. By default, the range of the runs.
+        key: The design's column that names each run.
+        keep_extremes: Keep finite values however far out they lie.
+    """
+    space = None if space is None else as_space(space)
+    found = gather(
+        files, design, variables, places, levels, times, space.names if space and not inputs else inputs, key
+    )
+    return found.ensemble(space, "the files", keep_extremes)
+
+
+def gather(
+    files: Files, design: Source, variables: Names, places: Any, levels: Any, times: Any, inputs: Names | None, key: Any
+) -> Collected:
+    """As `collect`, with the failed runs still in their rows."""
+    names = list(dict.fromkeys(listed_names("variables", variables)))
+    dataset = _read_design(design, inputs, key)
+    members, parameters = dataset["member"].to_numpy().tolist(), list(map(str, dataset.data_vars))
+    paths = pair_files(files, members)
+    failed = {member: ("failed, with no file", "") for member in members if member not in paths}
+    headers = _survey(paths, names, failed)
+    _refuse_if_none(members, failed)
+    reference = _reference(headers, failed)
+    with opened(paths[reference]) as file:
+        plan = Extraction.plan(file, names, places, levels, times)
+    taken = {str(name) for grid in plan.grids.values() for name in (*grid.dims, *grid.coords)}
+    refuse_repeats(["member", *parameters, *names, *taken], "The names of parameters, variables and dimensions")
+    if (size := len(members) * sum(grid.size for grid in plan.grids.values())) > MOST_VALUES:
+        raise DataError(f"That is {size:,} values, and the limit is {MOST_VALUES:,}. Choose places, levels or times.")
+    values = {name: np.full((len(members), *grid.shape), np.nan) for name, grid in plan.grids.items()}
+    counts = {name: np.zeros(one.shape, dtype=np.int32) for name, one in values.items()}
+    with progress("Collecting", len(members)) as update:
+        for row, member in ((row, member) for row, member in enumerate(members) if member not in failed):
+            try:
+                with opened(paths[member]) as file:
+                    for name, found in plan.take(file).items():
+                        values[name][row], counts[name][row] = found
+            except FailedRun as error:
+                failed[member] = error.args
+            update(row + 1)
+    _refuse_if_none(members, failed)
+    notes = _compare_cells(plan, members, counts, failed)
+    if times is None and plan.stamps:
+        longer = (one for one, header in headers.items() if one not in failed and set(header.stamps) - {*plan.stamps})
+        notes += [
+            Finding(member, "with times that the others lack, which are not used", "", False) for member in longer
+        ]
+    for name, grid in plan.grids.items():
+        values[name][[member in failed for member in members]] = np.nan
+        dataset[name] = xr.DataArray(values[name], grid.coords, ("member", *grid.dims), attrs=grid.attrs)
+    return Collected(dataset, parameters, names, [*_failures(members, failed), *notes])
+
+
+def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Dataset:
+    table = read_table(design, [key or ""], [key or ""])
+    if table.cut_short or not len(table.frame):
+        raise DataError(
+            f"{next(iter(table.cut_short))} has too few cells." if table.cut_short else "The design is empty."
+        )
+    own = key or table.member_key()
+    rows = table.frame.index if own is None else pd.Index(table.numbers(own)) if own == table.counter else None
+    if own and (key or rows is None):
+        members = table.text(own)
+    elif rows is not None and not pd.api.types.is_numeric_dtype(rows):
+        members = list(map(str, rows))
+    elif (np.diff(rows) == 1).all() and rows[0] in (0, 1):
+        members = [str(number) for number in range(1, len(table.frame) + 1)]
+    else:
+        raise DataError(
+            f"The rows of {table.label} were sorted or filtered, so add a member column that names each run."
+        )
+    available = [name for name in table.names if name not in (own, table.counter)]
+    names = select(available if inputs is None else listed_names("inputs", inputs), available, "column")
+    if not names:
+        raise DataError(f"{table.label} has no column of parameters.")
+    units = {name: {"units": table.units[name]} if name in table.units else {} for name in names}
+    return xr.Dataset({name: ("member", table.numbers(name), units[name]) for name in names}, {"member": members})
+
+
+def _survey(paths: Mapping[str, Path], variables: list[str], failed: dict[str, Any]) -> dict[str, _Header]:
+    headers, seen = {}, dict[str, None]()
+    with progress("Checking the files", len(paths)) as update:
+        for done, (member, path) in enumerate(paths.items(), 1):
+            try:
+                with opened(path) as file:
+                    seen |= dict.fromkeys(file.numeric)
+                    if file.time_dim and not file.stamps:
+                        raise FailedRun("failed, with a short file", "has no times")
+                    if lacking := [name for name in variables if name not in file.numeric]:
+                        raise FailedRun("failed, with a variable missing", listing(lacking))
+                    headers[member] = _Header(tuple(map(file.shape, variables)), file.grid(variables), file.stamps)
+            except FailedRun as error:
+                failed[member] = error.args
+            update(done)
+    for name in variables:
+        if seen and name not in seen:
+            raise DataError(unknown("numeric variable", name, seen))
+    return headers
+
+
+def _reference(headers: Mapping[str, _Header], failed: dict[str, Any]) -> str:
+    """A run on the usual grid, with the longest series of times that another shares. Runs on other grids fail."""
+    shapes, grid = Counter(header[:2] for header in headers.values()).most_common(1)[0][0]
+    for member, header in headers.items():
+        for own, usual in zip(header.shapes, shapes, strict=True):
+            if own.units != usual.units:
+                failed[member] = "failed, with other units than most runs", f"{own.units}, not {usual.units}"
+        if header[:2] != (shapes, grid):
+            failed.setdefault(member, ("failed, on another grid than most runs", ""))
+    shared = Counter(header.stamps for member, header in headers.items() if member not in failed)
+    # Runs that stop at once all have the first time, and that is no agreement.
+    stamps = max(shared, key=lambda one: (shared[one] > 1 and len(one) > 1, len(set(one)), shared[one]))
+    return next(member for member, header in headers.items() if header == (shapes, grid, stamps))
+
+
+def _compare_cells(
+    plan: Extraction, members: Sequence[str], counts: Mapping[str, Floats], failed: dict[str, Any]
+) -> list[Finding]:
+    """Fail the runs whose last time is blank, and list those whose means lack cells that the others have."""
+    rows, notes = [row for row, member in enumerate(members) if member not in failed], []
+    for name, grid in plan.grids.items():
+        own = counts[name][rows].reshape(len(rows), -1)
+        if "time" in grid.dims:
+            last = counts[name][rows].take(-1, 1 + grid.dims.index("time")).reshape(len(rows), -1).any(axis=1)
+            for row in np.array(rows)[~last & (last.mean() >= 0.5)]:
+                failed.setdefault(members[row], ("failed, with a short file", f"{name} is blank at {plan.stamps[-1]}"))
+        if plan.windows:
+            fewer = ((own > 0) & (own < np.median(own, axis=0))).any(axis=1)
+            reason = "with means over fewer cells than most runs"
+            notes += [Finding(members[row], reason, name, False) for row in np.array(rows)[fewer]]
+    return [note for note in notes if note.member not in failed]
+
+
+def _failures(members: Sequence[str], failed: Mapping[str, Any]) -> list[Finding]:
+    return [Finding(member, failed[member][0], failed[member][1], True) for member in members if member in failed]
+
+
+def _refuse_if_none(members: Sequence[str], failed: Mapping[str, Any]) -> None:
+    if len(failed) == len(members):
+        raise DataError(" ".join(["There is no usable run in the files.", *describe(_failures(members, failed))]))

@@ -1,0 +1,193 @@
+"""One run's NetCDF file: its times, grid and variables, in WRF's style or the CF conventions'."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import netCDF4
+import numpy as np
+import xarray as xr
+
+from emulators.data.alignment import decoded, is_latitude, is_longitude, is_time
+from emulators.data.table import Floats
+
+STAGGERED = {f"{dim}_stag": dim for dim in ("west_east", "south_north", "bottom_top")}
+"""WRF's dimensions of cell faces. Despite its name, `soil_layers_stag` is not one."""
+_PLANES = (("south_north", "west_east"), ("y", "x"), ("rlat", "rlon"), ("lat", "lon"), ("latitude", "longitude"))
+_STAMP = re.compile(r"(\d{4}-\d\d-\d\d)[_ T](\d\d)[:_](\d\d)[:_](\d\d)")
+
+
+class FailedRun(Exception):
+    """A file cannot give its run's outputs. The arguments are a reason and a detail."""
+
+
+class Shape(NamedTuple):
+    dims: tuple[str, ...]
+    sizes: tuple[int, ...]
+    """0 for time, whose length may differ between runs."""
+    units: str
+
+
+@contextmanager
+def opened(path: Path) -> Iterator["RunFile"]:
+    if not path.exists():
+        raise FailedRun("failed, with no file", "")
+    try:
+        with netCDF4.Dataset(path) as dataset:
+            dataset.set_auto_chartostring(False)
+            if dataset.data_model.startswith("NETCDF3") and path.stat().st_size < _classic_size(dataset):
+                raise FailedRun("failed, with a damaged file", f"{path.name} is cut off")
+            yield RunFile(dataset)
+    except (OSError, RuntimeError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FailedRun("failed, with a damaged file", f"{path.name}: {cause}") from error
+
+
+def _classic_size(dataset: netCDF4.Dataset) -> int:
+    """The fewest bytes that a whole classic file has. Past the end of one, the library reads zeros in silence."""
+
+    def padded(size: int) -> int:
+        return size + -size % 4
+
+    def attributes(owner: Any) -> int:
+        sizes = {name: len(one) if isinstance(one, str | bytes) else one.nbytes for name, one in vars(owner).items()}
+        return 8 + sum(12 + padded(len(name)) + padded(size) for name, size in sizes.items())
+
+    size = 24 + attributes(dataset) + sum(8 + padded(len(name)) for name in dataset.dimensions)
+    offset = 4 if dataset.data_model == "NETCDF3_CLASSIC" else 8
+    for name, one in dataset.variables.items():
+        size += 16 + offset + padded(len(name)) + 4 * one.ndim + attributes(one) + int(one.size) * one.dtype.itemsize
+    return size
+
+
+@dataclass
+class RunFile:
+    dataset: netCDF4.Dataset
+
+    def attrs(self, name: str) -> dict[str, Any]:
+        own = vars(self.dataset.variables[name]) if name in self.dataset.variables else {}
+        found = {key: own[key] for key in ("units", "long_name", "calendar", "axis", "positive") if key in own}
+        return ({"long_name": own["description"]} if "description" in own else {}) | found
+
+    def dims(self, name: str) -> tuple[str, ...]:
+        """With cell faces named as their cells."""
+        return tuple(STAGGERED.get(dim, dim) for dim in self.dataset.variables[name].dimensions)
+
+    def size(self, dim: str) -> int:
+        sizes = self.dataset.dimensions
+        return len(sizes[dim]) if dim in sizes else len(sizes[f"{dim}_stag"]) - 1
+
+    def shape(self, name: str) -> Shape:
+        variable = self.dataset.variables[name]
+        sizes = (size * (dim != self.time_dim) for dim, size in zip(variable.dimensions, variable.shape, strict=True))
+        return Shape(variable.dimensions, tuple(sizes), str(self.attrs(name).get("units", "")).strip())
+
+    @cached_property
+    def numeric(self) -> list[str]:
+        return [name for name, one in self.dataset.variables.items() if np.dtype(one.dtype).kind in "biuf"]
+
+    def read(self, name: str, index: Any = ...) -> Floats:
+        """Unpacked, with NaN for what is missing or was never written."""
+        return np.ma.asarray(self.dataset.variables[name][index], dtype=float).filled(np.nan)
+
+    def at_start(self, name: str) -> xr.Variable:
+        dims = self.dims(name)
+        index = tuple(0 if dim == self.time_dim else slice(None) for dim in dims)
+        return xr.Variable([dim for dim in dims if dim != self.time_dim], self.read(name, index or ...))
+
+    def axis(self, dim: str) -> xr.Variable:
+        """A dimension's coordinate, or else positions from 0."""
+        if dim in self.numeric and self.dims(dim) == (dim,):
+            return xr.Variable(dim, np.ma.getdata(self.dataset.variables[dim][:]), self.attrs(dim))
+        return xr.Variable(dim, np.arange(self.size(dim)))
+
+    @cached_property
+    def _clock(self) -> str | None:
+        """The variable that holds the times."""
+        if "Times" in self.dataset.variables and self.dims("Times"):
+            return "Times"
+        dated = [n for n in self.numeric if len(self.dims(n)) == 1 and " since " in str(self.attrs(n).get("units"))]
+        named = [name for name in self.numeric if name.casefold() == "time" and len(self.dims(name)) == 1]
+        axes = [name for name in dated if self.dims(name) == (name,)]
+        return next(iter([*named, *axes, *(n for n in dated if self.dims(n)[0].casefold() == "time")]), None)
+
+    @cached_property
+    def time_dim(self) -> str | None:
+        if self._clock:
+            return self.dims(self._clock)[0]
+        return next((dim for dim in self.dataset.dimensions if dim.casefold() == "time"), None)
+
+    @cached_property
+    def times(self) -> tuple[list[int], xr.DataArray]:
+        """The positions of the steps that were written, and their times. A step with bounds is at its middle."""
+        values, attrs = np.arange(self.size(self.time_dim) if self.time_dim else 0), {}
+        if self._clock in self.numeric:
+            values, attrs = self.read(self._clock), self.attrs(self._clock)
+            bounds = vars(self.dataset.variables[self._clock]).get("bounds")
+            if bounds in self.numeric and self.dataset.variables[bounds].shape == (len(values), 2):
+                own_units = self.attrs(bounds).get("units", "")
+                values = self.read(bounds).mean(axis=1)
+                attrs |= {"units": own_units} if " since " in own_units else {}
+        elif self._clock:
+            values, attrs = _from_stamps(self.dataset.variables[self._clock][:])
+        written = np.flatnonzero(np.isfinite(values))
+        time = xr.DataArray(values[written], {"time": ("time", values[written], attrs)}, "time")
+        time = decoded(time)["time"] if len(time) else time["time"]
+        return written.tolist(), time.assign_coords(time=time.dt.round("s"))["time"] if len(time) and is_time(
+            time
+        ) else time
+
+    @cached_property
+    def stamps(self) -> tuple[str, ...]:
+        """The times as text, by which runs are lined up."""
+        time = self.times[1]
+        if len(time) and is_time(time):
+            return tuple(time.dt.strftime("%Y-%m-%d %H:%M:%S").to_numpy().tolist())
+        return tuple(f"{value:.7g}" for value in time.to_numpy())
+
+    @cached_property
+    def _degrees(self) -> tuple[str, str] | None:
+        if {"XLAT", "XLONG"} <= set(self.numeric):
+            return "XLAT", "XLONG"
+        names = [name for name in self.numeric if not re.search(r"bnds|bounds|vert|^r(lat|lon)$|^XL.*_[UV]$", name)]
+        coords = [xr.DataArray(0, name=name, attrs=self.attrs(name)) for name in names]
+        lat, lon = (next((str(one.name) for one in coords if test(one)), None) for test in (is_latitude, is_longitude))
+        return (lat, lon) if lat and lon else None
+
+    @cached_property
+    def plane(self) -> tuple[str, ...]:
+        """The horizontal dimensions: (y, x), one of land points, or none."""
+        if self._degrees:
+            dims = (dim for name in self._degrees for dim in self.dims(name) if dim != self.time_dim)
+            return tuple(dict.fromkeys(dims))
+        have = {STAGGERED.get(dim, dim) for dim in self.dataset.dimensions}
+        return next((pair for pair in _PLANES if have.issuperset(pair)), ())
+
+    @cached_property
+    def lat_lon(self) -> tuple[xr.Variable, ...]:
+        """Empty if the file has none."""
+        return tuple(self.at_start(name) for name in self._degrees or ())
+
+    def others(self, name: str) -> list[str]:
+        """A variable's dimensions besides time and the plane, such as levels."""
+        return [dim for dim in self.dims(name) if dim not in (self.time_dim, *self.plane)]
+
+    def grid(self, variables: Sequence[str]) -> int:
+        """The same for files whose cells and levels are in the same places."""
+        axes = [self.axis(dim) for name in variables for dim in self.others(name)]
+        return hash(tuple(one.to_numpy().astype(np.float32).tobytes() for one in (*self.lat_lon, *axes)))
+
+
+def _from_stamps(raw: np.ndarray) -> tuple[Floats, dict[str, Any]]:
+    """WRF's text, such as 2015-03-20_18:00:00, as seconds. Idealised runs are in the year 1."""
+    rows = [row.tobytes().decode("ascii", "replace") if raw.ndim > 1 else str(row) for row in np.ma.getdata(raw)]
+    texts = ["{}T{}:{}:{}".format(*found.groups()) if (found := _STAMP.search(row)) else "NaT" for row in rows]
+    try:
+        seconds = (np.array(texts, dtype="M8[s]") - np.datetime64("1970-01-01")) / np.timedelta64(1, "s")
+    except ValueError as error:
+        raise FailedRun("failed, with a damaged file", f"Times: {error}") from error
+    return seconds, {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}

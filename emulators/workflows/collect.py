@@ -1,0 +1,30 @@
+"""`emulators collect`: one NetCDF file for each run, into one ensemble file."""
+
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from emulators.data.collecting import gather
+from emulators.data.sources import NETCDF
+from emulators.errors import EmulatorError, counted
+from emulators.workflows.collect_keys import Collect
+from emulators.workflows.config import as_text, typed
+from emulators.workflows.saving import publishing, write_csv, write_netcdf
+
+
+def run(config: DictConfig) -> None:
+    job = typed(config, Collect)
+    out = Path(job.out).expanduser()
+    if out.suffix.lower() not in NETCDF:
+        raise EmulatorError(f"out is the NetCDF file to write, as in out=ensemble.nc; not {job.out}.")
+    files, design, variables, inputs = map(as_text, (job.files, job.design, job.variables, job.inputs))
+    checks = f"{out.stem}-checks.csv"
+    with publishing(out.parent, [out.name, checks]) as scratch:
+        found = gather(files, design, variables, job.places, job.levels, job.times, inputs, job.key)
+        ensemble = found.ensemble(None, "the files")
+        write_netcdf(found.dataset, scratch / out.name)
+        write_csv(ensemble.checks().to_dataframe(), scratch / checks)
+    runs, values = found.dataset.sizes["member"], counted(ensemble.layout.size, "value")
+    print(f"Wrote {counted(runs, 'run')} to {out}, of which {len(ensemble):,} can be used. Each has {values}.")
+    if ensemble.findings:
+        print(f"What the checks found is in {out.with_name(checks)}")
