@@ -1,0 +1,91 @@
+/* Runs an exported emulator from C or C++: physical values in, physical means and standard deviations out.
+ *
+ * Nothing here prints, exits or keeps global state. Only loading allocates memory. Once an emulator is loaded, any
+ * number of threads may query it and predict with it at once. Positions count from 0.
+ */
+#ifndef EMULATORS_H
+#define EMULATORS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A negative status is an error, after which no result has been written. A positive one is the sum of the flags that
+ * any row has. */
+enum {
+    EMULATOR_OK = 0,
+    EMULATOR_OUTSIDE_RANGE = 1, /* An input is outside the training range. The row is predicted all the same. */
+    EMULATOR_NOT_FINITE = 2,    /* An input is NaN, infinite or off its log scale, or a result overflows. */
+    EMULATOR_CANNOT_READ = -1,
+    EMULATOR_NOT_WEIGHTS = -2,
+    EMULATOR_OTHER_VERSION = -3,
+    EMULATOR_DAMAGED = -4,
+    EMULATOR_NO_MEMORY = -5,
+    EMULATOR_TOO_LARGE = -6,
+    EMULATOR_NOT_LOADED = -7,
+    EMULATOR_WRONG_SHAPE = -8
+};
+
+typedef struct emulator emulator;
+
+typedef struct {
+    const char *name, *units; /* UTF-8 */
+    double lower, upper;      /* A value outside these flags its row. */
+} emulator_input;
+
+/* A scalar has rank 0 and one column of the results. A field has a column for each cell that is not masked. */
+typedef struct {
+    const char *name, *units;
+    double lower, upper; /* The mean never leaves these. They are infinite where there is no bound. */
+    int32_t first_column, columns, rank;
+    const int32_t *shape; /* (rank) */
+    const int32_t *cells; /* (columns): each one's place in the grid, whose last dimension varies fastest */
+} emulator_output;
+
+/* A matrix in any layout. The steps are in bytes. */
+typedef struct {
+    void *data;
+    int64_t rows, columns, row_step, column_step;
+} emulator_array;
+
+/* After an error, *model is NULL. */
+int emulator_load(const char *path, emulator **model);
+/* From the file's contents, such as another rank has broadcast. They are not needed afterwards. */
+int emulator_load_bytes(const void *bytes, size_t size, emulator **model);
+void emulator_free(emulator *model);
+
+/* A sentence for any status. */
+const char *emulator_message(int status);
+
+/* x is (rows, inputs), and mean and sd are (rows, columns), each row's values together. flags is (rows).
+ * sd and flags may be NULL. Without sd, a GP is many times quicker. */
+int emulator_predict(const emulator *model, size_t rows, int inputs, const double *x, int columns, double *mean,
+                     double *sd, int *flags);
+int emulator_predict_float(const emulator *model, size_t rows, int inputs, const float *x, int columns, float *mean,
+                           float *sd, int *flags);
+/* The same for any layout. real_size is sizeof(double) or sizeof(float). flags holds (rows, 1) of int. */
+int emulator_predict_arrays(const emulator *model, int real_size, const emulator_array *x, const emulator_array *mean,
+                            const emulator_array *sd, const emulator_array *flags);
+
+/* For a NULL model, counts are 0. Where there is no such input or output, the result is NULL or -1. */
+const char *emulator_model_name(const emulator *model);
+int emulator_input_count(const emulator *model);
+int emulator_output_count(const emulator *model);
+int emulator_column_count(const emulator *model);
+const emulator_input *emulator_input_at(const emulator *model, int position);
+const emulator_output *emulator_output_at(const emulator *model, int position);
+int emulator_find_input(const emulator *model, const char *name);
+int emulator_find_output(const emulator *model, const char *name);
+
+/* Loading picks the widest vectors that this CPU has. This picks again, with at most `bits`, and returns the width:
+ * 128, 256 or 512. Call it before other threads use the model. */
+int emulator_limit_vectors(emulator *model, int bits);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,57 @@
+/* What a host can ask about an emulator, and what each status means. */
+#include <string.h>
+
+#include "emulators_internal.h"
+
+const char *emulator_message(int status)
+{
+    switch (status) {
+    case EMULATOR_OK: return "All is well.";
+    case EMULATOR_OUTSIDE_RANGE: return "An input is outside the training range, so the emulator extrapolates.";
+    case EMULATOR_NOT_FINITE: return "An input is NaN or infinite, or a result overflows.";
+    case EMULATOR_OUTSIDE_RANGE | EMULATOR_NOT_FINITE:
+        return "An input is outside the training range, and a result is not finite.";
+    case EMULATOR_CANNOT_READ: return "The weights file is missing or cannot be read.";
+    case EMULATOR_NOT_WEIGHTS: return "This is not a weights file. `emulators export format=native` writes one.";
+    case EMULATOR_OTHER_VERSION: return "The weights are in another format. Build the runtime that came with them.";
+    case EMULATOR_DAMAGED: return "The weights file is damaged or incomplete. Copy or export it again.";
+    case EMULATOR_NO_MEMORY: return "There is not enough memory for the weights.";
+    case EMULATOR_TOO_LARGE:
+        return "One row of this emulator needs more stack than EMULATOR_MOST_STACK. Emulate its outputs as a field.";
+    case EMULATOR_NOT_LOADED: return "No emulator is loaded.";
+    case EMULATOR_WRONG_SHAPE: return "An array is missing, or its rows or columns do not match the emulator's.";
+    default: return "This is not a status of the emulators runtime.";
+    }
+}
+
+const char *emulator_model_name(const emulator *model) { return model ? model->name : ""; }
+
+int emulator_input_count(const emulator *model) { return model ? (int)model->inputs : 0; }
+
+int emulator_output_count(const emulator *model) { return model ? (int)model->outputs : 0; }
+
+int emulator_column_count(const emulator *model) { return model ? (int)model->columns : 0; }
+
+const emulator_input *emulator_input_at(const emulator *model, int position)
+{
+    return position >= 0 && position < emulator_input_count(model) ? model->input + position : NULL;
+}
+
+const emulator_output *emulator_output_at(const emulator *model, int position)
+{
+    return position >= 0 && position < emulator_output_count(model) ? model->output + position : NULL;
+}
+
+int emulator_find_input(const emulator *model, const char *name)
+{
+    for (int i = 0; name && i < emulator_input_count(model); i++)
+        if (!strcmp(model->input[i].name, name)) return i;
+    return -1;
+}
+
+int emulator_find_output(const emulator *model, const char *name)
+{
+    for (int i = 0; name && i < emulator_output_count(model); i++)
+        if (!strcmp(model->output[i].name, name)) return i;
+    return -1;
+}
