@@ -7,8 +7,12 @@ hydra:
   run:
     dir: .
   sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f} # to the microsecond, so that two sweeps never share one
     subdir: .
   output_subdir: null
+  callbacks:
+    sweep:
+      _target_: emulators.workflows.sweeps.Sweep
   job:
     chdir: false
   help:

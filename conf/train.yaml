@@ -7,6 +7,7 @@ defaults:
   - sensitivity: default
   - _self_
   - study: null
+  - sweep: null
 
 split: # of a grid or a stream
   validation: 0.1 # shares of the cells, unless a column gives each one's side

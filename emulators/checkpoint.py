@@ -55,6 +55,15 @@ def read_checkpoint(path: PathLike) -> tuple[Manifest, Arrays]:
     return manifest, arrays
 
 
+def checksum(path: Path) -> str:
+    """The one that a checkpoint records, without reading its arrays. It is empty for any other path."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return json.loads(file.metadata()["emulators"])["sha256"]
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+        return ""
+
+
 def _digest(manifest: str, arrays: Mapping[str, np.ndarray]) -> str:
     digest = hashlib.sha256(manifest.encode())
     for name in sorted(arrays):

@@ -1,7 +1,10 @@
 """Where tensors live, how much work to hand over at once, and the fastest exact product there."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +12,13 @@ from torch import Tensor
 from emulators.errors import EmulatorError
 
 Device = str | torch.device
+P = ParamSpec("P")
+T = TypeVar("T")
+
+TEMPORARIES = 16
+"""About how many tensors of a tile's size are alive at once."""
+MOST_HALVINGS = 12
+_halvings = ContextVar("halvings", default=0)
 
 
 def resolve_device(device: Device = "auto") -> torch.device:
@@ -26,13 +36,48 @@ def resolve_device(device: Device = "auto") -> torch.device:
     # Freeing one large block makes glibc keep blocks up to that size for reuse. Otherwise it hands each
     # temporary back to the system, and page faults can take longer than the arithmetic.
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+    _free_bytes.cache_clear()
     return resolved
+
+
+@cache
+def _free_bytes(device: torch.device) -> int:
+    """Asking takes too long for an inner loop, so it is asked again only for each emulator, and on running out."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def room(device: torch.device, wanted: int) -> int:
+    """The bytes that one chunk may take: those `wanted`, unless the device is short of memory or has run out."""
+    if device.type == "cuda":
+        wanted = min(wanted, _free_bytes(device) // TEMPORARIES)
+    return wanted >> _halvings.get()
+
+
+def shrinking(work: Callable[P, T]) -> Callable[P, T]:
+    """If the device runs out of memory, start `work` again with every chunk and tile inside it half as large."""
+
+    @wraps(work)
+    def retried(*args: P.args, **kwargs: P.kwargs) -> T:
+        for halvings in range(_halvings.get(), MOST_HALVINGS + 1):
+            token = _halvings.set(halvings)
+            try:
+                return work(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                pass  # The traceback holds the tensors, so they are free only once this block is left.
+            finally:
+                _halvings.reset(token)
+            torch.cuda.empty_cache()
+            _free_bytes.cache_clear()
+        raise EmulatorError("The device is out of memory, even for the smallest chunks. Free some, or use device=cpu.")
+
+    return retried
 
 
 def tile_size(device: torch.device, bytes_each: int) -> int:
     """How many items to work on at once: what stays in a CPU's caches, or what keeps a GPU busy."""
     budget = 3 * 2**19 * max(2, torch.get_num_threads()) if device.type == "cpu" else 2**28
-    return max(1, budget // bytes_each)
+    return max(1, room(device, budget) // bytes_each)
 
 
 class Linear:

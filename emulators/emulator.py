@@ -18,7 +18,7 @@ from emulators.data.names import refuse_repeats
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.table import tidy
-from emulators.devices import Device, resolve_device
+from emulators.devices import Device, resolve_device, shrinking
 from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn
 from emulators.files import PathLike
 from emulators.models.base import Moments, Predictor
@@ -126,6 +126,7 @@ class Emulator:
             )
         return Prediction(*(self._dataset(values, labels) for values in self.predict_columns(x)))
 
+    @shrinking
     def predict_columns(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `predict`, from a float64 array (rows, inputs) to the mean and sd as arrays (rows, columns)."""
         if self.fields:
@@ -158,11 +159,13 @@ class Emulator:
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), dtype=torch.float64, device=self.device)
 
+    @shrinking
     def moments(self, x: Tensor) -> Moments:
         """Mean and variance at a tensor of any number of rows. Gradients flow."""
         means, variances = zip(*map(self.predictor, self._split(x)), strict=True)
         return torch.cat(means), torch.cat(variances)
 
+    @shrinking
     def means(self, x: Tensor, *, exact: bool = True) -> Tensor:
         """The mean alone, which can cost far less. Unless `exact`, a model may work in float32, with no gradient."""
         return torch.cat([self.predictor.mean(part, exact=exact) for part in self._split(x)])
@@ -194,6 +197,12 @@ class Emulator:
         if self.data is None:
             raise EmulatorError("This emulator wraps a function: it has no training runs, and cannot be saved.")
         return self.data
+
+    def strictest_validation(self, outputs: Sequence[str] = (), *, test: bool = False) -> xr.Dataset | None:
+        """The least flattering recorded result that has these outputs. With `test`, separate test runs count too."""
+        methods = ["holdout"] * test + ["k_fold", "leave_one_out", "held_back"]
+        recorded = (self.validation[method] for method in methods if method in self.validation)
+        return next((one for one in recorded if set(outputs) <= set(one["output"].values)), None)
 
     def _dataset(self, values: np.ndarray, labels: pd.Index) -> xr.Dataset:
         dim = "row"
@@ -259,8 +268,11 @@ class RangeWatch:
         low, high = self.low.cpu().numpy(), self.high.cpu().numpy()
         outside = (x < low) | (x > high)
         if outside.any():
-            self.rows += int(outside.any(axis=1).sum())
-            self.inputs |= torch.from_numpy(outside.any(axis=0)).to(self.inputs.device)
+            self.add(int(outside.any(axis=1).sum()), outside.any(axis=0))
+
+    def add(self, rows: int, inputs: np.ndarray) -> None:
+        self.rows += rows
+        self.inputs |= torch.from_numpy(inputs).to(self.inputs.device)
 
     def warn(self) -> None:
         if rows := int(self.rows):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emulators import ranks
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import side_by_side
 from emulators.emulator import Emulator
@@ -54,6 +55,9 @@ def fit_emulator(
     model = make_model(name, options)
     if data.stream and not model.streams:
         raise EmulatorError(f"{name} needs all its rows in memory. Use model=mlp for rows that are streamed.")
+    ranks.agree("runs or settings", lambda: (data.hash, specs, model, seed, components))
+    if ranks.rank():
+        log_dir = resume_dir = None
     pilot = partial(_fit_scalars, name=name, model=model, seed=seed, device=device)
     final = partial(pilot, log_dir=log_dir, resume_dir=resume_dir)
     empty = np.asarray(np.isnan(data.y).all(axis=0))

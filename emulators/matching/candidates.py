@@ -12,7 +12,7 @@ from torch import Tensor
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.design.sampling import UniformSampler
-from emulators.devices import tile_size
+from emulators.devices import room, shrinking
 from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, check_count
 
@@ -60,8 +60,8 @@ class Candidates:
     @property
     def chunk_rows(self) -> int:
         per_row = 8 * (len(self.space) + len(self.emulator.specs) + 32)
-        budget = 2**25 if self.emulator.device.type == "cpu" else tile_size(self.emulator.device, 1)
-        return max(PILOT_ROWS, budget // per_row)
+        device = self.emulator.device
+        return max(1, room(device, 2**25 if device.type == "cpu" else 2**28) // per_row)
 
     def pilot(self) -> Tensor | None:
         """Rows from all over the list to plan shortcuts on, if it is long enough to repay that."""
@@ -71,21 +71,21 @@ class Candidates:
         return self.at((spots.frac() * self.count).long())
 
     def stream(
-        self, description: str, audit: int = 0, watch: RangeWatch | None = None
+        self, share: range, description: str, audit: int, watch: RangeWatch | None
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk's place and rows, and the positions in it of an even sample of about `audit` of all rows."""
-        for part in chunks(self.count, self.chunk_rows, description):
-            index = torch.arange(part.start, part.stop, device=self.emulator.device)
+        """Each chunk's place in `share`, its rows, and where in it an even sample of about `audit` of all rows is."""
+        for part in chunks(len(share), self.chunk_rows, description):
+            index = torch.arange(share[part].start, share[part].stop, device=self.emulator.device)
             x = self.at(index)
             if watch is not None:
                 watch.see(x)
             # Steps of the golden ratio do not fall in with any period that a table may have.
             yield part, x, ((index.double() * _GOLDEN).frac_() < audit / self.count).nonzero()[:, 0]
 
+    @shrinking
     def gather(self, numbers: np.ndarray) -> np.ndarray:
         """These rows on the host. Making them again, in place, avoids ever holding two copies."""
         points = np.empty((len(numbers), len(self.space)))
-        for start in range(0, len(numbers), self.chunk_rows):
-            part = slice(start, start + self.chunk_rows)
+        for part in chunks(len(numbers), self.chunk_rows, "Collecting points"):
             torch.from_numpy(points[part]).copy_(self.at(torch.from_numpy(numbers[part]).to(self.emulator.device)))
         return points

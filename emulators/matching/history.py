@@ -1,7 +1,7 @@
 """The history match, each row's implausibility, and the simpler test of the mean against limits."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +10,12 @@ import xarray as xr
 from emulators.data.observations import Observations, Observed
 from emulators.data.rows import Rows
 from emulators.data.space import Space, SpaceLike
-from emulators.emulator import Emulator, RangeWatch, row_labels
-from emulators.errors import EmulatorError, check_count, counted, warn
+from emulators.emulator import Emulator, row_labels
+from emulators.errors import EmulatorError, check_count, warn
 from emulators.matching.candidates import Candidates
 from emulators.matching.criterion import Criterion
 from emulators.matching.safety import held_out_check
-from emulators.matching.sieve import Sieve
+from emulators.matching.sifting import sift
 
 TOLERANCE = 1e-3
 AUDITED = 50_000
@@ -40,7 +40,7 @@ def implausibility(
         raise EmulatorError(f"The tolerance must be 0 or more, not {tolerance!r}.")
     criterion = Criterion.implausibility(emulator, observations, cutoff, nth)
     candidates = Candidates.from_rows(emulator, rows)
-    values, *_ = _sift(candidates, criterion, tolerance, 0, "Implausibility")
+    values, *_ = sift(candidates, criterion, tolerance, 0, "Implausibility")
     return xr.DataArray(values, {"row": row_labels(candidates.labels)}, "row", "implausibility")
 
 
@@ -99,42 +99,9 @@ def within_limits(
     )
 
 
-class _Sifting(NamedTuple):
-    answers: np.ndarray
-    """Each row's implausibility, or its verdict if there was no tolerance."""
-    counts: np.ndarray
-    """(2, observations): the audited rows that each rules out, and that would pass without it."""
-    audited: int
-    undefined: int
-
-
-def _sift(
-    pool: Candidates, criterion: Criterion, tolerance: float | None, audit: int, description: str, quiet: bool = False
-) -> _Sifting:
-    device = pool.emulator.device
-    answers = torch.empty(pool.count, dtype=torch.bool if tolerance is None else torch.float64, device=device)
-    counts = torch.zeros(2, len(criterion.observations), dtype=torch.int64, device=device)
-    undefined, audited = counts.new_zeros(()), 0
-    watch = None if quiet else RangeWatch(pool.emulator)
-    with torch.no_grad():
-        sieve = Sieve(pool.emulator, criterion, tolerance, pool.pilot())
-        for part, x, sample in pool.stream(description, audit, watch):
-            sifted = sieve(x, sample)
-            answers[part] = sifted.implausibility <= criterion.cutoff if tolerance is None else sifted.implausibility
-            decisive = sifted.rules_out & (sifted.rules_out.sum(dim=1, keepdim=True) == criterion.nth)
-            counts += torch.stack([sifted.rules_out, decisive]).sum(dim=1)
-            undefined += sifted.undefined.count_nonzero()
-            audited += len(sample)
-    if watch is not None:
-        watch.warn()
-        if undefined:
-            warn(f"The prediction is NaN in {counted(int(undefined), 'row')}, which cannot be plausible.")
-    return _Sifting(answers.cpu().numpy(), counts.cpu().numpy(), audited, int(undefined))
-
-
 def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) -> xr.Dataset:
     keep = pool.count if keep is None else check_count("keep", keep, 0)
-    verdicts, counts, audited, undefined = _sift(pool, criterion, None, AUDITED, "Judging candidates")
+    verdicts, counts, audited, undefined = sift(pool, criterion, None, AUDITED, "Judging candidates")
     passed = int(np.count_nonzero(verdicts))
     fraction = passed / pool.count
     error = binomial_error(passed, pool.count)
@@ -218,7 +185,7 @@ def _first_true(flags: np.ndarray, count: int) -> np.ndarray:
 
 def _explain_empty(result: xr.Dataset, pool: Candidates, criterion: Criterion) -> xr.Dataset:
     """Name the observation that stands in the way, and the candidate that came closest."""
-    values, *_ = _sift(pool, criterion, TOLERANCE, 0, "Finding the closest candidate", quiet=True)
+    values, *_ = sift(pool, criterion, TOLERANCE, 0, "Finding the closest candidate", quiet=True)
     closest = pool.gather(np.array([values.argmin()]))
     with torch.no_grad():
         each = criterion.at(pool.emulator.reduced, pool.emulator.tensor(closest))

@@ -171,8 +171,7 @@ def _runs_at(emulator: Emulator, x: Tensor, names: list[str], seed: int) -> Tens
     with torch.no_grad():
         mean, variance = (one[:, reduced.positions(names)] for one in reduced.moments(x))
     errors = random.normal(size=mean.shape)
-    recorded = (emulator.validation.get(key) for key in ("k_fold", "leave_one_out", "held_back"))
-    if (held_out := next(filter(None, recorded), None)) is not None:
+    if (held_out := emulator.strictest_validation(names)) is not None:
         z = held_out["standardised_error"].sel(output=names).to_numpy()
         z = np.nan_to_num(z[spread_sample(len(z), 1000)], posinf=0, neginf=0)
         size = np.linalg.norm(z, axis=0)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
-import torch
 import xarray as xr
 
 from emulators.data.names import select
@@ -14,7 +13,7 @@ from emulators.emulator import Emulator
 from emulators.errors import DataError, check_count
 from emulators.matching.candidates import Candidates
 from emulators.matching.criterion import Criterion
-from emulators.matching.sieve import Sieve
+from emulators.matching.sifting import sift
 
 MOST_INPUTS, USUAL_INPUTS = 12, 5
 TOLERANCE = 0.02
@@ -46,15 +45,13 @@ def projections(
     )
     if names is not None and not 1 <= len(names) <= MOST_INPUTS:
         raise DataError(f"Choose from 1 to {MOST_INPUTS} inputs to project on, not {len(names)}.")
-    random, found, places = np.random.default_rng(seed), [], []
-    with torch.no_grad():
-        sieve = Sieve(emulator, criterion, TOLERANCE, pool.pilot())
-        for _, x, unaudited in pool.stream("Projecting"):
-            found.append(sieve(x, unaudited).implausibility)
-            # A switch has few values, so its points are spread over each one's share of the axis.
-            jitter = random.random(len(x)) - 0.5
-            places.append((_positions(pool.space, x.cpu().numpy(), jitter) * bins).clip(0, bins - 1).astype(np.int8))
-    values, cells = torch.cat(found).cpu().numpy(), np.concatenate(places).T
+    values = sift(pool, criterion, TOLERANCE, 0, "Projecting", quiet=True).answers
+    # A switch has few values, so its points are spread over each one's share of the axis.
+    jitter, places = np.random.default_rng(seed).random(pool.count) - 0.5, []
+    for rows in np.array_split(np.arange(pool.count), 1 + pool.count // pool.chunk_rows):
+        positions = _positions(pool.space, pool.gather(rows), jitter[rows])
+        places.append((positions * bins).clip(0, bins - 1).astype(np.int8))
+    cells = np.concatenate(places).T
     chosen = _leading(values, cells, cutoff) if names is None else [emulator.inputs.index(name) for name in names]
     cells, passes = cells[chosen].astype(np.intp), values <= cutoff
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.design.failure import FailureModel
+from emulators.devices import shrinking
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_number, check_type, listing
 from emulators.matching.criterion import Criterion, check_rule
@@ -81,6 +82,7 @@ class Region:
             for one, rule in reversed(self.cuts)
         ]
 
+        @shrinking
         def chunk(x: Tensor) -> Tensor:
             values = x.new_zeros(len(x))
             if self.failures is not None:

@@ -19,9 +19,7 @@ def held_out_check(emulator: Emulator, criterion: Criterion) -> xr.Dataset:
 
     It uses k-fold predictions if the emulator has them, and otherwise those that came with the fit.
     """
-    recorded = emulator.validation
-    held_out = recorded.get("k_fold", recorded.get("leave_one_out", recorded.get("held_back")))
-    if held_out is None:
+    if (held_out := emulator.strictest_validation()) is None:
         return xr.Dataset()
     scalars = held_out.sel(output=criterion.observations.names[: len(criterion.outputs)])
     true, mean, sd = (emulator.tensor(scalars[name].to_numpy()) for name in ("true", "predicted", "sd"))

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from emulators.devices import tile_size
+from emulators.devices import room, tile_size
 from emulators.errors import EmulatorError
 
 Moments = tuple[Tensor, Tensor]
@@ -60,7 +60,7 @@ class Predictor(nn.Module):
 
     def chunk_rows(self, device: torch.device) -> int:
         """Enough rows for fast products, unless even those would take too much memory, as with a large field."""
-        return max(min(512, 2**27 // self.row_bytes), tile_size(device, self.row_bytes))
+        return max(min(512, room(device, 2**27) // self.row_bytes), tile_size(device, self.row_bytes))
 
     def prepare(self, x: Tensor) -> Tensor:
         """The rows as the shortcuts take them. All outputs' shortcuts share this work."""

@@ -8,10 +8,37 @@ from typing import Literal
 
 import lightning
 import torch
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 
+from emulators import ranks
 from emulators.errors import EmulatorError
+from emulators.models.logs import TENSORBOARD
+
+
+class _Ranks(LightningEnvironment):
+    """Each rank is a node of one device. Left to itself, Lightning would take any Slurm job's tasks for ranks."""
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return 0
+
+    def node_rank(self) -> int:
+        return ranks.rank()
+
+    def teardown(self) -> None:
+        """Lightning's own would delete the launcher's WORLD_SIZE."""
+
+
+def _loggers(log_dir: Path) -> list[Logger]:
+    table = CSVLogger(log_dir, name="")
+    if not TENSORBOARD.get():
+        return [table]
+    return [table, TensorBoardLogger(log_dir, name="", version=table.version, default_hp_metric=False)]
 
 
 def run_trainer(
@@ -21,7 +48,7 @@ def run_trainer(
     log_dir: Path | None,
     precision: Literal["64-true", "32-true"] = "64-true",
 ) -> None:
-    """Take one pass over `batches`. With `log_dir`, write `version_N/metrics.csv` there."""
+    """Take one pass over `batches`, under DDP if there are other ranks. Logs go to `log_dir/version_N`."""
     chatter = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [logger.level for logger in chatter]
     try:
@@ -32,11 +59,12 @@ def run_trainer(
             trainer = lightning.Trainer(
                 accelerator=device.type,
                 devices=[device.index or 0] if device.type == "cuda" else 1,
-                # Without this, Lightning takes the tasks of a Slurm job for its own ranks.
-                plugins=[LightningEnvironment()],
+                num_nodes=ranks.size(),
+                strategy=DDPStrategy(broadcast_buffers=False) if ranks.size() > 1 else "auto",
+                plugins=[_Ranks()],
                 precision=precision,
                 max_epochs=1,
-                logger=CSVLogger(log_dir, name="") if log_dir else False,
+                logger=_loggers(log_dir) if log_dir else False,
                 log_every_n_steps=1,
                 enable_checkpointing=False,
                 enable_model_summary=False,

@@ -31,8 +31,7 @@ def confusion(emulator: Emulator, limits: Observations | Observed, validation: x
     if fields := [name for name in limits.names if name in emulator.fields]:
         raise DataError(f"Limits are for outputs that are one number a run, and {fields[0]} is a field.")
     if validation is None:
-        recorded = (emulator.validation.get(key) for key in ("holdout", "k_fold", "leave_one_out", "held_back"))
-        validation = next((one for one in recorded if one and set(limits.names) <= set(one["output"].values)), None)
+        validation = emulator.strictest_validation(limits.names, test=True)
     if validation is None or not set(limits.names) <= set(validation["output"].values):
         raise EmulatorError("A confusion matrix needs held-out predictions of every output that has limits.")
     true, predicted = (validation[key].sel(output=limits.names).to_numpy() for key in ("true", "predicted"))

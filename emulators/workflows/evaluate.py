@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from omegaconf import DictConfig
 
+from emulators import ranks
 from emulators.data.ensemble import Ensemble
 from emulators.data.observations import Observations
 from emulators.emulator import Emulator
@@ -23,7 +24,8 @@ from emulators.workflows.config import Study, typed
 from emulators.workflows.inspect import table
 from emulators.workflows.runs import as_text, read_test
 from emulators.workflows.saving import publishing, write_csv, write_netcdf
-from emulators.workflows.study import each_emulator, make_synthetic_files, overridden, own_path
+from emulators.workflows.study import each_emulator, make_synthetic_files, overridden
+from emulators.workflows.sweeps import own_path
 from emulators.workflows.tables import TABLES, Tables, result_tables
 
 _PARTS = (follow_up, learn, sensitivity)
@@ -67,26 +69,28 @@ def run(config: DictConfig) -> None:
         raise EmulatorError("Give the trained emulator as checkpoint=PATH.")
     studies = each_emulator(whole)
     emulators = {name: load(str(study.checkpoint), study.device) for name, study in studies.items()}
-    make_synthetic_files(whole)
+    ranks.from_first(lambda: make_synthetic_files(whole))
     tables = {}
     for name, study in studies.items():
         emulator = emulators.pop(name)
         with noting() as notes:
             targets = read_targets(study)
-            check_analyses(study, emulator.training_data(), targets)
+            of_runs = check_analyses(study, emulator.training_data(), targets)
             if (test := read_test(study, emulator) if study.data.path else None) is not None:
                 emulator.validation["holdout"] = holdout(emulator, test)
-            tables[name] = evaluate(study, emulator, targets, test, notes)
-    if whole.emulators:
+            tables[name] = evaluate(study, emulator, targets, test, notes, of_runs)
+    if whole.emulators and ranks.rank() == 0:
         compare(whole, tables)
 
 
-def check_analyses(study: Study, data: Ensemble, targets: Targets) -> None:
+def check_analyses(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
+    """Also returns the analyses that need no emulator, since their conditions can only be checked by trying them."""
     explain.check(study.shapley, data)
     learn.check(study.learn, data)
     sensitivity.check(study.sensitivity, data)
     sensitivity.check_targets(study.sensitivity, *targets)
     follow_up.check(study)
+    return learn.stages(study, targets.limits) | follow_up.failures(study, data)
 
 
 def wants_analysis(study: Study) -> bool:
@@ -121,15 +125,25 @@ def noting() -> Iterator[list[str]]:
         yield notes
 
 
-def evaluate(study: Study, emulator: Emulator, targets: Targets, test: Ensemble | None, notes: list[str]) -> Tables:
-    """Write the results and the report. Any `test` rows have already been scored, in `emulator.validation`."""
+def evaluate(
+    study: Study, emulator: Emulator, targets: Targets, test: Ensemble | None, notes: list[str], of_runs: dict[str, Any]
+) -> Tables:
+    """Write the results and the report. Any `test` rows have already been scored, in `emulator.validation`.
+
+    All the ranks judge candidates. The rest is rank 0's.
+    """
+    if ranks.rank():
+        _matches(study, emulator, targets)
+        return {}
     from emulators.report.page import write_report
 
     out = Path(str(study.out)).expanduser()
     title = study.title or emulator.config.get("title") or f"Emulator of {listing(emulator.outputs, 4)}"
     with publishing(out, FILES) as scratch:
         with noting() as more:
-            results = {**emulator.validation, **_analyses(study, emulator, targets, test)}
+            results = {**emulator.validation, **of_runs, **_matches(study, emulator, targets)}
+            with ranks.alone():
+                results = _analyses(study, emulator, targets, test, results)
         checks = emulator.training_data().checks()
         for name, result in results.items():
             write_netcdf(result.assign_attrs(title=title), scratch / f"{name}.nc")
@@ -145,10 +159,8 @@ def evaluate(study: Study, emulator: Emulator, targets: Targets, test: Ensemble 
     return tables
 
 
-def _analyses(study: Study, emulator: Emulator, targets: Targets, test: Ensemble | None) -> dict[str, Any]:
+def _matches(study: Study, emulator: Emulator, targets: Targets) -> dict[str, Any]:
     analysis, results = study.analysis, dict[str, Any]()
-    if test is not None and "cell" in test.labels:
-        results["grid_scores"] = grid_scores(emulator, test, periods=analysis.periods)
     drawing: dict[str, Any] = {"space": analysis.space, "keep": analysis.keep, "seed": study.seed}
     if targets.observations:
         results["history_match"] = history_match(
@@ -156,10 +168,18 @@ def _analyses(study: Study, emulator: Emulator, targets: Targets, test: Ensemble
         )
     if targets.limits:
         results["within_limits"] = within_limits(emulator, targets.limits, analysis.candidates, **drawing)
+    return results
+
+
+def _analyses(
+    study: Study, emulator: Emulator, targets: Targets, test: Ensemble | None, results: dict[str, Any]
+) -> dict[str, Any]:
+    """`results`, with all that follow from them."""
+    if test is not None and "cell" in test.labels:
+        results["grid_scores"] = grid_scores(emulator, test, periods=study.analysis.periods)
     nroy = learn.enough_points(study, emulator, targets.observations, results.get("history_match"))
     results |= learn.analyse(study, emulator, *targets, nroy)
     results |= sensitivity.analyse(study.sensitivity, emulator, *targets, nroy, study.seed)
-    results |= follow_up.failures(study, emulator.training_data())
     results |= follow_up.propose(study, emulator, targets.observations, results)
     if explain.wanted(study.shapley):
         results["shapley"] = explain.explain(study, emulator, test)

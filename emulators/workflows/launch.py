@@ -1,14 +1,11 @@
 """Running a command under Hydra, with the user's faults reported as plain messages."""
 
-import gc
-import io
 import os
 import re
 import sys
-import warnings
 from collections.abc import Sequence
-from importlib import import_module, resources
-from itertools import pairwise
+from importlib import resources
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import hydra
@@ -19,11 +16,26 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from emulators.errors import EmulatorError, EmulatorWarning, unknown
+from emulators.errors import EmulatorError, unknown
 from emulators.workflows.config import keys_of, schema_of
+from emulators.workflows.jobs import run_job, stop_worker
+from emulators.workflows.sweeps import Sweep, conclude
 
-STUDY_COMMANDS = {"sea_breeze": "importance", "emergent": "constrain", "flux_sites": "calibrate", "clm5": "calibrate"}
+STUDY_COMMANDS = {
+    "sea_breeze": "importance",
+    "emergent": "constrain",
+    "flux_sites": "calibrate",
+    "clm5": "calibrate",
+    "asmo_et": "optimise",
+}
 """The packaged studies that `train` hands to another command."""
+PLUGINS = {
+    "hydra/launcher/joblib": "joblib",
+    "hydra/launcher/submitit_local": "slurm",
+    "hydra/launcher/submitit_slurm": "slurm",
+    "hydra/sweeper/optuna": "optuna",
+}
+"""The extra that brings each."""
 
 
 def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> None:
@@ -31,47 +43,47 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
     conf = conf.resolve() if conf else Path(str(resources.files("emulators.conf")))
     if command == "train":
         command = next((own for name, own in STUDY_COMMANDS.items() if f"study={name}" in arguments), command)
-    faults: list[str] = []
 
     def task(config: DictConfig) -> float | None:
-        # Caught here, a fault is printed without Hydra's preamble, and the other jobs of a sweep go on.
-        try:
-            return import_module(f"emulators.workflows.{command}").run(config)
-        except EmulatorError as error:
-            faults.append(str(error))
-        except OmegaConfBaseException as error:
-            faults.append(str(error).splitlines()[0])
-        return None
+        return run_job(command, config)
 
-    # Importing torch and Lightning makes millions of objects, and collecting among them takes a second.
-    gc.set_threshold(200_000)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that cannot show "R²" must not end a job.
-    argv, show = sys.argv, warnings.showwarning
+    argv, Sweep.folder, fault = sys.argv, None, None
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", EmulatorWarning)
-            warnings.showwarning = lambda message, category, *rest: (
-                print(f"Warning: {message}", file=sys.stderr)
-                if category is EmulatorWarning
-                else show(message, category, *rest)
-            )
-            _refuse_shadowed(arguments, conf)
-            # argparse wants the overrides side by side, wherever the user put the flags.
-            words = sorted(map(_as_override, arguments), key=lambda word: "=" in word and word[0] != "-")
-            sys.argv = [f"emulators {command}", *words]
-            hydra.main(config_path=str(conf), config_name=command, version_base="1.3")(task)()
+        _refuse_shadowed(arguments, conf)
+        arguments = _with_runs(arguments) if command == "compare" else arguments
+        # argparse wants the overrides side by side, wherever the user put the flags.
+        words = sorted(map(_as_override, arguments), key=lambda word: "=" in word and word[0] != "-")
+        sys.argv = [f"emulators {command}", *words]
+        hydra.main(config_path=str(conf), config_name=command, version_base="1.3")(task)()
     except EmulatorError as error:
-        sys.exit(str(error))
+        fault = str(error)
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        sys.exit(_explain(error, command))
+        fault = _explain(error, command)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if Sweep.folder is None:
+            raise
+        fault = f"The sweep's launcher or sweeper stopped with {type(error).__name__}: {error}"
     finally:
         sys.argv = argv
-    if faults:
-        sys.exit("\n".join(dict.fromkeys(faults)))
+        stop_worker()
+    try:
+        if Sweep.folder:
+            conclude(Sweep.folder, fault)
+    except EmulatorError as error:
+        fault = str(error)
+    if fault:
+        sys.exit(fault)
+
+
+def _with_runs(arguments: Sequence[str]) -> Sequence[str]:
+    """`compare` takes paths as they are, before any flags, so that the shell can expand a pattern."""
+    leading = list(takewhile(lambda word: word[:1] != "-", arguments))
+    bare = [word for word in leading if "=" not in word or Path(word).exists()]
+    rest = [word for word in arguments if word not in bare]
+    return [f"runs=[{','.join(map(_quoted, bare))}]", *rest] if bare else arguments
 
 
 def _as_override(argument: str) -> str:
@@ -113,13 +125,17 @@ def _explain(error: Exception, command: str) -> str:
             f"Cannot read {error.override!r}. Write KEY=VALUE, in quotes if it has spaces. Inside a list or dict, "
             """unusual text needs its own quotes: 'data.outputs=["a,b", c]'."""
         )
+    if isinstance(error, MissingConfigException) and (extra := PLUGINS.get(error.missing_cfg_file or "")):
+        return f"{error.missing_cfg_file} is not installed. Install it with: pip install 'land-emulators[{extra}]'"
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return unknown(group, name, error.options)
     if found := re.match(r"Ambiguous value for argument '([^=]*)=(.*)'", text):
         return f"For a list, write '{found[1]}=[{found[2]}]'. To sweep over these values, add -m."
+    if text.startswith("BasicSweeper does not support"):
+        return "To search an interval, add hydra/sweeper=optuna. A grid takes values, as in model.depth=2,3."
     if found := re.match(r"Could not override '([^']*)'", text):
-        keys = [*keys_of(schema_of(command)), *(["study"] if command in ("train", "evaluate") else [])]
+        keys = [*keys_of(schema_of(command)), *(["study", "sweep"] if command in ("train", "evaluate") else [])]
         if found[1].startswith("model."):
             return f"This model has no setting {found[1]!r}. `emulators train --help` lists its settings."
         if found[1].startswith("emulators.") and found[1].count(".") > 1:

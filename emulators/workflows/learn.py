@@ -65,7 +65,7 @@ def analyse(
     limits: Observations | None,
     nroy: xr.Dataset | None,
 ) -> dict[str, xr.Dataset]:
-    keys, analysis, results = study.learn, study.analysis, stages(study, limits)
+    keys, analysis, results = study.learn, study.analysis, {}
     enough = nroy is not None and nroy.sizes["point"] >= FEWEST_POINTS
     if limits:
         results["confusion"] = confusion(emulator, limits)

@@ -1,15 +1,11 @@
-"""What `train` and `evaluate` share: the paths that they write to, and a study's emulators and synthetic files."""
+"""What `train` and `evaluate` share: a study's emulators and synthetic files."""
 
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.types import RunMode
-from omegaconf import DictConfig
 
 from emulators.errors import EmulatorError, check_choice
 from emulators.workflows.config import Study
@@ -18,18 +14,6 @@ from emulators.workflows.saving import publishing, write_csv, write_netcdf
 SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
 OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components")
 """What each of a study's emulators may set for itself."""
-
-
-def own_path(config: DictConfig, key: str, default: str) -> None:
-    """Fill in a path to write to. In a sweep, add the job's number unless the path itself is swept."""
-    raw = config[key] or default
-    hydra = HydraConfig.get()
-    if hydra.mode == RunMode.MULTIRUN:
-        swept = OverridesParser.create().parse_overrides([word for word in sys.argv[1:] if word.startswith(f"{key}=")])
-        if not any(override.is_sweep_override() for override in swept):
-            path = Path(str(raw))
-            raw = str(path / str(hydra.job.num) if key == "out" else path.with_stem(f"{path.stem}-{hydra.job.num}"))
-    config[key] = raw
 
 
 def overridden(*keys: str) -> str | None:

@@ -1,8 +1,7 @@
 """`emulators train`: read, fit, validate and save; then evaluate, if an analysis or `out` is given."""
 
 import re
-import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,18 @@ import numpy as np
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from emulators import ranks
 from emulators.data.alignment import aligned
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.names import select
 from emulators.data.splits import assign_folds
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, EmulatorWarning, counted, warn
+from emulators.errors import EmulatorError, counted, warn
 from emulators.matching.criterion import check_rule
 from emulators.models import MODELS, make_model
+from emulators.models.logs import tensorboard
 from emulators.training import fit
 from emulators.validation.methods import k_fold, leave_one_out, score_unseen
-from emulators.workflows import follow_up, learn
 from emulators.workflows.config import Study, typed
 from emulators.workflows.evaluate import (
     Targets,
@@ -35,7 +35,9 @@ from emulators.workflows.evaluate import (
 from emulators.workflows.inspect import score_table, table
 from emulators.workflows.runs import Sides, paths, read_sides
 from emulators.workflows.saving import publishing
-from emulators.workflows.study import each_emulator, make_synthetic_files, own_path
+from emulators.workflows.standings import mean_score
+from emulators.workflows.study import each_emulator, make_synthetic_files
+from emulators.workflows.sweeps import note_checkpoint, own_path
 
 FOLDS = 5
 
@@ -47,7 +49,9 @@ def run(config: DictConfig) -> float:
     # Whatever can be checked is checked before the long part.
     for study in studies.values():
         make_model(*_chosen_model(study))
-    make_synthetic_files(whole)
+    if whole.trainer.tensorboard and not whole.trainer.log:
+        raise EmulatorError("trainer.tensorboard writes a log, so it cannot go with trainer.log=false.")
+    ranks.from_first(lambda: make_synthetic_files(whole))
     errors, tables, read = [], {}, None
     for name, study in studies.items():
         if name:
@@ -56,13 +60,13 @@ def run(config: DictConfig) -> float:
             with noting() as notes:
                 read, sides, targets = study.data, read_sides(study), read_targets(study)
             print(_describe(sides))
-        _check(study, sides.train, targets)
         with noting() as more:
+            of_runs = _check(study, sides.train, targets)
             emulator, error = _train(study, sides)
             errors.append(error)
             if study.out:
-                tables[name] = evaluate(study, emulator, targets, sides.test, [*notes, *more])
-    if whole.emulators and whole.out:
+                tables[name] = evaluate(study, emulator, targets, sides.test, [*notes, *more], of_runs)
+    if whole.emulators and whole.out and ranks.rank() == 0:
         compare(whole, tables)
     return float(np.mean(errors))
 
@@ -91,7 +95,7 @@ def _describe(sides: Sides) -> str:
     return f"Read {sides.train.summary().splitlines()[0]}" + (f" Set aside {' and '.join(aside)}." if aside else "")
 
 
-def _check(study: Study, data: Ensemble, targets: Targets) -> None:
+def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
     for target in filter(None, targets):
         select(target.names, data.outputs, "emulated output")
         for name in target.fields.keys() & data.fields.keys():
@@ -102,11 +106,7 @@ def _check(study: Study, data: Ensemble, targets: Targets) -> None:
         raise EmulatorError("A stream cannot be refitted in folds. It is scored on its validation and test rows.")
     if study.validation.folds:
         assign_folds(data.groups, study.validation.folds, shuffle=False, seed=0)
-    check_analyses(study, data, targets)
-    # Their conditions can only be checked by trying them.
-    learn.stages(study, targets.limits)
-    with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
-        follow_up.failures(study, data)
+    return check_analyses(study, data, targets)
 
 
 def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
@@ -114,7 +114,8 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
     checkpoint = Path(str(study.checkpoint)).expanduser()
     log_dir = study.trainer.log_dir or checkpoint.parent / "logs" / checkpoint.stem
     resume_dir = checkpoint.with_name(f"{checkpoint.stem}.resume")
-    with publishing(checkpoint.parent, [checkpoint.name]) as scratch:
+    saving = nullcontext(None) if ranks.rank() else publishing(checkpoint.parent, [checkpoint.name])
+    with tensorboard(study.trainer.tensorboard), saving as scratch:
         emulator = fit(
             sides.train,
             model,
@@ -137,7 +138,10 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
                 warn(f"Only the scores that came with the fit are available. {error}")
         if sides.test:
             emulator.validation["holdout"] = score_unseen(emulator, sides.test)
+        if scratch is None:
+            return emulator, mean_score(held_out)
         emulator.save(scratch / checkpoint.name)
+    note_checkpoint(checkpoint)
     with suppress(OSError):
         resume_dir.rmdir()
     shown = emulator.validation.get("holdout", held_out)
@@ -145,7 +149,7 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
     if model == "auto":
         print(table("Each model's share", emulator.blend.reset_index(names="output").to_dict("list")))
     print(f"Saved {checkpoint}")
-    return emulator, float(held_out["pmae"].where(~held_out["constant"]).mean())
+    return emulator, mean_score(held_out)
 
 
 def _folds(study: Study, model: str, sides: Sides) -> int:

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
+from emulators import ranks
+from emulators.devices import shrinking
 from emulators.errors import EmulatorError, check_choice, check_count
-from emulators.models.base import Fit, Model, Problem
+from emulators.models.base import Fit, Model, Predictor, Problem
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.predictor import GPPredictor
 
@@ -44,10 +47,30 @@ class GP(Model):
                 f"Exact GPs of {outputs:,} outputs on {runs:,} runs would need {8e-9 * outputs * runs**2:.0f} GB. "
                 f"Fit at most {int(MAX_FACTOR_BYTES / 8 / runs**2):,} outputs at a time."
             )
+        return self._fit_outputs(problem, range(outputs)) if ranks.size() == 1 else self._fit_across_ranks(problem)
+
+    @shrinking
+    def _fit_outputs(self, problem: Problem, outputs: range) -> Fit:
         from emulators.models.gp.training import train
 
         fit_nugget, steps = self.nugget == "fitted", int(self.max_steps)
-        return train(problem.x, problem.y, self.kernel, self.trend, fit_nugget, steps, problem.log_dir)
+        y = problem.y[:, outputs.start : outputs.stop]
+        return train(problem.x, y, self.kernel, self.trend, fit_nugget, steps, problem.log_dir)
+
+    def _fit_across_ranks(self, problem: Problem) -> Fit:
+        """Outputs are independent, so each rank fits some, and only the hyperparameters need be pooled."""
+
+        def fit_share(outputs: range) -> tuple[dict[str, Tensor], dict[int, str]]:
+            predictor, failures, _ = self._fit_outputs(problem, outputs)
+            state = {name: value.cpu() for name, value in predictor.state_dict().items() if name != "x"}
+            return state, {outputs[i]: reason for i, reason in failures.items()}
+
+        shares = ranks.spread(fit_share, problem.y.shape[1])
+        failures = {i: reason for _, failed in shares for i, reason in failed.items()}
+        if not (states := [state for state, _ in shares if state]):
+            return Fit(Predictor(), failures)
+        joined = {name: torch.cat([state[name] for state in states]).to(problem.x.device) for name in states[0]}
+        return Fit(self.restore({"x": problem.x, **joined}), failures)
 
     def restore(self, state: Mapping[str, Tensor]) -> GPPredictor:
         return GPPredictor(self.kernel, self.trend, **state)

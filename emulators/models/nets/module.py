@@ -2,17 +2,21 @@
 
 import copy
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import Any
 
 import lightning
 import torch
 from torch import Tensor
 
+from emulators import ranks
 from emulators.devices import strict_float32
 from emulators.errors import CheckpointError
 from emulators.files import atomic
@@ -57,7 +61,7 @@ class NetModule(lightning.LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.table, self.team, self.progress_file = table, team, progress_file
-        self.schedule = net.schedule(table.training_rows)
+        self.schedule = net.schedule(table.training_rows, ranks.size())
         if table.small and team.errors is None:  # Trials are many, and half the steps rank them as well.
             self.schedule = self.schedule._replace(steps=math.ceil(self.schedule.steps / 2))
         self.random = torch.Generator(table.x.device).manual_seed(table.problem.seed)
@@ -79,21 +83,25 @@ class NetModule(lightning.LightningModule):
 
     def train_all(self, description: str) -> None:
         """Take the rounds that are left. `best` then holds each member's weights from its best round."""
-        if self.progress_file and self.progress_file.exists():
-            self._resume(self.progress_file)
+        self._resume()
         first, device = int(self.done), self.table.x.device
         if first == self.schedule.rounds or self._stalled():
             return
-        self.batches = islice(self._batches(), first * self.schedule.steps, None)
+        # The ranks draw the same batches, and take them in turn.
+        self.batches = islice(
+            self._batches(), first * self.schedule.steps * ranks.size() + ranks.rank(), None, ranks.size()
+        )
         self.saved = time.monotonic()
         with progress(description, self.schedule.rounds) as self.on_round, strict_float32(device):
             rounds = range(first, self.schedule.rounds)
             run_trainer(self, rounds, device, self.table.problem.log_dir, precision="32-true")
-        self.to(device)  # Lightning leaves it on the CPU.
+        # Lightning leaves it on the CPU. Unlike devices may have rounded their steps differently.
+        self.best.load_state_dict(ranks.from_first(self.best.state_dict))
+        self.to(device)
 
     def training_step(self, number: int) -> None:
         self.on_round(number)
-        self.random.manual_seed(self.table.problem.seed + number + 1)
+        self.random.manual_seed(self.table.problem.seed + number + 1 + ranks.rank() * self.schedule.rounds)
         steps, scale = self.schedule.steps, self.errors[max(number - 1, 0), :, None] + LEAST_ERROR
         weights, averages = ([one.data for one in net.parameters()] for net in (self.members, self.average))
         for step in range(number * steps, (number + 1) * steps):
@@ -106,8 +114,10 @@ class NetModule(lightning.LightningModule):
     def on_train_batch_end(self, *_: object) -> None:
         last = self.trainer.should_stop or int(self.done) == self.schedule.rounds
         due = time.monotonic() - self.saved > SAVE_SECONDS
-        if self.progress_file and (due or (last and self.progress_file.exists())):
-            with atomic(self.progress_file) as scratch:
+        path = self.progress_file
+        if ranks.from_first(lambda: path is not None and (due or (last and path.exists()))):
+            # Every rank must make the call. Only the first has a file, and Lightning lets only that one write.
+            with atomic(path) if path else nullcontext(os.devnull) as scratch:
                 self.trainer.save_checkpoint(scratch, weights_only=False)
             self.saved = time.monotonic()
 
@@ -121,7 +131,7 @@ class NetModule(lightning.LightningModule):
         ramp = min(1, 0.05 + 2 * share)
         loss = misfit((mean - y.nan_to_num()) / scale, log_variance, used, rows) / ramp
         self.members.zero_grad()
-        (loss + self.team.penalty / rows * self.members.penalty()).sum().backward()
+        self.manual_backward((loss + self.team.penalty / rows * self.members.penalty()).sum())
         for optimiser in (self.soap, self.adam):
             optimiser.param_groups[0]["lr"] = self.schedule.rate(step)
             optimiser.step()
@@ -130,7 +140,10 @@ class NetModule(lightning.LightningModule):
     def _judge(self, number: int) -> None:
         """Record the held-out errors, and keep the weights of the members that have done their best so far."""
         given = self.team.errors
-        self.errors[number] = self._held_out_errors() if given is None else given[number]
+        # One rank judges for all, so that they stop at the same round.
+        self.errors[number] = ranks.from_first(
+            lambda: (self._held_out_errors() if given is None else given[number]).cpu()
+        )
         loss = (self.errors[number] + 1e-6).log().mean(dim=1)
         better = loss < self.best_loss
         self.best_loss = torch.where(better, loss, self.best_loss)
@@ -167,9 +180,15 @@ class NetModule(lightning.LightningModule):
                     parts = max(1, round(rows / self.schedule.batch_size))
                     yield from zip(*(one.index_select(0, order).tensor_split(parts) for one in chunk), strict=True)
 
-    def _resume(self, path: Path) -> None:
+    def _resume(self) -> None:
+        path = self.progress_file
+
+        def read() -> Any:
+            return torch.load(path, map_location="cpu", weights_only=True) if path and path.exists() else None
+
         try:
-            saved = torch.load(path, map_location=self.table.x.device, weights_only=True)
+            if (saved := ranks.from_first(read)) is None:
+                return
             self.load_state_dict(saved["state_dict"])
             for optimiser, state in zip(self.configure_optimizers(), saved["optimizer_states"], strict=True):
                 optimiser.load_state_dict(state)

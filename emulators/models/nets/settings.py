@@ -8,6 +8,8 @@ from emulators.errors import EmulatorError, check_choice, check_count, check_num
 from emulators.models.nets.layers import ACTIVATIONS
 
 MOST_WEIGHTS = 50_000_000
+FEWEST_ROWS = 64
+"""Ranks divide a batch no finer than this, since the loss scales the errors by their mean over a rank's rows."""
 
 
 class Schedule(NamedTuple):
@@ -17,6 +19,7 @@ class Schedule(NamedTuple):
     steps: int
     """In each round."""
     batch_size: int
+    """On each rank."""
     learning_rate: float
 
     def rate(self, step: int) -> float:
@@ -61,11 +64,12 @@ class Net:
         if self.members * self.depth * self.width**2 > MOST_WEIGHTS:
             raise EmulatorError(f"These nets would have more than {MOST_WEIGHTS:,} weights. Lower width or members.")
 
-    def schedule(self, rows: int) -> Schedule:
+    def schedule(self, rows: int, ranks: int = 1) -> Schedule:
         size = max(1.0, rows / 1000)
         batch_size = self.batch_size or min(1024, round(64 * size**0.5))
         # Enough steps for every row to be seen, however many there are.
         steps = self.steps or max(round(min(3000, 1000 * size**0.25)), rows // batch_size)
         rounds = min(40, math.ceil(steps / 50))
         rate = self.learning_rate or 0.03 * max(0.6, size**-0.1) * min(1, 64 / self.width) ** 0.5
-        return Schedule(rounds, math.ceil(steps / rounds), batch_size, rate)
+        each = max(min(batch_size, FEWEST_ROWS), math.ceil(batch_size / ranks))
+        return Schedule(rounds, math.ceil(steps / rounds), each, rate)

@@ -1,0 +1,147 @@
+"""`emulators compare`: rank a sweep's runs by their validation scores, and name the best checkpoint."""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+from omegaconf import DictConfig
+
+from emulators.checkpoint import checksum
+from emulators.data.names import select
+from emulators.errors import CheckpointError, EmulatorError, check_choice, listing
+from emulators.files import publishing
+from emulators.workflows.compare_keys import Compare
+from emulators.workflows.config import typed
+from emulators.workflows.inspect import table
+from emulators.workflows.saving import write_csv
+from emulators.workflows.standings import UNITLESS, WITH_UNITS, Entry, Standing, Trial, mean_score, standings
+from emulators.workflows.sweeps import SWEEP_FILE, read_jobs, shown
+
+FILE = "comparison.csv"
+
+
+def run(config: DictConfig) -> None:
+    keys = typed(config, Compare)
+    check_choice("score", keys.score, (*UNITLESS, *WITH_UNITS))
+    sources = [_latest_sweep()] if keys.runs is None else list(_expanded(_listed(keys.runs)))
+    entries, notes = _read(sources)
+    known = list(
+        dict.fromkeys(str(name) for entry in entries for one in entry.results for name in one["output"].values)
+    )
+    outputs = None if keys.outputs is None or not entries else select(_listed(keys.outputs), known, "emulated output")
+    groups = list(standings(entries, keys.score, outputs))
+    if keys.score in WITH_UNITS and any(len(trial.outputs) > 1 for trial, _ in groups):
+        raise EmulatorError(f"{keys.score} has each output's own units, so it has no mean. Add outputs=NAME.")
+    ranked = {one.entry.checkpoint for _, group in groups for one in group}
+    notes += [
+        f"{shown(entry.checkpoint)} has no {keys.score} of {listing(outputs or ['any output'])}."
+        for entry in entries
+        if entry.checkpoint not in ranked
+    ]
+    if not groups:
+        raise EmulatorError("\n".join([f"There is nothing to rank in {listing(map(shown, sources))}.", *notes]))
+    frames = [_frame(group, keys.score) for _, group in groups]
+    if len(groups) > 1:
+        print(f"These runs differ in their outputs, rows or kind of validation, so they form {len(groups)} groups.")
+        print("Scores can be compared only within a group. validation.folds=5 gives every model the same kind.")
+    for (trial, group), frame in zip(groups, frames, strict=True):
+        _show(trial, group, frame, keys.score)
+    if notes:
+        print("\nNot ranked:", *notes, sep="\n  ")
+    if out := keys.out or (sources[0] if len(sources) == 1 and _is_sweep(sources[0]) else None):
+        whole = pd.concat(dict(enumerate(frames, 1)), names=["group"]).reset_index("group")
+        with publishing(Path(out).expanduser(), [FILE]) as scratch:
+            write_csv(whole, scratch / FILE)
+        print(f"\nTable: {shown(Path(out, FILE))}")
+
+
+def _listed(value: object) -> list[str]:
+    return [str(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _is_sweep(path: Path) -> bool:
+    return (path / SWEEP_FILE).is_file()
+
+
+def _latest_sweep() -> Path:
+    if not (found := list(Path("multirun").glob(f"*/*/{SWEEP_FILE}"))):
+        raise EmulatorError("There is no sweep under multirun/. Give its folder, or checkpoints, as runs=PATH.")
+    folder = max(found, key=lambda path: path.stat().st_mtime_ns).parent
+    print(f"The latest sweep is {folder}")
+    return folder
+
+
+def _expanded(patterns: list[str]) -> Iterator[Path]:
+    for pattern in patterns:
+        path = Path(pattern).expanduser()
+        found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
+        if not found:
+            raise EmulatorError(f"There is no sweep folder or checkpoint at {pattern}.")
+        yield from found
+
+
+def _read(sources: list[Path]) -> tuple[list[Entry], list[str]]:
+    """Every checkpoint that can be read, once; and what became of the others."""
+    entries: dict[Path, Entry] = {}
+    notes = []
+
+    def add(path: Path, *about: str) -> None:
+        try:
+            entries.setdefault(path.resolve(), Entry.read(path, *about))
+        except CheckpointError as error:
+            notes.append(str(error))
+
+    for source in sources:
+        if not _is_sweep(source):
+            for path in sorted(source.glob("*.safetensors")) if source.is_dir() else [source]:
+                add(path)
+            continue
+        for job in read_jobs(source):
+            notes += [str(job)] if job.fault else []
+            for saved, digest in () if job.fault else job.checkpoints.items():
+                if found := _find(Path(saved), digest, source):
+                    add(found, str(job.number), job.described)
+                else:
+                    notes.append(f"Job {job.number}: its checkpoint is no longer at {shown(Path(saved))}.")
+    return list(entries.values()), notes
+
+
+def _find(saved: Path, digest: str, sweep: Path) -> Path | None:
+    """A later run may have moved it to `earlier/N/`, and the user may have moved the whole project."""
+    tails = [Path(*saved.parts[i:-1]) for i in range(1, len(saved.parts))]
+    for folder in (saved.parent, *(root / tail for root in sweep.absolute().parents for tail in tails)):
+        for path in (folder / saved.name, *folder.glob(f"earlier/*/{glob.escape(saved.name)}")):
+            if checksum(path) == digest:
+                return path
+    return None
+
+
+def _frame(group: list[Standing], score: str) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "rank": rank,
+            "job": entry.job,
+            "model": entry.model,
+            "settings": entry.settings,
+            score: value,
+            **{name: mean_score(result, name) for name in ("r2", "coverage") if name != score},
+            "checkpoint": shown(entry.checkpoint),
+            "validation": result.attrs["label"],
+            "outputs": ", ".join(result["output"].values),
+        }
+        for rank, (entry, value, result) in enumerate(group, 1)
+    )
+
+
+def _show(trial: Trial, group: list[Standing], frame: pd.DataFrame, score: str) -> None:
+    columns = frame.drop(columns=["validation", "outputs"]).astype({"rank": str}).to_dict("list")
+    runs = int(group[0].result["runs"].max())
+    print(table(f"Mean {score} of {listing(trial.outputs)}, by {trial.kind} ({runs:,} rows)", columns))
+    if len({one.result.attrs["method"] for one in group}) > 1:
+        within = dict.fromkeys(one.entry.model for one in group if one.result.attrs["method"] == "held_back")
+        print(
+            f"The folds of {listing(within)} are those within the fit, which flatter a little if they also guided it. "
+            "For a close call, sweep again with validation.folds=5."
+        )
+    print(f"{'Best' if len(group) > 1 else 'Only'} checkpoint: {shown(group[0].entry.checkpoint)}")

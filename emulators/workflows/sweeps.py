@@ -1,0 +1,171 @@
+"""What a sweep keeps of each job, in `job-N.json` in its folder, and the paths that a job has to itself."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from emulators import ranks
+from emulators.errors import EmulatorError, counted
+from emulators.files import atomic, publishing
+
+FORMAT = 1
+SWEEP_FILE = "sweep.json"
+UNFINISHED = "It has not finished: it is still running, or was stopped."
+_FILE_ENDINGS = (".csv", ".htm", ".html", ".nc", ".parquet")
+_running: ContextVar[tuple["Job", set[str]] | None] = ContextVar("job", default=None)
+
+
+@dataclass
+class Job:
+    command: str
+    number: int
+    settings: dict[str, str]
+    """Its values of the keys that are swept."""
+    score: float | None = None
+    fault: str | None = None
+    checkpoints: dict[str, str] = field(default_factory=dict)
+    """Each one's absolute path, and the checksum by which it is found again if a later run moves it."""
+
+    @classmethod
+    def begun(cls, command: str) -> "Job":
+        """The job that Hydra has set up. It is on record from now, in case it never ends."""
+        hydra = HydraConfig.get()
+        given = {word.lstrip("+").partition("=")[0]: word.partition("=")[2] for word in hydra.overrides.task}
+        swept = _read(_folder() / SWEEP_FILE)["swept"]
+        job = cls(command, int(hydra.job.num), {key: given[key] for key in swept if key in given})
+        job._record(fault=UNFINISHED)
+        return job
+
+    @contextmanager
+    def running(self, config: DictConfig) -> Iterator[None]:
+        token = _running.set((self, set()))
+        try:
+            for key in ("out", "trainer.log_dir"):
+                if OmegaConf.select(config, key):
+                    own_path(config, key, "")
+            yield
+        finally:
+            _running.reset(token)
+
+    def end(self) -> None:
+        self._record()
+        if self.fault:
+            print(self, flush=True)
+
+    def _record(self, **changes: str) -> None:
+        if ranks.launched().rank == 0:
+            _write(_folder() / f"job-{self.number}.json", asdict(self) | changes)
+
+    @property
+    def described(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.settings.items())
+
+    def __str__(self) -> str:
+        return f"Job {self.number}{f' ({self.described})' if self.settings else ''}: {self.fault or 'finished'}"
+
+
+def own_path(config: DictConfig, key: str, default: str) -> None:
+    """Fill in a path to write to. In a sweep, add the job's number, unless that path alone tells the jobs apart."""
+    raw = OmegaConf.select(config, key) or default
+    if (running := _running.get()) and key not in running[1] and list(running[0].settings) != [key]:
+        running[1].add(key)
+        path, number = Path(str(raw)), running[0].number
+        is_file = key == "checkpoint" or path.suffix in _FILE_ENDINGS
+        raw = str(path.with_stem(f"{path.stem}-{number}") if is_file else path / str(number))
+    OmegaConf.update(config, key, raw)
+
+
+def note_checkpoint(path: Path) -> None:
+    """Record that the job, if this is one, has saved a checkpoint."""
+    from emulators.checkpoint import checksum
+
+    if running := _running.get():
+        running[0].checkpoints[str(path.absolute())] = checksum(path)
+
+
+class Sweep(Callback):
+    """Hydra calls this in the process that starts a sweep. It only warns of a callback's errors, so those exit."""
+
+    folder: ClassVar[Path | None] = None
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        if ranks.launched().size > 1:
+            raise SystemExit("Start a sweep once, not under torchrun or srun. Its launcher starts the processes.")
+        hydra = config.hydra
+        words = [
+            *(f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()),
+            *hydra.overrides.task,
+        ]
+        last = {one.key_or_group: one for one in OverridesParser.create().parse_overrides(words)}
+        folder = Path(hydra.sweep.dir).absolute()
+        earlier = [path.name for path in _job_files(folder)]
+        try:
+            with publishing(folder, [SWEEP_FILE, "multirun.yaml", "optimization_results.yaml", *earlier]) as scratch:
+                _write(scratch / SWEEP_FILE, {"swept": [key for key, one in last.items() if one.is_sweep_override()]})
+        except EmulatorError as error:
+            raise SystemExit(str(error)) from error
+        Sweep.folder = folder
+
+
+def conclude(folder: Path, interruption: str | None) -> None:
+    """Say how a sweep went. A failed job is a fault, and so is an `interruption`: the launcher gave up."""
+    jobs = read_jobs(folder)
+    failed = [job for job in jobs if job.fault]
+    if len(failed) < len(jobs):
+        hint = f" Rank them with: emulators compare {shlex.quote(shown(folder))}"
+        done = f"\n{len(jobs) - len(failed)} of {counted(len(jobs), 'job')} finished."
+        print(done + (hint if any(job.checkpoints for job in jobs) else ""))
+    lines = [f"{len(failed)} of {counted(len(jobs), 'job')} failed.", *map(str, failed)] if failed else []
+    if lines := [*lines, *filter(None, [interruption])]:
+        raise EmulatorError("\n".join(lines))
+
+
+def read_jobs(folder: Path) -> list[Job]:
+    jobs = []
+    for path in _job_files(folder):
+        try:
+            jobs.append(Job(**_read(path)))
+        except TypeError as error:
+            raise EmulatorError(f"{path} is not the record of a sweep's job.") from error
+    return sorted(jobs, key=lambda job: job.number)
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _job_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("job-*.json") if re.fullmatch(r"job-\d+", path.stem)]
+
+
+def _folder() -> Path:
+    hydra = HydraConfig.get()
+    return Path(hydra.runtime.cwd, hydra.sweep.dir)
+
+
+def _write(path: Path, record: dict[str, Any]) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps({"format": FORMAT, **record}, indent=1) + "\n", encoding="utf-8")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_text(encoding="utf-8-sig"))
+        if (number := record.pop("format")) > FORMAT:
+            raise EmulatorError(f"{path} has format {number}, and this version reads up to {FORMAT}.")
+    except OSError as error:
+        raise EmulatorError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise EmulatorError(f"{path} is not a sweep's record, or it was cut short.") from error
+    return record
