@@ -37,7 +37,7 @@ def gather_outputs(
         lacks_area = isinstance(weight, str) and weight == "area" and _latitude(grid) is None
         if lacks_area and not isinstance(weights, Mapping) and any(_has_latitude(tables, one) for one in wanted):
             weight = None
-        fields[name] = Field(grid.copy(data=_weights(name, grid, weight, tables, values[name])))
+        fields[name] = Field(grid.copy(data=cell_weights(name, grid, weight, tables, values[name])))
     _refuse_clashes(fields, names)
     return np.hstack([values[name] if name in fields else chosen.matrix([name]) for name in names]), fields
 
@@ -78,7 +78,7 @@ def _has_latitude(tables: Sequence[Table], name: str) -> bool:
     return any(_latitude(table.dataset[name]) is not None for table in tables if name in table.fields and table.dataset)
 
 
-def _weights(name: str, grid: xr.DataArray, weight: Weight, tables: Sequence[Table], values: Floats) -> Floats:
+def cell_weights(name: str, grid: xr.DataArray, weight: Weight, tables: Sequence[Table], values: Floats) -> Floats:
     if weight is None:
         return np.ones(grid.shape)
     if isinstance(weight, str):

@@ -72,8 +72,8 @@ OBJECTIVES = {
 }
 
 
-def as_objective(given: object, weighted: bool = False) -> Objective:
-    """A name, or a function of (simulated, observed) to minimise, which may also take `weights`."""
+def as_objective(given: object, weighted: bool = False, maximise: bool = False) -> Objective:
+    """A name, or a function of (simulated, observed), which may also take `weights`."""
     if not callable(given):
         check_choice("objective", name := str(given).lower(), OBJECTIVES)
         return OBJECTIVES[name]
@@ -94,7 +94,7 @@ def as_objective(given: object, weighted: bool = False) -> Objective:
             ) from error
         return np.reshape(values, simulated.shape[:-1])
 
-    return Objective(name, own, own)
+    return Objective(name, own, (lambda *arrays: -own(*arrays)) if maximise else own, maximise)
 
 
 def score(objective: object, simulated: ArrayLike, observed: ArrayLike, weights: ArrayLike | None = None) -> float:

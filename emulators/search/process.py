@@ -69,7 +69,7 @@ class Process:
         return replace(self, x=torch.cat([self.x, x]), y=torch.cat([self.y, self._predictor.mean(x).T], dim=1))
 
 
-def fit_process(points: Floats, values: Floats, kernel: str = "matern52") -> Process:
+def fit_process(points: Floats, values: Floats, kernel: str) -> Process:
     """Maximum a posteriori, with length scales whose prior follows the spread of the points."""
     origin, centre, spread = points.mean(axis=0), values.mean(axis=0), values.std(axis=0)
     scale = np.where(spread > 1e-13 * np.abs(centre), spread, 0)

@@ -15,7 +15,8 @@ MOST_COMPONENTS = 8
 LEFT_OUT = 1e-4
 """Components are dropped while they hold less than this share of the variance, all together."""
 DRAWS = 8
-KERNEL = "matern52"
+KERNELS = ("matern52", "rbf")
+"""The runs choose between them. The smooth one follows a curved valley in far fewer runs."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,6 @@ class Surrogate:
     """From (..., the process's columns) to (...). Without it, the one column is the loss."""
     draws: Floats | None = None
     """Standard normal values (draws, columns), the same for every point, so that the result is smooth."""
-    slope: float = 1.0
-    """How much the loss changes with the surrogate's value, at the centre."""
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
         """The mean and standard deviation of the loss, or of a rising function of it."""
@@ -47,16 +46,18 @@ def of_loss(x: Floats, loss: Floats) -> Surrogate:
     """
     excess = loss - loss.min()
     if not excess.any():
-        return Surrogate(fit_process(x, excess[:, None], KERNEL))
+        return Surrogate(fit_process(x, excess[:, None], KERNELS[0]))
     knees = np.median(excess[excess > 0]) * np.array([1e3, 3, 0.3])
-    process = fit_process(x, knees * np.log1p(excess[:, None] / knees), KERNEL)
-    jacobian = np.log1p(excess[:, None] / knees).sum(axis=0)
-    return Surrogate(process.column(int(np.argmin(process.surprise + jacobian))))
+    logs = np.log1p(excess[:, None] / knees)
+    fits = [fit_process(x, knees * logs, kernel) for kernel in KERNELS]
+    surprise = np.stack([one.surprise for one in fits]) + logs.sum(axis=0)  # That sum is the Jacobian's part.
+    kernel, knee = divmod(int(surprise.argmin()), len(knees))
+    return Surrogate(fits[kernel].column(knee))
 
 
 def of_losses(x: Floats, losses: Floats, combined: Loss, rng: np.random.Generator) -> Surrogate:
     """A GP of each objective, since their combination has kinks."""
-    return Surrogate(fit_process(x, losses, KERNEL), combined, _draws(losses.shape[1], rng))
+    return Surrogate(_likeliest(x, losses), combined, _draws(losses.shape[1], rng))
 
 
 def of_outputs(x: Floats, streams: Sequence[Stream], combined: Loss, rng: np.random.Generator) -> Surrogate:
@@ -70,12 +71,16 @@ def of_outputs(x: Floats, streams: Sequence[Stream], combined: Loss, rng: np.ran
 
     scores = np.hstack([scores for scores, _ in reduced])
     draws = _draws(scores.shape[1], rng) if is_quick(streams) else np.zeros((1, scores.shape[1]))
-    return Surrogate(fit_process(x, scores, KERNEL), loss, draws)
+    return Surrogate(_likeliest(x, scores), loss, draws)
 
 
 def is_quick(streams: Sequence[Stream]) -> bool:
     """Whether the objectives can be computed without forming every cell."""
     return all(one.of_moments for stream in streams for one in stream.objectives)
+
+
+def _likeliest(x: Floats, values: Floats) -> Process:
+    return min((fit_process(x, values, kernel) for kernel in KERNELS), key=lambda one: one.surprise[one.scale > 0].sum())
 
 
 def _draws(columns: int, rng: np.random.Generator) -> Floats:
