@@ -4,6 +4,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -46,6 +47,8 @@ class TreeSum(Separate):
 
 @dataclass(frozen=True)
 class Cart(TreeSum):
+    ranges: ClassVar[Mapping[str, tuple | list]] = {"max_depth": (2, 20), "min_samples_leaf": (1, 30, "log")}
+
     max_depth: int | None = None
     min_samples_leaf: int | None = None
     """By default 2, or more in a large table."""
@@ -69,6 +72,13 @@ class Cart(TreeSum):
 
 @dataclass(frozen=True)
 class XGBoost(TreeSum):
+    ranges: ClassVar[Mapping[str, tuple | list]] = {
+        "trees": (50, 600, "log"),
+        "max_depth": (1, 8),
+        "learning_rate": (0.01, 0.4, "log"),
+        "subsample": (0.3, 1.0),
+    }
+
     trees: int = 150
     max_depth: int | None = None
     """By default 3 for a hundred rows, and one more for each tenfold."""

@@ -1,9 +1,11 @@
 """Random forests, grown by scikit-learn and frozen to tensors."""
 
 import math
+import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from emulators.data.splits import spread_sample
 from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type
 from emulators.models.base import Fit, Predictor
+from emulators.models.separate import Learned
 from emulators.models.table import KEPT, Table, TableModel
 from emulators.models.trees import ForestPredictor, Grown, Trees, frozen_trees, restored_forest
 from emulators.models.variance import calibrate
@@ -22,6 +25,16 @@ MOST_SEPARATE = 32
 ROWS_IN_A_TREE = 50_000
 LEAVES_IN_A_TREE = 2_500
 MOST_BYTES = 8e9
+
+
+class _Splits(threading.local):
+    """Making a RandomState takes as long as growing a small tree, so each thread seeds one again and again."""
+
+    def __init__(self) -> None:
+        self.state = np.random.RandomState()
+
+
+_SPLITS = _Splits()
 
 
 @dataclass(frozen=True)
@@ -72,10 +85,32 @@ class RandomForest(TableModel):
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
         return restored_forest(state)
 
-    def _grow(self, table: Table, x: Tensor, rows: Tensor | slice, trees: int) -> Trees:
+    def learn(self, x: np.ndarray, y: np.ndarray, seed: int) -> Learned:
+        """One output's trees, with no trend. An input's importance is its mean share of the fall in impurity."""
+        grown = [self._tree(x, y[:, None], np.arange(len(y)), seed, number, self.trees) for number in range(self.trees)]
+        importance = np.mean([tree.compute_feature_importances() for tree in grown], axis=0)
+        return Learned(lambda rows: sum(tree.predict(rows) for tree in grown).ravel() / len(grown), importance)
+
+    def _sizes(self, rows: int) -> tuple[float, int]:
+        """The share of the rows that a tree draws, and the fewest that it splits."""
+        share = self.max_samples or min(1, ROWS_IN_A_TREE / rows)
+        return share, int(self.min_samples_split or max(5, 1.5 * share * rows / LEAVES_IN_A_TREE))
+
+    def _tree(self, x: np.ndarray, y: np.ndarray, usable: np.ndarray, seed: int, number: int, trees: int) -> Any:
         from sklearn import config_context
         from sklearn.tree import DecisionTreeRegressor
 
+        (share, least), random = self._sizes(len(y)), np.random.default_rng([seed, number])
+        extra = number < self.extra_trees * trees
+        drawn = random.choice(usable, math.ceil(share * len(usable)), replace=not extra)
+        chosen, weights = np.unique(drawn, return_counts=True)
+        kind = {"splitter": "random"} if extra else {"max_features": max(1, round(self.max_features * x.shape[1]))}
+        _SPLITS.state.seed(int(random.integers(2**31)))
+        tree = DecisionTreeRegressor(**kind, min_samples_split=least, random_state=_SPLITS.state)
+        with config_context(assume_finite=True, skip_parameter_validation=True):
+            return tree.fit(x[chosen], y[chosen], weights.astype(float), check_input=False).tree_
+
+    def _grow(self, table: Table, x: Tensor, rows: Tensor | slice, trees: int) -> Trees:
         inputs, y = x[rows][:, table.inputs].float().cpu().numpy(), table.y[rows].double().cpu().numpy()
         known = ~np.isnan(y)
         joint = y.shape[1] > MOST_SEPARATE if self.joint is None else self.joint
@@ -83,8 +118,7 @@ class RandomForest(TableModel):
         kinds = np.unique(known, axis=1, return_inverse=True)[1].ravel() if joint and not known.all() else None
         kinds = kinds if kinds is not None else np.zeros(y.shape[1], int) if joint else np.arange(y.shape[1])
         forests = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
-        share = self.max_samples or min(1, ROWS_IN_A_TREE / len(y))
-        least = int(self.min_samples_split or max(5, 1.5 * share * len(y) / LEAVES_IN_A_TREE))
+        share, least = self._sizes(len(y))
         leaves = share * len(y) * min(1, 2.5 / least)
         if (size := trees * leaves * len(forests) * (24 + 4 * max(map(len, forests)))) > MOST_BYTES:
             raise EmulatorError(
@@ -96,20 +130,12 @@ class RandomForest(TableModel):
         if self.trend == "linear":
             y, trend = _detrended(table, rows, y)
 
-        def grow(job: tuple[np.ndarray, int]) -> Grown:
-            columns, number = job
-            random = np.random.default_rng([table.problem.seed, number])
-            usable = np.flatnonzero(known[:, columns[0]])
-            extra = number < self.extra_trees * trees
-            drawn = random.choice(usable, math.ceil(share * len(usable)), replace=not extra)
-            chosen, weights = np.unique(drawn, return_counts=True)
-            features = max(1, round(self.max_features * inputs.shape[1]))
-            kind = {"splitter": "random"} if extra else {"max_features": features}
-            tree = DecisionTreeRegressor(**kind, min_samples_split=least, random_state=int(random.integers(2**31)))
-            with config_context(assume_finite=True, skip_parameter_validation=True):
-                return tree.fit(inputs[chosen], y[chosen][:, columns], weights.astype(float), check_input=False).tree_
+        def grow(job: tuple[np.ndarray, np.ndarray, int]) -> Grown:
+            own, usable, number = job
+            return self._tree(inputs, own, usable, table.problem.seed, number, trees)
 
-        jobs, grown = [(columns, number) for columns in forests for number in range(trees)], []
+        each = [(y[:, columns], np.flatnonzero(known[:, columns[0]])) for columns in forests]
+        jobs, grown = [(*forest, number) for forest in each for number in range(trees)], []
         # Small trees are mostly Python, where threads only get in each other's way.
         threads = torch.get_num_threads() if inputs.size > 5000 else 1
         with progress("Growing trees", len(jobs)) as update, ThreadPoolExecutor(threads) as pool:

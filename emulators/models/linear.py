@@ -4,9 +4,9 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from emulators.errors import check_count, check_number
@@ -75,6 +75,8 @@ class Linear(Separate):
 
 @dataclass(frozen=True)
 class Lasso(Linear):
+    ranges: ClassVar[Mapping[str, tuple | list]] = {"alpha": (1e-4, 1.0, "log")}
+
     alpha: float | None = None
     """The L1 penalty, for standardised data. By default, cross-validation chooses it."""
     folds: int = 5
@@ -107,6 +109,8 @@ def _lasso_path(x: np.ndarray, y: np.ndarray, alphas: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class SVM(Linear):
+    ranges: ClassVar[Mapping[str, tuple | list]] = {"c": (1e-3, 100.0, "log"), "epsilon": (1e-3, 1.0, "log")}
+
     c: float = 1.0
     """The weight of the errors against the L2 penalty."""
     epsilon: float = 0.01
@@ -126,6 +130,8 @@ class SVM(Linear):
 @dataclass(frozen=True)
 class BayesianRidge(Linear):
     """The L2 penalty and the noise maximise the evidence."""
+
+    ranges: ClassVar[Mapping[str, tuple | list]] = {"prior": (1e-8, 10.0, "log")}
 
     prior: float = 1e-6
     """The shape and rate of the gamma priors on both precisions."""

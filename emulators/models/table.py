@@ -23,7 +23,7 @@ FEWEST_VALIDATION = 100
 """Fewer rows than this could not set a variance, so they are only scored."""
 KEPT = -1
 """The fold of rows that are never held out."""
-_STEPS = 2.0**16
+STEPS = 2.0**16
 """To a standard deviation."""
 _TILE = 32_768
 
@@ -193,5 +193,5 @@ def _moments(values: Tensor, rows: Tensor) -> Tensor:
 def _rounded(values: Tensor, columns: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
     result = values.new_empty(len(values), len(columns), dtype=torch.float32)
     for part, out in zip(values.split(_TILE), result.split(_TILE), strict=True):
-        out.copy_(part.T[columns].T.sub_(centre).mul_(_STEPS / scale).round_().div_(_STEPS))
+        out.copy_(part.T[columns].T.sub_(centre).mul_(STEPS / scale).round_().div_(STEPS))
     return result

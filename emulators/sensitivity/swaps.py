@@ -17,6 +17,8 @@ TRUNCATION = 2e-3
 """The RMS error allowed to a GP's series, as a share of the output's standard deviation."""
 FEWEST_EXPANDED = 6
 """A series for all inputs costs about as much as this many swaps."""
+CHECK_COST = 3e6
+"""Setting up one output's series and checking it costs about as much as this many correlations."""
 
 
 class Swaps:
@@ -36,7 +38,7 @@ class Swaps:
         if not exact:
             analysis.allow_float32(a)
         self.gp = None if analysis.exact else self.targets.gp
-        self.plans = self._plans(*self.gp, probes(a), probes(b)) if self.gp else {}
+        self.plans = self._plans(*self.gp, probes(a), probes(b), len(a)) if self.gp else {}
         """For each column of a GP, the groups that its series serves, and the others that move."""
 
     def __call__(self, a: Tensor, b: Tensor, at_a: Tensor) -> Tensor:
@@ -52,12 +54,14 @@ class Swaps:
             changes[groups] = predict(_mixed(a, b, masks[groups])).unflatten(0, (-1, len(a))) - at_a
         return changes
 
-    def _plans(self, scaled: Scaled, gp: GPPredictor, a: Tensor, b: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
+    def _plans(
+        self, scaled: Scaled, gp: GPPredictor, a: Tensor, b: Tensor, total: int
+    ) -> dict[int, tuple[Tensor, Tensor]]:
         single = (self.masks.sum(dim=1) == 1).nonzero()[:, 0]
         plans = dict.fromkeys(self.targets.columns, (single[:0], self.moving))
         a, b = scaled.inputs(a), scaled.inputs(b)
         rows = torch.cat([a, b, _mixed(a, b, self.masks[single])])
-        for column in plans if len(single) >= FEWEST_EXPANDED else ():
+        for column in plans if (len(single) - FEWEST_EXPANDED) * total * len(gp.x) > CHECK_COST else ():
             mean = gp.quick(column)
             y = mean(rows).view(-1, len(a))
             error = rms(mean.changes(a, b)[:, self._inputs(single)] - (y[2:] - y[0]).T)

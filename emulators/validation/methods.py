@@ -1,6 +1,6 @@
 """Three ways to hold runs out. Each result names its method, since they are not equally strict."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -61,13 +61,26 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
     With `shuffle=False`, a run's fold is its position modulo `folds`.
     """
     data = check_type("emulator", emulator, Emulator).training_data()
+    (mean, sd), fold = np.full((2, len(data), emulator.layout.size), np.nan), np.zeros(len(data), dtype=np.intp)
+    for i, (refit, held) in enumerate(refits(emulator, folds, shuffle=shuffle, seed=seed)):
+        with torch.no_grad():
+            moments = refit.moments(refit.tensor(data.x[held]))
+        cells, fold[held] = np.ix_(held, emulator.positions(refit.outputs)), i
+        mean[cells], sd[cells] = _on_host(*moments)
+    result = _scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
+    emulator.validation["k_fold"] = result.assign(fold=("member", fold))
+    return emulator.validation["k_fold"]
+
+
+def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int) -> Iterator[tuple[Emulator, np.ndarray]]:
+    """For each fold, the emulator as it would be without it, and a mask of its runs."""
+    data = emulator.training_data()
     if data.sampled_from:
         raise EmulatorError(
             f"This emulator holds only {len(data):,} of its {data.sampled_from:,} training rows, so it cannot be "
             "refitted. Test it on other rows with holdout."
         )
     fold = assign_folds(data.groups, folds, shuffle=shuffle, seed=seed)
-    mean, sd = np.full((2, len(data), emulator.layout.size), np.nan)
     with progress("Cross-validating", int(folds)) as update:
         for i in range(int(folds)):
             update(i)
@@ -83,24 +96,22 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
                 )
             except EmulatorError as error:
                 raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
-            with torch.no_grad():
-                moments = refit.moments(refit.tensor(data.x[fold == i]))
-            cells = np.ix_(fold == i, emulator.positions(refit.outputs))
-            mean[cells], sd[cells] = _on_host(*moments)
-    result = _scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
-    emulator.validation["k_fold"] = result.assign(fold=("member", fold))
-    return emulator.validation["k_fold"]
+            yield refit, fold == i
 
 
 def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     """Score on other runs. Any that the emulator was trained on are left out."""
+    return score_unseen(emulator, unseen_runs(emulator, data))
+
+
+def unseen_runs(emulator: Emulator, data: Ensemble) -> Ensemble:
     unseen = is_unseen(check_type("emulator", emulator, Emulator), check_type("data", data, Ensemble))
     if not unseen.any():
         raise DataError("The emulator was trained on all of these runs, so they cannot test it.")
     if seen := int((~unseen).sum()):
         _report_overlap(emulator.training_data(), seen, len(data))
         data = data.take(unseen)
-    return score_unseen(emulator, data)
+    return data
 
 
 def score_unseen(emulator: Emulator, data: Ensemble) -> xr.Dataset:

@@ -1,0 +1,154 @@
+"""Each input's importance by several methods, for every output and cell, after Di Santo et al. (ML-AMPSIT)."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from emulators.data.ensemble import Ensemble
+from emulators.data.splits import assign_folds, spread_sample
+from emulators.devices import Device, resolve_device
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, optional, warn
+from emulators.models import MODELS
+from emulators.models.gp import GP, MAX_RUNS
+from emulators.models.scaling import standardise
+from emulators.ranking.consensus import consensus
+from emulators.ranking.methods import PAPER, Method
+from emulators.ranking.results import check_names, labelled
+from emulators.ranking.trials import Split, as_table, run_trials, splits, trial
+from emulators.sensitivity.sobol import FEWEST, MOST
+
+MOST_VALUES = 5e8
+TUNED_COLUMNS = 8
+TUNING_FOLDS = 3
+SCORES = ("r2", "p_value", "mse", "mae")
+
+
+def importance(
+    data: Ensemble,
+    methods: str | Sequence[str] | None = None,
+    *,
+    folds: int | None = None,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    tune: int = 0,
+    permutation: bool = False,
+    samples: int = 1024,
+    second_order: bool = True,
+    device: Device = "auto",
+    workers: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Fit each method to each output, and to each cell of a field, and take its own measure of importance.
+
+    Args:
+        data: What `read`, `collect` or `read_ampsit` returned.
+        methods: Names of models. By default the paper's seven.
+        folds: Hold out each of this many folds in turn, and average. By default, 70 % train and 30 % test.
+        settings: Each method's own, by its name.
+        tune: How many settings of each method to try, by cross-validation within the training runs.
+        permutation: Also each method's permutation importance on the held-out runs.
+        samples: Base rows for Sobol indices.
+        second_order: Also the indices of pairs.
+        device: For the GP and the nets.
+        workers: Processes. By default a large job takes as many as torch has threads.
+        seed: For the split, and for the methods that draw random numbers.
+
+    Returns:
+        For each output NAME, shares that sum to 1, over (method, input, its own dimensions). Beside it are
+        `NAME.r2`, `.p_value`, `.mse`, `.mae` and `.weight`; `NAME.consensus`, `.disagreement` and `.rank`;
+        `NAME.constant`; and the GP's `NAME.first`, `.total` and `.second`.
+    """
+    chosen = choose(data, methods, settings, samples, check_type("second_order", second_order, bool), device, seed)
+    parts = splits(data, folds, seed)
+    if check_count("tune", tune, 0):
+        if folds:
+            raise EmulatorError(
+                "With folds every run is a test run, and tuning would see them. Leave out one of the two."
+            )
+        chosen = [_tuned(method, data, parts[0].train, int(tune)) for method in chosen]
+    (found,) = run_trials(data, chosen, [parts], check_type("permutation", permutation, bool), workers)
+    arrays = gathered(chosen, found)
+    if with_indices := [(method.name, one) for method, one in zip(chosen, found, strict=True) if "total" in one]:
+        name, one = min(with_indices, key=lambda pair: pair[0] != "gp")
+        arrays |= {kind: one[kind] for kind in ("first", "total", "second") if kind in one}
+    about = {"runs": len(data), "test_runs": sum(len(part.test) for part in parts), "folds": folds or 0}
+    about |= {"sobol_method": name, "samples": chosen[0].samples} if with_indices else {}
+    about["settings"] = json.dumps({method.name: method.settings for method in chosen}, default=float)
+    coords = {"method": [method.name for method in chosen], "input": data.inputs}
+    return labelled(data.layout, data.units, arrays | {"constant": constant(data.y)}, coords, **about)
+
+
+def choose(
+    data: Ensemble,
+    names: str | Sequence[str] | None,
+    settings: Mapping[str, Mapping[str, Any]] | None,
+    samples: int,
+    second_order: bool,
+    device: Device,
+    seed: int,
+) -> list[Method]:
+    """The methods, checked against the data before any is fitted."""
+    if not isinstance(data, Ensemble):
+        raise DataError(f"Importance takes what emulators.read returns, not a {type(data).__name__}.")
+    check_names(data.layout)
+    if names is None and not find_spec("xgboost"):
+        warn("xgboost is left out. Install it with: pip install 'land-emulators[xgboost]'")
+        names = [name for name in PAPER if name != "xgboost"]
+    names = list(dict.fromkeys(PAPER if names is None else [names] if isinstance(names, str) else names))
+    if not names:
+        raise EmulatorError("Name at least one method.")
+    for name in names:
+        check_choice("method", name, MODELS)
+    for name, own in (settings := settings or {}).items():
+        check_choice("chosen method", name, names)
+        check_type(f"The settings of {name}", own, Mapping)  # type: ignore[type-abstract]
+    if "xgboost" in names:
+        optional("xgboost", "xgboost")
+    common = check_count("seed", seed, 0), resolve_device(device), check_count("samples", samples, FEWEST, MOST)
+    methods = [Method(name, dict(settings.get(name, {})), *common, second_order) for name in names]
+    if len(data) > MAX_RUNS and any(isinstance(method.model, GP) for method in methods):
+        raise EmulatorError(f"A GP takes at most {MAX_RUNS:,} runs, and there are {len(data):,}. Choose other methods.")
+    inputs, pairs = len(data.inputs), second_order and not all(method.on_arrays for method in methods)
+    cells = sum(data.fields[name].grid.size if name in data.fields else 1 for name in data.outputs)
+    if (values := cells * inputs * (len(methods) + 5 + pairs * inputs)) > MOST_VALUES:
+        raise EmulatorError(
+            f"The result would hold {values:,} values, and the limit is {MOST_VALUES:,.0f}. "
+            "Choose fewer outputs or methods, or set second_order=False."
+        )
+    return methods
+
+
+def gathered(methods: Sequence[Method], found: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The methods' shares and scores side by side, and their consensus."""
+    kinds = [kind for kind in ("importance", "permutation", *SCORES) if kind in found[0]]
+    arrays = {kind: np.stack([one[kind] for one in found]) for kind in kinds}
+    return arrays | consensus([method.name for method in methods], arrays["importance"], arrays["r2"])
+
+
+def constant(y: np.ndarray) -> np.ndarray:
+    return (standardise(torch.tensor(y))[2] == 0).numpy() & ~np.isnan(y).all(axis=0)
+
+
+def _tuned(method: Method, data: Ensemble, train: np.ndarray, budget: int) -> Method:
+    """One choice serves all the outputs. It is made on a few of them, and never sees the test runs."""
+    from emulators.search.settings import minimise
+
+    ranges = {key: span for key, span in method.model.ranges.items() if key not in (*method.settings, "trend")}
+    varying = np.flatnonzero(~constant(data.y))
+    if not ranges or not len(varying):
+        return method
+    table = as_table(data, varying[spread_sample(len(varying), TUNED_COLUMNS)])
+    _, first, group = np.unique(data.groups[train], return_index=True, return_inverse=True)
+    fold = assign_folds(first[group], TUNING_FOLDS, shuffle=False, seed=0)
+    parts = [Split(train[fold != i], train[fold == i]) for i in range(TUNING_FOLDS)]
+
+    def loss(settings: Mapping[str, Any]) -> float:
+        r2 = trial(replace(method, settings={**method.settings, **settings}, samples=0), table, parts, False)[0]["r2"]
+        return float(np.mean(1 - np.nan_to_num(r2)))
+
+    return replace(method, settings={**method.settings, **minimise(loss, ranges, budget, method.seed, start={}).best})

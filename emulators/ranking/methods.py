@@ -1,0 +1,138 @@
+"""Each method's own measure of importance, for some outputs of some runs."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from emulators.data.ensemble import Ensemble
+from emulators.errors import EmulatorError, EmulatorWarning, warn
+from emulators.fitting import fit_emulator
+from emulators.models import make_model
+from emulators.models.forest import RandomForest
+from emulators.models.mars import Mars
+from emulators.models.scaling import InputScaler, standardise
+from emulators.models.separate import Learned, Separate
+from emulators.models.table import STEPS
+from emulators.models.transforms import Output
+from emulators.sensitivity.sobol import sobol
+
+PAPER = ("random_forest", "lasso", "svm", "bayesian_ridge", "gp", "xgboost", "cart")
+"""The seven methods of Di Santo et al."""
+BY_COEFFICIENTS = ("lasso", "svm")
+"""Their measures go as a standard deviation, and all the others' as a variance."""
+SETTINGS: dict[str, dict[str, Any]] = {
+    "random_forest": {"trees": 100, "max_features": 1.0, "min_samples_split": 2, "extra_trees": 0, "trend": "constant"}
+}
+"""Breiman's forest. A trend would take away the very variance that impurity measures."""
+FEWEST_TRAINING = 5
+
+
+class Measured(NamedTuple):
+    """Columns come last. Each is NaN where it could not be fitted."""
+
+    importance: np.ndarray
+    """(inputs, columns), in any units."""
+    predicted: np.ndarray
+    """(queries, columns)."""
+    indices: Mapping[str, np.ndarray]
+    """Sobol indices by kind, where the measure is the total index of an emulator."""
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    settings: Mapping[str, Any]
+    seed: int
+    device: torch.device
+    samples: int = 0
+    """For Sobol indices. With none, an emulator only predicts."""
+    second_order: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, RandomForest) and self.model.trend != "constant":
+            raise EmulatorError("A forest's importance needs trend=constant: impurity sees only what a trend leaves.")
+
+    @cached_property
+    def model(self) -> Any:
+        return make_model(self.name, SETTINGS.get(self.name, {}) | dict(self.settings))
+
+    @property
+    def on_arrays(self) -> bool:
+        return isinstance(self.model, Separate | RandomForest | Mars)
+
+    def __call__(self, data: Ensemble, train: np.ndarray, queries: np.ndarray) -> Measured:
+        """Fit the columns of `data`, all scalars, on the rows `train`, and predict at the inputs `queries`."""
+        y, centre, scale = (one.numpy() for one in standardise(torch.tensor(data.y[train])))
+        enough = (~np.isnan(y)).sum(axis=0) >= FEWEST_TRAINING
+        base = np.where(enough, 0.0, np.nan)
+        importance, predicted, inputs = (
+            np.tile(base, (data.x.shape[1], 1)),
+            np.tile(base, (len(queries), 1)),
+            len(data.inputs),
+        )
+        indices = {} if self.on_arrays or not self.samples else {"first": importance.copy(), "total": importance}
+        if indices and self.second_order:
+            indices["second"] = np.where(np.eye(inputs, dtype=bool)[..., None], np.nan, importance)
+        # Rounded values are the same in any units, so that a tree breaks its ties in the same way.
+        y, live = np.round(y * STEPS) / STEPS if self.on_arrays else y, np.flatnonzero(enough & (scale > 0))
+        with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+            warnings.simplefilter("always", EmulatorWarning)
+            if len(live) and self.on_arrays:
+                importance[:, live], predicted[:, live] = self._of_arrays(data, train, y[:, live], queries)
+            elif len(live):
+                for values in (importance, predicted, *indices.values()):
+                    values[..., live] = np.nan
+                fitted, means, found = self._of_emulator(data, train, y[:, live], queries)
+                predicted[:, live[fitted]] = means
+                for kind, values in found.items():
+                    indices[kind][..., live[fitted]] = values
+        said = [str(one.message) for one in caught if one.category is EmulatorWarning]
+        return Measured(importance, predicted * scale + centre, indices, said)
+
+    def _of_arrays(
+        self, data: Ensemble, train: np.ndarray, y: np.ndarray, queries: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        # In the order of their names, so that the order of the user's columns changes nothing.
+        scaler, order = InputScaler(data.space), np.argsort(data.inputs)
+        x, at = (np.ascontiguousarray(scaler(torch.tensor(one)).float()[:, order]) for one in (data.x[train], queries))
+        if isinstance(self.model, Mars):
+            splines = self.model.splines(x, y)
+            return splines.importance[np.argsort(order)], splines.predict(at)
+        learn: Callable[..., Learned] = self.model.learn
+        importance, predicted = np.empty((len(order), y.shape[1])), np.empty((len(at), y.shape[1]))
+        for i, column in enumerate(y.T):
+            known = ~np.isnan(column)
+            learned = learn(x[known], column[known], self.seed)
+            importance[order, i], predicted[:, i] = learned.importance, learned.predict(at)
+            if self.name == "bayesian_ridge":  # The Sobol indices of a plane need no samples.
+                importance[order, i] = learned.state[0] ** 2 * _uniform_variances(data)[order]
+        return importance, predicted
+
+    def _of_emulator(
+        self, data: Ensemble, train: np.ndarray, y: np.ndarray, queries: np.ndarray
+    ) -> tuple[list[int], np.ndarray, dict[str, np.ndarray]]:
+        table = replace(data.take(train), outputs=[str(i) for i in range(y.shape[1])], y=y)
+        specs = [Output(name) for name in table.outputs]
+        try:
+            emulator, _ = fit_emulator(table, specs, self.name, self.settings, self.seed, self.device)
+        except EmulatorError as error:
+            warn(f"{self.name} fitted nothing: {str(error).partition('(')[2].partition(')')[0] or error}")
+            return [], np.empty((len(queries), 0)), {}
+        means, indices = emulator.means(emulator.tensor(queries)).cpu().numpy(), {}
+        if self.samples:
+            # Only ranges beyond all the runs deserve a warning, not those beyond this share of them.
+            analyse = partial(sobol, replace(emulator, data=data), second_order=self.second_order, seed=self.seed)
+            found = analyse(self.samples).transpose(..., "output")
+            indices = {kind: found[kind].to_numpy() for kind in ("first", "total", "second") if kind in found}
+        return [int(name) for name in emulator.outputs], means, indices
+
+
+def _uniform_variances(data: Ensemble) -> np.ndarray:
+    """Of the scaled inputs, each uniform over its range."""
+    return np.array([(p.lower < p.upper) / (4 if p.scale == "switch" else 12) for p in data.space])

@@ -1,0 +1,152 @@
+"""Trying methods on every column of an ensemble: the split into training and test runs, the jobs, and the scores."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from emulators.data.ensemble import Ensemble
+from emulators.data.splits import assign_folds
+from emulators.errors import DataError, check_count, counted, warn
+from emulators.progress import progress
+from emulators.ranking.methods import Measured, Method
+
+FEWEST_RUNS = 10
+TEST_TENTHS = 3
+REPEATS = 5
+"""How often each input is shuffled."""
+COLUMNS_AT_ONCE = 256
+WORTH_PROCESSES = 150_000
+"""In runs × columns × methods: some twenty seconds of work, where starting the processes takes five."""
+
+
+class Split(NamedTuple):
+    """Positions of runs. Any first part of `train` is a random sample of it."""
+
+    train: np.ndarray
+    test: np.ndarray
+
+
+def splits(data: Ensemble, folds: int | None, seed: int) -> list[Split]:
+    """70 % to train and 30 % to test, or else each fold in turn. The order of the runs changes nothing."""
+    order = np.lexsort(data.x[:, np.argsort(data.inputs)].T)
+    order = order[np.random.default_rng(seed).permutation(len(order))]
+    _, first, group = np.unique(data.groups[order], return_index=True, return_inverse=True)
+    if len(first) < FEWEST_RUNS:
+        raise DataError(f"Importance needs at least {FEWEST_RUNS} distinct runs, and there are {len(first)}.")
+    fold = assign_folds(first[group], 10 if folds is None else folds, shuffle=False, seed=0)
+    held = [fold < TEST_TENTHS] if folds is None else [fold == i for i in range(fold.max() + 1)]
+    return [Split(order[~one], order[one]) for one in held]
+
+
+def shuffled_copies(x: np.ndarray, repeats: int, seed: int) -> Iterator[np.ndarray]:
+    """For each input in turn, `repeats` copies of the rows with that input shuffled. No row keeps its own value."""
+    random = np.random.default_rng(seed)
+    cycles = [random.permutation(len(x)) for _ in range(repeats)]
+    for column in range(x.shape[1]):
+        copies = np.tile(x, (repeats, 1, 1))
+        for copy, cycle in zip(copies, cycles, strict=True):
+            copy[cycle, column] = x[np.roll(cycle, 1), column]
+        yield copies.reshape(-1, x.shape[1])
+
+
+def trial(
+    method: Method, data: Ensemble, parts: Sequence[Split], permute: bool
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """One method on the columns of `data`: its mean measures over the splits, its pooled scores, and any warnings."""
+    found: list[Measured] = []
+    rises = np.zeros((len(data.inputs), data.y.shape[1]))
+    for train, test in parts:
+        copies = shuffled_copies(data.x[test], REPEATS, method.seed) if permute else ()
+        measured = method(data, train, np.vstack([data.x[test], *copies]))
+        found.append(measured._replace(predicted=measured.predicted[: len(test)]))
+        if permute:
+            errors = np.square(measured.predicted.reshape(-1, *data.y[test].shape) - data.y[test])
+            rises += np.nansum(errors[1:] - errors[0], axis=1).reshape(len(rises), REPEATS, -1).mean(axis=1)
+    truth = data.y[np.concatenate([part.test for part in parts])]
+    result = scores(truth, np.vstack([one.predicted for one in found]))
+    result["importance"] = as_shares(np.mean([as_shares(one.importance) for one in found], axis=0))
+    result |= {kind: np.mean([one.indices[kind] for one in found], axis=0) for kind in found[0].indices}
+    if permute:
+        result["permutation"] = as_shares(rises + 0 * result["importance"])
+    return result, [message for one in found for message in one.warnings]
+
+
+def as_shares(values: np.ndarray) -> np.ndarray:
+    """Over the first dimension. They sum to 1, or are all 0 where nothing matters."""
+    values = values.clip(0)
+    total = values.sum(axis=0)
+    return values / np.where(total > 0, total, 1)
+
+
+def scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
+    """For each column. The p-value is the chance of so high a correlation between unrelated values."""
+    from scipy.special import stdtr
+
+    known = ~np.isnan(truth)
+    count = np.where(known.sum(axis=0) > 0, known.sum(axis=0), np.nan)
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return np.where(known, values, 0).sum(axis=0) / count
+
+    # From the first value, so that a constant has deviations of exactly 0.
+    a, b = (one - one[known.argmax(axis=0), np.arange(one.shape[1])] for one in (truth, predicted))
+    a, b, mse = a - mean(a), b - mean(b), mean((predicted - truth) ** 2)
+    spread = np.where(mean(a**2) > 0, mean(a**2), np.nan)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        r = np.where(mean(b**2) == 0, 0 * spread, mean(a * b) / np.sqrt(spread) / np.sqrt(mean(b**2))).clip(-1, 1)
+        p_value = stdtr(count - 2, -r * np.sqrt((count - 2) / (1 - r**2)))
+    return {"r2": 1 - mse / spread, "p_value": p_value, "mse": mse, "mae": mean(np.abs(predicted - truth))}
+
+
+def run_trials(
+    data: Ensemble, methods: Sequence[Method], plans: Sequence[Sequence[Split]], permute: bool, workers: int | None
+) -> list[list[dict[str, np.ndarray]]]:
+    """`trial` for each plan and method, over all columns. Large jobs are shared among processes."""
+    from joblib import Parallel, delayed
+
+    columns = data.y.shape[1]
+    work = columns * len(methods) * sum(len(part.train) for plan in plans for part in plan)
+    workers = (
+        check_count("workers", workers, 1)
+        if workers is not None
+        else torch.get_num_threads()
+        if work > WORTH_PROCESSES
+        else 1
+    )
+    if any(method.device.type != "cpu" and not method.on_arrays for method in methods):
+        workers = 1
+    size = max(1, min(COLUMNS_AT_ONCE, 2**26 // len(data) ** 2 + 1))
+    pieces = [as_table(data, slice(start, start + size)) for start in range(0, columns, size)]
+    jobs = [(method, piece, plan, permute) for plan in plans for method in methods for piece in pieces]
+    done, messages = [], {}
+    with progress("Measuring importance", len(jobs)) as update:
+        for result, said in Parallel(min(workers, len(jobs)), return_as="generator")(
+            delayed(trial)(*job) for job in jobs
+        ):
+            done.append(result)
+            messages |= dict.fromkeys(said)
+            update(len(done))
+    for message in messages:
+        warn(message)
+    joined = [
+        {key: np.concatenate([part[key] for part in done[i : i + len(pieces)]], axis=-1) for key in done[i]}
+        for i in range(0, len(done), len(pieces))
+    ]
+    for method, result in zip(methods, joined[-len(methods) :], strict=True):
+        if lost := np.flatnonzero(np.isnan(result["importance"][0])).tolist():
+            warn(
+                f"{method.name} could not fit {counted(len(lost), 'output')}, such as {data.layout.names[lost[0]]}, "
+                "so their importance is NaN. Too few runs may have a value."
+            )
+    return [joined[i : i + len(methods)] for i in range(0, len(joined), len(methods))]
+
+
+def as_table(data: Ensemble, columns: slice | np.ndarray) -> Ensemble:
+    """Some columns, each as a scalar output."""
+    y = np.ascontiguousarray(data.y[:, columns])
+    return replace(
+        data, outputs=[str(i) for i in range(y.shape[1])], y=y, fields={}, units={}, findings=[], stream=None
+    )
