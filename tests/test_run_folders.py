@@ -159,7 +159,7 @@ def test_the_command_writes_the_table_in_full_and_a_folder_for_each_member(here)
 
 def test_a_killed_command_is_finished_by_a_repeat(here, monkeypatch, capsys):
     main([*COMMAND, "out=whole"])
-    build = RunFolders._build
+    build = RunFolders.build
 
     def dying(self, run, folder):
         build(self, run, folder)
@@ -168,7 +168,7 @@ def test_a_killed_command_is_finished_by_a_repeat(here, monkeypatch, capsys):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(RunFolders, "_build", dying)
+        patch.setattr(RunFolders, "build", dying)
         patch.setattr(shutil, "rmtree", lambda *_, **__: None)
         main(COMMAND)
     main(COMMAND)

@@ -81,6 +81,24 @@ class RunFolders:
         ignore: Names | None,
     ) -> "RunFolders":
         """Raises whatever is wrong, and writes nothing."""
+        plan = cls.draft(table, folder, template, namelist, space, multipliers, ignore)
+        with _reported("read"):
+            plan._check()
+        return plan
+
+    @classmethod
+    def draft(
+        cls,
+        table: Source,
+        folder: PathLike,
+        template: Paths,
+        namelist: Paths,
+        space: SpaceLike | None,
+        multipliers: Names | None,
+        ignore: Names | None,
+        elsewhere: Collection[str] = (),
+    ) -> "RunFolders":
+        """A plan that has not looked in `folder`. Parameters that are given `elsewhere` need no place in the files."""
         folder, space = Path(folder).expanduser(), None if space is None else as_space(space)
         runs = read_runs(table, space)
         names = [name for name in runs[0] if name != "member"]
@@ -91,9 +109,7 @@ class RunFolders:
         with _reported("read"):
             sources, namelists = _sources(template, namelist, folder)
             patterns = [ignore] if isinstance(ignore, str) else list(ignore or [])
-            plan = cls(folder, runs, sources, _texts(sources, namelists, names, scaling, suspects, patterns))
-            plan._check()
-        return plan
+            return cls(folder, runs, sources, _texts(sources, namelists, names, scaling, suspects, patterns, elsewhere))
 
     def missing(self) -> list[Run]:
         return [run for run in self.runs if not _holds_anything(self.folder / run["member"])]
@@ -109,7 +125,7 @@ class RunFolders:
             for run in self.missing():
                 scratch = self._scratch()
                 try:
-                    self._build(run, scratch)
+                    self.build(run, scratch)
                     scratch.rename(self.folder / run["member"])
                 finally:
                     shutil.rmtree(scratch, ignore_errors=True)
@@ -121,7 +137,7 @@ class RunFolders:
     def _content(self, name: Path, run: Run) -> bytes:
         return filled(*self.texts[name], run).encode(*_CODEC)
 
-    def _build(self, run: Run, folder: Path) -> None:
+    def build(self, run: Run, folder: Path) -> None:
         folder.mkdir()
         for name, source in self.sources.items():
             if name in self.texts:
@@ -226,6 +242,7 @@ def _texts(
     scaling: Collection[str],
     suspects: Collection[str],
     ignore: list[str],
+    elsewhere: Collection[str],
 ) -> dict[Path, tuple[str, list[Slot]]]:
     texts = {}
     for name, source in sources.items():
@@ -241,7 +258,7 @@ def _texts(
     for label, own in found.items():
         slots[Path(label)] = sorted([*slots[Path(label)], *own], key=lambda slot: slot.start)
         placed |= {one for slot in own for one in slot.names}
-    if lacking := [name for name in names if name not in placed]:
+    if lacking := [name for name in names if name not in placed and name not in elsewhere]:
         mend = f"Write {{{{ {lacking[0]} }}}} where its value belongs."
         if namelists:
             mend = unknown("namelist variable", lacking[0], variables) if variables else "No &group sets a value."

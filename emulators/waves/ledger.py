@@ -14,6 +14,7 @@ from emulators.data.conditions import rows_meeting, words_in
 from emulators.data.joining import join, run_keys
 from emulators.data.reading import matched_space
 from emulators.data.sources import read_table
+from emulators.data.space import Space
 from emulators.data.table import Floats, Source, Table
 from emulators.errors import DataError, counted, listing, unknown, warn
 from emulators.models.scaling import InputScaler
@@ -155,15 +156,15 @@ def merged(ledger: Ledger, batches: Sequence[Batch], settings: Settings, overwri
     given, seen = np.full_like(ledger.y, np.nan), np.zeros(len(ledger), dtype=bool)
     twice = []
     for batch in batches:
-        rows = _rows_of(ledger, batch, settings)
+        rows = rows_of(ledger, batch, settings.space)
         for row, values in zip(rows, batch.y, strict=True):
-            if (clash := _clashes(given[row], values)).any():
+            if (clash := clashes(given[row], values)).any():
                 twice += _conflicts(ledger.members[[row]], given[[row]], values[None], clash[None], settings)
             given[row] = np.where(np.isnan(given[row]), values, given[row])
         seen[rows] = True
     if twice:
         raise DataError(f"These results disagree with each other, so nothing was recorded: {listing(twice)}.")
-    clash = _clashes(ledger.y, given)
+    clash = clashes(ledger.y, given)
     if clash.any() and not overwrite:
         raise DataError(
             f"These results conflict with those already recorded, so nothing was recorded: "
@@ -180,7 +181,7 @@ def merged(ledger: Ledger, batches: Sequence[Batch], settings: Settings, overwri
     return ledger, Recorded(*(int(kind.sum()) for kind in kinds))
 
 
-def _rows_of(ledger: Ledger, batch: Batch, settings: Settings) -> np.ndarray:
+def rows_of(ledger: Ledger, batch: Batch, space: Space) -> np.ndarray:
     """Where the batch's runs are. Any parameters that it gives must be those of the design."""
     rows = ledger.positions(batch.members)
     if strangers := [member for member, row in zip(batch.members, rows, strict=True) if row < 0]:
@@ -192,18 +193,18 @@ def _rows_of(ledger: Ledger, batch: Batch, settings: Settings) -> np.ndarray:
             f"{batch.label} has {counted(len(strangers), 'run')} in no wave of this study, so nothing was recorded: "
             f"{listing(strangers, 5)}. {hint}"
         )
-    scaler = InputScaler(settings.space)
+    scaler = InputScaler(space)
     gap = (scaler(torch.tensor(batch.x)) - scaler(torch.tensor(ledger.x[rows]))).abs().numpy()
-    if (moved := ~(gap <= SAME_INPUT) & _clashes(ledger.x[rows], batch.x)).any():
+    if (moved := ~(gap <= SAME_INPUT) & clashes(ledger.x[rows], batch.x)).any():
         raise DataError(
             f"The parameters in {batch.label} are not those of the design, so nothing was recorded: "
-            f"{listing(_described(batch.members, settings.space.names, ledger.x[rows], batch.x, moved), 5)}. "
+            f"{listing(_described(batch.members, space.names, ledger.x[rows], batch.x, moved), 5)}. "
             "Other runs need other member names. To correct imported ones, import them with replace=true."
         )
     return rows
 
 
-def _clashes(old: Floats, new: Floats) -> np.ndarray:
+def clashes(old: Floats, new: Floats) -> np.ndarray:
     return ~np.isnan(old) & ~np.isnan(new) & ~np.isclose(old, new, rtol=SAME, atol=0)
 
 

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import xarray as xr
-from filelock import FileLock, Timeout
 
 from emulators.devices import Device
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, warn
-from emulators.files import atomic
+from emulators.errors import EmulatorError
 from emulators.storage import load
+from emulators.waves import disk
 from emulators.waves.ledger import Ledger
 from emulators.waves.settings import Settings
 
@@ -32,29 +31,17 @@ class Store:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One writer at a time. The system frees the lock of a process that dies."""
-        lock = FileLock(self.folder / ".lock")
-        try:
-            try:
-                lock.acquire(timeout=5)
-            except Timeout:
-                warn(f"Waiting for another process that is working in {self.folder}.")
-                lock.acquire()
-        except (OSError, NotImplementedError) as error:
-            raise EmulatorError(f"Cannot lock {self.folder} for writing: {error}.") from error
-        try:
+        with disk.locked(self.folder):
             for left in (*self.folder.glob(".*.part"), *self.folder.glob("wave-*/.*.part")):
                 left.unlink(missing_ok=True)
             yield
-        finally:
-            lock.release()
 
     def ledger(self, settings: Settings) -> Ledger:
         if not (path := self.folder / RUNS).exists():
             if any(self.folder.glob(f"wave-*/{VERDICTS}")):
                 raise EmulatorError(f"{path} is missing, and it held the study's runs. Restore it from a copy.")
             return Ledger.waiting([], 0, np.empty((0, len(settings.space))), len(settings.outputs))
-        runs = _read(path)
+        runs = disk.read(path, "Restore it from a copy.")
         try:
             x, y = runs["x"].sel(input=settings.space.names), runs["y"].reindex(output=settings.outputs)
             wave, imported, recorded = (runs[name].to_numpy() for name in _PER_RUN)
@@ -67,7 +54,7 @@ class Store:
             {"x": (("member", "input"), ledger.x), "y": (("member", "output"), ledger.y)},
             {"member": ledger.members.astype(str), "input": settings.space.names, "output": settings.outputs},
         )
-        _write(runs.assign({name: ("member", getattr(ledger, name)) for name in _PER_RUN}), self.folder / RUNS)
+        disk.write(runs.assign({name: ("member", getattr(ledger, name)) for name in _PER_RUN}), self.folder / RUNS)
 
     def verdicts(self, ledger: Ledger, settings: Settings) -> list[xr.Dataset]:
         """Those of the first waves, up to one that is not matched, or whose results or rules have since changed."""
@@ -75,7 +62,7 @@ class Store:
         for wave in range(ledger.waves):
             if not (path := self.of_wave(wave) / VERDICTS).exists():
                 break
-            verdict = _read(path)
+            verdict = disk.read(path, "Delete it and match again.")
             if "member" not in verdict.coords or (rows := ledger.positions(verdict["member"].to_numpy())).min() < 0:
                 break
             if verdict.attrs.get("fingerprint") != fingerprint(settings, ledger[rows], found):
@@ -91,7 +78,7 @@ class Store:
         path = self.of_wave(wave) / VERDICTS
         path.unlink(missing_ok=True)
         emulator.save(self.of_wave(wave) / EMULATOR)
-        _write(verdict, path)
+        disk.write(verdict, path)
 
 
 def fingerprint(settings: Settings, runs: Ledger, earlier: list[xr.Dataset]) -> str:
@@ -102,19 +89,3 @@ def fingerprint(settings: Settings, runs: Ledger, earlier: list[xr.Dataset]) -> 
     for values in (settings.space.lower, settings.space.upper, runs.x, np.where(np.isnan(runs.y), np.nan, runs.y)):
         digest.update(values.astype("<f8").tobytes())
     return digest.hexdigest()
-
-
-def _read(path: Path) -> xr.Dataset:
-    try:
-        return xr.load_dataset(path, engine="netcdf4")
-    except (OSError, ValueError, RuntimeError) as error:
-        mend = "Delete it and match again." if path.name == VERDICTS else "Restore it from a copy."
-        raise EmulatorError(f"Cannot read {path}: it is damaged or not yours to read. {mend}") from error
-
-
-def _write(dataset: xr.Dataset, path: Path) -> None:
-    with atomic(path) as scratch:
-        try:
-            dataset.to_netcdf(scratch, engine="netcdf4")
-        except RuntimeError as error:
-            raise OSError(str(error)) from error

@@ -1,0 +1,89 @@
+"""Settings as plain JSON, so that a folder can tell whether they are the ones that it began with."""
+
+import functools
+import hashlib
+import inspect
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.data.space import Space
+from emulators.running.program import Launcher
+
+CODE = "code of the simulator"
+
+
+def described(value: Any) -> Any:
+    """Arrays go by a digest of their values and coordinates, and functions by their names."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float | np.generic):
+        number = np.asarray(value).item()
+        return number if number == number else None
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Space):
+        return {
+            one.name: {key: asdict(one)[key] for key in ("lower", "upper", "default", "scale", "kind")} for one in value
+        }
+    if isinstance(value, pd.Series | pd.DataFrame):
+        value = value.to_xarray()
+    if isinstance(value, xr.DataArray):
+        return _digest(value.to_numpy(), *(index.to_numpy() for index in value.indexes.values()))
+    if isinstance(value, Mapping):
+        return {str(key): described(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [described(item) for item in value]
+    if isinstance(value, functools.partial):
+        return [described(value.func), described(value.args), described(value.keywords)]
+    if hasattr(value, "__array__"):
+        return _digest(np.asarray(value.detach().cpu() if hasattr(value, "detach") else value))
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def of_function(function: Any) -> dict[str, Any]:
+    settings = {"simulator": described(function)}
+    while isinstance(function, functools.partial):
+        function = function.func
+    with suppress(OSError, TypeError):  # Compiled functions, and those typed at a prompt, have no source.
+        source = inspect.getsource(function if inspect.isroutine(function) else type(function))
+        settings[CODE] = hashlib.sha256("".join(source.split()).encode()).hexdigest()[:16]
+    return settings
+
+
+def of_program(launcher: Launcher) -> dict[str, Any]:
+    """Paths count only by their last part, so that a study may be moved."""
+    program, digest = launcher.program, hashlib.sha256()
+    for name, source in sorted(launcher.files.sources.items() if launcher.files else ()):
+        digest.update(os.fsencode(name))
+        if source.is_file() and not source.is_symlink() and "__pycache__" not in name.parts:
+            with source.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    words = [word for word, _ in launcher.arguments]
+    keys = ("output", "variables", "stdin", "env", "multipliers")
+    settings = {key: described(getattr(program, key)) for key in keys}
+    return {"simulator": [Path(words[0]).name, *words[1:]], **settings, CODE: digest.hexdigest()[:16]}
+
+
+def of_module(module: Any) -> str:
+    return _digest(*(tensor.cpu().numpy() for tensor in module.state_dict().values()))
+
+
+def _digest(*arrays: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(str(array.shape).encode())
+        if array.dtype.kind in "biuf":
+            digest.update(np.where(np.isnan(array), np.nan, array).astype("<f8").tobytes())
+        else:
+            digest.update(
+                repr((array.astype("M8[s]") if array.dtype.kind == "M" else array).astype(str).tolist()).encode()
+            )
+    return f"digest {digest.hexdigest()[:16]}"

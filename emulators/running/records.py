@@ -1,0 +1,167 @@
+"""A folder of runs. A batch is written before it starts, and each run's record as soon as it ends, both atomically."""
+
+import itertools
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from emulators.data.space import Space
+from emulators.data.table import Floats
+from emulators.errors import EmulatorError, listing
+from emulators.files import atomic
+from emulators.running.identity import CODE
+from emulators.running.outputs import Run, with_dates
+from emulators.waves import disk
+
+FORMAT = 1
+SETTINGS = "settings.json"
+BY_FILES = "files"
+_PARTS = (SETTINGS, "batches", "records", "logs", "runs", "jobs")
+
+
+@dataclass(frozen=True)
+class Records:
+    folder: Path
+
+    def log(self, member: str) -> Path:
+        return self.folder / "logs" / f"{member}.log"
+
+    def workplace(self, member: str) -> Path:
+        return self.folder / "runs" / member
+
+    def path(self, member: str) -> Path:
+        return self.folder / "records" / f"{member}.nc"
+
+    def settings(self) -> dict[str, Any]:
+        if not (path := self.folder / SETTINGS).exists():
+            raise EmulatorError(f"No runs have been proposed in {self.folder}.")
+        settings = _read_json(path)
+        if (number := settings.pop("format", None)) != FORMAT:
+            raise EmulatorError(f"{path} has format {number}, and this version reads format {FORMAT}.")
+        return settings
+
+    def space(self) -> Space:
+        return Space(self.settings()["space"])
+
+    def begin(self, settings: Mapping[str, Any]) -> None:
+        """Start a study, or check that this is the one that the folder holds."""
+        path = self.folder / SETTINGS
+        if path.exists():
+            old = self.settings()
+            if self._fruitless(old):
+                self._set_aside()
+            elif changed := _changes({CODE: settings.get(CODE)} | old, settings):
+                mend = "Restore the settings, or choose another folder."
+                if changed == [CODE]:
+                    mend += f' If the edit cannot change any result, delete the line "{CODE}" from {path}.'
+                raise EmulatorError(f"{self.folder} holds runs made with other settings: {listing(changed, 4)}. {mend}")
+            elif old.keys() == settings.keys():
+                return
+        elif taken := [name for name in _PARTS if (self.folder / name).exists()]:
+            raise EmulatorError(f"{self.folder} has {taken[0]} but no {SETTINGS}. Choose another folder.")
+        _write_json({**settings, "format": FORMAT}, path)
+
+    def batch(self, number: int) -> dict[str, Floats] | None:
+        """Each member's parameters, if this batch has been proposed."""
+        if not (path := self._batch_path(number)).exists():
+            if any(later.name > path.name for later in path.parent.glob("*.json")):
+                raise EmulatorError(f"{path} is missing, and it held the parameters of runs. Restore it from a copy.")
+            return None
+        return {member: np.array(x, dtype=np.float64) for member, x in _read_json(path).items()}
+
+    def save_batch(self, number: int, runs: Mapping[str, Floats]) -> None:
+        _write_json({member: x.tolist() for member, x in runs.items()}, self._batch_path(number), indent=None)
+
+    def proposed(self) -> dict[str, Floats]:
+        batches = itertools.takewhile(bool, map(self.batch, itertools.count(1)))
+        return {member: x for batch in batches for member, x in (batch or {}).items()}
+
+    def run(self, member: str, x: Floats) -> Run | None:
+        """None until it has ended."""
+        if not (path := self.path(member)).exists():
+            return None
+        record = disk.read(path, "Delete it, and that run will be made again.", decode_times=False)
+        failure, seconds = str(record.attrs.get("failure", "")), float(record.attrs.get("seconds", np.nan))
+        return Run(member, x, None if failure else with_dates(record).drop_attrs(deep=False), failure, seconds)
+
+    def save(self, run: Run, trace: str = "") -> Run:
+        """Returns the run as it was recorded."""
+        if run.failure:
+            self.note(run.member, f"{trace}\n{run.member} failed. {run.failure}\n")
+        record = xr.Dataset() if run.output is None else run.output.drop_encoding().copy()
+        for variable in record.variables.values():
+            variable.attrs = {key: str(variable.attrs[key]) for key in ("units", "calendar") if key in variable.attrs}
+        record.attrs = {"failure": run.failure.encode(errors="replace").decode(), "seconds": run.seconds}
+        try:
+            disk.write(record, self.path(run.member))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            return self.save(run._replace(output=None, failure=f"Its output cannot be stored as NetCDF: {error}"))
+        return run
+
+    def note(self, member: str, text: str) -> None:
+        """Add to a run's log."""
+        self.log(member).parent.mkdir(exist_ok=True)
+        with self.log(member).open("a", encoding="utf-8", errors="replace") as log:
+            log.write(text)
+
+    def withdraw(self, member: str) -> None:
+        """Move what an earlier attempt left to `earlier/MEMBER-N/`, so that the next starts clean."""
+        left = [path for path in (self.path(member), self.log(member), self.workplace(member)) if path.exists()]
+        if left:
+            earlier = self._earlier(f"{member}-")
+            for path in left:
+                path.rename(earlier / path.name)
+
+    def keep_copy(self, member: str) -> None:
+        """Of a record that is about to be replaced."""
+        shutil.copy(self.path(member), self._earlier(f"{member}-"))
+
+    def _fruitless(self, settings: Mapping[str, Any]) -> bool:
+        """Every run is over and has failed, so the user will have mended something."""
+        runs = (self.run(member, x) for member, x in self.proposed().items())
+        return settings.get("simulator") != BY_FILES and all(run and run.failure for run in runs)
+
+    def _set_aside(self) -> None:
+        if left := [self.folder / name for name in _PARTS[1:] if (self.folder / name).exists()]:
+            earlier = self._earlier("failed-")
+            for path in (*left, self.folder / SETTINGS):
+                path.rename(earlier / path.name)
+
+    def _earlier(self, prefix: str) -> Path:
+        paths = (self.folder / "earlier" / f"{prefix}{number}" for number in itertools.count(1))
+        path = next(path for path in paths if not path.exists())
+        path.mkdir(parents=True)
+        return path
+
+    def _batch_path(self, number: int) -> Path:
+        return self.folder / "batches" / f"{number:06d}.json"
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any], within: str = "") -> list[str]:
+    changes = []
+    for key in dict.fromkeys([*old, *new]):
+        was, now = old.get(key), new.get(key)
+        if isinstance(was, dict) and isinstance(now, dict):
+            changes += _changes(was, now, f"{within}{key}.") or [f"the order of {key}"] * (list(was) != list(now))
+        elif was != now:
+            plain = key != CODE and "digest" not in f"{was}{now}" and len(f"{was}{now}") < 120
+            changes.append(f"{within}{key} was {was}, and is now {now}" if plain else f"{within}{key}")
+    return changes
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise EmulatorError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
+
+
+def _write_json(content: Mapping[str, Any], path: Path, indent: int | None = 1) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=indent, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,0 +1,102 @@
+"""A table with a row for each time and place, as a Dataset over those dimensions."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.data.names import Names, select
+from emulators.data.table import _MISSING, Table
+from emulators.data.text import ROW_NAMES
+from emulators.errors import DataError, listing
+
+TIMES = ("time", "date", "datetime", "year", "month", "day", "doy", "hour", "step")
+PLACES = ("site", "station", "cell", "point", "lat", "latitude", "lon", "longitude", "region")
+LEVELS = ("level", "layer", "depth", "pft")
+MOST_CELLS = 10**8
+_NUMERAL = r"(?i)[-+−]?[\d.,]+([ed]?[-+]\d+|[ed]\d+)?|[-+]?(inf|infinity|nan)|\*+"
+
+
+def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
+    """Columns with a usual name for a time, place or level say where a row belongs, as do those of text."""
+    if table.cut_short:
+        raise DataError(f"{next(iter(table.cut_short))} has too few cells.")
+    if table.frame.empty:
+        raise DataError(f"{table.label} has no rows.")
+    usual = {name.casefold(): name for name in table.names if name.casefold() in (*TIMES, *PLACES, *LEVELS)}
+    words = [name for name in table.names if name not in usual.values() and _is_text(table, name)]
+    names = [name for name in table.names if name not in (*usual.values(), *words, ROW_NAMES)]
+    if variables is not None:
+        names = select(variables, names or table.names, f"column of numbers in {table.label} called")
+    if not names:
+        raise DataError(f"{table.label} has no column of values, only {listing(table.names)}.")
+    keys = _times(table, usual)
+    keys |= {key: _key(table, usual[key], key in PLACES[:2]) for key in (*PLACES, *LEVELS) if key in usual}
+    frame = pd.DataFrame(keys | {name: table.text(name) for name in words}, index=range(len(table.frame)))
+    dims, labels = _dimensions(frame, words, table.label)
+    if not dims:
+        single = len(frame) == 1
+        return xr.Dataset({name: table.numbers(name)[0] if single else ("row", table.numbers(name)) for name in names})
+    codes, axes = zip(*(pd.factorize(frame[dim], sort=True) for dim in dims), strict=True)
+    if math.prod(shape := [len(axis) for axis in axes]) > MOST_CELLS:
+        raise DataError(f"{table.label} would fill a grid of {' × '.join(map(str, shape))} over {listing(dims)}.")
+    dataset = xr.Dataset(coords={dim: axis.to_numpy() for dim, axis in zip(dims, axes, strict=True)})
+    for name, dim in labels.items():
+        dataset.coords[name] = dim, frame.groupby(dim)[name].first().to_numpy()
+    for name in names:
+        values = np.full(shape, np.nan)
+        values[codes] = table.numbers(name)
+        dataset[name] = dims, values
+    return dataset
+
+
+def _is_text(table: Table, name: str) -> bool:
+    """One stray word among numbers does not make a column of labels."""
+    if pd.api.types.is_numeric_dtype(table.frame[name]):
+        return False
+    cells = pd.Series(table.text(name))
+    return not (cells.str.fullmatch(_NUMERAL).any() or cells.str.fullmatch(_MISSING).all())
+
+
+def _key(table: Table, name: str, as_text: bool = False) -> np.ndarray:
+    values = np.array(table.text(name)) if as_text or _is_text(table, name) else table.numbers(name)
+    if (lacking := values == "" if values.dtype.kind == "U" else ~np.isfinite(values)).any():
+        raise DataError(f"Data row {lacking.argmax() + 1} of {table.label} has no {name}.")
+    return values
+
+
+def _times(table: Table, usual: dict[str, str]) -> dict[str, np.ndarray]:
+    """Dates become `time`, whether they are written out or are in columns of year, month, day and hour."""
+    keys = {key: _key(table, usual[key]) for key in TIMES if key in usual}
+    parts = [key for key in ("year", "month", "day", "hour") if key in keys]
+    written = next((key for key in TIMES[:3] if key in keys and keys[key].dtype.kind == "U"), None)
+    if written:
+        dates = pd.to_datetime(keys[written], format="ISO8601", errors="coerce", utc=True).tz_localize(None)
+        if dates.isna().any():
+            raise DataError(
+                f"{table.label} has the {written} {keys[written][dates.isna()][0]}. Write it as 2009-01-31."
+            )
+        return {"time": dates.to_numpy()}
+    if parts[:2] == ["year", "month"]:
+        dates = pd.to_datetime(pd.DataFrame({"day": 1} | {key: keys[key] for key in parts}), errors="coerce")
+        if dates.notna().all():  # Other calendars, and years of spin-up, keep their columns.
+            return {"time": dates.to_numpy()}
+    return keys
+
+
+def _dimensions(frame: pd.DataFrame, words: Sequence[str], label: str) -> tuple[list[str], dict[str, str]]:
+    """The keys that are dimensions; and those that only label one, as a site's latitude does."""
+    dims: list[str] = []
+    labels = {}
+    for name in frame:
+        places = (dim for dim in dims if dim in PLACES[:4] and name not in LEVELS)
+        if owner := next((dim for dim in places if frame.groupby(dim)[name].nunique().max() == 1), None):
+            labels[name] = owner
+        elif name not in words or (frame.duplicated(dims).any() if dims else frame[name].nunique() > 1):
+            dims.append(name)
+    if dims and (twice := frame.duplicated(dims)).any():
+        place = ", ".join(f"{dim} = {frame[dim][twice.idxmax()]}" for dim in dims)
+        raise DataError(f"{label} has more than one row for {place}.")
+    return dims, labels
