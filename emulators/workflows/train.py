@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from emulators import ranks
 from emulators.data.alignment import aligned
@@ -37,7 +37,7 @@ from emulators.workflows.runs import Sides, paths, read_sides
 from emulators.workflows.saving import publishing
 from emulators.workflows.standings import mean_score
 from emulators.workflows.study import each_emulator, make_synthetic_files
-from emulators.workflows.sweeps import note_checkpoint, own_path
+from emulators.workflows.sweeps import note_checkpoint, own_path, require_published
 
 FOLDS = 5
 
@@ -77,10 +77,7 @@ def _with_paths(config: DictConfig) -> Study:
         raise EmulatorError("Give the runs as data.path=FILE, or try `emulators demo`.")
     _refuse_other_model(study)
     source = Path(next(paths(study.data.path), ""))
-    if "EMULATORS_DATA" in str(OmegaConf.to_container(config.data)) and not source.exists():
-        raise EmulatorError(
-            f"There is no {source}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md."
-        )
+    require_published(config, source)
     stem = re.sub(r"[*?]", "", source.stem) or "data"
     stem += "" if study.emulators else f"-{_chosen_model(study)[0]}"
     own_path(config, "checkpoint", f"checkpoints/{stem}.safetensors")
