@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
 
 from emulators.errors import EmulatorError, check_choice
 from emulators.workflows.config import Study
@@ -14,6 +15,15 @@ from emulators.workflows.saving import publishing, write_csv, write_netcdf
 SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
 OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components")
 """What each of a study's emulators may set for itself."""
+
+
+def require_published(config: DictConfig, path: object) -> None:
+    """A packaged study reads data that do not ship with the package."""
+    named = isinstance(path, str | Path)
+    if named and "EMULATORS_DATA" in str(OmegaConf.to_container(config)) and not Path(str(path)).exists():
+        raise EmulatorError(
+            f"There is no {path}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md."
+        )
 
 
 def overridden(*keys: str) -> str | None:

@@ -36,8 +36,8 @@ from emulators.workflows.inspect import score_table, table
 from emulators.workflows.runs import Sides, paths, read_sides
 from emulators.workflows.saving import publishing
 from emulators.workflows.standings import mean_score
-from emulators.workflows.study import each_emulator, make_synthetic_files
-from emulators.workflows.sweeps import note_checkpoint, own_path, require_published
+from emulators.workflows.study import each_emulator, make_synthetic_files, require_published
+from emulators.workflows.sweeps import note_checkpoint, own_path
 
 FOLDS = 5
 
