@@ -1,7 +1,7 @@
 """Running an artefact beside the emulator that it came from."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,7 +15,8 @@ MORE_ROWS = 29
 SAFETY = 30
 """How many times the emulator's own rounding an artefact may be off by."""
 
-Run = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+Run = Callable[[np.ndarray], Sequence[np.ndarray]]
+"""From rows to their mean and standard deviation."""
 
 
 def checked_rows(emulator: Emulator) -> np.ndarray:
@@ -51,8 +52,10 @@ def check(emulator: Emulator, run: Run, dtype: str) -> float:
     worst = 0.0
     for count in (len(x), 1):
         found = np.stack(run(x[:count]))
-        if found.shape != wanted[:, :count].shape:
-            raise EmulatorError(f"The export gave shape {found.shape[1:]} for {count} rows, so it was not written.")
+        if found.shape != wanted[:, :count].shape or found.dtype != dtype:
+            raise EmulatorError(
+                f"For {count} rows of {dtype} the export gives {found.dtype} {found.shape[1:]}. It was not written."
+            )
         with np.errstate(over="ignore", invalid="ignore"):
             error = np.where(found == wanted[:, :count].astype(dtype), 0, np.abs(found - wanted[:, :count]))
         if len(wrong := np.argwhere(~(error <= allowed[:, :count]))):

@@ -19,7 +19,7 @@ from emulators.export.manifest import FORMAT, MANIFEST, CheckNotRun, describe
 from emulators.files import PathLike, publishing
 
 FORMATS = ("native", "onnx", "torchscript", "pt2")
-"""Each is a module here, with `write(emulator, folder)` and `run(folder, x, dtype) -> (mean, sd)`."""
+"""Each is a module here, which can write its files and run them."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
         dtypes = ["float64"]
 
     with tempfile.TemporaryDirectory(prefix="emulators-export-") as name:
-        draft, errors = Path(name), {}
+        draft = Path(name)
         try:
             module.write(emulator, draft, **({"dtype": dtype} if format == "onnx" else {}))
         except OSError as error:
@@ -66,8 +66,8 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
         files = {path.name: _digest(path) for path in sorted(draft.iterdir()) if path.is_file()}
         _refuse_others_files(folder, files, earlier)
         try:
-            for one in dtypes:
-                errors[one] = check(emulator, lambda x: module.run(draft, x, x.dtype.type), one)
+            run = (lambda x: module.run(draft, x, x.dtype.type)) if format == "native" else module.load(draft)
+            errors = {one: check(emulator, run, one) for one in dtypes}
             verdict = _agreement(errors)
         except CheckNotRun as reason:
             errors, verdict = {}, f"The check did not run: {str(reason).rstrip('.')}."

@@ -65,6 +65,11 @@ def describe(emulator: Emulator) -> Manifest:
     return json.loads(json.dumps(manifest, default=_plain), parse_constant=lambda _: None)
 
 
+def embedded(emulator: Emulator) -> str:
+    """The copy that an artefact carries inside, so that it can travel alone."""
+    return json.dumps(describe(emulator))
+
+
 def _field(field: Field) -> dict[str, Any]:
     """`cells` gives each column's place in the grid, flattened with its last dimension varying fastest."""
     return {

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from emulators.devices import tile_size
 from emulators.models.base import Bracket, Moments, Predictor, Shortcut
+from emulators.models.tracing import is_traced
 
 LEVELS_AT_ONCE = 4
 """A CPU drops the walkers that have reached a leaf after this many levels. A GPU would have to wait for that."""
@@ -52,25 +53,38 @@ class Trees(Predictor):
         return mean[:, place] + x @ self.trend[:-1, output] + self.trend[-1, output], variance[:, place]
 
     def _over(self, all_roots: Tensor, x: Tensor) -> Moments:
-        rows, (forests, trees), width = len(x), all_roots.shape, self.value.shape[1]
+        trees = len(all_roots[0])
         # The thresholds were found among float32 values, so rounding sends each training row the way it went then.
         inputs = x.detach().float().clamp(-1e30, 1e30).contiguous()
-        sums = x.new_zeros(2, forests, rows, width)
-        for forest, roots in enumerate(all_roots):
-            # Few trees at a time, so that their nodes stay in the cache.
-            for part in roots.split(tile_size(x.device, max(rows, 1) * (24 + 4 * width))):
-                values = self.value.index_select(0, self._leaves(inputs, part)).view(len(part), rows, width).double()
-                sums[0, forest] += values.sum(dim=0)
-                sums[1, forest] += values.square_().sum(dim=0)
+        sums = self._traced_sums(all_roots, inputs) if is_traced() else self._sums(all_roots, inputs)
         mean, square = (sums / trees).transpose(1, 2).flatten(2)
         # This passes on a NaN input, and gives the trees' gradient, which is 0.
         nothing = 0 * x.sum(dim=1, keepdim=True)
         return mean + nothing, (square - mean**2).clamp_min(0) * trees / max(trees - 1, 1) + nothing
 
+    def _sums(self, all_roots: Tensor, x: Tensor) -> Tensor:
+        """(2, forests, rows, width): over each forest's trees, the sums of the values and of their squares."""
+        rows, width = len(x), self.value.shape[1]
+        sums = x.new_zeros(2, len(all_roots), rows, width, dtype=torch.float64)
+        for forest, roots in enumerate(all_roots):
+            # Few trees at a time, so that their nodes stay in the cache.
+            for part in roots.split(tile_size(x.device, max(rows, 1) * (24 + 4 * width))):
+                values = self.value.index_select(0, self._leaves(x, part)).view(len(part), rows, width).double()
+                sums[0, forest] += values.sum(dim=0)
+                sums[1, forest] += values.square_().sum(dim=0)
+        return sums
+
+    def _traced_sums(self, all_roots: Tensor, x: Tensor) -> Tensor:
+        """As `_sums`, with every tree at once."""
+        values = self.value.index_select(0, self._leaves(x, all_roots.flatten())).double()
+        values = values.view(*all_roots.shape, x.shape[0], self.value.shape[1])
+        return torch.stack([values.sum(dim=1), (values * values).sum(dim=1)])
+
     def _leaves(self, x: Tensor, roots: Tensor) -> Tensor:
         """(trees × rows,): the leaf that each row reaches in each tree."""
-        node = roots.repeat_interleave(len(x))
-        start = (torch.arange(len(x), dtype=torch.int32, device=x.device) * x.shape[1]).repeat(len(roots))
+        rows, traced = x.shape[0], is_traced()
+        node = roots[:, None].repeat(1, rows).view(-1)
+        start = (torch.arange(rows, dtype=torch.int32, device=x.device) * x.shape[1]).repeat(len(roots))
         reached, walking, flat = node, None, x.view(-1)
         for level in range(1, self.levels + 1):
             threshold = self.threshold.index_select(0, node)
@@ -79,7 +93,7 @@ class Trees(Predictor):
                 left = (threshold != torch.inf).nonzero()[:, 0]
                 walking = left if walking is None else walking.index_select(0, left)
                 node, start, threshold = (one.index_select(0, left) for one in (node, start, threshold))
-                if not len(node):
+                if not traced and not len(node):
                     break
             value = flat.index_select(0, self.feature.index_select(0, node).add_(start))
             node = self.left.index_select(0, node).add_(value.gt_(threshold).int())

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from emulators.models.tracing import is_traced
+
 LN2 = math.log(2)
 
 
@@ -31,7 +33,7 @@ class Kernel(NamedTuple):
 
 
 def _spare(tensor: Tensor) -> Tensor | None:
-    return None if tensor.requires_grad else tensor
+    return None if tensor.requires_grad or is_traced() else tensor
 
 
 def _shifted_root(s: Tensor) -> Tensor:

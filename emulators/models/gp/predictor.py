@@ -18,9 +18,11 @@ from emulators.models.gp.posterior import (
 )
 from emulators.models.gp.quick import QuickMean
 from emulators.models.gp.shortcuts import gp_shortcuts
+from emulators.models.tracing import is_traced
 
 LEAST_QUICK_WORK = 2**16
 """In rows times runs."""
+TRACED_ROWS, MOST_TRACED_GROUPS = 256, 8
 
 
 class GPPredictor(Predictor):
@@ -50,7 +52,7 @@ class GPPredictor(Predictor):
 
     def forward(self, x: Tensor) -> Moments:
         means, variances = [], []
-        for group in self._groups(len(x)):
+        for group in self._traced_groups() if is_traced() else self._groups(len(x)):
             posterior = self._posterior(group)
             correlations, mean = self._mean(posterior, x)
             gap = with_ones(x) @ posterior.trend_root.mT - correlations @ posterior.projection.mT
@@ -111,6 +113,10 @@ class GPPredictor(Predictor):
     def _posterior(self, outputs: int | slice) -> Posterior:
         return Posterior(*(getattr(self, name)[outputs] for name in Posterior._fields))
 
-    def _groups(self, rows: int) -> list[slice]:
-        size = tile_size(self.x.device, max(1, rows) * self.row_bytes)
+    def _traced_groups(self) -> list[slice]:
+        """For a usual batch, but few, since an export holds each group's steps separately."""
+        return self._groups(TRACED_ROWS, least=-(-len(self.y) // MOST_TRACED_GROUPS))
+
+    def _groups(self, rows: int, least: int = 1) -> list[slice]:
+        size = max(least, tile_size(self.x.device, max(1, rows) * self.row_bytes))
         return [slice(start, start + size) for start in range(0, len(self.y), size)]

@@ -1,0 +1,54 @@
+"""One ONNX file with a dynamic batch, for C++ and Java hosts."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError, optional
+from emulators.export.checking import Run
+from emulators.export.host import example, exported, quietly
+from emulators.export.manifest import MANIFEST, CheckNotRun, embedded
+
+FILE = "emulator.onnx"
+MOST_BYTES = 2e9
+"""Protocol buffers, and so single ONNX files, hold 2 GiB."""
+
+
+def write(emulator: Emulator, folder: Path, dtype: str = "float64") -> None:
+    if (size := sum(buffer.nbytes for buffer in emulator.predictor.buffers())) > MOST_BYTES:
+        raise EmulatorError(
+            f"This emulator takes {size / 1e9:.1f} GB, and one ONNX file holds 2 GB. "
+            "Use another format, or fit fewer outputs at a time."
+        )
+    onnx = optional("onnx", "onnx")
+    optional("onnxscript", "onnx")
+    from emulators.export import onnx_trees
+    from emulators.export.onnx_operators import OPSET, TRANSLATIONS
+    from emulators.export.onnx_passes import in_passes
+
+    with quietly():
+        program = torch.onnx.export(
+            exported(replace(emulator, predictor=onnx_trees.marked(emulator.predictor)), dtype),
+            opset_version=OPSET,
+            custom_translation_table=TRANSLATIONS,
+            # Its optimiser takes a constant that is close to 0 or 1 for exactly that.
+            optimize=False,
+            verbose=False,
+        )
+    assert program
+    model = program.model_proto
+    onnx_trees.fill_in(model, emulator.predictor)
+    model.graph.CopyFrom(in_passes(model.graph, example(emulator, dtype)[0].numpy(), emulator.layout.size))
+    onnx.helper.set_model_props(model, {MANIFEST: embedded(emulator)})
+    onnx.save(model, folder / FILE)
+
+
+def load(folder: Path) -> Run:
+    try:
+        runtime = optional("onnxruntime", "onnx")
+    except EmulatorError as error:
+        raise CheckNotRun("ONNX Runtime is not installed") from error
+    session = runtime.InferenceSession(folder / FILE, providers=["CPUExecutionProvider"])
+    return lambda x: session.run(None, {"x": x})

@@ -1,0 +1,22 @@
+"""A `torch.export` program, for PyTorch 2 hosts and for compiling with AOTInductor."""
+
+from pathlib import Path
+
+import torch
+
+from emulators.emulator import Emulator
+from emulators.export.checking import Run
+from emulators.export.host import exported, on_arrays, quietly
+from emulators.export.manifest import MANIFEST, embedded
+
+FILE = "emulator.pt2"
+
+
+def write(emulator: Emulator, folder: Path) -> None:
+    with quietly():
+        torch.export.save(exported(emulator, "float32"), folder / FILE, extra_files={MANIFEST: embedded(emulator)})
+
+
+def load(folder: Path) -> Run:
+    with quietly():
+        return on_arrays(torch.export.load(folder / FILE).module())
