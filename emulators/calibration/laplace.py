@@ -1,0 +1,100 @@
+"""Derivatives of the cost, and the Gaussian that they imply at an optimum."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.calibration.cost import Cost
+from emulators.data.table import Floats
+from emulators.errors import EmulatorError
+
+NEWTON_STEPS = 3
+NUDGE = 1e-6
+
+
+class Optimum(NamedTuple):
+    """In the unit cube. Each has the fits as its first dimension."""
+
+    point: Floats
+    cost: Floats
+    covariance: Floats
+    remaining: Floats
+    """How far the cost would fall in another Newton step."""
+
+
+def gradients(cost: Cost, points: Floats) -> tuple[Floats, Floats]:
+    """The cost and its gradient at points (runs, fits, inputs)."""
+    with torch.enable_grad():
+        unit = cost.prior.tensor(points).requires_grad_()
+        value = cost(unit)
+        return _array(value), _array(torch.autograd.grad(value.sum(), unit)[0])
+
+
+def hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:
+    """The cost, gradient and Hessian at (fits, inputs). A copy of the point for each input gives them in one pass."""
+    with torch.enable_grad():
+        unit = cost.prior.tensor(point).repeat(point.shape[1], 1, 1).requires_grad_()
+        value = cost(unit)
+        gradient = torch.autograd.grad(value.sum(), unit, create_graph=True)[0]
+        hessian = _array(torch.autograd.grad(gradient.diagonal(dim1=0, dim2=2).sum(), unit)[0].transpose(0, 1))
+    if not np.isfinite(hessian).all():
+        raise EmulatorError("The model has no finite second derivative at the optimum. Narrow the parameters' ranges.")
+    return _array(value[0]), _array(gradient[0]), (hessian + hessian.mT) / 2
+
+
+def refine(cost: Cost, point: Floats, steps: int = NEWTON_STEPS) -> Optimum:
+    """Newton steps in the inputs that no bound holds, where they help; and the inverse Hessian at the end."""
+    while True:
+        value, gradient, hessian = hessians(cost, point)
+        precision = _no_wider_than_prior(hessian, cost.prior.floor)
+        free = ~(((point <= 0) & (gradient > 0)) | ((point >= 1) & (gradient < 0)))
+        system = np.where(free[:, None] & free[..., None], precision, np.eye(point.shape[1]))
+        step = -np.linalg.solve(system, (gradient * free)[..., None])[..., 0]
+        remaining = -(step * gradient).sum(axis=1) / 2
+        trial = (point + step).clip(0, 1)
+        with torch.no_grad():
+            # Close to the optimum, the fall is lost in the rounding of the cost.
+            helps = _array(cost(cost.prior.tensor(trial)[None])[0]) <= value + 1e-12 * (1 + abs(value))
+        if not steps or not (helps & (remaining > 1e-18)).any():
+            return Optimum(point, value, np.linalg.inv(precision), remaining)
+        point, steps = np.where(helps[:, None], trial, point), steps - 1
+
+
+def spread_of_fit(cost: Cost, optimum: Optimum) -> Floats:
+    """The variance of each predicted value that comes from the posterior, to first order."""
+    inputs = optimum.point.shape[1]
+    nudges = np.where(optimum.point < 0.5, NUDGE, -NUDGE)
+    with torch.no_grad():
+        means = _array(
+            cost.predict(cost.prior.tensor(optimum.point + nudges * np.eye(inputs + 1, inputs)[:, None])).mean
+        )
+    fit = cost.target.values["site"].to_numpy() * (len(nudges) > 1)
+    slopes = (means[:-1] - means[-1]).T / nudges[fit]
+    variance = np.empty(len(fit))
+    for i, covariance in enumerate(optimum.covariance):
+        variance[fit == i] = ((slopes[fit == i] @ covariance) * slopes[fit == i]).sum(axis=1)
+    return variance.clip(min=0)
+
+
+def moments(cost: Cost, point: Floats) -> tuple[Floats, Floats]:
+    """Each value's prediction at (fits, inputs), and the emulator's whole variance for it."""
+    with torch.no_grad():
+        mean, variance, loadings, sd = cost.predict(cost.prior.tensor(point)[None])
+    if loadings is not None and sd is not None:
+        variance = variance + (loadings * sd[:, cost.target.values["site"].tolist()]).square().sum(dim=-1)
+    return _array(mean[0]), _array(variance[0])
+
+
+def _no_wider_than_prior(hessian: Floats, floor: Floats) -> Floats:
+    """Where the misfit curves the wrong way, as it can on a bound, take it to say nothing."""
+    root = np.linalg.cholesky(floor)
+    inverse = np.linalg.inv(root)
+    values, vectors = np.linalg.eigh(inverse @ hessian @ inverse.T)
+    directions = root @ vectors
+    return hessian + (directions * (1 - values).clip(min=0)[:, None]) @ directions.mT
+
+
+def _array(tensor: Tensor) -> Floats:
+    return tensor.detach().cpu().numpy()

@@ -1,0 +1,120 @@
+"""Sampling the posterior of the variational cost with emcee, to check its Gaussian approximation."""
+
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+import xarray as xr
+from scipy import stats
+
+from emulators.calibration.marginals import LEVELS, Marginal
+from emulators.calibration.posterior import Fit, rivals
+from emulators.calibration.variational import Calibrated, Options, solve
+from emulators.data.table import Floats
+from emulators.errors import EmulatorError, check_count, listing, optional, warn
+from emulators.progress import progress
+
+MOST_R_HAT = 1.05
+LEAST_ESS = 400
+MOST_NUMBERS = 10**8
+FREEDOM = 5
+"""Of the Student's t that proposes points from the Hessian posterior. Its tails must outreach the true ones."""
+
+
+def mcmc(
+    model: Calibrated,
+    observations: Any = None,
+    *,
+    steps: int = 2000,
+    walkers: int | None = None,
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Calibrate, and then sample exp(-J) within the bounds. It takes every argument of `calibrate`.
+
+    The first quarter of the steps is dropped. There are four walkers for each parameter, and at least 32.
+
+    Returns:
+        The result of `calibrate`; `samples` over (chain, draw, input); and over `input`, `sampled_mean`, `sampled_sd`,
+        `sampled_quantiles`, `r_hat`, `ess`, and `shift` and `sd_ratio`, which compare the samples with the Hessian.
+    """
+    emcee = optional("emcee", "mcmc")
+    steps = check_count("steps", steps, 20, MOST_NUMBERS // 32)
+    fit, result = solve(model, observations, options)
+    prior, inputs = fit.cost.prior, result.sizes["input"]
+    walkers = check_count("walkers", max(32, 4 * inputs) if walkers is None else walkers, 2 * inputs + 2)
+    if steps * walkers * inputs > MOST_NUMBERS:
+        raise EmulatorError(f"The chains would hold over {MOST_NUMBERS:,} numbers. Take fewer steps or walkers.")
+
+    def log_density(points: Floats) -> Floats:
+        inside, density = ((points >= 0) & (points <= 1)).all(axis=1), np.full(len(points), -np.inf)
+        if inside.any():
+            with torch.no_grad():
+                density[inside] = -fit.cost(prior.tensor(points[inside])[:, None])[:, 0].cpu().numpy()
+        return np.where(np.isfinite(density), density, -np.inf)
+
+    student = stats.multivariate_t(df=FREEDOM, shape=np.eye(inputs))
+    centre, root = fit.optimum.point[0], np.linalg.cholesky(fit.optimum.covariance[0])
+
+    def from_hessian(points: Floats, random: np.random.RandomState) -> tuple[Floats, Floats]:
+        old, new = np.linalg.solve(root, (points - centre).T).T, student.rvs(len(points), random).reshape(points.shape)
+        return centre + new @ root.T, student.logpdf(old) - student.logpdf(new)
+
+    # A full step between two walkers carries a third from one mode to another.
+    moves = [
+        (emcee.moves.DEMove(), 0.7),
+        (emcee.moves.DEMove(gamma0=1.0), 0.1),
+        (emcee.moves.MHMove(from_hessian), 0.2),
+    ]
+    sampler = emcee.EnsembleSampler(walkers, inputs, log_density, moves=moves, vectorize=True)
+    random = np.random.RandomState(np.random.MT19937(int(options.get("seed", 0))))
+    first = _first_points(fit, walkers, random)
+    state = emcee.State(first, random_state=random.get_state())
+    with progress("Sampling", steps) as update, np.errstate(invalid="ignore"):
+        for step, _ in enumerate(sampler.sample(state, iterations=steps, skip_initial_state_check=True)):
+            update(step)
+
+    chains = sampler.get_chain(discard=steps // 4)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        time = emcee.autocorr.integrated_time(chains, tol=0).clip(min=1)
+    samples = prior.physical(chains.swapaxes(0, 1))
+    result = result.assign(
+        samples=(("chain", "draw", "input"), samples),
+        sampled_mean=("input", samples.mean(axis=(0, 1))),
+        sampled_sd=("input", samples.std(axis=(0, 1), ddof=1)),
+        sampled_quantiles=(("level", "input"), np.quantile(samples, LEVELS, axis=(0, 1))),
+        r_hat=("input", r_hat(samples)),
+        ess=("input", walkers * len(chains) / time),
+        acceptance=sampler.acceptance_fraction.mean(),
+    ).assign_coords(chain=range(walkers), draw=range(len(chains)))
+    gaussian = Marginal.of(result).quantile((np.arange(1000)[:, None] + 0.5) / 1000)
+    result["shift"] = (result["sampled_mean"] - gaussian.mean(axis=0)) / result["sampled_sd"]
+    result["sd_ratio"] = result["sampled_sd"] / gaussian.std(axis=0)
+    result["converged"] = (result["r_hat"] < MOST_R_HAT) & (result["ess"] >= LEAST_ESS)
+    if len(unsettled := result["input"].to_numpy()[~result["converged"].to_numpy()]):
+        warn(
+            f"The chains have not converged for {listing(unsettled)}: R-hat is up to {result['r_hat'].max():.3g}, and "
+            f"the effective sample size as low as {result['ess'].min():.0f}. Take more steps."
+        )
+    return result
+
+
+def r_hat(samples: Floats) -> Floats:
+    """The rank-normalised, folded, split R-hat of Vehtari et al. (2021), from (chains, draws, inputs)."""
+    half = samples.shape[1] // 2
+    split = np.concatenate([samples[:, :half], samples[:, -half:]])
+
+    def of(values: Floats) -> Floats:
+        ranks = stats.rankdata(values.reshape(-1, values.shape[2]), axis=0)
+        normal = stats.norm.ppf((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(values.shape)
+        between, within = normal.mean(axis=1).var(axis=0, ddof=1), normal.var(axis=1, ddof=1).mean(axis=0)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.sqrt((half - 1) / half + between / within)
+
+    return np.maximum(of(split), of(abs(split - np.median(split, axis=(0, 1)))))
+
+
+def _first_points(fit: Fit, walkers: int, random: np.random.RandomState) -> Floats:
+    """Around the optimum and its rivals, reflected into the cube."""
+    centres = np.resize(np.vstack([fit.optimum.point, fit.ends[rivals(fit), 0]]), (walkers, fit.ends.shape[2]))
+    points = centres + random.standard_normal(centres.shape) @ np.linalg.cholesky(fit.optimum.covariance[0]).T / 2
+    return abs((points + 1) % 2 - 1)

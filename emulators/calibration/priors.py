@@ -1,0 +1,119 @@
+"""The prior, in coordinates in which each calibrated parameter runs from 0 to 1."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.calibration.covariances import Covariance, read_covariance
+from emulators.data.names import Names, by_name, select
+from emulators.data.space import Space
+from emulators.data.table import Floats
+from emulators.errors import EmulatorError, check_number
+
+USUAL_SD = 0.4
+"""As a share of the range."""
+UNIFORM_PRECISION = 12
+
+
+class Prior:
+    """A Gaussian, cut off at the bounds. On a log scale it is Gaussian in the logarithm.
+
+    `space` has the calibrated parameters. `held` has the value of each other one of `whole`.
+    """
+
+    def __init__(
+        self,
+        whole: Space,
+        device: torch.device,
+        inputs: Names | None,
+        fixed: Mapping[str, float] | None,
+        mean: Mapping[str, float] | None,
+        sd: Mapping[str, float] | None,
+        covariance: Covariance | None,
+    ):
+        self.held = _held(whole, inputs, fixed)
+        if len(self.held) == len(whole):
+            raise EmulatorError("No parameter is left to calibrate. Switches, and those with no range, are held.")
+        self.whole, self.space = whole, whole.select(name for name in whole.names if name not in self.held)
+        names = self.space.names
+        self.logs = np.array([one.scale == "log" for one in self.space])
+        self.start = self._straight(self.space.lower)
+        self.width = self._straight(self.space.upper) - self.start
+
+        inside = (self.space.lower <= self.space.defaults) & (self.space.defaults <= self.space.upper)
+        centre = np.where(inside, self.space.defaults, self.physical(np.full(len(names), 0.5)))
+        for name, value in by_name(mean, names, "calibrated parameter").items():
+            check_number(f"The prior mean of {name!r}", value, whole[name].lower, whole[name].upper)
+            centre[names.index(name)] = value
+        self.mean = (self._straight(centre) - self.start) / self.width
+
+        slope = self.slope(self.mean)
+        if covariance is None:
+            self.sd = np.full(len(names), USUAL_SD)
+            for name, value in by_name(sd, names, "calibrated parameter").items():
+                check_number(f"The prior sd of {name!r}", value, 0, math.inf)
+                if value == 0:
+                    raise EmulatorError(f"The prior sd of {name!r} is 0. To hold a parameter, name it in fixed.")
+                self.sd[names.index(name)] = value / slope[names.index(name)]
+            self.precision = np.diag(self.sd**-2.0)
+        elif sd is None:
+            matrix = read_covariance(covariance, names, "the prior covariance") / slope / slope[:, None]
+            self.sd, self.precision = np.sqrt(matrix.diagonal()), np.linalg.inv(matrix)
+        else:
+            raise EmulatorError("Give the prior's sd or its covariance, not both.")
+        self.floor = self.precision + np.diag(np.where(np.isinf(self.sd), UNIFORM_PRECISION, 0))
+        """The least that is known: the precision, with that of the uniform where the prior is flat."""
+
+        self.device = device
+        self._mean, self._precision, self._start, self._width = map(
+            self.tensor, (self.mean, self.precision, self.start, self.width)
+        )
+        self._logs = torch.tensor(self.logs, device=device)
+        self._held = self.tensor(np.array(list(self.held.values()), dtype=float))
+        self._order = [[*names, *self.held].index(name) for name in whole.names]
+
+    def tensor(self, values: Floats) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(values), dtype=torch.float64, device=self.device)
+
+    def cost(self, unit: Tensor) -> Tensor:
+        """The second term of equation 2 of Raoult et al."""
+        departure = unit - self._mean
+        return ((departure @ self._precision) * departure).sum(dim=-1) / 2
+
+    def complete(self, unit: Tensor) -> Tensor:
+        """From (..., calibrated) to every parameter in its own units. Gradients flow."""
+        straight = self._start + unit * self._width
+        x = torch.where(self._logs, torch.where(self._logs, straight, 0).exp(), straight)
+        return torch.cat([x, self._held.expand(*x.shape[:-1], -1)], dim=-1)[..., self._order]
+
+    def physical(self, unit: Floats) -> Floats:
+        """From (..., calibrated) to the same in their own units."""
+        straight = self.start + unit * self.width
+        return np.exp(straight, out=straight, where=self.logs).clip(self.space.lower, self.space.upper)
+
+    def slope(self, unit: Floats) -> Floats:
+        """The derivative of `physical`."""
+        return self.width * np.where(self.logs, self.physical(unit), 1)
+
+    def _straight(self, x: Floats) -> Floats:
+        return np.log(x, out=x.copy(), where=self.logs)
+
+
+def _held(space: Space, inputs: Names | None, fixed: Mapping[str, float] | None) -> dict[str, float]:
+    given = by_name(fixed, space.names, "parameter")
+    for name, value in given.items():
+        check_number(f"The fixed value of {name!r}", value, space[name].lower, space[name].upper)
+    chosen = space.names if inputs is None else select(inputs, space.names, "parameter")
+    held = {}
+    for one in space:
+        if one.name in given or one.lower == one.upper:
+            held[one.name] = float(given.get(one.name, one.lower))
+        elif one.name not in chosen or one.scale == "switch":
+            if one.default is None:
+                why = "is a switch, which has no gradient" if one.name in chosen else "is not among the inputs"
+                raise EmulatorError(f"{one.name!r} {why}, and has no default to be held at. Give its value in fixed.")
+            held[one.name] = one.default
+    return held

@@ -1,0 +1,200 @@
+"""Variational calibration, after Raoult et al.: the least of a Bayesian cost, and a posterior from its Hessian."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
+
+import numpy as np
+import torch
+import xarray as xr
+from scipy.stats import qmc
+
+from emulators.calibration import laplace
+from emulators.calibration.cost import Cost, Errors
+from emulators.calibration.covariances import Covariance
+from emulators.calibration.descent import descend
+from emulators.calibration.emulated import EmulatedTarget
+from emulators.calibration.posterior import Fit, posterior
+from emulators.calibration.priors import Prior
+from emulators.calibration.residuals import checked_errors, first_errors
+from emulators.calibration.simulated import SimulatedTarget, Simulator
+from emulators.calibration.targets import Target
+from emulators.data.names import Names
+from emulators.data.observed_fields import as_variables
+from emulators.data.space import SpaceLike
+from emulators.data.table import Floats, Source
+from emulators.emulator import Emulator
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, listing
+from emulators.simulators.sites import Sites
+
+Calibrated: TypeAlias = Emulator | Mapping[str, Emulator] | Simulator | Sites
+
+MOST_STARTS = 256
+MOST_SEARCHES = 1024
+"""At one time. Each has a thread."""
+MOST_ROUNDS = 8
+SETTLED = 0.05
+"""The relative change of the errors at which the rounds stop."""
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `calibrate` and `mcmc`."""
+
+    space: SpaceLike | None
+    inputs: Names | None
+    fixed: Mapping[str, float] | None
+    prior: Mapping[str, float] | None
+    prior_sd: Mapping[str, float] | None
+    prior_covariance: Covariance | None
+    observation_covariance: Covariance | Mapping[str, Covariance] | None
+    streams: Names | None
+    sd: Mapping[str, float] | None
+    errors: str
+    each_site: bool
+    default_run: Source | None
+    starts: int
+    seed: int
+
+
+class Solution(NamedTuple):
+    joint: Fit
+    result: xr.Dataset
+
+
+def calibrate(model: Calibrated, observations: Any = None, **options: Unpack[Options]) -> xr.Dataset:
+    """The parameters that best fit the observations and the prior, and their posterior.
+
+    Args:
+        model: An emulator, or one for each site by name; a differentiable simulator; or `simulators.sites.Sites`.
+        observations: For an emulator, what `Observations.read` takes, or that for each site by name. For a simulator,
+            a table with a column for each stream, and any of `STREAM_sd`, `site` and `split`.
+        space: A simulator's parameters; or other bounds for an emulator's.
+        inputs: The parameters to calibrate, as names or patterns. The others stay at their defaults.
+        fixed: Values at which to hold parameters.
+        prior: Prior means by name. Otherwise each is the default, or the middle of the range.
+        prior_sd: By name, in the parameter's units; `inf` is flat. Otherwise 40 % of the range.
+        prior_covariance: The matrix B, in place of `prior_sd`.
+        observation_covariance: The matrix R, in place of the observations' sd; or one for each site by name.
+        streams: Which of a simulator's streams to fit. By default, all that the table has.
+        sd: The error of each of a simulator's streams, if one number serves.
+        errors: `checked` widens the errors of series and fields, and counts correlated values for less, where the
+            residuals reject what was stated. `stated` takes them as given.
+        each_site: Also calibrate each site alone, if there are several. True by default.
+        default_run: A NetCDF file or Dataset of the simulator's own outputs at its defaults, to measure the gain from.
+        starts: How many points to start from, the prior mean among them. 8 by default.
+        seed: For the starts.
+
+    Returns:
+        `best`, `sd`, `covariance`, `quantiles`, `on_bound` and `identified` over `input`; the same for each site as
+        `site_best` and so on; and the fit. docs/calibration.md lists them all.
+    """
+    return solve(model, observations, options).result
+
+
+def solve(model: Calibrated, observations: Any, options: Options) -> Solution:
+    for key in options:
+        check_choice("option", key, Options.__annotations__)
+    check_choice("kind of errors", errors := options.get("errors", "checked"), ("checked", "stated"))
+    count = check_count("starts", options.get("starts", 8), 1, MOST_STARTS)
+    seed = check_count("seed", options.get("seed", 0), 0)
+    target = _target(model, observations, options)
+    prior = Prior(
+        target.space,
+        target.device,
+        *(options.get("inputs"), options.get("fixed")),
+        *(options.get("prior"), options.get("prior_sd"), options.get("prior_covariance")),
+    )
+    cost = Cost(target, prior, options.get("observation_covariance"))
+    checked = errors == "checked" and cost.matrix is None and bool(target.series)
+    starts = np.vstack([prior.mean, qmc.LatinHypercube(len(prior.mean), rng=seed).random(count - 1)])
+    _check_gradient(cost)
+    default_run = _default_run(target, options.get("default_run"))
+
+    joint, sites = _fit(cost, starts[:, None], checked), None
+    if len(target.sites) > 1 and options.get("each_site", True):
+        # No site's own fit can then be worse than the joint one.
+        starts[-1] = joint.optimum.point[0]
+        sites = _fit(cost, starts[:, None].repeat(len(target.sites), axis=1), checked)
+    target.check_range(prior.complete(prior.tensor(joint.optimum.point)))
+    return Solution(joint, posterior(joint, sites, default_run, checked))
+
+
+def _fit(cost: Cost, starts: Floats, checked: bool) -> Fit:
+    """From starts (starts, fits, inputs). With `checked`, the errors and the fit are found in turn."""
+    observed = cost.target.values["observed"].to_numpy()
+    mean, emulated = laplace.moments(cost, starts[0])
+    cost = cost.with_errors(first_errors(cost, mean - observed) if checked else cost.errors)
+    _check_variances(cost, emulated)
+    ends, costs = _descend(cost, starts)
+    best, first = _best(ends, costs), cost.errors
+    for _ in range(MOST_ROUNDS * checked):
+        mean, emulated = laplace.moments(cost, best)
+        spread = laplace.spread_of_fit(cost, laplace.refine(cost, best, 0))
+        errors = checked_errors(cost, mean - observed, emulated, spread, len(best) > 1)
+        if _alike(errors, cost.errors):
+            break
+        cost = cost.with_errors(errors)
+        best = _descend(cost, best[None])[0][0]
+    if cost.errors is not first:
+        ends[costs.argmin(axis=0), range(len(best))] = best
+        ends, costs = _descend(cost, ends)
+    return Fit(cost, laplace.refine(cost, _best(ends, costs)), ends, costs)
+
+
+def _descend(cost: Cost, starts: Floats) -> tuple[Floats, Floats]:
+    size = max(1, MOST_SEARCHES // starts.shape[1])
+    parts = [descend(partial(laplace.gradients, cost), starts[i : i + size]) for i in range(0, len(starts), size)]
+    ends, costs = (np.concatenate(part) for part in zip(*parts, strict=True))
+    if not np.isfinite(costs).any(axis=0).all():
+        raise EmulatorError("The model gave no finite prediction and gradient at any start. Narrow the ranges.")
+    return ends, costs
+
+
+def _best(ends: Floats, costs: Floats) -> Floats:
+    return ends[costs.argmin(axis=0), range(ends.shape[1])]
+
+
+def _alike(one: Errors, other: Errors) -> bool:
+    return all(np.allclose(new, old, rtol=SETTLED, atol=0) for new, old in zip(one, other, strict=True))
+
+
+def _target(model: Calibrated, observations: Any, options: Options) -> Target:
+    if isinstance(model, Emulator | Mapping):
+        if options.get("streams") is not None or options.get("sd") is not None:
+            raise EmulatorError("streams and sd are for a simulator. Give an emulator's errors with its observations.")
+        return EmulatedTarget(model, observations, options.get("space"))
+    if not (isinstance(model, Sites) or callable(model)):
+        raise EmulatorError(f"Give an emulator or a simulator to calibrate, not {type(model).__name__}.")
+    return SimulatedTarget(model, observations, options.get("space"), options.get("streams"), options.get("sd"))
+
+
+def _default_run(target: Target, source: Source | None) -> Floats | None:
+    if source is None:
+        return None
+    if not isinstance(target, EmulatedTarget):
+        raise EmulatorError("default_run is for an emulator. A simulator makes its own.")
+    if (opened := as_variables(source)) is None:
+        raise DataError("default_run must be a NetCDF file or a Dataset, with a variable for each observed output.")
+    return target.at_values(opened[0], "The default run")
+
+
+def _check_gradient(cost: Cost) -> None:
+    advice = "Write it in torch; or emulate it with fit, and calibrate that; or use optimise, which needs no gradient."
+    unit = cost.prior.tensor(cost.prior.mean)[None, None]
+    with torch.no_grad():
+        cost.predict(unit)
+    try:
+        with torch.enable_grad():
+            torch.autograd.grad(cost.predict(unit.requires_grad_()).mean.sum(), unit)
+    except RuntimeError as error:
+        raise EmulatorError(f"The model has no gradient. {advice} Torch says: {error}") from error
+
+
+def _check_variances(cost: Cost, emulated: Floats) -> None:
+    values = cost.target.values
+    total = cost.stated + emulated + cost.errors.variance[values["site"], values["stream"]]
+    if (exact := (total == 0) & ~values["held_out"]).any():
+        raise DataError(
+            f"Neither the observation nor the model has any error for {listing(values['label'][exact], 4)}, so only "
+            "an exact match would do. Give an sd above 0."
+        )
