@@ -1,7 +1,6 @@
 """Writing files so that a crash or a full disk leaves the earlier ones whole."""
 
 import filecmp
-import itertools
 import os
 import tempfile
 import uuid
@@ -47,8 +46,7 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
             yield scratch
             old = [name for name in owned if (folder / name).exists()]
             if len(filecmp.cmpfiles(folder, scratch, old, shallow=False)[0]) < len(old):
-                earlier = next(path for i in itertools.count(1) if not (path := folder / "earlier" / str(i)).exists())
-                earlier.mkdir(parents=True)
+                earlier = _next_folder(folder / "earlier")
                 for name in old:
                     (folder / name).rename(earlier / name)
                 print(f"Moved the earlier {old[0] if len(old) == 1 else 'results'} to {earlier}")
@@ -56,3 +54,14 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
                 path.replace(folder / path.name)
     except OSError as error:
         raise EmulatorError(f"Cannot write in {folder}: {error.strerror or error}.") from error
+
+
+def _next_folder(parent: Path) -> Path:
+    """Making a folder is what claims its number, so jobs that run side by side get one each."""
+    parent.mkdir(exist_ok=True)
+    number = 1
+    while True:
+        with suppress(FileExistsError):
+            (parent / str(number)).mkdir()
+            return parent / str(number)
+        number += 1
