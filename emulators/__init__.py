@@ -36,8 +36,11 @@ if TYPE_CHECKING:
     from emulators.ranking.importance import importance
     from emulators.ranking.permutation import permutation_importance
     from emulators.ranking.screening import reduced_space, screen
+    from emulators.ranks import together
     from emulators.report.page import write_report
     from emulators.running.program import Program
+    from emulators.running.recording import record_runs
+    from emulators.running.runs import Waiting
     from emulators.sensitivity.curves import one_at_a_time
     from emulators.sensitivity.explanation import to_explanation
     from emulators.sensitivity.fast import fast
@@ -70,6 +73,7 @@ __all__ = [
     "Space",
     "Split",
     "Study",
+    "Waiting",
     "calibrate",
     "collect",
     "confusion",
@@ -109,6 +113,7 @@ __all__ = [
     "read",
     "read_ampsit",
     "read_grid",
+    "record_runs",
     "reduced_space",
     "sample_nroy",
     "screen",
@@ -117,6 +122,7 @@ __all__ = [
     "split_cells",
     "stream",
     "to_explanation",
+    "together",
     "tune",
     "within_limits",
     "write_report",
@@ -124,6 +130,9 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
+    "ranks": ('together',),
+    "running.recording": ('record_runs',),
+    "running.runs": ('Waiting',),
     "data.collecting": ("collect",),
     "data.ampsit": ("read_ampsit",),
     "ranking.importance": ("importance",),

@@ -12,6 +12,8 @@ from emulators.models import MODELS
 from emulators.models.transforms import TRANSFORMS
 
 ROWS = inside(40)
+LEAST_R2 = {"random_forest": 0.85, "cart": 0.75, "xgboost": 0.9, "lasso": 0.45, "svm": 0.45, "bayesian_ridge": 0.45}
+"""Steps and planes cannot follow a smooth curve. test_regressors.py checks them against their own libraries."""
 
 
 @pytest.fixture(params=MODELS)
@@ -27,7 +29,7 @@ def assert_same(one, other, name, tolerance=1e-6):
 def test_smooth_functions_are_learned(model):
     test = make_runs(200, seed=5).query("0.1 < a < 0.9 and 0.1 < b < 0.9 and 0.1 < c < 0.9")
     scores = em.holdout(em.fit(em.read(make_runs(80), "a:c", ["y", "z"]), model), em.read(test, "a:c", ["y", "z"]))
-    assert scores["r2"].min() > (0.85 if model == "random_forest" else 0.999)
+    assert scores["r2"].min() > LEAST_R2.get(model, 0.999)
     assert scores["coverage"].min() > 0.85
 
 

@@ -11,6 +11,7 @@ from emulators.models.boosting import Cart, XGBoost
 from emulators.models.forest import RandomForest
 from emulators.models.gp import GP, Kriging
 from emulators.models.linear import SVM, BayesianRidge, Lasso
+from emulators.models.mars import Mars
 from emulators.models.nets import MLP, DeepEnsemble
 
 MODELS: dict[str, type[Model]] = {
@@ -24,6 +25,7 @@ MODELS: dict[str, type[Model]] = {
     "lasso": Lasso,
     "svm": SVM,
     "bayesian_ridge": BayesianRidge,
+    "mars": Mars,
     "auto": Auto,
 }
 

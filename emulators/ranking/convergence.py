@@ -27,7 +27,7 @@ def convergence(
     *,
     tolerance: float = 0.05,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
-    samples: int = 1024,
+    samples: int = 2048,
     device: Device = "auto",
     workers: int | None = None,
     seed: int = 0,

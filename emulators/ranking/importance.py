@@ -37,7 +37,7 @@ def importance(
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     tune: int = 0,
     permutation: bool = False,
-    samples: int = 1024,
+    samples: int = 2048,
     second_order: bool = True,
     device: Device = "auto",
     workers: int | None = None,

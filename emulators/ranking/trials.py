@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from emulators import ranks
 from emulators.data.ensemble import Ensemble
 from emulators.data.splits import assign_folds
 from emulators.errors import DataError, check_count, counted, warn
@@ -116,8 +117,8 @@ def run_trials(
         if work > WORTH_PROCESSES
         else 1
     )
-    if any(method.device.type != "cpu" and not method.on_arrays for method in methods):
-        workers = 1
+    if any(not method.on_arrays and (method.device.type != "cpu" or ranks.size() > 1) for method in methods):
+        workers = 1  # The device, or the other ranks, share this work already.
     size = max(1, min(COLUMNS_AT_ONCE, 2**26 // len(data) ** 2 + 1))
     pieces = [as_table(data, slice(start, start + size)) for start in range(0, columns, size)]
     jobs = [(method, piece, plan, permute) for plan in plans for method in methods for piece in pieces]

@@ -9,11 +9,13 @@ import xarray as xr
 
 from emulators.data.names import Names, by_name
 from emulators.data.space import SpaceLike
+from emulators.devices import shrinking
 from emulators.emulator import Emulator
 from emulators.errors import check_count, check_number
 from emulators.sensitivity.analysis import Analysis, varies
 
 
+@shrinking
 def one_at_a_time(
     emulator: Emulator,
     points: int = 33,

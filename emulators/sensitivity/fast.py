@@ -9,6 +9,7 @@ from torch import Tensor
 
 from emulators.data.names import Names
 from emulators.data.space import SpaceLike
+from emulators.devices import shrinking
 from emulators.emulator import Emulator, chunks
 from emulators.errors import EmulatorError, check_count, check_number, counted
 from emulators.sensitivity.analysis import REPLICATES, Analysis, shares, varies, verdict
@@ -18,6 +19,7 @@ HARMONICS = 6
 USUAL = 8192
 
 
+@shrinking
 def fast(
     emulator: Emulator,
     n: int | None = None,

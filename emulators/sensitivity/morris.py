@@ -5,12 +5,14 @@ import xarray as xr
 
 from emulators.data.names import Names
 from emulators.data.space import SpaceLike
+from emulators.devices import shrinking
 from emulators.emulator import Emulator, chunks
 from emulators.errors import EmulatorError, check_count
 from emulators.sensitivity.analysis import REPLICATES, Analysis, shares, varies
 from emulators.sensitivity.swaps import Swaps
 
 
+@shrinking
 def morris(
     emulator: Emulator,
     n: int = 1024,

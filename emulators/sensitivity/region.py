@@ -15,6 +15,7 @@ from torch import Tensor
 from emulators.data.names import Names
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Parameter, Space
+from emulators.devices import shrinking
 from emulators.emulator import Emulator
 from emulators.errors import DataError, check_count, check_number, check_type, counted, listing, warn
 from emulators.sensitivity.analysis import REPLICATES, Analysis, shares, varies, verdict
@@ -25,6 +26,7 @@ MOST_TRIES = 60
 TRIAL_VALUES = 2**23
 
 
+@shrinking
 def nroy_sensitivity(
     emulator: Emulator,
     region: xr.Dataset | Rows,

@@ -15,7 +15,7 @@ from emulators.data.names import Names
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.table import Floats
 from emulators.design.sampling import latin_hypercube
-from emulators.devices import tile_size
+from emulators.devices import shrinking, tile_size
 from emulators.emulator import Emulator, RangeWatch, row_labels
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, listing, warn
 from emulators.sensitivity.coalitions import ORDERS_EACH, Game, enumerated, sampled
@@ -31,6 +31,7 @@ MOST_CORRELATED = 20_000
 """How many training rows the correlations come from."""
 
 
+@shrinking
 def shapley(
     emulator: Emulator,
     rows: Rows,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from emulators.data.names import Names
 from emulators.data.space import Space, SpaceLike
+from emulators.devices import shrinking
 from emulators.emulator import Emulator, chunks
 from emulators.errors import DataError, check_count, check_number, check_type
 from emulators.sensitivity.analysis import REPLICATES, Analysis, shares, varies, verdict
@@ -20,6 +21,7 @@ Groups: TypeAlias = Mapping[str, Names] | Literal["space"] | None
 FEWEST, MOST = 64, 2**24
 
 
+@shrinking
 def sobol(
     emulator: Emulator,
     n: int = 4096,

@@ -1,0 +1,195 @@
+"""Importance by several methods, against exact answers and scikit-learn."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from conftest import fit_runs, make_runs
+from scipy.stats import pearsonr, qmc
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.metrics import mean_absolute_error, r2_score
+
+import emulators as em
+from emulators.models import make_model
+from emulators.ranking.consensus import consensus
+from emulators.ranking.methods import PAPER, SETTINGS
+from emulators.ranking.trials import scores, splits
+
+UNIT = dict.fromkeys("abc", (0, 1))
+QUICK = ["lasso", "cart", "gp"]
+
+
+def read(frame, outputs=("y", "z"), inputs="abc", space=UNIT):
+    return em.read(frame, list(inputs), list(outputs), space)
+
+
+def plane(n=150, noise=0.0):
+    frame = make_runs(n)
+    return frame.assign(y=3 * frame.a - frame.b + noise * np.random.default_rng(1).normal(size=n))
+
+
+@pytest.fixture(scope="module")
+def of_plane():
+    return em.importance(read(plane(300), "y"), [*PAPER, "mars", "kriging"], permutation=True)
+
+
+def test_each_method_gives_its_own_measure_of_a_plane(of_plane):
+    assert of_plane["y"].dims == ("method", "input")
+    np.testing.assert_allclose(of_plane["y"].sum("input"), 1)
+    for method, shares in of_plane["y"].groupby("method"):
+        expected = [0.75, 0.25, 0] if method in ("lasso", "svm") else [0.9, 0.1, 0]
+        exact = method in ("gp", "kriging", "bayesian_ridge")
+        np.testing.assert_allclose(shares[0], expected, atol=0.002 if exact else 0.04, err_msg=method)
+    np.testing.assert_allclose(of_plane["y.consensus"], [0.9, 0.1, 0], atol=0.01)
+    np.testing.assert_allclose(of_plane["y.permutation"], np.tile([0.9, 0.1, 0], (9, 1)), atol=0.05)
+    assert of_plane["y.rank"].to_numpy().tolist() == [1, 2, 3]
+    assert of_plane["y.r2"].min() > 0.9 and of_plane["y.p_value"].max() < 1e-20
+
+
+def test_ishigami_has_its_indices_and_discounts_planes():
+    x = qmc.Sobol(3, seed=0).random(512) * 2 * np.pi - np.pi
+    frame = pd.DataFrame(x, columns=list("abc")).eval("y = sin(a) + 7 * sin(b)**2 + 0.1 * c**4 * sin(a)")
+    result = em.importance(read(frame, "y", space=dict.fromkeys("abc", (-np.pi, np.pi))), ["gp", "lasso", "svm"])
+    np.testing.assert_allclose(result["y.first"], [0.314, 0.442, 0], atol=0.02)
+    np.testing.assert_allclose(result["y.total"], [0.558, 0.442, 0.244], atol=0.02)
+    assert result["y.second"].sel(input="c", other_input="a") == pytest.approx(0.244, abs=0.02)
+    np.testing.assert_allclose(result["y.consensus"], result["y"].sel(method="gp"), atol=0.03)
+    assert result["y.weight"].sel(method="gp") > 0.95 and result["y.disagreement"].max() > 0.02
+
+
+def test_scores_match_other_libraries():
+    truth, error = np.random.default_rng(0).normal(size=(2, 30, 2))
+    truth[:4, 1] = np.nan
+    found = scores(truth, truth + 2 * error)
+    for i, rows in enumerate([slice(None), slice(4, None)]):
+        pair = truth[rows, i], (truth + 2 * error)[rows, i]
+        assert found["r2"][i] == pytest.approx(r2_score(*pair))
+        assert found["mae"][i] == pytest.approx(mean_absolute_error(*pair))
+        assert found["p_value"][i] == pytest.approx(pearsonr(*pair, alternative="greater").pvalue)
+
+
+def test_the_forest_is_breimans():
+    frame = make_runs(200, noise=0.2)
+    x, y = frame[list("abc")].to_numpy(np.float32, copy=True), frame.y.to_numpy()
+    ours = make_model("random_forest", SETTINGS["random_forest"]).learn(np.ascontiguousarray(x), y, 0)
+    np.testing.assert_allclose(
+        ours.importance, RandomForestRegressor(random_state=0).fit(x, y).feature_importances_, atol=0.01
+    )
+
+
+def test_units_order_and_other_outputs_change_nothing(runs):
+    methods = [*QUICK, "xgboost", "random_forest", "mars"]
+    plain = em.importance(read(runs, space=None), methods)
+    other = runs.sample(frac=1, random_state=0).assign(a=lambda f: f.a + 1e6, y=lambda f: f.y * 1e-9)
+    moved = em.importance(read(other, "y", "cab", None), methods).sel(input=list("abc"))
+    for name in ("y", "y.r2", "y.consensus", "y.total"):
+        np.testing.assert_allclose(moved[name], plain[name], atol=1e-4, err_msg=name)
+    np.testing.assert_allclose(moved["y.mae"], 1e-9 * plain["y.mae"], rtol=1e-3)
+
+
+def test_a_field_keeps_its_dimensions_through_constants_masks_and_gaps(tmp_path):
+    frame = make_runs(40)
+    cells = np.column_stack(
+        [frame.a, frame.b, np.full(40, 7.0), np.full(40, np.nan), frame.c.mask(frame.a > 0.8), -frame.a]
+    )
+    runs = frame[list("abc")].to_xarray().assign(v=(("index", "place", "step"), cells.reshape(40, 2, 3)))
+    with pytest.warns(em.EmulatorWarning):
+        data = em.read(runs.assign_coords(place=["sea", "land"], step=[1, 2, 3]), list("abc"), ["v"])
+    result = em.importance(data, QUICK)
+    assert result["v"].dims == ("method", "input", "place", "step")
+    leaders = result["v.consensus"].fillna(-1).idxmax("input").where(result["v.rank"].notnull().all("input"), "")
+    assert leaders.to_numpy().tolist() == [["a", "b", ""], ["", "c", "a"]]
+    flat = result.sel(place="sea", step=3)
+    assert flat["v.constant"] and (flat["v"] == 0).all() and (flat["v.mse"] == 0).all()
+    assert result["v"].sel(place="land", step=1).isnull().all()
+    result.to_netcdf(tmp_path / "importance.nc")
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "importance.nc"), result)
+
+
+def test_an_output_with_too_few_runs_is_named(runs):
+    with pytest.warns(em.EmulatorWarning):
+        data = read(runs.assign(z=runs.z.where(runs.index < 4)))
+    with pytest.warns(em.EmulatorWarning, match="could not fit 1 output, such as z"):
+        result = em.importance(data, ["gp", "svm"])
+    assert result["z"].isnull().all() and result["y"].notnull().all()
+
+
+def test_noise_has_no_consensus():
+    shares = np.array([[[0.7], [0.3]], [[0.2], [0.8]]])
+    assert np.isnan(consensus(["cart", "gp"], shares, np.array([[-0.2], [0.0]]))["consensus"]).all()
+    np.testing.assert_allclose(consensus(["cart", "gp"], shares, np.array([[-0.2], [0.5]]))["consensus"], shares[1])
+
+
+def test_repeats_stay_together_and_folds_cover_every_run(runs):
+    data = read(runs).take(np.tile(np.arange(60), 2))
+    ((train, test),) = splits(data, None, 0)
+    assert (len(train), len(test)) == (84, 36) and not set(data.groups[train]) & set(data.groups[test])
+    assert sorted(np.concatenate([part.test for part in splits(data, 4, 0)])) == list(range(120))
+    assert em.importance(read(plane(), "y"), "lasso", folds=4).attrs["test_runs"] == 150
+
+
+def test_pieces_and_processes_change_nothing(runs, monkeypatch):
+    whole = em.importance(read(runs), ["lasso", "cart"])
+    monkeypatch.setattr("emulators.ranking.trials.COLUMNS_AT_ONCE", 1)
+    xr.testing.assert_allclose(em.importance(read(runs), ["lasso", "cart"], workers=2), whole)
+
+
+def test_tuning_prunes_a_tree_that_fits_noise():
+    data = read(plane(400, noise=1.0), "y")
+    plain, tuned = (em.importance(data, "cart", tune=budget) for budget in (0, 10))
+    assert tuned["y.r2"] > plain["y.r2"] + 0.1 and json.loads(tuned.attrs["settings"])["cart"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"methods": ["laso"]}, "Did you mean 'lasso'"),
+        ({"methods": []}, "at least one"),
+        ({"methods": ["svm"], "settings": {"svm": {"C": 2}}}, "Did you mean 'c'"),
+        ({"methods": ["svm"], "settings": {"cart": {}}}, "no chosen method 'cart'"),
+        ({"settings": {"random_forest": {"trend": "linear"}}}, "trend=constant"),
+        ({"folds": 1}, "folds"),
+        ({"folds": 3, "tune": 5}, "tuning would see them"),
+    ],
+)
+def test_bad_options(runs, options, message):
+    with pytest.raises(em.EmulatorError, match=message):
+        em.importance(read(runs), **options)
+
+
+def test_bad_data(runs):
+    with pytest.raises(em.DataError, match="at least 10 distinct runs"):
+        em.importance(read(runs[:9]))
+    with pytest.raises(em.DataError, match="needs the name 'method'"):
+        em.importance(read(runs.rename(columns={"y": "method"}), ["method"]))
+    with pytest.raises(em.DataError, match="not a DataFrame"):
+        em.importance(runs)
+
+
+def test_convergence_ends_at_the_importance_and_says_if_there_are_enough():
+    data = read(plane(100, noise=0.05), "y")
+    result = em.convergence(data, QUICK, [20])
+    assert result["runs"].to_numpy().tolist() == [20, 50, 100] and result["y"].dims == ("runs", "method", "input")
+    np.testing.assert_allclose(result["y"][-1], em.importance(data, QUICK, second_order=False)["y"])
+    assert result["y.enough"] and result.attrs["verdict"].startswith("100 runs are enough")
+    noisy = em.convergence(read(plane(40, noise=3), "y"), QUICK)
+    assert not noisy["y.enough"] and "not enough" in noisy.attrs["verdict"] and "noise" in noisy.attrs["verdict"]
+    assert "would settle" in em.convergence(data, "cart", tolerance=1e-4).attrs["verdict"]
+
+
+def test_permutation_rises_by_twice_the_total_index():
+    exact = em.from_function(lambda x: 3 * x[:, :1] - x[:, 1:2], UNIT)
+    result = em.permutation_importance(exact, read(plane(2000), "y"))
+    np.testing.assert_allclose(result["y.rise"][0], [1.8, 0.2, 0], atol=0.06)
+    np.testing.assert_allclose(result["y"][0], [0.9, 0.1, 0], atol=0.01)
+
+
+def test_permutation_never_uses_the_runs_that_a_model_learned():
+    frame = plane(120, noise=0.5).assign(z=1.0)
+    tree = fit_runs(frame, "cart", min_samples_leaf=1)
+    result = em.permutation_importance(tree)
+    assert result["y.r2"] < 0.7 and result["y.rise"].sel(input="c") < 0.1 and (result["z"] == 0).all()
+    with pytest.raises(em.DataError, match="trained on all"):
+        em.permutation_importance(tree, tree.data)
