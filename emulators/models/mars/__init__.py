@@ -1,1 +1,132 @@
 """Multivariate adaptive regression splines (Friedman 1991)."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from emulators.data.splits import spread_sample
+from emulators.data.table import Floats
+from emulators.errors import DataError, check_count, check_number, check_type
+from emulators.models.base import Fit, Predictor
+from emulators.models.mars.predictor import MarsPredictor
+from emulators.models.table import KEPT, Table, TableModel
+from emulators.models.variance import calibrate
+
+if TYPE_CHECKING:
+    from emulators.models.mars.splines import Splines
+
+MOST_ROWS = 20_000
+"""A longer table is sampled. So few terms would learn no more from the rest."""
+
+
+@dataclass(frozen=True)
+class Mars(TableModel):
+    """Sums of products of hinges, added in pairs and then pruned by generalised cross-validation (GCV)."""
+
+    degree: int = 2
+    """The most factors in a term."""
+    max_terms: int = 60
+    penalty: float = 3.0
+    """The degrees of freedom that GCV charges for a knot, which makes two terms."""
+    tolerance: float = 1e-4
+    """The forward pass stops when a step would add less than this to R²."""
+    knots: int = 20
+    """How many places are tried on each input."""
+    squares: bool = True
+    """Whether a term may use an input twice, so that the pieces can curve. Friedman's may not."""
+
+    ranges: ClassVar[Mapping[str, tuple | list]] = {
+        "degree": (1, 3),
+        "max_terms": (10, 150, "log"),
+        "penalty": (1.0, 12.0, "log"),
+        "squares": [True, False],
+    }
+
+    def __post_init__(self) -> None:
+        for name, least, most in (("degree", 1, 6), ("max_terms", 2, 500), ("knots", 1, 200)):
+            object.__setattr__(self, name, check_count(name, getattr(self, name), least, most))
+        check_number("penalty", self.penalty, 0, 100)
+        check_number("tolerance", self.tolerance, 0, 1)
+        check_type("squares", self.squares, bool)
+
+    def splines(self, x: Floats, y: Floats, subsets: NDArray[np.bool_] | None = None) -> "Splines":
+        """Fit `y` (rows, outputs), which is NaN where missing, to `x` (rows, inputs). Any units will do.
+
+        With `subsets` (subsets, rows), every output is fitted on each in turn: all outputs on the first, and so on.
+        """
+        from emulators.models.mars.forward import Rules
+        from emulators.models.mars.splines import Splines, fit_splines
+
+        sample = spread_sample(len(x), MOST_ROWS)
+        subsets = np.ones((1, len(x)), bool) if subsets is None else subsets
+        x, y, subsets = x[sample], y.reshape(len(y), -1)[sample].T, subsets[:, sample]
+        if not np.isfinite(x).all():
+            raise DataError("MARS needs a finite value of every input in every run.")
+        patterns: dict[bytes, list[int]] = {}
+        for output, known in enumerate(np.isfinite(y)):
+            patterns.setdefault(known.tobytes(), []).append(output)
+        parts = []
+        for outputs in patterns.values():
+            rows = np.isfinite(y[outputs[0]])
+            values, used = y[outputs][:, rows], subsets[:, rows]
+            if not rows.any():
+                rows, values, used = ~rows, np.zeros((len(outputs), len(x))), subsets
+            used = np.repeat(used | ~used.any(axis=1, keepdims=True), len(outputs), axis=0)
+            # Friedman's equation 45, for few enough rows that a small ensemble can still bend.
+            span = min(
+                round(3 + math.log2(20 * max(1, np.ptp(x[rows], axis=0).astype(bool).sum()))), max(2, rows.sum() // SP)
+            )
+            rules = Rules(self.degree, self.max_terms, 1 + self.penalty / 2, self.tolerance, self.squares, span)
+            found = fit_splines(x[rows], np.tile(values, (len(subsets), 1)), used, rules, self.knots)
+            parts.append(((np.arange(len(subsets))[:, None] * len(y) + outputs).ravel(), found))
+        return Splines.joined(parts)
+
+    def fit_table(self, table: Table) -> Fit:
+        x, y, fold = (one.cpu().numpy() for one in (table.x.double(), table.y.double(), table.fold))
+        subsets = [fold == KEPT] if not table.small else [*(fold != i for i in range(table.folds)), fold != KEPT]
+        found = self.splines(x, y, np.stack(subsets))
+        *trials, final = (found.take(at) for at in np.arange(len(found.gcv)).reshape(len(subsets), -1))
+        test_x, test_y, test_fold = table.tests
+        mean, leverage = test_y.new_zeros(2, *test_y.shape, dtype=torch.float64)
+        for i, trial in enumerate(trials or [final]):
+            predictor, held = MarsPredictor(**_state(trial, test_x.device)), test_fold == i
+            parts = map(predictor, test_x[held].double().split(predictor.chunk_rows(test_x.device)))
+            mean[held], leverage[held] = (torch.cat(part) for part in zip(*parts, strict=True))
+        terms = torch.stack([torch.ones_like(leverage), leverage])
+        factors = calibrate(mean - test_y, terms)
+        predictor = _frozen(_state(final, test_x.device), factors, table)
+        return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
+
+    def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
+        return MarsPredictor(**state)
+
+
+SP = 16
+
+
+def _state(splines: "Splines", device: torch.device) -> dict[str, Tensor]:
+    """For a predictor whose variance is the leverage."""
+    arrays = splines.terms._asdict() | {"weights": splines.weights, "root": splines.root, "floor": 0 * splines.gcv}
+    return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+
+
+def _frozen(state: dict[str, Tensor], factors: Tensor, table: Table) -> MarsPredictor:
+    """From the table's columns and units to the problem's."""
+    inputs = state["inputs"]
+    state["slopes"] /= table.x_scale[inputs]
+    state["offsets"] -= state["slopes"] * table.x_centre[inputs]
+    state["inputs"] = table.inputs[inputs]
+    state["weights"] *= table.y_scale[:, None]
+    state["weights"][:, 0] += table.y_centre
+    state["floor"] = factors[0] * table.y_scale**2
+    state["root"] *= (factors[1].sqrt() * table.y_scale)[:, None, None]
+    # An output that is constant gets spare terms alone.
+    return MarsPredictor(
+        **{name: table.placed(one.movedim(0, -1)).movedim(-1, 0).contiguous() for name, one in state.items()}
+    )

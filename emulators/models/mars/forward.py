@@ -1,0 +1,196 @@
+"""The forward pass, for a batch of fits that share their inputs.
+
+A candidate is a parent times a hinge. Its sums with itself, with its parent's straight line and with the residual are
+kept with the terms so far projected out, so a step only has to project out the new terms.
+"""
+
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emulators.data.table import Floats
+from emulators.models.mars.knots import Knots
+from emulators.models.mars.terms import Terms
+
+NEW = 1e-7
+"""A term must have this share of its sum of squares outside the span of the others."""
+_TIE = 1e-9
+"""Gains that are this close are equal, and the first wins, so that rounding decides nothing."""
+
+Ints = NDArray[np.intp]
+
+
+class Rules(NamedTuple):
+    degree: int
+    max_terms: int
+    cost: float
+    """The degrees of freedom that a term uses."""
+    tolerance: float
+    squares: bool
+    span: int
+    """A hinge needs this many rows on each side of its knot."""
+
+
+class Grown(NamedTuple):
+    """For each fit: its terms, of which the first is the constant and the first `count` are real; and their QR."""
+
+    terms: Terms
+    count: Ints
+    triangle: Floats
+    """(fits, terms, terms)"""
+    projection: Floats
+    """(fits, terms): the output on the orthonormal basis."""
+    rss: Floats
+
+
+@dataclass
+class _Parents:
+    """What a new hinge may multiply, with the sums (parents, inputs, knots) of each candidate."""
+
+    fit: Ints
+    term: Ints
+    values: Floats
+    own: Floats
+    with_line: Floats
+    with_residual: Floats
+    least: Floats
+    """The smallest `own` that counts; infinite for a candidate that is not allowed."""
+
+    def arrays(self) -> list[np.ndarray]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+
+class Forward:
+    """`y` and `used` are (fits, rows). Each output has mean 0 and variance 1 on the rows that it uses."""
+
+    def __init__(self, x: Floats, knots: Knots, y: Floats, used: Floats, rules: Rules):
+        self.x, self.knots, self.used, self.rules = x, knots, used, rules
+        fits, size = len(y), rules.max_terms + 1
+        self.all, self.rows = np.arange(fits), used.sum(axis=1)
+        self.terms, self.count = Terms.ones(fits, size, rules.degree), np.zeros(fits, np.intp)
+        self.basis, self.residual = np.zeros((fits, size, len(x))), y * used
+        self.triangle, self.projection = np.zeros((fits, size, size)), np.zeros((fits, size))
+        self.lines = np.zeros((fits, x.shape[1]), bool)
+        self.stock = Terms.ones(0, rules.degree)
+        constant = Terms.ones(fits, rules.degree)
+        self._add(constant, np.ones(fits, bool))
+        self.parents = self._candidates(self.all, constant)
+
+    def run(self) -> Grown:
+        rules, idle = self.rules, np.zeros(len(self.all), np.intp)
+        while True:
+            rss = np.square(self.residual).sum(axis=1)
+            room = self.rows - rules.cost * self.count
+            price = rules.cost * 2 * rss / room.clip(1)
+            gain, parent, input_, knot, pair = self._best(price)
+            idle = np.where(gain > price * (1 + pair), 0, idle + 1)
+            going = (gain > rules.tolerance * self.rows) & (idle < 3) & (room > 2 * rules.cost)
+            going &= self.count + pair < rules.max_terms
+            if not going.any():
+                size = self.count.max()
+                terms = self.terms.take(np.s_[:, :size])
+                return Grown(terms, self.count, self.triangle[:, :size, :size], self.projection[:, :size], rss)
+            self._step(going, parent, input_, knot, pair)
+
+    def _best(self, price: Floats) -> tuple[Floats, Ints, Ints, Ints, NDArray[np.bool_]]:
+        """Each fit's best step: its fall in the RSS; its parent, input and knot; and whether it adds two terms."""
+        one = self.parents
+        line_is_new = one.own[..., :1] > one.least[..., :1]
+        inverse = line_is_new / np.where(line_is_new, one.own[..., :1], 1)
+        share = one.with_line * inverse
+        own = one.own - share * one.with_line
+        own[own <= one.least] = np.inf
+        gain = one.with_residual - share * one.with_residual[..., :1]
+        gain *= gain
+        gain /= own
+        knot = _first_best(gain)
+        hinge = np.take_along_axis(gain, knot[..., None], axis=2)[..., 0]
+        line, line_is_new = (one.with_residual[..., :1] ** 2 * inverse)[..., 0], line_is_new[..., 0]
+        # A knot on a new line is a second term, and must pay for itself.
+        bends = (hinge > price[one.fit, None] * line_is_new) & (hinge > 0)
+        pair, gain = bends & line_is_new, line + hinge * bends
+        worth = gain - pair * price[one.fit, None]
+        input_ = _first_best(worth)
+        by_fit = np.where(one.fit == self.all[:, None], worth[np.arange(len(worth)), input_], 0)
+        parent = _first_best(by_fit)
+        at = parent, input_[parent]
+        return gain[at] * (one.fit[parent] == self.all), *at, (knot * bends)[at], pair[at]
+
+    def _step(self, going: NDArray[np.bool_], parent: Ints, input_: Ints, knot: Ints, pair: NDArray[np.bool_]) -> None:
+        stem, at, bends = self.stock.take(self.parents.term[parent]), self.knots.at[input_, knot], knot > 0
+        place = np.count_nonzero(stem.slopes, axis=1)
+
+        def times(slope: Floats | float, at: Floats, hinged: NDArray[np.bool_]) -> Terms:
+            terms = stem.take(self.all)
+            terms.put((self.all, place), Terms(input_, slope, -slope * at, hinged))
+            return terms
+
+        # Where the line is there already, either hinge will do, and the shorter leaves the rest of it alone.
+        side = np.where(bends & (at < 0), -1.0, 1.0)
+        first, second = times(side, at * bends, bends), times(-side, at, bends)
+        if not going[self.parents.fit].all():
+            self.parents = _Parents(*(one[going[self.parents.fit]] for one in self.parents.arrays()))
+        self._project([self._add(first, going), self._add(second, going & pair)])
+        if (fertile := going & (place + 1 < self.rules.degree)).any():
+            line = fertile & np.where(place == 0, ~self.lines[self.all, input_], ~bends)
+            self.lines[self.all, input_] |= line & (place == 0)
+            kinds = (first, fertile & bends), (second, fertile & bends), (times(1.0, 0 * at, line & False), line)
+            terms = Terms(*map(np.concatenate, zip(*(one.take(chosen) for one, chosen in kinds), strict=True)))
+            new = self._candidates(np.concatenate([self.all[chosen] for _, chosen in kinds]), terms)
+            self.parents = _Parents(*map(np.concatenate, zip(self.parents.arrays(), new.arrays(), strict=True)))
+
+    def _add(self, terms: Terms, chosen: NDArray[np.bool_]) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+        """Give the chosen fits a term each. Returns the new unit vectors, and the residuals' parts along them."""
+        if not chosen.any():
+            return self.residual, self.rows, chosen
+        values = terms.values(self.x) * (self.used * chosen[:, None])
+        basis, at = self.basis[:, : self.count.max()], (self.all, self.count)
+        column = np.zeros(self.projection.shape)
+        for _ in range(2):  # Once would leave too much rounding.
+            along = basis @ values[:, :, None]
+            values -= (along.transpose(0, 2, 1) @ basis)[:, 0]
+            column[:, : basis.shape[1]] += along[..., 0]
+        column[at] = length = np.sqrt(np.square(values).sum(axis=1))
+        values /= np.where(chosen, length, 1)[:, None]
+        part = (values * self.residual).sum(axis=1)
+        self.residual -= part[:, None] * values
+        self.terms.put(at, terms)
+        self.basis[at], self.projection[at], self.triangle[self.all, :, self.count] = values, part, column
+        self.count += chosen
+        return values, part, chosen
+
+    def _project(self, added: list[tuple[Floats, Floats, NDArray[np.bool_]]]) -> None:
+        one = self.parents
+        for unit, part, chosen in added:
+            rows = chosen[one.fit]
+            if rows.any():
+                rows = slice(None) if rows.all() else rows
+                along = self.knots.sums(one.values[rows] * unit[one.fit[rows]], 1)
+                one.with_line[rows] -= along * along[..., :1]
+                one.with_residual[rows] -= along * part[one.fit[rows], None, None]
+                one.own[rows] -= np.square(along, out=along)
+
+    def _candidates(self, fit: Ints, terms: Terms) -> _Parents:
+        knots, size = self.knots, self.count.max()
+        values = terms.values(self.x) * self.used[fit]
+        own = knots.sums(values**2, 2)
+        with_line = own + (knots.at - knots.at[:, :1]) * knots.sums(values**2, 1)
+        past = knots.sums(1.0 * (values != 0), 0)
+        allowed = np.minimum(past, past[..., :1] - past) >= self.rules.span
+        allowed[..., 0] = past[..., 0] >= self.rules.span * np.any(terms.slopes, axis=1)[:, None]
+        if not self.rules.squares:
+            allowed &= ~terms.use(self.x.shape[1])[..., None]
+        least = np.where(allowed, NEW * own[..., :1], np.inf)
+        along = knots.sums((self.basis[fit, :size] * values[:, None]).reshape(-1, len(self.x)), 1)
+        along = along.reshape(len(fit), size, *knots.at.shape)
+        own -= np.einsum("pmik,pmik->pik", along, along)
+        with_line -= np.einsum("pmik,pmi->pik", along, along[..., 0])
+        term = len(self.stock.inputs) + np.arange(len(fit))
+        self.stock = Terms(*map(np.concatenate, zip(self.stock, terms, strict=True)))
+        return _Parents(fit, term, values, own, with_line, knots.sums(values * self.residual[fit], 1), least)
+
+
+def _first_best(gains: Floats) -> Ints:
+    return (gains >= gains.max(axis=-1, keepdims=True) * (1 - _TIE)).argmax(axis=-1)

@@ -1,0 +1,40 @@
+"""Products of hinges, as arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emulators.data.table import Floats
+
+
+class Terms(NamedTuple):
+    """Arrays of shape (..., degree). A factor is `slope * x[input] + offset`, or its positive part if `hinged`.
+
+    A spare factor has slope 0 and offset 1.
+    """
+
+    inputs: NDArray[np.intp]
+    slopes: Floats
+    offsets: Floats
+    hinged: NDArray[np.bool_]
+
+    @classmethod
+    def ones(cls, *shape: int) -> "Terms":
+        return cls(np.zeros(shape, np.intp), np.zeros(shape), np.ones(shape), np.zeros(shape, bool))
+
+    def take(self, index: object) -> "Terms":
+        return Terms(*(one[index] for one in self))
+
+    def put(self, index: object, terms: "Terms") -> None:
+        for own, other in zip(self, terms, strict=True):
+            own[index] = other
+
+    def values(self, x: Floats) -> Floats:
+        """(..., rows)"""
+        line = x.T[self.inputs] * self.slopes[..., None] + self.offsets[..., None]
+        return np.where(self.hinged[..., None], np.maximum(line, 0), line).prod(axis=-2)
+
+    def use(self, inputs: int) -> NDArray[np.bool_]:
+        """(..., inputs): whether a term has a factor of each input."""
+        return ((self.inputs[..., None] == np.arange(inputs)) & (self.slopes[..., None] != 0)).any(axis=-2)
