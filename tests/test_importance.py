@@ -32,7 +32,7 @@ def plane(n=150, noise=0.0):
 
 @pytest.fixture(scope="module")
 def of_plane():
-    return em.importance(read(plane(300), "y"), [*PAPER, "mars", "kriging"], permutation=True)
+    return em.importance(read(plane(600), "y"), [*PAPER, "mars", "kriging"], permutation=True)
 
 
 def test_each_method_gives_its_own_measure_of_a_plane(of_plane):
@@ -49,14 +49,14 @@ def test_each_method_gives_its_own_measure_of_a_plane(of_plane):
 
 
 def test_ishigami_has_its_indices_and_discounts_planes():
-    x = qmc.Sobol(3, seed=0).random(512) * 2 * np.pi - np.pi
+    x = qmc.Sobol(3, seed=0).random(1024) * 2 * np.pi - np.pi
     frame = pd.DataFrame(x, columns=list("abc")).eval("y = sin(a) + 7 * sin(b)**2 + 0.1 * c**4 * sin(a)")
     result = em.importance(read(frame, "y", space=dict.fromkeys("abc", (-np.pi, np.pi))), ["gp", "lasso", "svm"])
     np.testing.assert_allclose(result["y.first"], [0.314, 0.442, 0], atol=0.02)
     np.testing.assert_allclose(result["y.total"], [0.558, 0.442, 0.244], atol=0.02)
     assert result["y.second"].sel(input="c", other_input="a") == pytest.approx(0.244, abs=0.02)
-    np.testing.assert_allclose(result["y.consensus"], result["y"].sel(method="gp"), atol=0.03)
-    assert result["y.weight"].sel(method="gp") > 0.95 and result["y.disagreement"].max() > 0.02
+    np.testing.assert_allclose(result["y.consensus"], result["y"].sel({"method": "gp"}), atol=0.03)
+    assert result["y.weight"].sel({"method": "gp"}) > 0.95 and result["y.disagreement"].max() > 0.02
 
 
 def test_scores_match_other_libraries():
