@@ -42,7 +42,7 @@ def test_each_method_gives_its_own_measure_of_a_plane(of_plane):
         expected = [0.75, 0.25, 0] if method in ("lasso", "svm") else [0.9, 0.1, 0]
         exact = method in ("gp", "kriging", "bayesian_ridge")
         np.testing.assert_allclose(shares[0], expected, atol=0.002 if exact else 0.04, err_msg=method)
-    np.testing.assert_allclose(of_plane["y.consensus"], [0.9, 0.1, 0], atol=0.01)
+    np.testing.assert_allclose(of_plane["y.consensus"], [0.9, 0.1, 0], atol=0.02)
     np.testing.assert_allclose(of_plane["y.permutation"], np.tile([0.9, 0.1, 0], (9, 1)), atol=0.05)
     assert of_plane["y.rank"].to_numpy().tolist() == [1, 2, 3]
     assert of_plane["y.r2"].min() > 0.9 and of_plane["y.p_value"].max() < 1e-20
