@@ -215,6 +215,8 @@ def test_a_large_file_is_not_loaded():
         ({"times": range(10**12)}, "from 0 to 4"),
         ({"design": design().rename(columns={"a": "V"})}, "these repeat: 'V'"),
         ({"design": design().drop(columns="member")[1::2]}, "sorted or filtered"),
+        ({"design": design().drop(columns="member").assign(sim=[2, 1, 3, 4, 5, 6])}, "Give key=sim"),
+        ({"design": design().assign(note="rerun")}, "list those as inputs"),
     ],
 )
 def test_mistakes_are_named(paths, options, message):

@@ -135,7 +135,7 @@ def _texts(path: Path) -> Iterator[Texts]:
 def _rows(text: str) -> list[list[str]]:
     """Commas part the values, unless something else does. Then they are decimal marks."""
     lines = [line.strip(" ") for line in text.replace('"', "").splitlines()]
-    lines = [line for line in lines if line.strip(",;| \t") and not line.startswith("#")]
+    lines = [line for line in lines if line.strip(",;| \t") and not re.match(r"#(?!N/A|[A-Z/0]+[!?])", line)]
     body = "\n".join(lines)
     mark = next((mark for mark in ";|\t" if mark in body), None)
     mark = mark or ("," if "," in body and not re.search(r"\d,\d\S* +[-+]?\d", body) else None)

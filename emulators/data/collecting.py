@@ -17,7 +17,7 @@ from emulators.data.reading import checked_ensemble, listed_names, read_unchecke
 from emulators.data.run_files import FailedRun, Shape, opened
 from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.data.table import Floats, Source
+from emulators.data.table import Floats, Source, Table
 from emulators.errors import DataError, listing, unknown
 from emulators.progress import progress
 
@@ -137,6 +137,7 @@ def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Da
         members = list(map(str, rows))
     elif (np.diff(rows) == 1).all() and rows[0] in (0, 1):
         members = [str(number) for number in range(1, len(table.frame) + 1)]
+        _refuse_unused_key(table)
     else:
         raise DataError(
             f"The rows of {table.label} were sorted or filtered, so add a member column that names each run."
@@ -146,7 +147,19 @@ def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Da
     if not names:
         raise DataError(f"{table.label} has no column of parameters.")
     units = {name: {"units": table.units[name]} if name in table.units else {} for name in names}
-    return xr.Dataset({name: ("member", table.numbers(name), units[name]) for name in names}, {"member": members})
+    try:
+        return xr.Dataset({name: ("member", table.numbers(name), units[name]) for name in names}, {"member": members})
+    except DataError as error:
+        hint = " If it is no parameter, list those as inputs; if it names the runs, give it as key." * (inputs is None)
+        raise DataError(f"{error}{hint}") from error
+
+
+def _refuse_unused_key(table: Table) -> None:
+    """A column that numbers the runs under an unusual heading must not lose to the order of the rows."""
+    for name in (name for name in table.names if name != table.counter):
+        numbers = np.sort(pd.to_numeric(table.frame[name], errors="coerce").to_numpy(dtype=float))
+        if len(numbers) > 2 and numbers[0] in (0, 1) and (np.diff(numbers) == 1).all():
+            raise DataError(f"{name!r} in {table.label} seems to number the runs. Give key={name}, or a member column.")
 
 
 def _survey(paths: Mapping[str, Path], variables: list[str], failed: dict[str, Any]) -> dict[str, _Header]:

@@ -1,5 +1,6 @@
 """Choosing columns by name or by pattern."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -47,6 +48,17 @@ def by_name(values: Mapping[str, T] | None, available: Sequence[str], kind: str)
     if not isinstance(values, Mapping | None):
         raise DataError(f"Expected a mapping from {kind} names to settings, not {values!r}.")
     return {name: value for key, value in (values or {}).items() for name in select(str(key), available, kind)}
+
+
+def for_netcdf(names: Sequence[str]) -> dict[str, str]:
+    """A new name for each that NetCDF forbids: `GPP (g/m2)` becomes `GPP (g_m2)`."""
+    renamed: dict[str, str] = {}
+    for name in names:
+        if (stored := re.sub(r"^\W|[/\x00-\x1f\x7f]", "_", name)) != name:
+            while stored in names or stored in renamed.values():
+                stored += "_"
+            renamed[name] = stored
+    return renamed
 
 
 def refuse_repeats(names: Iterable[str], what: str) -> None:

@@ -136,10 +136,9 @@ class RunFile:
             values, attrs = _from_stamps(self.dataset.variables[self._clock][:])
         written = np.flatnonzero(np.isfinite(values))
         time = xr.DataArray(values[written], {"time": ("time", values[written], attrs)}, "time")
-        time = decoded(time)["time"] if len(time) else time["time"]
-        return written.tolist(), time.assign_coords(time=time.dt.round("s"))["time"] if len(time) and is_time(
-            time
-        ) else time
+        if len(time) and is_time((time := decoded(time))["time"]):
+            time = time.assign_coords(time=time["time"].dt.round("s"))
+        return written.tolist(), time["time"]
 
     @cached_property
     def stamps(self) -> tuple[str, ...]:

@@ -5,8 +5,9 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from emulators.data.collecting import gather
+from emulators.data.names import for_netcdf
 from emulators.data.sources import NETCDF
-from emulators.errors import EmulatorError, counted
+from emulators.errors import EmulatorError, counted, listing, warn
 from emulators.workflows.collect_keys import Collect
 from emulators.workflows.config import as_text, typed
 from emulators.workflows.saving import publishing, write_csv, write_netcdf
@@ -22,7 +23,9 @@ def run(config: DictConfig) -> None:
     with publishing(out.parent, [out.name, checks]) as scratch:
         found = gather(files, design, variables, job.places, job.levels, job.times, inputs, job.key)
         ensemble = found.ensemble(None, "the files")
-        write_netcdf(found.dataset, scratch / out.name)
+        if renamed := for_netcdf(found.inputs):
+            warn(f"NetCDF forbids the names {listing(renamed)}, so the file has {listing(renamed.values())}.")
+        write_netcdf(found.dataset.rename(renamed), scratch / out.name)
         write_csv(ensemble.checks().to_dataframe(), scratch / checks)
     runs, values = found.dataset.sizes["member"], counted(ensemble.layout.size, "value")
     print(f"Wrote {counted(runs, 'run')} to {out}, of which {len(ensemble):,} can be used. Each has {values}.")

@@ -1,0 +1,154 @@
+"""The importance section: which inputs lead, how well each method fits, and where the methods disagree."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from emulators.errors import counted, listing
+from emulators.report import importance_plots as plots
+from emulators.report.explorer import MOST_BYTES, explorer
+from emulators.report.importance_views import TITLES, View, first_varying, views
+
+__all__ = ["MOST_BYTES", "TITLES", "explorer", "first_varying", "plots", "sentences", "views"]
+
+MOST_DESCRIBED, MOST_DRAWN, MOST_DISPUTES = 6, 4, 10
+SOUND_FIT, MINOR, CLEAR_LEAD = 0.5, 0.05, 0.1
+"""The R² from which a fit counts, a share that is negligible, and a margin between shares that is not."""
+
+
+def sentences(results: list[xr.Dataset]) -> list[str]:
+    lines = []
+    for result in results:
+        if "runs" in result.dims:
+            lines.append(str(result.attrs["verdict"]))
+            continue
+        found = views(result)
+        each = first_varying(found, MOST_DESCRIBED + 1)
+        lines += [_leaders(one) for one in each[:MOST_DESCRIBED]]
+        lines += ["The tables and the explorer have the other outputs."] * (len(each) > MOST_DESCRIBED)
+        lines += filter(None, (tell(found) for tell in (_minor, _fits, _disputed, _constant)))
+    return lines
+
+
+def _share(value: float) -> str:
+    return f"{100 * value:.0f} %"
+
+
+def _top(view: View) -> str:
+    shares = view.mean["consensus"].to_numpy()
+    top = [i for i in view.order[:3] if shares[i] >= MINOR or i == view.order[0]]
+    return listing(f"{view.inputs[i]} ({_share(shares[i])})" for i in top) if np.isfinite(shares).any() else ""
+
+
+def _leaders(view: View) -> str:
+    if not (top := _top(view)):
+        return f"No method predicts {view.name} better than its mean does, so its inputs cannot be ranked."
+    if not view.dims:
+        return f"What matters most for {view.name} is {top}."
+    line = f"What matters most for {view.name}, on average over {counted(int(view.varying.sum()), 'value')}, is {top}."
+    firsts = view.flat("consensus")
+    firsts = np.bincount(firsts[:, np.isfinite(firsts).all(axis=0)].argmax(axis=0), minlength=len(view.inputs))
+    turns = [f"{view.inputs[i]} for {firsts[i]:,}" for i in np.argsort(-firsts)[:3] if firsts[i]]
+    line += f" First place goes to {listing(turns)}." * (len(turns) > 1)
+    for dim in (d for d in view.places if view.data[d].dtype.kind in "OUST" and 1 < view.data.sizes[d] <= 4):
+        parts = {label: _top(View(label, view.data.isel({dim: i}))) for i, label in enumerate(view.labels(dim))}
+        line += "".join(f" At {label}: {top}." for label, top in parts.items() if top)
+    return line
+
+
+def _together(found: list[View], measure: str) -> np.ndarray:
+    """Over the cells of every output that varies."""
+    return np.concatenate([view.flat(measure)[..., view.varying] for view in found], axis=-1)
+
+
+def _minor(found: list[View]) -> str:
+    """A field's mean can hide an input that leads now and then, so its largest shares count too."""
+    largest = np.zeros(len(found[0].inputs))
+    for view in found:
+        shares = view.flat("consensus")
+        if (shares := shares[:, np.isfinite(shares).all(axis=0)]).size:
+            field = np.maximum(shares.mean(axis=1), np.quantile(shares, 0.99, axis=1) / 2)
+            largest = np.maximum(largest, shares.max(axis=1) if view.scalars else field)
+    minor = np.array(found[0].inputs)[(largest < MINOR) & largest.any()]
+    scope = "" if all(view.scalars for view in found) else " on average"
+    return (
+        f"Of little account, with under {_share(MINOR)} of each output{scope}: {listing(minor)}." if len(minor) else ""
+    )
+
+
+def _fits(found: list[View]) -> str:
+    r2, methods = np.nan_to_num(_together(found, "r2"), nan=-np.inf), found[0].methods
+    if not r2.size:
+        return ""
+    medians, kind = np.median(r2, axis=1), "median held-out R²" if r2.shape[1] > 1 else "held-out R²"
+    best, worst = (f"{medians[i]:.2f} for {methods[i]}" for i in (medians.argmax(), medians.argmin()))
+    line = f"The {kind} is {best}." if len(methods) == 1 else f"The {kind} runs from {best} down to {worst}."
+    if poor := int((r2.max(axis=0) < SOUND_FIT).sum()):
+        line += (
+            f" No method reaches {SOUND_FIT} for {poor:,} of {counted(r2.shape[1], 'value')}, so distrust those shares."
+        )
+    return line
+
+
+def _disputes(view: View) -> tuple[np.ndarray, np.ndarray]:
+    """Each sound method's leading input, or -1; and the most by which one of them prefers its own to another's."""
+    shares, sound = np.nan_to_num(view.flat("importance")), view.flat("r2") >= SOUND_FIT
+    leaders = shares.argmax(axis=1)
+    others = np.take_along_axis(shares, leaders[None], axis=1)
+    margins = (shares.max(axis=1)[:, None] - others) * (sound[:, None] & sound[None])
+    return np.where(sound, leaders, -1), margins.max(axis=(0, 1))
+
+
+def _disputed(found: list[View]) -> str:
+    leaders, margins = (np.concatenate(parts, axis=-1) for parts in zip(*map(_disputes, found), strict=True))
+    compared, disputed = int(((leaders >= 0).sum(axis=0) > 1).sum()), int((margins > CLEAR_LEAD).sum())
+    if not compared:
+        return ""
+    if not disputed:
+        return "The methods that fit well agree on the leading input, but for any near ties."
+    return f"The methods that fit well disagree on the leading input for {disputed:,} of {counted(compared, 'value')}."
+
+
+def _constant(found: list[View]) -> str:
+    parts = []
+    for view in (view for view in found if "constant" in view.data):
+        constant = view.data["constant"] == 1
+        if view.scalars:
+            parts += np.array(view.labels("output"))[constant.to_numpy()].tolist()
+        elif count := int(constant.sum()):
+            hits = {dim: np.flatnonzero(constant.any([d for d in view.dims if d != dim])) for dim in view.dims}
+            at = {dim: int(one[0]) for dim, one in hits.items() if len(one) == 1 < view.data.sizes[dim]}
+            parts.append(f"{counted(count, 'value')} of {view.name}" + (f" (at {view.where(at)})" if at else ""))
+    return f"The same in every run, and so not ranked: {listing(parts)}." if parts else ""
+
+
+def leader_rows(found: list[View], most: int) -> list[dict[str, Any]]:
+    rows = []
+    for view in found:
+        columns = [
+            view.data[name] if view.scalars else view.mean[name].expand_dims(output=1) for name in ("consensus", "r2")
+        ]
+        shares, r2 = (one.transpose("output", ...).to_numpy() for one in columns)
+        for name, own, scores in zip(view.labels("output") if view.scalars else [view.name], shares, r2, strict=True):
+            top = [f"{view.inputs[i]} {_share(own[i])}" for i in np.argsort(-own)[:4] if own[i] >= 0.005]
+            rows.append({"name": name, "top": ", ".join(top) or "–", "r2": scores})
+    return rows[:most]
+
+
+def dispute_rows(found: list[View]) -> list[dict[str, Any]]:
+    """The values for which sound methods differ most on the leading input."""
+    rows = []
+    for view in found:
+        leaders, margins = _disputes(view)
+        for cell in (cell for cell in np.argsort(-margins)[:MOST_DISPUTES] if margins[cell] > CLEAR_LEAD):
+            at = np.unravel_index(cell, [view.data.sizes[dim] for dim in view.dims])
+            where = view.where(dict(zip(view.dims, map(int, at), strict=True)))
+            camps = [
+                f"{view.inputs[i]} ({listing(np.array(view.methods)[leaders[:, cell] == i])})"
+                for i in view.order
+                if i in leaders[:, cell]
+            ]
+            name = where if view.scalars else f"{view.name}: {where}"
+            rows.append({"name": name, "camps": "; ".join(camps), "margin": margins[cell]})
+    return sorted(rows, key=lambda row: -row["margin"])[:MOST_DISPUTES]

@@ -1,0 +1,233 @@
+"""The figures of ML-AMPSIT: importance and scores through time, by level and by ensemble size, and interactions."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import xarray as xr
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from emulators.report.importance_views import SCORES, View, first_varying
+from emulators.report.plots import BLUE, GREY, WIDTH, _grid, _label
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#5c4033")
+"""For the leading inputs. The rest are grey."""
+MOST_PLACES, MOST_PANELS, MOST_BARS, MOMENTS = 4, 12, 10, 4
+At = dict[Hashable, int]
+
+
+def _panels(count: int, columns: int, height: float, x_label: str, y_label: str) -> tuple[Figure, list[Axes]]:
+    """The page's grid of panels, under a strip for the legend."""
+    figure, panels = _grid(count, columns, height, x_label, y_label)
+    axes, (width, tall) = list(panels), figure.get_size_inches()
+    figure.set_size_inches(max(width, 7), tall + 0.5)
+    for one in axes:
+        left, bottom, wide, high = one.get_position().bounds
+        one.set_position((left, bottom * tall / (tall + 0.5), wide, high * tall / (tall + 0.5)))
+    return figure, axes
+
+
+def _legend(figure: Figure, axes: Axes, names: Sequence[str]) -> None:
+    """Names are passed apart from the lines, as Matplotlib hides a label that starts with an underscore."""
+    short = [_label(name, most=18) for name in names]
+    columns = math.ceil(len(short) / math.ceil(sum(0.5 + 0.08 * len(name) for name in short) / figure.get_figwidth()))
+    figure.legend(
+        axes.lines[: len(short)],
+        short,
+        loc="upper center",
+        ncols=columns,
+        frameon=False,
+        handlelength=1.4,
+        columnspacing=1,
+    )
+
+
+def colours(view: View) -> list[str]:
+    """By input. While there are enough colours, each keeps its own from figure to figure."""
+    first = view.order if len(view.inputs) > len(COLOURS) else range(len(view.inputs))
+    own = dict(zip(first, COLOURS, strict=False))
+    return [own.get(i, GREY) for i in range(len(view.inputs))]
+
+
+def _method_colour(index: int) -> tuple[float, ...]:
+    return colormaps["Dark2"](index % 8)
+
+
+def _along(view: View, dim: Hashable, axes: Axes, upright: bool = False) -> np.ndarray:
+    """Positions on an axis for a dimension. Dates and names go by their order."""
+    axis, coord = axes.yaxis if upright else axes.xaxis, view.data[dim]
+    if coord.dtype.kind in "iuf":
+        axis.set_major_locator(MaxNLocator(5, integer=coord.dtype.kind != "f"))
+        down = coord.attrs.get("positive") == "down" or str(dim).casefold().startswith(("depth", "soil", "plev"))
+        axis.set_inverted(upright and down)
+        return coord.to_numpy()
+    labels = [label.replace(" ", "\n") for label in view.labels(dim)]
+    axis.set_major_locator(MaxNLocator(2 if axes.get_position().width < 0.3 else 4, integer=True))
+    axis.set_major_formatter(FuncFormatter(lambda at, _: labels[int(at)] if 0 <= at < len(labels) else ""))
+    axis.set_tick_params(labelsize=7)
+    return np.arange(len(labels))
+
+
+def _shares(axes: Axes, view: View, shares: xr.DataArray, dim: Hashable, upright: bool = False) -> None:
+    at, values = _along(view, dim, axes, upright), shares.transpose("input", dim).to_numpy()
+    values = np.where(np.nansum(values, axis=0) > 0, values, np.nan)
+    own = colours(view)
+    for i in view.order[: 3 * len(COLOURS)]:
+        colour, width = own[i], 0.5 if own[i] == GREY else 1.4
+        axes.plot(*(at, values[i])[:: -1 if upright else 1], ".-" if len(at) < 15 else "-", color=colour, lw=width)
+    (axes.set_xlim if upright else axes.set_ylim)(0, 1.02)
+
+
+def _scores(axes: Axes, view: View, scores: xr.DataArray, dim: Hashable, upright: bool = False) -> None:
+    at, values = _along(view, dim, axes, upright), scores.transpose("method", dim).to_numpy()
+    for i, own in enumerate(values):
+        axes.plot(*(at, own)[:: -1 if upright else 1], ".-" if len(at) < 15 else "-", color=_method_colour(i), lw=1.1)
+    if scores.name == "r2":
+        axes.set_ylim(max(-0.25, np.nanmin(values, initial=0.9) - 0.03), 1.02)
+
+
+def _leading(view: View) -> list[str]:
+    return [view.inputs[i] for i in view.order[: len(COLOURS)]]
+
+
+def spots(view: View) -> list[At]:
+    """A few places with values that vary, spread over all of those."""
+    varying = xr.DataArray(view.varying.reshape([view.data.sizes[dim] for dim in view.dims]), dims=view.dims)
+    found = np.argwhere(varying.any([dim for dim in view.dims if dim not in view.places]).to_numpy())
+    chosen = np.linspace(0, len(found) - 1, min(len(found), MOST_PLACES)).round().astype(int)
+    return [dict(zip(view.places, row.tolist(), strict=True)) for row in found[chosen]]
+
+
+def series(view: View) -> list[At]:
+    return [spot | ({view.level: 0} if view.level else {}) for spot in spots(view)]
+
+
+def overview(found: list[View]) -> Figure:
+    """The consensus as bars, and each method as a dot."""
+    each = first_varying(found, MOST_PANELS)
+    bars = min(MOST_BARS, len(each[0].inputs))
+    figure, panels = _panels(len(each), 3 if len(each) > 2 else 2, 0.95 + 0.22 * bars, "share of importance", "")
+    room = (0.075 * max(len(_label(name, most=16)) for name in each[0].inputs) - 0.4) / figure.get_figwidth()
+    for axes, view in zip(panels, each, strict=True):
+        top, (left, bottom, wide, high) = view.order[:bars], axes.get_position().bounds
+        axes.set_position((left + max(room, 0), bottom, wide - max(room, 0), high))
+        axes.barh(range(bars), np.nan_to_num(view.mean["consensus"].to_numpy()[top]), color=BLUE, alpha=0.3)
+        for i, own in enumerate(view.mean["importance"].transpose("method", "input").to_numpy()):
+            offset = 0.55 * ((i + 0.5) / len(view.methods) - 0.5)
+            axes.plot(own[top], np.arange(bars) + offset, "o", color=_method_colour(i), markersize=3.5)
+        axes.set_yticks(range(bars), [_label(view.inputs[i], most=16) for i in top])
+        axes.set(xlim=(0, None), ylim=(bars - 0.5, -0.5))
+        axes.set_title(_label(view.name), y=1)
+    _legend(figure, panels[0], each[0].methods)
+    return figure
+
+
+def through_time(view: View) -> Figure:
+    figure, panels = _panels(len(series(view)), 2, 2.8, str(view.time), "consensus share")
+    for axes, at in zip(panels, series(view), strict=True):
+        _shares(axes, view, view.data["consensus"].isel(at), view.time)
+        axes.set_title(_label(view.where(at), most=60), y=1)
+    _legend(figure, panels[0], _leading(view))
+    return figure
+
+
+def by_method(subject: tuple[View, At, Hashable]) -> Figure:
+    view, at, dim = subject
+    figure, panels = _panels(len(view.methods), 4, 2.1, str(dim), "share")
+    for i, axes in enumerate(panels):
+        _shares(axes, view, view.data["importance"].isel(at).isel(method=i), dim)
+        axes.set_title(view.methods[i], y=1)
+    _legend(figure, panels[0], _leading(view))
+    return figure
+
+
+def scores_through_time(view: View) -> Figure:
+    wanted = [(at, score) for at in series(view) for score in ("r2", "mse", "mae")]
+    figure, panels = _panels(len(wanted), 3, 2.2, str(view.time), "held-out score")
+    for axes, (at, score) in zip(panels, wanted, strict=True):
+        _scores(axes, view, view.data[score].isel(at), view.time)
+        axes.set_title(_label(": ".join(filter(None, (SCORES[score], view.where(at)))), most=42), y=1)
+    _legend(figure, panels[0], view.methods)
+    return figure
+
+
+def _profiles(view: View) -> tuple[list[At], int]:
+    """Each place at the time in each quarter when the shares differ most between levels; and how many times."""
+    if not view.time:
+        return spots(view), 1
+    shares = view.data["consensus"]
+    spread = abs(shares - shares.mean([view.level])).fillna(0)
+    change = spread.sum([dim for dim in spread.dims if dim != view.time]).to_numpy()
+    parts = np.array_split(np.arange(len(change)), min(MOMENTS, len(change)))
+    steps = [int(part[change[part].argmax()]) for part in parts]
+    return [spot | {view.time: step} for spot in spots(view) for step in steps], len(steps)
+
+
+def by_level(subject: tuple[View, str]) -> Figure:
+    view, measure = subject
+    wanted, times = _profiles(view)
+    label = "consensus share" if measure == "consensus" else f"held-out {SCORES[measure]}"
+    figure, panels = _panels(len(wanted), times if times > 1 else 4, 2.5, label, str(view.level))
+    for axes, at in zip(panels, wanted, strict=True):
+        (_shares if measure == "consensus" else _scores)(axes, view, view.data[measure].isel(at), view.level, True)
+        axes.set_title(_label(view.where(at), most=30), y=1, fontsize=8.5)
+        axes.locator_params("x", nbins=3)
+    _legend(figure, panels[0], _leading(view) if measure == "consensus" else view.methods)
+    return figure
+
+
+def is_map(view: View) -> bool:
+    return len(view.places) == 2 and all(
+        view.data[d].dtype.kind in "iuf" and view.data[d].size > 1 for d in view.places
+    )
+
+
+def leader_map(view: View) -> Figure:
+    shares = view.data["consensus"].mean([dim for dim in view.dims if dim not in view.places])
+    shares = shares.isel(input=view.order).transpose("input", *view.places).sortby(view.places)
+    ranks = shares.fillna(0).argmax("input").where(shares.notnull().any("input")).to_numpy()  # type: ignore[union-attr]
+    figure, (axes,) = _panels(1, 1, 0.42 * WIDTH, *map(str, view.places[::-1]))
+    own = [colours(view)[i] for i in view.order]
+    edges = (shares[dim] for dim in view.places[::-1])
+    axes.pcolormesh(*edges, ranks, cmap=ListedColormap(own), vmin=-0.5, vmax=len(own) - 0.5)
+    for colour in own:
+        axes.plot([], [], "s", color=colour)
+    _legend(figure, axes, _leading(view))
+    return figure
+
+
+def paired(found: list[View]) -> list[View]:
+    return first_varying([view for view in found if "second" in view.data and len(view.inputs) > 1], MOST_PANELS // 2)
+
+
+def interactions(each: list[View]) -> Figure:
+    columns = min(len(each), 3)
+    rows, side = math.ceil(len(each) / columns), min(WIDTH / columns, 4.6)
+    figure = Figure(figsize=(side * columns, 0.85 * side * rows), layout="constrained")
+    for number, view in enumerate(each, 1):
+        top, axes = view.order[:MOST_BARS], figure.add_subplot(rows, columns, number)
+        values = view.mean["second"].to_numpy()[np.ix_(top, top)].clip(0)
+        image = axes.imshow(values, "Blues", vmin=0, vmax=np.nanmax(values, initial=0.01))
+        names = [_label(view.inputs[i], most=14) for i in top]
+        axes.set_xticks(range(len(top)), names, rotation=90)
+        axes.set_yticks(range(len(top)), names)
+        axes.set(facecolor="#d5dbe0", title=_label(view.name))
+        figure.colorbar(image, shrink=0.7)
+    return figure
+
+
+def averaged(view: View) -> View:
+    return View(view.name, view.mean)
+
+
+def scores_by_size(view: View) -> Figure:
+    figure, panels = _panels(3, 3, 2.5, "runs", "held-out score")
+    for axes, score in zip(panels, ("r2", "mse", "mae"), strict=True):
+        _scores(axes, view, view.mean[score], "runs")
+        axes.set_title(SCORES[score], y=1)
+    _legend(figure, panels[0], view.methods)
+    return figure

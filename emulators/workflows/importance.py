@@ -1,0 +1,135 @@
+"""`emulators importance`: rank the inputs by several methods, and write the results and the report."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+from omegaconf import DictConfig
+
+from emulators.data.ampsit import read_ampsit
+from emulators.data.ensemble import Ensemble
+from emulators.data.names import for_netcdf
+from emulators.data.reading import read
+from emulators.data.selecting import part_of
+from emulators.errors import EmulatorError, counted, listing, warn
+from emulators.ranking.convergence import convergence
+from emulators.ranking.importance import importance
+from emulators.ranking.results import KINDS
+from emulators.report.importance_views import SCORES, View, views
+from emulators.report.page import write_report
+from emulators.workflows.config import as_text, typed
+from emulators.workflows.evaluate import noting
+from emulators.workflows.importance_keys import Importance
+from emulators.workflows.saving import publishing, write_csv, write_netcdf
+from emulators.workflows.study import overridden, require_published
+from emulators.workflows.sweeps import own_path
+
+FILES = (
+    *("report.html", "checks.csv"),
+    *(f"{name}{end}" for name in ("importance", "convergence") for end in (".nc", ".csv", "_scores.csv")),
+)
+MOST_CSV_ROWS = 1_000_000
+_BY_INPUT = ("consensus", "rank", "disagreement", "first", "total")
+
+
+def run(config: DictConfig) -> None:
+    own_path(config, "out", "results/importance")
+    job = typed(config, Importance)
+    out = Path(str(job.out)).expanduser()
+    with noting() as notes:
+        require_published(config, job.data.path)
+        whole = _read(job)
+        data = part_of(whole, None, job.select)
+        print(f"Read {data.summary().splitlines()[0]} Each run has {counted(data.layout.size, 'value')} to rank for.")
+        with publishing(out, FILES) as scratch:
+            results = _analyse(job, whole, data)
+            title = job.title or f"What matters for {listing(data.outputs, 4)}"
+            for name, result in results.items():
+                write_netcdf(_storable(result, data.outputs).assign_attrs(title=title), scratch / f"{name}.nc")
+                for file, frame in _tables(name, result).items():
+                    write_csv(frame, scratch / file)
+            write_csv(data.checks().to_dataframe(), scratch / "checks.csv")
+            summary = write_report(scratch / "report.html", data.checks(), *results.values(), title=title, notes=notes)
+    print("", *summary, f"\nReport: {out / 'report.html'}", sep="\n")
+
+
+def _read(job: Importance) -> Ensemble:
+    keys = vars(job.data) | {key: as_text(getattr(job.data, key)) for key in ("path", "inputs", "outputs")}
+    path = keys.pop("path")
+    if not job.ampsit:
+        if not path:
+            raise EmulatorError("Give the runs as data.path=FILE, or an ML-AMPSIT study as ampsit=configAMPSIT.json.")
+        return read(path, **keys)
+    outputs, keep_extremes = keys.pop("outputs"), keys.pop("keep_extremes")
+    if given := [key for key, value in keys.items() if value is not None]:
+        raise EmulatorError(f"data.{given[0]} does not go with ampsit=, whose config describes the runs.")
+    data = read_ampsit(path or job.ampsit, job.ampsit if path else None, keep_extremes=keep_extremes)
+    return part_of(data, outputs)
+
+
+def _analyse(job: Importance, whole: Ensemble, data: Ensemble) -> dict[str, xr.Dataset]:
+    shared: dict[str, Any] = {key: getattr(job, key) for key in ("settings", "samples", "device", "workers", "seed")}
+    own: dict[str, Any] = {key: getattr(job, key) for key in ("folds", "tune", "permutation", "second_order")}
+    keys, results = job.convergence, {}
+    implied = not overridden("convergence.check") and (
+        keys.sizes or keys.outputs or keys.select or overridden("convergence.tolerance")
+    )
+    # Convergence comes first, so that a mistake in its keys does not cost the rest.
+    if keys.check or implied:
+        part = part_of(whole, as_text(keys.outputs), keys.select or job.select)
+        found = convergence(part, job.methods, keys.sizes, tolerance=keys.tolerance, **shared)
+        if part.layout.size != data.layout.size or keys.select:
+            scope = f"{part.layout.size:,} of the {whole.layout.size:,} values, from {listing(part.outputs, 4)}"
+            found.attrs["verdict"] += f" This was checked on {scope}."
+        results["convergence"] = found
+    return {"importance": importance(data, job.methods, **own, **shared), **results}
+
+
+def _storable(result: xr.Dataset, outputs: list[str]) -> xr.Dataset:
+    """An output that NetCDF needs renamed keeps its own name in an attribute."""
+    for name, stored in for_netcdf(outputs).items():
+        if name in result:
+            own = [key for key in (name, *(f"{name}.{kind}" for kind in KINDS)) if key in result]
+            result = result.assign({name: result[name].assign_attrs(output=name)})
+            result = result.rename({key: stored + key.removeprefix(name) for key in own})
+    return result
+
+
+def _tables(name: str, result: xr.Dataset) -> dict[str, pd.DataFrame]:
+    """A row for each value and input, with the methods side by side; and one for each value and method."""
+    found = views(result)
+    if sum(view.data["consensus"].size + view.data["r2"].size for view in found) > MOST_CSV_ROWS:
+        warn(f"The {name} tables would have over {MOST_CSV_ROWS:,} rows, so there is only {name}.nc.")
+        return {}
+    shares, scores = [], []
+    for view in found:
+        data = view.data.reset_coords(drop=True)
+        columns = {key: data[key] for key in _BY_INPUT if key in data}
+        for measure, end in (("importance", ""), ("permutation", "_permutation")):
+            if measure in data:
+                columns |= {
+                    f"{one}{end}": data[measure].sel({"method": one}, drop=True) for one in data["method"].to_numpy()
+                }
+        shares.append(_frame(view, columns, "input"))
+        scores.append(_frame(view, {key: data[key] for key in SCORES}, "method"))
+    return {f"{name}.csv": _stacked(shares), f"{name}_scores.csv": _stacked(scores)}
+
+
+def _frame(view: View, columns: dict[str, xr.DataArray], last: str) -> pd.DataFrame:
+    order = [*view.dims, *(["runs"] if "runs" in view.data.dims else []), last]
+    labels = {dim: view.labels(dim) for dim in view.dims}
+    frame = xr.Dataset({f" {key}": one.assign_coords(labels) for key, one in columns.items()}).to_dataframe(order)
+    frame = frame.dropna(how="all").rename(columns=str.strip)
+    # A dimension may be called rank, or output.
+    names = [f"{dim}_" if dim in columns or (dim == "output" and not view.scalars) else dim for dim in order]
+    frame = frame.rename_axis(names)
+    return frame if view.scalars else pd.concat({view.name: frame}, names=["output"])
+
+
+def _stacked(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    """Outputs with different dimensions share a table, with empty cells for those that they lack."""
+    last = [name for name in ("runs", "input", "method") if name in frames[0].index.names]
+    keys = [*dict.fromkeys(name for frame in frames for name in frame.index.names if name not in last), *last]
+    table = pd.concat([frame.reset_index() for frame in frames], ignore_index=True)
+    return table.fillna(dict.fromkeys(keys, ""))[[*keys, *frames[0].columns]]

@@ -1,0 +1,46 @@
+"""The keys of `emulators importance`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Runs:
+    path: Any
+    inputs: Any
+    outputs: Any
+    space: Any
+    key: str | None
+    where: str | None
+    units: dict[str, str] | None
+    keep_extremes: bool
+    periods: Any
+
+
+@dataclass
+class Convergence:
+    check: bool
+    sizes: Any
+    tolerance: float
+    outputs: Any
+    select: Any
+
+
+@dataclass
+class Importance:
+    data: Runs
+    ampsit: str | None
+    select: Any
+    methods: Any
+    settings: dict[str, Any] | None
+    folds: int | None
+    tune: int
+    permutation: bool
+    samples: int
+    second_order: bool
+    convergence: Convergence
+    workers: int | None
+    out: str | None
+    title: str | None
+    device: str
+    seed: int
