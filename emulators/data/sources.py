@@ -1,4 +1,4 @@
-"""Reading text files, Parquet, NetCDF, DataFrames and Datasets into one `Table`."""
+"""Reading text files, workbooks, Parquet, NetCDF, DataFrames and Datasets into one `Table`."""
 
 import gzip
 import os
@@ -13,6 +13,7 @@ import xarray as xr
 from emulators.data.names import refuse_repeats
 from emulators.data.table import MEMBER_KEYS, Source, Table, tidy
 from emulators.data.text import ROW_NAMES, parse_text
+from emulators.data.workbooks import is_sheet, sheet_text
 from emulators.errors import DataError, listing
 
 NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
@@ -63,9 +64,10 @@ def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Ta
             return replace(_from_dataset(dataset, str(path), along), dataset=dataset, on_disk=True)
     if suffix in (".parquet", ".pq"):
         return _from_frame(pd.read_parquet(path), str(path))
-    if suffix in (".xlsx", ".xls", ".ods"):
-        raise DataError(f"{path} is a workbook. Save the sheet as CSV.")
-    text = decode(gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes())
+    if is_sheet(path):
+        text = sheet_text(path)
+    else:
+        text = decode(gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes())
     if "\0" in text:
         raise DataError(f"{path} is not a text table. Name NetCDF files .nc and Parquet files .parquet.")
     frame, decimal_comma, cut_short = parse_text(text, str(path), as_text)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 from emulators.data.names import refuse_repeats
 from emulators.data.sources import read_table
 from emulators.data.table import Floats, Source, tidy
+from emulators.data.workbooks import is_sheet
 from emulators.errors import DataError, unknown
 
 SCALES = ("linear", "log", "switch")
@@ -92,6 +94,11 @@ class Space:
                 columns[key] = [word.lower() or usual for word in columns[key]]
         if "percent" in table.names and not pd.api.types.is_numeric_dtype(table.frame["percent"]):
             table = replace(table, frame=table.frame.assign(percent=[c.strip("±+/-% ") for c in table.text("percent")]))
+        elif "percent" in table.names and is_sheet(Path(table.label)) and (table.numbers("percent") <= 1).any():
+            raise DataError(
+                f"{table.label} has a percent of 1 or less, and a workbook stores a cell that shows 30% as 0.3. "
+                "Write plain numbers, such as 30, or text, such as ±0.5."
+            )
         needed = () if "percent" in table.names else ("lower", "upper")
         for key in ("lower", "upper", "default", "percent", "base"):
             if key in (*table.names, *needed):
