@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from emulators.errors import check_count
+from emulators.errors import check_count, check_number
 from emulators.simulators.land import DAYS, Forcing, simulate
 
 PAPER_CELLS = 3448
@@ -40,17 +40,26 @@ MOST_CELLS = 1400 * len(_BIOMES)
 _YEARS = np.arange(DISTURBED - 1, LAST + 1)
 
 
-def forest_runs(cells: int = PAPER_CELLS, seed: int = 0) -> dict[str, xr.Dataset]:
-    """For `historical` (1850–2014) and each scenario (2015–2100): the features and outputs over (cell, year)."""
+def forest_runs(cells: int = PAPER_CELLS, seed: int = 0, rotation: float | None = None) -> dict[str, xr.Dataset]:
+    """For `historical` (1850–2014) and each scenario (2015–2100): the features and outputs over (cell, year).
+
+    With a `rotation`, each forest is cleared again at random, on average once in that many years.
+    """
     sites = _sites(check_count("The number of cells", cells, len(_BIOMES), MOST_CELLS), np.random.default_rng(seed))
     clay, sand = (torch.tensor(sites[name].to_numpy(), dtype=torch.float32) for name in ("clay", "sand"))
     # Sand holds little water, and clay shields humus from decay.
     parameters = {"bucket_depth": 300 - 220 * sand, "soil_decay": 0.024 * (1 - 0.75 * clay)}
+    if rotation is not None:
+        check_number("rotation", rotation, 1, 1e6)
     runs: dict[str, xr.Dataset] = {}
     for number, (name, ends) in enumerate(SCENARIOS.items(), 1):
         forcing = _forcing(
             sites, *ends, *(np.random.default_rng([seed, stream]) for stream in (len(SCENARIOS) + 1, number))
         )
+        if rotation is not None:
+            drawn = np.random.default_rng([seed, len(SCENARIOS) + 2]).random((sites.sizes["cell"], len(_YEARS)))
+            cleared = np.where(_YEARS > DISTURBED, drawn < 1 / rotation, _YEARS == DISTURBED)
+            forcing = forcing._replace(clearing=torch.tensor(cleared, dtype=torch.float32))
         run = _labelled(sites, forcing, simulate({**parameters, "turnover": 0.06, "canopy_carbon": 4.0}, forcing))
         runs.setdefault("historical", run.sel(year=slice(DISTURBED + 1, LAST_HISTORICAL)))
         runs[name] = run.sel(year=slice(LAST_HISTORICAL + 1, None)).copy(deep=True)
@@ -123,6 +132,11 @@ def _labelled(sites: xr.Dataset, forcing: Forcing, run: dict[str, torch.Tensor])
     dataset.update({name: (("cell", "year"), values) for name, values in yearly.items()})
     dataset.update({f"{name.lower()}_init": ("cell", yearly[name][:, 0]) for name in STOCKS})
     dataset.update({"co2": ("year", forcing.co2.numpy()), "time_since_disturbance": ("year", _YEARS - DISTURBED)})
+    if forcing.clearing.ndim > 1:
+        last = np.maximum.accumulate(forcing.clearing.numpy().astype(int) * np.arange(len(_YEARS)), axis=1)
+        before = {f"{name.lower()}_init": np.take_along_axis(yearly[name], last - 1, axis=1) for name in STOCKS}
+        since = {"time_since_disturbance": _YEARS - _YEARS[last]}
+        dataset.update({name: (("cell", "year"), values) for name, values in (before | since).items()})
     units = FEATURES | dict.fromkeys(STOCKS, "kgC/m2") | dict.fromkeys(FLUXES, "kgC/m2/yr")
     for name, text in units.items():
         dataset[name].attrs["units"] = text

@@ -49,6 +49,7 @@ module emulators
     type(c_ptr) :: shape, cells
   end type
 
+  ! An optional array that is absent has -1 rows.
   type, bind(c) :: c_array
     type(c_ptr) :: data = c_null_ptr
     integer(c_int64_t) :: rows = -1, columns = -1, row_step = 0, column_step = 0
@@ -128,7 +129,7 @@ contains
   ! From the file's contents, such as another rank has broadcast.
   subroutine load_bytes(self, bytes, status)
     class(emulator), intent(inout) :: self
-    integer(c_int8_t), intent(in) :: bytes(:)
+    integer(c_int8_t), intent(in), contiguous :: bytes(:)
     integer, intent(out) :: status
     call self%free()
     status = c_load_bytes(bytes, size(bytes, kind=c_size_t), self%handle)
@@ -241,7 +242,7 @@ contains
     integer, intent(out) :: status
     integer(c_int), intent(inout), target, optional :: flags(:)
     logical, intent(in), optional :: transposed
-    status = predicted(self, 8, [view_rows64(x), view_rows64(mean), view_rows64(sd), view_flags(flags)], transposed)
+    status = predicted(self, 8, view_rows64(x), view_rows64(mean), view_rows64(sd), view_flags(flags), transposed)
   end subroutine
 
   recursive subroutine predict_rows32(self, x, mean, sd, status, flags, transposed)
@@ -252,7 +253,7 @@ contains
     integer, intent(out) :: status
     integer(c_int), intent(inout), target, optional :: flags(:)
     logical, intent(in), optional :: transposed
-    status = predicted(self, 4, [view_rows32(x), view_rows32(mean), view_rows32(sd), view_flags(flags)], transposed)
+    status = predicted(self, 4, view_rows32(x), view_rows32(mean), view_rows32(sd), view_flags(flags), transposed)
   end subroutine
 
   recursive subroutine predict_row64(self, x, mean, sd, status)
@@ -261,7 +262,7 @@ contains
     real(c_double), intent(inout), target :: mean(:)
     real(c_double), intent(inout), target, optional :: sd(:)
     integer, intent(out) :: status
-    status = predicted(self, 8, [view_row64(x), view_row64(mean), view_row64(sd), c_array()], .true.)
+    status = predicted(self, 8, view_row64(x), view_row64(mean), view_row64(sd), c_array(), .true.)
   end subroutine
 
   recursive subroutine predict_row32(self, x, mean, sd, status)
@@ -270,29 +271,34 @@ contains
     real(c_float), intent(inout), target :: mean(:)
     real(c_float), intent(inout), target, optional :: sd(:)
     integer, intent(out) :: status
-    status = predicted(self, 4, [view_row32(x), view_row32(mean), view_row32(sd), c_array()], .true.)
+    status = predicted(self, 4, view_row32(x), view_row32(mean), view_row32(sd), c_array(), .true.)
   end subroutine
 
-  ! `given` is x, mean, sd and flags. One that is absent has -1 rows.
-  recursive integer function predicted(self, real_size, given, transposed) result(status)
+  recursive integer function predicted(self, real_size, x, mean, sd, flags, transposed) result(status)
     class(emulator), intent(in) :: self
     integer, intent(in) :: real_size
-    type(c_array), intent(in) :: given(4)
+    type(c_array), intent(in) :: x, mean, sd, flags
     logical, intent(in), optional :: transposed
     type(c_array), target :: arrays(4)
     type(c_ptr) :: at(4)
     integer :: i
+    arrays(1) = turned(x, transposed)
+    arrays(2) = turned(mean, transposed)
+    arrays(3) = turned(sd, transposed)
+    arrays(4) = flags
     do i = 1, 4
-      associate (one => given(i))
-        arrays(i) = one
-        if (present(transposed) .and. i < 4) then
-          if (transposed) arrays(i) = c_array(one%data, one%columns, one%rows, one%column_step, one%row_step)
-        end if
-        at(i) = c_null_ptr
-        if (one%rows >= 0) at(i) = c_loc(arrays(i))
-      end associate
+      at(i) = c_null_ptr
+      if (arrays(i)%rows >= 0) at(i) = c_loc(arrays(i))
     end do
     status = c_predict(self%handle, int(real_size, c_int), at(1), at(2), at(3), at(4))
+  end function
+
+  recursive type(c_array) function turned(view, transposed)
+    type(c_array), intent(in) :: view
+    logical, intent(in), optional :: transposed
+    turned = view
+    if (.not. present(transposed)) return
+    if (transposed) turned = c_array(view%data, view%columns, view%rows, view%column_step, view%row_step)
   end function
 
   ! The views describe an array where it lies, from the addresses of its first element and that one's neighbours.

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.16)
+project(native_tests C CXX Fortran)
+add_subdirectory(../../examples/coupling examples)
+add_executable(interface interface.f90)
+target_link_libraries(interface PRIVATE emulators::fortran)
