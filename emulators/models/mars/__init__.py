@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -14,12 +14,11 @@ from emulators.data.splits import spread_sample
 from emulators.data.table import Floats
 from emulators.errors import DataError, check_count, check_number, check_type
 from emulators.models.base import Fit, Predictor
+from emulators.models.mars.forward import Rules
 from emulators.models.mars.predictor import MarsPredictor
+from emulators.models.mars.splines import Splines, fit_splines
 from emulators.models.table import KEPT, Table, TableModel
 from emulators.models.variance import calibrate
-
-if TYPE_CHECKING:
-    from emulators.models.mars.splines import Splines
 
 MOST_ROWS = 20_000
 """A longer table is sampled. So few terms would learn no more from the rest."""
@@ -32,8 +31,8 @@ class Mars(TableModel):
     degree: int = 2
     """The most factors in a term."""
     max_terms: int = 60
-    penalty: float = 3.0
-    """The degrees of freedom that GCV charges for a knot, which makes two terms."""
+    penalty: float | None = None
+    """The degrees of freedom that GCV charges for the knot of a pair of hinges; by default 1 + ln(2 × inputs)."""
     tolerance: float = 1e-4
     """The forward pass stops when a step would add less than this to R²."""
     knots: int = 20
@@ -51,18 +50,16 @@ class Mars(TableModel):
     def __post_init__(self) -> None:
         for name, least, most in (("degree", 1, 6), ("max_terms", 2, 500), ("knots", 1, 200)):
             object.__setattr__(self, name, check_count(name, getattr(self, name), least, most))
-        check_number("penalty", self.penalty, 0, 100)
+        if self.penalty is not None:
+            check_number("penalty", self.penalty, 0, 100)
         check_number("tolerance", self.tolerance, 0, 1)
         check_type("squares", self.squares, bool)
 
-    def splines(self, x: Floats, y: Floats, subsets: NDArray[np.bool_] | None = None) -> "Splines":
+    def splines(self, x: Floats, y: Floats, subsets: NDArray[np.bool_] | None = None) -> Splines:
         """Fit `y` (rows, outputs), which is NaN where missing, to `x` (rows, inputs). Any units will do.
 
         With `subsets` (subsets, rows), every output is fitted on each in turn: all outputs on the first, and so on.
         """
-        from emulators.models.mars.forward import Rules
-        from emulators.models.mars.splines import Splines, fit_splines
-
         sample = spread_sample(len(x), MOST_ROWS)
         subsets = np.ones((1, len(x)), bool) if subsets is None else subsets
         x, y, subsets = x[sample], y.reshape(len(y), -1)[sample].T, subsets[:, sample]
@@ -78,23 +75,32 @@ class Mars(TableModel):
             if not rows.any():
                 rows, values, used = ~rows, np.zeros((len(outputs), len(x))), subsets
             used = np.repeat(used | ~used.any(axis=1, keepdims=True), len(outputs), axis=0)
-            # Friedman's equation 45, for few enough rows that a small ensemble can still bend.
-            span = min(
-                round(3 + math.log2(20 * max(1, np.ptp(x[rows], axis=0).astype(bool).sum()))), max(2, rows.sum() // SP)
-            )
-            rules = Rules(self.degree, self.max_terms, 1 + self.penalty / 2, self.tolerance, self.squares, span)
+            rules = self._rules(x[rows])
             found = fit_splines(x[rows], np.tile(values, (len(subsets), 1)), used, rules, self.knots)
             parts.append(((np.arange(len(subsets))[:, None] * len(y) + outputs).ravel(), found))
         return Splines.joined(parts)
 
-    def fit_table(self, table: Table) -> Fit:
+    def _rules(self, x: Floats) -> Rules:
+        inputs = max(1, np.count_nonzero(np.ptp(x, axis=0)))
+        # The best of many useless candidates gains about the logarithm of their number.
+        penalty = 1 + math.log(2 * inputs) if self.penalty is None else self.penalty
+        # Friedman's equation 45, but small enough that a few runs can still bend.
+        span = min(round(3 + math.log2(20 * inputs)), max(2, len(x) // 16))
+        return Rules(self.degree, self.max_terms, penalty / 4, self.tolerance, self.squares, span)
+
+    def cross_fit(self, table: Table) -> tuple[list[Splines], Splines]:
+        """A fit without each of the table's folds, and the final one, all in the table's columns and units."""
         x, y, fold = (one.cpu().numpy() for one in (table.x.double(), table.y.double(), table.fold))
         subsets = [fold == KEPT] if not table.small else [*(fold != i for i in range(table.folds)), fold != KEPT]
         found = self.splines(x, y, np.stack(subsets))
         *trials, final = (found.take(at) for at in np.arange(len(found.gcv)).reshape(len(subsets), -1))
+        return trials or [final], final
+
+    def fit_table(self, table: Table) -> Fit:
+        trials, final = self.cross_fit(table)
         test_x, test_y, test_fold = table.tests
         mean, leverage = test_y.new_zeros(2, *test_y.shape, dtype=torch.float64)
-        for i, trial in enumerate(trials or [final]):
+        for i, trial in enumerate(trials):
             predictor, held = MarsPredictor(**_state(trial, test_x.device)), test_fold == i
             parts = map(predictor, test_x[held].double().split(predictor.chunk_rows(test_x.device)))
             mean[held], leverage[held] = (torch.cat(part) for part in zip(*parts, strict=True))
@@ -107,10 +113,7 @@ class Mars(TableModel):
         return MarsPredictor(**state)
 
 
-SP = 16
-
-
-def _state(splines: "Splines", device: torch.device) -> dict[str, Tensor]:
+def _state(splines: Splines, device: torch.device) -> dict[str, Tensor]:
     """For a predictor whose variance is the leverage."""
     arrays = splines.terms._asdict() | {"weights": splines.weights, "root": splines.root, "floor": 0 * splines.gcv}
     return {name: torch.tensor(array, device=device) for name, array in arrays.items()}

@@ -14,6 +14,8 @@ from emulators.data.table import Floats
 from emulators.models.mars.knots import Knots
 from emulators.models.mars.terms import Terms
 
+PATIENCE = 3
+"""Steps in a row that may gain less than they cost, as a useless term can be the parent of a useful one."""
 NEW = 1e-7
 """A term must have this share of its sum of squares outside the span of the others."""
 _TIE = 1e-9
@@ -25,12 +27,12 @@ Ints = NDArray[np.intp]
 class Rules(NamedTuple):
     degree: int
     max_terms: int
-    cost: float
-    """The degrees of freedom that a term uses."""
+    charge: float
+    """The degrees of freedom that each of a term's choices uses. Its weight uses one more."""
     tolerance: float
     squares: bool
     span: int
-    """A hinge needs this many rows on each side of its knot."""
+    """A hinge needs this many rows on each side of its knot, and twice as many in a product."""
 
 
 class Grown(NamedTuple):
@@ -73,7 +75,9 @@ class Forward:
         self.basis, self.residual = np.zeros((fits, size, len(x))), y * used
         self.triangle, self.projection = np.zeros((fits, size, size)), np.zeros((fits, size))
         self.lines = np.zeros((fits, x.shape[1]), bool)
+        """The inputs that are parents as they stand."""
         self.stock = Terms.ones(0, rules.degree)
+        """Every parent's factors."""
         constant = Terms.ones(fits, rules.degree)
         self._add(constant, np.ones(fits, bool))
         self.parents = self._candidates(self.all, constant)
@@ -82,11 +86,10 @@ class Forward:
         rules, idle = self.rules, np.zeros(len(self.all), np.intp)
         while True:
             rss = np.square(self.residual).sum(axis=1)
-            room = self.rows - rules.cost * self.count
-            price = rules.cost * 2 * rss / room.clip(1)
-            gain, parent, input_, knot, pair = self._best(price)
-            idle = np.where(gain > price * (1 + pair), 0, idle + 1)
-            going = (gain > rules.tolerance * self.rows) & (idle < 3) & (room > 2 * rules.cost)
+            room = self.rows - self.count
+            gain, price, parent, input_, knot, pair = self._best(2 * rss / room.clip(1))
+            idle = np.where(gain > price, 0, idle + 1)
+            going = (gain > rules.tolerance * self.rows) & (idle < PATIENCE) & (room > 2)
             going &= self.count + pair < rules.max_terms
             if not going.any():
                 size = self.count.max()
@@ -94,8 +97,11 @@ class Forward:
                 return Grown(terms, self.count, self.triangle[:, :size, :size], self.projection[:, :size], rss)
             self._step(going, parent, input_, knot, pair)
 
-    def _best(self, price: Floats) -> tuple[Floats, Ints, Ints, Ints, NDArray[np.bool_]]:
-        """Each fit's best step: its fall in the RSS; its parent, input and knot; and whether it adds two terms."""
+    def _best(self, rate: Floats) -> tuple[Floats, Floats, Ints, Ints, Ints, NDArray[np.bool_]]:
+        """Each fit's best step: its fall in the RSS and its price; its parent, input and knot; and if it adds a pair.
+
+        `rate` is the fall that pays for one degree of freedom under GCV.
+        """
         one = self.parents
         line_is_new = one.own[..., :1] > one.least[..., :1]
         inverse = line_is_new / np.where(line_is_new, one.own[..., :1], 1)
@@ -109,16 +115,21 @@ class Forward:
         hinge = np.take_along_axis(gain, knot[..., None], axis=2)[..., 0]
         line, line_is_new = (one.with_residual[..., :1] ** 2 * inverse)[..., 0], line_is_new[..., 0]
         # A knot on a new line is a second term, and must pay for itself.
-        bends = (hinge > price[one.fit, None] * line_is_new) & (hinge > 0)
+        rate, charge = rate[one.fit, None], self.rules.charge
+        line_price = rate * (1 + charge * (self.stock.choices()[one.term, None] + 1))
+        extra = rate * charge + line_is_new * (line_price + rate * charge)
+        bends = hinge > extra * line_is_new
+        price = line_price + extra * bends
         pair, gain = bends & line_is_new, line + hinge * bends
-        worth = gain - pair * price[one.fit, None]
+        worth = gain**2 / (gain + price + 1e-300)  # About gain − price, but it also ranks steps that do not pay.
         input_ = _first_best(worth)
         by_fit = np.where(one.fit == self.all[:, None], worth[np.arange(len(worth)), input_], 0)
         parent = _first_best(by_fit)
         at = parent, input_[parent]
-        return gain[at] * (one.fit[parent] == self.all), *at, (knot * bends)[at], pair[at]
+        return gain[at] * (one.fit[parent] == self.all), price[at], *at, (knot * bends)[at], pair[at]
 
     def _step(self, going: NDArray[np.bool_], parent: Ints, input_: Ints, knot: Ints, pair: NDArray[np.bool_]) -> None:
+        """Add the terms, and offer as parents the hinges and the line that they span."""
         stem, at, bends = self.stock.take(self.parents.term[parent]), self.knots.at[input_, knot], knot > 0
         place = np.count_nonzero(stem.slopes, axis=1)
 
@@ -136,7 +147,7 @@ class Forward:
         if (fertile := going & (place + 1 < self.rules.degree)).any():
             line = fertile & np.where(place == 0, ~self.lines[self.all, input_], ~bends)
             self.lines[self.all, input_] |= line & (place == 0)
-            kinds = (first, fertile & bends), (second, fertile & bends), (times(1.0, 0 * at, line & False), line)
+            kinds = (first, fertile & bends), (second, fertile & bends), (times(1.0, 0 * at, np.zeros_like(line)), line)
             terms = Terms(*map(np.concatenate, zip(*(one.take(chosen) for one, chosen in kinds), strict=True)))
             new = self._candidates(np.concatenate([self.all[chosen] for _, chosen in kinds]), terms)
             self.parents = _Parents(*map(np.concatenate, zip(self.parents.arrays(), new.arrays(), strict=True)))
@@ -162,6 +173,7 @@ class Forward:
         return values, part, chosen
 
     def _project(self, added: list[tuple[Floats, Floats, NDArray[np.bool_]]]) -> None:
+        """Take the new unit vectors out of every candidate's sums."""
         one = self.parents
         for unit, part, chosen in added:
             rows = chosen[one.fit]
@@ -178,8 +190,9 @@ class Forward:
         own = knots.sums(values**2, 2)
         with_line = own + (knots.at - knots.at[:, :1]) * knots.sums(values**2, 1)
         past = knots.sums(1.0 * (values != 0), 0)
-        allowed = np.minimum(past, past[..., :1] - past) >= self.rules.span
-        allowed[..., 0] = past[..., 0] >= self.rules.span * np.any(terms.slopes, axis=1)[:, None]
+        product, span = terms.slopes[:, :1] != 0, self.rules.span
+        allowed = np.minimum(past, past[..., :1] - past) >= span * (1 + product[..., None])
+        allowed[..., 0] = past[..., 0] >= span * product
         if not self.rules.squares:
             allowed &= ~terms.use(self.x.shape[1])[..., None]
         least = np.where(allowed, NEW * own[..., :1], np.inf)

@@ -1,7 +1,6 @@
 """Where an input's hinges may bend, and sums against every hinge at once."""
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from emulators.data.table import Floats
 
@@ -18,6 +17,8 @@ class Knots:
     """
 
     def __init__(self, x: Floats, count: int):
+        from scipy.sparse import csr_array
+
         rows, inputs = x.shape
         count = min(count, rows - 1)
         self.at = np.sort(x, axis=0)[np.arange(count + 1) * (rows - 1) // (count + 1)].T

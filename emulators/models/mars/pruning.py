@@ -22,9 +22,9 @@ class Solution(NamedTuple):
     rss: Floats
 
 
-def gcv(rss: Floats, rows: Floats, terms: np.ndarray, cost: float) -> Floats:
-    """Equation 2 of Zhang et al. (2020). Each term but the constant uses `cost` degrees of freedom."""
-    return np.maximum(rss / rows, EXACT) / np.maximum(1 - (1 + cost * (terms - 1)) / rows, EXACT) ** 2
+def gcv(rss: Floats, rows: Floats, freedom: Floats) -> Floats:
+    """Equation 2 of Zhang et al. (2020). `freedom` is the degrees of freedom that the terms use."""
+    return np.maximum(rss / rows, EXACT) / np.maximum(1 - freedom / rows, EXACT) ** 2
 
 
 def solve(triangle: Floats, projection: Floats, rss: Floats, kept: NDArray[np.bool_]) -> Solution:
@@ -35,17 +35,17 @@ def solve(triangle: Floats, projection: Floats, rss: Floats, kept: NDArray[np.bo
     return Solution(kept, weights[..., 0], root, rss + np.square(projection - (design @ weights)[..., 0]).sum(axis=1))
 
 
-def prune(grown: Grown, rows: Floats, cost: float) -> Solution:
+def prune(grown: Grown, rows: Floats, costs: Floats) -> Solution:
     """Drop the least useful term, again and again, and keep the set whose GCV was least."""
     size, fits = grown.projection.shape[1], np.arange(len(rows))
     kept, weights, root, rss = solve(*grown[2:], np.arange(size) < grown.count[:, None])
-    best, least = kept.copy(), gcv(rss, rows, grown.count, cost)
+    best, least = kept.copy(), gcv(rss, rows, (kept * costs).sum(axis=1))
     inverse = root @ root.mT
     for _ in range(size - 1):
         pivots = np.where(kept, inverse.diagonal(axis1=1, axis2=2), 1)
         loss = np.where(kept, weights**2 / pivots, np.inf)
         loss[:, 0] = np.inf
-        drop = loss.argmin(axis=1)
+        drop = (loss / costs).argmin(axis=1)
         able = drop > 0
         column = inverse[fits, drop] * able[:, None]
         step = column / pivots[fits, drop, None]
@@ -53,17 +53,17 @@ def prune(grown: Grown, rows: Floats, cost: float) -> Solution:
         weights -= step * weights[fits, drop, None]
         inverse -= step[:, :, None] * column[:, None]
         kept[fits, drop] = ~able
-        score = gcv(rss, rows, kept.sum(axis=1), cost)
+        score = gcv(rss, rows, (kept * costs).sum(axis=1))
         best[score <= least], least = kept[score <= least], np.minimum(score, least)
     return solve(*grown[2:], best)
 
 
 def without_each(grown: Grown, solution: Solution, inputs: int) -> tuple[Floats, np.ndarray]:
-    """(fits, inputs) each: the RSS when an input's terms go and the rest are refitted, and how many terms go."""
+    """(fits, inputs) each: the RSS when an input's terms go and the rest are refitted, and (..., terms) which go."""
     gone = (grown.terms.use(inputs) & solution.kept[..., None]).transpose(0, 2, 1)
     rss, (fit, input_) = np.repeat(solution.rss[:, None], inputs, axis=1), gone.any(axis=2).nonzero()
     mask = gone[fit, input_]
     block = np.where(mask[:, None] & mask[:, :, None], (solution.root @ solution.root.mT)[fit], np.eye(mask.shape[1]))
     weights = (solution.weights[fit] * mask)[..., None]
     rss[fit, input_] += (weights.mT @ np.linalg.solve(block, weights))[:, 0, 0]
-    return rss, gone.sum(axis=2)
+    return rss, gone

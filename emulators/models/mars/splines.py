@@ -1,7 +1,7 @@
 """MARS on plain arrays: many outputs at once, and no cross-validation."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,9 +37,13 @@ class Splines(NamedTuple):
 
     def predict(self, x: Floats) -> Floats:
         """(rows, outputs)"""
-        return (self.weights[:, None] @ self.terms.values(x))[:, 0].T
+        result, step = np.empty((len(self.weights), len(x))), 1 + _BATCH // max(1, len(x) * self.weights.shape[1])
+        for start in range(0, len(result), step):
+            part = slice(start, start + step)
+            result[part] = (self.weights[part, None] @ self.terms.take(part).values(x))[:, 0]
+        return result.T
 
-    def take(self, outputs: object) -> "Splines":
+    def take(self, outputs: Any) -> "Splines":
         return Splines(self.terms.take(outputs), *(one[outputs] for one in self[1:]))
 
     @classmethod
@@ -65,11 +69,12 @@ def fit_splines(x: Floats, y: Floats, used: NDArray[np.bool_], rules: Rules, kno
     for at in np.array_split(np.arange(len(y)), min(len(y), 1 + len(y) * (len(x) + 4 * grid.at.size) // _BATCH)):
         rows = used[at].sum(axis=1)
         grown = Forward(x, grid, y[at], 1.0 * used[at], rules).run()
-        found = prune(grown, rows, rules.cost)
-        count = found.kept.sum(axis=1)
-        score = gcv(found.rss, rows, count, rules.cost)
+        costs = 1 + rules.charge * grown.terms.choices()
+        found = prune(grown, rows, costs)
+        count, freedom = found.kept.sum(axis=1), (found.kept * costs).sum(axis=1)
+        score = gcv(found.rss, rows, freedom)
         rss, gone = without_each(grown, found, inputs)
-        rises = gcv(rss, rows[:, None], count[:, None] - gone, rules.cost) - score[:, None]
+        rises = gcv(rss, rows[:, None], freedom[:, None] - (gone * costs[:, None]).sum(axis=2)) - score[:, None]
         order = np.argsort(~found.kept, axis=1, kind="stable")[:, : count.max()]
         fits = np.arange(len(at))[:, None]
         terms = grown.terms.take((fits, order))

@@ -1,6 +1,6 @@
 """Products of hinges, as arrays."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,10 +23,10 @@ class Terms(NamedTuple):
     def ones(cls, *shape: int) -> "Terms":
         return cls(np.zeros(shape, np.intp), np.zeros(shape), np.ones(shape), np.zeros(shape, bool))
 
-    def take(self, index: object) -> "Terms":
+    def take(self, index: Any) -> "Terms":
         return Terms(*(one[index] for one in self))
 
-    def put(self, index: object, terms: "Terms") -> None:
+    def put(self, index: Any, terms: "Terms") -> None:
         for own, other in zip(self, terms, strict=True):
             own[index] = other
 
@@ -34,6 +34,10 @@ class Terms(NamedTuple):
         """(..., rows)"""
         line = x.T[self.inputs] * self.slopes[..., None] + self.offsets[..., None]
         return np.where(self.hinged[..., None], np.maximum(line, 0), line).prod(axis=-2)
+
+    def choices(self) -> np.ndarray:
+        """How many things were searched for in each term: an input for each factor, and a knot for each hinge."""
+        return np.count_nonzero(self.slopes, axis=-1) + self.hinged.sum(axis=-1)
 
     def use(self, inputs: int) -> NDArray[np.bool_]:
         """(..., inputs): whether a term has a factor of each input."""
