@@ -61,15 +61,19 @@ def of_function(function: Any) -> dict[str, Any]:
 def of_program(launcher: Launcher) -> dict[str, Any]:
     """Paths count only by their last part, so that a study may be moved."""
     program, digest = launcher.program, hashlib.sha256()
-    for name, source in sorted(launcher.files.sources.items() if launcher.files else ()):
-        digest.update(os.fsencode(name))
+    words = [word for word, _ in launcher.arguments]
+    files = dict(launcher.files.sources) if launcher.files else {}
+    for i, path in launcher.resolved.items():
+        if Path(path).is_absolute() and (i or os.sep in words[i]):  # What is on the PATH belongs to the system.
+            files[Path(str(i))] = Path(path).resolve()
+        words[i] = Path(words[i]).name
+    for name, source in sorted(files.items()):
         if source.is_file() and not source.is_symlink() and "__pycache__" not in name.parts:
             with source.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-    words = [word for word, _ in launcher.arguments]
+                digest.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
     keys = ("output", "variables", "stdin", "env", "multipliers")
     settings = {key: described(getattr(program, key)) for key in keys}
-    return {"simulator": [Path(words[0]).name, *words[1:]], **settings, CODE: digest.hexdigest()[:16]}
+    return {"simulator": words, **settings, CODE: digest.hexdigest()[:16]}
 
 
 def of_module(module: Any) -> str:

@@ -26,6 +26,7 @@ from emulators.running.outputs import RunFailed, as_output
 from emulators.running.reading import read_output
 
 PRINTED = "stdout.txt"
+_SCRIPTS = (".py", ".r", ".sh", ".jl", ".m", ".pl", ".jar")
 _SHELLS = re.compile(r"(ba|da|z|k|c|tc|fi|a)?sh")
 _SHELL_SYNTAX = re.compile(r"\d?>>?(&\d)?|&>|<|\|\|?|&&?|;")
 
@@ -65,20 +66,20 @@ class Program:
         slots = [template_slots(word, f"the argument {word!r}", space.names, ignore) for word in words]
         _refuse_shell(words, slots)
         placed = {name for own in slots for slot in own for name in slot.names}
-        files = None
+        files, trial = None, pd.DataFrame([space.lower, space.upper], columns=space.names).assign(member=["a", "b"])
         if self.template or self.namelist:
-            trial = pd.DataFrame([space.lower, space.upper], columns=space.names).assign(member=["lower", "upper"])
             files = RunFolders.draft(
                 trial, folder, self.template, self.namelist, space, self.multipliers, ignore, placed | {*space.held}
             )
-            for run in files.runs:
-                for text in (*files.texts.values(), *zip(words, slots, strict=True)):
-                    filled(*text, run)
         elif lacking := [name for name in space.free if name not in placed]:
             raise DataError(
                 f"The program has no place for {listing(lacking)}, which would not vary. Give it a template or a "
                 f"namelist, or write {{{{ {lacking[0]} }}}} among its arguments."
             )
+        arguments = list(zip(words, slots, strict=True))
+        for run in trial.to_dict("records"):
+            for text in (*(files.texts.values() if files else ()), *arguments):
+                filled(*text, run)
         copied = set(files.sources if files else ())
         if self.stdin and Path(self.stdin) not in copied:
             raise EmulatorError(f"stdin is {self.stdin}, which is not among the files that each run copies.")
@@ -89,7 +90,7 @@ class Program:
                 name for name in copied if name.match(pattern) and len(name.parts) == len(Path(pattern).parts)
             ]:
                 raise EmulatorError(f"The template holds {stale[0]}, which could pass for a run's output. Remove it.")
-        return Launcher(self, space.names, list(zip(words, slots, strict=True)), _found(words[0], copied), files)
+        return Launcher(self, space.names, arguments, _resolved(words, copied), files)
 
     def patterns(self) -> list[str]:
         if callable(self.output):
@@ -120,7 +121,8 @@ class Launcher:
     program: Program
     names: list[str]
     arguments: list[tuple[str, list[Slot]]]
-    executable: str
+    resolved: dict[int, str]
+    """Where the program is, and any argument that is a script or another program, by position."""
     files: RunFolders | None
 
     def __call__(self, x: Floats, folder: Path) -> xr.Dataset:
@@ -131,7 +133,7 @@ class Launcher:
             self.files.build(run, folder)
         else:
             folder.mkdir()
-        words = [self.executable, *(filled(*argument, run) for argument in self.arguments[1:])]
+        words = [self.resolved.get(i) or filled(*argument, run) for i, argument in enumerate(self.arguments)]
         added = {str(name): str(value) for name, value in (self.program.env or {}).items()}
         with ExitStack() as stack:
             given = stack.enter_context((folder / self.program.stdin).open()) if self.program.stdin else None
@@ -181,6 +183,16 @@ def _refuse_shell(words: list[str], slots: list[list[Slot]]) -> None:
             "A placeholder cannot be in the program's name, or in text for a shell to run. Put a script in the "
             "template, and give it the values as arguments."
         )
+
+
+def _resolved(words: list[str], copied: set[Path]) -> dict[int, str]:
+    """Other arguments are left to mean files of the run's own folder, or else runs might write to the same one."""
+    resolved = {0: _found(words[0], copied)}
+    for i, word in enumerate(words[1:], 1):
+        runnable = Path(word).suffix.lower() in _SCRIPTS or (os.sep in word and os.access(word, os.X_OK))
+        if runnable and Path(word) not in copied and os.path.isfile(word):  # noqa: PTH113  It never raises.
+            resolved[i] = str(Path(word).absolute())
+    return resolved
 
 
 def _found(name: str, copied: set[Path]) -> str:

@@ -1,9 +1,11 @@
 """Reading the numbers, series or fields in a run's files. Observations are read the same way."""
 
+import fnmatch
 import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -17,7 +19,7 @@ from emulators.data.table import Table
 from emulators.design.slots import NUMBER
 from emulators.errors import DataError, listing
 from emulators.running.outputs import UNNAMED, with_dates
-from emulators.running.tables import PLACES, as_dataset
+from emulators.running.tables import NAMED, as_dataset
 
 _VALUE = rf"(?:{NUMBER}(?:[-+]\d{{3}})?|[-+]?(?:nan|inf(?:inity)?)|\*{{3,}})"
 _ONLY_NUMBERS = re.compile(rf"{_VALUE}(?:[\s,;]+{_VALUE})*[,;]?", re.IGNORECASE)
@@ -31,7 +33,8 @@ def read_output(paths: Sequence[Path], variables: Names | None = None) -> xr.Dat
     else:
         try:
             parts = [_read(path, variables, among_others=True) for path in paths]
-            dataset = xr.Dataset(
+            dataset = cast(
+                xr.Dataset,
                 xr.combine_by_coords(
                     [part for part in parts if part.data_vars],
                     data_vars="minimal",
@@ -39,7 +42,7 @@ def read_output(paths: Sequence[Path], variables: Names | None = None) -> xr.Dat
                     compat="no_conflicts",
                     join="outer",
                     combine_attrs="drop_conflicts",
-                )
+                ),
             )
         except ValueError as error:
             raise DataError(f"{listing(paths, 3)} do not fit together: {error}") from error
@@ -64,8 +67,8 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
             names = observed_names(dataset)
             if variables is not None:
                 wanted = [variables] if isinstance(variables, str) else list(variables)
-                own = [one for one in wanted if not among_others or one in names or re.search("[*?!:]", one)]
-                names = select(own, names, f"variable in {path} called")
+                own = [one for one in wanted if not among_others or one in names or fnmatch.filter(names, one)]
+                names = select(own, names, f"variable in {path} called") if own else names
             if not names and not among_others:
                 raise DataError(f"{path} has no variable of numbers.")
             try:
@@ -75,7 +78,7 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
     variables = None if among_others else variables
     if path.suffix.lower() not in (".parquet", ".pq", ".gz") and (plain := _without_headings(path, variables)):
         return plain
-    return as_dataset(read_table(path, PLACES[:2]), variables)
+    return as_dataset(read_table(path, NAMED), variables)
 
 
 def _without_headings(path: Path, variables: Names | None) -> xr.Dataset | None:
@@ -94,8 +97,11 @@ def _without_headings(path: Path, variables: Names | None) -> xr.Dataset | None:
             return None  # numpy.savetxt writes its headings as a comment.
         return _bare(rows, str(path), [variables] if isinstance(variables, str) else variables)
     pairs = {found[1]: [found[2]] for line in lines if (found := _PAIR.fullmatch(line))}
-    if not pairs or _ONLY_NUMBERS.fullmatch(lines[-1]) or re.search(rf"[,;\t]\s*{NUMBER}[,;]?$", lines[-1]):
-        return None
+    named = variables is not None and set([variables] if isinstance(variables, str) else variables) <= set(pairs)
+    if not pairs or (
+        not _PAIR.fullmatch(lines[-1]) and re.search(rf"(^|[,;\s]){NUMBER}[,;]?$", lines[-1]) and not named
+    ):
+        return None  # Settings may stand above a table.
     table = Table(pd.DataFrame(pairs), str(path))
     names = table.names if variables is None else select(variables, table.names, f"value in {path} called")
     return xr.Dataset({name: table.numbers(name)[0] for name in names})

@@ -23,7 +23,7 @@ from emulators.files import PathLike
 from emulators.running.outputs import Run, RunFailed, as_output
 from emulators.running.reading import read_output, without_fills
 from emulators.running.records import BY_FILES, Records
-from emulators.running.tables import PLACES, as_dataset
+from emulators.running.tables import NAMED, as_dataset
 from emulators.waves.disk import locked
 from emulators.waves.ledger import Batch, Ledger, Recorded, clashes, rows_of
 
@@ -128,9 +128,7 @@ def _results(
         if isinstance(source, str | os.PathLike) and (member := _named_in(Path(source), set(ledger.members))):
             own_files[member].append(Path(source).expanduser())
         else:
-            yield from _of_many(
-                read_table(source, [key or "", *PLACES[:2]], [key or ""]), ledger, space, key, variables
-            )
+            yield from _of_many(read_table(source, [key or "", *NAMED], [key or ""]), ledger, space, key, variables)
     for member, paths in own_files.items():
         yield _Result(member, read_output(paths, variables))
 
@@ -160,4 +158,8 @@ def _of_many(table: Table, ledger: Ledger, space: Space, key: str | None, variab
         return
     values = with_changes(table, frame=table.frame.drop(columns=[key, *space.names], errors="ignore"))
     for member in dict.fromkeys(members):
-        yield _Result(member, without_fills(as_dataset(values.take(np.array(members) == member), variables)))
+        own = with_changes(values.take(np.array(members) == member), label=f"{table.label}, for {member},")
+        own = own.take(~own.frame.duplicated().to_numpy()) if len(own.frame.drop_duplicates()) == 1 else own
+        if "row" in (output := as_dataset(own, variables)).dims:
+            raise DataError(f"{own.label} has more than one row. A series needs a column such as time, year or site.")
+        yield _Result(member, without_fills(output))

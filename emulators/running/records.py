@@ -22,6 +22,8 @@ from emulators.waves import disk
 FORMAT = 1
 SETTINGS = "settings.json"
 BY_FILES = "files"
+_SCORING = ("observed", "weights", "objective", "maximise")
+"""A first design does not depend on these, so a fault found in them when it is over costs no run."""
 _PARTS = (SETTINGS, "batches", "records", "logs", "runs", "jobs")
 
 
@@ -54,6 +56,8 @@ class Records:
         path = self.folder / SETTINGS
         if path.exists():
             old = self.settings()
+            if self.batch(2) is None:
+                old |= {key: settings[key] for key in _SCORING if key in settings}
             if self._fruitless(old):
                 self._set_aside()
             elif changed := _changes({CODE: settings.get(CODE)} | old, settings):
@@ -61,9 +65,9 @@ class Records:
                 if changed == [CODE]:
                     mend += f' If the edit cannot change any result, delete the line "{CODE}" from {path}.'
                 raise EmulatorError(f"{self.folder} holds runs made with other settings: {listing(changed, 4)}. {mend}")
-            elif old.keys() == settings.keys():
+            elif self.settings() == settings:
                 return
-        elif taken := [name for name in _PARTS if (self.folder / name).exists()]:
+        elif taken := [name for name in _PARTS[:-1] if (self.folder / name).exists()]:
             raise EmulatorError(f"{self.folder} has {taken[0]} but no {SETTINGS}. Choose another folder.")
         _write_json({**settings, "format": FORMAT}, path)
 

@@ -89,7 +89,7 @@ class Runner:
         self._executor: Workers | Jobs | None = None
         self._switches = np.array([one.scale == "switch" for one in space])
         self._batches = 0
-        self.runs: list[Run] = []
+        self._past: list[Run] = []
 
     def __enter__(self) -> "Runner":
         with ExitStack() as stack:
@@ -117,7 +117,7 @@ class Runner:
         batch = self._records.batch(self._batches + 1) if self._records else None
         if batch is None:
             x = np.asarray(propose(), dtype=np.float64).reshape(-1, len(self._space))
-            members = member_names(len(x), self._prefix, len(self.runs) + 1)
+            members = member_names(len(x), self._prefix, len(self._past) + 1)
             if not (batch := dict(zip(members, np.where(self._switches, x.round(), x), strict=True))):
                 return []
             if self._records:
@@ -129,15 +129,16 @@ class Runner:
                 for run in self._make(due):
                     done[run.member] = run
                     update(len(done))
-        self.runs += [done[member] for member in batch]
-        if len(self.runs) >= HOPELESS and all(run.failure for run in self.runs):
-            first = self.runs[0]
+        runs = [done[member] for member in batch]
+        self._past += [run._replace(output=None) for run in runs]
+        if len(self._past) >= HOPELESS and all(run.failure for run in self._past):
+            first = self._past[0]
             log = self._records.log(first.member) if self._records and self._folder else None
             raise EmulatorError(
-                f"All {len(self.runs):,} runs have failed. {first.member}: {first.failure}"
+                f"All {len(self._past):,} runs have failed. {first.member}: {first.failure}"
                 + (f" See {log}" if log and log.exists() else "")
             )
-        return self.runs[-len(batch) :]
+        return runs
 
     def _prepared(self) -> Launcher | Function | None:
         if self._simulator is None:

@@ -13,9 +13,12 @@ from emulators.data.text import ROW_NAMES
 from emulators.errors import DataError, listing
 
 TIMES = ("time", "date", "datetime", "year", "month", "day", "doy", "hour", "step")
-PLACES = ("site", "station", "cell", "point", "lat", "latitude", "lon", "longitude", "region")
+POINTS, ANGLES = ("site", "station", "cell", "point"), ("lat", "latitude", "lon", "longitude")
+PLACES = (*POINTS, *ANGLES, "region")
+NAMED = POINTS[:2]
+"""These keep their spelling, as 007."""
 LEVELS = ("level", "layer", "depth", "pft")
-MOST_CELLS = 10**8
+MOST_CELLS, MOST_STEPS = 10**8, 10**6
 _NUMERAL = r"(?i)[-+−]?[\d.,]+([ed]?[-+]\d+|[ed]\d+)?|[-+]?(inf|infinity|nan)|\*+"
 
 
@@ -33,23 +36,45 @@ def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
     if not names:
         raise DataError(f"{table.label} has no column of values, only {listing(table.names)}.")
     keys = _times(table, usual)
-    keys |= {key: _key(table, usual[key], key in PLACES[:2]) for key in (*PLACES, *LEVELS) if key in usual}
+    keys |= {key: _key(table, usual[key], key in NAMED) for key in (*PLACES, *LEVELS) if key in usual}
     frame = pd.DataFrame(keys | {name: table.text(name) for name in words}, index=range(len(table.frame)))
     dims, labels = _dimensions(frame, words, table.label)
     if not dims:
         single = len(frame) == 1
         return xr.Dataset({name: table.numbers(name)[0] if single else ("row", table.numbers(name)) for name in names})
-    codes, axes = zip(*(pd.factorize(frame[dim], sort=True) for dim in dims), strict=True)
+    axes = [_unbroken(pd.Index(frame[dim].unique()).sort_values(), dim) for dim in dims]
+    codes = tuple(axis.get_indexer(frame[dim]) for dim, axis in zip(dims, axes, strict=True))
     if math.prod(shape := [len(axis) for axis in axes]) > MOST_CELLS:
         raise DataError(f"{table.label} would fill a grid of {' × '.join(map(str, shape))} over {listing(dims)}.")
     dataset = xr.Dataset(coords={dim: axis.to_numpy() for dim, axis in zip(dims, axes, strict=True)})
-    for name, dim in labels.items():
-        dataset.coords[name] = dim, frame.groupby(dim)[name].first().to_numpy()
+    for name, owners in labels.items():
+        label = frame.groupby(owners)[name].first().to_xarray().reindex({dim: dataset[dim] for dim in owners})
+        dataset.coords[name] = owners, (label.fillna("").astype(str) if label.dtype.kind not in "if" else label).data
     for name in names:
         values = np.full(shape, np.nan)
         values[codes] = table.numbers(name)
         dataset[name] = dims, values
     return dataset
+
+
+def _unbroken(axis: pd.Index, name: str) -> pd.Index:
+    """A regular axis with its gaps put back, as a table has no row for a month in which nothing was observed."""
+    if len(axis) < 3 or name not in (*TIMES, *ANGLES) or axis.dtype.kind not in "fM":
+        return axis
+    if isinstance(axis, pd.DatetimeIndex) and (axis.is_month_end.all() or axis.day.nunique() == 1):
+        months = 12 * (axis.year - axis.year[0]) + axis.month - axis.month[0]
+        if step := int(np.gcd.reduce(np.diff(months))) * months.is_unique:
+            shift = pd.offsets.MonthEnd if axis.is_month_end.all() else lambda count: pd.DateOffset(months=count)
+            return axis.append(
+                pd.DatetimeIndex([axis[0] + shift(n) for n in range(0, months[-1], step) if n not in months])
+            ).sort_values()
+    step = (axis[1:] - axis[:-1]).min()
+    places = np.asarray((axis - axis[0]) / step)
+    if places[-1] > MOST_STEPS or not np.allclose(places, places.round(), rtol=0, atol=1e-3):
+        return axis
+    return axis.append(
+        pd.Index(axis[0] + step * np.setdiff1d(np.arange(places[-1].round()), places.round()), axis.dtype)
+    ).sort_values()
 
 
 def _is_text(table: Table, name: str) -> bool:
@@ -86,14 +111,15 @@ def _times(table: Table, usual: dict[str, str]) -> dict[str, np.ndarray]:
     return keys
 
 
-def _dimensions(frame: pd.DataFrame, words: Sequence[str], label: str) -> tuple[list[str], dict[str, str]]:
+def _dimensions(frame: pd.DataFrame, words: Sequence[str], label: str) -> tuple[list[str], dict[str, list[str]]]:
     """The keys that are dimensions; and those that only label one, as a site's latitude does."""
     dims: list[str] = []
     labels = {}
     for name in frame:
-        places = (dim for dim in dims if dim in PLACES[:4] and name not in LEVELS)
-        if owner := next((dim for dim in places if frame.groupby(dim)[name].nunique().max() == 1), None):
-            labels[name] = owner
+        # A longitude labels a site, but is a dimension beside a latitude.
+        owners = [dim for dim in dims if dim in (POINTS if name in (*POINTS, *ANGLES) else PLACES)]
+        if owners and name not in LEVELS and frame.groupby(owners)[name].nunique().max() == 1:
+            labels[name] = owners
         elif name not in words or (frame.duplicated(dims).any() if dims else frame[name].nunique() > 1):
             dims.append(name)
     if dims and (twice := frame.duplicated(dims)).any():

@@ -84,6 +84,13 @@ class Recorded(NamedTuple):
     waiting: int
     without_output: int
 
+    @property
+    def sentence(self) -> str:
+        others = {"already there": self.unchanged, "replaced": self.replaced, "still awaited": self.waiting}
+        return (
+            "; ".join([f"Recorded {counted(self.new, 'run')}", *(f"{n:,} {k}" for k, n in others.items() if n)]) + "."
+        )
+
 
 def read_batches(
     source: Source | Sequence[Source], settings: Settings, key: str | None, where: str | None, importing: bool

@@ -84,14 +84,19 @@ def _propose(study: Study, job: Wave) -> None:
         print(f"Their folders are in {study.write_runs(**files, folder=job.out)[0].parent}")
 
 
-def _record(study: Study, job: Wave) -> None:
+def matching_files(results: Any) -> list[str]:
+    """Paths or patterns. One that matches nothing stays, for its reader to refuse."""
     sources = []
-    for path in map(Path, paths(as_text(job.results))):
+    for path in map(Path, paths(as_text(results))):
         found = [str(path)] if path.expanduser().exists() else glob.glob(str(path.expanduser()))  # noqa: PTH207
         sources += sorted(found) or [str(path)]
+    return sources
+
+
+def _record(study: Study, job: Wave) -> None:
+    sources = matching_files(job.results)
     counts = (study.record if job.step == "record" else study.import_runs)(sources, **_given(job, _READING))
-    others = {"already there": counts.unchanged, "replaced": counts.replaced, "still awaited": counts.waiting}
-    print("; ".join([f"Recorded {counted(counts.new, 'run')}", *(f"{n:,} {k}" for k, n in others.items() if n)]) + ".")
+    print(counts.sentence)
     if counts.without_output:
         failed = counted(counts.without_output, "run")
         print(f"In the whole study, {failed} with no output count as failed, unless values come later.")

@@ -1,0 +1,254 @@
+"""The report's section on an optimisation: its course, its result, and where the gain lies."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from emulators.errors import counted, listing
+from emulators.report.plots import BLUE, GREY, MOST_PANELS, RED, WIDTH, _label
+
+ALL, FITTED, HELD_OUT = "all", "fitted", "held out"
+NEAR_BOUND = 0.005
+"""As a share of the range."""
+MOST_PAIRED = 4
+_GAIN_COLUMNS = ("period", "compared", "region", "season", "count", "default_score", "optimal_score", "gain")
+
+
+def objectives(result: xr.Dataset) -> list[xr.Dataset]:
+    """The result for each objective alone, with its name as `attrs["objective"]`."""
+    if "objective" not in result.dims:
+        return [result.assign_attrs(objective=_spoken(result.attrs["objective"]))]
+    names = result["objective"].to_numpy()
+    return [result.isel(objective=i).assign_attrs(objective=_spoken(name)) for i, name in enumerate(names)]
+
+
+def parameters(result: xr.Dataset) -> pd.DataFrame:
+    """A row for each parameter, with `optimal` and a `note`."""
+    frame = result[["lower", "upper", "default", "best_x"]].reset_coords()
+    table = frame[["units", "default", "best_x", "lower", "upper"]].to_dataframe().rename(columns={"best_x": "optimal"})
+    place, varied = _position(result, result["best_x"].to_numpy()), result["scale"].to_numpy() != "switch"
+    notes = {
+        "held": table["lower"] == table["upper"],
+        "at its lower bound": varied & (place < NEAR_BOUND),
+        "at its upper bound": varied & (place > 1 - NEAR_BOUND),
+    }
+    return table.assign(note=np.select(list(notes.values()), list(notes), "")).rename_axis("name").reset_index()
+
+
+def runs(result: xr.Dataset) -> pd.DataFrame:
+    """A row for each run: its parameters, its scores, and why it failed."""
+    columns = {name: result[name].to_numpy() for name in ("member", "batch")}
+    columns |= {str(name): result["x"].sel(input=name).to_numpy() for name in result["input"].to_numpy()}
+    scores = {one.attrs["objective"]: one["value"].to_numpy() for one in objectives(result)}
+    rest = {name: result[name].to_numpy() for name in ("pareto", "failure") if name in result}
+    return pd.DataFrame(columns | {name + "_" * (name in columns): values for name, values in (scores | rest).items()})
+
+
+def gains(result: xr.Dataset) -> pd.DataFrame:
+    """Empty for a plain result of `optimise`."""
+    if "gain" not in result:
+        return pd.DataFrame(columns=_GAIN_COLUMNS)
+    frame = pd.DataFrame({name: result[name].to_numpy() for name in _GAIN_COLUMNS})
+    return frame.assign(compared=frame["compared"].map(_spoken))
+
+
+def gains_by(result: xr.Dataset, kind: str) -> list[dict[str, Any]]:
+    """The rows for each region over all seasons, or for each season over all regions, if there are several."""
+    table = gains(result)
+    table = table[table["season" if kind == "region" else "region"] == ALL]
+    return table.to_dict("records") if (table[kind] != ALL).any() else []
+
+
+def sentences(results: list[xr.Dataset]) -> list[str]:
+    return [sentence for result in results for sentence in _sentences(result)]
+
+
+def _sentences(result: xr.Dataset) -> list[str]:
+    table, best, several = parameters(result), int(result["best_run"]), "pareto" in result
+    size = f"{counted(int((table['note'] != 'held').sum()), 'parameter')} in {counted(result.sizes['run'], 'run')}"
+    lines = [
+        f"Optimised {size}, by the method {result.attrs['method']}. {result.attrs['stopped']} "
+        f"The best{' compromise' * several} is {result['member'].to_numpy()[best]}."
+    ]
+    if result.attrs.get("emulated"):
+        lines.append("The simulator was an emulator, so every score is its prediction. Run the optimum to confirm it.")
+    if several:
+        lines.append(
+            f"The Pareto set has {counted(int(result['pareto'].sum()), 'run')} that no other beats throughout."
+        )
+    whole = gains(result).query("region == @ALL and season == @ALL")
+    for one in objectives(result):
+        own = whole[whole["compared"] == one.attrs["objective"]]
+        gain = next(iter(own.loc[own["period"] == FITTED, "gain"]), np.nan)
+        lines.append(_change(one.attrs["objective"], float(one["default_value"]), float(one["best_value"]), gain))
+        for row in own[own["period"] == HELD_OUT].itertuples():
+            change = _change(row.compared, row.default_score, row.optimal_score, row.gain)
+            doubt = " The optimum does not carry over to them." * bool(row.gain <= 0 < gain)
+            lines.append(f"In the held-out years ({result.attrs['held_out']}): {change}{doubt}")
+    lines += _spread(result, "region") + _spread(result, "season")
+    if len(edge := table.loc[table["note"].str.endswith("bound"), "name"]):
+        lines.append(f"On a bound: {listing(edge)}. A better value may lie beyond it, or the model may have a fault.")
+    if failed := int((result["failure"] != "").sum()):
+        lines.append(f"{counted(failed, 'run')} failed, and the search kept away from there.")
+    return lines
+
+
+def _spoken(name: object) -> str:
+    head, space, last = str(name).rpartition(" ")
+    return head + space + (last.upper() if last in ("rmse", "nse", "kge", "mae") else last)
+
+
+def _change(name: str, default: float, optimal: float, gain: float) -> str:
+    if np.isnan(default):
+        return f"{name} is {optimal:.4g} at the optimum. There is no default run to compare it with."
+    share = "" if np.isnan(gain) else f", a {'gain' if gain >= 0 else 'loss'} of {abs(gain):.1f} %"
+    return f"{name} is {default:.4g} by default and {optimal:.4g} at the optimum{share}."
+
+
+def _spread(result: xr.Dataset, kind: str) -> list[str]:
+    """For the strictest period."""
+    table = pd.DataFrame(gains_by(result, kind), columns=_GAIN_COLUMNS).dropna(subset="gain")
+    table, lines = table[table[kind] != ALL], []
+    for name, rows in table.groupby("compared", sort=False):
+        rows = rows[rows["period"] == rows["period"].iloc[-1]].sort_values("gain")
+        most, least = (f"{row[kind]} ({row['gain']:+.1f} %)" for _, row in rows.iloc[[-1, 0]].iterrows())
+        if len(rows) > 1:
+            lines.append(
+                f"{name} is better in {(rows['gain'] > 0).sum():,} of {counted(len(rows), kind)}"
+                f"{' in the held-out years' * (rows['period'].iloc[0] == HELD_OUT)}, from {most} to {least}."
+            )
+    return lines
+
+
+def _position(result: xr.Dataset, x: np.ndarray) -> np.ndarray:
+    """From 0 to 1 along each range, on its own scale."""
+    logged = result["scale"].to_numpy() == "log"
+    with np.errstate(all="ignore"):
+        x, low, high = (np.where(logged, np.log(v), v) for v in (x, result["lower"].values, result["upper"].values))
+        return (x - low) / (high - low)
+
+
+def _panels(count: int, height: float, columns: int = 2, **shared: Any) -> tuple[Figure, list[Any]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(WIDTH if columns > 1 else 0.7 * WIDTH, height * rows), layout="constrained")
+    panels = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for spare in panels[count:]:
+        spare.remove()
+    return figure, panels[:count]
+
+
+def convergence(result: xr.Dataset) -> Figure:
+    figure, panels = _panels(len(each := objectives(result)), 3.2)
+    number, failed = np.arange(result.sizes["run"]) + 1, result["failure"].to_numpy() != ""
+    for axes, one in zip(panels, each, strict=True):
+        values, default = one["value"].to_numpy(), float(one["default_value"])
+        axes.axvspan(0.5, int(result["initial"].sum()) + 0.5, color=GREY, alpha=0.15, linewidth=0, label="first design")
+        axes.plot(number, values, ".", color=GREY, markersize=4, label="each run")
+        axes.plot(number, one["best_so_far"], color=BLUE, drawstyle="steps-post", linewidth=1.8, label="best so far")
+        if not np.isnan(default):
+            axes.axhline(default, color=RED, linestyle="--", linewidth=1, label="default")
+        if failed.any():
+            top = np.full(failed.sum(), 0.97)
+            axes.plot(number[failed], top, "x", color="black", transform=axes.get_xaxis_transform(), label="failed")
+        if not one["maximise"] and 0 < 30 * np.nanmin(values) < np.nanmax(values):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.tick_params(axis="y", which="minor", labelleft=False)
+        axes.set(xlabel="run", ylabel=_label(one.attrs["objective"]), xlim=(0.5, len(number) + 0.5))
+        axes.xaxis.get_major_locator().set_params(integer=True)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
+    return figure
+
+
+def values(result: xr.Dataset) -> Figure:
+    free = np.flatnonzero((result["lower"] < result["upper"]).to_numpy())[:MOST_PANELS]
+    result, rows = result.isel(input=free), np.arange(len(free))
+    figure, (axes,) = _panels(1, 1.1 + 0.28 * len(free))
+    if "pareto" in result:
+        others, label = result["x"].to_numpy()[result["pareto"].to_numpy()], "Pareto set"
+    else:
+        order = np.argsort(result["value"].to_numpy() * (-1 if result["maximise"] else 1))
+        others, label = result["x"].to_numpy()[order[: max(1, len(order) // 10)]], "best tenth of the runs"
+    axes.hlines(rows, 0, 1, color=GREY, linewidth=0.6)
+    axes.plot(_position(result, others).ravel(), np.tile(rows, len(others)), "|", color=BLUE, alpha=0.35, label=label)
+    axes.plot(_position(result, result["default"].to_numpy()), rows, "o", color=RED, fillstyle="none", label="default")
+    axes.plot(_position(result, result["best_x"].to_numpy()), rows, "o", color=BLUE, label="optimal")
+    axes.set_yticks(rows, [_label(name) for name in result["input"].to_numpy()])
+    axes.set_xticks([0, 1], ["lower bound", "upper bound"])
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def pareto(result: xr.Dataset) -> Figure:
+    pairs = list(itertools.combinations(objectives(result)[:MOST_PAIRED], 2))
+    figure, panels = _panels(len(pairs), 4.2 if len(pairs) == 1 else 3.3, 3)
+    front = result["pareto"].to_numpy()
+    for axes, pair in zip(panels, pairs, strict=True):
+        x, y = (one["value"].to_numpy() for one in pair)
+        axes.plot(x[front], y[front], "o", color=BLUE, markersize=4, label="Pareto set")
+        axes.plot(*(one["default_value"] for one in pair), "o", color=RED, fillstyle="none", label="default")
+        axes.plot(*(one["best_value"] for one in pair), "*", color="black", markersize=11, label="best compromise")
+        axes.margins(0.25)
+        axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
+        axes.plot(x[~front], y[~front], ".", color=GREY, markersize=4, zorder=1, label="other runs")
+        axes.set(xlabel=_label(pair[0].attrs["objective"]), ylabel=_label(pair[1].attrs["objective"]))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def has_gain_grid(result: xr.Dataset) -> bool:
+    table = gains(result).dropna(subset="gain")
+    return bool(((table["region"] != ALL) | (table["season"] != ALL)).any())
+
+
+def gain_grid(result: xr.Dataset) -> Figure:
+    table = gains(result)
+    regions, seasons = table["region"].unique()[:MOST_PANELS], table["season"].unique()
+    groups = list(table.groupby(["compared", "period"], sort=False))
+    figure, panels = _panels(len(groups), 0.9 + 0.27 * len(regions), sharey=True)
+    reach = max(float(table["gain"].abs().quantile(0.95)), 1)
+    for axes, ((name, period), rows) in zip(panels, groups, strict=True):
+        grid = rows.pivot(index="region", columns="season", values="gain").reindex(index=regions, columns=seasons)
+        axes.imshow(grid, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
+        for (row, column), gain in np.ndenumerate(grid.to_numpy()):
+            if not np.isnan(gain):
+                colour = "white" if abs(gain) > 0.6 * reach else "black"
+                axes.text(column, row, f"{gain:+.1f}", ha="center", va="center", color=colour, fontsize=8)
+        axes.set_xticks(range(len(seasons)), seasons)
+        axes.set_yticks(range(len(regions)), [_label(region) for region in regions])
+        axes.set_title(f"{_label(name)}, {period}")
+    return figure
+
+
+def seasonal_cycle(result: xr.Dataset) -> Figure:
+    cycle = result["cycle"].isel(cycle_output=slice(MOST_PAIRED))
+    pairs = list(itertools.product(range(cycle.sizes["cycle_output"]), range(cycle.sizes["cycle_period"])))
+    figure, panels = _panels(len(pairs), 2.8, sharey="row" if cycle.sizes["cycle_period"] > 1 else False)
+    for axes, (output, period) in zip(panels, pairs, strict=True):
+        one = cycle.isel(cycle_output=output, cycle_period=period)
+        for source, colour in (("observed", "black"), ("default", RED), ("optimal", BLUE)):
+            axes.plot(one["month"], one.sel(source=source), "o-", color=colour, markersize=3, label=source)
+        axes.set_xticks(range(1, 13), list("JFMAMJJASOND"))
+        axes.set_title(f"{_label(one['cycle_output'].item(), one['cycle_units'].item())}, {one['cycle_period'].item()}")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def bias_maps(result: xr.Dataset) -> Figure:
+    bias = result["bias"].sortby(["lat", "lon"])
+    figure, panels = _panels(2, 3.4, sharey=True)
+    reach = float(np.nanpercentile(np.abs(bias), 98)) or 1
+    for axes, source in zip(panels, ("default", "optimal"), strict=True):
+        mesh = axes.pcolormesh(
+            bias["lon"], bias["lat"], bias.sel(source=source), cmap="RdBu_r", vmin=-reach, vmax=reach
+        )
+        axes.set(title=f"{source} minus observed", xlabel="longitude")
+    panels[0].set_ylabel("latitude")
+    figure.colorbar(mesh, ax=panels, label=_label(bias.attrs["output"], bias.attrs["units"]))
+    return figure
