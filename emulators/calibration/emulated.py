@@ -59,9 +59,9 @@ class EmulatedTarget(Target):
                 field = part.emulator.fields[term.name]
                 cells = np.full((columns.shape[1], len(field)), np.nan)
                 cells[:, term.cells] = columns.iloc[self._rows(i, term.name)].to_numpy().T
-                maps = xr.Dataset({key: field.fold(row) for key, row in zip(columns, cells, strict=True)})
+                maps = (field.fold(row).assign_attrs(units=self.streams[term.name]) for row in cells)
                 name = term.name if len(self.sites) == 1 else f"{term.name} at {self.sites[i]}"
-                found[name] = maps.map(lambda one: one.assign_attrs(units=self.streams[term.name]))  # noqa: B023
+                found[name] = xr.Dataset(dict(zip(columns, maps, strict=True)))
         return found
 
     def at_values(self, run: xr.Dataset, what: str) -> np.ndarray:

@@ -143,7 +143,10 @@ def _cautions(result: xr.Dataset, fit: Fit, checked: bool) -> list[str]:
             "making up for a fault of the model. The Hessian is a poor guide there; mcmc respects the bounds."
         )
     if len(loose := names[~result["identified"].to_numpy()]):
-        found.append(f"The observations do not identify {listing(loose)}: most of what is known is the prior.")
+        found.append(
+            f"The observations do not identify {listing(loose)}. Where a parameter's effect is too weak, or others can "
+            "undo it, the prior sets its spread."
+        )
     if count := int(rivals(fit).sum()):
         found.append(
             f"{counted(count, 'start')} ended at another optimum that fits nearly as well. The Hessian describes only "

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy.stats import qmc
 
 from emulators.calibration import laplace
-from emulators.calibration.cost import Cost, Errors
+from emulators.calibration.cost import Cost
 from emulators.calibration.covariances import Covariance
 from emulators.calibration.descent import descend
 from emulators.calibration.emulated import EmulatedTarget
@@ -112,8 +112,7 @@ def solve(model: Calibrated, observations: Any, options: Options) -> Solution:
 
     joint, sites = _fit(cost, starts[:, None], checked), None
     if len(target.sites) > 1 and options.get("each_site", True):
-        # No site's own fit can then be worse than the joint one.
-        starts[-1] = joint.optimum.point[0]
+        starts[-1] = joint.optimum.point[0]  # Often the best guess for any one site.
         sites = _fit(cost, starts[:, None].repeat(len(target.sites), axis=1), checked)
     target.check_range(prior.complete(prior.tensor(joint.optimum.point)))
     return Solution(joint, posterior(joint, sites, default_run, checked))
@@ -127,15 +126,18 @@ def _fit(cost: Cost, starts: Floats, checked: bool) -> Fit:
     _check_variances(cost, emulated)
     ends, costs = _descend(cost, starts)
     best, first = _best(ends, costs), cost.errors
+    errors = first
     for _ in range(MOST_ROUNDS * checked):
         mean, emulated = laplace.moments(cost, best)
         spread = laplace.spread_of_fit(cost, laplace.refine(cost, best, 0))
         errors = checked_errors(cost, mean - observed, emulated, spread, len(best) > 1)
-        if _alike(errors, cost.errors):
+        if np.allclose(errors.variance, cost.errors.variance, rtol=SETTLED, atol=0):
             break
-        cost = cost.with_errors(errors)
+        # Values count in full until the end. A stream that counted for less would fit worse, and count for less still.
+        cost = cost.with_errors(errors._replace(redundancy=first.redundancy))
         best = _descend(cost, best[None])[0][0]
-    if cost.errors is not first:
+    if not all(map(np.array_equal, errors, first)):
+        cost = cost.with_errors(errors)
         ends[costs.argmin(axis=0), range(len(best))] = best
         ends, costs = _descend(cost, ends)
     return Fit(cost, laplace.refine(cost, _best(ends, costs)), ends, costs)
@@ -152,10 +154,6 @@ def _descend(cost: Cost, starts: Floats) -> tuple[Floats, Floats]:
 
 def _best(ends: Floats, costs: Floats) -> Floats:
     return ends[costs.argmin(axis=0), range(ends.shape[1])]
-
-
-def _alike(one: Errors, other: Errors) -> bool:
-    return all(np.allclose(new, old, rtol=SETTLED, atol=0) for new, old in zip(one, other, strict=True))
 
 
 def _target(model: Calibrated, observations: Any, options: Options) -> Target:

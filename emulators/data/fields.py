@@ -125,10 +125,10 @@ def nested(dataset: xr.Dataset, name: str) -> xr.Dataset:
     return dataset.rename({key: f"{name}.{key}" for key in {*dataset.variables, *dataset.dims}})
 
 
-def field_results(result: xr.Dataset) -> dict[str, xr.Dataset]:
-    """Each field's part of a validation result, such as its `rmse` and `coverage` maps, in its own coordinates."""
+def field_results(result: xr.Dataset, mark: str = "rmse") -> dict[str, xr.Dataset]:
+    """Each field's part of a result, in its own coordinates. Every part has the map `mark`, among others."""
     found = {}
-    for name in (str(key).removesuffix(".rmse") for key in result.data_vars if str(key).endswith(".rmse")):
+    for name in (str(key).removesuffix(f".{mark}") for key in result.data_vars if str(key).endswith(f".{mark}")):
         part = result[[key for key in result.data_vars if str(key).rpartition(".")[0] == name]]
         own = {key: str(key).removeprefix(f"{name}.") for key in {*part.variables, *part.dims}}
         part = part.drop_vars([key for key in part.coords if own[key] == key and key not in part.dims])

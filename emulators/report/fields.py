@@ -43,20 +43,26 @@ def error_maps(view: xr.Dataset) -> Figure:
     }
     for axes, (name, (title, colours)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         array = view[name]
-        positions = [_axis(axes, view[dim], "xy"[i]) for i, dim in enumerate(reversed(array.dims))]
         if array.ndim == 2:
-            x, y = (np.argsort(one) for one in positions)
-            values = array.to_numpy()[np.ix_(y, x)]
-            mesh = axes.pcolormesh(positions[0][x], positions[1][y], values, shading="nearest", **colours)
+            mesh = draw_map(axes, array, **colours)
             figure.colorbar(mesh, location="bottom", extend="min" if name == "coverage" else "neither", aspect=30)
         else:
-            along = positions[0] if positions else np.zeros(1)
+            along = _axis(axes, view[array.dims[0]], "x") if array.ndim else np.zeros(1)
             order = np.argsort(along)
             axes.plot(along[order], array.to_numpy().ravel()[order], ".-", color=BLUE, markersize=2.5, linewidth=0.9)
             axes.axhline(0.95 if name == "coverage" else 0, color=GREY, linewidth=0.8)
         axes.set_title(title)
     figure.suptitle(_label(view.attrs["name"], most=80), fontsize=10.5)
     return figure
+
+
+def draw_map(axes: Axes, array: xr.DataArray, **colours: Any) -> Any:
+    """The second dimension runs across."""
+    positions = [_axis(axes, array[dim], "xy"[i]) for i, dim in enumerate(reversed(array.dims))]
+    x, y = (np.argsort(one) for one in positions)
+    return axes.pcolormesh(
+        positions[0][x], positions[1][y], array.to_numpy()[np.ix_(y, x)], shading="nearest", **colours
+    )
 
 
 def _is_place(coord: xr.DataArray) -> bool:

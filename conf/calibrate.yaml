@@ -1,0 +1,39 @@
+defaults:
+  - launcher
+  - _self_
+  - study: null
+
+checkpoint: null # the emulator, or one for each site as {SITE: FILE}; with data.path, where to save the new one
+observations: null # a table of name, value, sd [, discrepancy]; a NetCDF file; a list of these; or {SITE: ...}
+observed: # the errors of observed fields, or the sd of flux streams: a number or a variable's name, or these by name
+  sd: null # 0 leaves it to be found from the residuals
+  discrepancy: null
+default_run: null # a NetCDF file of the simulator's outputs at its defaults, to measure the gain from
+data: # runs to fit an emulator to first, in place of a checkpoint
+  path: null
+  inputs: null
+  outputs: null
+  space: null
+  weights: null
+  test: null # other runs, to score it on
+model: gp
+flux_table: null # monthly weather, GPP and ET at flux sites: calibrates the built-in land model instead
+sites: null # of that table; by default all
+streams: null # gpp, et or both
+space: null # other bounds
+inputs: null # the parameters to calibrate, as names or patterns; by default all
+fixed: null # values to hold, as {a: 0.5}
+prior: null # means by name; by default each default, or the middle of the range
+prior_sd: null # by name; by default 40 % of the range, and .inf is flat
+prior_covariance: null # a table with names down its first column and across its top
+observation_covariance: null # likewise, or one for each site
+errors: checked # against the residuals of series and fields; or stated
+each_site: true # also calibrate each site alone
+starts: 8
+mcmc:
+  steps: 0 # 2000 is a good first try
+  walkers: null
+out: null # by default results
+title: null
+device: auto
+seed: 0

@@ -1,0 +1,84 @@
+"""`emulators constrain`: an emergent constraint from a table of members and what is known of their predictor."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+from omegaconf import DictConfig
+
+from emulators.calibration.emergent import emergent_constraint
+from emulators.data.sources import open_netcdf, read_table
+from emulators.data.text import ROW_NAMES
+from emulators.errors import EmulatorError, check_choice
+from emulators.report.page import write_report
+from emulators.workflows.config import typed
+from emulators.workflows.constrain_keys import Constrain
+from emulators.workflows.evaluate import noting
+from emulators.workflows.saving import publishing, write_csv, write_netcdf
+from emulators.workflows.study import overridden, require_published
+from emulators.workflows.sweeps import own_path
+
+TABLES = {
+    "distribution.csv": ["y", "pdf", "cdf"],
+    "quantiles.csv": ["level", "quantiles", "prior_quantiles"],
+    "influence.csv": [
+        "member",
+        "member_x",
+        "member_y",
+        "left_out_mean",
+        "left_out_sd",
+        "left_out_p_value",
+        "influence",
+    ],
+}
+
+
+def run(config: DictConfig) -> None:
+    own_path(config, "out", "results")
+    job = typed(config, Constrain)
+    if not job.table:
+        raise EmulatorError("Give the ensemble as table=FILE x=COLUMN y=COLUMN, or try study=emergent.")
+    require_published(config, Path(job.table))
+    with noting() as notes:
+        result = emergent_constraint(*_members(job, job.table), *_predictor(job), input=job.input)
+    out, title = Path(str(job.out)).expanduser(), job.title or "Emergent constraint"
+    with publishing(out, ("report.html", "constraint.nc", *TABLES)) as scratch:
+        write_netcdf(result.assign_attrs(title=title), scratch / "constraint.nc")
+        for name, columns in TABLES.items():
+            write_csv(pd.DataFrame({key: result[key].to_numpy() for key in columns}), scratch / name)
+        summary = write_report(scratch / "report.html", result, title=title, notes=notes)
+    print(*summary, f"\nReport: {out / 'report.html'}", sep="\n")
+
+
+def _members(job: Constrain, path: str) -> tuple[xr.DataArray, xr.DataArray]:
+    table, names, units = read_table(path, ["model"], [job.x]), job.names or {}, job.units or {}
+    for axis in (*names, *units):
+        check_choice("axis", axis, "xy")
+    key = table.member_key() or next((name for name in table.names if name.casefold() == "model"), None)
+    members = table.text(key) if key else range(1, len(table.frame) + 1)
+
+    def column(axis: str, name: str) -> xr.DataArray:
+        attrs = {"units": units.get(axis, table.units.get(name, ""))}
+        return xr.DataArray(table.numbers(name), {"member": list(members)}, name=names.get(axis, name), attrs=attrs)
+
+    return column("x", job.x), column("y", job.y)
+
+
+def _predictor(job: Constrain) -> tuple[Any, float | None]:
+    # A file on the command line takes the place of a study's value.
+    if overridden("samples", "calibration") and not overridden("observed", "observed_sd"):
+        job.observed = job.observed_sd = None
+    if sum(given is not None for given in (job.observed, job.samples, job.calibration)) != 1:
+        raise EmulatorError(
+            "Give the predictor in one way: observed=VALUE observed_sd=SD, samples=FILE or calibration=FILE."
+        )
+    if job.calibration is not None:
+        path = Path(job.calibration).expanduser()
+        with open_netcdf(path / "posterior.nc" if path.is_dir() else path) as calibration:
+            return calibration.load(), job.observed_sd
+    if job.samples is not None:
+        table = read_table(job.samples)
+        columns = [name for name in table.names if name != ROW_NAMES]
+        return table.numbers(columns[0] if len(columns) == 1 else job.x), job.observed_sd
+    return job.observed, job.observed_sd
