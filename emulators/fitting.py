@@ -1,5 +1,6 @@
 """From an ensemble to an emulator, for any model."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -14,8 +15,9 @@ from torch import Tensor
 from emulators import ranks
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import side_by_side
+from emulators.data.names import by_name
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, EmulatorWarning, listing
+from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, listing
 from emulators.models import make_model
 from emulators.models.base import HeldOut, Model, Problem
 from emulators.models.expansion import Expanded, reduced_outputs
@@ -32,6 +34,37 @@ class _NothingFitted(EmulatorError):
     def __init__(self, failures: dict[str, str]):
         super().__init__(f"No output could be fitted. {describe_failures(failures)}")
         self.failures = failures
+
+
+def output_specs(
+    data: Ensemble, transforms: Mapping[str, str | None] | None, bounds: Mapping[str, Sequence[float | None]] | None
+) -> list[Output]:
+    if not isinstance(data, Ensemble):
+        raise DataError(f"fit takes what emulators.read returns, not a {type(data).__name__}.")
+    transforms, bounds = by_name(transforms, data.outputs, "output"), by_name(bounds, data.outputs, "output")
+    return [
+        Output(name, data.units.get(name, ""), transforms.get(name), *_ends(name, bounds.get(name, (None, None))))
+        for name in data.outputs
+    ]
+
+
+def _ends(name: str, pair: Sequence[float | None]) -> tuple[float | None, float | None]:
+    try:
+        lower, upper = (None if end is None or math.isinf(float(end)) else float(end) for end in pair)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"The bounds of {name!r} must be a pair such as [0, 100] or [0, null], not {pair!r}."
+        ) from error
+    return lower, upper
+
+
+def component_counts(data: Ensemble, given: int | Mapping[str, int | None] | None) -> dict[str, int]:
+    if given is not None and not data.fields:
+        raise DataError("Components are for fields, and every output here is one number a run.")
+    each = (
+        by_name(given, list(data.fields), "field") if isinstance(given, Mapping) else dict.fromkeys(data.fields, given)
+    )
+    return {name: check_count(f"components of {name}", count, 1) for name, count in each.items() if count is not None}
 
 
 def fit_emulator(

@@ -1,10 +1,12 @@
 # @package _global_
 # The search of Natel et al. for their nets: 48 jobs. The values lie around those that they chose; see docs/sweeps.md.
+defaults:
+  - override /model: mlp
+
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      model: mlp
       model.depth: 2, 3
       model.width: 32, 64, 128
       model.activation: relu, tanh

@@ -1,6 +1,7 @@
 # @package _global_
 # Optuna searches a net's settings. Needs the extra optuna.
 defaults:
+  - override /model: mlp
   - override /hydra/sweeper: optuna
 
 hydra:
@@ -11,7 +12,6 @@ hydra:
     sampler:
       seed: 0
     params:
-      model: mlp
       model.depth: range(1, 4)
       model.width: choice(32, 64, 128, 256)
       model.activation: choice(silu, tanh, relu)

@@ -33,17 +33,21 @@ IDLE_SECONDS = 30
 
 def run_job(command: str, config: DictConfig) -> float | None:
     """Returns the score that a sweep minimises. There, a failure is recorded rather than raised."""
-    if HydraConfig.get().mode != RunMode.MULTIRUN:
+    if (hydra := HydraConfig.get()).mode != RunMode.MULTIRUN:
         return _run(command, config)
     from joblib.externals.loky import BrokenProcessPool
 
-    job = sweeps.Job.begun(command)
+    folder = Path(hydra.runtime.cwd, hydra.sweep.dir)
+    job = sweeps.Job.of_hydra(command, folder)
+    job.record(folder)  # As unfinished, in case it never ends.
     try:
         job = _worker().submit(_run_apart, job, config, _Setting.here()).result()
     except BrokenProcessPool:
         stop_worker()
         job.fault = "Its process was killed or crashed. It may have run out of memory."
-    job.end()
+    job.record(folder)
+    if job.fault:
+        print(job, flush=True)
     # Optuna ends a sweep at a NaN or an exception, but only steers clear of an infinite score.
     return math.inf if job.fault else job.score
 
@@ -85,7 +89,7 @@ def _run_apart(job: sweeps.Job, config: DictConfig, setting: _Setting) -> sweeps
     setting.adopt()
     try:
         with job.running(config):
-            job.score = _run(job.command, config)
+            job.score, job.fault = _run(job.command, config), None
         if job.score is not None and not math.isfinite(job.score):
             job.score, job.fault = None, f"Its validation score is {job.score}."
     except EmulatorError as error:

@@ -51,7 +51,7 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         _refuse_shadowed(arguments, conf)
-        arguments = _with_runs(arguments) if command == "compare" else arguments
+        arguments = _with_runs(arguments) if command == "compare" else _for_swept_models(arguments)
         # argparse wants the overrides side by side, wherever the user put the flags.
         words = sorted(map(_as_override, arguments), key=lambda word: "=" in word and word[0] != "-")
         sys.argv = [f"emulators {command}", *words]
@@ -76,6 +76,13 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
         fault = str(error)
     if fault:
         sys.exit(fault)
+
+
+def _for_swept_models(arguments: Sequence[str]) -> Sequence[str]:
+    """Hydra would try the settings on the default model, before any job has chosen its own. Each job checks them."""
+    if not any(re.match(r"model=[^{]*[,(]", word) for word in arguments):
+        return arguments
+    return [f"++{word}" if word.startswith("model.") else word for word in arguments]
 
 
 def _with_runs(arguments: Sequence[str]) -> Sequence[str]:

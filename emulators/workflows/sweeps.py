@@ -38,14 +38,12 @@ class Job:
     """Each one's absolute path, and the checksum by which it is found again if a later run moves it."""
 
     @classmethod
-    def begun(cls, command: str) -> "Job":
-        """The job that Hydra has set up. It is on record from now, in case it never ends."""
+    def of_hydra(cls, command: str, folder: Path) -> "Job":
+        """The job that Hydra has set up."""
         hydra = HydraConfig.get()
         given = {word.lstrip("+").partition("=")[0]: word.partition("=")[2] for word in hydra.overrides.task}
-        swept = _read(_folder() / SWEEP_FILE)["swept"]
-        job = cls(command, int(hydra.job.num), {key: given[key] for key in swept if key in given})
-        job._record(fault=UNFINISHED)
-        return job
+        swept = _read(folder / SWEEP_FILE)["swept"]
+        return cls(command, int(hydra.job.num), {key: given[key] for key in swept if key in given}, fault=UNFINISHED)
 
     @contextmanager
     def running(self, config: DictConfig) -> Iterator[None]:
@@ -58,14 +56,9 @@ class Job:
         finally:
             _running.reset(token)
 
-    def end(self) -> None:
-        self._record()
-        if self.fault:
-            print(self, flush=True)
-
-    def _record(self, **changes: str) -> None:
+    def record(self, folder: Path) -> None:
         if ranks.launched().rank == 0:
-            _write(_folder() / f"job-{self.number}.json", asdict(self) | changes)
+            _write(folder / f"job-{self.number}.json", asdict(self))
 
     @property
     def described(self) -> str:
@@ -147,11 +140,6 @@ def shown(path: Path) -> str:
 
 def _job_files(folder: Path) -> list[Path]:
     return [path for path in folder.glob("job-*.json") if re.fullmatch(r"job-\d+", path.stem)]
-
-
-def _folder() -> Path:
-    hydra = HydraConfig.get()
-    return Path(hydra.runtime.cwd, hydra.sweep.dir)
 
 
 def _write(path: Path, record: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ class GP(Model):
     """An ARD kernel, a trend whose coefficients are integrated out, and a nugget."""
 
     closed_form: ClassVar[bool] = True
+    ranges: ClassVar[Mapping[str, tuple | list]] = {"kernel": list(KERNELS), "trend": ["constant", "linear"]}
 
     kernel: str = "matern52"
     trend: str = "constant"
@@ -79,6 +80,8 @@ class GP(Model):
 @dataclass(frozen=True)
 class Kriging(GP):
     """The set-up of McNeall et al.: a linear trend, and a mean that passes through every run."""
+
+    ranges: ClassVar[Mapping[str, tuple | list]] = {"kernel": list(KERNELS)}
 
     trend: str = "linear"
     nugget: str = "zero"

@@ -1,6 +1,7 @@
 """What a net can be told, and the schedule that follows from that and the size of the table."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -33,6 +34,12 @@ class Net:
     """A setting of None is chosen from the number of rows."""
 
     streams: ClassVar[bool] = True
+    ranges: ClassVar[Mapping[str, tuple | list]] = {
+        "depth": (1, 4),
+        "width": (16, 256, "log"),
+        "learning_rate": (0.003, 0.1, "log"),
+        "activation": list(ACTIVATIONS),
+    }
 
     members: int = 1
     depth: int = 3
