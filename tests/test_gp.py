@@ -78,9 +78,17 @@ def test_kriging_passes_through_its_runs():
     runs = make_runs(40)
     emulator = fit_runs(runs, "kriging")
     prediction = emulator.predict(runs)
-    assert (emulator.settings["trend"], emulator.predictor.inner.nugget.max()) == ("linear", 0)
+    assert (emulator.settings["trend"], emulator.predictor.inner.nugget.max()) == ("linear", 1e-9)
     np.testing.assert_allclose(prediction.mean["y"], runs.y, atol=1e-4)
     assert prediction.sd["y"].max() < 1e-3
+
+
+@pytest.mark.parametrize("model", ["gp", "kriging"])
+def test_rounding_hardly_moves_a_noiseless_fit(model):
+    runs = make_runs(200)
+    emulator, x = fit_runs(runs, model), torch.tensor(runs[["a", "b", "c"]].to_numpy()).roll(1, dims=1) * 0.9 + 0.05
+    (mean, variance), (other, moved) = emulator.moments(x), emulator.moments(x * (1 + 2e-16))
+    assert max((mean - other).abs().max(), (variance.sqrt() - moved.sqrt()).abs().max()) < 5e-10 * runs.z.std()
 
 
 def test_nugget_recovers_the_noise_and_relevance_finds_the_idle_input():

@@ -24,12 +24,12 @@ class Evaluation(NamedTuple):
 
 
 def restricted_likelihood(
-    kernel: Kernel, x: Tensor, y: Tensor, basis: Tensor, relevance: Tensor, nugget: Tensor
+    kernel: Kernel, x: Tensor, y: Tensor, basis: Tensor, relevance: Tensor, nugget: Tensor, floor: float = 0.0
 ) -> Evaluation:
     """Minus the log likelihood, up to a constant. `y` is (outputs, runs); `relevance` is 1 / length scale.
 
     The curvature is the average information matrix of Gilmour, Thompson and Cullis, which is never
-    negative definite. The loss is infinite where the covariance cannot be factorised.
+    negative definite. The loss is infinite where the covariance cannot be factorised. `floor` is a fixed part of the nugget.
     """
     present = ~y.isnan()
     y = y.nan_to_num()[..., None]
@@ -38,7 +38,7 @@ def restricted_likelihood(
     correlation = kernel.correlation(s.clone(), s.new_zeros(()))
     slope = kernel.slope(s, correlation)
     slope.diagonal(dim1=1, dim2=2).zero_()
-    factor, factorised = cholesky(correlation, nugget, present)
+    factor, factorised = cholesky(correlation, nugget + floor, present)
     pivots = factor.diagonal(dim1=1, dim2=2)
     pivots.copy_(torch.where(factorised[:, None], pivots, 1))
 
@@ -74,6 +74,6 @@ def restricted_likelihood(
     curvature = moved.mT @ (precision @ moved) / amplitude[:, None, None] - pull.mT @ pull / freedom[:, None, None]
     gradient = traces - pull[:, 0]
     # Near the jitter the loss is linear in the nugget, and so curved in its logarithm.
-    curvature[:, -1, -1] += gradient[:, -1].clamp_min(0) * JITTER / (nugget + JITTER)
+    curvature[:, -1, -1] += gradient[:, -1].clamp_min(0) * (JITTER + floor) / (nugget + JITTER + floor)
     sound = factorised & (loss + curvature.sum(dim=(1, 2))).isfinite()
     return Evaluation(torch.where(sound, loss, torch.inf), gradient / 2, curvature / 2, amplitude)

@@ -12,6 +12,10 @@ from emulators.models.gp.algebra import ABSENT, JITTER, input_ranges, trend_basi
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.likelihood import Evaluation, restricted_likelihood
 
+FLOORS = {True: 1e-8, False: 1e-9}
+"""The least nugget, where one is fitted and where not. With less, the fit to a smooth, noiseless output is so nearly
+singular that rounding moves its predictions by over 1e-9 of their spread, between batches, machines or exports."""
+
 
 class BatchedGP(gpytorch.models.ExactGP):
     """Independent GPs of unit amplitude, one for each row of `y`.
@@ -28,9 +32,10 @@ class BatchedGP(gpytorch.models.ExactGP):
         batch, present = y.shape[:1], ~y.isnan()
         ranges = input_ranges(x, present)
         typical = ranges.gt(0).sum(dim=1).clamp_min(1).to(x.dtype).log()[:, None, None] / 2
+        floor = FLOORS[fit_nugget]
         with gpytorch.settings.min_fixed_noise(double_value=0.0):
             likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(
-                torch.full_like(y, ABSENT).masked_fill(present, JITTER),
+                torch.full_like(y, ABSENT).masked_fill(present, JITTER + floor),
                 learn_additional_noise=fit_nugget,
                 batch_shape=batch,
                 noise_prior=LogNormalPrior(x.new_tensor(-6.0), x.new_tensor(3.0)),
@@ -47,7 +52,7 @@ class BatchedGP(gpytorch.models.ExactGP):
         self.covar_module = (
             gpytorch.kernels.MaternKernel(nu, **options) if nu else gpytorch.kernels.RBFKernel(**options)
         )
-        self.kernel = KERNELS[kernel]
+        self.kernel, self.floor = KERNELS[kernel], floor
         self.register_buffer("relevance_unit", torch.where(ranges > 0, 1 / ranges, 0))
         self.register_buffer("basis", trend_basis(x, present, trend))
         self.to(x)
@@ -92,7 +97,10 @@ class BatchedGP(gpytorch.models.ExactGP):
     def evaluate(self, groups: tuple[Tensor, ...]) -> Evaluation:
         """The restricted likelihood of these groups of outputs, one group in memory at a time."""
         x, y, relevance, nugget = self.train_inputs[0], self.train_targets, self.relevance, self.nugget
-        parts = [restricted_likelihood(self.kernel, x, y[i], self.basis[i], relevance[i], nugget[i]) for i in groups]
+        parts = [
+            restricted_likelihood(self.kernel, x, y[i], self.basis[i], relevance[i], nugget[i], self.floor)
+            for i in groups
+        ]
         return Evaluation(*map(torch.cat, zip(*parts, strict=True)))
 
 

@@ -100,7 +100,7 @@ def train(x: Tensor, y: Tensor, kernel: str, trend: str, fit_nugget: bool, max_s
     if not fitted.any():
         return Fit(Predictor(), failures)
     model = module.model.to(x.device)  # Lightning leaves it on the CPU.
-    relevance, nugget = model.relevance.detach()[fitted], model.nugget.detach()[fitted]
+    relevance, nugget = model.relevance.detach()[fitted], model.nugget.detach()[fitted] + model.floor
     return Fit(GPPredictor(kernel, trend, x, y[tried][fitted], relevance, nugget, module.amplitude[fitted]), failures)
 
 
