@@ -9,21 +9,34 @@ import torch
 import xarray as xr
 
 from emulators.data.ensemble import Ensemble
-from emulators.data.names import Names, select
+from emulators.data.names import Names, by_name, select
 from emulators.data.space import Parameter, Space, SpaceLike, as_space
 from emulators.data.splits import spread_sample
 from emulators.data.table import Floats
-from emulators.errors import DataError, EmulatorError, check_count, check_number, counted, listing, unknown, warn
+from emulators.errors import (
+    DataError,
+    EmulatorError,
+    check_choice,
+    check_count,
+    check_number,
+    counted,
+    listing,
+    unknown,
+    warn,
+)
 from emulators.models import make_model
 from emulators.models.base import Problem
 from emulators.models.mars import Mars
 from emulators.models.reduction import fill_gaps, principal_scores
 from emulators.models.scaling import InputScaler, standardise
 from emulators.models.table import Table
+from emulators.models.transforms import Output
 
 FEWEST_RUNS = 10
-EVIDENCE = 2.0
-"""Standard errors by which shuffling a sensitive input must raise the held-out error."""
+EVIDENCE, STRONG_EVIDENCE = 1.0, 3.0
+"""Standard errors by which shuffling a sensitive input must raise the held-out error. To miss one is the worse
+mistake, so little is asked, unless the held-out R² is below `SKILL` and the whole fit may be chance."""
+SKILL = 0.1
 POOR = 0.5
 """With a held-out R² below this, parameters that matter may well be missed."""
 SHUFFLES = 8
@@ -38,6 +51,7 @@ def screen(
     outputs: Names | None = None,
     *,
     reference: str | Ensemble | None = None,
+    transforms: Mapping[str, str | None] | None = None,
     threshold: float = 0.01,
     most: int | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -48,6 +62,7 @@ def screen(
     Args:
         outputs: Names or patterns; by default all. A field counts as one output.
         reference: The name of a member, or an ensemble of one run. Each output is then its RMSE from that run.
+        transforms: `log` or `sqrt`, by output name or pattern, for skewed outputs. They come before any RMSE.
         threshold: The least score of a sensitive input. Held-out runs must also confirm its effect.
         most: Select no more than this many, by their best scores.
         settings: Those of the `mars` model.
@@ -69,7 +84,10 @@ def screen(
         raise DataError("There is no output to screen for.")
     if reference is not None:
         data, reference = _apart(data, reference)
-    columns = {name: _values(data, name, reference) for name in names}
+    transforms = by_name(transforms, data.outputs, "output")
+    for transform in filter(None, transforms.values()):
+        check_choice("transform for screening", transform, ("log", "sqrt"))
+    columns = {name: _values(data, Output(name, transform=transforms.get(name)), reference) for name in names}
     runs = {name: len(np.unique(data.groups[~np.isnan(y).all(axis=1)])) for name, y in columns.items()}
     if few := [name for name in names if runs[name] < FEWEST_RUNS]:
         message = f"Screening needs {FEWEST_RUNS} distinct runs or cells, and there are fewer for {listing(few)}."
@@ -80,12 +98,14 @@ def screen(
     rise, evidence, r2 = _measure(model, data, list(columns.values()), seed)
     largest = rise.max(axis=1, keepdims=True)
     score = rise / np.where(largest > 0, largest, 1)
-    sensitive = (score > 0) & (score >= threshold) & (evidence >= EVIDENCE)
+    sensitive = (
+        (score > 0) & (score >= threshold) & (evidence >= np.where(r2 > SKILL, EVIDENCE, STRONG_EVIDENCE)[:, None])
+    )
     rank = np.lexsort((-score.sum(axis=0), -score.max(axis=0), -(score * sensitive).max(axis=0))).argsort() + 1
     if poor := [f"{name} ({one:.2f})" for name, one in zip(columns, r2, strict=True) if one < POOR]:
         warn(
             f"Screening may have missed parameters, as the held-out R² is low for {listing(poor)}. "
-            "More runs would help, or the logarithm of a skewed output."
+            "More runs would help, or for a skewed output transforms={NAME: log}."
         )
     pair = ("output", "input")
     return xr.Dataset(
@@ -99,7 +119,7 @@ def screen(
             "runs": ("output", [int((~np.isnan(y[:, 0])).sum()) for y in columns.values()]),
         },
         {"output": list(columns), "input": data.inputs},
-        {"section": "screening", "threshold": threshold, "least_evidence": EVIDENCE, "least_r2": POOR}
+        {"section": "screening", "threshold": threshold, "least_r2": POOR}
         | ({} if reference is None else {"reference": reference.members[0]}),
     )
 
@@ -151,14 +171,14 @@ def _weights(data: Ensemble, name: str) -> Floats:
     return data.fields[name].weights if name in data.fields else np.ones(1)
 
 
-def _values(data: Ensemble, name: str, reference: Ensemble | None) -> Floats:
+def _values(data: Ensemble, spec: Output, reference: Ensemble | None) -> Floats:
     """An output's columns, or their RMSE from the reference run (the paper's equation 3) as one."""
-    y = data.columns([name])
+    name, y = spec.name, spec.to_latent(torch.tensor(data.columns([spec.name]))).numpy()
     if reference is None:
         return y
     if np.isnan(standard := reference.on(data.layout.select([name]))).all():
         raise DataError(f"The reference run has no value of {name!r}.")
-    squares, weights = np.square(y - standard), _weights(data, name)
+    squares, weights = np.square(y - spec.to_latent(torch.tensor(standard)).numpy()), _weights(data, name)
     total = ~np.isnan(squares) @ weights
     return np.sqrt(np.nan_to_num(squares) @ weights / np.where(total > 0, total, np.nan))[:, None]
 
@@ -205,10 +225,10 @@ def _measure(model: Mars, data: Ensemble, outputs: list[Floats], seed: int) -> t
     rise[:, inputs] = (final.importance @ shares).T
     orders = np.random.default_rng(seed).random((SHUFFLES, len(x))).argsort(axis=1)
     for column in np.flatnonzero(final.importance.any(axis=1)):
-        shuffled, worse = x.copy(), -errors
+        shuffled, worse = x.copy(), np.zeros(errors.shape)
         for order in orders:
             shuffled[:, column] = x[order, column]
-            worse += squared_errors(shuffled) / SHUFFLES
+            worse += squared_errors(shuffled) - errors
         evidence[:, inputs[column]] = _standard_errors(worse, known)
     total = np.square(np.nan_to_num(truth)).sum(axis=0) @ shares
     return rise, evidence, 1 - errors.sum(axis=0) / np.where(total > 0, total, np.nan)
