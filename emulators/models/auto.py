@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,10 @@ PARSIMONY = 0.005
 
 @dataclass(frozen=True)
 class Auto(TableModel):
+    ranges: ClassVar[Mapping[str, tuple | list]] = {
+        "candidates": [["gp", "mars"], ["deep_ensemble", "mars"], ["gp", "deep_ensemble", "random_forest", "mars"]]
+    }
+
     candidates: Sequence[str] | Mapping[str, Mapping[str, Any] | None] | None = None
     """Names of models, or their settings by name. By default, those that suit the size of the table."""
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import ClassVar
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,13 @@ _SPLITS = _Splits()
 @dataclass(frozen=True)
 class RandomForest(TableModel):
     """A setting of None is chosen from the size of the table."""
+
+    ranges: ClassVar[Mapping[str, tuple | list]] = {
+        "max_features": (0.2, 1.0),
+        "min_samples_split": (2, 40, "log"),
+        "extra_trees": (0.0, 1.0),
+        "trend": ["constant", "linear"],
+    }
 
     trees: int = 200
     max_samples: float | None = None

@@ -41,11 +41,9 @@ class Asmo:
         from emulators.models.mars import Mars
 
         self.cube, self.history, self.tried = cube, history, cube.unit(history.x)
-        self.errors, column = history.losses.copy(), 0
-        for objective in (one for stream in history.streams for one in stream.objectives):
-            # The paper fits the RMSE, not its square.
-            self.errors[:, column] **= 0.5 if objective.of_moments else 1
-            column += 1
+        # The paper fits the RMSE, not its square.
+        powers = [0.5 if one.of_moments else 1 for stream in history.streams for one in stream.objectives]
+        self.errors = history.losses ** np.array(powers or 1)
         self.errors[history.failed] = self.errors[~history.failed].max(axis=0)
         self.splines = Mars().splines(self.tried, self.errors)
 

@@ -56,7 +56,9 @@ class Goal:
         for name, grid in self.observed.items():
             values = cell_weights(name, grid, each.get(name), (), grid.to_numpy().reshape(1, -1))
             self.weights[name] = xr.DataArray(values, grid.coords, grid.dims)
-        self._cells = {name: one.notnull().values & (self.weights[name].values > 0) for name, one in self.observed.items()}
+        self._cells = {
+            name: one.notnull().values & (self.weights[name].values > 0) for name, one in self.observed.items()
+        }
         # Single numbers have no error of their own to compare, so together they make one series.
         pooled = all(not one.ndim for one in self.observed.values())
         self._streams = {UNNAMED: list(self.observed)} if pooled else {name: [name] for name in self.observed}

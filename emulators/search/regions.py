@@ -22,13 +22,17 @@ CYCLE = 5
 MOST_RUNS = 250
 """In one GP."""
 NEIGHBOURS = 8
-WIDEST = 0.25
-GROW = 1.5
-SETTLED = 1e-4
-"""A basin is left when a run there is expected to gain less than this share of what the search has gained."""
+"""A region's GP learns from the nearest runs: ten, and this many more for each parameter."""
+GROW, WIDEST = 1.5, 0.25
+"""A region reaches this many times as far as the nearest few runs, up to that share of each range."""
+SETTLED, OTHER_SETTLED = 1e-5, 1e-3
+"""The best basin, or another, is left when a run there promises less than this share of what the search has gained."""
+BLOW_UP = 1e4
+"""A run counts as failed if it is this many times farther above the best than most of the first design is."""
 BASIN = 0.2
 """A run heads its own basin if no better one is nearer than this, as a root mean square over the parameters."""
-LOG = []
+CAUTION = 12
+"""The power of the chance of success. Beyond an edge the GP has no runs, and would always promise a gain there."""
 
 
 def first_size(parameters: int, budget: int) -> int:
@@ -39,30 +43,25 @@ class Regions:
     """The next proposals, given one history."""
 
     def __init__(self, cube: Cube, history: History):
-        self.cube, self.history = cube, history
-        self.tried, self.sound = cube.unit(history.x), np.flatnonzero(~history.failed)
+        self.cube, self.history, self.failed = cube, history, history.failed | _blown_up(history)
+        self.tried, self.sound = cube.unit(history.x), np.flatnonzero(~self.failed)
         self.x, self.losses = self.tried[self.sound], history.losses[self.sound]
-        self.failures = self.tried[history.failed]
+        self.failures = self.tried[self.failed]
 
     def propose(self, pending: Floats, rng: np.random.Generator) -> Floats:
         number = len(self.tried) + len(pending) - self.history.initial
         step = _Step(self, pending, number, rng)
         best = int(step.loss.argmin())
         if number % CYCLE == 0:
-            LOG.append("G")
             return step.anywhere(best)
         point, gain = step.around(best)
-        LOG.append("l")
-        if self.losses.shape[1] > 1 or gain > step.negligible:
-            return point
-        if number % (2 * CYCLE) == 1:
+        # A settled basin is still polished now and then, as a narrow valley promises little at each step.
+        if self.losses.shape[1] > 1 or gain > SETTLED * step.gained or number % (2 * CYCLE) == 1:
             return point
         for centre in step.basins()[1:4]:
             point, gain = step.around(centre)
-            if gain > step.negligible:
-                LOG[-1] = "o"
+            if gain > OTHER_SETTLED * step.gained:
                 return point
-        LOG[-1] = "g"
         return step.anywhere(best)
 
     def log_success(self, points: Floats) -> Floats | float:
@@ -71,11 +70,18 @@ class Regions:
             return 0.0
         to_sound, to_failed = (distances(points, runs).min(axis=1) ** 4 for runs in (self.x, self.failures))
         chance = 1 - self._failure_model.probability(torch.from_numpy(points)).numpy()
-        return np.log(chance * to_failed / (to_failed + to_sound + 1e-300) + 1e-300)
+        return CAUTION * np.log(chance * to_failed / (to_failed + to_sound + 1e-300) + 1e-300)
 
     @cached_property
     def _failure_model(self) -> FailureModel:
-        return fit_failures(Space({f"x{i}": (0, 1) for i in range(self.cube.size)}), self.tried, self.history.failed)
+        return fit_failures(Space({f"x{i}": (0, 1) for i in range(self.cube.size)}), self.tried, self.failed)
+
+
+def _blown_up(history: History) -> np.ndarray:
+    sound = history.losses[~history.failed]
+    excess = history.losses - sound.min(axis=0)
+    usual = np.median(excess[~history.failed][: max(5, history.initial)], axis=0)
+    return ((usual > 0) & (excess > BLOW_UP * usual)).any(axis=1)
 
 
 class _Step:
@@ -86,7 +92,7 @@ class _Step:
         self.combined = chebyshev(regions.losses, shares_for(number, regions.losses.shape[1], rng))
         self.loss = self.combined(regions.losses)
         first = self.loss[: max(3, regions.history.initial)]
-        self.negligible = SETTLED * (np.quantile(first, 0.25) - self.loss.min())
+        self.gained = np.quantile(first, 0.25) - self.loss.min()
 
     def basins(self) -> list[int]:
         order = np.argsort(self.loss, kind="stable")[:MOST_RUNS]
@@ -114,6 +120,8 @@ class _Step:
         shape = np.log(surrogate.process.lengths[0])
         radius = GROW * apart[rows[min(size + 1, len(rows) - 1)]] / np.sqrt(size)
         half = min(radius, WIDEST) * np.exp((shape - shape.mean()).clip(-1, 1))
+        if self.regions.losses.shape[1] > 1:  # The next run may belong anywhere along the Pareto set.
+            half = np.full(size, 2 * WIDEST)
         return self._best(surrogate, centre, np.maximum(half, (levels > 0) / levels.clip(min=1)))
 
     def _surrogate(self, rows: np.ndarray, outputs: bool) -> surrogates.Surrogate:
@@ -139,4 +147,4 @@ class _Step:
             return np.where(is_new(points, taken), value, -np.inf)
 
         point, value = maximise(worth, regions.cube, at, low, high, self.rng)
-        return point, float(np.exp(value))
+        return point, float(np.exp(value - np.max(regions.log_success(at[None]))))

@@ -30,7 +30,7 @@ class Trials(NamedTuple):
 
 def minimise(
     loss: Callable[[Settings], float],
-    ranges: Mapping[str, tuple | list],
+    ranges: Mapping[str, Any],
     budget: int = 20,
     seed: int = 0,
     start: Mapping[str, Any] | None = None,
@@ -73,17 +73,32 @@ def minimise(
     return Trials(tried, np.array(losses))
 
 
+def extremes(name: str, given: object) -> list[Any]:
+    """Every choice, or both ends of a range."""
+    parameter, value = _axis(name, given)
+    return given if isinstance(given, list) else [value(parameter.lower), value(parameter.upper)]
+
+
 def _axis(name: str, given: object) -> tuple[Parameter, Callable[[float], Any]]:
     """A parameter to search, and the setting that each of its values stands for."""
     if isinstance(given, list) and given:
         choices = given
         return Parameter(name, 0, len(choices) - 1, scale="switch"), lambda at: choices[int(at)]
+    if isinstance(given, Mapping) and {"lower", "upper"} <= set(given) <= {"lower", "upper", "scale"}:
+        scale = given.get("scale", "linear")
+        given = (given["lower"], given["upper"], *([] if scale == "linear" else [scale]))
     numbers = isinstance(given, tuple) and len(given) > 1 and all(isinstance(end, Real) for end in given[:2])
     if not isinstance(given, tuple) or not numbers or given[2:] not in ((), ("log",)):
         raise EmulatorError(
-            f"The range of {name!r} must be (low, high), (low, high, 'log') or a list of choices, not {given!r}."
+            f"The range of {name!r} must be a list of choices, (low, high), (low, high, 'log'), or a mapping of "
+            f"lower, upper and optionally scale: log. It is {given!r}."
         )
     low, high, *log = given
     if not (isinstance(low, int) and isinstance(high, int)):
-        return Parameter(name, low, high, scale="log" if log else "linear"), lambda at: float(f"{at:.4g}")
+        return Parameter(name, low, high, scale="log" if log else "linear"), lambda at: _short(at, low, high)
     return Parameter(name, low, high, scale="log" if log and high - low > FEW_VALUES else "switch"), round
+
+
+def _short(value: float, low: float, high: float) -> float:
+    """With few enough digits to be typed again."""
+    return float(min(max(float(f"{value:.4g}"), low), high))

@@ -75,7 +75,10 @@ class Search:
         informed = (~history.failed).sum() >= FEWEST_SOUND and np.ptp(history.losses[~history.failed], axis=0).any()
         strategy = (asmo.Asmo if self.method == "asmo" else regions.Regions)(cube, history) if informed else None
         while len(pending) < count:
-            point, taken = strategy.propose(pending, rng) if strategy else next(design, None), np.vstack([tried, pending])
+            point, taken = (
+                strategy.propose(pending, rng) if strategy else next(design, None),
+                np.vstack([tried, pending]),
+            )
             if point is None or not is_new(point[None], taken)[0]:
                 point = self._farthest(taken, rng)
             pending = np.vstack([pending, point])

@@ -80,7 +80,9 @@ def is_quick(streams: Sequence[Stream]) -> bool:
 
 
 def _likeliest(x: Floats, values: Floats) -> Process:
-    return min((fit_process(x, values, kernel) for kernel in KERNELS), key=lambda one: one.surprise[one.scale > 0].sum())
+    return min(
+        (fit_process(x, values, kernel) for kernel in KERNELS), key=lambda one: one.surprise[one.scale > 0].sum()
+    )
 
 
 def _draws(columns: int, rng: np.random.Generator) -> Floats:
