@@ -2,9 +2,11 @@
 
 import io
 import os
+import re
 import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +20,11 @@ from emulators.emulator import RangeWatch
 from emulators.export import native
 from emulators.export.checking import expected
 from emulators.export.weights import write_weights
-from emulators.simulators.scenarios import FLUXES, STOCKS
+from emulators.simulators.scenarios import FLUXES, STOCKS, forest_runs
 
 HERE = Path(__file__).parent
 STRICT = "-Wall -Wextra -pedantic -Werror"
+LIBRARIES = ("-lemulators_fortran", "-lemulators", "-lm")
 
 
 def run(*command, **environment):
@@ -32,6 +35,10 @@ def run(*command, **environment):
 
 def table(text):
     return pd.read_csv(io.StringIO(text))
+
+
+def documented(language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs/coupling.md").read_text(encoding="utf-8"), re.S)[1]
 
 
 def need(*tools):
@@ -124,6 +131,37 @@ def test_the_fortran_module_takes_any_layout_and_rebuilds_a_map(built, tmp_path)
     run(built / "build/interface", tmp_path / "maps.weights", tmp_path / "map")
     mean = emulator.predict(np.array([[0.4, 0.6, 0.5]])).mean
     np.testing.assert_allclose(np.fromfile(tmp_path / "map"), np.append(mean.heat.fillna(-999), mean.total), atol=1e-9)
+
+
+@pytest.mark.parametrize(("language", "compiler", "file"), [("fortran", "gfortran", "a.f90"), ("c", "cc", "a.c")])
+def test_the_manuals_programs_run(language, compiler, file, built, emulator, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(file).write_text(documented(language))
+    write_weights(emulator, Path(native.WEIGHTS))
+    made = built / "build/examples/emulators"
+    run(compiler, file, f"-I{built / 'export'}", f"-I{made / 'modules'}", f"-L{made}", *LIBRARIES)
+    found = np.array(run("./a.out").split()[:4], dtype=float)
+    np.testing.assert_allclose(found, expected(emulator, np.full((1, 3), 0.5)).ravel(), rtol=1e-5)
+
+
+@pytest.mark.long
+def test_the_manuals_commands_run_and_the_forests_stay_plausible(tmp_path, monkeypatch):
+    need("cmake", "cc", "c++", "gfortran")
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+    run("sh", "-ec", documented("sh"), PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    outlooks, drivers = (pd.read_csv(f"results/coupling/{name}.csv") for name in ("outlooks", "drivers"))
+    assert outlooks.VegC.max() < 2 * drivers.vegc_init.max()
+    century = outlooks.query("year == 2020").pivot(index="cell", columns="cut", values="VegC")
+    assert (century[2050] < century[0]).all()
+
+
+def test_forests_that_are_cleared_again_know_their_age_and_earlier_stocks():
+    cell = forest_runs(8, rotation=20)["historical"].isel(cell=0)
+    cut = int(cell.year[cell.VegC == 0][-1])
+    after = cell.sel(year=slice(cut, None))
+    assert cut > 1900 and (after.time_since_disturbance == after.year - cut).all()
+    assert (after.soilc_init == cell.SoilC.sel(year=cut - 1)).all()
 
 
 @pytest.mark.parametrize(

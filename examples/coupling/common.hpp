@@ -15,7 +15,8 @@ using Emulator = std::unique_ptr<emulator, decltype(&emulator_free)>;
 
 inline Emulator load(const std::string &path) {
     emulator *model = nullptr;
-    if (int status = emulator_load(path.c_str(), &model)) throw std::runtime_error(path + ": " + emulator_message(status));
+    if (int status = emulator_load(path.c_str(), &model))
+        throw std::runtime_error(path + ": " + emulator_message(status));
     return {model, emulator_free};
 }
 

@@ -23,7 +23,8 @@ static void print(const emulator *model, const Prediction &found) {
     std::printf("flags\n");
     const size_t columns = emulator_column_count(model);
     for (size_t r = 0; r < found.flags.size(); r++) {
-        for (size_t i = r * columns; i < (r + 1) * columns; i++) std::printf("%.17g,%.17g,", found.mean[i], found.sd[i]);
+        for (size_t i = r * columns; i < (r + 1) * columns; i++)
+            std::printf("%.17g,%.17g,", found.mean[i], found.sd[i]);
         std::printf("%d\n", found.flags[r]);
     }
 }

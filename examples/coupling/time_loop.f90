@@ -29,7 +29,8 @@ program time_loop
     !$omp parallel do private(last, status) reduction(min:worst)
     do first = 1, cells, block_size
       last = min(first + block_size - 1, cells)
-      call forest%predict(drivers(first:last, :, year), mean(first:last, :), sd(first:last, :), status, flags(first:last))
+      call forest%predict(drivers(first:last, :, year), mean(first:last, :), sd(first:last, :), &
+                          status, flags(first:last))
       worst = min(worst, status)
       uptake(first:last) = uptake(first:last) + mean(first:last, npp) - mean(first:last, rh)
     end do

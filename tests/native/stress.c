@@ -10,7 +10,8 @@
 
 #include "emulators.h"
 
-#define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "%s, line %d: %s\n", path, __LINE__, #condition), exit(1)))
+#define CHECK(condition) \
+    ((condition) ? (void)0 : (fprintf(stderr, "%s, line %d: %s\n", path, __LINE__, #condition), exit(1)))
 
 enum { HEADER = 24, ROWS = 55, ODD_ROWS = 6 };
 static const char *path;
@@ -66,9 +67,9 @@ static result predicted(const emulator *model, int in_float, size_t first, size_
         }
     const long before = allocations;
     feclearexcept(FE_ALL_EXCEPT);
-    const int status =
-        in_float ? emulator_predict_float(model, rows, inputs, x32, columns, mean32, with_sd ? sd32 : NULL, found.flags)
-                 : emulator_predict(model, rows, inputs, x, columns, found.mean, with_sd ? found.sd : NULL, found.flags);
+    const int status = in_float
+        ? emulator_predict_float(model, rows, inputs, x32, columns, mean32, with_sd ? sd32 : NULL, found.flags)
+        : emulator_predict(model, rows, inputs, x, columns, found.mean, with_sd ? found.sd : NULL, found.flags);
     CHECK(!fetestexcept(FE_ALL_EXCEPT) && status >= 0 && allocations == before);
     for (size_t i = 0; in_float && i < size; i++) found.mean[i] = mean32[i], found.sd[i] = with_sd ? sd32[i] : 0;
     for (size_t i = 0; i < size; i++)
@@ -94,7 +95,8 @@ static void use(emulator *model, int in_float)
         /* Only the narrowest vectors lack the fused multiply-add. */
         const double tolerance = bits > 128 ? 0 : in_float ? 1e-4 : 1e-8;
         for (size_t i = 0; i < sound; i++)
-            CHECK(fabs(all.mean[i] - usual.mean[i]) + fabs(all.sd[i] - usual.sd[i]) <= tolerance * (1 + fabs(all.mean[i])));
+            CHECK(fabs(all.mean[i] - usual.mean[i]) + fabs(all.sd[i] - usual.sd[i]) <=
+                  tolerance * (1 + fabs(all.mean[i])));
         for (size_t rows = 1; rows < 20; rows += 3) {
             const result some = predicted(model, in_float, rows, rows, 1);
             CHECK(!memcmp(some.mean, all.mean + rows * columns, rows * columns * 8));
@@ -107,11 +109,13 @@ static void use(emulator *model, int in_float)
 }
 
 /* Loads a copy of exactly this size, with `count` bytes at `place` replaced. If `sealed`, its header is made valid. */
-static int load_changed(const unsigned char *bytes, size_t size, size_t place, const void *change, size_t count, int sealed)
+static int load_changed(const unsigned char *bytes, size_t size, size_t place, const void *change, size_t count,
+                        int sealed)
 {
     unsigned char *copy = memcpy(malloc(size + !size), bytes, size);
     memcpy(copy + place, change, count);
-    if (sealed) put_word(copy + 12, crc32_of(copy + HEADER, size - HEADER)), put_word(copy + 16, (uint32_t)(size - HEADER));
+    if (sealed) put_word(copy + 12, crc32_of(copy + HEADER, size - HEADER));
+    if (sealed) put_word(copy + 16, (uint32_t)(size - HEADER));
     emulator *model;
     const int status = emulator_load_bytes(copy, size, &model);
     free(copy);
@@ -154,7 +158,8 @@ int main(int count, char **arguments)
         CHECK(model && failing == allocations);
         failing = -1;
         use(model, 0), use(model, 1);
-        CHECK(emulator_predict(model, 1, emulator_input_count(model), NULL, 1, NULL, NULL, NULL) == EMULATOR_WRONG_SHAPE);
+        const int inputs = emulator_input_count(model);
+        CHECK(emulator_predict(model, 1, inputs, NULL, 1, NULL, NULL, NULL) == EMULATOR_WRONG_SHAPE);
         CHECK(!emulator_input_at(model, -1) && !emulator_output_at(NULL, 0) && emulator_find_input(model, NULL) == -1);
         emulator_free(model);
 

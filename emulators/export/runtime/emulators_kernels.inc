@@ -79,16 +79,16 @@ TARGET APART void OWN(product)(const dense *layer, size_t rows, const real *x, s
 
 TARGET INLINE real OWN(clamped)(real x, real low, real high)
 {
-    x = x < low ? low : x;
-    return x > high ? high : x;
+    x = low > x ? low : x;
+    return high < x ? high : x;
 }
 
 /* 2^x with no branch and no call, so that loops over it vectorise. Adding `shift` rounds x to a whole number, and
  * leaves that in the lowest bits. The clamp keeps clear of subnormal numbers, which are slow. */
-TARGET INLINE real OWN(two_to)(real x)
+TARGET INLINE real OWN(two_to)(real x, real most)
 {
     const real shift = (real)((real_bits)3 << (FRACTION_BITS - 1)) + EXPONENT_BIAS;
-    x = OWN(clamped)(x, -MOST_EXPONENT, MOST_EXPONENT);
+    x = OWN(clamped)(x, -most, most);
     const real shifted = x + shift, fraction = x - (shifted - shift);
     real sum = POWERS[0], power;
     UNROLLED for (size_t i = 1; i < sizeof POWERS / sizeof(real); i++) sum = sum * fraction + POWERS[i];
@@ -101,11 +101,11 @@ TARGET INLINE real OWN(two_to)(real x)
 
 #ifndef ONLY_NETS
 /* s is the squared distance, stretched so that the kernel is a polynomial times 2^-sqrt(s). */
-TARGET INLINE real OWN(matern)(real s, real quadratic)
+TARGET INLINE real OWN(matern)(real s, real quadratic, real most)
 {
     s = OWN(clamped)(s, 1e-30, 1e4);
     const real distance = sqrt(s);
-    return (1 + LN_2 * distance + quadratic * s) * OWN(two_to)(-distance);
+    return (1 + LN_2 * distance + quadratic * s) * OWN(two_to)(-distance, most);
 }
 #endif
 
@@ -119,16 +119,19 @@ TARGET INLINE real OWN(matern)(real s, real quadratic)
 
 TARGET APART void OWN(map)(int function, size_t count, real *values)
 {
+    /* Were it a constant, GCC would work out the clamped cases apart, in seven instructions where two will do. */
+    static const volatile real most_exponent = MOST_EXPONENT;
+    const real most = most_exponent;
     switch (function) {
-    case SILU: EACH(x / (1 + OWN(two_to)((real)-LOG2_E * x)));
-    case TANH: EACH(1 - 2 / (1 + OWN(two_to)((real)(2 * LOG2_E) * x)));
+    case SILU: EACH(x / (1 + OWN(two_to)((real)-LOG2_E * x, most)));
+    case TANH: EACH(1 - 2 / (1 + OWN(two_to)((real)(2 * LOG2_E) * x, most)));
     case RELU: EACH(x < 0 ? 0 : x);
 #ifndef ONLY_NETS
-    case MATERN52: EACH(OWN(matern)(x, LN_2 * LN_2 / 3));
-    case MATERN32: EACH(OWN(matern)(x, 0));
-    case RBF: EACH(OWN(two_to)(-OWN(clamped)(x, 0, 100)));
-    case EXPONENTIAL: EACH(OWN(two_to)(LOG2_E * x));
-    case SIGMOID: EACH(1 / (1 + OWN(two_to)(-LOG2_E * x)));
+    case MATERN52: EACH(OWN(matern)(x, LN_2 * LN_2 / 3, most));
+    case MATERN32: EACH(OWN(matern)(x, 0, most));
+    case RBF: EACH(OWN(two_to)(-OWN(clamped)(x, 0, 100), most));
+    case EXPONENTIAL: EACH(OWN(two_to)(LOG2_E * x, most));
+    case SIGMOID: EACH(1 / (1 + OWN(two_to)(-LOG2_E * x, most)));
 #endif
     }
 }

@@ -4,7 +4,7 @@
 
 #include "emulators_internal.h"
 
-enum { WALKERS = 8 };
+enum { WALKERS = 16 };
 
 static size_t input_step(tile at) { return PADDED(float, at.model->inputs); }
 
@@ -100,7 +100,8 @@ static void net(const net_part *own, tile at)
         }
     }
     if (!at.variance) return;
-    for (size_t i = 0; i < size; i++) expected[i] = clamped(expected[i], -own->most_log_variance, own->most_log_variance);
+    for (size_t i = 0; i < size; i++)
+        expected[i] = clamped(expected[i], -own->most_log_variance, own->most_log_variance);
     at.model->run->map(EXPONENTIAL, PADDED(double, size), expected);
     for (size_t j = 0; j < values; j++) {
         const double floor = own->factors[j], by_expected = own->factors[values + j];
@@ -125,7 +126,8 @@ static void walk(const node *nodes, int32_t *reached, const float *const *x)
 }
 
 /* Adds each tree's values, and their squares, to (rows, width). */
-static void sum_forest(const trees_part *own, const int32_t *roots, tile at, const float *x, double *sums, double *squared)
+static void sum_forest(const trees_part *own, const int32_t *roots, tile at, const float *x, double *sums,
+                       double *squared)
 {
     for (size_t tree = 0, row = 0; tree < own->trees;) {
         int32_t reached[WALKERS];
@@ -185,7 +187,8 @@ static void mars(const mars_part *own, tile at)
                 }
             }
         emulator_product(at, own->mean + j, terms, own->terms, at.mean + j * at.rows);
-        if (at.variance) sum_of_squares(at, own->leverage + j, terms, own->terms, own->floor[j], at.variance + j * at.rows);
+        if (!at.variance) continue;
+        sum_of_squares(at, own->leverage + j, terms, own->terms, own->floor[j], at.variance + j * at.rows);
     }
 }
 

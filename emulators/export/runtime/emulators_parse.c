@@ -206,7 +206,8 @@ static uint64_t read_net(reader *in, net_part *own)
 /* Children come after their parent, so every walk ends. */
 static size_t read_nodes(reader *in, trees_part *own, size_t count)
 {
-    const unsigned char *features = array(in, count, 4), *thresholds = array(in, count, 4), *lefts = array(in, count, 4);
+    const unsigned char *features = array(in, count, 4), *thresholds = array(in, count, 4);
+    const unsigned char *lefts = array(in, count, 4);
     int32_t leaves = 0;
     own->nodes = allocate(in, count, sizeof *own->nodes);
     for (size_t i = 0; i < count; i++) {

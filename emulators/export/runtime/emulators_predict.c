@@ -53,7 +53,7 @@ static void scale_inputs(tile at, batch *host, double *restrict x)
         const double upper = at.in_float ? (float)model->input[i].upper : model->input[i].upper;
         const double centre = model->input_centre[i], gain = model->input_gain[i];
         get_column(at, &host->x, i, values);
-        for (size_t r = 0; r < at.rows; r++) outside[r] = (values[r] < lower) | (values[r] > upper) ? 1 : outside[r];
+        for (size_t r = 0; r < at.rows; r++) outside[r] = values[r] < lower || values[r] > upper ? 1 : outside[r];
         if (model->scales[i] == LOG_SCALE)
             for (size_t r = 0; r < at.rows; r++) values[r] = values[r] > 0 ? log(values[r]) : NAN;
         if (model->scales[i] == SWITCH_SCALE)
@@ -91,7 +91,8 @@ static void logit_normal(const emulator *model, double *mean, double *variance)
     for (size_t i = 0; i < PADDED(double, model->nodes); i++) values[i] = *mean + sd * model->node_places[i];
     model->run->map(SIGMOID, PADDED(double, model->nodes), values);
     for (size_t i = 0; i < model->nodes; i++) first += values[i] * model->node_weights[i];
-    for (size_t i = 0; i < model->nodes; i++) second += (values[i] - first) * (values[i] - first) * model->node_weights[i];
+    for (size_t i = 0; i < model->nodes; i++)
+        second += (values[i] - first) * (values[i] - first) * model->node_weights[i];
     *mean = first, *variance = second;
 }
 
@@ -205,8 +206,8 @@ static emulator_array by_rows(const void *data, size_t rows, int columns, int si
     return (emulator_array){(void *)data, (int64_t)rows, columns, (int64_t)columns * size, size};
 }
 
-static int predict_rows(const emulator *model, int size, size_t rows, int inputs, const void *x, int columns, void *mean,
-                        void *sd, int *flags)
+static int predict_rows(const emulator *model, int size, size_t rows, int inputs, const void *x, int columns,
+                        void *mean, void *sd, int *flags)
 {
     const emulator_array arrays[] = {by_rows(x, rows, inputs, size), by_rows(mean, rows, columns, size),
                                      by_rows(sd, rows, columns, size), by_rows(flags, rows, 1, sizeof(int))};
