@@ -34,8 +34,9 @@ check: # where the held-out years need a run of their own, what differs in it
 regions: null # a label in the observations, or boxes as {NAME: [south, north, west, east]}
 
 screen: false # first find the parameters that matter: true for ten runs a parameter, or the number of runs
-keep: null # how many parameters to keep; by default their scores decide
-screen_outputs: null # the outputs to screen on; by default all that the simulator gives
+keep: null # the most parameters to keep; by default their scores decide
+screen_outputs: null # the outputs to screen on; by default those that are fitted
+screen_by: whole # or rmse: each output's distance from the default run, as in the CLM4 study
 
 method: gp # or asmo
 budget: 133 # the most runs, not counting the screening's

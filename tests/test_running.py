@@ -144,6 +144,7 @@ def test_other_settings_are_refused_by_name(tmp_path):
 
 def test_an_edited_function_is_refused_until_the_user_vouches_for_it(tmp_path):
     batches(lambda x: x[0], rows(1), folder=tmp_path)
+    assert len(batches(lambda x: x[0], None, folder=tmp_path)) == 1
     edited, path = partial(batches, lambda x: x[0] + 0, None, folder=tmp_path), tmp_path / "settings.json"
     with pytest.raises(em.EmulatorError, match='delete the line "code of the simulator"'):
         edited()

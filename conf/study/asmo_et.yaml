@@ -5,6 +5,6 @@ out: results/asmo_et
 sites: ${oc.env:EMULATORS_DATA,../shared/data}/flux_sites/broadleaf_monthly.csv
 outputs: [et]
 held_out: "2012:2016"
-screen: true
+screen: 480 # at the usual 160 runs, the splines fit ET too poorly to trust
 keep: 7
 budget: 66

@@ -48,6 +48,10 @@ def runs(result: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(columns | {name + "_" * (name in columns): values for name, values in (scores | rest).items()})
 
 
+def failures(result: xr.Dataset) -> xr.Dataset:
+    return result[["member", "failure"]].isel(run=result["failure"].to_numpy() != "")
+
+
 def gains(result: xr.Dataset) -> pd.DataFrame:
     """Empty for a plain result of `optimise`."""
     if "gain" not in result:
@@ -92,8 +96,9 @@ def _sentences(result: xr.Dataset) -> list[str]:
     lines += _spread(result, "region") + _spread(result, "season")
     if len(edge := table.loc[table["note"].str.endswith("bound"), "name"]):
         lines.append(f"On a bound: {listing(edge)}. A better value may lie beyond it, or the model may have a fault.")
-    if failed := int((result["failure"] != "").sum()):
-        lines.append(f"{counted(failed, 'run')} failed, and the search kept away from there.")
+    if (failed := failures(result)).sizes["run"]:
+        member, reason = (failed[name].to_numpy()[0] for name in ("member", "failure"))
+        lines.append(f"{counted(failed.sizes['run'], 'run')} failed. {member}: {reason}")
     return lines
 
 
@@ -175,7 +180,15 @@ def values(result: xr.Dataset) -> Figure:
         order = np.argsort(result["value"].to_numpy() * (-1 if result["maximise"] else 1))
         others, label = result["x"].to_numpy()[order[: max(1, len(order) // 10)]], "best tenth of the runs"
     axes.hlines(rows, 0, 1, color=GREY, linewidth=0.6)
-    axes.plot(_position(result, others).ravel(), np.tile(rows, len(others)), "|", color=BLUE, alpha=0.35, label=label)
+    axes.plot(
+        _position(result, others).ravel(),
+        np.tile(rows, len(others)),
+        "|",
+        color=BLUE,
+        markersize=11,
+        alpha=0.4,
+        label=label,
+    )
     axes.plot(_position(result, result["default"].to_numpy()), rows, "o", color=RED, fillstyle="none", label="default")
     axes.plot(_position(result, result["best_x"].to_numpy()), rows, "o", color=BLUE, label="optimal")
     axes.set_yticks(rows, [_label(name) for name in result["input"].to_numpy()])

@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -52,10 +51,17 @@ def of_function(function: Any) -> dict[str, Any]:
     settings = {"simulator": described(function)}
     while isinstance(function, functools.partial):
         function = function.func
-    with suppress(OSError, TypeError):  # Compiled functions, and those typed at a prompt, have no source.
-        source = inspect.getsource(function if inspect.isroutine(function) else type(function))
-        settings[CODE] = hashlib.sha256("".join(source.split()).encode()).hexdigest()[:16]
+    own = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)
+    if hasattr(own, "__code__"):
+        settings[CODE] = hashlib.sha256(repr(_instructions(own.__code__)).encode()).hexdigest()[:16]
     return settings
+
+
+def _instructions(code: Any) -> Any:
+    """What a function does, whatever its comments, its layout and its place in a file."""
+    if inspect.iscode(code):
+        return code.co_code, code.co_names, list(map(_instructions, code.co_consts))
+    return sorted(map(repr, code)) if isinstance(code, frozenset) else code
 
 
 def of_program(launcher: Launcher) -> dict[str, Any]:

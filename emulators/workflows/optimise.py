@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 
 from emulators.calibration.gains import Period, as_years, gains
 from emulators.calibration.optimisation import optimise
+from emulators.calibration.screening_runs import screened
 from emulators.data.space import Space
 from emulators.data.table import Floats
 from emulators.design.folders import RunFolders
@@ -51,7 +52,15 @@ def run(config: DictConfig) -> float | None:
     if job.sites:
         require_published(config, job.sites)
     problem = Problem.of(job)
-    Search(problem.space, job.budget, job.method, job.seed, None, job.patience, 1 if job.batch is None else job.batch)
+    Search(
+        problem.space,
+        job.budget,
+        job.method,
+        job.seed,
+        job.initial,
+        job.patience,
+        1 if job.batch is None else job.batch,
+    )
     with locked(out, wait=False):
         if done := sum(1 for _ in out.glob("*/records/*.nc")):
             print(f"Resuming {out}, which has {counted(done, 'finished run')}.", flush=True)
@@ -68,14 +77,13 @@ def _solve(job: Optimise, problem: Problem, out: Path) -> list[xr.Dataset]:
     running = {key: getattr(job, key) for key in ("workers", "time_limit", "slurm", "vectorised", "retry")}
     space, results = problem.space, []
     if job.screen:
-        from emulators.calibration.screening_runs import screened
-
         screening, space = screened(
             problem.simulator,
             space,
             None if job.screen is True else job.screen,
             job.keep,
             as_text(job.screen_outputs),
+            job.screen_by,
             problem.goal(),
             folder=out / SCREENING,
             **running,

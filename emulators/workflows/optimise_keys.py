@@ -43,6 +43,7 @@ class Optimise:
     screen: Any
     keep: int | None
     screen_outputs: Any
+    screen_by: str
     method: str
     budget: int
     initial: int | None

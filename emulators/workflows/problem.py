@@ -15,8 +15,11 @@ import xarray as xr
 from emulators.calibration.gains import as_years, region_masks, split_years
 from emulators.data.alignment import is_latitude
 from emulators.data.names import select
+from emulators.data.observations import Observations
+from emulators.data.observed_fields import observed_names
+from emulators.data.sources import NETCDF, read_table
 from emulators.data.space import Space, as_space
-from emulators.errors import DataError, EmulatorError, check_choice, unknown
+from emulators.errors import DataError, EmulatorError, check_choice, listing, unknown
 from emulators.running.program import Program
 from emulators.running.reading import read_output
 from emulators.search.goal import Goal
@@ -64,7 +67,7 @@ class Problem:
             checker.prepared(space, Path(job.out))
         if job.observations is not None:
             files = as_text(job.observations if isinstance(job.observations, list) else [job.observations])
-            observed = read_output([Path(file).expanduser() for file in files])
+            observed = _read([Path(file).expanduser() for file in files])
         if observed is None:
             if idle := [key for key in _NEED_OBSERVATIONS if getattr(job, key) is not None]:
                 raise EmulatorError(f"{idle[0]} needs observations=FILE. Without it, the simulator returns its score.")
@@ -149,6 +152,18 @@ def _at_sites(path: str, space: Space | None) -> tuple[Space, Callable[..., Any]
     return space, partial(sites.run, space.names), xr.Dataset(variables, labels)
 
 
+def _read(paths: list[Path]) -> xr.Dataset:
+    """A table of name, value and sd, as for a history match, gives numbers that each count by their precision."""
+    if paths[0].suffix.lower() in NETCDF or "name" not in map(str.casefold, read_table(paths[0]).names):
+        return read_output(paths)
+    given = Observations.read(paths)
+    variances = given.sd**2 + given.discrepancy**2
+    if vague := [name for name, variance in zip(given.names, variances, strict=True) if not variance > 0]:
+        raise DataError(f"To be weighed against the others, {listing(vague)} needs a value, and an sd above 0.")
+    rows = zip(given.names, given.value, variances, strict=True)
+    return xr.Dataset({name: ((), value, {"precision": 1 / variance}) for name, value, variance in rows})
+
+
 def _chosen(observed: xr.Dataset, job: Optimise) -> tuple[xr.Dataset, Any]:
     """The variables to fit, with any that labels the regions as a coordinate; and their weights."""
     weights: Any = None if job.weights == "equal" else job.weights
@@ -157,10 +172,13 @@ def _chosen(observed: xr.Dataset, job: Optimise) -> tuple[xr.Dataset, Any]:
         observed, weights = observed.drop_vars(weights), observed[weights].fillna(0)
     label = job.regions if isinstance(job.regions, str) else "region"
     observed = observed.set_coords([label] if label in observed else [])
-    observed = observed[select(as_text(job.outputs) or "*", list(map(str, observed)), "observed variable")]
+    observed = observed[select(as_text(job.outputs) or "*", observed_names(observed), "observed variable")]
     if not observed.data_vars:
         raise DataError("The observations have no variable left to fit.")
     if job.weights is None:
         maps = [name for name, one in observed.items() if any(is_latitude(one[dim]) for dim in one.dims)]
-        weights = dict.fromkeys(maps, "area") or None
+        precise = {
+            name: one.attrs["precision"] for name, one in observed.items() if not one.ndim and "precision" in one.attrs
+        }
+        weights = dict.fromkeys(maps, "area") | precise or None
     return observed.astype(np.float64), weights
