@@ -101,7 +101,7 @@ class Cost:
 
     def _matrices(self, given: Covariance | Mapping[str, Covariance]) -> Tensor:
         sites, values = self.target.sites, self.target.values
-        if len(sites) > 1 and not (isinstance(given, Mapping) and len(given) == len(sites)):
+        if len(sites) > 1 and not (isinstance(given, Mapping) and len(given) >= self.used.any(axis=1).sum()):
             raise EmulatorError("With several sites, give the observation covariance of each, by the site's name.")
         matrices = np.zeros((*self.rows.shape, self.rows.shape[1]))
         for site, source in given.items() if isinstance(given, Mapping) else [(sites[0], given)]:

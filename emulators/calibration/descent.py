@@ -70,12 +70,14 @@ def _search(start: Floats) -> Generator[Floats, tuple[float, Floats], None]:
         except Exception as error:
             asked.put(error)
 
-    Thread(target=work, daemon=True).start()
+    thread = Thread(target=work, daemon=True)
+    thread.start()
     try:
         while not isinstance(point := asked.get(), Exception):
             told.put((yield point))
     finally:
         told.put(None)
+        thread.join()
     if not isinstance(point, _Finished):
         raise point
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from emulators.calibration.cost import Cost
 from emulators.data.table import Floats
-from emulators.errors import EmulatorError
+from emulators.errors import EmulatorError, listing
 
 NEWTON_STEPS = 3
 NUDGE = 1e-6
+PROBE = 1e-3
 
 
 class Optimum(NamedTuple):
@@ -30,6 +31,27 @@ def gradients(cost: Cost, points: Floats) -> tuple[Floats, Floats]:
         unit = cost.prior.tensor(points).requires_grad_()
         value = cost(unit)
         return _array(value), _array(torch.autograd.grad(value.sum(), unit)[0])
+
+
+def check_gradient(cost: Cost) -> None:
+    """Refuse a model that autograd cannot follow, or that it follows in only some of its parameters."""
+    advice = "Write it in torch; or emulate it with fit, and calibrate that; or use optimise, which needs no gradient."
+    inputs = len(cost.prior.mean)
+    points = cost.prior.tensor(np.random.default_rng(0).uniform(0.3, 0.7, (3, 1, inputs)))
+    steps = cost.prior.tensor(PROBE * np.stack([np.eye(inputs), -np.eye(inputs)])[:, :, None, None])
+    with torch.no_grad():
+        above, below = cost.predict((points + steps).flatten(0, 2)).mean.unflatten(0, (2, inputs, 3))
+    slopes = ((above - below) / (2 * PROBE)).nan_to_num(0, 0, 0)
+    weights = (1 / slopes.abs().amax(dim=0)).nan_to_num(0, 0, 0)
+    try:
+        with torch.enable_grad():
+            total = (cost.predict(points.requires_grad_()).mean * weights).sum()
+            followed = torch.autograd.grad(total, points)[0][:, 0].T
+    except RuntimeError as error:
+        raise EmulatorError(f"The model has no gradient. {advice} Torch says: {error}") from error
+    lost = ((followed == 0) & ((slopes * weights).sum(dim=-1).abs() > PROBE)).all(dim=1)
+    if names := [name for name, flag in zip(cost.prior.space.names, lost.tolist(), strict=True) if flag]:
+        raise EmulatorError(f"The model depends on {listing(names)}, but has no gradient for that. {advice}")
 
 
 def hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:

@@ -16,6 +16,7 @@ from emulators.progress import progress
 
 MOST_R_HAT = 1.05
 LEAST_ESS = 400
+MOST_SHIFT, MOST_RATIO = 0.5, 1.5
 MOST_NUMBERS = 10**8
 FREEDOM = 5
 """Of the Student's t that proposes points from the Hessian posterior. Its tails must outreach the true ones."""
@@ -95,6 +96,8 @@ def mcmc(
             f"The chains have not converged for {listing(unsettled)}: R-hat is up to {result['r_hat'].max():.3g}, and "
             f"the effective sample size as low as {result['ess'].min():.0f}. Take more steps."
         )
+    elif len(unlike := result["input"].to_numpy()[_disagree(result)]):
+        warn(f"The Hessian describes the posterior of {listing(unlike)} badly. Use the samples.")
     return result
 
 
@@ -111,6 +114,10 @@ def r_hat(samples: Floats) -> Floats:
             return np.sqrt((half - 1) / half + between / within)
 
     return np.maximum(of(split), of(abs(split - np.median(split, axis=(0, 1)))))
+
+
+def _disagree(result: xr.Dataset) -> np.ndarray:
+    return ((abs(result["shift"]) > MOST_SHIFT) | (abs(np.log(result["sd_ratio"])) > np.log(MOST_RATIO))).to_numpy()
 
 
 def _first_points(fit: Fit, walkers: int, random: np.random.RandomState) -> Floats:

@@ -65,9 +65,8 @@ class SimulatedTarget(Target):
         self.values["site"], found = pd.factorize(self.values["site"], sort=True)
         self.sites = list(found)
         fitted = self.values[~self.values["held_out"]]
-        for key, known in (("stream", names), ("site", self.sites)):
-            if idle := [name for i, name in enumerate(known) if i not in fitted[key].array]:
-                raise DataError(f"{table.label} has no value to fit for the {key} {listing(map(repr, idle))}.")
+        if idle := [repr(name) for i, name in enumerate(names) if i not in fitted["stream"].array]:
+            raise DataError(f"{table.label} has no value to fit for the stream {listing(idle)}.")
         self._site = torch.tensor(self.values["site"].to_numpy())
 
         steps = _steps(table, sites)[rows]

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
 import numpy as np
-import torch
 import xarray as xr
 from scipy.stats import qmc
 
@@ -107,7 +106,7 @@ def solve(model: Calibrated, observations: Any, options: Options) -> Solution:
     cost = Cost(target, prior, options.get("observation_covariance"))
     checked = errors == "checked" and cost.matrix is None and bool(target.series)
     starts = np.vstack([prior.mean, qmc.LatinHypercube(len(prior.mean), rng=seed).random(count - 1)])
-    _check_gradient(cost)
+    laplace.check_gradient(cost)
     default_run = _default_run(target, options.get("default_run"))
 
     joint, sites = _fit(cost, starts[:, None], checked), None
@@ -174,18 +173,6 @@ def _default_run(target: Target, source: Source | None) -> Floats | None:
     if (opened := as_variables(source)) is None:
         raise DataError("default_run must be a NetCDF file or a Dataset, with a variable for each observed output.")
     return target.at_values(opened[0], "The default run")
-
-
-def _check_gradient(cost: Cost) -> None:
-    advice = "Write it in torch; or emulate it with fit, and calibrate that; or use optimise, which needs no gradient."
-    unit = cost.prior.tensor(cost.prior.mean)[None, None]
-    with torch.no_grad():
-        cost.predict(unit)
-    try:
-        with torch.enable_grad():
-            torch.autograd.grad(cost.predict(unit.requires_grad_()).mean.sum(), unit)
-    except RuntimeError as error:
-        raise EmulatorError(f"The model has no gradient. {advice} Torch says: {error}") from error
 
 
 def _check_variances(cost: Cost, emulated: Floats) -> None:

@@ -57,7 +57,7 @@ def predictor(result: xr.Dataset) -> Figure:
     axes.set(
         xlabel=_name(result, "x"), ylabel="probability density", ylim=(0, 1.3 * result["observed_pdf"].max().item())
     )
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside right upper")
     return figure
 
 

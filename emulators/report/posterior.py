@@ -28,10 +28,10 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
 def _parameters(result: xr.Dataset) -> str:
     sites = f" at {result.sizes['site']:,} sites" if result.sizes["site"] > 1 else ""
     rows = [row for row in parameter_table(result).itertuples() if row.identified]
-    found = listing((f"{row.input} = {row.best:.4g} ± {row.sd:.2g}{' (on a bound)' * row.on_bound}" for row in rows), 6)
+    found = listing((f"{row.input} = {row.best:.4g} ± {row.sd:.3g}{' (on a bound)' * row.on_bound}" for row in rows), 6)
     return (
         f"Calibrated {counted(result.sizes['input'], 'parameter')} on {counted(int(result['fitted'].sum()), 'value')}"
-        f"{sites}. The observations identify {found or 'none of them'}."
+        f"{sites}. By the Hessian, the observations identify {found or 'none of them'}."
     )
 
 

@@ -1,0 +1,286 @@
+"""Variational calibration and MCMC, against analytic posteriors and twin experiments."""
+
+import threading
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from conftest import fit_runs, make_runs
+from scipy import stats
+
+import emulators as em
+
+A = np.array([[1.0, 2, 0], [3, -1, 1], [0.5, 0.5, 0.5], [0, 1, -2], [1, 0, 1]])
+INPUTS, OUTPUTS = list("abc"), list("uvwxy")
+WIDE = dict.fromkeys(INPUTS, (-20, 20))
+Y, SD = np.array([1, 2, 0.3, -1, 0.8]), np.array([0.1, 0.2, 0.3, 0.15, 0.25])
+UNIT = dict.fromkeys(INPUTS, (0, 1))
+
+
+def linear(space=WIDE, sd=0.0):
+    return em.from_function(lambda x: (x @ torch.tensor(A).T, x.new_full((len(x), 5), sd)), space, OUTPUTS)
+
+
+def table(value=Y, sd=SD, names=OUTPUTS):
+    return pd.DataFrame({"name": names, "value": value, "sd": sd})
+
+
+def analytic(mean, b, r, a=A, y=Y):
+    """In the Kalman form, which the product does not use."""
+    gain = b @ a.T @ np.linalg.inv(a @ b @ a.T + r)
+    return mean + gain @ (y - a @ mean), b - gain @ a @ b
+
+
+def assert_posterior(result, mean, covariance, tolerance=1e-8):
+    np.testing.assert_allclose(result["best"], mean, rtol=0, atol=tolerance)
+    np.testing.assert_allclose(result["covariance"], covariance, rtol=0, atol=tolerance * np.abs(covariance).max())
+
+
+def quietly(analysis, *arguments, **options):
+    with warnings.catch_warnings(action="ignore", category=em.EmulatorWarning):
+        return analysis(*arguments, **options)
+
+
+def test_a_linear_gaussian_problem_is_exact_with_emulator_variance_and_discrepancy():
+    result = em.calibrate(linear(sd=0.2), table().assign(discrepancy=0.1), prior={"a": 1}, prior_sd={"*": 2, "c": 0.5})
+    prior, b, r = np.array([1.0, 0, 0]), np.diag([4, 4, 0.25]), np.diag(SD**2 + 0.05)
+    mean, covariance = analytic(prior, b, r)
+    assert_posterior(result, mean, covariance)
+    np.testing.assert_allclose(result["quantiles"].sel(level=0.95), stats.norm.ppf(0.95, mean, result["sd"]))
+    miss, departure = Y - A @ mean, mean - prior
+    assert result["cost"] == pytest.approx(
+        (miss @ np.linalg.solve(r, miss) + departure @ np.linalg.solve(b, departure)) / 2
+    )
+    np.testing.assert_allclose(result["after_sd"] ** 2, (A @ covariance @ A.T).diagonal() + 0.04, rtol=1e-6)
+
+
+def test_full_covariances_are_exact_and_matched_by_name(tmp_path):
+    b = pd.DataFrame(0.6 ** abs(np.arange(3) - np.arange(3)[:, None]) * 3, INPUTS, INPUTS)
+    r = pd.DataFrame((0.5 + 0.5 * np.eye(5)) * SD * SD[:, None], OUTPUTS, OUTPUTS)
+    expected = analytic(np.zeros(3), b.to_numpy(), r.to_numpy() + 0.09 * np.eye(5))
+    b.iloc[::-1, [1, 2, 0]].to_csv(tmp_path / "b.csv")
+    for prior, errors, rows in ((b.to_numpy(), r.to_numpy(), table()), (tmp_path / "b.csv", r, table()[::-1])):
+        result = em.calibrate(linear(sd=0.3), rows, prior_covariance=prior, observation_covariance=errors, starts=2)
+        assert_posterior(result, *expected)
+
+
+def test_a_flat_prior_gives_least_squares_and_a_log_scale_a_lognormal():
+    result = em.calibrate(linear(), table(), prior_sd={"*": np.inf}, starts=1)
+    assert_posterior(result, np.linalg.lstsq(A / SD[:, None], Y / SD)[0], np.linalg.inv(A.T / SD**2 @ A))
+    logged = em.from_function(torch.log, {"k": {"lower": 1e-3, "upper": 1e3, "scale": "log"}})
+    result = em.calibrate(logged, table(2.0, 0.5, ["y"]), prior={"k": 1}, prior_sd={"k": 1}, starts=1)
+    np.testing.assert_allclose(result["quantiles"][:, 0], stats.lognorm.ppf(result["level"], 0.2**0.5, 0, np.exp(1.6)))
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(1e-9, 0), (1, 1e6)])
+def test_units_do_not_matter(emulator, observed, factor, offset):
+    def converted(x):
+        mean, variance = emulator.moments((x - offset) / factor)
+        return mean * factor + offset, variance.sqrt() * factor
+
+    other = em.from_function(converted, dict.fromkeys(INPUTS, (offset, offset + factor)), ["y", "z"])
+    usual = quietly(em.calibrate, emulator, observed, space=UNIT, starts=2)
+    result = quietly(
+        em.calibrate, other, table(observed.value * factor + offset, observed.sd * factor, ["y", "z"]), starts=2
+    )
+    np.testing.assert_allclose((result["best"] - offset) / factor, usual["best"], atol=1e-5)
+    np.testing.assert_allclose(result["sd"] / factor, usual["sd"], rtol=1e-4)
+    assert result["cost"] == pytest.approx(usual["cost"].item(), abs=1e-6)
+
+
+def twins(model, simulate, outputs, sd, draw, **options):
+    """How often in 100 the 90 % interval holds each true parameter."""
+    rng, held = np.random.default_rng(0), 0
+    for _ in range(100):
+        truth = draw(rng)
+        result = quietly(em.calibrate, model, table(rng.normal(simulate(truth), sd), sd, outputs), **options)
+        low, high = result["quantiles"].sel(level=[0.05, 0.95]).to_numpy()
+        held += (low <= truth) & (truth <= high)
+    print("Twin experiments:", held)
+    return held
+
+
+def test_intervals_hold_the_truth_in_linear_twin_experiments():
+    held = twins(linear(), A.dot, OUTPUTS, SD, lambda rng: rng.normal(size=3), prior_sd={"*": 1}, starts=1)
+    assert ((held >= 83) & (held <= 96)).all()
+
+
+@pytest.mark.long
+def test_intervals_hold_the_truth_in_twin_experiments_through_an_emulator():
+    def simulate(x):
+        a, b, c = x.T
+        return np.stack(
+            [np.sin(2 * a) + b**2, np.exp(b - c) + a * c, a / (0.4 + c), np.tanh(3 * b - 1) + c, a * b + c**2], -1
+        )
+
+    runs = em.make_design(UNIT, 40)
+    runs[OUTPUTS] = simulate(runs[INPUTS].to_numpy())
+    emulator, prior = em.fit(em.read(runs, INPUTS, OUTPUTS, UNIT)), stats.truncnorm(-1.25, 1.25, 0.5, 0.4)
+    held = twins(emulator, simulate, OUTPUTS, 0.03, lambda rng: prior.rvs(3, rng))
+    assert ((held >= 83) & (held <= 96)).all()
+
+
+def test_it_says_what_is_on_a_bound_or_not_identified():
+    with pytest.warns(em.EmulatorWarning, match="on a bound of a[.]"):
+        result = em.calibrate(linear(WIDE | {"a": (-20, 0.3)}), table(sd=4 * SD), prior={"a": 0})
+    assert result["best"][0] == 0.3 and result["quantiles"][-1, 0] < 0.3
+    assert result["on_bound"].values.tolist() == [True, False, False]
+    sums = em.from_function(
+        lambda x: torch.stack([x[:, 0] + x[:, 1], x[:, 2]], dim=1), WIDE | {"d": (0, 1)}, ["u", "v"]
+    )
+    with pytest.warns(em.EmulatorWarning, match="do not identify a, b, d[.]"):
+        result = em.calibrate(sums, table([1, 2], 0.1, ["u", "v"]))
+    assert result["sd"].sel(input="d") == pytest.approx(0.4)
+    with pytest.warns(em.EmulatorWarning, match="times the stated errors"):
+        em.calibrate(linear(), table(sd=SD / 100), starts=1)
+
+
+def test_many_starts_find_the_better_optimum_and_name_a_rival():
+    model = em.from_function(
+        lambda x: torch.cat([x**2, x], dim=1),
+        {
+            "a": (
+                -2,
+                2,
+            )
+        },
+        ["u", "v"],
+    )
+    clear = table([1, -1], [0.05, 0.3], ["u", "v"])
+    assert quietly(em.calibrate, model, clear, prior={"a": 0.7}, starts=1)["best"] > 0.9
+    assert em.calibrate(model, clear, prior={"a": 0.7})["best"] == pytest.approx(-1, abs=0.01)
+    with pytest.warns(em.EmulatorWarning) as caught:
+        result = em.mcmc(model, table([1], 0.05, ["u"]), steps=500)
+    assert "another optimum" in str(caught[0].message)
+    assert (result["samples"] > 0).mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_parameters_can_be_held():
+    space = WIDE | {"b": {"lower": 0, "upper": 1, "scale": "switch"}}
+    with pytest.raises(em.EmulatorError, match="'b' is a switch"):
+        em.calibrate(linear(space), table())
+    expected = analytic(np.zeros(2), np.eye(2), np.diag(SD**2 + 1), A[:, [0, 2]], Y - A[:, 1])
+    for model, options in ((linear(space, 1.0), {"fixed": {"b": 1}}), (linear(WIDE | {"b": (1, 1)}, 1.0), {})):
+        result = em.calibrate(model, table(), prior_sd={"*": 1}, starts=1, **options)
+        assert_posterior(result, *expected)
+        assert result["held_value"].sel(held="b") == 1
+
+
+def test_sites_are_calibrated_together_and_alone():
+    flipped = em.from_function(lambda x: x.flip(1) @ torch.tensor(A).T, dict(reversed(WIDE.items())), OUTPUTS)
+    observations = {"north": table(), "south": table(Y + 0.1)[:4]}
+    result = em.calibrate({"north": linear(), "south": flipped}, observations, prior_sd={"*": 1}, starts=2)
+    both = analytic(np.zeros(3), np.eye(3), np.diag([*SD, *SD[:4]]) ** 2, np.vstack([A, A[:4]]), [*Y, *Y[:4] + 0.1])
+    assert_posterior(result, *both)
+    mean, covariance = analytic(np.zeros(3), np.eye(3), np.diag(SD[:4] ** 2), A[:4], Y[:4] + 0.1)
+    np.testing.assert_allclose(result["site_best"].sel(site="south"), mean, atol=1e-8)
+    np.testing.assert_allclose(result["site_covariance"].sel(site="south"), covariance, atol=1e-10)
+
+
+def test_the_search_steps_back_from_where_the_model_fails():
+    model = em.from_function(lambda x: (0.8 - x).log(), {"a": (0, 1)})
+    result = em.calibrate(model, table(np.log(0.1), 0.01, ["y"]))
+    assert result["best"] == pytest.approx(0.7, abs=1e-4) and np.isinf(result["start_cost"]).any()
+
+
+def test_an_error_in_the_model_leaves_no_thread_behind():
+    calls, before = [], set(threading.enumerate())
+
+    def failing(x):
+        calls.append(1)
+        return x**3 if len(calls) < 7 else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        em.calibrate(em.from_function(failing, {"a": (0, 1)}), table(0.3, 0.01, ["y"]))
+    assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize("model", ["kriging", "mlp", "deep_ensemble", "lasso", "svm", "bayesian_ridge", "mars"])
+def test_the_hessian_of_each_smooth_model_matches_differences(model, observed):
+    emulator = fit_runs(make_runs(noise=0.02), model, space=UNIT)
+    result = quietly(em.calibrate, emulator, observed, prior_sd={"*": 0.05}, starts=2)
+
+    def cost(x):
+        mean, variance = (one.numpy() for one in emulator.moments(torch.tensor(x)))
+        total = variance + observed.sd.to_numpy() ** 2
+        return ((mean - observed.value.to_numpy()) ** 2 / total + np.log(total)).sum(1) / 2 + ((x - 0.5) ** 2).sum(
+            1
+        ) * 200
+
+    best, step = result["best"].to_numpy(), 1e-4 * np.eye(3)
+    above, centre, below = cost(best + step), cost(best[None]), cost(best - step)
+    assert (np.minimum(above, below) > centre).all()
+    np.testing.assert_allclose(
+        (above + below - 2 * centre) / 1e-8, np.diag(np.linalg.inv(result["covariance"])), rtol=0.1
+    )
+
+
+def test_models_without_gradients_are_refused(observed):
+    with pytest.raises(em.EmulatorError, match=r"random_forest emulator holds trees.*history_match"):
+        em.calibrate(fit_runs(make_runs(), "random_forest"), observed)
+    for function, message in (
+        (lambda x: np.sin(x.numpy()).sum(axis=1), "has no gradient.*optimise"),
+        (lambda x: x.detach().sum(dim=1), "has no gradient"),
+        (lambda x: x[:, 0] + x[:, 1].detach(), "depends on b, but has no gradient"),
+    ):
+        with pytest.raises(em.EmulatorError, match=message):
+            em.calibrate(em.from_function(function, UNIT), table(1.0, 0.1, ["y"]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prior": {"aa": 1}}, "Did you mean 'a'"),
+        ({"prior": {"a": 21}}, "from -20 to 20"),
+        ({"prior_sd": {"a": 0}}, "name it in fixed"),
+        ({"prior_sd": 0.1}, "Expected a mapping"),
+        ({"prior_sd": {"a": 1}, "prior_covariance": np.eye(3)}, "not both"),
+        ({"prior_covariance": np.ones((3, 3))}, "positive definite"),
+        ({"prior_covariance": np.triu(np.ones((3, 3)))}, "symmetric"),
+        ({"observation_covariance": np.eye(4)}, "for each of u, v, w, x, y"),
+        ({"inputs": "a"}, "'b' is not among the inputs"),
+        ({"fixed": {"*": 0}}, "No parameter is left"),
+        ({"starts": 1e6}, "from 1 to 256"),
+        ({"start": 3}, "Did you mean 'starts'"),
+        ({"errors": "state"}, "Did you mean 'stated'"),
+        ({"observations": table(sd=0.0)}, "Give an sd above 0"),
+        ({"observations": table(names=list("uvwxq"))}, "no emulated output 'q'"),
+        ({"observations": None}, "Give the observations"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(em.EmulatorError, match=message):
+        em.calibrate(linear(), **{"observations": table()} | options)
+
+
+def test_mcmc_matches_the_analytic_posterior_and_arviz(tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        import arviz
+
+    result = em.mcmc(linear(), table(), prior_sd={"*": 1}, steps=600, starts=1)
+    mean, covariance = analytic(np.zeros(3), np.eye(3), np.diag(SD**2))
+    assert (abs(result["sampled_mean"] - mean) < 0.08 * result["sd"]).all()
+    np.testing.assert_allclose(result["sampled_sd"], np.sqrt(covariance.diagonal()), rtol=0.05)
+    assert abs(result["shift"]).max() < 0.08 and abs(result["sd_ratio"] - 1).max() < 0.05
+    np.testing.assert_allclose(result["r_hat"], arviz.rhat(result[["samples"]])["samples"])
+    np.testing.assert_allclose(result["ess"], arviz.ess(result[["samples"]])["samples"], rtol=0.3)
+    result.to_netcdf(tmp_path / "result.nc")
+    xr.testing.assert_equal(xr.load_dataset(tmp_path / "result.nc"), result)
+
+
+def test_mcmc_follows_a_posterior_that_is_not_gaussian():
+    model = em.from_function(lambda x: (x**2, 0.02 + 0.5 * x), {"a": (0, 1)})
+    result = quietly(em.mcmc, model, table(0.1, 0.05, ["y"]), steps=800)
+    x = np.linspace(0, 1, 2001)
+    density = stats.norm.pdf(0.1, x**2, np.hypot(0.05, 0.02 + 0.5 * x)) * stats.norm.pdf(x, 0.5, 0.4)
+    expected = np.interp(result["level"], density.cumsum() / density.sum(), x)
+    np.testing.assert_allclose(result["sampled_quantiles"][:, 0], expected, atol=0.02)
+
+
+def test_short_chains_are_reported_and_repeat():
+    with pytest.warns(em.EmulatorWarning, match="not converged"):
+        first, second = (em.mcmc(linear(), table(), steps=20, starts=1, seed=3)["samples"] for _ in range(2))
+    xr.testing.assert_equal(first, second)

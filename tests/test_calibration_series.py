@@ -1,0 +1,184 @@
+"""Calibration against series and fields, whose errors are checked; and the land model at flux sites."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from scipy import optimize, signal, stats
+from test_calibration import analytic, assert_posterior, quietly
+
+import emulators as em
+from emulators.simulators import land
+from emulators.simulators.sites import Sites
+
+SPACE = {"a": (-9, 9), "b": (-9, 9)}
+OPTIONS = {"space": SPACE, "prior_sd": {"*": 1}, "starts": 1}
+
+
+def lines(rows):
+    """A simulator of two streams that are linear in a and b."""
+    wave = torch.tensor(np.sin(rows["month"].to_numpy() * np.pi / 6))
+    return lambda p: {"gpp": p["a"] + p["b"] * wave, "et": p["b"] - p["a"] * wave}
+
+
+def months(count=120, correlation=0.0, seed=0):
+    noise = np.random.default_rng(seed).normal(size=(2, count + 50))
+    noise = 0.3 * signal.lfilter([np.sqrt(1 - correlation**2)], [1, -correlation], noise)[:, 50:]
+    rows = pd.DataFrame({"year": np.arange(count) // 12, "month": np.arange(count) % 12 + 1})
+    clean = lines(rows)({"a": 0.5, "b": -0.3})
+    return rows.assign(gpp=clean["gpp"].numpy() + noise[0], et=clean["et"].numpy() + noise[1])
+
+
+def test_series_with_gaps_sites_and_true_errors_are_exact():
+    rows = months().assign(gpp_sd=0.3, site=["NA"] * 48 + ["b"] * 72, split=(["train"] * 20 + ["test"] * 4) * 5)
+    rows.loc[::7, "et"], rows.loc[3, "gpp"] = np.nan, -9999
+    result = em.calibrate(lines(rows), rows, sd={"et": 0.3}, **OPTIONS)
+    wave = np.sin(rows["month"] * np.pi / 6)
+    a, y = np.c_[np.r_[wave * 0 + 1, -wave], np.r_[wave, wave * 0 + 1]], np.r_[rows["gpp"], rows["et"]]
+
+    def expected(chosen):
+        used = np.tile(chosen & (rows["split"] == "train"), 2) & (y > -99)
+        return analytic(np.zeros(2), np.eye(2), 0.09 * np.eye(used.sum()), a[used], y[used])
+
+    assert_posterior(result, *expected(True))
+    np.testing.assert_allclose(result["site_best"].sel(site="NA"), expected(rows["site"] == "NA")[0], atol=1e-8)
+    miss = (y - a @ result["best"].to_numpy())[120:][rows["split"] == "test"]
+    assert result["rmse"].sel(fit="after", split="held_out", stream="et") == pytest.approx(np.nanmean(miss**2) ** 0.5)
+
+
+def test_errors_that_are_too_small_and_correlated_are_found_out():
+    rows = months(1200, 0.7)
+    result = em.calibrate(lines(rows), rows, sd={"*": 0.03}, **OPTIONS)
+    np.testing.assert_allclose(result["added_sd"], 0.3, rtol=0.1)
+    np.testing.assert_allclose(result["independent"], 1200 * 0.3 / 1.7, rtol=0.35)
+    with pytest.warns(em.EmulatorWarning, match="times the stated errors"):
+        stated = em.calibrate(lines(rows), rows, sd={"*": 0.03}, errors="stated", **OPTIONS)
+    assert (result["sd"] > 18 * stated["sd"]).all()
+
+    shuffled = rows.sample(frac=1, random_state=0)
+    tiny = shuffled.assign(gpp=shuffled["gpp"] * 1e-9, et=shuffled["et"] + 1e6)
+
+    def converted(p):
+        streams = lines(shuffled)(p)
+        return {"gpp": streams["gpp"] * 1e-9, "et": streams["et"] + 1e6}
+
+    other = em.calibrate(converted, tiny, sd={"gpp": 0.03e-9, "et": 0.03}, **OPTIONS)
+    assert_posterior(other, result["best"], result["covariance"].to_numpy(), 1e-5)
+
+
+def test_a_whole_site_can_be_held_out():
+    rows = months().assign(site=["a"] * 60 + ["b"] * 60, split=["test"] * 60 + ["train"] * 60)
+    result = em.calibrate(lines(rows), rows, **OPTIONS)
+    alone = em.calibrate(lines(rows[60:]), rows[60:], **OPTIONS)
+    np.testing.assert_allclose(result["best"], alone["best"], atol=1e-6)
+    np.testing.assert_allclose(result["site_sd"].sel(site="a"), 1)
+
+
+@pytest.mark.long
+def test_checked_errors_keep_intervals_honest_where_stated_ones_do_not():
+    held = dict.fromkeys(("checked", "stated"), 0)
+    for seed in range(100):
+        rows = months(120, 0.7, seed)
+        for errors in held:
+            result = quietly(em.calibrate, lines(rows), rows, sd={"*": 0.3}, errors=errors, **OPTIONS)
+            held[errors] += (abs(result["best"] - [0.5, -0.3]) < 1.645 * result["sd"]).to_numpy()
+    print("Correlated twins:", held)
+    assert (held["checked"] >= 83).all() and (held["stated"] < 70).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"split": "trian"}, "Did you mean 'train'"),
+        ({"et": np.nan}, "no value to fit for the stream 'et'"),
+        ({"et_sd": -1}, "negative or infinite in data row 1"),
+        ({"et": np.inf}, "not finite"),
+    ],
+)
+def test_faults_in_a_table_of_series_are_named(change, message):
+    with pytest.raises(em.DataError, match=message):
+        em.calibrate(lines(months()), months().assign(**change), **OPTIONS)
+
+
+def test_faults_of_a_simulator_are_named():
+    for simulator, message in ((lines(months(12)), r"here \(1, 120\), not \(1, 12\)"), (lambda p: p["a"], "by name")):
+        with pytest.raises(em.EmulatorError, match=message):
+            em.calibrate(simulator, months(), **OPTIONS)
+
+
+def profile(a, b):
+    level = xr.DataArray(np.linspace(0.1, 1, 30), {"level": np.arange(30)})
+    return np.exp(a * level + np.sin(5 * b * level)).rename("v")
+
+
+@pytest.mark.parametrize("transform", [None, "log"])
+def test_a_fields_emulator_error_is_shared_between_its_cells(transform):
+    runs = em.latin_hypercube({"a": (0, 1), "b": (0, 1)}, 12).rename_axis("member").to_xarray()
+    data = em.read(runs.assign(v=profile(runs["a"], runs["b"])), ["a", "b"], ["v"], {"a": (0, 1), "b": (0, 1)})
+    emulator = em.fit(data, components=3, transforms={"v": transform})
+    observed = profile(0.6, 0.4) + np.random.default_rng(0).normal(0, 0.02, 30)
+    observed[4] = np.nan
+    kept, observations = np.arange(30) != 4, em.Observations.read(observed[::-1], sd=0.02)
+    result = quietly(em.calibrate, emulator, observations, errors="stated", starts=2)
+    basis = emulator.predictor.bases[0]
+
+    def cost(x):
+        row = torch.tensor(x)[None]
+        (mean, variance), scores = emulator.moments(row), emulator.reduced.moments(row)[1][0]
+        loadings = basis.loadings * basis.gain.sqrt()
+        latent = ((loadings.T * scores) @ loadings + basis.residual.diag()).numpy()
+        stretch = np.sqrt(variance[0].numpy() / latent.diagonal())
+        covariance = (latent * stretch * stretch[:, None] + 0.02**2 * np.eye(30))[kept][:, kept]
+        return (
+            -stats.multivariate_normal.logpdf(observed[kept], mean[0, kept], covariance) + ((x - 0.5) ** 2).sum() / 0.32
+        )
+
+    best = optimize.minimize(cost, [0.6, 0.4], method="Nelder-Mead", options={"xatol": 1e-6}).x
+    np.testing.assert_allclose(result["best"], best, atol=1e-5)
+    assert (abs(result["best"] - [0.6, 0.4]) < 3 * result["sd"]).all()
+    dense = quietly(em.calibrate, emulator, observations, observation_covariance=0.02**2 * np.eye(29), starts=2)
+    assert_posterior(dense, result["best"], result["covariance"].to_numpy(), 1e-6)
+    assert result["v.after"].isnull().values.tolist() == (~kept).tolist()
+
+
+def weather(sites=("cool", "warm"), years=4):
+    """Synthetic sites whose years are all alike."""
+    rows = pd.MultiIndex.from_product([sites, range(2001, 2001 + years), range(1, 13)], names=["site", "year", "month"])
+    rows = rows.to_frame(index=False)
+    season = -np.cos(rows["month"] * np.pi / 6)
+    mean = 12 + 10 * rows["site"].map(list(sites).index) + 8 * season
+    return rows.assign(tmin=mean - 4, tmax=mean + 4, rad=16 + 8 * season, precip=3 - season, co2=390, gpp=1.0, et=1.0)
+
+
+def test_a_site_is_the_land_model_in_balance():
+    rows = weather()
+    rows.loc[rows["year"] == 2002, ["gpp", "et"]] = np.nan
+    sites = Sites(rows.sample(frac=1, random_state=0))
+    drivers = torch.tensor(rows[["tmin", "rad", "precip", "co2"]].to_numpy()).reshape(2, 4, 12, 4).unbind(-1)
+    forcing = land.Forcing(drivers[0] + 4, *drivers[1:3], drivers[3][..., 0], drivers[3][..., 0] * 0)
+    t_opt = torch.tensor([[20.0, 28.0], [24.0, 24.0]], dtype=torch.float64)
+    whole = land.simulate({"t_opt": t_opt}, forcing, monthly=True)
+    for name, values in sites.simulate({"t_opt": t_opt}).items():
+        np.testing.assert_allclose(values, whole[f"monthly_{name}"][:, :, [0, 2, 3]].flatten(1), rtol=2e-3)
+        np.testing.assert_allclose(sites.run(["t_opt"], [24.0])[name], values[1])
+
+
+def test_faults_in_the_weather_are_named():
+    with pytest.raises(em.DataError, match="fails for cool 2001"):
+        Sites(weather()[1:])
+    with pytest.raises(em.DataError, match="'rad' has gaps at cool, warm"):
+        Sites(weather().assign(rad=-9999))
+    with pytest.raises(em.EmulatorError, match="Did you mean 'warm'"):
+        Sites(weather(), ["worm"])
+
+
+def test_the_land_models_own_parameters_are_recovered_at_each_site():
+    rows, rng = weather(), np.random.default_rng(0)
+    truth = Sites(rows).simulate({"t_opt": torch.tensor([19.0, 27.0]), "priestley_taylor": 1.1})
+    rows = rows.assign(**{name: rng.normal(values.numpy(), 0.1) for name, values in truth.items()})
+    result = quietly(em.calibrate, Sites(rows), inputs=["t_opt", "priestley_taylor"], starts=2)
+    assert (abs(result["site_best"] - [[19, 1.1], [27, 1.1]]) < 3 * result["site_sd"]).all()
+    assert (result["site_sd"] < [0.3, 0.01]).all()
+    # No one value suits both, and the joint posterior does not pretend so.
+    assert result["sd"][0] > 5 * result["site_sd"][:, 0].max()
