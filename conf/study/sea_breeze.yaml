@@ -16,4 +16,4 @@ convergence:
   check: true
   sizes: [10, 20, 30, 50, 80, 100]
   outputs: [v]
-  select: { level: 1, step: [7, 13, 19, 25, 31, 37, 43, 49] }
+  select: { level: 1, step: { first: 12, last: 36 } } # The day that the paper analyses, after its spin-up.

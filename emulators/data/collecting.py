@@ -17,7 +17,7 @@ from emulators.data.reading import checked_ensemble, listed_names, read_unchecke
 from emulators.data.run_files import FailedRun, Shape, opened
 from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.data.table import Floats, Source, Table
+from emulators.data.table import Source, Table
 from emulators.errors import DataError, listing, unknown
 from emulators.progress import progress
 
@@ -130,10 +130,10 @@ def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Da
             f"{next(iter(table.cut_short))} has too few cells." if table.cut_short else "The design is empty."
         )
     own = key or table.member_key()
-    rows = table.frame.index if own is None else pd.Index(table.numbers(own)) if own == table.counter else None
-    if own and (key or rows is None):
+    rows = pd.Index(table.numbers(own)) if own and own == table.counter else table.frame.index
+    if own and (key or own != table.counter):
         members = table.text(own)
-    elif rows is not None and not pd.api.types.is_numeric_dtype(rows):
+    elif not pd.api.types.is_numeric_dtype(rows):
         members = list(map(str, rows))
     elif (np.diff(rows) == 1).all() and rows[0] in (0, 1):
         members = [str(number) for number in range(1, len(table.frame) + 1)]
@@ -199,7 +199,7 @@ def _reference(headers: Mapping[str, _Header], failed: dict[str, Any]) -> str:
 
 
 def _compare_cells(
-    plan: Extraction, members: Sequence[str], counts: Mapping[str, Floats], failed: dict[str, Any]
+    plan: Extraction, members: Sequence[str], counts: Mapping[str, np.ndarray], failed: dict[str, Any]
 ) -> list[Finding]:
     """Fail the runs whose last time is blank, and list those whose means lack cells that the others have."""
     rows, notes = [row for row, member in enumerate(members) if member not in failed], []

@@ -124,7 +124,8 @@ class RunFile:
     @cached_property
     def times(self) -> tuple[list[int], xr.DataArray]:
         """The positions of the steps that were written, and their times. A step with bounds is at its middle."""
-        values, attrs = np.arange(self.size(self.time_dim) if self.time_dim else 0), {}
+        values: np.ndarray = np.arange(self.size(self.time_dim) if self.time_dim else 0)
+        attrs = {}
         if self._clock in self.numeric:
             values, attrs = self.read(self._clock), self.attrs(self._clock)
             bounds = vars(self.dataset.variables[self._clock]).get("bounds")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from pandas.api.types import is_list_like
 
 from emulators.data.alignment import is_time
 from emulators.data.ensemble import Ensemble
@@ -51,7 +52,7 @@ def _matching(coord: xr.DataArray, wanted: Any) -> np.ndarray:
         return int(np.abs(values - label).argmin() if numbers else same.argmax())
 
     if not isinstance(wanted, Mapping):
-        found = np.unique([find(label) for label in (wanted if np.ndim(wanted) else [wanted])])
+        found = np.unique([find(label) for label in (wanted if is_list_like(wanted) else [wanted])])
     else:
         for key in wanted:
             check_choice(f"key of {name} called", key, RANGE_KEYS)

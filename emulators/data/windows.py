@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pandas.api.types import is_list_like
 
 from emulators.data.run_files import RunFile
 from emulators.data.table import Floats
@@ -47,7 +48,7 @@ def _weights(place: Any, file: RunFile) -> Floats:
     if by_index and by_degrees:
         raise DataError("give either x and y, or lat and lon.")
     given = [place[key] for key in by_index | by_degrees]
-    point = bool(given) and not any(map(np.ndim, given))
+    point = bool(given) and not any(map(is_list_like, given))
     if point and len(given) != (2 if by_degrees else len(sizes)):
         raise DataError("a point needs both x and y, or both lat and lon. On a list of land points, x alone.")
     if "size" in place and not point:
@@ -66,9 +67,9 @@ def _weights(place: Any, file: RunFile) -> Floats:
 
 
 def _ends(key: str, value: Any) -> tuple[Any, Any]:
-    if np.shape(value) not in ((), (2,)):
+    if isinstance(value, Mapping) or (is_list_like(value) and len(value) != 2):
         raise DataError(f"{key} must be one number, or [first, last]; not {value!r}.")
-    return tuple(value) if np.ndim(value) else (value, value)
+    return tuple(value) if is_list_like(value) else (value, value)
 
 
 def _spans(place: Mapping[str, Any], sizes: list[int]) -> list[tuple[int, int]]:
@@ -175,7 +176,7 @@ def positions(what: str, chosen: Any, size: int, stamps: Sequence[str] = ()) -> 
         first, last = span(chosen.get("first", 0))[0], span(chosen.get("last", size - 1))[1]
         at = np.arange(first, last + 1, check_count("every", chosen.get("every", 1), 1))
     else:
-        spans = map(span, chosen if isinstance(chosen, range) or np.ndim(chosen) else [chosen])
+        spans = map(span, chosen if is_list_like(chosen) else [chosen])
         at = np.unique([i for first, last in spans for i in range(first, last + 1)])
     if not len(at):
         raise DataError(f"{what} = {chosen!r} selects nothing.")

@@ -129,6 +129,8 @@
       const steps = shares.map((one, i) => (Number.isNaN(one) ? "" : `${shares[i - 1] >= 0 ? "L" : "M"}${x(i)} ${y(one)}h0`));
       const look = { fill: "none", stroke: colour(input), "stroke-width": 2, "stroke-linecap": "round" };
       picture.append(svg("path", { class: "line", d: steps.join(""), ...look }));
+      const here = shares[state.at[along]];
+      if (here >= 0) picture.append(svg("circle", { cx: x(state.at[along]), cy: y(here), r: 3.5, fill: colour(input) }));
       picture.append(text(data.inputs[input], right + 14, top + 12 + 18 * rank, "start", colour(input)));
     });
     picture.addEventListener("click", (event) => {

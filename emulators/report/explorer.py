@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emulators.report.importance_plots import COLOURS, colours
+from emulators.report.importance_plots import COLOURS, colours, is_map
 from emulators.report.importance_views import SCORES, View
 
 MOST_BYTES = 3_000_000
@@ -58,7 +58,9 @@ def _view(view: View) -> dict[str, Any]:
     arrays = {name: _share(view.flat(name)) for name in _SHARES if name in view.data}
     arrays |= {name: {"bytes": _text(view.flat(name).astype("<f4"))} for name in SCORES if name in view.data}
     along = view.time or view.level or next((dim for dim in view.dims[::-1] if not view.scalars), None)
-    start = np.unravel_index(view.varying.argmax(), [view.data.sizes[dim] for dim in view.dims])
+    cells = np.flatnonzero(view.varying).tolist() or [0]
+    # The first cell of a map is at its edge, with little beside it to plot.
+    start = np.unravel_index(cells[len(cells) // 2 if is_map(view) else 0], [view.data.sizes[dim] for dim in view.dims])
     return {
         "name": view.name,
         "dims": [

@@ -189,7 +189,7 @@ def is_map(view: View) -> bool:
 def leader_map(view: View) -> Figure:
     shares = view.data["consensus"].mean([dim for dim in view.dims if dim not in view.places])
     shares = shares.isel(input=view.order).transpose("input", *view.places).sortby(view.places)
-    ranks = shares.fillna(0).argmax("input").where(shares.notnull().any("input")).to_numpy()  # type: ignore[union-attr]
+    ranks = shares.fillna(0).argmax("input").where(shares.notnull().any("input")).to_numpy()
     figure, (axes,) = _panels(1, 1, 0.42 * WIDTH, *map(str, view.places[::-1]))
     own = [colours(view)[i] for i in view.order]
     edges = (shares[dim] for dim in view.places[::-1])

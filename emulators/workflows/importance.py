@@ -78,12 +78,12 @@ def _analyse(job: Importance, whole: Ensemble, data: Ensemble) -> dict[str, xr.D
     # Convergence comes first, so that a mistake in its keys does not cost the rest.
     if keys.check or implied:
         part = part_of(whole, as_text(keys.outputs), keys.select or job.select)
-        found = convergence(part, job.methods, keys.sizes, tolerance=keys.tolerance, **shared)
+        found = convergence(part, as_text(job.methods), keys.sizes, tolerance=keys.tolerance, **shared)
         if part.layout.size != data.layout.size or keys.select:
             scope = f"{part.layout.size:,} of the {whole.layout.size:,} values, from {listing(part.outputs, 4)}"
             found.attrs["verdict"] += f" This was checked on {scope}."
         results["convergence"] = found
-    return {"importance": importance(data, job.methods, **own, **shared), **results}
+    return {"importance": importance(data, as_text(job.methods), **own, **shared), **results}
 
 
 def _storable(result: xr.Dataset, outputs: list[str]) -> xr.Dataset:
