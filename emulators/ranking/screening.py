@@ -1,4 +1,4 @@
-"""Screening by MARS (Zhang et al. 2020, section 2.2.2): which parameters matter, and a space of those alone."""
+"""Screening by MARS (section 2.2.2 of the CLM4 study): which parameters matter, and a space of those alone."""
 
 import math
 from collections.abc import Mapping
@@ -101,7 +101,8 @@ def screen(
     sensitive = (
         (score > 0) & (score >= threshold) & (evidence >= np.where(r2 > SKILL, EVIDENCE, STRONG_EVIDENCE)[:, None])
     )
-    rank = np.lexsort((-score.sum(axis=0), -score.max(axis=0), -(score * sensitive).max(axis=0))).argsort() + 1
+    keys = data.inputs, -score.sum(axis=0), -score.max(axis=0), -(score * sensitive).max(axis=0)
+    rank = np.lexsort(keys).argsort() + 1
     if poor := [f"{name} ({one:.2f})" for name, one in zip(columns, r2, strict=True) if one < POOR]:
         warn(
             f"Screening may have missed parameters, as the held-out R² is low for {listing(poor)}. "

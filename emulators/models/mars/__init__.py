@@ -48,7 +48,7 @@ class Mars(TableModel):
     }
 
     def __post_init__(self) -> None:
-        for name, least, most in (("degree", 1, 6), ("max_terms", 2, 500), ("knots", 1, 200)):
+        for name, least, most in (("degree", 1, 6), ("max_terms", 3, 500), ("knots", 1, 200)):
             object.__setattr__(self, name, check_count(name, getattr(self, name), least, most))
         if self.penalty is not None:
             check_number("penalty", self.penalty, 0, 100)

@@ -23,7 +23,7 @@ class Solution(NamedTuple):
 
 
 def gcv(rss: Floats, rows: Floats, freedom: Floats) -> Floats:
-    """Equation 2 of Zhang et al. (2020). `freedom` is the degrees of freedom that the terms use."""
+    """Equation 2 of the CLM4 study. `freedom` is the degrees of freedom that the terms use."""
     return np.maximum(rss / rows, EXACT) / np.maximum(1 - freedom / rows, EXACT) ** 2
 
 
