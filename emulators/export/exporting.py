@@ -120,9 +120,8 @@ def _earlier_exports(folder: Path) -> Manifest:
         manifest = json.loads(path.read_bytes())
         if manifest["format"] > FORMAT:
             raise EmulatorError(f"{path} is from a later version of land-emulators. Export to another folder.")
-        names = {name: [file for file in entry["files"]] for name, entry in manifest["exports"].items()}  # noqa: C416
-        if any(Path(file).name != file or file in ("", "..") for files in names.values() for file in files):
-            raise ValueError
+        if any(Path(name).name != name or name in ("", "..") for name in _files_of(manifest["exports"])):
+            raise ValueError("It names a file in another folder.")
         return {"fingerprint": manifest["fingerprint"], "exports": manifest["exports"]}
     except FileNotFoundError:
         return {"fingerprint": None, "exports": {}}

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from emulators.emulator import Emulator
 from emulators.export.checking import Run, checked_rows
 
-PASS_ROWS = 256
-"""An artefact that can loop takes this many rows at a time, so that they stay in the cache and memory is bounded."""
+MOST_PASS_ROWS = 256
 EXAMPLE_ROWS = 7
 
 
@@ -53,6 +52,11 @@ class Host(nn.Module):
 
 def _by_row(values: Tensor) -> Tensor:
     return values.clone(memory_format=torch.contiguous_format)
+
+
+def pass_rows(emulator: Emulator) -> int:
+    """An artefact that can loop takes this many rows at a time, which keeps them in the cache and bounds memory."""
+    return min(MOST_PASS_ROWS, emulator.chunk_rows)
 
 
 def example(emulator: Emulator, dtype: str) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, optional
 from emulators.export.checking import Run
-from emulators.export.host import example, exported, quietly
+from emulators.export.host import example, exported, pass_rows, quietly
 from emulators.export.manifest import MANIFEST, CheckNotRun, embedded
 
 FILE = "emulator.onnx"
@@ -17,17 +17,19 @@ MOST_BYTES = 2e9
 
 
 def write(emulator: Emulator, folder: Path, dtype: str = "float64") -> None:
-    if (size := sum(buffer.nbytes for buffer in emulator.predictor.buffers())) > MOST_BYTES:
-        raise EmulatorError(
-            f"This emulator takes {size / 1e9:.1f} GB, and one ONNX file holds 2 GB. "
-            "Use another format, or fit fewer outputs at a time."
-        )
     onnx = optional("onnx", "onnx")
     optional("onnxscript", "onnx")
     from emulators.export import onnx_trees
     from emulators.export.onnx_operators import OPSET, TRANSLATIONS
     from emulators.export.onnx_passes import in_passes
 
+    # ONNX takes about three times our room for trees.
+    modules = [emulator.predictor, *2 * onnx_trees.all_trees(emulator.predictor)]
+    if (size := sum(buffer.nbytes for module in modules for buffer in module.buffers())) > MOST_BYTES:
+        raise EmulatorError(
+            f"This emulator takes {size / 1e9:.1f} GB, and one ONNX file holds 2 GB. "
+            "Use another format, or fit fewer outputs at a time."
+        )
     with quietly():
         program = torch.onnx.export(
             exported(replace(emulator, predictor=onnx_trees.marked(emulator.predictor)), dtype),
@@ -40,8 +42,11 @@ def write(emulator: Emulator, folder: Path, dtype: str = "float64") -> None:
     assert program
     model = program.model_proto
     onnx_trees.fill_in(model, emulator.predictor)
-    model.graph.CopyFrom(in_passes(model.graph, example(emulator, dtype)[0].numpy(), emulator.layout.size))
-    onnx.helper.set_model_props(model, {MANIFEST: embedded(emulator)})
+    filler = example(emulator, dtype)[0].numpy()
+    model.graph.CopyFrom(in_passes(model.graph, filler, emulator.layout.size, pass_rows(emulator)))
+    # Java and C++ have no JSON reader of their own.
+    names = {"input_names": "\n".join(emulator.inputs), "output_names": "\n".join(emulator.layout.names)}
+    onnx.helper.set_model_props(model, {MANIFEST: embedded(emulator), **names})
     onnx.save(model, folder / FILE)
 
 

@@ -1,17 +1,16 @@
 """An outer ONNX graph that hands a batch to the emulator's graph in passes of equal size."""
 
 import numpy as np
-from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
-
-from emulators.export.host import PASS_ROWS
+from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 _RESULTS = ("mean", "sd")
 
 
-def in_passes(body: GraphProto, filler: np.ndarray, columns: int) -> GraphProto:
+def in_passes(body: GraphProto, filler: np.ndarray, columns: int, pass_rows: int) -> GraphProto:
     """`filler` is one valid row, with which the last pass is made up. An empty batch then works too."""
+    _shield_scalars(body)
     _tidy(body)
-    constants = {"zero": [0], "one": [1], "pass_rows": [PASS_ROWS], "inputs": [len(filler)], "flat": [-1, columns]}
+    constants = {"zero": [0], "one": [1], "pass_rows": [pass_rows], "inputs": [len(filler)], "flat": [-1, columns]}
     steps = [
         helper.make_node("Shape", ["x"], ["rows"], end=1),
         helper.make_node("Sub", ["rows", "one"], ["last"]),
@@ -41,6 +40,35 @@ def in_passes(body: GraphProto, filler: np.ndarray, columns: int) -> GraphProto:
     initializers = [numpy_helper.from_array(value, name) for name, value in values.items()]
     results = [table(name, columns) for name in _RESULTS]
     return helper.make_graph(steps, "emulator", [table("x", len(filler))], results, initializers)
+
+
+def _shield_scalars(body: GraphProto) -> None:
+    """Make the predictor's lone numbers seem to depend on the rows.
+
+    ONNX Runtime looks at a constant of one element in float32. It would fold that rounded value into a matrix
+    product, and drop a factor of 1 + 1e-8. With one input or one output, most of the scaling is such constants.
+    """
+    lone = {
+        value.name
+        for value in body.value_info
+        if (kind := value.type.tensor_type).elem_type == TensorProto.DOUBLE
+        and all(dim.dim_value == 1 for dim in kind.shape.dim)
+    }
+    nodes = [
+        helper.make_node("Size", [body.input[0].name], ["shield/size"]),
+        helper.make_node("Cast", ["shield/size"], ["shield/true"], to=TensorProto.BOOL),
+    ]
+    varying = {body.input[0].name}
+    for node in body.node:
+        if varying.intersection(node.input):
+            varying.update(node.output)
+            for i, name in enumerate(node.input if node.op_type in ("Add", "Sub", "Mul", "Div") else ()):
+                if name in lone and name not in varying:
+                    node.input[i] = f"shield/{len(nodes)}"
+                    nodes.append(helper.make_node("Where", ["shield/true", name, name], [node.input[i]]))
+        nodes.append(node)
+    del body.node[:]
+    body.node.extend(nodes)
 
 
 def _tidy(body: GraphProto) -> None:

@@ -7,16 +7,16 @@ from torch import Tensor, nn
 
 from emulators.emulator import Emulator
 from emulators.export.checking import Run
-from emulators.export.host import PASS_ROWS, Host, example, on_arrays, quietly
+from emulators.export.host import Host, example, on_arrays, pass_rows, quietly
 from emulators.export.manifest import MANIFEST, embedded
 
 FILE = "emulator.pt"
 
 
 class InPasses(nn.Module):
-    def __init__(self, host: nn.Module, inputs: int):
+    def __init__(self, host: nn.Module, inputs: int, rows: int):
         super().__init__()
-        self.host, self.inputs, self.rows = host, inputs, PASS_ROWS
+        self.host, self.inputs, self.rows = host, inputs, rows
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # Broadcasting would accept a single column, and whole numbers would truncate the results.
@@ -31,7 +31,7 @@ class InPasses(nn.Module):
 def write(emulator: Emulator, folder: Path) -> None:
     with quietly():
         host = torch.jit.trace(Host(emulator), example(emulator, "float32"), check_trace=False)
-        module = torch.jit.script(InPasses(host, len(emulator.inputs))).eval()
+        module = torch.jit.script(InPasses(host, len(emulator.inputs), pass_rows(emulator))).eval()
         torch.jit.save(torch.jit.freeze(module, optimize_numerics=False), folder / FILE, {MANIFEST: embedded(emulator)})
 
 

@@ -26,6 +26,7 @@ from emulators.models.nets.layers import MOST_LOG_VARIANCE
 from emulators.models.nets.predictor import NetPredictor
 from emulators.models.scaling import Scaled
 from emulators.models.table import Constant
+from emulators.models.transforms import hermite_rule
 from emulators.models.trees import ForestPredictor
 
 FORMAT = 1
@@ -111,10 +112,10 @@ def _emulator(out: _Writer, emulator: Emulator) -> None:
     out.whole(len(scaled.centre))
     out.array(scaled.centre)
     out.array(scaled.scale)
-    nodes, weights = np.polynomial.hermite_e.hermegauss(48)
+    nodes, weights = hermite_rule()
     out.whole(len(nodes))
     out.array(nodes)
-    out.array(weights / weights.sum())
+    out.array(weights)
     _outputs(out, emulator)
     _part(out, scaled.inner, len(emulator.space), scaled.scale > 0)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +24,15 @@ def _squared_normal(mean: Tensor, variance: Tensor) -> Moments:
     return square + variance, (4 * square + 2 * variance) * variance
 
 
+@cache
+def hermite_rule() -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights for a mean over a standard normal."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(48)
+    return nodes, weights / weights.sum()
+
+
 def _logit_normal(mean: Tensor, variance: Tensor) -> Moments:
-    nodes, weights = (mean.new_tensor(part) for part in np.polynomial.hermite_e.hermegauss(48))
-    weights = weights / weights.sum()
+    nodes, weights = (mean.new_tensor(part) for part in hermite_rule())
     values = torch.sigmoid(mean[..., None] + variance.clamp_min(1e-300).sqrt()[..., None] * nodes)
     physical = values @ weights
     return physical, (values - physical[..., None]) ** 2 @ weights
