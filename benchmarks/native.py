@@ -21,6 +21,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import emulators as em
+from emulators.export import native
 from emulators.simulators import scenarios
 
 BATCHES = (1, 10_000)
@@ -81,12 +82,13 @@ def bare_layers(net, dtype):
 
 
 def compare(label, emulator, rows, folder, bits):
-    em.export_emulator(emulator, folder / "export", "native")
+    (folder / "export").mkdir(exist_ok=True)
+    native.write(emulator, folder / "export")
     if not (folder / "build").exists():
         build(folder)
     ours = {count: native_seconds(folder, rows[:count], bits) for count in BATCHES}
     for dtype in DTYPES:
-        exported = em.export_emulator(emulator, folder / dtype, "onnx", dtype=dtype).files[0]
+        exported = em.export_emulator(emulator, folder / label / dtype, "onnx", dtype=dtype).files[0]
         for count, (seconds, used) in ours.items():
             x = np.ascontiguousarray(rows[:count], dtype)
             peers = {"ONNX Runtime": onnx_seconds(exported, x)}

@@ -43,9 +43,7 @@ def test_every_model_agrees_with_python(name, tmp_path):
     assert_agrees(stored(name), tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("model", "kernel"), [("gp", "matern52"), ("gp", "rbf"), ("kriging", "matern52"), ("kriging", "matern32")]
-)
+@pytest.mark.parametrize(("model", "kernel"), [("gp", "matern52"), ("gp", "rbf"), ("kriging", "matern32")])
 def test_a_noiseless_gp_of_inputs_with_large_offsets(model, kernel, tmp_path):
     runs = make_runs(70)
     runs.loc[:4, "z"] = np.nan
@@ -53,6 +51,16 @@ def test_a_noiseless_gp_of_inputs_with_large_offsets(model, kernel, tmp_path):
     with pytest.warns(em.EmulatorWarning):
         emulator = fit_runs(runs, model, kernel=kernel)
     assert_agrees(emulator, tmp_path)
+
+
+def test_a_nearly_singular_gp_differs_from_python_only_as_python_does_from_itself(tmp_path):
+    """Its weights near a million, so the last bit of an input moves Python's own result by about 1e-9 of the spread."""
+    emulator, x = fit_runs(make_runs(70), "kriging"), inside(1000).to_numpy()
+    native.write(emulator, tmp_path)
+    wanted = expected(emulator, x)
+    own_rounding = np.abs(expected(emulator, np.nextafter(x, 2)) - wanted).max(axis=1)
+    assert (np.abs(np.stack(native.run(tmp_path, x)) - wanted).max(axis=1) < 3 * own_rounding).all()
+    assert (np.abs(np.stack(native.run(tmp_path, x, np.float32)) - wanted) < 1e-5 * spreads(emulator)).all()
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ static void sum_forest(const trees_part *own, const int32_t *roots, tile at, con
             reached[count] = roots[tree], inputs[count] = x + row * input_step(at), place[count] = row * own->width;
             if (++row == at.rows) row = 0, tree++;
         }
-        for (size_t i = count; i < WALKERS; i++) reached[i] = reached[0], inputs[i] = inputs[0];
+        for (size_t i = count; i < WALKERS; i++) reached[i] = roots[0], inputs[i] = x;
         walk(own->nodes, reached, inputs);
         for (size_t i = 0; i < count; i++)
             for (size_t j = 0; j < own->width; j++) {
