@@ -389,6 +389,15 @@ def test_series_are_recorded_from_long_tables_netcdf_or_a_file_for_each_run(tmp_
     assert all(run.output["year"].values.tolist() == [2001, 2002] for run in runs[:3])
 
 
+def test_a_table_of_results_may_be_named_after_a_run(tmp_path):
+    table = proposed(tmp_path / "study", rows(1, 2, 3)).assign(loss=[4, 5, 6])
+    table[:2].to_csv(tmp_path / "from run0001.csv", index=False)
+    table[2:].to_csv(tmp_path / "run0003-run0003.csv", index=False)
+    record_runs(tmp_path / "study", list(tmp_path.glob("*.csv")))
+    runs = batches(None, None, folder=tmp_path / "study")
+    assert [run.output.to_dataarray().item() for run in runs] == [4, 5, 6]
+
+
 def test_a_stored_folder_of_format_1_opens_unchanged(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "optimisations" / "format-1", tmp_path / "study")
     first, failed, later = batches(None, None, None, folder=folder, settings={"observed": xr.DataArray([1.0, np.nan])})

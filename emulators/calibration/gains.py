@@ -32,7 +32,7 @@ class Period(NamedTuple):
 
 def as_years(given: Any) -> list[int]:
     """From 2014, [2014, 2015] or 2014:2015."""
-    years = set()
+    years: set[int] = set()
     for item in given if isinstance(given, list | tuple) else [given]:
         found = re.fullmatch(r"(\d{1,4})(?:\s*[:-]\s*(\d{1,4}))?", str(item).strip())
         if not found or int(found[1]) > int(found[2] or found[1]):
@@ -127,14 +127,8 @@ def _date_part(array: xr.DataArray, part: str) -> xr.DataArray | None:
     for coord in array.coords.values():
         if is_time(coord):
             return getattr(coord.dt, part)
-    return next(
-        (
-            np.floor(coord)
-            for name, coord in array.coords.items()
-            if str(name).lower() == part and coord.dtype.kind in "iuf"
-        ),
-        None,
-    )  # type: ignore[return-value]
+    named = [coord for name, coord in array.coords.items() if str(name).lower() == part and coord.dtype.kind in "iuf"]
+    return named[0] // 1 if named else None
 
 
 def _spread(coord: xr.DataArray, array: xr.DataArray) -> np.ndarray:

@@ -205,10 +205,12 @@ def pareto(result: xr.Dataset) -> Figure:
     for axes, pair in zip(panels, pairs, strict=True):
         x, y = (one["value"].to_numpy() for one in pair)
         axes.plot(x[front], y[front], "o", color=BLUE, markersize=4, label="Pareto set")
+        best = [one["best_value"] for one in pair]
+        axes.plot(*best, "s", color="black", fillstyle="none", markersize=10, label="best compromise")
+        if front.sum() > 1:
+            axes.margins(0.3)
+            axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
         axes.plot(*(one["default_value"] for one in pair), "o", color=RED, fillstyle="none", label="default")
-        axes.plot(*(one["best_value"] for one in pair), "*", color="black", markersize=11, label="best compromise")
-        axes.margins(0.25)
-        axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
         axes.plot(x[~front], y[~front], ".", color=GREY, markersize=4, zorder=1, label="other runs")
         axes.set(xlabel=_label(pair[0].attrs["objective"]), ylabel=_label(pair[1].attrs["objective"]))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
@@ -223,7 +225,9 @@ def has_gain_grid(result: xr.Dataset) -> bool:
 def gain_grid(result: xr.Dataset) -> Figure:
     table = gains(result)
     regions, seasons = table["region"].unique()[:MOST_PANELS], table["season"].unique()
-    groups = list(table.groupby(["compared", "period"], sort=False))
+    groups = [
+        group for _, own in table.groupby("compared", sort=False) for group in own.groupby(["compared", "period"])
+    ]
     figure, panels = _panels(len(groups), 0.9 + 0.27 * len(regions), sharey=True)
     reach = max(float(table["gain"].abs().quantile(0.95)), 1)
     for axes, ((name, period), rows) in zip(panels, groups, strict=True):

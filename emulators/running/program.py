@@ -78,8 +78,8 @@ class Program:
             )
         arguments = list(zip(words, slots, strict=True))
         for run in trial.to_dict("records"):
-            for text in (*(files.texts.values() if files else ()), *arguments):
-                filled(*text, run)
+            for text, places in [*(files.texts.values() if files else ()), *arguments]:
+                filled(text, places, run)  # A format that cannot be met raises here.
         copied = set(files.sources if files else ())
         if self.stdin and Path(self.stdin) not in copied:
             raise EmulatorError(f"stdin is {self.stdin}, which is not among the files that each run copies.")

@@ -123,14 +123,23 @@ def _joined(member: str, one: xr.Dataset, other: xr.Dataset) -> xr.Dataset:
 def _results(
     sources: Sequence[Source], ledger: Ledger, space: Space, key: str | None, variables: Names | None
 ) -> Iterator[_Result]:
-    own_files = defaultdict(list)
+    own_files, shared = defaultdict(list), []
     for source in sources:
         if isinstance(source, str | os.PathLike) and (member := _named_in(Path(source), set(ledger.members))):
             own_files[member].append(Path(source).expanduser())
         else:
-            yield from _of_many(read_table(source, [key or "", *NAMED], [key or ""]), ledger, space, key, variables)
+            shared.append(source)
     for member, paths in own_files.items():
-        yield _Result(member, read_output(paths, variables))
+        output = read_output(paths, variables)
+        if (key or "member") in output.dims:
+            shared += paths
+            continue
+        echoed = [name for name in space.names if name in output and output[name].size == 1]
+        x = np.array([[output[name].item() if name in echoed else np.nan for name in space.names]])
+        rows_of(ledger, Batch(str(paths[0]), [member], x, ledger.y), space)
+        yield _Result(member, output.drop_vars(echoed))
+    for source in shared:
+        yield from _of_many(read_table(source, [key or "", *NAMED], [key or ""]), ledger, space, key, variables)
 
 
 def _named_in(path: Path, members: set[str]) -> str | None:

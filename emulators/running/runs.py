@@ -141,6 +141,8 @@ class Runner:
         return runs
 
     def _prepared(self) -> Launcher | Function | None:
+        if "member" in self._space and (self._simulator is None or isinstance(self._simulator, Program)):
+            raise EmulatorError("A parameter cannot be called 'member', which names the runs.")
         if self._simulator is None:
             return None
         if isinstance(self._simulator, Program):

@@ -52,7 +52,8 @@ class Problem:
                 "'program.command=[./model]'. To make the runs yourself, give step=propose."
             )
         space = None if job.space is None else as_space(job.space if isinstance(job.space, dict) else str(job.space))
-        observed = None
+        observed: xr.Dataset | None = None
+        simulator: Any
         if job.sites:
             space, simulator, observed = _at_sites(job.sites, space)
         else:
@@ -88,7 +89,8 @@ class Problem:
 
     def goal(self, observed: xr.Dataset | None = None) -> Goal:
         """For the fitted years, or for these other observations."""
-        return Goal(**self.scoring | ({} if observed is None else {"observed": observed}))
+        other: dict[str, Any] = {} if observed is None else {"observed": observed}
+        return Goal(**self.scoring | other)
 
 
 def imported(name: str) -> Callable[..., Any]:
