@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
@@ -47,14 +48,15 @@ def run_trainer(
     device: torch.device,
     log_dir: Path | None,
     precision: Literal["64-true", "32-true"] = "64-true",
+    shared: bool = False,
 ) -> None:
-    """Take one pass over `batches`, under DDP if there are other ranks. Logs go to `log_dir/version_N`."""
+    """Take one pass over `batches`, under DDP if it is `shared` with other ranks. Logs go to `log_dir/version_N`."""
     chatter = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [logger.level for logger in chatter]
     try:
         for logger in chatter:
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), nullcontext() if shared else ranks.alone():
             warnings.filterwarnings("ignore", module=r"lightning\.")
             trainer = lightning.Trainer(
                 accelerator=device.type,

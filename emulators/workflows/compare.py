@@ -138,10 +138,10 @@ def _show(trial: Trial, group: list[Standing], frame: pd.DataFrame, score: str) 
     columns = frame.drop(columns=["validation", "outputs"]).astype({"rank": str}).to_dict("list")
     runs = int(group[0].result["runs"].max())
     print(table(f"Mean {score} of {listing(trial.outputs)}, by {trial.kind} ({runs:,} rows)", columns))
-    if len({one.result.attrs["method"] for one in group}) > 1:
-        within = dict.fromkeys(one.entry.model for one in group if one.result.attrs["method"] == "held_back")
+    within = [one.entry.model for one in group if "within the fit" in one.result.attrs["label"]]
+    if 0 < len(within) < len(group):
         print(
-            f"The folds of {listing(within)} are those within the fit, which flatter a little if they also guided it. "
-            "For a close call, sweep again with validation.folds=5."
+            f"The folds of {listing(dict.fromkeys(within))} are those within the fit, which flatter a little if they "
+            "also guided it. For a close call, sweep again with validation.folds=5."
         )
     print(f"{'Best' if len(group) > 1 else 'Only'} checkpoint: {shown(group[0].entry.checkpoint)}")

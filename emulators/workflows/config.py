@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -121,6 +121,7 @@ class Study:
     transforms: dict[str, str | None] | None
     bounds: dict[str, Any] | None
     components: Any
+    tune: Any
     emulators: dict[str, Any] | None
     checkpoint: str | None
     observations: Any
@@ -190,6 +191,6 @@ def as_text(value: Any) -> Any:
 def keys_of(schema: type) -> list[str]:
     return [
         key
-        for name, kind in schema.__annotations__.items()
+        for name, kind in get_type_hints(schema).items()
         for key in ([f"{name}.{inner}" for inner in keys_of(kind)] if hasattr(kind, "__dataclass_fields__") else [name])
     ]

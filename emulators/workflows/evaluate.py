@@ -47,7 +47,7 @@ FILES = (
     *(f"{name}.nc" for name in RESULTS),
 )
 _TRAINING_KEYS = (
-    *("model", "trainer", "validation", "split", "transforms", "bounds", "components"),
+    *("model", "trainer", "validation", "split", "transforms", "bounds", "components", "tune"),
     *("data.inputs", "data.space", "data.weights"),
 )
 

@@ -13,7 +13,7 @@ from emulators.workflows.config import Study
 from emulators.workflows.saving import publishing, write_csv, write_netcdf
 
 SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
-OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components")
+OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components", "tune")
 """What each of a study's emulators may set for itself."""
 
 

@@ -99,6 +99,8 @@ def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
             aligned(target.fields[name].value, data.fields[name].grid, f"The observed {name!r}", "the runs")
     if targets.observations:
         check_rule(targets.observations, study.analysis.cutoff, study.analysis.nth)
+    if study.tune and study.validation.folds not in (None, 0, FOLDS):
+        raise EmulatorError(f"tune scores its choice by {FOLDS} nested folds of its own. Leave validation.folds out.")
     if study.validation.folds and data.stream:
         raise EmulatorError("A stream cannot be refitted in folds. It is scored on its validation and test rows.")
     if study.validation.folds:
@@ -120,6 +122,7 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
             transforms=study.transforms,
             bounds=study.bounds,
             components=study.components,
+            tune=study.tune,
             device=study.device,
             validation=sides.validation,
             log_dir=log_dir if study.trainer.log else None,
@@ -128,7 +131,10 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
         )
         emulator.config = asdict(study) | {"model": {"name": model, **emulator.settings}}
         held_out = emulator.validation["held_back"] if sides.validation else leave_one_out(emulator)
-        if folds := _folds(study, model, sides):
+        # Refits with the chosen settings would flatter them, so the nested folds that tuning recorded stand.
+        if study.tune and not sides.validation:
+            held_out = emulator.validation.get("k_fold", held_out)
+        elif folds := _folds(study, model, sides):
             try:
                 held_out = k_fold(emulator, folds, shuffle=study.validation.shuffle, seed=study.seed)
             except EmulatorError as error:
@@ -143,6 +149,8 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
         resume_dir.rmdir()
     shown = emulator.validation.get("holdout", held_out)
     print(score_table(shown[["pmae", "r2", "rmse", "crps", "coverage"]].to_dict()))
+    if tuned := held_out.attrs.get("tuned"):
+        print(f"Tuned: {tuned}")
     if model == "auto":
         print(table("Each model's share", emulator.blend.reset_index(names="output").to_dict("list")))
     print(f"Saved {checkpoint}")

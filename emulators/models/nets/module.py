@@ -94,7 +94,7 @@ class NetModule(lightning.LightningModule):
         self.saved = time.monotonic()
         with progress(description, self.schedule.rounds) as self.on_round, strict_float32(device):
             rounds = range(first, self.schedule.rounds)
-            run_trainer(self, rounds, device, self.table.problem.log_dir, precision="32-true")
+            run_trainer(self, rounds, device, self.table.problem.log_dir, precision="32-true", shared=True)
         # Lightning leaves it on the CPU. Unlike devices may have rounded their steps differently.
         self.best.load_state_dict(ranks.from_first(self.best.state_dict))
         self.to(device)
