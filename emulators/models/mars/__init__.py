@@ -81,7 +81,7 @@ class Mars(TableModel):
         return Splines.joined(parts)
 
     def _rules(self, x: Floats) -> Rules:
-        inputs = max(1, np.count_nonzero(np.ptp(x, axis=0)))
+        inputs = max(1, int(np.count_nonzero(np.ptp(x, axis=0))))
         # The best of many useless candidates gains about the logarithm of their number.
         penalty = 1 + math.log(2 * inputs) if self.penalty is None else self.penalty
         # Friedman's equation 45, but small enough that a few runs can still bend.

@@ -36,10 +36,10 @@ class Rules(NamedTuple):
 
 
 class Grown(NamedTuple):
-    """For each fit: its terms, of which the first is the constant and the first `count` are real; and their QR."""
+    """For each fit: its terms, of which the first is the constant and the first `sizes` are real; and their QR."""
 
     terms: Terms
-    count: Ints
+    sizes: Ints
     triangle: Floats
     """(fits, terms, terms)"""
     projection: Floats
@@ -133,7 +133,7 @@ class Forward:
         stem, at, bends = self.stock.take(self.parents.term[parent]), self.knots.at[input_, knot], knot > 0
         place = np.count_nonzero(stem.slopes, axis=1)
 
-        def times(slope: Floats | float, at: Floats, hinged: NDArray[np.bool_]) -> Terms:
+        def times(slope: Floats, at: Floats, hinged: NDArray[np.bool_]) -> Terms:
             terms = stem.take(self.all)
             terms.put((self.all, place), Terms(input_, slope, -slope * at, hinged))
             return terms
@@ -147,8 +147,12 @@ class Forward:
         if (fertile := going & (place + 1 < self.rules.degree)).any():
             line = fertile & np.where(place == 0, ~self.lines[self.all, input_], ~bends)
             self.lines[self.all, input_] |= line & (place == 0)
-            kinds = (first, fertile & bends), (second, fertile & bends), (times(1.0, 0 * at, np.zeros_like(line)), line)
-            terms = Terms(*map(np.concatenate, zip(*(one.take(chosen) for one, chosen in kinds), strict=True)))
+            kinds = (
+                (first, fertile & bends),
+                (second, fertile & bends),
+                (times(np.ones_like(at), 0 * at, np.zeros_like(line)), line),
+            )
+            terms = Terms.joined([one.take(chosen) for one, chosen in kinds])
             new = self._candidates(np.concatenate([self.all[chosen] for _, chosen in kinds]), terms)
             self.parents = _Parents(*map(np.concatenate, zip(self.parents.arrays(), new.arrays(), strict=True)))
 
@@ -176,9 +180,8 @@ class Forward:
         """Take the new unit vectors out of every candidate's sums."""
         one = self.parents
         for unit, part, chosen in added:
-            rows = chosen[one.fit]
-            if rows.any():
-                rows = slice(None) if rows.all() else rows
+            if (touched := chosen[one.fit]).any():
+                rows = slice(None) if touched.all() else touched
                 along = self.knots.sums(one.values[rows] * unit[one.fit[rows]], 1)
                 one.with_line[rows] -= along * along[..., :1]
                 one.with_residual[rows] -= along * part[one.fit[rows], None, None]
@@ -201,7 +204,7 @@ class Forward:
         own -= np.einsum("pmik,pmik->pik", along, along)
         with_line -= np.einsum("pmik,pmi->pik", along, along[..., 0])
         term = len(self.stock.inputs) + np.arange(len(fit))
-        self.stock = Terms(*map(np.concatenate, zip(self.stock, terms, strict=True)))
+        self.stock = Terms.joined([self.stock, terms])
         return _Parents(fit, term, values, own, with_line, knots.sums(values * self.residual[fit], 1), least)
 
 

@@ -38,7 +38,7 @@ def solve(triangle: Floats, projection: Floats, rss: Floats, kept: NDArray[np.bo
 def prune(grown: Grown, rows: Floats, costs: Floats) -> Solution:
     """Drop the least useful term, again and again, and keep the set whose GCV was least."""
     size, fits = grown.projection.shape[1], np.arange(len(rows))
-    kept, weights, root, rss = solve(*grown[2:], np.arange(size) < grown.count[:, None])
+    kept, weights, root, rss = solve(*grown[2:], np.arange(size) < grown.sizes[:, None])
     best, least = kept.copy(), gcv(rss, rows, (kept * costs).sum(axis=1))
     inverse = root @ root.mT
     for _ in range(size - 1):
@@ -61,7 +61,7 @@ def prune(grown: Grown, rows: Floats, costs: Floats) -> Solution:
 def without_each(grown: Grown, solution: Solution, inputs: int) -> tuple[Floats, np.ndarray]:
     """(fits, inputs) each: the RSS when an input's terms go and the rest are refitted, and (..., terms) which go."""
     gone = (grown.terms.use(inputs) & solution.kept[..., None]).transpose(0, 2, 1)
-    rss, (fit, input_) = np.repeat(solution.rss[:, None], inputs, axis=1), gone.any(axis=2).nonzero()
+    rss, (fit, input_) = np.repeat(solution.rss[:, None], inputs, axis=1), np.nonzero(gone.any(axis=2))
     mask = gone[fit, input_]
     block = np.where(mask[:, None] & mask[:, :, None], (solution.root @ solution.root.mT)[fit], np.eye(mask.shape[1]))
     weights = (solution.weights[fit] * mask)[..., None]

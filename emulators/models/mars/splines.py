@@ -68,7 +68,7 @@ def fit_splines(x: Floats, y: Floats, used: NDArray[np.bool_], rules: Rules, kno
     parts = []
     for at in np.array_split(np.arange(len(y)), min(len(y), 1 + len(y) * (len(x) + 4 * grid.at.size) // _BATCH)):
         rows = used[at].sum(axis=1)
-        grown = Forward(x, grid, y[at], 1.0 * used[at], rules).run()
+        grown = Forward(x, grid, y[at], used[at].astype(float), rules).run()
         costs = 1 + rules.charge * grown.terms.choices()
         found = prune(grown, rows, costs)
         count, freedom = found.kept.sum(axis=1), (found.kept * costs).sum(axis=1)

@@ -1,5 +1,6 @@
 """Products of hinges, as arrays."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,10 @@ class Terms(NamedTuple):
     @classmethod
     def ones(cls, *shape: int) -> "Terms":
         return cls(np.zeros(shape, np.intp), np.zeros(shape), np.ones(shape), np.zeros(shape, bool))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Terms"]) -> "Terms":
+        return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def take(self, index: Any) -> "Terms":
         return Terms(*(one[index] for one in self))
