@@ -91,10 +91,10 @@ def test_units_do_not_matter(emulator, observed, factor, offset):
     assert result["cost"] == pytest.approx(usual["cost"].item(), abs=1e-6)
 
 
-def twins(model, simulate, outputs, sd, draw, **options):
-    """How often in 100 the 90 % interval holds each true parameter."""
+def twins(count, model, simulate, outputs, sd, draw, **options):
+    """How often the 90 % interval holds each true parameter."""
     rng, held = np.random.default_rng(0), 0
-    for _ in range(100):
+    for _ in range(count):
         truth = draw(rng)
         result = quietly(em.calibrate, model, table(rng.normal(simulate(truth), sd), sd, outputs), **options)
         low, high = result["quantiles"].sel(level=[0.05, 0.95]).to_numpy()
@@ -104,7 +104,7 @@ def twins(model, simulate, outputs, sd, draw, **options):
 
 
 def test_intervals_hold_the_truth_in_linear_twin_experiments():
-    held = twins(linear(), A.dot, OUTPUTS, SD, lambda rng: rng.normal(size=3), prior_sd={"*": 1}, starts=1)
+    held = twins(100, linear(), A.dot, OUTPUTS, SD, lambda rng: rng.normal(size=3), prior_sd={"*": 1}, starts=1)
     assert ((held >= 83) & (held <= 96)).all()
 
 
@@ -119,8 +119,9 @@ def test_intervals_hold_the_truth_in_twin_experiments_through_an_emulator():
     runs = em.make_design(UNIT, 40)
     runs[OUTPUTS] = simulate(runs[INPUTS].to_numpy())
     emulator, prior = em.fit(em.read(runs, INPUTS, OUTPUTS, UNIT)), stats.truncnorm(-1.25, 1.25, 0.5, 0.4)
-    held = twins(emulator, simulate, OUTPUTS, 0.03, lambda rng: prior.rvs(3, rng))
-    assert ((held >= 83) & (held <= 96)).all()
+    # Of 100, the count has an sd of 3, even for the exact posterior. Of 500, its share has one of 1.3 %.
+    held = twins(500, emulator, simulate, OUTPUTS, 0.03, lambda rng: prior.rvs(3, rng), starts=1) / 5
+    assert ((held >= 86) & (held <= 94)).all()
 
 
 def test_it_says_what_is_on_a_bound_or_not_identified():
@@ -248,6 +249,7 @@ def test_models_without_gradients_are_refused(observed):
         ({"errors": "state"}, "Did you mean 'stated'"),
         ({"observations": table(sd=0.0)}, "Give an sd above 0"),
         ({"observations": table(names=list("uvwxq"))}, "no emulated output 'q'"),
+        ({"observations": table(Y[:2], [1e-7, 1], OUTPUTS[:2])}, "rounding would spoil"),
         ({"observations": None}, "Give the observations"),
     ],
 )

@@ -68,7 +68,7 @@ def test_errors_that_are_too_small_and_correlated_are_found_out():
 
 
 def test_a_whole_site_can_be_held_out():
-    rows = months().assign(site=["a"] * 60 + ["b"] * 60, split=["test"] * 60 + ["train"] * 60)
+    rows = months().assign(Site=["a"] * 60 + ["b"] * 60, Split=["test"] * 60 + ["train"] * 60)
     result = em.calibrate(lines(rows), rows, **OPTIONS)
     alone = em.calibrate(lines(rows[60:]), rows[60:], **OPTIONS)
     np.testing.assert_allclose(result["best"], alone["best"], atol=1e-6)

@@ -89,6 +89,7 @@ def test_warnings():
         ((X, Y, np.nan, 1), "missing"),
         ((X, Y, "warm", 1), "must be numbers"),
         ((X, Y, [0.4, 0.5], 1), "Leave observed_sd out"),
+        ((X, Y, (0.5, 0.1)), "at least 10 samples"),
         ((X, Y, xr.Dataset()), "not a result of calibrate"),
     ],
 )

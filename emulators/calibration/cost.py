@@ -11,7 +11,7 @@ from torch import Tensor
 from emulators.calibration.covariances import Covariance, read_covariance
 from emulators.calibration.priors import Prior
 from emulators.calibration.targets import Predicted, Target
-from emulators.data.table import Floats
+from emulators.data.table import Floats, tidy
 from emulators.errors import EmulatorError, check_choice
 
 
@@ -105,8 +105,8 @@ class Cost:
             raise EmulatorError("With several sites, give the observation covariance of each, by the site's name.")
         matrices = np.zeros((*self.rows.shape, self.rows.shape[1]))
         for site, source in given.items() if isinstance(given, Mapping) else [(sites[0], given)]:
-            check_choice("site", site, sites)
-            rows = self.rows[i := sites.index(site)][self.used[i]]
+            check_choice("site", tidy(site), sites)
+            rows = self.rows[i := sites.index(tidy(site))][self.used[i]]
             matrix = read_covariance(source, list(values["label"].iloc[rows]), "the observation covariance")
             matrices[i, : len(rows), : len(rows)] = matrix
             self.stated[rows] = matrix.diagonal() + values["discrepancy"].to_numpy()[rows] ** 2

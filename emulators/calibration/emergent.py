@@ -14,6 +14,7 @@ from emulators.data.table import Floats
 from emulators.errors import DataError, EmulatorError, check_choice, check_number, counted, listing, warn
 
 NODES = 2001
+LEAST_SAMPLES = 10
 GRID = 801
 SIGNIFICANCE = 0.05
 LARGEST = float(np.finfo(float).max)
@@ -244,8 +245,10 @@ def _predictor(observed: object, sd: float | None, calibration: xr.Dataset | Non
     if not (values.size and np.isfinite(values).all()):
         raise DataError("The observed predictor is empty, missing or not finite.")
     if values.size > 1:
-        if not np.ptp(values):
-            raise DataError("The predictor's samples are all the same. Give the value, with observed_sd=0.")
+        if values.size < LEAST_SAMPLES or not np.ptp(values):
+            raise DataError(
+                f"The predictor needs at least {LEAST_SAMPLES} samples that differ. Give one value with observed_sd."
+            )
         return Predictor(np.quantile(values, levels), values.mean(), values.var(), "samples")
     if sd is None:
         raise EmulatorError("Give the observation's standard deviation as observed_sd (0 if it is exact).")

@@ -71,6 +71,7 @@ def refine(cost: Cost, point: Floats, steps: int = NEWTON_STEPS) -> Optimum:
     while True:
         value, gradient, hessian = hessians(cost, point)
         precision = _no_wider_than_prior(hessian, cost.prior.floor)
+        _check_rounding(precision)
         free = ~(((point <= 0) & (gradient > 0)) | ((point >= 1) & (gradient < 0)))
         system = np.where(free[:, None] & free[..., None], precision, np.eye(point.shape[1]))
         step = -np.linalg.solve(system, (gradient * free)[..., None])[..., 0]
@@ -116,6 +117,15 @@ def _no_wider_than_prior(hessian: Floats, floor: Floats) -> Floats:
     values, vectors = np.linalg.eigh(inverse @ hessian @ inverse.T)
     directions = root @ vectors
     return hessian + (directions * (1 - values).clip(min=0)[:, None]) @ directions.mT
+
+
+def _check_rounding(precision: Floats) -> None:
+    root = np.sqrt(precision.diagonal(axis1=1, axis2=2))
+    if not np.linalg.eigvalsh(precision / root[:, None] / root[..., None]).min() > 1e-13:
+        raise EmulatorError(
+            "The observations fix one mix of the parameters millions of times more tightly than another, and rounding "
+            "would spoil the posterior. Give the most exact observations a larger sd, or hold a parameter."
+        )
 
 
 def _array(tensor: Tensor) -> Floats:

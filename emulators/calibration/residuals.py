@@ -41,7 +41,7 @@ def checked_errors(cost: Cost, residual: Floats, emulated: Floats, spread: Float
         if rejected:
             added = _missing_variance(squares + spread[rows], known[rows], weight[rows])
             # Values with no stated error must keep some, so theirs falls by steps.
-            errors.variance[at] = max(added, cost.errors.variance[at].max() / 100 * unstated)
+            errors.variance[at] = max(added, cost.errors.variance[at].max() / 20 * unstated)
         scale = np.sqrt(known + errors.variance[at].max())
         errors.redundancy[at] = redundancy(series, residual / np.where(scale > 0, scale, np.inf), rejected)
     return errors

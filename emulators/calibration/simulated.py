@@ -1,6 +1,7 @@
 """A table of observed series, predicted by a differentiable simulator."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from emulators.calibration.targets import Predicted, Series, Target
 from emulators.data.checks import is_fill
-from emulators.data.names import Names, by_name, select
+from emulators.data.names import Names, by_name, refuse_repeats, select
 from emulators.data.sources import read_table
 from emulators.data.space import SpaceLike, as_space
 from emulators.data.table import Floats, Source, Table
@@ -44,7 +45,10 @@ class SimulatedTarget(Target):
         if observations is None or space is None:
             raise EmulatorError("A simulator needs a table of observations, and its parameters' ranges as space.")
         self.space, table = as_space(space), read_table(observations, ("site", "split"))
-        self._rows = len(table.frame)
+        usual = {name: name.lower() for name in table.names if name.lower() in ("site", "split", *TIMES)}
+        table = replace(table, frame=table.frame.rename(columns=usual))
+        refuse_repeats(table.names, f"The columns of {table.label}")
+        self._rows, self.streams = len(table.frame), {}
         middle = torch.tensor((self.space.lower + self.space.upper) / 2)
         outputs = list(self._simulate(middle[None, None]))
         names = (
@@ -77,7 +81,7 @@ class SimulatedTarget(Target):
 
     def predict(self, x: Tensor) -> Predicted:
         streams = self._simulate(x)
-        mean = torch.cat([streams[name] for name in self.streams], dim=-1)
+        mean = torch.cat([streams[name] for name in self.streams], dim=-1).double()
         if len(mean) == len(x):
             mean = mean[:, self._columns]
         else:  # Each site's parameters were run everywhere.
@@ -93,14 +97,14 @@ class SimulatedTarget(Target):
             raise EmulatorError(
                 "A simulator returns a tensor for each stream, by name. Wrap a function of one tensor in from_function."
             )
-        for name, values in streams.items():
-            if not isinstance(values, Tensor) or values.shape != (len(x), self._rows):
+        for name in self.streams:
+            if not isinstance(values := streams[name], Tensor) or values.shape != (len(x), self._rows):
                 found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
                 raise EmulatorError(
                     f"The simulator must give {name!r} as a tensor (runs, rows of the table), here "
                     f"{(len(x), self._rows)}, not {found}."
                 )
-        return {name: values.double() for name, values in streams.items()}
+        return streams
 
 
 def _stream(table: Table, name: str, sd: float | None) -> pd.DataFrame:

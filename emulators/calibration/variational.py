@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
 import numpy as np
+import torch
 import xarray as xr
 from scipy.stats import qmc
 
@@ -90,6 +91,7 @@ def calibrate(model: Calibrated, observations: Any = None, **options: Unpack[Opt
     return solve(model, observations, options).result
 
 
+@torch.inference_mode(False)
 def solve(model: Calibrated, observations: Any, options: Options) -> Solution:
     for key in options:
         check_choice("option", key, Options.__annotations__)
