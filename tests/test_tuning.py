@@ -1,0 +1,101 @@
+from dataclasses import fields
+
+import numpy as np
+import pytest
+from conftest import ROOT, make_runs
+
+import emulators as em
+from emulators import tuning
+from emulators.models import MODELS, make_model
+from emulators.search.settings import extremes, minimise
+
+
+@pytest.fixture(scope="module")
+def data():
+    return em.read(make_runs(40, noise=0.05), ["a", "b", "c"], ["y", "z"])
+
+
+def test_settings_of_every_kind_are_searched():
+    def loss(settings):
+        if settings["kind"] == "broken":
+            raise em.EmulatorError("It cannot be fitted.")
+        return (np.log10(settings["rate"]) + 2) ** 2 + (settings["depth"] - 3) ** 2 + (settings["kind"] != "good")
+
+    trials = minimise(loss, {"rate": (1e-4, 1.0, "log"), "depth": (1, 6), "kind": ["broken", "fair", "good"]}, 30)
+    assert trials.best == {"rate": pytest.approx(0.01, rel=0.3), "depth": 3, "kind": "good"}
+    assert isinstance(trials.best["depth"], int) and len(trials.settings) <= 30
+    np.testing.assert_array_equal(np.isnan(trials.losses), [one["kind"] == "broken" for one in trials.settings])
+
+
+def test_the_start_is_kept_unless_it_is_beaten():
+    assert minimise(lambda settings: 1.0, {"depth": (1, 3)}, start={}).best == {}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_declares_ranges_that_it_accepts(name):
+    ranges = MODELS[name].ranges
+    assert ranges and set(ranges) <= {field.name for field in fields(MODELS[name])}
+    for key, one in ranges.items():
+        for value in extremes(key, one):
+            make_model(name, {key: value})
+
+
+def test_the_error_is_the_cross_validated_one_and_given_settings_are_held(data):
+    found = em.tune(data, "svm", trials=6, epsilon=0.05)
+    assert found.settings["epsilon"] == 0.05 and list(found.trials) == ["c", "error"]
+    scores = em.leave_one_out(em.fit(data, "svm", **found.settings))
+    assert found.trials["error"].min() == pytest.approx(np.sqrt(1 - scores["r2"]).mean().item())
+
+
+def test_no_scored_run_has_a_part_in_choosing_its_settings(data, monkeypatch, tmp_path):
+    seen, tune = [], tuning.Tuner.tune
+    monkeypatch.setattr(tuning.Tuner, "tune", lambda self, rows: seen.append(rows) or tune(self, rows))
+    ranges = {"max_depth": [1, 3, 8]}
+    em.fit(data, "cart", tune=ranges).save(tmp_path / "tuned.safetensors")
+    scores = em.leave_one_out(em.load(tmp_path / "tuned.safetensors"))
+    assert "tuned again" in scores.attrs["label"] and scores.attrs["tuned"].startswith("Tuning chose")
+    assert len(seen) == 6 and seen[0].members == data.members
+    for i, rows in enumerate(seen[1:]):
+        assert set(rows.members) == set(scores["member"][scores["fold"] != i].values)
+    held, rest = scores["fold"].values == 0, seen[1]
+    refit = em.fit(rest, "cart", **em.tune(rest, "cart", ranges=ranges).settings)
+    expected = refit.moments(refit.tensor(data.x[held]))[0]
+    np.testing.assert_allclose(scores["predicted"][held], expected)
+
+
+def test_validation_rows_are_scored_and_choose_nothing(data):
+    other = em.read(make_runs(20, seed=5, noise=0.05), ["a", "b", "c"], ["y", "z"])
+    emulator = em.fit(data, "gp", tune={"kernel": ["rbf", "matern32"]}, validation=other)
+    assert emulator.settings["kernel"] == "rbf"
+    assert emulator.validation["held_back"].sizes["member"] == 20
+    assert emulator.validation["held_back"].attrs["tuned"] == "Tuning chose kernel=rbf, in 3 trials."
+
+
+def test_whole_ends_do_not_make_a_real_setting_whole(data):
+    trials = em.tune(data, "svm", trials=4, ranges={"epsilon": {"lower": 0, "upper": 1}}).trials
+    assert ((trials["epsilon"] > 0) & (trials["epsilon"] < 1)).all() and len(trials) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tune": "yes"}, "number of trials"),
+        ({"tune": 10**6}, "number of trials"),
+        ({"tune": {"kernal": None}}, "Did you mean 'kernel'"),
+        ({"tune": {"kernel": ["rfb"]}}, "Did you mean 'rbf'"),
+        ({"tune": {"max_steps": None}}, "The range of 'max_steps'"),
+        ({"tune": {"max_steps": (9, 2)}}, "above its upper bound"),
+        ({"tune": {"kernel": None}, "kernel": "rbf"}, "both given and tuned"),
+        ({"tune": True, "kernel": "rbf", "trend": "linear"}, "Nothing is left to tune"),
+    ],
+)
+def test_faults_are_named_before_any_fit(data, options, message):
+    with pytest.raises(em.EmulatorError, match=message):
+        em.fit(data, **options)
+
+
+def test_the_manuals_examples_run(data):
+    names = {"em": em, "data": data}
+    for block in (ROOT / "docs" / "tuning.md").read_text().split("```python\n")[1:]:
+        exec(block.split("```")[0], names)
+    assert "tuned" in names["scores"].attrs and len(names["found"].trials) > 2
