@@ -268,7 +268,7 @@ class RangeWatch:
         low, high = self.low.cpu().numpy(), self.high.cpu().numpy()
         outside = (x < low) | (x > high)
         if outside.any():
-            self.add(int(outside.any(axis=1).sum()), outside.any(axis=0))
+            self.add(int(outside.any(axis=1).sum()), np.asarray(outside.any(axis=0)))
 
     def add(self, rows: int, inputs: np.ndarray) -> None:
         self.rows += rows

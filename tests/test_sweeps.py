@@ -127,6 +127,13 @@ def test_settings_go_with_a_sweep_over_models(in_this_process):
     assert em.load("y-0.safetensors").settings["trees"] == 3
 
 
+def test_a_tuned_job_is_scored_by_its_nested_folds(in_this_process, capsys):
+    main([*TRAIN, "-m", "tune={kernel:[rbf,matern32],trials:2}", "data.outputs=[y]", "validation.folds=5"])
+    assert "Tuning chose" in capsys.readouterr().out
+    assert "tuned again" in em.load("y-0.safetensors").validation["k_fold"].attrs["label"]
+    assert recorded()[0].score == pytest.approx(pmae("y-0.safetensors"))
+
+
 def documented_sweeps():
     text = (ROOT / "docs/sweeps.md").read_text(encoding="utf-8").replace("\\\n", "")
     return re.findall(r"^emulators (train .*)$", text, re.MULTILINE)

@@ -94,6 +94,8 @@ def _run_apart(job: sweeps.Job, config: DictConfig, setting: _Setting) -> sweeps
             job.score, job.fault = None, f"Its validation score is {job.score}."
     except EmulatorError as error:
         job.fault = str(error)
+    except SystemExit as error:
+        job.fault = f"Its process was stopped, with status {error.code}."
     except Exception as error:
         traceback.print_exc()
         job.fault = f"It crashed with {type(error).__name__}: {error}"

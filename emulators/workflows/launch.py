@@ -45,7 +45,10 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
         command = next((own for name, own in STUDY_COMMANDS.items() if f"study={name}" in arguments), command)
 
     def task(config: DictConfig) -> float | None:
-        return run_job(command, config)
+        try:
+            return run_job(command, config)
+        except EmulatorError as error:  # Hydra would put a preamble before any exception but this.
+            raise SystemExit(str(error)) from error
 
     argv, Sweep.folder, fault = sys.argv, None, None
     os.environ["HYDRA_FULL_ERROR"] = "1"

@@ -132,8 +132,8 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
         emulator.config = asdict(study) | {"model": {"name": model, **emulator.settings}}
         held_out = emulator.validation["held_back"] if sides.validation else leave_one_out(emulator)
         # Refits with the chosen settings would flatter them, so the nested folds that tuning recorded stand.
-        if study.tune and not sides.validation:
-            held_out = emulator.validation.get("k_fold", held_out)
+        if tuned := [result for result in emulator.validation.values() if "tuned" in result.attrs]:
+            held_out = tuned[0]
         elif folds := _folds(study, model, sides):
             try:
                 held_out = k_fold(emulator, folds, shuffle=study.validation.shuffle, seed=study.seed)
@@ -149,8 +149,8 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
         resume_dir.rmdir()
     shown = emulator.validation.get("holdout", held_out)
     print(score_table(shown[["pmae", "r2", "rmse", "crps", "coverage"]].to_dict()))
-    if tuned := held_out.attrs.get("tuned"):
-        print(f"Tuned: {tuned}")
+    if tuned:
+        print(held_out.attrs["tuned"])
     if model == "auto":
         print(table("Each model's share", emulator.blend.reset_index(names="output").to_dict("list")))
     print(f"Saved {checkpoint}")
