@@ -20,7 +20,7 @@ from emulators.models import MODELS, make_model
 from emulators.models.table import FOLDS, SMALL
 from emulators.models.transforms import Output
 from emulators.progress import progress
-from emulators.validation.methods import _scored, k_fold, leave_one_out, record_held_back
+from emulators.validation.methods import k_fold, leave_one_out, record_held_back, scored
 
 TRIALS, MOST_TRIALS = 20, 1000
 
@@ -177,7 +177,7 @@ class Tuner:
                 mean[cells], variance[cells] = (one[:, refit.positions(names)].cpu().numpy() for one in moments)
         test = fold < used
         label = f"{folds}-fold, tuned again without each fold" if used > 1 else "rows that had no part in the tuning"
-        result = _scored(emulator, data.take(test), emulator.outputs, mean[test], variance[test] ** 0.5, method, label)
+        result = scored(emulator, data.take(test), emulator.outputs, mean[test], variance[test] ** 0.5, method, label)
         return result.assign(fold=("member", fold[test]))
 
 

@@ -141,6 +141,18 @@ def test_other_objectives_find_the_truth(objective):
     np.testing.assert_allclose(result["best_x"], TRUTH, atol=0.03)
 
 
+def test_an_objective_may_refuse_an_emulated_output_that_no_run_gives():
+    def strict(simulated, observed):
+        assert (simulated > 0).all()
+        return np.mean(np.log(simulated / observed) ** 2)
+
+    def decay(x):
+        return np.exp(-x[0] * TIME)
+
+    result = em.optimise(decay, cube(1), budget=12, observed=decay([0.6]), objective=strict)
+    assert result["best_x"].item() == pytest.approx(0.6, abs=0.02)
+
+
 def test_scores_match_their_definitions_with_gaps_and_weights():
     from sklearn import metrics
 

@@ -6,6 +6,7 @@ from conftest import ROOT, make_runs
 
 import emulators as em
 from emulators import tuning
+from emulators.cli import main
 from emulators.models import MODELS, make_model
 from emulators.search.settings import extremes, minimise
 
@@ -52,7 +53,11 @@ def test_no_scored_run_has_a_part_in_choosing_its_settings(data, monkeypatch, tm
     monkeypatch.setattr(tuning.Tuner, "tune", lambda self, rows: seen.append(rows) or tune(self, rows))
     ranges = {"max_depth": [1, 3, 8]}
     em.fit(data, "cart", tune=ranges).save(tmp_path / "tuned.safetensors")
-    scores = em.leave_one_out(em.load(tmp_path / "tuned.safetensors"))
+    emulator = em.load(tmp_path / "tuned.safetensors")
+    with pytest.warns(em.EmulatorWarning, match="flatter"):
+        assert "flattered" in em.k_fold(emulator, 2).attrs["label"]
+    assert list(emulator.validation) == ["held_back"]
+    scores = em.leave_one_out(emulator)
     assert "tuned again" in scores.attrs["label"] and scores.attrs["tuned"].startswith("Tuning chose")
     assert len(seen) == 6 and seen[0].members == data.members
     for i, rows in enumerate(seen[1:]):
@@ -99,3 +104,12 @@ def test_the_manuals_examples_run(data):
     for block in (ROOT / "docs" / "tuning.md").read_text().split("```python\n")[1:]:
         exec(block.split("```")[0], names)
     assert "tuned" in names["scores"].attrs and len(names["found"].trials) > 2
+
+
+def test_the_command_tunes_and_shows_the_nested_scores(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    make_runs(30, noise=0.05).to_csv("runs.csv", index=False)
+    ranges = "tune={c:{lower:1,upper:100,scale:log},trials:3}"
+    main(["train", "data.path=runs.csv", "data.inputs=[a,b,c]", "data.outputs=[y]", "model=svm", ranges])
+    printed = capfd.readouterr().out
+    assert "tuned again without each fold" in printed and "in 3 trials" in printed

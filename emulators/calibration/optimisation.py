@@ -52,6 +52,7 @@ def optimise(
         running: How runs are made and kept, such as `workers` and `folder`. See docs/simulators.md.
     """
     space, goal = as_space(space), Goal(objective, observed, weights, maximise)
+    # Faults are found before the runner makes a folder.
     Search(space, budget, method, seed, initial, patience, 1 if batch is None else batch)
     settings = {"method": method, "seed": seed, "maximise": maximise, "observed": goal.observed}
     settings |= {"weights": goal.weights, "objective": [one.name for one in goal.objectives]}
@@ -86,11 +87,12 @@ class _Record:
         misfits = []
         for run in runs:
             try:
-                self._vectors.append(None if run.output is None else self.goal.vector(run.output))
+                vector, failure = None if run.output is None else self.goal.vector(run.output), run.failure
             except DataError as error:
+                vector, failure = None, str(error)
                 misfits.append(error)
-                self._vectors.append(None)
-            self.runs.append(run._replace(output=None, failure=run.failure or str(misfits[-1] if misfits else "")))
+            self._vectors.append(vector)
+            self.runs.append(run._replace(output=None, failure=failure))
         if misfits and all(one is None for one in self._vectors):
             raise misfits[0]
         self.scored = self.goal.scored(self._vectors)

@@ -8,6 +8,9 @@ import numpy as np
 from emulators.data.table import Floats
 from emulators.search.objectives import Objective
 
+FEWEST_SOUND = 3
+"""With fewer runs that worked, no surrogate is fitted, and proposals fill the space."""
+
 
 class Stream(NamedTuple):
     """One output of every run, at the cells that are observed."""

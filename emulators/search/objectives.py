@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -82,19 +83,25 @@ def as_objective(given: object, weighted: bool = False, maximise: bool = False) 
     if weighted and not takes_weights:
         raise EmulatorError(f"Weights were given, so the objective {name!r} needs an argument called weights.")
 
-    def own(simulated: Floats, observed: Floats, weights: Floats) -> Floats:
+    def own(simulated: Floats, observed: Floats, weights: Floats) -> float:
         extra = {"weights": weights.copy()} if takes_weights else {}
-        rows = simulated.reshape(-1, len(observed))
         try:
             with np.errstate(all="ignore"):
-                values = [float(function(row.copy(), observed.copy(), **extra)) for row in rows]
+                return float(function(simulated.copy(), observed.copy(), **extra))
         except Exception as error:
             raise EmulatorError(
                 f"The objective {name!r} must give one number from arrays (simulated, observed), but: {error}"
             ) from error
-        return np.reshape(values, simulated.shape[:-1])
 
-    return Objective(name, own, (lambda *arrays: -own(*arrays)) if maximise else own, maximise)
+    def loss(simulated: Floats, observed: Floats, weights: Floats) -> float:
+        """An emulated output may lie where the function is undefined, as below zero."""
+        try:
+            return own(simulated, observed, weights) * (-1 if maximise else 1)
+        except EmulatorError:
+            return np.nan
+
+    by_row = partial(np.vectorize, otypes=[float], signature="(m),(m),(m)->()")
+    return Objective(name, by_row(own), by_row(loss), maximise)
 
 
 def score(objective: object, simulated: ArrayLike, observed: ArrayLike, weights: ArrayLike | None = None) -> float:

@@ -14,7 +14,7 @@ from emulators.design.failure import FailureModel, fit_failures
 from emulators.search import surrogates
 from emulators.search.acquisition import log_expected_improvement, maximise
 from emulators.search.cube import Cube, distances, is_new
-from emulators.search.history import History
+from emulators.search.history import FEWEST_SOUND, History
 from emulators.search.pareto import chebyshev, shares_for
 
 CYCLE = 5
@@ -81,7 +81,8 @@ def _blown_up(history: History) -> np.ndarray:
     sound = history.losses[~history.failed]
     excess = history.losses - sound.min(axis=0)
     usual = np.median(excess[~history.failed][: max(5, history.initial)], axis=0)
-    return ((usual > 0) & (excess > BLOW_UP * usual)).any(axis=1)
+    blown = ((usual > 0) & (excess > BLOW_UP * usual)).any(axis=1)
+    return blown & (len(sound) - blown.sum() >= FEWEST_SOUND)
 
 
 class _Step:

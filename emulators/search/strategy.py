@@ -8,13 +8,11 @@ from emulators.design.hypercubes import maximin_ranks
 from emulators.errors import check_choice, check_count, counted
 from emulators.search import asmo, regions
 from emulators.search.cube import Cube, distances, is_new
-from emulators.search.history import History
+from emulators.search.history import FEWEST_SOUND, History
 from emulators.search.pareto import pareto_set
 
 METHODS = ("gp", "asmo")
 MOST_RUNS = 5_000
-FEWEST_SOUND = 3
-"""With fewer runs that worked, no surrogate is fitted, and proposals fill the space."""
 ENUMERATED = 4096
 
 

@@ -15,6 +15,8 @@ MOST_COMPONENTS = 8
 LEFT_OUT = 1e-4
 """Components are dropped while they hold less than this share of the variance, all together."""
 DRAWS = 8
+TILE = 2**20
+"""About the most emulated cells that are formed at once."""
 KERNELS = ("matern52", "rbf")
 """The runs choose between them. The smooth one follows a curved valley in far fewer runs."""
 
@@ -111,8 +113,13 @@ def _reduced(stream: Stream) -> tuple[Floats, Loss]:
     if is_quick([stream]):
         small = _miniature(np.vstack([stream.observed, centre, basis]), root)
         stream = stream._replace(observed=small[0], weights=np.full(small.shape[1], 1 / small.shape[1]))
-        centre, basis = small[1], small[2:]
-    return scores, lambda values: stream.losses(centre + values @ basis)
+        return scores, lambda values: stream.losses(small[1] + values @ small[2:])
+
+    def losses(values: Floats) -> Floats:
+        parts = np.array_split(values, min(values.shape[-2], 1 + values.shape[-2] * len(centre) // TILE), axis=-2)
+        return np.concatenate([stream.losses(centre + part @ basis) for part in parts], axis=-2)
+
+    return scores, losses
 
 
 def _miniature(series: Floats, root: Floats) -> Floats:

@@ -52,13 +52,13 @@ def record_held_back(emulator: Emulator, held_out: HeldOut | None, validation: E
 
 
 def _record(emulator: Emulator, data: Ensemble, mean: Floats, sd: Floats, method: str, label: str) -> None:
-    emulator.validation[method] = _scored(emulator, data, emulator.outputs, mean, sd, method, label)
+    emulator.validation[method] = scored(emulator, data, emulator.outputs, mean, sd, method, label)
 
 
 def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: int = 0) -> xr.Dataset:
     """Refit everything without each fold in turn, and record the result in `emulator.validation`.
 
-    With `shuffle=False`, a run's fold is its position modulo `folds`.
+    With `shuffle=False`, a run's fold is its position modulo `folds`. A tuned emulator keeps its recorded scores.
     """
     data = check_type("emulator", emulator, Emulator).training_data()
     (mean, sd), fold = np.full((2, len(data), emulator.layout.size), np.nan), np.zeros(len(data), dtype=np.intp)
@@ -67,9 +67,13 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
             moments = refit.moments(refit.tensor(data.x[held]))
         cells, fold[held] = np.ix_(held, emulator.positions(refit.outputs)), i
         mean[cells], sd[cells] = _on_host(*moments)
-    result = _scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
-    emulator.validation["k_fold"] = result.assign(fold=("member", fold))
-    return emulator.validation["k_fold"]
+    result = scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
+    result = result.assign(fold=("member", fold))
+    if any("tuned" in one.attrs for one in emulator.validation.values()):
+        warn("The settings were tuned on these runs, so these scores flatter. Those in emulator.validation do not.")
+        return result.assign_attrs(label=f"{result.attrs['label']}, but flattered by settings tuned on all runs")
+    emulator.validation["k_fold"] = result
+    return result
 
 
 def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int) -> Iterator[tuple[Emulator, np.ndarray]]:
@@ -121,7 +125,7 @@ def score_unseen(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     if data.outputs != emulator.outputs:
         mean, sd = mean[:, columns], sd[:, columns]
     label = "separate test cells" if "cell" in data.labels and not shared_cells(emulator, data).any() else None
-    return _scored(emulator, data, data.outputs, mean, sd, "holdout", label or "separate test runs")
+    return scored(emulator, data, data.outputs, mean, sd, "holdout", label or "separate test runs")
 
 
 def _report_overlap(trained: Ensemble, seen: int, total: int) -> None:
@@ -191,7 +195,7 @@ def _boxes(scaler: InputScaler, x: Floats) -> np.ndarray:
     return hashes
 
 
-def _scored(
+def scored(
     emulator: Emulator, data: Ensemble, outputs: Sequence[str], mean: Floats, sd: Floats, method: str, label: str
 ) -> xr.Dataset:
     layout, units = emulator.layout.select(outputs), emulator.units
