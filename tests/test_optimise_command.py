@@ -14,6 +14,7 @@ from conftest import ROOT
 
 import emulators as em
 from emulators.cli import main
+from emulators.report import page as page_module
 
 MODEL = """
 import numpy as np, pandas as pd, xarray as xr
@@ -70,11 +71,17 @@ def model(tmp_path, monkeypatch):
     del sys.modules["model"]
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing takes most of a command's time, and the first tests see to it."""
+    monkeypatch.setattr(page_module, "_picture", lambda *_: {"data": "", "width": 1})
+
+
 def whole(out="optimisation"):
     return pd.read_csv(f"{out}/gain.csv").set_index(["period", "region", "season"])
 
 
-def test_from_screening_to_held_out_years(model):
+def test_from_screening_to_held_out_years(model, request):
     # Held-out years that no parameters could fit must not sway the search.
     observed = xr.load_dataset("et.nc")
     observed = observed.where(observed["time"].dt.year < 2014, observed + 5)
@@ -99,6 +106,7 @@ def test_from_screening_to_held_out_years(model):
     page = Path("optimisation/report.html").read_text(encoding="utf-8")
     assert all(words in page for words in ("held-out years (2014–2015)", "Maps of the mean error", "Convergence curve"))
 
+    request.getfixturevalue("undrawn")
     model.calls.clear()
     main([*words, "budget=22"])
     assert len(model.calls) == 2 and len(pd.read_csv("optimisation/earlier/1/runs.csv")) == 20
@@ -106,7 +114,7 @@ def test_from_screening_to_held_out_years(model):
         main([*words, "held_out=2015"])
 
 
-def test_held_out_years_may_have_runs_of_their_own(model):
+def test_held_out_years_may_have_runs_of_their_own(model, undrawn):
     words = [*BASE, "simulator=model:early", "observations=et.nc", "held_out=[2014,2015]", "objective=nse"]
     with pytest.raises(SystemExit, match="give another run for them under `check`"):
         main(words)
@@ -128,7 +136,7 @@ def test_several_objectives_give_a_pareto_set(model):
     assert 'alt="Pareto set"' in page and "<b>" not in page
 
 
-def test_a_checkpoint_is_a_simulator_and_its_gain_is_called_a_prediction(emulator, capsys):
+def test_a_checkpoint_is_a_simulator_and_its_gain_is_called_a_prediction(emulator, capsys, undrawn):
     emulator.save("y.safetensors")
     wanted = emulator.predict(np.array([[0.3, 0.6, 0.4]])).mean
     Path("wanted.csv").write_text(f"name,value,sd\nz,{wanted['z'].item()},0.1\ny,{wanted['y'].item()},0.2\n")
@@ -139,7 +147,7 @@ def test_a_checkpoint_is_a_simulator_and_its_gain_is_called_a_prediction(emulato
     assert 0.05 > float(result["best_value"]) == pytest.approx(np.hypot(error["y"], 2 * error["z"]).item() / 5**0.5)
 
 
-def test_by_files_gives_what_running_it_directly_does(model, capsys):
+def test_by_files_gives_what_running_it_directly_does(model, capsys, undrawn):
     propose, record = commands("docs/optimise-command.md")[1:]
     Path("done").mkdir()
     Path("input.txt").write_text("{{ scale }} {{ idle }} {{ slope }}")
@@ -154,7 +162,7 @@ def test_by_files_gives_what_running_it_directly_does(model, capsys):
     pd.testing.assert_frame_equal(pd.read_csv("by_hand/runs.csv"), pd.read_csv("optimisation/runs.csv"))
 
 
-def test_the_example_program(tmp_path, monkeypatch):
+def test_the_example_program(tmp_path, monkeypatch, undrawn):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "program", tmp_path / "example"))
     main(*commands("examples/program/README.md"))
     np.testing.assert_allclose(pd.read_csv("results/best.csv")["optimal"], [260, 1.05, 0.12], rtol=0.1)
@@ -172,6 +180,12 @@ def test_the_python_on_the_page_about_simulators(tmp_path, monkeypatch):
     assert "Optimised 2 parameters in 14 runs" in em.write_report("plain.html", names["result"])[0]
 
 
+def test_observations_that_are_never_simulated_are_counted(capsys, undrawn):
+    main([*FIT, "simulator=model:early", "budget=5"])
+    assert "144 of the 359 observed values of 'et' have no simulated one" in capsys.readouterr().err
+
+
+@pytest.mark.long
 def test_the_papers_own_steps():
     main([*FIT, "screen=40", "screen_by=rmse", "method=asmo", "weights=equal", "budget=30"])
     screening = xr.load_dataset("optimisation/screening.nc")
@@ -179,7 +193,7 @@ def test_the_papers_own_steps():
     assert whole().loc[("fitted", "all", "all"), "gain"] > 50
 
 
-def test_a_score_of_the_simulators_own_is_screened_and_maximised():
+def test_a_score_of_the_simulators_own_is_screened_and_maximised(undrawn):
     main([*BASE, "simulator=model:skill", "maximise=true", "screen=true", "keep=2", "budget=16"])
     np.testing.assert_allclose(pd.read_csv("optimisation/best.csv")["optimal"], TRUTH, atol=0.05)
 

@@ -24,6 +24,7 @@ def read(tmp_path, text, variables=None, encoding="utf-8"):
         ("# a b\n1 2\n", None, {"a": 1, "b": 2}),
         ("Starting\nrmse = 9\nstep: 2\nrmse = 1.0-100 mm\nDone\n", "rmse", {"rmse": 1e-100}),
         ("a = 1\nb: -99\n", None, {"a": 1, "b": -99}),
+        ("year,depth\n2002,0.3\n2001,0.5\n", "depth", {"depth": [0.5, 0.3]}),
         ("npp,et\n1,2\n", None, {"npp": 1, "et": 2}),
         ("et\n1\nNA\n", None, {"et": [1, np.nan]}),
         ("npp;et\r\n1,5;2,5\r\n", "et", {"et": 2.5}),
@@ -54,6 +55,8 @@ def test_a_long_table_becomes_a_field_with_labels(tmp_path, encoding):
         ("year,npp,et\n2001,1,2\n2002,1", "too few cells"),
         ("year,et\n2001,1\n2001,2\n", "more than one row for year = 2001"),
         ("year,et\n2001,1\n2002,oops\n", "'oops'"),
+        ("date,et\n01.02.2001,1\n", "Write it as 2009-01-31"),
+        ("site,year,et\nwet,2001,1\nWet,2002,1\n", "'wet', 'Wet'"),
         ("date,et\n01/02/2001,1\n", "Write it as 2009-01-31"),
     ],
 )

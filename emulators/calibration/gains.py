@@ -97,6 +97,11 @@ def gains(periods: Mapping[str, Period], objectives: list[str], regions: Regions
                     f"The simulator gives no {names[0]!r} where it is observed in the {period} years. "
                     "Have it simulate them too, or give another run for them under `check`."
                 )
+            if unmet := int((np.isfinite(values[0]) & (weights > 0) & ~used).sum()):
+                warn(
+                    f"In the {period} years, {unmet:,} of the {unmet + used.sum():,} observed values of {names[0]!r} "
+                    "have no simulated one, and are left out. Do both cover the same places and times?"
+                )
             month = _date_part(grid, "month")
             months = None if month is None or not grid.ndim else _spread(month, grid)
             groups = list(_groups(used, region_masks(grid, regions) if grid.ndim else {}, months))

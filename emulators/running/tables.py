@@ -29,6 +29,8 @@ def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
     if table.frame.empty:
         raise DataError(f"{table.label} has no rows.")
     usual = {name.casefold(): name for name in table.names if name.casefold() in (*TIMES, *PLACES, *LEVELS)}
+    wanted = [variables] if isinstance(variables, str) else variables or ()
+    usual = {key: name for key, name in usual.items() if name not in wanted}  # A depth may be that of snow.
     words = [name for name in table.names if name not in usual.values() and _is_text(table, name)]
     names = [name for name in table.names if name not in (*usual.values(), *words, ROW_NAMES)]
     if variables is not None:
@@ -42,6 +44,8 @@ def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
     if not dims:
         single = len(frame) == 1
         return xr.Dataset({name: table.numbers(name)[0] if single else ("row", table.numbers(name)) for name in names})
+    for dim in dims:
+        _refuse_two_spellings(frame[dim], table.label)
     axes = [_unbroken(pd.Index(frame[dim].unique()).sort_values(), dim) for dim in dims]
     codes = tuple(axis.get_indexer(frame[dim]) for dim, axis in zip(dims, axes, strict=True))
     if math.prod(shape := [len(axis) for axis in axes]) > MOST_CELLS:
@@ -77,6 +81,14 @@ def _unbroken(axis: pd.Index, name: str) -> pd.Index:
     ).sort_values()
 
 
+def _refuse_two_spellings(column: pd.Series, label: str) -> None:
+    if pd.api.types.is_string_dtype(column):
+        names = column.drop_duplicates()
+        folded = names.str.normalize("NFKC").str.casefold().str.rstrip(".")
+        if len(alike := names[folded.duplicated(keep=False)]):
+            raise DataError(f"{label} spells a {column.name} in more than one way: {listing(map(repr, alike), 4)}.")
+
+
 def _is_text(table: Table, name: str) -> bool:
     """One stray word among numbers does not make a column of labels."""
     if pd.api.types.is_numeric_dtype(table.frame[name]):
@@ -94,7 +106,8 @@ def _key(table: Table, name: str, as_text: bool = False) -> np.ndarray:
 
 def _times(table: Table, usual: dict[str, str]) -> dict[str, np.ndarray]:
     """Dates become `time`, whether they are written out or are in columns of year, month, day and hour."""
-    keys = {key: _key(table, usual[key]) for key in TIMES if key in usual}
+    dotted = [key for key in TIMES[:3] if key in usual and table.text(usual[key])[0].count(".") == 2]
+    keys = {key: _key(table, usual[key], key in dotted) for key in TIMES if key in usual}
     parts = [key for key in ("year", "month", "day", "hour") if key in keys]
     written = next((key for key in TIMES[:3] if key in keys and keys[key].dtype.kind == "U"), None)
     if written:
