@@ -129,7 +129,11 @@ def test_every_model_agrees_with_python_and_keeps_its_bounds(model, format, dtyp
 
 @pytest.mark.parametrize(
     ("name", "format"),
-    [("auto", "onnx"), ("auto", "torchscript"), ("auto", "pt2"), ("xgboost", "onnx"), ("field", "torchscript")],
+    [
+        long_unless((name == "auto" and format != "pt2") or format == "torchscript", name, format)
+        for name in ("auto", "kriging", "field")
+        for format in FORMATS
+    ],
 )
 def test_stored_checkpoints_export(name, format, tmp_path):
     emulator = em.load(ROOT / "tests" / "checkpoints" / f"format-1-{name}.safetensors", "cpu")

@@ -36,7 +36,7 @@ class Host(nn.Module):
         # Rounding to float32 would take a mean that is at a bound such as 0.7 across it.
         crossed = np.stack([narrow[0] < bounds[0], narrow[1] > bounds[1]])
         narrow = np.where(crossed, np.nextafter(narrow, np.array([[math.inf], [-math.inf]], np.float32)), narrow)
-        self.guarded = crossed.any(axis=1).tolist()
+        self.guarded = [bool(side.any()) for side in crossed]
         self.register_buffer("bounds", torch.tensor(bounds))
         self.register_buffer("narrow_bounds", torch.tensor(narrow))
 

@@ -4,16 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from onnxscript import ir
+from onnx.numpy_helper import from_array
 from onnxscript import opset18 as op
 
 OPSET = 18
 
 
-def _exact(number: float) -> Any:
+def _exact(number: float | list[int], dtype: type = np.float64) -> Any:
     """A plain Python number would be rounded to float32."""
-    return op.Constant(value=ir.tensor(float(number), dtype=ir.DataType.DOUBLE))
+    return op.Constant(value=from_array(np.array(number, dtype)))
 
 
 def _times(x: Any, number: float) -> Any:
@@ -33,7 +34,7 @@ def _addcdiv(x: Any, first: Any, second: Any, value: float = 1.0) -> Any:
 
 
 def _new_full(x: Any, size: Any, fill_value: float, **options: Any) -> Any:
-    return op.Expand(_exact(fill_value), op.Constant(value=ir.tensor(size, dtype=ir.DataType.INT64)))
+    return op.Expand(_exact(fill_value), _exact(size, np.int64))
 
 
 def _exp2(x: Any) -> Any:
