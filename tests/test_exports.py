@@ -130,8 +130,8 @@ def test_every_model_agrees_with_python_and_keeps_its_bounds(model, format, dtyp
 @pytest.mark.parametrize(
     ("name", "format"),
     [
-        long_unless((name == "auto" and format != "pt2") or format == "torchscript", name, format)
-        for name in ("auto", "kriging", "field")
+        long_unless((name, format) == ("random_forest", "onnx") or format == "torchscript", name, format)
+        for name in ("auto", "kriging", "random_forest", "field")
         for format in FORMATS
     ],
 )
@@ -146,7 +146,7 @@ def test_stored_checkpoints_export(name, format, tmp_path):
 @pytest.mark.parametrize(
     ("runs", "model", "kernel", "format"),
     [
-        long_unless(runs == 150 and format != "pt2", runs, model, kernel, format)
+        long_unless(runs == 150 and format == "onnx", runs, model, kernel, format)
         for runs, model, kernel in [
             (40, "kriging", "matern52"),
             (150, "kriging", "matern52"),
