@@ -102,7 +102,10 @@ def test_faults_in_a_table_of_series_are_named(change, message):
 
 
 def test_faults_of_a_simulator_are_named():
-    for simulator, message in ((lines(months(12)), r"here \(1, 120\), not \(1, 12\)"), (lambda p: p["a"], "by name")):
+    for simulator, message in (
+        (lines(months(12)), r"here \(\d+, 120\), not \(\d+, 12\)"),
+        (lambda p: p["a"], "by name"),
+    ):
         with pytest.raises(em.EmulatorError, match=message):
             em.calibrate(simulator, months(), **OPTIONS)
 

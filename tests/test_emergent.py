@@ -141,6 +141,7 @@ def test_a_calibration_of_sites_feeds_the_constraint(here):
     [
         ("calibrate", "Give checkpoint="),
         ("calibrate flux_table=a.csv checkpoint=b", "checkpoint does not go with flux_table"),
+        ("constrain table=summed.csv observed=1", "'Multi-model mean' .* looks like a summary"),
         ("constrain", "Give the ensemble"),
         ("constrain table=ensemble.csv", "in one way"),
         ("constrain table=ensemble.csv x=xx observed=1", "Did you mean 'x'"),
@@ -149,6 +150,7 @@ def test_a_calibration_of_sites_feeds_the_constraint(here):
 )
 def test_the_commands_name_mistakes(here, command, message):
     pd.DataFrame({"x": X, "y": Y}).to_csv("ensemble.csv", index=False)
+    Path("summed.csv").write_text("model,x,y\nA,1,2\nB,2,3\nC,3,7\nMulti-model mean,2,4\n")
     with pytest.raises(SystemExit, match=message):
         main(command.split())
 

@@ -39,7 +39,7 @@ def descend(evaluate: Evaluate, starts: Floats) -> tuple[Floats, Floats]:
                 costs, gradients[~sound] = np.where(sound, costs, np.nan_to_num(least + abs(least) + 1)), 0
                 for at, search in list(searches.items()):
                     try:
-                        points[at] = search.send((costs[at], gradients[at]))
+                        points[at] = search.send((float(costs[at]), gradients[at]))
                     except StopIteration:
                         del searches[at]
     finally:

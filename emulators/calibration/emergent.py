@@ -23,7 +23,7 @@ LARGEST = float(np.finfo(float).max)
 class Line(NamedTuple):
     """A least-squares line through the members. With arrays, it is many lines."""
 
-    count: int
+    members: int
     x_mean: Floats
     y_mean: Floats
     x_squares: Floats
@@ -42,7 +42,7 @@ class Line(NamedTuple):
 
     def prediction_variance(self, x: Floats, x_variance: float = 0) -> Floats:
         """The square of σ_f in equation 1; or its average over a predictor of this mean and variance."""
-        return self.variance * (1 + 1 / self.count + ((x - self.x_mean) ** 2 + x_variance) / self.x_squares)
+        return self.variance * (1 + 1 / self.members + ((x - self.x_mean) ** 2 + x_variance) / self.x_squares)
 
     def constrained(self, mean: Floats, variance: float) -> tuple[Floats, Floats]:
         """The mean and sd of equation 3, which depend on only the predictor's mean and variance."""
@@ -55,7 +55,7 @@ class Line(NamedTuple):
     @property
     def p_value(self) -> Floats:
         with np.errstate(divide="ignore"):
-            return 2 * stats.t.sf(abs(self.slope) / self.slope_sd, self.count - 2)
+            return 2 * stats.t.sf(abs(self.slope) / self.slope_sd, self.members - 2)
 
 
 class Predictor(NamedTuple):

@@ -81,7 +81,7 @@ def refine(cost: Cost, point: Floats, steps: int = NEWTON_STEPS) -> Optimum:
             # Close to the optimum, the fall is lost in the rounding of the cost.
             helps = _array(cost(cost.prior.tensor(trial)[None])[0]) <= value + 1e-12 * (1 + abs(value))
         if not steps or not (helps & (remaining > 1e-18)).any():
-            return Optimum(point, value, np.linalg.inv(precision), remaining)
+            return Optimum(point, value, np.linalg.inv(precision).astype(float), remaining)
         point, steps = np.where(helps[:, None], trial, point), steps - 1
 
 

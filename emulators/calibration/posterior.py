@@ -43,12 +43,12 @@ def posterior(joint: Fit, sites: Fit | None, default_run: Floats | None, checked
         start_cost=("start", joint.costs[:, 0]),
         held_value=("held", np.array(list(prior.held.values()), dtype=float)),
     ).assign_coords(
-        **{key: ("input", described[key].to_list()) for key in ("lower", "upper", "scale", "units")},
         input=prior.space.names,
         other_input=prior.space.names,
         held=np.array(list(prior.held), dtype=str),
         level=list(LEVELS),
     )
+    result.coords.update({key: ("input", described[key].to_list()) for key in ("lower", "upper", "scale", "units")})
     result["quantiles"] = ("level", "input"), Marginal.of(result).quantile(np.array(LEVELS)[:, None])
     if sites is not None:
         own = _parameters(sites)

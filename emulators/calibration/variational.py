@@ -102,8 +102,11 @@ def solve(model: Calibrated, observations: Any, options: Options) -> Solution:
     prior = Prior(
         target.space,
         target.device,
-        *(options.get("inputs"), options.get("fixed")),
-        *(options.get("prior"), options.get("prior_sd"), options.get("prior_covariance")),
+        inputs=options.get("inputs"),
+        fixed=options.get("fixed"),
+        mean=options.get("prior"),
+        sd=options.get("prior_sd"),
+        covariance=options.get("prior_covariance"),
     )
     cost = Cost(target, prior, options.get("observation_covariance"))
     checked = errors == "checked" and cost.matrix is None and bool(target.series)

@@ -25,7 +25,7 @@ def _sentences(result: xr.Dataset) -> list[str]:
         f"Across the ensemble, the correlation of {y} with {x} is {result['r']:.2f} (p = {result['p_value']:.3g}).",
     ]
     if result["influence"].count():
-        most = result.isel(member=int(abs(result["influence"]).argmax("member")))  # type: ignore[arg-type]
+        most = result.isel(member=int(abs(result["influence"]).argmax("member")))
         lines.append(
             f"No one member moves the mean by more than {abs(most['influence']):.2f} sd: without member "
             f"{most['member'].item()}, it is {_pair(most['left_out_mean'], most['left_out_sd'])}."

@@ -108,9 +108,8 @@ def distributions(result: xr.Dataset) -> Figure:
         x = np.union1d(np.linspace(ends[0], ends[1], 300), joint.quantile(np.linspace(1e-4, 1 - 1e-4, 200)))
         top = joint.pdf(x).max()
         if "samples" in one:
-            top = max(
-                top, axes.hist(one["samples"].to_numpy().ravel(), 40, density=True, color=BLUE, alpha=0.25)[0].max()
-            )
+            heights = axes.hist(one["samples"].to_numpy().ravel(), 40, density=True, color=BLUE, alpha=0.25)[0]
+            top = max(top, np.max(heights))
         sites = Marginal.of(one, "site_best", "site_sd").pdf(x[:, None]) if "site_best" in one else None
         draw_densities(axes, x, Marginal.of(one, "prior_mean", "prior_sd").pdf(x), sites, joint.pdf(x))
         axes.axvline(one["prior_mean"].item(), color=RED, linestyle="--", linewidth=0.8)

@@ -1,5 +1,6 @@
 """`emulators constrain`: an emergent constraint from a table of members and what is known of their predictor."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ TABLES = {
         "influence",
     ],
 }
+_SUMMARY = re.compile(r"(?i)((multi.?model|ensemble|grand).?)?(total|sum|mean|average|median)|mmm")
 
 
 def run(config: DictConfig) -> None:
@@ -57,6 +59,9 @@ def _members(job: Constrain, path: str) -> tuple[xr.DataArray, xr.DataArray]:
         check_choice("axis", axis, "xy")
     key = table.member_key() or next((name for name in table.names if name.casefold() == "model"), None)
     members = table.text(key) if key else range(1, len(table.frame) + 1)
+    for name in members:
+        if _SUMMARY.fullmatch(str(name)):
+            raise EmulatorError(f"The row {name!r} of {table.label} looks like a summary, not a member. Remove it.")
 
     def column(axis: str, name: str) -> xr.DataArray:
         attrs = {"units": units.get(axis, table.units.get(name, ""))}
