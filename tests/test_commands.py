@@ -231,3 +231,12 @@ def test_progress_shows_on_a_terminal_only():
     subprocess.run([sys.executable, "-c", script], stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
     assert b"Working" in os.read(ours, 10_000)
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
+
+
+def test_train_counts_the_stages_once(monkeypatch):
+    from emulators.workflows import learn
+
+    count, calls = learn.count_runs, []
+    monkeypatch.setattr(learn, "count_runs", lambda *given: calls.append(given) or count(*given))
+    main([*TRAIN, "validation.folds=0", "learn.stages={low:'a < 0.5'}"])
+    assert len(calls) == 1 and "low" in pd.read_csv("results/stages.csv")["stage"].tolist()
