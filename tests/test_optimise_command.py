@@ -11,10 +11,12 @@ import pandas as pd
 import pytest
 import xarray as xr
 from conftest import ROOT
+from omegaconf import OmegaConf
 
 import emulators as em
 from emulators.cli import main
 from emulators.report import page as page_module
+from emulators.workflows import optimise
 
 MODEL = """
 import numpy as np, pandas as pd, xarray as xr
@@ -216,7 +218,7 @@ def test_a_score_of_the_simulators_own_is_screened_and_maximised(undrawn):
         (["held_out=2000:2020"], "nothing to fit"),
         (["held_out=last"], "written as"),
         (["regions=basin"], "no label"),
-        (["regions={a:[60,30,0,10]}"], "south below north"),
+        (["regions={a: [60,30,0,10]}"], "south below north"),
         (["weights=aera"], "Did you mean 'area'"),
         (["keep=2"], "screen=true"),
         (["screen=true", "keep=4"], "keep must be"),
@@ -227,8 +229,11 @@ def test_a_score_of_the_simulators_own_is_screened_and_maximised(undrawn):
     ],
 )
 def test_faults_are_found_before_any_run(model, words, message):
-    with pytest.raises(SystemExit, match=message):
-        main([*FIT, *words])
+    config = OmegaConf.load(ROOT / "conf" / "optimise.yaml")
+    del config["defaults"]
+    config.merge_with_dotlist([*FIT[1:], *words])
+    with pytest.raises(em.EmulatorError, match=message):
+        optimise.run(config)
     assert not model.calls
 
 
