@@ -157,11 +157,7 @@ def test_stored_checkpoints_export(name, format, tmp_path):
         for format in FORMATS
     ],
 )
-def test_a_gp_of_noiseless_runs_agrees(runs, model, kernel, format, tmp_path, request):
-    if runs == 40:
-        request.applymarker(
-            pytest.mark.xfail(reason="Python's own sd is rounded by 1e-9, and ONNX's is 1.5e-9 from it")
-        )
+def test_a_gp_of_noiseless_runs_agrees(runs, model, kernel, format, tmp_path):
     emulator = fit_runs(make_runs(runs), model, kernel=kernel)
     run = opened(em.export_emulator(emulator, tmp_path, format).files[0])
     assert_agrees(emulator, run, inside(1000).to_numpy(), ["float64"])

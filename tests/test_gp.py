@@ -78,7 +78,7 @@ def test_kriging_passes_through_its_runs():
     runs = make_runs(40)
     emulator = fit_runs(runs, "kriging")
     prediction = emulator.predict(runs)
-    assert (emulator.settings["trend"], emulator.predictor.inner.nugget.max()) == ("linear", 1e-9)
+    assert (emulator.settings["trend"], emulator.predictor.inner.nugget.max()) == ("linear", 2e-9)
     np.testing.assert_allclose(prediction.mean["y"], runs.y, atol=1e-4)
     assert prediction.sd["y"].max() < 1e-3
 

@@ -5,6 +5,7 @@ length scales and of the nugget. One Cholesky factor, one inverse and three thin
 derivatives; autograd through the same factorisation costs several times as much.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -24,12 +25,20 @@ class Evaluation(NamedTuple):
 
 
 def restricted_likelihood(
-    kernel: Kernel, x: Tensor, y: Tensor, basis: Tensor, relevance: Tensor, nugget: Tensor, floor: float = 0.0
+    kernel: Kernel,
+    x: Tensor,
+    y: Tensor,
+    basis: Tensor,
+    relevance: Tensor,
+    nugget: Tensor,
+    floor: float = 0.0,
+    ceiling: float = math.inf,
 ) -> Evaluation:
     """Minus the log likelihood, up to a constant. `y` is (outputs, runs); `relevance` is 1 / length scale.
 
     The curvature is the average information matrix of Gilmour, Thompson and Cullis, which is never
-    negative definite. The loss is infinite where the covariance cannot be factorised. `floor` is a fixed part of the nugget.
+    negative definite. The loss is infinite where the covariance cannot be factorised. `floor` is a fixed part of the nugget,
+    and an amplitude above `ceiling` is penalised.
     """
     present = ~y.isnan()
     y = y.nan_to_num()[..., None]
@@ -75,5 +84,9 @@ def restricted_likelihood(
     gradient = traces - pull[:, 0]
     # Near the jitter the loss is linear in the nugget, and so curved in its logarithm.
     curvature[:, -1, -1] += gradient[:, -1].clamp_min(0) * (JITTER + floor) / (nugget + JITTER + floor)
+    excess = (amplitude / ceiling).log().clamp_min(0)
+    loss += freedom * excess**2 / 8
+    gradient -= excess[:, None] * pull[:, 0] / 2
+    curvature += (excess > 0)[:, None, None] * (pull.mT @ pull) / (2 * freedom[:, None, None])
     sound = factorised & (loss + curvature.sum(dim=(1, 2))).isfinite()
     return Evaluation(torch.where(sound, loss, torch.inf), gradient / 2, curvature / 2, amplitude)

@@ -12,9 +12,11 @@ from emulators.models.gp.algebra import ABSENT, JITTER, input_ranges, trend_basi
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.likelihood import Evaluation, restricted_likelihood
 
-FLOORS = {True: 1e-8, False: 1e-9}
+FLOORS = {True: 1e-8, False: 2e-9}
 """The least nugget, where one is fitted and where not. With less, the fit to a smooth, noiseless output is so nearly
 singular that rounding moves its predictions by over 1e-9 of their spread, between batches, machines or exports."""
+CEILING = 100.0
+"""For the same reason, the amplitude is held to about this many times the output's variance."""
 
 
 class BatchedGP(gpytorch.models.ExactGP):
@@ -98,7 +100,7 @@ class BatchedGP(gpytorch.models.ExactGP):
         """The restricted likelihood of these groups of outputs, one group in memory at a time."""
         x, y, relevance, nugget = self.train_inputs[0], self.train_targets, self.relevance, self.nugget
         parts = [
-            restricted_likelihood(self.kernel, x, y[i], self.basis[i], relevance[i], nugget[i], self.floor)
+            restricted_likelihood(self.kernel, x, y[i], self.basis[i], relevance[i], nugget[i], self.floor, CEILING)
             for i in groups
         ]
         return Evaluation(*map(torch.cat, zip(*parts, strict=True)))
