@@ -1,6 +1,5 @@
 """`emulators constrain`: an emergent constraint from a table of members and what is known of their predictor."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import xarray as xr
 from omegaconf import DictConfig
 
 from emulators.calibration.emergent import emergent_constraint
+from emulators.data.checks import SUMMARY_ROWS
 from emulators.data.sources import open_netcdf, read_table
 from emulators.data.text import ROW_NAMES
 from emulators.errors import EmulatorError, check_choice
@@ -33,7 +33,6 @@ TABLES = {
         "influence",
     ],
 }
-_SUMMARY = re.compile(r"(?i)((multi.?model|ensemble|grand).?)?(total|sum|mean|average|median)|mmm")
 
 
 def run(config: DictConfig) -> None:
@@ -60,7 +59,7 @@ def _members(job: Constrain, path: str) -> tuple[xr.DataArray, xr.DataArray]:
     key = table.member_key() or next((name for name in table.names if name.casefold() == "model"), None)
     members = table.text(key) if key else range(1, len(table.frame) + 1)
     for name in members:
-        if _SUMMARY.fullmatch(str(name)):
+        if str(name).casefold().rpartition(" ")[2] in SUMMARY_ROWS:
             raise EmulatorError(f"The row {name!r} of {table.label} looks like a summary, not a member. Remove it.")
 
     def column(axis: str, name: str) -> xr.DataArray:
