@@ -1,5 +1,6 @@
 """Choosing a model's settings by cross-validation, and scoring the result on runs that had no part in the choice."""
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -115,11 +116,10 @@ class Tuner:
         """Of a stream, it uses the sample that is in memory."""
         from emulators.search.settings import minimise
 
-        data, done = data.take(np.arange(len(data))), []
+        data, count = data.take(np.arange(len(data))), itertools.count()
 
         def error(settings: dict[str, Any]) -> float:
-            update(len(done))
-            done.append(settings)
+            update(next(count))
             return self._error(data, settings)
 
         with (

@@ -2,6 +2,7 @@ from dataclasses import fields
 
 import numpy as np
 import pytest
+import yaml
 from conftest import ROOT, make_runs
 
 import emulators as em
@@ -36,6 +37,9 @@ def test_the_start_is_kept_unless_it_is_beaten():
 def test_every_model_declares_ranges_that_it_accepts(name):
     ranges = MODELS[name].ranges
     assert ranges and set(ranges) <= {field.name for field in fields(MODELS[name])}
+    # A value in the packaged config would count as given, and so never be tuned.
+    config = yaml.safe_load((ROOT / "conf" / "model" / f"{name}.yaml").read_text())
+    assert all(config.get(key) is None for key in ranges)
     for key, one in ranges.items():
         for value in extremes(key, one):
             make_model(name, {key: value})
@@ -70,10 +74,11 @@ def test_no_scored_run_has_a_part_in_choosing_its_settings(data, monkeypatch, tm
 
 def test_validation_rows_are_scored_and_choose_nothing(data):
     other = em.read(make_runs(20, seed=5, noise=0.05), ["a", "b", "c"], ["y", "z"])
-    emulator = em.fit(data, "gp", tune={"kernel": ["rbf", "matern32"]}, validation=other)
-    assert emulator.settings["kernel"] == "rbf"
-    assert emulator.validation["held_back"].sizes["member"] == 20
-    assert emulator.validation["held_back"].attrs["tuned"] == "Tuning chose kernel=rbf, in 3 trials."
+    emulator = em.fit(data, "cart", tune=5, validation=other)
+    assert em.tune(data, "cart", trials=5).settings.items() <= emulator.settings.items()
+    scores = emulator.validation["held_back"]
+    assert scores.attrs["tuned"].startswith("Tuning chose")
+    np.testing.assert_array_equal(scores["true"], other.y)
 
 
 def test_whole_ends_do_not_make_a_real_setting_whole(data):

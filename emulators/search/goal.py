@@ -128,13 +128,13 @@ class Goal:
         y = np.array([np.full(width, np.nan) if one is None else one for one in vectors]).reshape(-1, width)
         if not self.observed:
             y[is_fill(y)] = np.nan
-            faults = ["Its score is missing, or is a fill value." if bad else "" for bad in np.isnan(y).any(axis=1)]
-            y[np.isnan(y).any(axis=1)] = np.nan
+            y[missing := np.asarray(np.isnan(y).any(axis=1))] = np.nan
+            faults = ["Its score is missing, or is a fill value." if bad else "" for bad in missing]
             names = ["value" if name == UNNAMED else name for name in self._own_names or [UNNAMED]]
             return Scored(names, [self.maximise] * width, y, -y if self.maximise else y, [], faults)
 
         known = ~np.isnan(y)
-        used = known.any(axis=0) | ~known.any()
+        used = np.asarray(known.any(axis=0) | ~known.any())
         lacking = (~known & used).sum(axis=1)
         streams, start = [], 0
         for name, (observed, weights) in self._truth.items():

@@ -38,4 +38,4 @@ class History(NamedTuple):
 
     @property
     def failed(self) -> np.ndarray:
-        return ~np.isfinite(self.losses).all(axis=1)
+        return ~np.asarray(np.isfinite(self.losses).all(axis=1))

@@ -12,7 +12,7 @@ AUGMENTATION = 0.02
 
 def pareto_set(losses: Floats) -> np.ndarray:
     """Which rows no other dominates. A row with NaN is never one."""
-    kept = np.isfinite(losses).all(axis=1)
+    kept = np.asarray(np.isfinite(losses).all(axis=1))
     for i in np.flatnonzero(kept):
         kept[i] = not ((losses[kept] <= losses[i]).all(axis=1) & (losses[kept] < losses[i]).any(axis=1)).any()
     return kept

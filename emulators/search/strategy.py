@@ -97,7 +97,7 @@ class Search:
         """A point far from all the others."""
         levels = self.cube.levels
         if self.combinations <= ENUMERATED + len(taken):
-            points = (np.indices(levels.astype(int)).reshape(len(levels), -1).T + 0.5) / levels
+            points = (np.indices(levels.astype(int).tolist()).reshape(len(levels), -1).T + 0.5) / levels
         else:
             points = self.cube.snapped(rng.random((256, len(levels))))
         return points[distances(points, taken).min(axis=1).argmax()]

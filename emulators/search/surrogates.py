@@ -126,5 +126,5 @@ def _miniature(series: Floats, root: Floats) -> Floats:
     """Series of a few equal cells that have the same means, variances and covariances as these weighted ones."""
     from scipy.linalg import helmert
 
-    triangle = np.linalg.qr(np.column_stack([root, (series * root).T]), mode="r")
+    triangle = np.asarray(np.linalg.qr(np.column_stack([root, (series * root).T]), mode="r"))
     return triangle[:, 1:].T @ helmert(len(triangle), full=True) * np.sqrt(len(triangle)) * np.sign(triangle[0, 0])
