@@ -1,2 +1,2 @@
 name: bayesian_ridge
-prior: 1.0e-6 # the shape and rate of the gamma priors on the two precisions
+prior: null # the shape and rate of the gamma priors on the two precisions; 1.0e-6 by default

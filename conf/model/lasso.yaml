@@ -1,3 +1,3 @@
 name: lasso
 alpha: null # the L1 penalty, for standardised data; by default cross-validation chooses it
-folds: 5
+folds: null # 5 by default

@@ -1,3 +1,3 @@
 name: svm
-c: 1.0 # the weight of the errors against the L2 penalty
-epsilon: 0.01 # errors below this many standard deviations of the output cost nothing
+c: null # the weight of the errors against the L2 penalty; 1.0 by default
+epsilon: null # errors below this many standard deviations of the output cost nothing; 0.01 by default

@@ -1,5 +1,5 @@
 name: xgboost
-trees: 150
+trees: null # 150 by default
 max_depth: null # by default 3 for a hundred rows, and one more for each tenfold
-learning_rate: 0.1
-subsample: 0.7
+learning_rate: null # 0.1 by default
+subsample: null # 0.7 by default
