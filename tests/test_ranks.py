@@ -169,6 +169,7 @@ def test_a_fault_on_one_rank_stops_the_other(srun):
     assert first["status"] and second["status"]
 
 
+@pytest.mark.long
 def test_evaluate_under_torchrun(emulator, tmp_path):
     emulator.save(tmp_path / "y.safetensors")
     OBSERVED.to_csv(tmp_path / "obs.csv", index=False)
