@@ -179,6 +179,37 @@ def test_convergence_ends_at_the_importance_and_says_if_there_are_enough():
     assert "would settle" in em.convergence(data, "cart", tolerance=1e-4).attrs["verdict"]
 
 
+def test_trees_that_lag_do_not_hide_that_the_best_method_has_settled():
+    result = em.convergence(read(plane(20), "y"), ["bayesian_ridge", "cart"], tolerance=0.01)
+    assert np.abs(result["y.change"][1]) > 0.01 and result["y.enough"]
+    assert result.attrs["verdict"].startswith("20 runs are enough.") and "by cart were" in result.attrs["verdict"]
+
+
+def test_noise_beside_a_settled_output_is_counted_apart():
+    data = read(plane(100, noise=0.05).assign(z=np.random.default_rng(2).normal(size=100)))
+    verdict = em.convergence(data, "lasso").attrs["verdict"]
+    assert verdict.startswith("100 runs are enough only in part. For 1 of 2") and "For 1 output, no method" in verdict
+    with pytest.raises(em.EmulatorError, match=r"not 400\."):
+        em.convergence(data, "lasso", [400])
+
+
+@pytest.mark.filterwarnings("ignore:Kept 150 runs outside")
+@pytest.mark.parametrize("bounds", [(-5, 5), (0.5, 0.5), {"lower": 1e-9, "upper": 1e3}])
+def test_every_method_answers_for_the_region_of_the_runs(bounds):
+    result = em.importance(read(plane(), "y", space=UNIT | {"b": bounds}), ["gp", "bayesian_ridge"])
+    np.testing.assert_allclose(result["y"], [[0.9, 0.1, 0]] * 2, atol=0.01)
+
+
+def test_an_output_that_varies_only_among_the_training_runs_is_named(tmp_path):
+    frame = plane(60)
+    ((train, _),) = splits(read(frame), None, 0)
+    data = read(frame.assign(z=frame.a.where(frame.index.isin(train[:8]), 0)))
+    with pytest.warns(em.EmulatorWarning, match="no R² or consensus for 1 output, such as z"):
+        result = em.importance(data, "lasso")
+    assert em.write_report(tmp_path / "page.html", result)[-1].endswith("differ from the rest: 1 value.")
+    assert np.isfinite(em.importance(data, "lasso", folds=5)["z.r2"]).all()
+
+
 def test_permutation_rises_by_twice_the_total_index():
     exact = em.from_function(lambda x: 3 * x[:, :1] - x[:, 1:2], UNIT)
     result = em.permutation_importance(exact, read(plane(2000), "y"))

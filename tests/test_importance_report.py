@@ -62,6 +62,28 @@ def test_only_methods_that_fit_can_dispute(result):
     assert not dispute_rows(views(result))
 
 
+def test_the_shares_of_a_poor_fit_are_doubted_where_they_are_given(result):
+    result = result.copy(deep=True)
+    result["total.r2"][:] = 0.1
+    assert sentences([result])[0].endswith("Distrust that, as its best held-out R² is only 0.10.")
+    assert "from 0.10 for LASSO down to 0.10 for GP" in " ".join(sentences([result.drop_dims("place")]))
+
+
+def test_many_scalars_are_stored_as_one_field(monkeypatch, capsys):
+    monkeypatch.setattr("emulators.workflows.importance.MOST_APART", 2)
+    names = ["total", "flat", "b (m/s)"]
+    runs = breeze()[["a", "b", "c", *names[:2]]].to_dataframe().assign(**{names[2]: lambda frame: frame.b})
+    runs.to_csv("runs.csv")
+    words = ["data.path=runs.csv", "data.inputs=[a,b,c]", "data.outputs=[total,flat,'b (*']", "methods=[svm]"]
+    main(["importance", *words, "out=out"])
+    assert "The analysis used 40 runs" in capsys.readouterr().out
+    stored, whole = xr.load_dataset("out/importance.nc"), em.importance(em.read(runs, list("abc"), names), "svm")
+    assert len(stored) * 3 == len(whole)
+    for name in names:
+        for end in ("", ".r2", ".weight", ".constant"):
+            np.testing.assert_allclose(stored[f"scalars{end}"].sel(scalar=name), whole[name + end], atol=1e-9)
+
+
 @pytest.mark.skipif(not CHROMIUM.exists(), reason="needs Chromium")
 def test_the_explorer_in_a_browser(result):
     playwright = pytest.importorskip("playwright.sync_api")

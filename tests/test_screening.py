@@ -13,6 +13,7 @@ from test_mars import ensemble, friedman
 
 import emulators as em
 from emulators.cli import main
+from emulators.workflows.saving import write_csv
 
 X = np.random.default_rng(0).random((150, 6))
 SPACE = em.Space({f"p{i}": {"lower": 0, "upper": 1, "default": 0.1 * i + 1 / 7} for i in range(6)})
@@ -199,7 +200,17 @@ def test_names_stay_text(study):
     main([*study[:3], "data.outputs=ET*", "reference=default", "out=out"])
     assert "<script>$" not in Path("out/report.html").read_text(encoding="utf-8")
     assert '"=1+1' not in Path("out/screening.csv").read_text(encoding="utf-8")
-    assert em.Space.read("out/parameters.csv").names[:3] == ["<script>$a$", "p1", "'=1+1"]
+    assert em.Space.read("out/parameters.csv").names[:3] == ["<script>$a$", "p1", "=1+1"]
+
+
+def test_a_table_that_we_write_reads_back_the_same(tmp_path):
+    words = ["=a", "-", "+b c", "@d", "'=e", "'f", "-1"]
+    space = em.Space({word: {"lower": -2, "upper": -1, "default": -1.5, "units": word} for word in words})
+    write_csv(space.to_frame(), tmp_path / "parameters.csv")
+    assert em.Space.read(tmp_path / "parameters.csv") == space
+    write_csv(pd.DataFrame({"member": words} | {word: np.arange(7.0) for word in words}), tmp_path / "runs.csv")
+    data = em.read(tmp_path / "runs.csv", words[:2], words[2:])
+    assert data.members == words == [*data.inputs, *data.outputs]
 
 
 def test_a_constant_output_gives_a_report_and_no_space(study, capsys):

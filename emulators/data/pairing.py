@@ -43,7 +43,10 @@ def pair_files(files: Files, members: Sequence[str]) -> dict[str, Path]:
         )
     for member, paths in found.items():
         if len(paths) > 1:
-            raise DataError(f"Member {member} has more than one file: {listing(paths, 3)}. Narrow the pattern to one.")
+            raise DataError(
+                f"Member {member} has more than one file: {listing(paths, 3)}. Narrow the pattern to one, "
+                "or if they are parts of one run, join them first, as with ncrcat."
+            )
     _refuse_shift(numbered, set(found), {_number(labels[path], words) for path in strays})
     if strays:
         warn(f"Passed over {counted(len(strays), 'file')} of no member of the design: {listing(strays, 3)}.")

@@ -16,6 +16,8 @@ SEPARATORS = ("\t", ";", ",", "|", WHITESPACE)
 LINES_EXAMINED = 200
 ROW_NAMES = "row name"
 """What a first column with no heading is called: R's row names, or a pandas index."""
+FORMULA = r"'*(?:[=@\t\r]|[-+](?![\d.]+$))"
+"""The start of a cell that a spreadsheet would run. We write a quote before it, and take that off on reading."""
 
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)([eEdD][-+]?\d+)?|inf|nan)", re.IGNORECASE)
 
@@ -68,6 +70,9 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
             f"{next(iter(cut_short))} has fewer than {named} values, and spaces do not show which is missing. "
             "Write NA in its place."
         )
+    if "'" in text:
+        guard = re.compile(f"^'(?={FORMULA})")
+        frame, names = frame.replace(guard, "", regex=True), [guard.sub("", name) for name in names]
     unused = [i for i, name in enumerate(names) if not name and frame[i].isna().all()]
     frame.columns = [name or (f"column {i + 1}" if i else ROW_NAMES) for i, name in enumerate(names)]
     return Parsed(frame.drop(columns=frame.columns[unused]), decimal_comma, cut_short)

@@ -11,16 +11,19 @@ LEAST_MISFIT = 0.05
 """Added to each method's unexplained share, so that small differences between good fits decide nothing."""
 
 
+def of_variance(names: Sequence[str], importance: np.ndarray) -> np.ndarray:
+    """Shares (methods, inputs, columns) that can be compared: coefficients are squared."""
+    pairs = zip(names, importance, strict=True)
+    return np.array([as_shares(one**2) if name in BY_COEFFICIENTS else one for name, one in pairs])
+
+
 def consensus(names: Sequence[str], importance: np.ndarray, r2: np.ndarray) -> dict[str, np.ndarray]:
     """From shares (methods, inputs, columns) and held-out R² (methods, columns).
 
     A method's weight is what it explains over what it leaves. One that does no better than the mean has none,
-    and where that is so of all, there is no consensus. Coefficients are squared first, to be shares of variance.
+    and where that is so of all, there is no consensus.
     """
-    squared = [
-        as_shares(one**2) if name in BY_COEFFICIENTS else one for name, one in zip(names, importance, strict=True)
-    ]
-    shares, explained = np.nan_to_num(squared), np.nan_to_num(r2).clip(0, 1)
+    shares, explained = np.nan_to_num(of_variance(names, importance)), np.nan_to_num(r2).clip(0, 1)
     weight = explained / (1 - explained + LEAST_MISFIT) * (shares.sum(axis=1) > 0)
     weight /= np.where(weight.sum(axis=0) > 0, weight.sum(axis=0), np.nan)
     mean = np.einsum("mc,mic->ic", weight, shares)

@@ -13,7 +13,7 @@ import xarray as xr
 from emulators.data.ensemble import Ensemble
 from emulators.data.splits import assign_folds, spread_sample
 from emulators.devices import Device, resolve_device
-from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, optional, warn
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, optional, warn
 from emulators.models import MODELS
 from emulators.models.gp import GP, MAX_RUNS
 from emulators.models.scaling import standardise
@@ -73,6 +73,13 @@ def importance(
         chosen = [_tuned(method, data, parts[0].train, int(tune)) for method in chosen]
     (found,) = run_trials(data, chosen, [parts], check_type("permutation", permutation, bool), workers)
     arrays = gathered(chosen, found)
+    flat = constant(data.y)
+    unscored = ~flat & np.isnan(arrays["r2"]).all(axis=0) & np.isfinite(arrays["importance"]).any(axis=(0, 1))
+    if unscored.any():
+        warn(
+            f"There is no R² or consensus for {counted(int(unscored.sum()), 'output')}, such as "
+            f"{data.layout.names[unscored.argmax()]}, as only the training runs differ. folds=5 tests every run."
+        )
     if with_indices := [(method.name, one) for method, one in zip(chosen, found, strict=True) if "total" in one]:
         name, one = min(with_indices, key=lambda pair: pair[0] != "gp")
         arrays |= {kind: one[kind] for kind in ("first", "total", "second") if kind in one}
@@ -80,7 +87,7 @@ def importance(
     about |= {"sobol_method": name, "samples": chosen[0].samples} if with_indices else {}
     about["settings"] = json.dumps({method.name: method.settings for method in chosen}, default=float)
     coords = {"method": [method.name for method in chosen], "input": data.inputs}
-    return labelled(data.layout, data.units, arrays | {"constant": constant(data.y)}, coords, **about)
+    return labelled(data.layout, data.units, arrays | {"constant": flat}, coords, **about)
 
 
 def choose(

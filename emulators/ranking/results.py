@@ -19,7 +19,7 @@ KINDS = {
     "mse": (_BY_METHOD, "held-out mean squared error"),
     "mae": (_BY_METHOD, "held-out mean absolute error"),
     "weight": (_BY_METHOD, "weight in the consensus"),
-    "change": (_BY_METHOD, "greatest change in a share, from half the runs to all"),
+    "change": (_BY_METHOD, "greatest change in a share of the variance, from half the runs to all"),
     "consensus": (_BY_INPUT, "weighted mean share of the variance"),
     "disagreement": (_BY_INPUT, "weighted standard deviation of the methods' shares"),
     "rank": (_BY_INPUT, "rank by consensus"),

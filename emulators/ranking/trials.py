@@ -9,8 +9,10 @@ import torch
 
 from emulators import ranks
 from emulators.data.ensemble import Ensemble
+from emulators.data.space import Parameter, Space
 from emulators.data.splits import assign_folds
 from emulators.errors import DataError, check_count, counted, warn
+from emulators.models.scaling import InputScaler
 from emulators.progress import progress
 from emulators.ranking.methods import Measured, Method
 
@@ -18,6 +20,8 @@ FEWEST_RUNS = 10
 TEST_TENTHS = 3
 REPEATS = 5
 """How often each input is shuffled."""
+WIDEST_GAP = 5
+"""From a bound to the nearest run, in mean spacings of the runs. A random design passes it once in 150 times."""
 COLUMNS_AT_ONCE = 256
 WORTH_PROCESSES = 150_000
 """In runs × columns × methods: some twenty seconds of work, where starting the processes takes five."""
@@ -110,13 +114,9 @@ def run_trials(
 
     columns = data.y.shape[1]
     work = columns * len(methods) * sum(len(part.train) for plan in plans for part in plan)
-    workers = (
-        check_count("workers", workers, 1)
-        if workers is not None
-        else torch.get_num_threads()
-        if work > WORTH_PROCESSES
-        else 1
-    )
+    if workers is None:
+        workers = torch.get_num_threads() if work > WORTH_PROCESSES else 1
+    workers = check_count("workers", workers, 1)
     if any(not method.on_arrays and (method.device.type != "cpu" or ranks.size() > 1) for method in methods):
         workers = 1  # The device, or the other ranks, share this work already.
     size = max(1, min(COLUMNS_AT_ONCE, 2**26 // len(data) ** 2 + 1))
@@ -148,6 +148,20 @@ def run_trials(
 def as_table(data: Ensemble, columns: slice | np.ndarray) -> Ensemble:
     """Some columns, each as a scalar output."""
     y = np.ascontiguousarray(data.y[:, columns])
-    return replace(
-        data, outputs=[str(i) for i in range(y.shape[1])], y=y, fields={}, units={}, findings=[], stream=None
+    names = [str(i) for i in range(y.shape[1])]
+    return replace(data, space=_covered(data), outputs=names, y=y, fields={}, units={}, findings=[], stream=None)
+
+
+def _covered(data: Ensemble) -> Space:
+    """The space, with any bound that is far from the runs moved to their edge, as after a wave of history matching.
+
+    Trees and coefficients know only the runs, so Sobol indices over a wider range would answer another question.
+    """
+    edges, bounds = np.stack(data.extent), np.stack([data.space.lower, data.space.upper])
+    near, far = (InputScaler(data.space)(torch.tensor(one)).numpy() for one in (edges, bounds))
+    moved = np.abs(near - far) > WIDEST_GAP * (near[1] - near[0]) / len(data)
+    edges = np.where([one.scale == "switch" for one in data.space], edges.round(), edges)
+    ends = np.sort(np.where(moved, edges, bounds), axis=0).T
+    return Space(
+        Parameter(one.name, low, high, scale=one.scale) for one, (low, high) in zip(data.space, ends, strict=True)
     )

@@ -121,7 +121,7 @@
       picture.append(text(percent(level), left - 6, y(level) + 4, "end"));
     }
     const every = Math.ceil((labels.length * (labels.reduce((most, one) => Math.max(most, one.length), 0) + 4)) / 100);
-    range(labels.length).filter((i) => i % every === 0).forEach((i) => picture.append(text(labels[i], x(i), bottom + 16, "middle")));
+    range(labels.length).filter((i) => i % every === 0).forEach((i) => picture.append(text(labels[i], x(i), bottom + 16, i || labels[0].length < 12 ? "middle" : "start")));
     picture.append(text(name, (left + right) / 2, height - 4, "middle"));
     picture.append(svg("path", { d: `M${x(state.at[along])} ${top}V${bottom}`, stroke: "#1d262d", "stroke-dasharray": "4 3" }));
     state.view.order.slice(0, data.drawn).forEach((input, rank) => {

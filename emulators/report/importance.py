@@ -27,7 +27,7 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
         each = first_varying(found, MOST_DESCRIBED + 1)
         lines += [_leaders(one) for one in each[:MOST_DESCRIBED]]
         lines += ["The tables and the explorer have the other outputs."] * (len(each) > MOST_DESCRIBED)
-        lines += filter(None, (tell(found) for tell in (_minor, _fits, _disputed, _constant)))
+        lines += filter(None, (tell(found) for tell in (_minor, _fits, _disputed, _constant, _unscored)))
     return lines
 
 
@@ -45,7 +45,9 @@ def _leaders(view: View) -> str:
     if not (top := _top(view)):
         return f"No method predicts {view.name} better than its mean does, so its inputs cannot be ranked."
     if not view.dims:
-        return f"What matters most for {view.name} is {top}."
+        best = float(view.data["r2"].max())
+        doubt = f" Distrust that, as its best held-out R² is only {best:.2f}." * (best < SOUND_FIT)
+        return f"What matters most for {view.name} is {top}.{doubt}"
     line = f"What matters most for {view.name}, on average over {counted(int(view.varying.sum()), 'value')}, is {top}."
     firsts = view.flat("consensus")
     firsts = np.bincount(firsts[:, np.isfinite(firsts).all(axis=0)].argmax(axis=0), minlength=len(view.inputs))
@@ -82,7 +84,7 @@ def _fits(found: list[View]) -> str:
     if not r2.size:
         return ""
     medians, kind = np.median(r2, axis=1), "median held-out R²" if r2.shape[1] > 1 else "held-out R²"
-    best, worst = (f"{medians[i]:.2f} for {methods[i]}" for i in (medians.argmax(), medians.argmin()))
+    best, worst = (f"{medians[i]:.2f} for {methods[i]}" for i in np.argsort(-medians, kind="stable")[[0, -1]])
     line = f"The {kind} is {best}." if len(methods) == 1 else f"The {kind} runs from {best} down to {worst}."
     if poor := int((r2.max(axis=0) < SOUND_FIT).sum()):
         line += (
@@ -121,6 +123,11 @@ def _constant(found: list[View]) -> str:
             at = {dim: int(one[0]) for dim, one in hits.items() if len(one) == 1 < view.data.sizes[dim]}
             parts.append(f"{counted(count, 'value')} of {view.name}" + (f" (at {view.where(at)})" if at else ""))
     return f"The same in every run, and so not ranked: {listing(parts)}." if parts else ""
+
+
+def _unscored(found: list[View]) -> str:
+    count = sum(int(((view.flat("constant") == 0) & ~view.varying).sum()) for view in found if "constant" in view.data)
+    return f"Not ranked, as too few runs have a value or differ from the rest: {counted(count, 'value')}." * (count > 0)
 
 
 def leader_rows(found: list[View], most: int) -> list[dict[str, Any]]:

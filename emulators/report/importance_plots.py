@@ -141,6 +141,8 @@ def by_method(subject: tuple[View, At, Hashable]) -> Figure:
     for i, axes in enumerate(panels):
         _shares(axes, view, view.data["importance"].isel(at).isel(method=i), dim)
         axes.set_title(view.methods[i], y=1)
+        if i:
+            axes.sharex(panels[0])
     _legend(figure, panels[0], _leading(view))
     return figure
 
@@ -207,7 +209,7 @@ def paired(found: list[View]) -> list[View]:
 def interactions(each: list[View]) -> Figure:
     columns = min(len(each), 3)
     rows, side = math.ceil(len(each) / columns), min(WIDTH / columns, 4.6)
-    figure = Figure(figsize=(side * columns, 0.85 * side * rows), layout="constrained")
+    figure = Figure(figsize=(side * columns, 0.85 * side * rows), layout="compressed")
     for number, view in enumerate(each, 1):
         top, axes = view.order[:MOST_BARS], figure.add_subplot(rows, columns, number)
         values = view.mean["second"].to_numpy()[np.ix_(top, top)].clip(0)

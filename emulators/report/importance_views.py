@@ -10,7 +10,10 @@ import xarray as xr
 from emulators.data.alignment import is_time
 
 SCORES = {"r2": "R²", "mse": "MSE", "mae": "MAE", "p_value": "p-value"}
-MEASURES = (*SCORES, "consensus", "disagreement", "rank", "constant", "first", "total", "second", "permutation")
+MEASURES = (
+    *SCORES, "weight", "consensus", "disagreement", "rank", "constant",
+    "first", "total", "second", "permutation", "change", "enough",
+)  # fmt: skip
 TITLES = {
     "lasso": "LASSO", "svm": "SVM", "cart": "CART", "random_forest": "random forest", "xgboost": "XGBoost",
     "gp": "GP", "bayesian_ridge": "Bayesian ridge", "mars": "MARS",
@@ -120,7 +123,8 @@ def first_varying(found: list[View], most: int) -> list[View]:
 
 
 def views(result: xr.Dataset) -> list[View]:
-    names = [str(name) for name, one in result.data_vars.items() if one.attrs.get("measure") == "importance"]
+    # Each of `data_vars` takes a pass over all the variables, and there may be tens of thousands.
+    names = [str(name) for name, one in result.variables.items() if one.attrs.get("measure") == "importance"]
 
     def keys(name: str) -> dict[str, str]:
         found = {short: f"{name}.{short}" for short in MEASURES}
@@ -134,10 +138,8 @@ def views(result: xr.Dataset) -> list[View]:
             found.append(View(name, _whole(xr.Dataset({short: result[key] for short, key in keys(name).items()}))))
     if not scalars:
         return found
-    stacked = {
-        short: xr.Variable.concat([result.variables[keys(name)[short]] for name in scalars], "output")
-        for short in keys(scalars[0])
-    }
+    each = list(map(keys, scalars))
+    stacked = {short: xr.Variable.concat([result.variables[one[short]] for one in each], "output") for short in each[0]}
     coords = {dim: result[dim].variable for dim in LEADING_DIMS if dim in result.coords}
     data = xr.Dataset(stacked, {"output": scalars, **coords}).transpose(..., "output")
     return [View(scalars[0] if len(scalars) == 1 else "scalar outputs", _whole(data), scalars=True), *found]

@@ -18,7 +18,9 @@ def percent(share: float) -> str:
 def summarise(results: Results, densities: Densities | None) -> list[str]:
     sentences = []
     if results.checks is not None:
-        sentences.append(_runs(results.checks, "run" if results.grids is None else "row"))
+        ranked = not results.validations and results.sections.keys() & {"importance", "screening"}
+        subject = "The analysis used" if ranked else "The emulator learned from"
+        sentences.append(_runs(results.checks, subject, "run" if results.grids is None else "row"))
     if results.validations:
         sentences += _accuracy(results.validations[0])
     if results.grids is not None and results.grids["held_out"].any():
@@ -44,9 +46,9 @@ def _drivers(values: xr.DataArray) -> list[str]:
     return [f"By Shapley value, what moves the predictions most is {leading}."] if led else []
 
 
-def _runs(checks: xr.Dataset, noun: str) -> str:
+def _runs(checks: xr.Dataset, subject: str, noun: str) -> str:
     runs, inputs = counted(checks.attrs["runs"], noun), counted(checks.attrs["inputs"], "input")
-    sentence = f"The emulator learned from {runs} of {inputs}."
+    sentence = f"{subject} {runs} of {inputs}."
     counts = checks.to_dataframe().query("left_out").groupby("reason")["rows"].sum()
     if len(counts):
         parts = "; ".join(f"{count:,} {reason}" for reason, count in counts.items())

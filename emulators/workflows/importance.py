@@ -30,6 +30,9 @@ FILES = (
     *(f"{name}{end}" for name in ("importance", "convergence") for end in (".nc", ".csv", "_scores.csv")),
 )
 MOST_CSV_ROWS = 1_000_000
+MOST_APART = 100
+"""Scalar outputs with variables of their own in a file. NetCDF's time goes as the square of the variables."""
+STACKED = "scalars"
 _BY_INPUT = ("consensus", "rank", "disagreement", "first", "total")
 
 
@@ -87,13 +90,22 @@ def _analyse(job: Importance, whole: Ensemble, data: Ensemble) -> dict[str, xr.D
 
 
 def _storable(result: xr.Dataset, outputs: list[str]) -> xr.Dataset:
-    """An output that NetCDF needs renamed keeps its own name in an attribute."""
+    """Many scalar outputs are stored as one field. An output that needs renaming keeps its name in an attribute."""
+    first = views(result)[0]
+    if first.scalars and first.data.sizes["output"] > MOST_APART and not {STACKED, "scalar"} & {*result.variables}:
+        apart = [key for name in first.labels("output") for key in _keys(result, name)]
+        names = {kind: f"{STACKED}.{kind}" for kind in first.data} | {"importance": STACKED, "output": "scalar"}
+        result = result.drop_vars(apart).assign(first.data.rename(names))
+        result[STACKED].attrs.pop("output_units", None)
     for name, stored in for_netcdf(outputs).items():
         if name in result:
-            own = [key for key in (name, *(f"{name}.{kind}" for kind in KINDS)) if key in result]
             result = result.assign({name: result[name].assign_attrs(output=name)})
-            result = result.rename({key: stored + key.removeprefix(name) for key in own})
+            result = result.rename({key: stored + key.removeprefix(name) for key in _keys(result, name)})
     return result
+
+
+def _keys(result: xr.Dataset, output: str) -> list[str]:
+    return [key for key in (output, *(f"{output}.{kind}" for kind in KINDS)) if key in result]
 
 
 def _tables(name: str, result: xr.Dataset) -> dict[str, pd.DataFrame]:

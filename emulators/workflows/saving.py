@@ -7,10 +7,11 @@ import pandas as pd
 import pyarrow.csv
 import xarray as xr
 
+from emulators.data.text import FORMULA
 from emulators.errors import EmulatorError
 from emulators.files import publishing as publishing
 
-_FORMULA = re.compile(r"^(?=[=@\t\r]|[-+](?![\d.]+$))")
+_FORMULA = re.compile(f"^(?={FORMULA})")
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
