@@ -15,11 +15,11 @@ from emulators.models.gp.likelihood import restricted_likelihood
 from emulators.models.gp.newton import Newton
 from emulators.models.gp.predictor import GPPredictor
 
-MOST_STEPS = 10
-ENOUGH = 0.3
+MOST_STEPS = 15
+ENOUGH = 0.1
 """A gain in log probability too small to change a proposal."""
-LENGTH_SD = 1.0
-NUGGET_MEAN, NUGGET_SD = -12.0, 4.0
+LENGTH_SD = 2.0
+NUGGET_MEAN, NUGGET_SD = -16.0, 4.0
 """Of the log nugget. Simulators are mostly free of noise, and the last digits of an optimum need a small one."""
 
 

@@ -23,7 +23,7 @@ MOST_RUNS = 250
 """In one GP."""
 NEIGHBOURS = 8
 """A region's GP learns from the nearest runs: ten, and this many more for each parameter."""
-GROW, WIDEST = 1.5, 0.25
+GROW, WIDEST = 3.0, 0.25
 """A region reaches this many times as far as the nearest few runs, up to that share of each range."""
 SETTLED, OTHER_SETTLED = 1e-5, 1e-3
 """The best basin, or another, is left when a run there promises less than this share of what the search has gained."""
@@ -93,7 +93,9 @@ class _Step:
         self.combined = chebyshev(regions.losses, shares_for(number, regions.losses.shape[1], rng))
         self.loss = self.combined(regions.losses)
         first = self.loss[: max(3, regions.history.initial)]
-        self.gained = np.quantile(first, 0.25) - self.loss.min()
+        # The first design alone can overstate what matters near the optimum; the median alone can sink to nothing.
+        best = self.loss.min()
+        self.gained = max(np.median(self.loss) - best, (np.quantile(first, 0.25) - best) / 30)
 
     def basins(self) -> list[int]:
         order = np.argsort(self.loss, kind="stable")[:MOST_RUNS]

@@ -15,6 +15,8 @@ MOST_COMPONENTS = 8
 LEFT_OUT = 1e-4
 """Components are dropped while they hold less than this share of the variance, all together."""
 DRAWS = 8
+KNEES = (1e3, 3)
+"""Where a logarithm bends, in units of the median loss above the best. The first is all but straight."""
 TILE = 2**20
 """About the most emulated cells that are formed at once."""
 KERNELS = ("matern52", "rbf")
@@ -49,7 +51,7 @@ def of_loss(x: Floats, loss: Floats) -> Surrogate:
     excess = loss - loss.min()
     if not excess.any():
         return Surrogate(fit_process(x, excess[:, None], KERNELS[0]))
-    knees = np.median(excess[excess > 0]) * np.array([1e3, 3, 0.3])
+    knees = np.median(excess[excess > 0]) * np.array(KNEES)
     logs = np.log1p(excess[:, None] / knees)
     fits = [fit_process(x, knees * logs, kernel) for kernel in KERNELS]
     surprise = np.stack([one.surprise for one in fits]) + logs.sum(axis=0)  # That sum is the Jacobian's part.
