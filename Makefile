@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 .PHONY: install demo test reproduce lint bench
@@ -18,10 +19,10 @@ demo: install
 	$(BIN)/emulators demo
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 reproduce: install
-	$(BIN)/pytest -m long
+	$(PYTEST) -m long
 
 lint: install
 	$(BIN)/ruff check .
@@ -39,10 +40,14 @@ lint: install
 
 bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/main_job.py --peers $(PEERS)/python
-	$(BIN)/python benchmarks/sizes.py
+	$(BIN)/python benchmarks/everything.py
 	$(BIN)/python benchmarks/forest_carbon.py --epochs 2
 	$(BIN)/python benchmarks/shapley.py
 	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/designs.py
 	$(BIN)/python benchmarks/sobol.py
 	$(BIN)/python benchmarks/waves.py
+	$(BIN)/python benchmarks/importance.py
+	$(BIN)/python benchmarks/mars.py
+	$(BIN)/python benchmarks/native.py
+	$(BIN)/python benchmarks/exports.py

@@ -1,4 +1,4 @@
-"""One HTML file that needs nothing else: no scripts, fonts or links."""
+"""One HTML file that needs nothing else: it loads no scripts, fonts or styles."""
 
 import base64
 import io
@@ -28,8 +28,8 @@ def write_report(
 ) -> list[str]:
     """Write the page, and return its summary sentences.
 
-    `results` are any of those of `k_fold`, `leave_one_out`, `holdout`, `history_match`, `within_limits`,
-    `grid_scores`, `shapley` and `Ensemble.checks`. `notes` are shown under the summary.
+    `results` are whole results of validation or of any analysis, and `Ensemble.checks`.
+    `notes` are shown under the summary.
     """
     if not isinstance(path, str | os.PathLike):
         raise EmulatorError("write_report takes the path of the page first, and then the results.")
