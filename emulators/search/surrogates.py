@@ -46,7 +46,7 @@ class Surrogate:
 def of_loss(x: Floats, loss: Floats) -> Surrogate:
     """A GP of the loss or of a logarithm of it, whichever makes the runs more probable.
 
-    The logarithms keep a few terrible runs from hiding the differences among the good ones.
+    The logarithm keeps a few terrible runs from hiding the differences among the good ones.
     """
     excess = loss - loss.min()
     if not excess.any():
