@@ -21,8 +21,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        _flush(scratch)
         scratch.replace(target)
     except OSError as error:
         raise EmulatorError(f"Cannot write {target}: {error.strerror or error}.") from error
@@ -44,6 +43,8 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as name:
             scratch = Path(name)
             yield scratch
+            for path in scratch.iterdir():
+                _flush(path)
             old = [name for name in owned if (folder / name).exists()]
             if len(filecmp.cmpfiles(folder, scratch, old, shallow=False)[0]) < len(old):
                 earlier = _next_folder(folder / "earlier")
@@ -54,6 +55,12 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
                 path.replace(folder / path.name)
     except OSError as error:
         raise EmulatorError(f"Cannot write in {folder}: {error.strerror or error}.") from error
+
+
+def _flush(path: Path) -> None:
+    """A network file system may report a full disk only now."""
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
 
 
 def _next_folder(parent: Path) -> Path:

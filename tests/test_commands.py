@@ -127,6 +127,10 @@ def test_values_that_hydra_would_reject_are_quoted(runs):
         ([*TRAIN, "model=gp", "model.name=kriging"], "conflicts"),
         ([*EVALUATE, "data.space=x.csv"], "analysis.space"),
         (["evaluate"], "checkpoint=PATH"),
+        (["evaluate", "study=sea_breeze"], "emulators importance study=sea_breeze"),
+        (["calibrate", "study=demo"], "emulators train study=demo"),
+        ([*TRAIN, "-m", "study=demo,emergent"], "emulators constrain study=emergent"),
+        ([*TRAIN, "shapley.groups=null", "shapley.method=sums"], "shapley.method does nothing by itself"),
         (["evaluate", "checkpoint=runs.csv"], "not an emulator checkpoint"),
         ([*EVALUATE, "model=kriging"], "applies to training"),
         (["predict", "checkpoint=x"], "data.path"),
@@ -138,6 +142,11 @@ def test_faults_exit_with_their_message_alone(words, message, capfd):
     assert message in stopped.value.code
     assert capfd.readouterr().err == ""
     assert not Path("y.safetensors").exists()
+
+
+def test_shapley_values_can_be_switched_off():
+    main([*TRAIN, "model=lasso", "shapley.groups=null", "shapley.rows=null"])
+    assert Path("y.safetensors").exists() and not Path("results").exists()
 
 
 def test_a_rerun_keeps_what_it_would_change():

@@ -257,6 +257,14 @@ def test_compare_chooses_by_validation_rows_and_never_by_test_rows(runs):
     assert pd.read_csv("ranked/comparison.csv")["pmae"][0] == pytest.approx(mean_score(gp.validation["held_back"]))
 
 
+def test_a_sweep_that_was_refused_is_not_the_latest(in_this_process, capsys):
+    main([*TRAIN, "-m", "model=lasso", "seed=0,1"])
+    with pytest.raises(SystemExit, match="no setting 'model.depth'"):
+        main([*TRAIN, "-m", "model=cart", "model.depth=2,3"])
+    main(["compare"])
+    assert "Best checkpoint: y-" in capsys.readouterr().out
+
+
 def test_a_stored_sweep_opens(capsys):
     shutil.copytree(ROOT / "tests/sweeps/format-1", "sweep")
     shutil.copytree(ROOT / "tests/checkpoints", "checkpoints")
@@ -280,6 +288,8 @@ def test_a_stored_sweep_opens(capsys):
         (["compare", "runs.csv"], "not an emulator checkpoint"),
         (["compare", "site"], "nothing to rank in site"),
         (["compare", "score=pame"], "Did you mean 'pmae'"),
+        ([*TRAIN, "hydra/launcher=submitit_local"], "submitit_local does nothing outside a sweep. Add -m"),
+        ([*TRAIN, "hydra/sweeper=optuna"], "Add -m"),
         ([*TRAIN, "sweep=model"], "Did you mean 'models'"),
         ([*TRAIN, "-m", "seed=interval(0,9)"], "add hydra/sweeper=optuna"),
         ([*TRAIN, "-m", "seed=0,1", "hydra.sweep.dir=runs.csv/x"], "Cannot write in"),

@@ -65,11 +65,14 @@ def _is_sweep(path: Path) -> bool:
 
 
 def _latest_sweep() -> Path:
-    if not (found := list(Path("multirun").glob(f"*/*/{SWEEP_FILE}"))):
-        raise EmulatorError("There is no sweep under multirun/. Give its folder, or checkpoints, as runs=PATH.")
-    folder = max(found, key=lambda path: path.stat().st_mtime_ns).parent
-    print(f"The latest sweep is {folder}")
-    return folder
+    """The latest of `train`. One that was refused for a mistyped key has a folder, but no jobs."""
+    for path in sorted(Path("multirun").glob(f"*/*/{SWEEP_FILE}"), key=lambda path: -path.stat().st_mtime_ns):
+        if any(job.command == "train" for job in read_jobs(path.parent)):
+            print(f"The latest sweep is {path.parent}")
+            return path.parent
+    raise EmulatorError(
+        "There is no sweep under multirun/ that trained. Give its folder, or checkpoints, as runs=PATH."
+    )
 
 
 def _expanded(patterns: list[str]) -> Iterator[Path]:

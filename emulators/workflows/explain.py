@@ -23,7 +23,8 @@ ROWS = 500
 
 def wanted(keys: Shapley) -> bool:
     """Whether there are rows to explain."""
-    if keys.rows is None and keys.groups is None and (key := overridden("shapley")):
+    settings = [f"shapley.{name}" for name, value in vars(keys).items() if value is not None]
+    if keys.rows is None and keys.groups is None and (key := overridden(*settings)):
         raise EmulatorError(f"{key} does nothing by itself. Add shapley.rows={ROWS}, or give shapley.groups.")
     return keys.groups is not None if keys.rows is None else keys.rows != 0
 

@@ -4,6 +4,7 @@ import gc
 import io
 import math
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -19,7 +20,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
 from hydra.core.utils import setup_globals
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from emulators import ranks
@@ -34,6 +35,9 @@ IDLE_SECONDS = 30
 def run_job(command: str, config: DictConfig) -> float | None:
     """Returns the score that a sweep minimises. There, a failure is recorded rather than raised."""
     if (hydra := HydraConfig.get()).mode != RunMode.MULTIRUN:
+        # Hydra would ignore it, and a job meant for Slurm would run on the login node.
+        if idle := [word for word in hydra.overrides.hydra if re.match(r"\+*hydra[./](launcher|sweeper)", word)]:
+            raise EmulatorError(f"{idle[0]} does nothing outside a sweep. Add -m, even for one job.")
         return _run(command, config)
     from joblib.externals.loky import BrokenProcessPool
 
@@ -88,7 +92,7 @@ class _Setting:
 def _run_apart(job: sweeps.Job, config: DictConfig, setting: _Setting) -> sweeps.Job:
     setting.adopt()
     try:
-        with job.running(config):
+        with job.running():
             job.score, job.fault = _run(job.command, config), None
         if job.score is not None and not math.isfinite(job.score):
             job.score, job.fault = None, f"Its validation score is {job.score}."
@@ -114,6 +118,9 @@ def _run(command: str, config: DictConfig) -> float | None:
             stack.enter_context(ranks.together())
             ranks.agree("keys", lambda: config)
         try:
+            for key in ("out", "trainer.log_dir"):
+                if OmegaConf.select(config, key):
+                    sweeps.own_path(config, key, "")
             return import_module(f"emulators.workflows.{command}").run(config)
         except OmegaConfBaseException as error:
             raise EmulatorError(str(error).splitlines()[0]) from error

@@ -54,6 +54,7 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         _refuse_shadowed(arguments, conf)
+        _refuse_others_study(command, arguments, conf)
         arguments = _with_runs(arguments) if command == "compare" else _for_swept_models(arguments)
         # argparse wants the overrides side by side, wherever the user put the flags.
         words = sorted(map(_as_override, arguments), key=lambda word: "=" in word and word[0] != "-")
@@ -128,6 +129,15 @@ def _refuse_shadowed(arguments: Sequence[str], conf: Path) -> None:
                     raise EmulatorError(f"{own} has the name of a packaged config, so it would be ignored. Rename it.")
 
 
+def _refuse_others_study(command: str, arguments: Sequence[str], conf: Path) -> None:
+    """Its keys would be refused one by one, with no word of where they belong."""
+    named = {name for word in arguments if word.startswith("study=") for name in word[len("study=") :].split(",")}
+    for name in sorted(named & {path.stem for path in conf.glob("study/*.yaml")}):
+        own = STUDY_COMMANDS.get(name, "train")
+        if own != command and (own, command) != ("train", "evaluate"):
+            raise EmulatorError(f"The study {name} is not for {command}. Run it with: emulators {own} study={name}")
+
+
 def _explain(error: Exception, command: str) -> str:
     text = str(error)
     if isinstance(error, OverrideParseException):
@@ -147,7 +157,7 @@ def _explain(error: Exception, command: str) -> str:
     if found := re.match(r"Could not override '([^']*)'", text):
         keys = [*keys_of(schema_of(command)), *(["study", "sweep"] if command in ("train", "evaluate") else [])]
         if found[1].startswith("model."):
-            return f"This model has no setting {found[1]!r}. `emulators train --help` lists its settings."
+            return f"This model has no setting {found[1]!r}. Add --help to this command to list its settings."
         if found[1].startswith("emulators.") and found[1].count(".") > 1:
             return f"The study does not set {found[1]}. If that is spelt as you mean, add it with +{found[1]}=VALUE."
         if found[1].rpartition(".")[0] in keys:

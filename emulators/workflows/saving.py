@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 import pandas as pd
 import pyarrow.csv
@@ -14,7 +15,7 @@ from emulators.files import publishing as publishing
 _FORMULA = re.compile(f"^(?={FORMULA})")
 
 
-def write_csv(frame: pd.DataFrame, path: Path) -> None:
+def write_csv(frame: pd.DataFrame, path: Path | BinaryIO) -> None:
     """A leading quote stops a spreadsheet from running a name such as `=1+1` as a formula."""
 
     def as_text(cell: object) -> str:

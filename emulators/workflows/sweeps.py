@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from emulators import ranks
 from emulators.errors import EmulatorError, counted
 from emulators.files import atomic, publishing
+from emulators.workflows.folders import refuse_others_results
 
 FORMAT = 1
 SWEEP_FILE = "sweep.json"
@@ -46,12 +47,9 @@ class Job:
         return cls(command, int(hydra.job.num), {key: given[key] for key in swept if key in given}, fault=UNFINISHED)
 
     @contextmanager
-    def running(self, config: DictConfig) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         token = _running.set((self, set()))
         try:
-            for key in ("out", "trainer.log_dir"):
-                if OmegaConf.select(config, key):
-                    own_path(config, key, "")
             yield
         finally:
             _running.reset(token)
@@ -76,6 +74,8 @@ def own_path(config: DictConfig, key: str, default: str) -> None:
         path, number = Path(str(raw)), running[0].number
         is_file = key == "checkpoint" or path.suffix in _FILE_ENDINGS
         raw = str(path.with_stem(f"{path.stem}-{number}") if is_file else path / str(number))
+    if key == "out":
+        refuse_others_results(str(HydraConfig.get().job.config_name), Path(str(raw)).expanduser())
     OmegaConf.update(config, key, raw)
 
 

@@ -1,6 +1,7 @@
 """`emulators wave`: one step of a study that is kept in a folder."""
 
 import glob
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import xarray as xr
 from omegaconf import DictConfig
 
 from emulators.errors import EmulatorError, check_choice, counted, listing
-from emulators.files import atomic
+from emulators.files import publishing
 from emulators.report.page import write_report
 from emulators.report.waves import sentences, table
 from emulators.waves.study import Study
@@ -77,8 +78,8 @@ def _propose(study: Study, job: Wave) -> None:
     design = study.propose(**_given(job, _DESIGN))
     wave = design.attrs["wave"]
     path = study.folder / f"wave-{wave}" / "design.csv"
-    with study.locked(), atomic(path) as scratch:
-        write_csv(design, scratch)
+    with study.locked(), publishing(path.parent, [path.name]) as scratch:  # The user may have added results to it.
+        write_csv(design, scratch / path.name)
     print(f"Wave {wave} has {counted(len(design), 'run')}: {path}")
     if files := as_text(_given(job, _FILES)):
         print(f"Their folders are in {study.write_runs(**files, folder=job.out)[0].parent}")
@@ -94,15 +95,22 @@ def matching_files(results: Any) -> list[str]:
 
 
 def _record(study: Study, job: Wave) -> None:
-    sources = matching_files(job.results)
+    sources, copy = matching_files(job.results), study.folder / "runs.csv"
+    edited = copy.exists() and not (copy.is_file() and copy.read_bytes() == _recorded_runs(study))
     counts = (study.record if job.step == "record" else study.import_runs)(sources, **_given(job, _READING))
     print(counts.sentence)
     if counts.without_output:
         failed = counted(counts.without_output, "run")
         print(f"In the whole study, {failed} with no output count as failed, unless values come later.")
-    runs, awaited = study.runs(), study.status()["waiting"].to_numpy()
-    with study.locked(), atomic(study.folder / "runs.csv") as scratch:
-        write_csv(runs[~runs["member"].isin(awaited)], scratch)
+    text = _recorded_runs(study)
+    with study.locked(), publishing(study.folder, [copy.name] if edited else []) as scratch:
+        (scratch / copy.name).write_bytes(text)
+
+
+def _recorded_runs(study: Study) -> bytes:
+    runs, awaited, text = study.runs(), study.status()["waiting"].to_numpy(), BytesIO()
+    write_csv(runs[~runs["member"].isin(awaited)], text)
+    return text.getvalue()
 
 
 def _show(status: xr.Dataset) -> None:
@@ -116,5 +124,6 @@ def _report(study: Study, job: Wave) -> None:
     path = Path(job.out).expanduser() if job.out else study.folder / "report.html"
     check_choice("report file ending", path.suffix, (".html", ".htm"))
     title = job.title or f"History match: {study.folder.resolve().name}"
-    print("\n".join(write_report(path, *study.results(), title=title)))
-    print(f"Wrote {path}")
+    with publishing(path.parent, [path.name]) as scratch:
+        summary = write_report(scratch / path.name, *study.results(), title=title)
+    print(*summary, f"Wrote {path}", sep="\n")
