@@ -5,7 +5,7 @@ defaults:
 
 checkpoint: null # the emulator, or one for each site as {SITE: FILE}; with data.path, where to save the new one
 observations: null # a table of name, value, sd [, discrepancy]; a NetCDF file; a list of these; or {SITE: ...}
-observed: # the errors of observed fields, or the sd of flux streams: a number or a variable's name, or these by name
+observed: # the errors of observed fields, or the sd of a simulator's streams: a number or a variable's name, or these by name
   sd: null # 0 leaves it to be found from the residuals
   discrepancy: null
 default_run: null # a NetCDF file of the simulator's outputs at its defaults, to measure the gain from
@@ -17,10 +17,11 @@ data: # runs to fit an emulator to first, in place of a checkpoint
   weights: null
   test: null # other runs, to score it on
 model: gp
+simulator: null # file.py:function or module:function, in torch, in place of a checkpoint; it needs space and a table of observations
 flux_table: null # monthly weather, GPP and ET at flux sites: calibrates the built-in land model instead
 sites: null # of that table; by default all
-streams: null # gpp, et or both
-space: null # other bounds
+streams: null # of a simulator; by default all
+space: null # a simulator's parameters, or other bounds
 inputs: null # the parameters to calibrate, as names or patterns; by default all
 fixed: null # values to hold, as {a: 0.5}
 prior: null # means by name; by default each default, or the middle of the range
@@ -28,6 +29,7 @@ prior_sd: null # by name; by default 40 % of the range, and .inf is flat
 prior_covariance: null # a table with names down its first column and across its top
 observation_covariance: null # likewise, or one for each site
 errors: checked # against the residuals of series and fields; or stated
+method: null # hessian; or sampled, which needs no gradient and is the default for trees
 each_site: true # also calibrate each site alone
 starts: 8
 mcmc:

@@ -140,21 +140,12 @@ def test_it_says_what_is_on_a_bound_or_not_identified():
 
 
 def test_many_starts_find_the_better_optimum_and_name_a_rival():
-    model = em.from_function(
-        lambda x: torch.cat([x**2, x], dim=1),
-        {
-            "a": (
-                -2,
-                2,
-            )
-        },
-        ["u", "v"],
-    )
+    model = em.from_function(lambda x: torch.cat([x**2, x], dim=1), {"a": (-2, 2)}, ["u", "v"])
     clear = table([1, -1], [0.05, 0.3], ["u", "v"])
     assert quietly(em.calibrate, model, clear, prior={"a": 0.7}, starts=1)["best"] > 0.9
     assert em.calibrate(model, clear, prior={"a": 0.7})["best"] == pytest.approx(-1, abs=0.01)
     with pytest.warns(em.EmulatorWarning) as caught:
-        result = em.mcmc(model, table([1], 0.05, ["u"]), steps=500)
+        result = em.mcmc(model, table([1], 0.05, ["u"]), steps=250)
     assert "another optimum" in str(caught[0].message)
     assert (result["samples"] > 0).mean() == pytest.approx(0.5, abs=0.1)
 
@@ -219,11 +210,56 @@ def test_the_hessian_of_each_smooth_model_matches_differences(model, observed):
     )
 
 
-def test_models_without_gradients_are_refused(observed):
-    with pytest.raises(em.EmulatorError, match=r"random_forest emulator holds trees.*history_match"):
-        em.calibrate(fit_runs(make_runs(), "random_forest"), observed)
+def test_on_a_bound_the_quantiles_follow_the_slope_of_the_cost():
+    model = em.from_function(lambda x: x, {"a": (0, 1)})
+    for value in (1.25, -0.25):
+        with pytest.warns(em.EmulatorWarning, match="on a bound"):
+            result = em.calibrate(model, table(value, 0.1, ["y"]), prior_sd={"a": np.inf}, starts=1)
+        exact = stats.truncnorm.ppf(result["level"], -value / 0.1, (1 - value) / 0.1, value, 0.1)
+        np.testing.assert_allclose(result["quantiles"][:, 0], exact)
+
+
+def test_particles_match_the_analytic_posterior_with_no_gradient():
+    model = em.from_function(lambda x: torch.tensor(x.numpy()[:, :3] @ A.T), WIDE | {"d": (0, 1)}, OUTPUTS)
+    with pytest.warns(em.EmulatorWarning, match="do not identify d[.]"):
+        result = em.calibrate(model, table(), prior_sd={"*": 1}, method="sampled").sel(input=INPUTS, other_input=INPUTS)
+    mean, covariance = analytic(np.zeros(3), np.eye(3), np.diag(SD**2))
+    sd = np.sqrt(covariance.diagonal())
+    assert (abs(result["quantiles"].sel(level=[0.16, 0.5, 0.84]) - mean - np.outer([-1, 0, 1], sd)) < 0.2 * sd).all()
+    np.testing.assert_allclose(result["covariance"] / sd / sd[:, None], covariance / sd / sd[:, None], atol=0.15)
+    np.testing.assert_allclose(result["after_sd"] ** 2, (A @ covariance @ A.T).diagonal(), rtol=0.4)
+
+
+def test_particles_weigh_separate_modes_and_see_a_bound():
+    model = em.from_function(lambda x: x**2, {"a": (-2, 2), "b": (0, 1)}, ["u", "v"])
+    observations = table([1, 1.1], 0.05, ["u", "v"])
+    result = quietly(em.calibrate, model, observations, prior={"a": 0.5}, prior_sd={"a": 1}, method="sampled")
+    assert (result["samples"].sel(input="a") > 0).mean() == pytest.approx(1 / (1 + np.exp(-1)), abs=0.06)
+    assert result["on_bound"].values.tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    "model", ["cart", *(pytest.param(m, marks=pytest.mark.long) for m in ("random_forest", "xgboost"))]
+)
+def test_trees_give_the_posterior_that_a_grid_does(model, observed):
+    emulator = fit_runs(make_runs(), model, space=UNIT)
+    axis = (np.arange(40) + 0.5) / 40
+    grid = np.stack(np.meshgrid(axis, axis, axis), axis=-1).reshape(-1, 3)
+    mean, variance = (one.numpy() for one in emulator.moments(torch.tensor(grid)))
+    density = stats.norm.pdf(observed.value.to_numpy(), mean, np.sqrt(variance + observed.sd.to_numpy() ** 2)).prod(1)
+    density *= stats.norm.pdf(grid, 0.5, 0.4).prod(axis=1)
+    centre, sd = np.average(grid, 0, density), np.sqrt(np.cov(grid.T, aweights=density).diagonal())
+    for result in (quietly(em.calibrate, emulator, observed), quietly(em.mcmc, emulator, observed, steps=200)):
+        assert (abs(result["samples"].mean(["chain", "draw"]) - centre) < 0.15 * sd).all()
+        np.testing.assert_allclose(result["sd"], sd, rtol=0.1)
+    assert abs(result["shift"]).max() < 0.2
+    with pytest.raises(em.EmulatorError, match=r"holds trees.*method=sampled"):
+        em.calibrate(emulator, observed, method="hessian")
+
+
+def test_functions_without_gradients_are_refused():
     for function, message in (
-        (lambda x: np.sin(x.numpy()).sum(axis=1), "has no gradient.*optimise"),
+        (lambda x: np.sin(x.numpy()).sum(axis=1), "has no gradient.*method=sampled.*optimise"),
         (lambda x: x.detach().sum(dim=1), "has no gradient"),
         (lambda x: x[:, 0] + x[:, 1].detach(), "depends on b, but has no gradient"),
     ):
@@ -262,7 +298,7 @@ def test_mcmc_matches_the_analytic_posterior_and_arviz(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         import arviz
 
-    result = em.mcmc(linear(), table(), prior_sd={"*": 1}, steps=600, starts=1)
+    result = em.mcmc(linear(), table(), prior_sd={"*": 1}, steps=300, starts=1)
     mean, covariance = analytic(np.zeros(3), np.eye(3), np.diag(SD**2))
     assert (abs(result["sampled_mean"] - mean) < 0.08 * result["sd"]).all()
     np.testing.assert_allclose(result["sampled_sd"], np.sqrt(covariance.diagonal()), rtol=0.05)
@@ -275,14 +311,23 @@ def test_mcmc_matches_the_analytic_posterior_and_arviz(tmp_path):
 
 def test_mcmc_follows_a_posterior_that_is_not_gaussian():
     model = em.from_function(lambda x: (x**2, 0.02 + 0.5 * x), {"a": (0, 1)})
-    result = quietly(em.mcmc, model, table(0.1, 0.05, ["y"]), steps=800)
+    result = quietly(em.mcmc, model, table(0.1, 0.05, ["y"]), steps=300)
     x = np.linspace(0, 1, 2001)
     density = stats.norm.pdf(0.1, x**2, np.hypot(0.05, 0.02 + 0.5 * x)) * stats.norm.pdf(x, 0.5, 0.4)
     expected = np.interp(result["level"], density.cumsum() / density.sum(), x)
     np.testing.assert_allclose(result["sampled_quantiles"][:, 0], expected, atol=0.02)
 
 
+def test_mcmc_converges_quickly_on_a_bent_ridge():
+    model = em.from_function(lambda x: x[:, :1] * x[:, 1:], {"a": (0, 1), "b": (0, 1)})
+    with pytest.warns(em.EmulatorWarning):
+        result = em.mcmc(model, table(0.2, 0.02, ["y"]), prior_sd={"*": np.inf}, steps=500, starts=1)
+    # The density of a is nearly 1 / a, from 0.2 to 1.
+    assert result["converged"].all()
+    np.testing.assert_allclose(result["sampled_mean"], 0.8 / np.log(5), atol=0.02)
+
+
 def test_short_chains_are_reported_and_repeat():
     with pytest.warns(em.EmulatorWarning, match="not converged"):
-        first, second = (em.mcmc(linear(), table(), steps=20, starts=1, seed=3)["samples"] for _ in range(2))
+        first, second = (em.mcmc(linear(), table(), steps=20, walkers=8, starts=1, seed=3)["samples"] for _ in range(2))
     xr.testing.assert_equal(first, second)

@@ -67,6 +67,24 @@ def test_errors_that_are_too_small_and_correlated_are_found_out():
     assert_posterior(other, result["best"], result["covariance"].to_numpy(), 1e-5)
 
 
+def test_columns_are_found_in_any_case_and_dates_order_the_rows():
+    rows = months(correlation=0.7)
+    usual = em.calibrate(lines(rows), rows, sd=0.3, **OPTIONS)
+    rows = rows.assign(date=pd.date_range("2001", periods=120, freq="MS")).sample(frac=1, random_state=0)
+    typed = pd.DataFrame({"Date": rows["date"], "GPP": rows["gpp"], "et": rows["et"], "GPP_SD": 0.3, "ET_sd": 0.3})
+    assert_posterior(em.calibrate(lines(rows), typed, **OPTIONS), usual["best"], usual["covariance"].to_numpy())
+    with pytest.warns(em.EmulatorWarning, match="no column for gpp"):
+        em.calibrate(lines(rows), typed.rename(columns={"GPP": "GPP_NT"}), **OPTIONS)
+
+
+def test_particles_check_the_errors_of_each_site_as_the_hessian_does():
+    rows = months(correlation=0.7).assign(site=["a"] * 48 + ["b"] * 72)
+    exact, sampled = (em.calibrate(lines(rows), rows, method=one, **OPTIONS) for one in ("hessian", "sampled"))
+    for key in ("sd", "site_sd", "added_sd", "independent"):
+        np.testing.assert_allclose(sampled[key], exact[key], rtol=0.1)
+    assert (abs(sampled["site_best"] - exact["site_best"]) < 0.2 * exact["site_sd"]).all()
+
+
 def test_a_whole_site_can_be_held_out():
     rows = months().assign(Site=["a"] * 60 + ["b"] * 60, Split=["test"] * 60 + ["train"] * 60)
     result = em.calibrate(lines(rows), rows, **OPTIONS)
@@ -105,6 +123,8 @@ def test_faults_of_a_simulator_are_named():
     for simulator, message in (
         (lines(months(12)), r"here \(\d+, 120\), not \(\d+, 12\)"),
         (lambda p: p["a"], "by name"),
+        (lambda p: p["c"], "raised KeyError: 'c'.* each of a, b"),
+        (lambda p: {"gpp": torch.tensor(p["a"].numpy() * np.ones(120))}, "no gradient.*method=sampled"),
     ):
         with pytest.raises(em.EmulatorError, match=message):
             em.calibrate(simulator, months(), **OPTIONS)
@@ -165,6 +185,13 @@ def test_a_site_is_the_land_model_in_balance():
     for name, values in sites.simulate({"t_opt": t_opt}).items():
         np.testing.assert_allclose(values, whole[f"monthly_{name}"][:, :, [0, 2, 3]].flatten(1), rtol=2e-3)
         np.testing.assert_allclose(sites.run(["t_opt"], [24.0])[name], values[1])
+
+
+def test_other_bounds_for_the_land_model_keep_its_other_parameters():
+    options = {"space": {"t_opt": (5, 45)}, "inputs": ["t_opt", "light_use"], "errors": "stated", "sd": 1, "starts": 1}
+    result = quietly(em.calibrate, Sites(weather(["cool"], 1)), **options)
+    own = result.sel(input="t_opt")
+    assert (own["upper"], own["units"], own["prior_mean"]) == (45, "°C", pytest.approx(23))
 
 
 def test_faults_in_the_weather_are_named():

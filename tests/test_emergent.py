@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 import warnings
 from pathlib import Path
 
@@ -100,7 +101,11 @@ def test_mistakes_are_named(arguments, message):
 
 def shown_commands(page, without="study="):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8").replace("\\\n", "")
-    return [shlex.split(line)[1:] for line in re.findall(r"^emulators .*", text, re.MULTILINE) if without not in line]
+    return [
+        shlex.split(line)[1:]
+        for line in re.findall(r"^emulators .*", text, re.MULTILINE)
+        if not re.search(without, line)
+    ]
 
 
 def test_the_commands_of_the_manual(here, observed):
@@ -111,7 +116,7 @@ def test_the_commands_of_the_manual(here, observed):
     emulator.save("y.safetensors")
     observed.to_csv("obs.csv", index=False)
     pd.DataFrame({"model": ["=<b>", *"bcdefghijkl"], "a": X, "warming": Y}).to_csv("ensemble.csv", index=False)
-    for command in shown_commands("calibration.md"):
+    for command in shown_commands("calibration.md", "study=|simulator="):
         main([*command, *["mcmc.steps=100"] * (command[0] == "calibrate")])
     result = xr.load_dataset("results/posterior.nc")
     np.testing.assert_array_equal(arviz.from_netcdf("results/chains.nc").posterior["a"], result["samples"][..., 0])
@@ -124,6 +129,30 @@ def test_the_commands_of_the_manual(here, observed):
     assert xr.load_dataset("constraint/earlier/1/constraint.nc")["observed"] == 0.4
     assert "=<b>" not in Path("constraint/report.html").read_text(encoding="utf-8")
     assert pd.read_csv("constraint/influence.csv")["member"][0] == "'=<b>"
+
+
+def test_a_simulator_is_calibrated_from_the_command_line(here, monkeypatch):
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    light = np.arange(24.0)
+    Path("fluxes.py").write_text(
+        "import torch\nrun = lambda p: {'gpp': p['light_use'] * torch.arange(24), 'et': p['alpha'].expand(-1, 24)}\n"
+    )
+    noise = 0.1 * (-1) ** light
+    pd.DataFrame({"gpp": 1.2 * light + noise, "et": 1.1 + noise}).to_csv("months.csv", index=False)
+    Path("parameters.csv").write_text("name,lower,upper\nlight_use,0.5,2\nalpha,0.8,1.5\n")
+    (command,) = shown_commands("calibration.md", "study=|checkpoint=")
+    main([*command, "observed.sd=0.1", "method=sampled"])
+    sds = 0.1 / np.sqrt([light @ light, 24])
+    np.testing.assert_allclose(pd.read_csv("results/posterior.csv")["sd"], sds, rtol=0.1)
+    assert (abs(pd.read_csv("results/best.csv")[["light_use", "alpha"]] - [1.2, 1.1]) < sds / 2).all(axis=None)
+    assert "histogram is of the particles" in Path("results/report.html").read_text(encoding="utf-8")
+    result = em.emergent_constraint(0.5 + X, Y, xr.load_dataset("results/posterior.nc"), input="alpha")
+    assert result["observed_sd"] == pytest.approx(sds[1], rel=0.1)
+
+
+def test_a_fill_value_among_the_samples_is_refused():
+    with pytest.raises(em.DataError, match="fill value"):
+        em.emergent_constraint(X, Y, [*X, -9999])
 
 
 def test_a_calibration_of_sites_feeds_the_constraint(here):
@@ -141,6 +170,7 @@ def test_a_calibration_of_sites_feeds_the_constraint(here):
     [
         ("calibrate", "Give checkpoint="),
         ("calibrate flux_table=a.csv checkpoint=b", "checkpoint does not go with flux_table"),
+        ("calibrate simulator=a.py:f checkpoint=b", "checkpoint does not go with simulator"),
         ("constrain table=summed.csv observed=1", "'Multi-model mean' .* looks like a summary"),
         ("constrain", "Give the ensemble"),
         ("constrain table=ensemble.csv", "in one way"),
@@ -165,7 +195,8 @@ def test_the_booth_ensemble(published):
 
 @pytest.mark.long
 def test_the_flux_sites_study(published, capsys):
-    main(["calibrate", "study=flux_sites"])
+    main(["calibrate", "study=flux_sites", "mcmc.steps=1200"])
+    assert xr.load_dataset("results/flux_sites/posterior.nc")["converged"].all()
     rmse = xr.load_dataset("results/flux_sites/posterior.nc")["rmse"].sel(split="held_out")
     assert (rmse.sel(fit=["after", "site_after"]) < 0.8 * rmse.sel(fit="before")).all()
     main(["constrain", "study=emergent", "calibration=results/flux_sites/posterior.nc"])

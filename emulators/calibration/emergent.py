@@ -179,9 +179,9 @@ def _along_x(line: Line, predictor: Predictor, xs: Floats, calibration: xr.Datas
     result = xr.Dataset({key: ("x", curve) for key, curve in curves.items()}, {"x": x})
     if calibration is not None:
         result["observed_prior_mean"] = calibration["prior_mean"].item()
-        result["observed_prior_pdf"] = "x", Marginal.of(calibration, "prior_mean", "prior_sd").pdf(x)
+        result["observed_prior_pdf"] = "x", Marginal.of(calibration, "prior_").pdf(x)
         if "site_best" in calibration:
-            result["site_pdf"] = ("x", "site"), Marginal.of(calibration, "site_best", "site_sd").pdf(x[:, None])
+            result["site_pdf"] = ("x", "site"), Marginal.of(calibration, "site_").pdf(x[:, None])
             result.coords["site"] = calibration["site"].to_numpy()
     return result
 
@@ -242,8 +242,8 @@ def _predictor(observed: object, sd: float | None, calibration: xr.Dataset | Non
         nodes = Marginal.of(calibration).quantile(levels)
         return Predictor(nodes, nodes.mean(), nodes.var(), "calibration")
     values = _numbers(observed if calibration is None else calibration["samples"], "observed").ravel()
-    if not (values.size and np.isfinite(values).all()):
-        raise DataError("The observed predictor is empty, missing or not finite.")
+    if not (values.size and np.isfinite(values).all()) or is_fill(values[:, None]).any():
+        raise DataError("The observed predictor is empty, missing or not finite, or holds a fill value.")
     if values.size > 1:
         if values.size < LEAST_SAMPLES or not np.ptp(values):
             raise DataError(

@@ -28,6 +28,7 @@ class EmulatedTarget(Target):
         first = next(iter(pairs.values()))[0]
         self.space, self.device = first.space if space is None else first.space.updated(as_space(space)), first.device
         self.sites = list(pairs)
+        self.smooth = not any(isinstance(part, Trees) for one, _ in pairs.values() for part in one.predictor.modules())
         self._parts = [_Site(*pair, self.space) for pair in pairs.values()]
         self.streams = {name: part.emulator.units[name] for part in self._parts for name in part.names}
         frames = [part.values.assign(site=i) for i, part in enumerate(self._parts)]
@@ -98,11 +99,6 @@ class EmulatedTarget(Target):
 
 class _Site:
     def __init__(self, emulator: Emulator, observations: Any, space: Space):
-        if any(isinstance(module, Trees) for module in emulator.predictor.modules()):
-            raise EmulatorError(
-                f"This {emulator.model} emulator holds trees, which have no gradient to calibrate by. Fit the runs "
-                "with gp, mlp or deep_ensemble, or use history_match or optimise, which need none."
-            )
         if differing := sorted(set(emulator.inputs) ^ set(space.names)):
             raise DataError(f"Every site's emulator needs the same inputs, and only some have {listing(differing)}.")
         criterion = Criterion.implausibility(emulator, observations, 3, 1)

@@ -13,6 +13,7 @@ from emulators.errors import EmulatorError, listing
 NEWTON_STEPS = 3
 NUDGE = 1e-6
 PROBE = 1e-3
+SPREAD_PARTICLES = 100
 
 
 class Optimum(NamedTuple):
@@ -21,8 +22,14 @@ class Optimum(NamedTuple):
     point: Floats
     cost: Floats
     covariance: Floats
+    floor: Floats
+    """The precision that the prior alone gives, which all fits share."""
     remaining: Floats
     """How far the cost would fall in another Newton step."""
+    pull: Floats
+    """The cost's downward slope in each input that a bound holds, and 0 in the others."""
+    particles: Floats | None = None
+    """(particles, fits, inputs), where the posterior was sampled."""
 
 
 def gradients(cost: Cost, points: Floats) -> tuple[Floats, Floats]:
@@ -35,7 +42,7 @@ def gradients(cost: Cost, points: Floats) -> tuple[Floats, Floats]:
 
 def check_gradient(cost: Cost) -> None:
     """Refuse a model that autograd cannot follow, or that it follows in only some of its parameters."""
-    advice = "Write it in torch; or emulate it with fit, and calibrate that; or use optimise, which needs no gradient."
+    advice = "Write it in torch. If it is quick, method=sampled needs no gradient; if slow, emulate it or use optimise."
     inputs = len(cost.prior.mean)
     points = cost.prior.tensor(np.random.default_rng(0).uniform(0.3, 0.7, (3, 1, inputs)))
     steps = cost.prior.tensor(PROBE * np.stack([np.eye(inputs), -np.eye(inputs)])[:, :, None, None])
@@ -47,8 +54,8 @@ def check_gradient(cost: Cost) -> None:
         with torch.enable_grad():
             total = (cost.predict(points.requires_grad_()).mean * weights).sum()
             followed = torch.autograd.grad(total, points)[0][:, 0].T
-    except RuntimeError as error:
-        raise EmulatorError(f"The model has no gradient. {advice} Torch says: {error}") from error
+    except (RuntimeError, EmulatorError) as error:
+        raise EmulatorError(f"The model has no gradient. {advice} The cause: {error}") from error
     lost = ((followed == 0) & ((slopes * weights).sum(dim=-1).abs() > PROBE)).all(dim=1)
     if names := [name for name, flag in zip(cost.prior.space.names, lost.tolist(), strict=True) if flag]:
         raise EmulatorError(f"The model depends on {listing(names)}, but has no gradient for that. {advice}")
@@ -66,7 +73,7 @@ def hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:
     return _array(value[0]), _array(gradient[0]), (hessian + hessian.mT) / 2
 
 
-def refine(cost: Cost, point: Floats, steps: int = NEWTON_STEPS) -> Optimum:
+def refine(cost: Cost, point: Floats, steps: int) -> Optimum:
     """Newton steps in the inputs that no bound holds, where they help; and the inverse Hessian at the end."""
     while True:
         value, gradient, hessian = hessians(cost, point)
@@ -81,12 +88,17 @@ def refine(cost: Cost, point: Floats, steps: int = NEWTON_STEPS) -> Optimum:
             # Close to the optimum, the fall is lost in the rounding of the cost.
             helps = _array(cost(cost.prior.tensor(trial)[None])[0]) <= value + 1e-12 * (1 + abs(value))
         if not steps or not (helps & (remaining > 1e-18)).any():
-            return Optimum(point, value, np.linalg.inv(precision).astype(float), remaining)
+            covariance = np.linalg.inv(precision).astype(float)
+            return Optimum(point, value, covariance, cost.prior.floor, remaining, -gradient * ~free)
         point, steps = np.where(helps[:, None], trial, point), steps - 1
 
 
 def spread_of_fit(cost: Cost, optimum: Optimum) -> Floats:
-    """The variance of each predicted value that comes from the posterior, to first order."""
+    """The variance of each predicted value that comes from the posterior: over particles, or to first order."""
+    if optimum.particles is not None:
+        some = optimum.particles[:: len(optimum.particles) // SPREAD_PARTICLES]
+        with torch.no_grad():
+            return _array(cost.predict(cost.prior.tensor(some)).mean.var(dim=0))
     inputs = optimum.point.shape[1]
     nudges = np.where(optimum.point < 0.5, NUDGE, -NUDGE)
     with torch.no_grad():

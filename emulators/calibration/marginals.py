@@ -24,16 +24,16 @@ class Marginal:
     lower: Any
     upper: Any
     log: Any
+    beyond: Any
+    """In sds. Where a bound holds the optimum, the Gaussian peaks this far above it, or below if negative."""
 
     @classmethod
-    def of(cls, result: xr.Dataset, centre: str = "best", sd: str = "sd") -> "Marginal":
-        """From the variables of these names. They may have any dimensions that end in `input`."""
-        return cls(
-            *(
-                one.to_numpy()
-                for one in (*(result[key] for key in (centre, sd, "lower", "upper")), result["scale"] == "log")
-            )
-        )
+    def of(cls, result: xr.Dataset, prefix: str = "") -> "Marginal":
+        """The posterior; or with `site_` each site's, or with `prior_` the prior. The last dimension is `input`."""
+        keys = ("prior_mean" if prefix == "prior_" else f"{prefix}best", f"{prefix}sd", "lower", "upper")
+        centre, sd, lower, upper = (result[key].to_numpy() for key in keys)
+        beyond = np.asarray(result.get(f"{prefix}beyond", 0))
+        return cls(centre, sd, lower, upper, result["scale"].to_numpy() == "log", beyond)
 
     def quantile(self, level: ArrayLike) -> Floats:
         straight = self._gaussian().ppf(level)
@@ -49,4 +49,5 @@ class Marginal:
     def _gaussian(self) -> Any:
         centre, lower, upper = map(self._straight, (self.centre, self.lower, self.upper))
         sd = np.minimum(self.sd / np.where(self.log, self.centre, 1), WIDEST * (upper - lower))
+        centre = centre + sd * np.clip(self.beyond, -WIDEST, WIDEST)
         return stats.truncnorm((lower - centre) / sd, (upper - centre) / sd, centre, sd)

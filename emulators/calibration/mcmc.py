@@ -1,11 +1,13 @@
 """Sampling the posterior of the variational cost with emcee, to check its Gaussian approximation."""
 
-from typing import Any, Unpack
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 import torch
 import xarray as xr
-from scipy import stats
+from scipy import special, stats
 
 from emulators.calibration.marginals import LEVELS, Marginal
 from emulators.calibration.posterior import Fit, rivals
@@ -20,6 +22,11 @@ MOST_SHIFT, MOST_RATIO = 0.5, 1.5
 MOST_NUMBERS = 10**8
 FREEDOM = 5
 """Of the Student's t that proposes points from the Hessian posterior. Its tails must outreach the true ones."""
+COMPONENTS = 6
+MOST_LEARNED = 5000
+
+Proposal: TypeAlias = Callable[[Floats, np.random.RandomState], tuple[Floats, Floats]]
+"""From the walkers to new points, and the log ratio of the proposal's density at the old to that at the new."""
 
 
 def mcmc(
@@ -53,28 +60,30 @@ def mcmc(
                 density[inside] = -fit.cost(prior.tensor(points[inside])[:, None])[:, 0].cpu().numpy()
         return np.where(np.isfinite(density), density, -np.inf)
 
-    student = stats.multivariate_t(df=FREEDOM, shape=np.eye(inputs))
-    centre, root = fit.optimum.point[0], np.linalg.cholesky(fit.optimum.covariance[0])
-
-    def from_hessian(points: Floats, random: np.random.RandomState) -> tuple[Floats, Floats]:
-        old, new = np.linalg.solve(root, (points - centre).T).T, student.rvs(len(points), random).reshape(points.shape)
-        return centre + new @ root.T, student.logpdf(old) - student.logpdf(new)
-
     # A full step between two walkers carries a third from one mode to another.
     moves = [
         (emcee.moves.DEMove(), 0.7),
         (emcee.moves.DEMove(gamma0=1.0), 0.1),
-        (emcee.moves.MHMove(from_hessian), 0.2),
+        (emcee.moves.MHMove(_from_gaussian(fit)), 0.2),
     ]
-    sampler = emcee.EnsembleSampler(walkers, inputs, log_density, moves=moves, vectorize=True)
     random = np.random.RandomState(np.random.MT19937(int(options.get("seed", 0))))
-    first = _first_points(fit, walkers, random)
-    state = emcee.State(first, random_state=random.get_state())
-    with progress("Sampling", steps) as update, np.errstate(invalid="ignore"):
-        for step, _ in enumerate(sampler.sample(state, iterations=steps, skip_initial_state_check=True)):
-            update(step)
 
-    chains = sampler.get_chain(discard=steps // 4)
+    def walk(label: str, first: Floats, count: int) -> Any:
+        sampler = emcee.EnsembleSampler(walkers, inputs, log_density, moves=moves, vectorize=True)
+        state = emcee.State(first, random_state=np.random.RandomState(random.randint(2**31)).get_state())
+        with progress(label, count) as update, np.errstate(invalid="ignore"):
+            for step, _ in enumerate(sampler.sample(state, iterations=count, skip_initial_state_check=True)):
+                update(step)
+        return sampler
+
+    early = walk("Warming up", _first_points(fit, walkers, random), steps // 4).get_chain(discard=steps // 16)
+    moves.append((emcee.moves.MHMove(_from_mixture(early.reshape(-1, inputs), random)), 1.5))
+    sampler = walk("Sampling", early[-1], steps - steps // 4)
+    chains = sampler.get_chain()
+    if "samples" in result:
+        unchecked, result = result["samples"][0].to_numpy(), result.drop_vars("samples")
+    else:
+        unchecked = Marginal.of(result).quantile((np.arange(1000)[:, None] + 0.5) / 1000)
     with np.errstate(invalid="ignore", divide="ignore"):
         time = emcee.autocorr.integrated_time(chains, tol=0).clip(min=1)
     samples = prior.physical(chains.swapaxes(0, 1))
@@ -87,9 +96,8 @@ def mcmc(
         ess=("input", walkers * len(chains) / time),
         acceptance=sampler.acceptance_fraction.mean(),
     ).assign_coords(chain=range(walkers), draw=range(len(chains)))
-    gaussian = Marginal.of(result).quantile((np.arange(1000)[:, None] + 0.5) / 1000)
-    result["shift"] = (result["sampled_mean"] - gaussian.mean(axis=0)) / result["sampled_sd"]
-    result["sd_ratio"] = result["sampled_sd"] / gaussian.std(axis=0)
+    result["shift"] = (result["sampled_mean"] - unchecked.mean(axis=0)) / result["sampled_sd"]
+    result["sd_ratio"] = result["sampled_sd"] / unchecked.std(axis=0)
     result["converged"] = (result["r_hat"] < MOST_R_HAT) & (result["ess"] >= LEAST_ESS)
     if len(unsettled := result["input"].to_numpy()[~result["converged"].to_numpy()]):
         warn(
@@ -97,7 +105,8 @@ def mcmc(
             f"the effective sample size as low as {result['ess'].min():.0f}. Take more steps."
         )
     elif len(unlike := result["input"].to_numpy()[_disagree(result)]):
-        warn(f"The Hessian describes the posterior of {listing(unlike)} badly. Use the samples.")
+        source = "The Hessian describes" if fit.optimum.particles is None else "The particles describe"
+        warn(f"{source} the posterior of {listing(unlike)} badly. Use the samples.")
     return result
 
 
@@ -120,8 +129,42 @@ def _disagree(result: xr.Dataset) -> np.ndarray:
     return ((abs(result["shift"]) > MOST_SHIFT) | (abs(np.log(result["sd_ratio"])) > np.log(MOST_RATIO))).to_numpy()
 
 
+def _from_gaussian(fit: Fit) -> Proposal:
+    centre, root = fit.optimum.point[0], np.linalg.cholesky(fit.optimum.covariance[0])
+    student = stats.multivariate_t(df=FREEDOM, shape=np.eye(len(centre)))
+
+    def propose(points: Floats, random: np.random.RandomState) -> tuple[Floats, Floats]:
+        old, new = np.linalg.solve(root, (points - centre).T).T, student.rvs(len(points), random).reshape(points.shape)
+        return centre + new @ root.T, student.logpdf(old) - student.logpdf(new)
+
+    return propose
+
+
+def _from_mixture(early: Floats, random: np.random.RandomState) -> Proposal:
+    """Gaussians fitted to the warm-up follow a bent ridge. In normal scores of the cube, they keep within it."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.mixture import GaussianMixture
+
+    scores = special.ndtri(early[:: 1 + len(early) // MOST_LEARNED].clip(1e-15, 1 - 1e-15))
+    centre, scale = scores.mean(axis=0), scores.std(axis=0)
+    mixture = GaussianMixture(COMPONENTS, random_state=random)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # Any proposal is valid.
+        mixture.fit((scores - centre) / scale)
+
+    def propose(points: Floats, random: np.random.RandomState) -> tuple[Floats, Floats]:
+        # The mixture lists its samples by component.
+        new = centre + scale * random.permutation(mixture.sample(len(points))[0])
+        both = np.vstack([special.ndtri(points.clip(1e-15, 1 - 1e-15)), new])
+        density = (mixture.score_samples((both - centre) / scale) + (both**2).sum(axis=1) / 2).reshape(2, -1)
+        return special.ndtr(new), density[0] - density[1]
+
+    return propose
+
+
 def _first_points(fit: Fit, walkers: int, random: np.random.RandomState) -> Floats:
-    """Around the optimum and its rivals, reflected into the cube."""
+    """Around the optimum and its rivals, reflected into the cube; or among the particles."""
+    if fit.optimum.particles is not None:
+        return np.resize(random.permutation(fit.optimum.particles[:, 0]), (walkers, fit.ends.shape[2]))
     centres = np.resize(np.vstack([fit.optimum.point, fit.ends[rivals(fit), 0]]), (walkers, fit.ends.shape[2]))
     points = centres + random.standard_normal(centres.shape) @ np.linalg.cholesky(fit.optimum.covariance[0]).T / 2
     return abs((points + 1) % 2 - 1)

@@ -22,6 +22,8 @@ RIVAL_DISTANCE = 4
 """In posterior standard deviations."""
 UNFINISHED = 0.5
 """A fall in the cost that means that the optimum is about one standard deviation away."""
+HALF_NORMAL = 1.32
+"""How many sds the mean lies from a bound, for a Gaussian that peaks there."""
 
 
 class Fit(NamedTuple):
@@ -49,13 +51,19 @@ def posterior(joint: Fit, sites: Fit | None, default_run: Floats | None, checked
         level=list(LEVELS),
     )
     result.coords.update({key: ("input", described[key].to_list()) for key in ("lower", "upper", "scale", "units")})
-    result["quantiles"] = ("level", "input"), Marginal.of(result).quantile(np.array(LEVELS)[:, None])
+    if joint.optimum.particles is None:
+        result["quantiles"] = ("level", "input"), Marginal.of(result).quantile(np.array(LEVELS)[:, None])
+    else:
+        samples = prior.physical(joint.optimum.particles[:, 0])
+        result["quantiles"] = ("level", "input"), np.quantile(samples, LEVELS, axis=0)
+        result["samples"] = ("chain", "draw", "input"), samples[None]
     if sites is not None:
         own = _parameters(sites)
         result = result.merge(own.rename({key: f"site_{key}" for key in own}))
     result = result.merge(_fit(joint, sites, default_run))
     result.attrs = {
         "section": "posterior",
+        "method": "hessian" if joint.optimum.particles is None else "sampled",
         "predicted_by": target.kind,
         "baseline": "prior mean" if default_run is None else "default run",
         "errors": "checked" if checked else "stated",
@@ -73,14 +81,18 @@ def rivals(fit: Fit) -> np.ndarray:
 
 
 def _parameters(fit: Fit) -> xr.Dataset:
-    prior, (point, cost, covariance, _) = fit.cost.prior, fit.optimum
-    slope, variance = prior.slope(point), covariance.diagonal(axis1=1, axis2=2)
+    prior, (point, cost, covariance, floor, _, pull, particles) = fit.cost.prior, fit.optimum
+    slope, sd = prior.slope(point), np.sqrt(covariance.diagonal(axis1=1, axis2=2))
     # The covariance is S (B' + H) S, with B' the prior's precision and H the misfit's. This is the first part.
-    share = (covariance @ prior.floor @ covariance).diagonal(axis1=1, axis2=2) / variance
+    share = (covariance @ floor @ covariance).diagonal(axis1=1, axis2=2) / sd**2
+    on_bound = (point <= 0) | (point >= 1)
+    if particles is not None:
+        on_bound = (0.5 - abs(particles.mean(axis=0) - 0.5) < HALF_NORMAL * sd) & (share < 0.5)
     columns = {
         "best": prior.physical(point),
-        "sd": slope * np.sqrt(variance),
-        "on_bound": (point <= 0) | (point >= 1),
+        "sd": slope * sd,
+        "on_bound": on_bound,
+        "beyond": pull * sd,
         "prior_share": share,
         "identified": share < 0.5,
     }
@@ -140,7 +152,9 @@ def _cautions(result: xr.Dataset, fit: Fit, checked: bool) -> list[str]:
     if len(bound := names[result["on_bound"].to_numpy()]):
         found.append(
             f"The optimum is on a bound of {listing(bound)}. The range may be too narrow, or the parameter may be "
-            "making up for a fault of the model. The Hessian is a poor guide there; mcmc respects the bounds."
+            "making up for a fault of the model."
+            + " The Hessian is a poor guide there; mcmc respects the bounds."
+            * (fit.optimum.particles is None)
         )
     if len(loose := names[~result["identified"].to_numpy()]):
         found.append(

@@ -15,7 +15,7 @@ from emulators.data.names import Names, by_name, refuse_repeats, select
 from emulators.data.sources import read_table
 from emulators.data.space import SpaceLike, as_space
 from emulators.data.table import Floats, Source, Table
-from emulators.errors import DataError, EmulatorError, check_number, listing, unknown
+from emulators.errors import DataError, EmulatorError, check_number, listing, unknown, warn
 from emulators.simulators.sites import FLUX_SPACE, STREAMS, Sites
 
 Simulator: TypeAlias = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -23,7 +23,7 @@ Simulator: TypeAlias = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 
 SPLITS = {"train": False, "validation": True, "test": True}
 """Whether the rows of each are held out."""
-TIMES = ("year", "month", "day", "hour", "time")
+TIMES = ("year", "month", "day", "hour", "date", "time")
 
 
 class SimulatedTarget(Target):
@@ -35,32 +35,34 @@ class SimulatedTarget(Target):
         observations: Source | None,
         space: SpaceLike | None,
         streams: Names | None,
-        sd: Mapping[str, float] | None,
+        sd: float | Mapping[str, float] | None,
     ):
         self._simulator = simulator
         if isinstance(simulator, Sites):
             if observations is not None:
                 raise EmulatorError("Sites holds its own observations. Leave them out.")
-            observations, space = simulator.months, FLUX_SPACE if space is None else space
+            observations, space = simulator.months, FLUX_SPACE if space is None else FLUX_SPACE.updated(as_space(space))
         if observations is None or space is None:
             raise EmulatorError("A simulator needs a table of observations, and its parameters' ranges as space.")
         self.space, table = as_space(space), read_table(observations, ("site", "split"))
-        usual = {name: name.lower() for name in table.names if name.lower() in ("site", "split", *TIMES)}
-        table = replace(table, frame=table.frame.rename(columns=usual))
-        refuse_repeats(table.names, f"The columns of {table.label}")
         self._rows, self.streams = len(table.frame), {}
         middle = torch.tensor((self.space.lower + self.space.upper) / 2)
         outputs = list(self._simulate(middle[None, None]))
+        table = _in_usual_case(table, [f"{name}{end}" for name in outputs for end in ("", "_sd", "_discrepancy")])
         names = (
             [name for name in outputs if name in table.names] if streams is None else select(streams, outputs, "stream")
         )
         if not names:
             raise DataError(f"{table.label} has no column for any of the simulator's streams: {listing(outputs)}.")
+        if streams is None and (absent := [name for name in outputs if name not in names]):
+            warn(
+                f"{table.label} has no column for {listing(absent)}, which is not fitted. If that is meant, give streams."
+            )
         units = STREAMS if isinstance(simulator, Sites) else table.units
         self.streams = {name: units.get(name, "") for name in names}
 
         sites = np.array(table.text("site") if "site" in table.names else [""] * self._rows, dtype=object)
-        sds = by_name(sd, names, "stream")
+        sds = by_name(sd if isinstance(sd, Mapping | None) else {"*": sd}, names, "stream")
         frames = [_stream(table, name, sds.get(name)).assign(stream=i, site=sites) for i, name in enumerate(names)]
         self.values = pd.concat(frames, ignore_index=True).dropna(subset="observed")
         self._columns = torch.tensor(self.values.index.to_numpy())
@@ -92,7 +94,13 @@ class SimulatedTarget(Target):
         if isinstance(self._simulator, Sites):
             return self._simulator.simulate(dict(zip(self.space.names, x.unbind(-1), strict=True)))
         x = x.flatten(0, 1)
-        streams = self._simulator({name: x[:, [i]] for i, name in enumerate(self.space.names)})
+        try:
+            streams = self._simulator({name: x[:, [i]] for i, name in enumerate(self.space.names)})
+        except Exception as error:
+            raise EmulatorError(
+                f"The simulator raised {type(error).__name__}: {error}. It is given a tensor (runs, 1) for each of "
+                f"{listing(self.space.names)}."
+            ) from error
         if not isinstance(streams, Mapping):
             raise EmulatorError(
                 "A simulator returns a tensor for each stream, by name. Wrap a function of one tensor in from_function."
@@ -105,6 +113,15 @@ class SimulatedTarget(Target):
                     f"{(len(x), self._rows)}, not {found}."
                 )
         return streams
+
+
+def _in_usual_case(table: Table, wanted: list[str]) -> Table:
+    """`GPP` and `Site` serve for `gpp` and `site`."""
+    usual = {name.casefold(): name for name in ("site", "split", *TIMES, *wanted)}
+    renamed = {name: name if name in wanted else usual.get(name.casefold(), name) for name in table.names}
+    refuse_repeats(renamed.values(), f"The columns of {table.label}")
+    units = {renamed.get(name, name): unit for name, unit in table.units.items()}
+    return replace(table, frame=table.frame.rename(columns=renamed), units=units)
 
 
 def _stream(table: Table, name: str, sd: float | None) -> pd.DataFrame:

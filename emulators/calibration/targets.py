@@ -42,6 +42,8 @@ class Series:
 class Target(ABC):
     kind: str
     """`emulator` or `simulator`: whose predictions these are."""
+    smooth = True
+    """False for trees, which are flat between their steps."""
     space: Space
     device = torch.device("cpu")
     sites: list[str]

@@ -1,6 +1,6 @@
 """Variational calibration, after Raoult et al.: the least of a Bayesian cost, and a posterior from its Hessian."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
@@ -19,6 +19,7 @@ from emulators.calibration.priors import Prior
 from emulators.calibration.residuals import checked_errors, first_errors
 from emulators.calibration.simulated import SimulatedTarget, Simulator
 from emulators.calibration.targets import Target
+from emulators.calibration.tempering import temper
 from emulators.data.names import Names
 from emulators.data.observed_fields import as_variables
 from emulators.data.space import SpaceLike
@@ -48,8 +49,9 @@ class Options(TypedDict, total=False):
     prior_covariance: Covariance | None
     observation_covariance: Covariance | Mapping[str, Covariance] | None
     streams: Names | None
-    sd: Mapping[str, float] | None
+    sd: float | Mapping[str, float] | None
     errors: str
+    method: str | None
     each_site: bool
     default_run: Source | None
     starts: int
@@ -76,9 +78,10 @@ def calibrate(model: Calibrated, observations: Any = None, **options: Unpack[Opt
         prior_covariance: The matrix B, in place of `prior_sd`.
         observation_covariance: The matrix R, in place of the observations' sd; or one for each site by name.
         streams: Which of a simulator's streams to fit. By default, all that the table has.
-        sd: The error of each of a simulator's streams, if one number serves.
+        sd: The error of each of a simulator's streams, or of all, if one number serves.
         errors: `checked` widens the errors of series and fields, and counts correlated values for less, where the
             residuals reject what was stated. `stated` takes them as given.
+        method: `hessian`; or `sampled`, which needs no gradient, and is the default for emulators that hold trees.
         each_site: Also calibrate each site alone, if there are several. True by default.
         default_run: A NetCDF file or Dataset of the simulator's own outputs at its defaults, to measure the gain from.
         starts: How many points to start from, the prior mean among them. 8 by default.
@@ -110,54 +113,60 @@ def solve(model: Calibrated, observations: Any, options: Options) -> Solution:
     )
     cost = Cost(target, prior, options.get("observation_covariance"))
     checked = errors == "checked" and cost.matrix is None and bool(target.series)
-    starts = np.vstack([prior.mean, qmc.LatinHypercube(len(prior.mean), rng=seed).random(count - 1)])
-    laplace.check_gradient(cost)
+    method = options.get("method") or ("hessian" if target.smooth else "sampled")
+    check_choice("method", method, ("hessian", "sampled"))
+    if method == "hessian":
+        if not target.smooth:
+            raise EmulatorError("This emulator holds trees, which have no gradient. Use method=sampled.")
+        laplace.check_gradient(cost)
     default_run = _default_run(target, options.get("default_run"))
+    starts = np.vstack([prior.mean, qmc.LatinHypercube(len(prior.mean), rng=seed).random(count - 1)])
+    search = _descend if method == "hessian" else partial(_sample, seed)
 
-    joint, sites = _fit(cost, starts[:, None], checked), None
+    joint, sites = _fit(cost, search, starts[:, None], checked), None
     if len(target.sites) > 1 and options.get("each_site", True):
         starts[-1] = joint.optimum.point[0]  # Often the best guess for any one site.
-        sites = _fit(cost, starts[:, None].repeat(len(target.sites), axis=1), checked)
+        sites = _fit(cost, search, starts[:, None].repeat(len(target.sites), axis=1), checked)
     target.check_range(prior.complete(prior.tensor(joint.optimum.point)))
     return Solution(joint, posterior(joint, sites, default_run, checked))
 
 
-def _fit(cost: Cost, starts: Floats, checked: bool) -> Fit:
-    """From starts (starts, fits, inputs). With `checked`, the errors and the fit are found in turn."""
+def _fit(cost: Cost, search: Callable[[Cost, Floats, bool], Fit], starts: Floats, checked: bool) -> Fit:
+    """From starts (starts, fits, inputs). With `checked`, the errors and rough fits are first found in turn."""
     observed = cost.target.values["observed"].to_numpy()
     mean, emulated = laplace.moments(cost, starts[0])
     cost = cost.with_errors(first_errors(cost, mean - observed) if checked else cost.errors)
     _check_variances(cost, emulated)
-    ends, costs = _descend(cost, starts)
-    best, first = _best(ends, costs), cost.errors
-    errors = first
-    for _ in range(MOST_ROUNDS * checked):
-        mean, emulated = laplace.moments(cost, best)
-        spread = laplace.spread_of_fit(cost, laplace.refine(cost, best, 0))
-        errors = checked_errors(cost, mean - observed, emulated, spread, len(best) > 1)
-        if np.allclose(errors.variance, cost.errors.variance, rtol=SETTLED, atol=0):
+    first = fit = search(cost, starts, checked)
+    if not checked:
+        return fit
+    for _ in range(MOST_ROUNDS):
+        mean, emulated = laplace.moments(fit.cost, fit.optimum.point)
+        spread = laplace.spread_of_fit(fit.cost, fit.optimum)
+        errors = checked_errors(fit.cost, mean - observed, emulated, spread, starts.shape[1] > 1)
+        if np.allclose(errors.variance, fit.cost.errors.variance, rtol=SETTLED, atol=0):
             break
         # Values count in full until the end. A stream that counted for less would fit worse, and count for less still.
-        cost = cost.with_errors(errors._replace(redundancy=first.redundancy))
-        best = _descend(cost, best[None])[0][0]
-    if not all(map(np.array_equal, errors, first)):
-        cost = cost.with_errors(errors)
-        ends[costs.argmin(axis=0), range(len(best))] = best
-        ends, costs = _descend(cost, ends)
-    return Fit(cost, laplace.refine(cost, _best(ends, costs)), ends, costs)
+        in_full = cost.with_errors(errors._replace(redundancy=cost.errors.redundancy))
+        fit = search(in_full, fit.optimum.point[None], True)
+    first.ends[first.costs.argmin(axis=0), range(starts.shape[1])] = fit.optimum.point
+    return search(cost.with_errors(errors), first.ends, False)
 
 
-def _descend(cost: Cost, starts: Floats) -> tuple[Floats, Floats]:
+def _descend(cost: Cost, starts: Floats, rough: bool) -> Fit:
     size = max(1, MOST_SEARCHES // starts.shape[1])
     parts = [descend(partial(laplace.gradients, cost), starts[i : i + size]) for i in range(0, len(starts), size)]
     ends, costs = (np.concatenate(part) for part in zip(*parts, strict=True))
     if not np.isfinite(costs).any(axis=0).all():
         raise EmulatorError("The model gave no finite prediction and gradient at any start. Narrow the ranges.")
-    return ends, costs
+    best = ends[costs.argmin(axis=0), range(ends.shape[1])]
+    return Fit(cost, laplace.refine(cost, best, 0 if rough else laplace.NEWTON_STEPS), ends, costs)
 
 
-def _best(ends: Floats, costs: Floats) -> Floats:
-    return ends[costs.argmin(axis=0), range(ends.shape[1])]
+def _sample(seed: int, cost: Cost, starts: Floats, rough: bool) -> Fit:
+    """The particles set out from everywhere, and so count as one start."""
+    optimum = temper(cost, starts.shape[1], seed, rough)
+    return Fit(cost, optimum, optimum.point[None].copy(), optimum.cost[None])
 
 
 def _target(model: Calibrated, observations: Any, options: Options) -> Target:

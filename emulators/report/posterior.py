@@ -31,8 +31,12 @@ def _parameters(result: xr.Dataset) -> str:
     found = listing((f"{row.input} = {row.best:.4g} ± {row.sd:.3g}{' (on a bound)' * row.on_bound}" for row in rows), 6)
     return (
         f"Calibrated {counted(result.sizes['input'], 'parameter')} on {counted(int(result['fitted'].sum()), 'value')}"
-        f"{sites}. By the Hessian, the observations identify {found or 'none of them'}."
+        f"{sites}. By the {_source(result)}, the observations identify {found or 'none of them'}."
     )
+
+
+def _source(result: xr.Dataset) -> str:
+    return "Hessian" if result.attrs["method"] == "hessian" else "particles"
 
 
 def _gains(result: xr.Dataset) -> list[str]:
@@ -52,12 +56,13 @@ def _gains(result: xr.Dataset) -> list[str]:
 
 
 def _chains(result: xr.Dataset) -> list[str]:
-    if "samples" not in result:
+    if "r_hat" not in result:
         return []
     return [
         f"MCMC {'converged' if result['converged'].all() else 'has not converged'} (R-hat up to "
-        f"{result['r_hat'].max():.3f}, at least {result['ess'].min():,.0f} effective samples). Its means lie within "
-        f"{abs(result['shift']).max():.2f} sd of the Hessian's, and its sds are {result['sd_ratio'].min():.2f} to "
+        f"{result['r_hat'].max():.3f}, at least {result['ess'].min():,.0f} effective samples). Against the "
+        f"{_source(result)}, its means move by up to {abs(result['shift']).max():.2f} sd, "
+        f"and its sds are {result['sd_ratio'].min():.2f} to "
         f"{result['sd_ratio'].max():.2f} times as large."
     ]
 
@@ -66,7 +71,7 @@ def parameter_table(result: xr.Dataset) -> pd.DataFrame:
     keys = ["units", "lower", "upper", "prior_mean", "prior_sd", "best", "sd", "on_bound", "identified"]
     columns = {key: result[key] for key in ("input", *keys)}
     columns |= {"q05": result["quantiles"].sel(level=0.05), "q95": result["quantiles"].sel(level=0.95)}
-    if "samples" in result:
+    if "r_hat" in result:
         columns |= {key: result[key] for key in ("sampled_mean", "sampled_sd", "r_hat", "ess")}
         columns |= {f"sampled_q{share:02}": result["sampled_quantiles"].sel(level=share / 100) for share in (5, 95)}
     return pd.DataFrame({key: column.to_numpy() for key, column in columns.items()})
@@ -106,12 +111,13 @@ def distributions(result: xr.Dataset) -> Figure:
         if "site_best" in one or np.ptp(ends) > np.ptp(whole) / 20:
             ends = np.array(whole)
         x = np.union1d(np.linspace(ends[0], ends[1], 300), joint.quantile(np.linspace(1e-4, 1 - 1e-4, 200)))
-        top = joint.pdf(x).max()
+        curve = joint.pdf(x) if result.attrs["method"] == "hessian" else None
+        top = 0 if curve is None else curve.max()
         if "samples" in one:
             heights = axes.hist(one["samples"].to_numpy().ravel(), 40, density=True, color=BLUE, alpha=0.25)[0]
             top = max(top, np.max(heights))
-        sites = Marginal.of(one, "site_best", "site_sd").pdf(x[:, None]) if "site_best" in one else None
-        draw_densities(axes, x, Marginal.of(one, "prior_mean", "prior_sd").pdf(x), sites, joint.pdf(x))
+        sites = Marginal.of(one, "site_").pdf(x[:, None]) if "site_best" in one else None
+        draw_densities(axes, x, Marginal.of(one, "prior_").pdf(x), sites, curve)
         axes.axvline(one["prior_mean"].item(), color=RED, linestyle="--", linewidth=0.8)
         axes.set(xlim=ends, ylim=(0, 1.3 * top), yticks=[])
         axes.set_title(_label(one["input"].item(), one["units"].item()), y=1)
@@ -124,7 +130,8 @@ def draw_densities(axes: Axes, x: Any, prior: Any, sites: Any, posterior: Any) -
         axes.plot(x, sites, color=GREY, linewidth=0.6, alpha=0.6)[0].set_label("each site alone")
     if prior is not None:
         axes.plot(x, prior, color=RED, linewidth=1.3, label="prior")
-    axes.plot(x, posterior, color=BLUE, linewidth=2, label="all sites" if sites is not None else "observed")
+    if posterior is not None:
+        axes.plot(x, posterior, color=BLUE, linewidth=2, label="all sites" if sites is not None else "observed")
 
 
 def scatter(result: xr.Dataset) -> Figure:

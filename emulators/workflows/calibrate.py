@@ -1,4 +1,4 @@
-"""`emulators calibrate`: a posterior for the parameters of an emulator, or of the built-in land model."""
+"""`emulators calibrate`: a posterior for the parameters of an emulator, a simulator, or the built-in land model."""
 
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from emulators.workflows.calibrate_keys import Calibrate
 from emulators.workflows.config import as_text, typed
 from emulators.workflows.evaluate import noting
 from emulators.workflows.inspect import table
+from emulators.workflows.problem import imported
 from emulators.workflows.runs import paths
 from emulators.workflows.saving import publishing, write_csv, write_netcdf
 from emulators.workflows.study import require_published
@@ -41,7 +42,7 @@ FILES = (
 )
 _OPTIONS = (
     *("space", "inputs", "fixed", "prior", "prior_sd", "prior_covariance", "observation_covariance"),
-    *("streams", "errors", "each_site", "default_run", "starts", "seed"),
+    *("streams", "errors", "method", "each_site", "default_run", "starts", "seed"),
 )
 
 
@@ -54,9 +55,10 @@ def run(config: DictConfig) -> None:
     model: Any
     with noting() as notes:
         if job.flux_table:
-            sites, sd = as_text(job.sites), job.observed.sd
+            sites, options["sd"] = as_text(job.sites), job.observed.sd
             model, observations = Sites(job.flux_table, [sites] if isinstance(sites, str) else sites), None
-            options["sd"] = sd if isinstance(sd, dict | None) else {"*": sd}
+        elif job.simulator:
+            model, observations, options["sd"] = imported(job.simulator), as_text(job.observations), job.observed.sd
         else:
             observations = _each_site(job.observations, lambda source: Observations.read(source, **vars(job.observed)))
             model = (
@@ -78,21 +80,29 @@ def run(config: DictConfig) -> None:
         for name, frame in tables.items():
             write_csv(frame, scratch / name)
         summary = write_report(scratch / "report.html", *validations, result, title=title, notes=notes)
-    shown = tables["posterior.csv"][["input", "units", "prior_mean", "best", "sd", "q05", "q95"]]
+    shown = tables["posterior.csv"].filter(
+        ["input", "units", "prior_mean", "best", "sd", "q05", "q95", "sampled_q05", "sampled_q95"]
+    )
     print(table("Posterior", shown.to_dict("list")), "", *summary, f"\nReport: {out / 'report.html'}", sep="\n")
 
 
 def _check(job: Calibrate) -> None:
     runs = {f"data.{key}": value for key, value in vars(job.data).items()}
+    emulated = runs | {"checkpoint": job.checkpoint, "observed.discrepancy": job.observed.discrepancy}
     if job.flux_table:
-        unused = runs | {"checkpoint": job.checkpoint, "observations": job.observations}
-        unused, reason = unused | {"observed.discrepancy": job.observed.discrepancy}, "does not go with flux_table"
+        unused = emulated | {"observations": job.observations, "simulator": job.simulator}
+        reason = "does not go with flux_table"
+    elif job.sites is not None:
+        raise EmulatorError("sites chooses among those of flux_table. Otherwise, the observations name their sites.")
+    elif job.simulator:
+        unused, reason = emulated, "does not go with simulator"
+        if job.simulator.endswith(".safetensors"):
+            raise EmulatorError(f"Give an emulator as checkpoint={job.simulator}.")
     elif not ((job.checkpoint or job.data.path) and job.observations):
         raise EmulatorError(
-            "Give checkpoint=y.safetensors and observations=obs.csv; or flux_table=FILE for the built-in model."
+            "Give checkpoint=y.safetensors or simulator=model.py:run, and observations=obs.csv; or flux_table=FILE "
+            "for the built-in model."
         )
-    elif job.sites is not None:
-        raise EmulatorError("sites chooses among those of flux_table. For emulators, give observations by site.")
     else:
         unused, reason = {} if job.data.path else runs, "is for fitting an emulator, and needs data.path"
     if given := [key for key, value in unused.items() if value is not None]:

@@ -30,6 +30,7 @@ class Calibrate:
     default_run: str | None
     data: Runs
     model: str
+    simulator: str | None
     flux_table: str | None
     sites: Any
     streams: Any
@@ -41,6 +42,7 @@ class Calibrate:
     prior_covariance: Any
     observation_covariance: Any
     errors: str
+    method: str | None
     each_site: bool
     starts: int
     mcmc: Sampling
