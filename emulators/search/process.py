@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +19,18 @@ from emulators.models.gp.predictor import GPPredictor
 MOST_STEPS = 15
 ENOUGH = 0.1
 """A gain in log probability too small to change a proposal."""
-LENGTH_SD = 2.0
-NUGGET_MEAN, NUGGET_SD = -16.0, 4.0
-"""Of the log nugget. Simulators are mostly free of noise, and the last digits of an optimum need a small one."""
+NUGGET_SD = 4.0
+
+
+class Prior(NamedTuple):
+    """Of the logarithms. Simulators are mostly free of noise, and the last digits of an optimum need a small nugget."""
+
+    length_sd: float
+    nugget_mean: float
+
+
+FIRM, LOOSE = Prior(1.0, -12.0), Prior(2.0, -16.0)
+"""Outputs vary gently, and their errors add up in the loss. A loss itself has steep walls around flat valleys."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +79,7 @@ class Process:
         return replace(self, x=torch.cat([self.x, x]), y=torch.cat([self.y, self._predictor.mean(x).T], dim=1))
 
 
-def fit_process(points: Floats, values: Floats, kernel: str) -> Process:
+def fit_process(points: Floats, values: Floats, kernel: str, prior: Prior = FIRM) -> Process:
     """Maximum a posteriori, with length scales whose prior follows the spread of the points."""
     origin, centre, spread = points.mean(axis=0), values.mean(axis=0), values.std(axis=0)
     scale = np.where(spread > 1e-13 * np.abs(centre), spread, 0)
@@ -77,7 +87,7 @@ def fit_process(points: Floats, values: Floats, kernel: str) -> Process:
     y = torch.from_numpy(np.ascontiguousarray(((values - centre) / np.where(scale > 0, scale, np.inf)).T))
     columns, inputs = len(y), points.shape[1]
     reach = math.log(max(1e-9, 2 * math.sqrt(points.var(axis=0).sum())))
-    mean, sd = x.new_tensor([[reach] * inputs + [NUGGET_MEAN], [LENGTH_SD] * inputs + [NUGGET_SD]])
+    mean, sd = x.new_tensor([[reach] * inputs + [prior.nugget_mean], [prior.length_sd] * inputs + [NUGGET_SD]])
     basis = trend_basis(x, ~y.isnan(), "constant")
 
     start = x.new_tensor([reach - 0.5] * inputs + [-8.0]).repeat(columns, 1)

@@ -23,7 +23,7 @@ MOST_RUNS = 250
 """In one GP."""
 NEIGHBOURS = 8
 """A region's GP learns from the nearest runs: ten, and this many more for each parameter."""
-GROW, WIDEST = 3.0, 0.25
+GROW, GROW_FOR_OUTPUTS, WIDEST = 3.0, 1.5, 0.25
 """A region reaches this many times as far as the nearest few runs, up to that share of each range."""
 SETTLED, OTHER_SETTLED = 1e-5, 1e-3
 """The best basin, or another, is left when a run there promises less than this share of what the search has gained."""
@@ -121,7 +121,8 @@ class _Step:
         rows = np.argsort(apart, kind="stable")[: min(MOST_RUNS, 10 + NEIGHBOURS * size)]
         surrogate = self._surrogate(rows, bool(self.regions.history.streams))
         shape = np.log(surrogate.process.lengths[0])
-        radius = GROW * apart[rows[min(size + 1, len(rows) - 1)]] / np.sqrt(size)
+        grow = GROW_FOR_OUTPUTS if self.regions.history.streams else GROW
+        radius = grow * apart[rows[min(size + 1, len(rows) - 1)]] / np.sqrt(size)
         half = min(radius, WIDEST) * np.exp((shape - shape.mean()).clip(-1, 1))
         if self.regions.losses.shape[1] > 1:  # The next run may belong anywhere along the Pareto set.
             half = np.full(size, 2 * WIDEST)

@@ -8,7 +8,7 @@ import numpy as np
 from emulators.data.fields import side_by_side
 from emulators.data.table import Floats
 from emulators.search.history import Stream
-from emulators.search.process import Process, fit_process
+from emulators.search.process import LOOSE, Process, fit_process
 
 Loss = Callable[[Floats], Floats]
 MOST_COMPONENTS = 8
@@ -53,7 +53,7 @@ def of_loss(x: Floats, loss: Floats) -> Surrogate:
         return Surrogate(fit_process(x, excess[:, None], KERNELS[0]))
     knees = np.median(excess[excess > 0]) * np.array(KNEES)
     logs = np.log1p(excess[:, None] / knees)
-    fits = [fit_process(x, knees * logs, kernel) for kernel in KERNELS]
+    fits = [fit_process(x, knees * logs, kernel, LOOSE) for kernel in KERNELS]
     surprise = np.stack([one.surprise for one in fits]) + logs.sum(axis=0)  # That sum is the Jacobian's part.
     kernel, knee = divmod(int(surprise.argmin()), len(knees))
     return Surrogate(fits[kernel].column(knee))
