@@ -83,7 +83,7 @@ def importance(
     if with_indices := [(method.name, one) for method, one in zip(chosen, found, strict=True) if "total" in one]:
         name, one = min(with_indices, key=lambda pair: pair[0] != "gp")
         arrays |= {kind: one[kind] for kind in ("first", "total", "second") if kind in one}
-    about = {"runs": len(data), "test_runs": sum(len(part.test) for part in parts), "folds": folds or 0}
+    about: dict[str, Any] = {"runs": len(data), "test_runs": sum(len(one.test) for one in parts), "folds": folds or 0}
     about |= {"sobol_method": name, "samples": chosen[0].samples} if with_indices else {}
     about["settings"] = json.dumps({method.name: method.settings for method in chosen}, default=float)
     coords = {"method": [method.name for method in chosen], "input": data.inputs}

@@ -41,7 +41,7 @@ def permutation_importance(
             raise DataError("Too few runs are held out to shuffle.")
         rows = np.flatnonzero(held)[np.lexsort(x[held][:, np.argsort(emulator.inputs)].T)]
         names = [name for name in layout.slices if name in fitted.outputs]
-        own, columns = fitted.positions(names), layout.positions(names)
+        own, columns = fitted.positions(names), np.array(layout.positions(names), dtype=int)
 
         def predict(at: np.ndarray, fitted: Emulator = fitted, own: list[int] = own) -> np.ndarray:
             with torch.no_grad():

@@ -51,7 +51,8 @@ def labelled(
 
     An array with one dimension more than its kind has is over `runs` first.
     """
-    variables, labels = {}, {name: list(values) for name, values in coords.items()}
+    labels: dict[Any, Any] = {name: list(values) for name, values in coords.items()}
+    variables = {}
     for kind, values in arrays.items():
         dims, meaning = KINDS[kind]
         folded = layout.fold(values, ("runs", *dims)[len(dims) + 2 - values.ndim :])

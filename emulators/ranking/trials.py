@@ -122,7 +122,7 @@ def run_trials(
     size = max(1, min(COLUMNS_AT_ONCE, 2**26 // len(data) ** 2 + 1))
     pieces = [as_table(data, slice(start, start + size)) for start in range(0, columns, size)]
     jobs = [(method, piece, plan, permute) for plan in plans for method in methods for piece in pieces]
-    done, messages = [], {}
+    done, messages = [], dict[str, None]()
     with progress("Measuring importance", len(jobs)) as update:
         for result, said in Parallel(min(workers, len(jobs)), return_as="generator")(
             delayed(trial)(*job) for job in jobs
