@@ -16,9 +16,6 @@ from emulators.models.gp.likelihood import restricted_likelihood
 from emulators.models.gp.newton import Newton
 from emulators.models.gp.predictor import GPPredictor
 
-MOST_STEPS = 15
-ENOUGH = 0.1
-"""A gain in log probability too small to change a proposal."""
 NUGGET_SD = 4.0
 
 
@@ -27,9 +24,13 @@ class Prior(NamedTuple):
 
     length_sd: float
     nugget_mean: float
+    most_steps: int
+    """A looser prior takes more Newton steps."""
+    enough: float
+    """A gain in log probability too small to change a proposal."""
 
 
-FIRM, LOOSE = Prior(1.0, -12.0), Prior(2.0, -16.0)
+FIRM, LOOSE = Prior(1.0, -12.0, 10, 0.3), Prior(2.0, -16.0, 15, 0.1)
 """Outputs vary gently, and their errors add up in the loss. A loss itself has steep walls around flat valleys."""
 
 
@@ -92,7 +93,7 @@ def fit_process(points: Floats, values: Floats, kernel: str, prior: Prior = FIRM
 
     start = x.new_tensor([reach - 0.5] * inputs + [-8.0]).repeat(columns, 1)
     newton, amplitude = Newton(start, torch.from_numpy(scale > 0)), x.new_zeros(columns)
-    for _ in range(MOST_STEPS):
+    for _ in range(prior.most_steps):
         if not len(rows := newton.active.nonzero()[:, 0]):
             break
         trial, before = newton.trial[rows], newton.loss[rows]
@@ -103,6 +104,6 @@ def fit_process(points: Floats, values: Floats, kernel: str, prior: Prior = FIRM
         loss = found.loss + offset.square().sum(dim=1) / 2
         better = newton.update(rows, loss, found.gradient + offset / sd, found.curvature + torch.diag(sd**-2))
         amplitude[rows] = torch.where(better, found.amplitude, amplitude[rows])
-        newton.active[rows] &= ~better | (before - loss > ENOUGH)
+        newton.active[rows] &= ~better | (before - loss > prior.enough)
     surprise = newton.loss.numpy() + (len(x) - 1) * np.log(np.where(scale > 0, scale, 1))
     return Process(kernel, x, y, origin, newton.best, amplitude, centre, scale, surprise)
