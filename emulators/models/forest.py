@@ -96,7 +96,7 @@ class RandomForest(TableModel):
         """One output's trees, with no trend. An input's importance is its mean share of the fall in impurity."""
         grown = [self._tree(x, y[:, None], np.arange(len(y)), seed, number, self.trees) for number in range(self.trees)]
         importance = np.mean([tree.compute_feature_importances() for tree in grown], axis=0)
-        return Learned(lambda rows: sum(tree.predict(rows) for tree in grown).ravel() / len(grown), importance)
+        return Learned(lambda rows: np.mean([tree.predict(rows) for tree in grown], axis=0).ravel(), importance)
 
     def _sizes(self, rows: int) -> tuple[float, int]:
         """The share of the rows that a tree draws, and the fewest that it splits."""

@@ -65,7 +65,7 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
     for i, (refit, held) in enumerate(refits(emulator, folds, shuffle=shuffle, seed=seed)):
         with torch.no_grad():
             moments = refit.moments(refit.tensor(data.x[held]))
-        cells, fold[held] = np.ix_(held, emulator.positions(refit.outputs)), i
+        cells, fold[held] = np.ix_(held, np.array(emulator.positions(refit.outputs))), i
         mean[cells], sd[cells] = _on_host(*moments)
     result = scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
     result = result.assign(fold=("member", fold))
