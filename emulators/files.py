@@ -34,7 +34,8 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
     """Yield a scratch folder, whose files move into `folder` once all are complete.
 
-    If that would change or outdate any file named in `owned`, those first move to `earlier/N/`.
+    If that would change or outdate any file named in `owned`, those first move to `earlier/N/`. They leave in
+    that order and arrive in the reverse. So, whenever a kill comes, a manifest named last covers all that is there.
     """
     if taken := [name for name in owned if (folder / name).is_dir()]:
         raise EmulatorError(f"{folder / taken[0]} is a folder, and this needs the name of a file.")
@@ -51,7 +52,8 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
                 for name in old:
                     (folder / name).rename(earlier / name)
                 print(f"Moved the earlier {old[0] if len(old) == 1 else 'results'} to {earlier}")
-            for path in scratch.iterdir():
+            place = {name: number for number, name in enumerate(owned)}
+            for path in sorted(scratch.iterdir(), key=lambda path: -place.get(path.name, len(place))):
                 path.replace(folder / path.name)
     except OSError as error:
         raise EmulatorError(f"Cannot write in {folder}: {error.strerror or error}.") from error
