@@ -25,7 +25,7 @@ space: null # a simulator's parameters, or other bounds
 inputs: null # the parameters to calibrate, as names or patterns; by default all
 fixed: null # values to hold, as {a: 0.5}
 prior: null # means by name; by default each default, or the middle of the range
-prior_sd: null # by name; by default 40 % of the range, and .inf is flat
+prior_sd: null # by name; by default 40 % of the range, and inf is flat (.inf in a YAML file)
 prior_covariance: null # a table with names down its first column and across its top
 observation_covariance: null # likewise, or one for each site
 errors: checked # against the residuals of series and fields; or stated
@@ -35,7 +35,7 @@ starts: 8
 mcmc:
   steps: 0 # 2000 is a good first try
   walkers: null
-out: null # by default results
+out: null # by default results/calibration
 title: null
 device: auto
 seed: 0

@@ -103,6 +103,7 @@ def twins(count, model, simulate, outputs, sd, draw, **options):
     return held
 
 
+@pytest.mark.long
 def test_intervals_hold_the_truth_in_linear_twin_experiments():
     held = twins(100, linear(), A.dot, OUTPUTS, SD, lambda rng: rng.normal(size=3), prior_sd={"*": 1}, starts=1)
     assert ((held >= 83) & (held <= 96)).all()
@@ -318,6 +319,7 @@ def test_mcmc_follows_a_posterior_that_is_not_gaussian():
     np.testing.assert_allclose(result["sampled_quantiles"][:, 0], expected, atol=0.02)
 
 
+@pytest.mark.long
 def test_mcmc_converges_quickly_on_a_bent_ridge():
     model = em.from_function(lambda x: x[:, :1] * x[:, 1:], {"a": (0, 1), "b": (0, 1)})
     with pytest.warns(em.EmulatorWarning):

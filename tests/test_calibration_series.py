@@ -70,13 +70,14 @@ def test_errors_that_are_too_small_and_correlated_are_found_out():
 def test_columns_are_found_in_any_case_and_dates_order_the_rows():
     rows = months(correlation=0.7)
     usual = em.calibrate(lines(rows), rows, sd=0.3, **OPTIONS)
-    rows = rows.assign(date=pd.date_range("2001", periods=120, freq="MS")).sample(frac=1, random_state=0)
+    rows = rows.assign(date=pd.date_range("2001", periods=120, freq="MS").astype(str)).sample(frac=1, random_state=0)
     typed = pd.DataFrame({"Date": rows["date"], "GPP": rows["gpp"], "et": rows["et"], "GPP_SD": 0.3, "ET_sd": 0.3})
     assert_posterior(em.calibrate(lines(rows), typed, **OPTIONS), usual["best"], usual["covariance"].to_numpy())
     with pytest.warns(em.EmulatorWarning, match="no column for gpp"):
         em.calibrate(lines(rows), typed.rename(columns={"GPP": "GPP_NT"}), **OPTIONS)
 
 
+@pytest.mark.long
 def test_particles_check_the_errors_of_each_site_as_the_hessian_does():
     rows = months(correlation=0.7).assign(site=["a"] * 48 + ["b"] * 72)
     exact, sampled = (em.calibrate(lines(rows), rows, method=one, **OPTIONS) for one in ("hessian", "sampled"))
@@ -112,6 +113,8 @@ def test_checked_errors_keep_intervals_honest_where_stated_ones_do_not():
         ({"et": np.nan}, "no value to fit for the stream 'et'"),
         ({"et_sd": -1}, "negative or infinite in data row 1"),
         ({"et": np.inf}, "not finite"),
+        ({"year": [*range(119), np.nan]}, "row 120 .* no year. If it is a total"),
+        ({"site": ["North", *["north"] * 119]}, "Whatever their case.*north"),
     ],
 )
 def test_faults_in_a_table_of_series_are_named(change, message):
@@ -188,8 +191,9 @@ def test_a_site_is_the_land_model_in_balance():
 
 
 def test_other_bounds_for_the_land_model_keep_its_other_parameters():
-    options = {"space": {"t_opt": (5, 45)}, "inputs": ["t_opt", "light_use"], "errors": "stated", "sd": 1, "starts": 1}
+    options = {"space": {"t_opt": (5, 45)}, "inputs": "t_opt", "errors": "stated", "sd": 1, "starts": 1}
     result = quietly(em.calibrate, Sites(weather(["cool"], 1)), **options)
+    assert "light_use" in result["held"]
     own = result.sel(input="t_opt")
     assert (own["upper"], own["units"], own["prior_mean"]) == (45, "°C", pytest.approx(23))
 
@@ -203,6 +207,7 @@ def test_faults_in_the_weather_are_named():
         Sites(weather(), ["worm"])
 
 
+@pytest.mark.long
 def test_the_land_models_own_parameters_are_recovered_at_each_site():
     rows, rng = weather(), np.random.default_rng(0)
     truth = Sites(rows).simulate({"t_opt": torch.tensor([19.0, 27.0]), "priestley_taylor": 1.1})

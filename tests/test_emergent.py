@@ -118,17 +118,21 @@ def test_the_commands_of_the_manual(here, observed):
     pd.DataFrame({"model": ["=<b>", *"bcdefghijkl"], "a": X, "warming": Y}).to_csv("ensemble.csv", index=False)
     for command in shown_commands("calibration.md", "study=|simulator="):
         main([*command, *["mcmc.steps=100"] * (command[0] == "calibrate")])
-    result = xr.load_dataset("results/posterior.nc")
-    np.testing.assert_array_equal(arviz.from_netcdf("results/chains.nc").posterior["a"], result["samples"][..., 0])
+    result = xr.load_dataset("results/calibration/posterior.nc")
+    np.testing.assert_array_equal(
+        arviz.from_netcdf("results/calibration/chains.nc").posterior["a"], result["samples"][..., 0]
+    )
     np.testing.assert_allclose(pd.read_csv("predictions.csv")[["y_mean", "z_mean"]].iloc[0], result["after"])
-    assert "emulator&#39;s prediction" in Path("results/report.html").read_text(encoding="utf-8")
+    assert "emulator&#39;s prediction" in Path("results/calibration/report.html").read_text(encoding="utf-8")
 
     for command in shown_commands("emergent-constraints.md"):
         main(command)
-    assert xr.load_dataset("constraint/constraint.nc")["observed"] == pytest.approx(result["sampled_mean"][0].item())
-    assert xr.load_dataset("constraint/earlier/1/constraint.nc")["observed"] == 0.4
-    assert "=<b>" not in Path("constraint/report.html").read_text(encoding="utf-8")
-    assert pd.read_csv("constraint/influence.csv")["member"][0] == "'=<b>"
+    assert xr.load_dataset("results/constraint/constraint.nc")["observed"] == pytest.approx(
+        result["sampled_mean"][0].item()
+    )
+    assert xr.load_dataset("results/constraint/earlier/1/constraint.nc")["observed"] == 0.4
+    assert "=<b>" not in Path("results/constraint/report.html").read_text(encoding="utf-8")
+    assert pd.read_csv("results/constraint/influence.csv")["member"][0] == "'=<b>"
 
 
 def test_a_simulator_is_calibrated_from_the_command_line(here, monkeypatch):
@@ -143,10 +147,12 @@ def test_a_simulator_is_calibrated_from_the_command_line(here, monkeypatch):
     (command,) = shown_commands("calibration.md", "study=|checkpoint=")
     main([*command, "observed.sd=0.1", "method=sampled"])
     sds = 0.1 / np.sqrt([light @ light, 24])
-    np.testing.assert_allclose(pd.read_csv("results/posterior.csv")["sd"], sds, rtol=0.1)
-    assert (abs(pd.read_csv("results/best.csv")[["light_use", "alpha"]] - [1.2, 1.1]) < sds / 2).all(axis=None)
-    assert "histogram is of the particles" in Path("results/report.html").read_text(encoding="utf-8")
-    result = em.emergent_constraint(0.5 + X, Y, xr.load_dataset("results/posterior.nc"), input="alpha")
+    np.testing.assert_allclose(pd.read_csv("results/calibration/posterior.csv")["sd"], sds, rtol=0.1)
+    assert (abs(pd.read_csv("results/calibration/best.csv")[["light_use", "alpha"]] - [1.2, 1.1]) < sds / 2).all(
+        axis=None
+    )
+    assert "histogram is of the particles" in Path("results/calibration/report.html").read_text(encoding="utf-8")
+    result = em.emergent_constraint(0.5 + X, Y, xr.load_dataset("results/calibration/posterior.nc"), input="alpha")
     assert result["observed_sd"] == pytest.approx(sds[1], rel=0.1)
 
 
@@ -158,8 +164,8 @@ def test_a_fill_value_among_the_samples_is_refused():
 def test_a_calibration_of_sites_feeds_the_constraint(here):
     weather(years=2).assign(gpp=lambda rows: rows["rad"] / 3, et=2.0).to_csv("sites.csv", index=False)
     main(["calibrate", "flux_table=sites.csv", "inputs=t_opt", "streams=gpp", "observed.sd=1", "starts=1"])
-    calibration = xr.load_dataset("results/posterior.nc")
-    assert pd.read_csv("results/sites.csv")["site"].tolist() == ["cool", "warm"]
+    calibration = xr.load_dataset("results/calibration/posterior.nc")
+    assert pd.read_csv("results/calibration/sites.csv")["site"].tolist() == ["cool", "warm"]
     result = em.emergent_constraint(15 + 20 * X, Y, calibration)
     assert result["observed"] == pytest.approx(calibration["quantiles"].sel(level=0.5).item(), abs=0.1)
     np.testing.assert_allclose(result["site_pdf"].integrate("x"), 1, atol=0.02)
@@ -171,6 +177,7 @@ def test_a_calibration_of_sites_feeds_the_constraint(here):
         ("calibrate", "Give checkpoint="),
         ("calibrate flux_table=a.csv checkpoint=b", "checkpoint does not go with flux_table"),
         ("calibrate simulator=a.py:f checkpoint=b", "checkpoint does not go with simulator"),
+        ("calibrate checkpoint=[a,b] observations=c", "Give one checkpoint"),
         ("constrain table=summed.csv observed=1", "'Multi-model mean' .* looks like a summary"),
         ("constrain", "Give the ensemble"),
         ("constrain table=ensemble.csv", "in one way"),

@@ -50,9 +50,8 @@ class Cost:
         other = copy(self)
         other._weigh(errors)
         with torch.no_grad():
-            other._offset = other._terms(self.predict(self.prior.tensor(self.prior.mean)[None, None]))[1][0].nan_to_num(
-                0, 0, 0
-            )
+            _, log_determinant = other._terms(self.predict(self.prior.tensor(self.prior.mean)[None, None]))
+        other._offset = log_determinant[0].nan_to_num(0, 0, 0)
         return other
 
     def __call__(self, unit: Tensor) -> Tensor:

@@ -55,13 +55,14 @@ class SimulatedTarget(Target):
         if not names:
             raise DataError(f"{table.label} has no column for any of the simulator's streams: {listing(outputs)}.")
         if streams is None and (absent := [name for name in outputs if name not in names]):
-            warn(
-                f"{table.label} has no column for {listing(absent)}, which is not fitted. If that is meant, give streams."
-            )
+            warn(f"{table.label} has no column for {listing(absent)}, which is not fitted. If so meant, give streams.")
         units = STREAMS if isinstance(simulator, Sites) else table.units
         self.streams = {name: units.get(name, "") for name in names}
 
         sites = np.array(table.text("site") if "site" in table.names else [""] * self._rows, dtype=object)
+        refuse_repeats(
+            (one.casefold() for one in sorted(set(sites))), f"Whatever their case, the sites of {table.label}"
+        )
         sds = by_name(sd if isinstance(sd, Mapping | None) else {"*": sd}, names, "stream")
         frames = [_stream(table, name, sds.get(name)).assign(stream=i, site=sites) for i, name in enumerate(names)]
         self.values = pd.concat(frames, ignore_index=True).dropna(subset="observed")
@@ -75,7 +76,7 @@ class SimulatedTarget(Target):
             raise DataError(f"{table.label} has no value to fit for the stream {listing(idle)}.")
         self._site = torch.tensor(self.values["site"].to_numpy())
 
-        steps = _steps(table, sites)[rows]
+        steps = _steps(table, sites, rows)
         self.series = [
             Series(own, steps[own], (int(steps[own].max()) + 1,), (0,))
             for own in map(np.asarray, fitted.groupby(["site", "stream"]).groups.values())
@@ -154,8 +155,17 @@ def _held_out(table: Table, rows: np.ndarray) -> np.ndarray:
     return splits.map(SPLITS).to_numpy(dtype=bool)
 
 
-def _steps(table: Table, sites: np.ndarray) -> np.ndarray:
-    """Each row's place in time at its site: by any columns of time that are numbers or dates, or else as it stands."""
-    times = table.frame[[name for name in TIMES if name in table.names]].select_dtypes(["number", "datetime"])
-    frame = times.reset_index(drop=True).assign(site=sites).sort_values(["site", *times], kind="stable")
-    return frame.groupby("site").cumcount().sort_index().to_numpy()
+def _steps(table: Table, sites: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """These rows' places in time at their sites: by any columns of time that are numbers or dates, or as they stand."""
+    times = table.frame.filter(TIMES).reset_index(drop=True).dropna(axis=1, how="all")
+    for name in times:
+        if (lacking := times[name].replace("", None).isna().to_numpy()[rows]).any():
+            raise DataError(
+                f"Data row {rows[lacking].min() + 1} of {table.label} has a value but no {name}. If it is a total or a "
+                "mean, remove it."
+            )
+        if not pd.api.types.is_numeric_dtype(times[name]):
+            times[name] = pd.to_datetime(times[name], format="ISO8601", errors="coerce", utc=True)
+    order = [name for name in times if times[name].iloc[rows].notna().all()]
+    frame = times.assign(site=sites).sort_values(["site", *order], kind="stable")
+    return frame.groupby("site").cumcount().sort_index().to_numpy()[rows]

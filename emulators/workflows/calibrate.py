@@ -47,7 +47,9 @@ _OPTIONS = (
 
 
 def run(config: DictConfig) -> None:
-    own_path(config, "out", "results")
+    own_path(config, "out", "results/calibration")
+    if config.data.path and isinstance(config.checkpoint, str):
+        own_path(config, "checkpoint", "")
     job = typed(config, Calibrate)
     out, options = Path(str(job.out)).expanduser(), {key: getattr(job, key) for key in _OPTIONS}
     _check(job)
@@ -109,6 +111,8 @@ def _check(job: Calibrate) -> None:
         raise EmulatorError(f"{given[0]} {reason}.")
     if job.data.path and isinstance(job.checkpoint, dict | list):
         raise EmulatorError("With data.path, checkpoint is the one file in which to save the new emulator.")
+    if isinstance(job.checkpoint, list):
+        raise EmulatorError("Give one checkpoint, or one for each site by name, as in {north:north.safetensors}.")
     if job.mcmc.walkers and not job.mcmc.steps:
         raise EmulatorError("mcmc.walkers needs a number of steps, as in mcmc.steps=2000.")
 

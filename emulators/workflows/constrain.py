@@ -36,7 +36,7 @@ TABLES = {
 
 
 def run(config: DictConfig) -> None:
-    own_path(config, "out", "results")
+    own_path(config, "out", "results/constraint")
     job = typed(config, Constrain)
     if not job.table:
         raise EmulatorError("Give the ensemble as table=FILE x=COLUMN y=COLUMN, or try study=emergent.")
