@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -106,6 +107,28 @@ def test_an_artefact_that_disagrees_is_not_written(line, emulator, folder, monke
     with pytest.raises(em.EmulatorError, match=message):
         em.export_emulator(line, folder, "torchscript")
     assert contents(folder) == before
+
+
+def test_a_miss_that_rounding_could_explain_is_never_passed_in_silence(folder, monkeypatch):
+    emulator, load = fit_runs(make_runs(40), "kriging"), torchscript.load
+    shift = np.array([1.3e-9 * np.std(emulator.data.columns(["y"])), 0])
+
+    def shifted(folder):
+        return lambda x: np.stack(load(folder)(x)) + shift.astype(x.dtype)
+
+    monkeypatch.setattr(torchscript, "load", shifted)
+    with pytest.warns(em.EmulatorWarning, match="misses the tolerance of 1e-09 of the spread for y,"):
+        em.export_emulator(emulator, folder, "torchscript")
+    assert "misses the tolerance" in manifest_in(folder)["exports"]["torchscript"]["verdict"]
+
+
+def test_an_emulator_whose_own_variance_overflows_is_refused(folder):
+    runs = make_runs().assign(y=np.exp(30 * np.random.default_rng(0).normal(size=len(make_runs()))))
+    with warnings.catch_warnings(action="ignore"):
+        emulator = em.fit(em.read(runs, list("abc"), ["y", "z"], keep_extremes=True), "lasso", transforms={"y": "log"})
+    with pytest.raises(em.EmulatorError, match="Python's own mean or variance of y is not finite"):
+        em.export_emulator(emulator, folder, "torchscript")
+    assert not folder.exists()
 
 
 def test_without_a_runtime_it_says_that_the_check_did_not_run(line, folder, monkeypatch):

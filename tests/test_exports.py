@@ -30,6 +30,9 @@ SPACE = {
 TRANSFORMS = {"flux": "log", "area": "sqrt", "cover": "logit", "profile": "log"}
 # In float32, the nearest value to 0.7 is below it and the nearest to 1.1 above it.
 BOUNDS = {"stock": (0.7, 1.1), "cover": (0, 100), "soil": (0.7, None)}
+# Recording a graph for ONNX or pt2 takes seconds, so most models are left to the long tests there.
+BY_DEFAULT = [("gp", "onnx", "float64"), ("lasso", "onnx", "float32")]
+BY_DEFAULT += [(model, "torchscript", "float64") for model in MODELS if model != "auto"]
 
 
 def long_unless(quick, *values):
@@ -105,7 +108,7 @@ def assert_agrees(emulator, run, rows, dtypes=TOLERANCES):
 @pytest.mark.parametrize(
     ("model", "format", "dtype"),
     [
-        long_unless(model == "gp" or (format == "torchscript" and model != "auto"), model, format, dtype)
+        long_unless((model, format, dtype) in BY_DEFAULT, model, format, dtype)
         for model in MODELS
         for format, dtype in [("onnx", "float32"), *((format, "float64") for format in FORMATS)]
     ],
@@ -146,7 +149,7 @@ def test_stored_checkpoints_export(name, format, tmp_path):
 @pytest.mark.parametrize(
     ("runs", "model", "kernel", "format"),
     [
-        long_unless(runs == 150 and format == "onnx", runs, model, kernel, format)
+        long_unless(format == "torchscript", runs, model, kernel, format)
         for runs, model, kernel in [
             (40, "kriging", "matern52"),
             (150, "kriging", "matern52"),
@@ -171,7 +174,10 @@ def test_a_nearly_singular_gp_is_as_near_to_python_as_python_is_to_itself(format
     emulator.predictor.inner = GPPredictor(
         "matern52", "linear", gp.x, gp.y, gp.relevance / 2, 0 * gp.nugget, 30 * gp.amplitude
     )
-    run = opened(em.export_emulator(emulator, tmp_path, format).files[0])
+    with warnings.catch_warnings(record=True, action="always", category=em.EmulatorWarning) as said:
+        export = em.export_emulator(emulator, tmp_path, format)
+    assert any("misses the tolerance" in str(one.message) for one in said) == (export.errors["float64"] > 1e-9)
+    run = opened(export.files[0])
     own = worst_error(emulator, lambda x: np.concatenate([python(emulator, row[None]) for row in x], axis=1), rows)
     assert worst_error(emulator, run, rows) < 5 * own < 1e-5
 
@@ -257,6 +263,11 @@ def test_rows_of_another_width_are_refused(folder, name):
     for shape in ((5, 1), (3, 5), (3,)):
         with pytest.raises(Exception, match=r"(?i)invalid|expected|guard|index"):
             run(np.ones(shape))
+
+
+@pytest.mark.parametrize("name", ["emulator.onnx", "emulator.pt2"])
+def test_an_artefact_holds_no_path_of_the_sources(folder, name):
+    assert str(ROOT).encode() not in (folder / name).read_bytes()
 
 
 def test_torchscript_gives_gradients(emulator, folder):

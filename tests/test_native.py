@@ -33,7 +33,7 @@ def assert_agrees(emulator, folder, x=None):
     x = np.random.default_rng(5).uniform(low, high, (1000, len(low))) if x is None else x
     for dtype, tolerance in TOLERANCES.items():
         for rows in (x.astype(dtype), x[:1].astype(dtype)):
-            found, wanted = np.stack(native.run(folder, rows, dtype)), expected(emulator, rows)
+            found, wanted = np.stack(native.run(folder, rows)), expected(emulator, rows)
             assert found.dtype == dtype and found.shape == wanted.shape
             assert (np.abs(found - wanted) <= tolerance * spreads(emulator)).all(), np.abs(found - wanted).max()
 
@@ -53,14 +53,13 @@ def test_a_noiseless_gp_of_inputs_with_large_offsets(model, kernel, tmp_path):
     assert_agrees(emulator, tmp_path)
 
 
-def test_a_nearly_singular_gp_differs_from_python_only_as_python_does_from_itself(tmp_path):
-    """Its weights near a million, so the last bit of an input moves Python's own result by about 1e-9 of the spread."""
-    emulator, x = fit_runs(make_runs(70), "kriging"), inside(1000).to_numpy()
-    native.write(emulator, tmp_path)
-    wanted = expected(emulator, x)
-    own_rounding = np.abs(expected(emulator, np.nextafter(x, 2)) - wanted).max(axis=1)
-    assert (np.abs(np.stack(native.run(tmp_path, x)) - wanted).max(axis=1) < 3 * own_rounding).all()
-    assert (np.abs(np.stack(native.run(tmp_path, x, np.float32)) - wanted) < 1e-5 * spreads(emulator)).all()
+@pytest.mark.parametrize("runs", [40, 70, 200])
+@pytest.mark.parametrize("kernel", ["matern52", "rbf"])
+@pytest.mark.parametrize("model", ["gp", "kriging"])
+def test_a_noiseless_gp_meets_the_plain_tolerance(model, kernel, runs, tmp_path):
+    emulator = fit_runs(make_runs(runs), model, kernel=kernel)
+    assert_agrees(emulator, tmp_path)
+    assert em.export_emulator(emulator, tmp_path / "export").errors["float64"] < 1e-9
 
 
 @pytest.mark.parametrize(
@@ -109,7 +108,7 @@ def test_a_bound_is_never_crossed_in_either_precision(dtype, tmp_path):
     runs = make_runs(20)
     runs["y"] = (0.4 + runs.a).clip(0.7, 1.1)
     native.write(fit_runs(runs, "lasso", ["y"], bounds={"y": (0.7, 1.1)}), tmp_path)
-    mean = native.run(tmp_path, np.array([[-9, 0.5, 0.5], [9, 0.5, 0.5]]), dtype)[0].astype(float)
+    mean = native.run(tmp_path, np.array([[-9, 0.5, 0.5], [9, 0.5, 0.5]], dtype))[0].astype(float)
     assert 0.7 <= mean[0] < 0.7 + 1e-6 and 1.1 - 1e-6 < mean[1] <= 1.1
 
 

@@ -106,6 +106,13 @@ def test_the_land_use_loop_resets_the_time_since_disturbance(built):
     assert found.timber == pytest.approx(stocks.VegC, rel=1e-9)
 
 
+@pytest.mark.parametrize("name", ["time_loop", "land_use"])
+def test_drivers_in_another_order_are_refused(built, name, tmp_path):
+    pd.read_csv(built / "drivers.csv").sort_values(["year", "cell"]).to_csv(tmp_path / "by year.csv", index=False)
+    with pytest.raises(AssertionError, match="The drivers must come cell by cell"):
+        example(built, name, tmp_path / "by year.csv", tmp_path / "outlooks.csv")
+
+
 def test_the_same_host_runs_a_retrained_emulator_and_flags_what_python_counts(built, tmp_path):
     assert "input prec [mm/yr], from " in example(built, "host")
     runs = make_runs(30, noise=0.02).rename(columns={"b": 'CO₂ "%s"'})
@@ -144,6 +151,13 @@ def test_the_manuals_programs_run(language, compiler, file, built, emulator, tmp
     np.testing.assert_allclose(found, expected(emulator, np.full((1, 3), 0.5)).ravel(), rtol=1e-5)
 
 
+def test_the_manuals_fortran_builds_where_integers_and_reals_have_64_bits(tmp_path):
+    need("gfortran")
+    (tmp_path / "a.f90").write_text(documented("fortran"))
+    flags = ["-std=f2008", "-fdefault-integer-8", "-fdefault-real-8", "-fsyntax-only", f"-J{tmp_path}"]
+    assert run("gfortran", *flags, native.RUNTIME / "emulators.f90", tmp_path / "a.f90") == ""
+
+
 @pytest.mark.long
 def test_the_manuals_commands_run_and_the_forests_stay_plausible(tmp_path, monkeypatch):
     need("cmake", "cc", "c++", "gfortran")
@@ -166,12 +180,15 @@ def test_forests_that_are_cleared_again_know_their_age_and_earlier_stocks():
 
 @pytest.mark.parametrize(
     ("changes", "options"),
-    [(300, []), pytest.param(20_000, ["-DEMULATOR_PLAIN_C"], marks=pytest.mark.long)],
-    ids=["vectors", "plain C"],
+    [
+        pytest.param(300, ["-Og"], id="vectors"),
+        pytest.param(300, [], id="optimised", marks=pytest.mark.long),
+        pytest.param(20_000, ["-O1", "-DEMULATOR_PLAIN_C"], id="plain C", marks=pytest.mark.long),
+    ],
 )
 def test_the_runtime_is_clean_under_the_sanitizers_on_whole_and_damaged_files(changes, options, tmp_path):
     need("cc")
-    sanitizers = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-O1"]
+    sanitizers = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
     counted = [f"-D{name}=counted_{name}" for name in ("malloc", "calloc")]
     sources = [*native.RUNTIME.glob("*.c"), HERE / "native/stress.c", f"-I{native.RUNTIME}", "-lm"]
     run("cc", *native.FLAGS, *sanitizers, *options, *counted, *sources, "-o", tmp_path / "stress")

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError
+from emulators.errors import EmulatorError, listing
 from emulators.storage import probe_rows
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
 """As shares of each output's spread, which is its standard deviation over the training runs."""
 MORE_ROWS = 29
-SAFETY = 30
-"""How many times the emulator's own rounding an artefact may be off by."""
+SAFETY = 10
+"""An artefact that misses a tolerance by more than this many times the emulator's own rounding is at fault."""
 
 Run = Callable[[np.ndarray], Sequence[np.ndarray]]
 """From rows to their mean and standard deviation."""
@@ -42,31 +42,52 @@ def spreads(emulator: Emulator) -> np.ndarray:
     return spread
 
 
-def check(emulator: Emulator, run: Run, dtype: str) -> float:
-    """Refuse an artefact that disagrees with the emulator. Returns its worst error, as a share of the spread."""
+def outputs_with(emulator: Emulator, columns: np.ndarray) -> list[str]:
+    """Those that have any of the marked columns."""
+    return [name for name, part in emulator.layout.slices.items() if columns[part].any()]
+
+
+def refuse_overflow(emulator: Emulator) -> None:
+    if names := outputs_with(emulator, ~np.isfinite(expected(emulator, checked_rows(emulator))).all(axis=(0, 1))):
+        raise EmulatorError(
+            f"Python's own mean or variance of {listing(names)} is not finite between the runs, so there is nothing "
+            "to export. Fit again in other units, or with another transform."
+        )
+
+
+def check(emulator: Emulator, run: Run, dtype: str) -> np.ndarray:
+    """Each column's worst error, as a share of its spread. What rounding cannot explain is refused."""
     rows, spread = checked_rows(emulator), spreads(emulator)
     x = rows.astype(dtype)
     wanted = expected(emulator, x)
     allowed = TOLERANCES[dtype] * spread + SAFETY * _own_rounding(emulator, rows[-MORE_ROWS:])
     allowed = allowed + 4 * np.finfo(dtype).eps * np.abs(wanted)
-    worst = 0.0
+    worst = np.zeros_like(spread)
     for count in (len(x), 1):
         found = np.stack(run(x[:count]))
         if found.shape != wanted[:, :count].shape or found.dtype != dtype:
             raise EmulatorError(
                 f"For {count} rows of {dtype} the export gives {found.dtype} {found.shape[1:]}. It was not written."
             )
-        with np.errstate(over="ignore", invalid="ignore"):
-            error = np.where(found == wanted[:, :count].astype(dtype), 0, np.abs(found - wanted[:, :count]))
+        error = np.abs(found - wanted[:, :count])
         if len(wrong := np.argwhere(~(error <= allowed[:, :count]))):
             at = tuple(wrong[0])
             raise EmulatorError(
                 f"In {dtype} the export gives {found[at]:.12g} as the {('mean', 'sd')[at[0]]} of "
                 f"{emulator.layout.names[at[2]]}, where Python gives {wanted[at]:.12g}. It was not written."
             )
-        error = np.abs(np.nan_to_num(found - wanted[:, :count]))
-        worst = max(worst, (error / np.where(spread > 0, spread, np.inf)).max())
-    return float(worst)
+        worst = np.maximum(worst, error.max(axis=(0, 1)))
+    return worst / np.where(spread > 0, spread, np.inf)
+
+
+def misses(emulator: Emulator, errors: dict[str, np.ndarray]) -> list[str]:
+    """A sentence for each precision in which rounding takes an output past the tolerance."""
+    return [
+        f"In {dtype} the export misses the tolerance of {TOLERANCES[dtype]:g} of the spread for {listing(names)}, "
+        f"with a difference of {error.max():.1e}. The emulator's own rounding is about as large."
+        for dtype, error in errors.items()
+        if (names := outputs_with(emulator, error > TOLERANCES[dtype]))
+    ]
 
 
 def _own_rounding(emulator: Emulator, rows: np.ndarray) -> np.ndarray:

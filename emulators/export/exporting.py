@@ -14,7 +14,8 @@ import numpy as np
 from emulators.checkpoint import Manifest
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, check_type, listing, warn
-from emulators.export.checking import TOLERANCES, check, checked_rows, expected, spreads
+from emulators.export import checking
+from emulators.export.checking import TOLERANCES
 from emulators.export.manifest import FORMAT, MANIFEST, CheckNotRun, describe
 from emulators.files import PathLike, publishing
 
@@ -50,6 +51,7 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
     if emulator.device.type != "cpu":
         emulator = replace(emulator, predictor=deepcopy(emulator.predictor)).to("cpu")
     earlier = _earlier_exports(folder)
+    checking.refuse_overflow(emulator)
     module = import_module(f"emulators.export.{format}")
     dtypes = [dtype] if format == "onnx" else list(TOLERANCES)
     if fault := _beyond_float32(emulator):
@@ -66,15 +68,18 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
         files = {path.name: _digest(path) for path in sorted(draft.iterdir()) if path.is_file()}
         _refuse_others_files(folder, files, earlier)
         try:
-            run = (lambda x: module.run(draft, x, x.dtype.type)) if format == "native" else module.load(draft)
-            errors = {one: check(emulator, run, one) for one in dtypes}
-            verdict = _agreement(errors)
+            run = module.load(draft)
+            by_column = {one: checking.check(emulator, run, one) for one in dtypes}
+            errors = {one: float(error.max()) for one, error in by_column.items()}
+            doubts = checking.misses(emulator, by_column)
+            verdict = " ".join([_agreement(errors), *doubts])
         except CheckNotRun as reason:
             errors, verdict = {}, f"The check did not run: {str(reason).rstrip('.')}."
+            doubts = [verdict]
         entry = {"files": files, "dtypes": dtypes, "checked": bool(errors), "errors": errors, "verdict": verdict}
         _publish(draft, folder, describe(emulator) | {"fingerprint": _fingerprint(emulator)}, format, entry, earlier)
-    if not errors:
-        warn(verdict)
+    for doubt in doubts:
+        warn(doubt)
     if fault and format != "onnx":
         warn(f"{fault} Call this export in float64.")
     return Export(folder, [folder / name for name in (*files, MANIFEST)], errors, verdict)
@@ -88,15 +93,15 @@ def _agreement(errors: dict[str, float]) -> str:
 def _beyond_float32(emulator: Emulator) -> str:
     """Names the outputs that float32 cannot hold to its tolerance, and the inputs that it can hardly tell apart."""
     narrow, (low, high) = np.finfo(np.float32), emulator.training_data().extent
-    size = np.abs(expected(emulator, checked_rows(emulator))[0]).max(axis=0)
+    size = np.abs(checking.expected(emulator, checking.checked_rows(emulator))).max(axis=(0, 1))
 
     def lost(size: np.ndarray, spread: np.ndarray) -> np.ndarray:
         step = np.maximum(float(narrow.eps) / 2 * size, float(narrow.smallest_subnormal))
         return (size > narrow.max) | ((spread > 1e-14 * size) & (step > TOLERANCES["float32"] * spread))
 
-    inputs, columns = lost(np.maximum(-low, high), high - low), lost(size, spreads(emulator))
+    inputs, columns = lost(np.maximum(-low, high), high - low), lost(size, checking.spreads(emulator))
     names = [name for name, is_lost in zip(emulator.inputs, inputs, strict=True) if is_lost]
-    names += [name for name, part in emulator.layout.slices.items() if columns[part].any()]
+    names += checking.outputs_with(emulator, columns)
     return f"Float32 cannot hold {listing(names)} to a thousandth of the spread." if names else ""
 
 

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import torch
@@ -82,11 +83,15 @@ def on_arrays(module: nn.Module) -> Run:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the exporters' remarks on their own insides. The check finds whatever they could warn of."""
+    """Without the exporters' remarks on their own insides. The check finds whatever they could warn of.
+
+    Noting the source line of each step would take a fifth of their time.
+    """
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    no_traces = mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), no_traces:
             yield
     finally:
         logging.disable(before)

@@ -6,14 +6,14 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError
+from emulators.export.checking import Run
 from emulators.export.manifest import CheckNotRun
 from emulators.export.weights import write_weights
 
@@ -29,8 +29,12 @@ def write(emulator: Emulator, folder: Path) -> None:
     write_weights(emulator, folder / WEIGHTS)
 
 
-def run(folder: Path, x: np.ndarray, dtype: DTypeLike = np.float64) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and sd, each (rows, columns), from the folder's weights and the runtime built from its sources."""
+def load(folder: Path) -> Run:
+    return partial(run, folder)
+
+
+def run(folder: Path, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and sd in the precision of `x`, from the folder's weights and the runtime built from its sources."""
     sources = tuple((name, (folder / name).read_bytes()) for name in sorted(one.name for one in RUNTIME.iterdir()))
     runtime, model = _built(os.environ.get("CC") or "cc", sources), ctypes.c_void_p()
 
@@ -40,7 +44,7 @@ def run(folder: Path, x: np.ndarray, dtype: DTypeLike = np.float64) -> tuple[np.
 
     checked(runtime.emulator_load(os.fsencode(folder / WEIGHTS), ctypes.byref(model)))
     try:
-        x, columns = np.ascontiguousarray(x, dtype), runtime.emulator_column_count(model)
+        x, columns = np.ascontiguousarray(x), runtime.emulator_column_count(model)
         mean, sd = np.empty((2, len(x), columns), x.dtype)
         predict = {"float64": runtime.emulator_predict, "float32": runtime.emulator_predict_float}[x.dtype.name]
         checked(predict(model, ctypes.c_size_t(len(x)), x.shape[1], x.ctypes, columns, mean.ctypes, sd.ctypes, None))

@@ -1,8 +1,10 @@
 """`emulators export`: a checkpoint in, files for a Fortran, C, C++ or Java host out."""
 
+import atexit
+import gc
+
 from omegaconf import DictConfig
 
-from emulators.errors import listing
 from emulators.export.exporting import export_emulator
 from emulators.storage import load
 from emulators.workflows.config import typed
@@ -11,8 +13,10 @@ from emulators.workflows.export_keys import Export
 
 def run(config: DictConfig) -> None:
     job = typed(config, Export)
+    # Python would spend a second, on its way out, collecting among the objects of torch's exporters.
+    atexit.register(gc.freeze)
     export = export_emulator(load(job.checkpoint, "cpu"), job.out, job.format, dtype=job.dtype)
-    print(f"Wrote {listing((path.name for path in export.files), 12)} in {export.folder}")
+    print(f"Wrote {', '.join(path.name for path in export.files)} in {export.folder}")
     print(
         export.verdict if export.checked else "The check did not run, so this export has not been compared with Python."
     )

@@ -35,12 +35,16 @@ class Forests {
   public:
     int first_year, last_year, cells;
 
-    // The drivers come cell by cell, each with the same years in order.
     Forests(const std::string &weights, const Table &table)
         : model(load(weights)), drivers(table.inputs_of(model.get())), inputs(emulator_input_count(model.get())) {
-        first_year = int(table.rows.at(0)[table.column("year")]);
-        last_year = int(table.rows.back()[table.column("year")]);
-        cells = int(table.rows.size()) / (last_year - first_year + 1);
+        const size_t year = table.column("year");
+        first_year = int(table.rows.at(0)[year]);
+        last_year = int(table.rows.back()[year]);
+        const int years = last_year - first_year + 1, rows = int(table.rows.size());
+        for (int r = 0; r < rows; r++)
+            if (years < 10 || table.rows[r][year] != first_year + r % years)
+                throw std::runtime_error("The drivers must come cell by cell, each with the same ten or more years.");
+        cells = rows / years;
         age = found(emulator_find_input, "time_since_disturbance");
         for (size_t k = 0; k < STOCKS_BEFORE.size(); k++) stocks[k] = found(emulator_find_input, STOCKS_BEFORE[k]);
         for (size_t k = 0; k < OUTPUTS.size(); k++)

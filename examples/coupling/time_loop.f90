@@ -2,14 +2,14 @@
 !
 !   time_loop emulator.weights drivers.csv
 program time_loop
-  use, intrinsic :: iso_fortran_env, only: error_unit, real64
+  use, intrinsic :: iso_fortran_env, only: error_unit, int32, real64
   use emulators
   implicit none
   integer, parameter :: block_size = 8
   type(emulator) :: forest
   character(4096) :: path
   real(real64), allocatable :: drivers(:, :, :), mean(:, :), sd(:, :), uptake(:)
-  integer, allocatable :: flags(:)
+  integer(int32), allocatable :: flags(:)
   integer :: status, worst, cells, year, first, last, npp, rh
 
   call get_command_argument(1, path)
@@ -55,6 +55,7 @@ contains
   ! Each line has a cell, a year and the drivers. They go to (cell, the emulator's input, year).
   subroutine read_drivers(path)
     character(*), intent(in) :: path
+    character(*), parameter :: out_of_order = "The drivers must come cell by cell, each with the same years in order."
     character(4096) :: header
     character(64), allocatable :: names(:)
     real(real64), allocatable :: table(:, :)
@@ -73,6 +74,8 @@ contains
     read (unit, *) names, table
     close (unit)
     years = nint(table(2, lines) - table(2, 1)) + 1
+    if (years < 1) call fail(out_of_order)
+    if (any(nint(table(2, :) - table(2, 1)) /= [(mod(i, years), i = 0, lines - 1)])) call fail(out_of_order)
     allocate (drivers(lines / years, forest%input_count(), nint(table(2, 1)):nint(table(2, lines))))
     do i = 1, forest%input_count()
       input = forest%input(i)

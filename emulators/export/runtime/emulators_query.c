@@ -8,7 +8,7 @@ const char *emulator_message(int status)
     switch (status) {
     case EMULATOR_OK: return "All is well.";
     case EMULATOR_OUTSIDE_RANGE: return "An input is outside the training range, so the emulator extrapolates.";
-    case EMULATOR_NOT_FINITE: return "An input is NaN or infinite, or a result overflows.";
+    case EMULATOR_NOT_FINITE: return "An input is NaN, infinite or off its log scale, or a result overflows.";
     case EMULATOR_OUTSIDE_RANGE | EMULATOR_NOT_FINITE:
         return "An input is outside the training range, and a result is not finite.";
     case EMULATOR_CANNOT_READ: return "The weights file is missing or cannot be read.";
