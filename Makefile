@@ -51,3 +51,4 @@ bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/mars.py
 	$(BIN)/python benchmarks/native.py
 	$(BIN)/python benchmarks/exports.py
+	$(BIN)/python benchmarks/optimise.py --peers $(PEERS)/python
