@@ -41,7 +41,10 @@ def output_specs(
 ) -> list[Output]:
     if not isinstance(data, Ensemble):
         raise DataError(f"fit takes what emulators.read returns, not a {type(data).__name__}.")
-    transforms, bounds = by_name(transforms, data.outputs, "output"), by_name(bounds, data.outputs, "output")
+    try:
+        transforms, bounds = by_name(transforms, data.outputs, "output"), by_name(bounds, data.outputs, "output")
+    except DataError as error:  # They may come from a study file, which the user has not seen.
+        raise DataError(f"In transforms or bounds: {error}") from error
     return [
         Output(name, data.units.get(name, ""), transforms.get(name), *_ends(name, bounds.get(name, (None, None))))
         for name in data.outputs

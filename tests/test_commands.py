@@ -118,6 +118,7 @@ def test_values_that_hydra_would_reject_are_quoted(runs):
         ([*TRAIN, "model.kernal=rbf"], "no setting 'model.kernal'"),
         ([*TRAIN, "model=krigging"], "Did you mean 'kriging'"),
         ([*TRAIN, "seed=x"], "Bad value for seed"),
+        ([*TRAIN, "transforms={w:log}"], "In transforms or bounds: There is no output 'w'"),
         ([*TRAIN, "transforms.z=log"], "transforms={z:VALUE}"),
         ([*TRAIN, "units={é:1"], "Cannot read"),
         ([*TRAIN, "data.outputs=[y]", "observations=obs.csv"], "no emulated output 'z'"),

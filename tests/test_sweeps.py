@@ -259,7 +259,7 @@ def test_compare_chooses_by_validation_rows_and_never_by_test_rows(runs):
 
 def test_a_sweep_that_was_refused_is_not_the_latest(in_this_process, capsys):
     main([*TRAIN, "-m", "model=lasso", "seed=0,1"])
-    with pytest.raises(SystemExit, match="no setting 'model.depth'"):
+    with pytest.raises(SystemExit, match=r"no setting 'model\.depth'"):
         main([*TRAIN, "-m", "model=cart", "model.depth=2,3"])
     main(["compare"])
     assert "Best checkpoint: y-" in capsys.readouterr().out
