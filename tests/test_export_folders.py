@@ -110,14 +110,14 @@ def test_an_artefact_that_disagrees_is_not_written(line, emulator, folder, monke
 
 
 def test_a_miss_that_rounding_could_explain_is_never_passed_in_silence(folder, monkeypatch):
-    emulator, load = fit_runs(make_runs(40), "kriging"), torchscript.load
-    shift = np.array([1.3e-9 * np.std(emulator.data.columns(["y"])), 0])
+    emulator, load = fit_runs(make_runs(40), "kriging", kernel="rbf"), torchscript.load
+    shift = np.array([0, 1.1e-9 * np.std(emulator.data.columns(["z"]))])
 
     def shifted(folder):
         return lambda x: np.stack(load(folder)(x)) + shift.astype(x.dtype)
 
     monkeypatch.setattr(torchscript, "load", shifted)
-    with pytest.warns(em.EmulatorWarning, match="misses the tolerance of 1e-09 of the spread for y,"):
+    with pytest.warns(em.EmulatorWarning, match="misses the tolerance of 1e-09 of the spread for z,"):
         em.export_emulator(emulator, folder, "torchscript")
     assert "misses the tolerance" in manifest_in(folder)["exports"]["torchscript"]["verdict"]
 
