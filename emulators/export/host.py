@@ -1,10 +1,12 @@
 """The module that ONNX, TorchScript and pt2 exports record: the frozen predictor, as a host calls it."""
 
+import io
 import logging
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -79,6 +81,14 @@ def exported(emulator: Emulator, dtype: str) -> torch.export.ExportedProgram:
 
 def on_arrays(module: nn.Module) -> Run:
     return lambda x: [part.numpy() for part in module(torch.tensor(x))]
+
+
+@contextmanager
+def buffered(path: Path) -> Iterator[io.BytesIO]:
+    """On a full disk, torch's own writer would abort Python."""
+    buffer = io.BytesIO()
+    yield buffer
+    path.write_bytes(buffer.getbuffer())
 
 
 @contextmanager

@@ -6,15 +6,15 @@ import torch
 
 from emulators.emulator import Emulator
 from emulators.export.checking import Run
-from emulators.export.host import exported, on_arrays, quietly
+from emulators.export.host import buffered, exported, on_arrays, quietly
 from emulators.export.manifest import MANIFEST, embedded
 
 FILE = "emulator.pt2"
 
 
 def write(emulator: Emulator, folder: Path) -> None:
-    with quietly():
-        torch.export.save(exported(emulator, "float32"), folder / FILE, extra_files={MANIFEST: embedded(emulator)})
+    with quietly(), buffered(folder / FILE) as file:
+        torch.export.save(exported(emulator, "float32"), file, extra_files={MANIFEST: embedded(emulator)})
 
 
 def load(folder: Path) -> Run:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from emulators.emulator import Emulator
 from emulators.export.checking import Run
-from emulators.export.host import Host, example, on_arrays, pass_rows, quietly
+from emulators.export.host import Host, buffered, example, on_arrays, pass_rows, quietly
 from emulators.export.manifest import MANIFEST, embedded
 
 FILE = "emulator.pt"
@@ -29,10 +29,10 @@ class InPasses(nn.Module):
 
 
 def write(emulator: Emulator, folder: Path) -> None:
-    with quietly():
+    with quietly(), buffered(folder / FILE) as file:
         host = torch.jit.trace(Host(emulator), example(emulator, "float32"), check_trace=False)
         module = torch.jit.script(InPasses(host, len(emulator.inputs), pass_rows(emulator))).eval()
-        torch.jit.save(torch.jit.freeze(module, optimize_numerics=False), folder / FILE, {MANIFEST: embedded(emulator)})
+        torch.jit.save(torch.jit.freeze(module, optimize_numerics=False), file, {MANIFEST: embedded(emulator)})
 
 
 def load(folder: Path) -> Run:
