@@ -22,8 +22,8 @@ from emulators.training import fit
 from emulators.validation.methods import holdout
 from emulators.workflows.calibrate_keys import Calibrate
 from emulators.workflows.config import as_text, typed
-from emulators.workflows.evaluate import noting
 from emulators.workflows.inspect import table
+from emulators.workflows.notes import noting
 from emulators.workflows.problem import imported
 from emulators.workflows.runs import paths
 from emulators.workflows.saving import publishing, write_csv, write_netcdf

@@ -15,7 +15,7 @@ from emulators.errors import EmulatorError, check_choice
 from emulators.report.page import write_report
 from emulators.workflows.config import typed
 from emulators.workflows.constrain_keys import Constrain
-from emulators.workflows.evaluate import noting
+from emulators.workflows.notes import noting
 from emulators.workflows.saving import publishing, write_csv, write_netcdf
 from emulators.workflows.study import overridden, require_published
 from emulators.workflows.sweeps import own_path

@@ -1,8 +1,5 @@
 """`emulators evaluate`: test on other runs, history-match, explain, and write the results and the report."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +10,7 @@ from emulators import ranks
 from emulators.data.ensemble import Ensemble
 from emulators.data.observations import Observations
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, EmulatorWarning, listing
+from emulators.errors import EmulatorError, listing
 from emulators.fitting import describe_failures
 from emulators.matching.history import history_match, within_limits
 from emulators.storage import load
@@ -22,6 +19,7 @@ from emulators.validation.methods import holdout
 from emulators.workflows import explain, follow_up, learn, sensitivity
 from emulators.workflows.config import Study, typed
 from emulators.workflows.inspect import table
+from emulators.workflows.notes import noting
 from emulators.workflows.runs import as_text, read_test
 from emulators.workflows.saving import publishing, write_csv, write_netcdf
 from emulators.workflows.study import each_emulator, make_synthetic_files, overridden
@@ -107,22 +105,6 @@ def read_targets(study: Study) -> Targets:
     if study.limits:
         return Targets(observations, Observations.read(study.limits))
     return Targets(observations, observations if observations and observations.has_limits else None)
-
-
-@contextmanager
-def noting() -> Iterator[list[str]]:
-    """Show warnings as usual, once each, and collect ours for the report."""
-    notes: list[str] = []
-    show = warnings.showwarning
-
-    def note(message: Warning | str, category: type[Warning], *rest: object) -> None:
-        if str(message) not in notes:
-            show(message, category, *rest)  # type: ignore[arg-type]
-            notes.extend([str(message)] if category is EmulatorWarning else [])
-
-    with warnings.catch_warnings():
-        warnings.showwarning = note  # type: ignore[assignment]
-        yield notes
 
 
 def evaluate(

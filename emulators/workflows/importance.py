@@ -19,8 +19,8 @@ from emulators.ranking.results import KINDS
 from emulators.report.importance_views import SCORES, View, views
 from emulators.report.page import write_report
 from emulators.workflows.config import as_text, typed
-from emulators.workflows.evaluate import noting
 from emulators.workflows.importance_keys import Importance
+from emulators.workflows.notes import noting
 from emulators.workflows.saving import publishing, write_csv, write_netcdf
 from emulators.workflows.study import overridden, require_published
 from emulators.workflows.sweeps import own_path

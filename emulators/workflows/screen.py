@@ -10,7 +10,7 @@ from emulators.errors import EmulatorError, listing
 from emulators.ranking.screening import reduced_space, screen
 from emulators.report.page import write_report
 from emulators.workflows.config import as_text, typed
-from emulators.workflows.evaluate import noting
+from emulators.workflows.notes import noting
 from emulators.workflows.saving import publishing, write_csv, write_netcdf
 from emulators.workflows.screen_keys import Screen
 from emulators.workflows.sweeps import own_path
