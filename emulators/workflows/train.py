@@ -28,11 +28,11 @@ from emulators.workflows.evaluate import (
     check_analyses,
     compare,
     evaluate,
-    noting,
     read_targets,
     wants_analysis,
 )
 from emulators.workflows.inspect import score_table, table
+from emulators.workflows.notes import noting
 from emulators.workflows.runs import Sides, paths, read_sides
 from emulators.workflows.saving import publishing
 from emulators.workflows.standings import mean_score
