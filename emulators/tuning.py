@@ -87,7 +87,7 @@ class Tuner:
         components: Mapping[str, int],
     ) -> "Tuner | None":
         """From the `tune` of `fit`. Every range is checked before the first trial."""
-        if not isinstance(option, Mapping) and option in (None, 0):
+        if option is None or (np.isscalar(option) and option == 0):
             return None
         from emulators.search.settings import extremes
 

@@ -206,6 +206,44 @@ def test_a_series_that_ends_early_is_a_failure_and_never_the_best(cut):
     assert (result["failure"] != "").any() and result["best_value"] > 0
 
 
+ROWS, DAYS = pd.RangeIndex(60), pd.date_range("2001", periods=60)
+
+
+@pytest.mark.parametrize(
+    ("simulated", "observed", "rows"),
+    [
+        (ROWS + 1950, ROWS + 1950, slice(None, None, -1)),
+        (ROWS.rename("year") + 1950, ROWS + 1950, slice(10, None)),
+        (ROWS, ROWS, slice(40, None, -1)),
+        (ROWS, ROWS + 12, slice(None)),
+        (ROWS + 1, ROWS, slice(None)),
+        (DAYS, ROWS, slice(None)),
+        (ROWS, DAYS, slice(None)),
+        (DAYS, DAYS.rename("date"), slice(10, None)),
+        (DAYS.rename("time"), DAYS.rename("date"), slice(None, None, -1)),
+    ],
+)
+def test_series_are_lined_up_by_their_index_unless_it_only_numbers_the_rows(simulated, observed, rows):
+    observed = pd.Series(wave(TRUTH), observed).iloc[rows]
+    result = em.optimise(lambda x: pd.Series(wave(TRUTH) + 1, simulated), cube(1), budget=1, observed=observed)
+    assert result["best_value"] == pytest.approx(1)
+
+
+def test_dates_that_were_dropped_are_refused_with_the_remedy():
+    series = pd.Series(TIME, DAYS)
+    with pytest.raises(em.DataError, match=r"more\. Give both the same dates, with NaN"):
+        em.optimise(lambda x: series, cube(1), budget=1, observed=series[::2])
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize(("index", "order"), [(ROWS, 1), (ROWS + 1950, -1), (DAYS, -1)])
+def test_a_series_of_weights_is_lined_up_as_the_observations_are(index, order, by_name):
+    weights = pd.Series(TIME, index)[::order]
+    observed, weights = pd.Series(0.0, index, name="y"), {"y": weights} if by_name else weights
+    result = em.optimise(lambda x: TIME, cube(1), budget=1, observed=observed, weights=weights)
+    assert result["best_value"] == pytest.approx(np.average(TIME**2, weights=TIME) ** 0.5)
+
+
 def test_two_observed_outputs_give_their_pareto_set():
     observed = {"a": [0.2, 0.2], "b": [7e5, 7e5]}
     result = em.optimise(lambda x: {"a": x, "b": 1e6 * x}, cube(2), budget=26, observed=observed)

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 import emulators as em
 from emulators.cli import main
+from emulators.report import optimisation as section
 from emulators.report import page as page_module
 from emulators.workflows import optimise
 
@@ -164,6 +165,7 @@ def test_by_files_gives_what_running_it_directly_does(model, capsys, undrawn):
     pd.testing.assert_frame_equal(pd.read_csv("by_hand/runs.csv"), pd.read_csv("optimisation/runs.csv"))
 
 
+@pytest.mark.long
 def test_the_example_program(tmp_path, monkeypatch, undrawn):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "program", tmp_path / "example"))
     main(*commands("examples/program/README.md"))
@@ -180,6 +182,22 @@ def test_the_python_on_the_page_about_simulators(tmp_path, monkeypatch):
         exec(block, names)
         assert names["result"]["best_value"] < most
     assert "Optimised 2 parameters in 14 runs" in em.write_report("plain.html", names["result"])[0]
+
+
+def test_neither_failures_nor_a_dreadful_run_hide_the_course_of_a_score_that_is_maximised():
+    scores = iter([0.2, -4000, np.nan, 0.9])
+    result = em.optimise(lambda x: next(scores), {"a": (0, 1)}, budget=4, initial=4, maximise=True)
+    (axes,) = section.convergence(result).axes
+    low, high = (axes.transScale + axes.transLimits).transform([(1, 0.2), (1, 0.9)])[:, 1]
+    (crosses,) = (line for line in axes.lines if line.get_label() == "failed")
+    assert high - low > 0.1 and crosses.get_ydata()[0] < 0.1
+
+
+@pytest.mark.parametrize(("lon", "edges"), [([0, 10, 350], (-15, 15)), ([-180, -170, 170], (165, 195))])
+def test_a_region_across_the_edge_of_its_longitudes_is_mapped_in_one_piece(lon, edges):
+    coords = {"source": ["default", "optimal"], "lat": [0, 10], "lon": lon}
+    bias = xr.DataArray(np.ones((2, 2, 3)), coords, attrs={"output": "et", "units": ""})
+    assert section.bias_maps(xr.Dataset({"bias": bias})).axes[0].get_xlim() == edges
 
 
 def test_observations_that_are_never_simulated_are_counted(capsys, undrawn):

@@ -406,3 +406,38 @@ def test_a_stored_folder_of_format_1_opens_unchanged(tmp_path):
     (folder / "settings.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(em.EmulatorError, match="has format 2"):
         batches(None, folder=folder)
+
+
+def test_names_that_netcdf_refuses_are_recorded_and_read_back(tmp_path):
+    def simulate(x):
+        return {"ET (mm/day)": [x[0], 2], "% cover ": pd.Series([3.0], pd.Index([1.5], name="z/m"))}
+
+    made, replayed = (batches(simulate, rows(1), folder=tmp_path)[0] for _ in range(2))
+    assert replayed.output["ET (mm/day)"].values.tolist() == [1, 2]
+    xr.testing.assert_equal(made.output, replayed.output)
+
+
+@pytest.mark.parametrize("make", [lambda c: lambda x: x[0] - c, lambda c: lambda x, site=c: x[0] - site])
+def test_a_function_made_for_another_constant_cannot_take_over_a_folder(tmp_path, make):
+    for _ in range(2):
+        assert batches(make(2), rows(5), folder=tmp_path)[0].output["output"] == 3
+    with pytest.raises(em.EmulatorError, match="code of the simulator"):
+        batches(make(3), rows(5), folder=tmp_path)
+
+
+def test_a_function_that_counts_its_calls_resumes(tmp_path):
+    calls = 0
+
+    def simulate(x):
+        nonlocal calls
+        calls += 1
+        return x[0]
+
+    batches(simulate, rows(1), folder=tmp_path)
+    batches(simulate, rows(1), rows(2), folder=tmp_path)
+    assert calls == 2
+
+
+def test_a_function_with_an_argument_for_each_parameter_is_told_to_take_an_array():
+    with pytest.raises(em.EmulatorError, match="must take one array"):
+        batches(lambda a, n: a + n, rows(*range(5)))

@@ -90,6 +90,7 @@ def test_whole_ends_do_not_make_a_real_setting_whole(data):
     ("options", "message"),
     [
         ({"tune": "yes"}, "number of trials"),
+        ({"tune": np.array([2, 3])}, "number of trials"),
         ({"tune": 10**6}, "number of trials"),
         ({"tune": {"kernal": None}}, "Did you mean 'kernel'"),
         ({"tune": {"kernel": ["rfb"]}}, "Did you mean 'rbf'"),

@@ -17,6 +17,7 @@ from emulators.search.objectives import Objective
 ALL = "all"
 SEASONS = {"DJF": (12, 1, 2), "MAM": (3, 4, 5), "JJA": (6, 7, 8), "SON": (9, 10, 11)}
 SOURCES = ("observed", "default", "optimal")
+GAIN_COLUMNS = ("period", "compared", "region", "season", "count", "default_score", "optimal_score", "gain")
 MOST_REGIONS = 500
 Regions = str | Mapping[str, Any] | None
 """The name of a coordinate that labels each place, or boxes as {name: [south, north, west, east]}."""
@@ -114,9 +115,8 @@ def gains(periods: Mapping[str, Period], objectives: list[str], regions: Regions
                 cycles[names[0], period] = [_mean(values, weights * (used & (months == m))) for m in range(1, 13)]
             if "bias" not in result and (bias := _bias(grid, np.where(used, values, np.nan))) is not None:
                 result["bias"] = bias
-    columns = ("period", "compared", "region", "season", "count", "default_score", "optimal_score", "gain")
     result = result.assign(
-        {name: ("comparison", list(one)) for name, one in zip(columns, zip(*rows, strict=True), strict=True)}
+        {name: ("comparison", list(one)) for name, one in zip(GAIN_COLUMNS, zip(*rows, strict=True), strict=True)}
     )
     if cycles:
         outputs, absent = list(dict.fromkeys(name for name, _ in cycles)), np.full((12, 3), np.nan)

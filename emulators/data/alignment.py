@@ -144,7 +144,9 @@ def _positions(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str)
     if (found < 0).all() or (between.any() and (is_time(wanted) or want.dtype.kind == "f")):
         odd, mend = have[between if between.any() else slice(None)], "Regrid it, or select the values that both have"
         if is_time(wanted):
-            mend = f"Their calendars are {given.dt.calendar} and {wanted.dt.calendar}. Give both the same dates"
+            mend = "Give both the same dates, with NaN where one has no value"
+            if given.dt.calendar != wanted.dt.calendar:
+                mend = f"Their calendars are {given.dt.calendar} and {wanted.dt.calendar}. {mend}"
         raise DataError(
             f"{what} has {wanted.name} = {listing(odd, 3)}, and {other} does not: it has {listing(want, 3)}. {mend}."
         )

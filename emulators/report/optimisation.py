@@ -8,14 +8,14 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
+from emulators.calibration.gains import ALL, GAIN_COLUMNS
 from emulators.errors import counted, listing
 from emulators.report.plots import BLUE, GREY, MOST_PANELS, RED, WIDTH, _label
 
-ALL, FITTED, HELD_OUT = "all", "fitted", "held out"
+FITTED, HELD_OUT = "fitted", "held out"
 NEAR_BOUND = 0.005
 """As a share of the range."""
 MOST_PAIRED = 4
-_GAIN_COLUMNS = ("period", "compared", "region", "season", "count", "default_score", "optimal_score", "gain")
 
 
 def objectives(result: xr.Dataset) -> list[xr.Dataset]:
@@ -55,8 +55,8 @@ def failures(result: xr.Dataset) -> xr.Dataset:
 def gains(result: xr.Dataset) -> pd.DataFrame:
     """Empty for a plain result of `optimise`."""
     if "gain" not in result:
-        return pd.DataFrame(columns=_GAIN_COLUMNS)
-    frame = pd.DataFrame({name: result[name].to_numpy() for name in _GAIN_COLUMNS})
+        return pd.DataFrame(columns=GAIN_COLUMNS)
+    frame = pd.DataFrame({name: result[name].to_numpy() for name in GAIN_COLUMNS})
     return frame.assign(compared=frame["compared"].map(_spoken))
 
 
@@ -116,7 +116,7 @@ def _change(name: str, default: float, optimal: float, gain: float) -> str:
 
 def _spread(result: xr.Dataset, kind: str) -> list[str]:
     """For the strictest period."""
-    table = pd.DataFrame(gains_by(result, kind), columns=_GAIN_COLUMNS).dropna(subset="gain")
+    table = pd.DataFrame(gains_by(result, kind), columns=GAIN_COLUMNS).dropna(subset="gain")
     table, lines = table[table[kind] != ALL], []
     for name, rows in table.groupby("compared", sort=False):
         rows = rows[rows["period"] == rows["period"].iloc[-1]].sort_values("gain")
@@ -158,10 +158,13 @@ def convergence(result: xr.Dataset) -> Figure:
         if not np.isnan(default):
             axes.axhline(default, color=RED, linestyle="--", linewidth=1, label="default")
         if failed.any():
-            top = np.full(failed.sum(), 0.97)
-            axes.plot(number[failed], top, "x", color="black", transform=axes.get_xaxis_transform(), label="failed")
+            worst = np.full(failed.sum(), 0.03 if one["maximise"] else 0.97)
+            axes.plot(number[failed], worst, "x", color="black", transform=axes.get_xaxis_transform(), label="failed")
         if not one["maximise"] and 0 < 30 * np.nanmin(values) < np.nanmax(values):
             axes.set_yscale("log")
+        elif one["maximise"] and np.nanmin(values) < -5 and abs(np.nanmax(values)) <= 1:
+            axes.set_yscale("symlog", linthresh=1, linscale=2)  # One bad run's NSE would flatten the curve.
+        if axes.get_yscale() != "linear":
             axes.yaxis.set_major_formatter("{x:g}")
             axes.tick_params(axis="y", which="minor", labelleft=False)
         axes.set(xlabel="run", ylabel=_label(one.attrs["objective"]), xlim=(0.5, len(number) + 0.5))
@@ -258,7 +261,10 @@ def seasonal_cycle(result: xr.Dataset) -> Figure:
 
 
 def bias_maps(result: xr.Dataset) -> Figure:
-    bias = result["bias"].sortby(["lat", "lon"])
+    bias, lon = result["bias"], result["lon"].to_numpy()
+    # A region across the meridian or the date line is drawn in one piece.
+    lon = next((one for one in (lon, (lon + 180) % 360 - 180, lon % 360) if 0 < np.ptp(one) < 180), lon)
+    bias = bias.assign_coords(lon=lon).sortby(["lat", "lon"])
     figure, panels = _panels(2, 3.4, sharey=True)
     reach = float(np.nanpercentile(np.abs(bias), 98)) or 1
     for axes, source in zip(panels, ("default", "optimal"), strict=True):

@@ -59,6 +59,8 @@ def outcome(member: str, x: Floats, simulate: Callable[[], xr.Dataset]) -> tuple
         message = " ".join(str(error).split())[:300]
         failure = f"It raised {type(error).__name__} at line {place.lineno} of {Path(place.filename).name}"
         failure, trace = f"{failure}: {message}" if message else f"{failure}.", traceback.format_exc()
+        if isinstance(error, TypeError) and place.filename == __file__:
+            failure = f"It must take one array, with every parameter in the order of the space: {message}"
     return Run(member, x, output, failure, time.perf_counter() - start), trace
 
 

@@ -1,10 +1,12 @@
 """Settings as plain JSON, so that a folder can tell whether they are the ones that it began with."""
 
+import dis
 import functools
 import hashlib
 import inspect
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -53,8 +55,19 @@ def of_function(function: Any) -> dict[str, Any]:
         function = function.func
     own = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)
     if hasattr(own, "__code__"):
-        settings[CODE] = hashlib.sha256(repr(_instructions(own.__code__)).encode()).hexdigest()[:16]
+        text = repr(_instructions(own.__code__)) + "".join(map(repr, _bound(own)))
+        settings[CODE] = hashlib.sha256(text.encode()).hexdigest()[:16]
     return settings
+
+
+def _bound(function: Any) -> list[Any]:
+    """The numbers and words in its defaults and its closure, which tell apart functions made in a loop or a factory."""
+    counters = {one.argval for one in dis.get_instructions(function.__code__) if one.opname == "STORE_DEREF"}
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # A cell may be empty.
+            values += [] if name in counters else [cell.cell_contents]
+    return [described(value) for value in values if isinstance(value, int | float | str | np.number)]
 
 
 def _instructions(code: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ BY_FILES = "files"
 _SCORING = ("observed", "weights", "objective", "maximise")
 """A first design does not depend on these, so a fault found in them when it is over costs no run."""
 _PARTS = (SETTINGS, "batches", "records", "logs", "runs", "jobs")
+_NETCDF_NAME = re.compile(r"\w[^/\x00-\x1f]*(?<!\s)")
+"""Any other, such as `ET (mm/day)`, is stored under a stand-in."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class Records:
             return None
         record = disk.read(path, "Delete it, and that run will be made again.", decode_times=False)
         failure, seconds = str(record.attrs.get("failure", "")), float(record.attrs.get("seconds", np.nan))
+        record = record.rename(json.loads(record.attrs.get("names", "{}")))
         return Run(member, x, None if failure else with_dates(record).drop_attrs(deep=False), failure, seconds)
 
     def save(self, run: Run, trace: str = "") -> Run:
@@ -102,6 +106,11 @@ class Records:
         for variable in record.variables.values():
             variable.attrs = {key: str(variable.attrs[key]) for key in ("units", "calendar") if key in variable.attrs}
         record.attrs = {"failure": run.failure.encode(errors="replace").decode(), "seconds": run.seconds}
+        odd = [
+            name for name in dict.fromkeys([*record.variables, *record.dims]) if not _NETCDF_NAME.fullmatch(str(name))
+        ]
+        if names := {f"renamed_{i}": name for i, name in enumerate(odd)}:
+            record = record.rename({name: new for new, name in names.items()}).assign_attrs(names=json.dumps(names))
         try:
             disk.write(record, self.path(run.member))
         except (TypeError, ValueError, NotImplementedError) as error:

@@ -137,6 +137,7 @@ class Runner:
             raise EmulatorError(
                 f"All {len(self._past):,} runs have failed. {first.member}: {first.failure}"
                 + (f" See {log}" if log and log.exists() else "")
+                + "\nIf only some parameter values fail, give defaults that work, or narrower ranges."
             )
         return runs
 

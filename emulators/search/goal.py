@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.alignment import aligned, is_latitude
+from emulators.data.alignment import aligned, is_latitude, is_time
 from emulators.data.checks import is_fill
 from emulators.data.gathering import Weights, cell_weights
 from emulators.data.names import by_name
@@ -54,7 +54,9 @@ class Goal:
         self.observed = {name: _observed(name, values) for name, values in _named(observed).items()}
         each = self._each_weight(weights)
         for name, grid in self.observed.items():
-            values = cell_weights(name, grid, each.get(name), (), grid.to_numpy().reshape(1, -1))
+            if isinstance(weight := each.get(name), pd.Series):
+                weight = weight.to_numpy() if _is_bare(grid) else _along(weight.to_xarray(), grid)
+            values = cell_weights(name, grid, weight, (), grid.to_numpy().reshape(1, -1))
             self.weights[name] = xr.DataArray(values, grid.coords, grid.dims)
         self._cells = {
             name: one.notnull().values & (self.weights[name].values > 0) for name, one in self.observed.items()
@@ -80,7 +82,7 @@ class Goal:
         if isinstance(weights, str) and weights == "area":
             maps = [name for name, one in self.observed.items() if any(map(is_latitude, one.coords.values()))]
             return dict.fromkeys(maps or self.observed, weights)
-        return dict.fromkeys(self.observed, weights.to_xarray() if isinstance(weights, pd.Series) else weights)
+        return dict.fromkeys(self.observed, weights)
 
     def _joined(self, arrays: Mapping[str, xr.DataArray], names: Sequence[str]) -> Floats:
         return np.concatenate([arrays[name].values[self._cells[name]] for name in names])
@@ -98,8 +100,8 @@ class Goal:
             units = [str(one.attrs.get("units", "")) for one in (array, grid)]
             if all(units) and units[0].replace(" ", "") != units[1].replace(" ", ""):
                 raise DataError(f"{name!r} is simulated in {units[0]!r} and observed in {units[1]!r}. Convert one.")
-            if not (_is_bare(array) or _is_bare(grid)):
-                array = aligned(array, grid, f"The simulated {name!r}", "the observed one")
+            if not (_is_bare(array) or _is_bare(grid) or _other_rows(array, grid)):
+                array = aligned(_along(array, grid), grid, f"The simulated {name!r}", "the observed one")
             elif array.squeeze().shape != grid.squeeze().shape:
                 raise DataError(f"The simulated {name!r} has shape {array.shape}, and the observed one {grid.shape}.")
             found[name] = grid.copy(data=_without_fills(array.to_numpy().reshape(grid.shape)))
@@ -178,8 +180,7 @@ def _named(observed: Any) -> Mapping[str, Any]:
 def _observed(name: str, values: Any) -> xr.DataArray:
     try:
         if isinstance(values, pd.Series):
-            # Row numbers are not coordinates.
-            numbered = values.index.names == [None] and values.index.dtype.kind == "i"
+            numbered = values.index.names == [None] and _counts(values.index)
             values = values.to_numpy(float, na_value=np.nan) if numbered else values.to_xarray()
         if not isinstance(values, xr.DataArray):
             values = np.ma.asarray(values, dtype=float).filled(np.nan)
@@ -196,6 +197,27 @@ def _observed(name: str, values: Any) -> xr.DataArray:
 
 def _without_fills(values: Floats) -> Floats:
     return np.where(np.isinf(values) | is_fill(values.reshape(-1, 1)).reshape(values.shape), np.nan, values)
+
+
+def _counts(index: pd.Index) -> bool:
+    """0, 1, 2 and so on are row numbers, not coordinates."""
+    return index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index)))
+
+
+def _other_rows(array: xr.DataArray, grid: xr.DataArray) -> bool:
+    """A Series with only row numbers goes by position, unless the observed one is a choice of those rows."""
+    if array.dims != ("index",) or (rows := array.indexes.get("index")) is None or not _counts(rows):
+        return False
+    return grid.dims != array.dims or not grid["index"].to_index().isin(rows).all()
+
+
+def _along(array: xr.DataArray, grid: xr.DataArray) -> xr.DataArray:
+    """Two series share their axis if pandas gave either no name, or if both are dates."""
+    if array.ndim == grid.ndim == 1 and (theirs := grid.dims[0]) not in array.coords:
+        own = array.dims[0]
+        if "index" in (own, theirs) or (is_time(array[own]) and is_time(grid[theirs])):
+            return array.rename({own: theirs}) if own != theirs else array
+    return array
 
 
 def _is_bare(array: xr.DataArray) -> bool:
