@@ -27,6 +27,8 @@ GROW, GROW_FOR_OUTPUTS, WIDEST = 3.0, 1.5, 0.25
 """A region reaches this many times as far as the nearest few runs, up to that share of each range."""
 SETTLED, OTHER_SETTLED = 1e-5, 1e-3
 """The best basin, or another, is left when a run there promises less than this share of what the search has gained."""
+STALLED = 1e-3
+"""It is also left when its latest runs have gained less than this share."""
 BLOW_UP = 1e4
 """A run counts as failed if it is this many times farther above the best than most of the first design is."""
 BASIN = 0.2
@@ -54,12 +56,14 @@ class Regions:
         best = int(step.loss.argmin())
         if number % CYCLE == 0:
             return step.anywhere(best)
-        point, gain = step.around(best)
+        point, gain, stretch = step.around(best)
         # A settled basin is still polished now and then, as a narrow valley promises little at each step.
-        if self.losses.shape[1] > 1 or gain > SETTLED * step.gained or number % (2 * CYCLE) == 1:
+        if self.losses.shape[1] > 1 or number % (2 * CYCLE) == 1:
             return point
-        for centre in step.basins()[1:4]:
-            point, gain = step.around(centre)
+        if gain > SETTLED * step.gained and not step.has_stalled(best, stretch):
+            return point
+        for centre in [one for one in step.basins(stretch)[1:] if not step.has_stalled(one, stretch)][:3]:
+            point, gain, _ = step.around(centre)
             if gain > OTHER_SETTLED * step.gained:
                 return point
         return step.anywhere(best)
@@ -97,10 +101,19 @@ class _Step:
         best = self.loss.min()
         self.gained = max(np.median(self.loss) - best, (np.quantile(first, 0.25) - best) / 30)
 
-    def basins(self) -> list[int]:
+    def basins(self, stretch: Floats) -> list[int]:
         order = np.argsort(self.loss, kind="stable")[:MOST_RUNS]
-        near = np.tril(distances(self.x[order], self.x[order]) < BASIN * np.sqrt(self.x.shape[1]), -1)
-        return order[~near.any(axis=1)].tolist()
+        return order[~np.tril(self._near(order, stretch)[:, order], -1).any(axis=1)].tolist()
+
+    def has_stalled(self, centre: int, stretch: Floats) -> bool:
+        """Whether the latest runs near this one gained next to nothing, whatever the GP promised of them."""
+        losses, latest = self.loss[self._near(np.array([centre]), stretch)[0]], 2 * self.x.shape[1] + 2
+        return len(losses) > latest and losses[:-latest].min() - losses.min() < STALLED * self.gained
+
+    def _near(self, rows: np.ndarray, stretch: Floats) -> np.ndarray:
+        """(rows, all runs). A basin reaches farther along the parameters that matter little in it."""
+        x = self.x / np.maximum(stretch, 1)
+        return distances(x[rows], x) < BASIN * np.sqrt(x.shape[1])
 
     def anywhere(self, centre: int) -> Floats:
         rows = np.argsort(self.loss, kind="stable")
@@ -113,8 +126,8 @@ class _Step:
         surrogate = self._surrogate(rows, bool(streams) and surrogates.is_quick(streams))
         return self._best(surrogate, centre, np.ones(self.x.shape[1]))[0]
 
-    def around(self, centre: int) -> tuple[Floats, float]:
-        """The best point near this run, and its expected gain."""
+    def around(self, centre: int) -> tuple[Floats, float, Floats]:
+        """The best point near this run, its expected gain, and how the region is stretched along each parameter."""
         size, levels = self.x.shape[1], self.regions.cube.levels
         apart = distances(self.x[centre][None], self.x)[0]
         apart[centre] = -1
@@ -123,10 +136,11 @@ class _Step:
         shape = np.log(surrogate.process.lengths[0])
         grow = GROW_FOR_OUTPUTS if self.regions.history.streams else GROW
         radius = grow * apart[rows[min(size + 1, len(rows) - 1)]] / np.sqrt(size)
-        half = min(radius, WIDEST) * np.exp((shape - shape.mean()).clip(-1, 1))
+        stretch = np.exp((shape - shape.mean()).clip(-1, 1))
+        half = min(radius, WIDEST) * stretch
         if self.regions.losses.shape[1] > 1:  # The next run may belong anywhere along the Pareto set.
             half = np.full(size, 2 * WIDEST)
-        return self._best(surrogate, centre, np.maximum(half, (levels > 0) / levels.clip(min=1)))
+        return *self._best(surrogate, centre, np.maximum(half, (levels > 0) / levels.clip(min=1))), stretch
 
     def _surrogate(self, rows: np.ndarray, outputs: bool) -> surrogates.Surrogate:
         """The first row is the centre."""
