@@ -185,6 +185,7 @@ def test_calibration_recovers_known_factors():
     torch.testing.assert_close(calibrate(error, terms), factors, rtol=0.1, atol=0)
 
 
+@pytest.mark.long
 def test_real_jules_runs_are_emulated_better_than_by_any_gp(real_data):
     folder = real_data / "jules"
     data = em.read(

@@ -50,7 +50,8 @@ def test_kernel_derivatives_match_autograd(name):
 
 
 @pytest.mark.parametrize("options", [{}, {"kernel": "rbf"}, {"kernel": "matern32", "trend": "linear"}])
-def test_a_gps_series_and_float32_match_exact_predictions(options):
+def test_a_gps_series_and_float32_match_exact_predictions(options, monkeypatch):
+    monkeypatch.setattr("emulators.sensitivity.swaps.CHECK_COST", 0)  # So few rows would not repay a series.
     emulator = wide(**options)
     analysis = Analysis(emulator, None)
     a, b = map(analysis.place, analysis.sequence(1024, 2))
