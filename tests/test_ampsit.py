@@ -104,6 +104,11 @@ def test_mistakes_are_named(changes, message):
         em.read_ampsit("configAMPSIT.json")
 
 
+def test_a_config_of_the_wrong_kind_is_refused(data):
+    with pytest.raises(em.DataError, match="config must be"):
+        em.read_ampsit(data, ["NO", "höhe"])
+
+
 def test_the_published_zip_is_the_sea_breeze_ensemble(real_data):
     runs = em.read_ampsit(real_data / "sea_breeze/raw/data.zip")
     wanted = xr.load_dataset(real_data / "sea_breeze/ensemble.nc")

@@ -182,6 +182,14 @@ def test_land_points_and_plain_numbers():
     np.testing.assert_allclose(data.y, data.x * [2, 1])
 
 
+def test_times_that_differ_only_in_their_eighth_digit_stay_apart():
+    time = ("time", 20010101.5 + np.arange(4), {"units": "day as %Y%m%d.%f"})
+    for row in design().itertuples():
+        xr.Dataset({"et": ("time", row.a * np.arange(1, 5))}, {"time": time}).to_netcdf(f"{row.member}.nc")
+    data = em.collect("*.nc", design(), "et")
+    np.testing.assert_allclose(data.y, data.x[:, :1] * np.arange(1, 5))
+
+
 def test_a_large_file_is_not_loaded():
     for row in design(2).itertuples():
         with netCDF4.Dataset(f"{row.member}.nc", "w") as file:

@@ -164,6 +164,15 @@ def test_repeats_are_named():
         assert len(em.read(runs, INPUTS, OUTPUTS)) == 21
 
 
+def test_runs_that_share_a_name_are_kept_and_named(tmp_path):
+    runs = make_runs(20).assign(member=[f"r{i % 18}" for i in range(20)], wave=[0] * 18 + [1] * 2)
+    with pytest.warns(em.EmulatorWarning, match="Kept 2 runs, with the name of an earlier run: r0, r1"):
+        assert len(em.read(runs, INPUTS, OUTPUTS)) == 20
+    assert not em.read(runs, INPUTS, OUTPUTS, where="wave == 0").findings
+    pd.concat([make_runs(10), make_runs(10, seed=1)]).to_csv(tmp_path / "stacked.csv")
+    assert not em.read(tmp_path / "stacked.csv", INPUTS, OUTPUTS).findings
+
+
 def test_space_round_trips_through_a_file(tmp_path):
     space = em.Space(
         {

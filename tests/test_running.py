@@ -268,6 +268,7 @@ def test_a_program_gets_its_values_in_files_and_arguments_and_no_shell_sees_them
         (["echo", "{{a:zz}}", "{{n}}"], {}, "not a format"),
         (["no-such-model", "{{a}}", "{{n}}"], {}, "no program no-such-model"),
         (["echo", "{{a}}", "{{n}}"], {"output": "../out.csv"}, "own folder"),
+        (["echo", "{{a}}", "{{n}}"], {"output": "."}, "names no file"),
         (["echo", "{{a}}", "{{n}}"], {"template": __file__ + "x"}, "no template"),
         ([], {}, "empty"),
     ],
@@ -359,6 +360,8 @@ def proposed(folder, *each):
 def test_runs_by_files_wait_for_their_results(tmp_path):
     table = proposed(tmp_path, rows(1, 2, 3, 4))
     results = table.assign(y=[10, 20, np.nan, 40])
+    with pytest.raises(em.EmulatorError, match="Name the folder"):
+        record_runs([], results)
     assert record_runs(tmp_path, results[2::-1]) == (3, 0, 0, 1, 1)
     assert proposed(tmp_path, None)["member"].tolist() == ["run0004"]
     for faulty, words in (

@@ -7,6 +7,7 @@ import pytest
 
 import emulators as em
 from emulators.cli import main
+from emulators.running.reading import read_output
 
 HEADER = ["member", "a", "é b", "y"]
 ROWS = [["NA", 0.5, 1, 1 / 3], ["007", 1.25, 2, -3.5e-12], ["r3", 2.5, 4, "1.275D1"]]
@@ -72,3 +73,8 @@ def test_the_commands_take_sheets(tmp_path, runs, monkeypatch):
     )
     main(["predict", "checkpoint=y.safetensors", "data.path=study.xlsx/new", "out=y.csv"])
     np.testing.assert_allclose(pd.read_csv("y.csv")["y_mean"], em.load("y.safetensors").predict(runs[:3]).mean["y"])
+
+
+def test_a_series_to_optimise_against_comes_from_a_named_sheet(tmp_path):
+    book = workbook(tmp_path / "observed.xlsx", notes=[["tower"]], et=[["year", "et"], [2001, 1.5], [2002, 2.5]])
+    assert read_output([book / "et"])["et"].to_series().to_dict() == {2001: 1.5, 2002: 2.5}

@@ -88,6 +88,11 @@ def is_time(coord: xr.DataArray) -> bool:
     return coord.dtype.kind == "M" or (coord.dtype == object and hasattr(coord.to_numpy().flat[0], "calendar"))
 
 
+def as_stamps(dates: xr.DataArray) -> np.ndarray:
+    """Dates as text, which is the same in every calendar."""
+    return dates.dt.strftime("%Y-%m-%d %H:%M:%S").to_numpy()
+
+
 def _keys(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str) -> tuple[np.ndarray, np.ndarray]:
     """Both coordinates as numbers or as text. Dates go by their year, month, day and time, in any calendar."""
     kinds = ["dates" if is_time(one) else "text" if one.dtype.kind in "OSUT" else "numbers" for one in (given, wanted)]
@@ -100,13 +105,11 @@ def _keys(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str) -> t
 
     def key(coord: xr.DataArray) -> np.ndarray:
         if kinds[0] == "dates":
-            return coord.dt.round("s").dt.strftime("%Y-%m-%d %H:%M:%S").to_numpy().astype(str).ravel()
+            return as_stamps(coord.dt.round("s")).astype(str).ravel()
         values = coord.to_numpy().ravel()
-        return (
-            values / np.timedelta64(1, "s")
-            if coord.dtype.kind == "m"
-            else values.astype(str if kinds[0] == "text" else float)
-        )
+        if coord.dtype.kind == "m":
+            return values / np.timedelta64(1, "s")
+        return values.astype(str if kinds[0] == "text" else float)
 
     return key(given), key(wanted)
 
@@ -142,7 +145,8 @@ def _positions(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str)
         steps = np.diff(want[order])
         between &= steps[np.maximum(right - 1, 0)] < 3 * np.median(steps)
     if (found < 0).all() or (between.any() and (is_time(wanted) or want.dtype.kind == "f")):
-        odd, mend = have[between if between.any() else slice(None)], "Regrid it, or select the values that both have"
+        odd = have[between] if between.any() else have
+        mend = "Regrid it, or select the values that both have"
         if is_time(wanted):
             mend = "Give both the same dates, with NaN where one has no value"
             if given.dt.calendar != wanted.dt.calendar:

@@ -19,7 +19,7 @@ import xarray as xr
 from emulators.data.collecting import MOST_VALUES, Collected
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import refuse_repeats
-from emulators.data.sources import decode
+from emulators.data.sources import decode, unreadable
 from emulators.data.space import Space
 from emulators.data.table import Floats, Table, tidy
 from emulators.errors import DataError, check_count, counted, listing, warn
@@ -47,6 +47,8 @@ def read_ampsit(
     """
     if not isinstance(source, str | os.PathLike):
         raise DataError(f"Expected the path of {CONFIG}, a folder or a zip, not {type(source).__name__}.")
+    if not isinstance(config, str | os.PathLike | Mapping | None):
+        raise DataError(f"config must be the path of {CONFIG}, or its keys, not {type(config).__name__}.")
     path = Path(source).expanduser()
     if config is None and (path / CONFIG).is_file() and not (path / DESIGN).exists():
         path /= CONFIG
@@ -84,7 +86,7 @@ def _load(path: Path, depth: int = 0) -> Settings:
     try:
         settings = _parse(decode(path.expanduser().read_bytes()), path)
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     for key in ("base_config", "data_pathname", "output_pathname"):
         if settings.get(key):
             settings[key] = path.parent / Path(str(settings[key]).replace("\\", "/")).expanduser()
@@ -129,7 +131,7 @@ def _texts(path: Path) -> Iterator[Texts]:
             beside = {tidy(one.name): name for one, name in inside.items() if one.parent == homes[0]}
             yield {short: partial(text, short, partial(archive.open, name)) for short, name in beside.items()}
     except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
-        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise unreadable(path, error) from error
 
 
 def _rows(text: str) -> list[list[str]]:
@@ -159,7 +161,8 @@ def _names(settings: Settings, key: str) -> list[str]:
 
 def _design(texts: Texts, settings: Settings) -> tuple[pd.DataFrame, int]:
     """The first `totalsim` runs, and the number that there are."""
-    rows, names = _rows(texts[DESIGN]()), _names(settings, "parameter_names")
+    rows = _rows(texts[DESIGN]())
+    names = _names(settings, "parameter_names")
     headed = bool(rows) and all(re.match(r"(?i)(?!nan?$)[^\W\d]", cell) for cell in rows[0])
     header = list(map(tidy, rows.pop(0))) if headed else names
     if not rows:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from emulators.data.ensemble import Finding, first_with_same_inputs
 from emulators.data.fields import Field, Layout
 from emulators.data.gaps import screen
-from emulators.data.table import Floats
+from emulators.data.table import Floats, Mask
 from emulators.errors import listing
 
 FILL_VALUES = (*(part - 10**n for n in range(2, 7) for part in (1, 0.1, 0.01)), -32767, -32768)
@@ -22,8 +23,6 @@ FAILED = "failed, with no output"
 GAPS = "with gaps in a field, which the fit fills from the other runs"
 MOST_LISTED = 1000
 """How many runs are named for each reason. The rest are counted."""
-
-Mask = NDArray[np.bool_]
 
 
 def is_fill(values: Floats) -> Mask:
@@ -45,6 +44,15 @@ def is_fill(values: Floats) -> Mask:
     # Among other negative values, a code must stand clear of them: -99 may just be the lowest.
     clearance = 0.1 * np.minimum(-low, high - low).clip(min=0)
     return code & ((values < low - clearance) | (values > high))
+
+
+def is_fill_anywhere(values: Floats) -> Mask:
+    """As `is_fill`, for an array of any shape that is all one variable."""
+    return is_fill(values.reshape(-1, 1)).reshape(values.shape)
+
+
+def fills_as_nan(values: Floats) -> Floats:
+    return np.where(is_fill_anywhere(values), np.nan, values)
 
 
 def is_blow_up(values: Floats) -> Mask:
@@ -104,7 +112,8 @@ def check_with_fields(
     keep, summary, findings = check_runs(members, inputs, outputs, x, summary, keep_extremes, cells)
     for name, one in screened.items():
         details = [f"{name} lacks {gaps:,} of {len(one.field):,} cells" for gaps in one.gaps.tolist()]
-        gapped, lost = (one.gaps > 0) & (one.gaps < len(one.field)), np.isnan(one.departure)
+        gapped = (one.gaps > 0) & (one.gaps < len(one.field))
+        lost = np.isnan(one.departure)
         findings += _listed(members, np.flatnonzero(keep & gapped & ~lost), GAPS, details.__getitem__, False)
         emptied = {members[row]: details[row] for row in np.flatnonzero(gapped & lost).tolist()}
         findings = [
@@ -181,6 +190,12 @@ def _repeats(members: Sequence[str], x: Floats, y: Floats, keep: Mask) -> list[F
         for reason, copy in (("an exact repeat", True), ("a repeat with conflicting outputs", False))
         for finding in _listed(members, rows[copies == copy], reason, lambda row: f"of {members[first[row]]}", copy)
     ]
+
+
+def shared_names(members: Sequence[str]) -> list[Finding]:
+    """No result could tell such runs apart, and two ensembles may have been put in one table by mistake."""
+    rows = np.flatnonzero(pd.Index(members, dtype=object).duplicated())
+    return _listed(members, rows, "with the name of an earlier run", lambda _: "", False)
 
 
 def _listed(

@@ -13,7 +13,7 @@ from emulators.data.ensemble import Ensemble, Finding, describe
 from emulators.data.extraction import Extraction
 from emulators.data.names import Names, refuse_repeats, select
 from emulators.data.pairing import Files, pair_files
-from emulators.data.reading import checked_ensemble, listed_names, read_unchecked
+from emulators.data.reading import listed_names, read_unchecked
 from emulators.data.run_files import FailedRun, Shape, opened
 from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
@@ -36,8 +36,7 @@ class Collected(NamedTuple):
         failed = {finding.member for finding in self.findings if finding.left_out}
         ran = self.dataset.drop_sel(member=list(failed))
         runs = read_unchecked(ran, self.inputs, self.outputs, space, "member")
-        checked = runs.members, runs.inputs, runs.outputs, runs.x, runs.y, runs.units, space, keep_extremes, source
-        return checked_ensemble(*checked, fields=runs.fields, found=self.findings)
+        return runs.checked(space, keep_extremes, source, self.findings)
 
 
 class _Header(NamedTuple):
@@ -75,9 +74,9 @@ def collect(
         keep_extremes: Keep finite values however far out they lie.
     """
     space = None if space is None else as_space(space)
-    found = gather(
-        files, design, variables, places, levels, times, space.names if space and not inputs else inputs, key
-    )
+    if space and not inputs:
+        inputs = space.names
+    found = gather(files, design, variables, places, levels, times, inputs, key)
     return found.ensemble(space, "the files", keep_extremes)
 
 
@@ -87,7 +86,8 @@ def gather(
     """As `collect`, with the failed runs still in their rows."""
     names = list(dict.fromkeys(listed_names("variables", variables)))
     dataset = _read_design(design, inputs, key)
-    members, parameters = dataset["member"].to_numpy().tolist(), list(map(str, dataset.data_vars))
+    members = dataset["member"].to_numpy().tolist()
+    parameters = list(map(str, dataset.data_vars))
     paths = pair_files(files, members)
     failed = {member: ("failed, with no file", "") for member in members if member not in paths}
     headers = _survey(paths, names, failed)
@@ -113,10 +113,9 @@ def gather(
     _refuse_if_none(members, failed)
     notes = _compare_cells(plan, members, counts, failed)
     if times is None and plan.stamps:
-        longer = (one for one, header in headers.items() if one not in failed and set(header.stamps) - {*plan.stamps})
-        notes += [
-            Finding(member, "with times that the others lack, which are not used", "", False) for member in longer
-        ]
+        used = set(plan.stamps)
+        longer = (one for one, header in headers.items() if one not in failed and not used.issuperset(header.stamps))
+        notes += [Finding(one, "with times that the others lack, which are not used", "", False) for one in longer]
     for name, grid in plan.grids.items():
         values[name][[member in failed for member in members]] = np.nan
         dataset[name] = xr.DataArray(values[name], grid.coords, ("member", *grid.dims), attrs=grid.attrs)
@@ -125,10 +124,9 @@ def gather(
 
 def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Dataset:
     table = read_table(design, [key or ""], [key or ""])
-    if table.cut_short or not len(table.frame):
-        raise DataError(
-            f"{next(iter(table.cut_short))} has too few cells." if table.cut_short else "The design is empty."
-        )
+    table.refuse_short_lines()
+    if not len(table.frame):
+        raise DataError("The design is empty.")
     own = key or table.member_key()
     rows = pd.Index(table.numbers(own)) if own and own == table.counter else table.frame.index
     if own and (key or own != table.counter):
@@ -163,7 +161,8 @@ def _refuse_unused_key(table: Table) -> None:
 
 
 def _survey(paths: Mapping[str, Path], variables: list[str], failed: dict[str, Any]) -> dict[str, _Header]:
-    headers, seen = {}, dict[str, None]()
+    headers = {}
+    seen: dict[str, None] = {}
     with progress("Checking the files", len(paths)) as update:
         for done, (member, path) in enumerate(paths.items(), 1):
             try:
@@ -202,7 +201,8 @@ def _compare_cells(
     plan: Extraction, members: Sequence[str], counts: Mapping[str, np.ndarray], failed: dict[str, Any]
 ) -> list[Finding]:
     """Fail the runs whose last time is blank, and list those whose means lack cells that the others have."""
-    rows, notes = [row for row, member in enumerate(members) if member not in failed], []
+    rows = [row for row, member in enumerate(members) if member not in failed]
+    notes = []
     for name, grid in plan.grids.items():
         own = counts[name][rows].reshape(len(rows), -1)
         if "time" in grid.dims:

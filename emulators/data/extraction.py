@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from emulators.data.checks import is_fill
+from emulators.data.checks import fills_as_nan
 from emulators.data.run_files import STAGGERED, FailedRun, RunFile
 from emulators.data.table import Floats, tidy
 from emulators.data.windows import Positions, Window, level_positions, positions, window
@@ -38,9 +38,11 @@ class Extraction:
         if times is not None and not timed:
             raise DataError("None of the variables has times.")
         steps = positions("times", times, len(file.stamps), file.stamps) if timed else np.arange(0)
-        chosen, grids = level_positions(levels, file, variables), {}
+        chosen = level_positions(levels, file, variables)
+        grids = {}
         for name in variables:
-            coords, own = {}, file.dims(name)
+            coords = {}
+            own = file.dims(name)
             flat = [dim for dim in file.plane if dim in own]
             if windows and flat and len(flat) < len(file.plane):
                 raise DataError(f"{name} is over ({listing(own)}), so it has no value at a place.")
@@ -69,7 +71,8 @@ class Extraction:
         if lacking := [stamp for stamp in self.stamps if stamp not in at]:
             detail = f"lacks {counted(len(lacking), 'time')} of {len(self.stamps):,}, from {lacking[0]}"
             raise FailedRun("failed, with a short file", detail)
-        steps, found = np.array([at[stamp] for stamp in self.stamps], dtype=int), {}
+        steps = np.array([at[stamp] for stamp in self.stamps], dtype=int)
+        found = {}
         for name, grid in self.grids.items():
             if "place" in grid.dims and self.windows:
                 means, counts = zip(*(self._part(file, name, steps, one) for one in self.windows.values()), strict=True)
@@ -119,8 +122,7 @@ def _at_centres(file: RunFile, name: str, box: list[slice]) -> Floats:
             raise DataError(
                 f"{name} lacks the last cell's far face along {variable.dimensions[axis]}. Stop short of it."
             )
-    values = file.read(name, tuple(box) or ...)
-    values = np.where(is_fill(values.reshape(-1, 1)).reshape(values.shape), np.nan, values)
+    values = fills_as_nan(file.read(name, tuple(box) or ...))
     for axis in faces:
         values = (np.delete(values, 0, axis) + np.delete(values, -1, axis)) / 2
     return values

@@ -12,6 +12,10 @@ Names = str | Sequence[str]
 T = TypeVar("T")
 
 
+def as_list(names: Names | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(() if names is None else names)
+
+
 def select(wanted: Names, available: Sequence[str], kind: str) -> list[str]:
     """Expand names, `*` and `?` patterns, `first:last` ranges and `!exclusions`, in the order given.
 
@@ -34,7 +38,7 @@ def select(wanted: Names, available: Sequence[str], kind: str) -> list[str]:
         raise DataError(unknown(kind, item, available))
 
     chosen: dict[str, None] = {}
-    for index, item in enumerate([wanted] if isinstance(wanted, str) else map(str, wanted)):
+    for index, item in enumerate(map(str, as_list(wanted))):
         if item.startswith("!") and item not in position:
             excluded = set(expand(item[1:]))
             chosen = {name: None for name in (chosen if index else available) if name not in excluded}

@@ -95,7 +95,8 @@ class Observations:
             raise DataError(f"The observation of {name!r} has no value.")
         value, sd, discrepancy = (np.array([float(one.mean())]) for one in observed)
         reach = SDS_IN_LIMITS / 2 * sd * (np.nan if observed.value.ndim else 1)
-        units, fields = [str(observed.value.attrs.get("units", ""))], {name: observed} if observed.value.ndim else {}
+        units = [str(observed.value.attrs.get("units", ""))]
+        fields = {name: observed} if observed.value.ndim else {}
         return cls([name], value, sd, discrepancy, value - reach, value + reach, units, False, [], fields)
 
     @classmethod

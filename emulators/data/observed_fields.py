@@ -10,7 +10,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from emulators.data.alignment import decoded
-from emulators.data.checks import is_fill
+from emulators.data.checks import fills_as_nan
 from emulators.data.gathering import on_grid
 from emulators.data.names import by_name
 from emulators.data.sources import NETCDF, open_netcdf
@@ -59,7 +59,8 @@ def read_variables(
 ) -> dict[str, ObservedField]:
     """Each variable that has an sd: given by name, or else beside it in the dataset."""
     named = {error for error in (*sds.values(), *discrepancies.values()) if isinstance(error, str)}
-    names, found = [name for name in observed_names(dataset) if name not in named], {}
+    names = [name for name in observed_names(dataset) if name not in named]
+    found = {}
     for name in names:
         if (sd := sds.get(name)) is None and (sd := _companion(dataset, name)) is None:
             continue
@@ -90,8 +91,9 @@ def _companion(dataset: xr.Dataset, name: str) -> str | None:
 
 
 def _checked(dataset: xr.Dataset, name: str, label: str, sd: Error, discrepancy: Error) -> ObservedField:
-    array, what = decoded(dataset[name]), f"{name!r} in {label}"
-    value = _without_fills(array.to_numpy())
+    array = decoded(dataset[name])
+    what = f"{name!r} in {label}"
+    value = fills_as_nan(array.to_numpy().astype(float))
     errors = []
     for kind, given in (("sd", sd), ("discrepancy", discrepancy)):
         if isinstance(given, str) and given not in dataset:
@@ -100,15 +102,10 @@ def _checked(dataset: xr.Dataset, name: str, label: str, sd: Error, discrepancy:
         units = [str(getattr(one, "attrs", {}).get("units", "")) for one in (given, array)]
         if all(units) and units[0].replace(" ", "") != units[1].replace(" ", ""):
             raise DataError(f"The {kind} of {what} is in {units[0]!r}, and its value in {units[1]!r}. Convert it.")
-        error = _without_fills(on_grid(given, array, f"The {kind} of {what}"))
+        error = fills_as_nan(on_grid(given, array, f"The {kind} of {what}"))
         if faulty := int((~np.isnan(value) & ~(np.isfinite(error) & (error >= 0))).sum()):
             raise DataError(f"The {kind} of {what} is missing, negative or infinite in {counted(faulty, 'cell')}.")
         errors.append(array.copy(data=np.where(np.isnan(value), np.nan, error)))
     if np.isinf(value).any():
         raise DataError(f"The observation of {what} is not finite.")
     return ObservedField(array.copy(data=value), *errors)
-
-
-def _without_fills(values: np.ndarray) -> np.ndarray:
-    values = values.astype(float)
-    return np.where(is_fill(values.reshape(-1, 1)).reshape(values.shape), np.nan, values)

@@ -21,15 +21,18 @@ _WILDCARDS = {"*": r"[^/]*", "?": r"[^/]"}
 def pair_files(files: Files, members: Sequence[str]) -> dict[str, Path]:
     """The file of each member that has one."""
     refuse_repeats(members, "Members")
+    named = set(members)
     if isinstance(files, Mapping):
         for name in files:
-            if tidy(name) not in members:
+            if tidy(name) not in named:
                 raise DataError(unknown("member", name, members))
         return {tidy(name): Path(path).expanduser() for name, path in files.items()}
     labels = _labels(files, members)
-    named, numbered, words = set(members), _by_number(members), set(map(_word, members))
+    numbered = _by_number(members)
+    words = set(map(_word, members))
+    by_name = set(labels.values())
     found: dict[str, list[Path]] = {}
-    strays, by_name = [], set(labels.values())
+    strays = []
     for path, label in labels.items():
         member = label if label in named else numbered.get(_number(label, words))
         if member is None or (member != label and member in by_name and not label.isdecimal()):

@@ -12,7 +12,7 @@ import xarray as xr
 
 from emulators.data.alignment import is_time
 from emulators.data.calendars import Timeline, timeline
-from emulators.data.checks import is_fill
+from emulators.data.checks import is_fill_anywhere
 from emulators.data.names import refuse_repeats
 from emulators.data.sources import read_table
 from emulators.data.table import Table, tidy
@@ -49,7 +49,8 @@ def with_period_means(
     tables: Sequence[Table], periods: Periods, wanted: Sequence[str], along: Sequence[str]
 ) -> tuple[list[Table], dict[str, list[str]]]:
     """The tables with means in place of the `wanted` time series, and the new names for each old one."""
-    spans, changed = _parsed(periods), []
+    spans = _parsed(periods)
+    changed = []
     renamed: dict[str, list[str]] = {}
 
     def is_wanted(name: Hashable) -> bool:
@@ -160,7 +161,7 @@ def _mean(series: xr.DataArray, dim: Hashable, line: Timeline, span: range, labe
         values = chosen.to_numpy().astype(float)
     except (OSError, RuntimeError) as error:
         raise DataError(f"Cannot read {series.name!r} from {label}: {error}.") from error
-    values[is_fill(values.ravel()).reshape(values.shape)] = np.nan
+    values[is_fill_anywhere(values)] = np.nan
     coords = {name: coord for name, coord in chosen.coords.items() if dim not in coord.dims}
     with np.errstate(invalid="ignore", over="ignore"):
         return xr.DataArray(values @ (days / days.sum()), coords, chosen.dims[:-1])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emulators.data.checks import check_with_fields
+from emulators.data.checks import check_with_fields, shared_names
 from emulators.data.conditions import rows_meeting, words_in
 from emulators.data.ensemble import Ensemble, Finding, describe
 from emulators.data.fields import Field
@@ -53,9 +53,7 @@ def read(
     """
     space = None if space is None else as_space(space)
     runs = read_unchecked(source, inputs, outputs, space, key, where, units, weights, periods)
-    table, members, inputs, outputs, x, y, fields, units, filtered = runs
-    ensemble = checked_ensemble(members, inputs, outputs, x, y, units, space, keep_extremes, table.label, fields=fields)
-    return replace(ensemble, filtered=filtered)
+    return runs.checked(space, keep_extremes, runs.table.label)
 
 
 class Unchecked(NamedTuple):
@@ -70,6 +68,25 @@ class Unchecked(NamedTuple):
     fields: dict[str, Field]
     units: dict[str, str]
     filtered: int
+    named: bool
+    """Whether the members are the user's names, and not the numbers of rows."""
+
+    def checked(self, space: Space | None, keep_extremes: bool, source: str, found: Sequence[Finding] = ()) -> Ensemble:
+        ensemble = checked_ensemble(
+            self.members,
+            self.inputs,
+            self.outputs,
+            self.x,
+            self.y,
+            self.units,
+            space,
+            keep_extremes,
+            source,
+            fields=self.fields,
+            found=found,
+            named=self.named,
+        )
+        return replace(ensemble, filtered=self.filtered)
 
 
 def read_unchecked(
@@ -85,16 +102,12 @@ def read_unchecked(
     condition: str = "",
 ) -> Unchecked:
     """As `read`. The table can also answer one more `condition`."""
-    inputs, outputs = (
-        listed_names("inputs", space.names if inputs is None and space else inputs),
-        listed_names("outputs", outputs),
-    )
-    key, where = (
-        check_type("key", "" if key is None else key, str),
-        check_type("where", "" if where is None else where, str),
-    )
+    space, inputs, outputs = requested(space, inputs, outputs)
+    key = check_type("key", "" if key is None else key, str)
+    where = check_type("where", "" if where is None else where, str)
     sources = source if isinstance(source, list | tuple) else [source]
-    words, along = words_in(f"{where} {condition}"), [key, *inputs, *outputs]
+    words = words_in(f"{where} {condition}")
+    along = [key, *inputs, *outputs]
     tables = [read_table(one, as_text=[key, *words], along=along) for one in sources]
     if periods is not None:
         wanted = [*(["*"] if outputs[0].startswith("!") else outputs), *inputs, *words]
@@ -106,10 +119,7 @@ def read_unchecked(
     given_key, key = key, key or table.member_key()
     available = [name for name in (*table.names, *table.fields) if name != key or name in inputs]
     input_names, output_names = chosen_columns(inputs, outputs, available)
-    for line, last in table.cut_short.items():
-        # A line that stops with its inputs is a failed run. One that stops later may have lost any cell.
-        if last not in (key, *input_names):
-            raise DataError(f"{line} has too few cells, so its values may be under the wrong headings.")
+    table.refuse_short_lines((key, *input_names))
 
     total = len(table.frame)
     if where:
@@ -118,7 +128,8 @@ def read_unchecked(
     x = table.matrix(input_names)
     y, fields = gather_outputs(output_names, tables, table, given_key, weights)
     all_units = table.units | by_name(units, available, "column")
-    return Unchecked(table, members, input_names, output_names, x, y, fields, all_units, total - len(members))
+    named = key not in (None, table.counter)
+    return Unchecked(table, members, input_names, output_names, x, y, fields, all_units, total - len(members), named)
 
 
 def _with_periods(item: str, renamed: Mapping[str, list[str]]) -> list[str]:
@@ -140,17 +151,19 @@ def checked_ensemble(
     labels: Mapping[str, np.ndarray] | None = None,
     fields: Mapping[str, Field] | None = None,
     found: Sequence[Finding] = (),
+    named: bool = False,
 ) -> Ensemble:
     """The rows that pass the checks. One warning lists the others, after any that were `found` wanting earlier."""
     keep, y, findings, fields = check_with_fields(members.tolist(), inputs, outputs, x, y, keep_extremes, fields or {})
-    findings = [*found, *findings]
+    kept = members[keep].tolist()
+    findings = [*found, *findings, *(shared_names(kept) if named else ())]
     if not keep.any():
         raise DataError(" ".join([f"There is no usable run in {source}.", *describe(findings)]))
     x = np.ascontiguousarray(x[keep])
     ensemble = Ensemble(
         Space.spanning(inputs, x, units) if space is None else matched_space(space, inputs, x),
         outputs,
-        members[keep].tolist(),
+        kept,
         x,
         np.ascontiguousarray(y[keep]),
         {name: units[name] for name in outputs if name in units},
@@ -161,6 +174,16 @@ def checked_ensemble(
     if notes := ensemble.notes():
         warn("\n".join(notes))
     return ensemble
+
+
+def requested(
+    space: SpaceLike | None, inputs: Names | None, outputs: Names | None
+) -> tuple[Space | None, list[str], list[str]]:
+    """The inputs are by default the parameters of the space."""
+    given = None if space is None else as_space(space)
+    if inputs is None and given:
+        inputs = given.names
+    return given, listed_names("inputs", inputs), listed_names("outputs", outputs)
 
 
 def listed_names(what: str, names: Names | None) -> list[str]:

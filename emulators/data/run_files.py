@@ -12,7 +12,7 @@ import netCDF4
 import numpy as np
 import xarray as xr
 
-from emulators.data.alignment import decoded, is_latitude, is_longitude, is_time
+from emulators.data.alignment import as_stamps, decoded, is_latitude, is_longitude, is_time
 from emulators.data.table import Floats
 
 STAGGERED = {f"{dim}_stag": dim for dim in ("west_east", "south_north", "bottom_top")}
@@ -146,8 +146,10 @@ class RunFile:
         """The times as text, by which runs are lined up."""
         time = self.times[1]
         if len(time) and is_time(time):
-            return tuple(time.dt.strftime("%Y-%m-%d %H:%M:%S").to_numpy().tolist())
-        return tuple(f"{value:.7g}" for value in time.to_numpy())
+            return tuple(as_stamps(time).tolist())
+        # No more digits than were stored, but enough to tell 20010101.5 from the next day.
+        single = self._clock is not None and self.dataset.variables[self._clock].dtype == np.float32
+        return tuple(format(value, ".7g" if single else ".12g") for value in time.to_numpy())
 
     @cached_property
     def _degrees(self) -> tuple[str, str] | None:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from pandas.api.types import is_list_like
 
-from emulators.data.alignment import is_time
+from emulators.data.alignment import as_stamps, is_time
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Field
 from emulators.data.names import Names, select
@@ -27,7 +27,8 @@ def part_of(data: Ensemble, outputs: Names | None = None, labels: Mapping[str, A
         check_choice("dimension", dim, dims)
     fields, columns = {}, []
     for name in names:
-        own = np.arange(data.layout.size)[data.layout.slices[name]]
+        part = data.layout.slices[name]
+        own = np.arange(part.start, part.stop)
         if field := data.fields.get(name):
             at = {dim: _matching(field.grid[dim], labels[dim]) for dim in labels if dim in field.dims}
             fields[name] = Field(field.grid.isel(at))
@@ -42,7 +43,7 @@ def part_of(data: Ensemble, outputs: Names | None = None, labels: Mapping[str, A
 def _matching(coord: xr.DataArray, wanted: Any) -> np.ndarray:
     values, name = coord.to_numpy(), str(coord.name)
     if is_time(coord):
-        return positions(name, wanted, len(values), coord.dt.strftime("%Y-%m-%d %H:%M:%S").to_numpy().tolist())
+        return positions(name, wanted, len(values), as_stamps(coord).tolist())
 
     def find(label: Any) -> int:
         numbers = values.dtype.kind == "f" and isinstance(label, int | float)

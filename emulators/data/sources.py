@@ -17,6 +17,7 @@ from emulators.data.workbooks import is_sheet, sheet_text
 from emulators.errors import DataError, listing
 
 NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
+PARQUET = (".parquet", ".pq")
 
 
 def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[str] = ()) -> Table:
@@ -40,7 +41,7 @@ def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[st
     try:
         return _from_file(path, {name.casefold() for name in (*as_text, *MEMBER_KEYS)}, along)
     except (OSError, ValueError, EOFError) as error:
-        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise unreadable(path, error) from error
 
 
 def open_netcdf(path: Path) -> xr.Dataset:
@@ -48,7 +49,11 @@ def open_netcdf(path: Path) -> xr.Dataset:
     try:
         return xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False, cache=False)
     except (OSError, ValueError) as error:
-        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: Exception) -> DataError:
+    return DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
 
 
 def decode(raw: bytes) -> str:
@@ -62,7 +67,7 @@ def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Ta
     if suffix in NETCDF:
         with open_netcdf(path) as dataset:
             return replace(_from_dataset(dataset, str(path), along), dataset=dataset, on_disk=True)
-    if suffix in (".parquet", ".pq"):
+    if suffix in PARQUET:
         return _from_frame(pd.read_parquet(path), str(path))
     if is_sheet(path):
         text = sheet_text(path)

@@ -2,7 +2,7 @@
 
 import difflib
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -19,10 +19,11 @@ from emulators.errors import DataError, listing, unknown, warn
 from emulators.files import PathLike
 
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 Source: TypeAlias = PathLike | pd.DataFrame | xr.Dataset | Mapping[str, Any]
 
 MEMBER_KEYS = ("member", "run", "member_id", "run_id", "realization", "id", ROW_NAMES)
-_MISSING = r"(?i)|na|n/a|#n/a|<na>|[-+]?nan|null|none|missing|-|--|\*+"
+MISSING = r"(?i)|na|n/a|#n/a|<na>|[-+]?nan|null|none|missing|-|--|\*+"
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,9 @@ class Table:
         if pd.api.types.is_numeric_dtype(column):
             return column.to_numpy(dtype=np.float64, na_value=np.nan)
         cells = column.astype("string").fillna("").str.strip().str.replace("−", "-")
-        cells = cells.mask(cells.str.fullmatch(_MISSING), "nan")
-        cells = cells.str.replace(r"(?i)^\.?true\.?$", "1", regex=True).str.replace(
-            r"(?i)^\.?false\.?$", "0", regex=True
-        )
+        cells = cells.mask(cells.str.fullmatch(MISSING), "nan")
+        cells = cells.str.replace(r"(?i)^\.?true\.?$", "1", regex=True)
+        cells = cells.str.replace(r"(?i)^\.?false\.?$", "0", regex=True)
         # Fortran writes 1.0D-3, and drops the letter from three-digit exponents: 1.0-100.
         cells = cells.str.replace(r"(\d\.?)[dD]([-+]?\d+)$", r"\1e\2", regex=True)
         cells = cells.str.replace(r"(\.\d+)([-+]\d{3})$", r"\1e\2", regex=True)
@@ -114,7 +114,16 @@ class Table:
             )
         return cells.str.replace(",", ".")
 
-    def take(self, rows: NDArray[np.bool_]) -> "Table":
+    def refuse_short_lines(self, may_end_at: Collection[str | None] = ()) -> None:
+        """A line that stops with its inputs is a failed run. One that stops later may have lost any cell."""
+        for line, last in self.cut_short.items():
+            if last not in may_end_at:
+                raise DataError(
+                    f"{line} has too few cells, so its values may be under the wrong headings. "
+                    "Is the file still being written?"
+                )
+
+    def take(self, rows: Mask) -> "Table":
         taken = np.flatnonzero(rows) if self.taken is None else self.taken[rows]
         return replace(self, frame=self.frame[rows], taken=taken)
 

@@ -25,7 +25,8 @@ class Workers:
 
     def make(self, runs: Mapping[str, Floats]) -> Iterator[str]:
         """Yield each member when its attempt is over."""
-        queue, busy = list(runs.items())[::-1], dict[Connection, str]()
+        queue = list(runs.items())[::-1]
+        busy: dict[Connection, str] = {}
         new = [self._start() for _ in range(min(self._count, len(queue)) - len(self._processes))]
         try:
             for worker in new:

@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 import xarray as xr
 
-from emulators.data.names import Names
+from emulators.data.names import Names, as_list
 from emulators.data.space import Space
 from emulators.data.table import Floats
 from emulators.design.folders import Paths, RunFolders
@@ -62,11 +62,12 @@ class Program:
     def prepared(self, space: Space, folder: Path) -> "Launcher":
         """Check everything that can be checked before a run. The runs' folders will be in `folder`."""
         words = _words(self.command)
-        ignore = [self.ignore] if isinstance(self.ignore, str) else list(self.ignore or [])
+        ignore = as_list(self.ignore)
         slots = [template_slots(word, f"the argument {word!r}", space.names, ignore) for word in words]
         _refuse_shell(words, slots)
         placed = {name for own in slots for slot in own for name in slot.names}
-        files, trial = None, pd.DataFrame([space.lower, space.upper], columns=space.names).assign(member=["a", "b"])
+        files = None
+        trial = pd.DataFrame([space.lower, space.upper], columns=space.names).assign(member=["a", "b"])
         if self.template or self.namelist:
             files = RunFolders.draft(
                 trial, folder, self.template, self.namelist, space, self.multipliers, ignore, placed | {*space.held}
@@ -86,9 +87,10 @@ class Program:
         for pattern in self.patterns():
             if Path(pattern).is_absolute() or ".." in Path(pattern).parts:
                 raise EmulatorError(f"The output {pattern} must lie in the run's own folder, or runs would share it.")
-            if stale := [
-                name for name in copied if name.match(pattern) and len(name.parts) == len(Path(pattern).parts)
-            ]:
+            depth = len(Path(pattern).parts)
+            if not depth:
+                raise EmulatorError(f"The output {pattern!r} names no file. Give a name or a pattern, such as out.csv.")
+            if stale := [name for name in copied if name.match(pattern) and len(name.parts) == depth]:
                 raise EmulatorError(f"The template holds {stale[0]}, which could pass for a run's output. Remove it.")
         return Launcher(self, space.names, arguments, _resolved(words, copied), files)
 

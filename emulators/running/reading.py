@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.checks import is_fill
-from emulators.data.names import Names, select
+from emulators.data.checks import is_fill_anywhere
+from emulators.data.names import Names, as_list, select
 from emulators.data.observed_fields import observed_names
-from emulators.data.sources import NETCDF, open_netcdf, read_table
+from emulators.data.sources import NETCDF, PARQUET, open_netcdf, read_table, unreadable
 from emulators.data.table import Table
+from emulators.data.workbooks import is_sheet
 from emulators.design.slots import NUMBER
 from emulators.errors import DataError, listing
 from emulators.running.outputs import UNNAMED, with_dates
@@ -54,7 +55,7 @@ def read_output(paths: Sequence[Path], variables: Names | None = None) -> xr.Dat
 def without_fills(dataset: xr.Dataset) -> xr.Dataset:
     def cleaned(array: xr.DataArray) -> xr.DataArray:
         values = array.to_numpy().astype(np.float64)
-        fill = is_fill(values.reshape(-1, 1)).reshape(values.shape)
+        fill = is_fill_anywhere(values)
         # A lone -99 may be an honest value, as there is nothing to compare it with.
         return array.copy(data=np.where(fill & ((values.size > 1) | (np.abs(values) > 999)), np.nan, values))
 
@@ -66,7 +67,7 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
         with open_netcdf(path) as dataset:
             names = observed_names(dataset)
             if variables is not None:
-                wanted = [variables] if isinstance(variables, str) else list(variables)
+                wanted = as_list(variables)
                 own = [one for one in wanted if not among_others or one in names or fnmatch.filter(names, one)]
                 names = select(own, names, f"variable in {path} called") if own else names
             if not names and not among_others:
@@ -74,9 +75,10 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
             try:
                 return with_dates(dataset[names].load())
             except (OSError, RuntimeError) as error:
-                raise DataError(f"Cannot read {path}: {error}.") from error
+                raise unreadable(path, error) from error
     variables = None if among_others else variables
-    if path.suffix.lower() not in (".parquet", ".pq", ".gz") and (plain := _without_headings(path, variables)):
+    is_text = path.suffix.lower() not in (*PARQUET, ".gz") and not is_sheet(path)
+    if is_text and (plain := _without_headings(path, variables)):
         return plain
     return as_dataset(read_table(path, NAMED), variables)
 
@@ -86,7 +88,7 @@ def _without_headings(path: Path, variables: Names | None) -> xr.Dataset | None:
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     every = [line.strip() for line in io.StringIO(text) if line.strip()]
     if not (lines := [line for line in every if not line.startswith(("#", "!"))]):
         raise DataError(f"{path} is empty.")
@@ -95,12 +97,11 @@ def _without_headings(path: Path, variables: Names | None) -> xr.Dataset | None:
         above = every[every.index(lines[0]) - 1]
         if above.startswith("#") and len(re.split(r"[\s,;]+", above.lstrip("# "))) == len(rows[0]) > 1:
             return None  # numpy.savetxt writes its headings as a comment.
-        return _bare(rows, str(path), [variables] if isinstance(variables, str) else variables)
+        return _bare(rows, str(path), None if variables is None else as_list(variables))
     pairs = {found[1]: [found[2]] for line in lines if (found := _PAIR.fullmatch(line))}
-    named = variables is not None and set([variables] if isinstance(variables, str) else variables) <= set(pairs)
-    if not pairs or (
-        not _PAIR.fullmatch(lines[-1]) and re.search(rf"(^|[,;\s]){NUMBER}[,;]?$", lines[-1]) and not named
-    ):
+    named = variables is not None and set(as_list(variables)) <= set(pairs)
+    ends_in_row = not _PAIR.fullmatch(lines[-1]) and re.search(rf"(^|[,;\s]){NUMBER}[,;]?$", lines[-1])
+    if not pairs or (ends_in_row and not named):
         return None  # Settings may stand above a table.
     table = Table(pd.DataFrame(pairs), str(path))
     names = table.names if variables is None else select(variables, table.names, f"value in {path} called")
@@ -114,6 +115,7 @@ def _bare(rows: list[list[str]], label: str, names: Sequence[str] | None) -> xr.
         return as_dataset(Table(pd.DataFrame(rows, columns=list(names)), label))
     if names is not None and len(names) > 1:
         raise DataError(f"{label} has no headings, and {len(rows[0])} columns for the variables {listing(names)}.")
-    table, name = Table(pd.DataFrame(rows).rename(columns=lambda i: str(i + 1)), label), (names or [UNNAMED])[0]
+    table = Table(pd.DataFrame(rows).rename(columns=lambda i: str(i + 1)), label)
+    name = names[0] if names else UNNAMED
     values = table.matrix(table.names).squeeze()
     return xr.Dataset({name: (["row", "column"][: values.ndim], values)})

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from emulators.data.names import Names, select
+from emulators.data.names import Names, as_list, select
 from emulators.data.observed_fields import observed_names
 from emulators.data.sources import read_table
 from emulators.data.space import Space
@@ -55,6 +55,8 @@ def record_runs(
     folders = [
         Records(Path(one).expanduser()) for one in ([folder] if isinstance(folder, str | os.PathLike) else folder)
     ]
+    if not folders:
+        raise EmulatorError("Name the folder that proposed the runs.")
     if any(records.settings().get("simulator") != BY_FILES for records in folders):
         raise EmulatorError(f"{folders[0].folder} runs its simulator itself, so it takes no results from files.")
     with ExitStack() as stack:
@@ -64,7 +66,7 @@ def record_runs(
         space, members = folders[0].space(), list(proposed)
         ledger = Ledger.waiting(members, 0, np.array([x for _, x in proposed.values()]), 0)
         sources = results if isinstance(results, list | tuple) else [results]
-        failed = [failed] if isinstance(failed, str) else list(failed)
+        failed = as_list(failed)
         if not sources and not failed:
             raise DataError("There is nothing to record. Give results, or name the runs that failed.")
         rows_of(ledger, Batch("The failed runs", failed, np.full((len(failed), len(space)), np.nan), ledger.y), space)
@@ -89,10 +91,8 @@ def record_runs(
             if old[run.member]:
                 records.keep_copy(run.member)
             old[run.member] = records.save(run)
-        waiting, failures = (
-            sum(run is None for run in old.values()),
-            sum(bool(run and run.failure) for run in old.values()),
-        )
+        waiting = sum(run is None for run in old.values())
+        failures = sum(bool(run and run.failure) for run in old.values())
         return Recorded(len(changed) - len(conflicts), len(given) - len(changed), len(conflicts), waiting, failures)
 
 
@@ -123,9 +123,10 @@ def _joined(member: str, one: xr.Dataset, other: xr.Dataset) -> xr.Dataset:
 def _results(
     sources: Sequence[Source], ledger: Ledger, space: Space, key: str | None, variables: Names | None
 ) -> Iterator[_Result]:
+    members = set(ledger.members)
     own_files, shared = defaultdict(list), []
     for source in sources:
-        if isinstance(source, str | os.PathLike) and (member := _named_in(Path(source), set(ledger.members))):
+        if isinstance(source, str | os.PathLike) and (member := _named_in(Path(source), members)):
             own_files[member].append(Path(source).expanduser())
         else:
             shared.append(source)
@@ -166,8 +167,11 @@ def _of_many(table: Table, ledger: Ledger, space: Space, key: str | None, variab
             yield _Result(member, without_fills(output))
         return
     values = with_changes(table, frame=table.frame.drop(columns=[key, *space.names], errors="ignore"))
-    for member in dict.fromkeys(members):
-        own = with_changes(values.take(np.array(members) == member), label=f"{table.label}, for {member},")
+    rows = defaultdict(list)
+    for row, member in enumerate(members):
+        rows[member].append(row)
+    for member, at in rows.items():
+        own = with_changes(values, frame=values.frame.iloc[at], label=f"{table.label}, for {member},")
         own = own.take(~own.frame.duplicated().to_numpy()) if len(own.frame.drop_duplicates()) == 1 else own
         if "row" in (output := as_dataset(own, variables)).dims:
             raise DataError(f"{own.label} has more than one row. A series needs a column such as time, year or site.")

@@ -84,7 +84,8 @@ class Runner:
         self._apart = isinstance(simulator, Program) or self.workers > 1 or time_limit is not None or slurm is not None
         self._simulator, self._space, self._settings = simulator, space, settings or {}
         self._time_limit, self._slurm, self._vectorised, self._retry = time_limit, slurm, vectorised, retry
-        self._folder, self._prefix = None if folder is None else Path(folder).expanduser().absolute(), prefix
+        self._folder = None if folder is None else Path(folder).expanduser().absolute()
+        self._prefix = prefix
         self._records: Records | None = None
         self._executor: Workers | Jobs | None = None
         self._switches = np.array([one.scale == "switch" for one in space])

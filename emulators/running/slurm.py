@@ -22,7 +22,9 @@ _OWN_FAULTS = {"TIMEOUT": "Its job ran out of time.", "OUT_OF_MEMORY": "Its job 
 class Jobs:
     def __init__(self, attempts: Attempts, count: int | None, options: Mapping[str, Any]):
         self._submitit = optional("submitit", "slurm")
-        self._records, self._packed, self._count = attempts.records, attempts.packed(), count
+        self._records = attempts.records
+        self._packed = attempts.packed()
+        self._count = count
         self._folder = self._records.folder / "jobs"
         options = {key.removeprefix("slurm_"): value for key, value in check_type("slurm", options, dict).items()}
         check_choice("cluster", cluster := options.pop("cluster", "slurm"), ("slurm", "local"))

@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.names import Names, select
-from emulators.data.table import _MISSING, Table
+from emulators.data.names import Names, as_list, select
+from emulators.data.table import MISSING, Table
 from emulators.data.text import ROW_NAMES
 from emulators.errors import DataError, listing
 
 TIMES = ("time", "date", "datetime", "year", "month", "day", "doy", "hour", "step")
-POINTS, ANGLES = ("site", "station", "cell", "point"), ("lat", "latitude", "lon", "longitude")
+POINTS = ("site", "station", "cell", "point")
+ANGLES = ("lat", "latitude", "lon", "longitude")
 PLACES = (*POINTS, *ANGLES, "region")
 NAMED = POINTS[:2]
 """These keep their spelling, as 007."""
@@ -24,12 +25,11 @@ _NUMERAL = r"(?i)[-+−]?[\d.,]+([ed]?[-+]\d+|[ed]\d+)?|[-+]?(inf|infinity|nan)|
 
 def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
     """Columns with a usual name for a time, place or level say where a row belongs, as do those of text."""
-    if table.cut_short:
-        raise DataError(f"{next(iter(table.cut_short))} has too few cells.")
+    table.refuse_short_lines()
     if table.frame.empty:
         raise DataError(f"{table.label} has no rows.")
     usual = {name.casefold(): name for name in table.names if name.casefold() in (*TIMES, *PLACES, *LEVELS)}
-    wanted = [variables] if isinstance(variables, str) else variables or ()
+    wanted = as_list(variables)
     usual = {key: name for key, name in usual.items() if name not in wanted}  # A depth may be that of snow.
     words = [name for name in table.names if name not in usual.values() and _is_text(table, name)]
     names = [name for name in table.names if name not in (*usual.values(), *words, ROW_NAMES)]
@@ -69,16 +69,14 @@ def _unbroken(axis: pd.Index, name: str) -> pd.Index:
         months = 12 * (axis.year - axis.year[0]) + axis.month - axis.month[0]
         if step := int(np.gcd.reduce(np.diff(months))) * months.is_unique:
             shift = pd.offsets.MonthEnd if axis.is_month_end.all() else lambda count: pd.DateOffset(months=count)
-            return axis.append(
-                pd.DatetimeIndex([axis[0] + shift(n) for n in range(0, months[-1], step) if n not in months])
-            ).sort_values()
+            lacking = [axis[0] + shift(n) for n in range(0, months[-1], step) if n not in months]
+            return axis.append(pd.DatetimeIndex(lacking)).sort_values()
     step = (axis[1:] - axis[:-1]).min()
     places = np.asarray((axis - axis[0]) / step)
     if places[-1] > MOST_STEPS or not np.allclose(places, places.round(), rtol=0, atol=1e-3):
         return axis
-    return axis.append(
-        pd.Index(axis[0] + step * np.setdiff1d(np.arange(places[-1].round()), places.round()), axis.dtype)
-    ).sort_values()
+    gaps = np.setdiff1d(np.arange(places[-1].round()), places.round())
+    return axis.append(pd.Index(axis[0] + step * gaps, axis.dtype)).sort_values()
 
 
 def _refuse_two_spellings(column: pd.Series, label: str) -> None:
@@ -94,7 +92,7 @@ def _is_text(table: Table, name: str) -> bool:
     if pd.api.types.is_numeric_dtype(table.frame[name]):
         return False
     cells = pd.Series(table.text(name))
-    return not (cells.str.fullmatch(_NUMERAL).any() or cells.str.fullmatch(_MISSING).all())
+    return not (cells.str.fullmatch(_NUMERAL).any() or cells.str.fullmatch(MISSING).all())
 
 
 def _key(table: Table, name: str, as_text: bool = False) -> np.ndarray:
