@@ -21,7 +21,7 @@ from emulators.data.calendars import (
     timeline,
     whole_years,
 )
-from emulators.data.checks import is_fill
+from emulators.data.checks import is_fill_anywhere
 from emulators.data.table import tidy
 from emulators.errors import DataError, listing
 from emulators.grids.parts import Origin, Part, Wanted
@@ -108,7 +108,7 @@ class ArrayPart(Part):
         for j, start in product(range(len(years)), range(0, slab.shape[1], strip)) if reducers else ():
             values = slab[ends[j] - len(years[j].steps) : ends[j], start : start + strip].astype(float)
             # Once averaged or converted, an undeclared fill value could not be told from data.
-            values[is_fill(values.reshape(-1, 1)).reshape(values.shape)] = np.nan
+            values[is_fill_anywhere(values)] = np.nan
             for i, reduce in reducers.items():
                 reduced[i][j, start : start + strip] = reduce(values, years[j])
         last = _picked(slab, ends - 1, 0)
@@ -181,7 +181,8 @@ def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
     groups: dict[tuple[Dims, bool], dict[str, xr.Variable]] = {}
     refused = {}
     for key, variable in dataset.variables.items():
-        if key in keys or not variable.ndim + (key in dataset.data_vars and places is not None and not space):
+        of_only_cell = key in dataset.data_vars and places is not None and not space
+        if key in keys or not (variable.ndim or of_only_cell):
             continue
         time: Dims = tuple(dim for dim in variable.dims if dim in times)[:1]
         time += (month,) if time and month in variable.dims else ()
@@ -262,7 +263,8 @@ def _places(dataset: xr.Dataset, label: str) -> tuple[Places | None, Dims, tuple
         repeats = pd.Index(places.ids).duplicated() & (places.ids >= 0)
         # A global grid may end with its first meridian again.
         closing = repeats & (east >= np.nanmin(east) + 360)
-        places.ids[closing], repeats = -1, repeats & ~closing
+        places.ids[closing] = -1
+        repeats = repeats & ~closing
     if repeats.any():
         raise DataError(f"{label} has the cell {places.take(repeats).words()[0]} more than once.")
     return places, dims, axes

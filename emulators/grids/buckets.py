@@ -20,9 +20,11 @@ class Buckets:
     """The files go when this does, or at `close`."""
 
     def __init__(self, dtype: np.dtype, folder: PathLike | None):
-        self.dtype, self._parent = dtype, Path(tempfile.gettempdir() if folder is None else folder).expanduser()
+        self.dtype = dtype
+        self._parent = Path(tempfile.gettempdir() if folder is None else folder).expanduser()
         self._held: dict[int, list[np.ndarray]] = {}
-        self._held_bytes, self._filed = 0, set[int]()
+        self._held_bytes = 0
+        self._filed: set[int] = set()
         with self._writing():
             self._parent.mkdir(parents=True, exist_ok=True)
             self._folder = Path(tempfile.mkdtemp(prefix=".emulators-", dir=self._parent))
@@ -36,9 +38,8 @@ class Buckets:
         low = numbers.min()
         order = np.argsort((numbers - low).astype(np.min_scalar_type(numbers.max() - low)), kind="stable")
         starts = np.flatnonzero(np.diff(numbers[order], prepend=low - 1))
-        for number, heap in zip(
-            numbers[order[starts]].tolist(), np.split(records.take(order), starts[1:]), strict=True
-        ):
+        heaps = np.split(records.take(order), starts[1:])
+        for number, heap in zip(numbers[order[starts]].tolist(), heaps, strict=True):
             self._held.setdefault(number, []).append(heap)
         self._held_bytes += records.nbytes
         if self._held_bytes > MOST_HELD_BYTES:

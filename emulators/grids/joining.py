@@ -71,7 +71,10 @@ class Join:
         *,
         bounded: bool = False,
     ):
-        self.options, self.cells, self.losses, self.filtered = options, Cells(), Losses(), 0
+        self.options = options
+        self.cells = Cells()
+        self.losses = Losses()
+        self.filtered = 0
         self._long = _to_batch(sources) if bounded else []
         self._parts = [part for one in sources if not any(one is long for long in self._long) for part in one.parts()]
         self._declared = [one.origin.scenario for one in sources if not _has_scenarios(one)]
@@ -143,9 +146,8 @@ class Join:
             rows = Lookup(plan, part, at, history)
             self._mark_used(plan, rows)
             if part.masked and plan.defining:
-                nothing = np.logical_and.reduce(
-                    list(map(np.isnan, rows.values([plan.recipes[n] for n in plan.defining])))
-                )
+                defining = rows.values([plan.recipes[name] for name in plan.defining])
+                nothing = np.logical_and.reduce([np.isnan(values) for values in defining])
                 if nothing.any():
                     empty += np.bincount(rows.keys.cell[nothing], minlength=len(empty))
                     last_empty[rows.keys.cell[nothing]] = at[nothing]

@@ -158,7 +158,8 @@ class Lookup:
 
     def _initial(self, recipe: Recipe) -> Floats:
         """The pool in the year before the disturbance, or else in the first year of the record."""
-        (parts, recorded), own = self.plan.pools(recipe, self.history), self.plan.catalogue.scenario
+        parts, recorded = self.plan.pools(recipe, self.history)
+        own = self.plan.catalogue.scenario
         if (fixed := self.plan.initial_year(recipe, self.history)) is not None:
             year = np.full(len(self), fixed)
         else:

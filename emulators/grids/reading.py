@@ -9,8 +9,8 @@ import numpy as np
 from emulators.data.calendars import Ints
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import Names
-from emulators.data.reading import checked_ensemble, listed_names
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.reading import checked_ensemble, requested
+from emulators.data.space import SpaceLike
 from emulators.data.table import Floats
 from emulators.errors import listing
 from emulators.grids.joining import Block, Join, checked_options
@@ -85,17 +85,6 @@ def read_grid(
         members, join.inputs, join.outputs, x, y, join.units, space, keep_extremes, label, labels, found=join.findings
     )
     return replace(ensemble, filtered=join.filtered, derived_with=join.derived_with)
-
-
-def requested(
-    space: SpaceLike | None, inputs: Names | None, outputs: Names | None
-) -> tuple[Space | None, list[str], list[str]]:
-    given = None if space is None else as_space(space)
-    return (
-        given,
-        listed_names("inputs", given.names if inputs is None and given else inputs),
-        listed_names("outputs", outputs),
-    )
 
 
 def describe_rows(

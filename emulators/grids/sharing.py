@@ -29,7 +29,8 @@ class Scenarios:
         for columns in values:
             hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + row_hashes(columns)
         group, distinct = pd.factorize(hashes)
-        kind, sets = np.zeros(len(distinct), dtype=np.int64), list[tuple[str, ...]]([()])
+        kind = np.zeros(len(distinct), dtype=np.int64)
+        sets: list[tuple[str, ...]] = [()]
         for number, name in enumerate(self.names):
             has = np.zeros(len(distinct), dtype=bool)
             has[group[scenario == number]] = True
@@ -45,9 +46,8 @@ class Scenarios:
 
     def warn_of_copies(self) -> None:
         sharing = {name for owners in self.owners[len(self.names) :] for name in owners} - {SHARED}
-        if copies := [
-            name for name, own in zip(self.names, self._distinct, strict=True) if name in sharing and not own
-        ]:
+        copies = [name for name, own in zip(self.names, self._distinct, strict=True) if name in sharing and not own]
+        if copies:
             warn(f"Every row of {listing(copies)} is also in another scenario, and is kept once, as {SHARED}.")
 
     def labels(self) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 import xarray as xr
 
-from emulators.data.sources import NETCDF, open_netcdf, read_table
+from emulators.data.sources import NETCDF, PARQUET, open_netcdf, read_table
 from emulators.data.table import Table, tidy
 from emulators.errors import DataError
 from emulators.files import PathLike
@@ -23,7 +23,6 @@ from emulators.grids.tables import table_parts
 GridSource: TypeAlias = (
     PathLike | pd.DataFrame | xr.Dataset | xr.DataArray | Sequence["GridSource"] | Mapping[str, "GridSource"]
 )
-PARQUET = (".parquet", ".pq")
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,8 @@ def open_sources(source: GridSource, stack: ExitStack) -> list[Opened]:
         if isinstance(item, Path):
             origin, content = Origin(str(item), _stem(item), scenario), _open(item, stack)
         else:
-            kind, number = "table" if isinstance(item, pd.DataFrame) else "dataset", 1
-            number += sum(one.origin.scenario == scenario for one in opened)
+            kind = "table" if isinstance(item, pd.DataFrame) else "dataset"
+            number = 1 + sum(one.origin.scenario == scenario for one in opened)
             origin = Origin(f"{kind} {number}{f' of {scenario}' if scenario else ''}", f"{kind}{number}", scenario)
             content = replace(read_table(item), label=origin.label) if kind == "table" else item
         if isinstance(content, xr.Dataset):

@@ -100,8 +100,9 @@ def split_cells(
     Training and validation have no row of the `held_out_scenarios`. The test cells have every scenario.
     """
     rule = Rule.checked(validation, test, held_out_scenarios, seed)
-    if check_type("data", data, Ensemble).stream and isinstance(data.stream.chunks, OnDisk):  # type: ignore[union-attr]
-        return data.stream.chunks.split(rule)  # type: ignore[union-attr]
+    check_type("data", data, Ensemble)
+    if data.stream and isinstance(data.stream.chunks, OnDisk):
+        return data.stream.chunks.split(rule)
     if "cell" not in data.labels:
         raise DataError("These rows have no cells. Read them with read_grid.")
     if data.sampled_from:

@@ -19,7 +19,7 @@ from emulators.data.checks import check_runs
 from emulators.data.conditions import rows_meeting
 from emulators.data.ensemble import Ensemble, Stream, describe, row_hashes
 from emulators.data.names import Names, by_name
-from emulators.data.reading import chosen_columns, matched_space
+from emulators.data.reading import chosen_columns, matched_space, requested
 from emulators.data.space import Space, SpaceLike
 from emulators.data.table import MEMBER_KEYS, Floats
 from emulators.errors import DataError, EmulatorError, check_count, listing, warn
@@ -30,7 +30,7 @@ from emulators.grids.catalogue import Options
 from emulators.grids.joining import Block, Join, checked_options
 from emulators.grids.losses import Losses
 from emulators.grids.places import named
-from emulators.grids.reading import describe_rows, requested
+from emulators.grids.reading import describe_rows
 from emulators.grids.sharing import Scenarios
 from emulators.grids.sources import GridSource, LongTable, Opened, open_sources
 from emulators.grids.splitting import TEST, TRAIN, UNUSED, VALIDATION, Rule, Split, check_tested
@@ -68,7 +68,8 @@ def stream(
         scratch: A folder for a shuffled copy of the chosen columns. By default, the system's temporary one.
     """
     space, inputs, outputs = requested(space, inputs, outputs)
-    rule, given = Rule.checked(validation, 0, (), seed), checked_options(options)
+    rule = Rule.checked(validation, 0, (), seed)
+    given = checked_options(options)
     _check_validates(rule)
     chunk_rows, sample_rows = check_count("chunk_rows", chunk_rows, 100), check_count("sample_rows", sample_rows, 100)
     with ExitStack() as stack:
@@ -100,7 +101,9 @@ class _Runs:
         available = [name for name in first.names if name not in (key, first.counter) or name in inputs]
         self.inputs, self.outputs = chosen_columns(inputs, outputs, available)
         self.units = first.units | by_name(options.units, available, "column")
-        self.where, self.losses, self.filtered = options.where, Losses(), 0
+        self.where = options.where
+        self.losses = Losses()
+        self.filtered = 0
         self.derived_with: dict[str, Any] = {}
         self.most_rows = sum(table.rows for table in self.tables)
 
@@ -113,7 +116,8 @@ class _Runs:
                 yield Block(
                     "", start + rows, None, [table.numbers(name)[rows] for name in (*self.inputs, *self.outputs)]
                 )
-            start, self.filtered = start + len(table.frame), self.filtered + len(table.frame) - len(rows)
+            start += len(table.frame)
+            self.filtered += len(table.frame) - len(rows)
         if self.filtered == start:
             raise DataError(f"No row meets the condition {self.where!r}.")
 
@@ -125,25 +129,29 @@ class _Store:
         self, reader: Join | _Runs, space: Space | None, chunk_rows: int, sample_rows: int, scratch: PathLike | None
     ):
         self.reader, self.space, self.chunk_rows, self.sample_rows = reader, space, chunk_rows, sample_rows
-        self.width, self.dated = len(reader.inputs), False
+        self.width = len(reader.inputs)
+        self.dated = False
         keys = [("cell", "i8"), ("year", "i4"), ("scenario", "i4")]
         self.buckets = Buckets(np.dtype([*keys, ("values", "f8", (self.width + len(reader.outputs),))]), scratch)
         scenarios: dict[str, int] = {}
-        count, self.rows = math.ceil(reader.most_rows / chunk_rows), 0
+        count = math.ceil(reader.most_rows / chunk_rows)
+        self.rows = 0
         with progress("Reading", reader.most_rows) as update:
             for block in reader.blocks():
                 records = np.zeros(len(block.cell), self.buckets.dtype)
                 records["scenario"] = scenarios.setdefault(block.scenario, len(scenarios))
                 records["cell"], records["values"] = block.cell, np.array(block.columns).T
                 if block.year is not None:
-                    records["year"], self.dated = block.year, True
+                    records["year"] = block.year
+                    self.dated = True
                 self.buckets.add(self._dealt(records["values"][:, : self.width], count), records)
                 self.rows += len(records)
                 update(self.rows)
         self.buckets.flush()
         self.scenarios = Scenarios(list(scenarios))
         # Where most of a grid is sea, several files make one chunk.
-        step, numbers = max(1, chunk_rows * count // self.rows), self.buckets.numbers
+        step = max(1, chunk_rows * count // self.rows)
+        numbers = self.buckets.numbers
         self.groups = [numbers[start : start + step] for start in range(0, len(numbers), step)]
 
     def _dealt(self, x: Floats, count: int) -> Ints:
@@ -153,7 +161,8 @@ class _Store:
         return np.where(crowded, np.random.default_rng(self.rows).integers(count, size=len(x)), number)
 
     def check(self, keep_extremes: bool, label: str) -> None:
-        reader, digest = self.reader, hashlib.sha256(repr([self.reader.inputs, self.reader.outputs]).encode())
+        reader = self.reader
+        self.digest = hashlib.sha256(repr([reader.inputs, reader.outputs]).encode())
         self.present = np.zeros(len(reader.cells.places) if isinstance(reader, Join) else 0, dtype=bool)
         self.rows = 0
         with progress("Checking", len(self.groups)) as update:
@@ -170,9 +179,9 @@ class _Store:
                     self.buckets.replace(number, records if number == group[0] else records[:0])
                 if len(self.present):
                     self.present[records["cell"]] = True
-                digest.update(records.tobytes())
+                self.digest.update(records.tobytes())
                 self.rows += len(records)
-        self.numbers, self.digest = [group[0] for group in self.groups], digest
+        self.numbers = [group[0] for group in self.groups]
         if not self.rows:
             raise DataError(" ".join([f"There is no usable run in {label}.", *describe(reader.losses.findings)]))
         self.scenarios.warn_of_copies()

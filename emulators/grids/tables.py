@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from emulators.data.calendars import WHOLE_YEAR, Ints, check_months, whole_years
-from emulators.data.checks import is_fill
+from emulators.data.checks import fills_as_nan
 from emulators.data.table import Floats, Table
 from emulators.data.text import ROW_NAMES
 from emulators.errors import DataError, listing
@@ -75,7 +75,7 @@ class TablePart(Part):
         values = self._numbers[wanted.column][at]
         if wanted.reduce is None:
             return values
-        return wanted.reduce(np.where(is_fill(values[:, None])[:, 0], np.nan, values)[None], WHOLE_YEAR)
+        return wanted.reduce(fills_as_nan(values)[None], WHOLE_YEAR)
 
     def mark_used(self, at: Ints) -> None:
         self._seen[at] = True
@@ -90,10 +90,7 @@ def has_cells(names: Sequence[str]) -> bool:
 
 def table_parts(table: Table, origin: Origin) -> list[Part]:
     """One part for each scenario, and another for the twelve months of a monthly table."""
-    if table.cut_short:
-        raise DataError(
-            f"{next(iter(table.cut_short))} has too few cells, so its values may be under the wrong headings."
-        )
+    table.refuse_short_lines()
     if not len(table.frame):
         raise DataError(f"{origin.label} has no rows.")
     table = _without_repeated_headers(table)
@@ -157,9 +154,9 @@ def _places(table: Table) -> tuple[Places | None, Ints]:
     first = np.empty(len(distinct), dtype=np.int64)
     first[cell[::-1]] = np.arange(len(cell))[::-1]
     names = as_words(table.column(name).iloc[first].to_numpy()) if name else None
-    return Places(table.label, east[first], north[first], names) if lon and lat else Places(
-        table.label, names=names
-    ), cell
+    if lon and lat:
+        return Places(table.label, east[first], north[first], names), cell
+    return Places(table.label, names=names), cell
 
 
 def _monthly_parts(part: TablePart) -> list[Part]:
@@ -217,7 +214,8 @@ def _long_parts(
     step: Ints,
     time: xr.Variable,
 ) -> list[Part]:
-    shape, slots = (1 if places is None else len(places), time.size), cell * time.size + step
+    shape = (1 if places is None else len(places), time.size)
+    slots = cell * time.size + step
     if (repeats := pd.Index(slots).duplicated()).any():
         raise DataError(f"Data row {int(repeats.argmax()) + 1} of {origin.label} repeats an earlier cell and time.")
     variables, refused = {}, {}

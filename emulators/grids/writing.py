@@ -58,7 +58,9 @@ def write_grid(
                     records["cell"], records["values"] = block.cell, compute(np.array(block.columns).T)
                     years.add(np.zeros_like(block.cell) if block.year is None else block.year, records)
                     used = np.pad(used, (0, len(join.cells.places) - len(used)))
-                    used[block.cell], rows, dated = True, rows + len(records), block.year is not None
+                    used[block.cell] = True
+                    rows += len(records)
+                    dated = block.year is not None
                     update(rows)
             _write(scratch, join, years, dated, list(scenarios), _layout(join, used, layout), variables, attrs)
         except RuntimeError as error:
@@ -97,7 +99,9 @@ def _write(
             axis = {"axis": "Y" if name == "lat" else "X"} if on_map else {}
             _add(file, name, [name if on_map else "cell"], values, _AXES.get(name, {"long_name": "cell"}) | axis)
         auxiliary = " ".join([*["year"] * dated, *(name for name in layout.coords if name not in layout.dims)])
-        shape, names, targets = tuple(layout.dims.values()), _safe_names(list(variables)), []
+        shape = tuple(layout.dims.values())
+        names = _safe_names(list(variables))
+        targets = []
         for name, own in variables.items():
             chunks = [1] * len(outer) + [min(size, 2**20 if len(shape) == 1 else 1024) for size in shape]
             target = file.createVariable(
@@ -116,7 +120,8 @@ def _write(
                     row = row_names(join.cells.places, np.array([count.argmax()]), None, scenarios[number])[0]
                     raise DataError(f"There is more than one row for {row}{f' {year}' if dated else ''}.")
                 where = tuple(at for dim, at in (("scenario", number), ("time", step)) if dim in outer)
-                sheet, at = np.full(shape, targets[0]._FillValue), layout.position[records["cell"]]
+                sheet = np.full(shape, targets[0]._FillValue)
+                at = layout.position[records["cell"]]
                 for target, values in zip(targets, records["values"].T, strict=True):
                     sheet.ravel()[at] = np.where(np.isnan(values), target._FillValue, values)
                     target[(*where, ...)] = sheet
@@ -167,8 +172,8 @@ def _layout(join: Join, used: np.ndarray, wanted: str) -> Layout:
             )
         lon = cells.lon if np.ptp(cells.lon) <= np.ptp(cells.labels()["lon"]) else cells.labels()["lon"]
         (north, row), (east, column) = _axis(cells.lat), _axis(lon)
-        size = len(north) * len(east)
-        if 0 < size <= (MOST_MAP_CELLS if wanted == "map" else min(MOST_MAP_CELLS, max(SPARSEST * len(cells), 2**18))):
+        largest = MOST_MAP_CELLS if wanted == "map" else min(MOST_MAP_CELLS, max(SPARSEST * len(cells), 2**18))
+        if 0 < len(north) * len(east) <= largest:
             position[used] = row * len(east) + column
             return Layout({"lat": len(north), "lon": len(east)}, {"lat": north, "lon": east}, position)
     if wanted == "map":
