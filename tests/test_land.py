@@ -112,3 +112,5 @@ def test_forest_runs_are_seeded_labelled_as_synthetic_and_read_as_a_grid(forests
     assert data.units["VegC"] == "kgC/m2" and len(set(data.labels["cell"])) == 24
     with pytest.raises(em.EmulatorError, match="number of cells"):
         forest_runs(3)
+    with pytest.raises(em.EmulatorError, match="seed"):
+        forest_runs(8, seed=-1)

@@ -112,6 +112,12 @@ def test_a_forgotten_multiplier_is_pointed_out(here):
         patched({"knl_io": 1.5}, space={"knl_io": {"lower": 0.5, "upper": 2, "default": 1}})
 
 
+def test_a_wrong_placeholder_is_found_on_its_own_line(here):
+    Path("input.txt").write_text("{{ k }} {{ k }}\n\n{{ k }}\n" * 3 + "{{ q }}\n")
+    with pytest.raises(em.EmulatorError, match=r"Line 10 of input\.txt"):
+        write_runs({"k": [1.0]}, "runs", "input.txt")
+
+
 def test_a_template_folder_with_namelists_links_and_binaries(here):
     Path("case/input").mkdir(parents=True)
     Path("case/output").mkdir()

@@ -27,14 +27,15 @@ def design(
     """
     space = as_space(space)
     check_choice("design method", method, MOST_RUNS)
-    n, seed = check_count(f"n for a {method} design", n, 1, MOST_RUNS[method]), check_count("seed", seed, 0)
+    n = check_count(f"n for a {method} design", n, 1, MOST_RUNS[method])
+    seed = check_count("seed", seed, 0)
     if default_run and (lacking := [one.name for one in space if one.default is None]):
         raise EmulatorError(f"The default run needs a default for {listing(lacking)}.")
     if method == "latin_hypercube":
         table = latin_hypercube(space, n, seed)
     else:
-        unit, free = np.full((n, len(space)), 0.5), [one.name for one in space if one.lower < one.upper]
-        if free:
+        unit = np.full((n, len(space)), 0.5)
+        if free := space.free:
             unit[:, np.isin(space.names, free)] = _in_unit_cube(space.select(free), n, method, seed)
         table = placed(space, unit)
     return pd.DataFrame(np.vstack([space.defaults, table]), columns=space.names) if default_run else table

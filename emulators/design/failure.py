@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from emulators.data.space import Space
-from emulators.data.table import Floats
-from emulators.design.rules import MARGIN, Mask, Rule, find_rules
+from emulators.data.table import Floats, Mask
+from emulators.design.rules import MARGIN, Rule, find_rules
 from emulators.devices import tile_size
 from emulators.errors import DataError, listing
 
@@ -132,8 +132,9 @@ class _Fit:
         by_log_sound = np.where(self.failed, (1 - fails) / fails, -1.0)
         pull = -by_log_sound[:, None] * ((strikes / (1 - strikes)) @ self.causes.T) * (1 - crossed)
         prior = weights / PRIOR_SD**2
+        prior[-1] = 0
         # Half a run of each kind, at the last edge, keeps the chance of failure off 0 and 1.
-        chance, prior[-1] = weights[-1, -1], 0
+        chance = weights[-1, -1]
         loss += (prior * weights).sum() / 2 + np.logaddexp(chance / 2, -chance / 2)
         prior[-1, -1] = math.tanh(chance / 2) / 2
         return float(loss), pull, prior

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from emulators.data.names import Names, refuse_repeats, select
+from emulators.data.names import Names, as_list, refuse_repeats, select
 from emulators.data.sources import read_table
 from emulators.data.space import SpaceLike, as_space
 from emulators.data.table import Source
@@ -99,7 +99,8 @@ class RunFolders:
         elsewhere: Collection[str] = (),
     ) -> "RunFolders":
         """A plan that has not looked in `folder`. Parameters that are given `elsewhere` need no place in the files."""
-        folder, space = Path(folder).expanduser(), None if space is None else as_space(space)
+        folder = Path(folder).expanduser()
+        space = None if space is None else as_space(space)
         runs = read_runs(table, space)
         names = [name for name in runs[0] if name != "member"]
         switches = {one.name for one in space or () if one.scale == "switch"}
@@ -108,8 +109,8 @@ class RunFolders:
         suspects = {one.name for one in space or () if one.default == 1} - scaling - switches
         with _reported("read"):
             sources, namelists = _sources(template, namelist, folder)
-            patterns = [ignore] if isinstance(ignore, str) else list(ignore or [])
-            return cls(folder, runs, sources, _texts(sources, namelists, names, scaling, suspects, patterns, elsewhere))
+            texts = _texts(sources, namelists, names, scaling, suspects, as_list(ignore), elsewhere)
+        return cls(folder, runs, sources, texts)
 
     def missing(self) -> list[Run]:
         return [run for run in self.runs if not _holds_anything(self.folder / run["member"])]
@@ -155,7 +156,8 @@ class RunFolders:
         copies = {name: source for name, source in self.sources.items() if name not in self.texts and _is_plain(source)}
         other, changed = [], []
         for run in self.runs:
-            contents, own = {name: self._content(name, run) for name in self.texts}, self.folder / run["member"]
+            contents = {name: self._content(name, run) for name in self.texts}
+            own = self.folder / run["member"]
             if _holds_anything(own):
                 other += [
                     own / name
@@ -178,13 +180,13 @@ class RunFolders:
 
 def read_runs(source: Source, space: SpaceLike | None = None) -> list[Run]:
     """Each row's member and parameters, with switches rounded."""
-    table, space = read_table(source), None if space is None else as_space(space)
+    table = read_table(source)
+    space = None if space is None else as_space(space)
     key = table.member_key()
     names = space.names if space else [name for name in table.names if name not in (key, table.counter)]
     if "member" in names:
         raise DataError("A parameter cannot be called 'member', which names the runs.")
-    if table.cut_short:
-        raise DataError(f"{next(iter(table.cut_short))} has too few cells.")
+    table.refuse_short_lines()
     if not (len(table.frame) and names):
         raise DataError(f"There are no runs in {table.label}.")
     members = table.text(key) if key and key not in (table.counter, *names) else member_names(len(table.frame))
@@ -194,8 +196,8 @@ def read_runs(source: Source, space: SpaceLike | None = None) -> list[Run]:
     x = table.matrix(names)
     for row, column in np.argwhere(~np.isfinite(x))[:1]:
         raise DataError(f"Member {members[row]} has no finite value of {names[column]} in {table.label}.")
-    switches = [one.scale == "switch" for one in space] if space else []
-    x[:, np.flatnonzero(switches)] = x[:, np.flatnonzero(switches)].round()
+    switches = np.flatnonzero([one.scale == "switch" for one in space or ()])
+    x[:, switches] = x[:, switches].round()
     return [
         {"member": member, **dict(zip(names, row, strict=True))}
         for member, row in zip(members, x.tolist(), strict=True)

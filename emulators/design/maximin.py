@@ -19,12 +19,14 @@ def maximin_subset(points: Tensor, count: int, away_from: Tensor | None = None) 
     points = points - centre
     squares = points.square().sum(dim=1)
     gaps = torch.full_like(squares, torch.inf)
+    preference = squares  # With nothing to keep away from, the first point is the farthest from the centre.
     if away_from is not None and len(away_from):
         for others in (away_from.to(points) - centre).split(tile_size(points.device, 8 * len(points) + 8)):
             gaps = torch.minimum(gaps, torch.cdist(points, others).amin(dim=1).square())
+        preference = gaps
     chosen = torch.empty(count, dtype=torch.int64, device=points.device)
     for i in range(count):
-        best = (gaps if i or (away_from is not None and len(away_from)) else squares).argmax(dim=0, keepdim=True)
+        best = (gaps if i else preference).argmax(dim=0, keepdim=True)
         chosen[i : i + 1] = best
         to_best = torch.addmv(squares + squares[best], points, points[best][0], alpha=-2)
         gaps = torch.minimum(gaps, to_best).index_fill_(0, best, -torch.inf)

@@ -69,14 +69,21 @@ def namelist_slots(
 def _values(file: str, text: str) -> Iterator[_Value]:
     position = 0
     while group := _GROUP.search(text, position):
-        position, variable, subscript, index, stride, expected = group.end(), "", "", 1, 1, False
+        position = group.end()
+        variable = subscript = ""
+        index = stride = 1
+        expected = False
         while (token := _TOKEN.match(text, position)) and not token["end"]:
             if token["target"]:
                 _, variable, subscript = _split(token["target"])
                 bounds = [] if "," in subscript else [int(n) if _is_whole(n) else 1 for n in subscript.split(":")]
-                index, stride, expected = (bounds or [1])[0], (bounds[2:] or [1])[0] or 1, True
+                index = bounds[0] if bounds else 1
+                stride = bounds[2] if len(bounds) > 2 and bounds[2] else 1
+                expected = True
             elif token["comma"]:
-                index, expected = index + stride * expected, True  # Two commas pass over an element.
+                if expected:  # Two commas pass over an element.
+                    index += stride
+                expected = True
             elif not token["skip"]:
                 if not variable:
                     break

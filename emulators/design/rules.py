@@ -4,12 +4,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import xlogy
 
-from emulators.data.table import Floats
+from emulators.data.table import Floats, Mask
 
-Mask = NDArray[np.bool_]
 MOST_RULES, MOST_CONDITIONS = 8, 4
 MARGIN = 3.0
 """The log-likelihood that a rule must gain beyond the cost of searching. Chance gives it 1 to 5 times in 100."""

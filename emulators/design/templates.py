@@ -15,11 +15,13 @@ _PARTS = re.compile(rf"(.*?)(?:\s*\*\s*({NUMBER}(?:[\s,]+{NUMBER})*))?(?:\s*:([^
 def template_slots(text: str, label: str, names: Collection[str], ignore: Sequence[str]) -> list[Slot]:
     """Placeholders that match a pattern of `ignore` belong to another program, and stay as they are."""
     slots = []
+    line, counted_to = 1, 0
     for found in re.finditer(PLACEHOLDER, text):
         inside = tidy(found[1])
         parts = _PARTS.fullmatch(inside)
         name, standard, style = (inside, None, None) if inside in names or not parts else parts.groups()
-        line = text.count("\n", 0, found.start()) + 1
+        line += text.count("\n", counted_to, found.start())
+        counted_to = found.start()
         if name in names or (name == "member" and not standard):
             slots.append(_slot(found, name, standard, style, f"Line {line} of {label}"))
         elif not any(fnmatchcase(inside, pattern) for pattern in ignore):

@@ -43,8 +43,6 @@ SPACE = Space(
 
 DAYS = 365 / 12
 SPIN_UP_STEPS = 30
-FLUXES = ("gpp", "npp", "rh", "nbp")
-STOCKS = ("cVeg", "cLitter", "cSoil")
 
 
 class Forcing(NamedTuple):

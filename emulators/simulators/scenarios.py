@@ -45,6 +45,7 @@ def forest_runs(cells: int = PAPER_CELLS, seed: int = 0, rotation: float | None 
 
     With a `rotation`, each forest is cleared again at random, on average once in that many years.
     """
+    seed = check_count("seed", seed, 0)
     sites = _sites(check_count("The number of cells", cells, len(_BIOMES), MOST_CELLS), np.random.default_rng(seed))
     clay, sand = (torch.tensor(sites[name].to_numpy(), dtype=torch.float32) for name in ("clay", "sand"))
     # Sand holds little water, and clay shields humus from decay.

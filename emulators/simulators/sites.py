@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from emulators.data.names import Names, as_list
 from emulators.data.sources import read_table
 from emulators.data.table import Floats, Source
 from emulators.errors import DataError, check_choice, listing
@@ -31,7 +32,7 @@ class Sites:
     `months` has a row for each month with an observation, in order of site and time. Simulated values follow it.
     """
 
-    def __init__(self, source: Source, only: Sequence[str] | None = None):
+    def __init__(self, source: Source, only: Names | None = None):
         frame = _read(source, only)
         self.months = frame[frame[list(STREAMS)].notna().any(axis=1)].drop(columns=list(DRIVERS))
         if self.months.empty:
@@ -80,7 +81,7 @@ class Sites:
         return {name: values.numpy() for name, values in fluxes.items()}
 
 
-def _read(source: Source, only: Sequence[str] | None) -> pd.DataFrame:
+def _read(source: Source, only: Names | None) -> pd.DataFrame:
     """Whole years of weather, in order of site and time."""
     words = ("site", "igbp", "split")
     table = read_table(source, words)
@@ -90,9 +91,9 @@ def _read(source: Source, only: Sequence[str] | None) -> pd.DataFrame:
         | {name: table.numbers(name) for name in numbers}
     ).replace([FILL, np.inf, -np.inf], np.nan)
     if only is not None:
-        for name in only:
+        for name in as_list(only):
             check_choice("site", name, frame["site"].unique())
-        frame = frame[frame["site"].isin(only)]
+        frame = frame[frame["site"].isin(as_list(only))]
     for name in ("year", "month", *DRIVERS):
         if len(gaps := frame.loc[frame[name].isna(), "site"].unique()):
             raise DataError(f"{table.label}: {name!r} has gaps at {listing(gaps)}. Only gpp and et may have gaps.")

@@ -14,9 +14,9 @@ from emulators.data.periods import Periods
 from emulators.data.reading import Unchecked, matched_space, read_unchecked
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.data.table import Floats, Source
+from emulators.data.table import Floats, Mask, Source
 from emulators.design.failure import FailureModel, fit_failures
-from emulators.design.rules import Mask, Rule, find_rules, meets
+from emulators.design.rules import Rule, find_rules, meets
 from emulators.errors import DataError, EmulatorError, check_count, check_type, counted, listing, warn
 
 STATUSES = ("sound", "failed", "blown up", "collapsed")
