@@ -197,6 +197,14 @@ def record_singly(folder, results):
 
 
 @pytest.mark.filterwarnings("ignore:Waiting for another process")
+def test_only_our_own_unfinished_files_are_cleared(tmp_path):
+    ours, theirs = tmp_path / f".{'3f' * 16}.part", tmp_path / ".forcing.nc.part"
+    for path in (ours, theirs):
+        path.write_text("half")
+    Study.start(tmp_path, SPACE, OBSERVED)
+    assert theirs.exists() and not ours.exists()
+
+
 def test_two_processes_record_at_once(study):
     results = simulate(study.propose(24))
     other = multiprocessing.get_context("fork").Process(target=record_singly, args=(study.folder, results[::2]))

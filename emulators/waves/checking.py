@@ -16,6 +16,7 @@ AIM = 0.005
 WIDENINGS = np.geomspace(1, 10, 60)
 LEAST_R2 = 0.2
 DRAWS = 20_000
+CHECKS = ("tested_runs", "r2", "rmse", "missed", "widening", "held_back")
 
 
 def check_outputs(held_out: xr.Dataset, inside: np.ndarray, observations: Observations) -> xr.Dataset:
@@ -47,9 +48,7 @@ def check_outputs(held_out: xr.Dataset, inside: np.ndarray, observations: Observ
         elif r2 < LEAST_R2:
             reason = f"it explains little of the runs' variation, with R² of {r2:.2f}"
         rows.append((used.sum(), r2, np.sqrt(np.mean(error[used] ** 2)), missed, widening, reason))
-    columns = zip(
-        ("tested_runs", "r2", "rmse", "missed", "widening", "held_back"), zip(*rows, strict=True), strict=True
-    )
+    columns = zip(CHECKS, zip(*rows, strict=True), strict=True)
     return xr.Dataset(
         {key: ("observation", np.array(values)) for key, values in columns}, {"observation": observations.names}
     )

@@ -87,9 +87,8 @@ class Recorded(NamedTuple):
     @property
     def sentence(self) -> str:
         others = {"already there": self.unchanged, "replaced": self.replaced, "still awaited": self.waiting}
-        return (
-            "; ".join([f"Recorded {counted(self.new, 'run')}", *(f"{n:,} {k}" for k, n in others.items() if n)]) + "."
-        )
+        parts = [f"Recorded {counted(self.new, 'run')}", *(f"{n:,} {kind}" for kind, n in others.items() if n)]
+        return f"{'; '.join(parts)}."
 
 
 def read_batches(
@@ -103,13 +102,15 @@ def read_batches(
     results = [table for table in tables if set(table.names) & set(settings.outputs)]
     if importing and 0 < len(results) < len(tables):
         # A design beside its results. Members that have no result were perhaps never run.
-        whole, ran = join(tables, key or ""), [one for table in results for one in run_keys(table, key or "")]
+        whole = join(tables, key or "")
+        ran = [one for table in results for one in run_keys(table, key or "")]
         tables = [whole.take(np.isin(run_keys(whole, key or ""), ran))]
     return [_batch(table, settings, key, where, importing) for table in tables]
 
 
 def _batch(table: Table, settings: Settings, key: str | None, where: str | None, importing: bool) -> Batch:
-    key, present = key or table.member_key(), {*table.names, *table.fields}
+    key = key or table.member_key()
+    present = {*table.names, *table.fields}
     if not key and not importing:
         raise DataError(f"{table.label} needs a column that names each run. Call it member, or name it with key=.")
     if not present & set(settings.outputs):
@@ -120,9 +121,7 @@ def _batch(table: Table, settings: Settings, key: str | None, where: str | None,
             f"The study has {name!r}, and {table.label} has {spelt[name.casefold()]!r}. Rename the column, or "
             "start again with the right name and replace=true."
         )
-    for line, last in table.cut_short.items():
-        if last not in (key, *settings.space.names):
-            raise DataError(f"{line} has too few cells. Is the file still being written?")
+    table.refuse_short_lines((key, *settings.space.names))
     for name, own in settings.units.items():
         if (given := table.units.get(name, own)).replace(" ", "") != own.replace(" ", ""):
             raise DataError(f"{name!r} is in {given!r} in {table.label}, but observed in {own!r}.")
@@ -184,7 +183,9 @@ def merged(ledger: Ledger, batches: Sequence[Batch], settings: Settings, overwri
     ledger = replace(ledger, y=y, recorded=ledger.recorded | seen)
     if (ran := ~np.isnan(y[seen]).all(axis=1)).any() and (absent := np.isnan(y[seen][ran]).all(axis=0)).any():
         warn(f"These runs have no value of {listing(np.array(settings.outputs)[absent])} yet.")
-    kinds = new, seen & ~new & ~replaced, replaced, ~ledger.recorded, ledger.recorded & np.isnan(y).all(axis=1)
+    unchanged = seen & ~new & ~replaced
+    without_output = ledger.recorded & np.isnan(y).all(axis=1)
+    kinds = new, unchanged, replaced, ~ledger.recorded, without_output
     return ledger, Recorded(*(int(kind.sum()) for kind in kinds))
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from emulators.errors import counted, listing
+from emulators.waves.checking import CHECKS
 from emulators.waves.ledger import Ledger
 from emulators.waves.matching import has_failed
 from emulators.waves.settings import Settings
@@ -12,7 +13,6 @@ WORTH_REMOVING = 0.2
 """Another wave is worth its runs if a perfect emulator would rule out this share of what is left."""
 PROGRESS = 0.05
 """A wave that cuts both the volume and every emulator's error by less than this share has stalled."""
-_CHECKS = ("tested_runs", "r2", "rmse", "missed", "widening", "held_back")
 
 
 def status(ledger: Ledger, verdicts: list[xr.Dataset], settings: Settings) -> xr.Dataset:
@@ -38,7 +38,7 @@ def status(ledger: Ledger, verdicts: list[xr.Dataset], settings: Settings) -> xr
         return result
     last = verdicts[-1]
     meets, lost = last["meets"].to_numpy(), (last["meets"] & ~last["nroy"]).to_numpy()
-    checks = xr.concat([one[list(_CHECKS)] for one in verdicts], "matched_wave").drop_attrs()
+    checks = xr.concat([one[list(CHECKS)] for one in verdicts], "matched_wave").drop_attrs()
     helps, advice = outlook(verdicts)
     result = result.assign(
         {
@@ -57,7 +57,8 @@ def outlook(verdicts: list[xr.Dataset]) -> tuple[bool, str]:
     last = verdicts[-1]
     if not last.sizes["point"]:
         return False, f"Another wave will not help. {last.attrs['empty']}"
-    removable, held = float(last["removable"]), last["observation"].to_numpy()[last["held_back"].to_numpy() != ""]
+    removable = float(last["removable"])
+    held = last["observation"].to_numpy()[last["held_back"].to_numpy() != ""]
     if removable < WORTH_REMOVING and not len(held):
         return False, (
             f"Another wave will not help much: even a perfect emulator would rule out only about "

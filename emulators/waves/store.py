@@ -20,6 +20,8 @@ from emulators.waves.settings import Settings
 
 RUNS, EMULATOR, VERDICTS = "runs.nc", "emulator.safetensors", "verdicts.nc"
 _PER_RUN = ("wave", "imported", "recorded")
+_SCRATCH = f".{'[0-9a-f]' * 32}.part"
+"""What a killed `atomic` leaves. Downloads and copies have names that end so too, and those are the user's."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Store:
     @contextmanager
     def locked(self) -> Iterator[None]:
         with disk.locked(self.folder):
-            for left in (*self.folder.glob(".*.part"), *self.folder.glob("wave-*/.*.part")):
+            for left in (*self.folder.glob(_SCRATCH), *self.folder.glob(f"wave-*/{_SCRATCH}")):
                 left.unlink(missing_ok=True)
             yield
 

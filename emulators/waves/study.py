@@ -274,7 +274,8 @@ class Study:
             settings, ledger, verdicts = self._state()
             batches = read_batches(source, settings, key, where, importing)
             if importing:
-                ledger = with_strangers(ledger, batches, ledger.waves - (len(verdicts) < ledger.waves), replace)
+                all_matched = len(verdicts) == ledger.waves
+                ledger = with_strangers(ledger, batches, ledger.waves if all_matched else ledger.waves - 1, replace)
             elif not len(ledger):
                 raise EmulatorError("No wave has been proposed. To bring in runs that you already have, import them.")
             ledger, counts = merged(ledger, batches, settings, replace)
