@@ -64,9 +64,8 @@ def _ends(name: str, pair: Sequence[float | None]) -> tuple[float | None, float 
 def component_counts(data: Ensemble, given: int | Mapping[str, int | None] | None) -> dict[str, int]:
     if given is not None and not data.fields:
         raise DataError("Components are for fields, and every output here is one number a run.")
-    each = (
-        by_name(given, list(data.fields), "field") if isinstance(given, Mapping) else dict.fromkeys(data.fields, given)
-    )
+    fields = list(data.fields)
+    each = by_name(given, fields, "field") if isinstance(given, Mapping) else dict.fromkeys(fields, given)
     return {name: check_count(f"components of {name}", count, 1) for name, count in each.items() if count is not None}
 
 
@@ -181,10 +180,11 @@ class _Fields:
             scores = {name: self.reductions[name].scores[:, :count] for name, count in tried.items()}
             with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
                 _, held_out = self._fit(fit, [], scores, None)
+            if held_out is None:
+                return counts
             # A closed form's hyperparameters saw every run, which lets it seem to predict even noise.
             flattery = (len(self.data.inputs) + 2) / len(self.data) if self.model.closed_form else 0.0
-            for name, part in side_by_side(tried).items() if held_out else ():
-                assert held_out
+            for name, part in side_by_side(tried).items():
                 counts[name] = self.reductions[name].best_count(held_out.rows, held_out.mean[:, part], flattery)
         return counts
 

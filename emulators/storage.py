@@ -1,5 +1,6 @@
 """What an emulator puts in a checkpoint, and how it is rebuilt from one."""
 
+import math
 import platform
 from collections import UserDict
 from collections.abc import Mapping
@@ -187,8 +188,8 @@ class _Results(UserDict[str, Any]):
 
 def _probed(emulator: Emulator) -> list[int]:
     """The columns that a checkpoint records predictions of: every scalar, and some cells of each field."""
-    parts = emulator.layout.slices.values()
-    return [i for part in parts for i in range(part.start, part.stop, -((part.start - part.stop) // PROBED_CELLS))]
+    each = [range(part.start, part.stop) for part in emulator.layout.slices.values()]
+    return [i for columns in each for i in columns[:: math.ceil(len(columns) / PROBED_CELLS)]]
 
 
 def _predict(emulator: Emulator, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -50,7 +50,9 @@ def fit(
     specs = output_specs(data, transforms, bounds)
     for key in settings.keys() & {"transform", "bound", "tuning"}:
         raise DataError(unknown("option", key, ("transforms", "bounds", "tune")))
-    seed, device, counts = check_count("seed", seed, 0), resolve_device(device), component_counts(data, components)
+    seed = check_count("seed", seed, 0)
+    device = resolve_device(device)
+    counts = component_counts(data, components)
     if validation is not None:
         _check_apart(data, check_type("validation", validation, Ensemble))
     elif data.stream:

@@ -54,10 +54,8 @@ def tune(
             By default, all the model's own.
         settings: Those to hold fixed. The other arguments are as in `fit`.
     """
-    specs, options = (
-        output_specs(data, transforms, bounds),
-        {**check_type("ranges", ranges or {}, dict), "trials": trials},
-    )
+    specs = output_specs(data, transforms, bounds)
+    options = {**check_type("ranges", ranges or {}, dict), "trials": trials}
     counts = component_counts(data, components)
     tuner = Tuner.asked(options, specs, model, settings, check_count("seed", seed, 0), resolve_device(device), counts)
     assert tuner
@@ -93,10 +91,8 @@ class Tuner:
 
         make_model(model, held)
         given = dict(option) if isinstance(option, Mapping) else {"trials": TRIALS if option is True else option}
-        trials, own = (
-            check_count("The number of trials", given.pop("trials", TRIALS), 2, MOST_TRIALS),
-            MODELS[model].ranges,
-        )
+        trials = check_count("The number of trials", given.pop("trials", TRIALS), 2, MOST_TRIALS)
+        own = MODELS[model].ranges
         fixed = [name for name, value in held.items() if value is not None]
         if both := [name for name in given if name in fixed]:
             raise EmulatorError(f"{listing(both)} cannot be both given and tuned.")
@@ -116,7 +112,8 @@ class Tuner:
         """Of a stream, it uses the sample that is in memory."""
         from emulators.search.settings import minimise
 
-        data, count = data.take(np.arange(len(data))), itertools.count()
+        data = data.take(np.arange(len(data)))
+        count = itertools.count()
 
         def error(settings: dict[str, Any]) -> float:
             update(next(count))
@@ -149,18 +146,19 @@ class Tuner:
         key = "k_fold" if nested and MODELS[self.model].closed_form else "held_back"
         result = self._nested(emulator, key) if nested else emulator.validation[key]
         chosen = [f"{name}={tuning.settings[name]}" for name in self.ranges if name in tuning.settings]
-        words = (
-            f"Tuning chose {', '.join(chosen) or 'the default settings'}, in {counted(len(tuning.trials), 'trial')}."
-        )
+        choice = ", ".join(chosen) or "the default settings"
+        words = f"Tuning chose {choice}, in {counted(len(tuning.trials), 'trial')}."
         emulator.validation[key] = result.assign_attrs(tuned=words)
 
     def _nested(self, emulator: Emulator, method: str) -> xr.Dataset:
         """Tune and fit afresh without each fold. On a large table, one fold is enough."""
         data = emulator.training_data()
-        folds = min(FOLDS, len(np.unique(data.groups)))
-        # Runs that are all of one cell can only be divided row by row.
-        groups, folds = (data.groups, folds) if folds > 1 else (np.arange(len(data)), FOLDS)
-        fold, used = assign_folds(groups, folds, shuffle=True, seed=self.seed), folds if len(data) <= SMALL else 1
+        groups = data.groups
+        folds = min(FOLDS, len(np.unique(groups)))
+        if folds == 1:  # Runs that are all of one cell can only be divided row by row.
+            groups, folds = np.arange(len(data)), FOLDS
+        fold = assign_folds(groups, folds, shuffle=True, seed=self.seed)
+        used = folds if len(data) <= SMALL else 1
         mean, variance = np.full((2, len(data), emulator.layout.size), np.nan)
         with progress("Scoring the tuning", used) as update:
             for i in range(used):
@@ -172,7 +170,7 @@ class Tuner:
                     raise EmulatorError(f"Too few runs are left to tune without fold {i + 1}. {error}") from error
                 with torch.no_grad():
                     moments = refit.moments(refit.tensor(data.x[fold == i]))
-                names = [name for name in refit.outputs if name in emulator.outputs]
+                names = [name for name in refit.outputs if name in emulator.layout.slices]
                 cells = np.ix_(fold == i, emulator.positions(names))
                 mean[cells], variance[cells] = (one[:, refit.positions(names)].cpu().numpy() for one in moments)
         test = fold < used

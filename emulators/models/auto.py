@@ -12,7 +12,7 @@ from emulators.data.splits import assign_folds
 from emulators.errors import EmulatorError, check_type
 from emulators.models.base import Fit, HeldOut, Model, Predictor, Problem
 from emulators.models.blend import Blend
-from emulators.models.table import FOLDS, Table, TableModel
+from emulators.models.table import FOLDS, KEPT, Table, TableModel
 from emulators.models.variance import calibrate
 
 MOST_CANDIDATES = 5
@@ -58,26 +58,28 @@ class Auto(TableModel):
 
     def fit_table(self, table: Table) -> Fit:
         names = sorted(self.candidates or _suited(table))
-        rows, order = table.rows[table.fold >= 0].sort()
+        rows, order = table.rows[table.fold != KEPT].sort()
         fits = {name: _tested(self._model(name), table, rows) for name in names}
         tests = [test for _, test in fits.values()]
         means, sds = torch.stack([one.mean for one in tests]), torch.stack([one.variance for one in tests]).sqrt()
-        y, fold = table.problem.y[rows][:, table.fitted], table.fold[table.fold >= 0][order]
+        y = table.problem.y[rows][:, table.fitted]
+        fold = table.fold[table.fold != KEPT][order]
         if not table.small:
             groups = table.groups[rows].cpu().numpy()
             parts = min(FOLDS, len(set(groups)))
             fold = rows.new_tensor(assign_folds(groups, parts, shuffle=False, seed=0)) if parts > 1 else rows % FOLDS
         if (means == _NO_SHARE).all(dim=0).any():
             raise EmulatorError("Some outputs have too few runs to cross-validate a GP. Give auto another candidate.")
-        weights = best_weights(means - y)
+        errors = means - y
+        weights = best_weights(errors)
         # Each fold is scored under the weights that the other folds choose.
-        nested = torch.stack([best_weights((means - y)[:, fold != i]) for i in range(int(fold.max()) + 1)], dim=1)[
-            :, fold
-        ]
+        without_each = [best_weights(errors[:, fold != i]) for i in range(int(fold.max()) + 1)]
+        nested = torch.stack(without_each, dim=1)[:, fold]
         mean, variance = (nested * means).sum(dim=0), (nested * sds).sum(dim=0) ** 2
         factor = calibrate(mean - y, variance[None])[0]
         used = [i for i in range(len(names)) if weights[i].any()]
-        chosen, probe = {names[i]: fits[names[i]][0] for i in used}, table.problem.x.mean(dim=0, keepdim=True)
+        chosen = {names[i]: fits[names[i]][0] for i in used}
+        probe = table.problem.x.mean(dim=0, keepdim=True)
         predictor = Blend(chosen, weights=weights[used], factor=factor, probe=probe)
         label = f"{table.label}, each part under a blend chosen without it"
         return Fit(predictor, table.failures, HeldOut(rows, mean, variance * factor, label))

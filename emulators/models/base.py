@@ -37,6 +37,12 @@ class Predictor(nn.Module):
     row_bytes: int = 1024
     """Working memory for each row, which sets the chunk size."""
 
+    def __init__(self, **state: Tensor):
+        """`state` becomes the buffers, under the names that a checkpoint stores."""
+        super().__init__()
+        for name, value in state.items():
+            self.register_buffer(name, value)
+
     def forward(self, x: Tensor) -> Moments:
         raise NotImplementedError
 
@@ -61,6 +67,11 @@ class Predictor(nn.Module):
     def chunk_rows(self, device: torch.device) -> int:
         """Enough rows for fast products, unless even those would take too much memory, as with a large field."""
         return max(min(512, room(device, 2**27) // self.row_bytes), tile_size(device, self.row_bytes))
+
+    def in_chunks(self, x: Tensor, evaluate: Callable[[Tensor], Moments] | None = None) -> Moments:
+        """The moments at any number of rows, from `forward` or from `evaluate`."""
+        means, variances = zip(*map(evaluate or self, x.split(self.chunk_rows(x.device))), strict=True)
+        return torch.cat(means), torch.cat(variances)
 
     def prepare(self, x: Tensor) -> Tensor:
         """The rows as the shortcuts take them. All outputs' shortcuts share this work."""

@@ -18,10 +18,8 @@ class Blend(Predictor):
     """One row of inputs."""
 
     def __init__(self, parts: Mapping[str, Predictor], **state: Tensor):
-        super().__init__()
+        super().__init__(**state)
         self.parts = nn.ModuleDict(parts)
-        for name, value in state.items():
-            self.register_buffer(name, value)
         self.row_bytes = max(part.row_bytes for part in parts.values())
 
     def forward(self, x: Tensor) -> Moments:

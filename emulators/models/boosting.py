@@ -31,8 +31,9 @@ class TreeSum(Separate):
             for part in parts
             for tree in self.grown(part.learned)
         ]
-        inputs, outputs = table.problem.x.shape[1], np.arange(len(parts))
-        trees = frozen_trees(grown, list(outputs[:, None]), np.arange(inputs), np.zeros((inputs + 1, len(parts))))
+        inputs, outputs = np.arange(table.problem.x.shape[1]), np.arange(len(parts))
+        no_trend = np.zeros((len(inputs) + 1, len(outputs)))
+        trees = frozen_trees(grown, forests=list(outputs[:, None]), inputs=inputs, trend=no_trend)
         return ForestPredictor(
             trees.to(variance.device),
             columns=table.placed(torch.as_tensor(outputs, device=variance.device)),
@@ -94,7 +95,8 @@ class XGBoost(TreeSum):
 
     def learn(self, x: np.ndarray, y: np.ndarray, seed: int) -> Learned:
         """An input's importance is the total gain of its splits, which is the fall in impurity."""
-        xgboost, small = optional("xgboost", "xgboost"), len(y) <= SMALL
+        xgboost = optional("xgboost", "xgboost")
+        small = len(y) <= SMALL
         settings = {
             "max_depth": self.max_depth or max(2, round(np.log10(len(y))) + 1),
             "eta": self.learning_rate,
@@ -106,11 +108,13 @@ class XGBoost(TreeSum):
         }
         booster = xgboost.train(settings, xgboost.DMatrix(x, y, nthread=settings["nthread"]), self.trees)
         gains = booster.get_score(importance_type="total_gain")
-        return Learned(booster.inplace_predict, np.array([gains.get(f"f{i}", 0.0) for i in range(x.shape[1])]), booster)
+        importance = np.array([gains.get(f"f{i}", 0.0) for i in range(x.shape[1])])
+        return Learned(booster.inplace_predict, importance, booster)
 
     def grown(self, learned: Learned) -> list[Grown]:
+        saved = json.loads(learned.state.save_raw("json"))
         grown = []
-        for tree in json.loads(learned.state.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]:
+        for tree in saved["learner"]["gradient_booster"]["model"]["trees"]:
             left, right, feature = (np.array(tree[key]) for key in ("left_children", "right_children", "split_indices"))
             depth = np.zeros(len(left), int)
             for node in np.flatnonzero(left >= 0):
@@ -118,5 +122,6 @@ class XGBoost(TreeSum):
             # One list holds the splits' thresholds and the leaves' values. A row at a threshold goes right.
             numbers = np.array(tree["split_conditions"], np.float32)
             below = np.nextafter(numbers, np.float32(-np.inf))
-            grown.append(Grown(left, right, feature, below, numbers[:, None, None] * self.trees, depth.max()))
+            values = numbers[:, None, None] * self.trees  # Boosted trees add up, where a forest's are averaged.
+            grown.append(Grown(left, right, feature, below, values, depth.max()))
         return grown

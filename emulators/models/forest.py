@@ -79,8 +79,7 @@ class RandomForest(TableModel):
             # Out-of-bag errors would come free, but they flatter where runs repeat or share a cell.
             trial = self._grow(table, x, fold != i, min(self.trees, max(30, self.trees // 5))) if table.small else final
             held = table.tests[2] == i
-            parts = map(trial, test_x[held].split(trial.chunk_rows(x.device)))
-            mean[held], spread[held] = (torch.cat(part) for part in zip(*parts, strict=True))
+            mean[held], spread[held] = trial.in_chunks(test_x[held])
         terms = torch.stack([torch.ones_like(spread), spread])
         factors = calibrate(mean - table.tests[1], terms)
         # Each fitted output's column among the trees'. A constant one may take any, as its scale is 0.
@@ -107,7 +106,8 @@ class RandomForest(TableModel):
         from sklearn import config_context
         from sklearn.tree import DecisionTreeRegressor
 
-        (share, least), random = self._sizes(len(y)), np.random.default_rng([seed, number])
+        share, least = self._sizes(len(y))
+        random = np.random.default_rng([seed, number])
         extra = number < self.extra_trees * trees
         drawn = random.choice(usable, math.ceil(share * len(usable)), replace=not extra)
         chosen, weights = np.unique(drawn, return_counts=True)
@@ -117,14 +117,22 @@ class RandomForest(TableModel):
         with config_context(assume_finite=True, skip_parameter_validation=True):
             return tree.fit(x[chosen], y[chosen], weights.astype(float), check_input=False).tree_
 
+    def _forests(self, known: np.ndarray) -> list[np.ndarray]:
+        """The outputs of each forest, given which values (rows, outputs) are known."""
+        outputs = np.arange(known.shape[1])
+        joint = len(outputs) > MOST_SEPARATE if self.joint is None else self.joint
+        if not joint:
+            return list(outputs[:, None])
+        if known.all():
+            return [outputs]
+        # A joint forest learns from whole rows, so outputs share one only where they have the same gaps.
+        kinds = np.unique(known, axis=1, return_inverse=True)[1].ravel()
+        return [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+
     def _grow(self, table: Table, x: Tensor, rows: Tensor | slice, trees: int) -> Trees:
         inputs, y = x[rows][:, table.inputs].float().cpu().numpy(), table.y[rows].double().cpu().numpy()
         known = ~np.isnan(y)
-        joint = y.shape[1] > MOST_SEPARATE if self.joint is None else self.joint
-        # A joint forest learns from whole rows, so outputs share one only where they have the same gaps.
-        kinds = np.unique(known, axis=1, return_inverse=True)[1].ravel() if joint and not known.all() else None
-        kinds = kinds if kinds is not None else np.zeros(y.shape[1], int) if joint else np.arange(y.shape[1])
-        forests = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+        forests = self._forests(known)
         share, least = self._sizes(len(y))
         leaves = share * len(y) * min(1, 2.5 / least)
         if (size := trees * leaves * len(forests) * (24 + 4 * max(map(len, forests)))) > MOST_BYTES:
@@ -142,7 +150,8 @@ class RandomForest(TableModel):
             return self._tree(inputs, own, usable, table.problem.seed, number, trees)
 
         each = [(y[:, columns], np.flatnonzero(known[:, columns[0]])) for columns in forests]
-        jobs, grown = [(*forest, number) for forest in each for number in range(trees)], []
+        jobs = [(*forest, number) for forest in each for number in range(trees)]
+        grown = []
         # Small trees are mostly Python, where threads only get in each other's way.
         threads = torch.get_num_threads() if inputs.size > 5000 else 1
         with progress("Growing trees", len(jobs)) as update, ThreadPoolExecutor(threads) as pool:
@@ -156,11 +165,8 @@ def _detrended(table: Table, rows: Tensor | slice, y: np.ndarray) -> tuple[np.nd
     """What a ridge regression leaves of `y`; and its slopes in the problem's inputs, with the intercepts last."""
     from sklearn.linear_model import RidgeCV
 
-    x, slopes, intercepts = (
-        table.x[rows].double().cpu().numpy(),
-        np.zeros((len(table.inputs), y.shape[1])),
-        np.zeros(y.shape[1]),
-    )
+    x = table.x[rows].double().cpu().numpy()
+    slopes, intercepts = np.zeros((len(table.inputs), y.shape[1])), np.zeros(y.shape[1])
     sample = spread_sample(len(x), ROWS_IN_A_TREE)
     gaps = np.isnan(y[sample]).any(axis=0)
     for columns in filter(len, [np.flatnonzero(~gaps), *np.flatnonzero(gaps)[:, None]]):

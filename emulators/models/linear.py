@@ -27,9 +27,7 @@ class LinearPredictor(Predictor):
     variance: Tensor
 
     def __init__(self, **state: Tensor):
-        super().__init__()
-        for name, value in state.items():
-            self.register_buffer(name, value)
+        super().__init__(**state)
         self.row_bytes = 256 + 32 * sum(self.slopes.shape)
 
     def forward(self, x: Tensor) -> Moments:
@@ -50,7 +48,9 @@ class Linear(Separate):
         from sklearn.exceptions import ConvergenceWarning
 
         x = x.astype(float)
-        centre, scale = x.mean(axis=0), np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf)
+        centre = x.mean(axis=0)
+        # An infinite scale turns a constant input into zeros, and its slope into 0.
+        scale = np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf)
         with (
             config_context(assume_finite=True, skip_parameter_validation=True),
             warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
@@ -62,8 +62,10 @@ class Linear(Separate):
 
     def freeze(self, parts: Sequence[Part], table: Table, variance: Tensor) -> Predictor:
         weights = np.zeros((table.problem.x.shape[1] + 1, len(parts)))
-        for i, (learned, inputs, centre, scale) in enumerate(parts):
-            weights[inputs, i], weights[-1, i] = learned.state[0] * scale, learned.state[1] * scale + centre
+        for i, part in enumerate(parts):
+            slopes, intercept = part.learned.state
+            weights[part.inputs, i] = slopes * part.scale
+            weights[-1, i] = intercept * part.scale + part.centre
         placed = table.placed(variance.new_tensor(weights))
         return LinearPredictor(
             slopes=placed[:-1].clone(), intercept=placed[-1].clone(), variance=table.placed(variance)
@@ -87,15 +89,20 @@ class Lasso(Linear):
             check_number("alpha", self.alpha, 0, 1e3)
 
     def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
+        alpha = self._best_alpha(x, y) if self.alpha is None else self.alpha
+        return _lasso_path(x, y, np.array([alpha]))[:, 0], 0.0
+
+    def _best_alpha(self, x: np.ndarray, y: np.ndarray) -> float:
         """As `LassoCV`, but each fold's solutions are read off its exact path, in a fraction of the time."""
-        alphas = np.array([self.alpha]) if self.alpha is not None else PENALTIES * np.abs(y @ x).max() / len(y)
-        errors, fold = np.zeros(len(alphas)), np.arange(len(y)) % self.folds
-        for i in range(min(self.folds, len(y)) if len(alphas) > 1 else 0):
+        alphas = PENALTIES * np.abs(y @ x).max() / len(y)
+        errors = np.zeros(len(alphas))
+        fold = np.arange(len(y)) % self.folds
+        for i in range(min(self.folds, len(y))):
             held = fold == i
             x_mean, y_mean = x[~held].mean(axis=0), y[~held].mean()
             slopes = _lasso_path(x[~held] - x_mean, y[~held] - y_mean, alphas)
             errors += np.square((x[held] - x_mean) @ slopes - (y[held] - y_mean)[:, None]).mean(axis=0)
-        return _lasso_path(x, y, alphas[errors.argmin(), None])[:, 0], 0.0
+        return float(alphas[errors.argmin()])
 
 
 def _lasso_path(x: np.ndarray, y: np.ndarray, alphas: np.ndarray) -> np.ndarray:

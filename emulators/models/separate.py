@@ -45,27 +45,31 @@ class Separate(TableModel):
 
     def fit_table(self, table: Table) -> Fit:
         problem = table.problem
-        test_y = problem.validation[1] if table.given and problem.validation else problem.y
-        mean, parts = torch.full_like(test_y[:, table.outputs], torch.nan), []
+        test_y = (problem.validation[1] if table.given and problem.validation else problem.y)[:, table.outputs]
+        mean = torch.full_like(test_y, torch.nan)
+        parts = []
         with progress("Fitting outputs", len(table.outputs)) as update:
             for column, output in enumerate(table.outputs.tolist()):
-                # In a table of its own, an output's folds owe nothing to the others' values or gaps.
-                own, place = (Table(_alone(problem, output)), 0) if table.small else (table, column)
-                parts.append(self._fit_output(own, place, mean[:, column]))
+                if table.small:  # In a table of its own, an output's folds owe nothing to the others' values or gaps.
+                    parts.append(self._fit_output(Table(_alone(problem, output)), 0, mean[:, column]))
+                else:
+                    parts.append(self._fit_output(table, column, mean[:, column]))
                 update(len(parts))
-        errors = (mean - test_y[:, table.outputs]).T[:, :, None]
-        variance = torch.cat([calibrate(error, torch.ones_like(error)[None])[0] for error in errors])
-        predictor, rows = self.freeze(parts, table, variance), table.rows[table.fold != KEPT].sort().values
+        variance = torch.cat([_constant_variance(error) for error in (mean - test_y).split(1, dim=1)])
+        predictor = self.freeze(parts, table, variance)
         if table.given:
             return Fit(predictor, table.failures)
+        rows = table.rows[table.fold != KEPT].sort().values
         mean = torch.where(mean[rows].isnan(), 0, mean[rows])
-        held_out = HeldOut(rows, table.placed(mean), table.placed(variance.expand_as(mean)), "")
-        return Fit(predictor, table.failures, held_out._replace(label=f"{table.label}; they also set the variance"))
+        label = f"{table.label}; they also set the variance"
+        held_out = HeldOut(rows, table.placed(mean), table.placed(variance.expand_as(mean)), label)
+        return Fit(predictor, table.failures, held_out)
 
     def _fit_output(self, table: Table, column: int, held_out: Tensor) -> Part:
         """The fit to all the training rows. Predictions of rows that a fit has not seen go into `held_out`."""
-        problem, inputs = table.problem, table.inputs.cpu().numpy()
-        x, fold = _array(problem.x[table.rows])[:, inputs], table.fold.cpu().numpy()
+        problem = table.problem
+        inputs, fold = table.inputs.cpu().numpy(), table.fold.cpu().numpy()
+        x = _array(problem.x[table.rows])[:, inputs]
         y = table.y[:, column].double().cpu().numpy()
         centre, scale = float(table.y_centre[column]), float(table.y_scale[column])
 
@@ -82,6 +86,11 @@ class Separate(TableModel):
                 tested = (learn(fold != i) if table.small else final).predict(x[fold == i])
                 held_out[table.rows[table.fold == i]] = held_out.new_tensor(tested) * scale + centre
         return Part(final, inputs, centre, scale)
+
+
+def _constant_variance(error: Tensor) -> Tensor:
+    """(1,), from one output's errors (rows, 1)."""
+    return calibrate(error, torch.ones_like(error)[None])[0]
 
 
 def _alone(problem: Problem, output: int) -> Problem:

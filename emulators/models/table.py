@@ -34,11 +34,15 @@ class Table:
     def __init__(self, problem: Problem):
         self.problem = problem
         x, y, groups = problem.x, problem.y, problem.groups
-        needed, self.one_cell = FOLDS, False
-        if (cells := int(groups.max()) + 1) < FOLDS and len(x.unique(dim=0)) >= FOLDS:
-            self.one_cell, needed = cells == 1, FOLDS if cells == 1 else cells
-            groups = x.unique(dim=0, return_inverse=True)[1] if self.one_cell else groups
-        self.groups, present = groups, ~y.isnan()
+        cells = int(groups.max()) + 1
+        few_cells = cells < FOLDS and len(x.unique(dim=0)) >= FOLDS
+        # Each of a few cells is a fold. One cell alone can only be divided row by row.
+        self.one_cell = few_cells and cells == 1
+        needed = cells if few_cells and not self.one_cell else FOLDS
+        if self.one_cell:
+            groups = x.unique(dim=0, return_inverse=True)[1]
+        self.groups = groups
+        present = ~y.isnan()
         runs = y.new_zeros(int(groups.max()) + 1, y.shape[1]).index_add_(0, groups, present.to(y)).count_nonzero(dim=0)
         self.failures = {
             i: f"this model needs at least {needed} distinct runs or cells, and it has {runs[i]}"
@@ -146,10 +150,6 @@ class Constant(Predictor):
 
     constant: Tensor
 
-    def __init__(self, constant: Tensor):
-        super().__init__()
-        self.register_buffer("constant", constant)
-
     def forward(self, x: Tensor) -> Moments:
         zeros = 0 * x[:, :1] * self.constant
         return zeros, zeros
@@ -163,7 +163,7 @@ class TableModel(Model):
         table = Table(problem)
         if len(table.outputs):
             return self.fit_table(table)
-        predictor = Constant(problem.y.new_zeros(len(table.fitted)))
+        predictor = Constant(constant=problem.y.new_zeros(len(table.fitted)))
         zeros = predictor.mean(problem.x[table.rows])
         return Fit(predictor, table.failures, HeldOut(table.rows, zeros, zeros, "no output varies"))
 

@@ -36,9 +36,7 @@ class Trees(Predictor):
     leaf: Tensor
 
     def __init__(self, **state: Tensor):
-        super().__init__()
-        for name, value in state.items():
-            self.register_buffer(name, value)
+        super().__init__(**state)
         self.register_buffer("leaf", self.threshold.isinf().cumsum(0, dtype=torch.int32) - 1, persistent=False)
         self.levels, self.places = int(self.depth), self.order.tolist()
         self.row_bytes = 1024 + 32 * len(self.order)
@@ -109,10 +107,9 @@ class ForestPredictor(Predictor):
     factors: Tensor
 
     def __init__(self, trees: Trees, **state: Tensor):
-        super().__init__()
-        self.trees, self.row_bytes = trees, trees.row_bytes
-        for name, value in state.items():
-            self.register_buffer(name, value)
+        super().__init__(**state)
+        self.trees = trees
+        self.row_bytes = trees.row_bytes
 
     def forward(self, x: Tensor) -> Moments:
         mean, spread = (one[:, self.columns] for one in self.trees(x))
@@ -123,8 +120,7 @@ class ForestPredictor(Predictor):
         column = int(self.columns[output])
 
         def exactly(x: Tensor) -> Bracket:
-            parts = (self.trees.only(column, rows) for rows in x.split(self.chunk_rows(x.device)))
-            mean, spread = (torch.cat(part) for part in zip(*parts, strict=True))
+            mean, spread = self.in_chunks(x, lambda rows: self.trees.only(column, rows))
             mean = self.centre[output] + mean * self.scale[output]
             variance = self.factors[0, output] + spread * self.factors[1, output]
             return Bracket(mean, mean, variance, variance)

@@ -37,8 +37,8 @@ def restricted_likelihood(
     """Minus the log likelihood, up to a constant. `y` is (outputs, runs); `relevance` is 1 / length scale.
 
     The curvature is the average information matrix of Gilmour, Thompson and Cullis, which is never
-    negative definite. The loss is infinite where the covariance cannot be factorised. `floor` is a fixed part of the nugget,
-    and an amplitude above `ceiling` is penalised.
+    negative definite. The loss is infinite where the covariance cannot be factorised. `floor` is a fixed part of
+    the nugget, and an amplitude above `ceiling` is penalised.
     """
     present = ~y.isnan()
     y = y.nan_to_num()[..., None]

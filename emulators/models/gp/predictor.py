@@ -37,12 +37,10 @@ class GPPredictor(Predictor):
     def __init__(
         self, kernel: str, trend: str, x: Tensor, y: Tensor, relevance: Tensor, nugget: Tensor, amplitude: Tensor
     ):
-        super().__init__()
+        super().__init__(x=x, y=y, relevance=relevance, nugget=nugget, amplitude=amplitude)
         self.kernel, self.trend_name = KERNELS[kernel], trend
         self.row_bytes = 8 * len(x)
         self._quick: dict[tuple[torch.device, int], QuickMean] = {}
-        for name, value in {"x": x, "y": y, "relevance": relevance, "nugget": nugget, "amplitude": amplitude}.items():
-            self.register_buffer(name, value)
         for group in self._groups(len(x)):
             part = condition(self.kernel, trend, x, y[group], relevance[group], nugget[group])
             for name, value in part._asdict().items():

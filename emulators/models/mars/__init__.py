@@ -101,9 +101,8 @@ class Mars(TableModel):
         test_x, test_y, test_fold = table.tests
         mean, leverage = test_y.new_zeros(2, *test_y.shape, dtype=torch.float64)
         for i, trial in enumerate(trials):
-            predictor, held = MarsPredictor(**_state(trial, test_x.device)), test_fold == i
-            parts = map(predictor, test_x[held].double().split(predictor.chunk_rows(test_x.device)))
-            mean[held], leverage[held] = (torch.cat(part) for part in zip(*parts, strict=True))
+            held = test_fold == i
+            mean[held], leverage[held] = MarsPredictor(**_state(trial, test_x.device)).in_chunks(test_x[held].double())
         terms = torch.stack([torch.ones_like(leverage), leverage])
         factors = calibrate(mean - test_y, terms)
         predictor = _frozen(_state(final, test_x.device), factors, table)

@@ -27,9 +27,7 @@ class MarsPredictor(Predictor):
     """(outputs,)"""
 
     def __init__(self, **state: Tensor):
-        super().__init__()
-        for name in ("inputs", "slopes", "offsets", "hinged", "weights", "root", "floor"):
-            self.register_buffer(name, state[name])
+        super().__init__(**state)
         self.row_bytes = 8 * 5 * self.weights.numel()
 
     def terms(self, x: Tensor) -> Tensor:

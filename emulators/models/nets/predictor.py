@@ -25,10 +25,9 @@ class NetPredictor(Predictor):
     factors: Tensor
 
     def __init__(self, activation: str, state: Mapping[str, Tensor]):
-        super().__init__()
-        self.activation, self.depth = activation, sum(name.startswith("weight") for name in state)
-        for name, value in state.items():
-            self.register_buffer(name, value.detach().contiguous())
+        super().__init__(**{name: value.detach().contiguous() for name, value in state.items()})
+        self.activation = activation
+        self.depth = sum(name.startswith("weight") for name in state)
         self.outputs = self.factors.shape[1]
         self.row_bytes = 4 * max(weight[:, 0].numel() for weight in self._named("weight"))
         self._quick_layers: dict[torch.device, list[list[Layer]]] = {}
@@ -51,8 +50,7 @@ class NetPredictor(Predictor):
 
     def prepare(self, x: Tensor) -> Tensor:
         """All outputs share the hidden layers, so the float32 pass is made here, once: mean, sd, margin and inputs."""
-        parts = [self.rough(rows) for rows in x.split(self.chunk_rows(x.device))]
-        mean, variance = (torch.cat(part) for part in zip(*parts, strict=True))
+        mean, variance = self.in_chunks(x, self.rough)
         # Rounding grows with the values in the layers, and those with the distance from the training range.
         margin = self._margin * self._ranged(x).abs().amax(dim=1, keepdim=True).clamp_min(1)
         return torch.cat([mean, variance.sqrt(), margin, x], dim=1)
@@ -78,8 +76,8 @@ class NetPredictor(Predictor):
         return Bracket(mean - reach, mean + reach, (sd - slack).clamp_min(0) ** 2, (sd + slack) ** 2)
 
     def _at(self, output: int, prepared: Tensor) -> Bracket:
-        parts = map(self, prepared[:, 2 * self.outputs + 1 :].split(self.chunk_rows(prepared.device)))
-        mean, variance = (torch.cat(part)[:, output] for part in zip(*parts, strict=True))
+        x = prepared[:, 2 * self.outputs + 1 :]
+        mean, variance = (one[:, output] for one in self.in_chunks(x))
         return Bracket(mean, mean, variance, variance)
 
     def _named(self, kind: str) -> list[Tensor]:
@@ -99,17 +97,23 @@ class NetPredictor(Predictor):
 
     @torch.no_grad()
     def _quick(self, views: Tensor) -> Tensor:
-        """In float32. A CPU takes one member at a time, through its fastest product."""
+        """In float32."""
         if views.device not in self._quick_layers:
-            weights, biases = ([one.float() for one in self._named(kind)] for kind in ("weight", "bias"))
-            finishes = [self.activation] * (self.depth - 1) + [None]
-            self._quick_layers[views.device] = [
-                [Linear(w[i].T, b[i, 0], activation=f) for w, b, f in zip(weights, biases, finishes, strict=True)]
-                for i in range(len(views))
-            ] if views.is_cpu else [stacked_layers(weights, biases, self.activation)]  # fmt: skip
+            self._quick_layers[views.device] = self._quick_stacks()
         stacks = self._quick_layers[views.device]
         with strict_float32(views.device):
             return torch.cat([_through(*pair).mT for pair in zip(stacks, views.chunk(len(stacks)), strict=True)]).mT
+
+    def _quick_stacks(self) -> list[list[Layer]]:
+        """A GPU takes all members at once. A CPU takes one at a time, through its fastest product."""
+        weights, biases = ([one.float() for one in self._named(kind)] for kind in ("weight", "bias"))
+        if not weights[0].is_cpu:
+            return [stacked_layers(weights, biases, self.activation)]
+        finishes = [self.activation] * (self.depth - 1) + [None]
+        return [
+            [Linear(w[i].T, b[i, 0], activation=f) for w, b, f in zip(weights, biases, finishes, strict=True)]
+            for i in range(len(weights[0]))
+        ]
 
     def _mean(self, raw: Tensor) -> Tensor:
         return (raw[0, :, : self.outputs] if len(raw) == 1 else raw[..., : self.outputs].mean(dim=0)).double()
