@@ -15,11 +15,12 @@ from torch import Tensor
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.fields import Field, Layout, flatten
 from emulators.data.names import refuse_repeats
+from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.rows import Rows, as_matrix
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.space import Parameter, Space, SpaceLike, as_space
 from emulators.data.table import tidy
 from emulators.devices import Device, resolve_device, shrinking
-from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn
+from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown, warn
 from emulators.files import PathLike
 from emulators.models.base import Moments, Predictor
 from emulators.models.blend import Blend
@@ -78,6 +79,10 @@ class Emulator:
     @property
     def units(self) -> dict[str, str]:
         return {spec.name: spec.units for spec in self.specs}
+
+    def units_of(self, names: Sequence[str]) -> list[str]:
+        units = self.units
+        return [units[name] for name in names]
 
     @cached_property
     def layout(self) -> Layout:
@@ -231,6 +236,29 @@ def from_function(
     refuse_repeats(names, "Outputs")
     predictor = FunctionPredictor(function, len(names))
     return Emulator(predictor, as_space(space), [Output(name) for name in names], torch.device("cpu")).to(device)
+
+
+def as_limits(emulator: Emulator, limits: Observations | Observed) -> Observations:
+    """Limits on some of an emulator's scalar outputs, in its units."""
+    check_type("emulator", emulator, Emulator)
+    limits = as_observations(limits)
+    emulator.positions(limits.names, limits.units)
+    if fields := [name for name in limits.names if name in limits.fields or name in emulator.fields]:
+        raise DataError(
+            f"Limits are for outputs that are one number a run, and {listing(fields)} is a field. "
+            "Only history_match takes an observed field."
+        )
+    return limits
+
+
+def drawn_space(emulator: Emulator, region: object) -> Space:
+    """The emulator's space, with the ranges and scales that a history match drew from, if `region` is one."""
+    keys = ("input", "lower", "upper", "scale")
+    if not isinstance(region, xr.Dataset) or not {"points", *keys} <= set(region.variables):
+        return emulator.space
+    rows = zip(*(region[key].to_numpy().tolist() for key in keys), strict=True)
+    drawn = [Parameter(name, low, high, scale=scale) for name, low, high, scale in rows if name in emulator.space]
+    return emulator.space.updated(Space(drawn)) if drawn else emulator.space
 
 
 def row_labels(labels: pd.Index) -> pd.Index:

@@ -59,6 +59,13 @@ def test_the_whole_space_is_the_one_that_was_matched():
     assert em.induced_constraints(linear(), observed, match)["interval_share"][0] == pytest.approx(0.5, abs=0.02)
 
 
+def test_the_whole_space_keeps_the_scale_that_was_matched():
+    observed = observe("second", 0.5, 0.1)
+    match = em.history_match(linear(), observed, 5000, space={"a": {"lower": 0.01, "upper": 1, "scale": "log"}})
+    result = em.induced_constraints(linear(), observed, match).sel(output="first")
+    np.testing.assert_allclose(result["quantiles"].sel(quantile=0.5), 0.1, atol=0.02)
+
+
 def test_range_share_is_that_of_the_real_runs(emulator, runs):
     limits = {"name": ["y"], "lower": [0.8], "upper": [1.2]}
     result = em.induced_constraints(emulator, limits, em.history_match(emulator, limits, 5000))

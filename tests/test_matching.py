@@ -125,6 +125,12 @@ def test_bad_request_is_explained(emulator, observed, change, options, message):
         em.history_match(emulator, observed.assign(**change), **options)
 
 
+@pytest.mark.parametrize("tolerance", [None, "0.1", -1])
+def test_a_bad_tolerance_is_explained(emulator, observed, runs, tolerance):
+    with pytest.raises(em.EmulatorError, match="tolerance must be a number"):
+        em.implausibility(emulator, observed, runs, tolerance=tolerance)
+
+
 def test_observations_in_other_units_are_refused(runs, observed):
     emulator = em.fit(em.read(runs, "a:c", ["y", "z"], units={"y": "GtC"}))
     with pytest.raises(em.DataError, match="given in 'kgC' but emulated in 'GtC'"):

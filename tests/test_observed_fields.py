@@ -140,9 +140,11 @@ def test_what_cannot_be_aligned_is_refused(mapped, observed, sd, message):
         values(mapped, observed, sd=sd)
 
 
-def test_limits_refuse_a_field(mapped):
-    with pytest.raises(em.DataError, match="is a field"):
-        em.within_limits(mapped, em.Observations.read(observed_map(), sd=1), 10)
+@pytest.mark.parametrize("analysis", ["within_limits", "confusion", "monte_carlo_filter"])
+@pytest.mark.parametrize("name", ["heat", "total"])
+def test_limits_refuse_a_field(mapped, analysis, name):
+    with pytest.raises(em.DataError, match=f"{name} is a field"):
+        getattr(em, analysis)(mapped, em.Observations.read(observed_map().rename(name), sd=1))
 
 
 def test_calendars_are_aligned_by_date():

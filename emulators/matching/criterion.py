@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from emulators.data.observations import Observations, Observed, as_observations
-from emulators.emulator import Emulator
+from emulators.emulator import Emulator, as_limits
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
 from emulators.matching.fields import FieldTerm
 from emulators.models.base import Bracket
@@ -57,21 +57,17 @@ class Criterion:
             key: np.append(getattr(observations, key)[: len(outputs)], [term.summary[key] for term in fields])
             for key in ("value", "sd", "discrepancy")
         }
-        return cls(
-            replace(observations, **used), outputs, value, value, variance, float(cutoff), int(nth), True, fields
-        )
+        observations = replace(observations, **used)
+        return cls(observations, outputs, value, value, variance, float(cutoff), int(nth), fields=fields)
 
     @classmethod
     def limits(cls, emulator: Emulator, observations: Observations | Observed) -> "Criterion":
         """With no variance at all, the implausibility is 0 within the limits and infinite outside."""
-        observations, outputs = _aligned(emulator, observations)
-        if observations.fields:
-            raise DataError(
-                f"Limits are for outputs that are one number a run, and {listing(observations.fields)} is a field. "
-                "Use history_match for it."
-            )
+        observations = as_limits(emulator, observations)
+        outputs = emulator.reduced.positions(observations.names)
         lower, upper = emulator.tensor(observations.lower), emulator.tensor(observations.upper)
-        return cls(observations, outputs, lower, upper, torch.zeros_like(lower), 1.0, 1, False)
+        variance = torch.zeros_like(lower)
+        return cls(observations, outputs, lower, upper, variance, cutoff=1.0, nth=1, uses_emulator_variance=False)
 
     def each(self, mean: Tensor, variance: Tensor) -> Tensor:
         """Every scalar observation's implausibility, from the observed outputs' moments (rows, observations)."""
@@ -128,6 +124,5 @@ def _aligned(emulator: Emulator, observations: Observations | Observed) -> tuple
             field = emulator.fields[name].grid if name in emulator.fields else observations.fields[name].value
             sides = ("emulated", "observed") if name in emulator.fields else ("observed", "emulated")
             raise DataError(f"{name!r} is {sides[0]} over ({listing(field.dims)}), but {sides[1]} as one number.")
-    return observations, emulator.reduced.positions(
-        [name for name in observations.names if name not in emulator.fields]
-    )
+    scalars = [name for name in observations.names if name not in emulator.fields]
+    return observations, emulator.reduced.positions(scalars)

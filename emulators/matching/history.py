@@ -11,7 +11,7 @@ from emulators.data.observations import Observations, Observed
 from emulators.data.rows import Rows
 from emulators.data.space import Space, SpaceLike
 from emulators.emulator import Emulator, row_labels
-from emulators.errors import EmulatorError, check_count, warn
+from emulators.errors import check_count, check_number, warn
 from emulators.matching.candidates import Candidates
 from emulators.matching.criterion import Criterion
 from emulators.matching.safety import held_out_check
@@ -36,8 +36,7 @@ def implausibility(
     Values are within `tolerance` of exact float64 ones, and on the same side of `cutoff`.
     A row whose prediction is NaN gets infinity.
     """
-    if not tolerance >= 0:
-        raise EmulatorError(f"The tolerance must be 0 or more, not {tolerance!r}.")
+    check_number("tolerance", tolerance, 0, math.inf)
     criterion = Criterion.implausibility(emulator, observations, cutoff, nth)
     candidates = Candidates.from_rows(emulator, rows)
     values, *_ = sift(candidates, criterion, tolerance, 0, "Implausibility")
@@ -94,9 +93,8 @@ def within_limits(
     This ignores the emulator's error, so it rules out far more than `history_match` may.
     The result is laid out as that function's, with `within` in place of `nroy`.
     """
-    return _match(
-        Candidates.of(emulator, candidates, space, seed), Criterion.limits(emulator, observations), keep, "within"
-    )
+    criterion = Criterion.limits(emulator, observations)
+    return _match(Candidates.of(emulator, candidates, space, seed), criterion, keep, "within")
 
 
 def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) -> xr.Dataset:
@@ -163,9 +161,8 @@ def input_coords(space: Space) -> dict[str, Any]:
 def _cell_counts(criterion: Criterion) -> dict[str, tuple[str, list[int], dict[str, str]]]:
     if not criterion.fields:
         return {}
-    counts = [(1, 0, 0)] * len(criterion.outputs) + [
-        (len(f.cells), f.unobserved, f.unemulated) for f in criterion.fields
-    ]
+    counts = [(1, 0, 0)] * len(criterion.outputs)
+    counts += [(len(term.cells), term.unobserved, term.unemulated) for term in criterion.fields]
     meanings = {
         "cells": "cells compared",
         "cells_unobserved": "emulated cells with no observed value",

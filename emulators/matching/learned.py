@@ -14,7 +14,7 @@ from emulators.data.rows import Rows, as_matrix
 from emulators.data.splits import spread_sample
 from emulators.design.sampling import UniformSampler
 from emulators.devices import tile_size
-from emulators.emulator import Emulator
+from emulators.emulator import Emulator, drawn_space
 from emulators.errors import DataError, check_count, check_type, listing
 from emulators.progress import progress
 
@@ -97,7 +97,8 @@ def rank_observations(
     if projection not in scalars:
         raise DataError(f"The projection must be one number a run, and {projection!r} is a field.")
     stated = candidate_errors(errors, scalars, projection)
-    names, everywhere = list(stated), _whole_space(emulator, nroy, seed)
+    names = list(stated)
+    everywhere = _whole_space(emulator, nroy, seed)
     x = everywhere if nroy is None else _points(emulator, nroy)
     chosen = list(dict.fromkeys([projection, *names]))
     columns = [chosen.index(name) for name in names]
@@ -167,7 +168,8 @@ def _expected(target: Tensor, candidate: Tensor, sd: float, noise: Tensor) -> Te
 
 def _runs_at(emulator: Emulator, x: Tensor, names: list[str], seed: int) -> Tensor:
     """What the simulator might give: the mean plus an error, correlated among outputs as held-out errors are."""
-    reduced, random = emulator.reduced, np.random.default_rng(check_count("seed", seed, 0))
+    reduced = emulator.reduced
+    random = np.random.default_rng(check_count("seed", seed, 0))
     with torch.no_grad():
         mean, variance = (one[:, reduced.positions(names)] for one in reduced.moments(x))
     errors = random.normal(size=mean.shape)
@@ -189,12 +191,8 @@ def _points(emulator: Emulator, nroy: Region) -> Tensor:
 
 
 def _whole_space(emulator: Emulator, nroy: Region | None, seed: int) -> Tensor:
-    """The space that the match drew from, which need not be the emulator's."""
-    space = emulator.space
-    if isinstance(nroy, xr.Dataset) and {"points", "lower", "upper"} <= set(nroy.variables):
-        ends = zip(*(nroy[key].to_numpy().tolist() for key in ("input", "lower", "upper")), strict=True)
-        space = space.updated(type(space)({name: (lower, upper) for name, lower, upper in ends}))
-    return UniformSampler(space, seed, emulator.device)(torch.arange(POINTS, device=emulator.device))
+    sampler = UniformSampler(drawn_space(emulator, nroy), seed, emulator.device)
+    return sampler(torch.arange(POINTS, device=emulator.device))
 
 
 def _scalars(emulator: Emulator) -> list[str]:
@@ -205,8 +203,7 @@ def _scalars(emulator: Emulator) -> list[str]:
 
 
 def _named(emulator: Emulator, names: list[str], dim: str) -> dict[str, object]:
-    units = emulator.units
-    return {dim: names, "units": (dim, [units[name] for name in names])}
+    return {dim: names, "units": (dim, emulator.units_of(names))}
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

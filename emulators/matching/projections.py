@@ -38,11 +38,11 @@ def projections(
     `nroy_density` is each input's own histogram of NROY points, with a mean of 1.
     By default, `inputs` are the five on which the implausibility depends most. The rest is as for `history_match`.
     """
-    criterion, bins = Criterion.implausibility(emulator, observations, cutoff, nth), check_count("bins", bins, 2, 50)
+    criterion = Criterion.implausibility(emulator, observations, cutoff, nth)
+    bins = check_count("bins", bins, 2, 50)
     pool = Candidates.of(emulator, check_count("candidates", candidates, bins**2, 5_000_000), space, seed)
-    names = (
-        None if inputs is None else select([inputs] if isinstance(inputs, str) else inputs, emulator.inputs, "input")
-    )
+    inputs = [inputs] if isinstance(inputs, str) else inputs
+    names = None if inputs is None else select(inputs, emulator.inputs, "input")
     if names is not None and not 1 <= len(names) <= MOST_INPUTS:
         raise DataError(f"Choose from 1 to {MOST_INPUTS} inputs to project on, not {len(names)}.")
     values = sift(pool, criterion, TOLERANCE, 0, "Projecting", quiet=True).answers
@@ -64,7 +64,8 @@ def projections(
             depth[i, j], least[i, j] = share.reshape(bins, bins), lowest.reshape(bins, bins)
             depth[j, i], least[j, i] = depth[i, j].T, least[i, j].T
         density = np.array([np.bincount(cell, passes, bins) for cell in cells]) * bins / passes.sum()
-    shown, dims = pool.space.select(emulator.inputs[i] for i in chosen), ("row", "column", "row_bin", "column_bin")
+    shown = pool.space.select(emulator.inputs[i] for i in chosen)
+    dims = ("row", "column", "row_bin", "column_bin")
     return xr.Dataset(
         {
             "optical_depth": (dims, depth),

@@ -125,10 +125,10 @@ class Sieve:
 
     def _in_doubt(self, least: Tensor, most: Tensor, reached: Tensor) -> Tensor:
         """Stated as what is settled, so that a NaN from a shortcut stays in doubt."""
-        settled = (least > self.criterion.cutoff) | (most <= self.criterion.cutoff)
+        known = (least > self.criterion.cutoff) | (most <= self.criterion.cutoff)
         if self.tolerance is not None:
-            settled &= (most - least <= 2 * self.tolerance) | (most <= reached)
-        return ~settled | (least + most).isnan()
+            known &= (most - least <= 2 * self.tolerance) | (most <= reached)
+        return ~known | (least + most).isnan()
 
     def _plan(self, i: int, pilot: Tensor, reached: Tensor) -> list[Shortcut]:
         """The sequence of shortcuts that costs least on the pilot rows."""

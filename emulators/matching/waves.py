@@ -104,7 +104,8 @@ def design_within(region: Region, n: int, existing: np.ndarray, seed: int) -> pd
         raise EmulatorError(f"There is no next wave. {pool.attrs['empty']}")
     existing = existing[np.isfinite(existing).all(axis=1)]
     x = np.vstack([existing, pool["points"].to_numpy()])
-    x = x[len(existing) :][(first_with_same_inputs(x) == np.arange(len(x)))[len(existing) :]]
+    is_first = first_with_same_inputs(x) == np.arange(len(x))
+    x = x[len(existing) :][is_first[len(existing) :]]
     if not len(x):
         raise EmulatorError("There is no next wave: every plausible parameter set has been run.")
     if len(x) < n:
@@ -143,13 +144,18 @@ def _reject(region: Region, n: int, seed: int, least: int, most: int) -> tuple[T
     judge = region.judge(region.cutoff, None, sampler(numbers[:PILOT_ROWS]))
     found, passed, drawn = [], 0, 0
     with progress("Judging candidates", max(least, most)) as update:
-        while drawn < least or (passed < n and (passed + 2 * math.sqrt(passed) + 3) * most >= n * drawn):
+        while drawn < least or (passed < n and _upper_count(passed) * most >= n * drawn):
             x = sampler(numbers + drawn)
             x = x[judge(x) <= region.cutoff]
             found.append(x[: max(0, n - passed)].clone())
             passed, drawn = passed + len(x), drawn + CHUNK_ROWS
             update(drawn)
     return torch.cat(found), passed, drawn
+
+
+def _upper_count(seen: int) -> float:
+    """About the most that a count would be on average, given that this many were seen."""
+    return seen + 2 * math.sqrt(seen) + 3
 
 
 def _result(

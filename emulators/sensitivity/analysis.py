@@ -96,7 +96,7 @@ class Analysis:
         coordinates = {
             "output": self.outputs,
             "input": list(inputs or self.space.names),
-            "units": ("output", [self.emulator.units[name] for name in self.outputs]),
+            "units": ("output", self.emulator.units_of(self.outputs)),
         }
         attrs |= {"fields": listing(self.targets.weights)} if self.targets.weights else {}
         return xr.Dataset(labelled, coordinates, {"section": "sensitivity", "method": method, **attrs})

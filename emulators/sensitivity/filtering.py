@@ -7,8 +7,8 @@ from torch import Tensor
 
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import SpaceLike
-from emulators.emulator import Emulator
-from emulators.errors import DataError, check_count, check_type, listing, warn
+from emulators.emulator import Emulator, as_limits
+from emulators.errors import check_count, listing, warn
 from emulators.sensitivity.analysis import Analysis
 
 FEWEST = 100
@@ -34,11 +34,7 @@ def monte_carlo_filter(
     """
     from scipy.special import kolmogorov
 
-    check_type("emulator", emulator, Emulator)
-    limits = limits if isinstance(limits, Observations) else Observations.read(limits)
-    emulator.positions(limits.names, limits.units)
-    if fields := [name for name in limits.names if name in limits.fields or name in emulator.fields]:
-        raise DataError(f"Limits are for outputs that are one number a run, and {listing(fields)} is a field.")
+    limits = as_limits(emulator, limits)
     analysis = Analysis(emulator, limits.names, space, seed)
     n = check_count("n", n, FEWEST)
     analysis.check_size(n, n * (len(emulator.inputs) + len(limits)))

@@ -1,5 +1,7 @@
 """Morris's elementary effects."""
 
+import math
+
 import torch
 import xarray as xr
 
@@ -30,7 +32,7 @@ def morris(
     over (output, input). `n` is rounded up to a multiple of 8. The other arguments are those of `sobol`.
     """
     analysis = Analysis(emulator, outputs, space, seed)
-    n = -(-check_count("n", n, 16) // REPLICATES) * REPLICATES
+    n = math.ceil(check_count("n", n, 16) / REPLICATES) * REPLICATES
     if (levels := check_count("levels", levels, 2, 1000)) % 2:
         raise EmulatorError(f"levels must be even, so that every level is visited as often, not {levels}.")
     inputs = len(analysis.space)

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from emulators.data.names import Names
 from emulators.data.rows import Rows, as_matrix
-from emulators.data.space import Parameter, Space
 from emulators.devices import shrinking
-from emulators.emulator import Emulator
+from emulators.emulator import Emulator, drawn_space
 from emulators.errors import DataError, check_count, check_number, check_type, counted, listing, warn
 from emulators.sensitivity.analysis import REPLICATES, Analysis, shares, varies, verdict
 
@@ -53,7 +52,7 @@ def nroy_sensitivity(
     n = check_count("n", n, FEWEST_POINTS)
     check_number("tolerance", tolerance, 0, 1)
     match = region if isinstance(region, xr.Dataset) and "points" in region and "input" in region.dims else None
-    points = as_matrix(region if match is None else match["points"], emulator.inputs)[0]
+    points, _ = as_matrix(region if match is None else match["points"], emulator.inputs)
     if len(points) < FEWEST_POINTS:
         raise DataError(
             f"Sensitivity within a region needs at least {FEWEST_POINTS} of its points, and there "
@@ -61,7 +60,7 @@ def nroy_sensitivity(
         )
     if missing := int((~np.isfinite(points)).any(axis=1).sum()):
         raise DataError(f"An input is missing in {counted(missing, 'point')} of the region.")
-    analysis = Analysis(emulator, outputs, None if match is None else _ranges(match, emulator), seed)
+    analysis = Analysis(emulator, outputs, drawn_space(emulator, match), seed)
     n = min(n, len(points)) // REPLICATES * REPLICATES
     analysis.check_size(n, n * (len(emulator.inputs) + len(analysis.outputs)))
     x = emulator.tensor(points[analysis.rng.choice(len(points), n, replace=False)])
@@ -88,16 +87,6 @@ def nroy_sensitivity(
             indices |= shares("total", left, _by_replicate(centred[some].square())[:, None], varying)
     variables = {**indices, "variance": variance * varying, **verdict(indices, tolerance)}
     return analysis.result("nroy", variables, samples=n, tolerance=tolerance)
-
-
-def _ranges(match: xr.Dataset, emulator: Emulator) -> Space | None:
-    """Those that the candidates were drawn from."""
-    if not {"lower", "upper", "scale"} <= set(match.coords):
-        return None
-    columns = (match[key].sel(input=emulator.inputs).to_numpy() for key in ("input", "lower", "upper", "scale"))
-    return Space(
-        Parameter(str(name), low, high, scale=str(scale)) for name, low, high, scale in zip(*columns, strict=True)
-    )
 
 
 def _by_replicate(values: Tensor) -> Tensor:

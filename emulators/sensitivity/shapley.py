@@ -17,7 +17,17 @@ from emulators.data.table import Floats
 from emulators.design.sampling import latin_hypercube
 from emulators.devices import shrinking, tile_size
 from emulators.emulator import Emulator, RangeWatch, row_labels
-from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, listing, warn
+from emulators.errors import (
+    DataError,
+    EmulatorError,
+    check_choice,
+    check_count,
+    check_number,
+    check_type,
+    counted,
+    listing,
+    warn,
+)
 from emulators.sensitivity.coalitions import ORDERS_EACH, Game, enumerated, sampled
 from emulators.sensitivity.groups import correlated_groups, partition
 from emulators.sensitivity.targets import Targets, chosen_outputs
@@ -70,8 +80,7 @@ def shapley(
     check_type("emulator", emulator, Emulator)
     exact_up_to, permutations = check_settings(method, exact_up_to, permutations)
     seed = check_count("seed", seed, 0)
-    if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
-        raise EmulatorError(f"The tolerance must be 0 or more, not {tolerance!r}.")
+    check_number("tolerance", tolerance, 0, math.inf)
     names = chosen_outputs(emulator, outputs)
     means = Targets(emulator, names)
     x, labels = as_matrix(rows, emulator.inputs)
@@ -84,7 +93,7 @@ def shapley(
     with torch.no_grad():
         others, counts, others_y = _usable(means, others)
         draws = math.ceil(permutations / (ORDERS_EACH * len(others)))
-        sound = np.isfinite(x).all(axis=1)
+        sound = np.asarray(np.isfinite(x).all(axis=1))
         distinct, back, known = _distinct(x[sound], others)
         each = 2 ** len(group) - 2 if exact else ORDERS_EACH * draws * (len(group) - 1)
         _check_work(len(distinct), len(others), each)
@@ -96,14 +105,15 @@ def shapley(
         # About a prediction of its own, an output loses no digits to an offset, and a constant one gets zeros.
         origin = others_y[0]
         game = Game(
-            (lambda rows: rows) if strict else means.views,
-            lambda mixed: (means if strict else means.of_views)(mixed) - origin,
-            tile_size(emulator.device, 8 * (len(emulator.inputs) + len(names))),
-            *(torch.tensor(index, device=emulator.device) for index in (player, group)),
-            len(members),
-            background_points,
-            emulator.tensor(counts / counts.sum()),
-            others_y - origin,
+            views=(lambda rows: rows) if strict else means.views,
+            predict=lambda mixed: (means if strict else means.of_views)(mixed) - origin,
+            tile=tile_size(emulator.device, 8 * (len(emulator.inputs) + len(names))),
+            player=torch.tensor(player, device=emulator.device),
+            group=torch.tensor(group, device=emulator.device),
+            groups=len(members),
+            background=background_points,
+            weights=emulator.tensor(counts / counts.sum()),
+            background_y=others_y - origin,
         )
         found = _exactly(game, points, y - origin, known) if exact else sampled(game, points, y - origin, draws, seed)
         base = (origin + game.weights @ game.background_y).cpu().numpy()
@@ -116,7 +126,7 @@ def shapley(
         "row": _labels(labels),
         "group": list(members),
         "output": names,
-        "units": ("output", [emulator.units[name] for name in names]),
+        "units": ("output", emulator.units_of(names)),
         "base_value": ("output", base),
         "prediction": (("row", "output"), prediction),
         "standard_error": (("row", "group", "output"), errors),
@@ -172,7 +182,9 @@ def _players(members: dict[str, list[str]], inputs: Sequence[str], method: str) 
 def _without_idle(player: np.ndarray, group: np.ndarray, x: Floats) -> tuple[np.ndarray, np.ndarray]:
     """A player whose inputs never vary is worth nothing. They can ride with any other, which halves the work."""
     active = np.unique(player[np.ptp(x, axis=0) > 0])
-    return (np.searchsorted(active, player) % len(active), group[active]) if len(active) else (player * 0, group[:1])
+    if not len(active):
+        return np.zeros_like(player), group[:1]
+    return np.searchsorted(active, player) % len(active), group[active]
 
 
 def _usable(means: Targets, background: Floats) -> tuple[Floats, np.ndarray, Tensor]:

@@ -59,9 +59,12 @@ class Swaps:
     ) -> dict[int, tuple[Tensor, Tensor]]:
         single = (self.masks.sum(dim=1) == 1).nonzero()[:, 0]
         plans = dict.fromkeys(self.targets.columns, (single[:0], self.moving))
+        correlations_saved = (len(single) - FEWEST_EXPANDED) * total * len(gp.x)
+        if correlations_saved <= CHECK_COST:
+            return plans
         a, b = scaled.inputs(a), scaled.inputs(b)
         rows = torch.cat([a, b, _mixed(a, b, self.masks[single])])
-        for column in plans if (len(single) - FEWEST_EXPANDED) * total * len(gp.x) > CHECK_COST else ():
+        for column in plans:
             mean = gp.quick(column)
             y = mean(rows).view(-1, len(a))
             error = rms(mean.changes(a, b)[:, self._inputs(single)] - (y[2:] - y[0]).T)

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import xarray as xr
 
-from emulators.data.observations import Observations, Observed, as_observations
-from emulators.emulator import Emulator
-from emulators.errors import DataError, EmulatorError, check_type
+from emulators.data.observations import Observations, Observed
+from emulators.emulator import Emulator, as_limits
+from emulators.errors import DataError, EmulatorError
 
 
 def equitable_threat_score(hits: int, misses: int, false_alarms: int, correct_negatives: int) -> float:
@@ -26,10 +26,7 @@ def confusion(emulator: Emulator, limits: Observations | Observed, validation: x
     `validation` is a result such as `k_fold`'s; by default, the strictest that the emulator holds.
     ETS and HSS are 1 for a perfect emulator, 0 for one no better than chance, and NaN if no run is on one side.
     """
-    limits = as_observations(limits)
-    check_type("emulator", emulator, Emulator).positions(limits.names, limits.units)
-    if fields := [name for name in limits.names if name in emulator.fields]:
-        raise DataError(f"Limits are for outputs that are one number a run, and {fields[0]} is a field.")
+    limits = as_limits(emulator, limits)
     if validation is None:
         validation = emulator.strictest_validation(limits.names, test=True)
     if validation is None or not set(limits.names) <= set(validation["output"].values):

@@ -23,7 +23,7 @@ from emulators.grids.catalogue import check_same_units
 from emulators.grids.joining import Join, as_trained, checked_options
 from emulators.grids.sources import GridSource, open_sources
 from emulators.grids.writing import write_grid
-from emulators.validation.scores import _ROUNDING, SCORES, _half_width
+from emulators.validation.scores import ROUNDING, SCORES, half_width
 
 ALL = "all"
 PERIOD = 50
@@ -59,16 +59,19 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: Periods = PERIOD
         warn(f"The emulator was trained on {counted(seen, 'cell')} of these {len(cells):,}, so the scores flatter it.")
     mean, sd = (one[:, columns] for one in emulator.predict_columns(data.columns(emulator.inputs)))
 
-    (scenario, scenarios), (biome, biomes) = _coded(data, "scenario", False), _coded(data, "biome", True)
-    year, years = (
-        pd.factorize(labels["year"], sort=True) if "year" in labels else (np.zeros_like(cell), np.zeros(0, int))
-    )
+    scenario, scenarios = _coded(data, "scenario", sort=False)
+    biome, biomes = _coded(data, "biome", sort=True)
+    if "year" in labels:
+        year, years = pd.factorize(labels["year"], sort=True)
+    else:
+        year, years = np.zeros_like(cell), np.zeros(0, int)
     spans = _periods(periods, years)
     shape = len(scenarios), len(biomes), max(1, len(years))
     if np.prod(shape) > MOST_TRAJECTORY_VALUES:
         raise DataError(f"{shape[1]:,} biomes in {shape[2]:,} years are too many to score. Is that column the biome?")
     # Sums over the finest groups, from which every coarser one is added up.
-    group, place = np.ravel_multi_index((scenario, biome, year), shape), scenario * len(cells) + cell
+    group = np.ravel_multi_index((scenario, biome, year), shape)
+    place = scenario * len(cells) + cell
     chosen = [np.ones(shape[2], dtype=bool), *((years >= first) & (years <= last) for first, last in spans.values())]
     each = [
         _one_output(true, mean[:, i], sd[:, i], group, shape, chosen, place, len(cells))
@@ -88,7 +91,7 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: Periods = PERIOD
         },
         {
             "output": outputs,
-            "units": ("output", [emulator.units[name] for name in outputs]),
+            "units": ("output", emulator.units_of(outputs)),
             "scenario": [ALL, *scenarios],
             "biome": [ALL, *biomes],
             "period": [ALL, *spans],
@@ -136,8 +139,10 @@ def _periods(periods: Periods, years: Ints) -> dict[str, tuple[int, int]]:
             raise EmulatorError(f"A period is its first and last year, such as [2070, 2100], not {pair!r}.")
         first = check_count("A period's first year", pair[0], -1_000_000)
         last = check_count("A period's last year", pair[1], first)
-        if not ((years >= first) & (years <= last)).any() or name == ALL:
-            raise DataError(f"No row lies in {first} to {last}." if name != ALL else "The name 'all' is taken.")
+        if name == ALL:
+            raise DataError("The name 'all' is taken.")
+        if not ((years >= first) & (years <= last)).any():
+            raise DataError(f"No row lies in {first} to {last}.")
         spans[str(name or (f"{first}–{last}" if last > first else first))] = first, last
     return spans
 
@@ -157,8 +162,8 @@ def _one_output(
     true, mean, sd, group, place = true[scored], mean[scored], sd[scored], group[scored], place[scored]
     # About a middle value, or the variance of a large stock would be lost to rounding.
     centre = true.mean() if len(true) else 0.0
-    error = np.where(np.abs(mean - true) <= _ROUNDING * np.abs(true), 0, mean - true)
-    inside = np.abs(error) <= _half_width(0.95) * sd
+    error = np.where(np.abs(mean - true) <= ROUNDING * np.abs(true), 0, mean - true)
+    inside = np.abs(error) <= half_width(0.95) * sd
     size = int(np.prod(shape))
 
     def yearly(values: np.ndarray | None, how: np.ufunc = np.add) -> Floats:
@@ -219,7 +224,7 @@ def predict_grid(
     check_choice("layout", layout, ("auto", "map", "cells"))
     if not isinstance(path, str | os.PathLike):
         raise EmulatorError("predict_grid takes the emulator, the source, and then the path to write.")
-    target, watch, missing = Path(path).expanduser(), RangeWatch(emulator), 0
+    target = Path(path).expanduser()
     if target.suffix != ".nc":
         raise EmulatorError(
             f"Predictions on a grid are written as NetCDF. Give a name that ends in .nc, not {target.name}."
@@ -228,6 +233,9 @@ def predict_grid(
     for name, units in emulator.units.items():
         variables[f"{name}_mean"] = {"long_name": name, "units": units, "ancillary_variables": f"{name}_sd"}
         variables[f"{name}_sd"] = {"long_name": f"standard deviation of the emulator's {name}", "units": units}
+
+    watch = RangeWatch(emulator)
+    missing = 0
 
     def compute(x: Floats) -> np.ndarray:
         nonlocal missing

@@ -61,12 +61,14 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
     With `shuffle=False`, a run's fold is its position modulo `folds`. A tuned emulator keeps its recorded scores.
     """
     data = check_type("emulator", emulator, Emulator).training_data()
-    (mean, sd), fold = np.full((2, len(data), emulator.layout.size), np.nan), np.zeros(len(data), dtype=np.intp)
+    mean, sd = np.full((2, len(data), emulator.layout.size), np.nan)
+    fold = np.zeros(len(data), dtype=np.intp)
     for i, (refit, held) in enumerate(refits(emulator, folds, shuffle=shuffle, seed=seed)):
         with torch.no_grad():
             moments = refit.moments(refit.tensor(data.x[held]))
-        cells, fold[held] = np.ix_(held, np.array(emulator.positions(refit.outputs))), i
+        cells = np.ix_(held, np.array(emulator.positions(refit.outputs)))
         mean[cells], sd[cells] = _on_host(*moments)
+        fold[held] = i
     result = scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
     result = result.assign(fold=("member", fold))
     if any("tuned" in one.attrs for one in emulator.validation.values()):
@@ -124,8 +126,9 @@ def score_unseen(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     mean, sd = emulator.predict_columns(data.columns(emulator.inputs))
     if data.outputs != emulator.outputs:
         mean, sd = mean[:, columns], sd[:, columns]
-    label = "separate test cells" if "cell" in data.labels and not shared_cells(emulator, data).any() else None
-    return scored(emulator, data, data.outputs, mean, sd, "holdout", label or "separate test runs")
+    other_cells = "cell" in data.labels and not shared_cells(emulator, data).any()
+    label = "separate test cells" if other_cells else "separate test runs"
+    return scored(emulator, data, data.outputs, mean, sd, "holdout", label)
 
 
 def _report_overlap(trained: Ensemble, seen: int, total: int) -> None:
@@ -198,8 +201,8 @@ def _boxes(scaler: InputScaler, x: Floats) -> np.ndarray:
 def scored(
     emulator: Emulator, data: Ensemble, outputs: Sequence[str], mean: Floats, sd: Floats, method: str, label: str
 ) -> xr.Dataset:
-    layout, units = emulator.layout.select(outputs), emulator.units
-    result = score(data.on(layout), mean, sd, data.members, outputs, [units[name] for name in outputs], layout)
+    layout = emulator.layout.select(outputs)
+    result = score(data.on(layout), mean, sd, data.members, outputs, emulator.units_of(outputs), layout)
     labels = {name: ("member", values) for name, values in data.labels.items()}
     return result.assign_coords(labels).assign_attrs(method=method, label=label)
 

@@ -18,7 +18,7 @@ RANK_BINS = 10
 MOST_SAMPLED_CELLS = 1000
 MOST_SAMPLED_VALUES = 250_000
 """A result keeps each run's values at a sample of a field's cells, for the check on a history match."""
-_ROUNDING = 16 * np.finfo(float).eps
+ROUNDING = 16 * np.finfo(float).eps
 
 SCORES = {
     "runs": "runs scored",
@@ -52,15 +52,14 @@ def score(
     layout = layout or Layout(outputs, {})
     rows, shown, z, extras = [], [], [], []
     for (name, part), unit in zip(layout.slices.items(), units, strict=True):
-        errors = _Errors(true[:, part], mean[:, part], sd[:, part])
+        own = true[:, part], mean[:, part], sd[:, part]
+        errors = _Errors(*own)
         rows.append(errors.pooled())
         cell = int(np.nan_to_num(errors.variance).argmax())
         shown.append(part.start + cell)
         z.append(np.where(errors.scored[:, cell], errors.z[:, cell], np.nan))
         if name in layout.fields:
-            extras.append(
-                _field_result(name, layout.fields[name], unit, errors, true[:, part], mean[:, part], sd[:, part])
-            )
+            extras.append(_field_result(name, layout.fields[name], unit, errors, *own))
     values = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     both, columns = ("member", "output"), shown if layout.fields else slice(None)
     result = xr.Dataset(
@@ -94,12 +93,12 @@ class _Errors:
         self.count = np.count_nonzero(self.scored, axis=0)
         self.error = mean - truth
         # Rounding is no error, or a constant output would have none of its runs covered.
-        self.error[np.abs(self.error) <= _ROUNDING * np.abs(truth)] = 0
+        self.error[np.abs(self.error) <= ROUNDING * np.abs(truth)] = 0
         self.z = _ratio(-self.error, self.sd)
         masked = np.where(self.scored, truth, np.nan)
         low, high = np.fmin.reduce(masked, axis=0, initial=np.nan), np.fmax.reduce(masked, axis=0, initial=np.nan)
         self.range = high - low
-        self.constant = (self.range <= _ROUNDING * np.maximum(-low, high)) & ~self.error.any(axis=0)
+        self.constant = (self.range <= ROUNDING * np.maximum(-low, high)) & ~self.error.any(axis=0)
         self.total = truth.sum()
         self.variance = self.by_cell(np.where(self.scored, truth - self.by_cell(truth), 0) ** 2)
 
@@ -118,7 +117,7 @@ class _Errors:
         # Constant cells would pass for well-judged intervals.
         z = self.z[self.scored if constant else self.scored & ~self.constant]
         size, judged = np.abs(z), np.float64(len(z))
-        covered = np.array([np.count_nonzero(size <= _half_width(level)) for level in LEVELS]) / judged
+        covered = np.array([np.count_nonzero(size <= half_width(level)) for level in LEVELS]) / judged
         edges = [np.count_nonzero(z < NormalDist().inv_cdf(i / RANK_BINS)) for i in range(1, RANK_BINS)]
         ranks = np.diff([0, *edges, len(z)])
         return {
@@ -142,7 +141,7 @@ class _Errors:
 def _field_result(
     name: str, field: Field, units: str, errors: _Errors, true: Floats, mean: Floats, sd: Floats
 ) -> xr.Dataset:
-    covered = errors.by_cell(errors.scored & (np.abs(errors.z) <= _half_width(0.95)))
+    covered = errors.by_cell(errors.scored & (np.abs(errors.z) <= half_width(0.95)))
     maps = {
         "rmse": (np.sqrt(errors.by_cell(errors.error**2)), SCORES["rmse"], units),
         "bias": (errors.by_cell(errors.error), "mean of predicted - true", units),
@@ -166,7 +165,7 @@ def crps(residual: Floats, sd: Floats) -> Floats:
     return residual * torch.erf(z / math.sqrt(2)).numpy() + sd * (2 * density - 1 / math.sqrt(math.pi))
 
 
-def _half_width(level: float) -> float:
+def half_width(level: float) -> float:
     return NormalDist().inv_cdf(0.5 + level / 2)
 
 
