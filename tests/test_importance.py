@@ -140,6 +140,7 @@ def test_tuning_prunes_a_tree_that_fits_noise():
     data = read(plane(400, noise=1.0), "y")
     plain, tuned = (em.importance(data, "cart", tune=budget) for budget in (0, 10))
     assert tuned["y.r2"] > plain["y.r2"] + 0.1 and json.loads(tuned.attrs["settings"])["cart"]
+    assert em.importance(data, "cart", tune=True)["y.r2"] > plain["y.r2"] + 0.1
 
 
 @pytest.mark.parametrize(
@@ -150,6 +151,9 @@ def test_tuning_prunes_a_tree_that_fits_noise():
         ({"methods": ["svm"], "settings": {"svm": {"C": 2}}}, "Did you mean 'c'"),
         ({"methods": ["svm"], "settings": {"cart": {}}}, "no chosen method 'cart'"),
         ({"settings": {"random_forest": {"trend": "linear"}}}, "trend=constant"),
+        ({"methods": 5}, "no method '5'"),
+        ({"methods": [["gp", "svm"]]}, "no method"),
+        ({"settings": ["svm"]}, "mapping by method"),
         ({"folds": 1}, "folds"),
         ({"folds": 3, "tune": 5}, "tuning would see them"),
     ],

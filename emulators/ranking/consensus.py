@@ -23,13 +23,15 @@ def consensus(names: Sequence[str], importance: np.ndarray, r2: np.ndarray) -> d
     A method's weight is what it explains over what it leaves. One that does no better than the mean has none,
     and where that is so of all, there is no consensus.
     """
-    shares, explained = np.nan_to_num(of_variance(names, importance)), np.nan_to_num(r2).clip(0, 1)
+    shares = np.nan_to_num(of_variance(names, importance))
+    explained = np.nan_to_num(r2).clip(0, 1)
     weight = explained / (1 - explained + LEAST_MISFIT) * (shares.sum(axis=1) > 0)
     weight /= np.where(weight.sum(axis=0) > 0, weight.sum(axis=0), np.nan)
     mean = np.einsum("mc,mic->ic", weight, shares)
+    ahead = np.array([(mean > one).sum(axis=0) for one in mean])
     return {
         "weight": weight,
         "consensus": mean,
         "disagreement": np.sqrt(np.einsum("mc,mic->ic", weight, (shares - mean) ** 2)),
-        "rank": 1 + np.array([(mean > one).sum(axis=0) for one in mean]) + 0 * mean,
+        "rank": np.where(np.isnan(mean), np.nan, 1 + ahead),
     }

@@ -10,9 +10,9 @@ from emulators.data.ensemble import Ensemble
 from emulators.devices import Device
 from emulators.errors import DataError, check_count, check_number, counted, listing
 from emulators.ranking.consensus import of_variance
-from emulators.ranking.importance import choose, constant, gathered
+from emulators.ranking.importance import choose, gathered
 from emulators.ranking.results import labelled
-from emulators.ranking.trials import FEWEST_RUNS, Split, run_trials, splits
+from emulators.ranking.trials import FEWEST_RUNS, Split, constant, run_trials, splits
 
 SIZES = (0.125, 0.25, 0.75)
 """Shares of the ensemble."""
@@ -55,9 +55,11 @@ def convergence(
     each = [gathered(chosen, found) for found in run_trials(data, chosen, plans, False, workers)]
     arrays = {kind: np.stack([one[kind] for one in each]) for kind in each[0]}
 
-    names, flat = [method.name for method in chosen], constant(data.y)
+    names = [method.name for method in chosen]
+    flat = constant(data.y)
     before, after = (of_variance(names, one["importance"]) for one in (each[sizes.index(half)], each[-1]))
-    change, r2 = np.abs(after - before).max(axis=1), np.nan_to_num(each[-1]["r2"], nan=-np.inf)
+    change = np.abs(after - before).max(axis=1)
+    r2 = np.nan_to_num(each[-1]["r2"], nan=-np.inf)
     moved = change[r2.argmax(axis=0), np.arange(len(flat))]
     fits = r2.max(axis=0) >= GOOD_FIT
     enough = flat | (fits & (moved <= tolerance))
@@ -79,7 +81,8 @@ def _verdict(passed: bool, runs: int, fits: np.ndarray, moved: np.ndarray, toler
         return "No output varies, so there is nothing to rank."
     moving = fits & ~(moved <= tolerance)
     settled = int((fits & ~moving).sum())
-    sentences = [f"{runs:,} runs are {'enough' if passed else 'enough only in part' if settled else 'not enough'}."]
+    shortfall = "enough only in part" if settled else "not enough"
+    sentences = [f"{runs:,} runs are {'enough' if passed else shortfall}."]
     if settled:
         sentences.append(
             f"For {settled:,} of {counted(len(fits), 'varying output')}, the best method fits well, and its shares "
@@ -90,7 +93,8 @@ def _verdict(passed: bool, runs: int, fits: np.ndarray, moved: np.ndarray, toler
     if not passed and np.isfinite(moved[moving]).any():
         # Errors fall as the root of the number of runs.
         needed = runs * (np.nanmedian(moved[moving]) / tolerance) ** 2
-        sentences.append(f"Roughly {max(float(f'{needed:.1g}'), 2 * runs):,.0f} runs would settle most such shares.")
+        to_one_digit = float(f"{needed:.1g}")
+        sentences.append(f"Roughly {max(to_one_digit, 2 * runs):,.0f} runs would settle most such shares.")
     if not fits.all():
         sentences.append(
             f"For {counted(int((~fits).sum()), 'output')}, no method reached a held-out R² of {GOOD_FIT}. "

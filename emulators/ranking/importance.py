@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import torch
 import xarray as xr
 
 from emulators.data.ensemble import Ensemble
@@ -16,12 +15,12 @@ from emulators.devices import Device, resolve_device
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, optional, warn
 from emulators.models import MODELS
 from emulators.models.gp import GP, MAX_RUNS
-from emulators.models.scaling import standardise
 from emulators.ranking.consensus import consensus
 from emulators.ranking.methods import PAPER, Method
 from emulators.ranking.results import check_names, labelled
-from emulators.ranking.trials import Split, as_table, run_trials, splits, trial
+from emulators.ranking.trials import Split, as_table, constant, run_trials, splits, trial
 from emulators.sensitivity.sobol import FEWEST, MOST
+from emulators.tuning import MOST_TRIALS, TRIALS
 
 MOST_VALUES = 5e8
 TUNED_COLUMNS = 8
@@ -35,7 +34,7 @@ def importance(
     *,
     folds: int | None = None,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
-    tune: int = 0,
+    tune: bool | int = 0,
     permutation: bool = False,
     samples: int = 2048,
     second_order: bool = True,
@@ -50,7 +49,7 @@ def importance(
         methods: Names of models. By default the paper's seven.
         folds: Hold out each of this many folds in turn, and average. By default, 70 % train and 30 % test.
         settings: Each method's own, by its name.
-        tune: How many settings of each method to try, by cross-validation within the training runs.
+        tune: How many settings of each method to try, by cross-validation within the training runs. True is 20.
         permutation: Also each method's permutation importance on the held-out runs.
         samples: Base rows for Sobol indices.
         second_order: Also the indices of pairs.
@@ -64,14 +63,15 @@ def importance(
         `NAME.constant`; and the GP's `NAME.first`, `.total` and `.second`.
     """
     chosen = choose(data, methods, settings, samples, check_type("second_order", second_order, bool), device, seed)
+    check_type("permutation", permutation, bool)
     parts = splits(data, folds, seed)
-    if check_count("tune", tune, 0):
+    if budget := TRIALS if tune is True else check_count("tune", tune, 0, MOST_TRIALS):
         if folds:
             raise EmulatorError(
                 "With folds every run is a test run, and tuning would see them. Leave out one of the two."
             )
-        chosen = [_tuned(method, data, parts[0].train, int(tune)) for method in chosen]
-    (found,) = run_trials(data, chosen, [parts], check_type("permutation", permutation, bool), workers)
+        chosen = [_tuned(method, data, parts[0].train, budget) for method in chosen]
+    (found,) = run_trials(data, chosen, [parts], permutation, workers)
     arrays = gathered(chosen, found)
     flat = constant(data.y)
     unscored = ~flat & np.isnan(arrays["r2"]).all(axis=0) & np.isfinite(arrays["importance"]).any(axis=(0, 1))
@@ -80,11 +80,11 @@ def importance(
             f"There is no R² or consensus for {counted(int(unscored.sum()), 'output')}, such as "
             f"{data.layout.names[unscored.argmax()]}, as only the training runs differ. folds=5 tests every run."
         )
-    if with_indices := [(method.name, one) for method, one in zip(chosen, found, strict=True) if "total" in one]:
-        name, one = min(with_indices, key=lambda pair: pair[0] != "gp")
-        arrays |= {kind: one[kind] for kind in ("first", "total", "second") if kind in one}
     about: dict[str, Any] = {"runs": len(data), "test_runs": sum(len(one.test) for one in parts), "folds": folds or 0}
-    about |= {"sobol_method": name, "samples": chosen[0].samples} if with_indices else {}
+    if indexed := {method.name: one for method, one in zip(chosen, found, strict=True) if "total" in one}:
+        name = "gp" if "gp" in indexed else next(iter(indexed))
+        arrays |= {kind: indexed[name][kind] for kind in ("first", "total", "second") if kind in indexed[name]}
+        about |= {"sobol_method": name, "samples": chosen[0].samples}
     about["settings"] = json.dumps({method.name: method.settings for method in chosen}, default=float)
     coords = {"method": [method.name for method in chosen], "input": data.inputs}
     return labelled(data.layout, data.units, arrays | {"constant": flat}, coords, **about)
@@ -103,31 +103,46 @@ def choose(
     if not isinstance(data, Ensemble):
         raise DataError(f"Importance takes what emulators.read returns, not a {type(data).__name__}.")
     check_names(data.layout)
-    if names is None and not find_spec("xgboost"):
+    names = _method_names(names)
+    if not isinstance(settings := settings or {}, Mapping):
+        raise EmulatorError(f"settings must be a mapping by method, such as {{svm: {{c: 10}}}}, not {settings!r}.")
+    for name, own in settings.items():
+        check_choice("chosen method", name, names)
+        check_type(f"The settings of {name}", own, Mapping)  # type: ignore[type-abstract]
+    seed = check_count("seed", seed, 0)
+    device = resolve_device(device)
+    samples = check_count("samples", samples, FEWEST, MOST)
+    methods = [Method(name, dict(settings.get(name, {})), seed, device, samples, second_order) for name in names]
+    _check_size(data, methods)
+    return methods
+
+
+def _method_names(given: str | Sequence[str] | None) -> list[str]:
+    if given is None and not find_spec("xgboost"):
         warn("xgboost is left out. Install it with: pip install 'land-emulators[xgboost]'")
-        names = [name for name in PAPER if name != "xgboost"]
-    names = list(dict.fromkeys(PAPER if names is None else [names] if isinstance(names, str) else names))
+        return [name for name in PAPER if name != "xgboost"]
+    given = PAPER if given is None else given
+    names = list(given) if np.iterable(given) and not isinstance(given, str) else [str(given)]
     if not names:
         raise EmulatorError("Name at least one method.")
     for name in names:
         check_choice("method", name, MODELS)
-    for name, own in (settings := settings or {}).items():
-        check_choice("chosen method", name, names)
-        check_type(f"The settings of {name}", own, Mapping)  # type: ignore[type-abstract]
     if "xgboost" in names:
         optional("xgboost", "xgboost")
-    common = check_count("seed", seed, 0), resolve_device(device), check_count("samples", samples, FEWEST, MOST)
-    methods = [Method(name, dict(settings.get(name, {})), *common, second_order) for name in names]
+    return list(dict.fromkeys(names))
+
+
+def _check_size(data: Ensemble, methods: Sequence[Method]) -> None:
     if len(data) > MAX_RUNS and any(isinstance(method.model, GP) for method in methods):
         raise EmulatorError(f"A GP takes at most {MAX_RUNS:,} runs, and there are {len(data):,}. Choose other methods.")
-    inputs, pairs = len(data.inputs), second_order and not all(method.on_arrays for method in methods)
+    inputs = len(data.inputs)
+    pairs = any(method.second_order and not method.on_arrays for method in methods)
     cells = sum(data.fields[name].grid.size if name in data.fields else 1 for name in data.outputs)
     if (values := cells * inputs * (len(methods) + 5 + pairs * inputs)) > MOST_VALUES:
         raise EmulatorError(
             f"The result would hold {values:,} values, and the limit is {MOST_VALUES:,.0f}. "
             "Choose fewer outputs or methods, or set second_order=False."
         )
-    return methods
 
 
 def gathered(methods: Sequence[Method], found: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -135,10 +150,6 @@ def gathered(methods: Sequence[Method], found: Sequence[Mapping[str, np.ndarray]
     kinds = [kind for kind in ("importance", "permutation", *SCORES) if kind in found[0]]
     arrays = {kind: np.stack([one[kind] for one in found]) for kind in kinds}
     return arrays | consensus([method.name for method in methods], arrays["importance"], arrays["r2"])
-
-
-def constant(y: np.ndarray) -> np.ndarray:
-    return (standardise(torch.tensor(y))[2] == 0).numpy() & ~np.isnan(y).all(axis=0)
 
 
 def _tuned(method: Method, data: Ensemble, train: np.ndarray, budget: int) -> Method:
@@ -155,7 +166,9 @@ def _tuned(method: Method, data: Ensemble, train: np.ndarray, budget: int) -> Me
     parts = [Split(train[fold != i], train[fold == i]) for i in range(TUNING_FOLDS)]
 
     def loss(settings: Mapping[str, Any]) -> float:
-        r2 = trial(replace(method, settings={**method.settings, **settings}, samples=0), table, parts, False)[0]["r2"]
-        return float(np.mean(1 - np.nan_to_num(r2)))
+        candidate = replace(method, settings={**method.settings, **settings}, samples=0)
+        found, _ = trial(candidate, table, parts, permute=False)
+        return float(np.mean(1 - np.nan_to_num(found["r2"])))
 
-    return replace(method, settings={**method.settings, **minimise(loss, ranges, budget, method.seed, start={}).best})
+    best = minimise(loss, ranges, budget, method.seed, start={}).best
+    return replace(method, settings={**method.settings, **best})

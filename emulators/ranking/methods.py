@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,16 +71,15 @@ class Method:
         y, centre, scale = (one.numpy() for one in standardise(torch.tensor(data.y[train])))
         enough = (~np.isnan(y)).sum(axis=0) >= FEWEST_TRAINING
         base = np.where(enough, 0.0, np.nan)
-        importance, predicted, inputs = (
-            np.tile(base, (data.x.shape[1], 1)),
-            np.tile(base, (len(queries), 1)),
-            len(data.inputs),
-        )
+        inputs = len(data.inputs)
+        importance, predicted = np.tile(base, (inputs, 1)), np.tile(base, (len(queries), 1))
+        # The total index is the importance, so one array serves as both.
         indices = {} if self.on_arrays or not self.samples else {"first": importance.copy(), "total": importance}
         if indices and self.second_order:
             indices["second"] = np.where(np.eye(inputs, dtype=bool)[..., None], np.nan, importance)
-        # Rounded values are the same in any units, so that a tree breaks its ties in the same way.
-        y, live = np.round(y * STEPS) / STEPS if self.on_arrays else y, np.flatnonzero(enough & (scale > 0))
+        if self.on_arrays:  # Rounded values are the same in any units, so that a tree breaks its ties in the same way.
+            y = np.round(y * STEPS) / STEPS
+        live = np.flatnonzero(enough & (scale > 0))
         with warnings.catch_warnings(record=True) as caught, torch.no_grad():
             warnings.simplefilter("always", EmulatorWarning)
             if len(live) and self.on_arrays:
@@ -98,8 +97,9 @@ class Method:
     def _of_arrays(
         self, data: Ensemble, train: np.ndarray, y: np.ndarray, queries: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
+        scaler = InputScaler(data.space)
         # In the order of their names, so that the order of the user's columns changes nothing.
-        scaler, order = InputScaler(data.space), np.argsort(data.inputs)
+        order = np.argsort(data.inputs)
         x, at = (np.ascontiguousarray(scaler(torch.tensor(one)).float()[:, order]) for one in (data.x[train], queries))
         if isinstance(self.model, Mars):
             splines = self.model.splines(x, y)
@@ -111,7 +111,8 @@ class Method:
             learned = learn(x[known], column[known], self.seed)
             importance[order, i], predicted[:, i] = learned.importance, learned.predict(at)
             if self.name == "bayesian_ridge":  # The Sobol indices of a plane need no samples.
-                importance[order, i] = learned.state[0] ** 2 * _uniform_variances(data)[order]
+                slopes, _ = learned.state
+                importance[order, i] = slopes**2 * _uniform_variances(data)[order]
         return importance, predicted
 
     def _of_emulator(
@@ -124,11 +125,13 @@ class Method:
         except EmulatorError as error:
             warn(f"{self.name} fitted nothing: {str(error).partition('(')[2].partition(')')[0] or error}")
             return [], np.empty((len(queries), 0)), {}
-        means, indices = emulator.means(emulator.tensor(queries)).cpu().numpy(), {}
+        means = emulator.means(emulator.tensor(queries)).cpu().numpy()
+        indices = {}
         if self.samples:
             # Only ranges beyond all the runs deserve a warning, not those beyond this share of them.
-            analyse = partial(sobol, replace(emulator, data=data), second_order=self.second_order, seed=self.seed)
-            found = analyse(self.samples).transpose(..., "output")
+            with_all_runs = replace(emulator, data=data)
+            found = sobol(with_all_runs, self.samples, second_order=self.second_order, seed=self.seed)
+            found = found.transpose(..., "output")
             indices = {kind: found[kind].to_numpy() for kind in ("first", "total", "second") if kind in found}
         return [int(name) for name in emulator.outputs], means, indices
 

@@ -55,13 +55,17 @@ def labelled(
     variables = {}
     for kind, values in arrays.items():
         dims, meaning = KINDS[kind]
-        folded = layout.fold(values, ("runs", *dims)[len(dims) + 2 - values.ndim :])
+        over_runs = values.ndim > len(dims) + 1
+        folded = layout.fold(values, ("runs", *dims) if over_runs else dims)
         labels |= folded.coords.variables
         for name in layout.slices:
-            variable, own = folded.variables[name], kind == "importance"
+            variable = folded.variables[name]
             variable.attrs = {"long_name": meaning}
-            variable.attrs |= {"measure": kind, "output_units": units.get(name, "")} if own else {}
-            variables[name if own else f"{name}.{kind}"] = variable
+            if kind == "importance":
+                variable.attrs |= {"measure": kind, "output_units": units.get(name, "")}
+                variables[name] = variable
+            else:
+                variables[f"{name}.{kind}"] = variable
     if "second" in arrays:
         labels["other_input"] = labels["input"]
     return xr.Dataset(variables, labels, {"section": "importance", **attrs})

@@ -75,7 +75,8 @@ def screen(
     if not isinstance(data, Ensemble):
         raise DataError(f"screen takes what emulators.read returns, not a {type(data).__name__}.")
     check_number("threshold", threshold, 0, 1)
-    most, seed = len(data.inputs) if most is None else check_count("most", most, 1), check_count("seed", seed, 0)
+    most = len(data.inputs) if most is None else check_count("most", most, 1)
+    seed = check_count("seed", seed, 0)
     if not isinstance(settings, Mapping | None):
         raise EmulatorError(f"settings must be a mapping, such as {{degree: 3}}, not {settings!r}.")
     model = make_model("mars", settings or {})
@@ -98,9 +99,9 @@ def screen(
     rise, evidence, r2 = _measure(model, data, list(columns.values()), seed)
     largest = rise.max(axis=1, keepdims=True)
     score = rise / np.where(largest > 0, largest, 1)
-    sensitive = (
-        (score > 0) & (score >= threshold) & (evidence >= np.where(r2 > SKILL, EVIDENCE, STRONG_EVIDENCE)[:, None])
-    )
+    confirmed = evidence >= np.where(r2 > SKILL, EVIDENCE, STRONG_EVIDENCE)[:, None]
+    sensitive = (score > 0) & (score >= threshold) & confirmed
+    # The last key decides first, and names settle what is still tied.
     keys = data.inputs, -score.sum(axis=0), -score.max(axis=0), -(score * sensitive).max(axis=0)
     rank = np.lexsort(keys).argsort() + 1
     if poor := [f"{name} ({one:.2f})" for name, one in zip(columns, r2, strict=True) if one < POOR]:
@@ -174,12 +175,14 @@ def _weights(data: Ensemble, name: str) -> Floats:
 
 def _values(data: Ensemble, spec: Output, reference: Ensemble | None) -> Floats:
     """An output's columns, or their RMSE from the reference run (the paper's equation 3) as one."""
-    name, y = spec.name, spec.to_latent(torch.tensor(data.columns([spec.name]))).numpy()
+    name = spec.name
+    y = spec.to_latent(torch.tensor(data.columns([name]))).numpy()
     if reference is None:
         return y
     if np.isnan(standard := reference.on(data.layout.select([name]))).all():
         raise DataError(f"The reference run has no value of {name!r}.")
-    squares, weights = np.square(y - spec.to_latent(torch.tensor(standard)).numpy()), _weights(data, name)
+    squares = np.square(y - spec.to_latent(torch.tensor(standard)).numpy())
+    weights = _weights(data, name)
     total = ~np.isnan(squares) @ weights
     return np.sqrt(np.nan_to_num(squares) @ weights / np.where(total > 0, total, np.nan))[:, None]
 
@@ -188,7 +191,8 @@ def _components(y: Floats, weights: Floats) -> Floats:
     """A field's leading principal scores, whose variances add up to nearly its own. A scalar stays as it is."""
     if y.shape[1] == 1:
         return y
-    has, shares = ~np.isnan(y).all(axis=1), torch.tensor(weights / weights.sum())
+    has = ~np.isnan(y).all(axis=1)
+    shares = torch.tensor(weights / weights.sum())
     standard, _, scale = standardise(torch.tensor(y[has]))
     filled = fill_gaps(standard * scale, shares)
     scores = principal_scores((filled - filled.mean(dim=0)) * shares.sqrt()).numpy()
@@ -208,9 +212,8 @@ def _measure(model: Mars, data: Ensemble, outputs: list[Floats], seed: int) -> t
         return rise, evidence, np.full(len(outputs), np.nan)
     # A column adds to its own output, in that output's units.
     owner = np.repeat(np.arange(len(outputs)), [one.shape[1] for one in outputs])[table.outputs.numpy()]
-    shares = (owner[:, None] == np.arange(len(outputs))) * (scale[table.outputs] * table.y_scale).square().numpy()[
-        :, None
-    ]
+    variances = (scale[table.outputs] * table.y_scale).square().numpy()
+    shares = (owner[:, None] == np.arange(len(outputs))) * variances[:, None]
     trials, final = model.cross_fit(table)
     tested = spread_sample(len(table.tests[0]), MOST_TESTED)
     x, truth, fold = (one.double().numpy()[tested] for one in table.tests)
@@ -222,7 +225,8 @@ def _measure(model: Mars, data: Ensemble, outputs: list[Floats], seed: int) -> t
             errors[fold == i] = trial.predict(x[fold == i]) - truth[fold == i]
         return np.square(np.nan_to_num(errors)) @ shares
 
-    errors, inputs = squared_errors(x), table.inputs.numpy()
+    errors = squared_errors(x)
+    inputs = table.inputs.numpy()
     rise[:, inputs] = (final.importance @ shares).T
     orders = np.random.default_rng(seed).random((SHUFFLES, len(x))).argsort(axis=1)
     for column in np.flatnonzero(final.importance.any(axis=1)):

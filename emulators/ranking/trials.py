@@ -12,7 +12,7 @@ from emulators.data.ensemble import Ensemble
 from emulators.data.space import Parameter, Space
 from emulators.data.splits import assign_folds
 from emulators.errors import DataError, check_count, counted, warn
-from emulators.models.scaling import InputScaler
+from emulators.models.scaling import InputScaler, standardise
 from emulators.progress import progress
 from emulators.ranking.methods import Measured, Method
 
@@ -23,6 +23,8 @@ REPEATS = 5
 WIDEST_GAP = 5
 """From a bound to the nearest run, in mean spacings of the runs. A random design passes it once in 150 times."""
 COLUMNS_AT_ONCE = 256
+FACTOR_VALUES = 2**26
+"""A GP holds runs² numbers for each column, so a job takes about as many columns as hold this many."""
 WORTH_PROCESSES = 150_000
 """In runs × columns × methods: some twenty seconds of work, where starting the processes takes five."""
 
@@ -75,7 +77,7 @@ def trial(
     result["importance"] = as_shares(np.mean([as_shares(one.importance) for one in found], axis=0))
     result |= {kind: np.mean([one.indices[kind] for one in found], axis=0) for kind in found[0].indices}
     if permute:
-        result["permutation"] = as_shares(rises + 0 * result["importance"])
+        result["permutation"] = as_shares(np.where(np.isnan(result["importance"]), np.nan, rises))
     return result, [message for one in found for message in one.warnings]
 
 
@@ -84,6 +86,12 @@ def as_shares(values: np.ndarray) -> np.ndarray:
     values = values.clip(0)
     total = values.sum(axis=0)
     return values / np.where(total > 0, total, 1)
+
+
+def constant(y: np.ndarray) -> np.ndarray:
+    """Which columns have values, and vary by no more than rounding."""
+    _, _, scale = standardise(torch.tensor(y))
+    return (scale == 0).numpy() & ~np.isnan(y).all(axis=0)
 
 
 def scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
@@ -98,7 +106,8 @@ def scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
 
     # From the first value, so that a constant has deviations of exactly 0.
     a, b = (one - one[known.argmax(axis=0), np.arange(one.shape[1])] for one in (truth, predicted))
-    a, b, mse = a - mean(a), b - mean(b), mean((predicted - truth) ** 2)
+    a, b = a - mean(a), b - mean(b)
+    mse = mean((predicted - truth) ** 2)
     spread = np.where(mean(a**2) > 0, mean(a**2), np.nan)
     with np.errstate(divide="ignore", invalid="ignore"):
         r = np.where(mean(b**2) == 0, 0 * spread, mean(a * b) / np.sqrt(spread) / np.sqrt(mean(b**2))).clip(-1, 1)
@@ -119,18 +128,17 @@ def run_trials(
     workers = check_count("workers", workers, 1)
     if any(not method.on_arrays and (method.device.type != "cpu" or ranks.size() > 1) for method in methods):
         workers = 1  # The device, or the other ranks, share this work already.
-    size = max(1, min(COLUMNS_AT_ONCE, 2**26 // len(data) ** 2 + 1))
+    size = min(COLUMNS_AT_ONCE, FACTOR_VALUES // len(data) ** 2 + 1)
     pieces = [as_table(data, slice(start, start + size)) for start in range(0, columns, size)]
     jobs = [(method, piece, plan, permute) for plan in plans for method in methods for piece in pieces]
-    done, messages = [], dict[str, None]()
+    parallel = Parallel(min(workers, len(jobs)), return_as="generator")
+    done, messages = [], []
     with progress("Measuring importance", len(jobs)) as update:
-        for result, said in Parallel(min(workers, len(jobs)), return_as="generator")(
-            delayed(trial)(*job) for job in jobs
-        ):
+        for result, said in parallel(delayed(trial)(*job) for job in jobs):
             done.append(result)
-            messages |= dict.fromkeys(said)
+            messages += said
             update(len(done))
-    for message in messages:
+    for message in dict.fromkeys(messages):
         warn(message)
     joined = [
         {key: np.concatenate([part[key] for part in done[i : i + len(pieces)]], axis=-1) for key in done[i]}
