@@ -21,7 +21,8 @@ Run = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 def checked_rows(emulator: Emulator) -> np.ndarray:
     """The checkpoint's probe rows, then others between the runs."""
-    data, rng = emulator.training_data(), np.random.default_rng(0)
+    data = emulator.training_data()
+    rng = np.random.default_rng(0)
     first, second = data.x[rng.integers(len(data), size=(2, MORE_ROWS))]
     return np.vstack([probe_rows(data), first + rng.random(first.shape) * (second - first)])
 

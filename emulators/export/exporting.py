@@ -92,14 +92,16 @@ def _agreement(errors: dict[str, float]) -> str:
 
 def _beyond_float32(emulator: Emulator) -> str:
     """Names the outputs that float32 cannot hold to its tolerance, and the inputs that it can hardly tell apart."""
-    narrow, (low, high) = np.finfo(np.float32), emulator.training_data().extent
+    narrow = np.finfo(np.float32)
+    low, high = emulator.training_data().extent
     size = np.abs(checking.expected(emulator, checking.checked_rows(emulator))).max(axis=(0, 1))
 
     def lost(size: np.ndarray, spread: np.ndarray) -> np.ndarray:
         step = np.maximum(float(narrow.eps) / 2 * size, float(narrow.smallest_subnormal))
         return (size > narrow.max) | ((spread > 1e-14 * size) & (step > TOLERANCES["float32"] * spread))
 
-    inputs, columns = lost(np.maximum(-low, high), high - low), lost(size, checking.spreads(emulator))
+    inputs = lost(np.maximum(-low, high), high - low)
+    columns = lost(size, checking.spreads(emulator))
     names = [name for name, is_lost in zip(emulator.inputs, inputs, strict=True) if is_lost]
     names += checking.outputs_with(emulator, columns)
     return f"Float32 cannot hold {listing(names)} to a thousandth of the spread." if names else ""

@@ -36,7 +36,8 @@ def load(folder: Path) -> Run:
 def run(folder: Path, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and sd in the precision of `x`, from the folder's weights and the runtime built from its sources."""
     sources = tuple((name, (folder / name).read_bytes()) for name in sorted(one.name for one in RUNTIME.iterdir()))
-    runtime, model = _built(os.environ.get("CC") or "cc", sources), ctypes.c_void_p()
+    runtime = _built(os.environ.get("CC") or "cc", sources)
+    model = ctypes.c_void_p()
 
     def checked(status: int) -> None:
         if status < 0:
@@ -44,7 +45,8 @@ def run(folder: Path, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     checked(runtime.emulator_load(os.fsencode(folder / WEIGHTS), ctypes.byref(model)))
     try:
-        x, columns = np.ascontiguousarray(x), runtime.emulator_column_count(model)
+        x = np.ascontiguousarray(x)
+        columns = runtime.emulator_column_count(model)
         mean, sd = np.empty((2, len(x), columns), x.dtype)
         predict = {"float64": runtime.emulator_predict, "float32": runtime.emulator_predict_float}[x.dtype.name]
         checked(predict(model, ctypes.c_size_t(len(x)), x.shape[1], x.ctypes, columns, mean.ctypes, sd.ctypes, None))

@@ -62,7 +62,9 @@ def _attributes(trees: Trees) -> dict[str, np.ndarray]:
     """Each tree is a target of its own, and a leaf's weight is its place among that tree's leaves."""
     roots, threshold = trees.roots.flatten().numpy(), trees.threshold.numpy()
     tree = np.repeat(np.arange(len(roots)), np.diff(roots, append=len(threshold)))
-    node, left, is_leaf = np.arange(len(tree)) - roots[tree], trees.left.numpy() - roots[tree], np.isinf(threshold)
+    node = np.arange(len(tree)) - roots[tree]
+    left = trees.left.numpy() - roots[tree]
+    is_leaf = np.isinf(threshold)
     return {
         "nodes_treeids": tree,
         "nodes_nodeids": node,

@@ -134,7 +134,8 @@ def _outputs(out: _Writer, emulator: Emulator) -> None:
         if spec.name not in fields:
             out.whole(next(scalars), 0)
             continue
-        (basis, scores), field = fields[spec.name], emulator.fields[spec.name]
+        basis, scores = fields[spec.name]
+        field = emulator.fields[spec.name]
         out.whole(scores.start, field.grid.ndim)
         out.indices(field.grid.shape)
         out.whole(len(field), len(basis.loadings))

@@ -11,13 +11,11 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from emulators.report.plots import BLUE, GREY, MOST_DOTS, RED, _grid, _label
+from emulators.report.plots import BLUE, GREY, LETTER, MOST_DOTS, RED, label_of, panel_grid
 
 MOST_OUTPUTS = 12
 MOST_GROUPS = 12
 COLOURS = LinearSegmentedColormap.from_list("", [BLUE, "#b9a9bd", RED]).with_extremes(bad=GREY)
-LETTER = 0.072
-"""Inches."""
 
 
 def importance(values: xr.DataArray) -> xr.DataArray:
@@ -77,10 +75,10 @@ def beeswarm(values: xr.DataArray) -> Figure:
 def _panels(values: xr.DataArray, pitch: float, label: str) -> tuple[Figure, Iterator[tuple[Axes, Any, Any]]]:
     """A labelled panel for each output, with its values and feature values (rows, groups), the largest group first."""
     values = values.isel(output=slice(MOST_OUTPUTS)).transpose("row", "group", "output")
-    names = [_label(name) for name in values["group"].to_numpy()]
+    names = [label_of(name) for name in values["group"].to_numpy()]
     count, lines = values.sizes["output"], min(len(names), MOST_GROUPS)
     columns = 3 if count > 4 or count == 3 else 2
-    figure, grid = _grid(count, columns, max(1.4, 0.75 + pitch * lines), label, "")
+    figure, grid = panel_grid(count, columns, max(1.4, 0.75 + pitch * lines), label, "")
     gutter = 0.25 + LETTER * max(14 if len(names) > lines else 0, *map(len, names))
     pane = figure.get_figwidth() / min(count, columns)
 
@@ -98,7 +96,7 @@ def _panels(values: xr.DataArray, pitch: float, label: str) -> tuple[Figure, Ite
             axes.set_position(
                 ((i % columns * pane + gutter) / width, box.y0, (pane - gutter - 0.2) / width, box.height)
             )
-            axes.set_title(_label(output["output"].item(), output["units"].item()), y=1)
+            axes.set_title(label_of(output["output"].item(), output["units"].item()), y=1)
             axes.set_yticks(range(lines), labels)
             axes.set_ylim(lines - 0.4, -0.6)
             axes.tick_params(axis="y", length=0)

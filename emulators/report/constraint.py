@@ -5,7 +5,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from scipy import stats
 
-from emulators.report.plots import BLUE, GREY, RED, WIDTH, _label
+from emulators.report.plots import BLUE, GREY, RED, WIDTH, label_of
 from emulators.report.posterior import draw_densities
 
 ORANGE = "#e8a04a"
@@ -42,7 +42,7 @@ def _pair(mean: xr.DataArray, sd: xr.DataArray) -> str:
 
 
 def _name(result: xr.Dataset, axis: str) -> str:
-    return _label(result.attrs[f"{axis}_name"], result.attrs[f"{axis}_units"], 70)
+    return label_of(result.attrs[f"{axis}_name"], result.attrs[f"{axis}_units"], 70)
 
 
 def predictor(result: xr.Dataset) -> Figure:

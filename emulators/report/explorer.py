@@ -30,11 +30,13 @@ def explorer(found: list[View]) -> dict[str, Any]:
 
 
 def _bytes(view: View) -> int:
+    """Four for a score, and one for a share."""
     return sum(one.size * (4 if name in SCORES else name in _SHARES) for name, one in view.data.items())
 
 
 def _within_limit(found: list[View]) -> tuple[list[View], list[str]]:
-    found, cuts = list(found), dict[str, None]()
+    found = list(found)
+    cuts = []
     while sum(map(_bytes, found)) > MOST_BYTES:
         largest = max(range(len(found)), key=lambda i: _bytes(found[i]))
         view = found[largest]
@@ -44,14 +46,15 @@ def _within_limit(found: list[View]) -> tuple[list[View], list[str]]:
         elif (size := view.data.sizes[dim]) == 1:
             if len(found) == 1:
                 break
-            cuts[found.pop().name] = None
+            cuts.append(found.pop().name)
             continue
         elif view.scalars:
             data, cut = view.data.isel(output=slice(math.ceil(size / 2))), "the later scalar outputs"
         else:
             data, cut = view.data.isel({dim: slice(None, None, 2)}), f"part of {view.name} along {dim}"
-        found[largest], cuts[cut] = View(view.name, data, view.scalars), None
-    return found, list(cuts)
+        found[largest] = View(view.name, data, view.scalars)
+        cuts.append(cut)
+    return found, list(dict.fromkeys(cuts))
 
 
 def _view(view: View) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from emulators.errors import counted, listing
-from emulators.report.plots import BLUE, GREY, MOST_DOTS, RED, _grid, _label
+from emulators.report.plots import BLUE, GREY, MOST_DOTS, RED, label_of, panel_grid
 from emulators.report.summary import percent
 
 MOST_PAIRED = 5
@@ -104,8 +104,8 @@ def pairs(result: xr.Dataset) -> Figure:
                 corner = np.fmax(low[pair], first)
                 width, height = np.fmin(high[pair], last) - corner
                 axes.add_patch(Rectangle(tuple(corner), width, height, color=RED, alpha=0.1, linewidth=0))
-        axes.set_xlabel(_label(result["input"][pair[0]].item(), most=20))
-        axes.set_ylabel(_label(result["input"][pair[1]].item(), most=20))
+        axes.set_xlabel(label_of(result["input"][pair[0]].item(), most=20))
+        axes.set_ylabel(label_of(result["input"][pair[1]].item(), most=20))
         axes.label_outer()
     figure.legend(*axes.get_legend_handles_labels(), loc="upper right", ncols=4, frameon=False, columnspacing=0.6)
     return figure
@@ -114,7 +114,7 @@ def pairs(result: xr.Dataset) -> Figure:
 def shares(result: xr.Dataset) -> Figure:
     """Along each leading input, in bins of about equal counts: the share that went wrong, and that foreseen."""
     shown, bad, foreseen = leading(result), bad_runs(result), result["held_out_probability"].to_numpy()
-    figure, panels = _grid(len(shown), MOST_PAIRED, 2.0, "", "runs that went wrong")
+    figure, panels = panel_grid(len(shown), MOST_PAIRED, 2.0, "", "runs that went wrong")
     for axes, i in zip(panels, shown, strict=True):
         values = result["points"].to_numpy()[:, i]
         distinct = np.unique(values)
@@ -130,7 +130,7 @@ def shares(result: xr.Dataset) -> Figure:
         _set_axes(axes, result, [i])
         axes.set(ylim=(0, 1.03), yticks=[0, 0.5, 1])
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.set_title(_label(result["input"][i].item(), most=20), y=1)
+        axes.set_title(label_of(result["input"][i].item(), most=20), y=1)
     return figure
 
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from emulators.data.alignment import is_latitude, is_longitude, is_time
 from emulators.data.fields import field_results
-from emulators.report.plots import BLUE, GREY, WIDTH, _label
+from emulators.report.plots import BLUE, GREY, WIDTH, label_of
 
 MOST_FIELDS = 12
 MOST_NAMED = 20
@@ -37,8 +37,8 @@ def error_maps(view: xr.Dataset) -> Figure:
     figure = Figure(figsize=(WIDTH, 2.9), layout="constrained")
     units = view.attrs["units"]
     panels: dict[str, tuple[str, dict[str, Any]]] = {
-        "spread": (_label("spread between runs", units, 44), {"cmap": "viridis", "vmin": 0}),
-        "rmse": (_label("held-out RMSE", units, 44), {"cmap": "magma_r", "vmin": 0}),
+        "spread": (label_of("spread between runs", units, 44), {"cmap": "viridis", "vmin": 0}),
+        "rmse": (label_of("held-out RMSE", units, 44), {"cmap": "magma_r", "vmin": 0}),
         "coverage": ("share inside the 95 % interval", {"cmap": "RdYlBu", "vmin": 0.7, "vmax": 1}),
     }
     for axes, (name, (title, colours)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
@@ -52,7 +52,7 @@ def error_maps(view: xr.Dataset) -> Figure:
             axes.plot(along[order], array.to_numpy().ravel()[order], ".-", color=BLUE, markersize=2.5, linewidth=0.9)
             axes.axhline(0.95 if name == "coverage" else 0, color=GREY, linewidth=0.8)
         axes.set_title(title)
-    figure.suptitle(_label(view.attrs["name"], most=80), fontsize=10.5)
+    figure.suptitle(label_of(view.attrs["name"], most=80), fontsize=10.5)
     return figure
 
 
@@ -72,7 +72,7 @@ def _is_place(coord: xr.DataArray) -> bool:
 def _axis(axes: Axes, coord: xr.DataArray, which: str) -> np.ndarray:
     """Label one axis, and return where the coordinate's values lie along it."""
     axis, values = getattr(axes, f"{which}axis"), coord.to_numpy()
-    axis.set_label_text(_label(coord.name, "" if _is_place(coord) else coord.attrs.get("units", "")))
+    axis.set_label_text(label_of(coord.name, "" if _is_place(coord) else coord.attrs.get("units", "")))
     if is_time(coord):
         axis.set_label_text("year")
         return coord.dt.decimal_year.to_numpy()
@@ -80,5 +80,5 @@ def _axis(axes: Axes, coord: xr.DataArray, which: str) -> np.ndarray:
         # A global map is cut in the Pacific, not through Africa and Europe.
         return (values + 180) % 360 - 180 if is_longitude(coord) and np.ptp(values) > 300 else values.astype(float)
     ticks = np.arange(0, len(values), math.ceil(len(values) / MOST_NAMED))
-    axis.set_ticks(ticks, [_label(value, most=12) for value in values[ticks]], rotation=90 if which == "x" else 0)
+    axis.set_ticks(ticks, [label_of(value, most=12) for value in values[ticks]], rotation=90 if which == "x" else 0)
     return np.arange(len(values))

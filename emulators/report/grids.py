@@ -11,7 +11,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from emulators.report.plots import GREY, WIDTH, _grid, _label
+from emulators.report.plots import GREY, WIDTH, label_of, panel_grid
 
 MOST_OUTPUTS = 12
 MOST_BIOMES = 16
@@ -56,7 +56,7 @@ def biome_trajectories(output: xr.Dataset) -> Figure:
 
 
 def _trajectories(panels: dict[str, xr.Dataset], columns: int) -> Figure:
-    figure, grid = _grid(len(panels), min(columns, len(panels)), 2.1 if len(panels) > 2 else 3, "", "")
+    figure, grid = panel_grid(len(panels), min(columns, len(panels)), 2.1 if len(panels) > 2 else 3, "", "")
     first = next(iter(panels.values()))
     names = _scenario_names(first)
     drawn = range(1, min(len(names), len(COLOURS) + 2)) if len(names) > 1 else [0]
@@ -71,12 +71,12 @@ def _trajectories(panels: dict[str, xr.Dataset], columns: int) -> Figure:
             marker = "." if at.sum() < 10 else None
             axes.plot(years[at], true[at], color=colour, linewidth=2.4, alpha=0.3, marker=marker)
             axes.plot(years[at], mean[at], color=colour, linewidth=0.7, marker=marker, markersize=3)
-        axes.set_title(_label(title, most=34))
+        axes.set_title(label_of(title, most=34))
         axes.xaxis.get_major_locator().set_params(nbins=5, integer=True)  # type: ignore[call-arg]
         axes.ticklabel_format(axis="x", useOffset=False)
     key = [Line2D([], [], color=GREY, linewidth=3, alpha=0.5), Line2D([], [], color="#1d262d", linewidth=0.7)]
     key += [Line2D([], [], color=colours[i], marker="s", linestyle="") for i in drawn if i]
-    words = ["simulator", "emulator", *(_label(names[i], most=30) for i in drawn if i)]
+    words = ["simulator", "emulator", *(label_of(names[i], most=30) for i in drawn if i)]
     figure.legend(
         key,
         words,
@@ -125,7 +125,7 @@ def error_maps(scores: xr.Dataset) -> Figure:
 
 
 def _title(output: xr.Dataset) -> str:
-    return _label(output["output"].item(), output["units"].item(), 34)
+    return label_of(output["output"].item(), output["units"].item(), 34)
 
 
 def _degrees(value: float, sides: str) -> str:

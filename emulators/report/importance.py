@@ -26,7 +26,8 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
         found = views(result)
         each = first_varying(found, MOST_DESCRIBED + 1)
         lines += [_leaders(one) for one in each[:MOST_DESCRIBED]]
-        lines += ["The tables and the explorer have the other outputs."] * (len(each) > MOST_DESCRIBED)
+        if len(each) > MOST_DESCRIBED:
+            lines.append("The tables and the explorer have the other outputs.")
         lines += filter(None, (tell(found) for tell in (_minor, _fits, _disputed, _constant, _unscored)))
     return lines
 
@@ -49,14 +50,20 @@ def _leaders(view: View) -> str:
         doubt = f" Distrust that, as its best held-out R² is only {best:.2f}." * (best < SOUND_FIT)
         return f"What matters most for {view.name} is {top}.{doubt}"
     line = f"What matters most for {view.name}, on average over {counted(int(view.varying.sum()), 'value')}, is {top}."
-    firsts = view.flat("consensus")
-    firsts = np.bincount(firsts[:, np.isfinite(firsts).all(axis=0)].argmax(axis=0), minlength=len(view.inputs))
+    firsts = np.bincount(_ranked_shares(view).argmax(axis=0), minlength=len(view.inputs))
     turns = [f"{view.inputs[i]} for {firsts[i]:,}" for i in np.argsort(-firsts)[:3] if firsts[i]]
-    line += f" First place goes to {listing(turns)}." * (len(turns) > 1)
+    if len(turns) > 1:
+        line += f" First place goes to {listing(turns)}."
     for dim in (d for d in view.places if view.data[d].dtype.kind in "OUST" and 1 < view.data.sizes[d] <= 4):
         parts = {label: _top(View(label, view.data.isel({dim: i}))) for i, label in enumerate(view.labels(dim))}
         line += "".join(f" At {label}: {top}." for label, top in parts.items() if top)
     return line
+
+
+def _ranked_shares(view: View) -> np.ndarray:
+    """The consensus (inputs, cells), in the cells that have one."""
+    shares = view.flat("consensus")
+    return shares[:, np.isfinite(shares).all(axis=0)]
 
 
 def _together(found: list[View], measure: str) -> np.ndarray:
@@ -68,8 +75,7 @@ def _minor(found: list[View]) -> str:
     """A field's mean can hide an input that leads now and then, so its largest shares count too."""
     largest = np.zeros(len(found[0].inputs))
     for view in found:
-        shares = view.flat("consensus")
-        if (shares := shares[:, np.isfinite(shares).all(axis=0)]).size:
+        if (shares := _ranked_shares(view)).size:
             field = np.maximum(shares.mean(axis=1), np.quantile(shares, 0.99, axis=1) / 2)
             largest = np.maximum(largest, shares.max(axis=1) if view.scalars else field)
     minor = np.array(found[0].inputs)[(largest < MINOR) & largest.any()]
@@ -127,7 +133,9 @@ def _constant(found: list[View]) -> str:
 
 def _unscored(found: list[View]) -> str:
     count = sum(int(((view.flat("constant") == 0) & ~view.varying).sum()) for view in found if "constant" in view.data)
-    return f"Not ranked, as too few runs have a value or differ from the rest: {counted(count, 'value')}." * (count > 0)
+    if not count:
+        return ""
+    return f"Not ranked, as too few runs have a value or differ from the rest: {counted(count, 'value')}."
 
 
 def leader_rows(found: list[View], most: int) -> list[dict[str, Any]]:

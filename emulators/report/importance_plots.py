@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from emulators.report.importance_views import SCORES, View, first_varying
-from emulators.report.plots import BLUE, GREY, WIDTH, _grid, _label
+from emulators.report.plots import BLUE, GREY, WIDTH, label_of, panel_grid
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#5c4033")
 """For the leading inputs. The rest are grey."""
@@ -22,7 +22,7 @@ At = dict[Hashable, int]
 
 def _panels(count: int, columns: int, height: float, x_label: str, y_label: str) -> tuple[Figure, list[Axes]]:
     """The page's grid of panels, under a strip for the legend."""
-    figure, panels = _grid(count, columns, height, x_label, y_label)
+    figure, panels = panel_grid(count, columns, height, x_label, y_label)
     axes, (width, tall) = list(panels), figure.get_size_inches()
     figure.set_size_inches(max(width, 7), tall + 0.5)
     for one in axes:
@@ -33,7 +33,7 @@ def _panels(count: int, columns: int, height: float, x_label: str, y_label: str)
 
 def _legend(figure: Figure, axes: Axes, names: Sequence[str]) -> None:
     """Names are passed apart from the lines, as Matplotlib hides a label that starts with an underscore."""
-    short = [_label(name, most=18) for name in names]
+    short = [label_of(name, most=18) for name in names]
     columns = math.ceil(len(short) / math.ceil(sum(0.5 + 0.08 * len(name) for name in short) / figure.get_figwidth()))
     figure.legend(
         axes.lines[: len(short)],
@@ -111,7 +111,7 @@ def overview(found: list[View]) -> Figure:
     each = first_varying(found, MOST_PANELS)
     bars = min(MOST_BARS, len(each[0].inputs))
     figure, panels = _panels(len(each), 3 if len(each) > 2 else 2, 0.95 + 0.22 * bars, "share of importance", "")
-    room = (0.075 * max(len(_label(name, most=16)) for name in each[0].inputs) - 0.4) / figure.get_figwidth()
+    room = (0.075 * max(len(label_of(name, most=16)) for name in each[0].inputs) - 0.4) / figure.get_figwidth()
     for axes, view in zip(panels, each, strict=True):
         top, (left, bottom, wide, high) = view.order[:bars], axes.get_position().bounds
         axes.set_position((left + max(room, 0), bottom, wide - max(room, 0), high))
@@ -119,9 +119,9 @@ def overview(found: list[View]) -> Figure:
         for i, own in enumerate(view.mean["importance"].transpose("method", "input").to_numpy()):
             offset = 0.55 * ((i + 0.5) / len(view.methods) - 0.5)
             axes.plot(own[top], np.arange(bars) + offset, "o", color=_method_colour(i), markersize=3.5)
-        axes.set_yticks(range(bars), [_label(view.inputs[i], most=16) for i in top])
+        axes.set_yticks(range(bars), [label_of(view.inputs[i], most=16) for i in top])
         axes.set(xlim=(0, None), ylim=(bars - 0.5, -0.5))
-        axes.set_title(_label(view.name), y=1)
+        axes.set_title(label_of(view.name), y=1)
     _legend(figure, panels[0], each[0].methods)
     return figure
 
@@ -130,7 +130,7 @@ def through_time(view: View) -> Figure:
     figure, panels = _panels(len(series(view)), 2, 2.8, str(view.time), "consensus share")
     for axes, at in zip(panels, series(view), strict=True):
         _shares(axes, view, view.data["consensus"].isel(at), view.time)
-        axes.set_title(_label(view.where(at), most=60), y=1)
+        axes.set_title(label_of(view.where(at), most=60), y=1)
     _legend(figure, panels[0], _leading(view))
     return figure
 
@@ -152,7 +152,7 @@ def scores_through_time(view: View) -> Figure:
     figure, panels = _panels(len(wanted), 3, 2.2, str(view.time), "held-out score")
     for axes, (at, score) in zip(panels, wanted, strict=True):
         _scores(axes, view, view.data[score].isel(at), view.time)
-        axes.set_title(_label(": ".join(filter(None, (SCORES[score], view.where(at)))), most=42), y=1)
+        axes.set_title(label_of(": ".join(filter(None, (SCORES[score], view.where(at)))), most=42), y=1)
     _legend(figure, panels[0], view.methods)
     return figure
 
@@ -176,7 +176,7 @@ def by_level(subject: tuple[View, str]) -> Figure:
     figure, panels = _panels(len(wanted), times if times > 1 else 4, 2.5, label, str(view.level))
     for axes, at in zip(panels, wanted, strict=True):
         (_shares if measure == "consensus" else _scores)(axes, view, view.data[measure].isel(at), view.level, True)
-        axes.set_title(_label(view.where(at), most=30), y=1, fontsize=8.5)
+        axes.set_title(label_of(view.where(at), most=30), y=1, fontsize=8.5)
         axes.locator_params("x", nbins=3)
     _legend(figure, panels[0], _leading(view) if measure == "consensus" else view.methods)
     return figure
@@ -214,10 +214,10 @@ def interactions(each: list[View]) -> Figure:
         top, axes = view.order[:MOST_BARS], figure.add_subplot(rows, columns, number)
         values = view.mean["second"].to_numpy()[np.ix_(top, top)].clip(0)
         image = axes.imshow(values, "Blues", vmin=0, vmax=np.nanmax(values, initial=0.01))
-        names = [_label(view.inputs[i], most=14) for i in top]
+        names = [label_of(view.inputs[i], most=14) for i in top]
         axes.set_xticks(range(len(top)), names, rotation=90)
         axes.set_yticks(range(len(top)), names)
-        axes.set(facecolor="#d5dbe0", title=_label(view.name))
+        axes.set(facecolor="#d5dbe0", title=label_of(view.name))
         figure.colorbar(image, shrink=0.7)
     return figure
 

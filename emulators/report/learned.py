@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from emulators.errors import counted, listing
-from emulators.report.plots import BLUE, GREY, RED, WIDTH, _label
+from emulators.report.plots import BLUE, GREY, RED, WIDTH, label_of
 from emulators.report.summary import percent
 
 MOST_BARS = 40
@@ -54,7 +54,7 @@ def _bars(names: np.ndarray, label: str) -> Figure:
     height = 0.24 * len(names) + 1.1
     figure = Figure(figsize=(0.75 * WIDTH, height))
     axes = figure.add_axes((0.26, 0.6 / height, 0.7, 1 - 0.95 / height), xlabel=label, ylim=(len(names) - 0.4, -0.6))
-    axes.set_yticks(range(len(names)), [_label(name) for name in names])
+    axes.set_yticks(range(len(names)), [label_of(name) for name in names])
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     return figure
 
@@ -72,7 +72,7 @@ def induced(result: xr.Dataset) -> Figure:
 
 def ranking(result: xr.Dataset) -> Figure:
     shown = result.isel(candidate=slice(MOST_BARS))
-    figure = _bars(shown["candidate"].to_numpy(), f"expected narrowing of {_label(result.attrs['projection'])}")
+    figure = _bars(shown["candidate"].to_numpy(), f"expected narrowing of {label_of(result.attrs['projection'])}")
     figure.axes[0].barh(
         range(shown.sizes["candidate"]), shown["narrowing"], xerr=2 * shown["narrowing_error"], color=BLUE
     )
@@ -105,12 +105,12 @@ def projections(result: xr.Dataset) -> Figure:
             )
             axes.plot(default[j], default[i], "o", color=RED, markeredgecolor="white", scalex=False, scaley=False)
         if i == size - 1:
-            axes.set_xlabel(_label(result["row"][j].item(), most=18))
+            axes.set_xlabel(label_of(result["row"][j].item(), most=18))
             labels = axes.set_xticks([0, 1], [f"{result[end][j].item():.3g}" for end in ("lower", "upper")])
             for tick, alignment in zip(labels, ("left", "right"), strict=True):
                 tick.label1.set_horizontalalignment(alignment)  # type: ignore[arg-type]
         if j == 0:
-            axes.set_ylabel(_label(result["row"][i].item(), most=18))
+            axes.set_ylabel(label_of(result["row"][i].item(), most=18))
     for upper, image in images.items():
         bar = figure.add_axes(((side + 0.1) / (side + 1.3), 0.56 if upper else 0.1, 0.018, 0.4))
         label = "optical depth" if upper else "least implausibility"

@@ -1,6 +1,7 @@
 """The report's section on an optimisation: its course, its result, and where the gain lies."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 
 from emulators.calibration.gains import ALL, GAIN_COLUMNS
 from emulators.errors import counted, listing
-from emulators.report.plots import BLUE, GREY, MOST_PANELS, RED, WIDTH, _label
+from emulators.report.plots import BLUE, GREY, MOST_PANELS, RED, WIDTH, label_of
 
 FITTED, HELD_OUT = "fitted", "held out"
 NEAR_BOUND = 0.005
@@ -72,7 +73,9 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
 
 
 def _sentences(result: xr.Dataset) -> list[str]:
-    table, best, several = parameters(result), int(result["best_run"]), "pareto" in result
+    table = parameters(result)
+    best = int(result["best_run"])
+    several = "pareto" in result
     size = f"{counted(int((table['note'] != 'held').sum()), 'parameter')} in {counted(result.sizes['run'], 'run')}"
     lines = [
         f"Optimised {size}, by the method {result.attrs['method']}. {result.attrs['stopped']} "
@@ -117,7 +120,8 @@ def _change(name: str, default: float, optimal: float, gain: float) -> str:
 def _spread(result: xr.Dataset, kind: str) -> list[str]:
     """For the strictest period."""
     table = pd.DataFrame(gains_by(result, kind), columns=GAIN_COLUMNS).dropna(subset="gain")
-    table, lines = table[table[kind] != ALL], []
+    table = table[table[kind] != ALL]
+    lines = []
     for name, rows in table.groupby("compared", sort=False):
         rows = rows[rows["period"] == rows["period"].iloc[-1]].sort_values("gain")
         most, least = (f"{row[kind]} ({row['gain']:+.1f} %)" for _, row in rows.iloc[[-1, 0]].iterrows())
@@ -139,7 +143,7 @@ def _position(result: xr.Dataset, x: np.ndarray) -> np.ndarray:
 
 def _panels(count: int, height: float, columns: int = 2, **shared: Any) -> tuple[Figure, list[Any]]:
     columns = min(count, columns)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     figure = Figure(figsize=(WIDTH if columns > 1 else 0.7 * WIDTH, height * rows), layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for spare in panels[count:]:
@@ -167,7 +171,7 @@ def convergence(result: xr.Dataset) -> Figure:
         if axes.get_yscale() != "linear":
             axes.yaxis.set_major_formatter("{x:g}")
             axes.tick_params(axis="y", which="minor", labelleft=False)
-        axes.set(xlabel="run", ylabel=_label(one.attrs["objective"]), xlim=(0.5, len(number) + 0.5))
+        axes.set(xlabel="run", ylabel=label_of(one.attrs["objective"]), xlim=(0.5, len(number) + 0.5))
         axes.xaxis.get_major_locator().set_params(integer=True)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     return figure
@@ -194,7 +198,7 @@ def values(result: xr.Dataset) -> Figure:
     )
     axes.plot(_position(result, result["default"].to_numpy()), rows, "o", color=RED, fillstyle="none", label="default")
     axes.plot(_position(result, result["best_x"].to_numpy()), rows, "o", color=BLUE, label="optimal")
-    axes.set_yticks(rows, [_label(name) for name in result["input"].to_numpy()])
+    axes.set_yticks(rows, [label_of(name) for name in result["input"].to_numpy()])
     axes.set_xticks([0, 1], ["lower bound", "upper bound"])
     axes.set_ylim(len(rows) - 0.4, -0.6)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
@@ -215,7 +219,7 @@ def pareto(result: xr.Dataset) -> Figure:
             axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
         axes.plot(*(one["default_value"] for one in pair), "o", color=RED, fillstyle="none", label="default")
         axes.plot(x[~front], y[~front], ".", color=GREY, markersize=4, zorder=1, label="other runs")
-        axes.set(xlabel=_label(pair[0].attrs["objective"]), ylabel=_label(pair[1].attrs["objective"]))
+        axes.set(xlabel=label_of(pair[0].attrs["objective"]), ylabel=label_of(pair[1].attrs["objective"]))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     return figure
 
@@ -241,8 +245,8 @@ def gain_grid(result: xr.Dataset) -> Figure:
                 colour = "white" if abs(gain) > 0.6 * reach else "black"
                 axes.text(column, row, f"{gain:+.1f}", ha="center", va="center", color=colour, fontsize=8)
         axes.set_xticks(range(len(seasons)), seasons)
-        axes.set_yticks(range(len(regions)), [_label(region) for region in regions])
-        axes.set_title(f"{_label(name)}, {period}")
+        axes.set_yticks(range(len(regions)), [label_of(region) for region in regions])
+        axes.set_title(f"{label_of(name)}, {period}")
     return figure
 
 
@@ -255,7 +259,9 @@ def seasonal_cycle(result: xr.Dataset) -> Figure:
         for source, colour in (("observed", "black"), ("default", RED), ("optimal", BLUE)):
             axes.plot(one["month"], one.sel(source=source), "o-", color=colour, markersize=3, label=source)
         axes.set_xticks(range(1, 13), list("JFMAMJJASOND"))
-        axes.set_title(f"{_label(one['cycle_output'].item(), one['cycle_units'].item())}, {one['cycle_period'].item()}")
+        axes.set_title(
+            f"{label_of(one['cycle_output'].item(), one['cycle_units'].item())}, {one['cycle_period'].item()}"
+        )
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
@@ -273,5 +279,5 @@ def bias_maps(result: xr.Dataset) -> Figure:
         )
         axes.set(title=f"{source} minus observed", xlabel="longitude")
     panels[0].set_ylabel("latitude")
-    figure.colorbar(mesh, ax=panels, label=_label(bias.attrs["output"], bias.attrs["units"]))
+    figure.colorbar(mesh, ax=panels, label=label_of(bias.attrs["output"], bias.attrs["units"]))
     return figure

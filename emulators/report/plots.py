@@ -25,14 +25,17 @@ STYLE: dict[Any, Any] = {
 WIDTH = 10.5
 MOST_PANELS = 48
 MOST_DOTS = 2000
+LETTER = 0.072
+"""The width of one, in inches."""
 
 
-def _label(name: object, units: object = "", most: int = 26) -> str:
+def label_of(name: object, units: object = "", most: int = 26) -> str:
+    """In at most this many letters: a long name loses its middle, and the units are given if they fit."""
     text = str(name) if len(str(name)) <= most else f"{str(name)[: most // 2]}…{str(name)[1 - most // 2 :]}"
     return f"{text} ({units})" if str(units) not in ("", "1") and len(text) + len(str(units)) < most else text
 
 
-def _grid(count: int, columns: int, height: float, x_label: str, y_label: str) -> tuple[Figure, Iterator[Axes]]:
+def panel_grid(count: int, columns: int, height: float, x_label: str, y_label: str) -> tuple[Figure, Iterator[Axes]]:
     """Panels of a fixed size. Margins are set by hand, as automatic layout draws everything twice."""
     width = WIDTH * (min(count, columns) + 0.4) / (columns + 0.4)
     columns, rows = min(count, columns), math.ceil(count / columns)
@@ -61,7 +64,7 @@ def _shown(validation: xr.Dataset) -> list[xr.Dataset]:
 
 def predicted_against_true(validation: xr.Dataset) -> Figure:
     outputs = _shown(validation)
-    figure, panels = _grid(len(outputs), 5 if len(outputs) > 4 else 4, 2.3, "simulator", "emulator")
+    figure, panels = panel_grid(len(outputs), 5 if len(outputs) > 4 else 4, 2.3, "simulator", "emulator")
     for axes, output in zip(panels, outputs, strict=True):
         step = math.ceil(output.sizes["member"] / MOST_DOTS)
         true, mean, sd = (output[name].to_numpy()[::step] for name in ("true", "predicted", "sd"))
@@ -72,7 +75,7 @@ def predicted_against_true(validation: xr.Dataset) -> Figure:
             axes.plot(true[chosen], mean[chosen], ".", color=colour, markersize=2.8)
         if np.isfinite(true).any():
             axes.plot(*[[np.nanmin(true), np.nanmax(true)]] * 2, color="black", linewidth=0.7)
-        axes.set_title(_label(output["output"].item(), output["units"].item()), y=1)
+        axes.set_title(label_of(output["output"].item(), output["units"].item()), y=1)
         axes.text(0.04, 0.97, f"R² {output['r2'].item():.2f}", transform=axes.transAxes, va="top")
         axes.locator_params(nbins=3)
     return figure
@@ -80,7 +83,7 @@ def predicted_against_true(validation: xr.Dataset) -> Figure:
 
 def rank_histograms(validation: xr.Dataset) -> Figure:
     outputs = _shown(validation)
-    figure, panels = _grid(
+    figure, panels = panel_grid(
         len(outputs), 5 if len(outputs) > 4 else 4, 1.7, "rank of the true value in the prediction", "runs"
     )
     for axes, output in zip(panels, outputs, strict=True):
@@ -89,7 +92,7 @@ def rank_histograms(validation: xr.Dataset) -> Figure:
         slack = 2 * math.sqrt(expected * (1 - 1 / len(counts)))
         axes.stairs(counts, np.linspace(0, 1, len(counts) + 1), fill=True, color=BLUE)
         axes.axhspan(max(0, expected - slack), expected + slack, color=GREY, alpha=0.4, linewidth=0)
-        axes.set_title(_label(output["output"].item()), y=1)
+        axes.set_title(label_of(output["output"].item()), y=1)
         axes.set(xlim=(0, 1), xticks=[0, 0.5, 1])
         axes.yaxis.set_major_locator(MaxNLocator(2, integer=True))
     return figure
@@ -97,13 +100,13 @@ def rank_histograms(validation: xr.Dataset) -> Figure:
 
 def marginals(densities: Densities) -> Figure:
     shown = densities.ranked[:MOST_PANELS]
-    figure, panels = _grid(len(shown), 7, 1.45, "", _measure(densities))
+    figure, panels = panel_grid(len(shown), 7, 1.45, "", _measure(densities))
     top = max(densities.marginal(i).max() for i in shown)
     for position, (axes, i) in enumerate(zip(panels, shown, strict=True)):
         values = densities.marginal(i)
         axes.stairs(values, np.linspace(0, 1, len(values) + 1), fill=True, color=BLUE)
         axes.axvline(_default(densities, i), color=RED, linewidth=1.2)
-        axes.set_title(_label(densities.names[i], most=18), y=1)
+        axes.set_title(label_of(densities.names[i], most=18), y=1)
         axes.set(xlim=(0, 1), ylim=(0, 1.03 * top))
         axes.set_xticks(*_ticks(densities, i))
         if position % 7:
@@ -149,10 +152,10 @@ def pairs(densities: Densities, count: int = 6) -> Figure:
         axes.set(xticks=[], yticks=[])
         if row == size - 1:
             axes.set_xticks(*_ticks(densities, j))
-            axes.set_xlabel(_label(densities.names[j], most=20))
+            axes.set_xlabel(label_of(densities.names[j], most=20))
         if column == 0:
             axes.set_yticks(*_ticks(densities, i))
-            axes.set_ylabel(_label(densities.names[i], most=20))
+            axes.set_ylabel(label_of(densities.names[i], most=20))
     _colour_bar(figure, image, densities, side / (side + 1))
     return figure
 
@@ -171,7 +174,7 @@ def all_pairs(densities: Densities) -> Figure:
     figure = Figure(figsize=(WIDTH, WIDTH))
     axes = figure.add_axes((0.14, 0.14, 0.85, 0.85), frameon=False)
     image = axes.imshow(mosaic, vmin=0, vmax=_top(densities, np.nanmax(mosaic)), interpolation="nearest")
-    centres, names = np.arange(size) * pitch + bins / 2, [_label(densities.names[i], most=20) for i in shown]
+    centres, names = np.arange(size) * pitch + bins / 2, [label_of(densities.names[i], most=20) for i in shown]
     axes.set_xticks(centres, names[:-1], rotation=90)
     axes.set_yticks(centres, names[1:])
     _colour_bar(figure, image, densities, 0.88)

@@ -14,7 +14,7 @@ from emulators.data.alignment import is_longitude
 from emulators.data.fields import field_results
 from emulators.errors import counted, listing
 from emulators.report.fields import draw_map
-from emulators.report.plots import BLUE, GREY, MOST_DOTS, MOST_PANELS, RED, WIDTH, _grid, _label
+from emulators.report.plots import BLUE, GREY, MOST_DOTS, MOST_PANELS, RED, WIDTH, label_of, panel_grid
 
 MOST_STREAMS = 4
 MOST_SITES = 4
@@ -40,19 +40,19 @@ def _source(result: xr.Dataset) -> str:
 
 
 def _gains(result: xr.Dataset) -> list[str]:
-    emulated, lines = result.attrs["predicted_by"] == "emulator", []
+    lines = []
     for stream in series_streams(result):
         rmse = result["rmse"].sel(stream=stream).dropna("split").isel(split=-1)
         before, after = (rmse.sel(fit=fit).item() for fit in ("before", "after"))
         where = "on held-out values" if rmse["split"] == "held_out" else "on the fitted values"
         alone = f", or {rmse.sel(fit='site_after').item():.3g} with each site's own" if "site_best" in result else ""
         lines.append(
-            f"The RMSE of {_label(stream, rmse['stream_units'].item(), 80)} {where} goes from {before:.3g} for the "
+            f"The RMSE of {label_of(stream, rmse['stream_units'].item(), 80)} {where} goes from {before:.3g} for the "
             f"{result.attrs['baseline']} to {after:.3g} with the calibrated parameters{alone}."
         )
-    return (
-        lines + ["The calibrated fit is the emulator's prediction. Run the simulator there to confirm it."] * emulated
-    )
+    if result.attrs["predicted_by"] == "emulator":
+        lines.append("The calibrated fit is the emulator's prediction. Run the simulator there to confirm it.")
+    return lines
 
 
 def _chains(result: xr.Dataset) -> list[str]:
@@ -101,7 +101,7 @@ def scalar_values(result: xr.Dataset) -> np.ndarray:
 def distributions(result: xr.Dataset) -> Figure:
     """Figure 1 of Raoult et al., for each parameter."""
     count = min(result.sizes["input"], MOST_PANELS)
-    figure, panels = _grid(count, 4, 2.1, "", "probability density")
+    figure, panels = panel_grid(count, 4, 2.1, "", "probability density")
     for i, axes in enumerate(panels):
         one = result.isel(input=i)
         joint, whole = Marginal.of(one), (one["lower"].item(), one["upper"].item())
@@ -120,7 +120,7 @@ def distributions(result: xr.Dataset) -> Figure:
         draw_densities(axes, x, Marginal.of(one, "prior_").pdf(x), sites, curve)
         axes.axvline(one["prior_mean"].item(), color=RED, linestyle="--", linewidth=0.8)
         axes.set(xlim=ends, ylim=(0, 1.3 * top), yticks=[])
-        axes.set_title(_label(one["input"].item(), one["units"].item()), y=1)
+        axes.set_title(label_of(one["input"].item(), one["units"].item()), y=1)
         axes.locator_params("x", nbins=4)
     return figure
 
@@ -136,7 +136,7 @@ def draw_densities(axes: Axes, x: Any, prior: Any, sites: Any, posterior: Any) -
 
 def scatter(result: xr.Dataset) -> Figure:
     streams = series_streams(result)
-    figure, panels = _grid(len(streams), 3, 3.2, "observed", f"{result.attrs['predicted_by']}")
+    figure, panels = panel_grid(len(streams), 3, 3.2, "observed", result.attrs["predicted_by"])
     for axes, stream in zip(panels, streams, strict=True):
         own = result["value_stream"].to_numpy() == stream
         held_out = own & result["held_out"].to_numpy()
@@ -147,14 +147,14 @@ def scatter(result: xr.Dataset) -> Figure:
             axes.plot(observed, result[key].to_numpy()[rows], ".", color=colour, markersize=2.8, alpha=0.5)
         axes.plot(*[[observed.min(), observed.max()]] * 2, color="black", linewidth=0.7)
         units = result["stream_units"].sel(stream=stream).item()
-        axes.set_title(_label(stream, units, 32) + ", held out" * bool(held_out.any()), y=1)
+        axes.set_title(label_of(stream, units, 32) + ", held out" * bool(held_out.any()), y=1)
     return figure
 
 
 def courses(result: xr.Dataset) -> Figure:
     """The sites with most values, in the order of their rows."""
     sites, streams = result["value_site"].to_series().value_counts().index[:MOST_SITES], series_streams(result)
-    figure, panels = _grid(len(sites) * len(streams), len(streams), 1.9, "observed steps, in order", "")
+    figure, panels = panel_grid(len(sites) * len(streams), len(streams), 1.9, "observed steps, in order", "")
     values = result[[key for key in result if result[key].dims == ("value",)]].to_dataframe()
     for axes, (site, stream) in zip(panels, ((site, stream) for site in sites for stream in streams), strict=True):
         own = values[(values["value_site"] == site) & (values["value_stream"] == stream)].reset_index()[:MOST_DOTS]
@@ -165,7 +165,7 @@ def courses(result: xr.Dataset) -> Figure:
             if key in own:
                 axes.plot(own[key], color=colour, linewidth=0.9)
         axes.plot(own["observed"], ".", color="black", markersize=2.5)
-        axes.set_title(f"{_label(stream)} {_label(site)}", y=1)
+        axes.set_title(f"{label_of(stream)} {label_of(site)}", y=1)
     return figure
 
 
@@ -177,7 +177,7 @@ def misses(result: xr.Dataset) -> Figure:
     for key, colour in (("before", RED), ("after", BLUE)):
         axes.plot((own[key] - own["observed"]) / own["error_sd"], rows, "o", color=colour, markersize=4)
     names = zip(own["value_stream"].to_numpy(), own["value_site"].to_numpy(), strict=True)
-    axes.set_yticks(rows, [_label(f"{stream} {site}".strip(), most=36) for stream, site in names])
+    axes.set_yticks(rows, [label_of(f"{stream} {site}".strip(), most=36) for stream, site in names])
     axes.set(xlabel="predicted less observed, in standard deviations", ylim=(len(rows) - 0.4, -0.6))
     axes.set_xscale("symlog", linthresh=2)
     axes.xaxis.set_major_formatter("{x:g}")
@@ -195,11 +195,11 @@ def error_maps(field: xr.Dataset) -> Figure:
     errors = {key: field[key] - field["observed"] for key in ("before", "after")}
     reach = float(abs(errors["before"]).quantile(0.98))
     colours: dict[str, Any] = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}
-    panels = [(_label("observed", field["observed"].attrs["units"], 44), field["observed"], {"cmap": "viridis"})]
+    panels = [(label_of("observed", field["observed"].attrs["units"], 44), field["observed"], {"cmap": "viridis"})]
     panels += [(f"error {key} calibration", error, colours) for key, error in errors.items()]
     figure = Figure(figsize=(WIDTH, 2.9), layout="constrained")
     for axes, (title, array, style) in zip(figure.subplots(1, 3), panels, strict=True):
         figure.colorbar(draw_map(axes, array, **style), location="bottom", aspect=30)
         axes.set_title(title)
-    figure.suptitle(_label(field.attrs["name"], most=80), fontsize=10.5)
+    figure.suptitle(label_of(field.attrs["name"], most=80), fontsize=10.5)
     return figure

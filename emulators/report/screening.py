@@ -7,8 +7,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from emulators.errors import counted, listing
-from emulators.report.attribution import LETTER
-from emulators.report.plots import BLUE, GREY, RED, WIDTH, _label
+from emulators.report.plots import BLUE, GREY, LETTER, RED, WIDTH, label_of
 
 MOST_INPUTS, MOST_PANELS = 60, 8
 
@@ -46,7 +45,7 @@ def input_rows(result: xr.Dataset, most: int) -> list[dict[str, Any]]:
 def bars(result: xr.Dataset) -> Figure:
     """The paper's figure 3, with the parameters in order of rank."""
     shown = result.sortby("rank").isel(input=slice(MOST_INPUTS), output=slice(MOST_PANELS))
-    names, panels = [_label(name) for name in shown["input"].to_numpy()], shown.sizes["output"]
+    names, panels = [label_of(name) for name in shown["input"].to_numpy()], shown.sizes["output"]
     below = 0.3 + LETTER * max(map(len, names))
     width, height = min(WIDTH, max(5, 1 + 0.35 * len(names))), below + 1.5 * panels
     figure = Figure(figsize=(width, height))
@@ -62,5 +61,5 @@ def bars(result: xr.Dataset) -> Figure:
         axes.set_xticks(range(len(names)), names, rotation=90)
         axes.tick_params(axis="x", length=0, labelbottom=i == panels - 1)
         fit = "constant" if one["r2"].isnull() else f"held-out R² {one['r2'].item():.2f}"
-        axes.set_title(f"{_label(one['output'].item())}, {fit}", y=1)
+        axes.set_title(f"{label_of(one['output'].item())}, {fit}", y=1)
     return figure

@@ -9,8 +9,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from emulators.errors import counted, listing
-from emulators.report.attribution import LETTER
-from emulators.report.plots import BLUE, GREY, RED, WIDTH, _grid, _label
+from emulators.report.plots import BLUE, GREY, LETTER, RED, WIDTH, label_of, panel_grid
 from emulators.report.summary import percent
 
 MOST_INPUTS, MOST_OUTPUTS = 48, 26
@@ -100,7 +99,7 @@ def pairs(result: xr.Dataset, most: int = 10) -> list[dict[str, Any]]:
 
 def heat_map(result: xr.Dataset) -> Figure:
     shown = result.isel(input=_leading(result, MOST_INPUTS), output=slice(MOST_OUTPUTS))
-    inputs, outputs = ([_label(name) for name in shown[dim].to_numpy()] for dim in ("input", "output"))
+    inputs, outputs = ([label_of(name) for name in shown[dim].to_numpy()] for dim in ("input", "output"))
     measures = _measures(result)
     left, below = 0.3 + LETTER * max(map(len, inputs)), 0.3 + LETTER * max(map(len, outputs))
     pane = min((WIDTH - left - 1) / len(measures), max(2.2, 0.45 * len(outputs)))
@@ -143,11 +142,11 @@ def curves(result: xr.Dataset) -> Figure:
         axes.autoscale_view()
         axes.set_xticks([])
         if row == 0:
-            axes.set_title(_label(result["input"].to_numpy()[column], most=17), y=1, fontsize=8.5)
+            axes.set_title(label_of(result["input"].to_numpy()[column], most=17), y=1, fontsize=8.5)
         if row == rows - 1:
             _end_ticks(axes, place(x[[0, -1]]), x[[0, -1]])
         if column == 0:
-            axes.set_ylabel(_label(result["output"].to_numpy()[row], result["units"].to_numpy()[row], 17))
+            axes.set_ylabel(label_of(result["output"].to_numpy()[row], result["units"].to_numpy()[row], 17))
             axes.locator_params(axis="y", nbins=3)
         else:
             axes.set_yticks([])
@@ -157,9 +156,9 @@ def curves(result: xr.Dataset) -> Figure:
 def bars(result: xr.Dataset) -> Figure:
     """Each output's leading indices, with their intervals."""
     count, lines = min(result.sizes["output"], MOST_PANELS), min(result.sizes["input"], MOST_BARS)
-    figure, panels = _grid(count, 3, max(1.4, 0.75 + 0.2 * lines), "share of the variance", "")
+    figure, panels = panel_grid(count, 3, max(1.4, 0.75 + 0.2 * lines), "share of the variance", "")
     measures = _measures(result)
-    gutter = LETTER * max(len(_label(name, most=18)) for name in result["input"].to_numpy()) / figure.get_figwidth()
+    gutter = LETTER * max(len(label_of(name, most=18)) for name in result["input"].to_numpy()) / figure.get_figwidth()
     for i, axes in enumerate(panels):
         one = result.isel(output=[i])
         one = one.isel(input=_leading(one, lines), output=0)
@@ -168,9 +167,9 @@ def bars(result: xr.Dataset) -> Figure:
             axes.barh(np.arange(lines) + shift, one[name], 0.4, color=colour, xerr=reach, error_kw={"linewidth": 0.7})
         box, pane = axes.get_position(), 1 / min(count, 3)
         axes.set_position((i % 3 * pane + gutter + 0.05 * pane, box.y0, 0.9 * pane - gutter, box.height))
-        axes.set_yticks(range(lines), [_label(name, most=18) for name in one["input"].to_numpy()])
+        axes.set_yticks(range(lines), [label_of(name, most=18) for name in one["input"].to_numpy()])
         axes.set(ylim=(lines - 0.4, -0.6), xlim=(0, None))
-        axes.set_title(_label(one["output"].item()), y=1)
+        axes.set_title(label_of(one["output"].item()), y=1)
         axes.tick_params(axis="y", length=0)
         axes.locator_params(axis="x", nbins=4)
     return figure

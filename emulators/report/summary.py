@@ -58,7 +58,8 @@ def _runs(checks: xr.Dataset, subject: str, noun: str) -> str:
 
 def _accuracy(validation: xr.Dataset) -> list[str]:
     table = validation[["pmae", "r2", "coverage", "runs", "constant"]].to_dataframe()
-    constant, table = table.index[table["constant"]], table[~table["constant"] & table["pmae"].notna()]
+    constant = table.index[table["constant"]]
+    table = table[~table["constant"] & table["pmae"].notna()]
     sentences = []
     if len(table):
         worst = table["pmae"].idxmax()
