@@ -333,3 +333,9 @@ def test_short_chains_are_reported_and_repeat():
     with pytest.warns(em.EmulatorWarning, match="not converged"):
         first, second = (em.mcmc(linear(), table(), steps=20, walkers=8, starts=1, seed=3)["samples"] for _ in range(2))
     xr.testing.assert_equal(first, second)
+
+
+def test_chains_that_are_too_long_are_refused_before_the_calibration(monkeypatch):
+    monkeypatch.delattr("emulators.calibration.variational._fit")
+    with pytest.raises(em.EmulatorError, match="Take fewer steps or walkers"):
+        em.mcmc(linear(), table(), steps=10**6, walkers=1000)

@@ -79,7 +79,8 @@ class Cost:
                 covariance = covariance + shared @ shared.mT
             return _gaussian(covariance, residual)
         precision = self._weight / variance
-        squares, log_determinant = (precision * residual**2).sum(dim=-1), (self._weight * variance.log()).sum(dim=-1)
+        squares = (precision * residual**2).sum(dim=-1)
+        log_determinant = (self._weight * variance.log()).sum(dim=-1)
         if loadings is None or (sd := predicted.score_sd) is None:
             return squares, log_determinant
         # Woodbury's identity: the work is that of the scores, not of the cells.
@@ -89,7 +90,8 @@ class Cost:
         return squares - explained, log_determinant + more
 
     def _weigh(self, errors: Errors) -> None:
-        values, self.errors = self.target.values, errors
+        self.errors = errors
+        values = self.target.values
         own = (values["site"].to_numpy(), values["stream"].to_numpy())
         diagonal = self.stated if self.matrix is None else values["discrepancy"].to_numpy() ** 2
         self._variance = self._padded(diagonal + errors.variance[own])
@@ -105,7 +107,8 @@ class Cost:
         matrices = np.zeros((*self.rows.shape, self.rows.shape[1]))
         for site, source in given.items() if isinstance(given, Mapping) else [(sites[0], given)]:
             check_choice("site", tidy(site), sites)
-            rows = self.rows[i := sites.index(tidy(site))][self.used[i]]
+            i = sites.index(tidy(site))
+            rows = self.rows[i][self.used[i]]
             matrix = read_covariance(source, list(values["label"].iloc[rows]), "the observation covariance")
             matrices[i, : len(rows), : len(rows)] = matrix
             self.stated[rows] = matrix.diagonal() + values["discrepancy"].to_numpy()[rows] ** 2

@@ -20,7 +20,8 @@ Evaluate = Callable[[Floats], tuple[Floats, Floats]]
 
 def descend(evaluate: Evaluate, starts: Floats) -> tuple[Floats, Floats]:
     """The best point found from each start, and its cost, which is infinite if it never had a value."""
-    points, best, least = starts.copy(), starts.copy(), np.full(starts.shape[:2], np.inf)
+    points, best = starts.copy(), starts.copy()
+    least = np.full(starts.shape[:2], np.inf)
     searches = {at: _search(starts[at].copy()) for at in np.ndindex(least.shape)}
     try:
         for at, search in searches.items():
@@ -36,7 +37,8 @@ def descend(evaluate: Evaluate, starts: Floats) -> tuple[Floats, Floats]:
                 better = sound & (costs < least)
                 best[better], least[better] = points[better], costs[better]
                 # Where the model fails, a flat and higher cost makes the line search step back.
-                costs, gradients[~sound] = np.where(sound, costs, np.nan_to_num(least + abs(least) + 1)), 0
+                costs = np.where(sound, costs, np.nan_to_num(least + abs(least) + 1))
+                gradients[~sound] = 0
                 for at, search in list(searches.items()):
                     try:
                         points[at] = search.send((float(costs[at]), gradients[at]))

@@ -94,7 +94,8 @@ def emergent_constraint(
     calibration = _calibrated(observed, input, x_name) if isinstance(observed, xr.Dataset) else None
     if calibration is None and input is not None:
         raise EmulatorError("input names a parameter of a calibration, and the predictor is not one.")
-    predictor, line = _predictor(observed, observed_sd, calibration), Line.through(xs, ys)
+    predictor = _predictor(observed, observed_sd, calibration)
+    line = Line.through(xs, ys)
     mean, sd = line.constrained(np.array(predictor.mean), predictor.variance)
 
     result = xr.Dataset(
@@ -228,7 +229,8 @@ def _calibrated(result: xr.Dataset, name: str | None, x_name: str) -> xr.Dataset
     check_choice("calibrated parameter", name, names)
     own = result.sel(input=name)
     faults = {"is on a bound": own["on_bound"], "is not identified": ~own["identified"]}
-    faults |= {"has chains that did not converge": ~own["converged"]} if "converged" in own else {}
+    if "converged" in own:
+        faults["has chains that did not converge"] = ~own["converged"]
     if found := [fault for fault, holds in faults.items() if holds]:
         warn(f"In the calibration, {name} {' and '.join(found)}. The constraint rests on that.")
     return own

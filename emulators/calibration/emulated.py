@@ -19,6 +19,8 @@ from emulators.errors import DataError, EmulatorError, check_type, listing
 from emulators.matching.criterion import Criterion
 from emulators.models.trees import Trees
 
+TINY = 1e-150
+
 
 class EmulatedTarget(Target):
     kind = "emulator"
@@ -26,7 +28,8 @@ class EmulatedTarget(Target):
     def __init__(self, emulators: Emulator | Mapping[str, Emulator], observations: Any, space: SpaceLike | None):
         pairs = _by_site(emulators, observations)
         first = next(iter(pairs.values()))[0]
-        self.space, self.device = first.space if space is None else first.space.updated(as_space(space)), first.device
+        self.space = first.space if space is None else first.space.updated(as_space(space))
+        self.device = first.device
         self.sites = list(pairs)
         self.smooth = not any(isinstance(part, Trees) for one, _ in pairs.values() for part in one.predictor.modules())
         self._parts = [_Site(*pair, self.space) for pair in pairs.values()]
@@ -69,7 +72,8 @@ class EmulatedTarget(Target):
         """One run's outputs, in the order of `values`."""
         if len(self._parts) > 1:
             raise EmulatorError(f"{what} is for one site.")
-        part, found = self._parts[0], np.empty(len(self.values))
+        (part,) = self._parts
+        found = np.empty(len(self.values))
         cells = {term.name: part.emulator.fields[term.name].cells[term.cells] for term in part.terms}
         for name in part.names:
             if name not in run or (name not in cells and run[name].size > 1):
@@ -101,10 +105,12 @@ class _Site:
     def __init__(self, emulator: Emulator, observations: Any, space: Space):
         if differing := sorted(set(emulator.inputs) ^ set(space.names)):
             raise DataError(f"Every site's emulator needs the same inputs, and only some have {listing(differing)}.")
+        # A history match lines the observations up with the outputs in the same way. Its cutoff has no part here.
         criterion = Criterion.implausibility(emulator, observations, 3, 1)
         self.emulator, self.reduced = emulator, emulator.reduced
         self.inputs = [space.names.index(name) for name in emulator.inputs]
-        self.outputs, self.terms, given = criterion.outputs, criterion.fields, criterion.observations
+        self.outputs, self.terms = criterion.outputs, criterion.fields
+        given = criterion.observations
         self.names = given.names
         scalars = given.to_frame().iloc[: len(self.outputs)]
         frames = [
@@ -116,7 +122,8 @@ class _Site:
                 aligned(one, field.grid, term.name, "the emulator").to_numpy().ravel()[field.cells[term.cells]]
                 for one in given.fields[term.name]
             )
-            weight, label = field.weights[term.cells], np.array(field.names(term.name), dtype=object)[term.cells]
+            weight = field.weights[term.cells]
+            label = np.array(field.names(term.name), dtype=object)[term.cells]
             columns = {"observed": observed, "sd": sd, "discrepancy": discrepancy, "weight": weight / weight.mean()}
             frames.append(pd.DataFrame(columns | {"stream": term.name, "label": label}))
         self.values = pd.concat(frames)[["stream", "label", "observed", "sd", "discrepancy", "weight"]]
@@ -140,9 +147,6 @@ class _Site:
             stretches.append(stretch)
         loadings = self.loadings * _root(_joined(stretches))[..., None]
         return _joined(means), _joined(variances), loadings, _root(variance[:, self.scores])
-
-
-TINY = 1e-150
 
 
 def _root(variance: Tensor) -> Tensor:

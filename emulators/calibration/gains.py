@@ -48,14 +48,16 @@ def split_years(observed: xr.Dataset, years: list[int]) -> tuple[xr.Dataset, xr.
     for name, array in observed.items():
         if (year := _date_part(array, "year")) is None:
             raise DataError(f"No years can be held out of {name!r}, which has no dates and no coordinate called year.")
-        masks[name], seen = year.isin(years), np.unique(_spread(year, array)[array.notnull().to_numpy().ravel()])
+        masks[name] = year.isin(years)
+        seen = np.unique(_spread(year, array)[array.notnull().to_numpy().ravel()])
         if not (chosen := np.isin(seen, years)).any() or chosen.all():
             raise DataError(
                 f"{name!r} is observed in {listing((f'{one:g}' for one in seen), 20)}, so holding out {listing(years)} "
                 f"leaves nothing to {'fit' if chosen.any() else 'check'}."
             )
     fitted = {name: array.where(~masks[name]) for name, array in observed.items()}
-    return observed.assign(fitted), observed.assign({name: a.where(masks[name]) for name, a in observed.items()})
+    held_out = {name: array.where(masks[name]) for name, array in observed.items()}
+    return observed.assign(fitted), observed.assign(held_out)
 
 
 def region_masks(array: xr.DataArray, regions: Regions) -> dict[str, np.ndarray]:
@@ -65,14 +67,10 @@ def region_masks(array: xr.DataArray, regions: Regions) -> dict[str, np.ndarray]
     if regions is None and (regions := next((one for one in ("region", "site") if one in array.coords), None)) is None:
         return {}
     check_choice(f"label of the places of {array.name!r} called", regions, map(str, array.coords))
-    coord, labels = array[regions], _spread(array[regions], array)
-    meanings = dict(
-        zip(
-            np.atleast_1d(coord.attrs.get("flag_values", [])),
-            str(coord.attrs.get("flag_meanings")).split(),
-            strict=False,
-        )
-    )
+    coord = array[regions]
+    labels = _spread(coord, array)
+    flags = np.atleast_1d(coord.attrs.get("flag_values", []))
+    meanings = dict(zip(flags, str(coord.attrs.get("flag_meanings", "")).split(), strict=False))
     distinct = [one for one in np.unique(coord.to_numpy()[pd.notna(coord.to_numpy())]) if one != ""]
     if len(distinct) > MOST_REGIONS:
         raise DataError(
@@ -85,13 +83,16 @@ def region_masks(array: xr.DataArray, regions: Regions) -> dict[str, np.ndarray]
 
 def gains(periods: Mapping[str, Period], objectives: list[str], regions: Regions = None) -> xr.Dataset:
     """The scores of both runs along `comparison`, the mean seasonal `cycle`, and for a map its mean `bias`."""
-    rows, cycles, result = [], {}, xr.Dataset()
+    rows, cycles = [], {}
+    result = xr.Dataset()
     for period, (goal, default, optimal) in periods.items():
         runs = [goal.observed, goal.aligned(default) if default is not None else {}, goal.aligned(optimal)]
-        labels, together = iter(objectives), len(objectives) == len(goal.objectives)
+        labels = iter(objectives)
+        together = len(objectives) == len(goal.objectives)
         for names in [list(goal.observed)] if together else [[name] for name in goal.observed]:
             values = np.array([_joined(run, goal.observed, names) for run in runs])
-            weights, grid = _joined(goal.weights, goal.observed, names), goal.observed[names[0]]
+            weights = _joined(goal.weights, goal.observed, names)
+            grid = goal.observed[names[0]]
             used = np.isfinite(values[[0, 2] if default is None else [0, 1, 2]]).all(axis=0) & (weights > 0)
             if not used.any():
                 raise DataError(
@@ -110,7 +111,7 @@ def gains(periods: Mapping[str, Period], objectives: list[str], regions: Regions
                 label = next(labels)
                 for region, season, cells in groups:
                     scores = _scores(objective, values[:, cells], weights[cells])
-                    rows.append((period, label, region, season, int(cells.sum()), *scores))
+                    rows.append((period, label, region, season, len(cells), *scores))
             if months is not None and len(np.unique(months[used])) > 1:
                 cycles[names[0], period] = [_mean(values, weights * (used & (months == m))) for m in range(1, 13)]
             if "bias" not in result and (bias := _bias(grid, np.where(used, values, np.nan))) is not None:
@@ -119,7 +120,8 @@ def gains(periods: Mapping[str, Period], objectives: list[str], regions: Regions
         {name: ("comparison", list(one)) for name, one in zip(GAIN_COLUMNS, zip(*rows, strict=True), strict=True)}
     )
     if cycles:
-        outputs, absent = list(dict.fromkeys(name for name, _ in cycles)), np.full((12, 3), np.nan)
+        outputs = list(dict.fromkeys(name for name, _ in cycles))
+        absent = np.full((12, len(SOURCES)), np.nan)
         observed = next(iter(periods.values())).goal.observed
         result["cycle"] = xr.DataArray(
             [[cycles.get((name, period), absent) for period in periods] for name in outputs],
@@ -165,13 +167,15 @@ def _box(array: xr.DataArray, name: str, box: Any) -> np.ndarray:
 def _groups(
     used: np.ndarray, regions: Mapping[str, np.ndarray], months: np.ndarray | None
 ) -> Iterator[tuple[str, str, np.ndarray]]:
+    """The positions of the values in each region and season. Masks would take the whole array's room for each."""
     seasons = {} if months is None else {name: np.isin(months, own) for name, own in SEASONS.items()}
     if sum((cells & used).any() for cells in seasons.values()) < 2:
         seasons = {}  # Annual values have dates too.
     named = {f"{name} (region)" if name == ALL else name: cells for name, cells in regions.items()}
     for region, inside in {ALL: used, **named}.items():
+        within = np.flatnonzero(used & inside)
         for season, during in {ALL: used, **seasons}.items():
-            if (cells := used & inside & during).any():
+            if len(cells := within[during[within]]):
                 yield region, season, cells
 
 

@@ -90,7 +90,8 @@ def refine(cost: Cost, point: Floats, steps: int) -> Optimum:
         if not steps or not (helps & (remaining > 1e-18)).any():
             covariance = np.linalg.inv(precision).astype(float)
             return Optimum(point, value, covariance, cost.prior.floor, remaining, -gradient * ~free)
-        point, steps = np.where(helps[:, None], trial, point), steps - 1
+        point = np.where(helps[:, None], trial, point)
+        steps -= 1
 
 
 def spread_of_fit(cost: Cost, optimum: Optimum) -> Floats:
@@ -101,10 +102,10 @@ def spread_of_fit(cost: Cost, optimum: Optimum) -> Floats:
             return _array(cost.predict(cost.prior.tensor(some)).mean.var(dim=0))
     inputs = optimum.point.shape[1]
     nudges = np.where(optimum.point < 0.5, NUDGE, -NUDGE)
+    nudged = optimum.point + nudges * np.eye(inputs + 1, inputs)[:, None]  # The last is the optimum itself.
     with torch.no_grad():
-        means = _array(
-            cost.predict(cost.prior.tensor(optimum.point + nudges * np.eye(inputs + 1, inputs)[:, None])).mean
-        )
+        means = _array(cost.predict(cost.prior.tensor(nudged)).mean)
+    # The fit that predicts each value: its own site's, or the joint one.
     fit = cost.target.values["site"].to_numpy() * (len(nudges) > 1)
     slopes = (means[:-1] - means[-1]).T / nudges[fit]
     variance = np.empty(len(fit))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy import special, stats
 
 from emulators.calibration.marginals import LEVELS, Marginal
 from emulators.calibration.posterior import Fit, rivals
-from emulators.calibration.variational import Calibrated, Options, solve
+from emulators.calibration.variational import Calibrated, Options, cost_of, solve
 from emulators.data.table import Floats
 from emulators.errors import EmulatorError, check_count, listing, optional, warn
 from emulators.progress import progress
@@ -47,17 +48,34 @@ def mcmc(
     """
     emcee = optional("emcee", "mcmc")
     steps = check_count("steps", steps, 20, MOST_NUMBERS // 32)
-    fit, result = solve(model, observations, options)
-    prior, inputs = fit.cost.prior, result.sizes["input"]
+    stated = cost_of(model, observations, options)
+    inputs = len(stated.prior.mean)
     walkers = check_count("walkers", max(32, 4 * inputs) if walkers is None else walkers, 2 * inputs + 2)
     if steps * walkers * inputs > MOST_NUMBERS:
         raise EmulatorError(f"The chains would hold over {MOST_NUMBERS:,} numbers. Take fewer steps or walkers.")
+    fit, result = solve(stated, options)
+    random = np.random.RandomState(np.random.MT19937(int(options.get("seed", 0))))
+    sampler = _sample(emcee, fit, steps, walkers, random)
+    chains = sampler.get_chain()
+    with np.errstate(invalid="ignore", divide="ignore"):
+        time = emcee.autocorr.integrated_time(chains, tol=0).clip(min=1)
+    samples = fit.cost.prior.physical(chains.swapaxes(0, 1))
+    result = _with_samples(result, samples, ess=walkers * len(chains) / time)
+    result["acceptance"] = sampler.acceptance_fraction.mean()
+    _caution(result)
+    return result
+
+
+def _sample(emcee: ModuleType, fit: Fit, steps: int, walkers: int, random: np.random.RandomState) -> Any:
+    """The sampler, after its warm-up and then the steps that count."""
+    inputs = fit.ends.shape[2]
 
     def log_density(points: Floats) -> Floats:
-        inside, density = ((points >= 0) & (points <= 1)).all(axis=1), np.full(len(points), -np.inf)
+        inside = ((points >= 0) & (points <= 1)).all(axis=1)
+        density = np.full(len(points), -np.inf)
         if inside.any():
             with torch.no_grad():
-                density[inside] = -fit.cost(prior.tensor(points[inside])[:, None])[:, 0].cpu().numpy()
+                density[inside] = -fit.cost(fit.cost.prior.tensor(points[inside])[:, None])[:, 0].cpu().numpy()
         return np.where(np.isfinite(density), density, -np.inf)
 
     # A full step between two walkers carries a third from one mode to another.
@@ -66,7 +84,6 @@ def mcmc(
         (emcee.moves.DEMove(gamma0=1.0), 0.1),
         (emcee.moves.MHMove(_from_gaussian(fit)), 0.2),
     ]
-    random = np.random.RandomState(np.random.MT19937(int(options.get("seed", 0))))
 
     def walk(label: str, first: Floats, count: int) -> Any:
         sampler = emcee.EnsembleSampler(walkers, inputs, log_density, moves=moves, vectorize=True)
@@ -78,36 +95,39 @@ def mcmc(
 
     early = walk("Warming up", _first_points(fit, walkers, random), steps // 4).get_chain(discard=steps // 16)
     moves.append((emcee.moves.MHMove(_from_mixture(early.reshape(-1, inputs), random)), 1.5))
-    sampler = walk("Sampling", early[-1], steps - steps // 4)
-    chains = sampler.get_chain()
+    return walk("Sampling", early[-1], steps - steps // 4)
+
+
+def _with_samples(result: xr.Dataset, samples: Floats, ess: Floats) -> xr.Dataset:
+    """Samples (chains, draws, inputs) take the place of any particles, and are compared with the first posterior."""
     if "samples" in result:
-        unchecked, result = result["samples"][0].to_numpy(), result.drop_vars("samples")
+        unchecked = result["samples"][0].to_numpy()
+        result = result.drop_vars("samples")
     else:
         unchecked = Marginal.of(result).quantile((np.arange(1000)[:, None] + 0.5) / 1000)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        time = emcee.autocorr.integrated_time(chains, tol=0).clip(min=1)
-    samples = prior.physical(chains.swapaxes(0, 1))
     result = result.assign(
         samples=(("chain", "draw", "input"), samples),
         sampled_mean=("input", samples.mean(axis=(0, 1))),
         sampled_sd=("input", samples.std(axis=(0, 1), ddof=1)),
         sampled_quantiles=(("level", "input"), np.quantile(samples, LEVELS, axis=(0, 1))),
         r_hat=("input", r_hat(samples)),
-        ess=("input", walkers * len(chains) / time),
-        acceptance=sampler.acceptance_fraction.mean(),
-    ).assign_coords(chain=range(walkers), draw=range(len(chains)))
+        ess=("input", ess),
+    ).assign_coords(chain=range(samples.shape[0]), draw=range(samples.shape[1]))
     result["shift"] = (result["sampled_mean"] - unchecked.mean(axis=0)) / result["sampled_sd"]
     result["sd_ratio"] = result["sampled_sd"] / unchecked.std(axis=0)
     result["converged"] = (result["r_hat"] < MOST_R_HAT) & (result["ess"] >= LEAST_ESS)
+    return result
+
+
+def _caution(result: xr.Dataset) -> None:
     if len(unsettled := result["input"].to_numpy()[~result["converged"].to_numpy()]):
         warn(
             f"The chains have not converged for {listing(unsettled)}: R-hat is up to {result['r_hat'].max():.3g}, and "
             f"the effective sample size as low as {result['ess'].min():.0f}. Take more steps."
         )
     elif len(unlike := result["input"].to_numpy()[_disagree(result)]):
-        source = "The Hessian describes" if fit.optimum.particles is None else "The particles describe"
+        source = "The Hessian describes" if result.attrs["method"] == "hessian" else "The particles describe"
         warn(f"{source} the posterior of {listing(unlike)} badly. Use the samples.")
-    return result
 
 
 def r_hat(samples: Floats) -> Floats:

@@ -51,7 +51,8 @@ def optimise(
         patience: Stop when this many runs in a row bring no gain. For `asmo` it is five for each parameter.
         running: How runs are made and kept, such as `workers` and `folder`. See docs/simulators.md.
     """
-    space, goal = as_space(space), Goal(objective, observed, weights, maximise)
+    space = as_space(space)
+    goal = Goal(objective, observed, weights, maximise)
     # Faults are found before the runner makes a folder.
     Search(space, budget, method, seed, initial, patience, 1 if batch is None else batch)
     settings = {"method": method, "seed": seed, "maximise": maximise, "observed": goal.observed}
@@ -86,10 +87,12 @@ class _Record:
         self.batches += [self.batches[-1] + 1 if self.batches else 0] * len(runs)
         misfits = []
         for run in runs:
+            vector, failure = None, run.failure
             try:
-                vector, failure = None if run.output is None else self.goal.vector(run.output), run.failure
+                if run.output is not None:
+                    vector = self.goal.vector(run.output)
             except DataError as error:
-                vector, failure = None, str(error)
+                failure = str(error)
                 misfits.append(error)
             self._vectors.append(vector)
             self.runs.append(run._replace(output=None, failure=failure))
@@ -115,7 +118,8 @@ def _result(search: Search, record: _Record) -> xr.Dataset:
     space, history, scored = search.cube.space, record.history, record.scored
     if history.failed.all():
         raise record.nothing_worked()
-    best, sign = compromise(history.losses), np.where(scored.maximise, -1, 1)
+    best = compromise(history.losses)
+    sign = np.where(scored.maximise, -1, 1)
     has_default = search.default is not None and np.allclose(history.x[0], search.default, rtol=1e-12, atol=0)
     result = xr.Dataset(
         {

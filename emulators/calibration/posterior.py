@@ -81,8 +81,10 @@ def rivals(fit: Fit) -> np.ndarray:
 
 
 def _parameters(fit: Fit) -> xr.Dataset:
-    prior, (point, cost, covariance, floor, _, pull, particles) = fit.cost.prior, fit.optimum
-    slope, sd = prior.slope(point), np.sqrt(covariance.diagonal(axis1=1, axis2=2))
+    prior = fit.cost.prior
+    point, cost, covariance, floor, _, pull, particles = fit.optimum
+    slope = prior.slope(point)
+    sd = np.sqrt(covariance.diagonal(axis1=1, axis2=2))
     # The covariance is S (B' + H) S, with B' the prior's precision and H the misfit's. This is the first part.
     share = (covariance @ floor @ covariance).diagonal(axis1=1, axis2=2) / sd**2
     on_bound = (point <= 0) | (point >= 1)
@@ -105,15 +107,18 @@ def _parameters(fit: Fit) -> xr.Dataset:
 def _fit(joint: Fit, sites: Fit | None, default_run: Floats | None) -> xr.Dataset:
     """Each value as observed and predicted; and the errors of each stream, and of each site."""
     cost, target = joint.cost, joint.cost.target
-    values, own = target.values, (target.values["site"], target.values["stream"])
+    values = target.values
+    own = (values["site"], values["stream"])
     mean, emulated = laplace.moments(cost, joint.optimum.point)
     fits = {"before": laplace.moments(cost, cost.prior.mean[None])[0] if default_run is None else default_run}
-    fits |= {"after": mean} | ({"site_after": laplace.moments(cost, sites.optimum.point)[0]} if sites else {})
+    fits["after"] = mean
+    if sites is not None:
+        fits["site_after"] = laplace.moments(cost, sites.optimum.point)[0]
     columns = pd.DataFrame({"observed": values["observed"], "observed_sd": np.sqrt(cost.stated), **fits})
     columns["after_sd"] = np.sqrt(emulated + laplace.spread_of_fit(cost, joint.optimum))
     columns["error_sd"] = np.sqrt(cost.stated + emulated + cost.errors.variance[own])
 
-    splits = ["train", "held_out"][: 1 + values["held_out"].any()]
+    splits = ["train", "held_out"] if values["held_out"].any() else ["train"]
     shape = (len(splits), len(target.sites), len(target.streams))
 
     def summed(numbers: Any) -> Floats:
@@ -148,13 +153,14 @@ def _fit(joint: Fit, sites: Fit | None, default_run: Floats | None) -> xr.Datase
 
 
 def _cautions(result: xr.Dataset, fit: Fit, checked: bool) -> list[str]:
-    names, found = result["input"].to_numpy(), []
+    names = result["input"].to_numpy()
+    found = []
     if len(bound := names[result["on_bound"].to_numpy()]):
+        by_hessian = fit.optimum.particles is None
+        advice = " The Hessian is a poor guide there; mcmc respects the bounds." if by_hessian else ""
         found.append(
             f"The optimum is on a bound of {listing(bound)}. The range may be too narrow, or the parameter may be "
-            "making up for a fault of the model."
-            + " The Hessian is a poor guide there; mcmc respects the bounds."
-            * (fit.optimum.particles is None)
+            f"making up for a fault of the model.{advice}"
         )
     if len(loose := names[~result["identified"].to_numpy()]):
         found.append(

@@ -33,7 +33,8 @@ def checked_errors(cost: Cost, residual: Floats, emulated: Floats, spread: Float
     from the squared residuals.
     """
     errors = Errors(np.zeros_like(cost.errors.variance), np.ones_like(cost.errors.redundancy))
-    known, weight = cost.stated + emulated, cost.target.values["weight"].to_numpy()
+    known = cost.stated + emulated
+    weight = cost.target.values["weight"].to_numpy()
     for at, series, rows in _groups(cost, each_site):
         squares = residual[rows] ** 2
         unstated = not cost.stated[rows].all()
@@ -41,7 +42,8 @@ def checked_errors(cost: Cost, residual: Floats, emulated: Floats, spread: Float
         if rejected:
             added = _missing_variance(squares + spread[rows], known[rows], weight[rows])
             # Values with no stated error must keep some, so theirs falls by steps.
-            errors.variance[at] = max(added, cost.errors.variance[at].max() / 20 * unstated)
+            least = cost.errors.variance[at].max() / 20 if unstated else 0
+            errors.variance[at] = max(added, least)
         scale = np.sqrt(known + errors.variance[at].max())
         errors.redundancy[at] = redundancy(series, residual / np.where(scale > 0, scale, np.inf), rejected)
     return errors
@@ -87,7 +89,7 @@ def _groups(cost: Cost, each_site: bool) -> list[tuple[tuple[int | slice, int], 
     site, stream = (cost.target.values[key].to_numpy() for key in ("site", "stream"))
     groups: dict[tuple[int, int], list[Series]] = {}
     for one in cost.target.series:
-        groups.setdefault((site[one.rows[0]] * each_site, stream[one.rows[0]]), []).append(one)
+        groups.setdefault((site[one.rows[0]] if each_site else 0, stream[one.rows[0]]), []).append(one)
     return [
         ((i if each_site else slice(None), j), series, np.concatenate([one.rows for one in series]))
         for (i, j), series in groups.items()

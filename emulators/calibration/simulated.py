@@ -41,21 +41,18 @@ class SimulatedTarget(Target):
         if isinstance(simulator, Sites):
             if observations is not None:
                 raise EmulatorError("Sites holds its own observations. Leave them out.")
-            observations, space = simulator.months, FLUX_SPACE if space is None else FLUX_SPACE.updated(as_space(space))
+            observations = simulator.months
+            space = FLUX_SPACE if space is None else FLUX_SPACE.updated(as_space(space))
         if observations is None or space is None:
             raise EmulatorError("A simulator needs a table of observations, and its parameters' ranges as space.")
-        self.space, table = as_space(space), read_table(observations, ("site", "split"))
-        self._rows, self.streams = len(table.frame), {}
+        self.space = as_space(space)
+        table = read_table(observations, ("site", "split"))
+        self._rows = len(table.frame)
+        self.streams = {}  # One run tells which there are.
         middle = torch.tensor((self.space.lower + self.space.upper) / 2)
         outputs = list(self._simulate(middle[None, None]))
         table = _in_usual_case(table, [f"{name}{end}" for name in outputs for end in ("", "_sd", "_discrepancy")])
-        names = (
-            [name for name in outputs if name in table.names] if streams is None else select(streams, outputs, "stream")
-        )
-        if not names:
-            raise DataError(f"{table.label} has no column for any of the simulator's streams: {listing(outputs)}.")
-        if streams is None and (absent := [name for name in outputs if name not in names]):
-            warn(f"{table.label} has no column for {listing(absent)}, which is not fitted. If so meant, give streams.")
+        names = _fitted_streams(table, outputs, streams)
         units = STREAMS if isinstance(simulator, Sites) else table.units
         self.streams = {name: units.get(name, "") for name in names}
 
@@ -116,6 +113,15 @@ class SimulatedTarget(Target):
         return streams
 
 
+def _fitted_streams(table: Table, outputs: list[str], chosen: Names | None) -> list[str]:
+    names = [name for name in outputs if name in table.names] if chosen is None else select(chosen, outputs, "stream")
+    if not names:
+        raise DataError(f"{table.label} has no column for any of the simulator's streams: {listing(outputs)}.")
+    if chosen is None and (absent := [name for name in outputs if name not in names]):
+        warn(f"{table.label} has no column for {listing(absent)}, which is not fitted. If so meant, give streams.")
+    return names
+
+
 def _in_usual_case(table: Table, wanted: list[str]) -> Table:
     """`GPP` and `Site` serve for `gpp` and `site`."""
     usual = {name.casefold(): name for name in ("site", "split", *TIMES, *wanted)}
@@ -150,8 +156,8 @@ def _held_out(table: Table, rows: np.ndarray) -> np.ndarray:
     if "split" not in table.names:
         return np.zeros(len(rows), dtype=bool)
     splits = pd.Series(table.text("split")).str.lower().iloc[rows]
-    for word in splits[~splits.isin(list(SPLITS))]:
-        raise DataError(f"{table.label}: {unknown('split', word, SPLITS)}")
+    if len(others := splits[~splits.isin(list(SPLITS))]):
+        raise DataError(f"{table.label}: {unknown('split', others.iloc[0], SPLITS)}")
     return splits.map(SPLITS).to_numpy(dtype=bool)
 
 

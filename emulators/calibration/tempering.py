@@ -22,7 +22,8 @@ BATCH = 250
 
 def temper(cost: Cost, fits: int, seed: int, rough: bool = False) -> Optimum:
     """The particles of each fit, the best of them, and their covariance."""
-    prior, random = cost.prior, np.random.default_rng(seed)
+    prior = cost.prior
+    random = np.random.default_rng(seed)
 
     def sample(function: Callable[[Tensor], Tensor], count: int, fits: int) -> tuple[Floats, Floats]:
         @torch.no_grad()
@@ -41,7 +42,8 @@ def temper(cost: Cost, fits: int, seed: int, rough: bool = False) -> Optimum:
 
 def _anneal(evaluate: Callable[[Floats], Floats], points: Floats, random: np.random.Generator) -> tuple[Floats, Floats]:
     """From uniform points (particles, fits, inputs) to samples of exp(-cost), and their costs."""
-    (count, fits, inputs), costs = points.shape, evaluate(points)
+    count, fits, inputs = points.shape
+    costs = evaluate(points)
     if np.isfinite(costs).sum(axis=0).min() <= 2 * inputs:
         raise EmulatorError("The model gave a finite prediction at hardly any point. Narrow the ranges.")
     beta = np.zeros(fits)
@@ -52,7 +54,8 @@ def _anneal(evaluate: Callable[[Floats], Floats], points: Floats, random: np.ran
                 # Systematic resampling: even steps through the cumulative weights.
                 steps = (np.arange(count) + random.random()) / count
                 kept = special.softmax(-rise * costs[:, fit]).cumsum()[:-1].searchsorted(steps, "right")
-                points[:, fit], costs[:, fit], beta[fit] = points[kept, fit], costs[kept, fit], beta[fit] + rise
+                points[:, fit], costs[:, fit] = points[kept, fit], costs[kept, fit]
+                beta[fit] += rise
             _move(evaluate, points, costs, beta, random)
             update(int(100 * beta.min()))
             if beta.min() >= 1:
@@ -77,14 +80,16 @@ def _move(
     evaluate: Callable[[Floats], Floats], points: Floats, costs: Floats, beta: Floats, random: np.random.Generator
 ) -> None:
     """Metropolis steps, in place, along the differences between the particles as they first stood."""
-    (count, _, inputs), before = points.shape, points.copy()
+    count, _, inputs = points.shape
+    before = points.copy()
     for _ in range(8 + 2 * inputs):
         first, second = random.integers(count, size=(2, count))
         # Whole differences jump between modes, and short ones follow a bend.
         length = np.where(random.random(count) < 0.1, 1, random.uniform(0.1, 2, count) / np.sqrt(inputs))
         trial = points + length[:, None, None] * (before[first] - before[second])
         inside = ((trial >= 0) & (trial <= 1)).all(axis=-1)
-        found, tried = np.full_like(costs, np.inf), inside.any(axis=1)
+        tried = inside.any(axis=1)
+        found = np.full_like(costs, np.inf)
         found[tried] = evaluate(trial[tried].clip(0, 1))
         taken = inside & (beta * (found - costs) < random.exponential(size=costs.shape))
         points[taken], costs[taken] = trial[taken], found[taken]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -58,11 +58,6 @@ class Options(TypedDict, total=False):
     seed: int
 
 
-class Solution(NamedTuple):
-    joint: Fit
-    result: xr.Dataset
-
-
 def calibrate(model: Calibrated, observations: Any = None, **options: Unpack[Options]) -> xr.Dataset:
     """The parameters that best fit the observations and the prior, and their posterior.
 
@@ -91,16 +86,15 @@ def calibrate(model: Calibrated, observations: Any = None, **options: Unpack[Opt
         `best`, `sd`, `covariance`, `quantiles`, `on_bound` and `identified` over `input`; the same for each site as
         `site_best` and so on; and the fit. docs/calibration.md lists them all.
     """
-    return solve(model, observations, options).result
+    _, result = solve(cost_of(model, observations, options), options)
+    return result
 
 
 @torch.inference_mode(False)
-def solve(model: Calibrated, observations: Any, options: Options) -> Solution:
+def cost_of(model: Calibrated, observations: Any, options: Options) -> Cost:
+    """With the errors as they are stated."""
     for key in options:
         check_choice("option", key, Options.__annotations__)
-    check_choice("kind of errors", errors := options.get("errors", "checked"), ("checked", "stated"))
-    count = check_count("starts", options.get("starts", 8), 1, MOST_STARTS)
-    seed = check_count("seed", options.get("seed", 0), 0)
     target = _target(model, observations, options)
     prior = Prior(
         target.space,
@@ -111,7 +105,16 @@ def solve(model: Calibrated, observations: Any, options: Options) -> Solution:
         sd=options.get("prior_sd"),
         covariance=options.get("prior_covariance"),
     )
-    cost = Cost(target, prior, options.get("observation_covariance"))
+    return Cost(target, prior, options.get("observation_covariance"))
+
+
+@torch.inference_mode(False)
+def solve(cost: Cost, options: Options) -> tuple[Fit, xr.Dataset]:
+    """The fit to all sites together, and the whole result."""
+    target, prior = cost.target, cost.prior
+    check_choice("kind of errors", errors := options.get("errors", "checked"), ("checked", "stated"))
+    count = check_count("starts", options.get("starts", 8), 1, MOST_STARTS)
+    seed = check_count("seed", options.get("seed", 0), 0)
     checked = errors == "checked" and cost.matrix is None and bool(target.series)
     method = options.get("method") or ("hessian" if target.smooth else "sampled")
     check_choice("method", method, ("hessian", "sampled"))
@@ -123,12 +126,13 @@ def solve(model: Calibrated, observations: Any, options: Options) -> Solution:
     starts = np.vstack([prior.mean, qmc.LatinHypercube(len(prior.mean), rng=seed).random(count - 1)])
     search = _descend if method == "hessian" else partial(_sample, seed)
 
-    joint, sites = _fit(cost, search, starts[:, None], checked), None
+    joint = _fit(cost, search, starts[:, None], checked)
+    sites = None
     if len(target.sites) > 1 and options.get("each_site", True):
         starts[-1] = joint.optimum.point[0]  # Often the best guess for any one site.
         sites = _fit(cost, search, starts[:, None].repeat(len(target.sites), axis=1), checked)
     target.check_range(prior.complete(prior.tensor(joint.optimum.point)))
-    return Solution(joint, posterior(joint, sites, default_run, checked))
+    return joint, posterior(joint, sites, default_run, checked)
 
 
 def _fit(cost: Cost, search: Callable[[Cost, Floats, bool], Fit], starts: Floats, checked: bool) -> Fit:
