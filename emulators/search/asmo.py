@@ -40,7 +40,8 @@ class Asmo:
     def __init__(self, cube: Cube, history: History):
         from emulators.models.mars import Mars
 
-        self.cube, self.history, self.tried = cube, history, cube.unit(history.x)
+        self.cube, self.history = cube, history
+        self.tried = cube.unit(history.x)
         # The paper fits the RMSE, not its square.
         powers = [0.5 if one.of_moments else 1 for stream in history.streams for one in stream.objectives]
         self.errors = history.losses ** np.array(powers or 1)
@@ -48,7 +49,8 @@ class Asmo:
         self.splines = Mars().splines(self.tried, self.errors)
 
     def propose(self, pending: Floats, rng: np.random.Generator) -> Floats:
-        number, size = len(self.tried) + len(pending) - self.history.initial, self.cube.size
+        size = self.cube.size
+        number = len(self.tried) + len(pending) - self.history.initial
         combined = chebyshev(self.errors, shares_for(number, self.errors.shape[1], rng))
         point = sce_ua(lambda unit: combined(self.splines.predict(self.cube.snapped(unit))), size, rng)[None]
         if not is_new(self.cube.snapped(point), np.vstack([self.tried, pending]), REPEAT)[0]:

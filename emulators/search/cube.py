@@ -16,7 +16,8 @@ class Cube:
     """Each parameter is even on its own scale. A switch's values lie at the middles of equal cells."""
 
     def __init__(self, space: Space):
-        self.space, self.free = space, space.lower < space.upper
+        self.space = space
+        self.free = space.lower < space.upper
         if not self.free.any():
             raise EmulatorError("Every parameter has equal bounds, so there is nothing to search.")
         self._place = Placer(space, torch.device("cpu"))
@@ -31,7 +32,8 @@ class Cube:
         return self._place(torch.from_numpy(whole)).numpy().clip(self.space.lower, self.space.upper)
 
     def unit(self, x: Floats) -> Floats:
-        x, place = np.array(x, dtype=float).reshape(-1, len(self.space)), self._place
+        place = self._place
+        x = np.array(x, dtype=float).reshape(-1, len(self.space))
         x[:, place.logs] = np.log(x[:, place.logs])
         x[:, place.switches] += 0.5
         return (x - place.start.numpy())[:, self.free] / place.width.numpy()[self.free]

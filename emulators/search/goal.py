@@ -74,7 +74,7 @@ class Goal:
                 f"with {counted(len(given), 'score')} each make {len(self._streams) * len(given)}."
             )
         for name, (values, shares) in self._truth.items():
-            self._stream(name, values[None], values, shares)
+            self._stream(name, values[None], values, shares)  # Refuses observations that an objective cannot use.
 
     def _each_weight(self, weights: Weights) -> Mapping[str, Any]:
         if isinstance(weights, Mapping):
@@ -89,7 +89,8 @@ class Goal:
 
     def aligned(self, output: xr.Dataset) -> dict[str, xr.DataArray]:
         """Each observed output of one run, on the grid of its observations. Bare arrays go by position."""
-        found, names = {}, [str(name) for name in output.data_vars]
+        names = [str(name) for name in output.data_vars]
+        found = {}
         for name, grid in self.observed.items():
             alone = len(self.observed) == len(names) == 1 and UNNAMED in (name, names[0])
             if name == UNNAMED and name not in names and not alone:
@@ -125,22 +126,28 @@ class Goal:
         return values[[names.index(name) for name in self._own_names]]
 
     def scored(self, vectors: Sequence[Floats | None]) -> Scored:
-        """Score all runs on the same cells. One that no run has is a gap; a run that lacks any other has a fault."""
+        """From the `vector` of each run, or None for one that failed."""
         width = sum(len(values) for values, _ in self._truth.values()) if self.observed else len(self._own_names) or 1
         y = np.array([np.full(width, np.nan) if one is None else one for one in vectors]).reshape(-1, width)
-        if not self.observed:
-            y[is_fill(y)] = np.nan
-            y[missing := np.asarray(np.isnan(y).any(axis=1))] = np.nan
-            faults = ["Its score is missing, or is a fill value." if bad else "" for bad in missing]
-            names = ["value" if name == UNNAMED else name for name in self._own_names or [UNNAMED]]
-            return Scored(names, [self.maximise] * width, y, -y if self.maximise else y, [], faults)
+        return self._against_observed(y) if self.observed else self._own_scores(y)
 
+    def _own_scores(self, y: Floats) -> Scored:
+        y[is_fill(y)] = np.nan
+        missing = np.asarray(np.isnan(y).any(axis=1))
+        y[missing] = np.nan
+        faults = ["Its score is missing, or is a fill value." if bad else "" for bad in missing]
+        names = ["value" if name == UNNAMED else name for name in self._own_names or [UNNAMED]]
+        return Scored(names, [self.maximise] * len(names), y, -y if self.maximise else y, [], faults)
+
+    def _against_observed(self, y: Floats) -> Scored:
+        """Score all runs on the same cells. One that no run has is a gap; a run that lacks any other has a fault."""
         known = ~np.isnan(y)
         used = np.asarray(known.any(axis=0) | ~known.any())
         lacking = (~known & used).sum(axis=1)
         streams, start = [], 0
         for name, (observed, weights) in self._truth.items():
-            cells = start + np.flatnonzero(kept := used[start : start + len(observed)])
+            kept = used[start : start + len(observed)]
+            cells = start + np.flatnonzero(kept)
             streams.append(self._stream(name, y[:, cells], observed[kept], weights[kept]))
             start += len(observed)
         pairs = [(stream, one) for stream in streams for one in self.objectives]

@@ -6,10 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from emulators.data.table import Floats
-from emulators.errors import DataError, EmulatorError, check_choice
+from emulators.errors import EmulatorError, check_choice
 
 Score = Callable[[Floats, Floats, Floats], Floats]
 
@@ -78,7 +77,8 @@ def as_objective(given: object, weighted: bool = False, maximise: bool = False) 
     if not callable(given):
         check_choice("objective", name := str(given).lower(), OBJECTIVES)
         return OBJECTIVES[name]
-    function, name = given, getattr(given, "__name__", "").strip("<>").replace("lambda", "") or "loss"
+    function = given
+    name = getattr(given, "__name__", "").strip("<>").replace("lambda", "") or "loss"
     takes_weights = "weights" in inspect.signature(function).parameters
     if weighted and not takes_weights:
         raise EmulatorError(f"Weights were given, so the objective {name!r} needs an argument called weights.")
@@ -102,15 +102,3 @@ def as_objective(given: object, weighted: bool = False, maximise: bool = False) 
 
     by_row = partial(np.vectorize, otypes=[float], signature="(m),(m),(m)->()")
     return Objective(name, by_row(own), by_row(loss), maximise)
-
-
-def score(objective: object, simulated: ArrayLike, observed: ArrayLike, weights: ArrayLike | None = None) -> float:
-    """One score over the cells where neither array has a gap. NaN where it is undefined."""
-    chosen, simulated, observed = as_objective(objective), np.asarray(simulated, float), np.asarray(observed, float)
-    if simulated.shape != observed.shape:
-        raise DataError(f"The simulated values have shape {simulated.shape}, and the observed {observed.shape}.")
-    weights = np.broadcast_to(np.asarray(1 if weights is None else weights, float), observed.shape)
-    if not (used := np.isfinite(simulated) & np.isfinite(observed) & (weights > 0)).any():
-        return np.nan
-    observed, weights = observed[used], weights[used] / weights[used].sum()
-    return np.nan if chosen.fault(observed, weights) else float(chosen.score(simulated[used], observed, weights))

@@ -88,11 +88,13 @@ def fit_process(points: Floats, values: Floats, kernel: str, prior: Prior = FIRM
     y = torch.from_numpy(np.ascontiguousarray(((values - centre) / np.where(scale > 0, scale, np.inf)).T))
     columns, inputs = len(y), points.shape[1]
     reach = math.log(max(1e-9, 2 * math.sqrt(points.var(axis=0).sum())))
-    mean, sd = x.new_tensor([[reach] * inputs + [prior.nugget_mean], [prior.length_sd] * inputs + [NUGGET_SD]])
+    mean = x.new_tensor([reach] * inputs + [prior.nugget_mean])
+    sd = x.new_tensor([prior.length_sd] * inputs + [NUGGET_SD])
     basis = trend_basis(x, ~y.isnan(), "constant")
 
     start = x.new_tensor([reach - 0.5] * inputs + [-8.0]).repeat(columns, 1)
-    newton, amplitude = Newton(start, torch.from_numpy(scale > 0)), x.new_zeros(columns)
+    newton = Newton(start, torch.from_numpy(scale > 0))
+    amplitude = x.new_zeros(columns)
     for _ in range(prior.most_steps):
         if not len(rows := newton.active.nonzero()[:, 0]):
             break

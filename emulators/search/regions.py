@@ -33,6 +33,8 @@ BLOW_UP = 1e4
 """A run counts as failed if it is this many times farther above the best than most of the first design is."""
 BASIN = 0.2
 """A run heads its own basin if no better one is nearer than this, as a root mean square over the parameters."""
+CROWD = 0.02
+"""A run this near a better one, in the same measure, is left out of the GP of the whole space."""
 CAUTION = 12
 """The power of the chance of success. Beyond an edge the GP has no runs, and would always promise a gain there."""
 
@@ -45,8 +47,10 @@ class Regions:
     """The next proposals, given one history."""
 
     def __init__(self, cube: Cube, history: History):
-        self.cube, self.history, self.failed = cube, history, history.failed | _blown_up(history)
-        self.tried, self.sound = cube.unit(history.x), np.flatnonzero(~self.failed)
+        self.cube, self.history = cube, history
+        self.tried = cube.unit(history.x)
+        self.failed = history.failed | _blown_up(history)
+        self.sound = np.flatnonzero(~self.failed)
         self.x, self.losses = self.tried[self.sound], history.losses[self.sound]
         self.failures = self.tried[self.failed]
 
@@ -107,7 +111,8 @@ class _Step:
 
     def has_stalled(self, centre: int, stretch: Floats) -> bool:
         """Whether the latest runs near this one gained next to nothing, whatever the GP promised of them."""
-        losses, latest = self.loss[self._near(np.array([centre]), stretch)[0]], 2 * self.x.shape[1] + 2
+        losses = self.loss[self._near(np.array([centre]), stretch)[0]]
+        latest = 2 * self.x.shape[1] + 2
         return len(losses) > latest and losses[:-latest].min() - losses.min() < STALLED * self.gained
 
     def _near(self, rows: np.ndarray, stretch: Floats) -> np.ndarray:
@@ -118,7 +123,7 @@ class _Step:
     def anywhere(self, centre: int) -> Floats:
         rows = np.argsort(self.loss, kind="stable")
         # A crowd of runs at an optimum tells little about the rest, and would shorten the length scales.
-        crowded = np.tril(distances(self.x[rows], self.x[rows]) < 0.02 * np.sqrt(self.x.shape[1]), -1).any(axis=1)
+        crowded = np.tril(distances(self.x[rows], self.x[rows]) < CROWD * np.sqrt(self.x.shape[1]), -1).any(axis=1)
         rows = rows[~crowded] if (~crowded).sum() > 2 else rows
         if len(rows) > MOST_RUNS:
             rows = rows[np.linspace(0, len(rows) - 1, MOST_RUNS).astype(int)]
@@ -140,7 +145,9 @@ class _Step:
         half = min(radius, WIDEST) * stretch
         if self.regions.losses.shape[1] > 1:  # The next run may belong anywhere along the Pareto set.
             half = np.full(size, 2 * WIDEST)
-        return *self._best(surrogate, centre, np.maximum(half, (levels > 0) / levels.clip(min=1))), stretch
+        switch_step = (levels > 0) / levels.clip(min=1)
+        point, gain = self._best(surrogate, centre, np.maximum(half, switch_step))
+        return point, gain, stretch
 
     def _surrogate(self, rows: np.ndarray, outputs: bool) -> surrogates.Surrogate:
         """The first row is the centre."""

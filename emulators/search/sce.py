@@ -16,7 +16,8 @@ def sce_ua(f: Callable[[Floats], Floats], size: int, rng: np.random.Generator, c
     members = 2 * size + 1
     x = rng.random((complexes * members, size))
     y = f(x)
-    spread, bests = y.std(), []
+    spread = y.std()
+    bests = []
     for _ in range(MOST_SHUFFLES):
         dealt = np.argsort(y, kind="stable").reshape(members, complexes).T
         x, y = x[dealt], y[dealt]
@@ -37,8 +38,10 @@ def _evolved(f: Callable[[Floats], Floats], x: Floats, y: Floats, rng: np.random
     # The smallest of these keys are a draw without replacement, with triangular weights that favour the best.
     keys = rng.exponential(size=y.shape) / np.arange(members, 0, -1)
     parents = np.sort(np.argsort(keys, axis=1)[:, : size + 1], axis=1)
-    worst, centroid = parents[:, -1], x[each[:, None], parents[:, :-1]].mean(axis=1)
-    reflected, random = 2 * centroid - x[each, worst], rng.uniform(x.min(axis=1), x.max(axis=1), (2, complexes, size))
+    worst = parents[:, -1]
+    centroid = x[each[:, None], parents[:, :-1]].mean(axis=1)
+    reflected = 2 * centroid - x[each, worst]
+    random = rng.uniform(x.min(axis=1), x.max(axis=1), (2, complexes, size))
     outside = ((reflected < 0) | (reflected > 1)).any(axis=1, keepdims=True)
     trials = np.stack([np.where(outside, random[0], reflected), (centroid + x[each, worst]) / 2, random[1]])
     values = f(trials.reshape(-1, size)).reshape(3, complexes)

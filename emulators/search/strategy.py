@@ -1,5 +1,7 @@
 """The next runs to make. They depend only on the history and the seed, so a search can be taken up at any point."""
 
+import math
+
 import numpy as np
 
 from emulators.data.space import Space
@@ -30,12 +32,15 @@ class Search:
         batch: int = 1,
     ):
         check_choice("method", method, METHODS)
-        self.cube, self.method, self.seed = Cube(space), method, check_count("seed", seed, 0)
-        self.budget, self.batch = check_count("budget", budget, 1, MOST_RUNS), check_count("batch", batch, 1, MOST_RUNS)
+        self.method = method
+        self.cube = Cube(space)
+        self.seed = check_count("seed", seed, 0)
+        self.budget = check_count("budget", budget, 1, MOST_RUNS)
+        self.batch = check_count("batch", batch, 1, MOST_RUNS)
         self.combinations = np.prod(self.cube.levels) if self.cube.levels.all() else np.inf
         if initial is None:
             usual = (asmo if method == "asmo" else regions).first_size(self.cube.size, self.budget)
-            initial = min(self.budget, -(-usual // self.batch) * self.batch)
+            initial = min(self.budget, math.ceil(usual / self.batch) * self.batch)
         self.initial = check_count("initial", initial, 1, self.budget)
         if patience is None and method == "asmo":
             patience = asmo.PATIENCE * self.cube.size
@@ -65,7 +70,8 @@ class Search:
     def propose(self, history: History) -> Floats:
         """The whole first design, or one batch, in the parameters' own units. No point is proposed twice."""
         cube, runs = self.cube, len(history.x)
-        rng, tried = np.random.default_rng([self.seed, runs]), cube.unit(history.x)
+        rng = np.random.default_rng([self.seed, runs])
+        tried = cube.unit(history.x)
         count = int(min(self.batch if runs else self.initial, min(self.budget, self.combinations) - runs))
         default = None if runs else self.default
         pending = np.empty((0, cube.size)) if default is None else cube.unit(default)
@@ -73,10 +79,8 @@ class Search:
         informed = (~history.failed).sum() >= FEWEST_SOUND and np.ptp(history.losses[~history.failed], axis=0).any()
         strategy = (asmo.Asmo if self.method == "asmo" else regions.Regions)(cube, history) if informed else None
         while len(pending) < count:
-            point, taken = (
-                strategy.propose(pending, rng) if strategy else next(design, None),
-                np.vstack([tried, pending]),
-            )
+            point = strategy.propose(pending, rng) if strategy else next(design, None)
+            taken = np.vstack([tried, pending])
             if point is None or not is_new(point[None], taken)[0]:
                 point = self._farthest(taken, rng)
             pending = np.vstack([pending, point])

@@ -102,7 +102,8 @@ def _reduced(stream: Stream) -> tuple[Floats, Loss]:
     The first component is the centre's own misfit. So the slope of the squared error is kept whole, however many
     components are dropped.
     """
-    root, centre = np.sqrt(stream.weights), stream.simulated[0]
+    root = np.sqrt(stream.weights)
+    centre = stream.simulated[0]
     changes, misfit = (stream.simulated - centre) * root, (centre - stream.observed) * root
     first = misfit / (np.linalg.norm(misfit) or 1)
     along = changes @ first
@@ -111,7 +112,8 @@ def _reduced(stream: Stream) -> tuple[Floats, Loss]:
     tails = variances[::-1].cumsum()[::-1]
     count = min(MOST_COMPONENTS - 1, int((tails > LEFT_OUT * (tails[0] + along @ along)).sum()))
     rest = (vectors[:, :count] / np.sqrt(variances[:count])).T @ changes
-    scores, basis = np.column_stack([along, changes @ rest.T]), np.vstack([first, rest]) / root
+    scores = np.column_stack([along, changes @ rest.T])
+    basis = np.vstack([first, rest]) / root
     if is_quick([stream]):
         small = _miniature(np.vstack([stream.observed, centre, basis]), root)
         stream = stream._replace(observed=small[0], weights=np.full(small.shape[1], 1 / small.shape[1]))
