@@ -35,7 +35,7 @@ starts: 8
 mcmc:
   steps: 0 # 2000 is a good first try
   walkers: null
-out: null # by default results/calibration
+out: results/calibration # the folder for results and the report
 title: null
 device: auto
 seed: 0

@@ -13,5 +13,5 @@ calibration: null # or the posterior.nc that calibrate wrote
 input: null # the calibrated parameter that x is; by default that of the same name
 names: null # for the report, as {x: T_opt, y: CO2 change}
 units: null # likewise
-out: null # by default results/constraint
+out: results/constraint # the folder for results and the report
 title: null

@@ -29,7 +29,7 @@ convergence:
   outputs: null # by default all
   select: null # by default as above
 workers: null # processes
-out: null # the folder for results and the report; by default results/importance
+out: results/importance # the folder for results and the report
 title: null
 device: auto
 seed: 0

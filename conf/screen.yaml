@@ -19,6 +19,6 @@ transforms: null # for skewed outputs, as {cVeg: log}
 threshold: 0.01 # the least score of a sensitive parameter
 most: null # select no more than this many
 settings: null # those of the mars model, as {degree: 3}
-out: null # the folder for results and the report; by default results/screen
+out: results/screen # the folder for results and the report
 title: null
 seed: 0

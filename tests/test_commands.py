@@ -250,3 +250,31 @@ def test_train_counts_the_stages_once(monkeypatch):
     monkeypatch.setattr(learn, "count_runs", lambda *given: calls.append(given) or count(*given))
     main([*TRAIN, "validation.folds=0", "learn.stages={low:'a < 0.5'}"])
     assert len(calls) == 1 and "low" in pd.read_csv("results/stages.csv")["stage"].tolist()
+
+
+def test_a_space_on_the_command_line_keeps_its_numbers():
+    space = "space={a:{default:2,percent:50}}"
+    main(["wave", "step=start", "folder=study", space, "observations=obs.csv"])
+    main(["design", space, "n=5"])
+    assert em.Study("study").space == em.Space({"a": {"default": 2, "percent": 50}})
+    assert pd.read_csv("design/design.csv")["a"].between(1, 3).all()
+
+
+def test_a_packaged_study_finds_its_data_under_the_home_folder(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("EMULATORS_DATA", "~")
+    Path("emergent").mkdir()
+    pd.DataFrame({"x": [30, 33, 36, 39], "y": [1, 2.1, 2.9, 4]}).to_csv("emergent/booth_2012.csv", index=False)
+    main(["constrain", "study=emergent"])
+    assert Path("results/emergent/constraint.nc").exists()
+
+
+def test_a_file_that_the_users_module_leaves_open_is_flushed_at_exit(emulator):
+    emulator.save("y.safetensors")
+    Path("own.py").write_text("log = open('own.log', 'w')\n\ndef run():\n    log.write('kept')\n")
+    script = (
+        "from emulators.cli import main; from emulators.workflows.importing import imported\n"
+        "main(['inspect', 'y.safetensors']); imported('own.py:run')()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    assert Path("own.log").read_text() == "kept"

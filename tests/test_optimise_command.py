@@ -203,6 +203,12 @@ def test_a_region_across_the_edge_of_its_longitudes_is_mapped_in_one_piece(lon, 
 def test_observations_that_are_never_simulated_are_counted(capsys, undrawn):
     main([*FIT, "simulator=model:early", "budget=5"])
     assert "144 of the 359 observed values of 'et' have no simulated one" in capsys.readouterr().err
+    assert "144 of the 359 observed values" in Path("optimisation/report.html").read_text(encoding="utf-8")
+
+
+def test_an_empty_list_of_observations_is_none():
+    with pytest.raises(SystemExit, match="held_out needs observations"):
+        main([*FIT, "observations=[]", "held_out=2014"])
 
 
 @pytest.mark.long

@@ -14,21 +14,21 @@ from emulators.data.observations import Observations
 from emulators.data.reading import read
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError
-from emulators.report.page import write_report
+from emulators.files import publishing
 from emulators.report.posterior import fit_table, parameter_table, site_table
 from emulators.simulators.sites import Sites
 from emulators.storage import load
 from emulators.training import fit
 from emulators.validation.methods import holdout
 from emulators.workflows.calibrate_keys import Calibrate
-from emulators.workflows.config import as_text, typed
-from emulators.workflows.inspect import table
+from emulators.workflows.config import require_published, typed
+from emulators.workflows.importing import imported
 from emulators.workflows.notes import noting
-from emulators.workflows.problem import imported
-from emulators.workflows.runs import paths
-from emulators.workflows.saving import publishing, write_csv, write_netcdf
-from emulators.workflows.study import require_published
+from emulators.workflows.printing import show_summary, table
+from emulators.workflows.runs import read_ensemble
+from emulators.workflows.saving import write_netcdf, write_results
 from emulators.workflows.sweeps import own_path
+from emulators.workflows.values import as_text, as_texts, paths
 
 FILES = (
     "report.html",
@@ -47,45 +47,40 @@ _OPTIONS = (
 
 
 def run(config: DictConfig) -> None:
-    own_path(config, "out", "results/calibration")
     if config.data.path and isinstance(config.checkpoint, str):
         own_path(config, "checkpoint", "")
     job = typed(config, Calibrate)
-    out, options = Path(str(job.out)).expanduser(), {key: getattr(job, key) for key in _OPTIONS}
+    out = Path(job.out).expanduser()
     _check(job)
     require_published(config, Path(job.flux_table or next(paths(job.data.path or "."))))
-    model: Any
+    options = {key: getattr(job, key) for key in _OPTIONS}
+    if job.flux_table or job.simulator:
+        options["sd"] = job.observed.sd
     with noting() as notes:
-        if job.flux_table:
-            sites, options["sd"] = as_text(job.sites), job.observed.sd
-            model, observations = Sites(job.flux_table, [sites] if isinstance(sites, str) else sites), None
-        elif job.simulator:
-            model, observations, options["sd"] = imported(job.simulator), as_text(job.observations), job.observed.sd
-        else:
-            observations = _each_site(job.observations, lambda source: Observations.read(source, **vars(job.observed)))
-            model = (
-                _trained(job, out) if job.data.path else _each_site(job.checkpoint, lambda path: load(path, job.device))
-            )
+        model, observations = _model_and_observations(job, out)
         if job.mcmc.steps:
             result = mcmc(model, observations, **vars(job.mcmc), **options)
         else:
             result = calibrate(model, observations, **options)
 
-    title, tables = job.title or "Calibration", _tables(result)
+    tables = _tables(result)
     validations = model.validation.values() if isinstance(model, Emulator) else ()
     with publishing(out, FILES) as scratch:
-        write_netcdf(result.assign_attrs(title=title), scratch / "posterior.nc")
-        if "samples" in result:  # ArviZ wants a variable for each parameter, in a group of this name.
-            chains = result["samples"].reset_coords(drop=True).to_dataset("input")
-            chains = chains.rename(for_netcdf(list(map(str, chains))))
-            write_netcdf(xr.DataTree.from_dict({"posterior": chains}), scratch / "chains.nc")  # type: ignore[arg-type]
-        for name, frame in tables.items():
-            write_csv(frame, scratch / name)
-        summary = write_report(scratch / "report.html", *validations, result, title=title, notes=notes)
+        if "samples" in result:
+            write_netcdf(_for_arviz(result["samples"]), scratch / "chains.nc")
+        summary = write_results(
+            scratch,
+            job.title or "Calibration",
+            stored={"posterior": result},
+            tables=tables,
+            drawn=[*validations, result],
+            notes=notes,
+        )
     shown = tables["posterior.csv"].filter(
         ["input", "units", "prior_mean", "best", "sd", "q05", "q95", "sampled_q05", "sampled_q95"]
     )
-    print(table("Posterior", shown.to_dict("list")), "", *summary, f"\nReport: {out / 'report.html'}", sep="\n")
+    print(table("Posterior", shown.to_dict("list")))
+    show_summary(summary, out)
 
 
 def _check(job: Calibrate) -> None:
@@ -117,15 +112,26 @@ def _check(job: Calibrate) -> None:
         raise EmulatorError("mcmc.walkers needs a number of steps, as in mcmc.steps=2000.")
 
 
+def _model_and_observations(job: Calibrate, out: Path) -> tuple[Any, Any]:
+    if job.flux_table:
+        return Sites(job.flux_table, None if job.sites is None else as_texts(job.sites)), None
+    if job.simulator:
+        return imported(job.simulator), as_text(job.observations)
+    observations = _each_site(job.observations, lambda source: Observations.read(source, **vars(job.observed)))
+    if job.data.path:
+        return _trained(job, out), observations
+    return _each_site(job.checkpoint, lambda path: load(path, job.device)), observations
+
+
 def _each_site(source: Any, opened: Any) -> Any:
     source = as_text(source)
     return {site: opened(own) for site, own in source.items()} if isinstance(source, dict) else opened(source)
 
 
 def _trained(job: Calibrate, out: Path) -> Emulator:
-    data, path = job.data, Path(str(job.checkpoint or out / "emulator.safetensors")).expanduser()
-    runs = read(as_text(data.path), as_text(data.inputs), as_text(data.outputs), data.space, weights=data.weights)
-    test = data.test and read(as_text(data.test), runs.inputs, runs.outputs)
+    path = Path(str(job.checkpoint or out / "emulator.safetensors")).expanduser()
+    runs = read_ensemble(job.data)
+    test = job.data.test and read(as_text(job.data.test), runs.inputs, runs.outputs)
     with publishing(path.parent, [path.name]) as scratch:
         emulator = fit(runs, job.model, job.seed, device=job.device)
         if test:
@@ -133,6 +139,12 @@ def _trained(job: Calibrate, out: Path) -> Emulator:
         emulator.save(scratch / path.name)
     print(f"Saved {path}")
     return emulator
+
+
+def _for_arviz(samples: xr.DataArray) -> xr.DataTree:
+    """It wants a variable for each parameter, in a group called posterior."""
+    chains = samples.reset_coords(drop=True).to_dataset("input")
+    return xr.DataTree.from_dict({"posterior": chains.rename(for_netcdf(list(map(str, chains))))})
 
 
 def _tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:

@@ -7,7 +7,7 @@ from emulators.workflows.config import Observed
 
 
 @dataclass
-class Runs:
+class TrainingRuns:
     path: Any
     inputs: Any
     outputs: Any
@@ -28,7 +28,7 @@ class Calibrate:
     observations: Any
     observed: Observed
     default_run: str | None
-    data: Runs
+    data: TrainingRuns
     model: str
     simulator: str | None
     flux_table: str | None
@@ -46,7 +46,7 @@ class Calibrate:
     each_site: bool
     starts: int
     mcmc: Sampling
-    out: str | None
+    out: str
     title: str | None
     device: str
     seed: int

@@ -8,9 +8,11 @@ from emulators.data.collecting import gather
 from emulators.data.names import for_netcdf
 from emulators.data.sources import NETCDF
 from emulators.errors import EmulatorError, counted, listing, warn
+from emulators.files import publishing
 from emulators.workflows.collect_keys import Collect
-from emulators.workflows.config import as_text, typed
-from emulators.workflows.saving import publishing, write_csv, write_netcdf
+from emulators.workflows.config import typed
+from emulators.workflows.saving import write_csv, write_netcdf
+from emulators.workflows.values import as_text
 
 
 def run(config: DictConfig) -> None:

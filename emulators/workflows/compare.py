@@ -1,7 +1,6 @@
 """`emulators compare`: rank a sweep's runs by their validation scores, and name the best checkpoint."""
 
 import glob
-from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -13,10 +12,11 @@ from emulators.errors import CheckpointError, EmulatorError, check_choice, listi
 from emulators.files import publishing
 from emulators.workflows.compare_keys import Compare
 from emulators.workflows.config import typed
-from emulators.workflows.inspect import table
+from emulators.workflows.printing import table
 from emulators.workflows.saving import write_csv
 from emulators.workflows.standings import UNITLESS, WITH_UNITS, Entry, Standing, Trial, mean_score, standings
 from emulators.workflows.sweeps import SWEEP_FILE, read_jobs, shown
+from emulators.workflows.values import as_texts, matching_paths
 
 FILE = "comparison.csv"
 
@@ -24,12 +24,12 @@ FILE = "comparison.csv"
 def run(config: DictConfig) -> None:
     keys = typed(config, Compare)
     check_choice("score", keys.score, (*UNITLESS, *WITH_UNITS))
-    sources = [_latest_sweep()] if keys.runs is None else list(_expanded(_listed(keys.runs)))
+    sources = _sources(keys)
     entries, notes = _read(sources)
     known = list(
         dict.fromkeys(str(name) for entry in entries for one in entry.results for name in one["output"].values)
     )
-    outputs = None if keys.outputs is None or not entries else select(_listed(keys.outputs), known, "emulated output")
+    outputs = None if keys.outputs is None or not entries else select(as_texts(keys.outputs), known, "emulated output")
     groups = list(standings(entries, keys.score, outputs))
     if keys.score in WITH_UNITS and any(len(trial.outputs) > 1 for trial, _ in groups):
         raise EmulatorError(f"{keys.score} has each output's own units, so it has no mean. Add outputs=NAME.")
@@ -56,8 +56,13 @@ def run(config: DictConfig) -> None:
         print(f"\nTable: {shown(Path(out, FILE))}")
 
 
-def _listed(value: object) -> list[str]:
-    return [str(item) for item in (value if isinstance(value, list) else [value])]
+def _sources(keys: Compare) -> list[Path]:
+    if keys.runs is None:
+        return [_latest_sweep()]
+    sources = list(map(Path, matching_paths(keys.runs)))
+    if missing := [path for path in sources if not path.exists()]:
+        raise EmulatorError(f"There is no sweep folder or checkpoint at {missing[0]}.")
+    return sources
 
 
 def _is_sweep(path: Path) -> bool:
@@ -73,15 +78,6 @@ def _latest_sweep() -> Path:
     raise EmulatorError(
         "There is no sweep under multirun/ that trained. Give its folder, or checkpoints, as runs=PATH."
     )
-
-
-def _expanded(patterns: list[str]) -> Iterator[Path]:
-    for pattern in patterns:
-        path = Path(pattern).expanduser()
-        found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
-        if not found:
-            raise EmulatorError(f"There is no sweep folder or checkpoint at {pattern}.")
-        yield from found
 
 
 def _read(sources: list[Path]) -> tuple[list[Entry], list[str]]:
@@ -101,8 +97,10 @@ def _read(sources: list[Path]) -> tuple[list[Entry], list[str]]:
                 add(path)
             continue
         for job in read_jobs(source):
-            notes += [str(job)] if job.fault else []
-            for saved, digest in () if job.fault else job.checkpoints.items():
+            if job.fault:
+                notes.append(str(job))
+                continue
+            for saved, digest in job.checkpoints.items():
                 if found := _find(Path(saved), digest, source):
                     add(found, str(job.number), job.described)
                 else:
@@ -138,7 +136,7 @@ def _frame(group: list[Standing], score: str) -> pd.DataFrame:
 
 
 def _show(trial: Trial, group: list[Standing], frame: pd.DataFrame, score: str) -> None:
-    columns = frame.drop(columns=["validation", "outputs"]).astype({"rank": str}).to_dict("list")
+    columns = frame.drop(columns=["validation", "outputs"]).to_dict("list")
     runs = int(group[0].result["runs"].max())
     print(table(f"Mean {score} of {listing(trial.outputs)}, by {trial.kind} ({runs:,} rows)", columns))
     within = [one.entry.model for one in group if "within the fit" in one.result.attrs["label"]]

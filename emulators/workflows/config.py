@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -14,7 +16,9 @@ Config = TypeVar("Config")
 
 
 @dataclass
-class Data:
+class Runs:
+    """The arguments of `read`."""
+
     path: Any
     inputs: Any
     outputs: Any
@@ -23,8 +27,16 @@ class Data:
     where: str | None
     units: dict[str, str] | None
     keep_extremes: bool
-    weights: Any
     periods: Any
+
+
+@dataclass
+class WeightedRuns(Runs):
+    weights: Any
+
+
+@dataclass
+class Data(WeightedRuns):
     grid: bool | None
     stream: bool
     scratch: str | None
@@ -181,11 +193,19 @@ def typed(config: DictConfig, schema: type[Config]) -> Config:
         raise EmulatorError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}.") from error
 
 
-def as_text(value: Any) -> Any:
-    """YAML reads a file or a scenario called 2050 as a number."""
-    if isinstance(value, dict):
-        return {str(key): as_text(item) for key, item in value.items()}
-    return [as_text(item) for item in value] if isinstance(value, list) else None if value is None else str(value)
+def overridden(*keys: str) -> str | None:
+    """The first key on the command line that is one of these, or lies under one."""
+    given = (override.lstrip("+").partition("=")[0] for override in HydraConfig.get().overrides.task)
+    return next((key for key in given if key in keys or key.partition(".")[0] in keys), None)
+
+
+def require_published(config: DictConfig, path: object) -> None:
+    """A packaged study reads data that do not ship with the package."""
+    published = "EMULATORS_DATA" in str(OmegaConf.to_container(config))
+    if published and isinstance(path, str | Path) and not Path(path).expanduser().exists():
+        raise EmulatorError(
+            f"There is no {path}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md."
+        )
 
 
 def keys_of(schema: type) -> list[str]:

@@ -12,13 +12,12 @@ from emulators.data.checks import SUMMARY_ROWS
 from emulators.data.sources import open_netcdf, read_table
 from emulators.data.text import ROW_NAMES
 from emulators.errors import EmulatorError, check_choice
-from emulators.report.page import write_report
-from emulators.workflows.config import typed
+from emulators.files import publishing
+from emulators.workflows.config import overridden, require_published, typed
 from emulators.workflows.constrain_keys import Constrain
 from emulators.workflows.notes import noting
-from emulators.workflows.saving import publishing, write_csv, write_netcdf
-from emulators.workflows.study import overridden, require_published
-from emulators.workflows.sweeps import own_path
+from emulators.workflows.printing import show_summary
+from emulators.workflows.saving import write_results
 
 TABLES = {
     "distribution.csv": ["y", "pdf", "cdf"],
@@ -36,24 +35,25 @@ TABLES = {
 
 
 def run(config: DictConfig) -> None:
-    own_path(config, "out", "results/constraint")
     job = typed(config, Constrain)
     if not job.table:
         raise EmulatorError("Give the ensemble as table=FILE x=COLUMN y=COLUMN, or try study=emergent.")
     require_published(config, Path(job.table))
     with noting() as notes:
         result = emergent_constraint(*_members(job, job.table), *_predictor(job), input=job.input)
-    out, title = Path(str(job.out)).expanduser(), job.title or "Emergent constraint"
+    out = Path(job.out).expanduser()
+    title = job.title or "Emergent constraint"
+    tables = {file: pd.DataFrame({key: result[key].to_numpy() for key in columns}) for file, columns in TABLES.items()}
     with publishing(out, ("report.html", "constraint.nc", *TABLES)) as scratch:
-        write_netcdf(result.assign_attrs(title=title), scratch / "constraint.nc")
-        for name, columns in TABLES.items():
-            write_csv(pd.DataFrame({key: result[key].to_numpy() for key in columns}), scratch / name)
-        summary = write_report(scratch / "report.html", result, title=title, notes=notes)
-    print(*summary, f"\nReport: {out / 'report.html'}", sep="\n")
+        summary = write_results(
+            scratch, title, stored={"constraint": result}, tables=tables, drawn=[result], notes=notes
+        )
+    show_summary(summary, out)
 
 
 def _members(job: Constrain, path: str) -> tuple[xr.DataArray, xr.DataArray]:
-    table, names, units = read_table(path, ["model"], [job.x]), job.names or {}, job.units or {}
+    table = read_table(path, ["model"], [job.x])
+    names, units = job.names or {}, job.units or {}
     for axis in (*names, *units):
         check_choice("axis", axis, "xy")
     key = table.member_key() or next((name for name in table.names if name.casefold() == "model"), None)

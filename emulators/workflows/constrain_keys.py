@@ -15,5 +15,5 @@ class Constrain:
     input: str | None
     names: dict[str, str] | None
     units: dict[str, str] | None
-    out: str | None
+    out: str
     title: str | None

@@ -1,7 +1,6 @@
 """`emulators design`: a table of parameter sets, and a run folder for each."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,14 +13,17 @@ from emulators.files import atomic
 from emulators.workflows.config import typed
 from emulators.workflows.design_keys import Design
 from emulators.workflows.saving import write_csv
+from emulators.workflows.values import as_source, as_text
 
 _FOR_NEW_DESIGNS = {"n": None, "method": "maximin", "seed": 0, "default_run": False, "prefix": "run"}
 
 
 def run(config: DictConfig) -> None:
     job = typed(config, Design)
-    out, space = Path(job.out).expanduser(), None if job.space is None else as_space(_named(job.space))
-    table, path = pd.DataFrame(read_runs(_table(job, space), space)), out / "design.csv"
+    space = None if job.space is None else as_space(as_source(job.space))
+    table = pd.DataFrame(read_runs(_table(job, space), space))
+    out = Path(job.out).expanduser()
+    path = out / "design.csv"
     if path.exists() and not _holds(path, table):
         raise EmulatorError(
             f"{path} holds another design, and results may belong to it, so nothing was written. "
@@ -29,8 +31,8 @@ def run(config: DictConfig) -> None:
         )
     folders = None
     if job.template or job.namelist:
-        files = [_named(value) for value in (job.template, job.namelist)]
-        folders = RunFolders.plan(table, out / "runs", files[0], files[1], space, job.multipliers, _named(job.ignore))
+        template, namelist, ignore = map(as_text, (job.template, job.namelist, job.ignore))
+        folders = RunFolders.plan(table, out / "runs", template, namelist, space, job.multipliers, ignore)
     elif job.multipliers or job.ignore or job.table:
         raise EmulatorError("table, multipliers and ignore are for run folders. Give a template or a namelist.")
     size = f"{counted(len(table), 'run')} of {counted(table.shape[1] - 1, 'parameter')}"
@@ -70,8 +72,3 @@ def _holds(path: Path, table: pd.DataFrame) -> bool:
         return False
     saved = pd.DataFrame(found).set_index("member").sort_index()
     return saved.index.equals(wanted.index) and np.allclose(saved, wanted, rtol=1e-8, atol=0)
-
-
-def _named(value: Any) -> Any:
-    """YAML reads a file called 2050 as a number."""
-    return list(map(str, value)) if isinstance(value, list) else str(value) if isinstance(value, int | float) else value

@@ -11,20 +11,22 @@ from emulators.data.ensemble import Ensemble
 from emulators.data.observations import Observations
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, listing
+from emulators.files import publishing
 from emulators.fitting import describe_failures
 from emulators.matching.history import history_match, within_limits
 from emulators.storage import load
 from emulators.validation.grids import grid_scores
 from emulators.validation.methods import holdout
 from emulators.workflows import explain, follow_up, learn, sensitivity
-from emulators.workflows.config import Study, typed
-from emulators.workflows.inspect import table
+from emulators.workflows.config import Study, overridden, typed
 from emulators.workflows.notes import noting
-from emulators.workflows.runs import as_text, read_test
-from emulators.workflows.saving import publishing, write_csv, write_netcdf
-from emulators.workflows.study import each_emulator, make_synthetic_files, overridden
+from emulators.workflows.printing import show_summary, table
+from emulators.workflows.runs import read_test
+from emulators.workflows.saving import write_csv, write_results
+from emulators.workflows.study import each_emulator, make_synthetic_files
 from emulators.workflows.sweeps import own_path
 from emulators.workflows.tables import TABLES, Tables, result_tables
+from emulators.workflows.values import as_text
 
 _PARTS = (follow_up, learn, sensitivity)
 RESULTS = (
@@ -97,7 +99,8 @@ def wants_analysis(study: Study) -> bool:
 
 
 def read_targets(study: Study) -> Targets:
-    observations, errors = None, vars(study.observed)
+    errors = vars(study.observed)
+    observations = None
     if study.observations:
         observations = Observations.read(as_text(study.observations), **errors)
     elif any(error is not None for error in errors.values()):
@@ -117,8 +120,6 @@ def evaluate(
     if ranks.rank():
         _matches(study, emulator, targets)
         return {}
-    from emulators.report.page import write_report
-
     out = Path(str(study.out)).expanduser()
     title = study.title or emulator.config.get("title") or f"Emulator of {listing(emulator.outputs, 4)}"
     with publishing(out, FILES) as scratch:
@@ -127,22 +128,20 @@ def evaluate(
             with ranks.alone():
                 results = _analyses(study, emulator, targets, test, results)
         checks = emulator.training_data().checks()
-        for name, result in results.items():
-            write_netcdf(result.assign_attrs(title=title), scratch / f"{name}.nc")
         tables = result_tables(results, checks)
         for part in _PARTS:
             tables |= part.tables(results)
-        for name, frame in tables.items():
-            write_csv(frame, scratch / name)
         failures = [describe_failures(emulator.failures)] if emulator.failures else []
         notes = list(dict.fromkeys([*failures, *notes, *more]))
-        summary = write_report(scratch / "report.html", checks, *results.values(), title=title, notes=notes)
-    print("", *summary, f"\nReport: {out / 'report.html'}", sep="\n")
+        drawn = [checks, *results.values()]
+        summary = write_results(scratch, title, stored=results, tables=tables, drawn=drawn, notes=notes)
+    show_summary(summary, out)
     return tables
 
 
 def _matches(study: Study, emulator: Emulator, targets: Targets) -> dict[str, Any]:
-    analysis, results = study.analysis, dict[str, Any]()
+    analysis = study.analysis
+    results: dict[str, Any] = {}
     drawing: dict[str, Any] = {"space": analysis.space, "keep": analysis.keep, "seed": study.seed}
     if targets.observations:
         results["history_match"] = history_match(
@@ -170,7 +169,8 @@ def _analyses(
 
 def compare(study: Study, tables: dict[str, Tables]) -> None:
     """Put the scores of a study's emulators side by side, in the folder above their own."""
-    out, together = Path(str(study.out)).expanduser(), {}
+    out = Path(str(study.out)).expanduser()
+    together = {}
     for file in ("scores.csv", "grid_scores.csv"):
         if frames := {name: own[file] for name, own in tables.items() if file in own}:
             together[file] = pd.concat(frames, names=["emulator"]).reset_index("emulator")

@@ -13,9 +13,8 @@ from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count
 from emulators.sensitivity.groups import partition
 from emulators.sensitivity.shapley import check_settings, shapley
-from emulators.workflows.config import Shapley, Study
-from emulators.workflows.runs import as_text
-from emulators.workflows.study import overridden
+from emulators.workflows.config import Shapley, Study, overridden
+from emulators.workflows.values import as_text
 
 ROWS = 500
 """As many as Natel et al. explain."""

@@ -1,8 +1,5 @@
 """`emulators export`: a checkpoint in, files for a Fortran, C, C++ or Java host out."""
 
-import atexit
-import gc
-
 from omegaconf import DictConfig
 
 from emulators.export.exporting import export_emulator
@@ -13,8 +10,6 @@ from emulators.workflows.export_keys import Export
 
 def run(config: DictConfig) -> None:
     job = typed(config, Export)
-    # Python would spend a second, on its way out, collecting among the objects of torch's exporters.
-    atexit.register(gc.freeze)
     export = export_emulator(load(job.checkpoint, "cpu"), job.out, job.format, dtype=job.dtype)
     print(f"Wrote {', '.join(path.name for path in export.files)} in {export.folder}")
     print(

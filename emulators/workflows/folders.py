@@ -18,7 +18,9 @@ MARKS = {
 def refuse_others_results(command: str, out: Path) -> None:
     """One command's report would be left beside the other's tables."""
     own = "evaluate" if command == "train" else command
-    for other, mark in MARKS.items() if own in MARKS else ():
+    if own not in MARKS:
+        return
+    for other, mark in MARKS.items():
         if other != own and (out / mark).is_file():
             raise EmulatorError(
                 f"{out} holds the results of {other} ({mark}), and those of {command} would mix with them. "

@@ -14,7 +14,8 @@ from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.matching.waves import MOST_RUNS, next_wave
 from emulators.validation.failures import failure_analysis
 from emulators.workflows.config import Failures, Study
-from emulators.workflows.runs import as_text, is_grid
+from emulators.workflows.runs import is_grid
+from emulators.workflows.values import as_text
 
 RESULTS = ("failures", "next_wave")
 TABLES = ("failure_rules.csv", "failure_runs.csv", "next_wave.csv")

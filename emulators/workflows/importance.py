@@ -10,20 +10,20 @@ from omegaconf import DictConfig
 from emulators.data.ampsit import read_ampsit
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import for_netcdf
-from emulators.data.reading import read
 from emulators.data.selecting import part_of
 from emulators.errors import EmulatorError, counted, listing, warn
+from emulators.files import publishing
 from emulators.ranking.convergence import convergence
 from emulators.ranking.importance import importance
 from emulators.ranking.results import KINDS
 from emulators.report.importance_views import SCORES, View, views
-from emulators.report.page import write_report
-from emulators.workflows.config import as_text, typed
+from emulators.workflows.config import overridden, require_published, typed
 from emulators.workflows.importance_keys import Importance
 from emulators.workflows.notes import noting
-from emulators.workflows.saving import publishing, write_csv, write_netcdf
-from emulators.workflows.study import overridden, require_published
-from emulators.workflows.sweeps import own_path
+from emulators.workflows.printing import show_summary
+from emulators.workflows.runs import read_ensemble
+from emulators.workflows.saving import write_results
+from emulators.workflows.values import as_text
 
 FILES = (
     *("report.html", "checks.csv"),
@@ -34,12 +34,12 @@ MOST_APART = 100
 """Scalar outputs with variables of their own in a file. NetCDF's time goes as the square of the variables."""
 STACKED = "scalars"
 _BY_INPUT = ("consensus", "rank", "disagreement", "first", "total")
+_WITH_AMPSIT = ("path", "outputs", "keep_extremes")
 
 
 def run(config: DictConfig) -> None:
-    own_path(config, "out", "results/importance")
     job = typed(config, Importance)
-    out = Path(str(job.out)).expanduser()
+    out = Path(job.out).expanduser()
     with noting() as notes:
         require_published(config, job.data.path)
         whole = _read(job)
@@ -48,33 +48,32 @@ def run(config: DictConfig) -> None:
         with publishing(out, FILES) as scratch:
             results = _analyse(job, whole, data)
             title = job.title or f"What matters for {listing(data.outputs, 4)}"
+            stored = {name: _storable(result, data.outputs) for name, result in results.items()}
+            tables = {"checks.csv": data.checks().to_dataframe()}
             for name, result in results.items():
-                write_netcdf(_storable(result, data.outputs).assign_attrs(title=title), scratch / f"{name}.nc")
-                for file, frame in _tables(name, result).items():
-                    write_csv(frame, scratch / file)
-            write_csv(data.checks().to_dataframe(), scratch / "checks.csv")
-            summary = write_report(scratch / "report.html", data.checks(), *results.values(), title=title, notes=notes)
-    print("", *summary, f"\nReport: {out / 'report.html'}", sep="\n")
+                tables |= _tables(name, result)
+            drawn = [data.checks(), *results.values()]
+            summary = write_results(scratch, title, stored=stored, tables=tables, drawn=drawn, notes=notes)
+    show_summary(summary, out)
 
 
 def _read(job: Importance) -> Ensemble:
-    keys = vars(job.data) | {key: as_text(getattr(job.data, key)) for key in ("path", "inputs", "outputs")}
-    path = keys.pop("path")
+    path = as_text(job.data.path)
     if not job.ampsit:
         if not path:
             raise EmulatorError("Give the runs as data.path=FILE, or an ML-AMPSIT study as ampsit=configAMPSIT.json.")
-        return read(path, **keys)
-    outputs, keep_extremes = keys.pop("outputs"), keys.pop("keep_extremes")
-    if given := [key for key, value in keys.items() if value is not None]:
+        return read_ensemble(job.data)
+    if given := [key for key, value in vars(job.data).items() if value is not None and key not in _WITH_AMPSIT]:
         raise EmulatorError(f"data.{given[0]} does not go with ampsit=, whose config describes the runs.")
-    data = read_ampsit(path or job.ampsit, job.ampsit if path else None, keep_extremes=keep_extremes)
-    return part_of(data, outputs)
+    data = read_ampsit(path or job.ampsit, job.ampsit if path else None, keep_extremes=job.data.keep_extremes)
+    return part_of(data, as_text(job.data.outputs))
 
 
 def _analyse(job: Importance, whole: Ensemble, data: Ensemble) -> dict[str, xr.Dataset]:
     shared: dict[str, Any] = {key: getattr(job, key) for key in ("settings", "samples", "device", "workers", "seed")}
     own: dict[str, Any] = {key: getattr(job, key) for key in ("folds", "tune", "permutation", "second_order")}
-    keys, results = job.convergence, {}
+    keys = job.convergence
+    results = {}
     implied = not overridden("convergence.check") and (
         keys.sizes or keys.outputs or keys.select or overridden("convergence.tolerance")
     )

@@ -3,18 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass
-class Runs:
-    path: Any
-    inputs: Any
-    outputs: Any
-    space: Any
-    key: str | None
-    where: str | None
-    units: dict[str, str] | None
-    keep_extremes: bool
-    periods: Any
+from emulators.workflows.config import Runs
 
 
 @dataclass
@@ -40,7 +29,7 @@ class Importance:
     second_order: bool
     convergence: Convergence
     workers: int | None
-    out: str | None
+    out: str
     title: str | None
     device: str
     seed: int

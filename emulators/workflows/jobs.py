@@ -1,5 +1,6 @@
 """Running one job of a command: alone, as one of several ranks, or in a sweep."""
 
+import atexit
 import gc
 import io
 import math
@@ -107,9 +108,15 @@ def _run_apart(job: sweeps.Job, config: DictConfig, setting: _Setting) -> sweeps
     return job
 
 
-def _run(command: str, config: DictConfig) -> float | None:
-    # Importing torch and Lightning makes millions of objects, and collecting among them takes a second.
+@cache
+def _collect_seldom() -> None:
+    """Torch and Lightning make millions of objects. Collecting among them takes a second, and again at exit."""
     gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+
+
+def _run(command: str, config: DictConfig) -> float | None:
+    _collect_seldom()
     first = ranks.launched().rank == 0
     if not first and command not in SHARED:
         return None
@@ -131,14 +138,17 @@ def _speaking(aloud: bool) -> Iterator[None]:
     """Show our warnings as plain lines. Ranks past the first would only repeat what it says."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that cannot show "R²" must not end a job.
-    show = warnings.showwarning
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        if category is EmulatorWarning:
+            print(f"Warning: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *rest)
+
     with (
         warnings.catch_warnings(action="always" if aloud else "ignore", category=EmulatorWarning),
         redirect_stdout(sys.stdout if aloud else io.StringIO()),
     ):
-        warnings.showwarning = lambda message, category, *rest: (
-            print(f"Warning: {message}", file=sys.stderr)
-            if category is EmulatorWarning
-            else show(message, category, *rest)
-        )
+        warnings.showwarning = show  # type: ignore[assignment]
         yield

@@ -50,7 +50,8 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
         except EmulatorError as error:  # Hydra would put a preamble before any exception but this.
             raise SystemExit(str(error)) from error
 
-    argv, Sweep.folder, fault = sys.argv, None, None
+    argv = sys.argv
+    fault = Sweep.folder = None
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         _refuse_shadowed(arguments, conf)

@@ -17,7 +17,7 @@ from emulators.matching.projections import projections
 from emulators.matching.waves import sample_nroy
 from emulators.validation.confusion import confusion
 from emulators.workflows.config import Learn, Study
-from emulators.workflows.runs import as_text
+from emulators.workflows.values import as_text
 
 RESULTS = ("stages", "confusion", "projections", "induced_constraints", "observation_ranking")
 _ALONG = {"stages": "stage", "induced_constraints": "output", "observation_ranking": "candidate"}
@@ -48,8 +48,9 @@ def enough_points(
     study: Study, emulator: Emulator, observations: Observations | None, match: xr.Dataset | None
 ) -> xr.Dataset | None:
     """The match; or, if an analysis that was asked for needs more NROY points than it found, a sample of them."""
-    analysis, asked = study.analysis, study.learn.projection or study.sensitivity.methods
-    if not (asked and observations and match) or match.sizes["point"] >= POINTS or isinstance(analysis.candidates, str):
+    asked = study.learn.projection or study.sensitivity.methods
+    from_table = isinstance(study.analysis.candidates, str)
+    if not (asked and observations and match) or match.sizes["point"] >= POINTS or from_table:
         return match
     return sample_nroy(emulator, observations, POINTS, **_rule(study))
 
@@ -65,7 +66,8 @@ def analyse(
     limits: Observations | None,
     nroy: xr.Dataset | None,
 ) -> dict[str, xr.Dataset]:
-    keys, analysis, results = study.learn, study.analysis, {}
+    keys, analysis = study.learn, study.analysis
+    results = {}
     enough = nroy is not None and nroy.sizes["point"] >= FEWEST_POINTS
     if limits:
         results["confusion"] = confusion(emulator, limits)

@@ -16,7 +16,8 @@ def noting() -> Iterator[list[str]]:
     def note(message: Warning | str, category: type[Warning], *rest: object) -> None:
         if str(message) not in notes:
             show(message, category, *rest)  # type: ignore[arg-type]
-            notes.extend([str(message)] if category is EmulatorWarning else [])
+            if category is EmulatorWarning:
+                notes.append(str(message))
 
     with warnings.catch_warnings():
         warnings.showwarning = note  # type: ignore[assignment]

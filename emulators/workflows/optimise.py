@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from omegaconf import DictConfig
 
@@ -19,18 +18,18 @@ from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, counted, listing, warn
 from emulators.files import atomic, publishing
 from emulators.report import optimisation as section
-from emulators.report.page import write_report
 from emulators.running.recording import record_runs
 from emulators.running.records import SETTINGS, Records
 from emulators.running.runs import Runner, Waiting
 from emulators.search.strategy import Search
 from emulators.waves.disk import locked
-from emulators.workflows.config import as_text, typed
+from emulators.workflows.config import require_published, typed
+from emulators.workflows.notes import noting
 from emulators.workflows.optimise_keys import Optimise
+from emulators.workflows.printing import show_summary, table
 from emulators.workflows.problem import Problem
-from emulators.workflows.saving import write_csv, write_netcdf
-from emulators.workflows.study import require_published
-from emulators.workflows.wave import matching_files
+from emulators.workflows.saving import write_csv, write_results
+from emulators.workflows.values import as_text, matching_paths
 
 SCREENING, SEARCH, DEFAULT = "screening", "search", "default"
 """The folders of runs. Those for held-out years are called check-MEMBER."""
@@ -51,31 +50,28 @@ def run(config: DictConfig) -> float | None:
         raise EmulatorError(f"{idle[0]} is for the screening. Add screen=true.")
     if job.sites:
         require_published(config, job.sites)
-    problem = Problem.of(job)
-    Search(
-        problem.space,
-        job.budget,
-        job.method,
-        job.seed,
-        job.initial,
-        job.patience,
-        1 if job.batch is None else job.batch,
-    )
+    with noting() as notes:
+        problem = Problem.of(job)
+    # The search's own faults are found before the screening spends its runs.
+    batch = 1 if job.batch is None else job.batch
+    Search(problem.space, job.budget, job.method, job.seed, job.initial, job.patience, batch)
     with locked(out, wait=False):
         if done := sum(1 for _ in out.glob("*/records/*.nc")):
             print(f"Resuming {out}, which has {counted(done, 'finished run')}.", flush=True)
         try:
-            results = _solve(job, problem, out)
+            with noting() as more:
+                results = _solve(job, problem, out)
         except Waiting as waiting:
             _propose(job, problem.space, waiting, out)
             return None
-        _publish(job, out, results)
+        _publish(job, out, results, [*notes, *more])
     return None if "objective" in results[-1].dims else float(results[-1]["best_value"])
 
 
 def _solve(job: Optimise, problem: Problem, out: Path) -> list[xr.Dataset]:
     running = {key: getattr(job, key) for key in ("workers", "time_limit", "slurm", "vectorised", "retry")}
-    space, results = problem.space, []
+    space = problem.space
+    results = []
     if job.screen:
         screening, space = screened(
             problem.simulator,
@@ -106,7 +102,8 @@ def _solve(job: Optimise, problem: Problem, out: Path) -> list[xr.Dataset]:
 
 def _gains(problem: Problem, result: xr.Dataset, out: Path, running: dict[str, Any]) -> xr.Dataset:
     """The default and the optimum are read from the search's records, and run only where those lack them."""
-    space, best = problem.space, result.isel(run=int(result["best_run"]))
+    space = problem.space
+    first, best = result.isel(run=0), result.isel(run=int(result["best_run"]))
     recorded = Records(out / SEARCH)
 
     def output(run: xr.Dataset) -> Any:
@@ -122,7 +119,8 @@ def _gains(problem: Problem, result: xr.Dataset, out: Path, running: dict[str, A
         return [one.output for one in runs]
 
     defaults = [space.defaults] if np.isfinite(space.defaults).all() else []
-    first, default, optimal = result.isel(run=0), None, output(best)
+    optimal = output(best)
+    default = None
     if defaults and np.allclose(first["x"], defaults[0], rtol=1e-12, atol=0):
         default = None if first["failure"].item() else output(first)
     elif defaults:
@@ -137,39 +135,36 @@ def _gains(problem: Problem, result: xr.Dataset, out: Path, running: dict[str, A
     return gains(periods, names, problem.regions)
 
 
-def _publish(job: Optimise, out: Path, results: list[xr.Dataset]) -> None:
+def _publish(job: Optimise, out: Path, results: list[xr.Dataset], notes: list[str]) -> None:
     result = results[-1]
     tables = {"best.csv": section.parameters(result), "runs.csv": section.runs(result)}
     if "pareto" in result:
         tables["pareto.csv"] = tables["runs.csv"][result["pareto"].to_numpy()].drop(columns=["pareto", "failure"])
     if "gain" in result:
         tables["gain.csv"] = section.gains(result)
+    title = job.title or "Parameter optimisation"
+    stored = {one.attrs["section"]: one for one in results}
     with publishing(out, FILES) as scratch:
-        for one in results:
-            write_netcdf(one, scratch / f"{one.attrs['section']}.nc")
-        for name, table in tables.items():
-            write_csv(table, scratch / name)
-        summary = write_report(scratch / "report.html", *results, title=job.title or "Parameter optimisation")
-    print("\n".join(summary))
+        summary = write_results(scratch, title, stored=stored, tables=tables, drawn=results, notes=notes)
     varied = tables["best.csv"].query("note != 'held'").drop(columns="units")
-    print(varied.to_string(index=False, float_format="{:.5g}".format, na_rep="–"))
-    print(f"Wrote {out / 'report.html'}")
+    print(table("Parameters", varied.replace({np.nan: None}).to_dict("list")))
+    show_summary(summary, out)
 
 
 def _propose(job: Optimise, space: Space, waiting: Waiting, out: Path) -> None:
     """A table that is already there is left alone, as the user may be filling it in."""
-    table: pd.DataFrame = waiting.table
-    members = table["member"].tolist()
+    runs = waiting.table
+    members = runs["member"].tolist()
     path = out / "proposed" / f"{members[0]}-{members[-1]}.csv"
     keys = as_text(asdict(job.program))
-    if keys["template"] or keys["namelist"]:
-        files = [keys[key] for key in ("template", "namelist")]
-        RunFolders.plan(table, out / "runs", files[0], files[1], space, keys["multipliers"], keys["ignore"]).write()
+    template, namelist = keys["template"], keys["namelist"]
+    if template or namelist:
+        RunFolders.plan(runs, out / "runs", template, namelist, space, keys["multipliers"], keys["ignore"]).write()
     if not path.exists():
         with atomic(path) as scratch:
-            write_csv(table, scratch)
-    print(f"{counted(len(table), 'run')} to make: {path}")
-    if keys["template"] or keys["namelist"]:
+            write_csv(runs, scratch)
+    print(f"{counted(len(runs), 'run')} to make: {path}")
+    if template or namelist:
         print(f"Their folders are in {out / 'runs'}")
     print("Then give their results with step=record results=FILE.")
 
@@ -179,7 +174,7 @@ def _record(job: Optimise, out: Path) -> None:
         raise EmulatorError(f"No runs have been proposed in {out}. Start with step=propose, or give the right out=.")
     counts = record_runs(
         folders,
-        [] if job.results is None else matching_files(job.results),
+        [] if job.results is None else matching_paths(job.results),
         key=job.key,
         variables=as_text(job.program.variables),
         failed=as_text(job.failed) or (),

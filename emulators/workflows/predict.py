@@ -7,12 +7,14 @@ from omegaconf import DictConfig
 
 from emulators.emulator import Emulator, Prediction
 from emulators.errors import EmulatorError, check_choice, counted
+from emulators.files import publishing
 from emulators.grids.recognising import has_map
 from emulators.storage import load
 from emulators.validation.grids import predict_grid
 from emulators.workflows.config import Predict, typed
-from emulators.workflows.runs import as_text, has_cells, is_grid, paths, refuse_keys
-from emulators.workflows.saving import publishing, write_csv, write_netcdf
+from emulators.workflows.runs import has_cells, is_grid, refuse_keys
+from emulators.workflows.saving import write_csv, write_netcdf
+from emulators.workflows.values import as_text, paths
 
 _FOR_GRIDS = ("where", "units", "rename", "disturbed", "initial_year")
 
@@ -58,11 +60,12 @@ def _write_rows(job: Predict, emulator: Emulator, path: Path) -> int:
 
 def _as_dataset(emulator: Emulator, prediction: Prediction) -> xr.Dataset:
     """The names of scalars are values of a coordinate, since NetCDF restricts the names of variables."""
-    dataset, scalars = xr.Dataset(), [name for name in emulator.outputs if name not in emulator.fields]
+    scalars = [name for name in emulator.outputs if name not in emulator.fields]
+    dataset = xr.Dataset()
     for kind, part in prediction._asdict().items():
         if scalars:
             dataset[kind] = part[scalars].to_dataarray("output").T.drop_attrs()
-            dataset.coords["units"] = "output", [emulator.units[name] for name in scalars]
+            dataset.coords["units"] = "output", emulator.units_of(scalars)
         dataset.update({f"{name}_{kind}": part[name] for name in emulator.fields})
     for name in emulator.fields:
         dataset[f"{name}_mean"].attrs["ancillary_variables"] = f"{name}_sd"

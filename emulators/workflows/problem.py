@@ -1,10 +1,8 @@
 """What `emulators optimise` is asked to solve: the simulator, its parameters and the observations, from their keys."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +17,13 @@ from emulators.data.observations import Observations
 from emulators.data.observed_fields import observed_names
 from emulators.data.sources import NETCDF, read_table
 from emulators.data.space import Space, as_space
-from emulators.errors import DataError, EmulatorError, check_choice, listing, unknown
+from emulators.errors import DataError, EmulatorError, check_choice, listing
 from emulators.running.program import Program
 from emulators.running.reading import read_output
 from emulators.search.goal import Goal
-from emulators.workflows.config import as_text
+from emulators.workflows.importing import imported
 from emulators.workflows.optimise_keys import Optimise
+from emulators.workflows.values import as_source, as_text, as_texts
 
 _NEED_OBSERVATIONS = ("outputs", "objective", "weights", "held_out", "regions")
 
@@ -43,15 +42,8 @@ class Problem:
     @classmethod
     def of(cls, job: Optimise) -> "Problem":
         """Raises all that can be found wrong before a run is made."""
-        given = [key for key, value in _sources(job).items() if value]
-        if len(given) > 1:
-            raise EmulatorError(f"Give one simulator, and not both {given[0]} and {given[1]}.")
-        if not given:
-            raise EmulatorError(
-                "Give the simulator, as simulator=module:function, simulator=FILE.safetensors or "
-                "'program.command=[./model]'. To make the runs yourself, give step=propose."
-            )
-        space = None if job.space is None else as_space(job.space if isinstance(job.space, dict) else str(job.space))
+        _require_one_simulator(job)
+        space = None if job.space is None else as_space(as_source(job.space))
         observed: xr.Dataset | None = None
         simulator: Any
         if job.sites:
@@ -60,14 +52,8 @@ class Problem:
             simulator = None if job.step == "propose" else _simulator(job, {})
         if (space := space or getattr(simulator, "space", None)) is None:
             raise EmulatorError("Give the parameters' ranges and defaults, as in space=parameters.csv.")
-        changes = {key: value for key, value in asdict(job.check).items() if value is not None}
-        if changes and (job.held_out is None or job.step == "propose"):
-            raise EmulatorError("check is a run for the years in held_out. It needs those, and step=run.")
-        checker = _simulator(job, changes) if changes else None
-        if isinstance(checker, Program):
-            checker.prepared(space, Path(job.out))
-        if job.observations is not None:
-            files = as_text(job.observations if isinstance(job.observations, list) else [job.observations])
+        checker = _checker(job, space)
+        if files := as_texts(job.observations):
             observed = _read([Path(file).expanduser() for file in files])
         if observed is None:
             if idle := [key for key in _NEED_OBSERVATIONS if getattr(job, key) is not None]:
@@ -75,8 +61,7 @@ class Problem:
             return cls(space, simulator, None, {"maximise": job.maximise}, None, None)
         observed, weights = _chosen(observed, job)
         fitted, held_out = (observed, None) if job.held_out is None else split_years(observed, as_years(job.held_out))
-        names = as_text(job.objective if isinstance(job.objective, list) else [job.objective or "rmse"])
-        objective = [imported(name) if ":" in name else name for name in names]
+        objective = [imported(name) if ":" in name else name for name in as_texts(job.objective or "rmse")]
         scoring = {"observed": fitted, "objective": objective, "weights": weights, "maximise": job.maximise}
         problem = cls(space, simulator, checker, scoring, held_out, job.regions)
         for years in (fitted, held_out):
@@ -93,39 +78,38 @@ class Problem:
         return Goal(**self.scoring | other)
 
 
-def imported(name: str) -> Callable[..., Any]:
-    """`module:function`, with the module installed or in this folder; or `path/file.py:function`."""
-    where, _, attribute = name.rpartition(":")
-    if not where or not attribute:
-        raise EmulatorError(f"{name} is not module:function, file.py:function, or a checkpoint (.safetensors).")
-    path = Path(where).expanduser() if where.endswith(".py") else None
-    if path and not path.is_file():
-        raise EmulatorError(f"There is no file {path}.")
-    sys.path.insert(0, str(path.parent.resolve() if path else Path.cwd()))
-    try:
-        module = import_module(path.stem if path else where)
-    except (Exception, SystemExit) as error:
-        raise EmulatorError(f"Cannot import {where}: {type(error).__name__}: {error}") from error
-    if path and Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
-        raise EmulatorError(f"{path} has the name of a module that is already loaded. Rename it.")
-    if not callable(function := getattr(module, attribute, None)):
-        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise EmulatorError(unknown(f"function in {where} called", attribute, known))
-    return function
-
-
-def _sources(job: Optimise) -> dict[str, object]:
-    if not job.program.command and job.step != "propose":
+def _require_one_simulator(job: Optimise) -> None:
+    by_files = job.step == "propose"
+    if not job.program.command and not by_files:
         for key, value in asdict(job.program).items():
             if value is not None:
                 raise EmulatorError(f"program.{key} needs program.command, or step=propose.")
-    files = job.step == "propose"
-    return {
+    sources = {
         "simulator": job.simulator,
         "program.command": job.program.command,
         "sites": job.sites,
-        "step=propose": files,
+        "step=propose": by_files,
     }
+    given = [key for key, value in sources.items() if value]
+    if len(given) > 1:
+        raise EmulatorError(f"Give one simulator, and not both {given[0]} and {given[1]}.")
+    if not given:
+        raise EmulatorError(
+            "Give the simulator, as simulator=module:function, simulator=FILE.safetensors or "
+            "'program.command=[./model]'. To make the runs yourself, give step=propose."
+        )
+
+
+def _checker(job: Optimise, space: Space) -> Any:
+    changes = {key: value for key, value in asdict(job.check).items() if value is not None}
+    if not changes:
+        return None
+    if job.held_out is None or job.step == "propose":
+        raise EmulatorError("check is a run for the years in held_out. It needs those, and step=run.")
+    checker = _simulator(job, changes)
+    if isinstance(checker, Program):  # Its faults would otherwise show only after the search.
+        checker.prepared(space, Path(job.out).expanduser())
+    return checker
 
 
 def _simulator(job: Optimise, changes: dict[str, Any]) -> Any:
@@ -144,7 +128,8 @@ def _simulator(job: Optimise, changes: dict[str, Any]) -> Any:
 def _at_sites(path: str, space: Space | None) -> tuple[Space, Callable[..., Any], xr.Dataset]:
     from emulators.simulators.sites import FLUX_SPACE, STREAMS, Sites
 
-    sites, space = Sites(path), space or FLUX_SPACE
+    sites = Sites(path)
+    space = space or FLUX_SPACE
     for name in space.names:
         check_choice("parameter of the land model called", name, FLUX_SPACE.names)
     months = sites.months

@@ -1,6 +1,5 @@
 """Reading what `data` names, as runs, a grid or a stream, and finding the rows that can test an emulator."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -15,8 +14,8 @@ from emulators.grids.recognising import has_cell_years
 from emulators.grids.splitting import split_cells
 from emulators.grids.streaming import stream
 from emulators.validation.methods import is_unseen, shared_cells
-from emulators.workflows.config import Data, Rows, Split, Study, as_text
-from emulators.workflows.study import overridden
+from emulators.workflows.config import Data, Rows, Split, Study, overridden
+from emulators.workflows.values import as_text, paths
 
 _SHARED = ("inputs", "outputs", "space", "where", "units", "keep_extremes")
 _FOR_RUNS = ("key", "weights", "periods")
@@ -27,15 +26,6 @@ class Sides(NamedTuple):
     train: Ensemble
     validation: Ensemble | None = None
     test: Ensemble | None = None
-
-
-def paths(source: Any) -> Iterator[str]:
-    """Every path of a source, which may hold lists and scenarios."""
-    if isinstance(source, dict | list):
-        for item in source.values() if isinstance(source, dict) else source:
-            yield from paths(item)
-    else:
-        yield str(source)
 
 
 def is_grid(data: Data | Rows, default: bool | None = None) -> bool:
@@ -61,16 +51,25 @@ def refuse_keys(data: Data | Rows, keys: tuple[str, ...], reason: str) -> None:
             raise EmulatorError(f"data.{key} {reason}")
 
 
+def read_ensemble(data: Any) -> Ensemble:
+    """The runs that any command's `data` keys name."""
+    return read(as_text(data.path), **_options(data, _FOR_RUNS))
+
+
+def _options(data: Any, own: tuple[str, ...]) -> dict[str, Any]:
+    options = {key: value for key, value in vars(data).items() if key in (*_SHARED, *own)}
+    return options | {key: as_text(options[key]) for key in ("inputs", "outputs")}
+
+
 def read_rows(data: Data) -> Ensemble:
-    source, options = as_text(data.path), {key: getattr(data, key) for key in _SHARED}
-    options |= {key: as_text(options[key]) for key in ("inputs", "outputs")}
     if not data.stream:
         refuse_keys(data, ("scratch",), "is for a stream. Add data.stream=true.")
     if not (data.stream or is_grid(data)):
         refuse_keys(data, _FOR_GRIDS, "is for rows that are cells. Add data.grid=true.")
-        return read(source, **options, **{key: getattr(data, key) for key in _FOR_RUNS})
+        return read_ensemble(data)
     refuse_keys(data, _FOR_RUNS, "is for a table of runs, not for a grid or a stream.")
-    options |= {key: getattr(data, key) for key in _FOR_GRIDS}
+    source = as_text(data.path)
+    options = _options(data, _FOR_GRIDS)
     return stream(source, scratch=data.scratch, **options) if data.stream else read_grid(source, **options)
 
 

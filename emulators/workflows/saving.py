@@ -1,6 +1,7 @@
-"""Putting results on disk without destroying earlier ones."""
+"""Writing results as CSV, NetCDF and a report. `files.publishing` gives the folder to write them in."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,9 +11,28 @@ import xarray as xr
 
 from emulators.data.text import FORMULA
 from emulators.errors import EmulatorError
-from emulators.files import publishing as publishing
 
+Result = xr.Dataset | xr.DataArray
 _FORMULA = re.compile(f"^(?={FORMULA})")
+
+
+def write_results(
+    folder: Path,
+    title: str,
+    *,
+    stored: Mapping[str, Result],
+    tables: Mapping[str, pd.DataFrame],
+    drawn: Iterable[Result],
+    notes: Sequence[str],
+) -> list[str]:
+    """Write NAME.nc for each of `stored`, each table under its file name, and the report. Returns its summary."""
+    from emulators.report.page import write_report
+
+    for name, result in stored.items():
+        write_netcdf(result.assign_attrs(title=title), folder / f"{name}.nc")
+    for file, frame in tables.items():
+        write_csv(frame, folder / file)
+    return write_report(folder / "report.html", *drawn, title=title, notes=notes)
 
 
 def write_csv(frame: pd.DataFrame, path: Path | BinaryIO) -> None:
@@ -26,7 +46,7 @@ def write_csv(frame: pd.DataFrame, path: Path | BinaryIO) -> None:
     pyarrow.csv.write_csv(pyarrow.Table.from_pandas(frame, preserve_index=False), path)
 
 
-def write_netcdf(dataset: xr.Dataset | xr.DataArray, path: Path) -> None:
+def write_netcdf(dataset: Result | xr.DataTree, path: Path) -> None:
     try:
         dataset.to_netcdf(path, engine="netcdf4")
     except RuntimeError as error:  # How the NetCDF library reports a full disk.

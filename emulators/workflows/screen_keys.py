@@ -3,12 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from emulators.workflows.importance_keys import Runs
-
-
-@dataclass
-class WeightedRuns(Runs):
-    weights: Any
+from emulators.workflows.config import WeightedRuns
 
 
 @dataclass
@@ -19,6 +14,6 @@ class Screen:
     threshold: float
     most: int | None
     settings: dict[str, Any] | None
-    out: str | None
+    out: str
     title: str | None
     seed: int

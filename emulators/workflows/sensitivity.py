@@ -25,8 +25,8 @@ from emulators.sensitivity.morris import morris
 from emulators.sensitivity.ranks import MEASURES, rank_inputs
 from emulators.sensitivity.region import FEWEST_POINTS, nroy_sensitivity
 from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
-from emulators.workflows.runs import as_text
 from emulators.workflows.sensitivity_keys import Sensitivity
+from emulators.workflows.values import as_text, as_texts
 
 METHODS = tuple(MEASURES)
 RESULTS = tuple(f"sensitivity_{name}" for name in (*METHODS, "sobol_groups", "ranks"))
@@ -54,7 +54,7 @@ def check(keys: Sensitivity, data: Ensemble) -> None:
 
 def check_targets(keys: Sensitivity, observations: Observations | None, limits: Observations | None) -> None:
     """`all` leaves out a method that lacks what it needs. One asked for by name is refused."""
-    named = _named(keys)
+    named = as_texts(keys.methods)
     if "filtering" in named and not (limits or observations):
         raise EmulatorError("Monte Carlo filtering needs limits=FILE or observations=FILE.")
     if "nroy" in named and not observations:
@@ -68,9 +68,9 @@ def _warning_once_of_range() -> Iterator[None]:
         warnings.simplefilter("always", EmulatorWarning)
         yield
     ranged = [one for one in caught if str(one.message).startswith("The emulator extrapolates")]
-    for one in [one for one in caught if one not in ranged] + sorted(ranged, key=lambda one: len(str(one.message)))[
-        -1:
-    ]:
+    others = [one for one in caught if one not in ranged]
+    longest = sorted(ranged, key=lambda one: len(str(one.message)))[-1:]
+    for one in (*others, *longest):
         warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
 
 
@@ -85,7 +85,8 @@ def analyse(
 ) -> dict[str, xr.Dataset]:
     """The results, by the stems of their files. `match` is the history match of the `observations`."""
     check_targets(keys, observations, limits)
-    methods, found = _methods(keys), {}
+    methods = _methods(keys)
+    found = {}
     where: dict[str, Any] = {"outputs": as_text(keys.outputs), "space": keys.space}
     limits = limits or observations
     if "one_at_a_time" in methods:
@@ -99,7 +100,7 @@ def analyse(
             found["sobol_groups"] = indices(groups=as_text(keys.groups))
     if "morris" in methods:
         found["morris"] = morris(emulator, seed=seed, **where)
-    if "filtering" in methods and limits and (not limits.fields or "filtering" in _named(keys)):
+    if "filtering" in methods and limits and (not limits.fields or "filtering" in as_texts(keys.methods)):
         found["filtering"] = monte_carlo_filter(emulator, limits, keys.filter_samples, space=keys.space, seed=seed)
     if "nroy" in methods and match is not None:
         if (count := match.sizes["point"]) < FEWEST_POINTS:
@@ -140,13 +141,8 @@ def _long(result: xr.Dataset, *dims: str) -> pd.DataFrame:
     return result[names].to_dataframe(dims).reset_index()
 
 
-def _named(keys: Sensitivity) -> list[str]:
-    given = as_text(keys.methods)
-    return given if isinstance(given, list) else [] if given is None else [given]
-
-
 def _methods(keys: Sensitivity) -> list[str]:
-    named = _named(keys)
+    named = as_texts(keys.methods)
     for name in named:
         check_choice("sensitivity method", name, ("all", *METHODS))
     return list(METHODS) if "all" in named else named

@@ -14,7 +14,8 @@ import xarray as xr
 from emulators.checkpoint import read_checkpoint
 from emulators.data.packing import unpack
 
-UNITLESS, WITH_UNITS = ("pmae", "nrmse", "r2"), ("rmse", "mae", "crps")
+UNITLESS = ("pmae", "nrmse", "r2")
+WITH_UNITS = ("rmse", "mae", "crps")
 
 
 class Trial(NamedTuple):
@@ -54,7 +55,8 @@ class Entry:
         return found
 
     def _trial(self, result: xr.Dataset) -> Trial:
-        label, outputs = result.attrs["label"], tuple(result["output"].to_numpy().tolist())
+        label = result.attrs["label"]
+        outputs = tuple(result["output"].to_numpy().tolist())
         if label.startswith("rows held back"):  # Each seed draws its own tenth of the same large table.
             return Trial("rows held back from the fit", outputs, self.data_hash)
         # Every run is predicted by a model that did not learn from it, whether the folds were within the fit or not.

@@ -5,31 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
-
 from emulators.errors import EmulatorError, check_choice
-from emulators.workflows.config import Study
-from emulators.workflows.saving import publishing, write_csv, write_netcdf
+from emulators.files import publishing
+from emulators.workflows.config import Study, overridden
+from emulators.workflows.saving import write_csv, write_netcdf
 
 SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
 OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components", "tune")
 """What each of a study's emulators may set for itself."""
-
-
-def require_published(config: DictConfig, path: object) -> None:
-    """A packaged study reads data that do not ship with the package."""
-    named = isinstance(path, str | Path)
-    if named and "EMULATORS_DATA" in str(OmegaConf.to_container(config)) and not Path(str(path)).exists():
-        raise EmulatorError(
-            f"There is no {path}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md."
-        )
-
-
-def overridden(*keys: str) -> str | None:
-    """The first key on the command line that is one of these, or lies under one."""
-    given = (override.lstrip("+").partition("=")[0] for override in HydraConfig.get().overrides.task)
-    return next((key for key in given if key in keys or key.partition(".")[0] in keys), None)
 
 
 def each_emulator(study: Study) -> dict[str, Study]:
@@ -39,7 +22,8 @@ def each_emulator(study: Study) -> dict[str, Study]:
     entries = {name: entry for name, entry in study.emulators.items() if entry is not None}
     if not entries:
         raise EmulatorError("The study is left with no emulators.")
-    studies, checkpoint = {}, Path(str(study.checkpoint))
+    checkpoint = Path(str(study.checkpoint))
+    studies = {}
     for name, entry in entries.items():
         if not re.fullmatch(r"\w[\w-]*", name) or name in ("synthetic", "earlier") or not isinstance(entry, Mapping):
             raise EmulatorError(

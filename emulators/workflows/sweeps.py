@@ -25,6 +25,7 @@ SWEEP_FILE = "sweep.json"
 UNFINISHED = "It has not finished: it is still running, or was stopped."
 _FILE_ENDINGS = (".csv", ".htm", ".html", ".nc", ".parquet")
 _running: ContextVar[tuple["Job", set[str]] | None] = ContextVar("job", default=None)
+"""The sweep's job in this process, and the keys whose paths have its number already."""
 
 
 @dataclass
@@ -69,11 +70,12 @@ class Job:
 def own_path(config: DictConfig, key: str, default: str) -> None:
     """Fill in a path to write to. In a sweep, add the job's number, unless that path alone tells the jobs apart."""
     raw = OmegaConf.select(config, key) or default
-    if (running := _running.get()) and key not in running[1] and list(running[0].settings) != [key]:
-        running[1].add(key)
-        path, number = Path(str(raw)), running[0].number
+    job, numbered = _running.get() or (None, set())
+    if job and key not in numbered and list(job.settings) != [key]:
+        numbered.add(key)
+        path = Path(str(raw))
         is_file = key == "checkpoint" or path.suffix in _FILE_ENDINGS
-        raw = str(path.with_stem(f"{path.stem}-{number}") if is_file else path / str(number))
+        raw = str(path.with_stem(f"{path.stem}-{job.number}") if is_file else path / str(job.number))
     if key == "out":
         refuse_others_results(str(HydraConfig.get().job.config_name), Path(str(raw)).expanduser())
     OmegaConf.update(config, key, raw)
@@ -120,7 +122,9 @@ def conclude(folder: Path, interruption: str | None) -> None:
         done = f"\n{len(jobs) - len(failed)} of {counted(len(jobs), 'job')} finished."
         print(done + (hint if any(job.checkpoints for job in jobs) else ""))
     lines = [f"{len(failed)} of {counted(len(jobs), 'job')} failed.", *map(str, failed)] if failed else []
-    if lines := [*lines, *filter(None, [interruption])]:
+    if interruption:
+        lines.append(interruption)
+    if lines:
         raise EmulatorError("\n".join(lines))
 
 

@@ -17,12 +17,13 @@ from emulators.data.names import select
 from emulators.data.splits import assign_folds
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, counted, warn
+from emulators.files import publishing
 from emulators.matching.criterion import check_rule
 from emulators.models import MODELS, make_model
 from emulators.models.logs import tensorboard
 from emulators.training import fit
 from emulators.validation.methods import k_fold, leave_one_out, score_unseen
-from emulators.workflows.config import Study, typed
+from emulators.workflows.config import Study, require_published, typed
 from emulators.workflows.evaluate import (
     Targets,
     check_analyses,
@@ -31,13 +32,13 @@ from emulators.workflows.evaluate import (
     read_targets,
     wants_analysis,
 )
-from emulators.workflows.inspect import score_table, table
 from emulators.workflows.notes import noting
-from emulators.workflows.runs import Sides, paths, read_sides
-from emulators.workflows.saving import publishing
+from emulators.workflows.printing import score_table, table
+from emulators.workflows.runs import Sides, read_sides
 from emulators.workflows.standings import mean_score
-from emulators.workflows.study import each_emulator, make_synthetic_files, require_published
+from emulators.workflows.study import each_emulator, make_synthetic_files
 from emulators.workflows.sweeps import note_checkpoint, own_path
+from emulators.workflows.values import paths
 
 FOLDS = 5
 
@@ -52,13 +53,15 @@ def run(config: DictConfig) -> float:
     if whole.trainer.tensorboard and not whole.trainer.log:
         raise EmulatorError("trainer.tensorboard writes a log, so it cannot go with trainer.log=false.")
     ranks.from_first(lambda: make_synthetic_files(whole))
-    errors, tables, read = [], {}, None
+    errors, tables = [], {}
+    last_read = None
     for name, study in studies.items():
         if name:
             print(f"\n{study.title or name}")
-        if study.data != read:
+        if study.data != last_read:
+            last_read = study.data
             with noting() as notes:
-                read, sides, targets = study.data, read_sides(study), read_targets(study)
+                sides, targets = read_sides(study), read_targets(study)
             print(_describe(sides))
         with noting() as more:
             of_runs = _check(study, sides.train, targets)

@@ -1,6 +1,5 @@
 """`emulators wave`: one step of a study that is kept in a folder."""
 
-import glob
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,8 @@ from emulators.report.page import write_report
 from emulators.report.waves import sentences, table
 from emulators.waves.study import Study
 from emulators.workflows.config import typed
-from emulators.workflows.runs import as_text, paths
 from emulators.workflows.saving import write_csv
+from emulators.workflows.values import as_source, as_text, matching_paths
 from emulators.workflows.wave_keys import Wave
 
 _RULES = ("outputs", "cutoff", "nth", "model", "transforms", "collapsed", "seed", "replace")
@@ -39,7 +38,7 @@ def run(config: DictConfig) -> None:
     _check_keys(job)
     if job.step == "start":
         options = _given(job, _RULES) | ({"outputs": as_text(job.outputs)} if job.outputs else {})
-        study = Study.start(job.folder, as_text(job.space), as_text(job.observations), **options, device=job.device)
+        study = Study.start(job.folder, as_source(job.space), as_text(job.observations), **options, device=job.device)
         sizes = counted(len(study.space), "parameter"), counted(len(study.observations), "observation")
         print(f"{study.folder} holds a study of {' and '.join(sizes)}.")
     else:
@@ -85,17 +84,9 @@ def _propose(study: Study, job: Wave) -> None:
         print(f"Their folders are in {study.write_runs(**files, folder=job.out)[0].parent}")
 
 
-def matching_files(results: Any) -> list[str]:
-    """Paths or patterns. One that matches nothing stays, for its reader to refuse."""
-    sources = []
-    for path in map(Path, paths(as_text(results))):
-        found = [str(path)] if path.expanduser().exists() else glob.glob(str(path.expanduser()))  # noqa: PTH207
-        sources += sorted(found) or [str(path)]
-    return sources
-
-
 def _record(study: Study, job: Wave) -> None:
-    sources, copy = matching_files(job.results), study.folder / "runs.csv"
+    sources = matching_paths(job.results)
+    copy = study.folder / "runs.csv"
     edited = copy.exists() and not (copy.is_file() and copy.read_bytes() == _recorded_runs(study))
     counts = (study.record if job.step == "record" else study.import_runs)(sources, **_given(job, _READING))
     print(counts.sentence)
@@ -108,7 +99,9 @@ def _record(study: Study, job: Wave) -> None:
 
 
 def _recorded_runs(study: Study) -> bytes:
-    runs, awaited, text = study.runs(), study.status()["waiting"].to_numpy(), BytesIO()
+    runs = study.runs()
+    awaited = study.status()["waiting"].to_numpy()
+    text = BytesIO()
     write_csv(runs[~runs["member"].isin(awaited)], text)
     return text.getvalue()
 

@@ -1,0 +1,38 @@
+"""What the commands show on the terminal."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+MOST_ROWS = 60
+
+
+def table(title: str, columns: Mapping[str, Sequence[Any]]) -> str:
+    """Empty columns are left out."""
+    cells = [
+        [heading, *map(_cell, values[:MOST_ROWS])]
+        for heading, values in columns.items()
+        if any(value not in (None, "") for value in values)
+    ]
+    widths = [max(map(len, column)) for column in cells]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*cells, strict=True)]
+    if (more := len(next(iter(columns.values()))) - MOST_ROWS) > 0:
+        lines.append(f"  and {more:,} more")
+    return "\n".join([f"\n{title}", *lines])
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def score_table(result: Mapping[str, Any]) -> str:
+    """From the dict form of a validation result."""
+    headings = {"pmae": "PMAE %", "r2": "R²", "rmse": "RMSE", "crps": "CRPS", "coverage": "95 % coverage"}
+    columns = {heading: result["data_vars"][name]["data"] for name, heading in headings.items()}
+    return table(f"Scores ({result['attrs']['label']})", {"output": result["coords"]["output"]["data"], **columns})
+
+
+def show_summary(summary: Sequence[str], out: Path) -> None:
+    print("", *summary, f"\nReport: {out / 'report.html'}", sep="\n")
