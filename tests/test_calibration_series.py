@@ -138,6 +138,26 @@ def profile(a, b):
     return np.exp(a * level + np.sin(5 * b * level)).rename("v")
 
 
+def test_condensed_cells_give_the_posterior_of_all_the_cells(monkeypatch):
+    """Two fields, one of them with fewer cells than twice its scores, and a scalar."""
+
+    def outputs(a, b):
+        return {
+            "v": profile(a, b),
+            "s": a + np.sin(3 * b),
+            "w": profile(b, a).isel(level=[3, 20, 29]).rename(level="z"),
+        }
+
+    runs = em.latin_hypercube({"a": (0, 1), "b": (0, 1)}, 12).rename_axis("member").to_xarray()
+    data = em.read(runs.assign(outputs(runs["a"], runs["b"])), ["a", "b"], ["v", "s", "w"], {"a": (0, 1), "b": (0, 1)})
+    emulator, truth = em.fit(data, components=2), outputs(0.6, 0.4)
+    observations = em.Observations.read(xr.Dataset(truth) + 0.03, sd=0.02)
+    condensed = quietly(em.calibrate, emulator, observations, starts=2)
+    monkeypatch.setattr("emulators.calibration.emulated._Site.linear_cells", lambda site: None)
+    whole = quietly(em.calibrate, emulator, observations, starts=2)
+    assert_posterior(condensed, whole["best"], whole["covariance"].to_numpy(), 1e-6)
+
+
 @pytest.mark.parametrize("transform", [None, "log"])
 def test_a_fields_emulator_error_is_shared_between_its_cells(transform):
     runs = em.latin_hypercube({"a": (0, 1), "b": (0, 1)}, 12).rename_axis("member").to_xarray()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from emulators.calibration.covariances import Covariance, read_covariance
 from emulators.calibration.priors import Prior
-from emulators.calibration.targets import Predicted, Target
+from emulators.calibration.targets import LinearCells, Predicted, Target
 from emulators.data.table import Floats, tidy
 from emulators.errors import EmulatorError, check_choice
 
@@ -50,25 +50,28 @@ class Cost:
         other = copy(self)
         other._weigh(errors)
         with torch.no_grad():
-            _, log_determinant = other._terms(self.predict(self.prior.tensor(self.prior.mean)[None, None]))
+            _, log_determinant = other._terms(self.prior.tensor(self.prior.mean)[None, None])
         other._offset = log_determinant[0].nan_to_num(0, 0, 0)
         return other
 
     def __call__(self, unit: Tensor) -> Tensor:
         """Equation 2: half the squared misfit in R, plus half the squared departure from the prior in B."""
-        squares, log_determinant = self._terms(self.predict(unit))
+        squares, log_determinant = self._terms(unit)
         misfit = (squares + (log_determinant - self._offset)) / 2
         return (misfit.sum(dim=1, keepdim=True) if unit.shape[1] == 1 else misfit) + self.prior.cost(unit)
 
     def squares(self, unit: Tensor) -> Tensor:
         """The squared misfit in R, for each run and site."""
-        return self._terms(self.predict(unit))[0]
+        return self._terms(unit)[0]
 
     def predict(self, unit: Tensor) -> Predicted:
         return self.target.predict(self.prior.complete(unit))
 
-    def _terms(self, predicted: Predicted) -> tuple[Tensor, Tensor]:
+    def _terms(self, unit: Tensor) -> tuple[Tensor, Tensor]:
         """The squared misfit and the log determinant of its covariance, each (runs or 1, sites)."""
+        if self.target.linear is not None and self.matrix is None:
+            return self._condensed_terms(self.target.linear, unit)
+        predicted = self.predict(unit)
         residual = torch.where(self._used, predicted.mean[:, self._rows] - self._observed, 0)
         variance = torch.where(self._used, predicted.variance[:, self._rows] + self._variance, 1)
         loadings = None if predicted.loadings is None else predicted.loadings[:, self._rows] * self._used[..., None]
@@ -78,19 +81,32 @@ class Cost:
                 shared = loadings * predicted.score_sd[:, :, None]
                 covariance = covariance + shared @ shared.mT
             return _gaussian(covariance, residual)
-        precision = self._weight / variance
-        squares = (precision * residual**2).sum(dim=-1)
-        log_determinant = (self._weight * variance.log()).sum(dim=-1)
-        if loadings is None or (sd := predicted.score_sd) is None:
+        squares, log_determinant = _independent(residual, variance, self._weight)
+        if loadings is None or predicted.score_sd is None:
             return squares, log_determinant
-        # Woodbury's identity: the work is that of the scores, not of the cells.
-        weighted = loadings * precision[..., None]
-        inner = (weighted.mT @ loadings) * sd[..., None] * sd[..., None, :] + torch.diag_embed(torch.ones_like(sd))
-        explained, more = _gaussian(inner, torch.einsum("rsv,rsvk->rsk", residual, weighted) * sd)
+        explained, more = _shared(residual, self._weight / variance, loadings, predicted.score_sd)
         return squares - explained, log_determinant + more
+
+    def _condensed_terms(self, cells: LinearCells, unit: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, at a cost that is not the cells'. They are whitened, and rotated into a few values, only once."""
+        mean, variance, scores, sd = (one[:, None] for one in cells.reduced(self.prior.complete(unit)[:, 0]))
+        scalars, count = mean.shape[-1], scores.shape[-1]
+        if self._rotated is None:
+            total, weight = cells.variance + self._variance[0, scalars:], self._weight[0, scalars:]
+            columns = torch.column_stack([cells.basis, cells.loadings, cells.centre - self._observed[0, scalars:]])
+            triangle = torch.linalg.qr(columns * (weight / total).sqrt()[:, None], mode="r").R
+            self._rotated = triangle, (weight * total.log()).sum()
+        triangle, of_cells = self._rotated
+        basis, loadings, offset = triangle.split([count, count, 1], dim=1)
+        residual = scores @ basis.T + offset.T
+        explained, more = _shared(residual, residual.new_ones(1, 1, 1), loadings[None, None], sd)
+        observed, stated, weight = (one[:, :scalars] for one in (self._observed, self._variance, self._weight))
+        squares, log_determinant = _independent(mean - observed, variance + stated, weight)
+        return squares + residual.square().sum(dim=-1) - explained, log_determinant + of_cells + more
 
     def _weigh(self, errors: Errors) -> None:
         self.errors = errors
+        self._rotated: tuple[Tensor, Tensor] | None = None
         values = self.target.values
         own = (values["site"].to_numpy(), values["stream"].to_numpy())
         diagonal = self.stated if self.matrix is None else values["discrepancy"].to_numpy() ** 2
@@ -113,6 +129,17 @@ class Cost:
             matrices[i, : len(rows), : len(rows)] = matrix
             self.stated[rows] = matrix.diagonal() + values["discrepancy"].to_numpy()[rows] ** 2
         return self.prior.tensor(matrices)
+
+
+def _independent(residual: Tensor, variance: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return (weight / variance * residual**2).sum(dim=-1), (weight * variance.log()).sum(dim=-1)
+
+
+def _shared(residual: Tensor, precision: Tensor, loadings: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
+    """What the scores' errors take off the squares, and add to the log determinant, by Woodbury's identity."""
+    weighted = loadings * precision[..., None]
+    inner = (weighted.mT @ loadings) * sd[..., None] * sd[..., None, :] + torch.diag_embed(torch.ones_like(sd))
+    return _gaussian(inner, torch.einsum("rsv,rsvk->rsk", residual, weighted) * sd)
 
 
 def _gaussian(covariance: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:

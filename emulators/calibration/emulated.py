@@ -10,7 +10,7 @@ import xarray as xr
 from torch import Tensor
 from torch.nn.functional import pad
 
-from emulators.calibration.targets import Predicted, Series, Target
+from emulators.calibration.targets import LinearCells, Predicted, Series, Target
 from emulators.data.alignment import aligned, is_time
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.table import tidy
@@ -37,6 +37,7 @@ class EmulatedTarget(Target):
         frames = [part.values.assign(site=i) for i, part in enumerate(self._parts)]
         self.values = pd.concat(frames, ignore_index=True).assign(held_out=False)
         self.values["stream"] = pd.Index(list(self.streams)).get_indexer(self.values["stream"])
+        self.linear = self._parts[0].linear_cells() if len(self._parts) == 1 else None
         self.series = []
         for i, part in enumerate(self._parts):
             for term in part.terms:
@@ -132,6 +133,24 @@ class _Site:
             emulator.tensor(np.empty((len(self.outputs), 0))),
             *((term.basis.loadings * term.basis.gain.sqrt()).T for term in self.terms),
         )[None]
+
+    def linear_cells(self) -> LinearCells | None:
+        bases = [term.basis for term in self.terms]
+        if not bases or not all(basis.linear for basis in bases):
+            return None
+
+        def reduced(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+            mean, variance = self.reduced.moments(x[:, self.inputs])
+            scalars, scores = self.outputs, self.scores
+            return mean[:, scalars], variance[:, scalars], mean[:, scores], _root(variance[:, scores])
+
+        return LinearCells(
+            torch.cat([basis.centre for basis in bases]),
+            torch.block_diag(*(basis.loadings.T for basis in bases)),
+            self.loadings[0, len(self.outputs) :],
+            torch.cat([basis.residual for basis in bases]),
+            reduced,
+        )
 
     def predict(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         mean, variance = self.reduced.moments(x[:, self.inputs])

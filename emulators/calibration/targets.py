@@ -1,6 +1,7 @@
 """What is calibrated against: one list of observed values, and a model that predicts each of them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +25,18 @@ class Predicted(NamedTuple):
     """(runs or 1, values, scores)."""
     score_sd: Tensor | None = None
     """(runs, sites, scores)."""
+
+
+class LinearCells(NamedTuple):
+    """The last of a target's values, where they are linear in some scores and have a fixed variance of their own."""
+
+    centre: Tensor
+    basis: Tensor
+    """(cells, scores): the mean is `centre + basis @ scores`."""
+    loadings: Tensor
+    variance: Tensor
+    reduced: Callable[[Tensor], tuple[Tensor, Tensor, Tensor, Tensor]]
+    """From (runs, parameters) to the other values' mean and variance, and the scores with their sd."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,8 @@ class Target(ABC):
     values: pd.DataFrame
     """Columns site and stream (both as positions), label, observed, sd, discrepancy, weight and held_out."""
     series: list[Series]
+    linear: LinearCells | None = None
+    """Only with one site, and no value held out."""
 
     @abstractmethod
     def predict(self, x: Tensor) -> Predicted:
