@@ -334,5 +334,7 @@ def test_half_the_runs_of_asmo_calibrate_et_as_well(real_data, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from optimise import evapotranspiration
 
-    medians = {name: np.median(runs["best"]) for name, runs in evapotranspiration(real_data, range(10)).items()}
+    with pytest.warns(em.EmulatorWarning, match="Screening may have missed"):
+        searches = evapotranspiration(real_data, range(10))
+    medians = {name: np.median(runs["best"]) for name, runs in searches.items()}
     assert max(medians["gp, from the RMSE"], medians["gp, from the series"]) <= medians["asmo"]
