@@ -27,6 +27,10 @@ class Errors(NamedTuple):
 class Cost:
     """J at points of the unit cube (runs, fits, inputs). There is one fit to all sites, or one to each."""
 
+    _variance: Tensor
+    _weight: Tensor
+    _rotated: tuple[Tensor, Tensor] | None
+
     def __init__(self, target: Target, prior: Prior, covariance: Covariance | Mapping[str, Covariance] | None):
         self.target, self.prior = target, prior
         values = target.values
@@ -106,7 +110,7 @@ class Cost:
 
     def _weigh(self, errors: Errors) -> None:
         self.errors = errors
-        self._rotated: tuple[Tensor, Tensor] | None = None
+        self._rotated = None
         values = self.target.values
         own = (values["site"].to_numpy(), values["stream"].to_numpy())
         diagonal = self.stated if self.matrix is None else values["discrepancy"].to_numpy() ** 2
