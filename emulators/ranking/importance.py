@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from emulators.data.ensemble import Ensemble
@@ -161,8 +162,7 @@ def _tuned(method: Method, data: Ensemble, train: np.ndarray, budget: int) -> Me
     if not ranges or not len(varying):
         return method
     table = as_table(data, varying[spread_sample(len(varying), TUNED_COLUMNS)])
-    _, first, group = np.unique(data.groups[train], return_index=True, return_inverse=True)
-    fold = assign_folds(first[group], TUNING_FOLDS, shuffle=False, seed=0)
+    fold = assign_folds(pd.factorize(data.groups[train])[0], TUNING_FOLDS, shuffle=False, seed=0)
     parts = [Split(train[fold != i], train[fold == i]) for i in range(TUNING_FOLDS)]
 
     def loss(settings: Mapping[str, Any]) -> float:

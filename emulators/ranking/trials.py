@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 
 from emulators import ranks
@@ -40,10 +41,10 @@ def splits(data: Ensemble, folds: int | None, seed: int) -> list[Split]:
     """70 % to train and 30 % to test, or else each fold in turn. The order of the runs changes nothing."""
     order = np.lexsort(data.x[:, np.argsort(data.inputs)].T)
     order = order[np.random.default_rng(seed).permutation(len(order))]
-    _, first, group = np.unique(data.groups[order], return_index=True, return_inverse=True)
-    if len(first) < FEWEST_RUNS:
-        raise DataError(f"Importance needs at least {FEWEST_RUNS} distinct runs, and there are {len(first)}.")
-    fold = assign_folds(first[group], 10 if folds is None else folds, shuffle=False, seed=0)
+    group, distinct = pd.factorize(data.groups[order])
+    if len(distinct) < FEWEST_RUNS:
+        raise DataError(f"Importance needs at least {FEWEST_RUNS} distinct runs, and there are {len(distinct)}.")
+    fold = assign_folds(group, 10 if folds is None else folds, shuffle=False, seed=0)
     held = [fold < TEST_TENTHS] if folds is None else [fold == i for i in range(fold.max() + 1)]
     return [Split(order[~one], order[one]) for one in held]
 
