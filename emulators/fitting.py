@@ -30,10 +30,15 @@ LEAVE_ONE_OUT = "leave-one-out, with hyperparameters from all runs"
 Fitted = tuple[Emulator, HeldOut | None]
 
 
-class _NothingFitted(EmulatorError):
+class NothingFitted(EmulatorError):
+    """`failures` has the reason for each output, by name."""
+
     def __init__(self, failures: dict[str, str]):
-        super().__init__(f"No output could be fitted. {describe_failures(failures)}")
+        super().__init__(failures)  # So that it can be pickled, to come back from another process.
         self.failures = failures
+
+    def __str__(self) -> str:
+        return f"No output could be fitted. {describe_failures(self.failures)}"
 
 
 def output_specs(
@@ -104,11 +109,11 @@ def fit_emulator(
                 emulator, held_out = fields.fit(final, fields.counts(pilot, components or {}), validation)
             else:
                 emulator, held_out = final(data, specs, validation=validation)
-        except _NothingFitted as error:
+        except NothingFitted as error:
             failures |= error.failures
         else:
             return replace(emulator, failures=failures | emulator.failures, given_components=components or {}), held_out
-    raise EmulatorError(str(_NothingFitted(failures)))
+    raise NothingFitted(failures)
 
 
 def _fit_scalars(
@@ -150,7 +155,7 @@ def _fit_scalars(
     )
     failures = {names[i]: reason for i, reason in failed.items()}
     if not (kept := [i for i in range(len(specs)) if i not in failed]):
-        raise _NothingFitted(failures)
+        raise NothingFitted(failures)
     specs = [specs[i] for i in kept]
     predictor = Scaled(inner, data.space, specs, centre[kept], scale[kept])
     if held_out:
@@ -233,9 +238,9 @@ class _Fields:
         try:
             emulator, held_out = fit(table, specs, validation=validation)
             if any(owner[name] in scores for name in emulator.failures):
-                raise _NothingFitted(emulator.failures)
-        except _NothingFitted as error:
-            raise _NothingFitted({owner[name]: reason for name, reason in error.failures.items()}) from None
+                raise NothingFitted(emulator.failures)
+        except NothingFitted as error:
+            raise NothingFitted({owner[name]: reason for name, reason in error.failures.items()}) from None
         if self.model.closed_form:
             held_out = HeldOut(self.tensor(np.arange(len(table))), *emulator.predictor.leave_one_out(), LEAVE_ONE_OUT)
         return emulator, held_out

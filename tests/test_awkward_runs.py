@@ -38,17 +38,24 @@ def test_an_output_that_is_fitted_exactly_still_has_a_variance(model):
 
 
 @pytest.mark.parametrize("model", ["random_forest", "mars"])
-def test_a_gap_costs_no_other_output_its_runs(model, runs):
-    """These models share folds and random numbers between outputs, so the fits are alike but not identical."""
-    missing = runs.a > 0.5
-    runs["z"] += 5 * missing
-    with pytest.warns(em.EmulatorWarning, match="missing some outputs"):
-        gappy = fit_runs(runs.assign(y=runs.y.mask(missing)), model)
-    assert em.leave_one_out(gappy)["runs"].to_numpy().tolist() == [60 - missing.sum(), 60]
-    for name, rows, at in (("y", runs[~missing], ROWS.query("a < 0.4")), ("z", runs, ROWS.query("a > 0.65"))):
-        alone = fit_runs(rows, model, name).predict(at)
-        allowed = 1e-4 if model == "mars" else 2 * alone.sd[name]
-        assert (abs(gappy.predict(at).mean[name] - alone.mean[name]) < allowed).all()
+def test_a_gap_gives_the_fit_without_those_runs_and_changes_no_other_output(model, runs, tmp_path):
+    """`twin` repeats an input, so that ties must be broken alike too. `k` is constant, and `few` cannot be fitted."""
+    missing, inputs = runs.a > 0.8, ["a", "b", "c", "twin"]
+    runs = runs.assign(twin=runs.b, z=runs.z + 5 * missing, k=2.0, few=runs.y[:3], v=runs.b * runs.y, w=runs.b**3)
+    with pytest.warns(em.EmulatorWarning, match="missing some outputs|Not fitted: few"):
+        gappy = fit_runs(runs.assign(y=runs.y.mask(missing)), model, ["k", "few", *"yzvw"], inputs=inputs)
+    gappy.save(tmp_path / "gappy.safetensors")
+    gappy, at = em.load(tmp_path / "gappy.safetensors"), ROWS.query("a < 0.7").assign(twin=0.5)
+    assert (gappy.predict(at).mean["k"] == 2).all()
+    for name in "yzvw":
+        alone = fit_runs(runs[~missing] if name == "y" else runs, model, name, inputs=inputs)
+        for ours, theirs in zip(gappy.predict(at), alone.predict(at), strict=True):
+            np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=1e-7)
+        ours, theirs = (em.leave_one_out(one).sel(output=name) for one in (gappy, alone))
+        for score in ("runs", "rmse", "coverage"):
+            np.testing.assert_allclose(ours[score], theirs[score], rtol=1e-6)
+    unseen = em.leave_one_out(gappy)["predicted"].sel(output="y")[missing.to_numpy()]
+    np.testing.assert_allclose(unseen, gappy.moments(gappy.tensor(runs[missing][inputs].to_numpy()))[0][:, 1])
 
 
 @pytest.mark.parametrize(

@@ -53,9 +53,11 @@ def test_repeated_runs_do_not_flatter_the_scores():
     assert em.leave_one_out(emulator)["r2"].sel(output="y") < 0.05
 
 
-def test_too_large_a_forest_is_refused():
-    with pytest.raises(em.EmulatorError, match="GB"):
-        fit_runs(make_runs(50_000), "random_forest", trees=10_000, min_samples_split=2)
+@pytest.mark.parametrize(("rows", "outputs"), [(50_000, 1), (5_000, 8)])
+def test_too_large_a_forest_is_refused(rows, outputs):
+    runs = make_runs(rows).assign(**{f"y{i}": lambda f, i=i: f.y + i * f.z for i in range(outputs)})
+    with pytest.raises(em.EmulatorError, match=r"GB.*fewer trees"):
+        fit_runs(runs, "random_forest", ["y?"], trees=10_000, min_samples_split=2)
 
 
 def test_blend_weights_have_the_known_optimum():

@@ -2,9 +2,10 @@
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from emulators.data.splits import spread_sample
 from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type
+from emulators.models.apart import InParts, with_same_gaps
 from emulators.models.base import Fit, Predictor
 from emulators.models.separate import Learned
-from emulators.models.table import KEPT, Table, TableModel
+from emulators.models.table import KEPT, Table
 from emulators.models.trees import ForestPredictor, Grown, Trees, frozen_trees, restored_forest
 from emulators.models.variance import calibrate
 from emulators.progress import progress
@@ -38,7 +40,7 @@ _SPLITS = _Splits()
 
 
 @dataclass(frozen=True)
-class RandomForest(TableModel):
+class RandomForest(InParts):
     """A setting of None is chosen from the size of the table."""
 
     ranges: ClassVar[Mapping[str, tuple | list]] = {
@@ -88,6 +90,16 @@ class RandomForest(TableModel):
         predictor = ForestPredictor(final, factors=table.placed(factors * table.y_scale**2), **state)
         return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
 
+    def parts(self, table: Table) -> list[np.ndarray]:
+        forests = self._forests(~table.y.isnan().cpu().numpy(), self.trees)
+        return [np.concatenate(forests)] if self._is_joint(len(table.outputs)) else forests
+
+    def joined(self, predictors: Sequence[ForestPredictor], placed: Callable[[Tensor], Tensor]) -> Predictor:
+        trees = _side_by_side([one.trees for one in predictors])
+        names = ("centre", "scale", "factors")
+        state = {name: placed(torch.cat([one.get_buffer(name) for one in predictors], dim=-1)) for name in names}
+        return ForestPredictor(trees, columns=placed(trees.order), **state)
+
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
         return restored_forest(state)
 
@@ -117,30 +129,27 @@ class RandomForest(TableModel):
         with config_context(assume_finite=True, skip_parameter_validation=True):
             return tree.fit(x[chosen], y[chosen], weights.astype(float), check_input=False).tree_
 
-    def _forests(self, known: np.ndarray) -> list[np.ndarray]:
-        """The outputs of each forest, given which values (rows, outputs) are known."""
-        outputs = np.arange(known.shape[1])
-        joint = len(outputs) > MOST_SEPARATE if self.joint is None else self.joint
-        if not joint:
-            return list(outputs[:, None])
-        if known.all():
-            return [outputs]
-        # A joint forest learns from whole rows, so outputs share one only where they have the same gaps.
-        kinds = np.unique(known, axis=1, return_inverse=True)[1].ravel()
-        return [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+    def _is_joint(self, outputs: int) -> bool:
+        return outputs > MOST_SEPARATE if self.joint is None else self.joint
 
-    def _grow(self, table: Table, x: Tensor, rows: Tensor | slice, trees: int) -> Trees:
-        inputs, y = x[rows][:, table.inputs].float().cpu().numpy(), table.y[rows].double().cpu().numpy()
-        known = ~np.isnan(y)
-        forests = self._forests(known)
-        share, least = self._sizes(len(y))
-        leaves = share * len(y) * min(1, 2.5 / least)
+    def _forests(self, known: np.ndarray, trees: int) -> list[np.ndarray]:
+        """The outputs of each forest, given which values (rows, outputs) are known. Too much is refused."""
+        rows, outputs = known.shape
+        # A joint forest learns from whole rows, so outputs share one only where they have the same gaps.
+        forests = with_same_gaps(known) if self._is_joint(outputs) else list(np.arange(outputs)[:, None])
+        share, least = self._sizes(rows)
+        leaves = share * rows * min(1, 2.5 / least)
         if (size := trees * leaves * len(forests) * (24 + 4 * max(map(len, forests)))) > MOST_BYTES:
             raise EmulatorError(
                 f"These forests would take about {size / 1e9:,.0f} GB, and the limit is {MOST_BYTES / 1e9:.0f}. "
                 "Use fewer trees, or a larger min_samples_split."
             )
+        return forests
 
+    def _grow(self, table: Table, x: Tensor, rows: Tensor | slice, trees: int) -> Trees:
+        inputs, y = x[rows][:, table.inputs].float().cpu().numpy(), table.y[rows].double().cpu().numpy()
+        known = ~np.isnan(y)
+        forests = self._forests(known, trees)
         trend = np.zeros((x.shape[1] + 1, y.shape[1]))
         if self.trend == "linear":
             y, trend = _detrended(table, rows, y)
@@ -159,6 +168,19 @@ class RandomForest(TableModel):
                 grown.append(tree)
                 update(len(grown))
         return frozen_trees(grown, forests, table.inputs.cpu().numpy(), trend).to(x.device)
+
+
+def _side_by_side(forests: Sequence[Trees]) -> Trees:
+    """From forests of one output each."""
+    firsts = accumulate((len(one.left) for one in forests), initial=0)
+    moved = list(zip(forests, firsts, strict=False))
+    return Trees(
+        **{name: torch.cat([one.get_buffer(name) for one in forests]) for name in ("feature", "threshold", "value")},
+        **{name: torch.cat([one.get_buffer(name) + first for one, first in moved]) for name in ("left", "roots")},
+        order=torch.arange(len(forests), device=forests[0].order.device),
+        trend=torch.cat([one.trend for one in forests], dim=1),
+        depth=torch.stack([one.depth for one in forests]).max(),
+    )
 
 
 def _detrended(table: Table, rows: Tensor | slice, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ by their contents, and values are rounded. Other units or another order then giv
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -126,10 +126,17 @@ class Table:
     def training_rows(self) -> int:
         return self.problem.streamed_rows or len(self._training[0])
 
-    def placed(self, values: Tensor) -> Tensor:
-        """From (..., this table's outputs) to (..., fitted outputs), with 0 for those that are constant."""
+    def of(self, outputs: Tensor | list[int]) -> "Table":
+        """A table of only these outputs of a small problem. Its order and folds owe nothing to the others."""
+        return Table(replace(self.problem, y=self.problem.y[:, outputs], validation=None))
+
+    def placed(self, values: Tensor, outputs: Tensor | None = None) -> Tensor:
+        """From (..., this table's outputs) to (..., fitted outputs), with 0 for those that are constant.
+
+        `outputs` has the problem's column for each value, if they come in another order than the table's.
+        """
         whole = values.new_zeros(*values.shape[:-1], self.problem.y.shape[1])
-        return whole.index_copy(-1, self.outputs, values)[..., self.fitted]
+        return whole.index_copy(-1, self.outputs if outputs is None else outputs, values)[..., self.fitted]
 
     @property
     def label(self) -> str:
@@ -162,10 +169,14 @@ class TableModel(Model):
     def fit(self, problem: Problem) -> Fit:
         table = Table(problem)
         if len(table.outputs):
-            return self.fit_table(table)
+            return self.fit_varying(table)
         predictor = Constant(constant=problem.y.new_zeros(len(table.fitted)))
         zeros = predictor.mean(problem.x[table.rows])
         return Fit(predictor, table.failures, HeldOut(table.rows, zeros, zeros, "no output varies"))
+
+    def fit_varying(self, table: Table) -> Fit:
+        """As the whole model. As a candidate of `auto`, which sets the folds, it is given `fit_table` directly."""
+        return self.fit_table(table)
 
     def restore(self, state: Mapping[str, Tensor]) -> Predictor:
         return Constant(**state) if "constant" in state else self.rebuild(state)

@@ -8,10 +8,10 @@ PRIOR_ROWS = 20
 ENOUGH = 10
 
 
-def calibrate(error: Tensor, terms: Tensor) -> Tensor:
+def calibrate(error: Tensor, terms: Tensor, *, pooled: bool = True) -> Tensor:
     """Factors (terms, outputs) whose sum with `terms` (terms, rows, outputs) is the variance of `error`.
 
-    The terms' shares are common to all outputs, and maximise the Gaussian likelihood. Each output's
+    The terms' shares maximise the Gaussian likelihood, and if `pooled` are common to all outputs. Each output's
     own factor then makes its standardised errors' mean square 1. An error is NaN where there is none.
     """
     known = ~error.isnan()
@@ -23,12 +23,13 @@ def calibrate(error: Tensor, terms: Tensor) -> Tensor:
     for _ in range(25):
         variance = (shares * terms).sum(dim=0).clamp_min(1e-12)
         size = (squares / variance).sum(dim=0) / count.clamp_min(1)
-        found = (shares * terms / variance * known).mean(dim=2)
-        wanted = (shares * terms / variance**2 * squares / size.clamp_min(1e-300)).mean(dim=2)
-        prior = PRIOR_ROWS * shares[:, 0, 0]
-        step = (wanted.sum(dim=1) + PRIOR_ROWS / len(terms)) / (found.sum(dim=1) + prior)
-        shares = shares * step[:, None, None]
-        shares = shares / shares.sum()
+        found = shares * terms / variance * known
+        wanted = shares * terms / variance**2 * squares / size.clamp_min(1e-300)
+        if pooled:
+            found, wanted = found.mean(dim=2, keepdim=True), wanted.mean(dim=2, keepdim=True)
+        step = (wanted.sum(dim=1) + PRIOR_ROWS / len(terms)) / (found.sum(dim=1) + PRIOR_ROWS * shares[:, 0])
+        shares = shares * step[:, None]
+        shares = shares / shares.sum(dim=0)
     size = (squares / (shares * terms).sum(dim=0).clamp_min(1e-12)).sum(dim=0) / (count - 2).clamp_min(1)
     factors = shares[:, 0] * unit * size
     # A few errors can all be small by chance. Until there are enough, the output's whole spread, 1, has a share.

@@ -1,7 +1,7 @@
 """Multivariate adaptive regression splines (Friedman 1991)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from emulators.data.splits import spread_sample
 from emulators.data.table import Floats
 from emulators.errors import DataError, check_count, check_number, check_type
+from emulators.models.apart import InParts, with_same_gaps
 from emulators.models.base import Fit, Predictor
-from emulators.models.mars.forward import Rules
+from emulators.models.mars.forward import Ints, Rules
 from emulators.models.mars.predictor import MarsPredictor
 from emulators.models.mars.splines import Splines, fit_splines
-from emulators.models.table import KEPT, Table, TableModel
+from emulators.models.table import KEPT, Table
 from emulators.models.variance import calibrate
 
 MOST_ROWS = 20_000
@@ -25,7 +27,7 @@ MOST_ROWS = 20_000
 
 
 @dataclass(frozen=True)
-class Mars(TableModel):
+class Mars(InParts):
     """Sums of products of hinges, added in pairs and then pruned by generalised cross-validation (GCV)."""
 
     degree: int = 2
@@ -55,28 +57,30 @@ class Mars(TableModel):
         check_number("tolerance", self.tolerance, 0, 1)
         check_type("squares", self.squares, bool)
 
-    def splines(self, x: Floats, y: Floats, subsets: NDArray[np.bool_] | None = None) -> Splines:
+    def splines(
+        self, x: Floats, y: Floats, subsets: NDArray[np.bool_] | None = None, precedence: Ints | None = None
+    ) -> Splines:
         """Fit `y` (rows, outputs), which is NaN where missing, to `x` (rows, inputs). Any units will do.
 
         With `subsets` (subsets, rows), every output is fitted on each in turn: all outputs on the first, and so on.
+        Each output may have its own (subsets, rows, outputs), and its own `precedence` (outputs, inputs) in a tie.
         """
         sample = spread_sample(len(x), MOST_ROWS)
         subsets = np.ones((1, len(x)), bool) if subsets is None else subsets
         x, y, subsets = x[sample], y.reshape(len(y), -1)[sample].T, subsets[:, sample]
         if not np.isfinite(x).all():
             raise DataError("MARS needs a finite value of every input in every run.")
-        patterns: dict[bytes, list[int]] = {}
-        for output, known in enumerate(np.isfinite(y)):
-            patterns.setdefault(known.tobytes(), []).append(output)
+        subsets = np.broadcast_to(np.atleast_3d(subsets).mT, (len(subsets), *y.shape))
+        precedence = np.broadcast_to(np.arange(x.shape[1]) if precedence is None else precedence, (len(y), x.shape[1]))
         parts = []
-        for outputs in patterns.values():
-            rows = np.isfinite(y[outputs[0]])
-            values, used = y[outputs][:, rows], subsets[:, rows]
+        for outputs in with_same_gaps(np.isfinite(y).T):
+            rows, values = np.isfinite(y[outputs[0]]), y[outputs]
             if not rows.any():
-                rows, values, used = ~rows, np.zeros((len(outputs), len(x))), subsets
-            used = np.repeat(used | ~used.any(axis=1, keepdims=True), len(outputs), axis=0)
-            rules = self._rules(x[rows])
-            found = fit_splines(x[rows], np.tile(values, (len(subsets), 1)), used, rules, self.knots)
+                rows, values = ~rows, np.zeros(values.shape)
+            used = subsets[:, outputs][..., rows].reshape(-1, rows.sum())
+            used = used | ~used.any(axis=1, keepdims=True)
+            values, first = (np.tile(one, (len(subsets), 1)) for one in (values[:, rows], precedence[outputs]))
+            found = fit_splines(x[rows], values, used, first, self._rules(x[rows]), self.knots)
             parts.append(((np.arange(len(subsets))[:, None] * len(y) + outputs).ravel(), found))
         return Splines.joined(parts)
 
@@ -88,25 +92,42 @@ class Mars(TableModel):
         span = min(round(3 + math.log2(20 * inputs)), max(2, len(x) // 16))
         return Rules(self.degree, self.max_terms, penalty / 4, self.tolerance, self.squares, span)
 
-    def cross_fit(self, table: Table) -> tuple[list[Splines], Splines]:
-        """A fit without each of the table's folds, and the final one, all in the table's columns and units."""
-        x, y, fold = (one.cpu().numpy() for one in (table.x.double(), table.y.double(), table.fold))
+    def cross_fit(
+        self, table: Table, folds: Tensor | None = None, precedence: Ints | None = None
+    ) -> tuple[list[Splines], Splines]:
+        """A fit without each fold, and the final one, all in the table's columns and units.
+
+        `folds` (rows, outputs) takes the place of the table's own.
+        """
+        arrays = table.x.double(), table.y.double(), table.fold if folds is None else folds
+        x, y, fold = (one.cpu().numpy() for one in arrays)
         subsets = [fold == KEPT] if not table.small else [*(fold != i for i in range(table.folds)), fold != KEPT]
-        found = self.splines(x, y, np.stack(subsets))
+        found = self.splines(x, y, np.stack(subsets), precedence)
         *trials, final = (found.take(at) for at in np.arange(len(found.gcv)).reshape(len(subsets), -1))
         return trials or [final], final
 
     def fit_table(self, table: Table) -> Fit:
-        trials, final = self.cross_fit(table)
         test_x, test_y, test_fold = table.tests
-        mean, leverage = test_y.new_zeros(2, *test_y.shape, dtype=torch.float64)
+        folds, precedence = _as_if_alone(table) if table.small else (None, None)
+        trials, final = self.cross_fit(table, folds, precedence)
+        moments = test_y.new_zeros(2, *test_y.shape, dtype=torch.float64)
         for i, trial in enumerate(trials):
-            held = test_fold == i
-            mean[held], leverage[held] = MarsPredictor(**_state(trial, test_x.device)).in_chunks(test_x[held].double())
+            found = torch.stack(MarsPredictor(**_state(trial, test_x.device)).in_chunks(test_x.double()))
+            moments = found.where((test_fold[:, None] if folds is None else folds) == i, moments)
+        mean, leverage = moments
         terms = torch.stack([torch.ones_like(leverage), leverage])
-        factors = calibrate(mean - test_y, terms)
+        factors = calibrate(mean - test_y, terms, pooled=False)
         predictor = _frozen(_state(final, test_x.device), factors, table)
         return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
+
+    def parts(self, table: Table) -> list[np.ndarray]:
+        """Outputs with the same rows have the same knots, and are several times quicker to fit in a batch."""
+        return with_same_gaps(~table.y.isnan().cpu().numpy())
+
+    def joined(self, predictors: Sequence[MarsPredictor], placed: Callable[[Tensor], Tensor]) -> Predictor:
+        size = max(one.weights.shape[1] for one in predictors)
+        states = [_widened(one, size) for one in predictors]
+        return _placed({name: torch.cat([state[name] for state in states]) for name in states[0]}, placed)
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
         return MarsPredictor(**state)
@@ -128,7 +149,29 @@ def _frozen(state: dict[str, Tensor], factors: Tensor, table: Table) -> MarsPred
     state["weights"][:, 0] += table.y_centre
     state["floor"] = factors[0] * table.y_scale**2
     state["root"] *= (factors[1].sqrt() * table.y_scale)[:, None, None]
-    # An output that is constant gets spare terms alone.
+    return _placed(state, table.placed)
+
+
+def _placed(state: Mapping[str, Tensor], placed: Callable[[Tensor], Tensor]) -> MarsPredictor:
+    """An output that is constant gets spare terms alone."""
     return MarsPredictor(
-        **{name: table.placed(one.movedim(0, -1)).movedim(-1, 0).contiguous() for name, one in state.items()}
+        **{name: placed(one.movedim(0, -1)).movedim(-1, 0).contiguous() for name, one in state.items()}
     )
+
+
+def _widened(predictor: MarsPredictor, size: int) -> dict[str, Tensor]:
+    """Its state, with spare terms to make up `size`."""
+    more = size - predictor.weights.shape[1]
+    widths = {"floor": (0, 0), "weights": (0, more), "root": (0, more, 0, more)}
+    return {name: pad(one, widths.get(name, (0, 0, 0, more))) for name, one in predictor.state_dict().items()}
+
+
+def _as_if_alone(table: Table) -> tuple[Tensor, Ints]:
+    """Each output's folds (rows, outputs) and the inputs' places (outputs, inputs), as a table of its own has them."""
+    rows, inputs = table.problem.x.shape
+    folds, places = table.fold.new_zeros(rows, len(table.outputs)), table.fold.new_zeros(len(table.outputs), inputs)
+    for column, output in enumerate(table.outputs.tolist()):
+        own = table if len(table.outputs) == 1 else table.of([output])
+        folds[own.rows, column] = own.fold
+        places[column, own.inputs] = torch.arange(len(own.inputs), device=places.device)
+    return folds[table.rows], places[:, table.inputs].cpu().numpy()

@@ -65,10 +65,13 @@ class _Parents:
 
 
 class Forward:
-    """`y` and `used` are (fits, rows). Each output has mean 0 and variance 1 on the rows that it uses."""
+    """`y` and `used` are (fits, rows). Each output has mean 0 and variance 1 on the rows that it uses.
 
-    def __init__(self, x: Floats, knots: Knots, y: Floats, used: Floats, rules: Rules):
-        self.x, self.knots, self.used, self.rules = x, knots, used, rules
+    Of inputs that are equally good, a fit takes the one with the least `precedence` (fits, inputs).
+    """
+
+    def __init__(self, x: Floats, knots: Knots, y: Floats, used: Floats, precedence: Ints, rules: Rules):
+        self.x, self.knots, self.used, self.precedence, self.rules = x, knots, used, precedence, rules
         fits, size = len(y), rules.max_terms + 1
         self.all, self.rows = np.arange(fits), used.sum(axis=1)
         self.terms, self.count = Terms.ones(fits, size, rules.degree), np.zeros(fits, np.intp)
@@ -122,7 +125,7 @@ class Forward:
         price = line_price + extra * bends
         pair, gain = bends & line_is_new, line + hinge * bends
         worth = gain**2 / (gain + price + 1e-300)  # About gain − price, but it also ranks steps that do not pay.
-        input_ = _first_best(worth)
+        input_ = np.where(_are_best(worth), self.precedence[one.fit], np.inf).argmin(axis=1)
         by_fit = np.where(one.fit == self.all[:, None], worth[np.arange(len(worth)), input_], 0)
         parent = _first_best(by_fit)
         at = parent, input_[parent]
@@ -208,5 +211,9 @@ class Forward:
         return _Parents(fit, term, values, own, with_line, knots.sums(values * self.residual[fit], 1), least)
 
 
+def _are_best(gains: Floats) -> NDArray[np.bool_]:
+    return gains >= gains.max(axis=-1, keepdims=True) * (1 - _TIE)
+
+
 def _first_best(gains: Floats) -> Ints:
-    return (gains >= gains.max(axis=-1, keepdims=True) * (1 - _TIE)).argmax(axis=-1)
+    return _are_best(gains).argmax(axis=-1)

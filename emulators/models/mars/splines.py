@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emulators.data.table import Floats
-from emulators.models.mars.forward import Forward, Rules
+from emulators.models.mars.forward import Forward, Ints, Rules
 from emulators.models.mars.knots import Knots
 from emulators.models.mars.pruning import gcv, prune, without_each
 from emulators.models.mars.terms import Terms
@@ -60,7 +60,7 @@ class Splines(NamedTuple):
         return whole
 
 
-def fit_splines(x: Floats, y: Floats, used: NDArray[np.bool_], rules: Rules, knots: int) -> Splines:
+def fit_splines(x: Floats, y: Floats, used: NDArray[np.bool_], precedence: Ints, rules: Rules, knots: int) -> Splines:
     """Fit each row of `y` (fits, rows) on the rows that it `used`. They all share one set of knots."""
     x, x_centre, x_scale = (one.T for one in _standardised(x.T, np.ones(x.T.shape, bool)))
     y, centre, scale = _standardised(y, used)
@@ -68,7 +68,7 @@ def fit_splines(x: Floats, y: Floats, used: NDArray[np.bool_], rules: Rules, kno
     parts = []
     for at in np.array_split(np.arange(len(y)), min(len(y), 1 + len(y) * (len(x) + 4 * grid.at.size) // _BATCH)):
         rows = used[at].sum(axis=1)
-        grown = Forward(x, grid, y[at], used[at].astype(float), rules).run()
+        grown = Forward(x, grid, y[at], used[at].astype(float), precedence[at], rules).run()
         costs = 1 + rules.charge * grown.terms.choices()
         found = prune(grown, rows, costs)
         count, freedom = found.kept.sum(axis=1), (found.kept * costs).sum(axis=1)
