@@ -62,6 +62,18 @@ def test_varimax_turns_mixed_patterns_back_into_local_ones():
     np.testing.assert_allclose(turned.abs().sort(dim=1).values, [[0, 0, 3**0.5]] * 12, atol=1e-5)
 
 
+def test_a_sample_of_a_large_field_finds_even_a_tiny_pattern_in_any_order_of_cells():
+    random, sizes = torch.Generator().manual_seed(0), torch.tensor([30_000, 20_000, 3])
+    local = torch.eye(3, dtype=torch.float64).repeat_interleave(sizes, dim=0)
+    local *= 0.5 + torch.rand(len(local), 1, dtype=torch.float64, generator=random)
+    local /= local.square().mean(dim=0).sqrt()
+    mixed = local @ torch.linalg.qr(torch.randn(3, 3, dtype=torch.float64, generator=random))[0]
+    weights = torch.full_like(local[:, 0], 1 / len(local))
+    rotation = varimax(mixed, weights)
+    np.testing.assert_allclose((mixed @ rotation).abs().sort().values, local.sort().values, atol=1e-3)
+    np.testing.assert_allclose(varimax(mixed[torch.randperm(len(mixed), generator=random)], weights), rotation)
+
+
 def test_cells_of_no_weight_do_not_steer_the_components():
     maps = make_maps()
     maps["heat"][:, 0] += 30 * np.random.default_rng(1).normal(size=(40, len(LON)))

@@ -1,16 +1,19 @@
 """From a field's cells to the scores of a few components, and back. docs/fields.md gives the method."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from emulators.devices import tile_size
 from emulators.models.base import Moments
 from emulators.models.expansion import Basis
 from emulators.models.scaling import standardise
 from emulators.models.transforms import Output
 
 MOST_COMPONENTS = 64
+MOST_ROTATED = 8192
+"""Cells from which the rotation is found. Any rotation is valid, so a sample costs little."""
 FOLDS = 10
 SLACK = 1.01
 """The fewest components are kept whose held-out error is within this factor of the least."""
@@ -23,7 +26,7 @@ class Reduction:
         self.spec, self.weights = spec, weights / weights.sum()
         self.has = ~y.isnan().all(dim=1)
         self.latent = spec.to_latent(y)
-        standard, centre, scale = standardise(self.latent[self.has])
+        standard, centre, scale = _by_cells(standardise, self.latent[self.has])
         # Pareto scaling, by the root of each cell's spread: quiet cells are heard, but do not drown the rest.
         self.unit = scale.sqrt() * scale.max().sqrt()
         anomalies = fill_gaps(standard * _over(scale, self.unit), self.weights)
@@ -79,8 +82,9 @@ class Reduction:
     def basis(self, views: Tensor) -> Basis:
         """The mean of the two views' maps and of their variances, plus what the truncation loses on unseen rows."""
         count, rows = len(views), self.has.nonzero()[:, 0]
-        lost = self._cells(self.unseen(rows, self.scores[rows], count)) - self.latent[rows]
-        residual = torch.where(self.unit > 0, lost.square().nanmean(dim=0), 0)
+        kept = self._cells(self.unseen(rows, self.scores[rows], count))
+        (lost,) = _by_cells(lambda kept, true: [(kept - true[rows]).square().nanmean(dim=0)], kept, self.latent)
+        residual = torch.where(self.unit > 0, lost, 0)
         loadings = views.T @ self.axes[:count] * self.unit / 2
         return Basis(self.spec, self.centre, loadings, torch.full_like(residual, 2), residual)
 
@@ -89,7 +93,7 @@ class Reduction:
         return self._cells(self.unseen(rows, mean @ views.T / 2, len(views))), basis.latent(mean, variance)[1]
 
     def _cells(self, scores: Tensor) -> Tensor:
-        return torch.addcmul(self.centre, scores @ self.axes, self.unit)
+        return (scores @ self.axes).mul_(self.unit).add_(self.centre)
 
 
 def calibration(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,15 +101,26 @@ def calibration(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
 
     Errors that come with a fit tend to flatter. So a variance is narrowed only to twice them, or more with few rows.
     """
-    squares = torch.where(variance > 0, error.square() / variance, torch.nan)
-    known = ~squares.isnan()
-    total, count = squares.nansum(dim=0), known.sum(dim=0)
 
     def factor(total: Tensor, count: Tensor) -> Tensor:
         ratio = total / count
         return torch.where(ratio > 0, ratio.maximum((ratio * (2 + 40 / count)).clamp_max(1)), 1).nan_to_num(posinf=1)
 
-    return factor(total, count), factor(total - squares.nan_to_num(), count - known.long())
+    def factors(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        squares = torch.where(variance > 0, error.square() / variance, torch.nan)
+        known = ~squares.isnan()
+        total, count = squares.nansum(dim=0), known.sum(dim=0)
+        return factor(total, count), factor(total - squares.nan_to_num(), count - known.long())
+
+    whole, without_each = _by_cells(factors, error, variance)
+    return whole, without_each
+
+
+def _by_cells(work: Callable[..., Sequence[Tensor]], *values: Tensor) -> list[Tensor]:
+    """`work` on a few cells of (rows, cells) at a time. On a whole field, getting memory takes longer than the sums."""
+    size = tile_size(values[0].device, 32 * len(values[0]))
+    parts = [work(*tiles) for tiles in zip(*(one.split(size, dim=1) for one in values), strict=True)]
+    return [torch.cat(same, dim=-1) for same in zip(*parts, strict=True)]
 
 
 def principal_scores(values: Tensor) -> Tensor:
@@ -124,6 +139,8 @@ def varimax(axes: Tensor, weights: Tensor, steps: int = 100) -> Tensor:
 
     A local pattern answers to fewer inputs than a global one, and more simply, so it is easier to emulate.
     """
+    if len(axes) > MOST_ROTATED:
+        axes, weights = _telling_cells(axes, weights)
     rotation = torch.eye(axes.shape[1]).to(axes)
     weighted = (axes * weights[:, None]).T.contiguous()
     for step in range(steps):
@@ -134,6 +151,18 @@ def varimax(axes: Tensor, weights: Tensor, steps: int = 100) -> Tensor:
         if step % 10 == 9 and (rotation - before).abs().max() < 1e-6:
             break
     return rotation
+
+
+def _telling_cells(axes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """A sample of the cells, with weights that make it stand for all. It does not depend on their order.
+
+    A cell's chance goes with its share of the axes, so even a pattern of few cells has its part in the sample.
+    """
+    size, order = axes.square().sum(dim=1).sort()
+    reach = (size * weights[order]).cumsum(dim=0)
+    marks = (torch.arange(MOST_ROTATED).to(axes) + 0.5) * reach[-1] / MOST_ROTATED
+    drawn = torch.searchsorted(reach, marks)
+    return axes[order[drawn]], _over(reach[-1] / MOST_ROTATED, size[drawn])
 
 
 def fill_gaps(values: Tensor, weights: Tensor, steps: int = 60) -> Tensor:

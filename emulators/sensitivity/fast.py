@@ -59,7 +59,7 @@ def fast(
             a = analysis.place(_curve(n, slow, analysis.rng.random(inputs)[analysis.by_name]))
             # Harmonics above M fold back onto lower ones. Phases spread over one step cancel the error of that.
             phase = (turn.start + offset) / (replicates * 2 * harmonics)
-            b = analysis.place(_curve(n, np.full(inputs, quick), np.full(inputs, phase)))
+            b = analysis.place(_curve(n, np.array([quick]), np.array([phase])).expand(-1, inputs))
             swaps = swaps or Swaps(analysis, a, b, exact=exact)
             y = analysis.predict(a)
             pieces = zip(*(one.split(swaps.rows) for one in (a, b, y)), strict=True)
@@ -95,8 +95,8 @@ def _slow_frequencies(highest: int, inputs: int) -> list[int]:
 
 def _curve(n: int, frequencies: np.ndarray, phases: np.ndarray) -> Tensor:
     """The search curve 1/2 + arcsin(sin(angle)) / π, which is a triangle wave. Phases are in turns."""
-    turns = torch.from_numpy(np.outer(np.arange(n), frequencies) % n / n + phases)
-    return (2 * turns.frac() - 1).abs()
+    turns = torch.addr(torch.from_numpy(phases), torch.arange(n).double(), torch.from_numpy(frequencies / n))
+    return turns.frac_().mul_(2).sub_(1).abs_()
 
 
 def _spectral_parts(y: Tensor, changes: Tensor, quick: int) -> tuple[Tensor, Tensor, Tensor]:

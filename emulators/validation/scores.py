@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,9 @@ from emulators.data.table import Floats
 
 LEVELS = (0.5, 0.8, 0.9, 0.95, 0.99)
 RANK_BINS = 10
+RANK_EDGES = [NormalDist().inv_cdf(i / RANK_BINS) for i in range(1, RANK_BINS)]
+TILE = 2**16
+"""About how many values are tallied at once, so that they stay in the cache."""
 MOST_SAMPLED_CELLS = 1000
 MOST_SAMPLED_VALUES = 250_000
 """A result keeps each run's values at a sample of a field's cells, for the check on a history match."""
@@ -50,28 +54,33 @@ def score(
     for each run are those of the cell that varies most.
     """
     layout = layout or Layout(outputs, {})
-    rows, shown, z, extras = [], [], [], []
+    width = max(1, TILE // max(1, len(true)))
+    tiles = [_tally(*(one[:, i : i + width] for one in (true, mean, sd))) for i in range(0, true.shape[1], width)]
+    whole = _Tally(*map(np.concatenate, zip(*tiles, strict=True)))
+    scored = ~(np.isnan(true) | np.isnan(mean) | np.isnan(sd))
+    rows, shown, extras = [], [], []
     for (name, part), unit in zip(layout.slices.items(), units, strict=True):
-        own = true[:, part], mean[:, part], sd[:, part]
-        errors = _Errors(*own)
-        rows.append(errors.pooled())
-        cell = int(np.nan_to_num(errors.variance).argmax())
-        shown.append(part.start + cell)
-        z.append(np.where(errors.scored[:, cell], errors.z[:, cell], np.nan))
+        own = _Tally(*(one[part] for one in whole))
+        rows.append(_pooled(own, np.count_nonzero(scored[:, part].any(axis=1))))
+        shown.append(part.start + int(own.each(own.deviations, 0).argmax()))
         if name in layout.fields:
-            extras.append(_field_result(name, layout.fields[name], unit, errors, *own))
+            extras.append(
+                _field_result(name, layout.fields[name], unit, own, true[:, part], mean[:, part], sd[:, part])
+            )
     values = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     both, columns = ("member", "output"), shown if layout.fields else slice(None)
+    true, mean, sd = true[:, columns], mean[:, columns], sd[:, columns]
+    z = np.where(scored[:, columns], _ratio(-_error(true, mean), sd), np.nan)
     result = xr.Dataset(
         {
             **{name: ("output", values[name], {"long_name": meaning}) for name, meaning in SCORES.items()},
             "constant": ("output", values["constant"]),
             "interval_coverage": (("output", "level"), values["interval_coverage"]),
             "rank_histogram": (("output", "rank"), values["rank_histogram"]),
-            "true": (both, true[:, columns]),
-            "predicted": (both, mean[:, columns]),
-            "sd": (both, sd[:, columns]),
-            "standardised_error": (both, np.array(z).T, {"long_name": "(true - predicted) / sd"}),
+            "true": (both, true),
+            "predicted": (both, mean),
+            "sd": (both, sd),
+            "standardised_error": (both, z, {"long_name": "(true - predicted) / sd"}),
         },
         {
             "member": pd.Index(members, dtype=object),
@@ -84,69 +93,103 @@ def score(
     return xr.merge([result, *extras], compat="no_conflicts", combine_attrs="override") if extras else result
 
 
-class _Errors:
-    """One output's errors over (runs, cells). They are 0 where a pair is not scored, so plain sums serve."""
+class _Tally(NamedTuple):
+    """For each column, over the runs that are scored. All but `range` and `constant` add up over cells."""
 
-    def __init__(self, true: Floats, mean: Floats, sd: Floats):
-        self.scored = ~np.isnan(true + mean + sd)
-        truth, mean, self.sd = (np.where(self.scored, values, 0.0) for values in (true, mean, sd))
-        self.count = np.count_nonzero(self.scored, axis=0)
-        self.error = mean - truth
-        # Rounding is no error, or a constant output would have none of its runs covered.
-        self.error[np.abs(self.error) <= ROUNDING * np.abs(truth)] = 0
-        self.z = _ratio(-self.error, self.sd)
-        masked = np.where(self.scored, truth, np.nan)
-        low, high = np.fmin.reduce(masked, axis=0, initial=np.nan), np.fmax.reduce(masked, axis=0, initial=np.nan)
-        self.range = high - low
-        self.constant = (self.range <= ROUNDING * np.maximum(-low, high)) & ~self.error.any(axis=0)
-        self.total = truth.sum()
-        self.variance = self.by_cell(np.where(self.scored, truth - self.by_cell(truth), 0) ** 2)
+    count: np.ndarray
+    range: Floats
+    constant: np.ndarray
+    total: Floats
+    deviations: Floats
+    """Squared, from the column's own mean."""
+    error: Floats
+    absolute_error: Floats
+    squared_error: Floats
+    crps: Floats
+    z: Floats
+    squared_z: Floats
+    covered: np.ndarray
+    """(columns, levels)."""
+    below: np.ndarray
+    """(columns, edges of the rank histogram)."""
 
-    def by_cell(self, values: np.ndarray) -> Floats:
-        with np.errstate(invalid="ignore"):
-            return values.sum(axis=0) / self.count
+    def each(self, sums: np.ndarray, otherwise: float = np.nan) -> Floats:
+        return np.where(self.count > 0, sums / self.count.clip(1), otherwise)
 
-    @np.errstate(divide="ignore", invalid="ignore")
-    def pooled(self) -> dict[str, np.ndarray | float]:
-        """Ranges and variances are each cell's own, or the pattern that all runs share would flatter the scores."""
-        pairs, runs = self.count.sum(), np.count_nonzero(self.scored.any(axis=1))
-        # One test run has no range or variance to compare an error with.
-        spread, variance = (np.nansum(one * self.count) / pairs or np.nan for one in (self.range, self.variance))
-        mae, rmse = np.abs(self.error).sum() / pairs, np.sqrt(np.square(self.error).sum() / pairs)
-        constant = bool(pairs and self.constant[self.count > 0].all())
-        # Constant cells would pass for well-judged intervals.
-        z = self.z[self.scored if constant else self.scored & ~self.constant]
-        size, judged = np.abs(z), np.float64(len(z))
-        covered = np.array([np.count_nonzero(size <= half_width(level)) for level in LEVELS]) / judged
-        edges = [np.count_nonzero(z < NormalDist().inv_cdf(i / RANK_BINS)) for i in range(1, RANK_BINS)]
-        ranks = np.diff([0, *edges, len(z)])
-        return {
-            "runs": runs,
-            "pmae": 100 * _ratio(mae, spread),
-            "rmse": rmse,
-            "nrmse": _ratio(rmse, spread),
-            "mae": mae,
-            "relative_bias": 100 * _ratio(self.error.sum() / pairs, np.abs(self.total / pairs)),
-            "r2": 1 - _ratio(rmse**2, variance if spread > 0 else np.nan),
-            "crps": crps(-self.error, self.sd).sum() / pairs,
-            "coverage": covered[LEVELS.index(0.95)],
-            "standardised_mean": z.sum() / judged,
-            "standardised_rms": np.sqrt(z @ z / judged),
-            "constant": constant,
-            "interval_coverage": covered,
-            "rank_histogram": ranks if len(z) <= runs else ranks * runs / judged,
-        }
+
+@np.errstate(invalid="ignore")
+def _tally(true: Floats, mean: Floats, sd: Floats) -> _Tally:
+    scored = ~np.isnan(true + mean + sd)
+    # Zeros stand in for the pairs that are not scored, so plain sums serve.
+    truth, mean, sd = (np.where(scored, values, 0.0) for values in (true, mean, sd))
+    count, total, error = np.count_nonzero(scored, axis=0), truth.sum(axis=0), _error(truth, mean)
+    masked = np.where(scored, truth, np.nan)
+    low, high = np.fmin.reduce(masked, axis=0, initial=np.nan), np.fmax.reduce(masked, axis=0, initial=np.nan)
+    z = _ratio(-error, sd)
+    judged = np.where(scored, z, np.nan)
+    size = np.abs(judged)
+    return _Tally(
+        count,
+        high - low,
+        (high - low <= ROUNDING * np.maximum(-low, high)) & ~error.any(axis=0),
+        total,
+        *(
+            values.sum(axis=0)
+            for values in (np.where(scored, truth - total / count, 0) ** 2, error, abs(error), error**2)
+        ),
+        *(values.sum(axis=0) for values in (crps(-error, sd), z, z**2)),
+        np.stack([np.count_nonzero(size <= half_width(level), axis=0) for level in LEVELS], axis=1),
+        np.stack([np.count_nonzero(judged < edge, axis=0) for edge in RANK_EDGES], axis=1),
+    )
+
+
+def _error(true: Floats, mean: Floats) -> Floats:
+    """Rounding is no error, or a constant output would have none of its runs covered."""
+    error = mean - true
+    return np.where(np.abs(error) <= ROUNDING * np.abs(true), 0, error)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _pooled(cells: _Tally, runs: int) -> dict[str, np.ndarray | float]:
+    """Ranges and variances are each cell's own, or the pattern that all runs share would flatter the scores."""
+    pairs = cells.count.sum()
+    # One test run has no range or variance to compare an error with.
+    spread, variance = (np.nansum(one) / pairs or np.nan for one in (cells.range * cells.count, cells.deviations))
+    mae, rmse = cells.absolute_error.sum() / pairs, np.sqrt(cells.squared_error.sum() / pairs)
+    constant = bool(pairs and cells.constant[cells.count > 0].all())
+    # Constant cells would pass for well-judged intervals.
+    judged, z, squared_z, covered, below = (
+        one[constant | ~cells.constant].sum(axis=0)
+        for one in (cells.count, cells.z, cells.squared_z, cells.covered, cells.below)
+    )
+    ranks = np.diff([0, *below, judged])
+    return {
+        "runs": runs,
+        "pmae": 100 * _ratio(mae, spread),
+        "rmse": rmse,
+        "nrmse": _ratio(rmse, spread),
+        "mae": mae,
+        "relative_bias": 100 * _ratio(cells.error.sum() / pairs, np.abs(cells.total.sum() / pairs)),
+        "r2": 1 - _ratio(rmse**2, variance if spread > 0 else np.nan),
+        "crps": cells.crps.sum() / pairs,
+        "coverage": covered[LEVELS.index(0.95)] / judged,
+        "standardised_mean": z / judged,
+        "standardised_rms": np.sqrt(squared_z / judged),
+        "constant": constant,
+        "interval_coverage": covered / judged,
+        "rank_histogram": ranks if judged <= runs else ranks * runs / judged,
+    }
 
 
 def _field_result(
-    name: str, field: Field, units: str, errors: _Errors, true: Floats, mean: Floats, sd: Floats
+    name: str, field: Field, units: str, own: _Tally, true: Floats, mean: Floats, sd: Floats
 ) -> xr.Dataset:
-    covered = errors.by_cell(errors.scored & (np.abs(errors.z) <= half_width(0.95)))
+    covered = own.each(own.covered[:, LEVELS.index(0.95)])
     maps = {
-        "rmse": (np.sqrt(errors.by_cell(errors.error**2)), SCORES["rmse"], units),
-        "bias": (errors.by_cell(errors.error), "mean of predicted - true", units),
-        "spread": (np.sqrt(errors.variance), "standard deviation of the true values", units),
-        "coverage": (np.where(errors.constant, np.nan, covered), SCORES["coverage"], "1"),
+        "rmse": (np.sqrt(own.each(own.squared_error)), SCORES["rmse"], units),
+        "bias": (own.each(own.error), "mean of predicted - true", units),
+        "spread": (np.sqrt(own.each(own.deviations)), "standard deviation of the true values", units),
+        "coverage": (np.where(own.constant, np.nan, covered), SCORES["coverage"], "1"),
     }
     folded = {
         key: field.fold(one).assign_attrs(long_name=label, units=unit) for key, (one, label, unit) in maps.items()
