@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from emulators.data.ensemble import Finding, first_with_same_inputs
 from emulators.data.fields import Field, Layout
 from emulators.data.gaps import screen
+from emulators.data.summaries import statistic
 from emulators.data.table import Floats, Mask
 from emulators.errors import listing
 
@@ -17,7 +18,6 @@ FILL_VALUES = (*(part - 10**n for n in range(2, 7) for part in (1, 0.1, 0.01)), 
 """-99, -99.9, -99.99, -999 and so on."""
 HUGE_FILL_VALUES = (1e20, 1e30, 1e35, 1e36, 9.96921e36)
 
-SUMMARY_ROWS = {"total", "sum", "mean", "average", "median", "min", "max", "sd", "std", "stdev"}
 SUMMARY = "a summary row, by its name"
 FAILED = "failed, with no output"
 GAPS = "with gaps in a field, which the fit fills from the other runs"
@@ -155,7 +155,7 @@ def check_runs(
         findings.extend(_listed(members, rows, reason, detail, drop))
         keep[rows] = not drop
 
-    summaries = np.array([len(member) < 9 and member.casefold() in SUMMARY_ROWS for member in members], dtype=bool)
+    summaries = np.array([statistic(member) is not None for member in members], dtype=bool)
     record(SUMMARY, summaries[:, None], inputs, x, drop=True)
     record("missing an input", ~np.isfinite(x) | is_fill(x), inputs, x, drop=True)
     fill = is_fill(y)

@@ -19,6 +19,7 @@ from emulators.data.observed_fields import (
     read_variables,
 )
 from emulators.data.sources import read_table
+from emulators.data.summaries import without_summary
 from emulators.data.table import Floats, Source
 from emulators.errors import DataError, counted, listing, warn
 
@@ -101,13 +102,13 @@ class Observations:
 
     @classmethod
     def _from_table(cls, source: Source) -> "Observations":
-        table = read_table(source, ("name", "units")).with_columns(("name", "units", *_NUMBERS))
+        table = without_summary(read_table(source, ("name", "units"))).with_columns(("name", "units", *_NUMBERS))
         if not ({"value", "sd"} <= set(table.names) or {"lower", "upper"} <= set(table.names)):
             raise DataError(
                 f"Observations need columns name, value and sd, or name, lower and upper, but {table.label} has "
                 f"{listing(table.names)}."
             )
-        names = np.array(table.text("name"), dtype=object)
+        names = np.array(table.row_names("name"), dtype=object)
         refuse_repeats(names, "Observed outputs")
         value, sd, discrepancy, lower, upper = (
             table.numbers(key) if key in table.names else np.full(len(names), np.nan) for key in _NUMBERS

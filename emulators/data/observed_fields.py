@@ -15,6 +15,7 @@ from emulators.data.gathering import on_grid
 from emulators.data.names import by_name
 from emulators.data.sources import NETCDF, open_netcdf
 from emulators.data.table import tidy
+from emulators.data.valid_ranges import within_valid_ranges
 from emulators.errors import DataError, counted, listing, warn
 
 Error: TypeAlias = str | xr.DataArray | ArrayLike | None
@@ -35,14 +36,14 @@ def as_variables(source: object) -> tuple[xr.Dataset, str] | None:
     if isinstance(source, xr.DataArray):
         if source.name is None:
             raise DataError("An observed DataArray needs the name of its output: use array.rename(NAME).")
-        return source.to_dataset(), "the array"
+        return within_valid_ranges(source.to_dataset(), "the array"), "the array"
     label = "the dataset"
     if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).suffix.lower() in NETCDF:
         with open_netcdf(path) as dataset:
             source, label = dataset.load(), str(path)
     if not isinstance(source, xr.Dataset) or {"value", "lower"} & {tidy(name).casefold() for name in source}:
         return None
-    return source, label
+    return within_valid_ranges(source, label), label
 
 
 def observed_names(dataset: xr.Dataset) -> list[str]:

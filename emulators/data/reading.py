@@ -16,6 +16,7 @@ from emulators.data.names import Names, by_name, select
 from emulators.data.periods import Periods, with_period_means
 from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.summaries import without_summary
 from emulators.data.table import Floats, Source, Table, tidy
 from emulators.errors import DataError, check_type, counted, listing, warn
 
@@ -109,6 +110,7 @@ def read_unchecked(
     words = words_in(f"{where} {condition}")
     along = [key, *inputs, *outputs]
     tables = [read_table(one, as_text=[key, *words], along=along) for one in sources]
+    tables = [without_summary(one, but=key or one.member_key()) for one in tables]
     if periods is not None:
         wanted = [*(["*"] if outputs[0].startswith("!") else outputs), *inputs, *words]
         tables, renamed = with_period_means(tables, periods, wanted, along)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from emulators.data.ensemble import Ensemble
 from emulators.data.sources import read_table
+from emulators.data.summaries import without_summary
 from emulators.data.table import Floats, Source
 from emulators.errors import DataError, listing
 
@@ -31,7 +32,7 @@ def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
     if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
         rows = pd.DataFrame(rows)
     if isinstance(rows, str | PathLike | pd.DataFrame | xr.Dataset | Mapping):
-        table = read_table(rows, along=inputs)
+        table = without_summary(read_table(rows, along=inputs))
         key = table.member_key() if isinstance(rows, str | PathLike) else None
         return table.matrix(inputs), pd.Index(table.text(key)) if key else table.frame.index
     try:

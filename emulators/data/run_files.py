@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import xarray as xr
 
 from emulators.data.alignment import as_stamps, decoded, is_latitude, is_longitude, is_time
 from emulators.data.table import Floats
+from emulators.data.valid_ranges import KEYS, ValidRange
 
 STAGGERED = {f"{dim}_stag": dim for dim in ("west_east", "south_north", "bottom_top")}
 """WRF's dimensions of cell faces. Despite its name, `soil_layers_stag` is not one."""
@@ -67,6 +68,7 @@ def _classic_size(dataset: netCDF4.Dataset) -> int:
 @dataclass
 class RunFile:
     dataset: netCDF4.Dataset
+    _ranges: dict[str, ValidRange | None] = field(default_factory=dict)
 
     def attrs(self, name: str) -> dict[str, Any]:
         own = vars(self.dataset.variables[name]) if name in self.dataset.variables else {}
@@ -92,7 +94,15 @@ class RunFile:
 
     def read(self, name: str, index: Any = ...) -> Floats:
         """Unpacked, with NaN for what is missing or was never written."""
-        return np.ma.asarray(self.dataset.variables[name][index], dtype=float).filled(np.nan)
+        variable = self.dataset.variables[name]
+        if not vars(variable).keys() & KEYS:
+            return np.ma.asarray(variable[index], dtype=float).filled(np.nan)
+        read = partial(_unpacked, variable)
+        if name not in self._ranges:
+            self._ranges[name] = ValidRange.of(
+                name, "a run's file", vars(variable), variable.dtype, variable.shape, read
+            )
+        return valid.masked(read(index)) if (valid := self._ranges[name]) else read(index)
 
     def at_start(self, name: str) -> xr.Variable:
         dims = self.dims(name)
@@ -182,6 +192,18 @@ class RunFile:
         """The same for files whose cells and levels are in the same places."""
         axes = [self.axis(dim) for name in variables for dim in self.others(name)]
         return hash(tuple(one.to_numpy().astype(np.float32).tobytes() for one in (*self.lat_lon, *axes)))
+
+
+def _unpacked(variable: netCDF4.Variable, index: Any) -> Floats:
+    """By xarray, since netCDF4 would also apply the valid range: in silence, and whatever its units."""
+    variable.set_auto_maskandscale(False)
+    raw, attrs = np.asarray(variable[index]), vars(variable).copy()
+    variable.set_auto_maskandscale(True)
+    fill = attrs.pop("_FillValue", netCDF4.default_fillvals[raw.dtype.str[1:]] if raw.itemsize > 1 else [])
+    missing = np.isin(raw, np.append(fill, attrs.pop("missing_value", [])).astype(raw.dtype))
+    packed = xr.Dataset({"values": ("cell", raw.ravel(), attrs)})
+    values = xr.decode_cf(packed, decode_times=False, decode_timedelta=False, decode_coords=False)["values"]
+    return np.where(missing, np.nan, values.to_numpy().astype(float).reshape(raw.shape))
 
 
 def _from_stamps(raw: np.ndarray) -> tuple[Floats, dict[str, Any]]:

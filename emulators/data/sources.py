@@ -12,7 +12,8 @@ import xarray as xr
 
 from emulators.data.names import refuse_repeats
 from emulators.data.table import MEMBER_KEYS, Source, Table, tidy
-from emulators.data.text import ROW_NAMES, parse_text
+from emulators.data.text import parse_text
+from emulators.data.valid_ranges import within_valid_ranges
 from emulators.data.workbooks import is_sheet, sheet_text
 from emulators.errors import DataError, listing
 
@@ -27,7 +28,7 @@ def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[st
     dimension of the first variable or dimension of `along` that it has.
     """
     if isinstance(source, xr.Dataset):
-        return _from_dataset(source, "the dataset", along)
+        return _from_dataset(within_valid_ranges(source, "the dataset"), "the dataset", along)
     if isinstance(source, Mapping):
         try:
             source = pd.DataFrame(source, index=None if any(map(np.ndim, source.values())) else [0])
@@ -47,9 +48,10 @@ def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[st
 def open_netcdf(path: Path) -> xr.Dataset:
     """Times stay numbers, as an output in `days` must, and as those that cannot be decoded do."""
     try:
-        return xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False, cache=False)
+        dataset = xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False, cache=False)
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from error
+    return within_valid_ranges(dataset, str(path))
 
 
 def unreadable(path: Path, error: Exception) -> DataError:
@@ -76,9 +78,8 @@ def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Ta
     if "\0" in text:
         raise DataError(f"{path} is not a text table. Name NetCDF files .nc and Parquet files .parquet.")
     frame, decimal_comma, cut_short = parse_text(text, str(path), as_text)
-    table = replace(_from_frame(frame, str(path)), decimal_comma=decimal_comma, cut_short=cut_short)
-    counts = ROW_NAMES in frame and all(label.isdigit() for label in table.text(ROW_NAMES))
-    return replace(table, counter=ROW_NAMES) if counts else table
+    table = _from_frame(frame, str(path))
+    return replace(table, decimal_comma=decimal_comma, cut_short=cut_short, from_text=True).with_counter()
 
 
 def _from_frame(frame: pd.DataFrame, label: str) -> Table:

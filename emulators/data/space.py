@@ -11,6 +11,7 @@ import pandas as pd
 
 from emulators.data.names import refuse_repeats
 from emulators.data.sources import read_table
+from emulators.data.summaries import without_summary
 from emulators.data.table import Floats, Source, tidy
 from emulators.data.workbooks import is_sheet
 from emulators.errors import DataError, unknown
@@ -87,8 +88,10 @@ class Space:
     def read(cls, source: Source) -> "Space":
         """Read a table of name, and lower and upper or percent; and any of default, scale, units, group, kind, base."""
         words = ("name", "scale", "units", "group", "kind")
-        table = read_table(source, words).with_columns([*(f.name for f in fields(Parameter)), "percent", "base"])
-        columns: dict[str, Any] = {key: table.text(key) for key in words if key in table.names or key == "name"}
+        table = without_summary(read_table(source, words))
+        table = table.with_columns([*(f.name for f in fields(Parameter)), "percent", "base"])
+        columns: dict[str, Any] = {key: table.text(key) for key in words if key in table.names}
+        columns["name"] = table.row_names("name")
         for key, usual in (("scale", "linear"), ("kind", "value")):
             if key in columns:
                 columns[key] = [word.lower() or usual for word in columns[key]]

@@ -45,6 +45,8 @@ class Table:
     on_disk: bool = False
     taken: NDArray[np.intp] | None = None
     """If these are only some of the source's rows, their positions in it."""
+    from_text: bool = False
+    """Whether it is a text file or a sheet, where people add rows by hand."""
 
     @property
     def names(self) -> list[str]:
@@ -126,6 +128,20 @@ class Table:
     def take(self, rows: Mask) -> "Table":
         taken = np.flatnonzero(rows) if self.taken is None else self.taken[rows]
         return replace(self, frame=self.frame[rows], taken=taken)
+
+    def with_counter(self) -> "Table":
+        """Row names that are all whole numbers only count the rows."""
+        counts = ROW_NAMES in self.frame and all(label.isdigit() for label in self.text(ROW_NAMES))
+        return replace(self, counter=ROW_NAMES) if counts else self
+
+    def row_names(self, column: str) -> list[str]:
+        """A column in which every row must have a name."""
+        names = self.text(column)
+        if "" in names:
+            row = names.index("")
+            place = f"Data row {row + 1} of {self.label}" + (f", below {names[row - 1]!r}," if row else "")
+            raise DataError(f"{place} has no {column}. Fill it in, or remove the row.")
+        return names
 
     def member_key(self) -> str | None:
         """The column that names each run, if one has a usual name."""

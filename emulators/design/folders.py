@@ -15,6 +15,7 @@ import numpy as np
 from emulators.data.names import Names, as_list, refuse_repeats, select
 from emulators.data.sources import read_table
 from emulators.data.space import SpaceLike, as_space
+from emulators.data.summaries import without_summary
 from emulators.data.table import Source
 from emulators.design.namelists import namelist_slots
 from emulators.design.slots import Run, Slot, filled
@@ -180,7 +181,7 @@ class RunFolders:
 
 def read_runs(source: Source, space: SpaceLike | None = None) -> list[Run]:
     """Each row's member and parameters, with switches rounded."""
-    table = read_table(source)
+    table = without_summary(read_table(source))
     space = None if space is None else as_space(space)
     key = table.member_key()
     names = space.names if space else [name for name in table.names if name not in (key, table.counter)]

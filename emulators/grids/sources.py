@@ -13,6 +13,7 @@ import xarray as xr
 
 from emulators.data.sources import NETCDF, PARQUET, open_netcdf, read_table
 from emulators.data.table import Table, tidy
+from emulators.data.valid_ranges import within_valid_ranges
 from emulators.errors import DataError
 from emulators.files import PathLike
 from emulators.grids.arrays import dataset_parts, place_variables, time_variables
@@ -62,6 +63,7 @@ def open_sources(source: GridSource, stack: ExitStack) -> list[Opened]:
             origin = Origin(f"{kind} {number}{f' of {scenario}' if scenario else ''}", f"{kind}{number}", scenario)
             content = replace(read_table(item), label=origin.label) if kind == "table" else item
         if isinstance(content, xr.Dataset):
+            content = within_valid_ranges(content, origin.label)
             content = _long_dataset(content, origin.label) or content
         if isinstance(content, LongTable) and not content.rows:
             raise DataError(f"{origin.label} has no rows.")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from emulators.data.checks import SUMMARY_ROWS, check_with_fields, is_fill
+from emulators.data.checks import check_with_fields, is_fill
 from emulators.data.conditions import rows_meeting
 from emulators.data.ensemble import Ensemble, first_with_same_inputs
 from emulators.data.names import Names
@@ -14,6 +14,7 @@ from emulators.data.periods import Periods
 from emulators.data.reading import Unchecked, matched_space, read_unchecked
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.summaries import statistic
 from emulators.data.table import Floats, Mask, Source
 from emulators.design.failure import FailureModel, fit_failures
 from emulators.design.rules import Rule, find_rules, meets
@@ -110,7 +111,7 @@ def _statuses(runs: Unchecked, collapsed: str, keep_extremes: bool) -> tuple[np.
     first = first_with_same_inputs(runs.x)
     copy = (first != np.arange(len(keep))) & ((y == y[first]) | np.isnan(y) & np.isnan(y[first])).all(axis=1)
     whole = (np.isfinite(runs.x) & ~is_fill(runs.x)).all(axis=1)
-    usable = whole & ~copy & np.array([member.casefold() not in SUMMARY_ROWS for member in members], dtype=bool)
+    usable = whole & ~copy & np.array([not statistic(member) for member in members], dtype=bool)
     if not usable.any():
         raise DataError(f"There is no run with all its inputs in {runs.table.label}.")
     if not usable.all():

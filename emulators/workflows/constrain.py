@@ -8,8 +8,8 @@ import xarray as xr
 from omegaconf import DictConfig
 
 from emulators.calibration.emergent import emergent_constraint
-from emulators.data.checks import SUMMARY_ROWS
 from emulators.data.sources import open_netcdf, read_table
+from emulators.data.summaries import statistic, without_summary
 from emulators.data.text import ROW_NAMES
 from emulators.errors import EmulatorError, check_choice
 from emulators.files import publishing
@@ -57,9 +57,11 @@ def _members(job: Constrain, path: str) -> tuple[xr.DataArray, xr.DataArray]:
     for axis in (*names, *units):
         check_choice("axis", axis, "xy")
     key = table.member_key() or next((name for name in table.names if name.casefold() == "model"), None)
+    table = without_summary(table, but=key)
+    table.refuse_short_lines()
     members = table.text(key) if key else range(1, len(table.frame) + 1)
     for name in members:
-        if str(name).casefold().rpartition(" ")[2] in SUMMARY_ROWS:
+        if statistic(str(name).rpartition(" ")[2]):
             raise EmulatorError(f"The row {name!r} of {table.label} looks like a summary, not a member. Remove it.")
 
     def column(axis: str, name: str) -> xr.DataArray:
@@ -82,7 +84,7 @@ def _predictor(job: Constrain) -> tuple[Any, float | None]:
         with open_netcdf(path / "posterior.nc" if path.is_dir() else path) as calibration:
             return calibration.load(), job.observed_sd
     if job.samples is not None:
-        table = read_table(job.samples)
+        table = without_summary(read_table(job.samples))
         columns = [name for name in table.names if name != ROW_NAMES]
         return table.numbers(columns[0] if len(columns) == 1 else job.x), job.observed_sd
     return job.observed, job.observed_sd

@@ -1,0 +1,56 @@
+"""Totals under a table, and rows with no name."""
+
+import numpy as np
+import pytest
+from conftest import make_runs
+
+import emulators as em
+from emulators.data.rows import as_matrix
+from emulators.design.folders import read_runs
+
+BOUNDS = "name,lower,upper\na,0.5,1\nb,2,4.25\n"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text):
+        (tmp_path / "table.csv").write_text(text)
+        return tmp_path / "table.csv"
+
+    return save
+
+
+@pytest.mark.parametrize("foot", ["Total,2.5,5.25", "Grand total:,,5.25", "\nSum,2.5,5.25\nMean,1.25,2.63", "TOTAL,,"])
+@pytest.mark.parametrize("marks", [",.", ";,"])
+def test_the_foot_of_parameters_and_observations_is_left_out(saved, foot, marks):
+    path = saved((BOUNDS + foot).translate(str.maketrans(",.", marks)))
+    with pytest.warns(em.EmulatorWarning, match="Left out the foot"):
+        assert em.Space.read(path) == em.Space({"a": (0.5, 1), "b": (2, 4.25)})
+    with pytest.warns(em.EmulatorWarning, match="Left out the foot"):
+        assert em.Observations.read(path).names == ["a", "b"]
+
+
+def test_a_name_alone_is_no_summary(saved):
+    assert em.Space.read(saved(BOUNDS + "sd,0.1,0.2\nmean,0,9")).names == ["a", "b", "sd", "mean"]
+    assert len(em.Space.read(saved("name,lower,upper\na,0,1\nb,0,1\nmean,0,1"))) == 3
+    assert len(em.Observations.read(saved("name,value,sd\nveg,1,3\nsoil,2,4\ntotal,3,5"))) == 3
+
+
+@pytest.mark.parametrize(("column", "name"), [("case", "Total"), ("a", "Total"), ("member", ""), (None, "")])
+def test_totals_under_runs_are_left_out(saved, column, name):
+    runs = make_runs(12).round(4)
+    if column in ("case", "member"):
+        runs.insert(0, column, [f"r{i}" for i in range(12)])
+    foot = ",".join(name if one == column else f"{runs[one].sum():.4f}" for one in runs)
+    path = saved(runs.to_csv(index=False) + foot)
+    with pytest.warns(em.EmulatorWarning, match="Left out the foot") as caught:
+        np.testing.assert_array_equal(em.read(path, list("abc"), "y").x, runs[list("abc")])
+        assert len(as_matrix(path, list("abc"))[0]) == 12
+        assert len(read_runs(path, dict.fromkeys("abc", (0, 1)))) == 12
+    assert len(caught) == 3
+
+
+@pytest.mark.parametrize("read", [em.Space.read, em.Observations.read])
+def test_a_row_with_no_name_is_pointed_at(saved, read):
+    with pytest.raises(em.DataError, match=r"Data row 3 of .*table\.csv, below 'b', has no name"):
+        read(saved(BOUNDS + ",1,2\n ,3,4\n"))
