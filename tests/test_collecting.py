@@ -128,16 +128,15 @@ def test_pairing():
     touch("a [1]/x_run1_2000.nc", "a [1]/x_run10_2001.nc", "a [1]/x_control_2000.nc")
     for files in ("a [1]/*.nc", "a [1]/*{member}*", list(Path("a [1]").iterdir())):
         found = pair_files(files, ["run10", "run1", "control", "run2"])
-        assert {name: path.name.split("_")[1] for name, path in found.items()} == {n: n for n in found}
+        assert {name: path.name.split("_")[1] for name, (path,) in found.items()} == {n: n for n in found}
         assert len(found) == 3
     touch("b/run1/o.nc", "b/run1_old/o.nc", "b/old2/o.nc")
     with pytest.warns(em.EmulatorWarning, match="Passed over 2 files"):
-        assert pair_files("b/{member}/o.nc", ["run1", "run2"]) == {"run1": Path("b/run1/o.nc")}
-    touch("c/0.nc", "c/1.nc", "c/2.nc", "d/1/d01", "d/1/d02")
+        assert pair_files("b/{member}/o.nc", ["run1", "run2"]) == {"run1": [Path("b/run1/o.nc")]}
+    touch("c/0.nc", "c/1.nc", "c/2.nc")
     for files, members, message in [
         ("c/*.nc", ["1", "2", "3"], "members are numbered from 1 and the files from 0"),
         ("c/*.nc", ["wet", "dry", "hot"], "No file has the name or number"),
-        ("d/{member}/*", ["1"], "more than one file"),
         ("e/*", ["1"], "no file that matches"),
         ({"rn1": "c/1.nc"}, ["run1"], "Did you mean 'run1'"),
     ]:

@@ -16,7 +16,7 @@ def design(n=6):
     return pd.DataFrame({"member": [f"run{i + 1:04d}" for i in range(n)], "a": a, "b": b})
 
 
-def write_wrf(path, a, b, steps=5, form="NETCDF3_64BIT_OFFSET", year=2015, north=46.0, units="m s-1"):
+def write_wrf(path, a, b, steps=5, form="NETCDF3_64BIT_OFFSET", year=2015, north=46.0, units="m s-1", first=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     with netCDF4.Dataset(path, "w", format=form) as file:
         file.TITLE = "Synthetic, in the layout of WRF"
@@ -28,7 +28,7 @@ def write_wrf(path, a, b, steps=5, form="NETCDF3_64BIT_OFFSET", year=2015, north
             file.createDimension(dim, size)
         times = file.createVariable("Times", "S1", ("Time", "DateStrLen"))
         for t in range(steps):
-            times[t] = np.frombuffer(f"{year:04d}-03-20_{t:02d}:00:00".encode(), "S1")
+            times[t] = np.frombuffer(f"{year:04d}-03-20_{first + t:02d}:00:00".encode(), "S1")
         y, x = np.meshgrid(at["south_north"], at["west_east"], indexing="ij")
         flat = {"XLAT": north + 0.1 * y + 0.01 * x, "XLONG": 10 + 0.1 * x, "LANDMASK": y >= 4}
         for name, values in flat.items():
@@ -44,7 +44,7 @@ def write_wrf(path, a, b, steps=5, form="NETCDF3_64BIT_OFFSET", year=2015, north
         }.items():
             variable = file.createVariable(name, "f4", ("Time", *dims))
             variable.units = "K" if name[0] == "T" else units
-            t, *rest = np.meshgrid(np.arange(steps), *(at[dim] for dim in dims), indexing="ij")
+            t, *rest = np.meshgrid(first + np.arange(steps), *(at[dim] for dim in dims), indexing="ij")
             variable[:steps] = value(a, b, t, *[0] * (3 - len(dims)), *rest)
 
 

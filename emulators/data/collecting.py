@@ -1,4 +1,4 @@
-"""An ensemble from one NetCDF file for each run, and the table of their parameters."""
+"""An ensemble from the NetCDF files of each run, and the table of their parameters."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,11 +14,13 @@ from emulators.data.extraction import Extraction
 from emulators.data.names import Names, refuse_repeats, select
 from emulators.data.pairing import Files, pair_files
 from emulators.data.reading import listed_names, read_unchecked
-from emulators.data.run_files import FailedRun, Shape, opened
+from emulators.data.run_files import FailedRun, opened
+from emulators.data.run_parts import Header, Run, joined
 from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.summaries import without_summary
 from emulators.data.table import Source, Table
-from emulators.errors import DataError, listing, unknown
+from emulators.errors import DataError, unknown
 from emulators.progress import progress
 
 MOST_VALUES = 200_000_000
@@ -39,12 +41,6 @@ class Collected(NamedTuple):
         return runs.checked(space, keep_extremes, source, self.findings)
 
 
-class _Header(NamedTuple):
-    shapes: tuple[Shape, ...]
-    grid: int
-    stamps: tuple[str, ...]
-
-
 def collect(
     files: Files,
     design: Source,
@@ -62,6 +58,7 @@ def collect(
 
     Args:
         files: A pattern such as `runs/{member}/wrfout_d01_*`, a list of paths, or paths by member.
+            Several files of one run are joined in the order of their times.
         design: A table of the parameters. Without a member column, its rows are numbered from 1.
         variables: Names in the files. Staggered ones are moved to the centres of the cells.
         places: By name: a point `{"x": 100, "y": 105}` or `{"lat": 47, "lon": 11}`, with a `size` for the mean of
@@ -90,11 +87,10 @@ def gather(
     parameters = list(map(str, dataset.data_vars))
     paths = pair_files(files, members)
     failed = {member: ("failed, with no file", "") for member in members if member not in paths}
-    headers = _survey(paths, names, failed)
+    runs = _survey(paths, names, failed)
+    headers = {member: run.header for member, run in runs.items()}
     _refuse_if_none(members, failed)
-    reference = _reference(headers, failed)
-    with opened(paths[reference]) as file:
-        plan = Extraction.plan(file, names, places, levels, times)
+    plan = Extraction.plan(runs[_reference(headers, failed)], names, places, levels, times)
     taken = {str(name) for grid in plan.grids.values() for name in (*grid.dims, *grid.coords)}
     refuse_repeats(["member", *parameters, *names, *taken], "The names of parameters, variables and dimensions")
     if (size := len(members) * sum(grid.size for grid in plan.grids.values())) > MOST_VALUES:
@@ -104,9 +100,8 @@ def gather(
     with progress("Collecting", len(members)) as update:
         for row, member in ((row, member) for row, member in enumerate(members) if member not in failed):
             try:
-                with opened(paths[member]) as file:
-                    for name, found in plan.take(file).items():
-                        values[name][row], counts[name][row] = found
+                for name, found in plan.take(runs[member]).items():
+                    values[name][row], counts[name][row] = found
             except FailedRun as error:
                 failed[member] = error.args
             update(row + 1)
@@ -123,7 +118,7 @@ def gather(
 
 
 def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Dataset:
-    table = read_table(design, [key or ""], [key or ""])
+    table = without_summary(read_table(design, [key or ""], [key or ""]))
     table.refuse_short_lines()
     if not len(table.frame):
         raise DataError("The design is empty.")
@@ -160,29 +155,31 @@ def _refuse_unused_key(table: Table) -> None:
             raise DataError(f"{name!r} in {table.label} seems to number the runs. Give key={name}, or a member column.")
 
 
-def _survey(paths: Mapping[str, Path], variables: list[str], failed: dict[str, Any]) -> dict[str, _Header]:
-    headers = {}
+def _survey(paths: Mapping[str, list[Path]], variables: list[str], failed: dict[str, Any]) -> dict[str, Run]:
+    runs = {}
     seen: dict[str, None] = {}
     with progress("Checking the files", len(paths)) as update:
-        for done, (member, path) in enumerate(paths.items(), 1):
+        for done, (member, own) in enumerate(paths.items(), 1):
             try:
-                with opened(path) as file:
-                    seen |= dict.fromkeys(file.numeric)
-                    if file.time_dim and not file.stamps:
-                        raise FailedRun("failed, with a short file", "has no times")
-                    if lacking := [name for name in variables if name not in file.numeric]:
-                        raise FailedRun("failed, with a variable missing", listing(lacking))
-                    headers[member] = _Header(tuple(map(file.shape, variables)), file.grid(variables), file.stamps)
+                headers = {}
+                for path in own:
+                    with opened(path) as file:
+                        seen |= dict.fromkeys(file.numeric)
+                        if file.stamps or not file.time_dim:
+                            headers[path] = Header.of(file, variables, f" in {path.name}" * (len(own) > 1))
+                if not headers:
+                    raise FailedRun("failed, with a short file", "has no times")
+                runs[member] = joined(member, headers)
             except FailedRun as error:
                 failed[member] = error.args
             update(done)
     for name in variables:
         if seen and name not in seen:
             raise DataError(unknown("numeric variable", name, seen))
-    return headers
+    return runs
 
 
-def _reference(headers: Mapping[str, _Header], failed: dict[str, Any]) -> str:
+def _reference(headers: Mapping[str, Header], failed: dict[str, Any]) -> str:
     """A run on the usual grid, with the longest series of times that another shares. Runs on other grids fail."""
     shapes, grid = Counter(header[:2] for header in headers.values()).most_common(1)[0][0]
     for member, header in headers.items():

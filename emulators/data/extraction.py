@@ -1,15 +1,17 @@
-"""Taking the chosen places, levels and times out of one run's file, a block at a time."""
+"""Taking the chosen places, levels and times out of one run's files, a block at a time."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from emulators.data.checks import fills_as_nan
-from emulators.data.run_files import STAGGERED, FailedRun, RunFile
+from emulators.data.run_files import STAGGERED, FailedRun, RunFile, opened
+from emulators.data.run_parts import Run
 from emulators.data.table import Floats, tidy
 from emulators.data.windows import Positions, Window, level_positions, positions, window
 from emulators.errors import DataError, counted, listing
@@ -30,14 +32,29 @@ class Extraction:
     """The dimensions, coordinates and attributes of each variable's result."""
 
     @classmethod
-    def plan(cls, file: RunFile, variables: Sequence[str], places: Any, levels: Any, times: Any) -> "Extraction":
+    def plan(cls, run: Run, variables: Sequence[str], places: Any, levels: Any, times: Any) -> "Extraction":
+        time, stamps = run.time_axis(), run.header.stamps
+        with opened(next(iter(run.parts))) as file:
+            return cls._plan(file, time, stamps, variables, places, levels, times)
+
+    @classmethod
+    def _plan(
+        cls,
+        file: RunFile,
+        time: xr.Variable,
+        stamps: Sequence[str],
+        variables: Sequence[str],
+        places: Any,
+        levels: Any,
+        times: Any,
+    ) -> "Extraction":
         if places is not None and not (isinstance(places, Mapping) and places):
             raise DataError("Give places by name, as in {land: {x: 100, y: 105}}.")
         windows = {tidy(name): window(str(name), place, file) for name, place in (places or {}).items()}
         timed = any(file.time_dim in file.dims(name) for name in variables)
         if times is not None and not timed:
             raise DataError("None of the variables has times.")
-        steps = positions("times", times, len(file.stamps), file.stamps) if timed else np.arange(0)
+        steps = positions("times", times, len(stamps), stamps) if timed else np.arange(0)
         chosen = level_positions(levels, file, variables)
         grids = {}
         for name in variables:
@@ -52,7 +69,7 @@ class Extraction:
                 axis, short = file.axis(dim)[chosen[dim]], _SHORTER.get(dim, dim)
                 coords[short] = xr.Variable(short, axis.to_numpy(), axis.attrs)
             if file.time_dim in own:
-                coords["time"] = file.times[1].variable[steps]
+                coords["time"] = time[steps]
             coords |= {} if windows else {dim: file.axis(dim) for dim in flat}
             blank = np.broadcast_to(np.nan, [one.size for one in coords.values()])
             attrs = {key: str(value) for key, value in file.attrs(name).items() if key in ("units", "long_name")}
@@ -62,16 +79,33 @@ class Extraction:
                 grids[name] = grids[name].assign_coords(
                     {key: one for key, one in degrees if not (one.ndim == 1 and len(flat) == 2) and key not in own}
                 )
-        return cls(windows, chosen, [file.stamps[i] for i in steps], grids)
+        return cls(windows, chosen, [stamps[i] for i in steps], grids)
 
-    def take(self, file: RunFile) -> dict[str, tuple[Floats, np.ndarray]]:
+    def take(self, run: Run) -> dict[str, tuple[Floats, np.ndarray]]:
         """Each variable's values, and the number of cells in each one's mean."""
-        # After a restart WRF may write a time again, and the later one counts.
-        at = dict(zip(file.stamps, file.times[0], strict=True))
-        if lacking := [stamp for stamp in self.stamps if stamp not in at]:
+        holders = (path for path, kept in run.parts.items() for _ in range(kept))
+        holder = dict(zip(run.header.stamps, holders, strict=True))
+        if lacking := [stamp for stamp in self.stamps if stamp not in holder]:
             detail = f"lacks {counted(len(lacking), 'time')} of {len(self.stamps):,}, from {lacking[0]}"
             raise FailedRun("failed, with a short file", detail)
-        steps = np.array([at[stamp] for stamp in self.stamps], dtype=int)
+        pieces = []
+        for path, stamps in (
+            groupby(self.stamps, holder.__getitem__) if self.stamps else [(next(iter(run.parts)), iter(()))]
+        ):
+            with opened(path) as file:
+                pieces.append(self._from_file(file, list(stamps)))
+        found = pieces[0]
+        for name, grid in self.grids.items():
+            if "time" in grid.dims:
+                means, counts = zip(*(piece[name] for piece in pieces), strict=True)
+                axis = grid.dims.index("time")
+                found[name] = np.concatenate(means, axis), np.concatenate(counts, axis)
+        return found
+
+    def _from_file(self, file: RunFile, stamps: list[str]) -> dict[str, tuple[Floats, np.ndarray]]:
+        # After a restart WRF may write a time again, and the later one counts.
+        at = dict(zip(file.stamps, file.times[0], strict=True))
+        steps = np.array([at[stamp] for stamp in stamps], dtype=int)
         found = {}
         for name, grid in self.grids.items():
             if "place" in grid.dims and self.windows:

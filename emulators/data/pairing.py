@@ -12,21 +12,25 @@ from emulators.data.table import tidy
 from emulators.errors import DataError, counted, listing, unknown, warn
 from emulators.files import PathLike
 
-Files: TypeAlias = PathLike | Sequence[PathLike] | Mapping[str, PathLike]
+Files: TypeAlias = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]]
 MEMBER = "{member}"
 _PIECES = re.compile(r"\d+|[^\W\d_]+|.")
 _WILDCARDS = {"*": r"[^/]*", "?": r"[^/]"}
 
 
-def pair_files(files: Files, members: Sequence[str]) -> dict[str, Path]:
-    """The file of each member that has one."""
+def pair_files(files: Files, members: Sequence[str]) -> dict[str, list[Path]]:
+    """The files of each member that has any."""
     refuse_repeats(members, "Members")
     named = set(members)
     if isinstance(files, Mapping):
         for name in files:
             if tidy(name) not in named:
                 raise DataError(unknown("member", name, members))
-        return {tidy(name): Path(path).expanduser() for name, path in files.items()}
+        return {
+            tidy(name): [path for one in _patterns(given) for path in _matching(one) or [one]]
+            for name, given in files.items()
+            if given
+        }
     labels = _labels(files, members)
     numbered = _by_number(members)
     words = set(map(_word, members))
@@ -44,28 +48,26 @@ def pair_files(files: Files, members: Sequence[str]) -> dict[str, Path]:
             f"No file has the name or number of a member: the files are {listing(labels, 3)}, and the members "
             f"{listing(members, 3)}. Mark the member's place in the path, as in runs/{MEMBER}/output.nc."
         )
-    for member, paths in found.items():
-        if len(paths) > 1:
-            raise DataError(
-                f"Member {member} has more than one file: {listing(paths, 3)}. Narrow the pattern to one, "
-                "or if they are parts of one run, join them first, as with ncrcat."
-            )
     _refuse_shift(numbered, set(found), {_number(labels[path], words) for path in strays})
     if strays:
         warn(f"Passed over {counted(len(strays), 'file')} of no member of the design: {listing(strays, 3)}.")
-    return {member: paths[0] for member, paths in found.items()}
+    return found
+
+
+def _patterns(files: PathLike | Sequence[PathLike]) -> list[Path]:
+    given = [files] if isinstance(files, str | os.PathLike) else files
+    if not isinstance(given, Sequence) or not all(isinstance(item, str | os.PathLike) for item in given):
+        raise DataError(f"Give the files as a pattern such as runs/{MEMBER}/output.nc, a list, or paths by member.")
+    return [Path(item).expanduser() for item in given]
 
 
 def _labels(files: PathLike | Sequence[PathLike], members: Sequence[str]) -> dict[Path, str]:
     """Each file, and the part of its path that stands for its member."""
-    given = [files] if isinstance(files, str | os.PathLike) else files
-    if not isinstance(given, Sequence) or not all(isinstance(item, str | os.PathLike) for item in given):
-        raise DataError(f"Give the files as a pattern such as runs/{MEMBER}/output.nc, a list, or paths by member.")
-    patterns = [Path(item).expanduser() for item in given]
+    patterns = _patterns(files)
     marked = {path: label for one in patterns if MEMBER in str(one) for path, label in _marked(one, members).items()}
     plain = sorted({path for one in patterns if MEMBER not in str(one) for path in _matching(one)})
     if not (marked or plain):
-        raise DataError(f"There is no file that matches {listing(given, 3)}.")
+        raise DataError(f"There is no file that matches {listing(patterns, 3)}.")
     return marked | dict(zip(plain, _differences(plain, members), strict=True))
 
 
