@@ -92,3 +92,22 @@ def test_the_next_wave_takes_a_failure_analysis_in_any_order(observed):
     analysis = em.failure_analysis(runs, ["c", "a", "b"], ["y", "z"])
     loose = pd.DataFrame(observed).assign(sd=10)
     assert 0.6 < em.next_wave(fit_runs(runs), loose, 30, failures=analysis)["b"].max() < 0.73
+
+
+@pytest.mark.parametrize("content", ["", "\r\n", "member,y\n"])
+def test_an_empty_result_file_is_a_failed_run(tmp_path, content):
+    study = start(tmp_path / "study")
+    results = simulate(study.propose(4))
+    paths = [tmp_path / f"{member}_out.csv" for member in results.member]
+    for row, path in enumerate(paths):
+        results[row : row + 1].to_csv(path, index=False)
+    paths[1].write_text(content)
+    with pytest.warns(em.EmulatorWarning, match=f"empty file for {results.member[1]},"):
+        assert study.record(paths) == (4, 0, 0, 0, 1)
+    assert study.record(results).without_output == 0
+    assert study.record(paths).without_output == 0
+    (stray := tmp_path / "out.csv").write_text(content)
+    with pytest.warns(em.EmulatorWarning, match=r"Passed over 1 empty file .*out\.csv"):
+        assert study.record([stray, paths[0]]).unchanged == 1
+    with pytest.raises(em.DataError, match="is empty"):
+        study.record(stray)

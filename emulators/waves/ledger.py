@@ -1,8 +1,10 @@
 """Every run of a study, and how results that come back are matched to them."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from emulators.data.joining import join, run_keys
 from emulators.data.reading import matched_space
 from emulators.data.sources import read_table
 from emulators.data.space import Space
+from emulators.data.summaries import without_summary
 from emulators.data.table import Floats, Source, Table
 from emulators.errors import DataError, counted, listing, unknown, warn
 from emulators.models.scaling import InputScaler
@@ -92,20 +95,58 @@ class Recorded(NamedTuple):
 
 
 def read_batches(
-    source: Source | Sequence[Source], settings: Settings, key: str | None, where: str | None, importing: bool
+    source: Source | Sequence[Source],
+    settings: Settings,
+    key: str | None,
+    where: str | None,
+    importing: bool,
+    members: Collection[str],
 ) -> list[Batch]:
+    """An empty file whose path names one of the `members` is that run's, and the run has failed."""
     sources = source if isinstance(source, list | tuple) else [source]
     if not sources:
         raise DataError("The list of results is empty.")
     as_text, along = [key or "", *words_in(where or "")], [key or "", *settings.columns]
-    tables = [read_table(one, as_text, along) for one in sources]
+    tables, empty = [], []
+    for one in sources:
+        table = None if _is_blank(one) else without_summary(read_table(one, as_text, along))
+        if table is None or (table.from_text and not len(table.frame)):
+            empty.append(str(one))
+        else:
+            tables.append(table)
+    crashed = _crashed(empty, () if importing else members, settings, alone=not tables)
     results = [table for table in tables if set(table.names) & set(settings.outputs)]
     if importing and 0 < len(results) < len(tables):
         # A design beside its results. Members that have no result were perhaps never run.
         whole = join(tables, key or "")
         ran = [one for table in results for one in run_keys(table, key or "")]
         tables = [whole.take(np.isin(run_keys(whole, key or ""), ran))]
-    return [_batch(table, settings, key, where, importing) for table in tables]
+    return [*(_batch(table, settings, key, where, importing) for table in tables), *crashed]
+
+
+def _is_blank(source: Source) -> bool:
+    if not isinstance(source, str | os.PathLike) or not os.access(path := Path(source).expanduser(), os.R_OK):
+        return False
+    return path.is_file() and path.stat().st_size < 1024 and not path.read_bytes().strip()
+
+
+def _crashed(paths: list[str], members: Collection[str], settings: Settings, alone: bool) -> list[Batch]:
+    """A batch with no values for the runs that left these empty files."""
+    named = {path: set(re.findall(r"(?<![^\W_])w\d+(?:v\d+)?-\d+", path)).intersection(members) for path in paths}
+    owners = {path: found.pop() for path, found in named.items() if len(found) == 1}
+    if strays := [path for path in paths if path not in owners]:
+        if alone and not owners:
+            raise DataError(f"There are no results in {listing(strays, 3)}: each is empty, and names no proposed run.")
+        warn(f"Passed over {counted(len(strays), 'empty file')} whose path names no proposed run: {listing(strays)}.")
+    if not owners:
+        return []
+    runs = list(dict.fromkeys(owners.values()))
+    warn(
+        f"Found an empty file for {listing(runs, 20)}, such as {next(iter(owners))}. "
+        "A run with no other results counts as failed, until values come for it."
+    )
+    x, y = (np.full((len(runs), len(names)), np.nan) for names in (settings.space, settings.outputs))
+    return [Batch("the empty files", runs, x, y)]
 
 
 def _batch(table: Table, settings: Settings, key: str | None, where: str | None, importing: bool) -> Batch:
@@ -127,9 +168,7 @@ def _batch(table: Table, settings: Settings, key: str | None, where: str | None,
             raise DataError(f"{name!r} is in {given!r} in {table.label}, but observed in {own!r}.")
     if where:
         table = table.take(rows_meeting(table, where))
-    members = table.text(key) if key else [f"row{label}" for label in table.frame.index]
-    if "" in members:
-        raise DataError(f"Data row {members.index('') + 1} of {table.label} has no {key}.")
+    members = table.row_names(key) if key else [f"row{label}" for label in table.frame.index]
 
     def matrix(names: Sequence[str], needed: bool) -> Floats:
         absent = np.full(len(members), np.nan)

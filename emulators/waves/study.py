@@ -272,7 +272,7 @@ class Study:
     ) -> Recorded:
         with self.locked():
             settings, ledger, verdicts = self._state()
-            batches = read_batches(source, settings, key, where, importing)
+            batches = read_batches(source, settings, key, where, importing, ledger.members.tolist())
             if importing:
                 all_matched = len(verdicts) == ledger.waves
                 ledger = with_strangers(ledger, batches, ledger.waves if all_matched else ledger.waves - 1, replace)
