@@ -171,9 +171,20 @@ def test_steps_that_do_not_cover_the_year_are_refused(tmp_path):
         with pytest.raises(em.DataError, match=cause):
             features(source, ["temp"], units={"tas": "K"})
     years, seasons = grid.isel(time=[0, 12]), grid.isel(time=slice(0, None, 3))
-    for source in (july, with_bounds(years, 12), with_bounds(twice, 6), seasons):
+    for source in (years, with_bounds(years, 12), with_bounds(twice, 6), seasons):
         expected = source.tas.groupby("time.year").mean().transpose("lon", ...) - 273.15
         np.testing.assert_allclose(features(source, ["temp"]).temp, expected.to_numpy().ravel())
+
+
+def test_one_date_a_year_is_questioned_unless_it_marks_the_whole_year(tmp_path):
+    july = forcing("MS", "noleap").isel(time=[6, 18])
+    july.to_netcdf(tmp_path / "july.nc")
+    for source in (july, tmp_path / "july.nc"):
+        with pytest.warns(em.EmulatorWarning, match="one date a year, such as 2003-07-01, and no time bounds"):
+            expected = features(source, ["temp"]).temp
+    for day in ("07-02", "12-31"):
+        annual = july.assign_coords(time=pd.to_datetime([f"2003-{day}", f"2004-{day}"]))
+        np.testing.assert_allclose(features(annual, ["temp"]).temp, expected)
 
 
 @pytest.mark.parametrize(("shift", "units"), [(-273.15, "K"), (0, "degC")])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from emulators.data.alignment import decoded, is_time
 from emulators.data.table import Floats
-from emulators.errors import DataError, listing
+from emulators.errors import DataError, listing, warn
 
 Ints = NDArray[np.int64]
 
@@ -107,6 +107,24 @@ def check_covers_years(line: Timeline, time: xr.DataArray, bounds: xr.DataArray 
     seasons = steps == 4 and (np.diff(months) == 3).all()
     if 1 < steps < 12 and not width and not seasons:
         raise DataError(f"{start}: it has only the months {listing(months + 1)}. {mend}")
+    if steps == 1 and not width and (date := _date_within_year(time)):
+        warn(
+            f"{label} has one date a year, such as {date}, and no time bounds. Each value is taken for its whole "
+            "year. If it is for one month or season, give all twelve months. If not, add bounds or give plain years."
+        )
+
+
+def _date_within_year(time: xr.DataArray) -> str | None:
+    """The first date, unless it is the start, the very middle or the end of its year, as annual values have."""
+    if re.match(r"(?i)\s*years? since", str(time.attrs.get("units", ""))):
+        return None
+    first = time[:1].to_numpy()
+    dates = decoded(xr.DataArray(first, {"time": ("time", first, time.attrs)}, "time"))["time"]
+    if not is_time(dates):
+        return None
+    ends = ("01-01", "07-01", "12-30") if dates.dt.calendar == "360_day" else ("01-01", "07-02", "12-31")
+    date = str(dates.dt.strftime("%Y-%m-%d").item())
+    return None if date.endswith(ends) else date
 
 
 def _own_units(bounds: xr.DataArray) -> str:
