@@ -180,6 +180,14 @@ def test_the_wrong_number_of_inputs_is_refused(tmp_path):
         native.run(tmp_path, np.zeros((2, 4)))
 
 
+def test_a_runtime_built_with_reordered_sums_refuses_to_load(tmp_path, monkeypatch):
+    """These flags are part of fast maths, and do not define its macro."""
+    native.write(stored("gp"), tmp_path)
+    monkeypatch.setenv("CC", "cc -fassociative-math -fno-signed-zeros -DEMULATOR_PLAIN_C")
+    with pytest.raises(em.EmulatorError, match="compiled with fast maths"):
+        native.run(tmp_path, inside(1).to_numpy())
+
+
 def test_without_a_compiler_the_check_does_not_run(tmp_path, monkeypatch):
     native.write(stored("gp"), tmp_path)
     monkeypatch.setenv("CC", "no-such-compiler")

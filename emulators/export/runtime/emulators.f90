@@ -10,7 +10,8 @@ module emulators
 
   integer, parameter, public :: EMULATOR_OK = 0, EMULATOR_OUTSIDE_RANGE = 1, EMULATOR_NOT_FINITE = 2, &
     EMULATOR_CANNOT_READ = -1, EMULATOR_NOT_WEIGHTS = -2, EMULATOR_OTHER_VERSION = -3, EMULATOR_DAMAGED = -4, &
-    EMULATOR_NO_MEMORY = -5, EMULATOR_TOO_LARGE = -6, EMULATOR_NOT_LOADED = -7, EMULATOR_WRONG_SHAPE = -8
+    EMULATOR_NO_MEMORY = -5, EMULATOR_TOO_LARGE = -6, EMULATOR_NOT_LOADED = -7, EMULATOR_WRONG_SHAPE = -8, &
+    EMULATOR_FAST_MATH = -9
 
   ! A value outside lower and upper flags its row.
   type, public :: emulator_input

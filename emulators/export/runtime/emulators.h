@@ -26,7 +26,8 @@ enum {
     EMULATOR_NO_MEMORY = -5,
     EMULATOR_TOO_LARGE = -6,
     EMULATOR_NOT_LOADED = -7,
-    EMULATOR_WRONG_SHAPE = -8
+    EMULATOR_WRONG_SHAPE = -8,
+    EMULATOR_FAST_MATH = -9
 };
 
 typedef struct emulator emulator;

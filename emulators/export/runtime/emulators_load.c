@@ -1,5 +1,6 @@
 /* Reading a weights file, and checking its header and its checksum. */
 #include <fenv.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -39,6 +40,14 @@ static int check_header(const unsigned char *header, size_t size)
     return long_word_at(header + 16) == size - HEADER_BYTES ? EMULATOR_OK : EMULATOR_DAMAGED;
 }
 
+/* A compiler that may reorder sums cancels the rounding in two_to, and most do not say so in any macro. */
+static int check_arithmetic(const kernels *run)
+{
+    double values[LINE(double)] = {1};
+    run->map(EXPONENTIAL, LINE(double), values);
+    return fabs(values[0] - 2.718281828459045) < 1e-9 ? EMULATOR_OK : EMULATOR_FAST_MATH;
+}
+
 int emulator_load_bytes(const void *bytes, size_t size, emulator **model)
 {
     if (!model) return EMULATOR_NOT_LOADED;
@@ -53,13 +62,14 @@ int emulator_load_bytes(const void *bytes, size_t size, emulator **model)
     if (!made) return EMULATOR_NO_MEMORY;
     fenv_t environment;
     feholdexcept(&environment);
-    status = emulator_parse(contents, size - HEADER_BYTES, made);
+    emulator_limit_vectors(made, 512);
+    status = check_arithmetic(made->run);
+    if (!status) status = emulator_parse(contents, size - HEADER_BYTES, made);
     fesetenv(&environment);
     if (status) {
         emulator_free(made);
         return status;
     }
-    emulator_limit_vectors(made, 512);
     *model = made;
     return EMULATOR_OK;
 }

@@ -20,6 +20,8 @@ const char *emulator_message(int status)
         return "One row of this emulator needs more stack than EMULATOR_MOST_STACK. Emulate its outputs as a field.";
     case EMULATOR_NOT_LOADED: return "No emulator is loaded.";
     case EMULATOR_WRONG_SHAPE: return "An array is missing, or its rows or columns do not match the emulator's.";
+    case EMULATOR_FAST_MATH:
+        return "The runtime was compiled with fast maths, which breaks it. Use -fno-fast-math, or -fp-model precise.";
     default: return "This is not a status of the emulators runtime.";
     }
 }
