@@ -148,7 +148,7 @@
     const size = (input) => share(state.method, input) || 0;
     const inputs = range(data.inputs.length).sort((one, other) => size(other) - size(one));
     if (!varies(state.at)) {
-      parts.push(html("p", {}, "This value is the same in every run, or is missing, so there is nothing to rank."));
+      parts.push(html("p", {}, "This value is missing, or the same in every run that was held out, so there is nothing to rank."));
     } else {
       if (Number.isNaN(share(state.method, 0))) parts.push(html("p", {}, "No fit is good enough to give shares here."));
       parts.push(ranking(inputs.slice(0, MOST_ROWS)), methods(inputs.slice(0, 6)));
