@@ -4,27 +4,18 @@ Pages that need files of their own kind are run by the tests of their feature.
 """
 
 import re
-import shlex
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from conftest import ROOT, make_runs
+from manual import blocks, commands
 
 import emulators as em
 from emulators.cli import COMMANDS, HELP, main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
 pytestmark = pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
-
-
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-
-
-def commands(page):
-    lines = (line for _, text in blocks(page) for line in text.replace("\\\n", " ").splitlines())
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("emulators ")]
 
 
 def simulate(design):
@@ -54,11 +45,10 @@ def files(tmp_path, monkeypatch):
     ],
 )
 def test_a_first_visit(page, made, files):
-    for words in commands(ROOT / page):
+    for words in commands(page):
         main(words)
-    for kind, text in blocks(ROOT / page):
-        if kind == "python":
-            exec(text, {})
+    for text in blocks(page, "python"):
+        exec(text, {})
     assert all(Path(name).stat().st_size for name in made)
 
 
@@ -73,14 +63,14 @@ def test_the_pages_on_designs_sensitivity_and_shapley_values(files):
         ("sensitivity", "results/*sobol*"),
         ("shapley", "results/shap*"),
     ]:
-        for words in commands(ROOT / f"docs/{page}.md"):
+        for words in commands(f"docs/{page}.md"):
             main(words)
         assert any(Path().glob(made))
 
 
 @pytest.mark.long
 def test_the_page_on_waves(files):
-    for words in commands(ROOT / "docs/waves.md"):
+    for words in commands("docs/waves.md"):
         if "step=record" in words:
             simulate(pd.read_csv("study/wave-0/design.csv")).to_csv("results.csv", index=False)
         main(words)
@@ -93,7 +83,7 @@ def test_the_page_on_fields(real_data, tmp_path, monkeypatch):
     for source in (real_data / "clm5_fields").glob("*.nc"):
         Path(source.name).symlink_to(source)
     em.read("test.nc", "medlynslope:baseflow_scalar", "latent_heat").to_frame().iloc[:3, :6].to_csv("rows.csv")
-    for words in commands(ROOT / "docs/fields.md"):
+    for words in commands("docs/fields.md"):
         main(words)
     assert Path("maps.nc").exists()
 

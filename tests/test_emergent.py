@@ -1,7 +1,6 @@
 """Emergent constraints, and the commands that calibrate and constrain."""
 
 import re
-import shlex
 import sys
 import warnings
 from pathlib import Path
@@ -10,7 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from conftest import ROOT, fit_runs, make_runs
+from conftest import fit_runs, make_runs
+from manual import commands
 from scipy import integrate, stats
 from test_calibration_series import weather
 
@@ -69,7 +69,7 @@ def test_samples_units_order_and_gaps():
 def test_a_perfect_line_passes_the_observation_through(sd, tmp_path):
     result = em.emergent_constraint([0, 1, 2], [1, 3, 5], 1, sd)
     np.testing.assert_allclose(result["quantiles"], 3 + 2 * sd * stats.norm.ppf(result["level"]), atol=1e-3)
-    assert em.write_report(tmp_path / "page.html", result)[0].count(" 3") >= 1
+    assert re.search(r"y is 3(\.0+)? ", em.write_report(tmp_path / "page.html", result)[0])
 
 
 def test_warnings():
@@ -100,12 +100,7 @@ def test_mistakes_are_named(arguments, message):
 
 
 def shown_commands(page, without="study="):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8").replace("\\\n", "")
-    return [
-        shlex.split(line)[1:]
-        for line in re.findall(r"^emulators .*", text, re.MULTILINE)
-        if not re.search(without, line)
-    ]
+    return [words for words in commands(f"docs/{page}") if not re.search(without, " ".join(words))]
 
 
 def test_the_commands_of_the_manual(here, observed):

@@ -1,8 +1,6 @@
 """The export command, the manifest, the check, and what happens to the user's folder."""
 
 import json
-import re
-import shlex
 import sys
 import warnings
 
@@ -10,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT, fit_runs, make_runs
+from manual import blocks, commands
 from maps import LAT, SEA, fit_maps, make_maps
 
 import emulators as em
@@ -40,15 +39,15 @@ def manifest_in(folder):
 
 def test_the_manual_runs(line, capsys):
     line.save("y.safetensors")
-    text = (ROOT / "docs/exports.md").read_text(encoding="utf-8")
-    for command in re.findall(r"^emulators (.*)", text, re.M):
-        main(shlex.split(command))
+    for words in commands("docs/exports.md"):
+        main(words)
         assert "Checked on the probe rows" in capsys.readouterr().out
     names, found = {"em": em}, []
-    for block in re.findall(r"```python\n(.*?)```", text, re.S):
+    for block in blocks("docs/exports.md", "python"):
         exec(block, names)
         found += [np.asarray(names.pop("mean"))] if "mean" in names else []
     np.testing.assert_allclose(found, [line.predict_columns(np.array([[0.2, 0.5, 0.7]]))[0]] * 2, rtol=1e-6)
+    text = (ROOT / "docs/exports.md").read_text(encoding="utf-8")
     assert all(f"`{key}`" in text for key in manifest_in(names["export"].folder))
 
 

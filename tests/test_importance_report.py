@@ -1,13 +1,13 @@
 import json
-import re
-import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from conftest import ROOT, fit_runs
+from conftest import fit_runs
+from manual import commands
 from test_report import Page
 
 import emulators as em
@@ -17,9 +17,8 @@ from emulators.report import explorer
 from emulators.report.importance import dispute_rows, sentences
 from emulators.report.importance_views import views
 
-CHROMIUM = Path("/usr/bin/chromium")
+CHROMIUM = shutil.which("chromium")
 NASTY = ["</script><img src=x onerror=alert(1)>", r"_$\frac{$", "{{ 7*7 }}<!--"]
-DOCS = ROOT / "docs/sea-breeze.md"
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +83,7 @@ def test_many_scalars_are_stored_as_one_field(monkeypatch, capsys):
             np.testing.assert_allclose(stored[f"scalars{end}"].sel(scalar=name), whole[name + end], atol=1e-9)
 
 
-@pytest.mark.skipif(not CHROMIUM.exists(), reason="needs Chromium")
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_the_explorer_in_a_browser(result):
     playwright = pytest.importorskip("playwright.sync_api")
     em.write_report("report.html", result)
@@ -157,7 +156,7 @@ def test_selecting_keeps_values_and_masks():
 
 def test_the_documented_command(runs, capsys):
     runs.to_csv("runs.csv", index=False)
-    main([*shlex.split(re.search(r"```\nemulators (.*)", DOCS.read_text(encoding="utf-8"))[1]), "samples=128"])
+    main([*commands("docs/sea-breeze.md")[0], "samples=128"])
     assert "enough" in capsys.readouterr().out
     out = Path("results/importance")
     stored, table = xr.load_dataset(out / "importance.nc"), pd.read_csv(out / "importance.csv", index_col=[0, 1])

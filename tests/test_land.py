@@ -114,3 +114,11 @@ def test_forest_runs_are_seeded_labelled_as_synthetic_and_read_as_a_grid(forests
         forest_runs(3)
     with pytest.raises(em.EmulatorError, match="seed"):
         forest_runs(8, seed=-1)
+
+
+def test_forests_that_are_cleared_again_know_their_age_and_earlier_stocks():
+    cell = forest_runs(8, rotation=20)["historical"].isel(cell=0)
+    cut = int(cell.year[cell.VegC == 0][-1])
+    after = cell.sel(year=slice(cut, None))
+    assert cut > 1900 and (after.time_since_disturbance == after.year - cut).all()
+    assert (after.soilc_init == cell.SoilC.sel(year=cut - 1)).all()

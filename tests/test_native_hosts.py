@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import runpy
 import shutil
 import subprocess
@@ -13,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import ROOT, fit_runs, inside, make_runs
+from manual import blocks
 from maps import fit_maps, make_maps
 
 import emulators as em
@@ -20,7 +20,7 @@ from emulators.emulator import RangeWatch
 from emulators.export import native
 from emulators.export.checking import expected
 from emulators.export.weights import write_weights
-from emulators.simulators.scenarios import FLUXES, STOCKS, forest_runs
+from emulators.simulators.scenarios import FLUXES, STOCKS
 
 HERE = Path(__file__).parent
 STRICT = "-Wall -Wextra -pedantic -Werror"
@@ -38,7 +38,7 @@ def table(text):
 
 
 def documented(language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs/coupling.md").read_text(encoding="utf-8"), re.S)[1]
+    return blocks("docs/coupling.md", language)[0]
 
 
 def need(*tools):
@@ -168,14 +168,6 @@ def test_the_manuals_commands_run_and_the_forests_stay_plausible(tmp_path, monke
     assert outlooks.VegC.max() < 2 * drivers.vegc_init.max()
     century = outlooks.query("year == 2020").pivot(index="cell", columns="cut", values="VegC")
     assert (century[2050] < century[0]).all()
-
-
-def test_forests_that_are_cleared_again_know_their_age_and_earlier_stocks():
-    cell = forest_runs(8, rotation=20)["historical"].isel(cell=0)
-    cut = int(cell.year[cell.VegC == 0][-1])
-    after = cell.sel(year=slice(cut, None))
-    assert cut > 1900 and (after.time_since_disturbance == after.year - cut).all()
-    assert (after.soilc_init == cell.SoilC.sel(year=cut - 1)).all()
 
 
 @pytest.mark.parametrize(

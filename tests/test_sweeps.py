@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 import yaml
 from conftest import ROOT, fit_runs, make_runs
 from hydra.core.config_store import ConfigStore
+from manual import commands
 
 import emulators as em
 from emulators.cli import main
@@ -134,12 +134,10 @@ def test_a_tuned_job_is_scored_by_its_nested_folds(in_this_process, capsys):
     assert recorded()[0].score == pytest.approx(pmae("y-0.safetensors"))
 
 
-def documented_sweeps():
-    text = (ROOT / "docs/sweeps.md").read_text(encoding="utf-8").replace("\\\n", "")
-    return re.findall(r"^emulators (train .*)$", text, re.MULTILINE)
+DOCUMENTED = [words for words in commands("docs/sweeps.md") if words[0] == "train"]
 
 
-@pytest.mark.parametrize("command", documented_sweeps())
+@pytest.mark.parametrize("command", DOCUMENTED, ids=" ".join)
 def test_documented_sweeps_give_every_job_a_valid_model(command, monkeypatch):
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.core.plugins import Plugins
@@ -175,12 +173,12 @@ def test_documented_sweeps_give_every_job_a_valid_model(command, monkeypatch):
 
     monkeypatch.setattr(Plugins, "instantiate_sweeper", lambda _, **given: Ends(**given))
     monkeypatch.setattr("emulators.workflows.study.overridden", lambda *_: None)
-    main(shlex.split(command))
+    main(command)
     assert len(checked) >= 2
 
 
 def test_every_sweep_config_is_documented():
-    assert all(f"sweep={path.stem}" in " ".join(documented_sweeps()) for path in (ROOT / "conf/sweep").iterdir())
+    assert {f"sweep={path.stem}" for path in (ROOT / "conf/sweep").iterdir()} <= set().union(*DOCUMENTED)
 
 
 @pytest.mark.parametrize(
