@@ -7,11 +7,13 @@ from conftest import ROOT
 import emulators as em
 from emulators.search import objectives
 from emulators.search.acquisition import log_expected_improvement
+from emulators.search.goal import Goal
 from emulators.search.history import History, Stream
 from emulators.search.pareto import pareto_set
 from emulators.search.sce import sce_ua
 from emulators.search.strategy import Search
 from emulators.search.surrogates import _reduced
+from emulators.search.tally import Tally
 
 TIME = np.linspace(0, 10, 60)
 TRUTH = np.array([0.3, 0.2, 0.6])
@@ -256,6 +258,45 @@ def test_two_observed_outputs_give_their_pareto_set():
 def test_pareto_set():
     losses = np.array([[1, 3], [2, 2], [2, 3], [np.nan, 0], [3, 1], [2, 2]])
     assert pareto_set(losses).tolist() == [True, True, False, False, True, True]
+
+
+def test_pareto_set_matches_its_definition_among_ties():
+    losses = np.random.default_rng(0).integers(5, size=(300, 3)).astype(float)
+    losses = losses[losses.sum(axis=1) > 4]
+    dominated = [((losses <= one).all(axis=1) & (losses < one).any(axis=1)).any() for one in losses]
+    np.testing.assert_array_equal(~pareto_set(losses), dominated)
+
+
+def test_each_run_is_scored_once():
+    scored = []
+
+    def worst(simulated, observed):
+        scored.append(simulated)
+        return np.abs(simulated - observed).max()
+
+    tally = Tally(Goal(worst, np.zeros(3)))
+    for i in range(40):
+        tally.add([np.full(3, float(i))])
+    assert tally.values[:, 0].tolist() == list(range(40))
+    assert len(scored) == 2 * 40  # Once as it is quoted, and once as a loss.
+
+
+def test_earlier_runs_are_scored_again_when_a_later_one_fills_a_gap():
+    tally = Tally(Goal("mae", {"p": np.zeros(2), "q": np.zeros(1)}))
+    for vector in (None, [np.nan, 2, 5], None, [np.nan, 4, 6]):
+        tally.add([None if vector is None else np.array(vector)])
+    np.testing.assert_array_equal(tally.values, [[np.nan] * 2, [2, 5], [np.nan] * 2, [4, 6]])
+    tally.add([np.array([1.0, 2, 7])])
+    np.testing.assert_array_equal(tally.values, [[np.nan] * 2] * 4 + [[1.5, 7]])
+    np.testing.assert_array_equal(tally.streams[0].simulated[[1, 3, 4]], [[np.nan, 2], [np.nan, 4], [1, 2]])
+    assert tally.faults[3:] == ["It lacks 1 of the 3 observed values.", ""]
+
+
+def test_own_scores_may_begin_after_a_batch_that_failed():
+    tally = Tally(goal := Goal())
+    tally.add([None])
+    tally.add([goal.vector(xr.Dataset({"p": 1.0, "q": 2.0})), None])
+    np.testing.assert_array_equal(tally.values, [[np.nan] * 2, [1, 2], [np.nan] * 2])
 
 
 def test_expected_improvement_matches_quadrature_far_into_the_tail():

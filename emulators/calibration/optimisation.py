@@ -8,14 +8,14 @@ import xarray as xr
 
 from emulators.data.gathering import Weights
 from emulators.data.space import SpaceLike, as_space
-from emulators.data.table import Floats
 from emulators.errors import DataError, EmulatorError, counted, warn
 from emulators.progress import progress
 from emulators.running.runs import Run, Runner
-from emulators.search.goal import Goal, Scored
+from emulators.search.goal import Goal
 from emulators.search.history import History
 from emulators.search.pareto import compromise, pareto_set
 from emulators.search.strategy import Search
+from emulators.search.tally import Tally
 
 
 def optimise(
@@ -73,19 +73,17 @@ def optimise(
 class _Record:
     """The finished runs, and their scores."""
 
-    scored: Scored
-
     def __init__(self, search: Search, goal: Goal):
-        self.goal = goal
+        self.goal, self.tally = goal, Tally(goal)
         self.runs: list[Run] = []
         self.batches: list[int] = []
         self.history = History(np.empty((0, len(search.cube.space))), np.empty((0, 1)))
-        self._vectors: list[Floats | None] = []
+        self._any_output = False
 
     def add(self, runs: Sequence[Run]) -> None:
         """An output that does not fit the observations is that run's fault if another's fits, and else the user's."""
         self.batches += [self.batches[-1] + 1 if self.batches else 0] * len(runs)
-        misfits = []
+        vectors, misfits = [], []
         for run in runs:
             vector, failure = None, run.failure
             try:
@@ -94,20 +92,20 @@ class _Record:
             except DataError as error:
                 failure = str(error)
                 misfits.append(error)
-            self._vectors.append(vector)
+            vectors.append(vector)
+            self._any_output |= vector is not None
             self.runs.append(run._replace(output=None, failure=failure))
-        if misfits and all(one is None for one in self._vectors):
+        if misfits and not self._any_output:
             raise misfits[0]
-        self.scored = self.goal.scored(self._vectors)
-        x = np.array([run.x for run in self.runs])
-        self.history = History(x, self.scored.losses, self.scored.streams, self.batches.count(0))
-        if self.history.failed.all() and any(one is not None for one in self._vectors) and len(x) > 2:
+        self.tally.add(vectors)
+        x = np.vstack([self.history.x, *(run.x for run in runs)])
+        self.history = History(x, self.tally.losses, self.tally.streams, self.history.initial or len(runs))
+        if self.history.failed.all() and self._any_output and len(x) > 2:
             raise self.nothing_worked()
 
     @property
     def faults(self) -> list[str]:
-        rows = zip(self.runs, self._vectors, self.scored.faults, strict=True)
-        return [run.failure if vector is None else fault for run, vector, fault in rows]
+        return [run.failure or fault for run, fault in zip(self.runs, self.tally.faults, strict=True)]
 
     def nothing_worked(self) -> EmulatorError:
         return EmulatorError(f"None of the {counted(len(self.runs), 'run')} gave a score. The first: {self.faults[0]}")
@@ -115,17 +113,17 @@ class _Record:
 
 def _result(search: Search, record: _Record) -> xr.Dataset:
     """With several objectives, the best run is the best compromise. With one, that dimension is left out."""
-    space, history, scored = search.cube.space, record.history, record.scored
+    space, history, goal, values = search.cube.space, record.history, record.goal, record.tally.values
     if history.failed.all():
         raise record.nothing_worked()
     best = compromise(history.losses)
-    sign = np.where(scored.maximise, -1, 1)
+    sign = np.where(goal.maximised, -1, 1)
     has_default = search.default is not None and np.allclose(history.x[0], search.default, rtol=1e-12, atol=0)
     result = xr.Dataset(
         {
             "x": (("run", "input"), history.x),
-            "value": (("run", "objective"), scored.values),
-            "best_so_far": (("run", "objective"), sign * np.fmin.accumulate(sign * scored.values)),
+            "value": (("run", "objective"), values),
+            "best_so_far": (("run", "objective"), sign * np.fmin.accumulate(sign * values)),
             "member": ("run", [run.member for run in record.runs]),
             "failure": ("run", record.faults),
             "batch": ("run", record.batches),
@@ -133,19 +131,19 @@ def _result(search: Search, record: _Record) -> xr.Dataset:
             "pareto": ("run", pareto_set(history.losses)),
             "best_run": best,
             "best_x": ("input", history.x[best]),
-            "best_value": ("objective", scored.values[best]),
-            "default_value": ("objective", np.where(has_default, scored.values[0], np.nan)),
-            "maximise": ("objective", scored.maximise),
+            "best_value": ("objective", values[best]),
+            "default_value": ("objective", np.where(has_default, values[0], np.nan)),
+            "maximise": ("objective", goal.maximised),
             **{name: ("input", getattr(space, name)) for name in ("lower", "upper")},
             "default": ("input", space.defaults),
         },
         {
             "input": space.names,
-            "objective": scored.names,
+            "objective": goal.names,
             **{name: ("input", [getattr(one, name) for one in space]) for name in ("units", "scale")},
         },
         {"section": "optimisation", "method": search.method, "seed": search.seed},
     )
-    if len(scored.names) > 1:
+    if len(goal.names) > 1:
         return result
-    return result.drop_vars("pareto").isel(objective=0, drop=True).assign_attrs(objective=scored.names[0])
+    return result.drop_vars("pareto").isel(objective=0, drop=True).assign_attrs(objective=goal.names[0])

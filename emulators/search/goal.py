@@ -1,7 +1,7 @@
-"""What is to be improved: from what the simulator returns to scores and losses."""
+"""What is to be improved: the objectives, and what they need of all that the simulator returns."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import xarray as xr
 
 from emulators.data.alignment import aligned, is_latitude, is_time
 from emulators.data.checks import is_fill
+from emulators.data.fields import side_by_side
 from emulators.data.gathering import Weights, cell_weights
 from emulators.data.names import by_name
 from emulators.data.table import Floats
@@ -18,17 +19,6 @@ from emulators.search.objectives import Objective, as_objective
 
 MOST_OBJECTIVES = 8
 UNNAMED = "output"
-
-
-class Scored(NamedTuple):
-    """Both arrays are (runs, objectives), with NaN for a run that has a fault."""
-
-    names: list[str]
-    maximise: list[bool]
-    values: Floats
-    losses: Floats
-    streams: list[Stream]
-    faults: list[str]
 
 
 class Goal:
@@ -125,44 +115,36 @@ class Goal:
         values = np.concatenate([one.to_numpy().ravel() for one in output.data_vars.values()])
         return values[[names.index(name) for name in self._own_names]]
 
-    def scored(self, vectors: Sequence[Floats | None]) -> Scored:
-        """From the `vector` of each run, or None for one that failed."""
-        width = sum(len(values) for values, _ in self._truth.values()) if self.observed else len(self._own_names) or 1
-        y = np.array([np.full(width, np.nan) if one is None else one for one in vectors]).reshape(-1, width)
-        return self._against_observed(y) if self.observed else self._own_scores(y)
+    @property
+    def width(self) -> int:
+        """Of a run's `vector`."""
+        return sum(len(values) for values, _ in self._truth.values()) if self.observed else len(self._own_names) or 1
 
-    def _own_scores(self, y: Floats) -> Scored:
-        y[is_fill(y)] = np.nan
-        missing = np.asarray(np.isnan(y).any(axis=1))
-        y[missing] = np.nan
-        faults = ["Its score is missing, or is a fill value." if bad else "" for bad in missing]
-        names = ["value" if name == UNNAMED else name for name in self._own_names or [UNNAMED]]
-        return Scored(names, [self.maximise] * len(names), y, -y if self.maximise else y, [], faults)
+    @property
+    def names(self) -> list[str]:
+        """Of the objectives."""
+        if not self.observed:
+            return ["value" if name == UNNAMED else name for name in self._own_names or [UNNAMED]]
+        own = [one.name for one in self.objectives]
+        own = [f"{name}_{i}" if own.count(name) > 1 else name for i, name in enumerate(own)]
+        return [f"{stream} {name}" if len(self._streams) > 1 else name for stream in self._streams for name in own]
 
-    def _against_observed(self, y: Floats) -> Scored:
-        """Score all runs on the same cells. One that no run has is a gap; a run that lacks any other has a fault."""
-        known = ~np.isnan(y)
-        used = np.asarray(known.any(axis=0) | ~known.any())
-        lacking = (~known & used).sum(axis=1)
-        streams, start = [], 0
-        for name, (observed, weights) in self._truth.items():
-            kept = used[start : start + len(observed)]
-            cells = start + np.flatnonzero(kept)
-            streams.append(self._stream(name, y[:, cells], observed[kept], weights[kept]))
-            start += len(observed)
-        pairs = [(stream, one) for stream in streams for one in self.objectives]
-        values, losses = np.full((2, len(y), len(pairs)), np.nan)
-        for i, (stream, one) in enumerate(pairs):
-            arrays = stream.simulated[lacking == 0], stream.observed, stream.weights
-            with np.errstate(over="ignore", invalid="ignore"):
-                values[lacking == 0, i], losses[lacking == 0, i] = one.score(*arrays), one.loss(*arrays)
-        undefined = ~np.isfinite(losses).all(axis=1)
-        values[undefined] = losses[undefined] = np.nan
-        faults = [
-            f"It lacks {count:,} of the {used.sum():,} observed values." if count else "Its score is not finite." * bad
-            for count, bad in zip(lacking.tolist(), undefined.tolist(), strict=True)
+    @property
+    def maximised(self) -> list[bool]:
+        """Which of the objectives are better when higher."""
+        if not self.observed:
+            return [self.maximise] * self.width
+        return [one.maximise for one in self.objectives] * len(self._streams)
+
+    def streams(self, y: Floats, used: np.ndarray) -> list[Stream]:
+        """Views of `y`, whose rows are the `used` cells of each run's `vector`."""
+        cells = side_by_side({name: len(observed) for name, (observed, _) in self._truth.items()})
+        kept = {name: used[part] for name, part in cells.items()}
+        columns = side_by_side({name: int(mask.sum()) for name, mask in kept.items()})
+        return [
+            self._stream(name, y[:, columns[name]], observed[kept[name]], weights[kept[name]])
+            for name, (observed, weights) in self._truth.items()
         ]
-        return Scored(self._names(), [one.maximise for _, one in pairs], values, losses, streams, faults)
 
     def _stream(self, name: str, simulated: Floats, observed: Floats, weights: Floats) -> Stream:
         if not len(observed):
@@ -171,11 +153,6 @@ class Goal:
         for fault in filter(None, (one.fault(observed, weights) for one in self.objectives)):
             raise DataError(f"{fault}, and those of {name!r} do not serve. Use rmse.")
         return Stream(simulated, observed, weights, self.objectives)
-
-    def _names(self) -> list[str]:
-        own = [one.name for one in self.objectives]
-        own = [f"{name}_{i}" if own.count(name) > 1 else name for i, name in enumerate(own)]
-        return [f"{stream} {name}" if len(self._streams) > 1 else name for stream in self._streams for name in own]
 
 
 def _named(observed: Any) -> Mapping[str, Any]:

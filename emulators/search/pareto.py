@@ -13,8 +13,12 @@ AUGMENTATION = 0.02
 def pareto_set(losses: Floats) -> np.ndarray:
     """Which rows no other dominates. A row with NaN is never one."""
     kept = np.asarray(np.isfinite(losses).all(axis=1))
-    for i in np.flatnonzero(kept):
-        kept[i] = not ((losses[kept] <= losses[i]).all(axis=1) & (losses[kept] < losses[i]).any(axis=1)).any()
+    left = np.flatnonzero(kept)
+    left = left[np.lexsort(losses[left].T)]
+    while len(left):  # In this order, nothing dominates the first that is left.
+        no_better = (losses[left] >= losses[left[0]]).all(axis=1)
+        kept[left[no_better]] = (losses[left[no_better]] == losses[left[0]]).all(axis=1)
+        left = left[~no_better]
     return kept
 
 
