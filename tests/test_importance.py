@@ -1,6 +1,8 @@
 """Importance by several methods, against exact answers and scikit-learn."""
 
 import json
+import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -12,7 +14,10 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.metrics import mean_absolute_error, r2_score
 
 import emulators as em
+from emulators.fitting import NothingFitted
 from emulators.models import make_model
+from emulators.models.base import Fit
+from emulators.models.gp import GP
 from emulators.ranking.consensus import consensus
 from emulators.ranking.methods import PAPER, SETTINGS
 from emulators.ranking.trials import scores, splits
@@ -228,3 +233,27 @@ def test_permutation_never_uses_the_runs_that_a_model_learned():
     assert result["y.r2"] < 0.7 and result["y.rise"].sel(input="c") < 0.1 and (result["z"] == 0).all()
     with pytest.raises(em.DataError, match="trained on all"):
         em.permutation_importance(tree, tree.data)
+
+
+def test_shuffled_copies_are_not_all_held_at_once():
+    x = pd.DataFrame(np.random.default_rng(0).random((1000, 100))).add_prefix("x")
+    data = em.read(x.assign(y=3 * x.x70 + x.x9), list(x), ["y"])
+    em.importance(data, "bayesian_ridge", workers=1)  # So that imports are not counted.
+    tracemalloc.start()
+    found = em.importance(data, "bayesian_ridge", permutation=True, workers=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * data.x.nbytes  # All the copies would be 150 times the inputs.
+    np.testing.assert_allclose(found["y.permutation"].sel(input=["x70", "x9"])[0], [0.9, 0.1], atol=0.02)
+
+
+def test_the_reason_that_nothing_was_fitted_is_given_whole(runs, monkeypatch):
+    reason = "it needs more runs (at least 70), or fewer inputs"
+    monkeypatch.setattr(GP, "fit", lambda _, problem: Fit(None, dict.fromkeys(range(problem.y.shape[1]), reason)))
+    with pytest.raises(NothingFitted, match="No output could be fitted") as raised:
+        em.fit(read(runs))
+    assert pickle.loads(pickle.dumps(raised.value)).failures == {"y": reason, "z": reason}
+    with pytest.warns(em.EmulatorWarning) as caught:
+        found = em.importance(read(runs), ["gp", "lasso"], permutation=True, workers=1)
+    assert str(caught[0].message) == f"gp fitted nothing: {reason}"
+    assert found["y.permutation"].isnull().all("input").to_numpy().tolist() == [True, False]

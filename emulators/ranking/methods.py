@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from emulators.data.ensemble import Ensemble
-from emulators.errors import EmulatorError, EmulatorWarning, warn
-from emulators.fitting import fit_emulator
+from emulators.errors import EmulatorError, EmulatorWarning, listing, warn
+from emulators.fitting import NothingFitted, fit_emulator
 from emulators.models import make_model
 from emulators.models.forest import RandomForest
 from emulators.models.mars import Mars
@@ -19,6 +19,7 @@ from emulators.models.scaling import InputScaler, standardise
 from emulators.models.separate import Learned, Separate
 from emulators.models.table import STEPS
 from emulators.models.transforms import Output
+from emulators.ranking.shuffling import rise_in_error
 from emulators.sensitivity.sobol import sobol
 
 PAPER = ("random_forest", "lasso", "svm", "bayesian_ridge", "gp", "xgboost", "cart")
@@ -38,10 +39,20 @@ class Measured(NamedTuple):
     importance: np.ndarray
     """(inputs, columns), in any units."""
     predicted: np.ndarray
-    """(queries, columns)."""
+    """(test rows, columns)."""
+    rises: np.ndarray
+    """(inputs, columns): in the test rows' summed squared errors, as each input is shuffled."""
     indices: Mapping[str, np.ndarray]
     """Sobol indices by kind, where the measure is the total index of an emulator."""
     warnings: list[str]
+
+
+class _Tests(NamedTuple):
+    """The test rows, with outputs that are standardised as the training rows' are; and how often to shuffle them."""
+
+    x: np.ndarray
+    y: np.ndarray
+    repeats: int
 
 
 @dataclass(frozen=True)
@@ -66,13 +77,14 @@ class Method:
     def on_arrays(self) -> bool:
         return isinstance(self.model, Separate | RandomForest | Mars)
 
-    def __call__(self, data: Ensemble, train: np.ndarray, queries: np.ndarray) -> Measured:
-        """Fit the columns of `data`, all scalars, on the rows `train`, and predict at the inputs `queries`."""
+    def __call__(self, data: Ensemble, train: np.ndarray, test: np.ndarray, repeats: int = 0) -> Measured:
+        """Fit the columns of `data`, all scalars, on the rows `train`. Predict `test`, also in `repeats` shuffles."""
         y, centre, scale = (one.numpy() for one in standardise(torch.tensor(data.y[train])))
         enough = (~np.isnan(y)).sum(axis=0) >= FEWEST_TRAINING
         base = np.where(enough, 0.0, np.nan)
         inputs = len(data.inputs)
-        importance, predicted = np.tile(base, (inputs, 1)), np.tile(base, (len(queries), 1))
+        importance, predicted = np.tile(base, (inputs, 1)), np.tile(base, (len(test), 1))
+        rises = np.zeros(importance.shape)
         # The total index is the importance, so one array serves as both.
         indices = {} if self.on_arrays or not self.samples else {"first": importance.copy(), "total": importance}
         if indices and self.second_order:
@@ -80,52 +92,63 @@ class Method:
         if self.on_arrays:  # Rounded values are the same in any units, so that a tree breaks its ties in the same way.
             y = np.round(y * STEPS) / STEPS
         live = np.flatnonzero(enough & (scale > 0))
+        tests = _Tests(data.x[test], (data.y[test][:, live] - centre[live]) / scale[live], repeats)
         with warnings.catch_warnings(record=True) as caught, torch.no_grad():
             warnings.simplefilter("always", EmulatorWarning)
             if len(live) and self.on_arrays:
-                importance[:, live], predicted[:, live] = self._of_arrays(data, train, y[:, live], queries)
+                importance[:, live], predicted[:, live], rises[:, live] = self._of_arrays(
+                    data, train, y[:, live], tests
+                )
             elif len(live):
                 for values in (importance, predicted, *indices.values()):
                     values[..., live] = np.nan
-                fitted, means, found = self._of_emulator(data, train, y[:, live], queries)
-                predicted[:, live[fitted]] = means
+                fitted, tested, found = self._of_emulator(data, train, y[:, live], tests)
+                predicted[:, live[fitted]], rises[:, live[fitted]] = tested
                 for kind, values in found.items():
                     indices[kind][..., live[fitted]] = values
         said = [str(one.message) for one in caught if one.category is EmulatorWarning]
-        return Measured(importance, predicted * scale + centre, indices, said)
+        return Measured(importance, predicted * scale + centre, rises * scale**2, indices, said)
 
     def _of_arrays(
-        self, data: Ensemble, train: np.ndarray, y: np.ndarray, queries: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, data: Ensemble, train: np.ndarray, y: np.ndarray, tests: _Tests
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         scaler = InputScaler(data.space)
         # In the order of their names, so that the order of the user's columns changes nothing.
         order = np.argsort(data.inputs)
-        x, at = (np.ascontiguousarray(scaler(torch.tensor(one)).float()[:, order]) for one in (data.x[train], queries))
+        x, at = (np.ascontiguousarray(scaler(torch.tensor(one)).float()[:, order]) for one in (data.x[train], tests.x))
         if isinstance(self.model, Mars):
             splines = self.model.splines(x, y)
-            return splines.importance[np.argsort(order)], splines.predict(at)
+            predicted, rises = rise_in_error(splines.predict, at, tests.y, tests.repeats, self.seed)
+            return splines.importance[np.argsort(order)], predicted, rises[np.argsort(order)]
         learn: Callable[..., Learned] = self.model.learn
-        importance, predicted = np.empty((len(order), y.shape[1])), np.empty((len(at), y.shape[1]))
+        (importance, rises), predicted = np.empty((2, len(order), y.shape[1])), np.empty(tests.y.shape)
         for i, column in enumerate(y.T):
             known = ~np.isnan(column)
             learned = learn(x[known], column[known], self.seed)
-            importance[order, i], predicted[:, i] = learned.importance, learned.predict(at)
+            means, rise = rise_in_error(learned.predict, at, tests.y[:, [i]], tests.repeats, self.seed)
+            importance[order, i], predicted[:, i], rises[order, i] = learned.importance, means[:, 0], rise[:, 0]
             if self.name == "bayesian_ridge":  # The Sobol indices of a plane need no samples.
                 slopes, _ = learned.state
                 importance[order, i] = slopes**2 * _uniform_variances(data)[order]
-        return importance, predicted
+        return importance, predicted, rises
 
     def _of_emulator(
-        self, data: Ensemble, train: np.ndarray, y: np.ndarray, queries: np.ndarray
-    ) -> tuple[list[int], np.ndarray, dict[str, np.ndarray]]:
+        self, data: Ensemble, train: np.ndarray, y: np.ndarray, tests: _Tests
+    ) -> tuple[list[int], tuple[np.ndarray, np.ndarray], dict[str, np.ndarray]]:
         table = replace(data.take(train), outputs=[str(i) for i in range(y.shape[1])], y=y)
         specs = [Output(name) for name in table.outputs]
         try:
             emulator, _ = fit_emulator(table, specs, self.name, self.settings, self.seed, self.device)
         except EmulatorError as error:
-            warn(f"{self.name} fitted nothing: {str(error).partition('(')[2].partition(')')[0] or error}")
-            return [], np.empty((len(queries), 0)), {}
-        means = emulator.means(emulator.tensor(queries)).cpu().numpy()
+            reasons = dict.fromkeys(error.failures.values()) if isinstance(error, NothingFitted) else [error]
+            warn(f"{self.name} fitted nothing: {listing(reasons, 2)}")
+            return [], (np.empty((len(tests.x), 0)), np.empty((len(data.inputs), 0))), {}
+
+        def predict(rows: np.ndarray) -> np.ndarray:
+            return emulator.means(emulator.tensor(rows)).cpu().numpy()
+
+        fitted = [int(name) for name in emulator.outputs]
+        tested = rise_in_error(predict, tests.x, tests.y[:, fitted], tests.repeats, self.seed)
         indices = {}
         if self.samples:
             # Only ranges beyond all the runs deserve a warning, not those beyond this share of them.
@@ -133,7 +156,7 @@ class Method:
             found = sobol(with_all_runs, self.samples, second_order=self.second_order, seed=self.seed)
             found = found.transpose(..., "output")
             indices = {kind: found[kind].to_numpy() for kind in ("first", "total", "second") if kind in found}
-        return [int(name) for name in emulator.outputs], means, indices
+        return fitted, tested, indices
 
 
 def _uniform_variances(data: Ensemble) -> np.ndarray:

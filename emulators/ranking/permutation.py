@@ -8,7 +8,8 @@ from emulators.data.ensemble import Ensemble
 from emulators.emulator import Emulator
 from emulators.errors import DataError, check_count, check_type
 from emulators.ranking.results import check_names, labelled
-from emulators.ranking.trials import as_shares, constant, scores, shuffled_copies
+from emulators.ranking.shuffling import rise_in_error
+from emulators.ranking.trials import as_shares, constant, scores
 from emulators.validation.methods import refits, unseen_runs
 
 FOLDS = 5
@@ -68,9 +69,4 @@ def _shuffled(
     def predict(rows: np.ndarray) -> np.ndarray:
         return emulator.means(emulator.tensor(rows))[:, columns].cpu().numpy()
 
-    base = predict(x)
-    rises = []
-    for copies in shuffled_copies(x, repeats, seed):
-        errors = np.square(predict(copies).reshape(repeats, *y.shape) - y).mean(axis=0)
-        rises.append(np.nansum(errors - np.square(base - y), axis=0))
-    return base, np.array(rises)
+    return rise_in_error(predict, x, y, repeats, seed)

@@ -1,6 +1,6 @@
 """Trying methods on every column of an ensemble: the split into training and test runs, the jobs, and the scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from emulators.data.splits import assign_folds
 from emulators.errors import DataError, check_count, counted, warn
 from emulators.models.scaling import InputScaler, standardise
 from emulators.progress import progress
-from emulators.ranking.methods import Measured, Method
+from emulators.ranking.methods import Method
 
 FEWEST_RUNS = 10
 TEST_TENTHS = 3
@@ -49,35 +49,17 @@ def splits(data: Ensemble, folds: int | None, seed: int) -> list[Split]:
     return [Split(order[~one], order[one]) for one in held]
 
 
-def shuffled_copies(x: np.ndarray, repeats: int, seed: int) -> Iterator[np.ndarray]:
-    """For each input in turn, `repeats` copies of the rows with that input shuffled. No row keeps its own value."""
-    random = np.random.default_rng(seed)
-    cycles = [random.permutation(len(x)) for _ in range(repeats)]
-    for column in range(x.shape[1]):
-        copies = np.tile(x, (repeats, 1, 1))
-        for copy, cycle in zip(copies, cycles, strict=True):
-            copy[cycle, column] = x[np.roll(cycle, 1), column]
-        yield copies.reshape(-1, x.shape[1])
-
-
 def trial(
     method: Method, data: Ensemble, parts: Sequence[Split], permute: bool
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """One method on the columns of `data`: its mean measures over the splits, its pooled scores, and any warnings."""
-    found: list[Measured] = []
-    rises = np.zeros((len(data.inputs), data.y.shape[1]))
-    for train, test in parts:
-        copies = shuffled_copies(data.x[test], REPEATS, method.seed) if permute else ()
-        measured = method(data, train, np.vstack([data.x[test], *copies]))
-        found.append(measured._replace(predicted=measured.predicted[: len(test)]))
-        if permute:
-            errors = np.square(measured.predicted.reshape(-1, *data.y[test].shape) - data.y[test])
-            rises += np.nansum(errors[1:] - errors[0], axis=1).reshape(len(rises), REPEATS, -1).mean(axis=1)
+    found = [method(data, *part, REPEATS if permute else 0) for part in parts]
     truth = data.y[np.concatenate([part.test for part in parts])]
     result = scores(truth, np.vstack([one.predicted for one in found]))
     result["importance"] = as_shares(np.mean([as_shares(one.importance) for one in found], axis=0))
     result |= {kind: np.mean([one.indices[kind] for one in found], axis=0) for kind in found[0].indices}
     if permute:
+        rises = np.sum([one.rises for one in found], axis=0)
         result["permutation"] = as_shares(np.where(np.isnan(result["importance"]), np.nan, rises))
     return result, [message for one in found for message in one.warnings]
 
