@@ -48,7 +48,7 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
                 _flush(path)
             old = [name for name in owned if (folder / name).exists()]
             if len(filecmp.cmpfiles(folder, scratch, old, shallow=False)[0]) < len(old):
-                earlier = _next_folder(folder / "earlier")
+                earlier = next_folder(folder / "earlier")
                 for name in old:
                     (folder / name).rename(earlier / name)
                 print(f"Moved the earlier {old[0] if len(old) == 1 else 'results'} to {earlier}")
@@ -65,12 +65,12 @@ def _flush(path: Path) -> None:
         os.fsync(written.fileno())
 
 
-def _next_folder(parent: Path) -> Path:
-    """Making a folder is what claims its number, so jobs that run side by side get one each."""
+def next_folder(parent: Path, prefix: str = "") -> Path:
+    """A new folder PREFIX1, PREFIX2 and so on. Making it claims its number, so jobs side by side get one each."""
     parent.mkdir(exist_ok=True)
     number = 1
     while True:
         with suppress(FileExistsError):
-            (parent / str(number)).mkdir()
-            return parent / str(number)
+            (path := parent / f"{prefix}{number}").mkdir()
+            return path
         number += 1

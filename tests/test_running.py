@@ -444,3 +444,11 @@ def test_a_function_that_counts_its_calls_resumes(tmp_path):
 def test_a_function_with_an_argument_for_each_parameter_is_told_to_take_an_array():
     with pytest.raises(em.EmulatorError, match="must take one array"):
         batches(lambda a, n: a + n, rows(*range(5)))
+
+
+def test_earlier_attempts_each_get_a_folder_of_their_own(tmp_path):
+    records = Records(tmp_path)
+    for text in ("first", "second"):
+        records.note("run0001", text)
+        records.withdraw("run0001")
+    assert [(tmp_path / f"earlier/run0001-{i}/run0001.log").read_text() for i in (1, 2)] == ["first", "second"]

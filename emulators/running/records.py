@@ -15,7 +15,7 @@ import xarray as xr
 from emulators.data.space import Space
 from emulators.data.table import Floats
 from emulators.errors import EmulatorError, listing
-from emulators.files import atomic
+from emulators.files import atomic, next_folder
 from emulators.running.identity import CODE
 from emulators.running.outputs import Run, with_dates
 from emulators.waves import disk
@@ -147,10 +147,7 @@ class Records:
                 path.rename(earlier / path.name)
 
     def _earlier(self, prefix: str) -> Path:
-        paths = (self.folder / "earlier" / f"{prefix}{number}" for number in itertools.count(1))
-        path = next(path for path in paths if not path.exists())
-        path.mkdir(parents=True)
-        return path
+        return next_folder(self.folder / "earlier", prefix)
 
     def _batch_path(self, number: int) -> Path:
         return self.folder / "batches" / f"{number:06d}.json"
