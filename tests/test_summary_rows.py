@@ -54,3 +54,19 @@ def test_totals_under_runs_are_left_out(saved, column, name):
 def test_a_row_with_no_name_is_pointed_at(saved, read):
     with pytest.raises(em.DataError, match=r"Data row 3 of .*table\.csv, below 'b', has no name"):
         read(saved(BOUNDS + ",1,2\n ,3,4\n"))
+
+
+def test_other_tables_that_lack_a_name_a_cell_or_any_row(saved):
+    path = saved("member,a\n,-\nr1,0.5\n")
+    for read in (read_runs, lambda design: em.collect("*.nc", design, "T2")):
+        with pytest.raises(em.DataError, match=r"Data row 1 of .* has no member"):
+            read(path)
+    with pytest.raises(em.DataError, match="no parameter below"):
+        em.Space.read(saved("name,lower,upper\n"))
+    with pytest.raises(em.DataError, match=r"Line 3 .* too few cells"):
+        as_matrix(saved("a,b,y,z\n1,2,3,4\n1,3,4\n5,6,7,8\n"), ["a", "b"])
+
+
+def test_a_run_with_no_name_is_listed_by_its_row(saved):
+    with pytest.warns(em.EmulatorWarning, match="missing an input: data row 1"):
+        assert em.read(saved("member,a,y\n,-,-\nr1,1,2\nr2,2,5\n"), "a", "y").members == ["r1", "r2"]

@@ -92,3 +92,13 @@ def test_ensembles_observations_and_grids(tmp_path):
             assert pickle.loads(pickle.dumps(dataset))["y"].count() == 11
     anomalies = xr.load_dataset(path)[["a", "y"]] - 1.5
     assert pd.notna(read_table(anomalies).numbers("y")).all()
+
+
+def test_collecting_warns_once_for_all_the_files(tmp_path):
+    files = {str(run): write(tmp_path / f"{run}.nc", RAW + run, "f4", {"valid_max": 45.0}) for run in (1, 2, 3)}
+    for path in files.values():
+        with netCDF4.Dataset(path, "a") as file:
+            file.renameDimension("member", "depth")
+    with pytest.warns(em.EmulatorWarning) as caught:
+        data = em.collect(files, pd.DataFrame({"a": [0.1, 0.5, 0.7]}), "v")
+    assert np.nanmax(data.y) == 45 and sum("valid range" in str(one.message) for one in caught) == 1

@@ -1,7 +1,9 @@
 """An ensemble from the NetCDF files of each run, and the table of their parameters."""
 
+import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,6 +79,18 @@ def collect(
     return found.ensemble(space, "the files", keep_extremes)
 
 
+@contextmanager
+def _warning_once() -> Iterator[None]:
+    """What is true of one run's files is usually true of hundreds."""
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+    finally:
+        for one in {str(one.message): one for one in caught}.values():
+            warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
+
+
 def gather(
     files: Files, design: Source, variables: Names, places: Any, levels: Any, times: Any, inputs: Names | None, key: Any
 ) -> Collected:
@@ -97,7 +111,7 @@ def gather(
         raise DataError(f"That is {size:,} values, and the limit is {MOST_VALUES:,}. Choose places, levels or times.")
     values = {name: np.full((len(members), *grid.shape), np.nan) for name, grid in plan.grids.items()}
     counts = {name: np.zeros(one.shape, dtype=np.int32) for name, one in values.items()}
-    with progress("Collecting", len(members)) as update:
+    with progress("Collecting", len(members)) as update, _warning_once():
         for row, member in ((row, member) for row, member in enumerate(members) if member not in failed):
             try:
                 for name, found in plan.take(runs[member]).items():
@@ -125,7 +139,7 @@ def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Da
     own = key or table.member_key()
     rows = pd.Index(table.numbers(own)) if own and own == table.counter else table.frame.index
     if own and (key or own != table.counter):
-        members = table.text(own)
+        members = table.row_names(own)
     elif not pd.api.types.is_numeric_dtype(rows):
         members = list(map(str, rows))
     elif (np.diff(rows) == 1).all() and rows[0] in (0, 1):

@@ -126,7 +126,7 @@ def read_unchecked(
     total = len(table.frame)
     if where:
         table = table.take(rows_meeting(table, where))
-    members = np.array(table.text(key) if key else list(map(str, table.frame.index)), dtype=object)
+    members = np.array(table.labels(key) if key else list(map(str, table.frame.index)), dtype=object)
     x = table.matrix(input_names)
     y, fields = gather_outputs(output_names, tables, table, given_key, weights)
     all_units = table.units | by_name(units, available, "column")

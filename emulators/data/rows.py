@@ -33,6 +33,7 @@ def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
         rows = pd.DataFrame(rows)
     if isinstance(rows, str | PathLike | pd.DataFrame | xr.Dataset | Mapping):
         table = without_summary(read_table(rows, along=inputs))
+        table.refuse_short_lines(inputs)
         key = table.member_key() if isinstance(rows, str | PathLike) else None
         return table.matrix(inputs), pd.Index(table.text(key)) if key else table.frame.index
     try:

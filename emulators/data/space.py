@@ -92,6 +92,8 @@ class Space:
         table = table.with_columns([*(f.name for f in fields(Parameter)), "percent", "base"])
         columns: dict[str, Any] = {key: table.text(key) for key in words if key in table.names}
         columns["name"] = table.row_names("name")
+        if not columns["name"]:
+            raise DataError(f"{table.label} has headings, but no parameter below them.")
         for key, usual in (("scale", "linear"), ("kind", "value")):
             if key in columns:
                 columns[key] = [word.lower() or usual for word in columns[key]]

@@ -134,6 +134,11 @@ class Table:
         counts = ROW_NAMES in self.frame and all(label.isdigit() for label in self.text(ROW_NAMES))
         return replace(self, counter=ROW_NAMES) if counts else self
 
+    def labels(self, column: str) -> list[str]:
+        """A row with no name gets one by which a message can point at it."""
+        rows = range(len(self.frame)) if self.taken is None else self.taken.tolist()
+        return [name or f"data row {row + 1}" for row, name in zip(rows, self.text(column), strict=True)]
+
     def row_names(self, column: str) -> list[str]:
         """A column in which every row must have a name."""
         names = self.text(column)

@@ -190,7 +190,7 @@ def read_runs(source: Source, space: SpaceLike | None = None) -> list[Run]:
     table.refuse_short_lines()
     if not (len(table.frame) and names):
         raise DataError(f"There are no runs in {table.label}.")
-    members = table.text(key) if key and key not in (table.counter, *names) else member_names(len(table.frame))
+    members = table.row_names(key) if key and key not in (table.counter, *names) else member_names(len(table.frame))
     if odd := [repr(member) for member in members if not re.fullmatch(r"\w([\w.+ -]{0,200}\w)?", member)]:
         raise DataError(f"A member names its folder, so it takes letters, digits, _ and -; not {listing(odd, 3)}.")
     refuse_repeats((member.casefold() for member in members), "Members")

@@ -136,7 +136,7 @@ def _crashed(paths: list[str], members: Collection[str], settings: Settings, alo
     owners = {path: found.pop() for path, found in named.items() if len(found) == 1}
     if strays := [path for path in paths if path not in owners]:
         if alone and not owners:
-            raise DataError(f"There are no results in {listing(strays, 3)}: each is empty, and names no proposed run.")
+            raise DataError(f"{strays[0]} is empty, and its path names no proposed run. There is nothing to record.")
         warn(f"Passed over {counted(len(strays), 'empty file')} whose path names no proposed run: {listing(strays)}.")
     if not owners:
         return []

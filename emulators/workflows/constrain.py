@@ -59,7 +59,7 @@ def _members(job: Constrain, path: str) -> tuple[xr.DataArray, xr.DataArray]:
     key = table.member_key() or next((name for name in table.names if name.casefold() == "model"), None)
     table = without_summary(table, but=key)
     table.refuse_short_lines()
-    members = table.text(key) if key else range(1, len(table.frame) + 1)
+    members = table.labels(key) if key else range(1, len(table.frame) + 1)
     for name in members:
         if statistic(str(name).rpartition(" ")[2]):
             raise EmulatorError(f"The row {name!r} of {table.label} looks like a summary, not a member. Remove it.")
