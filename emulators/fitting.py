@@ -18,7 +18,7 @@ from emulators.data.fields import side_by_side
 from emulators.data.names import by_name
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, listing
-from emulators.models import make_model
+from emulators.models import MODELS, make_model
 from emulators.models.base import HeldOut, Model, Problem
 from emulators.models.expansion import Expanded, reduced_outputs
 from emulators.models.reduction import MOST_COMPONENTS, Reduction, calibration
@@ -74,6 +74,11 @@ def component_counts(data: Ensemble, given: int | Mapping[str, int | None] | Non
     return {name: check_count(f"components of {name}", count, 1) for name, count in each.items() if count is not None}
 
 
+def check_stream(data: Ensemble, model: str) -> None:
+    if data.stream and not MODELS[model].streams:
+        raise EmulatorError(f"{model} needs all its rows in memory. Use model=mlp for rows that are streamed.")
+
+
 def fit_emulator(
     data: Ensemble,
     specs: Sequence[Output],
@@ -93,8 +98,7 @@ def fit_emulator(
     With fields, that includes a closed-form leave-one-out.
     """
     model = make_model(name, options)
-    if data.stream and not model.streams:
-        raise EmulatorError(f"{name} needs all its rows in memory. Use model=mlp for rows that are streamed.")
+    check_stream(data, name)
     ranks.agree("runs or settings", lambda: (data.hash, specs, model, seed, components))
     if ranks.rank():
         log_dir = resume_dir = None

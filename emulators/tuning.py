@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,12 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from emulators.data.ensemble import Ensemble
+from emulators.data.ensemble import Ensemble, first_with_same_inputs
 from emulators.data.splits import assign_folds
 from emulators.devices import Device, resolve_device
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, check_type, counted, listing
-from emulators.fitting import Fitted, component_counts, fit_emulator, output_specs
+from emulators.fitting import Fitted, check_stream, component_counts, fit_emulator, output_specs
 from emulators.models import MODELS, make_model
 from emulators.models.table import FOLDS, SMALL
 from emulators.models.transforms import Output
@@ -59,7 +59,7 @@ def tune(
     counts = component_counts(data, components)
     tuner = Tuner.asked(options, specs, model, settings, check_count("seed", seed, 0), resolve_device(device), counts)
     assert tuner
-    return tuner.tune(data)
+    return tuner.tune(replace(data, stream=None))
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,7 @@ class Tuner:
         """Of a stream, it uses the sample that is in memory."""
         from emulators.search.settings import minimise
 
+        check_stream(data, self.model)
         data = data.take(np.arange(len(data)))
         count = itertools.count()
 
@@ -132,13 +133,13 @@ class Tuner:
         return fit_emulator(data, self.specs, self.model, settings, self.seed, self.device, components=self.components)
 
     def _error(self, data: Ensemble, settings: Mapping[str, Any]) -> float:
-        """Held-out RMSE over the standard deviation, averaged. An output that is not fitted counts as 1."""
+        """Held-out RMSE over the standard deviation, averaged. An output with no score counts as 1."""
         emulator, held_out = self._fit(data, {**self.held, **settings})
         record_held_back(emulator, held_out, None)
         # Leaving out one run of a group would leave its twins in.
-        grouped = MODELS[self.model].closed_form and (groups := len(np.unique(data.groups))) < len(data)
+        grouped = MODELS[self.model].closed_form and 1 < (groups := len(np.unique(data.groups))) < len(data)
         result = k_fold(emulator, min(FOLDS, groups), seed=self.seed) if grouped else leave_one_out(emulator)
-        errors = np.sqrt(1 - result["r2"].to_numpy()[~result["constant"].to_numpy()])
+        errors = np.sqrt(1 - result["r2"].fillna(0).to_numpy()[~result["constant"].to_numpy()])
         return float((errors.sum() + len(emulator.failures)) / max(1, len(errors) + len(emulator.failures)))
 
     def record(self, emulator: Emulator, tuning: Tuning, nested: bool) -> None:
@@ -154,9 +155,9 @@ class Tuner:
         """Tune and fit afresh without each fold. On a large table, one fold is enough."""
         data = emulator.training_data()
         groups = data.groups
+        if len(np.unique(groups)) == 1:  # Runs that are all of one cell can only be divided row by row.
+            groups = first_with_same_inputs(data.x)
         folds = min(FOLDS, len(np.unique(groups)))
-        if folds == 1:  # Runs that are all of one cell can only be divided row by row.
-            groups, folds = np.arange(len(data)), FOLDS
         fold = assign_folds(groups, folds, shuffle=True, seed=self.seed)
         used = folds if len(data) <= SMALL else 1
         mean, variance = np.full((2, len(data), emulator.layout.size), np.nan)

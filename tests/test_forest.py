@@ -9,6 +9,8 @@ from sklearn.ensemble import RandomForestRegressor
 
 import emulators as em
 from emulators.models.auto import best_weights
+from emulators.models.boosting import Cart
+from emulators.models.forest import RandomForest
 from emulators.models.trees import frozen_trees
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
@@ -98,6 +100,13 @@ def test_auto_on_a_large_table():
 def test_bad_candidates_are_refused(runs, candidates):
     with pytest.raises(em.EmulatorError):
         fit_runs(runs, "auto", candidates=candidates)
+
+
+def test_auto_refuses_too_large_a_gp_before_any_candidate_trains(monkeypatch):
+    monkeypatch.setattr(RandomForest, "fit_table", lambda *_: pytest.fail("A forest was grown."))
+    monkeypatch.setattr(Cart, "fit_table", lambda *_: pytest.fail("A tree was grown."))
+    with pytest.raises(em.EmulatorError, match="at most 5,000 runs, and this ensemble has 5,200"):
+        fit_runs(make_runs(5200), "auto", candidates=["cart", "gp", "random_forest"])
 
 
 def test_real_lpj_guess_cells_are_emulated_as_well_as_by_the_reference_forest(real_data):

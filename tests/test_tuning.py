@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import yaml
 from conftest import ROOT, make_runs
+from grid_data import many_cells
+from maps import make_maps, read_maps
 
 import emulators as em
 from emulators import tuning
@@ -79,6 +81,68 @@ def test_validation_rows_are_scored_and_choose_nothing(data):
     scores = emulator.validation["held_back"]
     assert scores.attrs["tuned"].startswith("Tuning chose")
     np.testing.assert_array_equal(scores["true"], other.y)
+
+
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+def test_a_field_is_scored_in_every_cell_by_fits_without_each_fold():
+    data = read_maps(make_maps(25, noise=0.02), ["heat", "total"])
+    options = {"components": 3, "max_terms": 9}
+    scores = em.leave_one_out(em.fit(data, "mars", tune={"degree": [1]}, **options))
+    errors = []
+    for i in range(5):
+        held = scores["fold"].to_numpy() == i
+        rest = data.take(~held)
+        settings = em.tune(rest, "mars", ranges={"degree": [1]}, **options).settings
+        refit = em.fit(rest, "mars", **options | settings)
+        errors.append(em.holdout(refit, data.take(held))["heat.rmse"] ** 2)
+    np.testing.assert_allclose(scores["heat.rmse"], np.sqrt(sum(errors) / 5), atol=1e-9)
+
+
+def test_a_net_is_tuned_on_a_streams_sample_and_then_learns_from_the_stream():
+    stream = em.stream(many_cells(20, 10), ["a", "b"], ["y"], sample_rows=100, chunk_rows=100)
+    fixed = {"depth": 1, "width": 8, "steps": 30}
+    emulator = em.fit(stream, "mlp", tune={"learning_rate": [1e-8, 0.3]}, **fixed)
+    found = em.tune(stream.take(np.arange(len(stream))), "mlp", ranges={"learning_rate": [1e-8, 0.3]}, **fixed)
+    assert found.trials.set_index("learning_rate")["error"][1e-8] > 2 * found.trials["error"].min()
+    scores, plain = (em.leave_one_out(one) for one in (emulator, em.fit(stream, "mlp", **found.settings)))
+    np.testing.assert_array_equal(scores["predicted"], plain["predicted"])
+    assert "tuned" in scores.attrs and scores["runs"] == len(stream.stream.validation)
+
+
+def test_a_model_that_cannot_stream_is_refused_before_it_is_tuned(monkeypatch):
+    stream = em.stream(many_cells(20, 10), ["a", "b"], ["y"], sample_rows=100)
+    assert len(em.tune(stream, "cart", trials=2).trials) == 2
+    monkeypatch.setattr(tuning, "fit_emulator", lambda *_, **__: pytest.fail("A trial was made."))
+    with pytest.raises(em.EmulatorError, match="needs all its rows in memory"):
+        em.fit(stream, "cart", tune=True)
+
+
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+def test_auto_keeps_the_candidates_that_were_chosen(data, monkeypatch, tmp_path):
+    monkeypatch.setattr("emulators.models.auto._suited", lambda _: ["svm"])
+    other = em.read(make_runs(20, seed=5), ["a", "b", "c"], ["y", "z"])
+    emulator = em.fit(data, "auto", tune={"candidates": [["lasso"], {"gp": {"kernel": "rbf"}}]}, validation=other)
+    emulator.save(tmp_path / "tuned.safetensors")
+    loaded = em.load(tmp_path / "tuned.safetensors")
+    assert list(loaded.blend) == ["gp"] and loaded.settings["candidates"]["gp"]["kernel"] == "rbf"
+    np.testing.assert_allclose(em.holdout(loaded, other)["rmse"], emulator.validation["held_back"]["rmse"])
+
+
+@pytest.mark.parametrize("cells", [1, 2])
+def test_a_gp_of_very_few_cells_can_be_tuned(cells):
+    data = em.read_grid(many_cells(cells, 20), ["a", "b"], ["y"])
+    scores = em.fit(data, tune={"kernel": ["rbf"]}).validation["k_fold"]
+    assert scores["r2"] > 0.99 and len(np.unique(scores["fold"])) == (5 if cells == 1 else 2)
+
+
+def test_an_output_with_too_few_held_out_values_does_not_stop_the_tuning():
+    runs = make_runs(5200)
+    with pytest.warns(em.EmulatorWarning, match="missing some outputs"):
+        data = em.read(runs.assign(z=runs.z[:5]), ["a", "b", "c"], ["y", "z"])
+    r2 = em.leave_one_out(em.fit(data, "cart"))["r2"].to_numpy()
+    assert np.isnan(r2[1])
+    found = em.tune(data, "cart", ranges={"max_depth": [1]})
+    assert found.trials["error"][0] == pytest.approx((np.sqrt(1 - r2[0]) + 1) / 2)
 
 
 def test_whole_ends_do_not_make_a_real_setting_whole(data):

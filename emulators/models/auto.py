@@ -59,8 +59,10 @@ class Auto(TableModel):
     def fit_table(self, table: Table) -> Fit:
         names = sorted(self.candidates or _suited(table))
         rows, order = table.rows[table.fold != KEPT].sort()
-        fits = {name: _tested(self._model(name), table, rows) for name in names}
-        tests = [test for _, test in fits.values()]
+        # A table that is too large for a GP is refused before the others have trained.
+        gps_first = sorted(names, key=lambda name: isinstance(self._model(name), TableModel))
+        fits = {name: _tested(self._model(name), table, rows) for name in gps_first}
+        tests = [fits[name][1] for name in names]
         means, sds = torch.stack([one.mean for one in tests]), torch.stack([one.variance for one in tests]).sqrt()
         y = table.problem.y[rows][:, table.fitted]
         fold = table.fold[table.fold != KEPT][order]
@@ -127,9 +129,9 @@ def _tested(model: Model, table: Table, rows: Tensor) -> tuple[Predictor, HeldOu
         failed[list(failures)] = True
         return fitted(chosen) if failures else predictor
 
+    whole = fitted(table.rows)
     mean, variance = torch.zeros(2, *y.shape, dtype=y.dtype, device=y.device)
     for i in range(table.folds):
         held = table.rows[table.fold == i]
         mean[held], variance[held] = fitted(table.rows[table.fold != i])(problem.x[held])
-    whole = fitted(table.rows)
     return whole, HeldOut(rows, mean[rows].masked_fill(failed, _NO_SHARE), variance[rows], "")
