@@ -63,14 +63,10 @@ def importance(
         `NAME.r2`, `.p_value`, `.mse`, `.mae` and `.weight`; `NAME.consensus`, `.disagreement` and `.rank`;
         `NAME.constant`; and the GP's `NAME.first`, `.total` and `.second`.
     """
-    chosen = choose(data, methods, settings, samples, check_type("second_order", second_order, bool), device, seed)
-    check_type("permutation", permutation, bool)
+    chosen = choose(data, methods, settings, samples, second_order, device, seed)
+    budget = check_options(folds, tune, permutation, workers)
     parts = splits(data, folds, seed)
-    if budget := TRIALS if tune is True else check_count("tune", tune, 0, MOST_TRIALS):
-        if folds:
-            raise EmulatorError(
-                "With folds every run is a test run, and tuning would see them. Leave out one of the two."
-            )
+    if budget:
         chosen = [_tuned(method, data, parts[0].train, budget) for method in chosen]
     (found,) = run_trials(data, chosen, [parts], permutation, workers)
     arrays = gathered(chosen, found)
@@ -89,6 +85,16 @@ def importance(
     about["settings"] = json.dumps({method.name: method.settings for method in chosen}, default=float)
     coords = {"method": [method.name for method in chosen], "input": data.inputs}
     return labelled(data.layout, data.units, arrays | {"constant": flat}, coords, **about)
+
+
+def check_options(folds: int | None, tune: bool | int, permutation: bool, workers: int | None) -> int:
+    """Returns how many settings of each method to try."""
+    check_type("permutation", permutation, bool)
+    if workers is not None:
+        check_count("workers", workers, 1)
+    if (budget := TRIALS if tune is True else check_count("tune", tune, 0, MOST_TRIALS)) and folds:
+        raise EmulatorError("With folds every run is a test run, and tuning would see them. Leave out one of the two.")
+    return budget
 
 
 def choose(
@@ -110,6 +116,7 @@ def choose(
     for name, own in settings.items():
         check_choice("chosen method", name, names)
         check_type(f"The settings of {name}", own, Mapping)  # type: ignore[type-abstract]
+    check_type("second_order", second_order, bool)
     seed = check_count("seed", seed, 0)
     device = resolve_device(device)
     samples = check_count("samples", samples, FEWEST, MOST)

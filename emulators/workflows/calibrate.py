@@ -7,13 +7,13 @@ import pandas as pd
 import xarray as xr
 from omegaconf import DictConfig
 
-from emulators.calibration.mcmc import mcmc
-from emulators.calibration.variational import calibrate
+from emulators.calibration.mcmc import MOST_NUMBERS, mcmc
+from emulators.calibration.variational import MOST_STARTS, calibrate
 from emulators.data.names import for_netcdf
 from emulators.data.observations import Observations
 from emulators.data.reading import read
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError
+from emulators.errors import EmulatorError, check_count
 from emulators.files import publishing
 from emulators.report.posterior import fit_table, parameter_table, site_table
 from emulators.simulators.sites import Sites
@@ -110,6 +110,8 @@ def _check(job: Calibrate) -> None:
         raise EmulatorError("Give one checkpoint, or one for each site by name, as in {north:north.safetensors}.")
     if job.mcmc.walkers and not job.mcmc.steps:
         raise EmulatorError("mcmc.walkers needs a number of steps, as in mcmc.steps=2000.")
+    check_count("starts", job.starts, 1, MOST_STARTS)
+    check_count("mcmc.steps", job.mcmc.steps or 0, 0, MOST_NUMBERS // 32)
 
 
 def _model_and_observations(job: Calibrate, out: Path) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import asdict
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from emulators.data.names import select
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count
 from emulators.sensitivity.groups import partition
-from emulators.sensitivity.shapley import check_settings, shapley
+from emulators.sensitivity.shapley import MOST_BACKGROUND, check_settings, shapley
 from emulators.workflows.config import Shapley, Study, overridden
 from emulators.workflows.values import as_text
 
@@ -32,6 +33,8 @@ def check(keys: Shapley, data: Ensemble) -> None:
     """Refuse before a long fit what would be refused after it."""
     if wanted(keys):
         _count(keys)
+        if isinstance(keys.background, Real):
+            check_count("shapley.background", keys.background, 1, MOST_BACKGROUND)
         check_settings(keys.method, keys.exact_up_to, keys.permutations)
         select(as_text(keys.outputs) or [], data.outputs, "output")
         if keys.groups not in (None, "correlated"):

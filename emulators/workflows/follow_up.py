@@ -1,6 +1,7 @@
 """The `failures` keys and `analysis.next_wave`: where runs fail, and which to run next."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import pandas as pd
@@ -11,6 +12,7 @@ from emulators.data.observations import Observations
 from emulators.design.folders import member_names
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count, counted, warn
+from emulators.matching.candidates import MOST_CANDIDATES
 from emulators.matching.waves import MOST_RUNS, next_wave
 from emulators.validation.failures import failure_analysis
 from emulators.workflows.config import Failures, Study
@@ -26,6 +28,10 @@ def wanted(keys: Failures) -> bool:
 
 
 def check(study: Study) -> None:
+    if isinstance(study.analysis.candidates, Real):
+        check_count("analysis.candidates", study.analysis.candidates, 1, MOST_CANDIDATES)
+    if study.analysis.keep is not None:
+        check_count("analysis.keep", study.analysis.keep, 0)
     if check_count("analysis.next_wave", study.analysis.next_wave, 0, MOST_RUNS) and not study.observations:
         raise EmulatorError("analysis.next_wave needs observations=FILE.")
     if wanted(study.failures) and (not study.data.path or study.data.stream or is_grid(study.data)):

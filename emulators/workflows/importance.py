@@ -14,7 +14,7 @@ from emulators.data.selecting import part_of
 from emulators.errors import EmulatorError, counted, listing, warn
 from emulators.files import publishing
 from emulators.ranking.convergence import convergence
-from emulators.ranking.importance import importance
+from emulators.ranking.importance import check_options, choose, importance
 from emulators.ranking.results import KINDS
 from emulators.report.importance_views import SCORES, View, views
 from emulators.workflows.config import overridden, require_published, typed
@@ -77,8 +77,10 @@ def _analyse(job: Importance, whole: Ensemble, data: Ensemble) -> dict[str, xr.D
     implied = not overridden("convergence.check") and (
         keys.sizes or keys.outputs or keys.select or overridden("convergence.tolerance")
     )
-    # Convergence comes first, so that a mistake in its keys does not cost the rest.
+    # Convergence comes first, so that a mistake in its keys does not cost the rest, whose keys are checked before it.
     if keys.check or implied:
+        choose(data, as_text(job.methods), job.settings, job.samples, job.second_order, job.device, job.seed)
+        check_options(job.folds, job.tune, job.permutation, job.workers)
         part = part_of(whole, as_text(keys.outputs), keys.select or job.select)
         found = convergence(part, as_text(job.methods), keys.sizes, tolerance=keys.tolerance, **shared)
         if part.layout.size != data.layout.size or keys.select:

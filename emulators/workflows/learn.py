@@ -13,7 +13,7 @@ from emulators.data.stages import count_runs
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, check_count, warn
 from emulators.matching.learned import FEWEST_POINTS, POINTS, candidate_errors, induced_constraints, rank_observations
-from emulators.matching.projections import projections
+from emulators.matching.projections import MOST_INPUTS, projections
 from emulators.matching.waves import sample_nroy
 from emulators.validation.confusion import confusion
 from emulators.workflows.config import Learn, Study
@@ -28,7 +28,8 @@ def check(keys: Learn, data: Ensemble) -> None:
     """Refuse before a long fit what would be refused after it."""
     scalars = [name for name in data.outputs if name not in data.fields]
     check_count("learn.projected", keys.projected, 0, 5_000_000)
-    select(as_text(keys.inputs) or [], data.inputs, "input")
+    if (count := len(select(as_text(keys.inputs) or [], data.inputs, "input"))) > MOST_INPUTS:
+        raise EmulatorError(f"learn.inputs names {count} inputs. Choose at most {MOST_INPUTS} to project on.")
     if keys.projection is not None:
         check_choice("scalar output", keys.projection, scalars)
         candidate_errors(keys.candidates, scalars, keys.projection)
