@@ -34,6 +34,19 @@ def test_solves_stay_exact_past_800_runs(n):
     assert_matches_dense(fit_runs(make_runs(n, noise=0.02), outputs="y"), inside(50))
 
 
+def test_a_start_from_a_third_of_many_runs_ends_at_the_same_fit(monkeypatch):
+    runs, rows = make_runs(1100, noise=0.02), inside(50)
+    runs.loc[:49, "y"] = np.nan
+    with pytest.warns(em.EmulatorWarning, match="50"):
+        found = fit_runs(runs)
+    assert_matches_dense(without := fit_runs(runs[50:][::-1], outputs="y"), rows)
+    np.testing.assert_allclose(found.predict(rows).to_frame().iloc[:, :2], without.predict(rows).to_frame(), rtol=1e-6)
+    monkeypatch.setattr("emulators.models.gp.training.MANY_RUNS", 5000)
+    direct = fit_runs(runs[50:], outputs="y").predict(rows)
+    assert (abs(found.predict(rows).mean - direct.mean) < 0.05 * direct.sd)["y"].all()
+    np.testing.assert_allclose(found.predict(rows).sd["y"], direct.sd["y"], rtol=0.01)
+
+
 def test_prediction_matches_scikit_learn(emulator):
     gp, scale, rows = emulator.predictor.inner, float(emulator.predictor.scale[0]), inside(30)
     amplitude = float(gp.amplitude[0]) * scale**2

@@ -9,6 +9,7 @@ JITTER = 1e-10
 """Added to every nugget, as a share of the amplitude, so that Cholesky succeeds."""
 ABSENT = 1e40
 """The nugget of a missing value. It gives the run no weight, to the last bit, at no extra cost."""
+BAND = 512
 
 
 def input_ranges(x: Tensor, present: Tensor) -> Tensor:
@@ -76,5 +77,11 @@ def fit_trend(terms: Tensor, solved: Tensor) -> TrendFit:
 
 
 def invert_lower(factor: Tensor) -> Tensor:
-    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-    return torch.linalg.solve_triangular(factor, identity, upper=False)
+    """Column by column, the inverse is zero above the diagonal. Solving in bands skips two thirds of the work."""
+    size = factor.shape[-1]
+    inverse = torch.zeros(factor.shape, dtype=factor.dtype, device=factor.device)
+    inverse.diagonal(dim1=-2, dim2=-1).fill_(1)
+    for start in range(0, size, BAND):
+        band = inverse[..., start:, start : start + BAND]
+        band.copy_(torch.linalg.solve_triangular(factor[..., start:, start:], band, upper=False))
+    return inverse

@@ -24,11 +24,12 @@ def _newton_step(gradient: Tensor, curvature: Tensor) -> Tensor:
 class Newton:
     """Each row has its own step length, and stops on its own. So no output affects another."""
 
-    def __init__(self, start: Tensor, active: Tensor):
+    def __init__(self, start: Tensor, active: Tensor, tolerance: Tensor | float = TOLERANCE):
         self.trial = start
         self.active = active
         self.best = start.clone()
         self.loss = torch.full_like(start[:, 0], torch.inf)
+        self._tolerance = torch.zeros_like(self.loss) + tolerance
         self._direction = torch.zeros_like(start)
         self._promise = torch.zeros_like(self.loss)
         self._length = torch.ones_like(self.loss)
@@ -49,7 +50,8 @@ class Newton:
         self._direction[rows] = torch.where(better[:, None], direction, self._direction[rows])
         self._promise[rows] = torch.where(better, promise, self._promise[rows])
         self._length[rows] = torch.where(better, (2 * self._length[rows]).clamp_max(1), 0.4 * self._length[rows])
-        self.active[rows] = (self._promise[rows] * self._length[rows] > TOLERANCE) & (self._length[rows] > 1e-3)
+        worthwhile = self._promise[rows] * self._length[rows] > self._tolerance[rows]
+        self.active[rows] = worthwhile & (self._length[rows] > 1e-3)
         self.trial[rows] = self.best[rows] + self._length[rows, None] * self._direction[rows]
         return better
 

@@ -61,7 +61,7 @@ def condition(kernel: Kernel, trend: str, x: Tensor, y: Tensor, relevance: Tenso
         anchors=torch.cat([with_ones(-2 * z * stretch), z.square().sum(dim=-1, keepdim=True)], dim=-1),
         weights=weights[..., 0] * present,
         trend=(basis @ coefficients)[..., 0],
-        whitener=invert_lower(factor).contiguous().mul_(present[:, None]).mul_(present[..., None]),
+        whitener=invert_lower(factor).mul_(present[:, None]).mul_(present[..., None]),
         trend_root=root @ basis.mT,
         projection=projection * present[:, None],
     )

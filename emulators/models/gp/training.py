@@ -12,11 +12,15 @@ from emulators.errors import counted, warn
 from emulators.models.base import Fit, Predictor
 from emulators.models.gp.algebra import trend_basis, trend_size
 from emulators.models.gp.model import BatchedGP
-from emulators.models.gp.newton import Newton
+from emulators.models.gp.newton import TOLERANCE, Newton
 from emulators.models.gp.predictor import GPPredictor
 from emulators.models.trainer import run_trainer
 from emulators.progress import progress
 
+MANY_RUNS, THINNING = 1000, 3
+"""An output with more runs starts from a fit to a third of them, whose steps cost a 27th as much."""
+LEAST_GAIN = 2e-4
+"""It also stops when a step promises less log probability than this for each run: about that share of its error."""
 FEW_RUNS = 300
 NOISY = (0.001, 0.15)
 """A fit can mistake fine structure for noise. So an output gets a second start, from short length
@@ -26,7 +30,7 @@ scales, if its nugget takes more than this share of its variance: with few runs,
 class GPModule(lightning.LightningModule):
     """One training step is one Newton step for every output that has not yet converged."""
 
-    def __init__(self, model: BatchedGP, on_step: Callable[[int], None]):
+    def __init__(self, model: BatchedGP, start: Tensor, on_step: Callable[[int], None]):
         super().__init__()
         self.automatic_optimization = False
         self.model = model
@@ -34,8 +38,10 @@ class GPModule(lightning.LightningModule):
         self.prior_mean, self.prior_sd = model.log_priors()
         y = model.train_targets
         self.varies = y.nan_to_num().ne(0).any(dim=1)
-        self.noisy = torch.where((~y.isnan()).sum(dim=1) <= FEW_RUNS, *NOISY)
-        self.newton = Newton(model.start(shorter=3, nugget=0.02), self.varies.clone())
+        runs = (~y.isnan()).sum(dim=1)
+        self.noisy = torch.where(runs <= FEW_RUNS, *NOISY)
+        tolerance = torch.where(runs > MANY_RUNS, LEAST_GAIN * runs, TOLERANCE)
+        self.newton = Newton(start, self.varies.clone(), tolerance)
         self.restarted = torch.zeros_like(self.varies)
         self.best = self.newton.best.clone()
         self.loss = torch.where(self.varies, self.newton.loss, 0)
@@ -90,9 +96,20 @@ def train(x: Tensor, y: Tensor, kernel: str, trend: str, fit_nugget: bool, max_s
     if not len(tried):
         return Fit(Predictor(), failures)
 
-    with progress("Fitting GPs", len(tried)) as on_step:
-        module = GPModule(BatchedGP(x, y[tried], kernel, trend, fit_nugget), on_step)
+    def descend(x: Tensor, y: Tensor, on_step: Callable[[int], None], log_dir: Path | None) -> GPModule:
+        model = BatchedGP(x, y, kernel, trend, fit_nugget)
+        start = model.start(shorter=3, nugget=0.02)
+        for output, count in enumerate((~y.isnan()).sum(dim=1).tolist()):
+            if count > max(MANY_RUNS, 2 * THINNING * enough):
+                # Chosen by value, the runs owe nothing to their order, or to the gaps, which sort last.
+                rows = y[output].argsort()[1:count:THINNING]
+                start[output] = descend(x[rows], y[output, None, rows], lambda _: None, None).best[0]
+        module = GPModule(model, start, on_step)
         run_trainer(module, range(max_steps), x.device, log_dir)
+        return module
+
+    with progress("Fitting GPs", len(tried)) as on_step:
+        module = descend(x, y[tried], on_step, log_dir)
     if unfinished := int(module.newton.active.sum()):
         warn(f"{counted(unfinished, 'output')} had not converged after {max_steps} steps. Raise max_steps.")
     fitted = module.loss.isfinite()
