@@ -70,6 +70,14 @@ def test_k_fold_equals_refitting_by_hand_and_is_labelled_apart(runs):
     assert "refitted" in result.attrs["label"]
 
 
+def test_shuffled_folds_owe_nothing_to_the_order_of_runs_or_inputs(runs):
+    emulator = fit_runs(runs)
+    turned = em.fit(em.read(runs[::-1], emulator.inputs[::-1], emulator.outputs, space=emulator.space))
+    one, other = em.k_fold(emulator), em.k_fold(turned)
+    np.testing.assert_array_equal(one["fold"], other["fold"][::-1])
+    np.testing.assert_allclose(one["pmae"], other["pmae"], rtol=1e-5)
+
+
 def test_repeats_share_a_fold():
     x = np.tile(np.arange(10.0), 2)[:, None]
     fold = assign_folds(first_with_same_inputs(x), 5, shuffle=True, seed=3)

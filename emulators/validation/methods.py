@@ -86,7 +86,7 @@ def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int) -> Itera
             f"This emulator holds only {len(data):,} of its {data.sampled_from:,} training rows, so it cannot be "
             "refitted. Test it on other rows with holdout."
         )
-    fold = assign_folds(data.groups, folds, shuffle=shuffle, seed=seed)
+    fold = assign_folds(_by_inputs(data) if shuffle else data.groups, folds, shuffle=shuffle, seed=seed)
     with progress("Cross-validating", int(folds)) as update:
         for i in range(int(folds)):
             update(i)
@@ -103,6 +103,14 @@ def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int) -> Itera
             except EmulatorError as error:
                 raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
             yield refit, fold == i
+
+
+def _by_inputs(data: Ensemble) -> np.ndarray:
+    """The groups, numbered by their inputs, so that no order of rows or columns changes the folds."""
+    order = np.lexsort(data.columns(sorted(data.inputs)).T)
+    groups = np.empty_like(order)
+    groups[order] = pd.factorize(data.groups[order])[0]
+    return groups
 
 
 def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:

@@ -129,17 +129,19 @@ def _tally(true: Floats, mean: Floats, sd: Floats) -> _Tally:
     judged = np.where(scored, z, np.nan)
     size = np.abs(judged)
     return _Tally(
-        count,
-        high - low,
-        (high - low <= ROUNDING * np.maximum(-low, high)) & ~error.any(axis=0),
-        total,
-        *(
-            values.sum(axis=0)
-            for values in (np.where(scored, truth - total / count, 0) ** 2, error, abs(error), error**2)
-        ),
-        *(values.sum(axis=0) for values in (crps(-error, sd), z, z**2)),
-        np.stack([np.count_nonzero(size <= half_width(level), axis=0) for level in LEVELS], axis=1),
-        np.stack([np.count_nonzero(judged < edge, axis=0) for edge in RANK_EDGES], axis=1),
+        count=count,
+        range=high - low,
+        constant=(high - low <= ROUNDING * np.maximum(-low, high)) & ~error.any(axis=0),
+        total=total,
+        deviations=np.square(np.where(scored, truth - total / count, 0)).sum(axis=0),
+        error=error.sum(axis=0),
+        absolute_error=np.abs(error).sum(axis=0),
+        squared_error=np.square(error).sum(axis=0),
+        crps=crps(-error, sd).sum(axis=0),
+        z=z.sum(axis=0),
+        squared_z=np.square(z).sum(axis=0),
+        covered=np.stack([np.count_nonzero(size <= half_width(level), axis=0) for level in LEVELS], axis=1),
+        below=np.stack([np.count_nonzero(judged < edge, axis=0) for edge in RANK_EDGES], axis=1),
     )
 
 
