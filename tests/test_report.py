@@ -81,7 +81,7 @@ def test_empty_and_tiny_results(tmp_path, value, words, candidates):
     assert words in Page(tmp_path / "report.html").text
 
 
-@pytest.mark.parametrize("name", ["failure", "pareto"])
+@pytest.mark.parametrize("name", ["failure", "pareto", "batch"])
 def test_a_parameter_named_as_a_column_of_the_runs_stays_in_the_pareto_table(name, tmp_path):
     result = em.optimise(lambda x: [x[0], 1 - x[0]], {name: (0, 1)}, budget=3, initial=3)
     em.write_report(tmp_path / "report.html", result)

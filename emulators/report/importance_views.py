@@ -66,7 +66,9 @@ class View:
             texts = coord.dt.strftime("%Y-%m-%d %H:%M:%S").to_numpy().tolist()
             end = next((end for end in (" 00:00:00", ":00") if all(text.endswith(end) for text in texts)), "")
             return [text.removesuffix(end) for text in texts]
-        return [f"{value:.6g}" if coord.dtype.kind == "f" else str(value) for value in coord.to_numpy()]
+        exact = [str(value) for value in coord.to_numpy()]
+        short = [f"{value:.6g}" for value in coord.to_numpy()] if coord.dtype.kind == "f" else exact
+        return short if len(set(short)) == len(short) else exact
 
     def where(self, at: dict[Hashable, int]) -> str:
         """Such as `land, level 1`."""

@@ -42,11 +42,16 @@ def parameters(result: xr.Dataset) -> pd.DataFrame:
 
 def runs(result: xr.Dataset) -> pd.DataFrame:
     """A row for each run: its parameters, its scores, and why it failed."""
-    columns = {name: result[name].to_numpy() for name in ("member", "batch")}
-    columns |= {str(name): result["x"].sel(input=name).to_numpy() for name in result["input"].to_numpy()}
+    columns = {str(name): result["x"].sel(input=name).to_numpy() for name in result["input"].to_numpy()}
+    columns = {name + "_" * (name in columns): result[name].to_numpy() for name in ("member", "batch")} | columns
     scores = {one.attrs["objective"]: one["value"].to_numpy() for one in objectives(result)}
     rest = {name: result[name].to_numpy() for name in ("pareto", "failure") if name in result}
     return pd.DataFrame(columns | {name + "_" * (name in columns): values for name, values in (scores | rest).items()})
+
+
+def pareto_runs(result: xr.Dataset) -> pd.DataFrame:
+    """Without the last two columns, `pareto` and `failure`, which are renamed if a parameter has their name."""
+    return runs(result)[result["pareto"].to_numpy()].iloc[:, :-2]
 
 
 def failures(result: xr.Dataset) -> xr.Dataset:

@@ -139,7 +139,7 @@ def _publish(job: Optimise, out: Path, results: list[xr.Dataset], notes: list[st
     result = results[-1]
     tables = {"best.csv": section.parameters(result), "runs.csv": section.runs(result)}
     if "pareto" in result:
-        tables["pareto.csv"] = tables["runs.csv"][result["pareto"].to_numpy()].drop(columns=["pareto", "failure"])
+        tables["pareto.csv"] = section.pareto_runs(result)
     if "gain" in result:
         tables["gain.csv"] = section.gains(result)
     title = job.title or "Parameter optimisation"
