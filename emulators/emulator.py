@@ -41,8 +41,9 @@ class Prediction(NamedTuple):
     def to_frame(self) -> pd.DataFrame:
         """Columns `<output>_mean` and `<output>_sd`. A field has a pair for each cell, as `v[level=2]_mean`."""
         mean, sd = (flatten(part) for part in self)
-        pairs = np.stack([mean.to_numpy(), sd.to_numpy()], axis=2).reshape(len(mean), 2 * mean.shape[1])
-        return pd.DataFrame(pairs, mean.index, [f"{name}_{kind}" for name in mean for kind in self._fields])
+        pairs = np.empty((len(mean), 2 * mean.shape[1]), order="F")  # A frame's own layout.
+        pairs[:, ::2], pairs[:, 1::2] = mean, sd
+        return pd.DataFrame(pairs, mean.index, [f"{name}_{kind}" for name in mean for kind in self._fields], copy=False)
 
 
 @dataclass(eq=False, repr=False)

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
@@ -61,9 +62,15 @@ def _built(compiler: str, sources: tuple[tuple[str, bytes], ...]) -> ctypes.CDLL
         for file, contents in sources:
             Path(name, file).write_bytes(contents)
         units = [file for file, _ in sources if file.endswith(".c")]
-        command = [*shlex.split(compiler), *FLAGS, "-shared", "-fPIC", *units, "-o", "runtime.so", "-lm"]
-        try:
+
+        def build(*arguments: str) -> None:
+            command = [*shlex.split(compiler), *FLAGS, "-fPIC", *arguments]
             subprocess.run(command, cwd=name, check=True, capture_output=True, text=True, errors="replace")
+
+        try:
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(partial(build, "-c"), units))
+            build("-shared", *(f"{Path(unit).stem}.o" for unit in units), "-o", "runtime.so", "-lm")
             runtime = ctypes.CDLL(str(Path(name, "runtime.so")))
         except FileNotFoundError as error:
             raise CheckNotRun(f"there is no C compiler called {compiler}. Set CC to name one.") from error

@@ -21,6 +21,8 @@ MOST_LEAVES = 20_000
 
 @dataclass(frozen=True)
 class TreeSum(Separate):
+    threaded_from: ClassVar[float] = 2000
+
     @abstractmethod
     def grown(self, learned: Learned) -> list[Grown]:
         """Trees whose mean is the prediction."""

@@ -1,15 +1,17 @@
 """Models that learn each output alone, from arrays, and take their variance from held-out errors."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.models.base import Fit, HeldOut, Predictor, Problem
+from emulators.models.base import Fit, HeldOut, Predictor
 from emulators.models.table import KEPT, Table, TableModel
 from emulators.models.variance import calibrate
 from emulators.progress import progress
@@ -35,6 +37,9 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Separate(TableModel):
+    threaded_from: ClassVar[float] = math.inf
+    """From this many input values, the folds are learned side by side. That takes a library that frees the GIL."""
+
     @abstractmethod
     def learn(self, x: np.ndarray, y: np.ndarray, seed: int) -> Learned:
         """From float32 inputs (rows, inputs) and a standardised output (rows,) with no gaps."""
@@ -51,7 +56,7 @@ class Separate(TableModel):
         with progress("Fitting outputs", len(table.outputs)) as update:
             for column, output in enumerate(table.outputs.tolist()):
                 if table.small:  # In a table of its own, an output's folds owe nothing to the others' values or gaps.
-                    parts.append(self._fit_output(Table(_alone(problem, output)), 0, mean[:, column]))
+                    parts.append(self._fit_output(table.of([output]), 0, mean[:, column]))
                 else:
                     parts.append(self._fit_output(table, column, mean[:, column]))
                 update(len(parts))
@@ -77,13 +82,15 @@ class Separate(TableModel):
             rows = rows & ~np.isnan(y)
             return self.learn(x[rows], y[rows], problem.seed)
 
-        final = learn(table.small | (fold == KEPT))
+        jobs = [table.small | (fold == KEPT), *(fold != i for i in range(table.folds) if table.small)]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            final, *trials = (pool.map if table.small and x.size >= self.threaded_from else map)(learn, jobs)
         if table.given and problem.validation:
             tested = final.predict(_array(problem.validation[0])[:, inputs])
             held_out.copy_(held_out.new_tensor(tested) * scale + centre)
         else:
             for i in range(table.folds):
-                tested = (learn(fold != i) if table.small else final).predict(x[fold == i])
+                tested = (trials[i] if table.small else final).predict(x[fold == i])
                 held_out[table.rows[table.fold == i]] = held_out.new_tensor(tested) * scale + centre
         return Part(final, inputs, centre, scale)
 
@@ -91,10 +98,6 @@ class Separate(TableModel):
 def _constant_variance(error: Tensor) -> Tensor:
     """(1,), from one output's errors (rows, 1)."""
     return calibrate(error, torch.ones_like(error)[None])[0]
-
-
-def _alone(problem: Problem, output: int) -> Problem:
-    return replace(problem, y=problem.y[:, [output]], validation=None)
 
 
 def _array(x: Tensor) -> np.ndarray:

@@ -20,7 +20,7 @@ def calibrate(error: Tensor, terms: Tensor, *, pooled: bool = True) -> Tensor:
     unit = torch.where(typical > 0, 1 / typical, 0)
     terms = terms * unit[:, None]
     shares = error.new_full((len(terms), 1, 1), 1 / len(terms))
-    for _ in range(25):
+    for _ in range(25 if len(terms) > 1 else 0):
         variance = (shares * terms).sum(dim=0).clamp_min(1e-12)
         size = (squares / variance).sum(dim=0) / count.clamp_min(1)
         found = shares * terms / variance * known

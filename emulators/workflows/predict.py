@@ -52,7 +52,7 @@ def _write_rows(job: Predict, emulator: Emulator, path: Path) -> int:
     if path.suffix == ".nc":
         write_netcdf(_as_dataset(emulator, prediction).assign_attrs(_title(emulator)), path)
     elif path.suffix == ".parquet":
-        prediction.to_frame().reset_index().to_parquet(path)
+        prediction.to_frame().reset_index().to_parquet(path, use_dictionary=False)
     else:
         write_csv(prediction.to_frame().reset_index(), path)
     return len(prediction.mean[emulator.outputs[0]])

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from emulators import ranks
 from emulators.data.alignment import aligned
-from emulators.data.ensemble import LARGE_TABLE, Ensemble
+from emulators.data.ensemble import Ensemble
 from emulators.data.names import select
 from emulators.data.splits import assign_folds
 from emulators.emulator import Emulator
@@ -161,11 +161,11 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
 
 
 def _folds(study: Study, model: str, sides: Sides) -> int:
-    """Unasked, refits only check a closed-form leave-one-out, where they are quick and no rows were set aside."""
+    """Unasked, refits only check a closed-form leave-one-out, where no rows were set aside."""
     if study.validation.folds is not None:
         return study.validation.folds
     needed = MODELS[model].closed_form and not (sides.validation or sides.test)
-    return FOLDS if needed and len(sides.train) <= LARGE_TABLE else 0
+    return FOLDS if needed else 0
 
 
 def _chosen_model(study: Study) -> tuple[str, dict[str, Any]]:
