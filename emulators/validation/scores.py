@@ -61,7 +61,7 @@ def score(
     rows, shown, extras = [], [], []
     for (name, part), unit in zip(layout.slices.items(), units, strict=True):
         own = _Tally(*(one[part] for one in whole))
-        rows.append(_pooled(own, np.count_nonzero(scored[:, part].any(axis=1))))
+        rows.append(_pooled(own, int(scored[:, part].any(axis=1).sum())))
         shown.append(part.start + int(own.each(own.deviations, 0).argmax()))
         if name in layout.fields:
             extras.append(
@@ -96,7 +96,7 @@ def score(
 class _Tally(NamedTuple):
     """For each column, over the runs that are scored. All but `range` and `constant` add up over cells."""
 
-    count: np.ndarray
+    pairs: np.ndarray
     range: Floats
     constant: np.ndarray
     total: Floats
@@ -114,7 +114,7 @@ class _Tally(NamedTuple):
     """(columns, edges of the rank histogram)."""
 
     def each(self, sums: np.ndarray, otherwise: float = np.nan) -> Floats:
-        return np.where(self.count > 0, sums / self.count.clip(1), otherwise)
+        return np.where(self.pairs > 0, sums / self.pairs.clip(1), otherwise)
 
 
 @np.errstate(invalid="ignore")
@@ -129,7 +129,7 @@ def _tally(true: Floats, mean: Floats, sd: Floats) -> _Tally:
     judged = np.where(scored, z, np.nan)
     size = np.abs(judged)
     return _Tally(
-        count=count,
+        pairs=count,
         range=high - low,
         constant=(high - low <= ROUNDING * np.maximum(-low, high)) & ~error.any(axis=0),
         total=total,
@@ -154,15 +154,15 @@ def _error(true: Floats, mean: Floats) -> Floats:
 @np.errstate(divide="ignore", invalid="ignore")
 def _pooled(cells: _Tally, runs: int) -> dict[str, np.ndarray | float]:
     """Ranges and variances are each cell's own, or the pattern that all runs share would flatter the scores."""
-    pairs = cells.count.sum()
+    pairs = cells.pairs.sum()
     # One test run has no range or variance to compare an error with.
-    spread, variance = (np.nansum(one) / pairs or np.nan for one in (cells.range * cells.count, cells.deviations))
+    spread, variance = (np.nansum(one) / pairs or np.nan for one in (cells.range * cells.pairs, cells.deviations))
     mae, rmse = cells.absolute_error.sum() / pairs, np.sqrt(cells.squared_error.sum() / pairs)
-    constant = bool(pairs and cells.constant[cells.count > 0].all())
+    constant = bool(pairs and cells.constant[cells.pairs > 0].all())
     # Constant cells would pass for well-judged intervals.
     judged, z, squared_z, covered, below = (
         one[constant | ~cells.constant].sum(axis=0)
-        for one in (cells.count, cells.z, cells.squared_z, cells.covered, cells.below)
+        for one in (cells.pairs, cells.z, cells.squared_z, cells.covered, cells.below)
     )
     ranks = np.diff([0, *below, judged])
     return {
