@@ -10,6 +10,8 @@ from conftest import fit_runs, inside, make_runs
 
 import emulators as em
 from emulators.models.nets import module as training
+from emulators.models.nets import members as stack
+from emulators.models.nets.settings import Net
 from emulators.models.nets.soap import Soap
 from emulators.models.variance import calibrate
 
@@ -156,6 +158,23 @@ def test_mixed_precision_trains_and_predicts_in_full_precision():
 def test_bad_settings_are_refused(runs, settings):
     with pytest.raises(em.EmulatorError, match=next(iter(settings))):
         fit_runs(runs, "mlp", **settings)
+
+
+def test_the_closed_form_gradient_of_the_penalty_matches_autograd():
+    random = torch.Generator().manual_seed(0)
+    members = stack.Members(Net(width=5), 2, torch.randn(9, 3, generator=random), 1, random)
+    members.own_warp.data.normal_(generator=random)
+    (first, *later), warp, strength = members.weights, members.own_warp, torch.tensor([0.5, 3.0])
+    penalty = (
+        stack.FIRST_L1 * first.abs().sum(dim=(1, 2))
+        + stack.FIRST_GROUP * first.norm(dim=2).sum(dim=1)
+        + stack.LATER_L2 * sum(weight.square().sum(dim=(1, 2)) for weight in later)
+        + stack.WARP_L2 * warp.square().sum(dim=(0, 2, 3))
+        + stack.WARP_GROUP * warp.norm(dim=0).sum(dim=(1, 2))
+    )
+    (-strength @ penalty).backward()
+    members.penalise(strength[:, None, None])
+    assert max(weight.grad.abs().max() for weight in (first, *later, warp)) < 1e-5
 
 
 def test_soap_solves_an_ill_conditioned_problem_that_adam_does_not():

@@ -69,16 +69,23 @@ class Members(nn.Module):
                 h = h * kept / (1 - dropout)
         return last(h.float()).chunk(2, dim=2)
 
-    def penalty(self) -> Tensor:
-        """(members,). The first layer's is a sparse group lasso, so that inputs with no effect drop out."""
-        first, *later = self.weights
-        return (
-            FIRST_L1 * first.abs().sum(dim=(1, 2))
-            + FIRST_GROUP * torch.linalg.vector_norm(first, dim=2).sum(dim=1)
-            + LATER_L2 * sum(weight.square().sum(dim=(1, 2)) for weight in later)
-            + WARP_L2 * self.own_warp.square().sum(dim=(0, 2, 3))
-            + WARP_GROUP * (self.own_warp.square().sum(dim=0) + 1e-6).sqrt().sum(dim=(1, 2))
-        )
+    @torch.no_grad()
+    def penalise(self, strength: Tensor) -> None:
+        """Add the penalty's gradient, times `strength` (members, 1, 1). Autograd would take several times the steps.
+
+        The first layer's penalty is a sparse group lasso, so that inputs with no effect drop out.
+        """
+        (first, *later), warp = self.weights, self.own_warp
+        pulls = [
+            (first, first.sign(), FIRST_L1),
+            (first, nn.functional.normalize(first, dim=2), FIRST_GROUP),
+            *((weight, weight, 2 * LATER_L2) for weight in later),
+            (warp, warp, 2 * WARP_L2),
+            (warp, warp * warp.square().sum(dim=0).add_(1e-6).rsqrt_(), WARP_GROUP),
+        ]
+        for weight, pull, factor in pulls:
+            assert weight.grad is not None
+            weight.grad.addcmul_(pull, strength, value=factor)
 
 
 def misfit(z: Tensor, log_variance: Tensor, used: Tensor, rows: int) -> Tensor:

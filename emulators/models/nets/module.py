@@ -74,7 +74,8 @@ class NetModule(lightning.LightningModule):
         self.register_buffer("best_round", team.squad.new_zeros(size))
         self.register_buffer("done", team.squad.new_zeros(()))
         others = [*self.members.biases, self.members.own_warp, self.members.shared_warp]
-        self.soap = Soap(self.members.weights, refresh=40)
+        # On a small table the rotations are much of the work, and the second side lowers no error.
+        self.soap = Soap(self.members.weights, refresh=40, one_sided=table.small)
         self.adam = torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)
         self.on_round: Callable[[int], None] = lambda _: None
 
@@ -130,11 +131,12 @@ class NetModule(lightning.LightningModule):
         # The penalty comes in slowly. At full strength it would switch units off before they had found a use.
         ramp = min(1, 0.05 + 2 * share)
         loss = misfit((mean - y.nan_to_num()) / scale, log_variance, used, rows) / ramp
-        self.members.zero_grad()
-        self.manual_backward((loss + self.team.penalty / rows * self.members.penalty()).sum())
+        self.manual_backward(loss.sum())
+        self.members.penalise(self.team.penalty[:, None, None] / rows)
         for optimiser in (self.soap, self.adam):
             optimiser.param_groups[0]["lr"] = self.schedule.rate(step)
             optimiser.step()
+            optimiser.zero_grad()
 
     @torch.no_grad()
     def _judge(self, number: int) -> None:

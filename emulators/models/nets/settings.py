@@ -74,8 +74,9 @@ class Net:
     def schedule(self, rows: int, ranks: int = 1) -> Schedule:
         size = max(1.0, rows / 1000)
         batch_size = self.batch_size or min(1024, round(64 * size**0.5))
-        # Enough steps for every row to be seen, however many there are.
-        steps = self.steps or max(round(min(3000, 1000 * size**0.25)), rows // batch_size)
+        # A few rows are soon learned. And there are enough steps for every row to be seen, however many there are.
+        usual = round(min(3000, 1000 * size**0.25, max(500, 25 * rows)))
+        steps = self.steps or max(usual, rows // batch_size)
         rounds = min(40, math.ceil(steps / 50))
         rate = self.learning_rate or 0.03 * max(0.6, size**-0.1) * min(1, 64 / self.width) ** 0.5
         each = max(min(batch_size, FEWEST_ROWS), math.ceil(batch_size / ranks))

@@ -15,11 +15,11 @@ WIDEST = 256
 
 
 class Soap(torch.optim.Optimizer):
-    """For parameters of shape (members, rows, columns)."""
+    """For parameters of shape (members, rows, columns). If `one_sided`, square ones are rotated on the right alone."""
 
-    def __init__(self, weights: Iterable[Tensor], refresh: int):
+    def __init__(self, weights: Iterable[Tensor], refresh: int, one_sided: bool = False):
         super().__init__(weights, {"lr": 0.0, "steps": 0})
-        self.refresh = refresh
+        self.refresh, self.one_sided = refresh, one_sided
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -30,7 +30,8 @@ class Soap(torch.optim.Optimizer):
             state, gradient = self.state[weight], weight.grad
             if not state:
                 state |= {"mean": torch.zeros_like(weight), "square": torch.zeros_like(weight)}
-            for side, matrix in (("left", gradient), ("right", gradient.mT)):
+            sides = (("right", gradient.mT), ("left", gradient))
+            for side, matrix in sides[: 1 if self.one_sided and weight.shape[1] == weight.shape[2] else 2]:
                 if matrix.shape[1] <= WIDEST and (steps < 10 or steps % 2):
                     past = state.get(f"{side}_covariance", matrix.new_zeros(()))
                     state[f"{side}_covariance"] = torch.baddbmm(past, matrix, matrix.mT, beta=MEMORY**2)
