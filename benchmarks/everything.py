@@ -4,10 +4,12 @@
 
 Python times leave out imports. A command's time is its whole process, with start-up, reading, validation and any
 report, and its peak memory is given beside it. Peers run on the two small shapes only, as others would take hours.
+A fit's error is against the noiseless function, as % of its standard deviation.
 """
 
 import argparse
 import contextlib
+import gc
 import subprocess
 import sys
 import tempfile
@@ -16,7 +18,9 @@ import warnings
 from fnmatch import fnmatch
 from pathlib import Path
 
-from features import FEATURES, SHAPES, Case
+import scripts
+from cases import SHAPES, Case
+from features import FEATURES
 
 WITH_PEERS = ("small", "usual")
 # A process inherits its parent's peak memory, so a small one stands between.
@@ -28,6 +32,8 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 
 def seconds(work, *arguments, **options):
+    gc.collect()  # Or one among torch's objects, of half a second, would fall on some quick job by chance.
+    gc.freeze()
     start = time.perf_counter()
     result = work(*arguments, **options)
     return time.perf_counter() - start, result
@@ -49,15 +55,17 @@ def measure(shape, features, commands, peers):
         for name, feature in features.items():
             if shape not in feature.shapes:
                 continue
-            assert not feature.needs_emulator or case.emulator
-            took = seconds(feature.python, case)[0]
-            line = f"{name:20}{took:9.3f}"
+            assert getattr(case, feature.needs)
+            took, result = seconds(feature.python, case)
+            is_fit = name.startswith("fit") and not case.is_field
+            line = f"{name:20}{took:9.3f}" + (f"{case.error(result):7.2f}" if is_fit else " " * 7)
             command = commands and feature.command
             line += "{:9.1f}{:7.2f}".format(*as_command(feature.arguments(case))) if command else " " * 16
             if peers and feature.peer and shape in WITH_PEERS:
-                assert not feature.needs_emulator or case.peers
-                theirs = seconds(feature.peer[1], case)[0]
-                line += f"{theirs:9.3f}{theirs / took:7.1f}x  {feature.peer[0]}"
+                assert feature.needs != "emulator" or scripts.gps(case)
+                theirs, result = seconds(feature.peer[1], case)
+                line += f"{theirs:9.3f}{theirs / took:7.1f}x" + (f"{case.error(result):7.2f}" if is_fit else " " * 7)
+                line += f"  {feature.peer[0]}"
             yield line
 
 
@@ -72,7 +80,7 @@ def main():
     features = {name: one for name, one in FEATURES.items() if any(fnmatch(name, each) for each in options.features)}
     list(measure("small", features, commands=False, peers=False))  # This makes the imports.
     for shape in options.shapes:
-        print(f"\n{shape}: {SHAPES[shape]}\n{'':20}   Python  command     GB     peer  ratio")
+        print(f"\n{shape}: {SHAPES[shape]}\n{'':20}   Python  error  command     GB     peer   ratio  error")
         for line in measure(shape, features, options.commands, options.peers):
             print(line, flush=True)
 

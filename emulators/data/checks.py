@@ -155,7 +155,7 @@ def check_runs(
         findings.extend(_listed(members, rows, reason, detail, drop))
         keep[rows] = not drop
 
-    summaries = np.array([statistic(member) is not None for member in members], dtype=bool)
+    summaries = np.array([not member.isdigit() and statistic(member) is not None for member in members], dtype=bool)
     record(SUMMARY, summaries[:, None], inputs, x, drop=True)
     record("missing an input", ~np.isfinite(x) | is_fill(x), inputs, x, drop=True)
     fill = is_fill(y)

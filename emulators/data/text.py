@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection
+from itertools import islice
 from typing import NamedTuple
 
 import pandas as pd
@@ -31,8 +32,10 @@ class Parsed(NamedTuple):
 
 def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
     """Columns named in `as_text` are not converted. Nor are any, if the decimal mark is a comma."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    head = text.split("\n", LINES_EXAMINED)[:LINES_EXAMINED]
+    # Each copy of a large text takes as long as a fifth of its parsing.
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    head = [line[0] for line in islice(re.finditer(r"(?m)^.*", text), LINES_EXAMINED)]
     separator, width = _separator(head, label)
     start, names = _header(head, separator, width, label)
     rows = [_cells(line, separator) for line in head[start + 1 :] if line.strip()]
@@ -40,7 +43,7 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
         names = _name_extra_column(names, [row for row in rows if len(row) == width], as_text, label)
     commas = [cell for row in rows for cell in row if "," in cell and _NUMBER.fullmatch(cell)]
     decimal_comma = any(separator == ";" or not re.fullmatch(thousands(","), cell) for cell in commas)
-    body = "".join(text.split("\n", start + 1)[start + 1 :])
+    body = text[sum(len(line) + 1 for line in head[: start + 1]) :]
     if "#" in body:
         body = re.sub(r"(?m)^[ \t]*#(?!\d|N/A|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?).*$", "", body)
     try:
