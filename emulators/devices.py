@@ -7,6 +7,7 @@ from functools import cache, wraps
 from typing import ParamSpec, TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from emulators.errors import EmulatorError
@@ -122,3 +123,17 @@ def strict_float32(device: torch.device) -> Iterator[None]:
             yield
     finally:
         backend.fp32_precision = before
+
+
+@contextmanager
+def numpy_on_one_thread() -> Iterator[None]:
+    """For small steps that alternate with torch, whose cores the idle threads of NumPy would spin on."""
+    with _openblas().limit(limits=1):
+        yield
+
+
+@cache
+def _openblas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  SciPy has a copy of its own, which must be loaded to be found.
+
+    return ThreadpoolController().select(internal_api="openblas")

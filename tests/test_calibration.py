@@ -305,7 +305,7 @@ def test_mcmc_matches_the_analytic_posterior_and_arviz(tmp_path):
     np.testing.assert_allclose(result["sampled_sd"], np.sqrt(covariance.diagonal()), rtol=0.05)
     assert abs(result["shift"]).max() < 0.08 and abs(result["sd_ratio"] - 1).max() < 0.05
     np.testing.assert_allclose(result["r_hat"], arviz.rhat(result[["samples"]])["samples"])
-    np.testing.assert_allclose(result["ess"], arviz.ess(result[["samples"]])["samples"], rtol=0.3)
+    np.testing.assert_allclose(result["ess"], arviz.ess(result[["samples"]])["samples"], rtol=0.03)
     result.to_netcdf(tmp_path / "result.nc")
     xr.testing.assert_equal(xr.load_dataset(tmp_path / "result.nc"), result)
 

@@ -9,8 +9,8 @@ import torch
 from conftest import fit_runs, inside, make_runs
 
 import emulators as em
-from emulators.models.nets import module as training
 from emulators.models.nets import members as stack
+from emulators.models.nets import module as training
 from emulators.models.nets.settings import Net
 from emulators.models.nets.soap import Soap
 from emulators.models.variance import calibrate

@@ -1,19 +1,19 @@
 """Sampling the posterior of the variational cost with emcee, to check its Gaussian approximation."""
 
-import warnings
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 import xarray as xr
-from scipy import special, stats
 
+from emulators.calibration.chains import diagnosed
+from emulators.calibration.jumps import from_hessian, from_mixture
 from emulators.calibration.marginals import LEVELS, Marginal
 from emulators.calibration.posterior import Fit, rivals
 from emulators.calibration.variational import Calibrated, Options, cost_of, solve
 from emulators.data.table import Floats
+from emulators.devices import numpy_on_one_thread
 from emulators.errors import EmulatorError, check_count, listing, optional, warn
 from emulators.progress import progress
 
@@ -21,13 +21,6 @@ MOST_R_HAT = 1.05
 LEAST_ESS = 400
 MOST_SHIFT, MOST_RATIO = 0.5, 1.5
 MOST_NUMBERS = 10**8
-FREEDOM = 5
-"""Of the Student's t that proposes points from the Hessian posterior. Its tails must outreach the true ones."""
-COMPONENTS = 6
-MOST_LEARNED = 5000
-
-Proposal: TypeAlias = Callable[[Floats, np.random.RandomState], tuple[Floats, Floats]]
-"""From the walkers to new points, and the log ratio of the proposal's density at the old to that at the new."""
 
 
 def mcmc(
@@ -56,16 +49,13 @@ def mcmc(
     fit, result = solve(stated, options)
     random = np.random.RandomState(np.random.MT19937(int(options.get("seed", 0))))
     sampler = _sample(emcee, fit, steps, walkers, random)
-    chains = sampler.get_chain()
-    with np.errstate(invalid="ignore", divide="ignore"):
-        time = emcee.autocorr.integrated_time(chains, tol=0).clip(min=1)
-    samples = fit.cost.prior.physical(chains.swapaxes(0, 1))
-    result = _with_samples(result, samples, ess=walkers * len(chains) / time)
+    result = _with_samples(result, fit.cost.prior.physical(sampler.get_chain().swapaxes(0, 1)))
     result["acceptance"] = sampler.acceptance_fraction.mean()
     _caution(result)
     return result
 
 
+@numpy_on_one_thread()
 def _sample(emcee: ModuleType, fit: Fit, steps: int, walkers: int, random: np.random.RandomState) -> Any:
     """The sampler, after its warm-up and then the steps that count."""
     inputs = fit.ends.shape[2]
@@ -82,7 +72,7 @@ def _sample(emcee: ModuleType, fit: Fit, steps: int, walkers: int, random: np.ra
     moves = [
         (emcee.moves.DEMove(), 0.7),
         (emcee.moves.DEMove(gamma0=1.0), 0.1),
-        (emcee.moves.MHMove(_from_gaussian(fit)), 0.2),
+        (from_hessian(fit, log_density), 0.2),
     ]
 
     def walk(label: str, first: Floats, count: int) -> Any:
@@ -94,23 +84,24 @@ def _sample(emcee: ModuleType, fit: Fit, steps: int, walkers: int, random: np.ra
         return sampler
 
     early = walk("Warming up", _first_points(fit, walkers, random), steps // 4).get_chain(discard=steps // 16)
-    moves.append((emcee.moves.MHMove(_from_mixture(early.reshape(-1, inputs), random)), 1.5))
+    moves.append((from_mixture(early.reshape(-1, inputs), log_density, random), 1.5))
     return walk("Sampling", early[-1], steps - steps // 4)
 
 
-def _with_samples(result: xr.Dataset, samples: Floats, ess: Floats) -> xr.Dataset:
+def _with_samples(result: xr.Dataset, samples: Floats) -> xr.Dataset:
     """Samples (chains, draws, inputs) take the place of any particles, and are compared with the first posterior."""
     if "samples" in result:
         unchecked = result["samples"][0].to_numpy()
         result = result.drop_vars("samples")
     else:
         unchecked = Marginal.of(result).quantile((np.arange(1000)[:, None] + 0.5) / 1000)
+    r_hat, ess = diagnosed(samples)
     result = result.assign(
         samples=(("chain", "draw", "input"), samples),
         sampled_mean=("input", samples.mean(axis=(0, 1))),
         sampled_sd=("input", samples.std(axis=(0, 1), ddof=1)),
         sampled_quantiles=(("level", "input"), np.quantile(samples, LEVELS, axis=(0, 1))),
-        r_hat=("input", r_hat(samples)),
+        r_hat=("input", r_hat),
         ess=("input", ess),
     ).assign_coords(chain=range(samples.shape[0]), draw=range(samples.shape[1]))
     result["shift"] = (result["sampled_mean"] - unchecked.mean(axis=0)) / result["sampled_sd"]
@@ -130,55 +121,8 @@ def _caution(result: xr.Dataset) -> None:
         warn(f"{source} the posterior of {listing(unlike)} badly. Use the samples.")
 
 
-def r_hat(samples: Floats) -> Floats:
-    """The rank-normalised, folded, split R-hat of Vehtari et al. (2021), from (chains, draws, inputs)."""
-    half = samples.shape[1] // 2
-    split = np.concatenate([samples[:, :half], samples[:, -half:]])
-
-    def of(values: Floats) -> Floats:
-        ranks = stats.rankdata(values.reshape(-1, values.shape[2]), axis=0)
-        normal = stats.norm.ppf((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(values.shape)
-        between, within = normal.mean(axis=1).var(axis=0, ddof=1), normal.var(axis=1, ddof=1).mean(axis=0)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            return np.sqrt((half - 1) / half + between / within)
-
-    return np.maximum(of(split), of(abs(split - np.median(split, axis=(0, 1)))))
-
-
 def _disagree(result: xr.Dataset) -> np.ndarray:
     return ((abs(result["shift"]) > MOST_SHIFT) | (abs(np.log(result["sd_ratio"])) > np.log(MOST_RATIO))).to_numpy()
-
-
-def _from_gaussian(fit: Fit) -> Proposal:
-    centre, root = fit.optimum.point[0], np.linalg.cholesky(fit.optimum.covariance[0])
-    student = stats.multivariate_t(df=FREEDOM, shape=np.eye(len(centre)))
-
-    def propose(points: Floats, random: np.random.RandomState) -> tuple[Floats, Floats]:
-        old, new = np.linalg.solve(root, (points - centre).T).T, student.rvs(len(points), random).reshape(points.shape)
-        return centre + new @ root.T, student.logpdf(old) - student.logpdf(new)
-
-    return propose
-
-
-def _from_mixture(early: Floats, random: np.random.RandomState) -> Proposal:
-    """Gaussians fitted to the warm-up follow a bent ridge. In normal scores of the cube, they keep within it."""
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.mixture import GaussianMixture
-
-    scores = special.ndtri(early[:: 1 + len(early) // MOST_LEARNED].clip(1e-15, 1 - 1e-15))
-    centre, scale = scores.mean(axis=0), scores.std(axis=0)
-    mixture = GaussianMixture(COMPONENTS, random_state=random)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # Any proposal is valid.
-        mixture.fit((scores - centre) / scale)
-
-    def propose(points: Floats, random: np.random.RandomState) -> tuple[Floats, Floats]:
-        # The mixture lists its samples by component.
-        new = centre + scale * random.permutation(mixture.sample(len(points))[0])
-        both = np.vstack([special.ndtri(points.clip(1e-15, 1 - 1e-15)), new])
-        density = (mixture.score_samples((both - centre) / scale) + (both**2).sum(axis=1) / 2).reshape(2, -1)
-        return special.ndtr(new), density[0] - density[1]
-
-    return propose
 
 
 def _first_points(fit: Fit, walkers: int, random: np.random.RandomState) -> Floats:

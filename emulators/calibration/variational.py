@@ -24,6 +24,7 @@ from emulators.data.names import Names
 from emulators.data.observed_fields import as_variables
 from emulators.data.space import SpaceLike
 from emulators.data.table import Floats, Source
+from emulators.devices import numpy_on_one_thread
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, listing
 from emulators.simulators.sites import Sites
@@ -109,6 +110,7 @@ def cost_of(model: Calibrated, observations: Any, options: Options) -> Cost:
 
 
 @torch.inference_mode(False)
+@numpy_on_one_thread()
 def solve(cost: Cost, options: Options) -> tuple[Fit, xr.Dataset]:
     """The fit to all sites together, and the whole result."""
     target, prior = cost.target, cost.prior

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -132,8 +132,7 @@ class RunFile:
         return next((dim for dim in self.dataset.dimensions if dim.casefold() == "time"), None)
 
     @cached_property
-    def times(self) -> tuple[list[int], xr.DataArray]:
-        """The positions of the steps that were written, and their times. A step with bounds is at its middle."""
+    def _steps(self) -> tuple[list[int], xr.DataArray, tuple[str, ...]]:
         values: np.ndarray = np.arange(self.size(self.time_dim) if self.time_dim else 0)
         attrs = {}
         if self._clock in self.numeric:
@@ -146,20 +145,19 @@ class RunFile:
         elif self._clock:
             values, attrs = _from_stamps(self.dataset.variables[self._clock][:])
         written = np.flatnonzero(np.isfinite(values))
-        time = xr.DataArray(values[written], {"time": ("time", values[written], attrs)}, "time")
-        if len(time) and is_time((time := decoded(time))["time"]):
-            time = time.assign_coords(time=time["time"].dt.round("s"))
-        return written.tolist(), time["time"]
+        single = self._clock is not None and self.dataset.variables[self._clock].dtype == np.float32
+        labels = tuple((key, str(value)) for key, value in attrs.items())
+        return written.tolist(), *_time_axis(tuple(values[written].tolist()), labels, single)
 
-    @cached_property
+    @property
+    def times(self) -> tuple[list[int], xr.DataArray]:
+        """The positions of the steps that were written, and their times. A step with bounds is at its middle."""
+        return self._steps[:2]
+
+    @property
     def stamps(self) -> tuple[str, ...]:
         """The times as text, by which runs are lined up."""
-        time = self.times[1]
-        if len(time) and is_time(time):
-            return tuple(as_stamps(time).tolist())
-        # No more digits than were stored, but enough to tell 20010101.5 from the next day.
-        single = self._clock is not None and self.dataset.variables[self._clock].dtype == np.float32
-        return tuple(format(value, ".7g" if single else ".12g") for value in time.to_numpy())
+        return self._steps[2]
 
     @cached_property
     def _degrees(self) -> tuple[str, str] | None:
@@ -204,6 +202,19 @@ def _unpacked(variable: netCDF4.Variable, index: Any) -> Floats:
     packed = xr.Dataset({"values": ("cell", raw.ravel(), attrs)})
     values = xr.decode_cf(packed, decode_times=False, decode_timedelta=False, decode_coords=False)["values"]
     return np.where(missing, np.nan, values.to_numpy().astype(float).reshape(raw.shape))
+
+
+@lru_cache(maxsize=64)
+def _time_axis(
+    values: tuple[float, ...], attrs: tuple[tuple[str, str], ...], single: bool
+) -> tuple[xr.DataArray, tuple[str, ...]]:
+    """Times, and the same as text. Runs mostly share them, and decoding takes far longer than opening a file."""
+    time = xr.DataArray(np.array(values), {"time": ("time", np.array(values), dict(attrs))}, "time")
+    if len(time) and is_time((time := decoded(time))["time"]):
+        time = time.assign_coords(time=time["time"].dt.round("s"))
+        return time["time"], tuple(as_stamps(time["time"]).tolist())
+    # No more digits than were stored, but enough to tell 20010101.5 from the next day.
+    return time["time"], tuple(format(value, ".7g" if single else ".12g") for value in values)
 
 
 def _from_stamps(raw: np.ndarray) -> tuple[Floats, dict[str, Any]]:

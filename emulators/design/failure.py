@@ -17,7 +17,7 @@ from torch import Tensor
 from emulators.data.space import Space
 from emulators.data.table import Floats, Mask
 from emulators.design.rules import MARGIN, Rule, find_rules
-from emulators.devices import tile_size
+from emulators.devices import numpy_on_one_thread, tile_size
 from emulators.errors import DataError, listing
 
 MOST_SLOPES = 24
@@ -77,6 +77,7 @@ class FailureModel:
         return cls.from_state(space, {name: ordered[f"model_{name}"] for name in cls.__dataclass_fields__})
 
 
+@numpy_on_one_thread()
 def fit_failures(space: Space, x: ArrayLike, failed: ArrayLike, rules: list[Rule] | None = None) -> FailureModel:
     """Where failures are random, or there are none, the probability is the same everywhere."""
     x, failed = np.array(x, dtype=float), np.asarray(failed, dtype=bool)

@@ -7,6 +7,7 @@ import numpy as np
 from emulators.data.space import Space
 from emulators.data.table import Floats
 from emulators.design.hypercubes import maximin_ranks
+from emulators.devices import numpy_on_one_thread
 from emulators.errors import check_choice, check_count, counted
 from emulators.search import asmo, regions
 from emulators.search.cube import Cube, distances, is_new
@@ -67,6 +68,7 @@ class Search:
                 return f"The last {counted(self.patience, 'run')} brought no improvement."
         return f"The budget of {counted(self.budget, 'run')} is spent." if runs >= self.budget else ""
 
+    @numpy_on_one_thread()
     def propose(self, history: History) -> Floats:
         """The whole first design, or one batch, in the parameters' own units. No point is proposed twice."""
         cube, runs = self.cube, len(history.x)
