@@ -63,6 +63,18 @@ def fit_runs(frame, model="gp", outputs=("y", "z"), space=None, inputs=("a", "b"
     return em.fit(em.read(frame, list(inputs), list(outputs), space), model, **QUICK.get(model, {}) | options)
 
 
+def cube(size):
+    return em.Space({f"x{i}": (0, 1) for i in range(size)})
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+class Killed(BaseException):
+    """Stands for a kill, which no handler of exceptions sees."""
+
+
 def inside(n, seed=1):
     return pd.DataFrame(np.random.default_rng(seed).uniform(0.1, 0.9, (n, 3)), columns=["a", "b", "c"])
 

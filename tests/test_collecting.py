@@ -1,5 +1,3 @@
-import re
-import shlex
 import tracemalloc
 from pathlib import Path
 
@@ -8,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from conftest import ROOT
+from manual import commands
 from wrf_files import NX, NY, design, value, write_runs, write_wrf
 
 import emulators as em
@@ -239,9 +237,8 @@ def test_the_documented_command_writes_a_file_that_others_take(capsys):
     Path("design").mkdir()
     table.to_csv("design/design.csv", index=False)
     write_runs(Path("design"), table, year=1)[4].unlink()
-    blocks = re.findall(r"```\n(emulators .*?)```", (ROOT / "docs/collecting.md").read_text(encoding="utf-8"), re.S)
-    for line in blocks[0].replace("\\\n", " ").splitlines():
-        main(shlex.split(line)[1:])
+    for words in commands("docs/collecting.md")[:2]:
+        main(words)
     assert "Wrote 12 runs to ensemble.nc, of which 11 can be used" in capsys.readouterr().out
     assert pd.read_csv("ensemble-checks.csv")[["member", "reason"]].values.tolist() == [
         ["run0005", "failed, with no file"]
@@ -250,5 +247,5 @@ def test_the_documented_command_writes_a_file_that_others_take(capsys):
         data = em.read("ensemble.nc", ["a", "b"], ["V", "T2"])
     close(folded(data)["V"].sel(place="land"), exact(data, np.arange(5), np.arange(3), 5, 4))
     assert em.load(next(Path("checkpoints").glob("*.safetensors"))).outputs == ["V", "T2"]
-    main([*shlex.split(blocks[0].replace("\\\n", " ").splitlines()[0])[1:], "times=0"])
+    main([*commands("docs/collecting.md")[0], "times=0"])
     assert xr.load_dataset("earlier/1/ensemble.nc", decode_times=False).sizes["time"] == 5

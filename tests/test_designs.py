@@ -4,16 +4,13 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import cube
 from scipy.spatial.distance import pdist
 from scipy.stats import qmc
 
 import emulators as em
 from emulators.design.designs import MOST_RUNS, design
 from emulators.design.lattices import generating_vector, good_lattice_points
-
-
-def cube(d):
-    return em.Space({f"x{i}": (0, 1) for i in range(d)})
 
 
 def fills_every_stratum(x):
@@ -48,7 +45,8 @@ def test_scales_switches_and_fixed_parameters(method):
     assert table.scheme.value_counts().to_dict() == {1: 8, 2: 8, 3: 8, 4: 8} and (table.fixed == 2).all()
     assert table.equals(design(space, 32, method, seed=3))
     assert table.equals(design(space, 32, method, seed=4)) == (method == "lattice")
-    assert [len(design(space, n, method)) for n in (1, 2, 3) if method != "lattice"] in ([1, 2, 3], [])
+    if method != "lattice":
+        assert [len(design(space, n, method)) for n in (1, 2, 3)] == [1, 2, 3]
 
 
 def test_a_longer_sobol_design_starts_with_the_shorter():

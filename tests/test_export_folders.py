@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, fit_runs, make_runs
+from conftest import ROOT, contents, fit_runs, make_runs
 from manual import blocks, commands
 from maps import LAT, SEA, fit_maps, make_maps
 
@@ -27,10 +27,6 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def line():
     return fit_runs(make_runs(), "lasso")
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def manifest_in(folder):

@@ -96,9 +96,17 @@ def test_auto_on_a_large_table():
     assert np.isfinite(emulator.predict(inside(5)).to_frame()).all(axis=None)
 
 
-@pytest.mark.parametrize("candidates", ["gp", [], ["auto"], ["gpp"], {"gp": {"kernal": "rbf"}}, {"gp": 3}])
-def test_bad_candidates_are_refused(runs, candidates):
-    with pytest.raises(em.EmulatorError):
+@pytest.mark.parametrize(
+    ("candidates", "message"),
+    [
+        *((one, "up to 5 other models") for one in ("gp", [], ["auto"])),
+        (["gpp"], "Did you mean 'gp'"),
+        ({"gp": {"kernal": "rbf"}}, "Did you mean 'kernel'"),
+        ({"gp": 3}, "of type dict"),
+    ],
+)
+def test_bad_candidates_are_refused(runs, candidates, message):
+    with pytest.raises(em.EmulatorError, match=message):
         fit_runs(runs, "auto", candidates=candidates)
 
 

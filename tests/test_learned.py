@@ -94,10 +94,17 @@ def test_a_link_that_is_not_linear_is_found():
 
 
 @pytest.mark.parametrize(
-    ("projection", "errors"), [("sun", None), ("flat", None), ("sum", {"first": -1}), ("sum", ["frist"]), ("sum", [])]
+    ("projection", "errors", "message"),
+    [
+        ("sun", None, "Did you mean 'sum'"),
+        ("flat", None, "does not vary"),
+        ("sum", {"first": -1}, "0 or more"),
+        ("sum", ["frist"], "Did you mean 'first'"),
+        ("sum", [], "no output to observe"),
+    ],
 )
-def test_bad_rankings_are_refused(projection, errors):
-    with pytest.raises(em.DataError):
+def test_bad_rankings_are_refused(projection, errors, message):
+    with pytest.raises(em.DataError, match=message):
         em.rank_observations(linear(), projection, errors=errors)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import fit_runs, make_runs
+from conftest import cube, fit_runs, make_runs
 from scipy import stats
 from scipy.spatial.distance import cdist, pdist
 
@@ -17,10 +17,6 @@ from emulators.design.maximin import maximin_subset
 from emulators.matching.waves import next_wave, sample_nroy
 
 ZERO = pd.DataFrame({"name": ["y"], "value": [0.0], "sd": [1.0]})
-
-
-def cube(size):
-    return {f"x{i}": (0, 1) for i in range(size)}
 
 
 def balls(size, volumes, centres=(0.3, 0.7)):

@@ -2,7 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from conftest import ROOT
+from conftest import ROOT, cube
+from manual import blocks
 
 import emulators as em
 from emulators.search import objectives
@@ -17,10 +18,6 @@ from emulators.search.tally import Tally
 
 TIME = np.linspace(0, 10, 60)
 TRUTH = np.array([0.3, 0.2, 0.6])
-
-
-def cube(size):
-    return {f"x{i}": (0, 1) for i in range(size)}
 
 
 def bowl(x):
@@ -364,8 +361,8 @@ def test_faults_are_named(options, message):
 
 def test_the_manuals_examples_run():
     names = {}
-    for block in (ROOT / "docs" / "optimisation.md").read_text().split("```python\n")[1:]:
-        exec(block.split("```")[0], names)
+    for block in blocks("docs/optimisation.md", "python"):
+        exec(block, names)
     assert names["result"]["best_value"] < 1e-3 and names["fitted"]["best_value"] > 0.99
     assert names["both"]["pareto"].sum() > 1
 

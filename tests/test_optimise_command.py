@@ -1,7 +1,5 @@
 """`emulators optimise`, on synthetic problems whose answers are known, and the commands that its pages show."""
 
-import re
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -11,6 +9,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from conftest import ROOT
+from manual import blocks, commands
 from omegaconf import OmegaConf
 
 import emulators as em
@@ -47,16 +46,6 @@ def worst(simulated, observed, weights):
 TRUTH = np.array([1.4, 0.5, 0.3])
 BASE = ["optimise", "space=parameters.csv", "budget=10"]
 FIT = [*BASE, "simulator=model.py:run", "observations=et.nc"]
-
-
-def blocks(page, language):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
-def commands(page):
-    lines = [line for block in blocks(page, "bash") for line in block.replace("\\\n", "").splitlines()]
-    return [shlex.split(line)[1:] for line in lines]
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from conftest import fit_runs, make_runs
+from conftest import Killed, fit_runs, make_runs
 
 import emulators as em
 from emulators.cli import COMMANDS, main
@@ -36,10 +36,6 @@ LINES = {
 }
 """Each command, in two versions that give different results."""
 WAVE = ["wave", "folder=study"]
-
-
-class Killed(BaseException):
-    pass
 
 
 def not_checked(_):

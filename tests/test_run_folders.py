@@ -6,6 +6,7 @@ import f90nml
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import contents
 
 import emulators as em
 from emulators.cli import main
@@ -27,10 +28,6 @@ Made-up settings in the style of JULES. It's free text up here, with alpha_io = 
 &jules_soil l_vg_soil=.false., layers = 4, shared = 2, soil%depth = 1.5 /
 """
 SPACE = "name,lower,upper,scale,kind,default\nalpha_io,0.5,2,log,multiplier,\nl_vg_soil,0,1,switch,,0\n"
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -158,9 +155,9 @@ def test_the_command_writes_the_table_in_full_and_a_folder_for_each_member(here)
         found = f90nml.read(f"design/runs/{member}/pft.nml")
         assert found["jules_pftparm"]["alpha_io"] == [row.alpha_io * value for value in [0.08] * 3 + [0.04] * 2]
         assert found["jules_soil"]["l_vg_soil"] == row.l_vg_soil
-    before = snapshot("design")
+    before = contents("design")
     main(["design", "table=design/design.csv", "multipliers=alpha_io", "namelist=pft.nml"])
-    assert snapshot("design") == before
+    assert contents("design") == before
 
 
 def test_a_killed_command_is_finished_by_a_repeat(here, monkeypatch, capsys):
@@ -179,23 +176,21 @@ def test_a_killed_command_is_finished_by_a_repeat(here, monkeypatch, capsys):
         main(COMMAND)
     main(COMMAND)
     assert "Wrote 4 run folders in design/runs, and kept 3." in capsys.readouterr().out
-    assert {path.parts[1:]: data for path, data in snapshot("design").items()} == {
-        path.parts[1:]: data for path, data in snapshot("whole").items()
-    }
+    assert contents("design") == contents("whole")
 
 
 def test_results_are_never_touched(here):
     main(COMMAND)
     Path("design/runs/run0002/result.txt").write_text("a week of computing")
     pd.read_csv("design/design.csv").assign(npp=60)[::-1].to_csv("design/design.csv", index=False)
-    before = snapshot("design")
+    before = contents("design")
     main(COMMAND)
     with pytest.raises(SystemExit, match="holds another design"):
         main([*COMMAND, "seed=1"])
     Path("pft.nml").write_text(NAMELIST.replace("layers = 4", "layers = 5"), encoding="utf-8")
     with pytest.raises(SystemExit, match="7 run folders with other settings"):
         main(COMMAND)
-    assert snapshot("design") == before
+    assert contents("design") == before
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,12 @@
 """Screening, reduced spaces and the command."""
 
-import re
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from conftest import ROOT
+from manual import blocks, commands
 from test_mars import ensemble, friedman
 
 import emulators as em
@@ -170,9 +168,8 @@ def study(tmp_path, monkeypatch):
 
 
 def test_the_manuals_examples(study):
-    manual = (ROOT / "docs/screening.md").read_text(encoding="utf-8")
-    for command in re.findall(r"^emulators (.*)", manual, re.M):
-        main(shlex.split(command))
+    for words in commands("docs/screening.md"):
+        main(words)
     reduced = em.Space.read("screened/parameters.csv")
     assert reduced == em.reduced_space(SPACE, ["p0", "p1", "p3"])
     assert chosen(xr.load_dataset("screened/screening.nc")) == reduced.free
@@ -180,7 +177,7 @@ def test_the_manuals_examples(study):
     assert "selects 3 of 6 parameters" in Path("screened/report.html").read_text(encoding="utf-8")
     assert pd.read_csv("wave1/design.csv").nunique()[SPACE.names].tolist() == [70, 70, 1, 70, 1, 1]
     names = {"em": em}
-    for code in re.findall(r"```python\n(.*?)```", manual, re.S):
+    for code in blocks("docs/screening.md", "python"):
         exec(code, names)
     assert names["reduced"] == reduced
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from conftest import Killed, contents
 from scipy.spatial.distance import cdist
 
 import emulators as em
@@ -33,10 +34,6 @@ def simulate(design):
 
 def start(folder, **options):
     return Study.start(folder, SPACE, options.pop("observations", OBSERVED), device="cpu", **options)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.fixture(autouse=True)
@@ -148,10 +145,6 @@ def test_a_proposal_stands_until_it_is_replaced(study):
         study.match()
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.mark.filterwarnings("ignore:Another wave")
 def test_a_study_killed_at_every_write_ends_as_one_that_was_not(tmp_path, monkeypatch):
     def carry_out(folder):
@@ -196,7 +189,6 @@ def record_singly(folder, results):
         Study(folder, "cpu").record(results[i : i + 1])
 
 
-@pytest.mark.filterwarnings("ignore:Waiting for another process")
 def test_only_our_own_unfinished_files_are_cleared(tmp_path):
     ours, theirs = tmp_path / f".{'3f' * 16}.part", tmp_path / ".forcing.nc.part"
     for path in (ours, theirs):
@@ -205,6 +197,7 @@ def test_only_our_own_unfinished_files_are_cleared(tmp_path):
     assert theirs.exists() and not ours.exists()
 
 
+@pytest.mark.filterwarnings("ignore:Waiting for another process")
 def test_two_processes_record_at_once(study):
     results = simulate(study.propose(24))
     other = multiprocessing.get_context("fork").Process(target=record_singly, args=(study.folder, results[::2]))

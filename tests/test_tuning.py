@@ -5,6 +5,7 @@ import pytest
 import yaml
 from conftest import ROOT, make_runs
 from grid_data import many_cells
+from manual import blocks
 from maps import make_maps, read_maps
 
 import emulators as em
@@ -171,8 +172,8 @@ def test_faults_are_named_before_any_fit(data, options, message):
 
 def test_the_manuals_examples_run(data):
     names = {"em": em, "data": data}
-    for block in (ROOT / "docs" / "tuning.md").read_text().split("```python\n")[1:]:
-        exec(block.split("```")[0], names)
+    for block in blocks("docs/tuning.md", "python"):
+        exec(block, names)
     assert "tuned" in names["scores"].attrs and len(names["found"].trials) > 2
 
 
