@@ -96,13 +96,15 @@ def test_the_truncated_variance_is_added_back():
     assert scores["rmse"] > 0.3 and 0.92 < scores["coverage"] < 0.99 and 0.8 < scores["standardised_rms"] < 1.1
 
 
-@pytest.mark.parametrize("change", ["units", "dimensions"])
-def test_units_and_the_order_of_dimensions_do_not_matter(change):
+@pytest.mark.parametrize("change", ["units", "dimensions", "runs"])
+def test_units_and_the_order_of_dimensions_or_runs_do_not_matter(change):
     maps, rows = make_maps(noise=0.05), inside(5)
     scale, offset = (1e-9, 1e-3) if change == "units" else (1, 0)
     other = maps.assign(heat=maps["heat"] * scale + offset)
     if change == "dimensions":
         other = other.transpose("lon", "member", "lat").isel(lat=slice(None, None, -1))
+    if change == "runs":
+        other = other.isel(member=np.random.default_rng(0).permutation(40))
     expected, found = (fit_maps(one).predict(rows) for one in (maps, other))
     for ours, theirs in zip((found.mean - offset, found.sd), expected, strict=True):
         np.testing.assert_allclose(ours["heat"].sortby("lat").transpose(..., "lon") / scale, theirs["heat"], atol=1e-3)

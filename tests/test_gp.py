@@ -36,7 +36,7 @@ def test_solves_stay_exact_past_800_runs(n):
 
 def test_a_start_from_a_third_of_many_runs_ends_at_the_same_fit(monkeypatch):
     runs, rows = make_runs(1100, noise=0.02), inside(50)
-    runs.loc[:49, "y"] = np.nan
+    runs["y"] = runs["y"].round(2).mask(runs.index < 50)  # With ties, and gaps.
     with pytest.warns(em.EmulatorWarning, match="50"):
         found = fit_runs(runs)
     assert_matches_dense(without := fit_runs(runs[50:][::-1], outputs="y"), rows)

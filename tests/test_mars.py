@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import make_runs
+from conftest import fit_runs, make_runs
 from sklearn.metrics import r2_score
 
 import emulators as em
@@ -132,3 +132,9 @@ def test_intervals_hold_new_runs(rows):
     np.testing.assert_allclose(scores["coverage"], 0.95, atol=0.025)
     near, far = emulator.predict([[0.5, 0.5, 0.5], [5, 5, 5]]).sd["y"]
     assert near < far
+
+
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+def test_the_intervals_of_an_exact_line_cover_its_rounding():
+    train, test = (make_runs(n, seed).eval("y = 3 * a + 1") for n, seed in ((60, 0), (100, 1)))
+    assert em.holdout(fit_runs(train, "mars", "y"), em.read(test, list("abc"), "y"))["coverage"] > 0.9

@@ -61,3 +61,15 @@ def test_yearly_files_with_their_own_origins(tmp_path, calendar, years):
     data = em.collect(files, pd.DataFrame({"a": [0.1, 0.5, 0.7]}), "gpp")
     assert data.y[0].tolist() == [years[0] + 1, 2 * years[0], years[1] + 1, 2 * years[1]]
     assert data.fields["gpp"].grid.time.dt.year.to_numpy().tolist() == np.repeat(years, 2).tolist()
+
+
+@pytest.mark.parametrize(
+    "attrs", [{"units": "days since 2000-01-01", "calendar": "360_day"}, {"units": "months since 2000-04-01"}, {}]
+)
+def test_parts_that_count_time_differently_are_refused(tmp_path, attrs):
+    (tmp_path / "1").mkdir()
+    for first, own in ((0, {"units": "days since 2000-01-01"}), (2, attrs)):
+        part = xr.Dataset({"v": ("time", [1.0, 2.0])}, {"time": ("time", [first, first + 1.0], own)})
+        part.to_netcdf(tmp_path / f"1/{first}.nc")
+    with pytest.raises(em.DataError, match="count time differently"):
+        em.collect(tmp_path / "{member}/*.nc", pd.DataFrame({"a": [0.5]}), "v")

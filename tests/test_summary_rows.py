@@ -50,6 +50,27 @@ def test_totals_under_runs_are_left_out(saved, column, name):
     assert len(caught) == 3
 
 
+@pytest.mark.parametrize("foot", ["describe", "spelt out", "above a footnote"])
+def test_a_whole_foot_of_summaries_is_left_out(saved, foot):
+    runs = make_runs(12).rename(index="r{}".format).rename_axis("member")
+    feet = {
+        "describe": runs.describe().to_csv(header=False),
+        "spelt out": runs.agg(["mean", "std"]).set_axis(["Avg.", "Std dev"]).to_csv(header=False),
+        "above a footnote": runs.agg(["sum"]).set_axis([""]).to_csv(header=False) + "\nSource: synthetic,,,,,",
+    }
+    with pytest.warns(em.EmulatorWarning, match="Left out the foot"):
+        assert em.read(saved(runs.to_csv() + feet[foot]), list("abc"), "y").members == list(runs.index)
+
+
+def test_a_run_that_is_the_sum_or_mean_of_the_others_by_design_stays(saved):
+    switches = np.vstack([np.zeros(4), np.eye(4), np.ones(4)])
+    path = saved("a,b,c,d\n" + "\n".join(",".join(map(str, row)) for row in switches))
+    np.testing.assert_array_equal(as_matrix(path, list("abcd"))[0], switches)
+    balanced = "\n".join(f"{a},{b},{c}" for a in (-1, 1) for b in (-1, 1) for c in (-1, 1))
+    assert len(as_matrix(saved(f"a,b,c\n{balanced}\n0,0,0"), list("abc"))[0]) == 9
+    assert len(as_matrix(saved("case,a,b\nlow,1,2\nhigh,3,6\nmean,2,4"), list("ab"))[0]) == 3
+
+
 @pytest.mark.parametrize("read", [em.Space.read, em.Observations.read])
 def test_a_row_with_no_name_is_pointed_at(saved, read):
     with pytest.raises(em.DataError, match=r"Data row 3 of .*table\.csv, below 'b', has no name"):

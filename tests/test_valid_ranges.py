@@ -45,6 +45,13 @@ READERS = [lazily, lambda path: read_table(path).array("v").to_numpy(), as_users
 
 
 @pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize("code", [-888.8, -1e34, "-888.8"])
+def test_a_missing_value_of_another_type_than_its_variable_is_applied(tmp_path, read, code):
+    path = write(tmp_path / "v.nc", np.where(RAW % 7, RAW, float(code)), "f4", {"missing_value": code})
+    np.testing.assert_array_equal(read(path), np.where(RAW % 7, RAW, np.nan))
+
+
+@pytest.mark.parametrize("read", READERS)
 @pytest.mark.parametrize(
     ("dtype", "attrs", "low", "high"),
     [
@@ -102,3 +109,12 @@ def test_collecting_warns_once_for_all_the_files(tmp_path):
     with pytest.warns(em.EmulatorWarning) as caught:
         data = em.collect(files, pd.DataFrame({"a": [0.1, 0.5, 0.7]}), "v")
     assert np.nanmax(data.y) == 45 and sum("valid range" in str(one.message) for one in caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
+def test_a_run_that_blows_up_does_not_make_its_range_look_stale(tmp_path):
+    for run in range(1, 6):
+        values = xr.DataArray(RAW + run / 10 + 500 * (run == 2), dims=("depth", "cell"), attrs={"valid_max": 60.0})
+        values.to_dataset(name="v").to_netcdf(tmp_path / f"{run}.nc")
+    data = em.collect(tmp_path / "{member}.nc", pd.DataFrame({"a": range(10, 15)}), "v", keep_extremes=True)
+    assert data.members == ["1", "3", "4", "5"]

@@ -40,6 +40,12 @@ def test_a_sheet_as_people_lay_it_out(tmp_path, rows):
     np.testing.assert_allclose(data.y[:, 0], [1 / 3, -3.5e-12, 12.75], rtol=1e-15)
 
 
+def test_an_error_in_a_cell_is_no_blank(tmp_path):
+    rows = [["name", "value", "sd", "discrepancy"], ["y", 1, 2, "#REF!"]]
+    with pytest.raises(em.DataError, match="'#REF!' in data row 1"):
+        em.Observations.read(workbook(tmp_path / "observed.xlsx", observed=rows))
+
+
 def test_one_of_several_sheets_must_be_named(tmp_path):
     limits = [["name", "lower", "upper"], ["a", 0, 3]]
     path = workbook(tmp_path / "study.xlsx", **{"wave 1": [HEADER, *ROWS], "v1.2": limits})

@@ -16,7 +16,7 @@ from emulators.data.extraction import Extraction
 from emulators.data.names import Names, refuse_repeats, select
 from emulators.data.pairing import Files, pair_files
 from emulators.data.reading import listed_names, read_unchecked
-from emulators.data.run_files import FailedRun, opened
+from emulators.data.run_files import FailedRun, opened, range_judges
 from emulators.data.run_parts import Header, Run, joined
 from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
@@ -111,10 +111,11 @@ def gather(
         raise DataError(f"That is {size:,} values, and the limit is {MOST_VALUES:,}. Choose places, levels or times.")
     values = {name: np.full((len(members), *grid.shape), np.nan) for name, grid in plan.grids.items()}
     counts = {name: np.zeros(one.shape, dtype=np.int32) for name, one in values.items()}
+    judges = range_judges([next(iter(run.parts)) for member, run in runs.items() if member not in failed], names)
     with progress("Collecting", len(members)) as update, _warning_once():
         for row, member in ((row, member) for row, member in enumerate(members) if member not in failed):
             try:
-                for name, found in plan.take(runs[member]).items():
+                for name, found in plan.take(runs[member], judges).items():
                     values[name][row], counts[name][row] = found
             except FailedRun as error:
                 failed[member] = error.args
@@ -205,7 +206,7 @@ def _reference(headers: Mapping[str, Header], failed: dict[str, Any]) -> str:
     shared = Counter(header.stamps for member, header in headers.items() if member not in failed)
     # Runs that stop at once all have the first time, and that is no agreement.
     stamps = max(shared, key=lambda one: (shared[one] > 1 and len(one) > 1, len(set(one)), shared[one]))
-    return next(member for member, header in headers.items() if header == (shapes, grid, stamps))
+    return next(member for member, header in headers.items() if header[:3] == (shapes, grid, stamps))
 
 
 def _compare_cells(

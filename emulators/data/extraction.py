@@ -13,6 +13,7 @@ from emulators.data.checks import fills_as_nan
 from emulators.data.run_files import STAGGERED, FailedRun, RunFile, opened
 from emulators.data.run_parts import Run
 from emulators.data.table import Floats, tidy
+from emulators.data.valid_ranges import ValidRange
 from emulators.data.windows import Positions, Window, level_positions, positions, window
 from emulators.errors import DataError, counted, listing
 
@@ -81,7 +82,7 @@ class Extraction:
                 )
         return cls(windows, chosen, [stamps[i] for i in steps], grids)
 
-    def take(self, run: Run) -> dict[str, tuple[Floats, np.ndarray]]:
+    def take(self, run: Run, judges: Mapping[str, ValidRange]) -> dict[str, tuple[Floats, np.ndarray]]:
         """Each variable's values, and the number of cells in each one's mean."""
         holders = (path for path, kept in run.parts.items() for _ in range(kept))
         holder = dict(zip(run.header.stamps, holders, strict=True))
@@ -92,7 +93,7 @@ class Extraction:
         for path, stamps in (
             groupby(self.stamps, holder.__getitem__) if self.stamps else [(next(iter(run.parts)), iter(()))]
         ):
-            with opened(path) as file:
+            with opened(path, judges) as file:
                 pieces.append(self._from_file(file, list(stamps)))
         found = pieces[0]
         for name, grid in self.grids.items():

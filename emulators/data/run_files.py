@@ -1,9 +1,10 @@
 """One run's NetCDF file: its times, grid and variables, in WRF's style or the CF conventions'."""
 
+import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ import xarray as xr
 
 from emulators.data.alignment import as_stamps, decoded, is_latitude, is_longitude, is_time
 from emulators.data.table import Floats
-from emulators.data.valid_ranges import KEYS, ValidRange
+from emulators.data.valid_ranges import KEYS, ValidRange, miscast_codes
 
 STAGGERED = {f"{dim}_stag": dim for dim in ("west_east", "south_north", "bottom_top")}
 """WRF's dimensions of cell faces. Despite its name, `soil_layers_stag` is not one."""
+JUDGED_RUNS = 8
 _PLANES = (("south_north", "west_east"), ("y", "x"), ("rlat", "rlon"), ("lat", "lon"), ("latitude", "longitude"))
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\d)[_ T](\d\d)[:_](\d\d)[:_](\d\d)")
 
@@ -34,7 +36,7 @@ class Shape(NamedTuple):
 
 
 @contextmanager
-def opened(path: Path) -> Iterator["RunFile"]:
+def opened(path: Path, judges: Mapping[str, ValidRange] | None = None) -> Iterator["RunFile"]:
     if not path.exists():
         raise FailedRun("failed, with no file", "")
     try:
@@ -42,10 +44,25 @@ def opened(path: Path) -> Iterator["RunFile"]:
             dataset.set_auto_chartostring(False)
             if dataset.data_model.startswith("NETCDF3") and path.stat().st_size < _classic_size(dataset):
                 raise FailedRun("failed, with a damaged file", f"{path.name} is cut off")
-            yield RunFile(dataset)
+            yield RunFile(dataset, judges or {})
     except (OSError, RuntimeError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise FailedRun("failed, with a damaged file", f"{path.name}: {cause}") from error
+
+
+def range_judges(paths: Sequence[Path], variables: Sequence[str]) -> dict[str, ValidRange]:
+    """Valid ranges, to be judged on several runs together. One run that blows up would make its own look stale."""
+    found: dict[str, list[tuple[ValidRange, Floats]]] = {}
+    for path in paths[:: math.ceil(len(paths) / JUDGED_RUNS)]:
+        with suppress(FailedRun), opened(path) as file:
+            for name in variables:
+                if valid := file.valid_range(name):
+                    found.setdefault(name, []).append((valid, valid.sample()))
+    judges = {}
+    for name, each in found.items():
+        values = np.concatenate([sample for _, sample in each])
+        judges[name] = replace(each[0][0], shape=values.shape, read=values.__getitem__)
+    return judges
 
 
 def _classic_size(dataset: netCDF4.Dataset) -> int:
@@ -68,6 +85,7 @@ def _classic_size(dataset: netCDF4.Dataset) -> int:
 @dataclass
 class RunFile:
     dataset: netCDF4.Dataset
+    judges: Mapping[str, ValidRange]
     _ranges: dict[str, ValidRange | None] = field(default_factory=dict)
 
     def attrs(self, name: str) -> dict[str, Any]:
@@ -95,14 +113,19 @@ class RunFile:
     def read(self, name: str, index: Any = ...) -> Floats:
         """Unpacked, with NaN for what is missing or was never written."""
         variable = self.dataset.variables[name]
-        if not vars(variable).keys() & KEYS:
-            return np.ma.asarray(variable[index], dtype=float).filled(np.nan)
-        read = partial(_unpacked, variable)
-        if name not in self._ranges:
-            self._ranges[name] = ValidRange.of(
-                name, "a run's file", vars(variable), variable.dtype, variable.shape, read
-            )
-        return valid.masked(read(index)) if (valid := self._ranges[name]) else read(index)
+        if valid := self.valid_range(name):
+            return valid.masked(valid.read(index), self.judges.get(name))
+        if vars(variable).keys() & KEYS:
+            return _unpacked(variable, index)
+        return np.ma.asarray(variable[index], dtype=float).filled(np.nan)
+
+    def valid_range(self, name: str) -> ValidRange | None:
+        variable = self.dataset.variables[name]
+        attrs, stored = vars(variable), np.dtype(variable.dtype)
+        if name not in self._ranges and (attrs.keys() & KEYS or len(miscast_codes(attrs, stored))):
+            read = partial(_unpacked, variable)
+            self._ranges[name] = ValidRange.of(name, "the runs' files", attrs, stored, variable.shape, read)
+        return self._ranges.get(name)
 
     def at_start(self, name: str) -> xr.Variable:
         dims = self.dims(name)
@@ -158,6 +181,14 @@ class RunFile:
     def stamps(self) -> tuple[str, ...]:
         """The times as text, by which runs are lined up."""
         return self._steps[2]
+
+    @property
+    def clock(self) -> str:
+        """The calendar of dates, or the units of times that stay numbers."""
+        time = self.times[1]
+        if not (len(time) and is_time(time)):
+            return str(time.attrs.get("units", "no units"))
+        return "standard" if time.dtype != object or "gregorian" in time.dt.calendar else time.dt.calendar
 
     @cached_property
     def _degrees(self) -> tuple[str, str] | None:

@@ -16,12 +16,13 @@ class Header(NamedTuple):
     shapes: tuple[Shape, ...]
     grid: int
     stamps: tuple[str, ...]
+    clock: str
 
     @classmethod
     def of(cls, file: RunFile, variables: Sequence[str], where: str) -> "Header":
         if lacking := [name for name in variables if name not in file.numeric]:
             raise FailedRun("failed, with a variable missing", listing(lacking) + where)
-        return cls(tuple(map(file.shape, variables)), file.grid(variables), file.stamps)
+        return cls(tuple(map(file.shape, variables)), file.grid(variables), file.stamps, file.clock)
 
 
 class Run(NamedTuple):
@@ -58,6 +59,8 @@ def joined(member: str, headers: dict[Path, Header]) -> Run:
             raise refuse(one, other, "do not both have times")
         if earlier[:2] != later[:2]:
             raise refuse(one, other, "differ in their grids or units")
+        if earlier.clock != later.clock:
+            raise refuse(one, other, f"count time differently ({earlier.clock}; {later.clock})")
         start = _moment(later.stamps[0])
         parts[one] = kept = sum(_moment(stamp) < start for stamp in earlier.stamps)
         if not kept or earlier.stamps[kept:] != later.stamps[: len(earlier.stamps) - kept]:

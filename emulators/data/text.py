@@ -41,8 +41,10 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
     rows = [_cells(line, separator) for line in head[start + 1 :] if line.strip()]
     if len(names) == width - 1:
         names = _name_extra_column(names, [row for row in rows if len(row) == width], as_text, label)
-    commas = [cell for row in rows for cell in row if "," in cell and _NUMBER.fullmatch(cell)]
-    decimal_comma = any(separator == ";" or not re.fullmatch(thousands(","), cell) for cell in commas)
+    named = max(i for i, name in enumerate(names) if name) + 1
+    if names[0]:
+        _refuse_shifted(names, [row[: named + 1] for row in rows if len(row) > named], as_text, label)
+    decimal_comma = _has_decimal_commas([cell for row in rows for cell in row if _NUMBER.fullmatch(cell)], separator)
     body = text[sum(len(line) + 1 for line in head[: start + 1]) :]
     if "#" in body:
         body = re.sub(r"(?m)^[ \t]*#(?!\d|N/A|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?).*$", "", body)
@@ -63,7 +65,6 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
         raise DataError(f"{label} is not a regular table. {cause}.") from error
     frame = frame.dropna(how="all").reset_index(drop=True)
     cut_short = {}
-    named = max(i for i, name in enumerate(names) if name) + 1
     if frame[named - 1].isna().any():
         for number, line in enumerate(body.split("\n"), start + 2):
             if any(cells := _cells(line, separator)) and len(cells) < named:
@@ -84,6 +85,15 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
 def thousands(mark: str) -> str:
     """The pattern of a whole number with this mark between its thousands."""
     return rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
+
+
+def _has_decimal_commas(numbers: list[str], separator: str) -> bool:
+    """`1,500` alone shows nothing, except between semicolons in a file that has no decimal points."""
+
+    def marks_decimals(mark: str) -> bool:
+        return any(mark in cell and not re.fullmatch(thousands(mark), cell) for cell in numbers)
+
+    return marks_decimals(",") or (separator == ";" and not marks_decimals(".") and "," in "".join(numbers))
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -125,11 +135,12 @@ def _header(head: list[str], separator: str, width: int, label: str) -> tuple[in
     for number, line in enumerate(head):
         comment = line.lstrip().startswith("#")
         cells = _cells(line.lstrip().lstrip("#") if comment else line, separator)
-        filled = sum(map(bool, cells))
+        filled = _filled(cells)
         if (
             not comment
             and any(map(_NUMBER.fullmatch, cells))
             and len(cells) >= width - 1
+            and 2 * filled > min(width, 4)
             and (found or not _is_heading(cells))
         ):
             break
@@ -139,22 +150,44 @@ def _header(head: list[str], separator: str, width: int, label: str) -> tuple[in
         raise DataError(f"{label} has no row of column names above its numbers. Add one.")
     # numpy.savetxt writes its header as a comment, so a comment serves if nothing else does.
     plain = [entry for entry in found if not head[entry[0]].lstrip().startswith("#")]
-    choices = plain or found[-1:]
+    choices = plain or found[-2:][::-1]
+    # A row of units, a rule, or a first run of NAs repeats itself, as a header does not.
+    widest = min(width, max(_filled(cells) for _, cells in choices))
+    choices = [one for one in choices if len(set(one[1]) - {""}) == _filled(one[1]) >= widest - 1] or choices
+    if not plain:
+        return choices[0]
     if separator == WHITESPACE:
         # A title split at its spaces can have any number of words, and stands above the header.
         return next((entry for entry in choices[::-1] if len(entry[1]) <= width), choices[-1])
-    return max(choices, key=lambda entry: sum(map(bool, entry[1])))
+    return max(choices, key=lambda entry: (_filled(entry[1]), not any(map(_NUMBER.fullmatch, entry[1]))))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
 
 
 def _name_extra_column(names: list[str], rows: list[list[str]], keys: Collection[str], label: str) -> list[str]:
     """Rows have one cell more than the header: after a trailing separator, or because R wrote row names."""
     if not any(row[-1] for row in rows):
         return [*names, ""]
-    firsts = [row[0] for row in rows]
-    whole_or_words = all(first.isdigit() or not _NUMBER.fullmatch(first) for first in firsts)
-    if whole_or_words and len(set(firsts)) == len(firsts) and not _is_key_heading(names[0], rows, keys):
+    if _start_with_names(rows) and not _is_key_heading(names[0], rows, keys):
         return ["", *names]
     raise DataError(f"The header of {label} has {len(names)} names, but its rows have {len(names) + 1} values.")
+
+
+def _refuse_shifted(names: list[str], rows: list[list[str]], keys: Collection[str], label: str) -> None:
+    """A spreadsheet pads the header of R's table on the right, which leaves each name over the wrong column."""
+    numbered = not names[-1] and bool(rows) and all(_NUMBER.fullmatch(row[-1]) or row[-1] == "NA" for row in rows)
+    if numbered and _start_with_names(rows) and not _is_key_heading(names[0], rows, keys):
+        raise DataError(
+            f"The last column of {label} has numbers but no name, and the first, under {names[0]!r}, may be row names. "
+            "If it is, move the headings one to the right. If not, name the last column."
+        )
+
+
+def _start_with_names(rows: list[list[str]]) -> bool:
+    firsts = [row[0] for row in rows]
+    return all(one.isdigit() or not _NUMBER.fullmatch(one) for one in firsts) and len(set(firsts)) == len(firsts)
 
 
 def _is_key_heading(name: str, rows: list[list[str]], keys: Collection[str]) -> bool:

@@ -1,7 +1,8 @@
-"""NetCDF's `valid_range`, `valid_min` and `valid_max`, which xarray does not apply."""
+"""NetCDF's `valid_range`, `valid_min` and `valid_max`, which xarray does not apply; nor a miscast `missing_value`."""
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -29,6 +30,7 @@ class ValidRange:
     high: float
     shape: tuple[int, ...]
     read: Callable[[Any], np.ndarray]
+    codes: np.ndarray
 
     @classmethod
     def of(
@@ -43,23 +45,29 @@ class ValidRange:
         low, high = (_unpacked(end, side, attrs, stored) for end, side in zip(given, (-1, 1), strict=True))
         if attrs.get("scale_factor", 1) < 0 and any(_is_packed(end, stored) for end in given):
             low, high = high, low
-        return cls(f"{name!r} in {label}", low, high, shape, read)
+        return cls(f"{name!r} in {label}", low, high, shape, read, miscast_codes(attrs, stored))
 
     def outside(self, values: np.ndarray) -> np.ndarray:
         return (values < self.low) | (values > self.high)
 
-    def masked(self, values: np.ndarray) -> np.ndarray:
+    def masked(self, values: np.ndarray, judge: "ValidRange | None" = None) -> np.ndarray:
+        """Where the variable is one of many files', `judge` says for them all whether the range is to be believed."""
+        if len(self.codes):
+            values = np.where(np.isin(values, self.codes), np.nan, values)
         outside = self.outside(values)
-        return np.where(outside, np.nan, values) if outside.any() and self._holds else values
+        return np.where(outside, np.nan, values) if outside.any() and (judge or self)._holds else values
 
-    @cached_property
-    def _holds(self) -> bool:
-        """Judged once, on the same sample whichever part is read, and only if some value is outside."""
+    def sample(self) -> np.ndarray:
         index, room = [], SAMPLE
         for size in reversed(self.shape):
             index.append(slice(None, None, math.ceil(size / room)))
             room = max(room // size, 1)
-        distinct = np.unique(self.read(tuple(index[::-1])))
+        return np.ravel(self.read(tuple(index[::-1])))
+
+    @cached_property
+    def _holds(self) -> bool:
+        """Judged once, on the same sample whichever part is read, and only if some value is outside."""
+        distinct = np.unique(self.sample())
         distinct = distinct[np.isfinite(distinct)]
         beyond = int(self.outside(distinct).sum())
         span = f"{self.low:.4g} to {self.high:.4g}"
@@ -71,6 +79,15 @@ class ValidRange:
             "If they are sound, remove its valid_range, valid_min and valid_max."
         )
         return True
+
+
+def miscast_codes(attrs: Mapping[Any, Any], stored: np.dtype) -> np.ndarray:
+    """A `missing_value` given as text, or with more digits than the variable has, equals none of its values."""
+    given = np.ravel(attrs.get("missing_value", np.empty(0, stored)))
+    if stored.kind == "f" and given.dtype != stored and not attrs.keys() & {"scale_factor", "add_offset"}:
+        with suppress(ValueError), np.errstate(over="ignore"):
+            return given.astype(stored)
+    return np.empty(0)
 
 
 def _is_packed(end: Any, stored: np.dtype) -> bool:
@@ -112,11 +129,13 @@ def within_valid_ranges(dataset: xr.Dataset, label: str) -> xr.Dataset:
     changed = {}
     for name in dataset:
         one = dataset.variables[name]
-        if one.dtype.kind not in "iuf" or "dtype" not in one.encoding or not one.attrs.keys() & KEYS:
+        if one.dtype.kind not in "iuf" or "dtype" not in one.encoding:
+            continue
+        stored, read = np.dtype(one.encoding["dtype"]), partial(_part, one)
+        if not (one.attrs.keys() & KEYS or len(miscast_codes(one.encoding, stored))):
             continue
         if one.attrs.keys() & {"scale_factor", "add_offset"}:  # Opened with mask_and_scale=False.
             continue
-        stored, read = np.dtype(one.encoding["dtype"]), partial(_part, one)
         valid = ValidRange.of(str(name), label, one.encoding | one.attrs, stored, one.shape, read)
         # Whole numbers that name runs or cells must not become floats for nothing.
         if valid and (one.dtype.kind == "f" or one.ndim > 1 or valid.outside(one.to_numpy()).any()):

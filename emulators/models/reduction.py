@@ -36,7 +36,10 @@ class Reduction:
         self.axes = _over(found.T @ self.anomalies, found.square().sum(dim=0)[:, None])
         self.scores = found.new_full((len(y), found.shape[1]), torch.nan).index_put_((self.has,), found)
         self.fold = torch.full_like(groups, -1)
-        self.fold[self.has] = groups[self.has].unique(return_inverse=True)[1] % FOLDS
+        # Groups are dealt to folds by their first score, so that the order of the runs plays no part.
+        distinct, group = groups[self.has].unique(return_inverse=True)
+        totals = found.new_zeros(len(distinct)).index_add_(0, group, found[:, 0])
+        self.fold[self.has] = totals.argsort(stable=True).argsort()[group] % FOLDS
         self.refits = list(self._refits())
 
     @property

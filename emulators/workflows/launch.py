@@ -146,7 +146,8 @@ def _explain(error: Exception, command: str) -> str:
     if isinstance(error, OverrideParseException):
         return (
             f"Cannot read {error.override!r}. Write KEY=VALUE, in quotes if it has spaces. Inside a list or dict, "
-            """unusual text needs its own quotes: 'data.outputs=["a,b", c]'."""
+            """unusual text needs its own quotes: 'data.outputs=["a,b", c]'. A dict's keys cannot be quoted, so """
+            "give one that has accents in a config file."
         )
     if isinstance(error, MissingConfigException) and (extra := PLUGINS.get(error.missing_cfg_file or "")):
         return f"{error.missing_cfg_file} is not installed. Install it with: pip install 'land-emulators[{extra}]'"

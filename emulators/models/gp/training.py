@@ -101,8 +101,9 @@ def train(x: Tensor, y: Tensor, kernel: str, trend: str, fit_nugget: bool, max_s
         start = model.start(shorter=3, nugget=0.02)
         for output, count in enumerate((~y.isnan()).sum(dim=1).tolist()):
             if count > max(MANY_RUNS, 2 * THINNING * enough):
-                # Chosen by value, the runs owe nothing to their order, or to the gaps, which sort last.
-                rows = y[output].argsort()[1:count:THINNING]
+                # Chosen by value, and among equals by their inputs, so that order plays no part. Gaps sort last.
+                order = x.sum(dim=1).argsort()
+                rows = order[y[output, order].argsort(stable=True)[1:count:THINNING]]
                 start[output] = descend(x[rows], y[output, None, rows], lambda _: None, None).best[0]
         module = GPModule(model, start, on_step)
         run_trainer(module, range(max_steps), x.device, log_dir)

@@ -19,7 +19,7 @@ from emulators.models.base import Fit, Predictor
 from emulators.models.mars.forward import Ints, Rules
 from emulators.models.mars.predictor import MarsPredictor
 from emulators.models.mars.splines import Splines, fit_splines
-from emulators.models.table import KEPT, Table
+from emulators.models.table import KEPT, STEPS, Table
 from emulators.models.variance import calibrate
 
 MOST_ROWS = 20_000
@@ -117,6 +117,7 @@ class Mars(InParts):
         mean, leverage = moments
         terms = torch.stack([torch.ones_like(leverage), leverage])
         factors = calibrate(mean - test_y, terms, pooled=False)
+        factors[0] += STEPS**-2  # The table's rounding, which its own errors cannot show.
         predictor = _frozen(_state(final, test_x.device), factors, table)
         return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
 
