@@ -193,11 +193,10 @@ def test_settings_reach_the_model_and_it_is_not_refitted_unasked(name):
     assert list(emulator.validation) == ["held_back"]
 
 
-def test_refits_can_be_asked_for_and_are_off_for_a_large_table(monkeypatch):
+def test_refits_can_be_asked_for_or_turned_off():
     main([*RUNS, *with_model("random_forest"), "validation.folds=2"])
     assert set(em.load("y.safetensors").validation["k_fold"]["fold"].to_numpy()) == {0, 1}
-    monkeypatch.setattr("emulators.workflows.train.LARGE_TABLE", 59)
-    main(RUNS)
+    main([*RUNS, "validation.folds=0"])
     assert list(em.load("y.safetensors").validation) == ["leave_one_out"]
 
 
