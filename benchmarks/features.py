@@ -87,6 +87,12 @@ FEATURES = {
         needs="run_files",
     ),
     "read grid": Feature(lambda c: em.read_grid(c.grid, "x*", "y"), None, None, ("usual", "tenfold", "rows"), "grid"),
+    "stream": Feature(
+        lambda c: em.fit(em.stream(c.grid, "x*", "y"), "mlp"),
+        "train data.path={case.grid} data.grid=true data.stream=true data.inputs=x* data.outputs=y model=mlp",
+        shapes=("usual", "tenfold"),
+        needs="grid",
+    ),
     "failures": Feature(
         lambda c: em.failure_analysis(c.runs, "x*", "y*", collapsed="y0 < -0.2"), shapes=(*SOME, "tenfold")
     ),
@@ -110,6 +116,11 @@ FEATURES = {
         ("scikit-learn", scripts.moments),
         EVERY,
     ),
+    "predict grid": after_fit(
+        lambda c: em.predict_grid(c.emulator, c.grid, "mapped.nc"),
+        "predict {saved} data.path={case.grid} data.grid=true out=mapped-again.nc",
+        shapes=("usual", "tenfold", "rows"),
+    ),
     "history match": after_fit(
         lambda c: em.history_match(c.emulator, c.observations, c.shape.rows),
         "evaluate {saved} observations={case.observations} analysis.candidates={case.shape.rows} out=matched",
@@ -132,6 +143,9 @@ FEATURES = {
         ("shap", scripts.shapley),
     ),
     "importance": Feature(lambda c: em.importance(c.data), "importance {runs}", None, (*SOME, "tenfold")),
+    "convergence": Feature(
+        lambda c: em.convergence(c.data), "importance {runs} convergence.check=true out=converged", shapes=("usual",)
+    ),
     "permutation": after_fit(lambda c: em.permutation_importance(c.emulator), None, shapes=SOME),
     "screen": Feature(lambda c: em.screen(c.data), "screen {runs}"),
     "optimise": after_fit(
