@@ -16,7 +16,7 @@ data: # runs to fit an emulator to first, in place of a checkpoint
   space: null
   weights: null
   test: null # other runs, to score it on
-model: gp
+model: auto
 simulator: null # file.py:function or module:function, in torch, in place of a checkpoint; it needs space and a table of observations
 flux_table: null # monthly weather, GPP and ET at flux sites: calibrates the built-in land model instead
 sites: null # of that table; by default all

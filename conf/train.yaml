@@ -1,7 +1,7 @@
 defaults:
   - launcher
   - data: default
-  - model: gp
+  - model: auto
   - trainer: default
   - analysis: default
   - sensitivity: default
@@ -15,7 +15,7 @@ split: # of a grid or a stream
   held_out_scenarios: [] # seen only in the test
   seed: 0
 validation:
-  folds: null # refits; by default 5 for a GP on a plain table, and otherwise 0
+  folds: null # refits; by default 5 for model=gp or kriging on a plain table, and otherwise 0
   shuffle: true # if false, a run's fold is its position modulo the number of folds
 shapley:
   rows: null # how many test or training rows to explain, or a table; by default 500 if groups are given, or else none
@@ -47,6 +47,7 @@ observations: null # a table of name, value, sd [, discrepancy] or name, lower, 
 observed: # the errors of observed fields: a number or a variable's name, or these by field
   sd: null
   discrepancy: null
+observation_covariance: null # a table with the observations' names down its first column and across its top
 limits: null # a table of name, lower, upper to test the predicted mean against
 out: null # the folder for results and the report; by default results
 title: null

@@ -9,9 +9,14 @@ folder: ??? # the study folder
 space: null # the parameters' table
 observations: null
 outputs: null # to record and emulate besides the observed ones
-cutoff: null # 3
-nth: null # 1
-model: null # gp
+observed: # the errors of observed fields: a number or a variable's name, or these by field
+  sd: null
+  discrepancy: null
+observation_covariance: null # a table with the observations' names down its first column and across its top
+confidence: null # 0.95: the least chance that the true parameters pass every wave
+cutoff: null # the papers' rule instead, usually 3
+nth: null # likewise, by the n-th largest implausibility
+model: null # auto
 transforms: null # log, sqrt or logit, by output name
 collapsed: null # a condition under which a run counts as failed, such as "npp < 1"
 seed: null # 0

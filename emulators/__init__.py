@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from emulators.grids.reading import read_grid
     from emulators.grids.splitting import Split, split_cells
     from emulators.grids.streaming import stream
+    from emulators.matching.conflicts import conflicts
     from emulators.matching.history import history_match, implausibility, within_limits
     from emulators.matching.learned import induced_constraints, rank_observations
     from emulators.matching.projections import projections
@@ -61,10 +62,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
-    "Parameter", "Prediction", "Program", "Space", "Split", "Study", "Waiting", "calibrate", "collect", "confusion",
-    "convergence", "count_runs", "emergent_constraint", "export_emulator", "failure_analysis", "failure_probability",
-    "fast", "fit", "from_function", "grid_scores", "history_match", "holdout", "implausibility", "importance",
-    "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "make_design", "mcmc",
+    "Parameter", "Prediction", "Program", "Space", "Split", "Study", "Waiting", "calibrate", "collect", "conflicts",
+    "confusion", "convergence", "count_runs", "emergent_constraint", "export_emulator", "failure_analysis",
+    "failure_probability", "fast", "fit", "from_function", "grid_scores", "history_match", "holdout", "implausibility",
+    "importance", "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "make_design", "mcmc",
     "monte_carlo_filter", "morris", "next_wave", "nroy_sensitivity", "one_at_a_time", "optimise", "period_means",
     "permutation_importance", "predict_grid", "projections", "rank_inputs", "rank_observations", "read", "read_ampsit",
     "read_grid", "record_runs", "reduced_space", "sample_nroy", "screen", "shapley", "sobol", "split_cells", "stream",
@@ -93,6 +94,7 @@ _HOMES = {
     "grids.reading": ("read_grid",),
     "grids.splitting": ("Split", "split_cells"),
     "grids.streaming": ("stream",),
+    "matching.conflicts": ("conflicts",),
     "matching.history": ("history_match", "implausibility", "within_limits"),
     "matching.learned": ("induced_constraints", "rank_observations"),
     "matching.projections": ("projections",),

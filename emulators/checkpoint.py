@@ -13,7 +13,8 @@ from safetensors.numpy import save
 from emulators.errors import CheckpointError
 from emulators.files import PathLike, atomic
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds to format 1 the held-out errors, the runs that went wrong, and the choice of `auto`."""
 
 Manifest = dict[str, Any]
 Arrays = dict[str, np.ndarray]

@@ -1,8 +1,9 @@
 """The one class between users' named, physical values and a predictor's tensors."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.fields import Field, Layout, flatten
+from emulators.data.held_out import HeldOutErrors
 from emulators.data.names import refuse_repeats
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.rows import Rows, as_matrix
@@ -22,7 +24,8 @@ from emulators.data.table import tidy
 from emulators.devices import Device, resolve_device, shrinking
 from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown, warn
 from emulators.files import PathLike
-from emulators.models.base import Moments, Predictor
+from emulators.models import MODELS
+from emulators.models.base import Choice, Moments, Predictor
 from emulators.models.blend import Blend
 from emulators.models.expansion import Expanded, reduced_outputs
 from emulators.models.function import FunctionPredictor
@@ -46,6 +49,17 @@ class Prediction(NamedTuple):
         return pd.DataFrame(pairs, mean.index, [f"{name}_{kind}" for name in mean for kind in self._fields], copy=False)
 
 
+class Validations(UserDict[str, Any]):
+    """Validation results by method. Those of a checkpoint are unpacked on first use, as that is most of a load."""
+
+    def __getitem__(self, method: str) -> xr.Dataset:
+        if method == "leave_one_out" and method not in self.data:  # With no closed form, the fit's own scores serve.
+            method = "held_back"
+        if isinstance(self.data[method], partial):
+            self.data[method] = self.data[method]()
+        return self.data[method]
+
+
 @dataclass(eq=False, repr=False)
 class Emulator:
     """Make one with `fit`, `load` or `from_function`."""
@@ -62,12 +76,21 @@ class Emulator:
     """The runs it was trained on."""
     failures: dict[str, str] = field(default_factory=dict)
     """The outputs that could not be fitted, and why."""
-    validation: MutableMapping[str, xr.Dataset] = field(default_factory=dict)
+    validation: Validations = field(default_factory=Validations)
     """Held-out predictions and scores, by method. They are saved with the emulator."""
     config: dict[str, Any] = field(default_factory=dict)
     """The resolved configuration of the command that trained it."""
     given_components: Mapping[str, int] = field(default_factory=dict)
     """For the fields whose number of components the user chose."""
+    choice: Choice | None = None
+    """Which model `auto` chose, and why."""
+    held_out: HeldOutErrors | None = None
+    """The fit's errors on runs that it had not seen, from which a history match takes its risk."""
+
+    @property
+    def chosen_model(self) -> str:
+        """The model that predicts: the one that `auto` chose, unless it made a blend."""
+        return self.choice.model if self.choice and self.choice.model in MODELS else self.model
 
     @property
     def inputs(self) -> list[str]:
@@ -113,7 +136,7 @@ class Emulator:
         """Each model's share of each output, or of each score of a field. Only `auto` has more than one."""
         reduced = self.reduced
         if not isinstance(inner := getattr(reduced.predictor, "inner", None), Blend):
-            return pd.DataFrame({self.model: 1.0}, reduced.outputs)
+            return pd.DataFrame({self.chosen_model: 1.0}, reduced.outputs)
         return pd.DataFrame(inner.weights.T.cpu().numpy(), reduced.outputs, list(inner.parts))
 
     def to(self, device: Device) -> "Emulator":
@@ -206,7 +229,7 @@ class Emulator:
 
     def strictest_validation(self, outputs: Sequence[str] = (), *, test: bool = False) -> xr.Dataset | None:
         """The least flattering recorded result that has these outputs. With `test`, separate test runs count too."""
-        methods = ["holdout"] * test + ["k_fold", "leave_one_out", "held_back"]
+        methods = ["holdout"] * test + ["k_fold", "held_back", "leave_one_out"]
         recorded = (self.validation[method] for method in methods if method in self.validation)
         return next((one for one in recorded if set(outputs) <= set(one["output"].values)), None)
 
@@ -222,7 +245,8 @@ class Emulator:
 
     def __repr__(self) -> str:
         runs = "" if self.data is None else f", {counted(len(self.data), 'run')}"
-        return f"Emulator({self.model}{runs}, {self.device}: {listing(self.inputs, 4)} -> {listing(self.outputs, 4)})"
+        model = f"{self.model}: {self.choice.model}" if self.choice else self.model
+        return f"Emulator({model}{runs}, {self.device}: {listing(self.inputs, 4)} -> {listing(self.outputs, 4)})"
 
 
 def from_function(

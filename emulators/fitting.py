@@ -25,8 +25,6 @@ from emulators.models.reduction import MOST_COMPONENTS, Reduction, calibration
 from emulators.models.scaling import InputScaler, Scaled, standardise, to_latent
 from emulators.models.transforms import Output
 
-LEAVE_ONE_OUT = "leave-one-out, with hyperparameters from all runs"
-
 Fitted = tuple[Emulator, HeldOut | None]
 
 
@@ -91,25 +89,26 @@ def fit_emulator(
     log_dir: Path | None = None,
     resume_dir: Path | None = None,
     components: Mapping[str, int] | None = None,
+    refit: bool = True,
 ) -> Fitted:
     """Scale the data, fit the outputs in `specs`, and keep those that succeed.
 
     Also returns any predictions that the model made of rows that it held back, in physical units.
-    With fields, that includes a closed-form leave-one-out.
+    Unless `refit`, those of a GP are its closed-form leave-one-out, and its variance is not calibrated.
     """
     model = make_model(name, options)
     check_stream(data, name)
     ranks.agree("runs or settings", lambda: (data.hash, specs, model, seed, components))
     if ranks.rank():
         log_dir = resume_dir = None
-    pilot = partial(_fit_scalars, name=name, model=model, seed=seed, device=device)
+    pilot = partial(_fit_scalars, name=name, model=model, seed=seed, device=device, refit=refit)
     final = partial(pilot, log_dir=log_dir, resume_dir=resume_dir)
     empty = np.asarray(np.isnan(data.y).all(axis=0))
     failures = {spec.name: "no run has a value of it" for spec in specs if empty[data.layout.slices[spec.name]].all()}
     while specs := [spec for spec in specs if spec.name not in failures]:
         try:
             if any(spec.name in data.fields for spec in specs):
-                fields = _Fields(data, specs, model, device)
+                fields = _Fields(data, specs, device)
                 emulator, held_out = fields.fit(final, fields.counts(pilot, components or {}), validation)
             else:
                 emulator, held_out = final(data, specs, validation=validation)
@@ -128,6 +127,7 @@ def _fit_scalars(
     model: Model,
     seed: int,
     device: torch.device,
+    refit: bool,
     validation: Ensemble | None = None,
     log_dir: Path | None = None,
     resume_dir: Path | None = None,
@@ -144,7 +144,7 @@ def _fit_scalars(
         for x, y in data.stream.chunks(seed) if data.stream else ():
             yield scaled(x, y[:, data.layout.positions(names)])
 
-    inner, failed, held_out = model.fit(
+    inner, failed, held_out, choice = model.fit(
         Problem(
             scaler(torch.tensor(data.x, device=device)),
             y,
@@ -155,6 +155,7 @@ def _fit_scalars(
             None if validation is None else scaled(validation.columns(data.inputs), validation.columns(names)),
             stream if data.stream else None,
             data.sampled_from if data.stream else 0,
+            refit,
         )
     )
     failures = {names[i]: reason for i, reason in failed.items()}
@@ -165,14 +166,15 @@ def _fit_scalars(
     if held_out:
         mean, variance = predictor.physical(held_out.mean, held_out.variance)
         held_out = held_out._replace(mean=mean, variance=variance)
-    return Emulator(predictor, data.space, specs, device, name, asdict(model), seed, data, failures), held_out
+    emulator = Emulator(predictor, data.space, specs, device, name, asdict(model), seed, data, failures, choice=choice)
+    return emulator, held_out
 
 
 class _Fields:
     """Fits fields as scalars: the scores of their components, beside the outputs that were scalars already."""
 
-    def __init__(self, data: Ensemble, specs: Sequence[Output], model: Model, device: torch.device):
-        self.data, self.specs, self.model = data, specs, model
+    def __init__(self, data: Ensemble, specs: Sequence[Output], device: torch.device):
+        self.data, self.specs = data, specs
         self.tensor = partial(torch.tensor, device=device)
         self.scalars = [spec for spec in specs if spec.name not in data.fields]
         self.reductions = {
@@ -191,10 +193,8 @@ class _Fields:
                 _, held_out = self._fit(fit, [], scores, None)
             if held_out is None:
                 return counts
-            # A closed form's hyperparameters saw every run, which lets it seem to predict even noise.
-            flattery = (len(self.data.inputs) + 2) / len(self.data) if self.model.closed_form else 0.0
             for name, part in side_by_side(tried).items():
-                counts[name] = self.reductions[name].best_count(held_out.rows, held_out.mean[:, part], flattery)
+                counts[name] = self.reductions[name].best_count(held_out.rows, held_out.mean[:, part])
         return counts
 
     def fit(self, fit: Callable[..., Fitted], counts: Mapping[str, int], validation: Ensemble | None) -> Fitted:
@@ -245,8 +245,6 @@ class _Fields:
                 raise NothingFitted(emulator.failures)
         except NothingFitted as error:
             raise NothingFitted({owner[name]: reason for name, reason in error.failures.items()}) from None
-        if self.model.closed_form:
-            held_out = HeldOut(self.tensor(np.arange(len(table))), *emulator.predictor.leave_one_out(), LEAVE_ONE_OUT)
         return emulator, held_out
 
 

@@ -2,7 +2,6 @@
 
 import math
 import platform
-from collections import UserDict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -16,17 +15,19 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.checkpoint import Arrays, Manifest, read_checkpoint, write_checkpoint
-from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding
+from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns
 from emulators.data.fields import Field
+from emulators.data.held_out import HeldOutErrors
 from emulators.data.packing import pack, pack_array, unpack, unpack_array
 from emulators.data.space import Parameter, Space
 from emulators.data.splits import spread_sample
 from emulators.devices import Device, resolve_device
-from emulators.emulator import Emulator
+from emulators.emulator import Emulator, Validations
 from emulators.errors import CheckpointError, EmulatorError
 from emulators.files import PathLike
 from emulators.models import make_model
-from emulators.models.base import Predictor
+from emulators.models.auto import BLEND, Auto
+from emulators.models.base import Choice, Predictor
 from emulators.models.expansion import Basis, Expanded, reduced_outputs
 from emulators.models.scaling import Scaled
 from emulators.models.transforms import Output
@@ -58,6 +59,8 @@ def save(emulator: Emulator, path: PathLike) -> None:
             name: pack(_thinned(result, data), f"validation/{name}", arrays)
             for name, result in emulator.validation.items()
         },
+        **({"choice": emulator.choice._asdict()} if emulator.choice else {}),
+        **({"held_out": emulator.held_out.pack(data, arrays)} if emulator.held_out else {}),
         "probe": {"rows": rows.tolist(), "mean": mean.tolist(), "sd": sd.tolist()},
         "config": emulator.config,
         "versions": _versions(),
@@ -96,22 +99,29 @@ def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulat
     space = Space(Parameter(**entry) for entry in manifest["inputs"])
     specs = [Output(**entry) for entry in manifest["outputs"]]
     state = {name: torch.tensor(value, device=device) for name, value in _under("predictor/", arrays).items()}
+    data, held_out = _unpack_data(manifest["data"], arrays, space), manifest.get("held_out")
+    results = {name: partial(unpack, entry, arrays) for name, entry in manifest["validation"].items()}
     return Emulator(
         _predictor(manifest, state, space, specs),
         space,
         specs,
         device,
-        data=_unpack_data(manifest["data"], arrays, space),
-        validation=_Results({name: partial(unpack, entry, arrays) for name, entry in manifest["validation"].items()}),
+        data=data,
+        validation=Validations(results),
+        choice=Choice(**manifest["choice"]) if "choice" in manifest else None,
+        held_out=held_out and HeldOutErrors.unpack(held_out, arrays, data, [spec.name for spec in specs]),
         given_components=manifest.get("given_components", {}),
         **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
     )
 
 
 def _predictor(manifest: Manifest, state: dict[str, Tensor], space: Space, specs: list[Output]) -> Predictor:
+    model = make_model(manifest["model"], manifest["settings"])
+    if isinstance(model, Auto) and (chosen := manifest.get("choice", {}).get("model", BLEND)) != BLEND:
+        model = model.candidate(chosen)
+
     def scaled(state: dict[str, Tensor], specs: list[Output]) -> Scaled:
-        inner = make_model(manifest["model"], manifest["settings"]).restore(_under("inner.", state))
-        return Scaled(inner, space, specs, state["centre"], state["scale"])
+        return Scaled(model.restore(_under("inner.", state)), space, specs, state["centre"], state["scale"])
 
     fields = [spec for spec in specs if spec.name in manifest["data"].get("fields", ())]
     if not fields:
@@ -160,10 +170,18 @@ def _pack_data(data: Ensemble, arrays: Arrays) -> Manifest:
             name: {"sparse": one.sparse, **pack(one.grid.to_dataset(name=name), f"data/fields/{name}", arrays)}
             for name, one in data.fields.items()
         }
+    if others := data.others:
+        arrays |= {"data/others/x": others.x, "data/others/y": others.y}
+        entry["others"] = {"members": others.members, "status": others.status.tolist(), "extreme": others.extreme}
     return {"hash": data.hash, "findings": data.findings, **entry}
 
 
 def _unpack_data(entry: Manifest, arrays: Arrays, space: Space) -> Ensemble:
+    if others := entry.get("others"):
+        status = np.array(others["status"], dtype=object)
+        others = OtherRuns(
+            others["members"], arrays["data/others/x"], arrays["data/others/y"], status, others["extreme"]
+        )
     return Ensemble(
         space,
         x=arrays["data/x"],
@@ -172,18 +190,10 @@ def _unpack_data(entry: Manifest, arrays: Arrays, space: Space) -> Ensemble:
         labels={name: unpack_array(one, arrays) for name, one in entry.get("labels", {}).items()},
         fields={name: Field(unpack(one, arrays)[name], one["sparse"]) for name, one in entry.get("fields", {}).items()},
         derived_with=entry.get("derived_with", {}),
+        others=others,
         whole_hash=entry["hash"] if entry["sampled_from"] else "",
         **{key: entry[key] for key in _PLAIN},
     )
-
-
-class _Results(UserDict[str, Any]):
-    """Validation results that are unpacked when first asked for, as that takes longer than the rest of a load."""
-
-    def __getitem__(self, name: str) -> xr.Dataset:
-        if isinstance(self.data[name], partial):
-            self.data[name] = self.data[name]()
-        return self.data[name]
 
 
 def _probed(emulator: Emulator) -> list[int]:

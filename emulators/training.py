@@ -12,13 +12,14 @@ from emulators.emulator import Emulator
 from emulators.errors import DataError, check_count, check_type, listing, unknown, warn
 from emulators.files import PathLike
 from emulators.fitting import component_counts, describe_failures, fit_emulator, output_specs
+from emulators.models import default_model
 from emulators.tuning import Tuner
 from emulators.validation.methods import leave_one_out, record_held_back
 
 
 def fit(
     data: Ensemble,
-    model: str = "gp",
+    model: str | None = None,
     seed: int = 0,
     *,
     transforms: Mapping[str, str | None] | None = None,
@@ -35,7 +36,8 @@ def fit(
 
     Args:
         data: What `read` returned.
-        model: `gp`, `deep_ensemble`, `random_forest`, `auto`, or another of docs/models.md.
+        model: `auto`, `gp`, `deep_ensemble`, `random_forest`, or another of docs/models.md. By default `auto`,
+            whose `emulator.choice` says what it chose and why; but `gp` if its settings or `tune` are given.
         seed: For models that draw random numbers. The GPs draw none.
         transforms: `log`, `sqrt` or `logit`, by output name or pattern.
         bounds: (lower, upper) by output name or pattern, with None for an open end.
@@ -50,6 +52,7 @@ def fit(
     specs = output_specs(data, transforms, bounds)
     for key in settings.keys() & {"transform", "bound", "tuning"}:
         raise DataError(unknown("option", key, ("transforms", "bounds", "tune")))
+    model = default_model(settings, bool(tune)) if model is None else model
     seed = check_count("seed", seed, 0)
     device = resolve_device(device)
     counts = component_counts(data, components)

@@ -21,7 +21,7 @@ from emulators.models import MODELS, make_model
 from emulators.models.table import FOLDS, SMALL
 from emulators.models.transforms import Output
 from emulators.progress import progress
-from emulators.validation.methods import k_fold, leave_one_out, record_held_back, scored
+from emulators.validation.methods import record_held_back, scored
 
 TRIALS, MOST_TRIALS = 20, 1000
 
@@ -136,9 +136,7 @@ class Tuner:
         """Held-out RMSE over the standard deviation, averaged. An output with no score counts as 1."""
         emulator, held_out = self._fit(data, {**self.held, **settings})
         record_held_back(emulator, held_out, None)
-        # Leaving out one run of a group would leave its twins in.
-        grouped = MODELS[self.model].closed_form and 1 < (groups := len(np.unique(data.groups))) < len(data)
-        result = k_fold(emulator, min(FOLDS, groups), seed=self.seed) if grouped else leave_one_out(emulator)
+        (result,) = emulator.validation.values()
         errors = np.sqrt(1 - result["r2"].fillna(0).to_numpy()[~result["constant"].to_numpy()])
         return float((errors.sum() + len(emulator.failures)) / max(1, len(errors) + len(emulator.failures)))
 

@@ -1,6 +1,8 @@
 candidates: 1000000 # how many to draw, or the path of a table
-cutoff: 3.0
-nth: 1 # judge by the n-th largest implausibility
+confidence: null # the least chance that the true parameters are kept: 0.95, unless cutoff or nth is given
+cutoff: null # the papers' rule instead: rule out where the implausibility is above this, usually 3
+nth: null # likewise, by the n-th largest implausibility
+conflicts: true # look for observations in tension, even if the match is not empty
 space: null # a table of other ranges to draw from
 keep: 1000000 # the most NROY points to store; null stores all
 next_wave: 0 # how many runs to propose within NROY

@@ -1,5 +1,8 @@
 # @package _global_
 # McNeall, Robertson and Wiltshire's ensemble. examples/jules builds these files; point EMULATORS_DATA at them.
+defaults:
+  - override /model: gp # As in the paper. analysis.cutoff=3 gives its rule too.
+
 title: JULES-ES-1.0 perturbed-parameter ensemble (McNeall, Robertson and Wiltshire)
 out: results/jules
 checkpoint: checkpoints/jules.safetensors

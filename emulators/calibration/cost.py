@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.calibration.covariances import Covariance, read_covariance
 from emulators.calibration.priors import Prior
 from emulators.calibration.targets import LinearCells, Predicted, Target
+from emulators.data.covariances import Covariance, read_covariance
 from emulators.data.table import Floats, tidy
 from emulators.errors import EmulatorError, check_choice
 

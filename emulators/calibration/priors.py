@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.calibration.covariances import Covariance, read_covariance
+from emulators.data.covariances import Covariance, read_covariance
 from emulators.data.names import Names, by_name, select
 from emulators.data.space import Space
 from emulators.data.table import Floats

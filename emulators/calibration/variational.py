@@ -11,7 +11,6 @@ from scipy.stats import qmc
 
 from emulators.calibration import laplace
 from emulators.calibration.cost import Cost
-from emulators.calibration.covariances import Covariance
 from emulators.calibration.descent import descend
 from emulators.calibration.emulated import EmulatedTarget
 from emulators.calibration.posterior import Fit, posterior
@@ -20,6 +19,7 @@ from emulators.calibration.residuals import checked_errors, first_errors
 from emulators.calibration.simulated import SimulatedTarget, Simulator
 from emulators.calibration.targets import Target
 from emulators.calibration.tempering import temper
+from emulators.data.covariances import Covariance
 from emulators.data.names import Names
 from emulators.data.observed_fields import as_variables
 from emulators.data.space import SpaceLike

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from emulators.data.ensemble import Finding, first_with_same_inputs
+from emulators.data.ensemble import BLOWN_UP, COLLAPSED, CRASHED, SOUND, Finding, first_with_same_inputs
 from emulators.data.fields import Field, Layout
 from emulators.data.gaps import screen
+from emulators.data.regimes import is_regime
 from emulators.data.summaries import statistic
 from emulators.data.table import Floats, Mask
 from emulators.errors import listing
@@ -87,10 +88,18 @@ def _highest_sound(ordered: Floats) -> float:
 
 
 class Checked(NamedTuple):
-    keep: Mask
+    status: np.ndarray
+    """For each row, one of `STATUSES`. It is empty for a row that is no run, lacks an input, or repeats another."""
     y: Floats
+    """With fill values made NaN."""
     findings: list[Finding]
+    extreme: list[str]
+    """The outputs that blew up."""
     fields: dict[str, Field]
+
+    @property
+    def keep(self) -> Mask:
+        return self.status == SOUND
 
 
 def check_with_fields(
@@ -101,15 +110,17 @@ def check_with_fields(
     y: Floats,
     keep_extremes: bool,
     fields: Mapping[str, Field],
+    collapsed: Mask | None = None,
 ) -> Checked:
     """As `check_runs`, where `y` has a column for each cell of the fields. They come back with their masks."""
     if not fields:
-        return Checked(*check_runs(members, inputs, outputs, x, y, keep_extremes), {})
+        return check_runs(members, inputs, outputs, x, y, keep_extremes, collapsed)
     parts = {name: y[:, part] for name, part in Layout(outputs, fields).slices.items()}
     screened = {name: screen(fields[name], np.where(is_fill(parts[name]), np.nan, parts[name])) for name in fields}
     summary = np.column_stack([screened[name].departure if name in fields else parts[name] for name in outputs])
     cells = {name: one.values for name, one in screened.items()}
-    keep, summary, findings = check_runs(members, inputs, outputs, x, summary, keep_extremes, cells)
+    checked = check_runs(members, inputs, outputs, x, summary, keep_extremes, collapsed, cells)
+    keep, summary, findings = checked.keep, checked.y, checked.findings
     for name, one in screened.items():
         details = [f"{name} lacks {gaps:,} of {len(one.field):,} cells" for gaps in one.gaps.tolist()]
         gapped = (one.gaps > 0) & (one.gaps < len(one.field))
@@ -123,7 +134,7 @@ def check_with_fields(
             for f in findings
         ]
     y = np.column_stack([cells.get(name, column) for name, column in zip(outputs, summary.T, strict=True)])
-    return Checked(keep, y, findings, {name: one.field for name, one in screened.items()})
+    return checked._replace(y=y, findings=findings, fields={name: one.field for name, one in screened.items()})
 
 
 def check_runs(
@@ -133,48 +144,58 @@ def check_runs(
     x: Floats,
     y: Floats,
     keep_extremes: bool,
+    collapsed: Mask | None = None,
     cells: Mapping[str, Floats] | None = None,
-) -> tuple[Mask, Floats, list[Finding]]:
-    """Return which runs to keep, the outputs with fill values made NaN, and what was found.
+) -> Checked:
+    """Give each row a status, and list what was found. `collapsed` marks those that meet the user's condition.
 
     For a field, `cells` has its values, and `y` each run's distance from the median field.
     """
     cells = cells or {}
     keep = np.ones(len(x), dtype=bool)
-    findings: list[Finding] = []
+    status, findings = np.full(len(x), "", dtype=object), list[Finding]()
 
-    def record(reason: str, flags: Mask, names: Sequence[str], values: Floats, *, drop: bool) -> None:
-        """List the runs still kept that have any such flag."""
+    def record(reason: str, flags: Mask, names: Sequence[str], values: Floats, *, drop: bool, kind: str = "") -> None:
+        """List the runs still kept that have any such flag, and give them this `kind` of status."""
 
         def detail(row: int) -> str:
             shown = ((names[j], values[row, j]) for j in np.flatnonzero(flags[row]).tolist())
             parts = (name if np.isnan(value) or name in cells else f"{name} = {value:.4g}" for name, value in shown)
-            return "" if reason in (FAILED, SUMMARY) else listing(parts, 3)
+            return "" if reason in (FAILED, SUMMARY, COLLAPSED) else listing(parts, 3)
 
         rows = np.flatnonzero(flags.any(axis=1) & keep)
         findings.extend(_listed(members, rows, reason, detail, drop))
-        keep[rows] = not drop
+        keep[rows], status[rows] = not drop, kind
 
     summaries = np.array([not member.isdigit() and statistic(member) is not None for member in members], dtype=bool)
     record(SUMMARY, summaries[:, None], inputs, x, drop=True)
     record("missing an input", ~np.isfinite(x) | is_fill(x), inputs, x, drop=True)
     fill = is_fill(y)
     absent = np.isnan(y) | fill
-    record(FAILED, np.isnan(y) & np.isnan(y).all(axis=1, keepdims=True), outputs, y, drop=True)
-    record("failed, with only fill values", fill & absent.all(axis=1, keepdims=True), outputs, y, drop=True)
-    record("blown up", np.isinf(y), outputs, y, drop=True)
+    record(FAILED, np.isnan(y) & np.isnan(y).all(axis=1, keepdims=True), outputs, y, drop=True, kind=CRASHED)
+    only_fill = fill & absent.all(axis=1, keepdims=True)
+    record("failed, with only fill values", only_fill, outputs, y, drop=True, kind=CRASHED)
+    blown = np.isinf(y)
+    record(BLOWN_UP, blown, outputs, y, drop=True, kind=BLOWN_UP)
+    if collapsed is not None:
+        record(COLLAPSED, collapsed[:, None], outputs, y, drop=True, kind=COLLAPSED)
     clean = np.where(absent, np.nan, y)
     if not keep_extremes:
-        blown = np.column_stack([is_blow_up(np.where(keep, column, np.nan)) for column in clean.T])
-        for j in (j for j, name in enumerate(outputs) if name in cells and blown[:, j].any()):
-            # Noisy fields are all about equally far from their median, so a run can stand out and yet be sound.
-            blown[:, j] &= clean[:, j] > 20 * np.nanmedian(clean[keep, j])
-        record("blown up", blown, outputs, y, drop=True)
+        for j, name in enumerate(outputs):
+            values = np.where(keep, clean[:, j], np.nan)
+            extreme = is_blow_up(values)
+            if name in cells and extreme.any():
+                # Noisy fields are all about equally far from their median, so a run can stand out and yet be sound.
+                extreme &= values > 20 * np.nanmedian(values)
+            blown[:, j] |= extreme & ~is_regime(x, values, extreme)
+        record(BLOWN_UP, blown, outputs, y, drop=True, kind=BLOWN_UP)
     findings += _repeats(members, x, np.hstack([clean, *cells.values()]) if cells else clean, keep)
     record("with fill values, taken as missing", fill, outputs, y, drop=False)
     # An output that no run has is reported once, when it cannot be fitted.
     record("missing some outputs", np.isnan(y) & ~absent[keep].all(axis=0), outputs, y, drop=False)
-    return keep, clean, findings
+    status[keep] = SOUND
+    extremes = blown[status == BLOWN_UP].any(axis=0)
+    return Checked(status, clean, findings, [name for name, one in zip(outputs, extremes, strict=True) if one], {})
 
 
 def _repeats(members: Sequence[str], x: Floats, y: Floats, keep: Mask) -> list[Finding]:

@@ -12,7 +12,6 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from emulators.data.alignment import aligned
 from emulators.data.fields import Field, Layout
 from emulators.data.space import Space
 from emulators.data.table import Floats
@@ -20,6 +19,7 @@ from emulators.errors import DataError, counted, listing, unknown
 
 LARGE_TABLE = 20_000
 """A checkpoint keeps only a sample of more rows than this."""
+STATUSES = SOUND, CRASHED, BLOWN_UP, COLLAPSED = ("sound", "failed", "blown up", "collapsed")
 
 
 class Finding(NamedTuple):
@@ -32,6 +32,18 @@ class Finding(NamedTuple):
     """Whether the whole run was left out. If not, its sound outputs are used."""
     rows: int = 1
     """In a large table, a reason's last finding also stands for all the later rows."""
+
+
+class OtherRuns(NamedTuple):
+    """Runs that an emulator does not learn from, but that show where the simulator goes wrong."""
+
+    members: list[str]
+    x: Floats
+    y: Floats
+    status: np.ndarray
+    """One of `STATUSES` for each. A sound run is here if it was looked at beside the others, but not chosen."""
+    extreme: list[str]
+    """The outputs that blew up in any of them."""
 
 
 class Stream(NamedTuple):
@@ -71,6 +83,8 @@ class Ensemble:
     """For the sample in a checkpoint, the hash of the whole."""
     derived_with: dict[str, Any] = field(default_factory=dict)
     """The `disturbed` and `initial_year` that derived features of gridded data count from."""
+    others: OtherRuns | None = None
+    """The runs that failed, blew up or collapsed, if any did."""
 
     @cached_property
     def layout(self) -> Layout:
@@ -125,9 +139,7 @@ class Ensemble:
         for name in layout.slices:
             values, own, other = self.columns([name]), self.fields.get(name), layout.fields.get(name)
             if own and other:
-                where = aligned(own.fold(np.arange(len(own))), other.grid, f"{name!r} in these runs", "the emulator")
-                at = where.to_numpy().ravel()[other.cells].astype(float)
-                values = np.where(np.isnan(at), np.nan, values[:, np.nan_to_num(at).astype(int)])
+                values = own.on(other, values, f"{name!r} in these runs", "the emulator")
             elif own or other:
                 raise DataError(f"{name!r} is a field in only one of these runs and the training runs.")
             parts.append(values)
@@ -139,6 +151,19 @@ class Ensemble:
         labels = {name: values[rows] for name, values in self.labels.items()}
         whole: dict[str, Any] = {"findings": [], "filtered": 0, "sampled_from": 0, "stream": None, "whole_hash": ""}
         return replace(self, members=members, x=self.x[rows], y=self.y[rows], labels=labels, **whole)
+
+    def beside(self, seen: "Ensemble") -> "Ensemble":
+        """With every further run of `seen`, sound or not, among its `others`. Both have the same inputs and outputs."""
+        parts = [(self, self.others), (seen, seen.others)]
+        parts.append((seen, OtherRuns(seen.members, seen.x, seen.y, np.full(len(seen), SOUND, dtype=object), [])))
+        runs = [one._replace(y=replace(whose, x=one.x, y=one.y).on(self.layout)) for whose, one in parts if one]
+        members, x, y, status = (np.concatenate([one[i] for one in runs]) for i in range(4))
+        first = first_with_same_inputs(np.vstack([self.x, x]))
+        new = (first == np.arange(len(first)))[len(self) :]
+        if (status[new] == SOUND).all():
+            return self
+        extreme = sorted({name for one in runs for name in one.extreme})
+        return replace(self, others=OtherRuns(members[new].tolist(), x[new], y[new], status[new], extreme))
 
     def checks(self) -> xr.Dataset:
         """Every finding, as a result for the report."""

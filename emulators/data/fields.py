@@ -12,6 +12,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from emulators.data.alignment import aligned
 from emulators.data.table import Floats
 from emulators.errors import DataError, unknown
 
@@ -46,6 +47,12 @@ class Field:
             values[..., self.cells] = given
         values = values.reshape((*values.shape[:-1], *self.grid.shape))
         return xr.DataArray(values, self.grid.coords, (*dims, *self.dims))
+
+    def on(self, other: "Field", values: Floats, what: str, whose: str) -> Floats:
+        """From (rows, cells) to the cells of another grid, lined up by their coordinates. NaN where this has none."""
+        where = aligned(self.fold(np.arange(len(self))), other.grid, what, whose)
+        at = where.to_numpy().ravel()[other.cells].astype(float)
+        return np.where(np.isnan(at), np.nan, values[:, np.nan_to_num(at).astype(int)])
 
     def names(self, name: str) -> list[str]:
         """Such as `latent_heat[lat=2,lon=15]`."""

@@ -1,8 +1,8 @@
 """What was measured in the real world, and how well."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -85,6 +85,13 @@ class Observations:
             skipped=[name for part in parts for name in part.skipped],
             fields={name: one for part in parts for name, one in part.fields.items()},
         )
+
+    def select(self, names: Collection[str]) -> "Observations":
+        """Those of these outputs, in their present order."""
+        kept = [i for i, name in enumerate(self.names) if name in names]
+        parts: dict[str, Any] = {key: getattr(self, key)[kept] for key in _NUMBERS}
+        parts |= {key: [getattr(self, key)[i] for i in kept] for key in ("names", "units")}
+        return replace(self, fields={name: one for name, one in self.fields.items() if name in names}, **parts)
 
     def within(self, values: Floats) -> np.ndarray:
         """Which rows of (rows, observations) are inside all the limits. One with a NaN is not."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from emulators.data.checks import check_with_fields, shared_names
 from emulators.data.conditions import rows_meeting, words_in
-from emulators.data.ensemble import Ensemble, Finding, describe
+from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns, describe
 from emulators.data.fields import Field
 from emulators.data.gathering import Weights, gather_outputs
 from emulators.data.joining import join
@@ -17,7 +17,7 @@ from emulators.data.periods import Periods, with_period_means
 from emulators.data.sources import read_table
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.summaries import without_summary
-from emulators.data.table import Floats, Source, Table, tidy
+from emulators.data.table import Floats, Mask, Source, Table, tidy
 from emulators.errors import DataError, check_type, counted, listing, warn
 
 
@@ -29,6 +29,7 @@ def read(
     *,
     key: str | None = None,
     where: str | None = None,
+    collapsed: str | None = None,
     units: Mapping[str, str] | None = None,
     keep_extremes: bool = False,
     weights: Weights = None,
@@ -45,6 +46,8 @@ def read(
         space: The parameters' ranges. By default, the range of the runs.
         key: The column or dimension that names each run. `member`, `run` and `id` are found unasked.
         where: A condition that rows must meet, such as `"wave == 0"`.
+        collapsed: A condition, such as `"npp < 1"`, met by runs that finished but are of no use. Like failed runs,
+            they are left out of the fit, and tell a history match where the simulator goes wrong.
         units: Units by name or pattern, for sources that do not carry their own.
         keep_extremes: Keep finite values however far out they lie.
         weights: How much each cell of a field counts: `"area"`, the name of a variable, or an array;
@@ -53,7 +56,7 @@ def read(
             `{"modern": "1995-2014", "anom": "1995-2014 minus 1850-1869"}`.
     """
     space = None if space is None else as_space(space)
-    runs = read_unchecked(source, inputs, outputs, space, key, where, units, weights, periods)
+    runs = read_unchecked(source, inputs, outputs, space, key, where, units, weights, periods, collapsed)
     return runs.checked(space, keep_extremes, runs.table.label)
 
 
@@ -71,6 +74,7 @@ class Unchecked(NamedTuple):
     filtered: int
     named: bool
     """Whether the members are the user's names, and not the numbers of rows."""
+    collapsed: Mask | None = None
 
     def checked(self, space: Space | None, keep_extremes: bool, source: str, found: Sequence[Finding] = ()) -> Ensemble:
         ensemble = checked_ensemble(
@@ -86,6 +90,7 @@ class Unchecked(NamedTuple):
             fields=self.fields,
             found=found,
             named=self.named,
+            collapsed=self.collapsed,
         )
         return replace(ensemble, filtered=self.filtered)
 
@@ -100,14 +105,15 @@ def read_unchecked(
     units: Mapping[str, str] | None = None,
     weights: Weights = None,
     periods: Periods | None = None,
-    condition: str = "",
+    collapsed: str | None = None,
 ) -> Unchecked:
-    """As `read`. The table can also answer one more `condition`."""
+    """As `read`, short of the checks."""
     space, inputs, outputs = requested(space, inputs, outputs)
     key = check_type("key", "" if key is None else key, str)
     where = check_type("where", "" if where is None else where, str)
+    collapsed = check_type("collapsed", "" if collapsed is None else collapsed, str)
     sources = source if isinstance(source, list | tuple) else [source]
-    words = words_in(f"{where} {condition}")
+    words = words_in(f"{where} {collapsed}")
     along = [key, *inputs, *outputs]
     tables = [read_table(one, as_text=[key, *words], along=along) for one in sources]
     tables = [without_summary(one, but=key or one.member_key()) for one in tables]
@@ -131,7 +137,9 @@ def read_unchecked(
     y, fields = gather_outputs(output_names, tables, table, given_key, weights)
     all_units = table.units | by_name(units, available, "column")
     named = key not in (None, table.counter)
-    return Unchecked(table, members, input_names, output_names, x, y, fields, all_units, total - len(members), named)
+    met = rows_meeting(table, collapsed, or_none=True) if collapsed else None
+    filtered = total - len(members)
+    return Unchecked(table, members, input_names, output_names, x, y, fields, all_units, filtered, named, met)
 
 
 def _with_periods(item: str, renamed: Mapping[str, list[str]]) -> list[str]:
@@ -154,11 +162,16 @@ def checked_ensemble(
     fields: Mapping[str, Field] | None = None,
     found: Sequence[Finding] = (),
     named: bool = False,
+    collapsed: Mask | None = None,
 ) -> Ensemble:
     """The rows that pass the checks. One warning lists the others, after any that were `found` wanting earlier."""
-    keep, y, findings, fields = check_with_fields(members.tolist(), inputs, outputs, x, y, keep_extremes, fields or {})
+    checked = check_with_fields(members.tolist(), inputs, outputs, x, y, keep_extremes, fields or {}, collapsed)
+    keep, y, others = checked.keep, checked.y, None
+    # The rows of a grid are no design, so where they fail says nothing of any parameter.
+    if not labels and len(x) <= LARGE_TABLE and (bad := ~keep & (checked.status != "")).any():
+        others = OtherRuns(members[bad].tolist(), x[bad], y[bad], checked.status[bad], checked.extreme)
     kept = members[keep].tolist()
-    findings = [*found, *findings, *(shared_names(kept) if named else ())]
+    findings = [*found, *checked.findings, *(shared_names(kept) if named else ())]
     if not keep.any():
         raise DataError(" ".join([f"There is no usable run in {source}.", *describe(findings)]))
     x = np.ascontiguousarray(x[keep])
@@ -171,7 +184,8 @@ def checked_ensemble(
         {name: units[name] for name in outputs if name in units},
         findings,
         labels={name: values[keep] for name, values in (labels or {}).items()},
-        fields=fields,
+        fields=checked.fields,
+        others=others,
     )
     if notes := ensemble.notes():
         warn("\n".join(notes))

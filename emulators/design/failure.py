@@ -14,6 +14,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from emulators.data.ensemble import first_with_same_inputs
 from emulators.data.space import Space
 from emulators.data.table import Floats, Mask
 from emulators.design.rules import MARGIN, Rule, find_rules
@@ -98,6 +99,21 @@ def fit_failures(space: Space, x: ArrayLike, failed: ArrayLike, rules: list[Rule
     fitted = _Fit(np.column_stack([(x - centre) / spread, np.ones(len(x))]), failed, causes).grown(start)
     weights = fitted[:-1] / spread[:, None]
     return FailureModel(weights, fitted[-1] - centre @ weights, causes, logs)
+
+
+def cross_validated(space: Space, x: Floats, bad: Mask, folds: int = 5, seed: int = 0) -> Floats:
+    """Each run's held-out probability, or NaN if there are too few of either kind.
+
+    Rules and model are found afresh in each fold. Folds share the bad runs evenly, and keep repeats together.
+    """
+    probability = np.full(len(x), np.nan)
+    firsts, group = np.unique(first_with_same_inputs(x), return_inverse=True)
+    if min(bad[firsts].sum(), (~bad[firsts]).sum()) >= 2:
+        order = np.lexsort((np.random.default_rng(seed).random(len(firsts)), bad[firsts]))
+        fold = (np.argsort(order) % folds)[group]
+        for held in (fold == number for number in np.unique(fold)):
+            probability[held] = fit_failures(space, x[~held], bad[~held]).probability(torch.tensor(x[held])).numpy()
+    return probability
 
 
 @dataclass

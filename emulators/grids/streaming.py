@@ -171,7 +171,8 @@ class _Store:
                 records = self._without_copies(np.concatenate([self.buckets[number] for number in group]))
                 x, y = self.x_and_y(records)
                 members = self._described(records)[0].tolist()
-                keep, y, findings = check_runs(members, reader.inputs, reader.outputs, x, y, keep_extremes)
+                checked = check_runs(members, reader.inputs, reader.outputs, x, y, keep_extremes)
+                keep, y, findings = checked.keep, checked.y, checked.findings
                 reader.losses.extend(findings)
                 records["values"][:, self.width :] = y
                 records = records[keep]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emulators.data.covariances import Covariance, read_covariance
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.emulator import Emulator, as_limits
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
@@ -43,22 +44,42 @@ class Criterion:
     fields: tuple[FieldTerm, ...] = ()
     inflation: Tensor | None = None
     """For each scalar, a factor on the emulator's variance."""
+    covariance: Tensor | None = None
+    """Of the errors of the scalars and the observed cells, discrepancy included, unless those are independent."""
 
     @classmethod
     def implausibility(
-        cls, emulator: Emulator, observations: Observations | Observed, cutoff: float, nth: int
+        cls,
+        emulator: Emulator,
+        observations: Observations | Observed,
+        cutoff: float,
+        nth: int,
+        covariance: Covariance | None = None,
     ) -> "Criterion":
+        """A `covariance` takes the place of the observations' sds."""
         observations, outputs = _aligned(emulator, observations)
         check_rule(observations, cutoff, nth)
-        value, variance = (emulator.tensor(one[: len(outputs)]) for one in (observations.value, observations.variance))
+        scalars, matrix = len(outputs), None
         fields = tuple(FieldTerm(emulator, *item) for item in observations.fields.items())
+        if covariance is not None:
+            labels = [*observations.names[:scalars], *(label for term in fields for label in term.labels)]
+            given = read_covariance(covariance, labels, "the observation covariance")
+            own, *sds = np.split(np.sqrt(given.diagonal()), np.cumsum([scalars, *(len(t.cells) for t in fields)])[:-1])
+            observations = replace(observations, sd=np.append(own, observations.sd[scalars:]))
+            for term, sd in zip(fields, sds, strict=True):
+                term.sd = sd
+            discrepancy = np.concatenate([observations.discrepancy[:scalars], *(term.discrepancy for term in fields)])
+            matrix = emulator.tensor(given + np.diag(discrepancy**2))
+        value, variance = (emulator.tensor(one[:scalars]) for one in (observations.value, observations.variance))
         # A result shows the observations as they were used, which for a field is on the emulator's cells.
         used: dict[str, Any] = {
-            key: np.append(getattr(observations, key)[: len(outputs)], [term.summary[key] for term in fields])
+            key: np.append(getattr(observations, key)[:scalars], [term.average(key) for term in fields])
             for key in ("value", "sd", "discrepancy")
         }
         observations = replace(observations, **used)
-        return cls(observations, outputs, value, value, variance, float(cutoff), int(nth), fields=fields)
+        return cls(
+            observations, outputs, value, value, variance, float(cutoff), int(nth), fields=fields, covariance=matrix
+        )
 
     @classmethod
     def limits(cls, emulator: Emulator, observations: Observations | Observed) -> "Criterion":

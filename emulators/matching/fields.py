@@ -1,8 +1,10 @@
-"""An observed field as one observation: the root mean square of its cells' standardised errors.
+"""An observed field, and its implausibility: the root mean square of its cells' standardised errors.
 
 At the true parameters each cell's squared error averages 1, so their weighted mean does too, whatever their
 correlation. More cells, or a finer grid, add no evidence.
 """
+
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -36,20 +38,36 @@ class FieldTerm:
         self.unobserved = int(np.isnan(value).sum())
         self.unemulated = int(observed.value.count()) - int((~np.isnan(value)).sum())
         self.basis = basis.at(torch.tensor(self.cells, device=emulator.device))
-        self.value, self.variance, self.weights = (
-            emulator.tensor(one[self.cells]) for one in (value, sd**2 + discrepancy**2, field.weights)
-        )
-        self.summary = {
-            key: float(np.average(one[self.cells], weights=field.weights[self.cells]))
-            for key, one in {"value": value, "sd": sd, "discrepancy": discrepancy}.items()
-        }
-        self.forms = self._forms(emulator) if basis.linear else None
+        self.emulator, self.observed, self.sd = emulator, value[self.cells], sd[self.cells]
+        self.discrepancy = discrepancy[self.cells]
+        self.value, self.weights = emulator.tensor(self.observed), emulator.tensor(field.weights[self.cells])
 
-    def of_cells(self, mean: Tensor, variance: Tensor, cells: Tensor | slice = slice(None)) -> Tensor:
-        """The implausibility from the moments of the observed cells, or of some of them."""
-        squares, weights = (mean - self.value[cells]).square_(), self.weights[cells]
+    @property
+    def labels(self) -> list[str]:
+        """The observed cells' names."""
+        return np.array(self.emulator.fields[self.name].names(self.name), dtype=object)[self.cells].tolist()
+
+    def average(self, key: str) -> float:
+        """The weighted mean of the `value`, `sd` or `discrepancy`."""
+        values = {"value": self.observed, "sd": self.sd, "discrepancy": self.discrepancy}[key]
+        return float(np.average(values, weights=self.emulator.fields[self.name].weights[self.cells]))
+
+    @cached_property
+    def variance(self) -> Tensor:
+        return self.emulator.tensor(self.sd**2 + self.discrepancy**2)
+
+    @cached_property
+    def typical(self) -> Tensor:
+        """The scores' variances between runs."""
+        x = self.emulator.training_data().x
+        x = x[np.lexsort(x[:, np.argsort(self.emulator.inputs)].T)[:: 1 + len(x) // 64]]
+        return self.emulator.reduced.moments(self.emulator.tensor((x + x[::-1]) / 2))[1][:, self.scores].mean(dim=0)
+
+    def of_cells(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """The implausibility from the moments of the observed cells."""
+        squares, weights = (mean - self.value).square_(), self.weights
         # An exact match is 0 even with no variance.
-        total = (variance + self.variance[cells]).clamp_min_(torch.finfo(mean.dtype).tiny)
+        total = (variance + self.variance).clamp_min_(torch.finfo(mean.dtype).tiny)
         return (squares.div_(total) @ (weights / weights.sum())).sqrt_()
 
     def __call__(self, mean: Tensor, variance: Tensor, cutoff: float, tolerance: float | None) -> Tensor:
@@ -66,18 +84,19 @@ class FieldTerm:
         tiles = zip(mean.split(rows), variance.split(rows), strict=True)
         return torch.cat([self.of_cells(*self.basis(*tile)) for tile in tiles])
 
-    def _forms(self, emulator: Emulator) -> tuple[Tensor, Tensor]:
-        """Typical variances of the scores; and, at those, two sums over the cells as quadratic forms in the scores.
+    @cached_property
+    def forms(self) -> Tensor | None:
+        """For a linear basis: two sums over the cells as quadratic forms in the scores, at their typical variances.
 
         The first is the squared implausibility. The second weights each cell by the scores' share of its variance.
         """
-        x = emulator.training_data().x[:64]
-        typical = emulator.reduced.moments(emulator.tensor((x + x[::-1]) / 2))[1][:, self.scores].mean(dim=0)
-        own = typical @ self.basis.squares
+        if not self.basis.linear:
+            return None
+        own = self.typical @ self.basis.squares
         total = own + self.basis.residual + self.variance
         errors = torch.cat([self.basis.loadings, (self.basis.centre - self.value)[None]])
         weighted = errors * (self.weights / self.weights.sum() / total)
-        return typical, torch.cat([weighted @ errors.T, (weighted * (own / total)) @ errors.T], dim=1)
+        return torch.cat([weighted @ errors.T, (weighted * (own / total)) @ errors.T], dim=1)
 
     def bounds(self, scores: Bracket) -> tuple[Tensor, Tensor]:
         """The least and greatest implausibility, from brackets (rows, scores), at a cost that is not the cells'.
@@ -85,7 +104,7 @@ class FieldTerm:
         The variances give bounds by Jensen's inequality and by a chord, and the means by the triangle inequality.
         """
         assert self.forms is not None
-        typical, forms = self.forms
+        typical, forms = self.typical, self.forms
         centre = torch.nn.functional.pad((scores.mean_low + scores.mean_high) / 2, (0, 1), value=1.0)
         whole, part = ((centre @ forms).view(len(centre), 2, len(forms)) * centre[:, None]).sum(dim=2).T
         low, high = (scores.variance_low / typical).amin(dim=1), (scores.variance_high / typical).amax(dim=1)

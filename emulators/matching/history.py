@@ -1,25 +1,38 @@
 """The history match, each row's implausibility, and the simpler test of the mean against limits."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
 
+from emulators.data.covariances import Covariance
+from emulators.data.fields import nested
 from emulators.data.observations import Observations, Observed
 from emulators.data.rows import Rows
 from emulators.data.space import Space, SpaceLike
+from emulators.data.splits import spread_sample
 from emulators.emulator import Emulator, row_labels
 from emulators.errors import check_count, check_number, warn
 from emulators.matching.candidates import Candidates
+from emulators.matching.conflicts import find_conflicts
 from emulators.matching.criterion import Criterion
+from emulators.matching.failures import LIKELY, failure_map
+from emulators.matching.rule import Rule, RuleOptions
 from emulators.matching.safety import held_out_check
 from emulators.matching.sifting import sift
+from emulators.matching.terms import Terms
 
 TOLERANCE = 1e-3
+TRUTH_KEPT = "estimated chance that the true parameters are not ruled out"
 AUDITED = 50_000
 """How many candidates every observation judges. The others are dropped as soon as they are ruled out."""
+SHOWN = 200
+"""How many NROY points each misfit is averaged over."""
+SEARCHED = (1000, 50_000)
+"""An empty match looks for conflicts if it had the first many candidates, and for its closest among the second."""
 
 
 def implausibility(
@@ -37,9 +50,9 @@ def implausibility(
     A row whose prediction is NaN gets infinity.
     """
     check_number("tolerance", tolerance, 0, math.inf)
-    criterion = Criterion.implausibility(emulator, observations, cutoff, nth)
+    rule = Rule(emulator, Criterion.implausibility(emulator, observations, cutoff, nth), None)
     candidates = Candidates.from_rows(emulator, rows)
-    values, *_ = sift(candidates, criterion, tolerance, 0, "Implausibility")
+    values, *_ = sift(candidates, rule, tolerance, 0, "Implausibility")
     return xr.DataArray(values, {"row": row_labels(candidates.labels)}, "row", "implausibility")
 
 
@@ -48,8 +61,10 @@ def history_match(
     observations: Observations | Observed,
     candidates: int | Rows = 1_000_000,
     *,
-    cutoff: float = 3.0,
-    nth: int = 1,
+    confidence: float | None = None,
+    cutoff: float | None = None,
+    nth: int | None = None,
+    observation_covariance: Covariance | None = None,
     space: SpaceLike | None = None,
     keep: int | None = None,
     seed: int = 0,
@@ -60,23 +75,40 @@ def history_match(
         emulator: It must predict every observed output.
         observations: `Observations`, or what `Observations.read` takes.
         candidates: How many uniform points to draw, or rows as `predict` takes them.
-        cutoff: A candidate is ruled out if its implausibility is above this.
-        nth: Judge by the n-th largest implausibility, so that n - 1 observations may disagree.
+        confidence: The least chance that the true parameters are kept: 0.95 unless a cutoff or `nth` is given.
+        cutoff: The papers' rule instead: a candidate is ruled out if its `implausibility` is above this.
+        nth: Likewise, by the n-th largest implausibility, so that n - 1 observations may disagree.
+        observation_covariance: That of the observations' errors, in place of their sds, as `calibrate` takes it.
         space: Other ranges to draw some or all parameters from.
         keep: The most NROY points to return. By default, all.
         seed: For the drawn candidates.
 
     Returns:
-        `nroy`, a verdict for each candidate; `nroy_fraction` and `nroy_fraction_error`; `points`;
-        `ruled_out` and `ruled_out_alone` for each observation; and the check on held-out runs.
-        docs/history-matching.md lists every variable.
+        `nroy`, a verdict for each candidate; `nroy_fraction` and `nroy_fraction_error`; `points`; `truth_kept`,
+        the estimated chance that the true parameters pass; and each observation's `ruled_out` and `misfit`.
+        If nothing passes, also the result of `conflicts`. docs/history-matching.md lists every variable.
+
+    Example:
+        >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
+        >>> match = em.history_match(line, {"name": ["y"], "value": [0.5], "sd": [0.05]}, 100_000)
+        >>> round(match["nroy_fraction"].item(), 2), match["truth_kept"].item() > 0.99
+        (0.3, True)
     """
-    criterion = Criterion.implausibility(emulator, observations, cutoff, nth)
+    options = RuleOptions(confidence, cutoff, nth, observation_covariance)
+    rule = Rule.of(emulator, observations, options)
     pool = Candidates.of(emulator, candidates, space, seed)
-    result = _match(pool, criterion, keep, "nroy").assign_attrs(cutoff=criterion.cutoff, nth=criterion.nth)
-    if not result["nroy_count"]:
-        result = _explain_empty(result, pool, criterion)
-    return result.merge(held_out_check(emulator, criterion), combine_attrs="no_conflicts")
+    result = _match(pool, rule, keep, "nroy").assign(truth_kept=((), rule.truth_kept, {"long_name": TRUTH_KEPT}))
+    result.attrs |= options.checked(rule.observations).attrs | {"cutoff": rule.cutoff, "nth": rule.criterion.nth}
+    verdicts = result["nroy"].to_numpy()
+    with torch.no_grad():
+        if verdicts.any():
+            passed = _first_true(verdicts, min(int(result["nroy_count"]), AUDITED))
+            points = pool.gather(passed[spread_sample(len(passed), SHOWN)])
+        else:
+            result = _explain_empty(result, pool, rule)
+            points = result["closest"].to_numpy()[None]
+        parts = _misfits(rule, points), _failures(pool, rule, verdicts), held_out_check(rule)
+    return xr.merge([result, *parts], compat="no_conflicts", join="outer", combine_attrs="no_conflicts")
 
 
 def within_limits(
@@ -93,18 +125,18 @@ def within_limits(
     This ignores the emulator's error, so it rules out far more than `history_match` may.
     The result is laid out as that function's, with `within` in place of `nroy`.
     """
-    criterion = Criterion.limits(emulator, observations)
-    return _match(Candidates.of(emulator, candidates, space, seed), criterion, keep, "within")
+    rule = Rule(emulator, Criterion.limits(emulator, observations), None)
+    return _match(Candidates.of(emulator, candidates, space, seed), rule, keep, "within")
 
 
-def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) -> xr.Dataset:
+def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Dataset:
     keep = pool.count if keep is None else check_count("keep", keep, 0)
-    verdicts, counts, audited, undefined = sift(pool, criterion, None, AUDITED, "Judging candidates")
+    verdicts, counts, audited, undefined = sift(pool, rule, None, AUDITED, "Judging candidates")
     passed = int(np.count_nonzero(verdicts))
     fraction = passed / pool.count
     error = binomial_error(passed, pool.count)
     numbers = _first_true(verdicts, min(keep, passed))
-    observed, space = criterion.observations, pool.space
+    observed, space = rule.observations, pool.space
     return xr.Dataset(
         {
             name: ("row", verdicts),
@@ -129,7 +161,7 @@ def _match(pool: Candidates, criterion: Criterion, keep: int | None, name: str) 
                 f"observed_{key}": ("observation", getattr(observed, key))
                 for key in ("value", "sd", "discrepancy", "lower", "upper")
             },
-            **_cell_counts(criterion),
+            **_cell_counts(rule.criterion),
         },
         {
             "observation": observed.names,
@@ -180,19 +212,67 @@ def _first_true(flags: np.ndarray, count: int) -> np.ndarray:
     return np.flatnonzero(flags[:stop])[:count]
 
 
-def _explain_empty(result: xr.Dataset, pool: Candidates, criterion: Criterion) -> xr.Dataset:
-    """Name the observation that stands in the way, and the candidate that came closest."""
-    values, *_ = sift(pool, criterion, TOLERANCE, 0, "Finding the closest candidate", quiet=True)
-    closest = pool.gather(np.array([values.argmin()]))
-    with torch.no_grad():
-        each = criterion.at(pool.emulator.reduced, pool.emulator.tensor(closest))
-    least = float(criterion.combined(each))
-    # The one that rules out most; among equals, the one that the closest candidate misses most.
-    worst = np.lexsort([each[0].nan_to_num(torch.inf).cpu().numpy(), result["ruled_out"].to_numpy()])[-1]
-    name = criterion.observations.names[worst]
-    warn(
-        f"No candidate is plausible. The observation of {name!r} rules out "
-        f"{100 * float(result['ruled_out'][worst]):.4g} % of them, and the least implausibility found is "
-        f"{least:.3g}, against a cutoff of {criterion.cutoff:g}."
+def _misfits(rule: Rule, points: np.ndarray) -> xr.Dataset:
+    """Each scalar's and each cell's mean standardised misfit at these points. A field's own is their RMS."""
+    emulator = rule.emulator
+    terms = Terms(emulator, rule.criterion, pooled=False)
+    points = points[: max(1, 2**23 // len(terms))]
+    misfit = terms.misfit(*terms.at(emulator.tensor(points))).nanmean(dim=0).cpu().numpy()
+    meaning = {"long_name": "(observed - predicted) / sd, over NROY or else at the closest candidate"}
+    each, maps = list(misfit[: terms.scalars]), []
+    for term in rule.criterion.fields:
+        field, own = emulator.fields[term.name], misfit[terms.slices[term.name]]
+        cells = np.full(len(field), np.nan)
+        cells[term.cells] = own
+        maps.append(nested(xr.Dataset({"misfit": field.fold(cells).assign_attrs(meaning)}), term.name))
+        each.append(np.sqrt(np.average(own**2, weights=field.weights[term.cells])))
+    return xr.merge([xr.Dataset({"misfit": ("observation", each, meaning)}), *maps], compat="no_conflicts")
+
+
+def _failures(pool: Candidates, rule: Rule, verdicts: np.ndarray) -> xr.Dataset:
+    """The NROY candidates whose runs are likely to fail, and the share that is ruled out by runs that collapsed."""
+    if (found := failure_map(pool.emulator)) is None:
+        return xr.Dataset()
+    failing, collapsing = np.zeros_like(verdicts), 0.0
+    if found.any_failure:
+        for start in range(0, pool.count, pool.chunk_rows):
+            numbers = start + np.flatnonzero(verdicts[start : start + pool.chunk_rows])
+            x = pool.at(torch.from_numpy(numbers).to(pool.emulator.device))
+            failing[numbers] = (found.any_failure.probability(x) > LIKELY).cpu().numpy()
+    if rule.collapse and rule.collapse.ruled_out:
+        x = pool.at(torch.from_numpy(spread_sample(pool.count, AUDITED)).to(pool.emulator.device))
+        collapsing = float(rule.collapse(x).double().mean())
+    return xr.Dataset(
+        {
+            "likely_to_fail": ("row", failing, {"long_name": "not ruled out, but a run there is likely to fail"}),
+            "likely_to_fail_fraction": np.count_nonzero(failing) / pool.count,
+            "collapsed_fraction": ((), collapsing, {"long_name": "share ruled out because runs collapse there"}),
+        }
     )
-    return result.assign(least_implausibility=least, closest=("input", closest[0]), responsible=name)
+
+
+def _explain_empty(result: xr.Dataset, pool: Candidates, rule: Rule) -> xr.Dataset:
+    """Find the candidate that came closest, and the observations that stand in the way."""
+    some = pool if pool.labels is not None else replace(pool, count=min(pool.count, SEARCHED[1]))
+    values, *_ = sift(some, rule, 10 * TOLERANCE, 0, "Finding the closest candidate", quiet=True)
+    closest = pool.gather(np.array([values.argmin()]))
+    x = pool.emulator.tensor(closest)
+    misfit = rule.terms.misfit(*rule.terms.at(x))
+    least = float(rule.amended(x, rule.score(misfit), misfit.isnan().any(dim=1)))
+    # The one that rules out most; among equals, the one that the closest candidate misses most.
+    each = rule.criterion.at(pool.emulator.reduced, x)[0].nan_to_num(torch.inf).cpu().numpy()
+    name = rule.observations.names[np.lexsort([each, result["ruled_out"].to_numpy()])[-1]]
+    why = f"The observation of {name!r} rules out most."
+    if pool.count >= SEARCHED[0] and math.isfinite(least):
+        found = find_conflicts(rule, pool.space, closest)
+        if found.sizes["conflict"]:
+            name, why = found.attrs["responsible"], found.attrs["conflicts"]
+        else:
+            why = "The observations can be met together, but at none of these candidates. sample_nroy finds where."
+        if not np.array_equal(found["observation"], result["observation"]):  # It names a field's cells.
+            found = found.rename(observation="target")
+        result = result.assign(found.drop_vars(["best", "input"]).data_vars)
+    why += f" The least implausibility found is {least:.3g}, against a cutoff of {rule.cutoff:.3g}."
+    warn(f"No candidate is plausible. {why}")
+    result = result.assign(least_implausibility=least, closest=("input", closest[0]), responsible=name)
+    return result.assign_attrs(empty=why)

@@ -6,13 +6,14 @@ from itertools import combinations
 import numpy as np
 import xarray as xr
 
+from emulators.data.covariances import Covariance
 from emulators.data.names import select
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
 from emulators.emulator import Emulator
 from emulators.errors import DataError, check_count
 from emulators.matching.candidates import Candidates
-from emulators.matching.criterion import Criterion
+from emulators.matching.rule import Rule, RuleOptions
 from emulators.matching.sifting import sift
 
 MOST_INPUTS, USUAL_INPUTS = 12, 5
@@ -26,8 +27,10 @@ def projections(
     *,
     candidates: int = 100_000,
     bins: int = 12,
-    cutoff: float = 3.0,
-    nth: int = 1,
+    confidence: float | None = None,
+    cutoff: float | None = None,
+    nth: int | None = None,
+    observation_covariance: Covariance | None = None,
     space: SpaceLike | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
@@ -38,14 +41,14 @@ def projections(
     `nroy_density` is each input's own histogram of NROY points, with a mean of 1.
     By default, `inputs` are the five on which the implausibility depends most. The rest is as for `history_match`.
     """
-    criterion = Criterion.implausibility(emulator, observations, cutoff, nth)
+    rule = Rule.of(emulator, observations, RuleOptions(confidence, cutoff, nth, observation_covariance))
     bins = check_count("bins", bins, 2, 50)
     pool = Candidates.of(emulator, check_count("candidates", candidates, bins**2, 5_000_000), space, seed)
     inputs = [inputs] if isinstance(inputs, str) else inputs
     names = None if inputs is None else select(inputs, emulator.inputs, "input")
     if names is not None and not 1 <= len(names) <= MOST_INPUTS:
         raise DataError(f"Choose from 1 to {MOST_INPUTS} inputs to project on, not {len(names)}.")
-    values = sift(pool, criterion, TOLERANCE, 0, "Projecting", quiet=True).answers
+    values, cutoff = sift(pool, rule, TOLERANCE, 0, "Projecting", quiet=True).answers, rule.cutoff
     # A switch has few values, so its points are spread over each one's share of the axis.
     jitter, places = np.random.default_rng(seed).random(pool.count) - 0.5, []
     for rows in np.array_split(np.arange(pool.count), 1 + pool.count // pool.chunk_rows):

@@ -5,7 +5,7 @@ one side of the cutoff, and a maximum needs no more from an output that cannot b
 stays in doubt ends at the exact float64 value, so the order of work changes the time and not the verdict.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ class Sifted(NamedTuple):
     """(rows,). Whether a prediction was NaN."""
     rules_out: Tensor
     """(audited rows, observations). Whether that observation's own implausibility is above the cutoff."""
+    decisive: Tensor
+    """(audited rows, observations). Whether the row fails, but would pass without that observation."""
 
 
 class Sieve:
@@ -61,7 +63,7 @@ class Sieve:
         criterion = self.criterion
         if not self.plans:
             each = self._with_fields(x) if self.rough else criterion.at(self.emulator, x, self.tolerance)
-            return Sifted(criterion.combined(each), each.isnan().any(dim=1), each[audited] > criterion.cutoff)
+            return self._sifted(criterion.combined(each), each.isnan().any(dim=1), each[audited] > criterion.cutoff)
         x = self.emulator.predictor.prepare(x)
         undefined = ~x.sum(dim=1).isfinite()
         is_audited = torch.zeros_like(undefined).index_fill_(0, audited, True)
@@ -82,7 +84,11 @@ class Sieve:
             rules_out[:, i] = low[audited] > criterion.cutoff
             lows, highs = _insert(lows, low), _insert(highs, high)
         value = lows[-1] if self.tolerance is None else (lows[-1] + highs[-1]) / 2
-        return Sifted(value.masked_fill(undefined, torch.inf), undefined, rules_out)
+        return self._sifted(value.masked_fill(undefined, torch.inf), undefined, rules_out)
+
+    def _sifted(self, values: Tensor, undefined: Tensor, rules_out: Tensor) -> Sifted:
+        decisive = rules_out & (rules_out.sum(dim=1, keepdim=True) == self.criterion.nth)
+        return Sifted(values, undefined, rules_out, decisive)
 
     def _plan_fields(self, pilot: Tensor) -> None:
         """A field needs all its scores at once. Each gets its cheapest bracket, if together they settle most rows."""
@@ -131,27 +137,33 @@ class Sieve:
         return ~known | (least + most).isnan()
 
     def _plan(self, i: int, pilot: Tensor, reached: Tensor) -> list[Shortcut]:
-        """The sequence of shortcuts that costs least on the pilot rows."""
-        *rough, exact = self.plans[i]
-        doubts: dict[Shortcut, np.ndarray] = {}
+        def in_doubt(shortcut: Shortcut) -> np.ndarray:
+            return self._in_doubt(*self.criterion.bounds(i, shortcut.bracket(pilot)), reached).cpu().numpy()
 
-        def cost(plan: Sequence[Shortcut]) -> float:
-            left, total = np.ones(len(pilot), dtype=bool), 0.0
-            for shortcut in plan:
-                # One more row than was seen: the pilot can miss a rare case, and an idle step is not free.
-                total += shortcut.cost * (left.sum() + 1)
-                left &= doubts[shortcut]
-            return total + exact.cost * (left.sum() + 1)
+        return cheapest_plan(self.plans[i], in_doubt)
 
-        best: Sequence[Shortcut] = ()
-        for shortcut in sorted(rough, key=lambda shortcut: shortcut.cost):
-            # Preparing a shortcut takes time too, so stop once nothing is left for the dearer ones.
-            if best and not np.all([doubts[one] for one in best], axis=0).any():
-                break
-            bounds = self.criterion.bounds(i, shortcut.bracket(pilot))
-            doubts[shortcut] = self._in_doubt(*bounds, reached).cpu().numpy()
-            best = min((plan for size in range(5) for plan in combinations(doubts, size)), key=cost)
-        return [*best, exact]
+
+def cheapest_plan(shortcuts: Sequence[Shortcut], in_doubt: Callable[[Shortcut], np.ndarray]) -> list[Shortcut]:
+    """The sequence that costs least, given which pilot rows each leaves in doubt. It ends with the last, exact one."""
+    *rough, exact = shortcuts
+    doubts: dict[Shortcut, np.ndarray] = {}
+
+    def cost(plan: Sequence[Shortcut]) -> float:
+        left, total = np.ones_like(next(iter(doubts.values()))), 0.0
+        for shortcut in plan:
+            # One more row than was seen: the pilot can miss a rare case, and an idle step is not free.
+            total += shortcut.cost * (left.sum() + 1)
+            left &= doubts[shortcut]
+        return total + exact.cost * (left.sum() + 1)
+
+    best: Sequence[Shortcut] = ()
+    for shortcut in sorted(rough, key=lambda shortcut: shortcut.cost):
+        # Preparing a shortcut takes time too, so stop once nothing is left for the dearer ones.
+        if best and not np.all([doubts[one] for one in best], axis=0).any():
+            break
+        doubts[shortcut] = in_doubt(shortcut)
+        best = min((plan for size in range(5) for plan in combinations(doubts, size)), key=cost)
+    return [*best, exact]
 
 
 def _insert(largest: list[Tensor], values: Tensor) -> list[Tensor]:

@@ -10,8 +10,7 @@ from emulators.devices import shrinking
 from emulators.emulator import RangeWatch
 from emulators.errors import counted, warn
 from emulators.matching.candidates import Candidates
-from emulators.matching.criterion import Criterion
-from emulators.matching.sieve import Sieve
+from emulators.matching.rule import Rule
 
 
 class Sifting(NamedTuple):
@@ -24,7 +23,7 @@ class Sifting(NamedTuple):
 
 
 def sift(
-    pool: Candidates, criterion: Criterion, tolerance: float | None, audit: int, description: str, quiet: bool = False
+    pool: Candidates, rule: Rule, tolerance: float | None, audit: int, description: str, quiet: bool = False
 ) -> Sifting:
     """A row's verdict, and whether it is audited, depend on its number alone: not on the chunks or the ranks."""
 
@@ -32,21 +31,20 @@ def sift(
     @torch.no_grad()
     def sift_share(share: range) -> tuple[Sifting, int, np.ndarray]:
         answers = np.empty(len(share), dtype=bool if tolerance is None else float)
-        counts = torch.zeros(2, len(criterion.observations), dtype=torch.int64, device=pool.emulator.device)
+        counts = torch.zeros(2, len(rule.observations), dtype=torch.int64, device=pool.emulator.device)
         undefined, audited, watch = counts.new_zeros(()), 0, RangeWatch(pool.emulator)
-        sieve = Sieve(pool.emulator, criterion, tolerance, pool.pilot())
+        sieve = rule.sieve(rule.cutoff, tolerance, pool.pilot())
         for part, x, sample in pool.stream(share, description, audit, None if quiet else watch):
             sifted = sieve(x, sample)
-            found = sifted.implausibility <= criterion.cutoff if tolerance is None else sifted.implausibility
+            found = sifted.implausibility <= rule.cutoff if tolerance is None else sifted.implausibility
             torch.from_numpy(answers[part]).copy_(found)
-            decisive = sifted.rules_out & (sifted.rules_out.sum(dim=1, keepdim=True) == criterion.nth)
-            counts += torch.stack([sifted.rules_out, decisive]).sum(dim=1)
+            counts += torch.stack([sifted.rules_out, sifted.decisive]).sum(dim=1)
             undefined += sifted.undefined.count_nonzero()
             audited += len(sample)
         sifting = Sifting(answers, counts.cpu().numpy(), audited, int(undefined))
         return sifting, int(watch.rows), watch.inputs.cpu().numpy()
 
-    ranks.agree("candidates or observations", lambda: _outline(pool, criterion))
+    ranks.agree("candidates or observations", lambda: _outline(pool, rule))
     shares, watch = ranks.spread(sift_share, pool.count), RangeWatch(pool.emulator)
     for _, rows, inputs in shares:
         watch.add(rows, inputs)
@@ -58,12 +56,12 @@ def sift(
     return whole
 
 
-def _outline(pool: Candidates, criterion: Criterion) -> list[object]:
+def _outline(pool: Candidates, rule: Rule) -> list[object]:
     """Enough to tell two jobs apart, and nothing that two devices would round differently."""
-    emulator, observed = pool.emulator, criterion.observations
+    emulator, observed = pool.emulator, rule.observations
     numbers = (pool.gather(np.array([0, pool.count - 1])), observed.value, observed.sd, observed.lower, observed.upper)
     return [
         *(emulator.model, emulator.seed, emulator.settings, emulator.data and emulator.data.hash),
-        *(pool.count, observed.names, criterion.cutoff, criterion.nth),
+        *(pool.count, observed.names, rule.risk, rule.criterion.cutoff, rule.criterion.nth),
         *(f"{number:.6g}" for values in numbers for number in values.flat),
     ]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,9 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from emulators.data.covariances import Covariance
 from emulators.data.ensemble import first_with_same_inputs
-from emulators.data.observations import Observations, Observed
+from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import SpaceLike
 from emulators.design.failure import FailureModel
@@ -19,9 +21,11 @@ from emulators.design.sampling import UniformSampler
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.matching.candidates import MOST_CANDIDATES, PILOT_ROWS
-from emulators.matching.history import binomial_error, input_coords
+from emulators.matching.failures import failure_map
+from emulators.matching.history import TRUTH_KEPT, binomial_error, input_coords
 from emulators.matching.ladder import Descent, descend
 from emulators.matching.region import CHUNK_ROWS, RISK, Region, as_emulators
+from emulators.matching.rule import RuleOptions
 from emulators.models.scaling import InputScaler
 from emulators.progress import progress
 
@@ -38,8 +42,10 @@ def sample_nroy(
     observations: Observations | Observed,
     n: int = 10_000,
     *,
-    cutoff: float = 3.0,
-    nth: int = 1,
+    confidence: float | None = None,
+    cutoff: float | None = None,
+    nth: int | None = None,
+    observation_covariance: Covariance | None = None,
     space: SpaceLike | None = None,
     failures: FailureModel | xr.Dataset | None = None,
     risk: float = RISK,
@@ -52,8 +58,8 @@ def sample_nroy(
         emulator: One, or each wave's in order. A point must pass them all, each on the observations that it predicts.
         observations: `Observations`, or what `Observations.read` takes.
         n: How many points.
-        cutoff: A point is ruled out if its implausibility is above this.
-        nth: Judge by the n-th largest implausibility.
+        confidence: The least chance that the true parameters pass all the emulators. It, `cutoff`, `nth` and
+            `observation_covariance` are as in `history_match`.
         space: Other ranges than the first emulator's, for some or all parameters.
         failures: The result of `failure_analysis`.
         risk: Points with a higher probability of failure are left out of the region.
@@ -61,13 +67,17 @@ def sample_nroy(
         seed: For the draws.
 
     Returns:
-        `points`, `nroy_fraction` and `nroy_fraction_error`. If nothing is plausible there are no points,
-        and `responsible`, `least_implausibility` and `closest` say why.
+        `points`, `nroy_fraction`, `nroy_fraction_error` and `truth_kept`.
+        If nothing is plausible there are no points, and `responsible`, `least_implausibility` and `closest` say why.
     """
-    result = sample_region(Region.of(emulator, observations, cutoff, nth, space, failures, risk), n, seed, candidates)
+    observations, options = as_observations(observations), RuleOptions(confidence, cutoff, nth, observation_covariance)
+    region = Region.of(emulator, observations, options, space, failures, risk)
+    result = sample_region(region, n, seed, candidates).assign(
+        truth_kept=((), region.truth_kept, {"long_name": TRUTH_KEPT})
+    )
     if not result.sizes["point"]:
         warn(result.attrs["empty"])
-    return result.assign_attrs(nth=int(nth))
+    return result.assign_attrs({"nth": 1} | options.checked(observations).attrs)
 
 
 def next_wave(
@@ -75,8 +85,10 @@ def next_wave(
     observations: Observations | Observed,
     n: int = 500,
     *,
-    cutoff: float = 3.0,
-    nth: int = 1,
+    confidence: float | None = None,
+    cutoff: float | None = None,
+    nth: int | None = None,
+    observation_covariance: Covariance | None = None,
     space: SpaceLike | None = None,
     failures: FailureModel | xr.Dataset | None = None,
     risk: float = RISK,
@@ -85,12 +97,18 @@ def next_wave(
 ) -> pd.DataFrame:
     """`n` NROY parameter sets, far from each other and from the emulators' training runs.
 
-    `away_from` gives more rows to keep clear of, such as runs that failed or are still in the queue.
+    It keeps out of where runs are likely to fail: by `failures`, or else by the last emulator's own failed runs.
+    `away_from` gives more rows to keep clear of, such as runs that are still in the queue.
     The other options are those of `sample_nroy`.
     """
-    region = Region.of(emulator, observations, cutoff, nth, space, failures, risk)
-    names = region.space.names
-    known = [one.data.columns(names) for one in as_emulators(emulator) if one.data and {*names} <= {*one.inputs}]
+    options = RuleOptions(confidence, cutoff, nth, observation_covariance)
+    region = Region.of(emulator, observations, options, space, failures, risk)
+    names, known = region.space.names, []
+    for one in (one for one in as_emulators(emulator) if one.data and {*names} <= {*one.inputs}):
+        found, columns = failure_map(one), [one.inputs.index(name) for name in names]
+        known.append((found.x if found else one.training_data().x)[:, columns])
+        if found and failures is None and one.inputs == names:
+            region = replace(region, failures=found.any_failure)
     if away_from is not None:
         known.append(as_matrix(away_from, names)[0])
     return design_within(region, n, np.vstack([np.empty((0, len(names))), *known]), seed)
@@ -174,12 +192,10 @@ def _result(
 
 
 def _empty(region: Region, descent: Descent) -> xr.Dataset:
-    name = region.worst_observation(descent.points)
+    name, why = region.conflicts(descent.points)
     if math.isfinite(descent.least):
-        why = (
-            f"The least implausibility found is {descent.least:.3g}, against a cutoff of {region.cutoff:g}, and "
-            f"there the observation of {name!r} is missed by most. Check its value, units and discrepancy."
-        )
+        why = why or f"At the closest, the observation of {name!r} is missed by most."
+        why += f" The least implausibility found is {descent.least:.3g}, against a cutoff of {region.cutoff:.3g}."
     else:
         why = "Every point tried is likely to fail, or " if region.failures else "Every point tried "
         why += f"has a NaN prediction or misses an observation that has no error, such as that of {name!r}."

@@ -1,6 +1,6 @@
 """The closed list of models. A model fits scaled data and returns a frozen `Predictor`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -28,6 +28,12 @@ MODELS: dict[str, type[Model]] = {
     "mars": Mars,
     "auto": Auto,
 }
+
+
+def default_model(settings: Iterable[str], tuned: bool = False) -> str:
+    """`auto`; but the GP, if one of its settings is given or its settings are to be tuned."""
+    given = set(settings)
+    return "gp" if (given or tuned) and "candidates" not in given else "auto"
 
 
 def make_model(name: str, options: Mapping[str, Any]) -> Model:

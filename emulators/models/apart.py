@@ -34,7 +34,7 @@ class InParts(TableModel):
         predictors, tests = [], []
         with progress("Fitting outputs", len(parts)) as update:
             for columns in parts:
-                predictor, _, held_out = self.fit_table(table.of(table.outputs[columns]))
+                predictor, _, held_out, _ = self.fit_table(table.of(table.outputs[columns]))
                 assert held_out
                 predictors.append(predictor)
                 tests.append(_at(rows, held_out, predictor, table.problem.x))

@@ -1,33 +1,48 @@
-"""Cross-validate the models that suit the table's size, and blend them for each output."""
+"""Model selection: the model with the least held-out error, or a blend where that repays its cost."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import product
-from typing import Any, ClassVar
+from itertools import combinations, product
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from emulators.data.splits import assign_folds
-from emulators.errors import EmulatorError, check_type
-from emulators.models.base import Fit, HeldOut, Model, Predictor, Problem
+from emulators.errors import EmulatorError, check_type, counted, listing
+from emulators.models.base import Choice, Fit, HeldOut, Model, Predictor, Problem
 from emulators.models.blend import Blend
-from emulators.models.table import FOLDS, KEPT, Table, TableModel
+from emulators.models.table import FOLDS, KEPT, SMALL, Table, TableModel
 from emulators.models.variance import calibrate
 
 MOST_CANDIDATES = 5
-_NO_SHARE = 1e9
-"""Stands for the prediction of an output that a model could not fit."""
-GP_BUDGET = 2e10
-"""Outputs × runs³. Past this, the GP's six fits would take most of the time."""
+BLEND = "blend"
+FEW_RUNS, MOST_GP_RUNS, MOST_ENSEMBLE_ROWS = 50, 2000, 100_000
+NEARLY_EXACT = 0.01
+"""A mean absolute error, in standard deviations of the output, that no net improves on."""
+REPAYS = 0.08
+"""Each further model slows every analysis, so it must take this share off the error."""
+DEAR_GP, DEAR_GP_REPAYS = 2e6, 0.2
+"""Past this many outputs × runs², a GP takes longer than the net, and must take more off to be worth fitting."""
+ENSEMBLE_GAIN = 0.95
+"""An ensemble's held-out errors are those of two half-trained members. They overstate its own by at least this."""
+GP_TRIAL = 3e5
+"""Outputs × runs², for a trial of the GP that takes a fraction of the net's time."""
+FOREST_TRIAL = (20, 3)
+"""Trees and outputs, likewise."""
 SHARES = 10
 """Weights are multiples of one part in this many."""
 PARSIMONY = 0.005
-"""Each further model slows prediction, so it must take this share off the squared error."""
+"""Within a blend, a model has a share in an output only if it takes this much off the squared error."""
+_NO_SHARE = 1e9
+"""Stands for the prediction of an output that a model could not fit."""
 
 
 @dataclass(frozen=True)
 class Auto(TableModel):
+    """The GP for few runs. Otherwise a net, unless the GP or a forest does better on held-out runs."""
+
+    streams: ClassVar[bool] = True
     ranges: ClassVar[Mapping[str, tuple | list]] = {
         "candidates": [["gp", "mars"], ["deep_ensemble", "mars"], ["gp", "deep_ensemble", "random_forest", "mars"]]
     }
@@ -44,54 +59,54 @@ class Auto(TableModel):
             )
         settings = {str(name): given[name] or {} if isinstance(given, Mapping) else {} for name in given}
         object.__setattr__(self, "candidates", settings)
-        object.__setattr__(self, "candidates", {name: asdict(self._model(name)) for name in settings})
+        object.__setattr__(self, "candidates", {name: asdict(self.candidate(name)) for name in settings})
 
-    def _model(self, name: str) -> Model:
+    def candidate(self, name: str) -> Model:
         from emulators.models import make_model
 
         settings = self.candidates[name] if isinstance(self.candidates, dict) else {}
         return make_model(name, check_type(f"The settings of {name}", settings, dict))
 
     def fit(self, problem: Problem) -> Fit:
-        """The caller's validation rows take no part in the choice, so that their score is not flattered either."""
-        return super().fit(replace(problem, validation=None))
+        """The caller's validation rows take no part in a choice, so that their score is not flattered either."""
+        rows = problem.streamed_rows or len(problem.x)
+        if self.candidates and problem.stream:
+            raise EmulatorError("Candidates need all their rows in memory. Use model=mlp for rows that are streamed.")
+        if self.candidates or (FEW_RUNS <= rows <= SMALL and not problem.stream):
+            return super().fit(replace(problem, validation=None))
+        if rows < FEW_RUNS and not problem.stream:
+            name, why = "gp", f"{counted(rows, 'run')} are too few for a net"
+        else:
+            name = "deep_ensemble" if rows <= MOST_ENSEMBLE_ROWS and not problem.stream else "mlp"
+            why = f"{rows:,} rows are too many for a GP" if rows > SMALL else "the rows are streamed"
+        return self.candidate(name).fit(problem)._replace(choice=Choice(name, f"Chose {name}, as {why}."))
 
     def fit_table(self, table: Table) -> Fit:
-        names = sorted(self.candidates or _suited(table))
-        rows, order = table.rows[table.fold != KEPT].sort()
-        # A table that is too large for a GP is refused before the others have trained.
-        gps_first = sorted(names, key=lambda name: isinstance(self._model(name), TableModel))
-        fits = {name: _tested(self._model(name), table, rows) for name in gps_first}
-        tests = [fits[name][1] for name in names]
-        means, sds = torch.stack([one.mean for one in tests]), torch.stack([one.variance for one in tests]).sqrt()
-        y = table.problem.y[rows][:, table.fitted]
-        fold = table.fold[table.fold != KEPT][order]
-        if not table.small:
-            groups = table.groups[rows].cpu().numpy()
-            parts = min(FOLDS, len(set(groups)))
-            fold = rows.new_tensor(assign_folds(groups, parts, shuffle=False, seed=0)) if parts > 1 else rows % FOLDS
-        if (means == _NO_SHARE).all(dim=0).any():
-            raise EmulatorError("Some outputs have too few runs to cross-validate a GP. Give auto another candidate.")
-        errors = means - y
-        weights = best_weights(errors)
-        # Each fold is scored under the weights that the other folds choose.
-        without_each = [best_weights(errors[:, fold != i]) for i in range(int(fold.max()) + 1)]
-        nested = torch.stack(without_each, dim=1)[:, fold]
-        mean, variance = (nested * means).sum(dim=0), (nested * sds).sum(dim=0) ** 2
-        factor = calibrate(mean - y, variance[None])[0]
-        used = [i for i in range(len(names)) if weights[i].any()]
-        chosen = {names[i]: fits[names[i]][0] for i in used}
-        probe = table.problem.x.mean(dim=0, keepdim=True)
-        predictor = Blend(chosen, weights=weights[used], factor=factor, probe=probe)
-        label = f"{table.label}, each part under a blend chosen without it"
-        return Fit(predictor, table.failures, HeldOut(rows, mean, variance * factor, label))
+        contest = _Contest(table)
+        if self.candidates:
+            # A table that is too large for a GP is refused before the others have trained.
+            for name in sorted(self.candidates, key=lambda name: isinstance(self.candidate(name), TableModel)):
+                contest.enter(name, self.candidate(name))
+            return contest.winner()
+        gp, runs = self.candidate("gp"), len(table.rows)
+        trial = contest.trial(gp, max(1 + (runs < 700), int(GP_TRIAL / runs**2))) if runs <= MOST_GP_RUNS else None
+        if trial and trial.error < NEARLY_EXACT and contest.enter("gp", gp, trial).error < NEARLY_EXACT:
+            return contest.winner("No net would do better.")
+        contest.enter("deep_ensemble", self.candidate("deep_ensemble"))
+        repays = DEAR_GP_REPAYS if len(table.outputs) * runs**2 > DEAR_GP else REPAYS
+        if trial and "gp" not in contest.entries and contest.promises("gp", trial, repays):
+            contest.enter("gp", gp, trial)
+        forest, (trees, outputs) = self.candidate("random_forest"), FOREST_TRIAL
+        if contest.promises("random_forest", contest.trial(replace(forest, trees=trees), outputs)):  # type: ignore[call-arg]
+            contest.enter("random_forest", forest)
+        return contest.winner()
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
         own: dict[str, dict[str, Tensor]] = {}
         for key in filter(lambda key: key.startswith("parts."), state):
             _, name, rest = key.split(".", 2)
             own.setdefault(name, {})[rest] = state[key]
-        parts = {name: self._model(name).restore(own[name]) for name in sorted(own)}
+        parts = {name: self.candidate(name).restore(own[name]) for name in sorted(own)}
         return Blend(parts, **{name: value for name, value in state.items() if "." not in name})
 
 
@@ -104,34 +119,119 @@ def best_weights(errors: Tensor) -> Tensor:
     return options[(torch.einsum("oa,mab,ob->om", options, products, options) * cost).argmin(dim=0)].T / SHARES
 
 
-def _suited(table: Table) -> list[str]:
-    rows, outputs = table.y.shape
-    gp = ["gp"] if table.small and outputs * rows**3 <= GP_BUDGET else []
-    return [*gp, "deep_ensemble" if rows <= 100_000 else "mlp", "random_forest"]
+class _Entry(NamedTuple):
+    """A model's fit to some `columns` of a table's fitted outputs, and its predictions of the held-out rows."""
+
+    fit: Fit
+    columns: Tensor
+    mean: Tensor
+    sd: Tensor
+    errors: Tensor
+
+    @property
+    def error(self) -> float:
+        return _mean_absolute(self.errors)
 
 
-def _tested(model: Model, table: Table, rows: Tensor) -> tuple[Predictor, HeldOut]:
-    """A predictor of the table's fitted outputs, and predictions of `rows` that were made without them."""
-    if isinstance(model, TableModel):
-        predictor, _, held_out = model.fit_table(table)
-        assert held_out
-        return predictor, held_out
-    # Its closed-form leave-one-out would flatter the GP, so it is refitted on the same folds as the others.
-    problem = table.problem
-    y, failed = problem.y[:, table.fitted], table.fitted.new_zeros(len(table.fitted), dtype=torch.bool)
+class _Contest:
+    """Models that have been fitted to one table, and the choice among them."""
 
-    def fitted(chosen: Tensor) -> Predictor:
-        """An output that fails is given a constant, to keep its place."""
-        x, groups = problem.x[chosen], problem.groups[chosen]
-        predictor, failures, _ = model.fit(Problem(x, y[chosen].masked_fill(failed, 0), groups))
-        if failed[list(failures)].any():
-            raise EmulatorError(f"auto cannot cross-validate a GP: {failures.popitem()[1]}. Set its candidates.")
-        failed[list(failures)] = True
-        return fitted(chosen) if failures else predictor
+    def __init__(self, table: Table):
+        self.table, self.entries, self.notes = table, dict[str, _Entry](), list[str]()
+        self.rows, order = table.rows[table.fold != KEPT].sort()
+        self.y = table.problem.y[:, table.fitted]
+        self.fold = table.fold[table.fold != KEPT][order]
+        if not table.small:
+            groups = table.groups[self.rows].cpu().numpy()
+            parts = min(FOLDS, len(set(groups)))
+            self.fold = self.rows % FOLDS
+            if parts > 1:
+                self.fold = self.rows.new_tensor(assign_folds(groups, parts, shuffle=False, seed=0))
 
-    whole = fitted(table.rows)
-    mean, variance = torch.zeros(2, *y.shape, dtype=y.dtype, device=y.device)
-    for i in range(table.folds):
-        held = table.rows[table.fold == i]
-        mean[held], variance[held] = fitted(table.rows[table.fold != i])(problem.x[held])
-    return whole, HeldOut(rows, mean[rows].masked_fill(failed, _NO_SHARE), variance[rows], "")
+    def trial(self, model: Model, count: int) -> _Entry:
+        """A fit to at most `count` of the outputs, from all over the table's own order."""
+        outputs, count = self.table.outputs, min(count, len(self.table.outputs))
+        if count == len(outputs):
+            return self._entry(model, None)
+        chosen = outputs[(2 * torch.arange(count, device=outputs.device) + 1) * len(outputs) // (2 * count)]
+        return self._entry(model, torch.searchsorted(self.table.fitted, chosen))
+
+    def enter(self, name: str, model: Model, trial: _Entry | None = None) -> _Entry:
+        """Fit every output, unless this model's trial already has."""
+        entry = trial if trial and len(trial.columns) == self.y.shape[1] else self._entry(model, None)
+        self.entries[name] = entry._replace(errors=entry.errors * (ENSEMBLE_GAIN if name == "deep_ensemble" else 1))
+        return self.entries[name]
+
+    def promises(self, name: str, trial: _Entry, repays: float = REPAYS) -> bool:
+        """Whether the model would lower the error on the outputs of its trial, alone or in a blend."""
+        others = torch.stack([entry.errors[:, trial.columns] for entry in self.entries.values()])
+        so_far, joined = self._error(others), self._error(torch.cat([others, trial.errors[None]]))
+        if trial.error < so_far or joined < (1 - repays) * so_far:
+            return True
+        tried = counted(len(trial.columns), "output")
+        self.notes.append(f"In a trial on {tried}, {name} had {trial.error / so_far:.2f} times that error.")
+        return False
+
+    def winner(self, *notes: str) -> Fit:
+        names = sorted(self.entries)
+        teams = [team for size in range(len(names)) for team in combinations(names, size + 1)]
+        errors = {team: self._error(torch.stack([self.entries[name].errors for name in team])) for team in teams}
+        best = min(teams, key=lambda team: errors[team] / (1 - REPAYS) ** len(team))
+        if errors[best] > _NO_SHARE**0.5:
+            raise EmulatorError("Some outputs have too few runs to cross-validate a GP. Give auto another candidate.")
+        chosen = {team: team[0] if len(team) == 1 else f"a blend of {listing(team)}" for team in teams}
+        rivals = [team for team in teams if team != best and len(team) in (1, len(names)) and errors[team] < 1e3]
+        against = listing(f"{errors[team]:.3g} for {chosen[team]}" for team in rivals)
+        reason = f"Chose {chosen[best]}, whose held-out error is {errors[best]:.3g} standard deviations"
+        reason += f", against {against}." if rivals else "."
+        if any(errors[team] < errors[best] for team in rivals):
+            notes += (f"Each further model must take {100 * REPAYS:g} % off the error.",)
+        fit = self.entries[best[0]].fit if len(best) == 1 else self._blend(best)
+        choice = Choice(best[0] if len(best) == 1 else BLEND, " ".join([reason, *self.notes, *notes]))
+        return fit._replace(failures=self.table.failures, choice=choice)
+
+    def _entry(self, model: Model, columns: Tensor | None) -> _Entry:
+        """By default, of all the fitted outputs."""
+        whole = columns is None and isinstance(model, TableModel)
+        columns = torch.arange(self.y.shape[1], device=self.y.device) if columns is None else columns
+        y, failed = self.y[:, columns], torch.zeros_like(columns, dtype=torch.bool)
+        problem = replace(self.table.problem, y=y, log_dir=None, resume_dir=None)
+        fit = model.fit_table(self.table) if whole and isinstance(model, TableModel) else model.fit(problem)
+        if fit.failures and not whole:  # Such an output is given a constant, to keep its place.
+            failed[list(fit.failures)] = True
+            fit = model.fit(replace(problem, y=y.masked_fill(failed, 0)))
+            if fit.failures:
+                raise EmulatorError(f"auto cannot fit a GP: {fit.failures.popitem()[1]}. Set its candidates.")
+        assert fit.held_out
+        moments = y.new_zeros(2, *y.shape)
+        moments[:, fit.held_out.rows] = torch.stack([fit.held_out.mean, fit.held_out.variance])
+        mean, variance = moments[:, self.rows]
+        mean = mean.masked_fill(failed, _NO_SHARE)
+        return _Entry(fit, columns, mean, variance.sqrt(), mean - y[self.rows])
+
+    def _nested_weights(self, errors: Tensor) -> Tensor:
+        """(models, rows, outputs). Each fold has the weights that the other folds choose."""
+        without_each = [best_weights(errors[:, self.fold != i]) for i in range(int(self.fold.max()) + 1)]
+        return torch.stack(without_each, dim=1)[:, self.fold]
+
+    def _error(self, errors: Tensor) -> float:
+        """That of the blend of these models (models, rows, outputs)."""
+        return _mean_absolute((self._nested_weights(errors) * errors).sum(dim=0))
+
+    def _blend(self, names: Sequence[str]) -> Fit:
+        entries = [self.entries[name] for name in names]
+        means, sds, errors = (torch.stack(parts) for parts in list(zip(*entries, strict=True))[2:])
+        nested = self._nested_weights(errors)
+        mean, variance = (nested * means).sum(dim=0), (nested * sds).sum(dim=0) ** 2
+        factor = calibrate(mean - self.y[self.rows], variance[None])[0]
+        parts = {name: entry.fit.predictor for name, entry in zip(names, entries, strict=True)}
+        probe = self.table.problem.x.mean(dim=0, keepdim=True)
+        predictor = Blend(parts, weights=best_weights(errors), factor=factor, probe=probe)
+        label = f"{self.table.label}, each part under a blend chosen without it"
+        return Fit(predictor, {}, HeldOut(self.rows, mean, variance * factor, label))
+
+
+def _mean_absolute(errors: Tensor) -> float:
+    """Of (rows, outputs), with every output that varies counting the same."""
+    each = errors.abs().nanmean(dim=0).nan_to_num()
+    return float(each.sum() / each.count_nonzero().clamp_min(1))

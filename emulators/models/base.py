@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -13,6 +14,7 @@ from emulators.devices import room, tile_size
 from emulators.errors import EmulatorError
 
 Moments = tuple[Tensor, Tensor]
+LEAVE_ONE_OUT = "leave-one-out, with hyperparameters from all runs"
 
 
 class Bracket(NamedTuple):
@@ -81,6 +83,17 @@ class Predictor(nn.Module):
         """Brackets for analyses that seldom need exact values, ending with an exact one. Optional."""
         return []
 
+    def joint_shortcuts(self, outputs: list[int]) -> list[Shortcut]:
+        """As `shortcuts`, for several outputs at once. Their brackets have shape (rows, outputs)."""
+        each = [self.shortcuts(output) for output in outputs]
+
+        def stacked(level: tuple[Shortcut, ...], x: Tensor) -> Bracket:
+            return Bracket(*(torch.stack(end).T for end in zip(*(one.bracket(x) for one in level), strict=True)))
+
+        # Outputs have the same shortcuts, but for the roughest, which some may lack.
+        levels = list(zip(*map(reversed, each), strict=False))[::-1]
+        return [Shortcut(partial(stacked, level), sum(one.cost for one in level)) for level in levels]
+
     def leave_one_out(self) -> Moments:
         """The prediction of each training run from the others, where there is a closed form."""
         raise EmulatorError("This model has no closed-form leave-one-out. Use k_fold.")
@@ -103,6 +116,8 @@ class Problem:
     stream: Callable[[int], Iterator[tuple[Tensor, Tensor]]] | None = None
     """Given a seed, one pass over all the training rows, of which `x` and `y` are then a sample."""
     streamed_rows: int = 0
+    refit: bool = True
+    """Whether a model with a closed-form leave-one-out refits in folds all the same, to calibrate its variance."""
 
 
 class HeldOut(NamedTuple):
@@ -114,12 +129,23 @@ class HeldOut(NamedTuple):
     label: str
 
 
+class Choice(NamedTuple):
+    """What `auto` chose: a model's name, or `blend`; and why, in a sentence."""
+
+    model: str
+    reason: str
+
+
 class Fit(NamedTuple):
-    """A predictor of the outputs that could be fitted, and why each other one, by position, could not."""
+    """A predictor of the outputs that could be fitted, and why each other one, by position, could not.
+
+    There are `held_out` predictions unless the problem's `validation` rows took their place.
+    """
 
     predictor: Predictor
     failures: dict[int, str]
     held_out: HeldOut | None = None
+    choice: Choice | None = None
 
 
 @dataclass(frozen=True)
@@ -129,7 +155,7 @@ class Model(ABC):
     streams: ClassVar[bool] = False
     """Whether it can learn from rows that stay on disk."""
     closed_form: ClassVar[bool] = False
-    """Whether its predictor has `leave_one_out`. If not, its fit gives `held_out` or uses `validation`."""
+    """Whether its predictor has `leave_one_out`."""
     ranges: ClassVar[Mapping[str, tuple | list]] = {}
     """What tuning tries for each setting: (low, high), (low, high, "log"), or a list of choices.
 

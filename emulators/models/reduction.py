@@ -63,12 +63,10 @@ class Reduction:
             scores[chosen] = mean + (scores[chosen] - mean) @ axes[:count].T @ axes[:count]
         return scores
 
-    def best_count(self, rows: Tensor, predicted: Tensor, flattery: float) -> int:
-        """From held-out predictions of the leading scores, whose squared errors are too low by the share `flattery`."""
+    def best_count(self, rows: Tensor, predicted: Tensor) -> int:
+        """From held-out predictions of the leading scores."""
         counts = range(1, predicted.shape[1] + 1)
         errors = torch.stack([(self.unseen(rows, predicted, k) - self.scores[rows]).square().nanmean() for k in counts])
-        misses = (predicted - self.scores[rows, : len(counts)]).square().nanmean(dim=0)
-        errors += flattery * misses.cumsum(dim=0) / self.rank
         return int((errors <= SLACK**2 * errors.min()).int().argmax()) + 1
 
     def views(self, count: int) -> Tensor:

@@ -109,17 +109,29 @@ class Scaled(Predictor):
         return [Shortcut(partial(self._bracket, shortcut, output), shortcut.cost) for shortcut in inner]
 
     def _bracket(self, shortcut: Shortcut, output: int, x: Tensor) -> Bracket:
-        latent = shortcut.bracket(x)
-        one = slice(output, output + 1)
-        low = self.physical(latent.mean_low[:, None], latent.variance_low[:, None], one)
-        high = self.physical(latent.mean_high[:, None], latent.variance_high[:, None], one)
-        return Bracket(low[0][:, 0], high[0][:, 0], low[1][:, 0], high[1][:, 0])
+        latent = Bracket(*(end[:, None] for end in shortcut.bracket(x)))
+        return Bracket(*(end[:, 0] for end in self._physical_bracket(latent, slice(output, output + 1))))
 
-    def physical(self, mean: Tensor, variance: Tensor, outputs: slice = slice(None)) -> Moments:
+    def joint_shortcuts(self, outputs: list[int]) -> list[Shortcut]:
+        inner = self.inner.joint_shortcuts(outputs)
+        if any(name and not TRANSFORMS[name].monotone for name in (self.transforms[i] for i in outputs)):
+            inner = inner[-1:]
+
+        def bracket(shortcut: Shortcut, x: Tensor) -> Bracket:
+            return self._physical_bracket(shortcut.bracket(x), outputs)
+
+        return [Shortcut(partial(bracket, one), one.cost) for one in inner]
+
+    def _physical_bracket(self, latent: Bracket, outputs: slice | list[int]) -> Bracket:
+        low = self.physical(latent.mean_low, latent.variance_low, outputs)
+        high = self.physical(latent.mean_high, latent.variance_high, outputs)
+        return Bracket(low[0], high[0], low[1], high[1])
+
+    def physical(self, mean: Tensor, variance: Tensor, outputs: slice | list[int] = slice(None)) -> Moments:
         origin, unit, lower, upper = self.constants[:, outputs]
         mean = torch.addcmul(self.centre[outputs], mean, self.scale[outputs])
         variance = variance * self.scale[outputs] ** 2
-        names = self.transforms[outputs]
+        names = self.transforms[outputs] if isinstance(outputs, slice) else [self.transforms[i] for i in outputs]
         for name in filter(None, dict.fromkeys(names)):
             chosen = [i for i, other in enumerate(names) if other == name]
             undone = TRANSFORMS[name].undo(mean[:, chosen], variance[:, chosen])

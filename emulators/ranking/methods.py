@@ -138,7 +138,7 @@ class Method:
         table = replace(data.take(train), outputs=[str(i) for i in range(y.shape[1])], y=y)
         specs = [Output(name) for name in table.outputs]
         try:
-            emulator, _ = fit_emulator(table, specs, self.name, self.settings, self.seed, self.device)
+            emulator, _ = fit_emulator(table, specs, self.name, self.settings, self.seed, self.device, refit=False)
         except EmulatorError as error:
             reasons = dict.fromkeys(error.failures.values()) if isinstance(error, NothingFitted) else [error]
             warn(f"{self.name} fitted nothing: {listing(reasons, 2)}")

@@ -21,16 +21,48 @@ def views(validation: xr.Dataset) -> list[xr.Dataset]:
     found = []
     for name, result in list(field_results(validation).items())[:MOST_FIELDS]:
         maps = result[["spread", "rmse", "coverage"]].squeeze(drop=True)
-        dims = sorted(maps["rmse"].dims, key=lambda dim: (_is_place(maps[dim]), maps.sizes[dim]))
-        pooled = dims[:-2]
+        pooled, drawn = _dimensions(maps["rmse"])
         view = (maps[["spread", "rmse"]] ** 2).mean(pooled) ** 0.5
         view["coverage"] = maps["coverage"].mean(pooled)
-        # Longitude, or else the longer dimension, runs across.
-        view = view.transpose(*sorted(dims[-2:], key=lambda dim: is_longitude(maps[dim])))
+        view = view.transpose(*drawn)
         found.append(
             view.drop_attrs(deep=False).assign_attrs(name=name, units=maps["rmse"].attrs["units"], pooled=pooled)
         )
     return found
+
+
+def misfits(match: xr.Dataset) -> list[xr.DataArray]:
+    """As `views`, for the misfit of each field that a match observed."""
+    found = []
+    for name, result in list(field_results(match, "misfit").items())[:MOST_FIELDS]:
+        pooled, drawn = _dimensions(misfit := result["misfit"].squeeze(drop=True))
+        found.append(misfit.mean(pooled).transpose(*drawn).assign_attrs(name=name, pooled=pooled))
+    return found
+
+
+def _dimensions(array: xr.DataArray) -> tuple[list[Any], list[Any]]:
+    """Those to pool, and the two at most to draw. Longitude, or else the longer one, runs across."""
+    dims = sorted(array.dims, key=lambda dim: (_is_place(array[dim]), array.sizes[dim]))
+    return dims[:-2], sorted(dims[-2:], key=lambda dim: is_longitude(array[dim]))
+
+
+def misfit_map(misfit: xr.DataArray) -> Figure:
+    figure = Figure(figsize=(0.7 * WIDTH, 3.2), layout="constrained")
+    axes, label = figure.add_subplot(title=label_of(misfit.attrs["name"], most=60)), "misfit, in standard deviations"
+    if misfit.ndim == 2:
+        axes.set_facecolor("0.85")
+        figure.colorbar(draw_map(axes, misfit, cmap="RdBu_r", vmin=-4, vmax=4), label=label, extend="both")
+    else:
+        _draw_line(axes, misfit, 0, ".")
+        axes.set_ylabel(label)
+    return figure
+
+
+def _draw_line(axes: Axes, array: xr.DataArray, level: float, style: str) -> None:
+    along = _axis(axes, array[array.dims[0]], "x") if array.ndim else np.zeros(1)
+    order = np.argsort(along)
+    axes.plot(along[order], array.to_numpy().ravel()[order], style, color=BLUE, markersize=2.5, linewidth=0.9)
+    axes.axhline(level, color=GREY, linewidth=0.8)
 
 
 def error_maps(view: xr.Dataset) -> Figure:
@@ -47,10 +79,7 @@ def error_maps(view: xr.Dataset) -> Figure:
             mesh = draw_map(axes, array, **colours)
             figure.colorbar(mesh, location="bottom", extend="min" if name == "coverage" else "neither", aspect=30)
         else:
-            along = _axis(axes, view[array.dims[0]], "x") if array.ndim else np.zeros(1)
-            order = np.argsort(along)
-            axes.plot(along[order], array.to_numpy().ravel()[order], ".-", color=BLUE, markersize=2.5, linewidth=0.9)
-            axes.axhline(0.95 if name == "coverage" else 0, color=GREY, linewidth=0.8)
+            _draw_line(axes, array, 0.95 if name == "coverage" else 0, ".-")
         axes.set_title(title)
     figure.suptitle(label_of(view.attrs["name"], most=80), fontsize=10.5)
     return figure

@@ -7,12 +7,13 @@ import xarray as xr
 
 from emulators.errors import EmulatorError
 
-STRICTEST_FIRST = ("holdout", "k_fold", "leave_one_out", "held_back")
+STRICTEST_FIRST = ("holdout", "k_fold", "held_back", "leave_one_out")
 _MARKS = {"nroy": "match", "within": "limits", "reason": "checks", "base_value": "shapley", "map_bias": "grids"}
 """A variable or coordinate that only one kind of result has."""
 SECTIONS = (
     "failures",
     "waves",
+    "conflicts",
     "learned",
     "sensitivity",
     "importance",
@@ -53,5 +54,7 @@ class Results:
                     f"A report takes whole results of analyses, and result {number} cannot be drawn. Only validation, "
                     "sensitivity and what was learned may come more than once. Bare points have no section."
                 )
+        if results.match is not None and "conflicting" in results.match:  # An empty match has looked for its own.
+            results.sections.setdefault("conflicts", [results.match])
         results.validations.sort(key=lambda result: STRICTEST_FIRST.index(result.attrs["method"]))
         return results

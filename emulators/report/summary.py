@@ -1,5 +1,8 @@
 """The results in plain words, for the page and the terminal."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import xarray as xr
 
@@ -15,6 +18,13 @@ def percent(share: float) -> str:
     return f"{value:.3g} %" if value < 99.95 or value == 100 else f"{value:.10g} %"
 
 
+def truth_sentence(kept: float, attrs: Mapping[Any, Any]) -> str:
+    chance = f"If the stated errors are right, the chance that the true parameters are kept is {100 * kept:.1f} %."
+    if "confidence" in attrs or kept >= 0.95:
+        return chance
+    return f"{chance} A fixed cutoff does not control that chance: leave it out to match at a stated confidence."
+
+
 def summarise(results: Results, densities: Densities | None) -> list[str]:
     sentences = []
     if results.checks is not None:
@@ -22,6 +32,7 @@ def summarise(results: Results, densities: Densities | None) -> list[str]:
         subject = "The analysis used" if ranked else "The emulator learned from"
         sentences.append(_runs(results.checks, subject, "run" if results.grids is None else "row"))
     if results.validations:
+        sentences += dict.fromkeys(one.attrs["choice"] for one in results.validations if "choice" in one.attrs)
         sentences += _accuracy(results.validations[0])
     if results.grids is not None and results.grids["held_out"].any():
         sentences.append(_scenarios(results.grids))
@@ -93,11 +104,8 @@ def _scenarios(scores: xr.Dataset) -> str:
 def _match(match: xr.Dataset, densities: Densities | None) -> list[str]:
     total, names = match.sizes["row"], match["observation"].to_numpy()
     if "responsible" in match:
-        sentences = [
-            f"All {total:,} candidates are ruled out. The observation of {match['responsible'].item()} is most "
-            f"responsible, and the least implausibility found is {match['least_implausibility'].item():.3g}, "
-            f"against a cutoff of {match.attrs['cutoff']:g}. Check its units, and whether it needs a discrepancy."
-        ]
+        why = match.attrs.get("empty", f"The observation of {match['responsible'].item()} is most responsible.")
+        sentences = [f"All {total:,} candidates are ruled out. {why}"]
     else:
         ruled_out = match["ruled_out"].to_numpy()
         sentences = [
@@ -109,6 +117,15 @@ def _match(match: xr.Dataset, densities: Densities | None) -> list[str]:
                 else ""
             )
         ]
+    if "truth_kept" in match:
+        sentences.append(truth_sentence(match["truth_kept"].item(), match.attrs))
+    if collapsed := float(match.get("collapsed_fraction", 0)):
+        sentences.append(f"Runs collapse in {percent(collapsed)} of the space, and miss the observations there.")
+    if failing := float(match.get("likely_to_fail_fraction", 0)):
+        sentences.append(
+            f"Runs are likely to fail at {percent(failing / match['nroy_fraction'].item())} of the NROY candidates. "
+            "That does not rule them out, but a next wave keeps away from them."
+        )
     if (
         densities
         and densities.uniform

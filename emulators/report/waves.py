@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from emulators.errors import counted, listing
 from emulators.report.densities import Densities
 from emulators.report.plots import BLUE
-from emulators.report.summary import percent
+from emulators.report.summary import percent, truth_sentence
 
 SMALLEST_SHARE = 1e-3
 """A smaller region is written as a power of ten, and drawn as a density."""
@@ -34,7 +34,7 @@ def table(status: xr.Dataset) -> pd.DataFrame:
 
 def checks(status: xr.Dataset) -> list[dict]:
     """Each observed output's check in each wave."""
-    columns = status[["tested_runs", "r2", "rmse", "missed", "widening", "held_back"]]
+    columns = status[[name for name, one in status.data_vars.items() if one.dims == ("matched_wave", "observation")]]
     return columns.to_dataframe(["matched_wave", "observation"]).reset_index().to_dict("records")
 
 
@@ -48,6 +48,8 @@ def _sentences(status: xr.Dataset) -> list[str]:
     last = status.isel(wave=matched - 1)
     left = volume(float(last["nroy_fraction"]), float(last["nroy_fraction_error"]))
     lines = [f"After {counted(matched, 'wave')}, {left} of the space is not ruled out yet (NROY)."]
+    if not np.isnan(kept := float(last.get("truth_kept", np.nan))):
+        lines.append(truth_sentence(kept, status.attrs))
     if held := [row for row in checks(status) if row["matched_wave"] == matched - 1 and row["held_back"]]:
         reasons = listing(f"{row['observation']} ({row['held_back']})" for row in held)
         lines.append(f"Held back from ruling anything out in wave {matched - 1}: {reasons}.")

@@ -6,21 +6,18 @@ import numpy as np
 import torch
 import xarray as xr
 
-from emulators.data.checks import check_with_fields, is_fill
-from emulators.data.conditions import rows_meeting
-from emulators.data.ensemble import Ensemble, first_with_same_inputs
+from emulators.data.checks import check_with_fields
+from emulators.data.ensemble import STATUSES, Ensemble, first_with_same_inputs
 from emulators.data.names import Names
 from emulators.data.periods import Periods
 from emulators.data.reading import Unchecked, matched_space, read_unchecked
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.data.summaries import statistic
 from emulators.data.table import Floats, Mask, Source
-from emulators.design.failure import FailureModel, fit_failures
+from emulators.design.failure import FailureModel, cross_validated, fit_failures
 from emulators.design.rules import Rule, find_rules, meets
-from emulators.errors import DataError, EmulatorError, check_count, check_type, counted, listing, warn
+from emulators.errors import DataError, EmulatorError, check_count, counted, listing, warn
 
-STATUSES = ("sound", "failed", "blown up", "collapsed")
 MOST_RUNS = 20_000
 _STATE = {"weights": ("input", "edge"), "bias": ("edge",), "causes": ("edge", "cause"), "logs": ("input",)}
 
@@ -51,15 +48,14 @@ def failure_analysis(
     inputs, space = (None, inputs) if isinstance(inputs, Space) else (inputs, space)
     space = None if space is None else as_space(space)
     folds, seed = check_count("folds", folds, 2), check_count("seed", seed, 0)
-    collapsed = check_type("collapsed", "" if collapsed is None else collapsed, str)
-    runs = read_unchecked(source, inputs, outputs, space, key, where, periods=periods, condition=collapsed)
+    runs = read_unchecked(source, inputs, outputs, space, key, where, periods=periods, collapsed=collapsed)
     if len(runs.x) > MOST_RUNS:
         raise DataError(f"Failure analysis takes up to {MOST_RUNS:,} runs, not {len(runs.x):,}. Choose some by where=.")
-    status, usable = _statuses(runs, collapsed, keep_extremes)
+    status, usable = _statuses(runs, keep_extremes)
     x, status = runs.x[usable], status[usable]
     space = Space.spanning(runs.inputs, x, runs.units) if space is None else matched_space(space, runs.inputs, x)
     result = explain_failures(space, runs.members[usable].tolist(), x, status, folds, seed)
-    return result.assign_attrs(collapsed=collapsed)
+    return result.assign_attrs(collapsed=collapsed or "")
 
 
 def explain_failures(
@@ -69,7 +65,7 @@ def explain_failures(
     bad = status != "sound"
     rules = find_rules(x, bad)
     model = fit_failures(space, x, bad, rules)
-    held_out = _cross_validated(space, x, bad, folds, seed)
+    held_out = cross_validated(space, x, bad, folds, seed)
     variables = {
         "status": ("member", np.array(status, dtype=str)),
         "points": (("member", "input"), x),
@@ -98,20 +94,14 @@ def failure_probability(analysis: xr.Dataset, rows: Rows) -> xr.DataArray:
     return xr.DataArray(model.probability(torch.tensor(x)).numpy(), {"row": index.to_numpy()}, "row", "probability")
 
 
-def _statuses(runs: Unchecked, collapsed: str, keep_extremes: bool) -> tuple[np.ndarray, Mask]:
+def _statuses(runs: Unchecked, keep_extremes: bool) -> tuple[np.ndarray, Mask]:
     """Each row's status, by the checks of `read`; and which rows are distinct runs with all their inputs."""
-    members = runs.members.tolist()
-    keep, y, findings, _ = check_with_fields(
-        members, runs.inputs, runs.outputs, runs.x, runs.y, keep_extremes, runs.fields
+    status, y, *_ = check_with_fields(
+        runs.members.tolist(), runs.inputs, runs.outputs, runs.x, runs.y, keep_extremes, runs.fields, runs.collapsed
     )
-    named = [finding.member for finding in findings if finding.reason.startswith("failed")]
-    failed = ~keep & (np.isnan(y).all(axis=1) | np.isin(runs.members, named))
-    met = rows_meeting(runs.table, collapsed, or_none=True) if collapsed else np.zeros_like(keep)
-    status = np.select([failed, ~keep, met], STATUSES[1:], STATUSES[0])
     first = first_with_same_inputs(runs.x)
-    copy = (first != np.arange(len(keep))) & ((y == y[first]) | np.isnan(y) & np.isnan(y[first])).all(axis=1)
-    whole = (np.isfinite(runs.x) & ~is_fill(runs.x)).all(axis=1)
-    usable = whole & ~copy & np.array([not statistic(member) for member in members], dtype=bool)
+    copy = (first != np.arange(len(y))) & ((y == y[first]) | np.isnan(y) & np.isnan(y[first])).all(axis=1)
+    usable = (status != "") & ~copy
     if not usable.any():
         raise DataError(f"There is no run with all its inputs in {runs.table.label}.")
     if not usable.all():
@@ -156,18 +146,6 @@ def _separation(x: Floats, bad: Mask) -> Floats:
         return np.zeros(x.shape[1])
     with np.errstate(all="ignore"):
         return ks_2samp(x[bad], x[~bad], method="asymp").statistic
-
-
-def _cross_validated(space: Space, x: Floats, bad: Mask, folds: int, seed: int) -> Floats:
-    """Rules and model are found afresh in each fold. Folds share the bad runs evenly, and keep repeats together."""
-    probability = np.full(len(x), np.nan)
-    firsts, group = np.unique(first_with_same_inputs(x), return_inverse=True)
-    if min(bad[firsts].sum(), (~bad[firsts]).sum()) >= 2:
-        order = np.lexsort((np.random.default_rng(seed).random(len(firsts)), bad[firsts]))
-        fold = (np.argsort(order) % folds)[group]
-        for held in (fold == number for number in np.unique(fold)):
-            probability[held] = fit_failures(space, x[~held], bad[~held]).probability(torch.tensor(x[held])).numpy()
-    return probability
 
 
 def _scores(probability: Floats, bad: Mask) -> dict[str, float]:

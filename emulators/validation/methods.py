@@ -1,6 +1,9 @@
 """Three ways to hold runs out. Each result names its method, since they are not equally strict."""
 
+import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,14 +12,16 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
+from emulators.data.held_out import HeldOutErrors
 from emulators.data.splits import assign_folds
 from emulators.data.table import Floats
 from emulators.emulator import Emulator
-from emulators.errors import DataError, EmulatorError, check_type, counted, warn
-from emulators.fitting import LEAVE_ONE_OUT, fit_emulator
+from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_type, counted, warn
+from emulators.fitting import fit_emulator
 from emulators.models import MODELS
-from emulators.models.base import HeldOut
+from emulators.models.base import LEAVE_ONE_OUT, HeldOut
 from emulators.models.scaling import InputScaler
+from emulators.models.table import FOLDS
 from emulators.progress import progress
 from emulators.validation.scores import score
 
@@ -27,28 +32,51 @@ MOST_OVERLAP = 0.01
 def leave_one_out(emulator: Emulator) -> xr.Dataset:
     """Predict each run from the others, in closed form, and record it in `emulator.validation`.
 
-    The hyperparameters were fitted on all runs, so these scores flatter a little. `k_fold` does not.
-    A model with no closed form gives the scores of the rows that it held back while it trained, labelled as such.
+    The hyperparameters were fitted on all runs, so these scores flatter. `k_fold` does not. Only a GP of scalars has
+    a closed form. Any other emulator gives the fit's own held-out scores, and `attrs["label"]` says what they are.
     """
     data = check_type("emulator", emulator, Emulator).training_data()
-    if not MODELS[emulator.model].closed_form:
-        return emulator.validation["held_back"]
-    # Only the fit has a field's components without each run, or all the rows of a large table.
-    if not (emulator.fields or data.sampled_from):
+    if MODELS[emulator.chosen_model].closed_form and not (emulator.fields or data.sampled_from):
         _record(emulator, data, *_on_host(*emulator.predictor.leave_one_out()), "leave_one_out", LEAVE_ONE_OUT)
     return emulator.validation["leave_one_out"]
 
 
 def record_held_back(emulator: Emulator, held_out: HeldOut | None, validation: Ensemble | None) -> None:
-    """Score the caller's validation rows, or else those that the model held back."""
+    """Keep the fit's held-out errors. Score the caller's validation rows, or else those that the model held back."""
     method = "leave_one_out" if MODELS[emulator.model].closed_form else "held_back"
-    if held_out and (validation is None or method == "leave_one_out"):
+    if held_out:
         rows = emulator.training_data().take(held_out.rows.cpu().numpy())
-        _record(emulator, rows, *_on_host(held_out.mean, held_out.variance), method, held_out.label)
+        moments = _on_host(held_out.mean, held_out.variance)
+        emulator.held_out = HeldOutErrors.of(rows, emulator.layout, *moments, held_out.label)
+        if validation is None or method == "leave_one_out":
+            _record(emulator, rows, *moments, method, held_out.label)
     if validation is not None:
+        label, x = "validation rows, which may have guided the fit", validation.columns(emulator.inputs)
         with torch.no_grad():
-            moments = _on_host(*emulator.moments(emulator.tensor(validation.columns(emulator.inputs))))
-        _record(emulator, validation, *moments, "held_back", "validation rows, which may have guided the fit")
+            moments = _on_host(*emulator.moments(emulator.tensor(x)))
+        _record(emulator, validation, *moments, "held_back", label)
+        if not held_out:
+            rows = replace(validation, space=emulator.space, x=x)
+            emulator.held_out = HeldOutErrors.of(rows, emulator.layout, *moments, label)
+
+
+def held_out_errors(emulator: Emulator) -> HeldOutErrors | None:
+    """Those that the fit kept. A wrapped function has none. For a checkpoint of format 1, they are made now."""
+    if emulator.held_out or (data := emulator.data) is None:
+        return emulator.held_out
+    recorded = emulator.strictest_validation(emulator.outputs)
+    if recorded is not None and recorded.attrs["method"] != "leave_one_out" and not emulator.fields:
+        rows = pd.Index(data.members).get_indexer_for(recorded["member"].to_numpy())
+        if len(rows) == recorded.sizes["member"] and rows.min() >= 0:
+            mean, sd = (recorded[key].sel(output=emulator.outputs).to_numpy() for key in ("predicted", "sd"))
+            emulator.held_out = HeldOutErrors.of(data.take(rows), emulator.layout, mean, sd, recorded.attrs["label"])
+            return emulator.held_out
+    # Such a GP's variance was not calibrated, so nor is that of its refits.
+    runs, folds = data.take(np.arange(len(data))), min(FOLDS, len(np.unique(data.groups)))
+    with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
+        mean, sd, _ = _refitted(replace(emulator, data=runs), folds, shuffle=True, seed=0, refit=False)
+    emulator.held_out = HeldOutErrors.of(runs, emulator.layout, mean, sd, f"{folds}-fold, refitted for each fold")
+    return emulator.held_out
 
 
 def _record(emulator: Emulator, data: Ensemble, mean: Floats, sd: Floats, method: str, label: str) -> None:
@@ -61,14 +89,7 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
     With `shuffle=False`, a run's fold is its position modulo `folds`. A tuned emulator keeps its recorded scores.
     """
     data = check_type("emulator", emulator, Emulator).training_data()
-    mean, sd = np.full((2, len(data), emulator.layout.size), np.nan)
-    fold = np.zeros(len(data), dtype=np.intp)
-    for i, (refit, held) in enumerate(refits(emulator, folds, shuffle=shuffle, seed=seed)):
-        with torch.no_grad():
-            moments = refit.moments(refit.tensor(data.x[held]))
-        cells = np.ix_(held, np.array(emulator.positions(refit.outputs)))
-        mean[cells], sd[cells] = _on_host(*moments)
-        fold[held] = i
+    mean, sd, fold = _refitted(emulator, folds, shuffle=shuffle, seed=seed)
     result = scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
     result = result.assign(fold=("member", fold))
     if any("tuned" in one.attrs for one in emulator.validation.values()):
@@ -78,7 +99,23 @@ def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: in
     return result
 
 
-def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int) -> Iterator[tuple[Emulator, np.ndarray]]:
+def _refitted(emulator: Emulator, folds: int, **options: Any) -> tuple[Floats, Floats, np.ndarray]:
+    """Each run's mean and sd from the refit without its fold, and that fold."""
+    data = emulator.training_data()
+    mean, sd = np.full((2, len(data), emulator.layout.size), np.nan)
+    fold = np.zeros(len(data), dtype=np.intp)
+    for i, (refit, held) in enumerate(refits(emulator, folds, **options)):
+        with torch.no_grad():
+            moments = refit.moments(refit.tensor(data.x[held]))
+        cells = np.ix_(held, np.array(emulator.positions(refit.outputs)))
+        mean[cells], sd[cells] = _on_host(*moments)
+        fold[held] = i
+    return mean, sd, fold
+
+
+def refits(
+    emulator: Emulator, folds: int, *, shuffle: bool, seed: int, refit: bool = True
+) -> Iterator[tuple[Emulator, np.ndarray]]:
     """For each fold, the emulator as it would be without it, and a mask of its runs."""
     data = emulator.training_data()
     if data.sampled_from:
@@ -91,7 +128,7 @@ def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int) -> Itera
         for i in range(int(folds)):
             update(i)
             try:
-                refit, _ = fit_emulator(
+                without, _ = fit_emulator(
                     data.take(fold != i),
                     emulator.specs,
                     emulator.model,
@@ -99,10 +136,11 @@ def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int) -> Itera
                     emulator.seed,
                     emulator.device,
                     components=emulator.given_components,
+                    refit=refit,
                 )
             except EmulatorError as error:
                 raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
-            yield refit, fold == i
+            yield without, fold == i
 
 
 def _by_inputs(data: Ensemble) -> np.ndarray:
@@ -212,7 +250,8 @@ def scored(
     layout = emulator.layout.select(outputs)
     result = score(data.on(layout), mean, sd, data.members, outputs, emulator.units_of(outputs), layout)
     labels = {name: ("member", values) for name, values in data.labels.items()}
-    return result.assign_coords(labels).assign_attrs(method=method, label=label)
+    choice = {"choice": emulator.choice.reason} if emulator.choice else {}
+    return result.assign_coords(labels).assign_attrs(method=method, label=label, **choice)
 
 
 def _on_host(mean: Tensor, variance: Tensor) -> tuple[Floats, Floats]:

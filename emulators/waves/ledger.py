@@ -13,6 +13,7 @@ import torch
 
 from emulators.data.checks import is_fill
 from emulators.data.conditions import rows_meeting, words_in
+from emulators.data.gathering import gather_outputs
 from emulators.data.joining import join, run_keys
 from emulators.data.reading import matched_space
 from emulators.data.sources import read_table
@@ -106,7 +107,7 @@ def read_batches(
     sources = source if isinstance(source, list | tuple) else [source]
     if not sources:
         raise DataError("The list of results is empty.")
-    as_text, along = [key or "", *words_in(where or "")], [key or "", *settings.columns]
+    as_text, along = [key or "", *words_in(where or "")], [key or "", *settings.space.names, *settings.outputs]
     tables, empty = [], []
     for one in sources:
         table = None if _is_blank(one) else without_summary(read_table(one, as_text, along))
@@ -115,13 +116,14 @@ def read_batches(
         else:
             tables.append(table)
     crashed = _crashed(empty, () if importing else members, settings, alone=not tables)
-    results = [table for table in tables if set(table.names) & set(settings.outputs)]
+    results = [table for table in tables if {*table.names, *table.fields} & {*settings.outputs, *settings.recorded}]
+    parts = [(table, [table]) for table in tables]
     if importing and 0 < len(results) < len(tables):
         # A design beside its results. Members that have no result were perhaps never run.
         whole = join(tables, key or "")
         ran = [one for table in results for one in run_keys(table, key or "")]
-        tables = [whole.take(np.isin(run_keys(whole, key or ""), ran))]
-    return [*(_batch(table, settings, key, where, importing) for table in tables), *crashed]
+        parts = [(whole.take(np.isin(run_keys(whole, key or ""), ran)), tables)]
+    return [*(_batch(*part, settings, key, where, importing) for part in parts), *crashed]
 
 
 def _is_blank(source: Source) -> bool:
@@ -145,18 +147,21 @@ def _crashed(paths: list[str], members: Collection[str], settings: Settings, alo
         f"Found an empty file for {listing(runs, 20)}, such as {next(iter(owners))}. "
         "A run with no other results counts as failed, until values come for it."
     )
-    x, y = (np.full((len(runs), len(names)), np.nan) for names in (settings.space, settings.outputs))
+    x, y = (np.full((len(runs), len(names)), np.nan) for names in (settings.space, settings.recorded))
     return [Batch("the empty files", runs, x, y)]
 
 
-def _batch(table: Table, settings: Settings, key: str | None, where: str | None, importing: bool) -> Batch:
-    key = key or table.member_key()
+def _batch(
+    table: Table, sources: list[Table], settings: Settings, key: str | None, where: str | None, importing: bool
+) -> Batch:
+    """`table` is the `sources` joined. Fields are taken from those."""
+    given_key, key = key or "", key or table.member_key()
     present = {*table.names, *table.fields}
     if not key and not importing:
         raise DataError(f"{table.label} needs a column that names each run. Call it member, or name it with key=.")
-    if not present & set(settings.outputs):
+    if not present & {*settings.outputs, *settings.recorded}:
         raise DataError(f"{table.label} has none of the outputs. {unknown('column', settings.outputs[0], present)}")
-    spelt = {name.casefold(): name for name in present - set(settings.columns)}
+    spelt = {name.casefold(): name for name in present - {*settings.columns, *settings.outputs}}
     if name := next((name for name in settings.outputs if name not in present and name.casefold() in spelt), None):
         raise DataError(
             f"The study has {name!r}, and {table.label} has {spelt[name.casefold()]!r}. Rename the column, or "
@@ -174,7 +179,19 @@ def _batch(table: Table, settings: Settings, key: str | None, where: str | None,
         absent = np.full(len(members), np.nan)
         return np.column_stack([table.numbers(name) if needed or name in present else absent for name in names])
 
-    x, y = matrix(settings.space.names, importing), matrix(settings.outputs, False)
+    def output(name: str) -> Floats:
+        if (observed := settings.layout.fields.get(name)) is None:
+            return matrix([name], False)
+        if name in table.fields:
+            values, fields = gather_outputs([name], sources, table, given_key, None)
+            return fields[name].on(observed, values, f"{name!r} in {table.label}", "its observation")
+        if name in present:
+            raise DataError(
+                f"{name!r} is observed over ({listing(observed.dims)}), but is one number in {table.label}."
+            )
+        return matrix(settings.recorded[settings.layout.slices[name]], False)
+
+    x, y = matrix(settings.space.names, importing), np.hstack([output(name) for name in settings.outputs])
     if importing:
         matched_space(settings.space, settings.space.names, x)
     return Batch(table.label, members, x, np.where(is_fill(y), np.nan, y))
@@ -220,8 +237,9 @@ def merged(ledger: Ledger, batches: Sequence[Batch], settings: Settings, overwri
     replaced = clash.any(axis=1)
     new = seen & ~replaced & (~ledger.recorded | (np.isnan(ledger.y) & ~np.isnan(given)).any(axis=1))
     ledger = replace(ledger, y=y, recorded=ledger.recorded | seen)
-    if (ran := ~np.isnan(y[seen]).all(axis=1)).any() and (absent := np.isnan(y[seen][ran]).all(axis=0)).any():
-        warn(f"These runs have no value of {listing(np.array(settings.outputs)[absent])} yet.")
+    absent = [name for name, part in settings.layout.slices.items() if np.isnan(y[seen, part]).all()]
+    if 0 < len(absent) < len(settings.outputs):
+        warn(f"These runs have no value of {listing(absent)} yet.")
     unchanged = seen & ~new & ~replaced
     without_output = ledger.recorded & np.isnan(y).all(axis=1)
     kinds = new, unchanged, replaced, ~ledger.recorded, without_output
@@ -256,7 +274,7 @@ def clashes(old: Floats, new: Floats) -> np.ndarray:
 
 
 def _conflicts(members: np.ndarray, old: Floats, new: Floats, clash: np.ndarray, settings: Settings) -> list[str]:
-    return _described(members.tolist(), settings.outputs, old, new, clash)
+    return _described(members.tolist(), settings.recorded, old, new, clash)
 
 
 def _described(members: Sequence[str], names: Sequence[str], old: Floats, new: Floats, flags: np.ndarray) -> list[str]:

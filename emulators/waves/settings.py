@@ -2,27 +2,31 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from emulators.data.conditions import rows_meeting
+from emulators.data.fields import Field, Layout
 from emulators.data.names import Names, by_name, refuse_repeats
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.reading import listed_names
 from emulators.data.sources import read_table
 from emulators.data.space import Parameter, Space, SpaceLike, as_space
-from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
+from emulators.errors import DataError, EmulatorError, check_count, check_type
 from emulators.files import atomic
-from emulators.matching.criterion import check_rule
+from emulators.matching.rule import RuleOptions
 from emulators.models import make_model
 from emulators.models.transforms import Output
+from emulators.waves.attachments import Attachments
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds a confidence, observed fields and a covariance. Every study of format 1 is `widened`."""
 FILE = "study.json"
 
 
@@ -31,12 +35,19 @@ class Settings:
     parameters: list[dict[str, Any]]
     outputs: list[str]
     observed: list[dict[str, Any]]
-    cutoff: float
-    nth: int
+    """The scalars."""
+    cutoff: float | None
+    nth: int | None
     model: str
     transforms: dict[str, str | None]
     collapsed: str | None
     seed: int
+    confidence: float | None = None
+    widened: bool = True
+    """Whether each emulator's sd is widened before the cutoff applies, as `checking` describes."""
+    attached: str = ""
+    """The file of the `attachments`."""
+    attachments: Attachments = field(default_factory=Attachments, compare=False)
 
     @classmethod
     def of(
@@ -44,8 +55,7 @@ class Settings:
         space: SpaceLike,
         observations: Observations | Observed,
         outputs: Names | None,
-        cutoff: float,
-        nth: int,
+        rule: RuleOptions,
         model: str,
         transforms: Mapping[str, str | None] | None,
         collapsed: str | None,
@@ -53,12 +63,8 @@ class Settings:
     ) -> "Settings":
         """Whatever is wrong is raised here, before any run is spent."""
         space, observations = as_space(space), as_observations(observations)
-        if observations.fields:
-            raise DataError(
-                f"A study folder holds outputs that are one number a run, and {listing(observations.fields)} is a "
-                "field. Use fit and next_wave for it."
-            )
-        check_rule(observations, cutoff, nth)
+        rule = rule.checked(observations)
+        attachments = Attachments.of(observations, rule.observation_covariance)
         make_model(model, {})
         extra = listed_names("outputs", outputs) if outputs else []
         if patterns := [name for name in extra if {"*", "?"} & set(name)]:
@@ -72,15 +78,19 @@ class Settings:
         settings = cls(
             [asdict(parameter) for parameter in space],
             names,
-            rows.to_dict("records"),
-            float(cutoff),
-            int(nth),
+            rows[~rows["name"].isin(observations.fields)].to_dict("records"),
+            rule.cutoff,
+            rule.nth,
             model,
             transforms,
             check_type("collapsed", collapsed, str) if collapsed else None,
             check_count("seed", seed, 0),
+            rule.confidence,
+            False,
+            attachments.file,
+            attachments,
         )
-        settings.has_collapsed(np.ones((1, len(space) + len(names))))
+        settings.has_collapsed(np.ones((1, len(settings.columns))))
         return settings
 
     @classmethod
@@ -94,21 +104,33 @@ class Settings:
                 raise EmulatorError(
                     f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade it."
                 )
-            settings = cls(**stored)
-            check_rule(settings.observations, settings.cutoff, settings.nth)
+            attached = stored.get("attached")
+            settings = cls(**stored, attachments=Attachments.read(folder / attached) if attached else Attachments())
+            settings.rule.checked(settings.observations)
             settings.has_collapsed(np.ones((1, len(settings.columns))))
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise EmulatorError(f"{path} is damaged ({error}). Restore it from a copy.") from error
         return settings
 
     def write(self, folder: Path) -> None:
+        if self.attached and not (folder / self.attached).exists():
+            self.attachments.write(folder / self.attached)
         with atomic(folder / FILE) as scratch:
-            text = json.dumps({"format": FORMAT, **asdict(self)}, indent=1, ensure_ascii=False)
+            text = json.dumps({"format": FORMAT, **self._stored}, indent=1, ensure_ascii=False)
             scratch.write_text(f"{text}\n", encoding="utf-8")
 
     def differences(self, other: "Settings") -> list[str]:
-        own, theirs = (asdict(one) | {"parameters": one.space} for one in (self, other))
-        return [key.replace("observed", "observations") for key in own if own[key] != theirs[key]]
+        own, theirs = (one._stored | {"parameters": one.space} for one in (self, other))
+        words = {"observed": "observations", "attached": "observations", "widened": "rules"}
+        return list(dict.fromkeys(words.get(key, key) for key in own if own[key] != theirs[key]))
+
+    @property
+    def _stored(self) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
+
+    @property
+    def rule(self) -> RuleOptions:
+        return RuleOptions(self.confidence, self.cutoff, self.nth, self.attachments.covariance)
 
     @cached_property
     def space(self) -> Space:
@@ -116,18 +138,37 @@ class Settings:
 
     @cached_property
     def observations(self) -> Observations:
-        return Observations.read(pd.DataFrame(self.observed))
+        maps = [
+            xr.Dataset({name: value, f"{name}_sd": sd, f"{name}_discrepancy": discrepancy})
+            for name, (value, sd, discrepancy) in self.attachments.fields.items()
+        ]
+        return Observations.read([pd.DataFrame(self.observed)] * bool(self.observed) + maps)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """A field is recorded on the whole grid of its observation."""
+        grids = {name: xr.ones_like(one.value).drop_attrs(deep=False) for name, one in self.attachments.fields.items()}
+        return Layout(self.outputs, {name: Field(grid) for name, grid in grids.items()})
 
     @property
     def units(self) -> dict[str, str]:
-        return {row["name"]: row["units"] for row in self.observed if row["units"]}
+        return {
+            name: units for name, units in zip(self.observations.names, self.observations.units, strict=True) if units
+        }
+
+    @cached_property
+    def recorded(self) -> list[str]:
+        """A name for each scalar and each cell."""
+        return self.layout.names
 
     @property
     def columns(self) -> Sequence[str]:
-        return [*self.space.names, *self.outputs]
+        return [*self.space.names, *self.recorded]
 
     def has_collapsed(self, values: np.ndarray) -> np.ndarray:
-        """Which rows of `columns` meet the user's condition."""
+        """Which rows of `columns` meet the user's condition, which may name the parameters and the scalars."""
         if not self.collapsed:
             return np.zeros(len(values), dtype=bool)
-        return rows_meeting(read_table(pd.DataFrame(values, columns=self.columns)), self.collapsed, or_none=True)
+        named = [name for name in (*self.space.names, *self.outputs) if name not in self.layout.fields]
+        table = read_table(pd.DataFrame(values, columns=self.columns)[named])
+        return rows_meeting(table, self.collapsed, or_none=True)

@@ -19,8 +19,10 @@ def status(ledger: Ledger, verdicts: list[xr.Dataset], settings: Settings) -> xr
     def count(flags: np.ndarray, rows: np.ndarray | slice = slice(None)) -> tuple[str, np.ndarray]:
         return "wave", np.bincount(ledger.wave[rows][flags], minlength=ledger.waves)
 
+    awaited = ledger.waves - len(verdicts)
+
     def of_matched(name: str) -> tuple[str, np.ndarray]:
-        return "wave", np.array([float(one[name]) for one in verdicts] + [np.nan] * (ledger.waves - len(verdicts)))
+        return "wave", np.array([float(one.get(name, np.nan)) for one in verdicts] + [np.nan] * awaited)
 
     result = xr.Dataset(
         {
@@ -28,17 +30,17 @@ def status(ledger: Ledger, verdicts: list[xr.Dataset], settings: Settings) -> xr
             "recorded": count(ledger.recorded),
             "failed": count(has_failed(ledger[ledger.recorded], settings), ledger.recorded),
             "matched": ("wave", np.arange(ledger.waves) < len(verdicts)),
-            **{name: of_matched(name) for name in ("nroy_fraction", "nroy_fraction_error", "removable")},
+            **{name: of_matched(name) for name in ("nroy_fraction", "nroy_fraction_error", "removable", "truth_kept")},
             "waiting": ("waiting_run", ledger.members[~ledger.recorded].astype(str)),
         },
         {"wave": np.arange(ledger.waves)},
-        {"section": "waves", "cutoff": settings.cutoff, "nth": settings.nth, "next": _next_step(ledger, verdicts)},
+        {"section": "waves", **settings.rule.attrs, "next": _next_step(ledger, verdicts)},
     )
     if not verdicts:
         return result
     last = verdicts[-1]
     meets, lost = last["meets"].to_numpy(), (last["meets"] & ~last["nroy"]).to_numpy()
-    checks = xr.concat([one[list(CHECKS)] for one in verdicts], "matched_wave").drop_attrs()
+    checks = xr.concat([one[[name for name in CHECKS if name in one]] for one in verdicts], "matched_wave").drop_attrs()
     helps, advice = outlook(verdicts)
     result = result.assign(
         {

@@ -42,10 +42,10 @@ class Store:
         if not (path := self.folder / RUNS).exists():
             if any(self.folder.glob(f"wave-*/{VERDICTS}")):
                 raise EmulatorError(f"{path} is missing, and it held the study's runs. Restore it from a copy.")
-            return Ledger.waiting([], 0, np.empty((0, len(settings.space))), len(settings.outputs))
+            return Ledger.waiting([], 0, np.empty((0, len(settings.space))), len(settings.recorded))
         runs = disk.read(path, "Restore it from a copy.")
         try:
-            x, y = runs["x"].sel(input=settings.space.names), runs["y"].reindex(output=settings.outputs)
+            x, y = runs["x"].sel(input=settings.space.names), runs["y"].reindex(output=settings.recorded)
             wave, imported, recorded = (runs[name].to_numpy() for name in _PER_RUN)
         except KeyError as error:
             raise EmulatorError(f"{path} does not have the parameters of this study.") from error
@@ -54,7 +54,7 @@ class Store:
     def save_ledger(self, ledger: Ledger, settings: Settings) -> None:
         runs = xr.Dataset(
             {"x": (("member", "input"), ledger.x), "y": (("member", "output"), ledger.y)},
-            {"member": ledger.members.astype(str), "input": settings.space.names, "output": settings.outputs},
+            {"member": ledger.members.astype(str), "input": settings.space.names, "output": settings.recorded},
         )
         disk.write(runs.assign({name: ("member", getattr(ledger, name)) for name in _PER_RUN}), self.folder / RUNS)
 
@@ -85,7 +85,10 @@ class Store:
 
 def fingerprint(settings: Settings, runs: Ledger, earlier: list[xr.Dataset]) -> str:
     """A hash of all that a verdict depends on. Stored studies rely on it, so it is part of the format."""
-    rules = [settings.observed, settings.cutoff, settings.nth, settings.model, settings.transforms, settings.collapsed]
+    rules: list[object] = [settings.observed, settings.cutoff, settings.nth, settings.model, settings.transforms]
+    rules.append(settings.collapsed)
+    if not settings.widened:
+        rules += [settings.confidence, settings.attached]
     before = [one.attrs["fingerprint"] for one in earlier]
     digest = hashlib.sha256(json.dumps([rules, settings.seed, before, list(runs.members)], sort_keys=True).encode())
     for values in (settings.space.lower, settings.space.upper, runs.x, np.where(np.isnan(runs.y), np.nan, runs.y)):

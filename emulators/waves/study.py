@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from emulators.data.covariances import Covariance
 from emulators.data.names import Names
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
@@ -24,9 +25,10 @@ from emulators.errors import EmulatorError, check_count, counted, listing, warn
 from emulators.files import PathLike
 from emulators.matching.learned import FEWEST_POINTS, induced_constraints
 from emulators.matching.region import RISK, Region
+from emulators.matching.rule import RuleOptions
 from emulators.matching.waves import design_within, sample_region
 from emulators.waves.ledger import Ledger, Recorded, merged, read_batches, with_strangers
-from emulators.waves.matching import cut_of, has_failed, match_wave
+from emulators.waves.matching import after_wave, has_failed, match_wave
 from emulators.waves.settings import FILE, Settings
 from emulators.waves.status import outlook, status, unused
 from emulators.waves.store import Store, fingerprint
@@ -50,9 +52,11 @@ class Study:
         observations: Observations | Observed,
         *,
         outputs: Names | None = None,
-        cutoff: float = 3.0,
-        nth: int = 1,
-        model: str = "gp",
+        confidence: float | None = None,
+        cutoff: float | None = None,
+        nth: int | None = None,
+        observation_covariance: Covariance | None = None,
+        model: str | None = None,
         transforms: Mapping[str, str | None] | None = None,
         collapsed: str | None = None,
         seed: int = 0,
@@ -63,16 +67,23 @@ class Study:
 
         Args:
             outputs: Outputs to record and emulate besides the observed ones.
+            confidence: The least chance that the true parameters pass every wave, however many there are. It, `cutoff`,
+                `nth` and `observation_covariance` are as in `history_match`. By default a study keeps its rule.
+            model: By default `auto`, or the one that the study has.
             collapsed: A condition, such as `"npp < 1"`, under which a run counts as failed.
             replace: Change a study's observations, outputs or rules. Its runs stay, and `match` redoes every wave.
         """
-        new = Settings.of(space, observations, outputs, cutoff, nth, model, transforms, collapsed, seed)
+        rule = RuleOptions(confidence, cutoff, nth, observation_covariance)
+        new = Settings.of(space, observations, outputs, rule, model or "auto", transforms, collapsed, seed)
         folder = Path(folder).expanduser()
         with Store(folder).locked():
             if (folder / FILE).exists():
                 old = Settings.read(folder)
-                valued = np.array(old.outputs)[~np.isnan(Store(folder).ledger(old).y).all(axis=0)].tolist()
-                new = changed(new, outputs=sorted({*(valued if replace else old.outputs), *new.outputs}))
+                new = _carried_over(old, new, Store(folder).ledger(old), replace)
+                if not rule.attrs or (new.confidence, new.cutoff, new.nth) == (old.confidence, old.cutoff, old.nth):
+                    new = changed(new, confidence=old.confidence, cutoff=old.cutoff, nth=old.nth, widened=old.widened)
+                    new.rule.checked(new.observations)
+                new = changed(new, model=model or old.model, widened=new.widened and not new.attached)
                 differences = old.differences(new)
                 if "parameters" in differences or (differences and not replace):
                     mend = "Choose another folder" + ("" if "parameters" in differences else ", or add replace=true")
@@ -118,7 +129,7 @@ class Study:
                     # Left among the new ones, they would be submitted too.
                     aside = folder.rename(tempfile.mkdtemp(prefix="discarded-", dir=folder.parent))
                     warn(f"Moved the run folders of the discarded design to {aside}.")
-                ledger = kept + Ledger.waiting(_new_members(ledger, wave, len(x)), wave, x, len(settings.outputs))
+                ledger = kept + Ledger.waiting(_new_members(ledger, wave, len(x)), wave, x, len(settings.recorded))
                 self._store.save_ledger(ledger, settings)
             return _design(ledger, settings, wave)
 
@@ -185,7 +196,7 @@ class Study:
                 )
             for wave in range(len(verdicts), last + 1):
                 runs = ledger[ledger.recorded & (ledger.wave <= wave)]
-                emulator, verdict = match_wave(runs, settings, self._region(settings, verdicts))
+                emulator, verdict = match_wave(wave, runs, settings, self._region(settings, verdicts))
                 verdict.attrs["fingerprint"] = fingerprint(settings, runs, verdicts)
                 self._store.save_match(wave, emulator, verdict)
                 verdicts.append(verdict)
@@ -248,8 +259,10 @@ class Study:
         return settings, verdicts
 
     def _region(self, settings: Settings, verdicts: list[xr.Dataset]) -> Region:
-        cuts = [cut_of(self._store.emulator(wave, self.device), one, settings) for wave, one in enumerate(verdicts)]
-        return Region(settings.space, [cut for cut in cuts if cut], settings.cutoff, self.device)
+        region = Region(settings.space, [], self.device)
+        for wave, verdict in enumerate(verdicts):
+            region = after_wave(region, wave, self._store.emulator(wave, self.device), verdict, settings)
+        return region
 
     def _next_design(
         self, settings: Settings, ledger: Ledger, verdicts: list[xr.Dataset], n: int, risk: float
@@ -282,6 +295,19 @@ class Study:
             if counts.new or counts.replaced or (importing and replace):
                 self._store.save_ledger(ledger, settings)
             return counts
+
+
+def _carried_over(old: Settings, new: Settings, ledger: Ledger, replace: bool) -> Settings:
+    """The new settings, with the outputs that the study already has. No recorded value may be lost."""
+    valued = [name for name, part in old.layout.slices.items() if not np.isnan(ledger.y[:, part]).all()]
+    new = changed(new, outputs=sorted({*(valued if replace else old.outputs), *new.outputs}))
+    recorded = np.array(old.recorded, dtype=object)[~np.isnan(ledger.y).all(axis=0)]
+    if replace and (dropped := sorted(set(recorded) - set(new.recorded))):
+        raise EmulatorError(
+            f"The study has results for {listing(dropped, 3)}, which the new observations have no place for. Keep each "
+            "field on its grid, with NaN where it is not observed; or start another folder, and import this one's runs."
+        )
+    return new
 
 
 def _design(ledger: Ledger, settings: Settings, wave: int) -> pd.DataFrame:

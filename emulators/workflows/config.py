@@ -74,8 +74,10 @@ class Validation:
 @dataclass
 class Analysis:
     candidates: Any
-    cutoff: float
-    nth: int
+    confidence: float | None
+    cutoff: float | None
+    nth: int | None
+    conflicts: bool
     space: Any
     keep: int | None
     next_wave: int
@@ -138,11 +140,18 @@ class Study:
     checkpoint: str | None
     observations: Any
     observed: Observed
+    observation_covariance: Any
     limits: str | None
     out: str | None
     title: str | None
     device: str
     seed: int
+
+    @property
+    def rule(self) -> dict[str, Any]:
+        """The options of every call that judges candidates."""
+        keys = {key: getattr(self.analysis, key) for key in ("confidence", "cutoff", "nth", "space")}
+        return keys | {"observation_covariance": self.observation_covariance}
 
 
 @dataclass

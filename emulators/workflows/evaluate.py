@@ -13,6 +13,7 @@ from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, listing
 from emulators.files import publishing
 from emulators.fitting import describe_failures
+from emulators.matching.conflicts import conflicts
 from emulators.matching.history import history_match, within_limits
 from emulators.storage import load
 from emulators.validation.grids import grid_scores
@@ -36,6 +37,7 @@ RESULTS = (
     "holdout",
     "grid_scores",
     "history_match",
+    "conflicts",
     "within_limits",
     "shapley",
     *(name for part in _PARTS for name in part.RESULTS),
@@ -76,6 +78,7 @@ def run(config: DictConfig) -> None:
         with noting() as notes:
             targets = read_targets(study)
             of_runs = check_analyses(study, emulator.training_data(), targets)
+            emulator.data = follow_up.with_other_runs(study, emulator.training_data())
             if (test := read_test(study, emulator) if study.data.path else None) is not None:
                 emulator.validation["holdout"] = holdout(emulator, test)
             tables[name] = evaluate(study, emulator, targets, test, notes, of_runs)
@@ -105,6 +108,8 @@ def read_targets(study: Study) -> Targets:
         observations = Observations.read(as_text(study.observations), **errors)
     elif any(error is not None for error in errors.values()):
         raise EmulatorError("observed.sd and observed.discrepancy need a field to go with, as observations=FILE.")
+    if study.observation_covariance is not None and not observations:
+        raise EmulatorError("observation_covariance needs observations=FILE.")
     if study.limits:
         return Targets(observations, Observations.read(study.limits))
     return Targets(observations, observations if observations and observations.has_limits else None)
@@ -145,7 +150,7 @@ def _matches(study: Study, emulator: Emulator, targets: Targets) -> dict[str, An
     drawing: dict[str, Any] = {"space": analysis.space, "keep": analysis.keep, "seed": study.seed}
     if targets.observations:
         results["history_match"] = history_match(
-            emulator, targets.observations, analysis.candidates, cutoff=analysis.cutoff, nth=analysis.nth, **drawing
+            emulator, targets.observations, analysis.candidates, **drawing | study.rule
         )
     if targets.limits:
         results["within_limits"] = within_limits(emulator, targets.limits, analysis.candidates, **drawing)
@@ -158,9 +163,12 @@ def _analyses(
     """`results`, with all that follow from them."""
     if test is not None and "cell" in test.labels:
         results["grid_scores"] = grid_scores(emulator, test, periods=study.analysis.periods)
-    nroy = learn.enough_points(study, emulator, targets.observations, results.get("history_match"))
+    match = results.get("history_match")
+    if targets.observations and study.analysis.conflicts and match is not None and "conflicting" not in match:
+        results["conflicts"] = conflicts(emulator, targets.observations, **study.rule)
+    nroy = learn.enough_points(study, emulator, targets.observations, match)
     results |= learn.analyse(study, emulator, *targets, nroy)
-    results |= sensitivity.analyse(study.sensitivity, emulator, *targets, nroy, study.seed)
+    results |= sensitivity.analyse(study.sensitivity, emulator, *targets, nroy, study.seed, study.rule)
     results |= follow_up.propose(study, emulator, targets.observations, results)
     if explain.wanted(study.shapley):
         results["shapley"] = explain.explain(study, emulator, test)

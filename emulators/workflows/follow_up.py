@@ -1,5 +1,6 @@
 """The `failures` keys and `analysis.next_wave`: where runs fail, and which to run next."""
 
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -9,10 +10,12 @@ import xarray as xr
 
 from emulators.data.ensemble import Ensemble
 from emulators.data.observations import Observations
+from emulators.data.reading import read
 from emulators.design.folders import member_names
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, check_count, counted, warn
+from emulators.errors import EmulatorError, EmulatorWarning, check_count, warn
 from emulators.matching.candidates import MOST_CANDIDATES
+from emulators.matching.failures import failure_map
 from emulators.matching.waves import MOST_RUNS, next_wave
 from emulators.validation.failures import failure_analysis
 from emulators.workflows.config import Failures, Study
@@ -46,12 +49,21 @@ def failures(study: Study, trained: Ensemble) -> dict[str, xr.Dataset]:
     options |= {"collapsed": keys.collapsed, "where": data.where if keys.where is None else keys.where}
     space = data.space or None
     found = failure_analysis(as_text(data.path), trained.inputs, trained.outputs, space, **options)
-    if learned := int((found["status"][found["member"].isin(trained.members)] == "collapsed").sum()):
-        warn(
-            f"The emulator learns from {counted(learned, 'collapsed run')}, which makes it less sharp elsewhere. "
-            f"To leave them out, add 'not ({keys.collapsed})' to data.where."
-        )
     return {"failures": found}
+
+
+def with_other_runs(study: Study, trained: Ensemble) -> Ensemble:
+    """The training runs, with all the others that the `failures` keys look at, for a match to take account of."""
+    keys = study.failures
+    if not wanted(keys):
+        return trained
+    where, data = study.data.where if keys.where is None else keys.where, study.data
+    options: dict[str, Any] = {key: getattr(data, key) for key in ("key", "keep_extremes", "periods")}
+    with warnings.catch_warnings(action="ignore", category=EmulatorWarning):  # The failure analysis says it all.
+        seen = read(
+            as_text(data.path), trained.inputs, trained.outputs, where=where, collapsed=keys.collapsed, **options
+        )
+    return trained.beside(seen)
 
 
 def propose(
@@ -60,7 +72,7 @@ def propose(
     analysis = study.analysis
     if not (analysis.next_wave and observations):
         return {}
-    options: dict[str, Any] = {"cutoff": analysis.cutoff, "nth": analysis.nth, "space": analysis.space}
+    options: dict[str, Any] = study.rule
     if (found := results.get("failures")) is not None:
         options |= {"failures": found, "away_from": found["points"].to_pandas()}
     try:
@@ -68,8 +80,9 @@ def propose(
     except EmulatorError as error:  # The match and its report say why, and are worth keeping.
         warn(str(error))
         return {}
+    avoided = bool((own := failure_map(emulator)) and own.any_failure)
     labels = {"member": member_names(len(design), "next"), "input": list(design)}
-    attrs = {"section": "learned", "kind": "next_wave", "avoids_failures": int(found is not None)}
+    attrs = {"section": "learned", "kind": "next_wave", "avoids_failures": int(found is not None or avoided)}
     return {"next_wave": xr.Dataset({"points": (("member", "input"), design.to_numpy())}, labels, attrs)}
 
 

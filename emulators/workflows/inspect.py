@@ -24,6 +24,8 @@ def run(config: DictConfig) -> None:
         print(title)
     settings = ", ".join(f"{key}={value}" for key, value in manifest["settings"].items() if value is not None)
     print(f"Model: {manifest['model']}" + (f" ({settings})" if settings else ""))
+    if "choice" in manifest:
+        print(manifest["choice"]["reason"])
     print(f"Data: {counted(runs, 'run')}, and {left_out} left out; SHA-256 {data['hash'][:16]}…")
     print(
         f"Format {manifest['format']}, saved with {', '.join(' '.join(item) for item in manifest['versions'].items())}"

@@ -53,11 +53,7 @@ def enough_points(
     from_table = isinstance(study.analysis.candidates, str)
     if not (asked and observations and match) or match.sizes["point"] >= POINTS or from_table:
         return match
-    return sample_nroy(emulator, observations, POINTS, **_rule(study))
-
-
-def _rule(study: Study) -> dict[str, Any]:
-    return {"seed": study.seed, **{key: getattr(study.analysis, key) for key in ("cutoff", "nth", "space")}}
+    return sample_nroy(emulator, observations, POINTS, seed=study.seed, **study.rule)
 
 
 def analyse(
@@ -75,7 +71,9 @@ def analyse(
     if observations and keys.projected and not isinstance(analysis.candidates, str):
         count = max(1000, min(keys.projected, analysis.candidates))
         inputs = as_text(keys.inputs)
-        results["projections"] = projections(emulator, observations, inputs, candidates=count, **_rule(study))
+        results["projections"] = projections(
+            emulator, observations, inputs, candidates=count, seed=study.seed, **study.rule
+        )
     if observations and enough and len(emulator.outputs) > len(emulator.fields):
         results["induced_constraints"] = induced_constraints(emulator, limits or observations, nroy, seed=study.seed)
     if keys.projection is not None and (enough or nroy is None):

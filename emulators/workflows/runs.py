@@ -51,9 +51,9 @@ def refuse_keys(data: Data | Rows, keys: tuple[str, ...], reason: str) -> None:
             raise EmulatorError(f"data.{key} {reason}")
 
 
-def read_ensemble(data: Any) -> Ensemble:
+def read_ensemble(data: Any, collapsed: str | None = None) -> Ensemble:
     """The runs that any command's `data` keys name."""
-    return read(as_text(data.path), **_options(data, _FOR_RUNS))
+    return read(as_text(data.path), collapsed=collapsed, **_options(data, _FOR_RUNS))
 
 
 def _options(data: Any, own: tuple[str, ...]) -> dict[str, Any]:
@@ -61,12 +61,12 @@ def _options(data: Any, own: tuple[str, ...]) -> dict[str, Any]:
     return options | {key: as_text(options[key]) for key in ("inputs", "outputs")}
 
 
-def read_rows(data: Data) -> Ensemble:
+def read_rows(data: Data, collapsed: str | None = None) -> Ensemble:
     if not data.stream:
         refuse_keys(data, ("scratch",), "is for a stream. Add data.stream=true.")
     if not (data.stream or is_grid(data)):
         refuse_keys(data, _FOR_GRIDS, "is for rows that are cells. Add data.grid=true.")
-        return read_ensemble(data)
+        return read_ensemble(data, collapsed)
     refuse_keys(data, _FOR_RUNS, "is for a table of runs, not for a grid or a stream.")
     source = as_text(data.path)
     options = _options(data, _FOR_GRIDS)
@@ -82,7 +82,7 @@ def read_sides(study: Study) -> Sides:
         return _split(read_rows(data), study.split)
     if key := overridden("split") or (study.split.held_out_scenarios and "split.held_out_scenarios"):
         raise EmulatorError(f"{key} divides cells. Add data.grid=true, or choose runs with data.where.")
-    return Sides(read_rows(data))
+    return Sides(read_rows(data, study.failures.collapsed))
 
 
 def _split(rows: Ensemble, split: Split) -> Sides:
@@ -95,7 +95,10 @@ def read_test(study: Study, emulator: Emulator) -> Ensemble | None:
     grid = is_grid(study.data, has_cells(emulator))
     outputs = study.data.outputs or (emulator.outputs if grid or study.data.stream else _present(study.data, emulator))
     data = replace(study.data, **as_trained(emulator.data if grid else None, vars(study.data)))
-    rows = read_rows(replace(data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid))
+    rows = read_rows(
+        replace(data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid),
+        study.failures.collapsed,
+    )
     if _learned_from(emulator, rows):
         # The test cells have every scenario, and these files need not have those that were held out.
         recorded = emulator.config.get("split", asdict(study.split)) | {"held_out_scenarios": []}

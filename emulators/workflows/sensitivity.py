@@ -1,13 +1,14 @@
 """The `sensitivity` keys: which methods to run, and the tables of their results."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 import xarray as xr
 
 from emulators.data.ensemble import Ensemble
@@ -16,7 +17,9 @@ from emulators.data.observations import Observations
 from emulators.data.space import as_space
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, counted, warn
-from emulators.matching.history import implausibility
+from emulators.matching.candidates import PILOT_ROWS
+from emulators.matching.region import Region
+from emulators.matching.rule import RuleOptions
 from emulators.sensitivity.curves import one_at_a_time
 from emulators.sensitivity.fast import curve_points, fast
 from emulators.sensitivity.filtering import FEWEST as FEWEST_FILTERED
@@ -82,8 +85,9 @@ def analyse(
     limits: Observations | None,
     match: xr.Dataset | None,
     seed: int,
+    rule: Mapping[str, Any],
 ) -> dict[str, xr.Dataset]:
-    """The results, by the stems of their files. `match` is the history match of the `observations`."""
+    """The results, by the stems of their files. `match` is the history match of the `observations`, by `rule`."""
     check_targets(keys, observations, limits)
     methods = _methods(keys)
     found = {}
@@ -110,7 +114,7 @@ def analyse(
             )
         else:
             uniform = match.attrs.get("candidates") == "uniform"
-            inside = partial(_plausible, emulator, observations, match) if uniform and observations else None
+            inside = _plausible(emulator, observations, rule) if uniform and observations else None
             found["nroy"] = nroy_sensitivity(
                 emulator, match, keys.nroy_samples, inside=inside, outputs=where["outputs"], seed=seed
             )
@@ -148,7 +152,13 @@ def _methods(keys: Sensitivity) -> list[str]:
     return list(METHODS) if "all" in named else named
 
 
-def _plausible(emulator: Emulator, observations: Observations, match: xr.Dataset, x: np.ndarray) -> np.ndarray:
-    """Only the side of the cutoff matters, which any tolerance keeps."""
-    cutoff, nth = float(match.attrs["cutoff"]), int(match.attrs["nth"])
-    return implausibility(emulator, observations, x, nth=nth, cutoff=cutoff, tolerance=1e9).to_numpy() <= cutoff
+def _plausible(emulator: Emulator, observations: Observations, rule: Mapping[str, Any]) -> Callable[..., np.ndarray]:
+    """The match's verdict on any rows."""
+    region = Region.of(emulator, observations, RuleOptions.among(rule))
+
+    @torch.no_grad()
+    def inside(rows: np.ndarray) -> np.ndarray:
+        x = emulator.tensor(rows)
+        return (region.judge(region.cutoff, None, x[:: len(x) // PILOT_ROWS + 1])(x) <= region.cutoff).cpu().numpy()
+
+    return inside

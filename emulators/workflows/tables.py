@@ -11,7 +11,7 @@ from emulators.validation.scores import SCORES
 CSV_POINTS = 10_000
 TABLES = (
     *("scores.csv", "checks.csv", "grid_scores.csv"),
-    *("ruled_out.csv", "nroy_sample.csv", "verdicts.csv", "shapley.csv"),
+    *("ruled_out.csv", "conflicts.csv", "nroy_sample.csv", "verdicts.csv", "shapley.csv"),
 )
 
 Tables = dict[str, pd.DataFrame]
@@ -31,7 +31,14 @@ def result_tables(results: Mapping[str, Any], checks: xr.Dataset) -> Tables:
         tables["ruled_out.csv"] = match[along].to_dataframe().reset_index()
         tables["nroy_sample.csv"] = match["points"][:CSV_POINTS].to_pandas()
         if "row" in match.coords:
-            tables["verdicts.csv"] = match["nroy"].to_dataframe().reset_index()
+            tables["verdicts.csv"] = (
+                match[[name for name in ("nroy", "likely_to_fail") if name in match]].to_dataframe().reset_index()
+            )
+    if (found := results.get("conflicts", match)) is not None and "conflicting" in found:
+        table = found[["compatible", "needed_discrepancy", "tension", "in_tension"]]
+        tables["conflicts.csv"] = (
+            table.assign(conflicts=found["conflicting"].sum("conflict")).to_dataframe().reset_index()
+        )
     if (values := results.get("shapley")) is not None:
         sizes = importance(values).assign_coords({name: values[name].variable for name in ("units", "inputs")})
         tables["shapley.csv"] = sizes.to_dataframe("mean_absolute_value", ["output", "group"]).reset_index()

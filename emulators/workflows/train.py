@@ -18,11 +18,13 @@ from emulators.data.splits import assign_folds
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, counted, warn
 from emulators.files import publishing
-from emulators.matching.criterion import check_rule
-from emulators.models import MODELS, make_model
+from emulators.matching.region import labelled
+from emulators.matching.rule import RuleOptions
+from emulators.models import MODELS, default_model, make_model
 from emulators.models.logs import tensorboard
 from emulators.training import fit
-from emulators.validation.methods import k_fold, leave_one_out, score_unseen
+from emulators.validation.methods import k_fold, score_unseen
+from emulators.workflows import follow_up
 from emulators.workflows.config import Study, require_published, typed
 from emulators.workflows.evaluate import (
     Targets,
@@ -65,7 +67,7 @@ def run(config: DictConfig) -> float:
             print(_describe(sides))
         with noting() as more:
             of_runs = _check(study, sides.train, targets)
-            emulator, error = _train(study, sides)
+            emulator, error = _train(study, sides._replace(train=follow_up.with_other_runs(study, sides.train)))
             errors.append(error)
             if study.out:
                 tables[name] = evaluate(study, emulator, targets, sides.test, [*notes, *more], of_runs)
@@ -101,7 +103,8 @@ def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
         for name in target.fields.keys() & data.fields.keys():
             aligned(target.fields[name].value, data.fields[name].grid, f"The observed {name!r}", "the runs")
     if targets.observations:
-        check_rule(targets.observations, study.analysis.cutoff, study.analysis.nth)
+        options = RuleOptions.among(study.rule).checked(targets.observations)
+        labelled(options, targets.observations)
     if study.tune and study.validation.folds not in (None, 0, FOLDS):
         raise EmulatorError(f"tune scores its choice by {FOLDS} nested folds of its own. Leave validation.folds out.")
     if study.validation.folds and data.stream:
@@ -133,7 +136,8 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
             **settings,
         )
         emulator.config = asdict(study) | {"model": {"name": model, **emulator.settings}}
-        held_out = emulator.validation["held_back"] if sides.validation else leave_one_out(emulator)
+        held_out = emulator.validation["held_back"] if sides.validation else emulator.strictest_validation()
+        assert held_out is not None
         # Refits with the chosen settings would flatter them, so the nested folds that tuning recorded stand.
         if tuned := [result for result in emulator.validation.values() if "tuned" in result.attrs]:
             held_out = tuned[0]
@@ -154,7 +158,9 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
     print(score_table(shown[["pmae", "r2", "rmse", "crps", "coverage"]].to_dict()))
     if tuned:
         print(held_out.attrs["tuned"])
-    if model == "auto":
+    if emulator.choice:
+        print(emulator.choice.reason)
+    if emulator.blend.shape[1] > 1:
         print(table("Each model's share", emulator.blend.reset_index(names="output").to_dict("list")))
     print(f"Saved {checkpoint}")
     return emulator, mean_score(held_out)
@@ -172,7 +178,10 @@ def _chosen_model(study: Study) -> tuple[str, dict[str, Any]]:
     """The model's name, and the settings that differ from null, which stands for the model's own default."""
     given = study.model if isinstance(study.model, dict) else {"name": study.model}
     settings = {key: value for key, value in given.items() if value is not None}
-    return settings.pop("name", "gp"), settings
+    name = settings.pop("name", "auto")
+    # The config cannot tell the default from a choice, but the command line can.
+    asked = name != "auto" or "model=auto" in HydraConfig.get().overrides.task
+    return name if asked else default_model(settings, bool(study.tune)), settings
 
 
 def _refuse_other_model(study: Study) -> None:

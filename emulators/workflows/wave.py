@@ -7,6 +7,7 @@ from typing import Any
 import xarray as xr
 from omegaconf import DictConfig
 
+from emulators.data.observations import Observations
 from emulators.errors import EmulatorError, check_choice, counted, listing
 from emulators.files import publishing
 from emulators.report.page import write_report
@@ -17,7 +18,18 @@ from emulators.workflows.saving import write_csv
 from emulators.workflows.values import as_source, as_text, matching_paths
 from emulators.workflows.wave_keys import Wave
 
-_RULES = ("outputs", "cutoff", "nth", "model", "transforms", "collapsed", "seed", "replace")
+_RULES = (
+    "outputs",
+    "confidence",
+    "cutoff",
+    "nth",
+    "observation_covariance",
+    "model",
+    "transforms",
+    "collapsed",
+    "seed",
+    "replace",
+)
 _DESIGN = ("n", "method", "risk", "replace")
 _FILES = ("template", "namelist", "multipliers", "ignore")
 _READING = ("key", "where", "replace")
@@ -38,7 +50,8 @@ def run(config: DictConfig) -> None:
     _check_keys(job)
     if job.step == "start":
         options = _given(job, _RULES) | ({"outputs": as_text(job.outputs)} if job.outputs else {})
-        study = Study.start(job.folder, as_source(job.space), as_text(job.observations), **options, device=job.device)
+        observations = Observations.read(as_text(job.observations), **vars(job.observed))
+        study = Study.start(job.folder, as_source(job.space), observations, **options, device=job.device)
         sizes = counted(len(study.space), "parameter"), counted(len(study.observations), "observation")
         print(f"{study.folder} holds a study of {' and '.join(sizes)}.")
     else:
@@ -63,6 +76,8 @@ def _check_keys(job: Wave) -> None:
         if key not in KEYS[job.step]:
             steps = " or ".join(step for step, keys in KEYS.items() if key in keys)
             raise EmulatorError(f"{key} is for step={steps}, not step={job.step}.")
+    if job.step != "start" and any(error is not None for error in vars(job.observed).values()):
+        raise EmulatorError(f"observed is for step=start, not step={job.step}.")
     if missing := [key for key in KEYS[job.step] if key in _NEEDED and getattr(job, key) is None]:
         raise EmulatorError(f"step={job.step} needs {' and '.join(missing)}, as in {missing[0]}=PATH.")
     if job.step == "propose" and not (job.template or job.namelist) and (idle := _given(job, (*_FILES, "out"))):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from emulators.workflows.config import Observed
+
 
 @dataclass
 class Wave:
@@ -11,6 +13,9 @@ class Wave:
     space: Any
     observations: Any
     outputs: Any
+    observed: Observed
+    observation_covariance: Any
+    confidence: float | None
     cutoff: float | None
     nth: int | None
     model: str | None

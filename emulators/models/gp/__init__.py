@@ -1,7 +1,7 @@
 """Exact Gaussian processes, one for each output, fitted together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from emulators import ranks
 from emulators.devices import shrinking
 from emulators.errors import EmulatorError, check_choice, check_count
-from emulators.models.base import Fit, Model, Predictor, Problem
+from emulators.models.base import Fit, HeldOut, Model, Predictor, Problem
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.predictor import GPPredictor
 
@@ -54,24 +54,27 @@ class GP(Model):
     def _fit_outputs(self, problem: Problem, outputs: range) -> Fit:
         from emulators.models.gp.training import train
 
-        fit_nugget, steps = self.nugget == "fitted", int(self.max_steps)
-        y = problem.y[:, outputs.start : outputs.stop]
-        return train(problem.x, y, self.kernel, self.trend, fit_nugget, steps, problem.log_dir)
+        own = replace(problem, y=problem.y[:, outputs.start : outputs.stop])
+        return train(own, self.kernel, self.trend, self.nugget == "fitted", int(self.max_steps))
 
     def _fit_across_ranks(self, problem: Problem) -> Fit:
-        """Outputs are independent, so each rank fits some, and only the hyperparameters need be pooled."""
+        """Outputs are independent, so each rank fits some. Only hyperparameters and held-out moments are pooled."""
 
-        def fit_share(outputs: range) -> tuple[dict[str, Tensor], dict[int, str]]:
-            predictor, failures, _ = self._fit_outputs(problem, outputs)
-            state = {name: value.cpu() for name, value in predictor.state_dict().items() if name != "x"}
-            return state, {outputs[i]: reason for i, reason in failures.items()}
+        def fit_share(outputs: range) -> tuple[dict[str, Tensor], dict[int, str], str]:
+            predictor, failures, held_out, _ = self._fit_outputs(problem, outputs)
+            state = {name: value for name, value in predictor.state_dict().items() if name != "x"}
+            state |= {"mean": held_out.mean.T, "variance": held_out.variance.T} if held_out else {}
+            named = {outputs[i]: reason for i, reason in failures.items()}
+            return {name: value.cpu() for name, value in state.items()}, named, held_out.label if held_out else ""
 
-        shares = ranks.spread(fit_share, problem.y.shape[1])
-        failures = {i: reason for _, failed in shares for i, reason in failed.items()}
-        if not (states := [state for state, _ in shares if state]):
+        shares, x = ranks.spread(fit_share, problem.y.shape[1]), problem.x
+        failures = {i: reason for _, failed, _ in shares for i, reason in failed.items()}
+        if not (states := [state for state, *_ in shares if state]):
             return Fit(Predictor(), failures)
-        joined = {name: torch.cat([state[name] for state in states]).to(problem.x.device) for name in states[0]}
-        return Fit(self.restore({"x": problem.x, **joined}), failures)
+        joined = {name: torch.cat([state[name] for state in states]).to(x.device) for name in states[0]}
+        rows, label = torch.arange(len(x), device=x.device), max(label for *_, label in shares)
+        held_out = HeldOut(rows, joined.pop("mean").T, joined.pop("variance").T, label)
+        return Fit(self.restore({"x": x, **joined}), failures, held_out)
 
     def restore(self, state: Mapping[str, Tensor]) -> GPPredictor:
         return GPPredictor(self.kernel, self.trend, **state)

@@ -56,8 +56,13 @@ class NetPredictor(Predictor):
         return torch.cat([mean, variance.sqrt(), margin, x], dim=1)
 
     def shortcuts(self, output: int) -> list[Shortcut]:
-        if self.outputs > MOST_SIFTED_OUTPUTS:
-            return []
+        return [] if self.outputs > MOST_SIFTED_OUTPUTS else self._shortcuts(output)
+
+    def joint_shortcuts(self, outputs: list[int]) -> list[Shortcut]:
+        return self._shortcuts(torch.tensor(outputs, device=self.factors.device))
+
+    def _shortcuts(self, output: int | Tensor) -> list[Shortcut]:
+        """For one output, or for a vector of them."""
         return [Shortcut(partial(self._near, output), 0.01), Shortcut(partial(self._at, output), 1.0)]
 
     @cached_property
@@ -69,13 +74,14 @@ class NetPredictor(Predictor):
         errors = torch.cat([(rough_mean - mean) / (1 + mean.abs()), ((rough_variance / variance).sqrt() - 1)])
         return max(LEAST_MARGIN, SAFETY * float(errors.nan_to_num().abs().max()))
 
-    def _near(self, output: int, prepared: Tensor) -> Bracket:
+    def _near(self, output: int | Tensor, prepared: Tensor) -> Bracket:
         mean, sd, margin = (prepared[:, i] for i in (output, self.outputs + output, 2 * self.outputs))
+        margin = margin if mean.ndim == 1 else margin[:, None]
         reach = margin * (1 + mean.abs())
-        slack = reach * self.factors[2:, output].sum().sqrt() + margin * sd
+        slack = reach * self.factors[2:, output].sum(dim=0).sqrt() + margin * sd
         return Bracket(mean - reach, mean + reach, (sd - slack).clamp_min(0) ** 2, (sd + slack) ** 2)
 
-    def _at(self, output: int, prepared: Tensor) -> Bracket:
+    def _at(self, output: int | Tensor, prepared: Tensor) -> Bracket:
         x = prepared[:, 2 * self.outputs + 1 :]
         mean, variance = (one[:, output] for one in self.in_chunks(x))
         return Bracket(mean, mean, variance, variance)

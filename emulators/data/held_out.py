@@ -1,0 +1,62 @@
+"""An emulator's held-out errors: what every fit keeps of the runs that it predicted without having seen them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from emulators.data.ensemble import Ensemble
+from emulators.data.fields import Layout
+from emulators.data.packing import Arrays, Entry
+from emulators.data.splits import spread_sample
+from emulators.data.table import Floats
+
+MOST_RUNS = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOutErrors:
+    """Arrays of shape (runs, columns), with a column for each scalar and each cell. NaN marks a missing value."""
+
+    members: list[str]
+    x: Floats
+    true: Floats
+    unit: Floats
+    """(columns,). Fields are large, so `scaled` is float32, in these units."""
+    scaled: np.ndarray
+    """(2, runs, columns): true minus predicted, and the predicted sd."""
+    label: str
+
+    @classmethod
+    def of(cls, runs: Ensemble, layout: Layout, mean: Floats, sd: Floats, label: str) -> "HeldOutErrors":
+        """From predictions of `runs`. Of very many, it keeps a sample."""
+        true = runs.on(layout)
+        if len(runs) > MOST_RUNS:
+            rows = spread_sample(len(runs), MOST_RUNS)
+            runs, true, mean, sd = runs.take(rows), true[rows], mean[rows], sd[rows]
+        unit = np.fmax.reduce(sd, axis=0)
+        unit = np.where(unit > 0, unit, 1.0)
+        scaled = np.empty((2, *true.shape), np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.divide(true - mean, unit, out=scaled[0])
+            np.divide(sd, unit, out=scaled[1])
+        return cls(runs.members, runs.x, true, unit, scaled, label)
+
+    def at(self, columns: np.ndarray) -> tuple[Floats, Floats]:
+        """The errors and the predicted sds of these columns, in the outputs' own units."""
+        error, sd = self.scaled[..., columns] * self.unit[columns]
+        return error, sd
+
+    def pack(self, data: Ensemble, arrays: Arrays) -> Entry:
+        """Runs that are just the training runs, `data`, are not stored again."""
+        arrays |= {"held_out/unit": self.unit, "held_out/scaled": self.scaled}
+        if self.members == data.members and np.array_equal(self.x, data.x):
+            return {"label": self.label}
+        arrays |= {"held_out/x": self.x, "held_out/true": self.true}
+        return {"label": self.label, "members": self.members}
+
+    @classmethod
+    def unpack(cls, entry: Entry, arrays: Arrays, data: Ensemble, outputs: list[str]) -> "HeldOutErrors":
+        rest = arrays["held_out/unit"], arrays["held_out/scaled"], entry["label"]
+        if "members" in entry:
+            return cls(entry["members"], arrays["held_out/x"], arrays["held_out/true"], *rest)
+        return cls(data.members, data.x, data.columns(outputs), *rest)

@@ -1,0 +1,221 @@
+"""Cutoffs that keep the truth with a stated confidence, by conformal calibration on held-out runs.
+
+Each held-out run plays the truth and is observed with noise. The cutoffs are those that most such twins pass.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from emulators.validation.error_model import TINY, ErrorModel
+
+CONFIDENCE, CUTOFF = 0.95, 3.0
+FOLDS = 10
+MARGIN = 0.8
+"""The share of the risk that is spent. The rest allows for the luck of one set of held-out runs."""
+LARGEST_SLACK = 1.3
+"""The largest misfit's cutoff is this much looser than the joint distance's, which has more power."""
+LACK_OF_FIT = 0.1
+"""The weight, in the joint distance, of a pattern of misfits that no change of the parameters could produce."""
+TAIL = 3.0
+"""The Pareto index of how far a new run's error exceeds the worst one seen, when it does."""
+NEW_RUN_DRAWS = 500
+FARTHEST = 1e4
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """A function from standardised misfits (..., terms) to an implausibility that is compared with `cutoff`.
+
+    It is the `nth` largest misfit, or the joint distance if that is larger. With `shares`, terms are first
+    pooled into observations, by their root mean square.
+    """
+
+    cutoff: float
+    nth: int = 1
+    shares: Tensor | None = None
+    """(terms, observations)."""
+    whitening: Tensor | None = None
+    """(terms, terms): the joint distance is the length of `misfit @ whitening`, on the scale of the cutoff."""
+    kept: float = math.nan
+    """The estimated chance that the true parameters pass."""
+
+    def each(self, misfit: Tensor) -> Tensor:
+        return misfit.abs() if self.shares is None else (misfit.square().clamp_max(1e300) @ self.shares).sqrt()
+
+    def largest(self, misfit: Tensor) -> Tensor:
+        each = self.each(misfit)
+        return each.amax(dim=-1) if self.nth == 1 else each.topk(self.nth, dim=-1).values[..., -1]
+
+    def joint(self, misfit: Tensor) -> Tensor:
+        if self.whitening is None:
+            return misfit.new_zeros(misfit.shape[:-1])
+        return torch.linalg.vector_norm(misfit @ self.whitening, dim=-1)
+
+    def __call__(self, misfit: Tensor) -> Tensor:
+        """A NaN is infinitely implausible."""
+        return torch.maximum(self.largest(misfit), self.joint(misfit)).nan_to_num(torch.inf, torch.inf)
+
+    @cached_property
+    def metric(self) -> Tensor | None:
+        return None if self.whitening is None else self.whitening @ self.whitening.T
+
+    def to(self, device: torch.device) -> "Score":
+        shares, whitening = (None if one is None else one.to(device) for one in (self.shares, self.whitening))
+        return replace(self, shares=shares, whitening=whitening)
+
+
+class _Metrics(NamedTuple):
+    """Two quadratic forms. At the truth, misfits have the covariance C; predictions vary with the covariance G."""
+
+    joint: Tensor
+    """The log likelihood ratio of the truth to other parameters, C⁻¹ - (C + 2G)⁻¹, plus a little of C⁻¹."""
+    centre: Tensor
+    outward: Tensor
+    """(terms, runs): for the Mahalanobis distance from the runs' centre, in the directions that predictions span."""
+
+    @classmethod
+    def of(cls, errors: ErrorModel, signal: Tensor) -> "_Metrics":
+        covariance, centre = errors.covariance(), signal.mean(dim=0)
+        root = (signal - centre) / len(signal) ** 0.5
+        root = torch.linalg.qr(root, mode="r").R if len(root) > root.shape[1] else root
+        at_truth, elsewhere = (
+            torch.cholesky_inverse(torch.linalg.cholesky(one)) for one in (covariance, covariance + 2 * root.T @ root)
+        )
+        return cls(at_truth - (1 - LACK_OF_FIT) * elsewhere, centre, elsewhere @ root.T)
+
+    def novelty(self, observed: Tensor) -> Tensor:
+        """The logarithm of how far out observed values lie among the runs."""
+        return torch.linalg.vector_norm((observed - self.centre) @ self.outward, dim=-1).clamp_min(1e-9).log()
+
+
+@dataclass(frozen=True, eq=False)
+class Cutoffs:
+    """Those of the largest misfit and of the joint distance. They grow with the observations' novelty, as errors do."""
+
+    base: Tensor
+    least: float
+    slope: float
+    novelties: tuple[float, float]
+    """The range over which the twins show that growth."""
+    metrics: _Metrics | None = None
+    kept: float = math.nan
+
+    def growth(self, novelty: Tensor) -> Tensor:
+        return (self.slope * (novelty.clamp(*self.novelties) - self.novelties[0])).exp()
+
+    def score(self, observed: Tensor) -> Score:
+        """The rule for these observed values, which are in the units of the twins' `signal`."""
+        if self.metrics is None:
+            return Score(max(self.least, float(self.base[0])), kept=self.kept)
+        largest, joint = (self.base * self.growth(self.metrics.novelty(observed))).clamp_min(self.least).tolist()
+        return Score(largest, whitening=self._root * (largest / joint), kept=self.kept)
+
+    @cached_property
+    def _root(self) -> Tensor:
+        assert self.metrics
+        return torch.linalg.cholesky(self.metrics.joint)
+
+
+@dataclass(frozen=True, eq=False)
+class Twins:
+    """Twin experiments. Values are measured from `centre`, in each term's `typical` total sd."""
+
+    errors: ErrorModel
+    centre: Tensor
+    typical: Tensor
+    signal: Tensor
+    """(runs, terms): each run's prediction."""
+    stretch: Tensor
+    """(runs, terms): each run's total sd."""
+
+    @cached_property
+    def misfits(self) -> Tensor:
+        """(1 + repeats, runs, terms): each run's own errors, and then those with noise."""
+        return torch.cat([self.errors.error[None], self.errors.draw()])
+
+    def scaled(self, values: Tensor) -> Tensor:
+        return ((values - self.centre) / self.typical).clamp(-FARTHEST, FARTHEST)
+
+    def of_terms(self, terms: Tensor) -> "Twins":
+        parts = (one[..., terms] for one in (self.centre, self.typical, self.signal, self.stretch))
+        return Twins(self.errors.of_terms(terms), *parts)
+
+    def without_emulator(self, variance: Tensor) -> "Twins":
+        """As they would be with a perfect emulator, and observations of this variance."""
+        sd = variance.clamp_min(TINY).sqrt()
+        signal = (self.signal * self.typical / sd).clamp(-FARTHEST, FARTHEST)
+        return Twins(self.errors.without_emulator(), self.centre, sd, signal, torch.ones_like(signal))
+
+    def tested(self, score: Score) -> Score:
+        """A given rule, with its chance of keeping the truth."""
+        values = score(self.misfits)[None]
+        (values,), weights = _with_a_new_run(values, int(values[0, 0].argmax()))
+        return replace(score, kept=_share(weights, values <= score.cutoff))
+
+    def calibrated(self, risk: float) -> Cutoffs:
+        """Cutoffs that lose the truth with at most this chance. Neither is below that of three sigma."""
+        distances, novelty = self._cross_fitted()
+        values = torch.stack([self.misfits.abs().amax(dim=-1), distances])
+        least = min(CUTOFF, CUTOFF * math.sqrt((1 - CONFIDENCE) / risk))
+        novelties = float(novelty[1:].quantile(0.2)), float(novelty[1:].max())
+        slope = _slope(novelty[1:].clamp(*novelties), distances[1:].clamp_min(1e-9).log()) if self._has_errors else 0
+        cutoffs = Cutoffs(values.new_ones(2), least, slope, novelties)
+        growth = cutoffs.growth(novelty)
+        values = values / growth
+        # One quantile of few runs is all that they can set. So the ratio of the two cutoffs comes from their body.
+        units = values[:, 1:].flatten(1).quantile(0.9, dim=1).clamp_min(1e-9) * values.new_tensor([LARGEST_SLACK, 1])
+        worst = int((values[:, 0].T / units).amax(dim=1).argmax())
+        values, weights = _with_a_new_run(values, worst)
+        scores, order = (values.T / units).amax(dim=1).sort(descending=True)
+        base = units * scores[(weights[order].cumsum(dim=0) <= MARGIN * risk).sum().clamp_max(len(scores) - 1)]
+        growth = torch.cat([growth[1:].flatten(), growth[0, worst].expand(NEW_RUN_DRAWS)])[:, None]
+        kept = _share(weights, (torch.maximum(base * (1 + 1e-12), least / growth) >= values.T).all(dim=1))
+        metrics = _Metrics.of(self.errors, self.signal) if len(self.centre) > 1 else None
+        return replace(cutoffs, base=base, metrics=metrics, kept=kept)
+
+    @property
+    def _has_errors(self) -> bool:
+        return bool(self.errors.error.any())
+
+    def _cross_fitted(self) -> Tensor:
+        """(2, 1 + repeats, runs): each twin's joint distance and novelty, by metrics that the other folds give."""
+        found = self.misfits.new_zeros(2, *self.misfits.shape[:-1])
+        runs, terms = self.signal.shape
+        folds = 0 if terms == 1 else min(runs, FOLDS if terms <= 500 else 4) if self._has_errors else 1
+        for held in (torch.arange(runs) % folds == i for i in range(folds)):
+            rest = ~held if folds > 1 else held
+            metrics, misfits = _Metrics.of(self.errors.of_runs(rest), self.signal[rest]), self.misfits[:, held]
+            found[0][:, held] = (misfits @ metrics.joint).mul_(misfits).sum(dim=-1).clamp_min(0).sqrt()
+            found[1][:, held] = metrics.novelty(torch.addcmul(self.signal[held], misfits, self.stretch[held]))
+        return found
+
+
+def _slope(x: Tensor, y: Tensor) -> float:
+    """Of the least squares line, within [0, 1]."""
+    x = x - x.mean()
+    return float(((x * y).sum() / (x * x).sum()).nan_to_num(0, 0, 0).clamp(0, 1)) if x.abs().max() > 1e-9 else 0.0
+
+
+def _with_a_new_run(values: Tensor, worst: int) -> tuple[Tensor, Tensor]:
+    """From statistics (kinds, 1 + repeats, runs) to their draws (kinds, draws), and those draws' weights.
+
+    One time in runs + 1, a new run errs by more than any that was held out. It is drawn as the `worst` of those,
+    with the emulator's part of its misfit enlarged.
+    """
+    kinds, repeats, runs = values[:, 1:].shape
+    count = NEW_RUN_DRAWS
+    growth = ((torch.arange(count, dtype=values.dtype) + 0.5) / count) ** (-2 / TAIL) - 1
+    # Where the emulator's part is nil, any run's draws serve. Taking the worst one's alone would repeat a few.
+    noisy = values[:, 1:, worst] if values[:, 0, worst].any() else values[:, 1:].flatten(1)
+    beyond = noisy[:, torch.arange(count) * 7919 % noisy.shape[1]].square() + growth * values[:, 0, worst, None] ** 2
+    weights = torch.cat([values.new_full((repeats * runs,), 1 / repeats), values.new_full((count,), 1 / count)])
+    return torch.cat([values[:, 1:].reshape(kinds, -1), beyond.sqrt()], dim=1), weights / (runs + 1)
+
+
+def _share(weights: Tensor, chosen: Tensor) -> float:
+    return min(1.0, float(weights[chosen].sum()))

@@ -1,0 +1,284 @@
+"""Conflicts among observations: the sets that cannot be met together, and the discrepancy that would mend them."""
+
+import math
+from itertools import combinations
+from statistics import NormalDist
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from emulators.data.covariances import Covariance
+from emulators.data.observations import Observations, Observed
+from emulators.data.space import Space, SpaceLike, as_space
+from emulators.emulator import Emulator
+from emulators.errors import counted, listing
+from emulators.matching.rule import Rule, RuleOptions
+from emulators.matching.subsets import Subset, SubsetSearch
+from emulators.progress import progress
+
+MOST_DESCENTS = 80
+"""Past this many, no further conflict is looked for, and the largest set that can be met is found greedily."""
+MOST_SCREENED = 20_000
+"""All the sets of one size are looked at, up to three observations, while there are no more than this."""
+PLAINLY_MET = 1.5
+"""Observations that are all within this many standard deviations of one point need no closer look."""
+ROOM = 0.9
+"""A needed discrepancy brings the implausibility to this share of the cutoff, so that NROY is more than a point."""
+SUSPECTS = 3
+CHANCE_TENSION = 0.02
+
+
+def conflicts(
+    emulator: Emulator,
+    observations: Observations | Observed,
+    *,
+    confidence: float | None = None,
+    cutoff: float | None = None,
+    nth: int | None = None,
+    observation_covariance: Covariance | None = None,
+    space: SpaceLike | None = None,
+) -> xr.Dataset:
+    """Find the smallest sets of observations that no parameters can meet together.
+
+    Args:
+        emulator: It must predict every observed output.
+        observations: `Observations`, or what `Observations.read` takes.
+        confidence: A set can be met if a `history_match` of it alone would keep some point. This, `cutoff`, `nth`
+            and `observation_covariance` give that match's rule.
+        space: Other ranges to search, for some or all parameters.
+
+    Returns:
+        `conflicting` over (conflict, observation), smallest first: no set holds another. For each observation:
+        `compatible`, whether it is in the largest set that can be met; `needed_discrepancy`, the standard deviation
+        in its own units with which it could be met too; and `tension` and `in_tension`, how far the rest of
+        that set pull against it. `best` is the point that meets that set best.
+
+    Example:
+        >>> twice = em.from_function(lambda x: x[:, [0, 0, 1]], {"a": (0, 1), "b": (0, 1)}, ["north", "south", "lai"])
+        >>> found = em.conflicts(twice, {"name": twice.outputs, "value": [0.2, 0.8, 0.5], "sd": [0.05, 0.05, 0.005]})
+        >>> found["conflicting"].values.tolist()
+        [[True, True, False]]
+    """
+    rule = Rule.of(emulator, observations, RuleOptions(confidence, cutoff, nth, observation_covariance))
+    return find_conflicts(rule, emulator.space if space is None else emulator.space.updated(as_space(space)))
+
+
+@torch.no_grad()
+def find_conflicts(rule: Rule, space: Space, starts: np.ndarray | None = None) -> xr.Dataset:
+    """As `conflicts`. `starts` are promising points. The attribute `conflicts` says it all in sentences."""
+    search = SubsetSearch(rule, space, starts)
+    found, compatible, complete = ([], search.all, True) if search.passes(search.all) else _conflicts(search)
+    found.sort(key=lambda conflict: (len(conflict), sorted(search.names[i] for i in conflict)))
+    count = len(search.names)
+    flags = np.array([[i in subset for i in range(count)] for subset in (compatible, *found)])
+    needed = _needed_variance(search, search.all - compatible, compatible)
+    for i in compatible.intersection(set().union(*found)) if complete else ():
+        # Its rivals take its place, if they can be met without it.
+        rivals = frozenset().union(*(conflict for conflict in found if i in conflict)) - {i}
+        choices = ((compatible | rivals) - {i}, *(conflict - {i} for conflict in found if i in conflict))
+        needed += _needed_variance(search, frozenset([i]), next(filter(search.passes, choices), frozenset()))
+    tension, row = _tension(search, compatible)
+    stated = _stated_discrepancy(search)
+    result = xr.Dataset(
+        {
+            "conflicting": (("conflict", "observation"), flags[1:]),
+            "compatible": ("observation", flags[0], {"long_name": "in the largest set that can be met"}),
+            "needed_discrepancy": ("observation", np.where(needed > 0, np.sqrt(stated**2 + needed), 0)),
+            "tension": ("observation", tension, {"long_name": "misfit once the others are met, in sds"}),
+            "in_tension": ("observation", tension > _tension_limit(search, compatible)),
+            "best": ("input", search.point(row)),
+        },
+        {"observation": search.names, "input": space.names},
+        {"section": "conflicts", "complete": int(complete)},
+    )
+    relative = needed / np.array([float(search.variance[row, terms].mean()) + 1e-300 for terms in search.units])
+    responsible = search.names[np.lexsort([relative, flags[1:].sum(axis=0), ~flags[0]])[-1]]
+    return result.assign_attrs(responsible=responsible if found else "", conflicts=_sentences(result))
+
+
+def _conflicts(search: SubsetSearch) -> tuple[list[Subset], Subset, bool]:
+    """Minimal conflicts, the largest set that can be met, and whether the search ran to its end.
+
+    Small sets are tried outright. Then, by turns, the fewest observations that break every known conflict are
+    left out, and a conflict is found among the rest, until there is none (an implicit hitting set).
+    """
+    found: list[Subset] = []
+    with progress("Looking for conflicts", MOST_DESCENTS) as update:
+        for size in (size for size in (1, 2, 3) if 0 < math.comb(len(search.all), size) <= MOST_SCREENED):
+            cleared = 0
+            for subset in _suspects(search, size):
+                update(min(search.descents, MOST_DESCENTS))
+                if size > 1 and (cleared > 20 or search.descents > MOST_DESCENTS * size / 4):
+                    break
+                if not any(conflict <= subset for conflict in found):
+                    found += [] if search.passes(subset) else [subset]
+                    cleared += subset not in found
+        while not search.passes(rest := search.all - _hitting_set(search, found)):
+            if found and search.descents > MOST_DESCENTS:
+                return found, _grown(search, _pruned(search, rest)), False
+            found.append(_minimal(search, rest))
+    return found, rest, True
+
+
+def _suspects(search: SubsetSearch, size: int) -> list[Subset]:
+    """The sets of this size that no point so far plainly meets, the farthest from it first."""
+    sizes = search.by_observation(search.misfits()).float().T.contiguous()
+    sets = torch.tensor(list(combinations(_by_name(search), size)))
+    least = torch.cat([sizes[some].amax(dim=1).amin(dim=1) for some in sets.split(256)])
+    least, order = least.sort(descending=True, stable=True)
+    return [frozenset(one) for one in sets[order[least > PLAINLY_MET]].tolist()]
+
+
+def _by_name(search: SubsetSearch) -> list[int]:
+    return sorted(search.all, key=search.names.__getitem__)
+
+
+def _hitting_set(search: SubsetSearch, found: list[Subset]) -> Subset:
+    """The fewest observations that include one of every conflict. Among equals, later names go first."""
+    from scipy.optimize import LinearConstraint, milp
+
+    if not found:
+        return frozenset()
+    order = _by_name(search)
+    costs = 1 + np.arange(len(order))[::-1] / len(order) ** 2
+    covers = LinearConstraint([[i in conflict for i in order] for conflict in found], lb=1)
+    chosen = milp(costs, constraints=covers, integrality=np.ones(len(order)), bounds=(0, 1), options={"mip_rel_gap": 0})
+    return frozenset(i for i, left_out in zip(order, chosen.x, strict=True) if left_out > 0.5)
+
+
+def _worst_first(search: SubsetSearch, subset: Subset) -> list[int]:
+    """By their misfits at the subset's best point so far."""
+    sizes = search.by_observation(search.misfits(search.best(subset, enough=math.inf)[0]))
+    return sorted(subset, key=lambda i: (-sizes[i], search.names[i]))
+
+
+def _minimal(search: SubsetSearch, subset: Subset) -> Subset:
+    """A conflict within one, from which no observation can be dropped."""
+    order, size = _worst_first(search, subset), 2
+    while size < len(order) and search.passes(frozenset(order[:size])):
+        size = math.ceil(1.5 * size)
+    conflict = frozenset(order[:size])
+    for i in reversed(order[:size]):
+        if search.descents < 2 * MOST_DESCENTS and not search.passes(conflict - {i}):
+            conflict -= {i}
+    return conflict
+
+
+def _pruned(search: SubsetSearch, subset: Subset) -> Subset:
+    while not search.passes(subset):
+        subset = frozenset(_worst_first(search, subset)[1 + len(subset) // 20 :])
+    return subset
+
+
+def _grown(search: SubsetSearch, subset: Subset) -> Subset:
+    """With each other observation that can join it, nearest first, until a few in a row cannot."""
+    sizes, refused = search.by_observation(search.misfits(search.best(subset)[0] if subset else 0)), 0
+    for i in sorted(search.all - subset, key=lambda i: (sizes[i], search.names[i])):
+        subset, refused = (subset | {i}, 0) if search.passes(subset | {i}) else (subset, refused + 1)
+        if refused > 5:
+            break
+    return subset
+
+
+def _needed_variance(search: SubsetSearch, loose: Subset, firm: Subset) -> np.ndarray:
+    """For each observation, the further variance with which the `loose` ones could all be met beside the `firm`.
+
+    They are brought to one size of misfit, the largest that passes. The point and the variances are found by turns.
+    """
+    needed = torch.zeros(len(search.names), dtype=torch.float64)
+    if not loose:
+        return needed.numpy()
+    both, owner = loose | firm, torch.cat([torch.full_like(terms, i) for i, terms in enumerate(search.units)])
+    score, terms = search.score(both), search.terms_of(both)
+    is_loose = torch.tensor([i in loose for i in range(len(needed))])
+    row, room = search.best(firm or both, enough=ROOM / 2)
+    room = max(ROOM, (1 + room) / 2) if firm else ROOM
+    for _ in range(3):
+        error, variance = search.error[row].square(), search.variance[row]
+        # One variance serves all the cells of a field, so it is the one that the worst cell needs.
+        sizes = torch.logspace(math.log10(score.cutoff), -2, 200, dtype=torch.float64)[:, None]
+        options = needed.new_zeros(200, len(needed))
+        options.scatter_reduce_(1, owner.expand(200, -1), error / sizes**2 - variance, "amax")
+        options = torch.cat([options[:1] * torch.linspace(0, 1, 50)[:, None] ** 2, options]) * is_loose
+        passing = score(search.misfits(row, options[:, owner])[:, terms]) <= room * score.cutoff
+        if not passing.any() and needed.any():
+            break
+        needed = options[passing.int().argmax() if passing.any() else -1]
+        row = search.best(both, extra=needed[owner])[0]
+    return needed.numpy()
+
+
+def _stated_discrepancy(search: SubsetSearch) -> np.ndarray:
+    criterion = search.rule.criterion
+    stated = criterion.observations.discrepancy
+    if len(stated) == len(search.names):
+        return stated
+    return np.concatenate([stated[: len(criterion.outputs)], *(term.discrepancy for term in criterion.fields)])
+
+
+def _tension(search: SubsetSearch, compatible: Subset) -> tuple[np.ndarray, int]:
+    """For each of these observations, the root of what it adds to the least squared misfit; and the best point.
+
+    With Gaussian errors that is a standardised residual, given all the others.
+    """
+    tension = np.full(len(search.names), np.nan)
+    if not compatible:
+        return tension, search.best(search.all, enough=math.inf)[0]
+    members, row = sorted(compatible), search.best(compatible)[0]
+    precision = torch.linalg.inv(_covariance(search, members))
+
+    def tensions() -> Tensor:
+        misfits = _signed(search, members)
+        pull = misfits @ precision
+        squares = (pull * misfits).sum(dim=1, keepdim=True)
+        return (squares.min() - (squares - pull**2 / precision.diagonal()).amin(dim=0)).clamp_min(0).sqrt()
+
+    pull = (_signed(search, members)[row] @ precision).abs() / precision.diagonal().sqrt()
+    for i in pull.topk(min(SUSPECTS, len(members) - 1)).indices.tolist():
+        search.best(compatible - {members[i]})
+    tension[members] = tensions().numpy()
+    return tension, row
+
+
+def _signed(search: SubsetSearch, members: list[int]) -> Tensor:
+    """(points, members). A whole field stands as its RMS misfit."""
+    misfits = search.misfits()
+    return (misfits if len(search.units) == misfits.shape[1] else search.by_observation(misfits))[:, members]
+
+
+def _covariance(search: SubsetSearch, members: list[int]) -> Tensor:
+    if len(search.units) < len(search.terms):
+        return torch.eye(len(members), dtype=torch.float64)
+    return search.rule.twins.errors.of_terms(torch.tensor(members)).covariance()
+
+
+def _tension_limit(search: SubsetSearch, compatible: Subset) -> float:
+    """What the largest of as many honest residuals seldom passes. An emulator's heavy tails raise it."""
+    if not compatible or len(search.units) < len(search.terms):
+        return NormalDist().inv_cdf(1 - CHANCE_TENSION / 2 / len(search.units))
+    twins = search.rule.twins.of_terms(search.terms_of(compatible))
+    precision = torch.linalg.inv(twins.errors.covariance())
+    residuals = twins.misfits[1:].flatten(0, 1) @ precision / precision.diagonal().sqrt()
+    return float(residuals.abs().amax(dim=1).quantile(1 - CHANCE_TENSION))
+
+
+def _sentences(result: xr.Dataset) -> str:
+    names, needed = result["observation"].to_numpy(), result["needed_discrepancy"].to_numpy()
+    sets = [[repr(str(name)) for name in names[row]] for row in result["conflicting"].to_numpy()]
+    lines = []
+    if alone := [one[0] for one in sets if len(one) == 1]:
+        lines.append(f"No parameters meet the observation of {listing(alone, 5)}, even alone. Check the units.")
+    if together := [f"{listing(one[:-1], 5)} and {one[-1]}" for one in sets if len(one) > 1]:
+        more = f" There are {counted(len(together) - 3, 'more such set')}." if len(together) > 3 else ""
+        lines.append(f"These observations cannot be met together: {'; '.join(together[:3])}.{more}")
+    if sets:
+        left_out = np.flatnonzero(~result["compatible"].to_numpy())
+        cures = listing((f"{needed[i]:.3g} for {str(names[i])!r}" for i in left_out), 4)
+        most = "At most" if result.attrs["complete"] else "As far as the search went,"
+        lines.append(f"{most} {len(names) - len(left_out):,} of the {len(names):,} can be met at once.")
+        lines.append(f"All could be, with a discrepancy of {cures}.")
+    if tense := [repr(str(name)) for name in names[result["in_tension"].to_numpy()]]:
+        lines.append(f"In tension with the rest, though not in conflict: {listing(tense, 5)}.")
+    return " ".join(lines) or "The observations can be met together, and none is in tension with the rest."

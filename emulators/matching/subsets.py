@@ -1,0 +1,174 @@
+"""Whether some of the observations can be met together: the search for a point that passes their rule."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.data.space import Space
+from emulators.design.sampling import Placer
+from emulators.matching.confidence import Score
+from emulators.matching.rule import Rule
+from emulators.models.scaling import InputScaler
+from emulators.validation.error_model import standardised
+
+Subset = frozenset[int]
+
+MOST_NAMED = 300
+"""Up to this many observed values, each cell of a field is an observation of its own. Past it, a field is one."""
+POINTS, STARTS, STEPS = 4096, 3, 25
+POWER = 8
+"""A descent lowers this norm of the misfits and the joint distance, as a smooth stand-in for their largest."""
+FAR = 1e6
+"""The misfit of a point that cannot be plausible."""
+
+
+class SubsetSearch:
+    """Keeps every point that it has tried, with its misfits, as one subset's best point is a good start for the next.
+
+    A subset that passes is certain. One that fails has failed a local descent from its best few points.
+    """
+
+    def __init__(self, rule: Rule, space: Space, starts: np.ndarray | None = None):
+        self.rule, self.terms = rule, rule.terms
+        self.names, self.units = _units(rule)
+        """The observations, and each one's terms."""
+        self.all = frozenset(range(len(self.names)))
+        self.placer, self.random = Placer(space, rule.emulator.device), torch.Generator().manual_seed(0)
+        self.descents = 0
+        self._scores: dict[Subset, Score] = {}
+        self._failed: set[Subset] = set()
+        count = int(np.clip(2e7 // len(self.terms), 64, POINTS))
+        unit = torch.rand(count, len(space), generator=self.random, dtype=torch.float64)
+        self.unit = unit if starts is None else torch.cat([_in_unit_cube(space, starts), unit])
+        self.error, self.variance = self._evaluate(self.unit)
+
+    def terms_of(self, subset: Iterable[int]) -> Tensor:
+        return torch.cat([self.units[i] for i in sorted(subset)])
+
+    def score(self, subset: Subset) -> Score:
+        """The rule that a match of these observations alone would use."""
+        if subset not in self._scores:
+            self._scores[subset] = self.rule.score_of(self.terms_of(subset))
+        return self._scores[subset]
+
+    def misfits(self, rows: Tensor | slice | int = slice(None), extra: Tensor | float = 0.0) -> Tensor:
+        """Of the points tried so far. `extra` is a further variance for each term."""
+        return standardised(self.error[rows], self.variance[rows] + extra)
+
+    def by_observation(self, misfit: Tensor) -> Tensor:
+        """(..., observations): the size of each one's misfit, which for a whole field is the RMS."""
+        if len(self.units) == misfit.shape[-1]:
+            return misfit.abs()
+        return torch.stack([misfit[..., terms].square().mean(dim=-1).sqrt() for terms in self.units], dim=-1)
+
+    def passes(self, subset: Subset) -> bool:
+        if not subset or subset in self._failed:
+            return not subset
+        if self.best(subset, enough=1.0)[1] > 1:
+            self._failed.add(subset)
+        return subset not in self._failed
+
+    def best(self, subset: Subset, enough: float = 0.0, extra: Tensor | float = 0.0) -> tuple[int, float]:
+        """The least implausible point, and its implausibility over the cutoff. The search stops at `enough`."""
+        score, terms = self.score(subset), self.terms_of(subset)
+        if score.cutoff == torch.inf:
+            return 0, 0.0
+        values = score(self.misfits(extra=extra)[:, terms]) / score.cutoff
+        if values.min() > enough:
+            self._descend(values.topk(STARTS, largest=False).indices, score, terms, enough, extra)
+            values = score(self.misfits(extra=extra)[:, terms]) / score.cutoff
+        return int(values.argmin()), float(values.min())
+
+    def point(self, row: int) -> np.ndarray:
+        return self.placer(self.unit[[row]].to(self.rule.emulator.device))[0].cpu().numpy()
+
+    def _evaluate(self, unit: Tensor) -> tuple[Tensor, Tensor]:
+        """Observed minus predicted, and the variance of that, for each term."""
+        rule, x = self.rule, self.placer(unit.clone().to(self.rule.emulator.device))
+        mean, variance = self.terms.at(x)
+        error, variance = self.terms.value - mean, variance + self.terms.variance
+        if rule.extremes:
+            error.masked_fill_(rule.extremes(x)[:, None] & rule.extremes.terms, 0)
+        if rule.collapse:
+            error[rule.collapse(x)] = torch.nan if rule.collapse.ruled_out else 0
+        lost = (error + variance).isnan()
+        return error.masked_fill_(lost, FAR).cpu(), variance.masked_fill_(lost, 1).cpu()
+
+    def _descend(self, rows: Tensor, score: Score, terms: Tensor, enough: float, extra: Tensor | float) -> None:
+        """Damped Gauss-Newton steps on differences, beside random ones for a surface with no slope."""
+        self.descents += 1
+        unit, error, variance = self.unit[rows], self.error[rows], self.variance[rows]
+        starts, size = torch.arange(len(unit)), unit.shape[1]
+
+        def misfit(error: Tensor, variance: Tensor) -> Tensor:
+            return standardised(error, variance + extra)[..., terms].clamp(-FAR, FAR) / score.cutoff
+
+        def tried(points: Tensor) -> tuple[Tensor, ...]:
+            return tuple(one.unflatten(0, points.shape[:2]) for one in self._evaluate(points.flatten(0, 1)))
+
+        losses = [float(_loss(score, misfit(error, variance)).min())]
+        for step in range(STEPS):
+            here, width = misfit(error, variance), torch.where(unit > 0.5, -1, 1) * 0.01 * 0.8**step
+            slopes = (misfit(*tried(unit[:, None] + torch.diag_embed(width))) - here[:, None]) / width[..., None]
+            jumps = (
+                torch.randn(len(unit), 6, size, generator=self.random).double() * torch.logspace(-2.5, -0.5, 6)[:, None]
+            )
+            steps = torch.cat([torch.zeros_like(unit[:, None]), _newton_steps(score, unit, here, slopes), jumps], dim=1)
+            points = (unit[:, None] + steps).clamp(1e-9, 1 - 1e-9)
+            errors, variances = tried(points)
+            loss, chosen = _loss(score, misfit(errors, variances)).min(dim=1)
+            unit, error, variance = (one[starts, chosen] for one in (points, errors, variances))
+            losses.append(float(loss.min()))
+            stalled = step >= 2 and losses[-1] > 0.995 * losses[-4]
+            # At its present pace it would not get there, even with ten more steps.
+            hopeless = (
+                enough
+                and step >= 2
+                and score(misfit(error, variance)).min() > enough + 10 * (losses[-2] - losses[-1]) + 0.1
+            )
+            if stalled or hopeless or score(misfit(error, variance)).min() <= enough:
+                break
+        self.unit, self.error = torch.cat([self.unit, unit]), torch.cat([self.error, error])
+        self.variance = torch.cat([self.variance, variance])
+
+
+def _counted(score: Score, misfit: Tensor) -> Tensor:
+    """Each observation's misfit, or 0 for those that the rule lets disagree."""
+    each = score.each(misfit)
+    return each.scatter(-1, each.topk(score.nth - 1, dim=-1).indices, 0)
+
+
+def _loss(score: Score, misfit: Tensor) -> Tensor:
+    parts = torch.cat([_counted(score, misfit), score.joint(misfit)[..., None]], dim=-1)
+    return torch.linalg.vector_norm(parts, POWER, dim=-1)
+
+
+def _newton_steps(score: Score, unit: Tensor, misfit: Tensor, slopes: Tensor) -> Tensor:
+    """(starts, trials, inputs), by reweighted least squares, from `slopes` (starts, inputs, terms)."""
+    scale = _loss(score, misfit).clamp_min(1e-12)[:, None]
+    weights = (_counted(score, misfit) / scale) ** (POWER - 2)
+    weighted = slopes * (weights if score.shares is None else weights @ score.shares.T)[:, None]
+    if score.metric is not None:
+        weighted += slopes @ score.metric * (score.joint(misfit)[:, None, None] / scale[..., None]) ** (POWER - 2)
+    gradient = (weighted @ misfit[..., None])[..., 0]
+    free = ~(((unit < 1e-6) & (gradient > 0)) | ((unit > 1 - 1e-6) & (gradient < 0)))
+    curvature = weighted @ slopes.mT * free[:, None] * free[..., None]
+    size = curvature.diagonal(dim1=1, dim2=2).mean(dim=1).clamp_min(1e-30)
+    damping = size[:, None] * unit.new_tensor([1e-5, 1e-2, 0.3, 5])
+    damped = curvature[:, None] + damping[..., None, None] * torch.eye(unit.shape[1])
+    steps = -torch.linalg.solve_ex(damped, (gradient * free)[:, None, :, None].expand(-1, 4, -1, -1)).result[..., 0]
+    return torch.cat([steps * length for length in (1, 0.4, 1 / (POWER - 1))], dim=1).nan_to_num()
+
+
+def _units(rule: Rule) -> tuple[list[str], list[Tensor]]:
+    terms, fields = rule.terms, rule.criterion.fields
+    if rule.risk is not None and len(terms) == len(terms.cells) <= MOST_NAMED:
+        names = [*rule.observations.names[: terms.scalars], *(label for term in fields for label in term.labels)]
+        return names, list(torch.arange(len(terms))[:, None])
+    return rule.observations.names, [torch.arange(part.start, part.stop) for part in terms.slices.values()]
+
+
+def _in_unit_cube(space: Space, x: np.ndarray) -> Tensor:
+    return (InputScaler(space)(torch.tensor(x)) + 0.5).nan_to_num(0.5).clamp(1e-9, 1 - 1e-9)

@@ -1,0 +1,136 @@
+"""The error model: the joint distribution of an emulator's errors and the observations', from held-out runs.
+
+An emulator's errors have heavy tails, and outputs share them. So no form is assumed. A draw is one held-out run's
+errors, whole, plus Gaussian observation noise. docs/methods.md has the method.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.models.reduction import fill_gaps
+
+TINY = 1e-300
+OUTLYING = 5.0
+"""In the covariance, a standardised error counts as at most this, so that no one run decides it."""
+VALUES, DRAWS = 1_000_000, (200, 20_000)
+"""About how many values are drawn, and the fewest and most draws that this may mean."""
+
+
+def standardised(misfit: Tensor, variance: Tensor) -> Tensor:
+    """A misfit in standard deviations. An exact match is 0 even with no variance."""
+    return misfit * variance.clamp_min(TINY).rsqrt_()
+
+
+@dataclass(frozen=True)
+class ErrorModel:
+    """Tensors of shape (runs, terms), on the CPU. Each is in units of the term's total sd at that run."""
+
+    error: Tensor
+    """True minus predicted."""
+    unknown: Tensor
+    """The sd of any part of the error that no run shows: at a missing value, or for a wrapped function."""
+    observed: Tensor
+    """The sd of the observation's own error, discrepancy included."""
+    correlation: Tensor | None
+    """(terms, terms), of the observations' errors, unless they are independent."""
+    order: Tensor
+    """(terms,): their places when sorted by name, so that the order of the observations changes no draw."""
+
+    @classmethod
+    def of(cls, error: Tensor | None, variance: Tensor, observed: Tensor, order: Tensor) -> "ErrorModel":
+        """The joint distribution, from held-out errors and their predicted variances, in the terms' own units.
+
+        Args:
+            error: (runs, terms), NaN where missing. With None, errors are independent and Gaussian, as stated.
+            variance: (runs, terms).
+            observed: The observations' variances (terms,), or their covariance (terms, terms).
+            order: Each term's place by name.
+        """
+        own = observed if observed.ndim == 1 else observed.diagonal()
+        variance = torch.where(variance.isfinite(), variance, variance.nanmedian(dim=0).values.nan_to_num())
+        emulated, noise = (standardised(part.sqrt(), variance + own) for part in (variance, own))
+        z, unknown = torch.zeros_like(variance), torch.ones_like(variance)
+        if error is not None:
+            z, unknown = _filled(standardised(error, variance + own), emulated)
+        correlation = None if observed.ndim == 1 else observed * (own * own[:, None]).rsqrt()
+        return cls(z, unknown * emulated, noise, correlation, order)
+
+    def __len__(self) -> int:
+        return len(self.error)
+
+    def of_runs(self, runs: Tensor) -> "ErrorModel":
+        return replace(self, error=self.error[runs], unknown=self.unknown[runs], observed=self.observed[runs])
+
+    def of_terms(self, terms: Tensor) -> "ErrorModel":
+        correlation = None if self.correlation is None else self.correlation[terms][:, terms]
+        parts = (one[:, terms] for one in (self.error, self.unknown, self.observed))
+        return ErrorModel(*parts, correlation, self.order[terms].argsort().argsort())  # type: ignore[call-arg]
+
+    def without_emulator(self) -> "ErrorModel":
+        """What would be left with a perfect emulator: the observations' errors alone."""
+        zeros = torch.zeros_like(self.error)
+        return replace(self, error=zeros, unknown=zeros, observed=self.observed.sign())
+
+    def covariance(self) -> Tensor:
+        """(terms, terms), of the standardised misfit at the true parameters. It is positive definite."""
+        shared = ledoit_wolf(self.error.clamp(-OUTLYING, OUTLYING))
+        own = self.unknown.square().mean(dim=0) + 1e-6
+        if self.correlation is None:
+            return shared + torch.diag(own + self.observed.square().mean(dim=0))
+        return shared + torch.diag(own) + self.correlation * (self.observed.T @ self.observed) / len(self)
+
+    def draw(self) -> Tensor:
+        """(repeats, runs, terms): the standardised misfit, were each run the truth and observed afresh each time."""
+        runs, terms = self.error.shape
+        repeats = max(1, round(int(np.clip(VALUES / terms, *DRAWS)) / runs))
+        random, by_name = torch.Generator().manual_seed(0), self.order.argsort()
+
+        def normal() -> Tensor:
+            return torch.randn(repeats, runs, terms, generator=random).double()
+
+        if self.correlation is None:
+            return torch.addcmul(self.error, normal()[..., self.order], torch.hypot(self.observed, self.unknown))
+        root = torch.linalg.cholesky(self.correlation[by_name][:, by_name])
+        return (
+            self.error + (normal() @ root.T)[..., self.order] * self.observed + normal()[..., self.order] * self.unknown
+        )
+
+
+def jackknifed(error: Tensor, variance: Tensor) -> Tensor:
+    """Held-out variances (runs, terms) as they would be had each run's own error not helped to set them.
+
+    Every fit scales its variance to its held-out errors, which makes those errors look tamer than a new run's.
+    """
+    squares = standardised(error, variance).square().clamp_max(OUTLYING**2)
+    count, total = (~squares.isnan()).sum(dim=0), squares.nansum(dim=0)
+    ratio = (total - squares) / (count - 1) / (total / count)
+    return variance * ratio.nan_to_num(1, 1, 1).clamp_min(0.1)
+
+
+def ledoit_wolf(z: Tensor) -> Tensor:
+    """The second moments of (runs, terms), with correlations shrunk towards 0 by Ledoit and Wolf's (2004) intensity.
+
+    That takes the runs to be independent, but each held-out error holds a little of the other runs' noise.
+    So with many terms for each run, the intensity is at least a half.
+    """
+    moments = z.T @ z / len(z)
+    scale = moments.diagonal().clamp_min(TINY).rsqrt()
+    squares = (z * scale).square()
+    found = (moments * scale * scale[:, None]).square().sum() - squares.mean(dim=0).square().sum()
+    by_chance = ((squares.sum(dim=1).square() - squares.square().sum(dim=1)).mean() - found) / len(z)
+    intensity = (by_chance / found).nan_to_num(1).clamp(z.shape[1] / sum(z.shape) / 2, 1)
+    return torch.lerp(moments, torch.diag(moments.diagonal()), intensity)
+
+
+def _filled(z: Tensor, emulated: Tensor) -> tuple[Tensor, Tensor]:
+    """Errors with each gap filled from the run's other errors; and the share of the emulator's sd that this leaves."""
+    gaps = z.isnan()
+    z = z.clamp(-1e6, 1e6)
+    if not gaps.any():
+        return z, torch.zeros_like(z)
+    guess = fill_gaps(z.clamp(-OUTLYING, OUTLYING), z.new_ones(z.shape[1]))
+    explained = standardised(guess, emulated.square()).square().mul(gaps).sum(dim=0) / gaps.sum(dim=0).clamp_min(1)
+    return torch.where(gaps, guess, z), gaps * (1 - explained).clamp_min(0).sqrt()
