@@ -42,4 +42,4 @@ def read_maps(source, outputs=("heat",), **options):
 
 
 def fit_maps(source, outputs=("heat",), weights=None, **options):
-    return em.fit(read_maps(source, outputs, weights=weights), **options)
+    return em.fit(read_maps(source, outputs, weights=weights), **{"model": "gp"} | options)

@@ -119,7 +119,7 @@ def test_intervals_hold_the_truth_in_twin_experiments_through_an_emulator():
 
     runs = em.make_design(UNIT, 40)
     runs[OUTPUTS] = simulate(runs[INPUTS].to_numpy())
-    emulator, prior = em.fit(em.read(runs, INPUTS, OUTPUTS, UNIT)), stats.truncnorm(-1.25, 1.25, 0.5, 0.4)
+    emulator, prior = em.fit(em.read(runs, INPUTS, OUTPUTS, UNIT), "gp"), stats.truncnorm(-1.25, 1.25, 0.5, 0.4)
     # Of 100, the count has an sd of 3, even for the exact posterior. Of 500, its share has one of 1.3 %.
     held = twins(500, emulator, simulate, OUTPUTS, 0.03, lambda rng: prior.rvs(3, rng), starts=1) / 5
     assert ((held >= 86) & (held <= 94)).all()

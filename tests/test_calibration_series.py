@@ -150,7 +150,7 @@ def test_condensed_cells_give_the_posterior_of_all_the_cells(monkeypatch):
 
     runs = em.latin_hypercube({"a": (0, 1), "b": (0, 1)}, 12).rename_axis("member").to_xarray()
     data = em.read(runs.assign(outputs(runs["a"], runs["b"])), ["a", "b"], ["v", "s", "w"], {"a": (0, 1), "b": (0, 1)})
-    emulator, truth = em.fit(data, components=2), outputs(0.6, 0.4)
+    emulator, truth = em.fit(data, "gp", components=2), outputs(0.6, 0.4)
     observations = em.Observations.read(xr.Dataset(truth) + 0.03, sd=0.02)
     condensed = quietly(em.calibrate, emulator, observations, starts=2)
     monkeypatch.setattr("emulators.calibration.emulated._Site.linear_cells", lambda site: None)
@@ -162,7 +162,7 @@ def test_condensed_cells_give_the_posterior_of_all_the_cells(monkeypatch):
 def test_a_fields_emulator_error_is_shared_between_its_cells(transform):
     runs = em.latin_hypercube({"a": (0, 1), "b": (0, 1)}, 12).rename_axis("member").to_xarray()
     data = em.read(runs.assign(v=profile(runs["a"], runs["b"])), ["a", "b"], ["v"], {"a": (0, 1), "b": (0, 1)})
-    emulator = em.fit(data, components=3, transforms={"v": transform})
+    emulator = em.fit(data, "gp", components=3, transforms={"v": transform})
     observed = profile(0.6, 0.4) + np.random.default_rng(0).normal(0, 0.02, 30)
     observed[4] = np.nan
     kept, observations = np.arange(30) != 4, em.Observations.read(observed[::-1], sd=0.02)

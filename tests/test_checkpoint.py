@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 import emulators as em
 from emulators.checkpoint import read_checkpoint, write_checkpoint
 from emulators.models import MODELS
+from emulators.validation.methods import held_out_errors
 
 STORED = Path(__file__).parent / "checkpoints"
 
@@ -68,6 +69,27 @@ def test_format_1_still_opens(model):
     np.testing.assert_allclose(predicted, expected[predicted.columns], rtol=1e-6)
     methods = ["leave_one_out" if MODELS[model].closed_form else "held_back", "k_fold"]
     assert (list(emulator.validation), len(emulator.data.left_out)) == (methods, 1)
+
+
+@pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
+@pytest.mark.parametrize("name", [*MODELS, "field"])
+def test_format_1_gets_its_held_out_errors_from_its_runs(name, tmp_path):
+    emulator = em.load(STORED / f"format-1-{name}.safetensors")
+    data, variables = emulator.data, emulator.layout.fold(emulator.data.columns(emulator.outputs)[0])
+    observed = em.Observations.read(variables, sd=0.05)
+    match = em.history_match(emulator, observed, data.x)
+    assert match["nroy"][0] and not match["nroy"].all() and match["truth_kept"] >= 0.95
+    assert emulator.held_out.members == data.members
+    emulator.save(tmp_path / "again.safetensors")
+    xr.testing.assert_identical(em.history_match(em.load(tmp_path / "again.safetensors"), observed, data.x), match)
+
+
+def test_a_gp_of_format_1_is_refitted_if_it_has_only_leave_one_out_scores():
+    emulator = em.load(STORED / "format-1-gp.safetensors")
+    del emulator.validation["k_fold"]
+    errors = held_out_errors(emulator)
+    assert errors.label == "5-fold, refitted for each fold"
+    assert (np.nanstd(errors.at([0])[0]) > emulator.validation["leave_one_out"]["rmse"][0]).all()
 
 
 def test_a_field_of_format_1_still_opens():

@@ -234,7 +234,7 @@ def test_clm5_maps(real_data):
         em.read(real_data / "clm5_fields" / name, "medlynslope:baseflow_scalar", ["latent_heat"])
         for name in ("train.nc", "test.nc")
     )
-    emulator = em.fit(train)
+    emulator = em.fit(train, "gp")
     scores = em.holdout(emulator, test)
     assert scores["rmse"] <= 0.55 and 0.90 <= scores["coverage"] <= 0.98
     observed = em.Observations.read(real_data / "clm5_fields/observed.nc", sd=3, discrepancy=3.5)
@@ -248,7 +248,7 @@ def test_clm5_maps(real_data):
 def test_sea_breeze(real_data):
     runs = xr.load_dataset(real_data / "sea_breeze/ensemble.nc")
     train, test = (em.read(runs.isel(member=part), "DLEAF:LAI_MAR", ["v", "theta"]) for part in np.s_[:80, 80:])
-    emulator = em.fit(train)
+    emulator = em.fit(train, "gp")
     scores = em.holdout(emulator, test)
     assert (scores["r2"] > 0.85).all() and (scores["coverage"] > 0.9).all()
     mean, sd = emulator.predict(test)

@@ -81,6 +81,39 @@ def test_auto_gives_each_output_the_model_that_suits_it():
     assert em.holdout(emulator, em.read(draw(500, 1), "a:c", ["y", "z"]))["r2"].min() > 0.95
 
 
+@pytest.mark.parametrize(
+    ("size", "noise", "why"), [(30, 0.1, "30 runs are too few for a net"), (80, 0, "No net would do better")]
+)
+def test_the_default_is_the_gp_alone_where_no_net_could_win(size, noise, why, monkeypatch, tmp_path):
+    monkeypatch.setattr("emulators.models.nets.MLP.fit_table", lambda *_: pytest.fail("A net was trained."))
+    data = em.read(make_runs(size, noise=noise), "a:c", ["y", "z"])
+    em.fit(data).save(tmp_path / "y.safetensors")
+    emulator, gp = em.load(tmp_path / "y.safetensors"), em.fit(data, "gp")
+    assert (emulator.model, emulator.choice.model, list(emulator.blend)) == ("auto", "gp", ["gp"])
+    assert why in emulator.choice.reason and why in em.write_report(tmp_path / "y.html", em.leave_one_out(emulator))[0]
+    pd.testing.assert_frame_equal(emulator.predict(inside(9)).to_frame(), gp.predict(inside(9)).to_frame())
+    np.testing.assert_allclose(em.leave_one_out(emulator)["rmse"], em.leave_one_out(gp)["rmse"])
+
+
+def test_the_default_is_a_net_where_outputs_share_what_a_gp_finds_hard():
+    x = np.random.default_rng(0).random((120, 10))
+    y = np.tanh(8 * (x[:, :5].sum(axis=1, keepdims=True) - np.linspace(2, 3, 12)))
+    emulator = em.fit(em.read(pd.DataFrame(x).add_prefix("x").join(pd.DataFrame(y).add_prefix("y")), "x*", "y*"))
+    assert emulator.choice.model == "deep_ensemble" and "gp had" in emulator.choice.reason
+    assert emulator.validation["leave_one_out"] is em.leave_one_out(emulator)
+    assert em.leave_one_out(emulator).attrs["label"].startswith("5-fold, within the fit")
+
+
+def test_a_setting_of_the_gp_chooses_the_gp(runs):
+    emulator = em.fit(em.read(runs, "a:c", "y"), kernel="rbf")
+    assert (emulator.model, emulator.settings["kernel"], emulator.choice) == ("gp", "rbf", None)
+
+
+def test_a_blend_must_repay_its_cost(runs):
+    emulator = fit_runs(runs, "auto", candidates=["gp", "kriging"])
+    assert emulator.blend.shape[1] == 1 and "for a blend of gp, kriging" in emulator.choice.reason
+
+
 def test_auto_finds_no_skill_in_noise():
     """Choosing the best of several models for each of many outputs would find some."""
     rng = np.random.default_rng(0)

@@ -111,6 +111,25 @@ def test_nugget_recovers_the_noise_and_relevance_finds_the_idle_input():
     assert gp.relevance[0, 2] < gp.relevance[0, :2].min() / 3
 
 
+@pytest.mark.parametrize("size", [12, 40])
+def test_intervals_hold_with_few_runs_for_each_input(size):
+    def runs(count, seed):
+        x = np.random.default_rng(seed).random((count, 20))
+        y = np.tanh(3 * (x - 0.5) @ np.random.default_rng(0).laplace(size=(20, 30)) ** 3 / 10)
+        return em.read(pd.DataFrame(x).add_prefix("x").join(pd.DataFrame(y).add_prefix("y")), "x*", "y*")
+
+    with pytest.warns(em.EmulatorWarning, match="extrapolates"):
+        assert 0.91 <= em.holdout(em.fit(runs(size, 1), "gp"), runs(500, 2))["coverage"].mean() <= 0.99
+
+
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+@pytest.mark.parametrize("size", [12, 100, 200])
+def test_intervals_hold_on_real_runs(real_data, size):
+    x, y = (pd.read_csv(real_data / f"cam6/{side}.csv") for side in ("inputs", "outputs"))
+    data, order = em.read(x.join(y), list(x), list(y)[::3]), np.random.default_rng(0).permutation(len(x))
+    assert 0.91 <= em.holdout(em.fit(data.take(order[:size]), "gp"), data.take(order[size:]))["coverage"].mean() <= 0.98
+
+
 def test_fine_structure_is_not_mistaken_for_noise():
     runs = make_runs(70).assign(y=lambda f: np.sin(25 * f.a) + f.b)
     rows = inside(200)

@@ -31,7 +31,7 @@ def read(folder, outputs, where="level1a == 1"):
 
 @pytest.fixture(scope="module")
 def jules(folder):
-    return em.fit(read(folder, FOUR))
+    return em.fit(read(folder, FOUR), "gp")
 
 
 def test_five_fold_accuracy_and_coverage(jules):
@@ -53,7 +53,7 @@ def test_implausibility_and_verdicts_match_the_dense_reference(jules, folder):
     rows = np.random.default_rng(0).uniform(jules.space.lower, jules.space.upper, (60_000, 32))
     exact = np.concatenate([dense_implausibility(jules, observations, part) for part in np.split(rows, 6)]).max(axis=1)
     np.testing.assert_allclose(em.implausibility(jules, observations, rows), exact, rtol=0, atol=1e-3)
-    np.testing.assert_array_equal(em.history_match(jules, observations, rows)["nroy"], exact <= 3)
+    np.testing.assert_array_equal(em.history_match(jules, observations, rows, cutoff=3)["nroy"], exact <= 3)
 
 
 def test_checks_drop_the_failed_and_blown_up_runs_and_no_good_one(folder):

@@ -23,7 +23,7 @@ def read(frame):
 @pytest.fixture(scope="module")
 def whole():
     labels = {"cell": np.arange(ROWS) // 3, "biome": np.array(["wet", "dry"] * (ROWS // 2), dtype=object)}
-    return em.fit(replace(read(make_runs(ROWS, noise=0.02)), labels=labels))
+    return em.fit(replace(read(make_runs(ROWS, noise=0.02)), labels=labels), "gp")
 
 
 @pytest.fixture

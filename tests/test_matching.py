@@ -28,7 +28,7 @@ def test_equation_3():
 
 
 def test_fractions_match_the_geometry():
-    result = em.history_match(IDENTITY, BOX, 200_000)
+    result = em.history_match(IDENTITY, BOX, 200_000, cutoff=3)
     assert result["nroy_fraction_error"] == pytest.approx((0.18 * 0.82 / 200_000) ** 0.5, rel=0.02)
     assert abs(result["nroy_fraction"] - 0.18) < 3 * result["nroy_fraction_error"]
     np.testing.assert_allclose(result["ruled_out"], [0.4, 0.7], atol=0.01)
@@ -44,7 +44,7 @@ def test_second_maximum_cutoff_space_and_keep():
 
     assert fraction(nth=2) == pytest.approx(1 - 0.4 * 0.7, abs=0.01)
     assert fraction(cutoff=1) == pytest.approx(0.2 * 0.1, abs=0.003)
-    assert fraction(space={"b": (0.4, 0.6)}) == pytest.approx(0.6, abs=0.01)
+    assert fraction(cutoff=3, space={"b": (0.4, 0.6)}) == pytest.approx(0.6, abs=0.01)
     few, every = (em.history_match(IDENTITY, BOX, 5000, keep=keep) for keep in (7, None))
     np.testing.assert_array_equal(few["points"], every["points"][:7])
     assert few["nroy_count"] == every["nroy_count"]
@@ -132,7 +132,7 @@ def test_a_bad_tolerance_is_explained(emulator, observed, runs, tolerance):
 
 
 def test_observations_in_other_units_are_refused(runs, observed):
-    emulator = em.fit(em.read(runs, "a:c", ["y", "z"], units={"y": "GtC"}))
+    emulator = em.fit(em.read(runs, "a:c", ["y", "z"], units={"y": "GtC"}), "gp")
     with pytest.raises(em.DataError, match="given in 'kgC' but emulated in 'GtC'"):
         em.history_match(emulator, observed.assign(units=["kgC", ""]), 10)
 
@@ -151,7 +151,7 @@ def synthetic(inputs, runs, noise, **options):
     y = pd.DataFrame(np.exp(np.sin(3 * t) + noise * rng.normal(size=t.shape)), columns=["p", "q", "r"])
     y.loc[:5, "q"] = np.nan
     with pytest.warns(em.EmulatorWarning, match="missing some"):
-        return em.fit(em.read(x.join(y), "x*", ["p", "q", "r"]), **options)
+        return em.fit(em.read(x.join(y), "x*", ["p", "q", "r"]), **{"model": "gp"} | options)
 
 
 CASES = {
@@ -219,7 +219,7 @@ def test_close_calls_are_settled_in_float64(emulator, observed):
             (middle, high) if dense_implausibility(emulator, observations, [[middle, 0.2, 0.5]]) > 3 else (low, middle)
         )
     line[:, 0] = low + np.linspace(-1e-6, 1e-6, 6000)
-    verdicts = em.history_match(emulator, observations, np.vstack([line, inside(20_000)]))["nroy"][:6000]
+    verdicts = em.history_match(emulator, observations, np.vstack([line, inside(20_000)]), cutoff=3)["nroy"][:6000]
     np.testing.assert_array_equal(verdicts, np.arange(6000) >= 3000)
 
 

@@ -146,7 +146,7 @@ def test_every_analysis_agrees_with_the_predictions(model, runs, observed, monke
     assert sd.min() > 0
     exact = (np.abs(mean - observed.value.to_numpy()) / np.hypot(sd, observed.sd.to_numpy())).max(axis=1)
     np.testing.assert_allclose(em.implausibility(emulator, observed, rows), exact, atol=1e-3)
-    np.testing.assert_array_equal(em.history_match(emulator, observed, rows)["nroy"], exact <= 3)
+    np.testing.assert_array_equal(em.history_match(emulator, observed, rows, cutoff=3)["nroy"], exact <= 3)
     values = em.shapley(emulator, rows[:5], background=rows[5:25], groups={"ab": ["a", "b"]})
     np.testing.assert_allclose(values.sum("group"), mean[:5] - mean[5:25].mean(axis=0), atol=1e-5)
 

@@ -77,13 +77,13 @@ def test_exact_observations_constant_cells_and_missing_inputs(options):
     rows = np.random.default_rng(0).random((5000, 3))
     rows[7, 0] = np.nan
     observed = observed_map().where(observed_map() != 7, emulator.predict(rows[0]).mean["heat"][0, -1, -1].item())
-    match = em.history_match(emulator, em.Observations.read(observed, sd=0), rows)
+    match = em.history_match(emulator, em.Observations.read(observed, sd=0), rows, cutoff=3)
     np.testing.assert_array_equal(match["nroy"], values(emulator, observed, rows, sd=0) <= 3)
     assert 0 < match["nroy_fraction"] < 1 and match["undefined"] == 1 and not match["nroy"][7]
 
 
 def test_held_out_runs_check_the_match(mapped):
-    match = em.history_match(mapped, em.Observations.read(observed_map(), sd=0.3), 100)
+    match = em.history_match(mapped, em.Observations.read(observed_map(), sd=0.3), 100, cutoff=3)
     errors = (make_maps(60, noise=0.02)["heat"] - observed_map()) ** 2
     meeting = errors.weighted(np.cos(np.deg2rad(errors["lat"]))).mean(["lat", "lon"]) <= (3 * 0.3) ** 2
     assert (match["runs_meeting"], match["runs_wrongly_ruled_out"]) == (meeting.sum(), 0)

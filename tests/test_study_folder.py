@@ -87,8 +87,8 @@ def test_a_folder_from_a_later_release_or_a_damaged_one_is_refused(stored, tmp_p
     with pytest.raises(em.EmulatorError, match=r"runs\.nc is missing"):
         stored.propose()
     path = stored.folder / "study.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-    with pytest.raises(em.EmulatorError, match="has format 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
+    with pytest.raises(em.EmulatorError, match="has format 3"):
         Study(stored.folder)
     path.write_text("{")
     with pytest.raises(em.EmulatorError, match="damaged"):
@@ -247,7 +247,7 @@ def test_the_check_finds_an_emulator_that_is_too_sure():
         {"true": (both, np.zeros((200, 2))), "predicted": (both, error[:400].reshape(200, 2))}, {"output": ["y", "z"]}
     ).assign(sd=(both, np.tile([1, 0.3], (200, 1))), r2=("output", [0.9, 0.9]), constant=("output", [False, False]))
     observed = em.Observations.read(pd.concat([OBSERVED, OBSERVED[1:].assign(name="w")]))
-    checks = check_outputs(held_out, np.ones(200, dtype=bool), observed)
+    checks = check_outputs(held_out, np.ones(200, dtype=bool), observed, widened=True)
     assert checks["widening"][:2].to_numpy() == pytest.approx([1, 1 / 0.3], rel=0.25)
     reasons = checks["held_back"].to_numpy()
     assert [reason[:18] for reason in reasons] == ["", "it is too sure of ", "it could not be fi"]

@@ -72,7 +72,7 @@ def test_k_fold_equals_refitting_by_hand_and_is_labelled_apart(runs):
 
 def test_shuffled_folds_owe_nothing_to_the_order_of_runs_or_inputs(runs):
     emulator = fit_runs(runs)
-    turned = em.fit(em.read(runs[::-1], emulator.inputs[::-1], emulator.outputs, space=emulator.space))
+    turned = em.fit(em.read(runs[::-1], emulator.inputs[::-1], emulator.outputs, space=emulator.space), "gp")
     one, other = em.k_fold(emulator), em.k_fold(turned)
     np.testing.assert_array_equal(one["fold"], other["fold"][::-1])
     np.testing.assert_allclose(one["pmae"], other["pmae"], rtol=1e-5)

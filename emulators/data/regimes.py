@@ -8,7 +8,7 @@ from emulators.data.table import Floats, Mask
 
 SIGNIFICANCE = 0.01
 ERRATIC = 30.0
-"""A value this many times as far out as its regime's median is not part of it."""
+"""A value this many times as far out as its regime's median is not part of it, and most lie within that factor."""
 ABSURD = 1e5
 """In spreads of the ordinary values. A regime may rise this far, but it does not jump there."""
 
@@ -24,6 +24,9 @@ def is_regime(x: Floats, values: Floats, extreme: Mask) -> Mask:
         if (side := extreme & (height > 0)).sum() < 2:
             continue
         typical = np.quantile(height[side], 0.5, method="lower")
+        alike = side & (height / ERRATIC <= typical) & (typical / ERRATIC <= height)
+        if alike.sum() < max(2, 0.65 * side.sum()):
+            continue
         side &= height / ERRATIC <= typical
         chances = _chances_of_clustering(x[ordinary | side], side[ordinary | side])
         rises = _rises(x[side, chances.argmin()], height[side] / typical)

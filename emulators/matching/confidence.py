@@ -23,6 +23,8 @@ LACK_OF_FIT = 0.1
 """The weight, in the joint distance, of a pattern of misfits that no change of the parameters could produce."""
 TAIL = 3.0
 """The Pareto index of how far a new run's error exceeds the worst one seen, when it does."""
+STEEPEST = 0.5
+"""Cutoffs grow as at most this power of the novelty. A faster growth would lean on its estimate, which is noisy."""
 NEW_RUN_DRAWS = 500
 FARTHEST = 1e4
 
@@ -196,9 +198,9 @@ class Twins:
 
 
 def _slope(x: Tensor, y: Tensor) -> float:
-    """Of the least squares line, within [0, 1]."""
+    """Of the least squares line, held between 0 and `STEEPEST`."""
     x = x - x.mean()
-    return float(((x * y).sum() / (x * x).sum()).nan_to_num(0, 0, 0).clamp(0, 1)) if x.abs().max() > 1e-9 else 0.0
+    return float(((x * y).sum() / (x * x).sum()).nan_to_num(0, 0, 0).clamp(0, STEEPEST)) if x.abs().max() > 1e-9 else 0.0
 
 
 def _with_a_new_run(values: Tensor, worst: int) -> tuple[Tensor, Tensor]:
