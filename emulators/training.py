@@ -52,7 +52,7 @@ def fit(
     specs = output_specs(data, transforms, bounds)
     for key in settings.keys() & {"transform", "bound", "tuning"}:
         raise DataError(unknown("option", key, ("transforms", "bounds", "tune")))
-    model = default_model(settings, bool(tune)) if model is None else model
+    model = default_model(settings, tune is not None and tune is not False) if model is None else model
     seed = check_count("seed", seed, 0)
     device = resolve_device(device)
     counts = component_counts(data, components)

@@ -178,7 +178,10 @@ def test_a_field_gives_the_region_that_its_cells_give_as_scalars():
     as_field = em.history_match(field, em.Observations.read(seen, sd=0.4), rows)
     as_scalars = em.history_match(scalars, table(scalars, seen.to_numpy()[seen.notnull()], 0.4), rows)
     assert 50 < (as_field["nroy"] & as_scalars["nroy"]).sum() > 0.85 * (as_field["nroy"] | as_scalars["nroy"]).sum()
-    assert as_field["nroy_fraction"] < em.history_match(field, em.Observations.read(seen, sd=0.4), rows, cutoff=3)["nroy_fraction"] / 5
+    assert (
+        as_field["nroy_fraction"]
+        < em.history_match(field, em.Observations.read(seen, sd=0.4), rows, cutoff=3)["nroy_fraction"] / 5
+    )
 
 
 def test_a_match_shows_the_cell_that_misses(tmp_path):
@@ -276,7 +279,9 @@ def test_a_large_table_and_validation_rows_give_their_errors(observed, tmp_path)
     others = em.read(make_runs(2500, 1, 0.05), "a:c", ["y", "z"])
     emulator = fit_runs(make_runs(5100, noise=0.05), "mlp", validation=others)
     emulator.save(tmp_path / "large.safetensors")
-    before, after = (em.history_match(one, observed, 3000) for one in (emulator, em.load(tmp_path / "large.safetensors")))
+    before, after = (
+        em.history_match(one, observed, 3000) for one in (emulator, em.load(tmp_path / "large.safetensors"))
+    )
     xr.testing.assert_identical(before, after)
     assert len(emulator.held_out.members) == 2000 and "validation rows" in before.attrs["held_out"]
 

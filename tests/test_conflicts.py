@@ -45,7 +45,9 @@ def test_the_needed_discrepancy_is_enough_and_not_much_more(stated):
     needed = em.conflicts(TWICE, seen)["needed_discrepancy"].to_numpy()
     assert needed[2] == 0
     for i in (0, 1):
-        enough, half = (seen.assign(discrepancy=seen.discrepancy.mask(seen.index == i, f * needed[i])) for f in (1, 0.6))
+        enough, half = (
+            seen.assign(discrepancy=seen.discrepancy.mask(seen.index == i, f * needed[i])) for f in (1, 0.6)
+        )
         assert not is_empty(TWICE, enough) and is_empty(TWICE, half)
 
 
@@ -55,7 +57,11 @@ def test_minimal_sets_of_every_size_and_the_largest_set_that_can_be_met():
         return torch.stack([a, a, a, b, c, b + c, d, e, f, d + e + f, g, g], dim=1)
 
     emulator = em.from_function(outputs, cube(7), ["a1", "a2", "odd", "b", "c", "bc", "d", "e", "f", "def", "g", "far"])
-    seen = {"name": emulator.outputs, "value": [0.3, 0.31, 0.8, 0.2, 0.2, 1, 0.2, 0.2, 0.2, 1, 0.5, 9], "sd": [0.01] * 12}
+    seen = {
+        "name": emulator.outputs,
+        "value": [0.3, 0.31, 0.8, 0.2, 0.2, 1, 0.2, 0.2, 0.2, 1, 0.5, 9],
+        "sd": [0.01] * 12,
+    }
     result = em.conflicts(emulator, seen)
     assert sets(result) == [{"far"}, {"a1", "odd"}, {"a2", "odd"}, {"b", "c", "bc"}, {"d", "e", "f", "def"}]
     compatible = result["compatible"].to_series()
@@ -84,7 +90,10 @@ def test_an_observation_in_tension_is_named_with_its_standardised_residual():
 
 
 def test_honest_observations_are_seldom_said_to_disagree():
-    emulator, random = em.from_function(lambda x: x[:, [0, 1] * 10], cube(2), [f"y{i}" for i in range(20)]), np.random.default_rng(0)
+    emulator, random = (
+        em.from_function(lambda x: x[:, [0, 1] * 10], cube(2), [f"y{i}" for i in range(20)]),
+        np.random.default_rng(0),
+    )
     found = [
         em.conflicts(emulator, {"name": emulator.outputs, "value": random.normal(0.5, 0.05, 20), "sd": [0.05] * 20})
         for _ in range(25)

@@ -33,6 +33,7 @@ def unseen():
 
 ANALYSES = {
     "history_match": lambda one: em.history_match(one, OBSERVED, 200_000),
+    "conflicts": lambda one: em.conflicts(one, OBSERVED)[["conflicting", "compatible", "in_tension"]],
     "implausibility": lambda one: em.implausibility(one, OBSERVED, inside(20_000), tolerance=1e-4),
     "within_limits": lambda one: em.within_limits(one, LIMITS, 20_000),
     "sample_nroy": lambda one: em.sample_nroy(one, OBSERVED, 100, candidates=1),

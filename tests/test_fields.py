@@ -238,7 +238,7 @@ def test_clm5_maps(real_data):
     scores = em.holdout(emulator, test)
     assert scores["rmse"] <= 0.55 and 0.90 <= scores["coverage"] <= 0.98
     observed = em.Observations.read(real_data / "clm5_fields/observed.nc", sd=3, discrepancy=3.5)
-    match = em.history_match(emulator, observed, test)
+    match = em.history_match(emulator, observed, test, cutoff=3)
     truth = xr.load_dataset(real_data / "clm5_fields/test.nc") - xr.load_dataset(real_data / "clm5_fields/observed.nc")
     passes = np.sqrt((truth["latent_heat"] ** 2).mean(["lat", "lon"]) / (3**2 + 3.5**2)).to_numpy() <= 3
     assert match["cells"] == 722 and 0.3 < passes.mean() < 0.8

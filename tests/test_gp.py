@@ -116,7 +116,9 @@ def test_intervals_hold_with_few_runs_for_each_input(size):
     def runs(count, seed):
         x = np.random.default_rng(seed).random((count, 20))
         y = np.tanh(3 * (x - 0.5) @ np.random.default_rng(0).laplace(size=(20, 30)) ** 3 / 10)
-        return em.read(pd.DataFrame(x).add_prefix("x").join(pd.DataFrame(y).add_prefix("y")), "x*", "y*")
+        return em.read(
+            pd.DataFrame(x).add_prefix("x").join(pd.DataFrame(y).add_prefix("y")), "x*", "y*", keep_extremes=True
+        )
 
     with pytest.warns(em.EmulatorWarning, match="extrapolates"):
         assert 0.91 <= em.holdout(em.fit(runs(size, 1), "gp"), runs(500, 2))["coverage"].mean() <= 0.99

@@ -251,7 +251,7 @@ def test_the_reason_that_nothing_was_fitted_is_given_whole(runs, monkeypatch):
     reason = "it needs more runs (at least 70), or fewer inputs"
     monkeypatch.setattr(GP, "fit", lambda _, problem: Fit(None, dict.fromkeys(range(problem.y.shape[1]), reason)))
     with pytest.raises(NothingFitted, match="No output could be fitted") as raised:
-        em.fit(read(runs))
+        em.fit(read(runs), "gp")
     assert pickle.loads(pickle.dumps(raised.value)).failures == {"y": reason, "z": reason}
     with pytest.warns(em.EmulatorWarning) as caught:
         found = em.importance(read(runs), ["gp", "lasso"], permutation=True, workers=1)

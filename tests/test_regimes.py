@@ -19,7 +19,9 @@ def design(runs=100, seed=0, inputs=2):
 
 def read(table, **options):
     with warnings.catch_warnings(action="ignore", category=em.EmulatorWarning):
-        return em.read(table, outputs=[n for n in table if n[0] != "x"], space=cube(table.filter(like="x").shape[1]), **options)
+        return em.read(
+            table, outputs=[n for n in table if n[0] != "x"], space=cube(table.filter(like="x").shape[1]), **options
+        )
 
 
 def seen(**values):

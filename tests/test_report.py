@@ -59,7 +59,7 @@ def test_constrained_inputs_are_found_among_32(tmp_path):
     """x3 matters alone. x7 and x20 matter only together, and neither's own histogram shows it."""
     space = em.Space({f"x{i}": (0, 1) for i in range(31)} | {"flag": {"lower": 0, "upper": 1, "scale": "switch"}})
     emulator = em.from_function(lambda x: torch.stack([x[:, 3], (x[:, 7] + x[:, 20]) % 1], dim=1), space, ["u", "v"])
-    match = em.history_match(emulator, {"name": ["u", "v"], "value": [0.2, 0.5], "sd": [0.1, 0.1]}, 100_000)
+    match = em.history_match(emulator, {"name": ["u", "v"], "value": [0.2, 0.5], "sd": [0.1, 0.1]}, 100_000, cutoff=3)
     densities = Densities(match)
     assert {densities.names[i] for i in densities.ranked[:3]} == {"x3", "x7", "x20"}
     np.testing.assert_allclose(densities.marginal(3), [0.6] * 10 + [0] * 10, atol=0.04)

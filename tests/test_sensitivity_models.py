@@ -139,7 +139,7 @@ def test_jules_ranks_match_the_papers(real_data):
     data = em.read(
         folder / "ensemble.csv", outputs="npp:c4PftFrac", space=folder / "parameters.csv", where="level1a == 1"
     )
-    emulator = em.fit(data)
+    emulator = em.fit(data, "gp")
     ranks = rank_inputs([one_at_a_time(emulator), monte_carlo_filter(emulator, folder / "limits.csv")])["rank"]
     published = {
         "one_at_a_time": "alpha_io b_wl_io g_area_io lai_max_io fd_io lma_io tleaf_of_io n_inorg_turnover",

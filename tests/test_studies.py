@@ -162,7 +162,7 @@ def test_an_ensemble_of_maps_over_time_is_no_grid():
 
 def test_several_emulators_share_a_study():
     several = "emulators={one:{outputs:[y]},two:{model:{name:kriging,kernel:rbf},bounds:{z:[0,null]}},gone:null}"
-    main([*RUNS, several, "validation.folds=0", "out=results"])
+    main([*RUNS, "model=gp", several, "validation.folds=0", "out=results"])
     one, two = (em.load(f"y-{name}.safetensors") for name in ("one", "two"))
     assert (one.model, one.outputs, two.settings["kernel"], two.specs[1].lower) == ("gp", ["y"], "rbf", 0)
     scores = pd.read_csv("results/scores.csv")
@@ -190,13 +190,13 @@ def test_settings_reach_the_model_and_it_is_not_refitted_unasked(name):
     main([*RUNS, *with_model(name)])
     emulator = em.load("y.safetensors")
     assert emulator.model == name and emulator.settings == asdict(make_model(name, SETTINGS[name]))
-    assert list(emulator.validation) == ["held_back"]
+    assert list(emulator.validation) == ["held_back"] + ["leave_one_out"] * (emulator.chosen_model == "gp")
 
 
 def test_refits_can_be_asked_for_or_turned_off():
     main([*RUNS, *with_model("random_forest"), "validation.folds=2"])
     assert set(em.load("y.safetensors").validation["k_fold"]["fold"].to_numpy()) == {0, 1}
-    main([*RUNS, "validation.folds=0"])
+    main([*RUNS, "model=gp", "validation.folds=0"])
     assert list(em.load("y.safetensors").validation) == ["leave_one_out"]
 
 
@@ -294,7 +294,7 @@ def test_lpj_guess_study_keeps_the_published_split(real_data, monkeypatch):
         ([*GRID, "split.held_out_scenarios=[mud]"], "Did you mean 'mid'"),
         ([*GRID, "data.weights=area"], "not for a grid"),
         ([*GRID, "data.grid=false"], "only a grid has"),
-        ([*GRID, "data.stream=true"], "needs all its rows in memory"),
+        ([*GRID, "data.stream=true", "model=gp"], "needs all its rows in memory"),
         (["train", "study=forest_carbon", "model.trees=1"], "trees must be"),
         (["train", "study=forest_carbon", "emulators.flux_net.model.steps=9"], "add it with +"),
         ([*EVALUATE, "split.test=0.5"], "applies to training"),

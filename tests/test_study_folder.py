@@ -233,7 +233,7 @@ def test_an_output_that_cannot_be_emulated_is_held_back(tmp_path):
     with pytest.warns(em.EmulatorWarning, match="Held back z in wave 0"):
         status = study.match()
     mean, sd = (one[:, 0] for one in study.emulator().predict_columns(em.latin_hypercube(SPACE, 20_000).to_numpy()))
-    by_y_alone = np.abs(mean - 1) <= 3 * np.hypot(sd * float(status["widening"][0, 0]), 0.03)
+    by_y_alone = np.abs(mean - 1) <= 3 * np.hypot(sd, 0.03)
     assert status["nroy_fraction"].item() == pytest.approx(by_y_alone.mean(), abs=0.01)
 
 

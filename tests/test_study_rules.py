@@ -37,7 +37,9 @@ def observed(sd=0.3):
 
 def test_148_honest_observations_keep_the_truth_over_three_waves(tmp_path):
     names, random = [f"y{i}" for i in range(148)], np.random.default_rng(0)
-    study = em.Study.start(tmp_path, {"a": (0, 1)}, {"name": names, "value": random.normal(0.5, 0.1, 148), "sd": [0.1] * 148})
+    study = em.Study.start(
+        tmp_path, {"a": (0, 1)}, {"name": names, "value": random.normal(0.5, 0.1, 148), "sd": [0.1] * 148}
+    )
     for _ in range(3):
         design = study.propose(12)
         study.record(pd.DataFrame(dict.fromkeys(names, design["a"])).assign(member=design["member"]))
@@ -113,7 +115,9 @@ def test_a_study_of_format_1_keeps_its_rule_when_it_is_started_again(tmp_path):
     study = em.Study(shutil.copytree(ROOT / "tests/studies/format-1", tmp_path / "stored"))
     before = study.status()
     for rule in ({}, {"cutoff": 3, "model": "gp"}):
-        xr.testing.assert_identical(em.Study.start(study.folder, study.space, study.observations, **rule).status(), before)
+        xr.testing.assert_identical(
+            em.Study.start(study.folder, study.space, study.observations, **rule).status(), before
+        )
     assert "widening" in before
     changed = em.Study.start(study.folder, study.space, study.observations, confidence=0.95, replace=True)
     assert "widening" not in changed.match()

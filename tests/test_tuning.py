@@ -119,8 +119,7 @@ def test_a_model_that_cannot_stream_is_refused_before_it_is_tuned(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:The emulator extrapolates")
-def test_auto_keeps_the_candidates_that_were_chosen(data, monkeypatch, tmp_path):
-    monkeypatch.setattr("emulators.models.auto._suited", lambda _: ["svm"])
+def test_auto_keeps_the_candidates_that_were_chosen(data, tmp_path):
     other = em.read(make_runs(20, seed=5), ["a", "b", "c"], ["y", "z"])
     emulator = em.fit(data, "auto", tune={"candidates": [["lasso"], {"gp": {"kernel": "rbf"}}]}, validation=other)
     emulator.save(tmp_path / "tuned.safetensors")

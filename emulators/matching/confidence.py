@@ -113,8 +113,10 @@ class Cutoffs:
     def score(self, observed: Tensor) -> Score:
         """The rule for these observed values, which are in the units of the twins' `signal`."""
         if self.metrics is None:
-            return Score(max(self.least, float(self.base[0])), kept=self.kept)
-        largest, joint = (self.base * self.growth(self.metrics.novelty(observed))).clamp_min(self.least).tolist()
+            return Score(max(self.least, float(_rounded_up(self.base[0]))), kept=self.kept)
+        largest, joint = (
+            _rounded_up(self.base * self.growth(self.metrics.novelty(observed))).clamp_min(self.least).tolist()
+        )
         return Score(largest, whitening=self._root * (largest / joint), kept=self.kept)
 
     @cached_property
@@ -197,10 +199,17 @@ class Twins:
         return found
 
 
+def _rounded_up(cutoffs: Tensor) -> Tensor:
+    """So that no machine's or rank's own rounding shows in them."""
+    return (cutoffs * 1000).ceil() / 1000
+
+
 def _slope(x: Tensor, y: Tensor) -> float:
     """Of the least squares line, held between 0 and `STEEPEST`."""
     x = x - x.mean()
-    return float(((x * y).sum() / (x * x).sum()).nan_to_num(0, 0, 0).clamp(0, STEEPEST)) if x.abs().max() > 1e-9 else 0.0
+    return (
+        float(((x * y).sum() / (x * x).sum()).nan_to_num(0, 0, 0).clamp(0, STEEPEST)) if x.abs().max() > 1e-9 else 0.0
+    )
 
 
 def _with_a_new_run(values: Tensor, worst: int) -> tuple[Tensor, Tensor]:

@@ -27,8 +27,8 @@ from emulators.matching.terms import Terms
 
 TOLERANCE = 1e-3
 TRUTH_KEPT = "estimated chance that the true parameters are not ruled out"
-AUDITED = 50_000
-"""How many candidates every observation judges. The others are dropped as soon as they are ruled out."""
+AUDITED = (50_000, 20_000)
+"""How many candidates every observation judges, at a cutoff and at a confidence. The rest go once they are ruled out."""
 SHOWN = 200
 """How many NROY points each misfit is averaged over."""
 SEARCHED = (1000, 50_000)
@@ -102,7 +102,7 @@ def history_match(
     verdicts = result["nroy"].to_numpy()
     with torch.no_grad():
         if verdicts.any():
-            passed = _first_true(verdicts, min(int(result["nroy_count"]), AUDITED))
+            passed = _first_true(verdicts, min(int(result["nroy_count"]), AUDITED[0]))
             points = pool.gather(passed[spread_sample(len(passed), SHOWN)])
         else:
             result = _explain_empty(result, pool, rule)
@@ -131,7 +131,7 @@ def within_limits(
 
 def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Dataset:
     keep = pool.count if keep is None else check_count("keep", keep, 0)
-    verdicts, counts, audited, undefined = sift(pool, rule, None, AUDITED, "Judging candidates")
+    verdicts, counts, audited, undefined = sift(pool, rule, None, AUDITED[rule.risk is not None], "Judging candidates")
     passed = int(np.count_nonzero(verdicts))
     fraction = passed / pool.count
     error = binomial_error(passed, pool.count)
@@ -217,7 +217,7 @@ def _misfits(rule: Rule, points: np.ndarray) -> xr.Dataset:
     emulator = rule.emulator
     terms = Terms(emulator, rule.criterion, pooled=False)
     points = points[: max(1, 2**23 // len(terms))]
-    misfit = terms.misfit(*terms.at(emulator.tensor(points))).nanmean(dim=0).cpu().numpy()
+    misfit = terms.misfit(*terms.at(emulator.tensor(points))).nanmean(dim=0).cpu().numpy().round(4)
     meaning = {"long_name": "(observed - predicted) / sd, over NROY or else at the closest candidate"}
     each, maps = list(misfit[: terms.scalars]), []
     for term in rule.criterion.fields:
@@ -240,7 +240,7 @@ def _failures(pool: Candidates, rule: Rule, verdicts: np.ndarray) -> xr.Dataset:
             x = pool.at(torch.from_numpy(numbers).to(pool.emulator.device))
             failing[numbers] = (found.any_failure.probability(x) > LIKELY).cpu().numpy()
     if rule.collapse and rule.collapse.ruled_out:
-        x = pool.at(torch.from_numpy(spread_sample(pool.count, AUDITED)).to(pool.emulator.device))
+        x = pool.at(torch.from_numpy(spread_sample(pool.count, AUDITED[0])).to(pool.emulator.device))
         collapsing = float(rule.collapse(x).double().mean())
     return xr.Dataset(
         {
@@ -262,7 +262,7 @@ def _explain_empty(result: xr.Dataset, pool: Candidates, rule: Rule) -> xr.Datas
     # The one that rules out most; among equals, the one that the closest candidate misses most.
     each = rule.criterion.at(pool.emulator.reduced, x)[0].nan_to_num(torch.inf).cpu().numpy()
     name = rule.observations.names[np.lexsort([each, result["ruled_out"].to_numpy()])[-1]]
-    why = f"The observation of {name!r} rules out most."
+    why = f"At the closest candidate, {name!r} is missed by {each[rule.observations.names.index(name)]:.3g} sds."
     if pool.count >= SEARCHED[0] and math.isfinite(least):
         found = find_conflicts(rule, pool.space, closest)
         if found.sizes["conflict"]:

@@ -1,22 +1,75 @@
 """The sieve for a rule that needs all the observed outputs at once.
 
 As in `sieve`, each row gets the cheapest evaluation that settles it, and what stays in doubt ends in float64.
+A few telling terms are tried first, since their own distance is a lower bound on that of all.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from emulators.devices import tile_size
 from emulators.matching.confidence import Score
 from emulators.matching.sieve import Sifted, cheapest_plan
-from emulators.matching.terms import Terms
+from emulators.matching.terms import LinearTerms, Terms
 from emulators.models.base import Bracket, Shortcut
 
 AUDIT_WIDTH = 0.05
 """What each observation rules out is counted from misfits that are known to within this."""
+TERM_COST = 2000
+"""Of bounding one term in one row, in the units of a shortcut's cost."""
+FEW_TERMS = (1, 2, 4, 8, 16, 32)
+
+
+class _Bounds(NamedTuple):
+    misfit: Tensor
+    reach: Tensor
+    """Each misfit's half width."""
+    value: Tensor
+    doubt: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class _Step:
+    """A shortcut's bounds on the implausibility. Unless they are of `all_terms`, they can only rule a row out."""
+
+    shortcut: Shortcut
+    terms: LinearTerms
+    score: Score
+    all_terms: bool
+
+    @property
+    def cost(self) -> float:
+        return self.shortcut.cost + TERM_COST * len(self.terms.value)
+
+    def bounds(self, bracket: Bracket, level: float, tolerance: float | None) -> _Bounds:
+        misfit, reach = self.terms.bracketed(bracket)
+        size = misfit.abs()
+        least, most = (size - reach).amax(dim=1), size.add_(reach).amax(dim=1)
+        if (metric := self.score.metric) is not None:
+            # The distance is convex, so it lies above its tangent, and the triangle inequality bounds the rest.
+            pull = misfit @ metric
+            squares, change = torch.linalg.vecdot(pull, misfit), torch.linalg.vecdot(pull.abs_(), reach)
+            rest = torch.minimum(reach @ self._gains[0], torch.linalg.vector_norm(reach, dim=1) * self._gains[1])
+            least = torch.maximum(least, (squares - change) * squares.clamp_min(1e-300).rsqrt())
+            most = torch.maximum(most, (squares + 2 * change + rest**2).sqrt())
+        if not self.all_terms:
+            return _Bounds(misfit, reach, least, ~(least > level))
+        known = (least > level) | (most <= level)
+        if tolerance is not None:
+            known &= most - least <= 2 * tolerance * (least / level).clamp_min(1)
+        value = torch.where(most.isfinite(), (least + most) / 2, least)
+        return _Bounds(misfit, reach, value, ~known | value.isnan())
+
+    @cached_property
+    def _gains(self) -> tuple[Tensor, Tensor]:
+        """How much the joint distance can grow for each term, and for a misfit of unit length."""
+        assert self.score.metric is not None
+        return self.score.metric.diagonal().sqrt(), torch.linalg.eigvalsh(self.score.metric)[-1].sqrt()
 
 
 class JointSieve:
@@ -25,66 +78,61 @@ class JointSieve:
     def __init__(self, terms: Terms, score: Score, level: float, tolerance: float | None, pilot: Tensor | None):
         self.terms, self.score, self.level, self.tolerance = terms, score, level, tolerance
         self.predictor = terms.reduced.predictor
-        self.plan: list[Shortcut] = []
+        self.plan: list[_Step] = []
         if pilot is not None and terms.linear and (shortcuts := self.predictor.joint_shortcuts(terms.columns)):
-            pilot = self.predictor.prepare(pilot)
-            self.plan = cheapest_plan(shortcuts, lambda one: self._bounds(one.bracket(pilot))[2].cpu().numpy())
+            self.plan = self._plan(shortcuts, self.predictor.prepare(pilot))
 
     def __call__(self, x: Tensor, audited: Tensor) -> Sifted:
         """Sift rows. For the `audited` ones, by position, it also finds what each observation rules out."""
         values, undefined = x.new_zeros(len(x)), ~x.sum(dim=1).isfinite()
+        # The last row of `misfits` takes those that are not audited.
         place = audited.new_full((len(x),), -1).index_copy_(0, audited, torch.arange(len(audited), device=x.device))
-        misfits = x.new_zeros(len(audited) + 1, len(self.terms))  # The last row takes those that are not audited.
+        misfits = x.new_zeros(len(audited) + 1, len(self.terms))
         rows = (~undefined).nonzero()[:, 0]
         x = self.predictor.prepare(x) if self.plan else x
-        for bracket in [*(shortcut.bracket for shortcut in self.plan[:-1]), None]:
-            left = [rows[:0]]
-            for tile in rows.split(self._tile_rows) if len(rows) else ():
+        for step in [*self.plan[:-1], None]:
+            row_bytes = self.terms.row_bytes if step is None else 32 * len(step.terms.value)
+            doubts = [undefined[:0]]
+            for tile in rows.split(max(2048, tile_size(x.device, row_bytes // 2))) if len(rows) else ():
                 chosen, own = x.index_select(0, tile), place[tile]
-                if bracket is None:
+                if step is None:
                     misfit = self.terms.misfit(*self._exact(chosen))
                     values[tile], undefined[tile] = self.score(misfit), misfit.isnan().any(dim=1)
                 else:
-                    misfit, values[tile], doubt, width = self._bounds(bracket(chosen))
-                    left.append(tile[doubt | ((own >= 0) & ~(width <= AUDIT_WIDTH))])
-                if len(audited):
-                    misfits[own[own >= 0]] = misfit[own >= 0]
-            rows = torch.cat(left)
+                    misfit, reach, values[tile], doubt = step.bounds(
+                        step.shortcut.bracket(chosen), self.level, self.tolerance
+                    )
+                    doubts.append(doubt | ((own >= 0) & ~((reach.amax(dim=1) <= AUDIT_WIDTH) & step.all_terms)))
+                if len(audited) and (step is None or step.all_terms):
+                    misfits[own] = misfit
+            rows = rows if step is None else rows[torch.cat(doubts)]
         return Sifted(values.masked_fill_(undefined, torch.inf), undefined, *self._audit(misfits[:-1]))
 
-    @property
-    def _tile_rows(self) -> int:
-        return max(2048, tile_size(self.terms.value.device, self.terms.row_bytes // 2))
+    def _exact(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.terms.moments(*self.plan[-1].shortcut.bracket(x)[::2]) if self.plan else self.terms.at(x)
 
-    @property
-    def _exact(self) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-        if not self.plan:
-            return self.terms.at
-        return lambda prepared: self.terms.moments(*self.plan[-1].bracket(prepared)[::2])
+    def _plan(self, shortcuts: list[Shortcut], pilot: Tensor) -> list[_Step]:
+        """The steps that cost least on the pilot rows."""
+        whole = self.terms.as_linear(None)
+        steps = [_Step(shortcut, whole, self.score, True) for shortcut in shortcuts]
+        sizes = [size for size in FEW_TERMS if 2 * size <= len(self.terms)]
+        if self.tolerance is None and self.score.metric is not None and sizes:
+            covariance = torch.linalg.inv(self.score.metric)
+            order = _most_telling(
+                self.terms.misfit(*self.terms.moments(*shortcuts[-1].bracket(pilot)[::2])),
+                covariance,
+                self.level,
+                sizes[-1],
+            )
+            for chosen in (order[:size] for size in sizes):
+                root = torch.linalg.cholesky(torch.linalg.inv(covariance[chosen][:, chosen]))
+                few, score = self.terms.as_linear(chosen), Score(self.score.cutoff, whitening=root)
+                steps[-1:-1] = [_Step(one, few, score, False) for one in self.predictor.joint_shortcuts(few.columns)]
 
-    def _bounds(self, bracket: Bracket) -> tuple[Tensor, ...]:
-        """The misfits, the implausibility, whether that is in doubt, and the widest half width of a misfit.
+        def in_doubt(step: _Step) -> np.ndarray:
+            return step.bounds(step.shortcut.bracket(pilot), self.level, self.tolerance).doubt.cpu().numpy()
 
-        A misfit's half width moves the joint distance by no more than the triangle inequality allows.
-        """
-        misfit, reach = self.terms.bracketed(bracket)
-        size = misfit.abs()
-        least, most = (size - reach).amax(dim=1), size.add_(reach).amax(dim=1)
-        if self.score.whitening is not None:
-            joint = self.score.joint(misfit)
-            slack = torch.minimum(reach @ self._gains[0], torch.linalg.vector_norm(reach, dim=1) * self._gains[1])
-            least, most = torch.maximum(least, joint - slack), torch.maximum(most, joint + slack)
-        known = (least > self.level) | (most <= self.level)
-        if self.tolerance is not None:
-            known &= most - least <= 2 * self.tolerance * (least / self.level).clamp_min(1)
-        value = torch.where(most.isfinite(), (least + most) / 2, least)
-        return misfit, value, ~known | value.isnan(), reach.amax(dim=1)
-
-    @cached_property
-    def _gains(self) -> tuple[Tensor, Tensor]:
-        """How much the joint distance can grow for each term, and for a misfit of unit length."""
-        assert self.score.metric is not None
-        return self.score.metric.diagonal().sqrt(), torch.linalg.eigvalsh(self.score.metric)[-1].sqrt()
+        return cheapest_plan(steps, in_doubt)
 
     def _audit(self, misfit: Tensor) -> tuple[Tensor, Tensor]:
         """(rows, observations): whether each rules a row out by itself, and whether the row would pass without it."""
@@ -101,3 +149,20 @@ class JointSieve:
             own.append((torch.linalg.solve(metric[part, part], pull[:, part].T).T * pull[:, part]).sum(dim=1)[:, None])
         fails = over.any(dim=1, keepdim=True) | (squares > self.level**2)
         return over, fails & others_pass & (squares - torch.cat(own, dim=1) <= self.level**2)
+
+
+def _most_telling(misfit: Tensor, covariance: Tensor, level: float, count: int) -> Tensor:
+    """Terms in the order that brings the pilot's rows nearest to being ruled out, each given those before it."""
+    misfit = residual = misfit.nan_to_num(0, 1e6, -1e6)
+    largest = squares = misfit.new_zeros(len(misfit), 1)
+    taken, order = torch.zeros_like(misfit[0], dtype=torch.bool), []
+    for _ in range(count):
+        with_each = squares + residual.square() / covariance.diagonal().clamp_min(1e-300)
+        reached = torch.maximum(with_each, torch.maximum(largest, misfit.square())).clamp_max(level**2)
+        best = reached.mean(dim=0).masked_fill(taken, -1).argmax()[None]
+        squares, largest = with_each[:, best], torch.maximum(largest, misfit[:, best].square())
+        regression = covariance[best] / covariance[best, best]
+        residual, covariance = residual - residual[:, best] * regression, covariance - covariance[:, best] * regression
+        taken.index_fill_(0, best, True)
+        order.append(best)
+    return torch.cat(order)

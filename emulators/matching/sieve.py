@@ -7,7 +7,7 @@ stays in doubt ends at the exact float64 value, so the order of work changes the
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,14 @@ from emulators.emulator import Emulator
 from emulators.matching.criterion import FIELD_ROWS, Criterion
 from emulators.matching.fields import settled
 from emulators.models.base import Bracket, Shortcut
+
+
+class _Costed(Protocol):
+    @property
+    def cost(self) -> float: ...
+
+
+Step = TypeVar("Step", bound=_Costed)
 
 
 class Sifted(NamedTuple):
@@ -143,12 +151,12 @@ class Sieve:
         return cheapest_plan(self.plans[i], in_doubt)
 
 
-def cheapest_plan(shortcuts: Sequence[Shortcut], in_doubt: Callable[[Shortcut], np.ndarray]) -> list[Shortcut]:
+def cheapest_plan(shortcuts: Sequence[Step], in_doubt: Callable[[Step], np.ndarray]) -> list[Step]:
     """The sequence that costs least, given which pilot rows each leaves in doubt. It ends with the last, exact one."""
     *rough, exact = shortcuts
-    doubts: dict[Shortcut, np.ndarray] = {}
+    doubts: dict[Step, np.ndarray] = {}
 
-    def cost(plan: Sequence[Shortcut]) -> float:
+    def cost(plan: Sequence[Step]) -> float:
         left, total = np.ones_like(next(iter(doubts.values()))), 0.0
         for shortcut in plan:
             # One more row than was seen: the pilot can miss a rare case, and an idle step is not free.
@@ -156,13 +164,14 @@ def cheapest_plan(shortcuts: Sequence[Shortcut], in_doubt: Callable[[Shortcut], 
             left &= doubts[shortcut]
         return total + exact.cost * (left.sum() + 1)
 
-    best: Sequence[Shortcut] = ()
+    best: Sequence[Step] = ()
     for shortcut in sorted(rough, key=lambda shortcut: shortcut.cost):
         # Preparing a shortcut takes time too, so stop once nothing is left for the dearer ones.
         if best and not np.all([doubts[one] for one in best], axis=0).any():
             break
         doubts[shortcut] = in_doubt(shortcut)
-        best = min((plan for size in range(5) for plan in combinations(doubts, size)), key=cost)
+        pool = [one for i, one in enumerate(doubts) if one in best or i >= len(doubts) - 3]
+        best = min((plan for size in range(7) for plan in combinations(pool, size)), key=cost)
     return [*best, exact]
 
 

@@ -1,8 +1,8 @@
 """The observed values as one vector of terms: each scalar, and then each observed cell of each field."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from emulators.emulator import Emulator
 from emulators.matching.criterion import Criterion
 from emulators.matching.fields import FieldTerm
 from emulators.models.base import Bracket, Moments
-from emulators.validation.error_model import standardised
+from emulators.validation.error_model import TINY, standardised
 
 MOST_CELLS = 256
 """A field with more observed cells is judged by this many superobservations: means of cells that respond alike."""
@@ -50,6 +50,29 @@ class _Cells:
             return self.pool(mean), self.pool(variance)
         centre, loadings, residual, squares = self.linear
         return torch.addmm(centre, mean, loadings), torch.addmm(residual, variance, squares)
+
+
+class LinearTerms(NamedTuple):
+    """Terms whose means and variances are linear in those of some `columns` of the reduced emulator."""
+
+    columns: list[int]
+    value: Tensor
+    variance: Tensor
+    """Any constant part of the prediction is folded into these two."""
+    matrices: Tensor | None
+    """(2, columns, terms), for the means and the variances. With None, each term is a column."""
+
+    def bracketed(self, bracket: Bracket) -> tuple[Tensor, Tensor]:
+        """The middle and the half width of each term's misfit."""
+        mean, reach = (bracket.mean_low + bracket.mean_high) / 2, (bracket.mean_high - bracket.mean_low) / 2
+        low, high = bracket.variance_low, bracket.variance_high
+        if self.matrices is not None:
+            loadings, squares = self.matrices
+            mean, reach = mean @ loadings, reach @ loadings.abs()
+            low, high = low @ squares, high.clamp_max(1e200) @ squares
+        most, least = ((one + self.variance).clamp_min_(TINY).rsqrt_() for one in (low, high))
+        half = (self.value - mean).mul_(0.5)
+        return (most + least).mul_(half), least.neg_().add_(most).mul_(half.abs_()).addcmul_(reach, most)
 
 
 class Terms:
@@ -110,7 +133,9 @@ class Terms:
     def moments(self, mean: Tensor, variance: Tensor) -> Moments:
         """From those of `columns`."""
         means, variances = zip(
-            self._scalars(mean, variance), *(f.moments(mean, variance) for f in self.fields), strict=True
+            (mean[:, : self.scalars], variance[:, : self.scalars]),
+            *(f.moments(mean, variance) for f in self.fields),
+            strict=True,
         )
         return _joined(means), _joined(variances)
 
@@ -127,23 +152,17 @@ class Terms:
         """Observed minus predicted, in standard deviations of the two together."""
         return standardised(self.value - mean, variance + self.variance)
 
-    def bracketed(self, bracket: Bracket) -> tuple[Tensor, Tensor]:
-        """The middle and the half width of each term's misfit, from a bracket on `columns`. Fields must be `linear`."""
-        middle, reach = (bracket.mean_low + bracket.mean_high) / 2, (bracket.mean_high - bracket.mean_low) / 2
-        mean, low = self.moments(middle, bracket.variance_low)
-        high = self._mapped(bracket.variance_high.clamp_max(1e300), lambda _, __, rest, squares: (rest, squares))
-        reach = self._mapped(reach, lambda centre, loadings, *_: (torch.zeros_like(centre), loadings.abs()))
-        most, least = (standardised(self.variance.new_full((), 0.5), one + self.variance) for one in (low, high))
-        misfit = self.value - mean
-        return misfit * (most + least), torch.addcmul(misfit.abs().mul_(most - least), reach, most, value=2)
-
-    def _scalars(self, mean: Tensor, variance: Tensor) -> Moments:
-        return mean[:, : self.scalars], variance[:, : self.scalars]
-
-    def _mapped(self, values: Tensor, affine: Callable[..., tuple[Tensor, Tensor]]) -> Tensor:
-        """The scalars as they are, and each field's scores through the offset and matrix that `affine` picks."""
-        maps = ((*affine(*cells.linear), values[:, cells.scores]) for cells in self.fields)
-        return _joined((values[:, : self.scalars], *(torch.addmm(offset, x, matrix) for offset, matrix, x in maps)))
+    def as_linear(self, chosen: Tensor | None) -> LinearTerms:
+        """The `chosen` terms, or all, and the columns that those need. Every field must be `linear`."""
+        if not self.fields:
+            own = slice(None) if chosen is None else chosen
+            columns = self.columns if chosen is None else [self.columns[i] for i in chosen.tolist()]
+            return LinearTerms(columns, self.value[own], self.variance[own], None)
+        centres, loadings, residuals, squares = zip(*(cells.linear for cells in self.fields), strict=True)
+        scalars, own = torch.eye(self.scalars).to(self.value), slice(None) if chosen is None else chosen
+        centre, residual = (torch.cat([scalars.new_zeros(self.scalars), *parts]) for parts in (centres, residuals))
+        matrices = torch.stack([torch.block_diag(scalars, *parts)[:, own] for parts in (loadings, squares)])
+        return LinearTerms(self.columns, (self.value - centre)[own], (self.variance + residual)[own], matrices)
 
 
 def _joined(parts: tuple[Tensor, ...]) -> Tensor:

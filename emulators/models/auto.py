@@ -1,5 +1,6 @@
 """Model selection: the model with the least held-out error, or a blend where that repays its cost."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import combinations, product
@@ -12,6 +13,7 @@ from emulators.data.splits import assign_folds
 from emulators.errors import EmulatorError, check_type, counted, listing
 from emulators.models.base import Choice, Fit, HeldOut, Model, Predictor, Problem
 from emulators.models.blend import Blend
+from emulators.models.gp import GP
 from emulators.models.table import FOLDS, KEPT, SMALL, Table, TableModel
 from emulators.models.variance import calibrate
 
@@ -20,15 +22,16 @@ BLEND = "blend"
 FEW_RUNS, MOST_GP_RUNS, MOST_ENSEMBLE_ROWS = 50, 2000, 100_000
 NEARLY_EXACT = 0.01
 """A mean absolute error, in standard deviations of the output, that no net improves on."""
-REPAYS = 0.08
-"""Each further model slows every analysis, so it must take this share off the error."""
-DEAR_GP, DEAR_GP_REPAYS = 2e6, 0.2
-"""Past this many outputs × runs², a GP takes longer than the net, and must take more off to be worth fitting."""
-ENSEMBLE_GAIN = 0.95
-"""An ensemble's held-out errors are those of two half-trained members. They overstate its own by at least this."""
+REPAYS = (0.03, 0.2)
+"""The least and most that a further model, or a forest, must take off the error, since it slows every analysis."""
+DEAR_GP = 2e6
+"""Past this many outputs × runs², a GP takes longer to fit than the net, and must promise the most."""
+ENSEMBLE_GAIN = 0.07
+"""An ensemble's held-out errors are those of two half-trained members. They overstate its own by about this share,
+but for their part that is noise."""
 GP_TRIAL = 3e5
 """Outputs × runs², for a trial of the GP that takes a fraction of the net's time."""
-FOREST_TRIAL = (20, 3)
+FOREST_TRIAL = (30, 4)
 """Trees and outputs, likewise."""
 SHARES = 10
 """Weights are multiples of one part in this many."""
@@ -49,9 +52,15 @@ class Auto(TableModel):
 
     candidates: Sequence[str] | Mapping[str, Mapping[str, Any] | None] | None = None
     """Names of models, or their settings by name. By default, those that suit the size of the table."""
+    kernel: str | None = None
+    """This and the next three are for the GP, unless `candidates` gives it its own."""
+    trend: str | None = None
+    nugget: str | None = None
+    max_steps: int | None = None
 
     def __post_init__(self) -> None:
         if (given := self.candidates) is None:
+            self.candidate("gp")
             return
         if not isinstance(given, list | tuple | Mapping) or not 0 < len(given) <= MOST_CANDIDATES or "auto" in given:
             raise EmulatorError(
@@ -65,7 +74,8 @@ class Auto(TableModel):
         from emulators.models import make_model
 
         settings = self.candidates[name] if isinstance(self.candidates, dict) else {}
-        return make_model(name, check_type(f"The settings of {name}", settings, dict))
+        own = {key: value for key in asdict(GP()) if name == "gp" and (value := getattr(self, key)) is not None}
+        return make_model(name, own | check_type(f"The settings of {name}", settings, dict))
 
     def fit(self, problem: Problem) -> Fit:
         """The caller's validation rows take no part in a choice, so that their score is not flattered either."""
@@ -90,14 +100,15 @@ class Auto(TableModel):
             return contest.winner()
         gp, runs = self.candidate("gp"), len(table.rows)
         trial = contest.trial(gp, max(1 + (runs < 700), int(GP_TRIAL / runs**2))) if runs <= MOST_GP_RUNS else None
-        if trial and trial.error < NEARLY_EXACT and contest.enter("gp", gp, trial).error < NEARLY_EXACT:
+        if trial and trial.nearly_exact and contest.enter("gp", gp, trial).nearly_exact:
             return contest.winner("No net would do better.")
         contest.enter("deep_ensemble", self.candidate("deep_ensemble"))
-        repays = DEAR_GP_REPAYS if len(table.outputs) * runs**2 > DEAR_GP else REPAYS
+        repays = REPAYS[1] if len(table.outputs) * runs**2 > DEAR_GP else contest.repays
         if trial and "gp" not in contest.entries and contest.promises("gp", trial, repays):
             contest.enter("gp", gp, trial)
         forest, (trees, outputs) = self.candidate("random_forest"), FOREST_TRIAL
-        if contest.promises("random_forest", contest.trial(replace(forest, trees=trees), outputs)):  # type: ignore[call-arg]
+        trial = contest.trial(replace(forest, trees=trees), outputs)  # type: ignore[call-arg]
+        if contest.promises("random_forest", trial, contest.repays / 2):  # More trees will do a little better.
             contest.enter("random_forest", forest)
         return contest.winner()
 
@@ -132,6 +143,10 @@ class _Entry(NamedTuple):
     def error(self) -> float:
         return _mean_absolute(self.errors)
 
+    @property
+    def nearly_exact(self) -> bool:
+        return bool(self.errors.abs().nanmean() < NEARLY_EXACT)
+
 
 class _Contest:
     """Models that have been fitted to one table, and the choice among them."""
@@ -139,6 +154,8 @@ class _Contest:
     def __init__(self, table: Table):
         self.table, self.entries, self.notes = table, dict[str, _Entry](), list[str]()
         self.rows, order = table.rows[table.fold != KEPT].sort()
+        # Unlike a net's, the time that GPs and forests take grows with the outputs.
+        self.repays = min(REPAYS[1], REPAYS[0] * max(1, len(table.outputs) / 4) ** 0.5)
         self.y = table.problem.y[:, table.fitted]
         self.fold = table.fold[table.fold != KEPT][order]
         if not table.small:
@@ -151,7 +168,7 @@ class _Contest:
     def trial(self, model: Model, count: int) -> _Entry:
         """A fit to at most `count` of the outputs, from all over the table's own order."""
         outputs, count = self.table.outputs, min(count, len(self.table.outputs))
-        if count == len(outputs):
+        if count == len(outputs) and not isinstance(model, TableModel):
             return self._entry(model, None)
         chosen = outputs[(2 * torch.arange(count, device=outputs.device) + 1) * len(outputs) // (2 * count)]
         return self._entry(model, torch.searchsorted(self.table.fitted, chosen))
@@ -159,14 +176,18 @@ class _Contest:
     def enter(self, name: str, model: Model, trial: _Entry | None = None) -> _Entry:
         """Fit every output, unless this model's trial already has."""
         entry = trial if trial and len(trial.columns) == self.y.shape[1] else self._entry(model, None)
-        self.entries[name] = entry._replace(errors=entry.errors * (ENSEMBLE_GAIN if name == "deep_ensemble" else 1))
-        return self.entries[name]
+        if name == "deep_ensemble":  # What it leaves unexplained in its own rows is taken for noise.
+            own = entry.fit.predictor.in_chunks(self.table.problem.x[self.rows])[0] - self.y[self.rows]
+            noise = (own.abs().nanmean(dim=0) / entry.errors.abs().nanmean(dim=0)).nan_to_num(1).clamp_max(1) ** 2
+            entry = entry._replace(errors=entry.errors * (1 - ENSEMBLE_GAIN * (1 - noise)))
+        self.entries[name] = entry
+        return entry
 
-    def promises(self, name: str, trial: _Entry, repays: float = REPAYS) -> bool:
+    def promises(self, name: str, trial: _Entry, repays: float) -> bool:
         """Whether the model would lower the error on the outputs of its trial, alone or in a blend."""
         others = torch.stack([entry.errors[:, trial.columns] for entry in self.entries.values()])
         so_far, joined = self._error(others), self._error(torch.cat([others, trial.errors[None]]))
-        if trial.error < so_far or joined < (1 - repays) * so_far:
+        if trial.error < (1 - repays) ** _cost([name]) * so_far or joined < (1 - repays) * so_far:
             return True
         tried = counted(len(trial.columns), "output")
         self.notes.append(f"In a trial on {tried}, {name} had {trial.error / so_far:.2f} times that error.")
@@ -176,16 +197,16 @@ class _Contest:
         names = sorted(self.entries)
         teams = [team for size in range(len(names)) for team in combinations(names, size + 1)]
         errors = {team: self._error(torch.stack([self.entries[name].errors for name in team])) for team in teams}
-        best = min(teams, key=lambda team: errors[team] / (1 - REPAYS) ** len(team))
-        if errors[best] > _NO_SHARE**0.5:
+        best = min(teams, key=lambda team: errors[team] / (1 - self.repays) ** _cost(team))
+        if errors[best] == math.inf:
             raise EmulatorError("Some outputs have too few runs to cross-validate a GP. Give auto another candidate.")
         chosen = {team: team[0] if len(team) == 1 else f"a blend of {listing(team)}" for team in teams}
-        rivals = [team for team in teams if team != best and len(team) in (1, len(names)) and errors[team] < 1e3]
+        rivals = [team for team in teams if team != best and len(team) in (1, len(names)) and errors[team] < math.inf]
         against = listing(f"{errors[team]:.3g} for {chosen[team]}" for team in rivals)
         reason = f"Chose {chosen[best]}, whose held-out error is {errors[best]:.3g} standard deviations"
         reason += f", against {against}." if rivals else "."
         if any(errors[team] < errors[best] for team in rivals):
-            notes += (f"Each further model must take {100 * REPAYS:g} % off the error.",)
+            notes += (f"A further model, or a forest, must take {100 * self.repays:.0f} % off the error.",)
         fit = self.entries[best[0]].fit if len(best) == 1 else self._blend(best)
         choice = Choice(best[0] if len(best) == 1 else BLEND, " ".join([reason, *self.notes, *notes]))
         return fit._replace(failures=self.table.failures, choice=choice)
@@ -193,9 +214,10 @@ class _Contest:
     def _entry(self, model: Model, columns: Tensor | None) -> _Entry:
         """By default, of all the fitted outputs."""
         whole = columns is None and isinstance(model, TableModel)
+        problem = self.table.problem if columns is None else replace(self.table.problem, log_dir=None, resume_dir=None)
         columns = torch.arange(self.y.shape[1], device=self.y.device) if columns is None else columns
         y, failed = self.y[:, columns], torch.zeros_like(columns, dtype=torch.bool)
-        problem = replace(self.table.problem, y=y, log_dir=None, resume_dir=None)
+        problem = replace(problem, y=y)
         fit = model.fit_table(self.table) if whole and isinstance(model, TableModel) else model.fit(problem)
         if fit.failures and not whole:  # Such an output is given a constant, to keep its place.
             failed[list(fit.failures)] = True
@@ -231,7 +253,13 @@ class _Contest:
         return Fit(predictor, {}, HeldOut(self.rows, mean, variance * factor, label))
 
 
+def _cost(team: Sequence[str]) -> int:
+    return max(len(team) - 1, "random_forest" in team)
+
+
 def _mean_absolute(errors: Tensor) -> float:
-    """Of (rows, outputs), with every output that varies counting the same."""
+    """Of (rows, outputs): the geometric mean over the outputs that vary, so that a share off any counts the same."""
     each = errors.abs().nanmean(dim=0).nan_to_num()
-    return float(each.sum() / each.count_nonzero().clamp_min(1))
+    if each.max() > _NO_SHARE**0.5:
+        return math.inf
+    return float((each[each > 0] + NEARLY_EXACT).log().mean().exp().nan_to_num(NEARLY_EXACT))

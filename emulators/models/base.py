@@ -27,7 +27,7 @@ class Bracket(NamedTuple):
 
 
 class Shortcut(NamedTuple):
-    """A way to bracket one output, and its cost for a row relative to the output's other shortcuts."""
+    """A way to bracket one output, and its cost for a row: about as many multiply-adds of a float32 product."""
 
     bracket: Callable[[Tensor], Bracket]
     cost: float

@@ -53,7 +53,7 @@ class Blend(Predictor):
                 ends += share * torch.cat([bracket[:2], bracket[2:].clamp_min(0).sqrt()])
             return Bracket(*ends[:2], *(ends[2:] ** 2 * self.factor[output]))
 
-        return [Shortcut(partial(blended, 0), 0.3), Shortcut(partial(blended, 1), 1.0)]
+        return [Shortcut(partial(blended, level), sum(own[level].cost for *_, own in used)) for level in (0, 1)]
 
     @property
     def _parts(self) -> list[Predictor]:

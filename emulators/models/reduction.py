@@ -67,6 +67,9 @@ class Reduction:
         """From held-out predictions of the leading scores."""
         counts = range(1, predicted.shape[1] + 1)
         errors = torch.stack([(self.unseen(rows, predicted, k) - self.scores[rows]).square().nanmean() for k in counts])
+        # The last one kept must itself be predictable. One that is noise can only mend the folds' axes a little.
+        own = self.scores[rows, : len(counts)]
+        errors[1:][((predicted - own).square().nanmean(dim=0) > own.square().nanmean(dim=0))[1:]] = torch.inf
         return int((errors <= SLACK**2 * errors.min()).int().argmax()) + 1
 
     def views(self, count: int) -> Tensor:
@@ -100,12 +103,12 @@ class Reduction:
 def calibration(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     """What each cell's variance must be multiplied by to match its held-out errors; and that without each row.
 
-    Errors that come with a fit tend to flatter. So a variance is narrowed only to twice them, or more with few rows.
+    A few errors can all be small by chance, so with few rows a variance is not narrowed all the way to them.
     """
 
     def factor(total: Tensor, count: Tensor) -> Tensor:
         ratio = total / count
-        return torch.where(ratio > 0, ratio.maximum((ratio * (2 + 40 / count)).clamp_max(1)), 1).nan_to_num(posinf=1)
+        return torch.where(ratio > 0, ratio.maximum((ratio * (1 + 6 / count)).clamp_max(1)), 1).nan_to_num(posinf=1)
 
     def factors(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         squares = torch.where(variance > 0, error.square() / variance, torch.nan)

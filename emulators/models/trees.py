@@ -13,6 +13,8 @@ from emulators.models.tracing import is_traced
 
 LEVELS_AT_ONCE = 4
 """A CPU drops the walkers that have reached a leaf after this many levels. A GPU would have to wait for that."""
+WALK_COST = 4000
+"""Of walking one tree, in the units of a shortcut's cost."""
 
 
 class Trees(Predictor):
@@ -125,7 +127,7 @@ class ForestPredictor(Predictor):
             variance = self.factors[0, output] + spread * self.factors[1, output]
             return Bracket(mean, mean, variance, variance)
 
-        return [Shortcut(exactly, 1.0)] if self.trees.value.shape[1] == 1 else []
+        return [Shortcut(exactly, WALK_COST * self.trees.roots.shape[1])] if self.trees.value.shape[1] == 1 else []
 
 
 def restored_forest(state: Mapping[str, Tensor]) -> ForestPredictor:

@@ -104,8 +104,9 @@ def _scenarios(scores: xr.Dataset) -> str:
 def _match(match: xr.Dataset, densities: Densities | None) -> list[str]:
     total, names = match.sizes["row"], match["observation"].to_numpy()
     if "responsible" in match:
-        why = match.attrs.get("empty", f"The observation of {match['responsible'].item()} is most responsible.")
-        sentences = [f"All {total:,} candidates are ruled out. {why}"]
+        shared = "conflicting" in match and bool((match["conflicting"].to_numpy().sum(axis=1) > 1).any())
+        blame = "" if shared else f" The observation of {match['responsible'].item()} is most responsible."
+        sentences = [f"All {total:,} candidates are ruled out.{blame} {match.attrs.get('empty', '')}".strip()]
     else:
         ruled_out = match["ruled_out"].to_numpy()
         sentences = [

@@ -15,6 +15,7 @@ from emulators.files import publishing
 from emulators.fitting import describe_failures
 from emulators.matching.conflicts import conflicts
 from emulators.matching.history import history_match, within_limits
+from emulators.matching.rule import RuleOptions
 from emulators.storage import load
 from emulators.validation.grids import grid_scores
 from emulators.validation.methods import holdout
@@ -168,7 +169,9 @@ def _analyses(
         results["conflicts"] = conflicts(emulator, targets.observations, **study.rule)
     nroy = learn.enough_points(study, emulator, targets.observations, match)
     results |= learn.analyse(study, emulator, *targets, nroy)
-    results |= sensitivity.analyse(study.sensitivity, emulator, *targets, nroy, study.seed, study.rule)
+    results |= sensitivity.analyse(
+        study.sensitivity, emulator, *targets, nroy, study.seed, RuleOptions.among(study.rule)
+    )
     results |= follow_up.propose(study, emulator, targets.observations, results)
     if explain.wanted(study.shapley):
         results["shapley"] = explain.explain(study, emulator, test)

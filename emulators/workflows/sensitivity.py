@@ -85,7 +85,7 @@ def analyse(
     limits: Observations | None,
     match: xr.Dataset | None,
     seed: int,
-    rule: Mapping[str, Any],
+    rule: RuleOptions = RuleOptions(),  # noqa: B008 - a tuple
 ) -> dict[str, xr.Dataset]:
     """The results, by the stems of their files. `match` is the history match of the `observations`, by `rule`."""
     check_targets(keys, observations, limits)
@@ -152,9 +152,9 @@ def _methods(keys: Sensitivity) -> list[str]:
     return list(METHODS) if "all" in named else named
 
 
-def _plausible(emulator: Emulator, observations: Observations, rule: Mapping[str, Any]) -> Callable[..., np.ndarray]:
+def _plausible(emulator: Emulator, observations: Observations, rule: RuleOptions) -> Callable[..., np.ndarray]:
     """The match's verdict on any rows."""
-    region = Region.of(emulator, observations, RuleOptions.among(rule))
+    region = Region.of(emulator, observations, rule)
 
     @torch.no_grad()
     def inside(rows: np.ndarray) -> np.ndarray:

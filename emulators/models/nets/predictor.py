@@ -13,6 +13,8 @@ from emulators.models.nets.layers import Layer, stacked_layers, variance_terms, 
 SAFETY, LEAST_MARGIN, PROBES = 8, 4e-6, 1024
 """A float32 result is taken to be off by at most this many times the worst error at the probes."""
 MOST_SIFTED_OUTPUTS = 128
+NEAR_COST, EXACT_COST = 1000, 12
+"""Of reading off the prepared pass; and of a float64 pass, for each weight."""
 
 
 class NetPredictor(Predictor):
@@ -63,7 +65,8 @@ class NetPredictor(Predictor):
 
     def _shortcuts(self, output: int | Tensor) -> list[Shortcut]:
         """For one output, or for a vector of them."""
-        return [Shortcut(partial(self._near, output), 0.01), Shortcut(partial(self._at, output), 1.0)]
+        exact = EXACT_COST * sum(weight.numel() for weight in self._named("weight"))
+        return [Shortcut(partial(self._near, output), NEAR_COST), Shortcut(partial(self._at, output), exact)]
 
     @cached_property
     def _margin(self) -> float:
