@@ -149,6 +149,14 @@ class Twins:
         parts = (one[..., terms] for one in (self.centre, self.typical, self.signal, self.stretch))
         return Twins(self.errors.of_terms(terms), *parts)
 
+    def with_variance(self, extra: Tensor) -> "Twins":
+        """As they would be if each observation had this much more variance."""
+        total, typical = self.stretch * self.typical, (self.typical**2 + extra).sqrt()
+        errors = self.errors.with_noise((extra.sqrt() / total).clamp_max(1e100))
+        return Twins(
+            errors, self.centre, typical, self.signal * self.typical / typical, (total**2 + extra).sqrt() / typical
+        )
+
     def without_emulator(self, variance: Tensor) -> "Twins":
         """As they would be with a perfect emulator, and observations of this variance."""
         sd = variance.clamp_min(TINY).sqrt()

@@ -116,9 +116,10 @@ def _conflicts(search: SubsetSearch) -> tuple[list[Subset], Subset, bool]:
                     found += [] if search.passes(subset) else [subset]
                     cleared += subset not in found
         while not search.passes(rest := search.all - _hitting_set(search, found)):
-            if found and search.descents > MOST_DESCENTS:
-                return found, _grown(search, _pruned(search, rest)), False
-            found.append(_minimal(search, rest))
+            limit = MOST_DESCENTS * (1 if found else 3)
+            if (conflict := _minimal(search, rest, limit)) is None:
+                return found or [rest], _grown(search, _pruned(search, rest)), False
+            found.append(conflict)
     return found, rest, True
 
 
@@ -154,14 +155,16 @@ def _worst_first(search: SubsetSearch, subset: Subset) -> list[int]:
     return sorted(subset, key=lambda i: (-sizes[i], search.names[i]))
 
 
-def _minimal(search: SubsetSearch, subset: Subset) -> Subset:
-    """A conflict within one, from which no observation can be dropped."""
+def _minimal(search: SubsetSearch, subset: Subset, limit: int) -> Subset | None:
+    """A conflict within one, from which no observation can be dropped; or None, once the descents reach `limit`."""
     order, size = _worst_first(search, subset), 2
     while size < len(order) and search.passes(frozenset(order[:size])):
         size = math.ceil(1.5 * size)
     conflict = frozenset(order[:size])
     for i in reversed(order[:size]):
-        if search.descents < 2 * MOST_DESCENTS and not search.passes(conflict - {i}):
+        if search.descents >= limit:
+            return None
+        if not search.passes(conflict - {i}):
             conflict -= {i}
     return conflict
 
@@ -206,7 +209,11 @@ def _needed_variance(search: SubsetSearch, loose: Subset, firm: Subset) -> np.nd
         if not passing.any() and needed.any():
             break
         needed = options[passing.int().argmax() if passing.any() else -1]
-        row = search.best(both, extra=needed[owner])[0]
+        row, score = search.best(both, extra=needed[owner])[0], search.score(both, needed[owner])
+    for _ in range(8):  # The rule itself changes with the variances.
+        if search.best(both, enough=room, extra=needed[owner])[1] <= (1 + room) / 2:
+            break
+        needed = needed * 1.5
     return needed.numpy()
 
 
@@ -270,15 +277,15 @@ def _sentences(result: xr.Dataset) -> str:
     lines = []
     if alone := [one[0] for one in sets if len(one) == 1]:
         lines.append(f"No parameters meet the observation of {listing(alone, 5)}, even alone. Check the units.")
-    if together := [f"{listing(one[:-1], 5)} and {one[-1]}" for one in sets if len(one) > 1]:
-        more = f" There are {counted(len(together) - 3, 'more such set')}." if len(together) > 3 else ""
-        lines.append(f"These observations cannot be met together: {'; '.join(together[:3])}.{more}")
+    if together := [listing(one) if len(one) > 8 else f"{listing(one[:-1])} and {one[-1]}" for one in sets if one[1:]]:
+        more = [f"and {counted(len(together) - 3, 'more such set')}"] if len(together) > 3 else []
+        lines.append(f"These observations cannot be met together: {'; '.join([*together[:3], *more])}.")
     if sets:
         left_out = np.flatnonzero(~result["compatible"].to_numpy())
-        cures = listing((f"{needed[i]:.3g} for {str(names[i])!r}" for i in left_out), 4)
+        cures = listing((f"{needed[i]:.3g} for {str(names[i])!r}" for i in left_out if needed[i]), 4)
         most = "At most" if result.attrs["complete"] else "As far as the search went,"
         lines.append(f"{most} {len(names) - len(left_out):,} of the {len(names):,} can be met at once.")
-        lines.append(f"All could be, with a discrepancy of {cures}.")
+        lines += [f"All could be, with a discrepancy of {cures}."] if cures else []
     if tense := [repr(str(name)) for name in names[result["in_tension"].to_numpy()]]:
         lines.append(f"In tension with the rest, though not in conflict: {listing(tense, 5)}.")
     return " ".join(lines) or "The observations can be met together, and none is in tension with the rest."

@@ -22,6 +22,8 @@ AUDIT_WIDTH = 0.05
 """What each observation rules out is counted from misfits that are known to within this."""
 TERM_COST = 2000
 """Of bounding one term in one row, in the units of a shortcut's cost."""
+FEWEST_ROWS = 200
+"""Fewer go straight to the exact step, as a shortcut has a cost for each call too."""
 FEW_TERMS = (1, 2, 4, 8, 16, 32)
 
 
@@ -79,7 +81,7 @@ class JointSieve:
         self.terms, self.score, self.level, self.tolerance = terms, score, level, tolerance
         self.predictor = terms.reduced.predictor
         self.plan: list[_Step] = []
-        if pilot is not None and terms.linear and (shortcuts := self.predictor.joint_shortcuts(terms.columns)):
+        if pilot is not None and terms.linear and (shortcuts := terms.shortcuts(terms.columns)):
             self.plan = self._plan(shortcuts, self.predictor.prepare(pilot))
 
     def __call__(self, x: Tensor, audited: Tensor) -> Sifted:
@@ -91,6 +93,8 @@ class JointSieve:
         rows = (~undefined).nonzero()[:, 0]
         x = self.predictor.prepare(x) if self.plan else x
         for step in [*self.plan[:-1], None]:
+            if step is not None and len(rows) < FEWEST_ROWS:
+                continue
             row_bytes = self.terms.row_bytes if step is None else 32 * len(step.terms.value)
             doubts = [undefined[:0]]
             for tile in rows.split(max(2048, tile_size(x.device, row_bytes // 2))) if len(rows) else ():
@@ -127,7 +131,7 @@ class JointSieve:
             for chosen in (order[:size] for size in sizes):
                 root = torch.linalg.cholesky(torch.linalg.inv(covariance[chosen][:, chosen]))
                 few, score = self.terms.as_linear(chosen), Score(self.score.cutoff, whitening=root)
-                steps[-1:-1] = [_Step(one, few, score, False) for one in self.predictor.joint_shortcuts(few.columns)]
+                steps[-1:-1] = [_Step(one, few, score, False) for one in self.terms.shortcuts(few.columns)]
 
         def in_doubt(step: _Step) -> np.ndarray:
             return step.bounds(step.shortcut.bracket(pilot), self.level, self.tolerance).doubt.cpu().numpy()

@@ -20,6 +20,8 @@ MOST_NAMED = 300
 POINTS, STARTS, STEPS = 4096, 3, 25
 POWER = 8
 """A descent lowers this norm of the misfits and the joint distance, as a smooth stand-in for their largest."""
+NEAR_MISS = 1.2
+"""In cutoffs. A set that fails by less is searched again."""
 FAR = 1e6
 """The misfit of a point that cannot be plausible."""
 
@@ -42,13 +44,19 @@ class SubsetSearch:
         count = int(np.clip(2e7 // len(self.terms), 64, POINTS))
         unit = torch.rand(count, len(space), generator=self.random, dtype=torch.float64)
         self.unit = unit if starts is None else torch.cat([_in_unit_cube(space, starts), unit])
+        self._drawn = len(self.unit)
+        self._most_variance: Tensor | None = None
         self.error, self.variance = self._evaluate(self.unit)
+        # A descent would find corners that pass only as the emulator knows nothing there, and that no match would draw.
+        self._most_variance = self.variance.amax(dim=0)
 
     def terms_of(self, subset: Iterable[int]) -> Tensor:
         return torch.cat([self.units[i] for i in sorted(subset)])
 
-    def score(self, subset: Subset) -> Score:
-        """The rule that a match of these observations alone would use."""
+    def score(self, subset: Subset, extra: Tensor | float = 0.0) -> Score:
+        """The rule that a match of these observations alone would use, with any `extra` variance for each term."""
+        if isinstance(extra, Tensor) and self.rule.risk is not None:
+            return self.rule.score_of(self.terms_of(subset), self.rule.twins.with_variance(extra))
         if subset not in self._scores:
             self._scores[subset] = self.rule.score_of(self.terms_of(subset))
         return self._scores[subset]
@@ -72,12 +80,17 @@ class SubsetSearch:
 
     def best(self, subset: Subset, enough: float = 0.0, extra: Tensor | float = 0.0) -> tuple[int, float]:
         """The least implausible point, and its implausibility over the cutoff. The search stops at `enough`."""
-        score, terms = self.score(subset), self.terms_of(subset)
+        score, terms = self.score(subset, extra), self.terms_of(subset)
         if score.cutoff == torch.inf:
             return 0, 0.0
         values = score(self.misfits(extra=extra)[:, terms]) / score.cutoff
         if values.min() > enough:
             self._descend(values.topk(STARTS, largest=False).indices, score, terms, enough, extra)
+            values = score(self.misfits(extra=extra)[:, terms]) / score.cutoff
+        if enough >= 1 and enough < values.min() < NEAR_MISS:
+            # The best points so far may all lie in one hollow, so these starts are from the first, uniform ones.
+            starts = values[: self._drawn].topk(3 * STARTS, largest=False).indices
+            self._descend(starts, score, terms, enough, extra)
             values = score(self.misfits(extra=extra)[:, terms]) / score.cutoff
         return int(values.argmin()), float(values.min())
 
@@ -94,7 +107,10 @@ class SubsetSearch:
         if rule.collapse:
             error[rule.collapse(x)] = torch.nan if rule.collapse.ruled_out else 0
         lost = (error + variance).isnan()
-        return error.masked_fill_(lost, FAR).cpu(), variance.masked_fill_(lost, 1).cpu()
+        variance = torch.where(lost, self.terms.variance, variance).cpu()
+        return error.masked_fill_(lost, FAR).cpu(), variance if self._most_variance is None else variance.clamp_max(
+            self._most_variance
+        )
 
     def _descend(self, rows: Tensor, score: Score, terms: Tensor, enough: float, extra: Tensor | float) -> None:
         """Damped Gauss-Newton steps on differences, beside random ones for a surface with no slope."""

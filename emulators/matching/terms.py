@@ -12,7 +12,7 @@ from emulators.data.fields import side_by_side
 from emulators.emulator import Emulator
 from emulators.matching.criterion import Criterion
 from emulators.matching.fields import FieldTerm
-from emulators.models.base import Bracket, Moments
+from emulators.models.base import Bracket, Moments, Shortcut
 from emulators.validation.error_model import TINY, standardised
 
 MOST_CELLS = 256
@@ -96,6 +96,7 @@ class Terms:
         if criterion.covariance is not None:
             self.covariance = self.of_cells(self.of_cells(criterion.covariance).T)
             self.variance = self.covariance.diagonal()
+        self._shortcuts: dict[tuple[int, ...], list[Shortcut]] = {}
         self.linear = all(term.basis.linear for term in criterion.fields)
         self.row_bytes = 32 * len(self) + sum(t.basis.row_bytes for t in criterion.fields if not t.basis.linear)
 
@@ -151,6 +152,13 @@ class Terms:
     def misfit(self, mean: Tensor, variance: Tensor) -> Tensor:
         """Observed minus predicted, in standard deviations of the two together."""
         return standardised(self.value - mean, variance + self.variance)
+
+    def shortcuts(self, columns: list[int]) -> list[Shortcut]:
+        """The predictor's for these columns. They take time to prepare, and a ladder asks again at every rung."""
+        if (key := tuple(columns)) not in self._shortcuts:
+            self._shortcuts = dict(list(self._shortcuts.items())[:8])
+            self._shortcuts[key] = self.reduced.predictor.joint_shortcuts(columns)
+        return self._shortcuts[key]
 
     def as_linear(self, chosen: Tensor | None) -> LinearTerms:
         """The `chosen` terms, or all, and the columns that those need. Every field must be `linear`."""

@@ -74,6 +74,14 @@ class ErrorModel:
         zeros = torch.zeros_like(self.error)
         return replace(self, error=zeros, unknown=zeros, observed=self.observed.sign())
 
+    def with_noise(self, sd: Tensor) -> "ErrorModel":
+        """With a further, independent error in each observation. `sd` is (runs, terms), in the same units."""
+        total, observed, correlation = (1 + sd**2).sqrt(), torch.hypot(self.observed, sd), self.correlation
+        if correlation is not None:
+            share = self.observed[0] / observed[0]
+            correlation = (correlation * share * share[:, None]).fill_diagonal_(1)
+        return ErrorModel(self.error / total, self.unknown / total, observed / total, correlation, self.order)
+
     def covariance(self) -> Tensor:
         """(terms, terms), of the standardised misfit at the true parameters. It is positive definite."""
         shared = ledoit_wolf(self.error.clamp(-OUTLYING, OUTLYING))

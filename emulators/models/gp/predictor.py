@@ -1,10 +1,12 @@
 """The frozen GP. It needs neither GPyTorch nor Lightning."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from emulators.devices import Linear, tile_size
-from emulators.models.base import Moments, Predictor, Shortcut
+from emulators.models.base import Bracket, Moments, Predictor, Shortcut
 from emulators.models.gp.algebra import with_ones
 from emulators.models.gp.evaluator import Evaluator
 from emulators.models.gp.kernels import KERNELS
@@ -49,8 +51,11 @@ class GPPredictor(Predictor):
                 self.get_buffer(name)[group] = value
 
     def forward(self, x: Tensor) -> Moments:
+        return self._moments(x, self._traced_groups() if is_traced() else self._groups(len(x)))
+
+    def _moments(self, x: Tensor, groups: Sequence[slice | Tensor]) -> Moments:
         means, variances = [], []
-        for group in self._traced_groups() if is_traced() else self._groups(len(x)):
+        for group in groups:
             posterior = self._posterior(group)
             correlations, mean = self._mean(posterior, x)
             gap = with_ones(x) @ posterior.trend_root.mT - correlations @ posterior.projection.mT
@@ -108,7 +113,20 @@ class GPPredictor(Predictor):
             on_runs,
         )
 
-    def _posterior(self, outputs: int | slice) -> Posterior:
+    def joint_shortcuts(self, outputs: list[int]) -> list[Shortcut]:
+        """The exact step seldom has many rows, so it takes the outputs in batches."""
+        *rough, exact = super().joint_shortcuts(outputs)
+        chosen = torch.tensor(outputs, device=self.x.device)
+
+        def exactly(x: Tensor) -> Bracket:
+            mean, variance = self.in_chunks(
+                x, lambda rows: self._moments(rows, chosen.split(self._groups(len(rows))[0].stop))
+            )
+            return Bracket(mean, mean, variance, variance)
+
+        return [*rough, exact._replace(bracket=exactly)]
+
+    def _posterior(self, outputs: int | slice | Tensor) -> Posterior:
         return Posterior(*(getattr(self, name)[outputs] for name in Posterior._fields))
 
     def _traced_groups(self) -> list[slice]:
