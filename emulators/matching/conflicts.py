@@ -69,11 +69,14 @@ def conflicts(
 def find_conflicts(rule: Rule, space: Space, starts: np.ndarray | None = None) -> xr.Dataset:
     """As `conflicts`. `starts` are promising points. The attribute `conflicts` says it all in sentences."""
     search = SubsetSearch(rule, space, starts)
-    found, compatible, complete = ([], search.all, True) if search.passes(search.all) else _conflicts(search)
+    for _ in range(3):  # The search for discrepancies can come upon a point that disproves a conflict.
+        found, compatible, complete = ([], search.all, True) if search.passes(search.all) else _conflicts(search)
+        needed = _needed_variance(search, search.all - compatible, compatible)
+        if not any(map(search.passes, found)):
+            break
     found.sort(key=lambda conflict: (len(conflict), sorted(search.names[i] for i in conflict)))
     count = len(search.names)
     flags = np.array([[i in subset for i in range(count)] for subset in (compatible, *found)])
-    needed = _needed_variance(search, search.all - compatible, compatible)
     for i in compatible.intersection(set().union(*found)) if complete else ():
         # Its rivals take its place, if they can be met without it.
         rivals = frozenset().union(*(conflict for conflict in found if i in conflict)) - {i}
@@ -119,7 +122,7 @@ def _conflicts(search: SubsetSearch) -> tuple[list[Subset], Subset, bool]:
             limit = MOST_DESCENTS * (1 if found else 3)
             if (conflict := _minimal(search, rest, limit)) is None:
                 return found or [rest], _grown(search, _pruned(search, rest)), False
-            found.append(conflict)
+            found = [*(one for one in found if not search.passes(one)), conflict]
     return found, rest, True
 
 

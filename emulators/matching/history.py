@@ -28,7 +28,7 @@ from emulators.matching.terms import Terms
 TOLERANCE = 1e-3
 TRUTH_KEPT = "estimated chance that the true parameters are not ruled out"
 AUDITED = (50_000, 20_000)
-"""How many candidates every observation judges, at a cutoff and at a confidence. The rest go once they are ruled out."""
+"""How many candidates every observation judges, at a cutoff and at a confidence. The rest go once ruled out."""
 SHOWN = 200
 """How many NROY points each misfit is averaged over."""
 SEARCHED = (1000, 50_000)

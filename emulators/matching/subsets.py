@@ -17,9 +17,10 @@ Subset = frozenset[int]
 
 MOST_NAMED = 300
 """Up to this many observed values, each cell of a field is an observation of its own. Past it, a field is one."""
-POINTS, STARTS, STEPS = 4096, 3, 25
-POWER = 8
-"""A descent lowers this norm of the misfits and the joint distance, as a smooth stand-in for their largest."""
+POINTS, STARTS, STEPS = 4096, 3, 60
+POWERS = (8, 64)
+"""A descent lowers a norm of the misfits and the joint distance, as a smooth stand-in for their largest.
+Its power starts at the first of these, and doubles at each stall."""
 NEAR_MISS = 1.2
 """In cutoffs. A set that fails by less is searched again."""
 FAR = 1e6
@@ -40,7 +41,7 @@ class SubsetSearch:
         self.placer, self.random = Placer(space, rule.emulator.device), torch.Generator().manual_seed(0)
         self.descents = 0
         self._scores: dict[Subset, Score] = {}
-        self._failed: set[Subset] = set()
+        self._searched: set[Subset] = set()
         count = int(np.clip(2e7 // len(self.terms), 64, POINTS))
         unit = torch.rand(count, len(space), generator=self.random, dtype=torch.float64)
         self.unit = unit if starts is None else torch.cat([_in_unit_cube(space, starts), unit])
@@ -72,11 +73,10 @@ class SubsetSearch:
         return torch.stack([misfit[..., terms].square().mean(dim=-1).sqrt() for terms in self.units], dim=-1)
 
     def passes(self, subset: Subset) -> bool:
-        if not subset or subset in self._failed:
-            return not subset
-        if self.best(subset, enough=1.0)[1] > 1:
-            self._failed.add(subset)
-        return subset not in self._failed
+        """A subset is searched for once. After that, only the points that other searches find can redeem it."""
+        enough = torch.inf if subset in self._searched else 1.0
+        self._searched.add(subset)
+        return not subset or self.best(subset, enough)[1] <= 1
 
     def best(self, subset: Subset, enough: float = 0.0, extra: Tensor | float = 0.0) -> tuple[int, float]:
         """The least implausible point, and its implausibility over the cutoff. The search stops at `enough`."""
@@ -124,28 +124,30 @@ class SubsetSearch:
         def tried(points: Tensor) -> tuple[Tensor, ...]:
             return tuple(one.unflatten(0, points.shape[:2]) for one in self._evaluate(points.flatten(0, 1)))
 
-        losses = [float(_loss(score, misfit(error, variance)).min())]
+        power, losses = POWERS[0], list[float]()
+        reach = torch.logspace(-2.5, -0.5, 6)[:, None]
         for step in range(STEPS):
-            here, width = misfit(error, variance), torch.where(unit > 0.5, -1, 1) * 0.01 * 0.8**step
+            here, width = misfit(error, variance), torch.where(unit > 0.5, -1, 1) * max(0.01 * 0.8**step, 1e-4)
             slopes = (misfit(*tried(unit[:, None] + torch.diag_embed(width))) - here[:, None]) / width[..., None]
-            jumps = (
-                torch.randn(len(unit), 6, size, generator=self.random).double() * torch.logspace(-2.5, -0.5, 6)[:, None]
-            )
-            steps = torch.cat([torch.zeros_like(unit[:, None]), _newton_steps(score, unit, here, slopes), jumps], dim=1)
-            points = (unit[:, None] + steps).clamp(1e-9, 1 - 1e-9)
+            jumps = torch.randn(len(unit), len(reach), size, generator=self.random).double() * reach
+            steps = [torch.zeros_like(unit[:, None]), _newton_steps(score, unit, here, slopes, power), jumps]
+            points = (unit[:, None] + torch.cat(steps, dim=1)).clamp(1e-9, 1 - 1e-9)
             errors, variances = tried(points)
-            loss, chosen = _loss(score, misfit(errors, variances)).min(dim=1)
+            loss, chosen = _loss(score, misfit(errors, variances), power).min(dim=1)
             unit, error, variance = (one[starts, chosen] for one in (points, errors, variances))
             losses.append(float(loss.min()))
-            stalled = step >= 2 and losses[-1] > 0.995 * losses[-4]
-            # At its present pace it would not get there, even with ten more steps.
-            hopeless = (
-                enough
-                and step >= 2
-                and score(misfit(error, variance)).min() > enough + 10 * (losses[-2] - losses[-1]) + 0.1
-            )
-            if stalled or hopeless or score(misfit(error, variance)).min() <= enough:
+            if (value := float(score(misfit(error, variance)).min())) <= enough:
                 break
+            if len(losses) < 3:
+                continue
+            pace = (losses[-3] - losses[-1]) / 2
+            # It would not get there in ten more steps, nor by coming nearer to the largest misfit itself.
+            if enough and value - 10 * pace > enough * len(terms) ** (0.5 / power) + 0.02:
+                break
+            if pace < 0.003 * losses[-1]:
+                if not enough or power == POWERS[1]:
+                    break
+                power, losses = 2 * power, []
         self.unit, self.error = torch.cat([self.unit, unit]), torch.cat([self.error, error])
         self.variance = torch.cat([self.variance, variance])
 
@@ -156,18 +158,19 @@ def _counted(score: Score, misfit: Tensor) -> Tensor:
     return each.scatter(-1, each.topk(score.nth - 1, dim=-1).indices, 0)
 
 
-def _loss(score: Score, misfit: Tensor) -> Tensor:
+def _loss(score: Score, misfit: Tensor, power: int) -> Tensor:
     parts = torch.cat([_counted(score, misfit), score.joint(misfit)[..., None]], dim=-1)
-    return torch.linalg.vector_norm(parts, POWER, dim=-1)
+    largest = parts.amax(dim=-1, keepdim=True).clamp_min(1e-12)
+    return largest[..., 0] * torch.linalg.vector_norm(parts / largest, power, dim=-1)
 
 
-def _newton_steps(score: Score, unit: Tensor, misfit: Tensor, slopes: Tensor) -> Tensor:
+def _newton_steps(score: Score, unit: Tensor, misfit: Tensor, slopes: Tensor, power: int) -> Tensor:
     """(starts, trials, inputs), by reweighted least squares, from `slopes` (starts, inputs, terms)."""
-    scale = _loss(score, misfit).clamp_min(1e-12)[:, None]
-    weights = (_counted(score, misfit) / scale) ** (POWER - 2)
+    scale = _loss(score, misfit, power).clamp_min(1e-12)[:, None]
+    weights = (_counted(score, misfit) / scale) ** (power - 2)
     weighted = slopes * (weights if score.shares is None else weights @ score.shares.T)[:, None]
     if score.metric is not None:
-        weighted += slopes @ score.metric * (score.joint(misfit)[:, None, None] / scale[..., None]) ** (POWER - 2)
+        weighted += slopes @ score.metric * (score.joint(misfit)[:, None, None] / scale[..., None]) ** (power - 2)
     gradient = (weighted @ misfit[..., None])[..., 0]
     free = ~(((unit < 1e-6) & (gradient > 0)) | ((unit > 1 - 1e-6) & (gradient < 0)))
     curvature = weighted @ slopes.mT * free[:, None] * free[..., None]
@@ -175,7 +178,7 @@ def _newton_steps(score: Score, unit: Tensor, misfit: Tensor, slopes: Tensor) ->
     damping = size[:, None] * unit.new_tensor([1e-5, 1e-2, 0.3, 5])
     damped = curvature[:, None] + damping[..., None, None] * torch.eye(unit.shape[1])
     steps = -torch.linalg.solve_ex(damped, (gradient * free)[:, None, :, None].expand(-1, 4, -1, -1)).result[..., 0]
-    return torch.cat([steps * length for length in (1, 0.4, 1 / (POWER - 1))], dim=1).nan_to_num()
+    return torch.cat([steps * length for length in (1, power**-0.5, 1 / (power - 1))], dim=1).nan_to_num()
 
 
 def _units(rule: Rule) -> tuple[list[str], list[Tensor]]:
