@@ -187,7 +187,7 @@ def measure(sizes, device):
         theirs = timed(lambda: plain.implausibility(tried, observed), device)[0] * count / tried  # noqa: B023
         ours = sum(timed(lambda: em.implausibility(gp, observed, table), device)[0] for _ in range(count // len(table)))  # noqa: B023
         yield row(f"Implausibility of {count:.0e} rows on the host", ours, theirs, count)
-        ours, match = timed(lambda: em.history_match(gp, observed, count, keep=0), device)  # noqa: B023
+        ours, match = timed(lambda: em.history_match(gp, observed, count, cutoff=3, keep=0), device)  # noqa: B023
         yield row(f"NROY decision, {count:.0e} candidates", ours, theirs, count, nroy=match["nroy_fraction"].item())
     x = gp.tensor(table[:MOST_PLAIN])
     with torch.no_grad():

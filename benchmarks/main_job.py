@@ -40,7 +40,7 @@ def measure(job, checkpoint, candidates, device):
         import emulators.models.gp.training  # noqa: F401 - Lightning and GPyTorch, which the first fit loads
 
         figures["import"] = time.perf_counter() - start
-        work, arguments = em.fit, (data.take(np.arange(len(data)) % 5 != 0),)
+        work, arguments = em.fit, (data.take(np.arange(len(data)) % 5 != 0), "gp")
     else:
         emulator = em.load(checkpoint, device)
         space = emulator.space
@@ -48,7 +48,7 @@ def measure(job, checkpoint, candidates, device):
             candidates = np.random.default_rng(0).uniform(space.lower, space.upper, (candidates, len(space)))
         work, arguments = getattr(em, job), (emulator, observations, candidates)
     start = time.perf_counter()
-    result = work(*arguments, **({"device": device} if job == "fit" else {}))
+    result = work(*arguments, **{"fit": {"device": device}, "history_match": {"cutoff": 3}}.get(job, {}))
     figures["seconds"] = time.perf_counter() - start
     figures["peak_gb"] = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
     if job == "history_match":
@@ -86,7 +86,7 @@ def worst_disagreement(emulator, candidates):
     mean, sd = (part[observations.names].to_dataarray().to_numpy().T for part in emulator.predict(rows))
     exact = (np.abs(mean - observations.value) / np.sqrt(sd**2 + observations.variance)).max(axis=1)
     values = em.implausibility(emulator, observations, rows).to_numpy()
-    verdicts = em.history_match(emulator, observations, rows)["nroy"].to_numpy()
+    verdicts = em.history_match(emulator, observations, rows, cutoff=3)["nroy"].to_numpy()
     return np.abs(values - exact).max(), (verdicts != (exact <= 3)).sum()
 
 
@@ -116,7 +116,7 @@ def main():
     )
     with tempfile.TemporaryDirectory() as folder:
         checkpoint, peer_job = Path(folder, "jules.safetensors"), Path(folder, "job.npz")
-        emulator = em.fit(read_jules(), device="cpu")
+        emulator = em.fit(read_jules(), "gp", device="cpu")
         emulator.save(checkpoint)
         write_peer_job(peer_job, emulator, options.candidates)
 

@@ -69,7 +69,7 @@ def main():
     warnings.simplefilter("ignore")
     outputs, pairs = ["npp", "nbp", "cSoil", "cVeg"], options.second_order
     data = em.read(DATA / "ensemble.csv", outputs=outputs, space=DATA / "parameters.csv", where="level1a == 1")
-    emulator = em.fit(data).to("cpu")
+    emulator = em.fit(data, "gp").to("cpu")
 
     fresh = [copy.deepcopy(emulator) for _ in range(3)]
     ours, our_time = timed(lambda: sobol(fresh.pop(), options.samples, second_order=pairs), 3)

@@ -2,15 +2,14 @@
 
 import argparse
 import math
-import os
 import tempfile
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from ensembles import DATA
 
 import emulators as em
 from emulators.matching.waves import sample_nroy
@@ -18,7 +17,7 @@ from emulators.simulators.demo import OUTPUTS, global_means
 from emulators.simulators.land import SPACE
 from emulators.waves.study import Study
 
-JULES = Path(os.environ.get("EMULATORS_DATA", Path(__file__).parents[2] / "shared" / "data")) / "jules"
+JULES = DATA / "jules"
 ERRORS = {"npp": 0.08, "cVeg": 0.12, "cSoil": 0.15, "et": 0.05}
 
 

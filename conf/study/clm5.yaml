@@ -2,6 +2,7 @@
 # For `emulators calibrate`. The ensemble and the FLUXNET-based map are those of Dagon et al. (2020).
 title: CLM5 latent heat, calibrated through a field emulator (Dagon et al.)
 out: results/clm5
+model: gp
 data:
   path: ${oc.env:EMULATORS_DATA,../shared/data}/clm5_fields/train.nc
   test: ${oc.env:EMULATORS_DATA,../shared/data}/clm5_fields/test.nc

@@ -15,7 +15,7 @@ from emulators.data.space import Space, SpaceLike, as_space
 from emulators.emulator import Emulator
 from emulators.errors import counted, listing
 from emulators.matching.rule import Rule, RuleOptions
-from emulators.matching.subsets import Subset, SubsetSearch
+from emulators.matching.subsets import MOST_NAMED, Subset, SubsetSearch
 from emulators.progress import progress
 
 MOST_DESCENTS = 80
@@ -113,6 +113,8 @@ def _conflicts(search: SubsetSearch) -> tuple[list[Subset], Subset, bool]:
             cleared = 0
             for subset in _suspects(search, size):
                 update(min(search.descents, MOST_DESCENTS))
+                if size == 1 and search.descents > MOST_DESCENTS:
+                    search.settle(subset)
                 if size > 1 and (cleared > 20 or search.descents > MOST_DESCENTS * size / 4):
                     break
                 if not any(conflict <= subset for conflict in found):
@@ -123,7 +125,7 @@ def _conflicts(search: SubsetSearch) -> tuple[list[Subset], Subset, bool]:
             if (conflict := _minimal(search, rest, limit)) is None:
                 return found or [rest], _grown(search, _pruned(search, rest)), False
             found = [*(one for one in found if not search.passes(one)), conflict]
-    return found, rest, True
+    return found, rest, not search.settled
 
 
 def _suspects(search: SubsetSearch, size: int) -> list[Subset]:
@@ -173,8 +175,9 @@ def _minimal(search: SubsetSearch, subset: Subset, limit: int) -> Subset | None:
 
 
 def _pruned(search: SubsetSearch, subset: Subset) -> Subset:
+    share = 0.03
     while not search.passes(subset):
-        subset = frozenset(_worst_first(search, subset)[1 + len(subset) // 20 :])
+        subset, share = frozenset(_worst_first(search, subset)[1 + int(share * len(subset)) :]), min(0.5, 1.3 * share)
     return subset
 
 
@@ -183,7 +186,7 @@ def _grown(search: SubsetSearch, subset: Subset) -> Subset:
     sizes, refused = search.by_observation(search.misfits(search.best(subset)[0] if subset else 0)), 0
     for i in sorted(search.all - subset, key=lambda i: (sizes[i], search.names[i])):
         subset, refused = (subset | {i}, 0) if search.passes(subset | {i}) else (subset, refused + 1)
-        if refused > 5:
+        if refused > 5 or search.descents > 4 * MOST_DESCENTS or len(subset) > MOST_NAMED:
             break
     return subset
 
@@ -279,7 +282,9 @@ def _sentences(result: xr.Dataset) -> str:
     sets = [[repr(str(name)) for name in names[row]] for row in result["conflicting"].to_numpy()]
     lines = []
     if alone := [one[0] for one in sets if len(one) == 1]:
-        lines.append(f"No parameters meet the observation of {listing(alone, 5)}, even alone. Check the units.")
+        lines.append(
+            f"No parameters meet the observation of {listing(alone, 5)}, even alone. Check its units and errors."
+        )
     if together := [listing(one) if len(one) > 8 else f"{listing(one[:-1])} and {one[-1]}" for one in sets if one[1:]]:
         more = [f"and {counted(len(together) - 3, 'more such set')}"] if len(together) > 3 else []
         lines.append(f"These observations cannot be met together: {'; '.join([*together[:3], *more])}.")

@@ -39,7 +39,7 @@ class SubsetSearch:
         """The observations, and each one's terms."""
         self.all = frozenset(range(len(self.names)))
         self.placer, self.random = Placer(space, rule.emulator.device), torch.Generator().manual_seed(0)
-        self.descents = 0
+        self.descents, self.settled = 0, False
         self._scores: dict[Subset, Score] = {}
         self._searched: set[Subset] = set()
         count = int(np.clip(2e7 // len(self.terms), 64, POINTS))
@@ -59,6 +59,8 @@ class SubsetSearch:
         if isinstance(extra, Tensor) and self.rule.risk is not None:
             return self.rule.score_of(self.terms_of(subset), self.rule.twins.with_variance(extra))
         if subset not in self._scores:
+            if sum(len(one) ** 2 for one in self._scores) > 2e7:  # Each holds a square matrix.
+                self._scores.clear()
             self._scores[subset] = self.rule.score_of(self.terms_of(subset))
         return self._scores[subset]
 
@@ -71,6 +73,11 @@ class SubsetSearch:
         if len(self.units) == misfit.shape[-1]:
             return misfit.abs()
         return torch.stack([misfit[..., terms].square().mean(dim=-1).sqrt() for terms in self.units], dim=-1)
+
+    def settle(self, subset: Subset) -> None:
+        """Let the points found so far decide this subset, with no search of its own."""
+        self.settled = True
+        self._searched.add(subset)
 
     def passes(self, subset: Subset) -> bool:
         """A subset is searched for once. After that, only the points that other searches find can redeem it."""

@@ -15,6 +15,8 @@ from emulators.models.reduction import fill_gaps
 TINY = 1e-300
 OUTLYING = 5.0
 """In the covariance, a standardised error counts as at most this, so that no one run decides it."""
+LEAST_VARIANCE = 1e-3
+"""Added to each standardised variance, so that exact observations of an exact function can be factorised."""
 VALUES, DRAWS = 1_000_000, (200, 20_000)
 """About how many values are drawn, and the fewest and most draws that this may mean."""
 
@@ -85,7 +87,7 @@ class ErrorModel:
     def covariance(self) -> Tensor:
         """(terms, terms), of the standardised misfit at the true parameters. It is positive definite."""
         shared = ledoit_wolf(self.error.clamp(-OUTLYING, OUTLYING))
-        own = self.unknown.square().mean(dim=0) + 1e-6
+        own = self.unknown.square().mean(dim=0) + LEAST_VARIANCE
         if self.correlation is None:
             return shared + torch.diag(own + self.observed.square().mean(dim=0))
         return shared + torch.diag(own) + self.correlation * (self.observed.T @ self.observed) / len(self)
