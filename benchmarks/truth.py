@@ -20,6 +20,8 @@ import pandas as pd
 import torch
 
 import emulators as em
+import emulators.matching.waves
+import emulators.waves.matching
 from emulators.matching.rule import Rule, RuleOptions
 from emulators.validation.error_model import standardised
 
@@ -124,6 +126,8 @@ def synthetic(options):
 
 def waves(options):
     """Three waves in a study folder. Each seed has its own truth, and takes the next size of study in turn."""
+    # Smaller samples of NROY make its volume less precise, and change no cutoff.
+    emulators.waves.matching.POINTS, emulators.matching.waves.FEWEST_CLIMBERS = 600, 1000
     sizes = [(runs, outputs) for runs in options.runs for outputs in (1, 4, 50, 150)]
     for kind in options.kinds:
         rows = []

@@ -2,6 +2,7 @@ defaults:
   - launcher
   - _self_
   - study: null
+  - model: null
 
 checkpoint: null # the emulator, or one for each site as {SITE: FILE}; with data.path, where to save the new one
 observations: null # a table of name, value, sd [, discrepancy]; a NetCDF file; a list of these; or {SITE: ...}

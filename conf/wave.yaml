@@ -1,6 +1,7 @@
 defaults:
   - launcher
   - _self_
+  - model: null
 
 step: status # start, propose, record, import, match, status or report
 folder: ??? # the study folder

@@ -129,6 +129,14 @@ def test_an_emulator_of_thirty_runs_keeps_the_truth(kind, outputs):
     assert np.mean(lost) <= 0.07
 
 
+def test_one_wild_output_does_not_loosen_the_others():
+    runs = em.latin_hypercube(cube(3), 48, 3).eval("y = 5 * x0 + 2 * sin(3 * x1)\nstep = 50 * (x0 > 0.9) + 0.1 * x1")
+    emulator = em.fit(em.read(runs, outputs=["y", "step"], space=cube(3)))
+    seen = table(emulator, [4, 0.03], [0.2, 1])
+    both, alone = (em.history_match(emulator, one, 20_000) for one in (seen, seen[:1]))
+    assert both.attrs["cutoff"] > 6 and both["nroy_fraction"] < 1.1 * alone["nroy_fraction"]
+
+
 def test_gaps_among_the_runs_cost_neither_the_truth_nor_much_space():
     random, x = np.random.default_rng(0), em.latin_hypercube(cube(4), 80)
     y, truths = curve(x, 20), random.random((300, 4))
@@ -218,6 +226,9 @@ def test_a_covariance_over_cells_and_a_scalar():
     matrix = pd.DataFrame(0.3**2 + 0.02**2 * np.eye(len(labels)), labels, labels)
     total = emulator.predict([0.4, 0.6, 0.5]).mean["total"].item() + 0.5
     seen = em.Observations.read([seen, {"name": ["total"], "value": [total], "sd": [0.3]}], sd=0.3)
+    turned = em.Observations.read(observed_map()[::-1], sd=0.3)
+    with pytest.raises(em.DataError, match="in another order than the emulator"):
+        em.history_match(emulator, turned, observation_covariance=matrix.to_numpy()[1:, 1:])
     assert not em.history_match(emulator, seen, [[0.4, 0.6, 0.5]])["nroy"]
     assert em.history_match(emulator, seen, [[0.4, 0.6, 0.5]], observation_covariance=matrix)["nroy"]
 

@@ -108,6 +108,14 @@ def test_a_fitted_emulator_with_or_without_slopes(model):
     assert sets(em.conflicts(fit_runs(runs, model, "ywz"), seen)) == [{"y", "w"}]
 
 
+def test_a_shared_bias_needs_a_discrepancy_of_its_own_size():
+    emulator, biased = fit_maps(make_maps(noise=0.02)), observed_map() + 4
+    result = em.conflicts(emulator, em.Observations.read(biased, sd=0.5))
+    assert 0 < result["needed_discrepancy"].max() < 12 and "observation_covariance" in result.attrs["conflicts"]
+    needed = emulator.fields["heat"].fold(result["needed_discrepancy"].to_numpy())
+    assert not em.conflicts(emulator, em.Observations.read(biased, sd=0.5, discrepancy=needed)).sizes["conflict"]
+
+
 def test_a_fields_cells_are_named_unless_the_cutoff_is_fixed():
     emulator, seen = fit_maps(make_maps(noise=0.02)), observed_map().copy()
     seen[3, 2] += 60

@@ -118,6 +118,20 @@ def test_a_collapse_that_meets_the_observations_is_kept(troubled):
     assert em.history_match(troubled, seen(npp=(0.5, 1)), along(0.9, 0.5))["nroy"].to_numpy().tolist() == [True, False]
 
 
+def test_without_a_space_the_candidates_span_the_runs_that_crashed():
+    table = design(48).eval("y = x0")
+    with pytest.warns(em.EmulatorWarning, match="Left out 12"):
+        emulator = em.fit(em.read(table.assign(y=table["y"].mask(table["x0"] > 0.75)), "x*", "y"))
+    match = em.history_match(emulator, seen(y=(0.9, 0.01)), 20_000)
+    assert match["points"].sel(input="x0").mean() == pytest.approx(0.9, abs=0.01) and match["likely_to_fail"].sum() > 0
+
+
+def test_the_next_wave_goes_to_extreme_runs_that_are_like_the_observation():
+    table = design(48, 0, 20).eval("q = 1000 * (x0 - 0.96) * (x0 > 0.96) + 0.01 * x1")
+    emulator = em.fit(read(table))
+    assert len(emulator.data) < 48 and em.next_wave(emulator, seen(q=(35, 1)), 20)["x0"].max() > 0.98
+
+
 def test_scattered_failures_rule_nothing_out():
     table = design(120).eval("npp = 50 + 20 * x1")
     plain = em.history_match(em.fit(read(table), "gp"), seen(npp=(60, 1)), 20_000)

@@ -102,12 +102,14 @@ def test_the_command_takes_a_field_and_a_covariance(tmp_path, monkeypatch, capsy
     labels = [f"heat[lat={LAT[i]:g},lon={LON[j]:g}]" for i, j in zip(*np.nonzero(~SEA), strict=True)]
     pd.DataFrame(0.3**2 + 0.1**2 * np.eye(len(labels)), labels, labels).to_csv("errors.csv", index_label="name")
     given = "observations=heat.nc", "observed.sd=0.3", "observation_covariance=errors.csv", "confidence=0.9"
+    given += ("model=kriging",)
     main(["wave", "folder=s", "step=start", "space=space.csv", *given])
     design = em.latin_hypercube(SPACE, 30).assign(member=[f"r{i}" for i in range(30)])
     design.to_csv("design.csv", index=False), simulate(design).to_netcdf("runs.nc")
     main(["wave", "folder=s", "step=import", "results=[design.csv,runs.nc]"])
     main(["wave", "folder=s", "step=match"])
     assert "the chance that the true parameters are kept is 9" in capsys.readouterr().out
+    assert em.Study("s").emulator().model == "kriging"
     assert em.Study("s").region().contains(TRUTH) and em.Study("s").status()["nroy_fraction"] < 0.05
 
 

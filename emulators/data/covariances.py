@@ -19,6 +19,14 @@ Covariance: TypeAlias = PathLike | pd.DataFrame | xr.DataArray | ArrayLike
 """A matrix with names on both sides, or a table whose first column names its rows, or an array in a known order."""
 
 
+def is_labelled(source: Covariance) -> bool:
+    if isinstance(source, xr.DataArray):
+        return bool(source.indexes)
+    return isinstance(source, str | os.PathLike) or not isinstance(
+        getattr(source, "columns", pd.RangeIndex(0)), pd.RangeIndex
+    )
+
+
 def read_covariance(source: Covariance, names: Sequence[str], what: str) -> Floats:
     """The matrix over `names`, in that order. One with labels may hold other names too."""
     if isinstance(source, str | os.PathLike):

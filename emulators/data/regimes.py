@@ -6,7 +6,7 @@ import numpy as np
 
 from emulators.data.table import Floats, Mask
 
-SIGNIFICANCE = 0.01
+SIGNIFICANCE = 0.03
 ERRATIC = 30.0
 """A value this many times as far out as its regime's median is not part of it, and most lie within that factor."""
 ABSURD = 1e5
@@ -39,7 +39,9 @@ def _chances_of_clustering(x: Floats, chosen: Mask) -> Floats:
     """For each input, the chance that as many runs, taken at random, would lie as near to an end or to each other."""
     count, least, most = int(chosen.sum()), x[chosen].min(axis=0), x[chosen].max(axis=0)
     above, below = (x >= least).mean(axis=0), (x <= most).mean(axis=0)
-    at_end, together = 2 * np.minimum(above, below) ** count, count * (above + below - 1) ** (count - 1)
+    drawn = np.arange(count)[:, None] / len(x)
+    at_end = 2 * ((np.minimum(above, below) - drawn) / (1 - drawn)).prod(axis=0)
+    together = count * (above + below - 1) ** (count - 1)
     return np.minimum(np.minimum(at_end / 0.8, together / 0.2), 1)
 
 

@@ -34,13 +34,16 @@ class Candidates:
     """A table's own labels. Generated candidates have none."""
 
     @classmethod
-    def of(cls, emulator: Emulator, candidates: int | Rows, space: SpaceLike | None, seed: int) -> "Candidates":
-        """A number of uniform points of `space`, or else rows."""
+    def of(
+        cls, emulator: Emulator, candidates: int | Rows, space: SpaceLike | None, seed: int, base: Space | None = None
+    ) -> "Candidates":
+        """Rows; or a number of uniform points of `base` or the emulator's space, with any ranges of `space`."""
         if not isinstance(candidates, Real):
             if space is not None:
                 raise DataError("A space says where to draw candidates, so it cannot go with a table of them.")
             return cls.from_rows(emulator, candidates)
-        space = emulator.space if space is None else emulator.space.updated(as_space(space))
+        base = base or emulator.space
+        space = base if space is None else base.updated(as_space(space))
         count = check_count("candidates", candidates, 1, MOST_CANDIDATES)
         return cls(emulator, space, count, UniformSampler(space, seed, emulator.device))
 

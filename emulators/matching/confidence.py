@@ -6,6 +6,7 @@ Each held-out run plays the truth and is observed with noise. The cutoffs are th
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ CONFIDENCE, CUTOFF = 0.95, 3.0
 FOLDS = 10
 MARGIN = 0.8
 """The share of the risk that is spent. The rest allows for the luck of one set of held-out runs."""
+OWN_SHARE = 0.1
+"""The share of the risk that goes on each term's own cutoff, so that one wild output does not loosen all the others."""
 LARGEST_SLACK = 1.3
 """The largest misfit's cutoff is this much looser than the joint distance's, which has more power."""
 LACK_OF_FIT = 0.1
@@ -27,6 +30,7 @@ STEEPEST = 0.5
 """Cutoffs grow as at most this power of the novelty. A faster growth would lean on its estimate, which is noisy."""
 NEW_RUN_DRAWS = 500
 FARTHEST = 1e4
+_TENSORS = ("shares", "whitening", "gains")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +49,13 @@ class Score:
     """(terms, terms): the joint distance is the length of `misfit @ whitening`, on the scale of the cutoff."""
     kept: float = math.nan
     """The estimated chance that the true parameters pass."""
+    gains: Tensor | None = None
+    """(terms,): above 1 for a term that is held to a lower cutoff of its own."""
 
     def each(self, misfit: Tensor) -> Tensor:
-        return misfit.abs() if self.shares is None else (misfit.square().clamp_max(1e300) @ self.shares).sqrt()
+        if self.shares is not None:
+            return (misfit.square().clamp_max(1e300) @ self.shares).sqrt()
+        return misfit.abs() if self.gains is None else misfit.abs().mul_(self.gains)
 
     def largest(self, misfit: Tensor) -> Tensor:
         each = self.each(misfit)
@@ -67,8 +75,7 @@ class Score:
         return None if self.whitening is None else self.whitening @ self.whitening.T
 
     def to(self, device: torch.device) -> "Score":
-        shares, whitening = (None if one is None else one.to(device) for one in (self.shares, self.whitening))
-        return replace(self, shares=shares, whitening=whitening)
+        return replace(self, **{key: one.to(device) for key in _TENSORS if (one := getattr(self, key)) is not None})
 
 
 class _Metrics(NamedTuple):
@@ -106,18 +113,22 @@ class Cutoffs:
     """The range over which the twins show that growth."""
     metrics: _Metrics | None = None
     kept: float = math.nan
+    own: tuple[Tensor, float] | None = None
+    """Each term's own cutoff, and the most chance that any one of them has of losing the truth."""
 
     def growth(self, novelty: Tensor) -> Tensor:
         return (self.slope * (novelty.clamp(*self.novelties) - self.novelties[0])).exp()
 
     def score(self, observed: Tensor) -> Score:
         """The rule for these observed values, which are in the units of the twins' `signal`."""
-        if self.metrics is None:
+        if self.metrics is None or self.own is None:
             return Score(max(self.least, float(_rounded_up(self.base[0]))), kept=self.kept)
         largest, joint = (
             _rounded_up(self.base * self.growth(self.metrics.novelty(observed))).clamp_min(self.least).tolist()
         )
-        return Score(largest, whitening=self._root * (largest / joint), kept=self.kept)
+        gains = (largest / _rounded_up(self.own[0]).clamp_min(self.least)).clamp_min(1)
+        kept = self.kept - self.own[1] * int((gains > 1).sum())
+        return Score(largest, whitening=self._root * (largest / joint), kept=kept, gains=gains)
 
     @cached_property
     def _root(self) -> Tensor:
@@ -188,7 +199,14 @@ class Twins:
         growth = torch.cat([growth[1:].flatten(), growth[0, worst].expand(NEW_RUN_DRAWS)])[:, None]
         kept = _share(weights, (torch.maximum(base * (1 + 1e-12), least / growth) >= values.T).all(dim=1))
         metrics = _Metrics.of(self.errors, self.signal) if len(self.centre) > 1 else None
-        return replace(cutoffs, base=base, metrics=metrics, kept=kept)
+        return replace(cutoffs, base=base, metrics=metrics, kept=kept, own=self._own_cutoffs(OWN_SHARE * risk))
+
+    def _own_cutoffs(self, risk: float) -> tuple[Tensor, float]:
+        """Generous ones: a term's worst held-out error, enlarged by the tail of a new run's, plus its noise."""
+        errors, each = self.errors, risk / len(self.centre)
+        tail = max(1, (each / 2 * (len(errors) + 1)) ** (-1 / TAIL))
+        noise = torch.hypot(errors.observed, errors.unknown).amax(dim=0) * NormalDist().inv_cdf(1 - each / 2)
+        return torch.hypot(errors.error.abs().amax(dim=0) * tail, noise), each
 
     @property
     def _has_errors(self) -> bool:

@@ -62,7 +62,7 @@ def conflicts(
         [[True, True, False]]
     """
     rule = Rule.of(emulator, observations, RuleOptions(confidence, cutoff, nth, observation_covariance))
-    return find_conflicts(rule, emulator.space if space is None else emulator.space.updated(as_space(space)))
+    return find_conflicts(rule, rule.space if space is None else rule.space.updated(as_space(space)))
 
 
 @torch.no_grad()
@@ -72,6 +72,10 @@ def find_conflicts(rule: Rule, space: Space, starts: np.ndarray | None = None) -
     for _ in range(3):  # The search for discrepancies can come upon a point that disproves a conflict.
         found, compatible, complete = ([], search.all, True) if search.passes(search.all) else _conflicts(search)
         needed = _needed_variance(search, search.all - compatible, compatible)
+        if needed is None:  # The rest only just pass, as under a shared bias, so they must give way too.
+            needed, complete = _needed_variance(search, search.all, frozenset()), False
+        assert needed is not None
+        cures = needed > 0
         if not any(map(search.passes, found)):
             break
     found.sort(key=lambda conflict: (len(conflict), sorted(search.names[i] for i in conflict)))
@@ -81,7 +85,8 @@ def find_conflicts(rule: Rule, space: Space, starts: np.ndarray | None = None) -
         # Its rivals take its place, if they can be met without it.
         rivals = frozenset().union(*(conflict for conflict in found if i in conflict)) - {i}
         choices = ((compatible | rivals) - {i}, *(conflict - {i} for conflict in found if i in conflict))
-        needed += _needed_variance(search, frozenset([i]), next(filter(search.passes, choices), frozenset()))
+        own = _needed_variance(search, frozenset([i]), next(filter(search.passes, choices), frozenset()))
+        needed += 0 if own is None else own
     tension, row = _tension(search, compatible)
     stated = _stated_discrepancy(search)
     result = xr.Dataset(
@@ -98,7 +103,7 @@ def find_conflicts(rule: Rule, space: Space, starts: np.ndarray | None = None) -
     )
     relative = needed / np.array([float(search.variance[row, terms].mean()) + 1e-300 for terms in search.units])
     responsible = search.names[np.lexsort([relative, flags[1:].sum(axis=0), ~flags[0]])[-1]]
-    return result.assign_attrs(responsible=responsible if found else "", conflicts=_sentences(result))
+    return result.assign_attrs(responsible=responsible if found else "", conflicts=_sentences(result, cures))
 
 
 def _conflicts(search: SubsetSearch) -> tuple[list[Subset], Subset, bool]:
@@ -191,10 +196,11 @@ def _grown(search: SubsetSearch, subset: Subset) -> Subset:
     return subset
 
 
-def _needed_variance(search: SubsetSearch, loose: Subset, firm: Subset) -> np.ndarray:
+def _needed_variance(search: SubsetSearch, loose: Subset, firm: Subset) -> np.ndarray | None:
     """For each observation, the further variance with which the `loose` ones could all be met beside the `firm`.
 
     They are brought to one size of misfit, the largest that passes. The point and the variances are found by turns.
+    It gives None if the firm ones leave no room for that.
     """
     needed = torch.zeros(len(search.names), dtype=torch.float64)
     if not loose:
@@ -207,20 +213,20 @@ def _needed_variance(search: SubsetSearch, loose: Subset, firm: Subset) -> np.nd
     for _ in range(3):
         error, variance = search.error[row].square(), search.variance[row]
         # One variance serves all the cells of a field, so it is the one that the worst cell needs.
-        sizes = torch.logspace(math.log10(score.cutoff), -2, 200, dtype=torch.float64)[:, None]
+        sizes = torch.logspace(math.log10(score.cutoff), -0.3 if firm else -1, 200, dtype=torch.float64)[:, None]
         options = needed.new_zeros(200, len(needed))
         options.scatter_reduce_(1, owner.expand(200, -1), error / sizes**2 - variance, "amax")
         options = torch.cat([options[:1] * torch.linspace(0, 1, 50)[:, None] ** 2, options]) * is_loose
         passing = score(search.misfits(row, options[:, owner])[:, terms]) <= room * score.cutoff
-        if not passing.any() and needed.any():
-            break
+        if not passing.any() and firm:
+            return None
         needed = options[passing.int().argmax() if passing.any() else -1]
         row, score = search.best(both, extra=needed[owner])[0], search.score(both, needed[owner])
-    for _ in range(8):  # The rule itself changes with the variances.
+    for _ in range(3 if firm else 8):  # The rule itself changes with the variances.
         if search.best(both, enough=room, extra=needed[owner])[1] <= (1 + room) / 2:
-            break
+            return needed.numpy()
         needed = needed * 1.5
-    return needed.numpy()
+    return None if firm else needed.numpy()
 
 
 def _stated_discrepancy(search: SubsetSearch) -> np.ndarray:
@@ -277,7 +283,7 @@ def _tension_limit(search: SubsetSearch, compatible: Subset) -> float:
     return float(residuals.abs().amax(dim=1).quantile(1 - CHANCE_TENSION))
 
 
-def _sentences(result: xr.Dataset) -> str:
+def _sentences(result: xr.Dataset, cured: np.ndarray) -> str:
     names, needed = result["observation"].to_numpy(), result["needed_discrepancy"].to_numpy()
     sets = [[repr(str(name)) for name in names[row]] for row in result["conflicting"].to_numpy()]
     lines = []
@@ -285,15 +291,19 @@ def _sentences(result: xr.Dataset) -> str:
         lines.append(
             f"No parameters meet the observation of {listing(alone, 5)}, even alone. Check its units and errors."
         )
-    if together := [listing(one) if len(one) > 8 else f"{listing(one[:-1])} and {one[-1]}" for one in sets if one[1:]]:
+    if together := [
+        listing(one, 3) if len(one) > 6 else f"{listing(one[:-1])} and {one[-1]}" for one in sets if one[1:]
+    ]:
         more = [f"and {counted(len(together) - 3, 'more such set')}"] if len(together) > 3 else []
         lines.append(f"These observations cannot be met together: {'; '.join([*together[:3], *more])}.")
     if sets:
         left_out = np.flatnonzero(~result["compatible"].to_numpy())
-        cures = listing((f"{needed[i]:.3g} for {str(names[i])!r}" for i in left_out if needed[i]), 4)
+        cures = listing((f"{needed[i]:.3g} for {str(names[i])!r}" for i in np.flatnonzero(cured)), 4)
         most = "At most" if result.attrs["complete"] else "As far as the search went,"
         lines.append(f"{most} {len(names) - len(left_out):,} of the {len(names):,} can be met at once.")
         lines += [f"All could be, with a discrepancy of {cures}."] if cures else []
+        if cured.sum() > 3:
+            lines.append("If they share an error, such as a bias, give it as observation_covariance instead.")
     if tense := [repr(str(name)) for name in names[result["in_tension"].to_numpy()]]:
         lines.append(f"In tension with the rest, though not in conflict: {listing(tense, 5)}.")
     return " ".join(lines) or "The observations can be met together, and none is in tension with the rest."

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.data.covariances import Covariance, read_covariance
+from emulators.data.covariances import Covariance, is_labelled, read_covariance
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.emulator import Emulator, as_limits
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
@@ -63,6 +63,11 @@ class Criterion:
         fields = tuple(FieldTerm(emulator, *item) for item in observations.fields.items())
         if covariance is not None:
             labels = [*observations.names[:scalars], *(label for term in fields for label in term.labels)]
+            if not is_labelled(covariance) and (turned := [term.name for term in fields if not term.in_order]):
+                raise DataError(
+                    f"The observed {listing(turned)} has its cells in another order than the emulator, so the "
+                    f"covariance needs names on its rows and columns, such as {labels[-1]!r}."
+                )
             given = read_covariance(covariance, labels, "the observation covariance")
             own, *sds = np.split(np.sqrt(given.diagonal()), np.cumsum([scalars, *(len(t.cells) for t in fields)])[:-1])
             observations = replace(observations, sd=np.append(own, observations.sd[scalars:]))

@@ -1,6 +1,6 @@
 """What runs that crashed, collapsed or blew up say about their part of the space."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
 from weakref import WeakKeyDictionary
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED, CRASHED, SOUND, Ensemble
+from emulators.data.regimes import ERRATIC
+from emulators.data.space import Space
 from emulators.data.table import Mask
 from emulators.design.failure import FailureModel, cross_validated, fit_failures
 from emulators.emulator import Emulator
@@ -30,10 +32,13 @@ class FailureMap:
         x, status = np.vstack([data.x, self.others.x]), np.append([SOUND] * len(data), self.others.status)
         order = np.lexsort(x[:, np.argsort(data.inputs)].T)  # So that the order of the runs changes no fold.
         self.x, self.status = x[order], status[order]
+        self._failing: dict[tuple[str, ...], FailureModel | None] = {}
 
-    @cached_property
-    def any_failure(self) -> FailureModel | None:
-        return self._located(self.status != SOUND, np.ones(len(self.x), dtype=bool))
+    def failing(self, harmless: tuple[str, ...] = ()) -> FailureModel | None:
+        """Of every kind of bad run but these."""
+        if harmless not in self._failing:
+            self._failing[harmless] = self._located(~np.isin(self.status, (SOUND, *harmless)), self.status != "")
+        return self._failing[harmless]
 
     @cached_property
     def blow_up(self) -> FailureModel | None:
@@ -65,6 +70,19 @@ def failure_map(emulator: Emulator) -> FailureMap | None:
     if data not in _MAPS:
         _MAPS[data] = FailureMap(data)
     return _MAPS[data]
+
+
+def design_space(emulator: Emulator) -> Space:
+    """The emulator's space. A bound that is only where its sound runs end moves out to take in the others."""
+    if (found := failure_map(emulator)) is None:
+        return emulator.space
+    ends = zip(emulator.space, *emulator.training_data().extent, found.x.min(axis=0), found.x.max(axis=0), strict=True)
+    return Space(
+        replace(one, lower=float(lowest), upper=float(highest))
+        if (one.lower, one.upper, one.scale) == (low, high, "linear")
+        else one
+        for one, low, high, lowest, highest in ends
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +124,8 @@ class Extremes:
     sound: Tensor
     lone: Tensor
     """The scaled inputs of left-out runs that lie on the observations' side of all the `sound` ones."""
+    promising: bool
+    """Whether such a run's value is of the size of its observation."""
 
     @classmethod
     def of(cls, terms: Terms) -> "Extremes | None":
@@ -125,7 +145,9 @@ class Extremes:
         lone = scaler(emulator.tensor(found.others.x[blown]))[(beyond & silenced).any(dim=1)]
         if found.blow_up is None and not len(lone):
             return None
-        return cls(silenced, found.blow_up, scaler, scaler(emulator.tensor(data.x)), lone)
+        near = (values - terms.value).abs() < ERRATIC * (terms.value - (low + high) / 2).abs()
+        promising = bool((beyond & silenced & near).any())
+        return cls(silenced, found.blow_up, scaler, scaler(emulator.tensor(data.x)), lone, promising)
 
     def __call__(self, x: Tensor) -> Tensor:
         inside = x.new_zeros(len(x), dtype=torch.bool) if self.model is None else self.model.probability(x) > LIKELY

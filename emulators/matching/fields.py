@@ -35,6 +35,10 @@ class FieldTerm:
         self.name, self.cells = name, np.flatnonzero(~np.isnan(value) & (field.weights > 0))
         if not len(self.cells):
             raise DataError(f"{what} has no value in any of the {len(field):,} cells that the emulator predicts.")
+        places = observed.value.copy(data=np.arange(observed.value.size, dtype=float).reshape(observed.value.shape))
+        places = aligned(places, field.grid, what, "the emulator").to_numpy().ravel()[field.cells[self.cells]]
+        self.in_order = bool((np.diff(places) > 0).all())
+        """Whether the observation has its cells in the emulator's order."""
         self.unobserved = int(np.isnan(value).sum())
         self.unemulated = int(observed.value.count()) - int((~np.isnan(value)).sum())
         self.basis = basis.at(torch.tensor(self.cells, device=emulator.device))

@@ -96,7 +96,7 @@ def history_match(
     """
     options = RuleOptions(confidence, cutoff, nth, observation_covariance)
     rule = Rule.of(emulator, observations, options)
-    pool = Candidates.of(emulator, candidates, space, seed)
+    pool = Candidates.of(emulator, candidates, space, seed, rule.space)
     result = _match(pool, rule, keep, "nroy").assign(truth_kept=((), rule.truth_kept, {"long_name": TRUTH_KEPT}))
     result.attrs |= options.checked(rule.observations).attrs | {"cutoff": rule.cutoff, "nth": rule.criterion.nth}
     verdicts = result["nroy"].to_numpy()
@@ -231,14 +231,14 @@ def _misfits(rule: Rule, points: np.ndarray) -> xr.Dataset:
 
 def _failures(pool: Candidates, rule: Rule, verdicts: np.ndarray) -> xr.Dataset:
     """The NROY candidates whose runs are likely to fail, and the share that is ruled out by runs that collapsed."""
-    if (found := failure_map(pool.emulator)) is None:
+    if failure_map(pool.emulator) is None:
         return xr.Dataset()
     failing, collapsing = np.zeros_like(verdicts), 0.0
-    if found.any_failure:
+    if model := rule.failures:
         for start in range(0, pool.count, pool.chunk_rows):
             numbers = start + np.flatnonzero(verdicts[start : start + pool.chunk_rows])
             x = pool.at(torch.from_numpy(numbers).to(pool.emulator.device))
-            failing[numbers] = (found.any_failure.probability(x) > LIKELY).cpu().numpy()
+            failing[numbers] = (model.probability(x) > LIKELY).cpu().numpy()
     if rule.collapse and rule.collapse.ruled_out:
         x = pool.at(torch.from_numpy(spread_sample(pool.count, AUDITED[0])).to(pool.emulator.device))
         collapsing = float(rule.collapse(x).double().mean())
@@ -249,6 +249,11 @@ def _failures(pool: Candidates, rule: Rule, verdicts: np.ndarray) -> xr.Dataset:
             "collapsed_fraction": ((), collapsing, {"long_name": "share ruled out because runs collapse there"}),
         }
     )
+
+
+def _size(implausibility: float) -> str:
+    """With no variance at all, any misfit is infinite."""
+    return f"{implausibility:.3g}" if implausibility < 1e100 else "infinite"
 
 
 def _explain_empty(result: xr.Dataset, pool: Candidates, rule: Rule) -> xr.Dataset:
@@ -262,7 +267,7 @@ def _explain_empty(result: xr.Dataset, pool: Candidates, rule: Rule) -> xr.Datas
     # The one that rules out most; among equals, the one that the closest candidate misses most.
     each = rule.criterion.at(pool.emulator.reduced, x)[0].nan_to_num(torch.inf).cpu().numpy()
     name = rule.observations.names[np.lexsort([each, result["ruled_out"].to_numpy()])[-1]]
-    why = f"At the closest candidate, {name!r} is missed by {each[rule.observations.names.index(name)]:.3g} sds."
+    why = ""
     if pool.count >= SEARCHED[0] and math.isfinite(least):
         found = find_conflicts(rule, pool.space, closest)
         if found.sizes["conflict"]:
@@ -272,7 +277,11 @@ def _explain_empty(result: xr.Dataset, pool: Candidates, rule: Rule) -> xr.Datas
         if not np.array_equal(found["observation"], result["observation"]):  # It names a field's cells.
             found = found.rename(observation="target")
         result = result.assign(found.drop_vars(["best", "input"]).data_vars)
-    why += f" The least implausibility found is {least:.3g}, against a cutoff of {rule.cutoff:.3g}."
+    cells = Terms(pool.emulator, rule.criterion, pooled=False)
+    sizes = cells.misfit(*cells.at(x))[0].abs().nan_to_num(torch.inf, torch.inf)
+    why += f" The least implausibility found is {_size(least)}, against a cutoff of {rule.cutoff:.3g}."
+    worst = cells.labels[int(sizes.argmax())]
+    why = f"{why} The largest misfit there is {_size(float(sizes.max()))}, for {worst!r}.".strip()
     warn(f"No candidate is plausible. {why}")
     result = result.assign(least_implausibility=least, closest=("input", closest[0]), responsible=name)
     return result.assign_attrs(empty=why)

@@ -50,8 +50,8 @@ class _Step:
 
     def bounds(self, bracket: Bracket, level: float, tolerance: float | None) -> _Bounds:
         misfit, reach = self.terms.bracketed(bracket)
-        size = misfit.abs()
-        least, most = (size - reach).amax(dim=1), size.add_(reach).amax(dim=1)
+        size, width = self.score.each(misfit), self.score.each(reach)
+        least, most = (size - width).amax(dim=1), size.add_(width).amax(dim=1)
         if (metric := self.score.metric) is not None:
             # The distance is convex, so it lies above its tangent, and the triangle inequality bounds the rest.
             pull = misfit @ metric
@@ -130,7 +130,8 @@ class JointSieve:
             )
             for chosen in (order[:size] for size in sizes):
                 root = torch.linalg.cholesky(torch.linalg.inv(covariance[chosen][:, chosen]))
-                few, score = self.terms.as_linear(chosen), Score(self.score.cutoff, whitening=root)
+                few, gains = self.terms.as_linear(chosen), self.score.gains
+                score = Score(self.score.cutoff, whitening=root, gains=None if gains is None else gains[chosen])
                 steps[-1:-1] = [_Step(one, few, score, False) for one in self.terms.shortcuts(few.columns)]
 
         def in_doubt(step: _Step) -> np.ndarray:
@@ -141,7 +142,10 @@ class JointSieve:
     def _audit(self, misfit: Tensor) -> tuple[Tensor, Tensor]:
         """(rows, observations): whether each rules a row out by itself, and whether the row would pass without it."""
         owner, count = self.terms.owner.to(misfit.device), len(self.terms.slices)
-        over = misfit.new_zeros(len(misfit), count).index_add_(1, owner, (misfit.abs() > self.level).to(misfit)) > 0
+        over = (
+            misfit.new_zeros(len(misfit), count).index_add_(1, owner, (self.score.each(misfit) > self.level).to(misfit))
+            > 0
+        )
         others_pass = over.sum(dim=1, keepdim=True) == over
         if (metric := self.score.metric) is None or not len(misfit):
             return over, over & others_pass

@@ -43,7 +43,7 @@ def projections(
     """
     rule = Rule.of(emulator, observations, RuleOptions(confidence, cutoff, nth, observation_covariance))
     bins = check_count("bins", bins, 2, 50)
-    pool = Candidates.of(emulator, check_count("candidates", candidates, bins**2, 5_000_000), space, seed)
+    pool = Candidates.of(emulator, check_count("candidates", candidates, bins**2, 5_000_000), space, seed, rule.space)
     inputs = [inputs] if isinstance(inputs, str) else inputs
     names = None if inputs is None else select(inputs, emulator.inputs, "input")
     if names is not None and not 1 <= len(names) <= MOST_INPUTS:

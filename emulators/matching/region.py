@@ -17,6 +17,7 @@ from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_number, check_type, listing
 from emulators.matching.confidence import CUTOFF
 from emulators.matching.conflicts import find_conflicts
+from emulators.matching.failures import design_space
 from emulators.matching.rule import Rule, RuleOptions
 
 CHUNK_ROWS = 32_768
@@ -60,7 +61,7 @@ class Region:
         observations = as_observations(observations)
         options = labelled(options.checked(observations), observations)
         emulators[-1].positions([name for name in observations.names if all(name not in e.outputs for e in emulators)])
-        own = emulators[0].space
+        own = design_space(emulators[0]) if options.confidence else emulators[0].space
         own = own if space is None else own.updated(as_space(space))
         if isinstance(failures, xr.Dataset):
             failures = FailureModel.of(failures, own)

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from emulators.data.covariances import Covariance
+from emulators.data.ensemble import BLOWN_UP, COLLAPSED
 from emulators.data.observations import Observations, Observed
+from emulators.data.space import Space
+from emulators.design.failure import FailureModel
 from emulators.design.sampling import UniformSampler
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_number
 from emulators.matching.confidence import CONFIDENCE, CUTOFF, FARTHEST, Score, Twins
 from emulators.matching.criterion import Criterion, check_rule
-from emulators.matching.failures import Collapse, Extremes
+from emulators.matching.failures import Collapse, Extremes, design_space, failure_map
 from emulators.matching.joint import JointSieve
 from emulators.matching.sieve import Sieve, Sifted
 from emulators.matching.terms import Terms
@@ -127,6 +130,23 @@ class Rule:
     def extremes(self) -> Extremes | None:
         return None if self.risk is None else Extremes.of(self.terms)
 
+    @property
+    def harmless(self) -> tuple[str, ...]:
+        """The kinds of left-out run that may meet the observations, so that a next wave need not keep away."""
+        collapsed = self.collapse is not None and not self.collapse.ruled_out
+        return (COLLAPSED,) * collapsed + (BLOWN_UP,) * bool(self.extremes and self.extremes.promising)
+
+    @property
+    def failures(self) -> FailureModel | None:
+        """Where the emulator's own runs went wrong, unless that was by chance."""
+        found = failure_map(self.emulator)
+        return found and found.failing(self.harmless)
+
+    @property
+    def space(self) -> Space:
+        """Where candidates are drawn, unless other ranges are given."""
+        return self.emulator.space if self.risk is None else design_space(self.emulator)
+
     @cached_property
     @torch.no_grad()
     def twins(self) -> Twins:
@@ -137,13 +157,10 @@ class Rule:
             mean, variance = terms.at(x)
         else:
             x = emulator.tensor(held_out.x)
-            error, sd = map(emulator.tensor, held_out.at(terms.cells))
-            error = terms.of_cells(error)
-            variance = jackknifed(error, terms.of_cells(sd**2))
+            error, variance = terms.held_out(held_out)
+            variance = jackknifed(error, variance) * terms.inflation
             mean = terms.of_cells(emulator.tensor(held_out.true[:, terms.cells])) - error
             mean = torch.where(mean.isnan(), terms.at(x)[0], mean) if mean.isnan().any() else mean
-        if self.criterion.inflation is not None:
-            variance = variance * self.criterion.inflation
         runs = self._calibrating_runs(x, mean, error)
         observed = terms.variance if terms.covariance is None else terms.covariance
         error = None if error is None else error[runs].cpu()

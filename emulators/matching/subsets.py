@@ -175,6 +175,7 @@ def _newton_steps(score: Score, unit: Tensor, misfit: Tensor, slopes: Tensor, po
     """(starts, trials, inputs), by reweighted least squares, from `slopes` (starts, inputs, terms)."""
     scale = _loss(score, misfit, power).clamp_min(1e-12)[:, None]
     weights = (_counted(score, misfit) / scale) ** (power - 2)
+    weights = weights if score.gains is None else weights * score.gains**2
     weighted = slopes * (weights if score.shares is None else weights @ score.shares.T)[:, None]
     if score.metric is not None:
         weighted += slopes @ score.metric * (score.joint(misfit)[:, None, None] / scale[..., None]) ** (power - 2)
@@ -189,10 +190,9 @@ def _newton_steps(score: Score, unit: Tensor, misfit: Tensor, slopes: Tensor, po
 
 
 def _units(rule: Rule) -> tuple[list[str], list[Tensor]]:
-    terms, fields = rule.terms, rule.criterion.fields
+    terms = rule.terms
     if rule.risk is not None and len(terms) == len(terms.cells) <= MOST_NAMED:
-        names = [*rule.observations.names[: terms.scalars], *(label for term in fields for label in term.labels)]
-        return names, list(torch.arange(len(terms))[:, None])
+        return terms.labels, list(torch.arange(len(terms))[:, None])
     return rule.observations.names, [torch.arange(part.start, part.stop) for part in terms.slices.values()]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from emulators.data.fields import side_by_side
+from emulators.data.held_out import HeldOutErrors
 from emulators.emulator import Emulator
 from emulators.matching.criterion import Criterion
 from emulators.matching.fields import FieldTerm
@@ -59,6 +60,7 @@ class LinearTerms(NamedTuple):
     value: Tensor
     variance: Tensor
     """Any constant part of the prediction is folded into these two."""
+    inflation: Tensor
     matrices: Tensor | None
     """(2, columns, terms), for the means and the variances. With None, each term is a column."""
 
@@ -70,7 +72,9 @@ class LinearTerms(NamedTuple):
             loadings, squares = self.matrices
             mean, reach = mean @ loadings, reach @ loadings.abs()
             low, high = low @ squares, high.clamp_max(1e200) @ squares
-        most, least = ((one + self.variance).clamp_min_(TINY).rsqrt_() for one in (low, high))
+        most, least = (
+            torch.addcmul(self.variance, one, self.inflation).clamp_min_(TINY).rsqrt_() for one in (low, high)
+        )
         half = (self.value - mean).mul_(0.5)
         return (most + least).mul_(half), least.neg_().add_(most).mul_(half.abs_()).addcmul_(reach, most)
 
@@ -96,6 +100,8 @@ class Terms:
         if criterion.covariance is not None:
             self.covariance = self.of_cells(self.of_cells(criterion.covariance).T)
             self.variance = self.covariance.diagonal()
+        self.inflation = torch.ones_like(self.value) if criterion.inflation is None else criterion.inflation
+        """A factor on each term's emulator variance."""
         self._shortcuts: dict[tuple[int, ...], list[Shortcut]] = {}
         self.linear = all(term.basis.linear for term in criterion.fields)
         self.row_bytes = 32 * len(self) + sum(t.basis.row_bytes for t in criterion.fields if not t.basis.linear)
@@ -121,10 +127,20 @@ class Terms:
         fields = (start + cells.term.cells for start, cells in zip(starts[self.scalars :], self.fields, strict=True))
         return np.concatenate([np.array(starts[: self.scalars], dtype=int), *fields])
 
+    @property
+    def labels(self) -> list[str]:
+        """A name for each of `cells`."""
+        return [*list(self.slices)[: self.scalars], *(label for cells in self.fields for label in cells.term.labels)]
+
     def of_cells(self, values: Tensor) -> Tensor:
         """From (..., `cells`) to (..., terms). Like its value, a term's emulator variance is its cells' mean."""
         scalars, *fields = values.split([self.scalars, *(len(cells.term.cells) for cells in self.fields)], dim=-1)
         return torch.cat([scalars, *(cells.pool(one) for cells, one in zip(self.fields, fields, strict=True))], dim=-1)
+
+    def held_out(self, errors: HeldOutErrors) -> tuple[Tensor, Tensor]:
+        """(runs, terms): the held-out errors, and their predicted variances before any inflation."""
+        error, sd = map(self.emulator.tensor, errors.at(self.cells))
+        return self.of_cells(error), self.of_cells(sd**2)
 
     def of_runs(self, y: np.ndarray) -> Tensor:
         """(runs, terms), from an array that is laid out as the training runs' outputs are."""
@@ -138,7 +154,7 @@ class Terms:
             *(f.moments(mean, variance) for f in self.fields),
             strict=True,
         )
-        return _joined(means), _joined(variances)
+        return _joined(means), _joined(variances) * self.inflation
 
     def at(self, x: Tensor) -> Moments:
         """The terms' predicted means and variances at any number of rows."""
@@ -165,12 +181,13 @@ class Terms:
         if not self.fields:
             own = slice(None) if chosen is None else chosen
             columns = self.columns if chosen is None else [self.columns[i] for i in chosen.tolist()]
-            return LinearTerms(columns, self.value[own], self.variance[own], None)
+            return LinearTerms(columns, self.value[own], self.variance[own], self.inflation[own], None)
         centres, loadings, residuals, squares = zip(*(cells.linear for cells in self.fields), strict=True)
         scalars, own = torch.eye(self.scalars).to(self.value), slice(None) if chosen is None else chosen
         centre, residual = (torch.cat([scalars.new_zeros(self.scalars), *parts]) for parts in (centres, residuals))
         matrices = torch.stack([torch.block_diag(scalars, *parts)[:, own] for parts in (loadings, squares)])
-        return LinearTerms(self.columns, (self.value - centre)[own], (self.variance + residual)[own], matrices)
+        value, variance = self.value - centre, self.variance + residual * self.inflation
+        return LinearTerms(self.columns, value[own], variance[own], self.inflation[own], matrices)
 
 
 def _joined(parts: tuple[Tensor, ...]) -> Tensor:

@@ -107,8 +107,8 @@ def next_wave(
     for one in (one for one in as_emulators(emulator) if one.data and {*names} <= {*one.inputs}):
         found, columns = failure_map(one), [one.inputs.index(name) for name in names]
         known.append((found.x if found else one.training_data().x)[:, columns])
-        if found and failures is None and one.inputs == names:
-            region = replace(region, failures=found.any_failure)
+    if failures is None and region.cuts and region.cuts[-1].emulator.inputs == names:
+        region = replace(region, failures=region.cuts[-1].failures)
     if away_from is not None:
         known.append(as_matrix(away_from, names)[0])
     return design_within(region, n, np.vstack([np.empty((0, len(names))), *known]), seed)

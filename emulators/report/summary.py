@@ -118,7 +118,7 @@ def _match(match: xr.Dataset, densities: Densities | None) -> list[str]:
                 else ""
             )
         ]
-    if "truth_kept" in match:
+    if "truth_kept" in match and "responsible" not in match:
         sentences.append(truth_sentence(match["truth_kept"].item(), match.attrs))
     if collapsed := float(match.get("collapsed_fraction", 0)):
         sentences.append(f"Runs collapse in {percent(collapsed)} of the space, and miss the observations there.")

@@ -11,7 +11,7 @@ from emulators.data.checks import FAILED, check_with_fields
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED, CRASHED, SOUND, Ensemble, Finding, OtherRuns, describe
 from emulators.data.reading import checked_ensemble
 from emulators.emulator import Emulator
-from emulators.errors import DataError, warn
+from emulators.errors import DataError, counted, warn
 from emulators.matching.confidence import Score
 from emulators.matching.region import Region, risk_share
 from emulators.matching.rule import Rule
@@ -65,8 +65,8 @@ def after_wave(before: Region, wave: int, emulator: Emulator, verdict: xr.Datase
         widening = verdict["widening"].sel(observation=cut.observations.names).to_numpy()
         cut = replace(cut, criterion=replace(cut.criterion, inflation=emulator.tensor(widening**2)))
     if "own_cutoff" in verdict:
-        whitening = torch.tensor(verdict["whitening"].to_numpy()) if "whitening" in verdict else None
-        score = Score(float(verdict["own_cutoff"]), whitening=whitening, kept=float(verdict["own_kept"]))
+        parts = {key: torch.tensor(verdict[key].to_numpy()) for key in ("whitening", "gains") if key in verdict}
+        score = Score(float(verdict["own_cutoff"]), kept=float(verdict["own_kept"]), **parts)  # type: ignore[arg-type]
         cut = replace(cut, recorded=score)
     return replace(region, cuts=[*before.cuts, cut])
 
@@ -87,11 +87,15 @@ def match_wave(wave: int, runs: Ledger, settings: Settings, before: Region) -> t
     checks = check_outputs(held_out, inside, settings.observations, settings.widened, strict)
     region = after_wave(before, wave, emulator, checks, settings)
     result = sample_region(region, POINTS, settings.seed).merge(checks, combine_attrs="override")
+    for term in region.cuts[-1].criterion.fields if region is not before else ():
+        if term.unemulated:
+            warn(f"Most runs lack {counted(term.unemulated, 'observed cell')} of {term.name}, which go unused.")
     if region is not before and settings.confidence:
         score = region.cuts[-1].score.to(torch.device("cpu"))
         result = result.assign(own_cutoff=score.cutoff, own_kept=score.kept)
-        if score.whitening is not None:
+        if score.whitening is not None and score.gains is not None:
             result["whitening"] = (("term", "whitened"), score.whitening.numpy())
+            result["gains"] = ("term", score.gains.numpy())
 
     fitted = checks["held_back"].where(~checks["observation"].isin(emulator.outputs), "")
     whole = (

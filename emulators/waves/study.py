@@ -12,6 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from emulators.data.covariances import Covariance
+from emulators.data.ensemble import SOUND
 from emulators.data.names import Names
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
@@ -28,7 +29,7 @@ from emulators.matching.region import RISK, Region
 from emulators.matching.rule import RuleOptions
 from emulators.matching.waves import design_within, sample_region
 from emulators.waves.ledger import Ledger, Recorded, merged, read_batches, with_strangers
-from emulators.waves.matching import after_wave, has_failed, match_wave
+from emulators.waves.matching import after_wave, match_wave, statuses
 from emulators.waves.settings import FILE, Settings
 from emulators.waves.status import outlook, status, unused
 from emulators.waves.store import Store, fingerprint
@@ -275,9 +276,10 @@ class Study:
         if late := unused(ledger, verdicts):
             warn(f"The last match did not see {counted(late, 'later result')}. The next one will.")
         runs = ledger[ledger.recorded]
-        failed = has_failed(runs, settings)
+        region = self._region(settings, verdicts)
+        failed = ~np.isin(statuses(runs, settings)[0], (SOUND, *(region.cuts[-1].harmless if region.cuts else ())))
         failures = fit_failures(settings.space, runs.x, failed) if failed.any() else None
-        region = changed(self._region(settings, verdicts), failures=failures, risk=risk)
+        region = changed(region, failures=failures, risk=risk)
         return design_within(region, n, ledger.x, settings.seed + len(verdicts))
 
     def _record(

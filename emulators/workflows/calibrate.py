@@ -28,7 +28,7 @@ from emulators.workflows.printing import show_summary, table
 from emulators.workflows.runs import read_ensemble
 from emulators.workflows.saving import write_netcdf, write_results
 from emulators.workflows.sweeps import own_path
-from emulators.workflows.values import as_text, as_texts, paths
+from emulators.workflows.values import as_text, as_texts, named_model, paths
 
 FILES = (
     "report.html",
@@ -135,7 +135,8 @@ def _trained(job: Calibrate, out: Path) -> Emulator:
     runs = read_ensemble(job.data)
     test = job.data.test and read(as_text(job.data.test), runs.inputs, runs.outputs)
     with publishing(path.parent, [path.name]) as scratch:
-        emulator = fit(runs, job.model, job.seed, device=job.device)
+        name, settings = named_model(job.model)
+        emulator = fit(runs, name, job.seed, device=job.device, **settings)
         if test:
             emulator.validation["holdout"] = holdout(emulator, test)
         emulator.save(scratch / path.name)

@@ -29,7 +29,7 @@ class Calibrate:
     observed: Observed
     default_run: str | None
     data: TrainingRuns
-    model: str
+    model: Any
     simulator: str | None
     flux_table: str | None
     sites: Any

@@ -80,7 +80,7 @@ def propose(
     except EmulatorError as error:  # The match and its report say why, and are worth keeping.
         warn(str(error))
         return {}
-    avoided = bool((own := failure_map(emulator)) and own.any_failure)
+    avoided = bool((own := failure_map(emulator)) and own.failing())
     labels = {"member": member_names(len(design), "next"), "input": list(design)}
     attrs = {"section": "learned", "kind": "next_wave", "avoids_failures": int(found is not None or avoided)}
     return {"next_wave": xr.Dataset({"points": (("member", "input"), design.to_numpy())}, labels, attrs)}

@@ -40,7 +40,7 @@ from emulators.workflows.runs import Sides, read_sides
 from emulators.workflows.standings import mean_score
 from emulators.workflows.study import each_emulator, make_synthetic_files
 from emulators.workflows.sweeps import note_checkpoint, own_path
-from emulators.workflows.values import paths
+from emulators.workflows.values import named_model, paths
 
 FOLDS = 5
 
@@ -158,7 +158,7 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
     print(score_table(shown[["pmae", "r2", "rmse", "crps", "coverage"]].to_dict()))
     if tuned:
         print(held_out.attrs["tuned"])
-    if emulator.choice:
+    if emulator.choice and not study.out:  # A report's summary says it.
         print(emulator.choice.reason)
     if emulator.blend.shape[1] > 1:
         print(table("Each model's share", emulator.blend.reset_index(names="output").to_dict("list")))
@@ -175,13 +175,11 @@ def _folds(study: Study, model: str, sides: Sides) -> int:
 
 
 def _chosen_model(study: Study) -> tuple[str, dict[str, Any]]:
-    """The model's name, and the settings that differ from null, which stands for the model's own default."""
-    given = study.model if isinstance(study.model, dict) else {"name": study.model}
-    settings = {key: value for key, value in given.items() if value is not None}
-    name = settings.pop("name", "auto")
+    """The model's name and settings."""
+    name, settings = named_model(study.model)
     # The config cannot tell the default from a choice, but the command line can.
-    asked = name != "auto" or "model=auto" in HydraConfig.get().overrides.task
-    return name if asked else default_model(settings, bool(study.tune)), settings
+    asked = name not in (None, "auto") or "model=auto" in HydraConfig.get().overrides.task
+    return str(name) if asked else default_model(settings, bool(study.tune)), settings
 
 
 def _refuse_other_model(study: Study) -> None:

@@ -44,3 +44,10 @@ def matching_paths(source: Any) -> list[str]:
         matches = [] if path.exists() else sorted(glob.glob(str(path)))  # noqa: PTH207
         found += matches or [str(path)]
     return found
+
+
+def named_model(model: Any) -> tuple[str | None, dict[str, Any]]:
+    """A model's name, and the settings that differ from null, which stands for the model's own default."""
+    given = model if isinstance(model, dict) else {"name": model}
+    settings = {key: value for key, value in given.items() if value is not None}
+    return settings.pop("name", None), settings

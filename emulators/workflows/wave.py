@@ -15,7 +15,7 @@ from emulators.report.waves import sentences, table
 from emulators.waves.study import Study
 from emulators.workflows.config import typed
 from emulators.workflows.saving import write_csv
-from emulators.workflows.values import as_source, as_text, matching_paths
+from emulators.workflows.values import as_source, as_text, matching_paths, named_model
 from emulators.workflows.wave_keys import Wave
 
 _RULES = (
@@ -48,6 +48,11 @@ _NEEDED = ("space", "observations", "results")
 def run(config: DictConfig) -> None:
     job = typed(config, Wave)
     _check_keys(job)
+    job.model, settings = named_model(job.model)
+    if settings:
+        raise EmulatorError(
+            f"A study fits its model with the default settings, so leave out model.{next(iter(settings))}."
+        )
     if job.step == "start":
         options = _given(job, _RULES) | ({"outputs": as_text(job.outputs)} if job.outputs else {})
         observations = Observations.read(as_text(job.observations), **vars(job.observed))

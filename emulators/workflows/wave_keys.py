@@ -18,7 +18,7 @@ class Wave:
     confidence: float | None
     cutoff: float | None
     nth: int | None
-    model: str | None
+    model: Any
     transforms: dict[str, str | None] | None
     collapsed: str | None
     seed: int | None
