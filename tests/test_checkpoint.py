@@ -93,6 +93,18 @@ def test_a_gp_of_format_1_is_refitted_if_it_has_only_leave_one_out_scores():
     assert (np.nanstd(errors.at([0])[0]) > emulator.validation["leave_one_out"]["rmse"][0]).all()
 
 
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+def test_format_2_still_opens():
+    """This file and its predictions are a promise to users: never make them again."""
+    emulator, expected = em.load(STORED / "format-2-auto.safetensors"), pd.read_csv(STORED / "format-2-auto.csv")
+    predicted = emulator.predict(expected).to_frame()[expected.columns[3:]]
+    np.testing.assert_allclose(predicted, expected[predicted.columns], rtol=1e-6)
+    assert emulator.choice.model == "gp" and emulator.held_out.scaled.shape == (2, 16, 43)
+    assert sorted(emulator.data.others.status) == ["collapsed"] * 4 + ["failed"] * 4
+    match = em.history_match(emulator, {"name": ["total"], "value": [0.7], "sd": [0.05]}, expected)
+    assert match["nroy"].to_numpy().tolist() == [True, True, False, False]
+
+
 def test_a_field_of_format_1_still_opens():
     expected = pd.read_csv(STORED / "format-1-field.csv")
     prediction = em.load(STORED / "format-1-field.safetensors").predict(expected)

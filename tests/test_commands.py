@@ -49,6 +49,36 @@ def test_root_scripts_do_the_main_job_with_the_data_gone(emulator, observed):
     assert sorted(path.name for path in Path().iterdir()) == ["logs", "obs.csv", "out", "y.safetensors"]
 
 
+def test_the_keys_of_the_rule_reach_the_match(emulator, observed):
+    emulator.save("y.safetensors")
+    pd.DataFrame([[0.01, 0.007], [0.007, 0.0064]], ["y", "z"], ["y", "z"]).to_csv("errors.csv", index_label="name")
+    for i, (words, options) in enumerate(
+        [
+            (["analysis.cutoff=3"], {"cutoff": 3}),
+            (["analysis.confidence=0.7"], {"confidence": 0.7}),
+            (["observation_covariance=errors.csv"], {"observation_covariance": "errors.csv"}),
+        ]
+    ):
+        main([*EVALUATE, *words, "learn.projected=0", f"out=out{i}"])
+        expected = em.history_match(emulator, observed, 5000, **options)
+        np.testing.assert_array_equal(xr.load_dataset(f"out{i}/history_match.nc")["nroy"], expected["nroy"])
+    assert pd.read_csv("out0/conflicts.csv")["compatible"].all()
+    with pytest.raises(SystemExit, match="not both"):
+        main([*TRAIN, "observations=obs.csv", "analysis.cutoff=3", "analysis.confidence=0.9"])
+
+
+def test_train_says_what_it_chose_and_keeps_collapsed_runs_apart(capsys):
+    runs = make_runs(45)
+    runs.assign(y=runs["y"].mask(runs["a"] > 0.8, -9)).to_csv("runs.csv", index=False)
+    main([*TRAIN, "failures.collapsed='y < -5'", "observations=obs.csv", "analysis.candidates=5000"])
+    assert capsys.readouterr().out.count("Chose gp, as") == 1 and em.load("y.safetensors").data.y.min() > -5
+    assert xr.load_dataset("results/history_match.nc")["collapsed_fraction"] == pytest.approx(0.2, abs=0.06)
+    main([*TRAIN, "model.kernel=rbf", "validation.folds=0"])
+    assert (em.load("y.safetensors").model, em.load("y.safetensors").settings["kernel"]) == ("gp", "rbf")
+    main(["calibrate", *TRAIN[1:], "observations=obs.csv", "model=kriging", "model.kernel=matern32"])
+    assert (em.load("y.safetensors").model, em.load("y.safetensors").settings["kernel"]) == ("kriging", "matern32")
+
+
 @pytest.mark.parametrize("ending", ["csv", "nc", "parquet"])
 def test_predict(emulator, ending):
     emulator.save("y.safetensors")
@@ -224,6 +254,8 @@ def test_jules_study(real_data, monkeypatch):
     assert pd.read_csv("results/jules/sensitivity_ranks.csv")["input"][0] == "alpha_io"
     assert pd.read_csv("results/jules/induced_constraints.csv")["range_share"][4] == pytest.approx(0.26, abs=0.005)
     assert 0.09 <= xr.load_dataset("results/jules/within_limits.nc")["within_fraction"] <= 0.15
+    points = xr.load_dataset("results/jules/history_match.nc")["points"].to_pandas()
+    assert (em.failure_probability(xr.load_dataset("results/jules/failures.nc"), points) > 0.5).mean() < 0.03
 
 
 def test_jules_study_says_where_its_data_come_from(monkeypatch):

@@ -123,3 +123,18 @@ def test_a_study_of_format_1_keeps_its_rule_when_it_is_started_again(tmp_path):
     assert "widening" in before
     changed = em.Study.start(study.folder, study.space, study.observations, confidence=0.95, replace=True)
     assert "widening" not in changed.match()
+
+
+def test_a_study_of_format_2_opens_and_goes_on(tmp_path):
+    """This folder is a promise to users: never make it again."""
+    study = em.Study(shutil.copytree(ROOT / "tests/studies/format-2", tmp_path / "stored"))
+    before = study.status()
+    assert [before[key].to_numpy().tolist() for key in ("matched", "recorded", "failed")] == [[1, 0], [14, 5], [1, 0]]
+    assert before.attrs["confidence"] == 0.9 and study.observations.names == ["total", "heat"]
+    assert study.region().contains(torch.tensor(before["points"].to_numpy())).all()
+    assert study.sample(100)["nroy_fraction"].item() == pytest.approx(0.003578, rel=0.15)
+    study.record(simulate(study.runs()[14:]))
+    with pytest.warns(em.EmulatorWarning, match="Left out 1 run"):
+        after = study.match()
+    assert after["nroy_fraction"][0] == before["nroy_fraction"][0] > after["nroy_fraction"][1]
+    assert study.region().contains(TRUTH)
