@@ -142,6 +142,13 @@ def test_scattered_failures_rule_nothing_out():
     assert not match["likely_to_fail"].any() and len(em.next_wave(emulator, seen(npp=(60, 1)), 10)) == 10
 
 
+def test_scattered_collapses_that_leave_the_observed_output_alone_change_nothing():
+    table = design(60).eval("npp = 50 + 20 * x1\nalbedo = x0")
+    table.loc[::6, "npp"] = 0
+    match = em.history_match(em.fit(read(table, collapsed="npp < 1"), "gp"), seen(albedo=(0.5, 0.05)), 20_000)
+    assert match["nroy_fraction"].item() == pytest.approx(0.3, abs=0.01)
+
+
 def test_the_truth_beside_a_collapse_is_kept_with_few_runs():
     lost, truths = [], np.random.default_rng(0).random((2000, 4))
     truths = truths[truths[:, 0] + 0.3 * truths[:, 2] < 0.9]

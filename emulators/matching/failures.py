@@ -14,6 +14,7 @@ from emulators.data.regimes import ERRATIC
 from emulators.data.space import Space
 from emulators.data.table import Mask
 from emulators.design.failure import FailureModel, cross_validated, fit_failures
+from emulators.devices import tile_size
 from emulators.emulator import Emulator
 from emulators.matching.terms import Terms
 from emulators.models.scaling import InputScaler
@@ -100,11 +101,14 @@ class Collapse:
         if (found := failure_map(terms.emulator)) is None or found.collapse is None:
             return None
         model, sound, collapsed = found.collapse
-        if _can_meet(terms, terms.of_runs(found.others.y[found.others.status == COLLAPSED]), risk):
-            # The truth may itself have collapsed, so wherever that can happen stays.
+        can_meet = _can_meet(terms, found.others.y[found.others.status == COLLAPSED], risk)
+        if can_meet and not _can_meet(terms, terms.emulator.training_data().y, risk):
+            # Only a collapse could give these observations, so wherever one can happen stays.
             return cls(model, min(LIKELY, 0.5 * float(np.quantile(collapsed, risk))), False, 0.0)
         if not model.weights.any():
             return None
+        if can_meet:
+            return cls(model, LIKELY, False, 0.0)
         threshold = max(LIKELY, float(np.quantile(sound, 1 - COLLAPSE_SHARE * risk, method="higher")))
         lost = (np.count_nonzero(sound > threshold) + 0.5) / (len(sound) + 1)
         return cls(model, threshold, True, min(lost, 2 * COLLAPSE_SHARE * risk))
@@ -156,12 +160,16 @@ class Extremes:
         # A run or two show no threshold. Theirs is what lies nearest to them, or past every sound run on their side.
         x, (low, high) = self.scaler(x), self.sound.aminmax(dim=0)
         past = ((x < low) & (self.lone < low).any(dim=0)) | ((x > high) & (self.lone > high).any(dim=0))
-        lone, sound = (torch.cdist(x, runs).amin(dim=1) for runs in (self.lone, self.sound))
+        tiles = x.split(tile_size(x.device, 8 * len(self.sound)))
+        lone, sound = (
+            torch.cat([torch.cdist(tile, runs).amin(dim=1) for tile in tiles]) for runs in (self.lone, self.sound)
+        )
         return inside | past.any(dim=1) | (lone < sound)
 
 
-def _can_meet(terms: Terms, values: Tensor, risk: float) -> bool:
+def _can_meet(terms: Terms, y: np.ndarray, risk: float) -> bool:
     """Whether every observation lies within reach of these runs' values. One run alone may vary as sound ones do."""
+    values = terms.of_runs(y)
     known = ~values.isnan()
     low, high = values.nan_to_num(torch.inf).amin(dim=0), values.nan_to_num(-torch.inf).amax(dim=0)
     sound = terms.of_runs(terms.emulator.training_data().y)
