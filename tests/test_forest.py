@@ -162,7 +162,7 @@ def test_real_lpj_guess_cells_are_emulated_as_well_as_by_the_reference_forest(re
 def test_auto_keeps_an_output_that_is_too_sparse_for_its_gp(runs):
     candidates = {"kriging": {}, "random_forest": {"trees": 5}}
     with pytest.warns(em.EmulatorWarning, match="missing some outputs"):
-        emulator = fit_runs(runs.assign(z=runs.z.where(runs.index < 6)), "auto", candidates=candidates)
+        emulator = fit_runs(runs.assign(z=runs.z.where(runs.index < 5)), "auto", candidates=candidates)
     assert emulator.blend["kriging"].tolist() == [pytest.approx(1, abs=0.3), 0]
     assert 0.05 < emulator.predict(inside(9)).sd["z"].min() < 5
 

@@ -151,7 +151,7 @@ def test_ranks_resume_to_the_same_weights(srun):
 
 def test_only_rank_0_writes_and_speaks(srun):
     folder, (first, second) = srun
-    assert first["out"].count("Saved y.safetensors") == first["out"].count("Model: gp") == 1 and second["out"] == ""
+    assert first["out"].count("Saved y.safetensors") == first["out"].count("Model: auto") == 1 and second["out"] == ""
     names = {path.name for path in folder.iterdir() if not path.name.startswith("found")}
     assert names == {"runs.csv", "y.safetensors", "logs", "net-logs", "progress"}
     assert [len(list((folder / name).iterdir())) for name in ("logs/y", "net-logs", "progress")] == [1, 2, 0]

@@ -121,7 +121,8 @@ def test_a_model_that_cannot_stream_is_refused_before_it_is_tuned(monkeypatch):
 @pytest.mark.filterwarnings("ignore:The emulator extrapolates")
 def test_auto_keeps_the_candidates_that_were_chosen(data, tmp_path):
     other = em.read(make_runs(20, seed=5), ["a", "b", "c"], ["y", "z"])
-    emulator = em.fit(data, "auto", tune={"candidates": [["lasso"], {"gp": {"kernel": "rbf"}}]}, validation=other)
+    tune = {"candidates": [["lasso"], {"gp": {"kernel": "rbf", "max_steps": 100}}]}
+    emulator = em.fit(data, "auto", max_steps=1, tune=tune, validation=other)  # One step spoils the default GP.
     emulator.save(tmp_path / "tuned.safetensors")
     loaded = em.load(tmp_path / "tuned.safetensors")
     assert list(loaded.blend) == ["gp"] and loaded.settings["candidates"]["gp"]["kernel"] == "rbf"
