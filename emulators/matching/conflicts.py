@@ -74,10 +74,10 @@ def find_conflicts(rule: Rule, space: Space, starts: np.ndarray | None = None) -
         needed = _needed_variance(search, search.all - compatible, compatible)
         if needed is None:  # The rest only just pass, as under a shared bias, so they must give way too.
             needed, complete = _needed_variance(search, search.all, frozenset()), False
-        assert needed is not None
-        cures = needed > 0
         if not any(map(search.passes, found)):
             break
+    assert needed is not None
+    cures = needed > 0
     found.sort(key=lambda conflict: (len(conflict), sorted(search.names[i] for i in conflict)))
     count = len(search.names)
     flags = np.array([[i in subset for i in range(count)] for subset in (compatible, *found)])

@@ -140,7 +140,7 @@ class Rule:
     def failures(self) -> FailureModel | None:
         """Where the emulator's own runs went wrong, unless that was by chance."""
         found = failure_map(self.emulator)
-        return found and found.failing(self.harmless)
+        return found.failing(self.harmless) if found else None
 
     @property
     def space(self) -> Space:
