@@ -11,6 +11,7 @@ import emulators as em
 from emulators.models.auto import best_weights
 from emulators.models.boosting import Cart
 from emulators.models.forest import RandomForest
+from emulators.models.gp import GP
 from emulators.models.trees import frozen_trees
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
@@ -102,6 +103,17 @@ def test_the_default_is_a_net_where_outputs_share_what_a_gp_finds_hard():
     assert emulator.choice.model == "deep_ensemble" and "gp had" in emulator.choice.reason
     assert emulator.validation["leave_one_out"] is em.leave_one_out(emulator)
     assert em.leave_one_out(emulator).attrs["label"].startswith("5-fold, within the fit")
+
+
+def test_the_gp_is_fitted_to_many_outputs_only_once_its_promise_is_confirmed(monkeypatch):
+    sizes, fit = [], GP.fit
+    monkeypatch.setattr(GP, "fit", lambda self, problem: sizes.append(problem.y.shape[1]) or fit(self, problem))
+    monkeypatch.setattr("emulators.models.auto.GP_TRIAL", 1)
+    rng = np.random.default_rng(0)
+    x = rng.random((60, 6))
+    y = np.sin(5 * x[:, np.arange(12) % 6] + np.arange(12)) + 0.03 * rng.normal(size=(60, 12))
+    emulator = em.fit(em.read(pd.DataFrame(x).add_prefix("x").join(pd.DataFrame(y).add_prefix("y")), "x*", "y*"))
+    assert sizes == [2, 6, 12] and emulator.choice.model == "gp"
 
 
 def test_a_setting_of_the_gp_chooses_the_gp(runs):

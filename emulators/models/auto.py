@@ -33,6 +33,8 @@ GP_TRIAL = 3e5
 """Outputs × runs², for a trial of the GP that takes a fraction of the net's time."""
 FOREST_TRIAL = (30, 4)
 """Trees and outputs, likewise."""
+RETRIAL = 3
+"""A few outputs among many can flatter the GP by chance, so it must show its promise again on this many times more."""
 SHARES = 10
 """Weights are multiples of one part in this many."""
 PARSIMONY = 0.005
@@ -104,8 +106,11 @@ class Auto(TableModel):
             return contest.winner("No net would do better.")
         contest.enter("deep_ensemble", self.candidate("deep_ensemble"))
         repays = REPAYS[1] if len(table.outputs) * runs**2 > DEAR_GP else contest.repays
-        if trial and "gp" not in contest.entries and contest.promises("gp", trial, repays):
-            contest.enter("gp", gp, trial)
+        while trial and "gp" not in contest.entries and contest.promises("gp", trial, repays):
+            if 2 * (more := RETRIAL * len(trial.columns)) <= len(table.outputs):
+                trial = contest.trial(gp, more)
+            else:
+                contest.enter("gp", gp, trial)
         forest, (trees, outputs) = self.candidate("random_forest"), FOREST_TRIAL
         trial = contest.trial(replace(forest, trees=trees), outputs)  # type: ignore[call-arg]
         if contest.promises("random_forest", trial, contest.repays / 2):  # More trees will do a little better.
