@@ -154,7 +154,8 @@ def test_only_rank_0_writes_and_speaks(srun):
     assert first["out"].count("Saved y.safetensors") == first["out"].count("Model: auto") == 1 and second["out"] == ""
     names = {path.name for path in folder.iterdir() if not path.name.startswith("found")}
     assert names == {"runs.csv", "y.safetensors", "logs", "net-logs", "progress"}
-    assert [len(list((folder / name).iterdir())) for name in ("logs/y", "net-logs", "progress")] == [1, 2, 0]
+    # A net has two logs, and auto adds the GP's.
+    assert [len(list((folder / name).iterdir())) for name in ("logs/y", "net-logs", "progress")] == [3, 2, 0]
 
 
 def test_ranks_with_different_jobs_are_refused(srun):
