@@ -1,5 +1,7 @@
 """Dividing runs into folds, and sampling them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +18,11 @@ def assign_folds(groups: NDArray[np.intp], folds: int, *, shuffle: bool, seed: i
     if shuffle:
         position = np.random.default_rng(check_count("seed", seed, 0)).permutation(len(distinct))[position]
     return position % folds
+
+
+def order_by_inputs(x: NDArray[np.float64], names: Sequence[str]) -> NDArray[np.intp]:
+    """The rows' lexicographic order, with the inputs taken by name, so no order of rows or columns changes it."""
+    return np.lexsort(x[:, np.argsort(names)].T)
 
 
 def spread_sample(total: int, size: int) -> NDArray[np.intp]:

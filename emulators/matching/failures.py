@@ -12,6 +12,7 @@ from torch import Tensor
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED, CRASHED, SOUND, Ensemble
 from emulators.data.regimes import ERRATIC
 from emulators.data.space import Space
+from emulators.data.splits import order_by_inputs
 from emulators.data.table import Mask
 from emulators.design.failure import FailureModel, cross_validated, fit_failures
 from emulators.devices import tile_size
@@ -31,7 +32,7 @@ class FailureMap:
         assert data.others
         self.space, self.others = data.space, data.others
         x, status = np.vstack([data.x, self.others.x]), np.append([SOUND] * len(data), self.others.status)
-        order = np.lexsort(x[:, np.argsort(data.inputs)].T)  # So that the order of the runs changes no fold.
+        order = order_by_inputs(x, data.inputs)  # So that the order of the runs changes no fold.
         self.x, self.status = x[order], status[order]
         self._failing: dict[tuple[str, ...], FailureModel | None] = {}
 
@@ -101,8 +102,9 @@ class Collapse:
         if (found := failure_map(terms.emulator)) is None or found.collapse is None:
             return None
         model, sound, collapsed = found.collapse
-        can_meet = _can_meet(terms, found.others.y[found.others.status == COLLAPSED], risk)
-        if can_meet and not _can_meet(terms, terms.emulator.training_data().y, risk):
+        usual = terms.of_runs(terms.emulator.training_data().y)
+        can_meet = _can_meet(terms, terms.of_runs(found.others.y[found.others.status == COLLAPSED]), usual, risk)
+        if can_meet and not _can_meet(terms, usual, usual, risk):
             # Only a collapse could give these observations, so wherever one can happen stays.
             return cls(model, min(LIKELY, 0.5 * float(np.quantile(collapsed, risk))), False, 0.0)
         if not model.weights.any():
@@ -142,7 +144,7 @@ class Extremes:
             return None
         blown, data = found.others.status == BLOWN_UP, emulator.training_data()
         sound, values = terms.of_runs(data.y), terms.of_runs(found.others.y[blown])
-        low, high = sound.nan_to_num(torch.inf).amin(dim=0), sound.nan_to_num(-torch.inf).amax(dim=0)
+        low, high = _extent(sound)
         reach = 3 * terms.variance.sqrt() + (high - low) / 2
         beyond = ((terms.value > high + reach) & (values > high)) | ((terms.value < low - reach) & (values < low))
         scaler = InputScaler(emulator.space).to(emulator.device)
@@ -167,12 +169,14 @@ class Extremes:
         return inside | past.any(dim=1) | (lone < sound)
 
 
-def _can_meet(terms: Terms, y: np.ndarray, risk: float) -> bool:
+def _extent(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each term's least and greatest known value."""
+    return values.nan_to_num(torch.inf).amin(dim=0), values.nan_to_num(-torch.inf).amax(dim=0)
+
+
+def _can_meet(terms: Terms, values: Tensor, sound: Tensor, risk: float) -> bool:
     """Whether every observation lies within reach of these runs' values. One run alone may vary as sound ones do."""
-    values = terms.of_runs(y)
-    known = ~values.isnan()
-    low, high = values.nan_to_num(torch.inf).amin(dim=0), values.nan_to_num(-torch.inf).amax(dim=0)
-    sound = terms.of_runs(terms.emulator.training_data().y)
+    known, (low, high) = ~values.isnan(), _extent(values)
     usual = (sound - sound.nanmean(dim=0)).square().nanmean(dim=0).sqrt()
     unseen = (high - low) / 2 + usual / known.sum(dim=0) ** 2
     gap = torch.maximum(low - terms.value, terms.value - high) - unseen

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from emulators.data.alignment import aligned
 from emulators.data.observed_fields import ObservedField
+from emulators.data.splits import order_by_inputs
 from emulators.devices import tile_size
 from emulators.emulator import Emulator
 from emulators.errors import DataError
@@ -64,7 +65,7 @@ class FieldTerm:
     def typical(self) -> Tensor:
         """The scores' variances between runs."""
         x = self.emulator.training_data().x
-        x = x[np.lexsort(x[:, np.argsort(self.emulator.inputs)].T)[:: 1 + len(x) // 64]]
+        x = x[order_by_inputs(x, self.emulator.inputs)[:: 1 + len(x) // 64]]
         return self.emulator.reduced.moments(self.emulator.tensor((x + x[::-1]) / 2))[1][:, self.scores].mean(dim=0)
 
     def of_cells(self, mean: Tensor, variance: Tensor) -> Tensor:

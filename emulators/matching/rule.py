@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from emulators.data.covariances import Covariance
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space
+from emulators.data.splits import order_by_inputs
 from emulators.design.failure import FailureModel
 from emulators.design.sampling import UniformSampler
 from emulators.emulator import Emulator
@@ -157,9 +157,9 @@ class Rule:
             mean, variance = terms.at(x)
         else:
             x = emulator.tensor(held_out.x)
-            error, variance = terms.held_out(held_out)
+            true, error, variance = terms.held_out(held_out)
             variance = jackknifed(error, variance) * terms.inflation
-            mean = terms.of_cells(emulator.tensor(held_out.true[:, terms.cells])) - error
+            mean = true - error
             mean = torch.where(mean.isnan(), terms.at(x)[0], mean) if mean.isnan().any() else mean
         runs = self._calibrating_runs(x, mean, error)
         observed = terms.variance if terms.covariance is None else terms.covariance
@@ -175,7 +175,7 @@ class Rule:
         usable = mean.isfinite().all(dim=1) if error is None else ~error.isnan().all(dim=1)
         if self.inside is not None and (inside := usable & self.inside(x)).sum() >= FEWEST_INSIDE:
             usable = inside
-        order = np.lexsort(x.cpu().numpy()[:, np.argsort(self.emulator.inputs)].T)
+        order = order_by_inputs(x.cpu().numpy(), self.emulator.inputs)
         rows = torch.tensor(order, device=x.device)
         return rows[usable[rows]] if usable.any() else rows
 

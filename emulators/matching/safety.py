@@ -21,8 +21,8 @@ def held_out_check(rule: Rule) -> xr.Dataset:
     emulator, terms = rule.emulator, rule.terms
     if (held_out := held_out_errors(emulator)) is None:
         return xr.Dataset()
-    error, variance = terms.held_out(held_out)
-    true, variance = terms.of_cells(emulator.tensor(held_out.true[:, terms.cells])), variance * terms.inflation
+    true, error, variance = terms.held_out(held_out)
+    variance = variance * terms.inflation
     meeting = meets(rule, true, variance) & ~error.isnan().any(dim=1)
     values = rule.score(terms.misfit(true - error, variance))
     values = rule.amended(emulator.tensor(held_out.x), values, ~meeting)

@@ -137,10 +137,10 @@ class Terms:
         scalars, *fields = values.split([self.scalars, *(len(cells.term.cells) for cells in self.fields)], dim=-1)
         return torch.cat([scalars, *(cells.pool(one) for cells, one in zip(self.fields, fields, strict=True))], dim=-1)
 
-    def held_out(self, errors: HeldOutErrors) -> tuple[Tensor, Tensor]:
-        """(runs, terms): the held-out errors, and their predicted variances before any inflation."""
-        error, sd = map(self.emulator.tensor, errors.at(self.cells))
-        return self.of_cells(error), self.of_cells(sd**2)
+    def held_out(self, errors: HeldOutErrors) -> tuple[Tensor, Tensor, Tensor]:
+        """(runs, terms): the true values, the held-out errors, and their predicted variances before any inflation."""
+        true, error, sd = map(self.emulator.tensor, (errors.true[:, self.cells], *errors.at(self.cells)))
+        return self.of_cells(true), self.of_cells(error), self.of_cells(sd**2)
 
     def of_runs(self, y: np.ndarray) -> Tensor:
         """(runs, terms), from an array that is laid out as the training runs' outputs are."""

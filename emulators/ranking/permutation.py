@@ -5,6 +5,7 @@ import torch
 import xarray as xr
 
 from emulators.data.ensemble import Ensemble
+from emulators.data.splits import order_by_inputs
 from emulators.emulator import Emulator
 from emulators.errors import DataError, check_count, check_type
 from emulators.ranking.results import check_names, labelled
@@ -42,7 +43,7 @@ def permutation_importance(
     for fitted, held in tests:
         if held.sum() < 2:
             raise DataError("Too few runs are held out to shuffle.")
-        rows = np.flatnonzero(held)[np.lexsort(x[held][:, np.argsort(emulator.inputs)].T)]
+        rows = np.flatnonzero(held)[order_by_inputs(x[held], emulator.inputs)]
         names = [name for name in layout.slices if name in fitted.layout.slices]
         columns = np.array(layout.positions(names), dtype=int)
         cells = np.ix_(rows, columns)

@@ -11,7 +11,7 @@ import torch
 from emulators import ranks
 from emulators.data.ensemble import Ensemble
 from emulators.data.space import Parameter, Space
-from emulators.data.splits import assign_folds
+from emulators.data.splits import assign_folds, order_by_inputs
 from emulators.errors import DataError, check_count, counted, warn
 from emulators.models.scaling import InputScaler, standardise
 from emulators.progress import progress
@@ -39,7 +39,7 @@ class Split(NamedTuple):
 
 def splits(data: Ensemble, folds: int | None, seed: int) -> list[Split]:
     """70 % to train and 30 % to test, or else each fold in turn. The order of the runs changes nothing."""
-    order = np.lexsort(data.x[:, np.argsort(data.inputs)].T)
+    order = order_by_inputs(data.x, data.inputs)
     order = order[np.random.default_rng(seed).permutation(len(order))]
     group, distinct = pd.factorize(data.groups[order])
     if len(distinct) < FEWEST_RUNS:

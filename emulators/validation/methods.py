@@ -13,7 +13,7 @@ from torch import Tensor
 
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.held_out import HeldOutErrors
-from emulators.data.splits import assign_folds
+from emulators.data.splits import assign_folds, order_by_inputs
 from emulators.data.table import Floats
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_type, counted, warn
@@ -145,7 +145,7 @@ def refits(
 
 def _by_inputs(data: Ensemble) -> np.ndarray:
     """The groups, numbered by their inputs, so that no order of rows or columns changes the folds."""
-    order = np.lexsort(data.columns(sorted(data.inputs)).T)
+    order = order_by_inputs(data.x, data.inputs)
     groups = np.empty_like(order)
     groups[order] = pd.factorize(data.groups[order])[0]
     return groups
