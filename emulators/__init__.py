@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from emulators.data.reading import read
     from emulators.data.space import Parameter, Space
     from emulators.data.stages import count_runs
+    from emulators.derived import derive
     from emulators.design.designs import make_design
     from emulators.design.folders import write_runs
     from emulators.design.sampling import latin_hypercube
@@ -63,7 +64,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
     "Parameter", "Prediction", "Program", "Space", "Split", "Study", "Waiting", "calibrate", "collect", "conflicts",
-    "confusion", "convergence", "count_runs", "emergent_constraint", "export_emulator", "failure_analysis",
+    "confusion", "convergence", "count_runs", "derive", "emergent_constraint", "export_emulator", "failure_analysis",
     "failure_probability", "fast", "fit", "from_function", "grid_scores", "history_match", "holdout", "implausibility",
     "importance", "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "make_design", "mcmc",
     "monte_carlo_filter", "morris", "next_wave", "nroy_sensitivity", "one_at_a_time", "optimise", "period_means",
@@ -85,6 +86,7 @@ _HOMES = {
     "data.reading": ("read",),
     "data.space": ("Parameter", "Space"),
     "data.stages": ("count_runs",),
+    "derived": ("derive",),
     "design.designs": ("make_design",),
     "design.folders": ("write_runs",),
     "design.sampling": ("latin_hypercube",),

@@ -14,7 +14,7 @@ from emulators.errors import CheckpointError
 from emulators.files import PathLike, atomic
 
 FORMAT = 2
-"""Format 2 adds to format 1 the held-out errors, the runs that went wrong, and the choice of `auto`."""
+"""Format 2 adds to format 1 the held-out errors, the runs that went wrong, derived outputs, and `auto`'s choice."""
 
 Manifest = dict[str, Any]
 Arrays = dict[str, np.ndarray]

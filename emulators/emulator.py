@@ -14,12 +14,13 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
-from emulators.data.fields import Field, Layout, flatten
+from emulators.data.fields import Field, Layout, flatten, side_by_side
 from emulators.data.held_out import HeldOutErrors
 from emulators.data.names import refuse_repeats
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.rows import Rows, as_matrix
 from emulators.data.space import Parameter, Space, SpaceLike, as_space
+from emulators.data.sums import WeightedSum, with_sums, without_sums
 from emulators.data.table import tidy
 from emulators.devices import Device, resolve_device, shrinking
 from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown, warn
@@ -29,6 +30,7 @@ from emulators.models.base import Choice, Moments, Predictor
 from emulators.models.blend import Blend
 from emulators.models.expansion import Expanded, reduced_outputs
 from emulators.models.function import FunctionPredictor
+from emulators.models.summed import Summed
 from emulators.models.transforms import Output
 from emulators.progress import progress
 
@@ -132,9 +134,58 @@ class Emulator:
         return replace(self, predictor=self.predictor.reduced, specs=specs)
 
     @property
+    def derived(self) -> dict[str, WeightedSum]:
+        """The outputs that `derive` added. They come last."""
+        reduced = self.reduced.predictor
+        return reduced.sums if isinstance(reduced, Summed) else {}
+
+    @property
+    def underived(self) -> "Emulator":
+        """This emulator as it was fitted, without derived outputs."""
+        if not (names := list(self.derived)):
+            return self
+        results = {method: one.drop_sel(output=names, errors="ignore") for method, one in self.validation.items()}
+        return replace(
+            self._summing({}),
+            data=self.data and without_sums(self.data, names),
+            held_out=self.held_out and self.held_out.first(self.layout.size - len(names)),
+            validation=Validations(results),
+        )
+
+    def with_sums(self, sums: Mapping[str, WeightedSum]) -> "Emulator":
+        """With further derived outputs, whose variance factors are known. It has no held-out errors of those.
+
+        A sum is left out if any of its parts could not be fitted.
+        """
+        sums = {name: one for name, one in sums.items() if one.weights.keys() <= set(self.outputs)}
+        return replace(
+            self._summing(self.derived | sums),
+            data=self.data and with_sums(self.data, sums, self.layout),
+            held_out=None if sums else self.held_out,
+            validation=Validations(self.validation.data),
+        )
+
+    def _summing(self, sums: Mapping[str, WeightedSum]) -> "Emulator":
+        """With the predictor and the specs of just these derived outputs."""
+        specs, predictor = self.specs[: len(self.specs) - len(self.derived)], self.reduced.predictor
+        predictor = predictor.base if isinstance(predictor, Summed) else predictor
+        fields = self.predictor.parts if isinstance(self.predictor, Expanded) else {}
+        bases = {name: basis for name, (basis, _) in fields.items()}
+        if sums:
+            widths = {spec.name: 1 for spec in specs if spec.name not in bases}
+            places = side_by_side(widths | {name: len(basis.loadings) for name, basis in bases.items()})
+            predictor = Summed(
+                predictor, sums, {name: (bases.get(name), at) for name, at in places.items()}, self.device
+            )
+            specs += [Output(name, one.units) for name, one in sums.items()]
+        if bases:
+            predictor = Expanded(predictor, [spec.name for spec in specs], list(bases.values()))
+        return replace(self, predictor=predictor, specs=specs)
+
+    @property
     def blend(self) -> pd.DataFrame:
         """Each model's share of each output, or of each score of a field. Only `auto` has more than one."""
-        reduced = self.reduced
+        reduced = self._summing({}).reduced
         if not isinstance(inner := getattr(reduced.predictor, "inner", None), Blend):
             return pd.DataFrame({self.chosen_model: 1.0}, reduced.outputs)
         return pd.DataFrame(inner.weights.T.cpu().numpy(), reduced.outputs, list(inner.parts))

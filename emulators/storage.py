@@ -21,6 +21,7 @@ from emulators.data.held_out import HeldOutErrors
 from emulators.data.packing import pack, pack_array, unpack, unpack_array
 from emulators.data.space import Parameter, Space
 from emulators.data.splits import spread_sample
+from emulators.data.sums import WeightedSum
 from emulators.devices import Device, resolve_device
 from emulators.emulator import Emulator, Validations
 from emulators.errors import CheckpointError, EmulatorError
@@ -42,8 +43,9 @@ T = TypeVar("T")
 
 
 def save(emulator: Emulator, path: PathLike) -> None:
-    data = _sample(emulator.training_data())
-    arrays = {f"predictor/{name}": value.cpu().numpy() for name, value in emulator.predictor.state_dict().items()}
+    fitted = emulator.underived
+    data = _sample(fitted.training_data())
+    arrays = {f"predictor/{name}": value.cpu().numpy() for name, value in fitted.predictor.state_dict().items()}
     rows = probe_rows(data)
     mean, sd = _predict(emulator, rows)
     manifest = {
@@ -51,7 +53,8 @@ def save(emulator: Emulator, path: PathLike) -> None:
         "settings": emulator.settings,
         "seed": emulator.seed,
         "inputs": [asdict(parameter) for parameter in emulator.space],
-        "outputs": [asdict(spec) for spec in emulator.specs],
+        "outputs": [asdict(spec) for spec in fitted.specs],
+        **({"derived": _pack_sums(emulator.derived, arrays)} if emulator.derived else {}),
         "failures": emulator.failures,
         **({"components": emulator.components, "given_components": emulator.given_components} if data.fields else {}),
         "data": _pack_data(data, arrays),
@@ -99,20 +102,34 @@ def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulat
     space = Space(Parameter(**entry) for entry in manifest["inputs"])
     specs = [Output(**entry) for entry in manifest["outputs"]]
     state = {name: torch.tensor(value, device=device) for name, value in _under("predictor/", arrays).items()}
-    data, held_out = _unpack_data(manifest["data"], arrays, space), manifest.get("held_out")
     results = {name: partial(unpack, entry, arrays) for name, entry in manifest["validation"].items()}
-    return Emulator(
+    emulator = Emulator(
         _predictor(manifest, state, space, specs),
         space,
         specs,
         device,
-        data=data,
+        data=_unpack_data(manifest["data"], arrays, space),
         validation=Validations(results),
         choice=Choice(**manifest["choice"]) if "choice" in manifest else None,
-        held_out=held_out and HeldOutErrors.unpack(held_out, arrays, data, [spec.name for spec in specs]),
         given_components=manifest.get("given_components", {}),
         **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
-    )
+    ).with_sums(_unpack_sums(manifest.get("derived", {}), arrays))
+    if held_out := manifest.get("held_out"):
+        emulator.held_out = HeldOutErrors.unpack(held_out, arrays, emulator.training_data(), emulator.outputs)
+    return emulator
+
+
+def _pack_sums(sums: Mapping[str, WeightedSum], arrays: Arrays) -> Manifest:
+    for i, one in enumerate(sums.values()):
+        arrays |= {f"derived/{i}/{part}": weights for part, weights in one.weights.items()}
+    return {name: {"parts": list(one.weights), "units": one.units, "factor": one.factor} for name, one in sums.items()}
+
+
+def _unpack_sums(entries: Manifest, arrays: Arrays) -> dict[str, WeightedSum]:
+    return {
+        name: WeightedSum({part: arrays[f"derived/{i}/{part}"] for part in one["parts"]}, one["units"], one["factor"])
+        for i, (name, one) in enumerate(entries.items())
+    }
 
 
 def _predictor(manifest: Manifest, state: dict[str, Tensor], space: Space, specs: list[Output]) -> Predictor:

@@ -1,6 +1,6 @@
 """An emulator's held-out errors: what every fit keeps of the runs that it predicted without having seen them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,13 +33,17 @@ class HeldOutErrors:
         if len(runs) > MOST_RUNS:
             rows = spread_sample(len(runs), MOST_RUNS)
             runs, true, mean, sd = runs.take(rows), true[rows], mean[rows], sd[rows]
-        unit = np.fmax.reduce(sd, axis=0)
-        unit = np.where(unit > 0, unit, 1.0)
-        scaled = np.empty((2, *true.shape), np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            np.divide(true - mean, unit, out=scaled[0])
-            np.divide(sd, unit, out=scaled[1])
-        return cls(runs.members, runs.x, true, unit, scaled, label)
+            return cls(runs.members, runs.x, true, *_narrowed(true - mean, sd), label)
+
+    def beside(self, true: Floats, error: Floats, sd: Floats) -> "HeldOutErrors":
+        """With further columns."""
+        unit, scaled = _narrowed(error, sd)
+        unit, scaled = np.append(self.unit, unit), np.dstack([self.scaled, scaled])
+        return replace(self, true=np.hstack([self.true, true]), unit=unit, scaled=scaled)
+
+    def first(self, columns: int) -> "HeldOutErrors":
+        return replace(self, true=self.true[:, :columns], unit=self.unit[:columns], scaled=self.scaled[..., :columns])
 
     def at(self, columns: np.ndarray) -> tuple[Floats, Floats]:
         """The errors and the predicted sds of these columns, in the outputs' own units."""
@@ -60,3 +64,13 @@ class HeldOutErrors:
         if "members" in entry:
             return cls(entry["members"], arrays["held_out/x"], arrays["held_out/true"], *rest)
         return cls(data.members, data.x, data.columns(outputs), *rest)
+
+
+def _narrowed(error: Floats, sd: Floats) -> tuple[Floats, np.ndarray]:
+    """`unit` and `scaled`."""
+    unit = np.fmax.reduce(sd, axis=0)
+    unit = np.where(unit > 0, unit, 1.0)
+    scaled = np.empty((2, *error.shape), np.float32)
+    np.divide(error, unit, out=scaled[0])
+    np.divide(sd, unit, out=scaled[1])
+    return unit, scaled

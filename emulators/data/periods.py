@@ -15,7 +15,7 @@ from emulators.data.calendars import Timeline, timeline
 from emulators.data.checks import is_fill_anywhere
 from emulators.data.names import refuse_repeats
 from emulators.data.sources import read_table
-from emulators.data.table import Table, tidy
+from emulators.data.table import Floats, Table, tidy
 from emulators.errors import DataError, listing
 
 Periods: TypeAlias = Mapping[str, Any]
@@ -102,13 +102,22 @@ def _parsed(periods: Periods) -> dict[str, list[range]]:
     return parsed
 
 
+def period_weights(time: xr.DataArray, period: Any, label: str) -> list[Floats]:
+    """Each step's weight in the mean of a period; and for an anomaly, also in that of its reference period."""
+    line, found = timeline(time, None, label), []
+    for span in _parsed({"": period})[""]:
+        steps, shares = _steps(line, span, label)
+        found.append(np.bincount(steps, shares, time.size).astype(float))
+    return found
+
+
+def counts_time(axis: xr.DataArray) -> bool:
+    named = str(axis.name).lower() in ("time", "year", "years") or axis.attrs.get("axis") == "T"
+    return named or " since " in str(axis.attrs.get("units")) or (axis.size > 0 and is_time(axis))
+
+
 def _time_series(dataset: xr.Dataset, dim: str | None) -> dict[Hashable, Hashable]:
     """The time dimension of each numeric variable that has one."""
-
-    def counts_time(axis: xr.DataArray) -> bool:
-        named = str(axis.name).lower() in ("time", "year", "years") or axis.attrs.get("axis") == "T"
-        return named or " since " in str(axis.attrs.get("units")) or (axis.size > 0 and is_time(axis))
-
     times = [dim] if dim else [name for name in dataset.dims if counts_time(dataset[name])]
     bounds = {_bounds_name(dataset, name) for name in times if name in dataset.dims}
     return {
@@ -147,7 +156,8 @@ def _averaged(
     return rest.assign(dict(means))
 
 
-def _mean(series: xr.DataArray, dim: Hashable, line: Timeline, span: range, label: str) -> xr.DataArray:
+def _steps(line: Timeline, span: range, label: str) -> tuple[np.ndarray, Floats]:
+    """A period's positions on the time axis, and their shares of it."""
     if lacking := [year for year in span if year not in line.years]:
         raise DataError(
             f"The period {span[0]}-{span[-1]} needs all of {listing(lacking, 3)}, which {label} lacks. "
@@ -156,6 +166,11 @@ def _mean(series: xr.DataArray, dim: Hashable, line: Timeline, span: range, labe
     steps, days = (np.concatenate([getattr(line.years[year], part) for year in span]) for part in ("steps", "days"))
     if len(steps) == len(span):
         days = np.ones(len(span))  # Plain years have no calendar, and dated ones must give the same mean.
+    return steps, days / days.sum()
+
+
+def _mean(series: xr.DataArray, dim: Hashable, line: Timeline, span: range, label: str) -> xr.DataArray:
+    steps, shares = _steps(line, span, label)
     chosen = series.isel({dim: steps}).transpose(..., dim)
     try:
         values = chosen.to_numpy().astype(float)
@@ -164,4 +179,4 @@ def _mean(series: xr.DataArray, dim: Hashable, line: Timeline, span: range, labe
     values[is_fill_anywhere(values)] = np.nan
     coords = {name: coord for name, coord in chosen.coords.items() if dim not in coord.dims}
     with np.errstate(invalid="ignore", over="ignore"):
-        return xr.DataArray(values @ (days / days.sum()), coords, chosen.dims[:-1])
+        return xr.DataArray(values @ shares, coords, chosen.dims[:-1])

@@ -30,7 +30,7 @@ def part_of(data: Ensemble, outputs: Names | None = None, labels: Mapping[str, A
         part = data.layout.slices[name]
         own = np.arange(part.start, part.stop)
         if field := data.fields.get(name):
-            at = {dim: _matching(field.grid[dim], labels[dim]) for dim in labels if dim in field.dims}
+            at = {dim: label_positions(field.grid[dim], labels[dim]) for dim in labels if dim in field.dims}
             fields[name] = Field(field.grid.isel(at))
             own = field.fold(own).isel(at).to_numpy().ravel()[fields[name].cells].astype(int)
             if not len(own):
@@ -40,7 +40,8 @@ def part_of(data: Ensemble, outputs: Names | None = None, labels: Mapping[str, A
     return replace(data, outputs=names, y=data.y[:, np.concatenate(columns)], fields=fields, units=units)
 
 
-def _matching(coord: xr.DataArray, wanted: Any) -> np.ndarray:
+def label_positions(coord: xr.DataArray, wanted: Any) -> np.ndarray:
+    """Where a coordinate has one label, those of a list, or those from `first` to `last`."""
     values, name = coord.to_numpy(), str(coord.name)
     if is_time(coord):
         return positions(name, wanted, len(values), as_stamps(coord).tolist())

@@ -55,7 +55,7 @@ def _weights(place: Any, file: RunFile) -> Floats:
         raise DataError("size is for the neighbourhood of a point.")
     chosen = np.zeros(tuple(sizes.values()), dtype=bool)
     if by_degrees and not point:
-        chosen = _within(place, *_lat_lon(file, sizes))
+        chosen = within_box(place, *_lat_lon(file, sizes))
     else:
         spans = _nearest(place, *_lat_lon(file, sizes)) if by_degrees else _spans(place, list(sizes.values()))
         chosen[_widened(spans, place.get("size", 1), chosen.shape)] = True
@@ -112,7 +112,7 @@ def _degrees(place: Mapping[str, Any]) -> tuple[float, ...]:
     return min(ends[:2]), max(ends[:2]), *ends[2:]
 
 
-def _within(place: Mapping[str, Any], lat: Floats, lon: Floats) -> NDArray[np.bool_]:
+def within_box(place: Mapping[str, Any], lat: Floats, lon: Floats) -> NDArray[np.bool_]:
     """A region runs east from its first longitude, across any meridian. The slack allows for float32."""
     south, north, west, east = _degrees(place)
     width, slack = 360 if east - west >= 360 else (east - west) % 360, 1e-4

@@ -47,6 +47,11 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
     check_choice("dtype", dtype, TOLERANCES)
     if emulator.data is None:
         raise EmulatorError("This emulator wraps a Python function, which no other language can run. Fit one to runs.")
+    if emulator.derived and format == "native":
+        raise EmulatorError(
+            f"The native runtime has no derived outputs, such as {listing(emulator.derived, 3)}. Choose another "
+            "format, or leave them out: export emulator.underived, or train with derived=null."
+        )
     folder = Path(folder).expanduser()
     if emulator.device.type != "cpu":
         emulator = replace(emulator, predictor=deepcopy(emulator.predictor)).to("cpu")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from emulators.models.base import Moments, Predictor
-from emulators.models.scaling import Scaled
 from emulators.models.transforms import TRANSFORMS, Output
 
 
@@ -68,7 +67,7 @@ class Expanded(Predictor):
 
     order: Tensor
 
-    def __init__(self, reduced: Scaled, outputs: Sequence[str], bases: Sequence[Basis]):
+    def __init__(self, reduced: Predictor, outputs: Sequence[str], bases: Sequence[Basis]):
         super().__init__()
         self.reduced, self.bases = reduced, nn.ModuleList(bases)
         self.row_bytes = reduced.row_bytes + sum(basis.row_bytes for basis in bases)
@@ -80,7 +79,7 @@ class Expanded(Predictor):
         """Each field's basis, and its scores' place among the columns of `reduced`."""
         columns = dict(zip(widths, torch.arange(sum(widths.values())).split(list(widths.values())), strict=True))
         self.in_order = list(widths) == list(outputs)
-        order = torch.cat([columns[name] for name in outputs]).to(reduced.centre.device)
+        order = torch.cat([columns[name] for name in outputs]).to(bases[0].centre.device)
         self.register_buffer("order", order, persistent=False)
 
     def forward(self, x: Tensor) -> Moments:
