@@ -11,6 +11,7 @@ data:
   rename: null
   disturbed: null
   initial_year: null
+derived: null # further sums of outputs or cells, as in train
 out: predictions.csv # or .nc, or .parquet
 layout: auto # of a grid: map, or cells for a list of them
 device: auto

@@ -41,6 +41,7 @@ transforms: null # by output, as {cVeg: log}
 bounds: null # by output, as {cVeg: [0, null]}
 components: null # for each field, or by name; by default held-out error decides
 tune: null # true, a number of trials, or ranges by setting, as {depth: [2, 4]}; see docs/tuning.md
+derived: null # sums of outputs or cells by name, as {change: {late: 1, early: -1}}; see docs/derived.md
 emulators: null # several from one study, as {NAME: {outputs: [...], model: {...}}}
 checkpoint: null # by default checkpoints/DATA-MODEL.safetensors
 observations: null # a table of name, value, sd [, discrepancy] or name, lower, upper; a NetCDF file; or a list

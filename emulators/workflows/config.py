@@ -136,6 +136,7 @@ class Study:
     bounds: dict[str, Any] | None
     components: Any
     tune: Any
+    derived: Any
     emulators: dict[str, Any] | None
     checkpoint: str | None
     observations: Any
@@ -169,6 +170,7 @@ class Rows:
 class Predict:
     checkpoint: str
     data: Rows
+    derived: Any
     out: str
     layout: str
     device: str

@@ -35,6 +35,9 @@ def run(config: DictConfig) -> None:
         print(table(side.capitalize(), columns))
     if manifest.get("components"):
         print(_fields(manifest, arrays))
+    if sums := manifest.get("derived"):
+        parts, units = [", ".join(one["parts"]) for one in sums.values()], [one["units"] for one in sums.values()]
+        print(table("Derived outputs", {"name": list(sums), "units": units, "from": parts}))
     for name, reason in manifest["failures"].items():
         print(f"Not fitted: {name} ({reason})")
     for result in manifest["validation"].values():

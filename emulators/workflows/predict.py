@@ -5,6 +5,7 @@ from pathlib import Path
 import xarray as xr
 from omegaconf import DictConfig
 
+from emulators.derived import derive
 from emulators.emulator import Emulator, Prediction
 from emulators.errors import EmulatorError, check_choice, counted
 from emulators.files import publishing
@@ -25,7 +26,7 @@ def run(config: DictConfig) -> None:
     check_choice("output file ending", out.suffix, (".csv", ".nc", ".parquet"))
     if out.resolve() in (Path(path).expanduser().resolve() for path in paths(job.data.path)):
         raise EmulatorError(f"{out} is in data.path. Write the predictions to another file.")
-    emulator = load(job.checkpoint, job.device)
+    emulator = derive(load(job.checkpoint, job.device), job.derived)
     likely = job.data.grid is None and has_cells(emulator) and (out.suffix == ".nc" or has_map(paths(job.data.path)))
     write = _write_grid if is_grid(job.data, likely) else _write_rows
     with publishing(out.parent, [out.name]) as scratch:

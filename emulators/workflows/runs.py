@@ -93,7 +93,8 @@ def _split(rows: Ensemble, split: Split) -> Sides:
 def read_test(study: Study, emulator: Emulator) -> Ensemble | None:
     """The rows of `data.path` to score on. Of the grid that the emulator learned from, those are its test cells."""
     grid = is_grid(study.data, has_cells(emulator))
-    outputs = study.data.outputs or (emulator.outputs if grid or study.data.stream else _present(study.data, emulator))
+    fitted = [name for name in emulator.outputs if name not in emulator.derived]
+    outputs = study.data.outputs or (fitted if grid or study.data.stream else _present(study.data, emulator) or fitted)
     data = replace(study.data, **as_trained(emulator.data if grid else None, vars(study.data)))
     rows = read_rows(
         replace(data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid),
@@ -122,4 +123,4 @@ def _learned_from(emulator: Emulator, rows: Ensemble) -> bool:
 def _present(data: Data, emulator: Emulator) -> list[str]:
     tables = [read_table(path, along=[data.key or "", *emulator.inputs]) for path in paths(data.path)]
     columns = {name for table in tables for name in (*table.names, *table.fields)}
-    return [name for name in emulator.outputs if name in columns] or emulator.outputs
+    return [name for name in emulator.outputs if name in columns]

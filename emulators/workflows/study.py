@@ -11,7 +11,7 @@ from emulators.workflows.config import Study, overridden
 from emulators.workflows.saving import write_csv, write_netcdf
 
 SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
-OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components", "tune")
+OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components", "tune", "derived")
 """What each of a study's emulators may set for itself."""
 
 

@@ -15,6 +15,8 @@ from emulators.data.alignment import aligned
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import select
 from emulators.data.splits import assign_folds
+from emulators.data.sums import read_sums, with_sums
+from emulators.derived import derive
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, counted, warn
 from emulators.files import publishing
@@ -43,6 +45,7 @@ from emulators.workflows.sweeps import note_checkpoint, own_path
 from emulators.workflows.values import named_model, paths
 
 FOLDS = 5
+SHOWN = ["pmae", "r2", "rmse", "crps", "coverage"]
 
 
 def run(config: DictConfig) -> float:
@@ -98,8 +101,9 @@ def _describe(sides: Sides) -> str:
 
 
 def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
+    sums = read_sums(study.derived, data.layout, data.units, {})
     for target in filter(None, targets):
-        select(target.names, data.outputs, "emulated output")
+        select(target.names, [*data.outputs, *sums], "emulated output")
         for name in target.fields.keys() & data.fields.keys():
             aligned(target.fields[name].value, data.fields[name].grid, f"The observed {name!r}", "the runs")
     if targets.observations:
@@ -146,8 +150,10 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
                 held_out = k_fold(emulator, folds, shuffle=study.validation.shuffle, seed=study.seed)
             except EmulatorError as error:
                 warn(f"Only the scores that came with the fit are available. {error}")
+        emulator = derive(emulator, study.derived)
         if sides.test:
-            emulator.validation["holdout"] = score_unseen(emulator, sides.test)
+            test = with_sums(sides.test, emulator.derived, emulator.layout)
+            emulator.validation["holdout"] = score_unseen(emulator, test)
         if scratch is None:
             return emulator, mean_score(held_out)
         emulator.save(scratch / checkpoint.name)
@@ -155,7 +161,10 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
     with suppress(OSError):
         resume_dir.rmdir()
     shown = emulator.validation.get("holdout", held_out)
-    print(score_table(shown[["pmae", "r2", "rmse", "crps", "coverage"]].to_dict()))
+    print(score_table(shown[SHOWN].to_dict()))
+    unshown = [name for name in emulator.derived if name not in shown["output"]]
+    if unshown and (scores := emulator.strictest_validation(unshown)) is not None:
+        print(score_table(scores[SHOWN].sel(output=unshown).to_dict()))
     if tuned:
         print(held_out.attrs["tuned"])
     if emulator.choice and not study.out:  # A report's summary says it.
