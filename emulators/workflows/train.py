@@ -150,7 +150,10 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
                 held_out = k_fold(emulator, folds, shuffle=study.validation.shuffle, seed=study.seed)
             except EmulatorError as error:
                 warn(f"Only the scores that came with the fit are available. {error}")
-        emulator = derive(emulator, study.derived)
+        try:
+            emulator = derive(emulator, study.derived)
+        except EmulatorError as error:  # A part could not be fitted. The other outputs are worth keeping.
+            warn(f"The emulator has no derived outputs. {error}")
         if sides.test:
             test = with_sums(sides.test, emulator.derived, emulator.layout)
             emulator.validation["holdout"] = score_unseen(emulator, test)
