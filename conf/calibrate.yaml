@@ -5,6 +5,7 @@ defaults:
   - model: null
 
 checkpoint: null # the emulator, or one for each site as {SITE: FILE}; with data.path, where to save the new one
+derived: null # sums of the emulator's outputs or cells, as in train
 observations: null # a table of name, value, sd [, discrepancy]; a NetCDF file; a list of these; or {SITE: ...}
 observed: # the errors of observed fields, or the sd of a simulator's streams: a number or a variable's name, or these by name
   sd: null # 0 leaves it to be found from the residuals

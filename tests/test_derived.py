@@ -40,7 +40,7 @@ def observed(name, value, sd):
 
 
 def scored(emulator, runs):
-    return em.holdout(emulator, with_sums(runs, emulator.derived, emulator.layout)).sel(output=list(emulator.derived))
+    return em.holdout(emulator, runs).sel(output=list(emulator.derived))
 
 
 def truth_kept(emulator, runs, name, sd):
@@ -309,6 +309,28 @@ def test_the_commands_and_the_page(tmp_path, monkeypatch, capsys):
     assert list(pd.read_csv("predictions.csv"))[-4:] == ["north_mean", "north_sd", "tropics_mean", "tropics_sd"]
     exec(blocks("docs/derived.md", "python")[0], names := {})
     assert 0 < names["match"]["nroy_fraction"] < 1
+
+
+def test_refits_derive_the_sums_afresh(maps):
+    emulator = em.derive(maps, {"global": SUMS["global"], "twice": {"total": 2}})
+    scores = em.k_fold(emulator, 2)
+    for key in ("predicted", "sd"):
+        np.testing.assert_allclose(scores[key].sel(output="twice"), 2 * scores[key].sel(output="total"), rtol=1e-12)
+    assert scores["r2"].sel(output="global") > 0.95 and "k_fold" not in maps.validation
+
+
+def test_evaluate_and_calibrate(summed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    summed.save("e.safetensors")
+    make_maps(10, seed=1).to_netcdf("test.nc")
+    observed("north", 7, 0.1).to_csv("obs.csv", index=False)
+    keys = ["checkpoint=e.safetensors", "observations=obs.csv", "derived={north: {heat: {mean: {lat: [0, 90]}}}}"]
+    analyses = ["analysis.candidates=1000", "learn.projected=0", "learn.projection=global", "sensitivity.methods=sobol"]
+    main(["evaluate", *keys, *analyses, "sensitivity.outputs=north", "sensitivity.samples=64", "data.path=test.nc"])
+    scores = pd.read_csv("results/scores.csv")
+    assert {"global", "north"} <= set(scores["output"][scores["method"] == "holdout"])
+    main(["calibrate", *keys, "fixed={b: 0.5, c: 0.5}", "starts=1", "out=fit"])
+    assert 0.3 < pd.read_csv("fit/best.csv")["a"].item() < 0.8
 
 
 def clm5(folder):

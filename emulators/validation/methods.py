@@ -14,6 +14,7 @@ from torch import Tensor
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.held_out import HeldOutErrors
 from emulators.data.splits import assign_folds, order_by_inputs
+from emulators.data.sums import with_sums
 from emulators.data.table import Floats
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_type, counted, warn
@@ -117,6 +118,7 @@ def refits(
     emulator: Emulator, folds: int, *, shuffle: bool, seed: int, refit: bool = True
 ) -> Iterator[tuple[Emulator, np.ndarray]]:
     """For each fold, the emulator as it would be without it, and a mask of its runs."""
+    emulator, sums = emulator.underived, emulator.derived
     data = emulator.training_data()
     if data.sampled_from:
         raise EmulatorError(
@@ -140,7 +142,7 @@ def refits(
                 )
             except EmulatorError as error:
                 raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
-            yield without, fold == i
+            yield without.with_sums(sums), fold == i
 
 
 def _by_inputs(data: Ensemble) -> np.ndarray:
@@ -168,6 +170,7 @@ def unseen_runs(emulator: Emulator, data: Ensemble) -> Ensemble:
 
 def score_unseen(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     """As `holdout`, for rows that a split has already set apart."""
+    data = with_sums(data, emulator.derived, emulator.layout)
     columns = emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
     mean, sd = emulator.predict_columns(data.columns(emulator.inputs))
     if data.outputs != emulator.outputs:

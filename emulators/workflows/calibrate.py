@@ -12,6 +12,7 @@ from emulators.calibration.variational import MOST_STARTS, calibrate
 from emulators.data.names import for_netcdf
 from emulators.data.observations import Observations
 from emulators.data.reading import read
+from emulators.derived import derive
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count
 from emulators.files import publishing
@@ -86,6 +87,7 @@ def run(config: DictConfig) -> None:
 def _check(job: Calibrate) -> None:
     runs = {f"data.{key}": value for key, value in vars(job.data).items()}
     emulated = runs | {"checkpoint": job.checkpoint, "observed.discrepancy": job.observed.discrepancy}
+    emulated |= {"derived": job.derived}
     if job.flux_table:
         unused = emulated | {"observations": job.observations, "simulator": job.simulator}
         reason = "does not go with flux_table"
@@ -122,7 +124,7 @@ def _model_and_observations(job: Calibrate, out: Path) -> tuple[Any, Any]:
     observations = _each_site(job.observations, lambda source: Observations.read(source, **vars(job.observed)))
     if job.data.path:
         return _trained(job, out), observations
-    return _each_site(job.checkpoint, lambda path: load(path, job.device)), observations
+    return _each_site(job.checkpoint, lambda path: derive(load(path, job.device), job.derived)), observations
 
 
 def _each_site(source: Any, opened: Any) -> Any:
@@ -136,7 +138,7 @@ def _trained(job: Calibrate, out: Path) -> Emulator:
     test = job.data.test and read(as_text(job.data.test), runs.inputs, runs.outputs)
     with publishing(path.parent, [path.name]) as scratch:
         name, settings = named_model(job.model)
-        emulator = fit(runs, name, job.seed, device=job.device, **settings)
+        emulator = derive(fit(runs, name, job.seed, device=job.device, **settings), job.derived)
         if test:
             emulator.validation["holdout"] = holdout(emulator, test)
         emulator.save(scratch / path.name)

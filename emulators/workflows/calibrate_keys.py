@@ -30,6 +30,7 @@ class Calibrate:
     default_run: str | None
     data: TrainingRuns
     model: Any
+    derived: Any
     simulator: str | None
     flux_table: str | None
     sites: Any

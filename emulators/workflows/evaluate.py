@@ -9,6 +9,8 @@ from omegaconf import DictConfig
 from emulators import ranks
 from emulators.data.ensemble import Ensemble
 from emulators.data.observations import Observations
+from emulators.data.sums import WeightedSum, with_sums
+from emulators.derived import derive
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, listing
 from emulators.files import publishing
@@ -78,8 +80,10 @@ def run(config: DictConfig) -> None:
         emulator = emulators.pop(name)
         with noting() as notes:
             targets = read_targets(study)
-            of_runs = check_analyses(study, emulator.training_data(), targets)
-            emulator.data = follow_up.with_other_runs(study, emulator.training_data())
+            emulator = derive(emulator, study.derived)
+            runs = emulator.underived.training_data()
+            of_runs = check_analyses(study, runs, emulator.derived, targets)
+            emulator.data = with_sums(follow_up.with_other_runs(study, runs), emulator.derived, emulator.layout)
             if (test := read_test(study, emulator) if study.data.path else None) is not None:
                 emulator.validation["holdout"] = holdout(emulator, test)
             tables[name] = evaluate(study, emulator, targets, test, notes, of_runs)
@@ -87,14 +91,15 @@ def run(config: DictConfig) -> None:
         compare(whole, tables)
 
 
-def check_analyses(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
+def check_analyses(study: Study, runs: Ensemble, sums: dict[str, WeightedSum], targets: Targets) -> dict[str, Any]:
     """Also returns the analyses that need no emulator, since their conditions can only be checked by trying them."""
+    data = with_sums(runs, sums, runs.layout)
     explain.check(study.shapley, data)
     learn.check(study.learn, data)
     sensitivity.check(study.sensitivity, data)
     sensitivity.check_targets(study.sensitivity, *targets)
     follow_up.check(study)
-    return learn.stages(study, targets.limits) | follow_up.failures(study, data)
+    return learn.stages(study, targets.limits) | follow_up.failures(study, runs)
 
 
 def wants_analysis(study: Study) -> bool:

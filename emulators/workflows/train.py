@@ -15,7 +15,7 @@ from emulators.data.alignment import aligned
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import select
 from emulators.data.splits import assign_folds
-from emulators.data.sums import read_sums, with_sums
+from emulators.data.sums import read_sums
 from emulators.derived import derive
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, counted, warn
@@ -115,7 +115,7 @@ def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
         raise EmulatorError("A stream cannot be refitted in folds. It is scored on its validation and test rows.")
     if study.validation.folds:
         assign_folds(data.groups, study.validation.folds, shuffle=False, seed=0)
-    return check_analyses(study, data, targets)
+    return check_analyses(study, data, sums, targets)
 
 
 def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
@@ -155,8 +155,7 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
         except EmulatorError as error:  # A part could not be fitted. The other outputs are worth keeping.
             warn(f"The emulator has no derived outputs. {error}")
         if sides.test:
-            test = with_sums(sides.test, emulator.derived, emulator.layout)
-            emulator.validation["holdout"] = score_unseen(emulator, test)
+            emulator.validation["holdout"] = score_unseen(emulator, sides.test)
         if scratch is None:
             return emulator, mean_score(held_out)
         emulator.save(scratch / checkpoint.name)
