@@ -20,7 +20,7 @@ settings: null # by method, as {random_forest: {trees: 200}}
 folds: null # hold out each in turn; by default 70 % of the runs train and 30 % test
 tune: 0 # how many settings of each method to try
 permutation: false # also each method's permutation importance
-samples: 2048 # base rows for Sobol indices
+samples: null # base rows for Sobol indices; null doubles them from 2048 until the indices converge
 second_order: true
 convergence:
   check: false # repeat with fewer runs, and say whether there are enough; any key below implies it

@@ -71,6 +71,60 @@ def test_defaults_are_within_a_hundredth_of_the_analytic_indices(method, case):
         assert result["converged"].all()
 
 
+def product_of(factor, ratio):
+    """A product of one factor for each input, and its indices from each factor's mean square over its squared mean."""
+    emulator = em.from_function(lambda x: factor(x).prod(dim=1), {f"x{i}": (0, 1) for i in range(len(ratio))})
+    return emulator, (ratio - 1) / (ratio.prod() - 1), (ratio - 1) * ratio.prod() / ratio / (ratio.prod() - 1)
+
+
+RATES = 0.75 * np.array([6, 4, 3, 2, 1, 1, 0.5, 0.5, 0.1, 0.1])
+HARD = {
+    "skewed": product_of(
+        lambda x: (x * torch.tensor(RATES)).exp(), np.expm1(2 * RATES) / (2 * RATES) / (np.expm1(RATES) / RATES) ** 2
+    ),
+    "interacting": product_of(lambda x: (4 * x - 2).abs(), np.full(4, 4 / 3)),
+}
+
+
+@pytest.mark.parametrize(("case", "seeds"), [("skewed", 3), ("interacting", 20)])
+def test_sobols_sample_grows_until_hard_indices_are_right(case, seeds):
+    emulator, first, total = HARD[case]
+    for seed in range(seeds):
+        result = sobol(emulator, seed=seed)
+        np.testing.assert_allclose([result["first"][0], result["total"][0]], [first, total], atol=0.02)
+        assert result["converged"].all()
+
+
+@pytest.mark.parametrize("second_order", [False, True])
+def test_a_grown_sample_reuses_its_rows_and_leaves_easy_outputs_alone(second_order):
+    rows = []
+
+    def function(x):
+        rows.append(len(x))
+        return torch.stack([x.sum(dim=1), (6 * x).sum(dim=1).exp()], dim=1)
+
+    emulator, options = (
+        em.from_function(function, UNIT, ["easy", "hard"]),
+        {"second_order": second_order, "exact": True},
+    )
+    rows.clear()
+    grown = sobol(emulator, **options)
+    assert sum(rows) == grown.attrs["predictions"] == grown.attrs["samples"] * (8 if second_order else 5)
+    assert grown["base_rows"][0] == 4096 < grown["base_rows"][1] == grown.attrs["samples"]
+    for name in ("easy", "hard"):
+        given = sobol(emulator, int(grown["base_rows"].sel(output=name)), **options)
+        own, same = (one.drop_vars(["variance", "converged"]).sel(output=name) for one in (grown, given))
+        xr.testing.assert_allclose(own, same, atol=1e-3)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_GROWN", 8192), ("MOST_PREDICTED", 12 * 10_000)])
+def test_sobol_warns_at_its_limit_and_keeps_to_a_given_size(monkeypatch, limit, value):
+    monkeypatch.setattr(f"emulators.sensitivity.sobol.{limit}", value)
+    with pytest.warns(em.EmulatorWarning, match="have not converged at the limit of 8,192 base rows"):
+        assert not sobol(HARD["skewed"][0])["converged"].any()
+    assert sobol(HARD["skewed"][0], 4096).attrs["samples"] == 4096
+
+
 @pytest.mark.parametrize("case", KNOWN)
 def test_indices_agree_with_salib(case):
     emulator = KNOWN[case][0]

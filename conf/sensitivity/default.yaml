@@ -1,7 +1,7 @@
 methods: [] # all, or any of one_at_a_time, fast, sobol, morris, filtering, nroy
 outputs: null # names or patterns; null takes all
 space: null # a table of other ranges to vary the inputs over
-samples: 4096 # base rows for Sobol indices
+samples: null # base rows for Sobol indices; null doubles them from 4096 until the indices converge
 second_order: false # Sobol indices of pairs too, at twice the cost
 groups: null # also Sobol indices of groups: {soil: [clay, sand]}, or space for the parameter table's groups
 fast_samples: null # points on each FAST curve; null suits the number of inputs

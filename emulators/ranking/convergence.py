@@ -28,7 +28,7 @@ def convergence(
     *,
     tolerance: float = 0.05,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
-    samples: int = 2048,
+    samples: int | None = None,
     device: Device = "auto",
     workers: int | None = None,
     seed: int = 0,

@@ -37,7 +37,7 @@ def importance(
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     tune: bool | int = 0,
     permutation: bool = False,
-    samples: int = 2048,
+    samples: int | None = None,
     second_order: bool = True,
     device: Device = "auto",
     workers: int | None = None,
@@ -52,7 +52,7 @@ def importance(
         settings: Each method's own, by its name.
         tune: How many settings of each method to try, by cross-validation within the training runs. True is 20.
         permutation: Also each method's permutation importance on the held-out runs.
-        samples: Base rows for Sobol indices.
+        samples: Base rows for Sobol indices. By default they double from 2,048, as those of `sobol` do.
         second_order: Also the indices of pairs.
         device: For the GP and the nets.
         workers: Processes. By default a large job takes as many as torch has threads.
@@ -81,7 +81,7 @@ def importance(
     if indexed := {method.name: one for method, one in zip(chosen, found, strict=True) if "total" in one}:
         name = "gp" if "gp" in indexed else next(iter(indexed))
         arrays |= {kind: indexed[name][kind] for kind in ("first", "total", "second") if kind in indexed[name]}
-        about |= {"sobol_method": name, "samples": chosen[0].samples}
+        about |= {"sobol_method": name, "samples": int(indexed[name]["base_rows"].max())}
     about["settings"] = json.dumps({method.name: method.settings for method in chosen}, default=float)
     coords = {"method": [method.name for method in chosen], "input": data.inputs}
     return labelled(data.layout, data.units, arrays | {"constant": flat}, coords, **about)
@@ -101,7 +101,7 @@ def choose(
     data: Ensemble,
     names: str | Sequence[str] | None,
     settings: Mapping[str, Mapping[str, Any]] | None,
-    samples: int,
+    samples: int | None,
     second_order: bool,
     device: Device,
     seed: int,
@@ -119,7 +119,7 @@ def choose(
     check_type("second_order", second_order, bool)
     seed = check_count("seed", seed, 0)
     device = resolve_device(device)
-    samples = check_count("samples", samples, FEWEST, MOST)
+    samples = None if samples is None else check_count("samples", samples, FEWEST, MOST)
     methods = [Method(name, dict(settings.get(name, {})), seed, device, samples, second_order) for name in names]
     _check_size(data, methods)
     return methods

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from emulators.data.ensemble import Ensemble
-from emulators.errors import EmulatorError, EmulatorWarning, listing, warn
+from emulators.errors import EmulatorError, EmulatorWarning, counted, listing, warn
 from emulators.fitting import NothingFitted, fit_emulator
 from emulators.models import make_model
 from emulators.models.forest import RandomForest
@@ -20,7 +20,7 @@ from emulators.models.separate import Learned, Separate
 from emulators.models.table import STEPS
 from emulators.models.transforms import Output
 from emulators.ranking.shuffling import rise_in_error
-from emulators.sensitivity.sobol import sobol
+from emulators.sensitivity.sobol import not_converged, sobol_indices
 
 PAPER = ("random_forest", "lasso", "svm", "bayesian_ridge", "gp", "xgboost", "cart")
 """The seven methods of Di Santo et al."""
@@ -31,6 +31,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 """Breiman's forest. A trend would take away the very variance that impurity measures."""
 FEWEST_TRAINING = 5
+FIRST_SAMPLES = 2048
+"""Base rows. Second-order indices, which are the default here, sharpen the others."""
 
 
 class Measured(NamedTuple):
@@ -45,6 +47,8 @@ class Measured(NamedTuple):
     indices: Mapping[str, np.ndarray]
     """Sobol indices by kind, where the measure is the total index of an emulator."""
     warnings: list[str]
+    base_rows: int
+    """The most that any Sobol index took."""
 
 
 class _Tests(NamedTuple):
@@ -61,8 +65,8 @@ class Method:
     settings: Mapping[str, Any]
     seed: int
     device: torch.device
-    samples: int = 0
-    """For Sobol indices. With none, an emulator only predicts."""
+    samples: int | None = 0
+    """For Sobol indices. With 0, an emulator only predicts, and with None they grow until they converge."""
     second_order: bool = False
 
     def __post_init__(self) -> None:
@@ -86,11 +90,12 @@ class Method:
         importance, predicted = np.tile(base, (inputs, 1)), np.tile(base, (len(test), 1))
         rises = np.zeros(importance.shape)
         # The total index is the importance, so one array serves as both.
-        indices = {} if self.on_arrays or not self.samples else {"first": importance.copy(), "total": importance}
+        indices = {} if self.on_arrays or self.samples == 0 else {"first": importance.copy(), "total": importance}
         if indices and self.second_order:
             indices["second"] = np.where(np.eye(inputs, dtype=bool)[..., None], np.nan, importance)
         if self.on_arrays:  # Rounded values are the same in any units, so that a tree breaks its ties in the same way.
             y = np.round(y * STEPS) / STEPS
+        base_rows = 0
         live = np.flatnonzero(enough & (scale > 0))
         tests = _Tests(data.x[test], (data.y[test][:, live] - centre[live]) / scale[live], repeats)
         with warnings.catch_warnings(record=True) as caught, torch.no_grad():
@@ -102,12 +107,12 @@ class Method:
             elif len(live):
                 for values in (importance, predicted, *indices.values()):
                     values[..., live] = np.nan
-                fitted, tested, found = self._of_emulator(data, train, y[:, live], tests)
+                fitted, tested, found, base_rows = self._of_emulator(data, train, y[:, live], tests)
                 predicted[:, live[fitted]], rises[:, live[fitted]] = tested
                 for kind, values in found.items():
                     indices[kind][..., live[fitted]] = values
         said = [str(one.message) for one in caught if one.category is EmulatorWarning]
-        return Measured(importance, predicted * scale + centre, rises * scale**2, indices, said)
+        return Measured(importance, predicted * scale + centre, rises * scale**2, indices, said, base_rows)
 
     def _of_arrays(
         self, data: Ensemble, train: np.ndarray, y: np.ndarray, tests: _Tests
@@ -134,7 +139,7 @@ class Method:
 
     def _of_emulator(
         self, data: Ensemble, train: np.ndarray, y: np.ndarray, tests: _Tests
-    ) -> tuple[list[int], tuple[np.ndarray, np.ndarray], dict[str, np.ndarray]]:
+    ) -> tuple[list[int], tuple[np.ndarray, np.ndarray], dict[str, np.ndarray], int]:
         table = replace(data.take(train), outputs=[str(i) for i in range(y.shape[1])], y=y)
         specs = [Output(name) for name in table.outputs]
         try:
@@ -142,21 +147,24 @@ class Method:
         except EmulatorError as error:
             reasons = dict.fromkeys(error.failures.values()) if isinstance(error, NothingFitted) else [error]
             warn(f"{self.name} fitted nothing: {listing(reasons, 2)}")
-            return [], (np.empty((len(tests.x), 0)), np.empty((len(data.inputs), 0))), {}
+            return [], (np.empty((len(tests.x), 0)), np.empty((len(data.inputs), 0))), {}, 0
 
         def predict(rows: np.ndarray) -> np.ndarray:
             return emulator.means(emulator.tensor(rows)).cpu().numpy()
 
         fitted = [int(name) for name in emulator.outputs]
         tested = rise_in_error(predict, tests.x, tests.y[:, fitted], tests.repeats, self.seed)
-        indices = {}
-        if self.samples:
+        indices, base_rows = {}, 0
+        if self.samples != 0:
             # Only ranges beyond all the runs deserve a warning, not those beyond this share of them.
             with_all_runs = replace(emulator, data=data)
-            found = sobol(with_all_runs, self.samples, second_order=self.second_order, seed=self.seed)
+            found = sobol_indices(with_all_runs, self.samples, FIRST_SAMPLES, self.second_order, seed=self.seed)
+            base_rows = found.attrs["samples"]
+            if self.samples is None and (loose := int((~found["converged"]).sum())):
+                warn(not_converged(f"{counted(loose, 'output')} by {self.name}", found, "samples"))
             found = found.transpose(..., "output")
             indices = {kind: found[kind].to_numpy() for kind in ("first", "total", "second") if kind in found}
-        return fitted, tested, indices
+        return fitted, tested, indices, base_rows
 
 
 def _uniform_variances(data: Ensemble) -> np.ndarray:

@@ -58,6 +58,8 @@ def trial(
     result = scores(truth, np.vstack([one.predicted for one in found]))
     result["importance"] = as_shares(np.mean([as_shares(one.importance) for one in found], axis=0))
     result |= {kind: np.mean([one.indices[kind] for one in found], axis=0) for kind in found[0].indices}
+    if "total" in result:
+        result["base_rows"] = np.full(len(data.outputs), max(one.base_rows for one in found))
     if permute:
         rises = np.sum([one.rises for one in found], axis=0)
         result["permutation"] = as_shares(np.where(np.isnan(result["importance"]), np.nan, rises))

@@ -1,7 +1,9 @@
 """What the global methods share: where inputs vary, what is predicted, intervals, and the labels of a result."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -41,18 +43,33 @@ class Analysis:
         self._watch = RangeWatch(emulator)
         self.exact = True
 
+    def of_outputs(self, which: Tensor) -> "Analysis":
+        """For those that a mask marks. It adds to the same count of rows outside the training range."""
+        part = copy(self)
+        part.outputs = list(compress(self.outputs, which.tolist()))
+        part.targets = Targets(self.emulator, part.outputs)
+        return part
+
     def place(self, unit: Tensor) -> Tensor:
         """From the unit cube to the inputs' own units."""
         return self._place(unit.to(self.device, torch.float64, copy=True))
 
     def sequence(self, n: int, copies: int = 1) -> list[Tensor]:
         """Independent samples (n, inputs) of the unit cube, from one scrambled Sobol sequence."""
+        return self.sampler(copies)(n)
+
+    def sampler(self, copies: int) -> Callable[[int], list[Tensor]]:
+        """As `sequence`, for a sample that grows: each call gives the next rows."""
         size, most = len(self.space), torch.quasirandom.SobolEngine.MAXDIM // copies
         if size > most:
             raise EmulatorError(f"This method takes at most {most:,} inputs, and the emulator has {size:,}.")
         engine = torch.quasirandom.SobolEngine(size * copies, scramble=True, seed=int(self.rng.integers(2**62)))
-        unit = engine.draw(n, dtype=torch.float64).to(self.device)
-        return [unit[:, self.by_name * copies + copy] for copy in range(copies)]
+
+        def draw(n: int) -> list[Tensor]:
+            unit = engine.draw(n, dtype=torch.float64).to(self.device)
+            return [unit[:, self.by_name * copies + copy] for copy in range(copies)]
+
+        return draw
 
     def check_size(self, points: int, values: int) -> None:
         """`values` are the numbers held at once."""

@@ -62,6 +62,13 @@ class Targets:
         """Those of the source's predictor that the targets need."""
         return [i for name in self.names for i in range(self.slices[name].start, self.slices[name].stop)]
 
+    @property
+    def effort(self) -> float:
+        """How many values one row takes to predict. A field's cell, made from its scores, counts for a sixteenth."""
+        predicted = len(self.columns) if self.gp else len(self.emulator.reduced.layout.names)
+        cells = sum(map(len, self.source.fields.values()))
+        return predicted + cells / 16
+
     def quick(self, x: Tensor) -> Tensor:
         """As `exact=False`, for many rows."""
         if self.gp is None:

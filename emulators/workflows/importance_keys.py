@@ -25,7 +25,7 @@ class Importance:
     folds: int | None
     tune: int
     permutation: bool
-    samples: int
+    samples: int | None
     second_order: bool
     convergence: Convergence
     workers: int | None

@@ -44,7 +44,8 @@ def check(keys: Sensitivity, data: Ensemble) -> None:
     if not methods:
         return
     select(as_text(keys.outputs) or [], data.outputs, "output")
-    check_count("sensitivity.samples", keys.samples, FEWEST, MOST)
+    if keys.samples is not None:
+        check_count("sensitivity.samples", keys.samples, FEWEST, MOST)
     check_count("sensitivity.filter_samples", keys.filter_samples, FEWEST_FILTERED)
     check_count("sensitivity.nroy_samples", keys.nroy_samples, FEWEST_POINTS)
     check_count("sensitivity.top", keys.top, 1)

@@ -9,7 +9,7 @@ class Sensitivity:
     methods: Any
     outputs: Any
     space: Any
-    samples: int
+    samples: int | None
     second_order: bool
     groups: Any
     fast_samples: int | None
