@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from emulators.data.stamps import extra_leap_days, step_names
 from emulators.errors import DataError, listing
 
 _ALIASES = {"latitude": "lat", "longitude": "lon"}
@@ -64,6 +65,16 @@ def aligned(
     return xr.DataArray(array.variable.transpose(..., *grid.dims), grid.coords)
 
 
+def leap_days_left_out(array: xr.DataArray, grid: xr.DataArray) -> int:
+    """How many of the array's values `aligned` leaves out because they fall on a 29 February that the grid skips."""
+    array, grid = decoded(array), decoded(grid)
+    times = [[one[dim] for dim in one.dims if is_time(one[dim])] for one in (array, grid)]
+    if not all(times):
+        return 0
+    given, wanted = times[0][0], times[1][0]
+    return int(array.isel({given.name: extra_leap_days(given, wanted)}).count())
+
+
 def _usual(name: Hashable) -> str:
     return _ALIASES.get(str(name).casefold(), str(name).casefold())
 
@@ -94,7 +105,7 @@ def as_stamps(dates: xr.DataArray) -> np.ndarray:
 
 
 def _keys(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str) -> tuple[np.ndarray, np.ndarray]:
-    """Both coordinates as numbers or as text. Dates go by their year, month, day and time, in any calendar."""
+    """Both coordinates as numbers or as text. Dates go by the step that they stand for, in any calendar."""
     kinds = ["dates" if is_time(one) else "text" if one.dtype.kind in "OSUT" else "numbers" for one in (given, wanted)]
     units = [str(one.attrs.get("units", "")) for one in (given, wanted)]
     angle = is_latitude(wanted) or is_longitude(wanted)
@@ -102,10 +113,10 @@ def _keys(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str) -> t
         kinds = units
     if kinds[0] != kinds[1]:
         raise DataError(f"{what} gives {wanted.name!r} in {kinds[0]}, but {other} gives it in {kinds[1]}.")
+    if kinds[0] == "dates":
+        return step_names(given, wanted, what, other)
 
     def key(coord: xr.DataArray) -> np.ndarray:
-        if kinds[0] == "dates":
-            return as_stamps(coord.dt.round("s")).astype(str).ravel()
         values = coord.to_numpy().ravel()
         if coord.dtype.kind == "m":
             return values / np.timedelta64(1, "s")
@@ -140,6 +151,8 @@ def _positions(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str)
     for near in (order[right], order[np.maximum(right - 1, 0)]):
         found = np.where(_same(have, want[near], wanted), near, found)
     between = (found < 0) & (have > want[order[0]]) & (have < want[order[-1]])
+    if is_time(wanted):
+        between &= ~extra_leap_days(given, wanted)
     if want.dtype.kind == "f" and is_longitude(wanted) and len(want) > 2:
         # A region across the meridian leaves a wide gap between its two halves, which is outside it.
         steps = np.diff(want[order])

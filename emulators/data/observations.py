@@ -1,6 +1,6 @@
 """What was measured in the real world, and how well."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from emulators.data.alignment import leap_days_left_out
 from emulators.data.checks import is_fill
+from emulators.data.fields import Field
 from emulators.data.names import refuse_repeats
 from emulators.data.observed_fields import (
     Errors,
@@ -20,7 +22,8 @@ from emulators.data.observed_fields import (
 )
 from emulators.data.sources import read_table
 from emulators.data.summaries import without_summary
-from emulators.data.table import Floats, Source
+from emulators.data.table import Floats, Source, Table
+from emulators.data.uncertainties import find_uncertainties, is_uncertainty, words
 from emulators.errors import DataError, counted, listing, warn
 
 SDS_IN_LIMITS = 4
@@ -50,6 +53,8 @@ class Observations:
     skipped: list[str]
     """The rows that had no value."""
     fields: dict[str, ObservedField] = field(default_factory=dict)
+    variables: list[list[str]] = field(default_factory=list)
+    """The names that came from each NetCDF file or Dataset, which may hold more than any one model gives."""
 
     @classmethod
     def read(cls, source: Observed, *, sd: Errors = None, discrepancy: Errors = None) -> "Observations":
@@ -59,7 +64,7 @@ class Observations:
             source: A table has columns name, value, sd or name, lower, upper; and optionally discrepancy and
                 units. Fields are the variables of a NetCDF file or Dataset, or a DataArray, named as the outputs are.
             sd: For fields: a number, an array or the name of a variable; or these by field name.
-                By default, the variable `NAME_sd`.
+                By default, the variable `NAME_sd`, or another that plainly is its uncertainty, such as `NAME_uc`.
             discrepancy: Likewise. By default `NAME_discrepancy`, or else 0.
         """
         sources = list(source) if isinstance(source, list | tuple) else [source]
@@ -70,11 +75,10 @@ class Observations:
         if not names and (sd is not None or discrepancy is not None):
             raise DataError("sd and discrepancy are for observed fields. A table gives them in its own columns.")
         parts = [cls._from_table(one) for one, found in zip(sources, opened, strict=True) if not found]
-        variables = [
-            item
-            for found in filter(None, opened)
-            for item in read_variables(*found, each_error(sd, names), each_error(discrepancy, names)).items()
-        ]
+        errors = each_error(sd, names), each_error(discrepancy, names)
+        by_name = list(sd) if isinstance(sd, Mapping) else []
+        read = [read_variables(*found, *errors, by_name) for found in filter(None, opened)]
+        variables = [item for own in read for item in own.items()]
         parts += [cls._from_variable(*item) for item in sorted(variables, key=lambda item: item[1].value.ndim > 0)]
         refuse_repeats((name for part in parts for name in part.names), "Observed outputs")
         return cls(
@@ -84,6 +88,7 @@ class Observations:
             has_limits=all(part.has_limits for part in parts),
             skipped=[name for part in parts for name in part.skipped],
             fields={name: one for part in parts for name, one in part.fields.items()},
+            variables=[list(own) for own in read],
         )
 
     def select(self, names: Collection[str]) -> "Observations":
@@ -92,6 +97,19 @@ class Observations:
         parts: dict[str, Any] = {key: getattr(self, key)[kept] for key in _NUMBERS}
         parts |= {key: [getattr(self, key)[i] for i in kept] for key in ("names", "units")}
         return replace(self, fields={name: one for name, one in self.fields.items() if name in names}, **parts)
+
+    def predicted(self, outputs: Collection[str], fields: Mapping[str, Field]) -> "Observations":
+        """Those that a model with these outputs and fields can be compared with. A warning names what is left out.
+
+        Only a variable that came beside one of the outputs is left out. Any other name may be misspelt, and so stays.
+        """
+        beside = {name for names in self.variables if set(names) & set(outputs) for name in names}
+        if spare := [name for name in self.names if name in beside and name not in outputs]:
+            warn(f"Left out the observed {listing(spare)}: the emulator gives only {listing(outputs)}.")
+        for name in (name for name in self.fields if name in fields):
+            if count := leap_days_left_out(self.fields[name].value, fields[name].grid):
+                warn(f"Left out {counted(count, 'value')} of {name!r} on 29 February, which the runs do not have.")
+        return self.select([name for name in self.names if name not in spare])
 
     def within(self, values: Floats) -> np.ndarray:
         """Which rows of (rows, observations) are inside all the limits. One with a NaN is not."""
@@ -109,12 +127,15 @@ class Observations:
 
     @classmethod
     def _from_table(cls, source: Source) -> "Observations":
-        table = without_summary(read_table(source, ("name", "units"))).with_columns(("name", "units", *_NUMBERS))
+        table, advice = _with_sd(without_summary(read_table(source, ("name", "units"))))
+        table = table.with_columns(("name", "units", *_NUMBERS))
         if not ({"value", "sd"} <= set(table.names) or {"lower", "upper"} <= set(table.names)):
             raise DataError(
                 f"Observations need columns name, value and sd, or name, lower and upper, but {table.label} has "
-                f"{listing(table.names)}."
+                f"{listing(table.names)}. {advice}".strip()
             )
+        if advice:
+            warn(advice)
         names = np.array(table.row_names("name"), dtype=object)
         refuse_repeats(names, "Observed outputs")
         value, sd, discrepancy, lower, upper = (
@@ -169,6 +190,20 @@ class Observations:
 
     def __repr__(self) -> str:
         return self.to_frame().to_string(index=False)
+
+
+def _with_sd(table: Table) -> tuple[Table, str]:
+    """With a column such as `uncertainty` or `std` renamed `sd`, and advice on any such that are taken away."""
+    attributes = {name: {"units": table.units.get(name, "")} for name in table.names}
+    value = next((name for name in table.names if name.casefold() == "value"), "value")
+    # What has a word of another heading in it, such as `discrepancy_variance`, is a misspelling of that one.
+    others = [name for name in table.names if is_uncertainty(name) and "discrepancy" not in words(name)]
+    given = {value: next((name for name in others if name.casefold() == "sd"), None)}
+    found = find_uncertainties({name: attributes.get(name, {}) for name in (value, *others)}, [value], given)
+    unused = {name: found.unused.get(name, "gives way to sd") for name in others if name not in found.sds.values()}
+    frame = table.frame.drop(columns=list(unused)).rename(columns=dict.fromkeys(found.sds.values(), "sd"))
+    cure = "Call one standard deviation of the observation sd, and one of the simulator's own error discrepancy."
+    return replace(table, frame=frame), found._replace(unused=unused).advice(table.label, cure)
 
 
 def as_observations(observations: Observations | Observed) -> Observations:

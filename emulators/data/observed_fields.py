@@ -1,7 +1,7 @@
 """Observed maps, profiles and time series, with their errors."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -9,12 +9,22 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from emulators.data.alignment import decoded
+from emulators.data.alignment import decoded, is_latitude, is_longitude
 from emulators.data.checks import fills_as_nan
 from emulators.data.gathering import on_grid
 from emulators.data.names import by_name
 from emulators.data.sources import NETCDF, open_netcdf
+from emulators.data.stamps import with_stamps_placed
 from emulators.data.table import tidy
+from emulators.data.uncertainties import (
+    SD_CURE,
+    STATISTICS,
+    check_units,
+    find_uncertainties,
+    owners,
+    with_known_sd,
+    words,
+)
 from emulators.data.valid_ranges import within_valid_ranges
 from emulators.errors import DataError, counted, listing, warn
 
@@ -43,7 +53,7 @@ def as_variables(source: object) -> tuple[xr.Dataset, str] | None:
             source, label = dataset.load(), str(path)
     if not isinstance(source, xr.Dataset) or {"value", "lower"} & {tidy(name).casefold() for name in source}:
         return None
-    return within_valid_ranges(source, label), label
+    return with_stamps_placed(within_valid_ranges(source, label)), label
 
 
 def observed_names(dataset: xr.Dataset) -> list[str]:
@@ -56,14 +66,32 @@ def observed_names(dataset: xr.Dataset) -> list[str]:
 
 
 def read_variables(
-    dataset: xr.Dataset, label: str, sds: Mapping[str, Error], discrepancies: Mapping[str, Error]
+    dataset: xr.Dataset,
+    label: str,
+    sds: Mapping[str, Error],
+    discrepancies: Mapping[str, Error],
+    meant: Collection[str],
 ) -> dict[str, ObservedField]:
-    """Each variable that has an sd: given by name, or else beside it in the dataset."""
+    """Each variable that has an sd: given by name, or else beside it in the dataset.
+
+    Those that are `meant` are observations, even if they are named like uncertainties.
+    """
     named = {error for error in (*sds.values(), *discrepancies.values()) if isinstance(error, str)}
-    names = [name for name in observed_names(dataset) if name not in named]
+    variables = {str(name): one.attrs for name, one in dataset.items() if not is_one_place(one)}
+    belonging = owners(variables)
+
+    def is_observed(name: str) -> bool:
+        """`tas_std` may be the error of `tas`, or an observed statistic. It is the latter if it has an sd itself."""
+        if name not in belonging or name in meant or [name] in belonging.values():
+            return True
+        return sds.get(name) is not None and (not belonging[name] or bool(STATISTICS & set(words(name))))
+
+    names = [name for name in observed_names(dataset) if name in variables and name not in named and is_observed(name)]
+    uncertainties = find_uncertainties(variables, names, sds)
+    advice = uncertainties.advice(label, SD_CURE)
     found = {}
     for name in names:
-        if (sd := sds.get(name)) is None and (sd := _companion(dataset, name)) is None:
+        if (sd := uncertainties.sds.get(name, sds.get(name))) is None:
             continue
         if (discrepancy := discrepancies.get(name)) is None:
             discrepancy = dataset.get(f"{name}_discrepancy", 0.0)
@@ -73,22 +101,22 @@ def read_variables(
         raise DataError(
             f"{label} gives no standard deviation for {listing(names) or 'any variable'}. Give the observation's "
             f"error as sd (a number or an array, 0 if it is exact), or add a variable {name}_sd. "
-            "The simulator's own structural error goes in discrepancy."
+            f"The simulator's own structural error goes in discrepancy. {advice}".strip()
         )
     if ignored := [name for name in names if tidy(name) not in found]:
-        warn(f"Ignored {listing(ignored)} in {label}, for want of an sd.")
+        warn(f"Ignored {listing(ignored)} in {label}, for want of an sd. {advice}".strip())
+    elif advice:
+        warn(advice)
     return found
+
+
+def is_one_place(variable: xr.DataArray) -> bool:
+    """A site's file gives its latitude and longitude as variables over dimensions of one value."""
+    return variable.ndim > 0 and variable.size == 1 and (is_latitude(variable) or is_longitude(variable))
 
 
 def each_error(errors: Errors, names: list[str]) -> dict[str, Error]:
     return by_name(errors, names, "observed variable") if isinstance(errors, Mapping) else dict.fromkeys(names, errors)
-
-
-def _companion(dataset: xr.Dataset, name: str) -> str | None:
-    """`NAME_sd`, or the standard error among its CF ancillary variables."""
-    ancillary = [key for key in str(dataset[name].attrs.get("ancillary_variables", "")).split() if key in dataset]
-    errors = [key for key in ancillary if str(dataset[key].attrs.get("standard_name")).endswith("standard_error")]
-    return next((key for key in (f"{name}_sd", *errors) if key in dataset), None)
 
 
 def _checked(dataset: xr.Dataset, name: str, label: str, sd: Error, discrepancy: Error) -> ObservedField:
@@ -100,10 +128,10 @@ def _checked(dataset: xr.Dataset, name: str, label: str, sd: Error, discrepancy:
         if isinstance(given, str) and given not in dataset:
             raise DataError(f"The {kind} of {what} must be a number, an array or one of its variables, not {given!r}.")
         given = dataset[given] if isinstance(given, str) else given
-        units = [str(getattr(one, "attrs", {}).get("units", "")) for one in (given, array)]
-        if all(units) and units[0].replace(" ", "") != units[1].replace(" ", ""):
-            raise DataError(f"The {kind} of {what} is in {units[0]!r}, and its value in {units[1]!r}. Convert it.")
+        check_units(array.attrs, getattr(given, "attrs", {}), f"The {kind} of {what}")
         error = fills_as_nan(on_grid(given, array, f"The {kind} of {what}"))
+        if kind == "sd" and isinstance(sd, str):
+            value = with_known_sd(value, error, what)
         if faulty := int((~np.isnan(value) & ~(np.isfinite(error) & (error >= 0))).sum()):
             raise DataError(f"The {kind} of {what} is missing, negative or infinite in {counted(faulty, 'cell')}.")
         errors.append(array.copy(data=np.where(np.isnan(value), np.nan, error)))

@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from emulators.data.names import refuse_repeats
+from emulators.data.stamps import with_stamps_placed
 from emulators.data.table import MEMBER_KEYS, Source, Table, tidy
 from emulators.data.text import parse_text
 from emulators.data.valid_ranges import within_valid_ranges
@@ -28,7 +29,7 @@ def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[st
     dimension of the first variable or dimension of `along` that it has.
     """
     if isinstance(source, xr.Dataset):
-        return _from_dataset(within_valid_ranges(source, "the dataset"), "the dataset", along)
+        return _from_dataset(with_stamps_placed(within_valid_ranges(source, "the dataset")), "the dataset", along)
     if isinstance(source, Mapping):
         try:
             source = pd.DataFrame(source, index=None if any(map(np.ndim, source.values())) else [0])
@@ -68,7 +69,8 @@ def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Ta
     suffix = path.suffix.lower()
     if suffix in NETCDF:
         with open_netcdf(path) as dataset:
-            return replace(_from_dataset(dataset, str(path), along), dataset=dataset, on_disk=True)
+            placed = with_stamps_placed(dataset)
+            return replace(_from_dataset(placed, str(path), along), dataset=placed, on_disk=True)
     if suffix in PARQUET:
         return _from_frame(pd.read_parquet(path), str(path))
     if is_sheet(path):

@@ -43,6 +43,11 @@ SPACE = Space(
 
 DAYS = 365 / 12
 SPIN_UP_STEPS = 30
+MATURE_STEPS = 4
+NET_RADIATION = 0.55
+"""As a share of shortwave."""
+LATENT_HEAT = 2.45
+"""Of vaporisation, in MJ/kg."""
 
 
 class Forcing(NamedTuple):
@@ -67,6 +72,10 @@ class Year(NamedTuple):
     npp: Tensor
     decay: Tensor
     water: Tensor
+    upkeep_season: Tensor
+    """(..., 12): the factor on `leaf_respiration` in each month."""
+    decay_season: Tensor
+    """(..., 12): that on the rates of decay, whose mean is `decay`."""
 
 
 def simulate(parameters: Mapping[str, Tensor | float], forcing: Forcing, *, monthly: bool = False) -> dict[str, Tensor]:
@@ -120,6 +129,48 @@ def simulate(parameters: Mapping[str, Tensor | float], forcing: Forcing, *, mont
     }
 
 
+def mature_stand(p: Mapping[str, Tensor], climate: Forcing) -> tuple[Tensor, Tensor]:
+    """The vegetation and soil water, a few quick steps towards their balance with the first year of `climate`."""
+    vegetation, water = 4 * p["canopy_carbon"], p["bucket_depth"]
+    for _ in range(MATURE_STEPS):
+        year = run_year(p, climate, 0, vegetation, water)
+        vegetation, water = year.npp / p["turnover"], year.water
+    return vegetation, water
+
+
+def tower_fluxes(parameters: Mapping[str, Tensor | float], climate: Forcing) -> dict[str, Tensor]:
+    """The seasonal cycle that an eddy-covariance tower would see over a mature stand.
+
+    Args:
+        parameters: Those not given take their defaults.
+        climate: Its first year repeats. The stand is in balance with it, so NEE sums to 0 over the year.
+
+    Returns:
+        Monthly means (..., 12): `nee` in gC/m²/day, positive to the air; and `latent_heat` and `sensible_heat` in
+        W/m², which share the net radiation between them.
+
+    Example:
+        >>> forcing, _ = synthetic_forcing(torch.zeros((), dtype=torch.float64))
+        >>> tower_fluxes({"t_opt": 20.0}, forcing)["nee"].shape
+        torch.Size([4, 12])
+    """
+    p = with_defaults(parameters, climate.temperature)
+    year = run_year(p, climate, 0, *mature_stand(p, climate))
+
+    def spread(total: Tensor, season: Tensor) -> Tensor:
+        return total[..., None] * season / season.mean(dim=-1, keepdim=True).clamp_min(1e-30)
+
+    # In balance, all the NPP decays. Growth respiration follows GPP, and the rest of the GPP keeps the leaves.
+    npp = year.npp * 1000 / 365
+    growth = npp * p["growth_respiration"] / (1 - p["growth_respiration"])
+    upkeep = year.gpp.mean(dim=-1) - npp - growth
+    respired = spread(upkeep, year.upkeep_season) + spread(growth, year.gpp) + spread(npp, year.decay_season)
+    watts = 1e6 / 86_400
+    latent = LATENT_HEAT * year.et * watts
+    sensible = NET_RADIATION * climate.radiation[..., 0, :] * watts - latent
+    return {"nee": respired - year.gpp, "latent_heat": latent, "sensible_heat": sensible}
+
+
 def with_defaults(parameters: Mapping[str, Tensor | float], like: Tensor) -> dict[str, Tensor]:
     """Every parameter as a tensor of the type and device of `like`."""
     for name in parameters:
@@ -149,18 +200,23 @@ def run_year(p: Mapping[str, Tensor], forcing: Forcing, index: int, vegetation: 
     fertilisation = co2 / (co2 + m["co2_half"]) * (350 + m["co2_half"]) / 350
     unstressed = m["light_use"] * 0.48 * radiation * cover * warmth * fertilisation
 
-    # Priestley and Taylor's demand, with net radiation taken as 55 % of shortwave.
-    demand = m["priestley_taylor"] * torch.sigmoid((temperature - 6) / 17) * 0.55 * radiation / 2.45 * thawed
+    # Priestley and Taylor's demand.
+    demand = (
+        m["priestley_taylor"] * torch.sigmoid((temperature - 6) / 17) * NET_RADIATION * radiation / LATENT_HEAT * thawed
+    )
     intercepted = torch.minimum(m["interception"] * cover * rain, demand)
     wetness, drawn, water = _bucket(
         p, water, (rain - intercepted) * DAYS, (demand - intercepted) * (0.3 + 0.7 * cover) * DAYS
     )
     gpp = unstressed * torch.tanh(wetness / m["stress_onset"])
 
-    upkeep = p["leaf_respiration"] * lai * (thawed * 2 ** ((temperature - 20) / 10)).mean(dim=-1)
+    upkeep_season = thawed * 2 ** ((temperature - 20) / 10)
+    upkeep = p["leaf_respiration"] * lai * upkeep_season.mean(dim=-1)
     npp = (1 - p["growth_respiration"]) * (gpp.sum(dim=-1) * DAYS / 1000 - upkeep).clamp_min(0)
-    decay = (m["q10"] ** ((temperature - 15) / 10) * (0.25 + 0.75 * wetness)).mean(dim=-1)
-    return Year(gpp, drawn / DAYS + intercepted, lai, npp, decay, water)
+    decay_season = m["q10"] ** ((temperature - 15) / 10) * (0.25 + 0.75 * wetness)
+    return Year(
+        gpp, drawn / DAYS + intercepted, lai, npp, decay_season.mean(dim=-1), water, upkeep_season, decay_season
+    )
 
 
 def _bucket(p: Mapping[str, Tensor], water: Tensor, supply: Tensor, demand: Tensor) -> tuple[Tensor, Tensor, Tensor]:

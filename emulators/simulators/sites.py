@@ -14,12 +14,12 @@ from torch import Tensor
 from emulators.data.names import Names, as_list
 from emulators.data.sources import read_table
 from emulators.data.table import Floats, Source
+from emulators.data.uncertainties import owners
 from emulators.errors import DataError, check_choice, listing
-from emulators.simulators.land import SPACE, Forcing, run_year, with_defaults
+from emulators.simulators.land import SPACE, Forcing, mature_stand, run_year, with_defaults
 
 STREAMS = {"gpp": "gC/m2/day", "et": "mm/day"}
 DRIVERS = ("tmin", "tmax", "rad", "precip", "co2")
-SPIN_UP_STEPS = 4
 FILL = -9999
 """FLUXNET's mark for a gap."""
 FLUX_SPACE = SPACE.select(one.name for one in SPACE if one.group not in ("soil", "clearing"))
@@ -29,6 +29,7 @@ FLUX_SPACE = SPACE.select(one.name for one in SPACE if one.group not in ("soil",
 class Sites:
     """Read a table of site, year, month, tmin, tmax, rad, precip, co2, gpp and et, and optionally split, lat and igbp.
 
+    The uncertainties of gpp and et, such as `gpp_sd`, are kept for calibration.
     `months` has a row for each month with an observation, in order of site and time. Simulated values follow it.
     """
 
@@ -57,10 +58,7 @@ class Sites:
     def simulate(self, parameters: Mapping[str, Tensor | float]) -> dict[str, Tensor]:
         """gpp and et, each (..., months). A parameter is a number, or (..., 1), or (..., sites) to vary by site."""
         p = with_defaults(parameters, self._climate.temperature)
-        vegetation, water = 4 * p["canopy_carbon"], p["bucket_depth"]
-        for _ in range(SPIN_UP_STEPS):
-            year = run_year(p, self._climate, 0, vegetation, water)
-            vegetation, water = year.npp / p["turnover"], year.water
+        vegetation, water = mature_stand(p, self._climate)
 
         def by_year(value: Tensor) -> Tensor:
             return value[..., self._site_of_year] if value.shape[-1:] == (len(self.names),) else value
@@ -86,8 +84,13 @@ def _read(source: Source, only: Names | None) -> pd.DataFrame:
     words = ("site", "igbp", "split")
     table = read_table(source, words)
     numbers = ["year", "month", *DRIVERS, *STREAMS, *(["lat"] if "lat" in table.names else [])]
+    # Calibration decides which of these are the streams' standard deviations, and names the rest.
+    belonging = owners({name: {} for name in table.names})
+    strays = [name for name, of in belonging.items() if not of]
+    numbers += [name for name, of in belonging.items() if STREAMS.keys() & set(of)]
+    numbers += [name for name in table.names if name.casefold() in (f"{stream}_discrepancy" for stream in STREAMS)]
     frame = pd.DataFrame(
-        {name: table.text(name) for name in words if name == "site" or name in table.names}
+        {name: table.text(name) for name in (*words, *strays) if name == "site" or name in table.names}
         | {name: table.numbers(name) for name in numbers}
     ).replace([FILL, np.inf, -np.inf], np.nan)
     if only is not None:
