@@ -34,6 +34,7 @@ learn:
   stages: null # conditions by name, whose rows are counted
   projected: 100000 # candidates for the optical-depth and least-implausibility plots; 0 leaves them out
   inputs: null # of those plots; by default the five that matter most
+  bands: true # the constrained projection: of all outputs, of those named, or false
   projection: null # an output to be narrowed, by which to rank further observations
   candidates: null # those observations: names, or their sd by name; by default all other outputs
 

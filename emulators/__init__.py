@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from emulators.calibration.emergent import emergent_constraint
-    from emulators.calibration.mcmc import mcmc
     from emulators.calibration.optimisation import optimise
-    from emulators.calibration.variational import calibrate
+    from emulators.calibration.parameter_sets import parameter_sets
+    from emulators.calibration.projection import project
+    from emulators.calibration.variational import calibrate, mcmc
     from emulators.data.ampsit import read_ampsit
     from emulators.data.collecting import collect
     from emulators.data.ensemble import Ensemble
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from emulators.training import fit
     from emulators.tuning import tune
     from emulators.validation.confusion import confusion
+    from emulators.validation.draws import draw
     from emulators.validation.failures import failure_analysis, failure_probability
     from emulators.validation.grids import grid_scores, predict_grid
     from emulators.validation.methods import holdout, k_fold, leave_one_out
@@ -64,20 +66,22 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError", "DataError", "Emulator", "EmulatorError", "EmulatorWarning", "Ensemble", "Observations",
     "Parameter", "Prediction", "Program", "Space", "Split", "Study", "Waiting", "calibrate", "collect", "conflicts",
-    "confusion", "convergence", "count_runs", "derive", "emergent_constraint", "export_emulator", "failure_analysis",
-    "failure_probability", "fast", "fit", "from_function", "grid_scores", "history_match", "holdout", "implausibility",
-    "importance", "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out", "load", "make_design", "mcmc",
-    "monte_carlo_filter", "morris", "next_wave", "nroy_sensitivity", "one_at_a_time", "optimise", "period_means",
-    "permutation_importance", "predict_grid", "projections", "rank_inputs", "rank_observations", "read", "read_ampsit",
-    "read_grid", "record_runs", "reduced_space", "sample_nroy", "screen", "shapley", "sobol", "split_cells", "stream",
-    "to_explanation", "together", "tune", "within_limits", "write_report", "write_runs",
+    "confusion", "convergence", "count_runs", "derive", "draw", "emergent_constraint", "export_emulator",
+    "failure_analysis", "failure_probability", "fast", "fit", "from_function", "grid_scores", "history_match",
+    "holdout", "implausibility", "importance", "induced_constraints", "k_fold", "latin_hypercube", "leave_one_out",
+    "load", "make_design", "mcmc", "monte_carlo_filter", "morris", "next_wave", "nroy_sensitivity", "one_at_a_time",
+    "optimise", "parameter_sets", "period_means", "permutation_importance", "predict_grid", "project", "projections",
+    "rank_inputs", "rank_observations", "read", "read_ampsit", "read_grid", "record_runs", "reduced_space",
+    "sample_nroy", "screen", "shapley", "sobol", "split_cells", "stream", "to_explanation", "together", "tune",
+    "within_limits", "write_report", "write_runs",
 ]  # fmt: skip
 
 _HOMES = {
     "calibration.emergent": ("emergent_constraint",),
-    "calibration.mcmc": ("mcmc",),
     "calibration.optimisation": ("optimise",),
-    "calibration.variational": ("calibrate",),
+    "calibration.parameter_sets": ("parameter_sets",),
+    "calibration.projection": ("project",),
+    "calibration.variational": ("calibrate", "mcmc"),
     "data.ampsit": ("read_ampsit",),
     "data.collecting": ("collect",),
     "data.ensemble": ("Ensemble",),
@@ -123,6 +127,7 @@ _HOMES = {
     "training": ("fit",),
     "tuning": ("tune",),
     "validation.confusion": ("confusion",),
+    "validation.draws": ("draw",),
     "validation.failures": ("failure_analysis", "failure_probability"),
     "validation.grids": ("grid_scores", "predict_grid"),
     "validation.methods": ("holdout", "k_fold", "leave_one_out"),

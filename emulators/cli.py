@@ -35,6 +35,8 @@ usage: emulators COMMAND [KEY=VALUE ...]
                 space=parameters.csv simulator=model.py:run observations=et.nc
   calibrate   find the best parameters through an emulator, with their posterior
                 checkpoint=y.safetensors observations=obs.csv
+  project     give any output's band, before and after the observations, and ensembles to run
+                checkpoint=y.safetensors observations=obs.csv 'outputs=[cVeg]'
   constrain   narrow a projection by an emergent constraint
                 table=ensemble.csv x=t_opt y=co2 observed=35.4 observed_sd=0.9
 
@@ -42,7 +44,7 @@ usage: emulators COMMAND [KEY=VALUE ...]
 """
 COMMANDS = (
     "demo", "train", "evaluate", "predict", "inspect", "design", "wave", "collect", "importance", "screen", "optimise",
-    "calibrate", "constrain", "export", "compare",
+    "calibrate", "project", "constrain", "export", "compare",
 )  # fmt: skip
 
 

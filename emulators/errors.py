@@ -3,6 +3,7 @@
 import difflib
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from importlib import import_module
@@ -33,10 +34,8 @@ class EmulatorWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn, pointing at the caller's own line rather than at ours."""
     package = f"{Path(__file__).parent}{os.sep}"
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, EmulatorWarning, stacklevel=level)
+    ours = [frame.f_code.co_filename.startswith(package) for frame, _ in traceback.walk_stack(sys._getframe())]
+    warnings.warn(message, EmulatorWarning, stacklevel=len(ours) + 1 - ours[::-1].index(True))
 
 
 def listing(items: Iterable[object], most: int = 8, total: int = 0) -> str:

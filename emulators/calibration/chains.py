@@ -5,6 +5,12 @@ from scipy import fft, special, stats
 
 from emulators.data.table import Floats
 
+MOST_R_HAT, LEAST_ESS = 1.05, 400
+
+
+def converged(r_hat: Floats, ess: Floats, least: float = LEAST_ESS) -> np.ndarray:
+    return (r_hat < MOST_R_HAT) & (ess >= least)
+
 
 @np.errstate(invalid="ignore", divide="ignore")
 def diagnosed(samples: Floats) -> tuple[Floats, Floats]:

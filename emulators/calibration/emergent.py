@@ -8,7 +8,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import optimize, stats
 
-from emulators.calibration.marginals import LEVELS, Marginal
+from emulators.calibration.marginals import LEVELS, Marginal, density
 from emulators.data.checks import is_fill
 from emulators.data.table import Floats
 from emulators.errors import DataError, EmulatorError, check_choice, check_number, counted, listing, warn
@@ -171,10 +171,10 @@ def _along_x(line: Line, predictor: Predictor, xs: Floats, calibration: xr.Datas
     near = np.linspace(predictor.nodes[0] - sd, predictor.nodes[-1] + sd, GRID // 4)
     x = np.union1d(np.linspace(min(ends) - margin, max(ends) + margin, GRID // 2), near)
     curves = {"line": line.at(x), "prediction_sd": np.sqrt(line.prediction_variance(x))}
-    if predictor.kind == "samples":
+    if calibration is not None:
+        curves["observed_pdf"] = density(calibration, x)
+    elif predictor.kind == "samples":
         curves["observed_pdf"] = stats.gaussian_kde(predictor.nodes)(x)
-    elif calibration is not None:
-        curves["observed_pdf"] = Marginal.of(calibration).pdf(x)
     elif sd:
         curves["observed_pdf"] = stats.norm.pdf(x, predictor.mean, sd)
     result = xr.Dataset({key: ("x", curve) for key, curve in curves.items()}, {"x": x})
@@ -182,7 +182,7 @@ def _along_x(line: Line, predictor: Predictor, xs: Floats, calibration: xr.Datas
         result["observed_prior_mean"] = calibration["prior_mean"].item()
         result["observed_prior_pdf"] = "x", Marginal.of(calibration, "prior_").pdf(x)
         if "site_best" in calibration:
-            result["site_pdf"] = ("x", "site"), Marginal.of(calibration, "site_").pdf(x[:, None])
+            result["site_pdf"] = ("x", "site"), density(calibration, x, "site_")
             result.coords["site"] = calibration["site"].to_numpy()
     return result
 

@@ -1,6 +1,7 @@
 """Observed scalars and fields, predicted by one emulator or by one for each site."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,22 +9,28 @@ import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
-from torch.nn.functional import pad
 
+from emulators.calibration.autocorrelation import FEWEST_VALUES
 from emulators.calibration.targets import LinearCells, Predicted, Series, Target
-from emulators.data.alignment import aligned, is_time
+from emulators.data.alignment import aligned
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.table import tidy
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_type, listing
 from emulators.matching.criterion import Criterion
+from emulators.matching.terms import Terms
+from emulators.models.base import Moments
 from emulators.models.trees import Trees
+from emulators.validation.draws import emulator_errors
+from emulators.validation.methods import held_out_errors
 
-TINY = 1e-150
+NUMBER = re.compile(r"[0-9]+")
 
 
 class EmulatedTarget(Target):
     kind = "emulator"
+    held_out_runs: dict[int, tuple[slice, np.ndarray | None]]
+    """For each site whose emulator has any: their rows of `shared`, and their places among the emulator's."""
 
     def __init__(self, emulators: Emulator | Mapping[str, Emulator], observations: Any, space: SpaceLike | None):
         pairs = _by_site(emulators, observations)
@@ -32,38 +39,52 @@ class EmulatedTarget(Target):
         self.device = first.device
         self.sites = list(pairs)
         self.smooth = not any(isinstance(part, Trees) for one, _ in pairs.values() for part in one.predictor.modules())
-        self._parts = [_Site(*pair, self.space) for pair in pairs.values()]
-        self.streams = {name: part.emulator.units[name] for part in self._parts for name in part.names}
-        frames = [part.values.assign(site=i) for i, part in enumerate(self._parts)]
+        self.parts = [_Site(*pair, self.space) for pair in pairs.values()]
+        self.streams = {name: part.emulator.units[name] for part in self.parts for name in part.names}
+        self.outputs = list(dict.fromkeys(name for part in self.parts for name in part.emulator.outputs))
+        frames = [part.values.assign(site=i) for i, part in enumerate(self.parts)]
         self.values = pd.concat(frames, ignore_index=True).assign(held_out=False)
         self.values["stream"] = pd.Index(list(self.streams)).get_indexer(self.values["stream"])
-        self.linear = self._parts[0].linear_cells() if len(self._parts) == 1 else None
+        self.linear = self.parts[0].linear_cells() if len(self.parts) == 1 else None
         self.series = []
-        for i, part in enumerate(self._parts):
+        for i, part in enumerate(self.parts):
+            self.series += _scalar_series(part.emulator, part.names[: part.scalars], self.rows(i))
             for term in part.terms:
                 field = part.emulator.fields[term.name]
-                coords = [field.grid[dim] for dim in field.dims]
-                axes = tuple(k for k, coord in enumerate(coords) if coord.dtype.kind in "iuf" or is_time(coord))
-                self.series.append(Series(self._rows(i, term.name), field.cells[term.cells], field.grid.shape, axes))
+                self.series.append(Series(self.rows(i, term.name), field.cells[term.cells], field.grid.shape))
+        self._take_errors()
 
     def predict(self, x: Tensor) -> Predicted:
         parts = [
-            part.predict(own)
-            for part, own in zip(self._parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
+            part.predict(own) for part, own in zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
         ]
-        means, variances, loadings, sds = zip(*parts, strict=True)
-        if not (scores := max(one.shape[-1] for one in sds)):
-            return Predicted(_joined(means), _joined(variances))
-        loadings, sds = (tuple(pad(one, (0, scores - one.shape[-1])) for one in group) for group in (loadings, sds))
-        return Predicted(_joined(means), _joined(variances), _joined(loadings), torch.stack(sds, dim=1))
+        return Predicted(*map(_joined, zip(*parts, strict=True)))
+
+    def _take_errors(self) -> None:
+        """Sites whose emulators were fitted to the same runs share their errors, as one emulator's outputs do."""
+        groups: dict[bytes | None, list[int]] = {}
+        for i, part in enumerate(self.parts):
+            held_out = held_out_errors(part.emulator)
+            groups.setdefault(held_out and held_out.x.tobytes(), []).append(i)
+        groups.pop(None, None)
+        self.independent, self.unseen, self.held_out_runs = np.ones(len(self.values)), np.ones(len(self.values)), {}
+        for sites in groups.values():
+            rows = np.concatenate([self.rows(i) for i in sites])
+            errors, runs = emulator_errors([(self.parts[i].emulator, self.parts[i].columns) for i in sites])
+            block = np.zeros((len(errors), len(self.values)))
+            block[:, rows] = errors.patterns.numpy()
+            self.held_out_runs |= dict.fromkeys(sites, (slice(len(self.shared), len(self.shared) + len(errors)), runs))
+            self.shared = np.vstack([self.shared, block])
+            self.unseen[rows] = errors.unseen.numpy()
+            self.independent[rows] = self.unseen[rows] + errors.ridge()
 
     def fields(self, columns: pd.DataFrame) -> dict[str, xr.Dataset]:
         found = {}
-        for i, part in enumerate(self._parts):
+        for i, part in enumerate(self.parts):
             for term in part.terms:
                 field = part.emulator.fields[term.name]
                 cells = np.full((columns.shape[1], len(field)), np.nan)
-                cells[:, term.cells] = columns.iloc[self._rows(i, term.name)].to_numpy().T
+                cells[:, term.cells] = columns.iloc[self.rows(i, term.name)].to_numpy().T
                 maps = (field.fold(row).assign_attrs(units=self.streams[term.name]) for row in cells)
                 name = term.name if len(self.sites) == 1 else f"{term.name} at {self.sites[i]}"
                 found[name] = xr.Dataset(dict(zip(columns, maps, strict=True)))
@@ -71,9 +92,9 @@ class EmulatedTarget(Target):
 
     def at_values(self, run: xr.Dataset, what: str) -> np.ndarray:
         """One run's outputs, in the order of `values`."""
-        if len(self._parts) > 1:
+        if len(self.parts) > 1:
             raise EmulatorError(f"{what} is for one site.")
-        (part,) = self._parts
+        (part,) = self.parts
         found = np.empty(len(self.values))
         cells = {term.name: part.emulator.fields[term.name].cells[term.cells] for term in part.terms}
         for name in part.names:
@@ -85,21 +106,21 @@ class EmulatedTarget(Target):
                 if name in cells
                 else run[name]
             )
-            found[self._rows(0, name)] = own.to_numpy().ravel()[cells.get(name, 0)]
+            found[self.rows(0, name)] = own.to_numpy().ravel()[cells.get(name, 0)]
         if not np.isfinite(found).all():
             raise DataError(f"{what} lacks {listing(self.values['label'][~np.isfinite(found)], 3)}.")
         return found
 
     def check_range(self, x: Tensor) -> None:
-        for part in self._parts:
+        for part in self.parts:
             watch = RangeWatch(part.emulator)
             watch.see(x[:, part.inputs])
             watch.warn()
 
-    def _rows(self, site: int, stream: str) -> np.ndarray:
-        return np.flatnonzero(
-            (self.values["site"] == site) & (self.values["stream"] == list(self.streams).index(stream))
-        )
+    def rows(self, site: int, stream: str | None = None) -> np.ndarray:
+        """Where a site's values, or those of one of its streams, lie among them all."""
+        chosen = True if stream is None else self.values["stream"] == list(self.streams).index(stream)
+        return np.flatnonzero((self.values["site"] == site) & chosen)
 
 
 class _Site:
@@ -108,76 +129,58 @@ class _Site:
             raise DataError(f"Every site's emulator needs the same inputs, and only some have {listing(differing)}.")
         # A history match lines the observations up with the outputs in the same way. Its cutoff has no part here.
         criterion = Criterion.implausibility(emulator, observations, 3, 1)
-        self.emulator, self.reduced = emulator, emulator.reduced
+        self.lined_up = Terms(emulator, criterion, pooled=False)
+        self.emulator, self.terms, self.scalars = emulator, criterion.fields, len(criterion.outputs)
+        self.columns, self.names = self.lined_up.cells, criterion.observations.names
         self.inputs = [space.names.index(name) for name in emulator.inputs]
-        self.outputs, self.terms = criterion.outputs, criterion.fields
-        given = criterion.observations
-        self.names = given.names
-        scalars = given.to_frame().iloc[: len(self.outputs)]
+        self.predictor = emulator.reduced.predictor.selected(self.lined_up.columns)
+        scalars = criterion.observations.to_frame().iloc[: self.scalars]
         frames = [
             scalars.rename(columns={"name": "stream", "value": "observed"}).assign(label=scalars["name"], weight=1.0)
         ]
         for term in self.terms:
-            field = emulator.fields[term.name]
-            observed, sd, discrepancy = (
-                aligned(one, field.grid, term.name, "the emulator").to_numpy().ravel()[field.cells[term.cells]]
-                for one in given.fields[term.name]
-            )
-            weight = field.weights[term.cells]
-            label = np.array(field.names(term.name), dtype=object)[term.cells]
-            columns = {"observed": observed, "sd": sd, "discrepancy": discrepancy, "weight": weight / weight.mean()}
-            frames.append(pd.DataFrame(columns | {"stream": term.name, "label": label}))
+            weight = emulator.fields[term.name].weights[term.cells]
+            columns = {"observed": term.observed, "sd": term.sd, "discrepancy": term.discrepancy, "label": term.labels}
+            frames.append(pd.DataFrame(columns | {"stream": term.name, "weight": weight / weight.mean()}))
         self.values = pd.concat(frames)[["stream", "label", "observed", "sd", "discrepancy", "weight"]]
-        self.scores = [column for term in self.terms for column in term.columns]
-        self.loadings = torch.block_diag(
-            emulator.tensor(np.empty((len(self.outputs), 0))),
-            *((term.basis.loadings * term.basis.gain.sqrt()).T for term in self.terms),
-        )[None]
 
     def linear_cells(self) -> LinearCells | None:
         bases = [term.basis for term in self.terms]
         if not bases or not all(basis.linear for basis in bases):
             return None
-
-        def reduced(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-            mean, variance = self.reduced.moments(x[:, self.inputs])
-            scalars, scores = self.outputs, self.scores
-            return mean[:, scalars], variance[:, scalars], mean[:, scores], _root(variance[:, scores])
-
         return LinearCells(
             torch.cat([basis.centre for basis in bases]),
-            torch.block_diag(*(basis.loadings.T for basis in bases)),
-            self.loadings[0, len(self.outputs) :],
+            torch.block_diag(*(basis.loadings for basis in bases)),
             torch.cat([basis.residual for basis in bases]),
-            reduced,
+            torch.block_diag(*(basis.squares for basis in bases)),
+            self.reduced,
         )
 
-    def predict(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        mean, variance = self.reduced.moments(x[:, self.inputs])
-        means, variances = [mean[:, self.outputs]], [variance[:, self.outputs]]
-        stretches = [mean.new_ones(1, len(self.outputs))]
-        for term in self.terms:
-            latent = term.basis.latent(mean[:, term.scores], variance[:, term.scores])
-            cells, total = term.basis.physical(*latent)
-            # A transform stretches each cell's error, and leaves the correlations nearly as they were.
-            stretch = total / latent[1].clamp_min(TINY) if term.basis.spec.transform else torch.ones_like(cells[:1])
-            means.append(cells)
-            variances.append(term.basis.residual * stretch)
-            stretches.append(stretch)
-        loadings = self.loadings * _root(_joined(stretches))[..., None]
-        return _joined(means), _joined(variances), loadings, _root(variance[:, self.scores])
+    def reduced(self, x: Tensor) -> Moments:
+        return self.predictor.in_chunks(x[:, self.inputs])
+
+    def predict(self, x: Tensor) -> Moments:
+        return self.lined_up.moments(*self.reduced(x)) if self.terms else self.reduced(x)
 
 
-def _root(variance: Tensor) -> Tensor:
-    """With a finite gradient at 0."""
-    return variance.clamp_min(TINY).sqrt()
+def _scalar_series(emulator: Emulator, names: list[str], rows: np.ndarray) -> list[Series]:
+    """Scalars whose names differ only in numbers lie in the order of those. The rest lie in the emulator's order."""
+    families: dict[str, list[str]] = {}
+    for name in emulator.outputs:
+        families.setdefault(NUMBER.sub("#", name), []).append(name)
+    observed, rest, series = dict(zip(names, rows, strict=False)), [], []
+    for stem, family in families.items():
+        family.sort(key=lambda name: [int(number) for number in NUMBER.findall(name)])
+        if len(cells := [i for i, name in enumerate(family) if name in observed]) >= FEWEST_VALUES:
+            own = np.array([observed[family[i]] for i in cells])
+            series.append(Series(own, np.array(cells), (len(family),), stem))
+        else:
+            rest += [observed[family[i]] for i in cells]
+    return [*series, Series(np.array(rest), np.arange(len(rest)), (len(rest),), "")] if rest else series
 
 
-def _joined(parts: Any) -> Tensor:
-    """Side by side. Where no part differs between runs, the result has one row, which saves most of the algebra."""
-    parts = [part for part in parts if part.shape[1]]
-    runs = max(map(len, parts))
-    return torch.cat([part.expand(runs, *part.shape[1:]) for part in parts], dim=1)
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=1)
 
 
 def _by_site(emulators: Emulator | Mapping[str, Emulator], observations: Any) -> dict[str, tuple[Emulator, Any]]:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from emulators.calibration.cost import Cost
+from emulators.data.splits import spread_sample
 from emulators.data.table import Floats
 from emulators.errors import EmulatorError, listing
 
 NEWTON_STEPS = 3
-NUDGE = 1e-6
 PROBE = 1e-3
-SPREAD_PARTICLES = 100
+CLOUD = 100
 
 
 class Optimum(NamedTuple):
@@ -22,14 +22,23 @@ class Optimum(NamedTuple):
     point: Floats
     cost: Floats
     covariance: Floats
-    floor: Floats
-    """The precision that the prior alone gives, which all fits share."""
-    remaining: Floats
-    """How far the cost would fall in another Newton step."""
     pull: Floats
     """The cost's downward slope in each input that a bound holds, and 0 in the others."""
     particles: Floats | None = None
-    """(particles, fits, inputs), where the posterior was sampled."""
+    """(particles, fits, inputs), where the optimum is the best of these, and the covariance is theirs."""
+
+
+class Linearised(NamedTuple):
+    """The predictions of a fit, as a plane across its posterior. Each has the values as its first dimension."""
+
+    mean: Floats
+    """At the optimum."""
+    variance: Floats
+    """The emulator's, around the optimum."""
+    slopes: Floats
+    """(values, inputs), along independent directions of the prior, for a step of one sd."""
+    spread: Floats
+    """The variance that comes from the posterior."""
 
 
 def gradients(cost: Cost, points: Floats) -> tuple[Floats, Floats]:
@@ -40,9 +49,10 @@ def gradients(cost: Cost, points: Floats) -> tuple[Floats, Floats]:
         return _array(value), _array(torch.autograd.grad(value.sum(), unit)[0])
 
 
-def check_gradient(cost: Cost) -> None:
-    """Refuse a model that autograd cannot follow, or that it follows in only some of its parameters."""
-    advice = "Write it in torch. If it is quick, method=sampled needs no gradient; if slow, emulate it or use optimise."
+def gradient_fault(cost: Cost) -> str | None:
+    """Why autograd cannot follow the model in all of its parameters, if it cannot."""
+    if not cost.target.smooth:
+        return "This emulator holds trees, which have no gradient."
     inputs = len(cost.prior.mean)
     points = cost.prior.tensor(np.random.default_rng(0).uniform(0.3, 0.7, (3, 1, inputs)))
     steps = cost.prior.tensor(PROBE * np.stack([np.eye(inputs), -np.eye(inputs)])[:, :, None, None])
@@ -55,10 +65,10 @@ def check_gradient(cost: Cost) -> None:
             total = (cost.predict(points.requires_grad_()).mean * weights).sum()
             followed = torch.autograd.grad(total, points)[0][:, 0].T
     except (RuntimeError, EmulatorError) as error:
-        raise EmulatorError(f"The model has no gradient. {advice} The cause: {error}") from error
+        return f"The model has no gradient. The cause: {str(error).rstrip('.')}."
     lost = ((followed == 0) & ((slopes * weights).sum(dim=-1).abs() > PROBE)).all(dim=1)
-    if names := [name for name, flag in zip(cost.prior.space.names, lost.tolist(), strict=True) if flag]:
-        raise EmulatorError(f"The model depends on {listing(names)}, but has no gradient for that. {advice}")
+    names = [name for name, flag in zip(cost.prior.space.names, lost.tolist(), strict=True) if flag]
+    return f"The model depends on {listing(names)}, but has no gradient for that." if names else None
 
 
 def hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:
@@ -89,37 +99,37 @@ def refine(cost: Cost, point: Floats, steps: int) -> Optimum:
             helps = _array(cost(cost.prior.tensor(trial)[None])[0]) <= value + 1e-12 * (1 + abs(value))
         if not steps or not (helps & (remaining > 1e-18)).any():
             covariance = np.linalg.inv(precision).astype(float)
-            return Optimum(point, value, covariance, cost.prior.floor, remaining, -gradient * ~free)
+            return Optimum(point, value, covariance, -gradient * ~free)
         point = np.where(helps[:, None], trial, point)
         steps -= 1
 
 
-def spread_of_fit(cost: Cost, optimum: Optimum) -> Floats:
-    """The variance of each predicted value that comes from the posterior: over particles, or to first order."""
-    if optimum.particles is not None:
-        some = optimum.particles[:: len(optimum.particles) // SPREAD_PARTICLES]
-        with torch.no_grad():
-            return _array(cost.predict(cost.prior.tensor(some)).mean.var(dim=0))
+def linearised(cost: Cost, optimum: Optimum) -> Linearised:
+    """By least squares: through the particles, or through points that lie one conditional sd from the optimum."""
     inputs = optimum.point.shape[1]
-    nudges = np.where(optimum.point < 0.5, NUDGE, -NUDGE)
-    nudged = optimum.point + nudges * np.eye(inputs + 1, inputs)[:, None]  # The last is the optimum itself.
+    if optimum.particles is None:
+        steps = np.linalg.inv(optimum.covariance).diagonal(axis1=1, axis2=2) ** -0.5 * np.eye(inputs)[:, None]
+        cloud = (optimum.point + np.concatenate([steps, -steps])).clip(0, 1)
+    else:
+        cloud = optimum.particles[spread_sample(len(optimum.particles), CLOUD + 4 * inputs)]
+    cloud = np.concatenate([optimum.point[None], cloud])
     with torch.no_grad():
-        means = _array(cost.predict(cost.prior.tensor(nudged)).mean)
-    # The fit that predicts each value: its own site's, or the joint one.
-    fit = cost.target.values["site"].to_numpy() * (len(nudges) > 1)
-    slopes = (means[:-1] - means[-1]).T / nudges[fit]
-    variance = np.empty(len(fit))
-    for i, covariance in enumerate(optimum.covariance):
-        variance[fit == i] = ((slopes[fit == i] @ covariance) * slopes[fit == i]).sum(axis=1)
-    return variance.clip(min=0)
+        mean, variance = map(_array, cost.predict(cost.prior.tensor(cloud)))
+    slopes, spread = np.empty((mean.shape[1], inputs)), np.empty(mean.shape[1])
+    for fit, covariance in enumerate(optimum.covariance):
+        own = cost.fits.fit == fit
+        sound = np.isfinite(mean[:, own & ~cost.target.values["held_out"]]).all(axis=1)
+        x, y = cloud[sound, fit], (mean[:, own] - mean[0, own])[sound]
+        slopes[own] = (np.linalg.pinv(x - x.mean(axis=0)) @ y).T
+        spread[own] = (slopes[own] @ covariance * slopes[own]).sum(axis=1).clip(min=0)
+    prior_root = np.linalg.cholesky(np.linalg.inv(cost.prior.floor))
+    return Linearised(mean[0], np.nanmean(variance, axis=0), slopes @ prior_root, spread)
 
 
 def moments(cost: Cost, point: Floats) -> tuple[Floats, Floats]:
-    """Each value's prediction at (fits, inputs), and the emulator's whole variance for it."""
+    """Each value's prediction at (fits, inputs), and the emulator's variance for it."""
     with torch.no_grad():
-        mean, variance, loadings, sd = cost.predict(cost.prior.tensor(point)[None])
-    if loadings is not None and sd is not None:
-        variance = variance + (loadings * sd[:, cost.target.values["site"].tolist()]).square().sum(dim=-1)
+        mean, variance = cost.predict(cost.prior.tensor(point)[None])
     return _array(mean[0]), _array(variance[0])
 
 

@@ -1,4 +1,4 @@
-"""One parameter's distribution in a calibration result: a Gaussian on its own scale, cut off at its bounds."""
+"""One parameter's marginal distribution in a calibration result."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import ndimage, stats
 
 from emulators.data.table import Floats
 
@@ -17,7 +17,10 @@ WIDEST = 1e3
 
 @dataclass(frozen=True)
 class Marginal:
-    """All in the parameter's own units. On a log scale, `sd` is `centre` times the sd of the logarithm."""
+    """A Gaussian on the parameter's own scale, cut off at its bounds: the prior, or what the Hessian implies.
+
+    All is in the parameter's own units. On a log scale, `sd` is `centre` times the sd of the logarithm.
+    """
 
     centre: Any
     sd: Any
@@ -29,8 +32,9 @@ class Marginal:
 
     @classmethod
     def of(cls, result: xr.Dataset, prefix: str = "") -> "Marginal":
-        """The posterior; or with `site_` each site's, or with `prior_` the prior. The last dimension is `input`."""
-        keys = ("prior_mean" if prefix == "prior_" else f"{prefix}best", f"{prefix}sd", "lower", "upper")
+        """The Hessian's; or with `site_` each site's, or with `prior_` the prior. The last dimension is `input`."""
+        width = f"{prefix}hessian_sd" if f"{prefix}hessian_sd" in result else f"{prefix}sd"
+        keys = ("prior_mean" if prefix == "prior_" else f"{prefix}best", width, "lower", "upper")
         centre, sd, lower, upper = (result[key].to_numpy() for key in keys)
         beyond = np.asarray(result.get(f"{prefix}beyond", 0))
         return cls(centre, sd, lower, upper, result["scale"].to_numpy() == "log", beyond)
@@ -51,3 +55,25 @@ class Marginal:
         sd = np.minimum(self.sd / np.where(self.log, self.centre, 1), WIDEST * (upper - lower))
         centre = centre + sd * np.clip(self.beyond, -WIDEST, WIDEST)
         return stats.truncnorm((lower - centre) / sd, (upper - centre) / sd, centre, sd)
+
+
+def density(own: xr.Dataset, x: Floats, prefix: str = "") -> Floats:
+    """The posterior density of one parameter at `x`; or with `site_`, each site's, as (x, sites).
+
+    A stored result that has no samples gives the Hessian's.
+    """
+    if f"{prefix}samples" not in own:
+        return Marginal.of(own, prefix).pdf(x[:, None] if prefix else x)
+    samples, bounds = own[f"{prefix}samples"].to_numpy(), (own["lower"].item(), own["upper"].item())
+    if prefix:
+        return np.column_stack([_smoothed(one, x, bounds) for one in samples])
+    return _smoothed(samples.ravel(), x, bounds)
+
+
+def _smoothed(samples: Floats, x: Floats, bounds: tuple[float, float]) -> Floats:
+    """A kernel density estimate, reflected at the bounds."""
+    margin = np.ptp(samples) / 10 + 1e-12 * np.ptp(bounds)
+    ends = np.clip([samples.min() - margin, samples.max() + margin], *bounds)
+    heights, edges = np.histogram(samples, 400, tuple(ends), density=True)
+    heights = ndimage.gaussian_filter1d(heights, 45 * len(samples) ** -0.2, mode="reflect")
+    return np.interp(x, (edges[1:] + edges[:-1]) / 2, heights) * ((ends[0] <= x) & (x <= ends[1]))

@@ -9,114 +9,145 @@ import xarray as xr
 from scipy import stats
 
 from emulators.calibration import laplace
-from emulators.calibration.cost import Cost
+from emulators.calibration.autocorrelation import FALSE_ALARMS
+from emulators.calibration.chains import converged, diagnosed
+from emulators.calibration.fits import Fit
 from emulators.calibration.marginals import LEVELS, Marginal
-from emulators.calibration.residuals import FALSE_ALARMS
+from emulators.calibration.sampler import Walk
 from emulators.data.fields import nested
+from emulators.data.splits import spread_sample
 from emulators.data.table import Floats
 from emulators.errors import counted, listing, warn
 
+PRIOR_SAMPLES = 4000
 RIVAL_COST = 3
 """Another optimum matters if its cost is within this of the best: a twentieth of the density."""
 RIVAL_DISTANCE = 4
-"""In posterior standard deviations."""
-UNFINISHED = 0.5
-"""A fall in the cost that means that the optimum is about one standard deviation away."""
+"""In the Hessian's standard deviations."""
 HALF_NORMAL = 1.32
 """How many sds the mean lies from a bound, for a Gaussian that peaks there."""
+BORNE_OUT = 0.15
+"""The samples bear the Hessian out if no covariance differs by more, over the product of the two sds."""
 
 
-class Fit(NamedTuple):
-    cost: Cost
-    optimum: laplace.Optimum
-    ends: Floats
-    """Where each start ended: (starts, fits, inputs)."""
-    costs: Floats
+class Sampled(NamedTuple):
+    fit: Fit
+    walk: Walk
+
+    @property
+    def points(self) -> Floats:
+        """(samples, fits, inputs), in the unit cube."""
+        return self.walk.points.flatten(1, 2).transpose(0, 1).cpu().numpy()
 
 
-def posterior(joint: Fit, sites: Fit | None, default_run: Floats | None, checked: bool) -> xr.Dataset:
-    prior, target = joint.cost.prior, joint.cost.target
-    described = prior.space.to_frame()
-    result = _parameters(joint).isel(site=0)
+def posterior(
+    joint: Sampled, sites: Sampled | None, default_run: Floats | None, checked: bool, seed: int
+) -> xr.Dataset:
+    fit = joint.fit
+    prior, target = fit.cost.prior, fit.cost.target
+    described, before = prior.space.to_frame(), prior.sample(PRIOR_SAMPLES, seed)
+    chains = prior.physical(joint.walk.points[0].transpose(0, 1).cpu().numpy())
+    r_hat, ess = diagnosed(chains)
+    result = _parameters(joint, before).isel(site=0)
     result = result.assign(
+        samples=(("chain", "draw", "input"), chains),
+        r_hat=("input", r_hat),
+        ess=("input", ess),
+        converged=("input", converged(r_hat, ess)),
+        acceptance=joint.walk.acceptance.item(),
         prior_mean=("input", prior.physical(prior.mean)),
         prior_sd=("input", prior.sd * prior.slope(prior.mean)),
-        start_best=(("start", "input"), prior.physical(joint.ends[:, 0])),
-        start_cost=("start", joint.costs[:, 0]),
+        prior_samples=(("prior_draw", "input"), prior.physical(before)),
+        prior_quantiles=(("level", "input"), np.quantile(prior.physical(before), LEVELS, axis=0)),
+        start_best=(("start", "input"), prior.physical(fit.ends[:, 0])),
+        start_cost=("start", fit.costs[:, 0]),
         held_value=("held", np.array(list(prior.held.values()), dtype=float)),
     ).assign_coords(
         input=prior.space.names,
         other_input=prior.space.names,
         held=np.array(list(prior.held), dtype=str),
         level=list(LEVELS),
+        chain=range(chains.shape[0]),
+        draw=range(chains.shape[1]),
     )
     result.coords.update({key: ("input", described[key].to_list()) for key in ("lower", "upper", "scale", "units")})
-    if joint.optimum.particles is None:
-        result["quantiles"] = ("level", "input"), Marginal.of(result).quantile(np.array(LEVELS)[:, None])
+    if fit.optimum.particles is None:
+        first = Marginal.of(result).quantile((np.arange(200)[:, None] + 0.5) / 200)
     else:
-        samples = prior.physical(joint.optimum.particles[:, 0])
-        result["quantiles"] = ("level", "input"), np.quantile(samples, LEVELS, axis=0)
-        result["samples"] = ("chain", "draw", "input"), samples[None]
+        first = prior.physical(fit.optimum.particles[:, 0])
+    result["shift"] = (result["mean"] - first.mean(axis=0)) / result["sd"]
+    result["sd_ratio"] = result["sd"] / first.std(axis=0)
     if sites is not None:
-        own = _parameters(sites)
+        own = _parameters(sites, before)
+        own["samples"] = ("site", "site_draw", "input"), prior.physical(sites.points).swapaxes(0, 1)
         result = result.merge(own.rename({key: f"site_{key}" for key in own}))
-    result = result.merge(_fit(joint, sites, default_run))
+    result = result.merge(_fit(joint, sites and sites.fit, default_run))
     result.attrs = {
         "section": "posterior",
-        "method": "hessian" if joint.optimum.particles is None else "sampled",
+        "method": "hessian" if fit.optimum.particles is None else "sampled",
         "predicted_by": target.kind,
         "baseline": "prior mean" if default_run is None else "default run",
         "errors": "checked" if checked else "stated",
     }
-    for message in _cautions(result, joint, checked):
+    for message in _cautions(result, fit):
         warn(message)
     return result
 
 
-def rivals(fit: Fit) -> np.ndarray:
-    """Which starts of a joint fit ended in another optimum that is nearly as good."""
-    offset = fit.ends[:, 0] - fit.optimum.point
-    distance = (offset * np.linalg.solve(fit.optimum.covariance[0], offset.T).T).sum(axis=1)
-    return (fit.costs[:, 0] < fit.optimum.cost + RIVAL_COST) & (distance > RIVAL_DISTANCE**2)
-
-
-def _parameters(fit: Fit) -> xr.Dataset:
-    prior = fit.cost.prior
-    point, cost, covariance, floor, _, pull, particles = fit.optimum
-    slope = prior.slope(point)
-    sd = np.sqrt(covariance.diagonal(axis1=1, axis2=2))
-    # The covariance is S (B' + H) S, with B' the prior's precision and H the misfit's. This is the first part.
-    share = (covariance @ floor @ covariance).diagonal(axis1=1, axis2=2) / sd**2
-    on_bound = (point <= 0) | (point >= 1)
-    if particles is not None:
-        on_bound = (0.5 - abs(particles.mean(axis=0) - 0.5) < HALF_NORMAL * sd) & (share < 0.5)
+def _parameters(sampled: Sampled, before: Floats) -> xr.Dataset:
+    """What the samples say of each parameter, beside those of the prior; and what the optimum does."""
+    prior, optimum, unit = sampled.fit.cost.prior, sampled.fit.optimum, sampled.points
+    x, slope = prior.physical(unit), prior.slope(optimum.point)
+    spread, covariance = _covariance(unit), _covariance(x)
+    variance = spread.diagonal(axis1=1, axis2=2)
+    # For a Gaussian, the covariance is S (B' + H) S, with B' the prior's precision and H the misfit's.
+    share = (spread @ np.linalg.solve(_covariance(before[:, None]), spread)).diagonal(axis1=1, axis2=2) / variance
+    width, prior_width = (np.ptp(np.quantile(one, [0.05, 0.95], axis=0), axis=0) for one in (unit, before))
     columns = {
-        "best": prior.physical(point),
-        "sd": slope * sd,
-        "on_bound": on_bound,
-        "beyond": pull * sd,
-        "prior_share": share,
+        "best": prior.physical(optimum.point),
+        "mean": x.mean(axis=0),
+        "sd": x.std(axis=0, ddof=1),
+        "narrowing": 1 - width / prior_width,
+        "prior_share": share.clip(max=1),
         "identified": share < 0.5,
+        "on_bound": (0.5 - abs(unit.mean(axis=0) - 0.5) < HALF_NORMAL * np.sqrt(variance)) & (share < 0.5),
     }
+    if optimum.particles is None:
+        sd, sampled_sd = np.sqrt(optimum.covariance.diagonal(axis1=1, axis2=2)), columns["sd"]
+        columns |= {"hessian_sd": slope * sd, "beyond": optimum.pull * sd, "on_bound": abs(optimum.point - 0.5) >= 0.5}
+        hessian = optimum.covariance * slope[:, None] * slope[..., None]
+        margin = max(BORNE_OUT, 8 / np.sqrt(len(x))) * sampled_sd[:, None] * sampled_sd[..., None]
+        covariance = np.where((abs(hessian - covariance) < margin).all(axis=(1, 2), keepdims=True), hessian, covariance)
     return xr.Dataset({key: (("site", "input"), value) for key, value in columns.items()}).assign(
-        covariance=(("site", "input", "other_input"), covariance * slope[:, None] * slope[..., None]),
-        cost=("site", cost),
+        quantiles=(("site", "level", "input"), np.quantile(x, LEVELS, axis=0).swapaxes(0, 1)),
+        covariance=(("site", "input", "other_input"), covariance),
+        cost=("site", optimum.cost),
     )
 
 
-def _fit(joint: Fit, sites: Fit | None, default_run: Floats | None) -> xr.Dataset:
+def _covariance(samples: Floats) -> Floats:
+    """From (samples, fits, inputs) to (fits, inputs, inputs)."""
+    centred = (samples - samples.mean(axis=0)).swapaxes(0, 1)
+    return centred.mT @ centred / (len(samples) - 1)
+
+
+def _fit(joint: Sampled, sites: Fit | None, default_run: Floats | None) -> xr.Dataset:
     """Each value as observed and predicted; and the errors of each stream, and of each site."""
-    cost, target = joint.cost, joint.cost.target
+    cost, target = joint.fit.cost, joint.fit.cost.target
     values = target.values
     own = (values["site"], values["stream"])
-    mean, emulated = laplace.moments(cost, joint.optimum.point)
+    mean, emulated = laplace.moments(cost, joint.fit.optimum.point)
     fits = {"before": laplace.moments(cost, cost.prior.mean[None])[0] if default_run is None else default_run}
     fits["after"] = mean
     if sites is not None:
         fits["site_after"] = laplace.moments(cost, sites.optimum.point)[0]
     columns = pd.DataFrame({"observed": values["observed"], "observed_sd": np.sqrt(cost.stated), **fits})
-    columns["after_sd"] = np.sqrt(emulated + laplace.spread_of_fit(cost, joint.optimum))
-    columns["error_sd"] = np.sqrt(cost.stated + emulated + cost.errors.variance[own])
+    some = joint.points[spread_sample(len(joint.points), int(np.clip(2**23 // len(values), 100, 2000)))]
+    with torch.no_grad():
+        spread = np.nanvar(torch.cat([cost.predict(one).mean for one in cost.prior.tensor(some).split(256)]).cpu(), 0)
+    columns["after_sd"] = np.sqrt(emulated + spread)
+    columns["error_sd"] = np.sqrt(cost.stated + emulated + cost.errors.added)
+    columns["added_variance"], columns["redundancy"] = cost.errors.added, cost.errors.redundancy
 
     splits = ["train", "held_out"] if values["held_out"].any() else ["train"]
     shape = (len(splits), len(target.sites), len(target.streams))
@@ -129,13 +160,14 @@ def _fit(joint: Fit, sites: Fit | None, default_run: Floats | None) -> xr.Datase
     weight = xr.DataArray(summed(values["weight"]), dims=("split", "site", "stream"))
     squares = [summed(values["weight"] * (fit - values["observed"]) ** 2) for fit in fits.values()]
     sums = xr.DataArray(np.stack(squares), dims=("fit", *weight.dims))
+    fitted = summed(1)[0].sum(axis=0)
     result = xr.Dataset({key: ("value", column.to_numpy()) for key, column in columns.items()})
     result = result.assign(
         rmse=(sums.sum("site", skipna=False) / weight.sum("site").where(lambda total: total > 0)) ** 0.5,
         site_rmse=(sums / weight.where(weight > 0)) ** 0.5,
-        fitted=("stream", summed(1)[0].sum(axis=0).astype(int)),
-        independent=("stream", summed(1 / cost.errors.redundancy[own])[0].sum(axis=0)),
-        added_sd=("stream", np.sqrt(cost.errors.variance[0])),
+        fitted=("stream", fitted.astype(int)),
+        independent=("stream", summed(1 / cost.errors.redundancy)[0].sum(axis=0)),
+        added_sd=("stream", np.sqrt(summed(cost.errors.added)[0].sum(axis=0) / fitted)),
     ).assign_coords(
         fit=list(fits),
         split=splits,
@@ -152,39 +184,54 @@ def _fit(joint: Fit, sites: Fit | None, default_run: Floats | None) -> xr.Datase
     return result
 
 
-def _cautions(result: xr.Dataset, fit: Fit, checked: bool) -> list[str]:
+def _cautions(result: xr.Dataset, fit: Fit) -> list[str]:
     names = result["input"].to_numpy()
     found = []
     if len(bound := names[result["on_bound"].to_numpy()]):
-        by_hessian = fit.optimum.particles is None
-        advice = " The Hessian is a poor guide there; mcmc respects the bounds." if by_hessian else ""
         found.append(
             f"The optimum is on a bound of {listing(bound)}. The range may be too narrow, or the parameter may be "
-            f"making up for a fault of the model.{advice}"
+            "making up for a fault of the model."
         )
     if len(loose := names[~result["identified"].to_numpy()]):
         found.append(
             f"The observations do not identify {listing(loose)}. Where a parameter's effect is too weak, or others can "
-            "undo it, the prior sets its spread."
+            "undo it, or several values fit, the prior sets its spread."
         )
-    if count := int(rivals(fit).sum()):
+    if count := int(_rivals(fit).sum()):
         found.append(
-            f"{counted(count, 'start')} ended at another optimum that fits nearly as well. The Hessian describes only "
-            "the best; see start_best, or use mcmc."
+            f"{counted(count, 'start')} ended at another optimum that fits nearly as well. The samples and quantiles "
+            "cover them all, and best is only one."
         )
-    if fit.optimum.remaining[0] > UNFINISHED:
-        found.append("The search ended where the cost still slopes, as it can at a kink. Check the result with mcmc.")
-    values = fit.cost.target.values
-    in_series = values.index.isin(np.concatenate([[], *(one.rows for one in fit.cost.target.series)]))
-    stated = ~values["held_out"].to_numpy() & ~(in_series & checked)
-    if checked:
-        squares = float((((result["after"] - result["observed"]) / result["error_sd"])[stated] ** 2).sum())
-    else:
-        with torch.no_grad():
-            squares = float(fit.cost.squares(fit.cost.prior.tensor(fit.optimum.point)[None]).sum())
-    if stated.any() and squares > stats.chi2.isf(FALSE_ALARMS, stated.sum()):
+    if len(unsettled := names[~result["converged"].to_numpy()]):
         found.append(
-            f"The best fit misses by {np.sqrt(squares / stated.sum()):.2g} times the stated errors, so the posterior "
+            f"The chains have not converged for {listing(unsettled)}: R-hat is up to {result['r_hat'].max():.3g}, and "
+            f"the effective sample size as low as {result['ess'].min():.0f}. Take more steps, with mcmc."
+        )
+    return found + _misses(result, fit)
+
+
+def _rivals(fit: Fit) -> np.ndarray:
+    """Which starts ended in another optimum that is nearly as good."""
+    offset = fit.ends[:, 0] - fit.optimum.point
+    distance = (offset * np.linalg.lstsq(fit.optimum.covariance[0], offset.T)[0].T).sum(axis=1)
+    return (fit.costs[:, 0] < fit.optimum.cost + RIVAL_COST) & (distance > RIVAL_DISTANCE**2)
+
+
+def _misses(result: xr.Dataset, fit: Fit) -> list[str]:
+    """Scalars whose errors had to be widened, and a misfit that is still too large for the errors."""
+    cost, found = fit.cost, []
+    scalars = np.concatenate([[], *(one.rows for one in cost.target.series if one.stem is not None)]).astype(int)
+    if len(widened := scalars[cost.errors.added[scalars] > 0]):
+        ratio = np.median((1 - cost.errors.added / result["error_sd"].to_numpy() ** 2)[widened] ** -0.5)
+        found.append(
+            f"The best fit misses {listing(result['value_label'].to_numpy()[widened], 4)} by {ratio:.2g} times the "
+            "stated errors, so those were widened to match. conflicts tells whether a few observations are the cause."
+        )
+    with torch.no_grad():
+        squares = float(cost.squares(cost.prior.tensor(fit.optimum.point)[None]).sum())
+    if squares > stats.chi2.isf(FALSE_ALARMS, count := int(result["fitted"].sum())):
+        found.append(
+            f"The best fit misses by {np.sqrt(squares / count):.2g} times the stated errors, so the posterior "
             "is too narrow. Allow for the simulator's own error, as a discrepancy."
         )
     return found

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from scipy import special, stats
 from torch import Tensor
 
+from emulators.calibration.marginals import WIDEST
+from emulators.calibration.sampler import CHAINS, Sampler
 from emulators.data.covariances import Covariance, read_covariance
 from emulators.data.names import Names, by_name, select
 from emulators.data.space import Space
@@ -48,7 +51,7 @@ class Prior:
         for name, value in by_name(mean, names, "calibrated parameter").items():
             check_number(f"The prior mean of {name!r}", value, whole[name].lower, whole[name].upper)
             centre[names.index(name)] = value
-        self.mean = (self._straight(centre) - self.start) / self.width
+        self.mean = self.unit(centre)
 
         slope = self.slope(self.mean)
         if covariance is None:
@@ -93,6 +96,20 @@ class Prior:
         """From (..., calibrated) to the same in their own units."""
         straight = self.start + unit * self.width
         return np.exp(straight, out=straight, where=self.logs).clip(self.space.lower, self.space.upper)
+
+    def unit(self, x: Floats) -> Floats:
+        """The inverse of `physical`."""
+        return (self._straight(x) - self.start) / self.width
+
+    def sample(self, count: int, seed: int) -> Floats:
+        """(count, calibrated), in the unit cube. Independent parameters make a Latin hypercube."""
+        if np.count_nonzero(self.precision - np.diag(self.precision.diagonal())):
+            walk = Sampler(self.cost, 1, len(self.mean), self.device, seed, CHAINS).anneal().sample()
+            return np.resize(walk.points.flatten(0, 2).cpu().numpy(), (count, len(self.mean)))
+        levels = stats.qmc.LatinHypercube(len(self.mean), rng=seed).random(count)
+        sd = np.minimum(self.sd, WIDEST)
+        low, high = special.ndtr(-self.mean / sd), special.ndtr((1 - self.mean) / sd)
+        return (self.mean + sd * special.ndtri(low + levels * (high - low))).clip(0, 1)
 
     def slope(self, unit: Floats) -> Floats:
         """The derivative of `physical`."""

@@ -1,96 +1,179 @@
-"""Checking the stated errors of series and fields against what the best fit leaves over.
+"""Checking the errors against a fit: the stated ones by its residuals, and the emulator's by the held-out runs.
 
 A model that is wrong leaves residuals that are too large, and alike in neighbouring months or cells. Counting
 them as small and independent would give a posterior far too narrow.
 """
 
-import numpy as np
-from scipy import fft, optimize, stats
+from typing import NamedTuple
 
-from emulators.calibration.cost import Cost, Errors
+import numpy as np
+import torch
+from scipy import optimize, stats
+
+from emulators.calibration.autocorrelation import FALSE_ALARMS, FEWEST_VALUES, Grids, spectrum
+from emulators.calibration.cost import Cost
+from emulators.calibration.covariance import LEAST_ENERGY, Directions, Errors
+from emulators.calibration.laplace import Linearised
 from emulators.calibration.targets import Series
 from emulators.data.table import Floats
+from emulators.errors import DataError, listing
 
-FALSE_ALARMS = 0.001
-"""How often each test rejects errors that were stated rightly."""
-Z = float(stats.norm.isf(FALSE_ALARMS))
+NEGLIGIBLE = 0.01
+"""Residuals with less than this share of the stated variance, as those of data with no noise, show no correlation."""
+INFLATION = (0.5, 100.0)
 
 
-def first_errors(cost: Cost, residual: Floats) -> Errors:
-    """Before any fit: a stream with no stated error is allowed the mean square of these residuals."""
-    errors = Errors(np.zeros_like(cost.errors.variance), np.ones_like(cost.errors.redundancy))
-    for at, _, rows in _groups(cost, each_site=False):
-        if not cost.stated[rows].all():
-            observed = cost.target.values["observed"].to_numpy()[rows]
-            errors.variance[at] = np.mean(np.nan_to_num(residual[rows]) ** 2) + observed.var()
+class _Group(NamedTuple):
+    """The values of one stream, or of one run of scalars, with their variances."""
+
+    grids: Grids
+    residual: Floats
+    known: Floats
+    """All but the emulator's shared part."""
+    shared: Floats
+    """(values, patterns): that part's root."""
+    shape: Floats
+    """Any added variance is a multiple of this."""
+    unstated: bool
+
+
+def first_errors(cost: Cost, mean: Floats, variance: Floats, checked: bool) -> Errors:
+    """Before any fit, from one prediction. A stream with no stated error is allowed the mean square of its misses."""
+    ones, values = np.ones(len(mean)), cost.target.values
+    errors = Errors(np.nan_to_num(variance), ones, 0 * ones, ones)
+    for grids in _grids(cost) if checked else ():
+        if _unstated(cost, grids):
+            observed = cost.observed[grids.rows]
+            errors.added[grids.rows] = np.mean(np.nan_to_num(mean[grids.rows] - observed) ** 2) + observed.var()
+    if (exact := (cost.stated + errors.reference + errors.added == 0) & ~values["held_out"]).any():
+        raise DataError(
+            f"Neither the observation nor the model has any error for {listing(values['label'][exact], 4)}, so only "
+            "an exact match would do. Give an sd above 0."
+        )
     return errors
 
 
-def checked_errors(cost: Cost, residual: Floats, emulated: Floats, spread: Floats, each_site: bool) -> Errors:
-    """The errors that a fit's residuals call for.
+def checked_variances(cost: Cost, fit: Linearised, checked: bool) -> Errors:
+    """The variances that a fit calls for. Values still count in full: a stream that counted for less would fit worse."""
+    errors = cost.errors
+    if cost.target.shared.size:
+        errors = errors._replace(reference=np.where(fit.variance > 0, fit.variance, errors.reference))
+        errors = errors._replace(inflation=_inflation(cost.with_errors(errors), fit))
+    added, weight = np.zeros(len(cost.observed)), cost.target.values["weight"].to_numpy()
+    for group in _groups(cost, fit, errors) if checked else ():
+        rows = group.grids.rows
+        # A miss in a few scalars may as well be that of a parameter on its bound.
+        judged = group.grids.series[0].stem is None or len(rows) >= min(FEWEST_VALUES, fit.slopes.shape[1] + 2)
+        if group.unstated or (judged and _distance(group, group.known) > stats.chi2.isf(FALSE_ALARMS, len(rows))):
+            added[rows] = _missing_variance(group, fit.spread[rows], weight[rows])
+        if group.unstated:  # Values with no stated error must keep some, so theirs falls by steps.
+            added[rows] = added[rows].clip(min=errors.added[rows] / 20)
+    return errors._replace(added=added)
 
-    `emulated` is the emulator's variance. `spread` is the fit's own variance, which is what fitting took away
-    from the squared residuals.
+
+def checked_correlations(cost: Cost, fit: Linearised) -> Errors:
+    """The sandwich estimate: in each direction in which the parameters move a group's values, its errors' variance.
+
+    So correlated errors widen the posterior by just as much as they should, and least squares still gives the fit.
     """
-    errors = Errors(np.zeros_like(cost.errors.variance), np.ones_like(cost.errors.redundancy))
-    known = cost.stated + emulated
-    weight = cost.target.values["weight"].to_numpy()
-    for at, series, rows in _groups(cost, each_site):
-        squares = residual[rows] ** 2
-        unstated = not cost.stated[rows].all()
-        rejected = unstated or (squares / known[rows]).sum() > stats.chi2.isf(FALSE_ALARMS, len(rows))
-        if rejected:
-            added = _missing_variance(squares + spread[rows], known[rows], weight[rows])
-            # Values with no stated error must keep some, so theirs falls by steps.
-            least = cost.errors.variance[at].max() / 20 if unstated else 0
-            errors.variance[at] = max(added, least)
-        scale = np.sqrt(known + errors.variance[at].max())
-        errors.redundancy[at] = redundancy(series, residual / np.where(scale > 0, scale, np.inf), rejected)
-    return errors
+    errors, weight = cost.errors, cost.target.values["weight"].to_numpy()
+    redundancy, directions = np.ones(len(weight)), []
+    for group in _groups(cost, fit, errors):
+        grids, rows = group.grids, group.grids.rows
+        sd = np.sqrt(group.known + errors.added[rows])
+        residual, slopes, shared = group.residual / sd, fit.slopes[rows] / sd[:, None], group.shared / sd[:, None]
+        left, suspect = _unshared(residual, shared), bool(errors.added[rows].any())
+        few_scalars = grids.series[0].stem is not None and grids.shape[0] < FEWEST_VALUES
+        if np.mean(left**2) < NEGLIGIBLE or (few_scalars and not suspect):
+            continue
+        axes = [axis for axis, size in enumerate(grids.shape) if size > 1] or [0]
+        found = {axis: spectrum(grids, axis, residual, np.hstack([slopes, shared]), left, suspect) for axis in axes}
+        if not (spectra := {axis: one for axis, one in found.items() if one}):
+            continue
+        basis = _principal(slopes * np.sqrt(weight[rows])[:, None])[0]
+        patterns = np.column_stack([basis, np.full(len(rows), len(rows) ** -0.5)])
+        covariance = patterns.T @ np.column_stack([grids.correlated(one, spectra) for one in patterns.T])
+        covariance *= max(one.variance for one in spectra.values())
+        variance, turn = np.linalg.eigh(covariance[:-1, :-1])
+        redundancy[rows] = most = max(1, covariance[-1, -1], *variance)
+        directions.append(Directions(rows, basis @ turn, variance / most))
+    return errors._replace(redundancy=redundancy, directions=tuple(directions))
 
 
-def redundancy(series: list[Series], standardised: Floats, suspect: bool) -> float:
-    """How many values count as one: the product, over the axes, of the summed autocorrelation.
+def _inflation(cost: Cost, fit: Linearised) -> Floats:
+    """The factor on the emulator's variance with which held-out runs, as truths, would err as far as is claimed.
 
-    The mean is not taken out, as a bias is an error that all the values share. Lags count up to the first that is
-    not positive, and later ones where they stand out, as those of whole years do.
+    A likelihood leans on the gaps between the few errors that it knows. Each run is judged by the others alone.
     """
-    sums: dict[int, Floats] = {}
-    count = sum(len(one.rows) for one in series)
-    longest = max(size for one in series for size in (1, *one.shape))
-    for one in series:
-        grid = np.zeros(one.shape)
-        grid.flat[one.cells] = standardised[one.rows]
-        for axis in one.axes:
-            power = abs(fft.rfft(np.moveaxis(grid, axis, -1), 2 * longest)) ** 2
-            sums[axis] = sums.get(axis, 0) + fft.irfft(power.reshape(-1, longest + 1).sum(axis=0))[:longest]
-    total = 1.0
-    for products in sums.values():
-        if products[0] > 0 and longest > 1:
-            correlation = products[1:] / products[0]
-            clear = correlation > Z / np.sqrt(count)
-            if suspect or clear[0]:
-                total *= 1 + 2 * correlation[np.logical_and.accumulate(correlation > 0) | clear].sum()
-    return min(total, count)
+    covariance, errors = cost.covariance, cost.errors
+    slopes = covariance.padded(fit.slopes.T)
+    pull = covariance.solve(slopes)
+    spread = torch.linalg.inv(pull @ slopes.mT + torch.eye(slopes.shape[1]).to(slopes))
+    shifts = covariance.errors @ pull.mT
+    each, leverage = (shifts @ spread * shifts).sum(dim=-1), covariance.leverage()[:, 0]
+    gain = (pull * (spread @ pull)).sum(dim=1, keepdim=True)
+    unseen = (gain * covariance.padded(cost.target.unseen * errors.reference * errors.inflation)).sum(dim=(1, 2))
+    claimed = each.sum(dim=1) + (gain * covariance.own).sum(dim=(1, 2))
+    ratio = ((each / (1 - leverage) ** 2).sum(dim=1) + unseen) / claimed
+    return ratio.nan_to_num(1).clamp(*INFLATION).cpu().numpy()[cost.fits.fit]
 
 
-def _missing_variance(squares: Floats, known: Floats, weight: Floats) -> float:
-    """The variance that, added to each known one, leaves standardised squares that average 1."""
-    most = 2 * np.average(squares, weights=weight)
-
-    def excess(share: float) -> float:
-        return float(np.average(squares / (known + share * most), weights=weight)) - 1
-
-    return most * optimize.brentq(excess, 1e-9, 1) if most > 0 and excess(1e-9) > 0 else 0.0
+def _distance(group: _Group, variance: Floats) -> float:
+    """The squared Mahalanobis distance of the residuals, with these variances beside the shared error."""
+    residual = group.residual / np.sqrt(variance)
+    return float(residual @ _unshared(residual, group.shared / np.sqrt(variance)[:, None]))
 
 
-def _groups(cost: Cost, each_site: bool) -> list[tuple[tuple[int | slice, int], list[Series], np.ndarray]]:
-    """The series that share their errors: their place in `Errors`, themselves, and all their rows."""
-    site, stream = (cost.target.values[key].to_numpy() for key in ("site", "stream"))
-    groups: dict[tuple[int, int], list[Series]] = {}
+def _unshared(residual: Floats, shared: Floats) -> Floats:
+    """Standardised residuals, less the part that is likely to be the emulator's shared error."""
+    return residual - shared @ np.linalg.solve(shared.T @ shared + np.eye(shared.shape[1]), shared.T @ residual)
+
+
+def _missing_variance(group: _Group, spread: Floats, weight: Floats) -> Floats:
+    """The variance with which the squared distance is what it should be (Paule and Mandel 1982).
+
+    `spread` is the fit's own variance, which is what fitting took away from the squared residuals.
+    """
+    most = 2 * np.average((group.residual**2 + spread) / group.shape, weights=weight) * group.shape
+    shared = np.square(group.shared).sum(axis=1)
+
+    def excess(log_share: float) -> float:
+        variance = group.known + np.exp(log_share) * most
+        return _distance(group, variance / weight) + weight @ (spread / (variance + shared) - 1)
+
+    return most * np.exp(optimize.brentq(excess, -25, 0, xtol=0.01)) if most.all() and excess(-25) > 0 else 0 * most
+
+
+def _principal(patterns: Floats) -> tuple[Floats, Floats]:
+    """An orthonormal basis of the standardised patterns that matter, and their size along each."""
+    basis, size, _ = np.linalg.svd(patterns, full_matrices=False)
+    return basis[:, size**2 > LEAST_ENERGY], size[size**2 > LEAST_ENERGY]
+
+
+def _groups(cost: Cost, fit: Linearised, errors: Errors) -> list[_Group]:
+    target, emulated, groups = cost.target, errors.reference * errors.inflation, []
+    for grids in _grids(cost):
+        rows, scalars = grids.rows, grids.series[0].stem is not None
+        known = cost.stated[rows] + target.independent[rows] * emulated[rows]
+        sd = np.sqrt(known + errors.added[rows])[:, None]
+        basis, size = _principal((target.shared[:, rows] * np.sqrt(emulated[rows])).T / sd)
+        # Scalars have units of their own, so each gains in proportion to what it has.
+        shape = cost.stated[rows] + errors.reference[rows] if scalars else np.ones(len(rows))
+        residual = fit.mean[rows] - cost.observed[rows]
+        groups.append(_Group(grids, residual, known, basis * size * sd, shape, _unstated(cost, grids)))
+    return groups
+
+
+def _unstated(cost: Cost, grids: Grids) -> bool:
+    """A scalar with an sd of 0 is exact."""
+    return grids.series[0].stem is None and not cost.stated[grids.rows].all()
+
+
+def _grids(cost: Cost) -> list[Grids]:
+    """Within a fit, the sites' series of one stream share their errors' statistics."""
+    stream = cost.target.values["stream"].to_numpy()
+    groups: dict[tuple[int, object, int], list[Series]] = {}
     for one in cost.target.series:
-        groups.setdefault((site[one.rows[0]] if each_site else 0, stream[one.rows[0]]), []).append(one)
-    return [
-        ((i if each_site else slice(None), j), series, np.concatenate([one.rows for one in series]))
-        for (i, j), series in groups.items()
-    ]
+        kind = stream[one.rows[0]] if one.stem is None else one.stem
+        groups.setdefault((cost.fits.fit[one.rows[0]], kind, len(one.shape)), []).append(one)
+    return [Grids(series) for series in groups.values()]

@@ -51,6 +51,7 @@ class SimulatedTarget(Target):
         )
         self.streams = {name: STREAMS[name] for name in units} if isinstance(simulator, Sites) else units
         self._rows = self.table.sizes["row"]
+        self.outputs = list(self.simulate_all(middle[None]))
 
         rows, names = values["row"].to_numpy(), list(units)
         site, found = pd.factorize(self.table["site"].to_numpy()[rows], sort=True)
@@ -61,7 +62,7 @@ class SimulatedTarget(Target):
 
         fitted, steps = self.values[~self.values["held_out"]], steps[rows]
         self.series = [
-            Series(own, steps[own], (int(steps[own].max()) + 1,), (0,))
+            Series(own, steps[own], (int(steps[own].max()) + 1,))
             for own in map(np.asarray, fitted.groupby(["site", "stream"]).groups.values())
         ]
 

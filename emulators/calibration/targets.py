@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,44 +13,40 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.data.space import Space
+from emulators.data.table import Floats
 
 
 class Predicted(NamedTuple):
-    """An emulator's error has a part of each value's own, and a part that a field's cells share through its scores."""
-
     mean: Tensor
     """(runs, values)."""
     variance: Tensor
-    """(runs or 1, values)."""
-    loadings: Tensor | None = None
-    """(runs or 1, values, scores)."""
-    score_sd: Tensor | None = None
-    """(runs, sites, scores)."""
+    """(runs or 1, values): the emulator's."""
 
 
 class LinearCells(NamedTuple):
-    """The last of a target's values, where they are linear in some scores and have a fixed variance of their own."""
+    """The last of a target's values, where their means and variances are linear in those of some scores."""
 
     centre: Tensor
-    basis: Tensor
-    """(cells, scores): the mean is `centre + basis @ scores`."""
     loadings: Tensor
-    variance: Tensor
-    reduced: Callable[[Tensor], tuple[Tensor, Tensor, Tensor, Tensor]]
-    """From (runs, parameters) to the other values' mean and variance, and the scores with their sd."""
+    """(scores, cells)."""
+    residual: Tensor
+    squares: Tensor
+    """(scores, cells): the variance is `residual` plus the product of the scores' with this."""
+    reduced: Callable[[Tensor], tuple[Tensor, Tensor]]
+    """From (runs, parameters) to the means and variances of the other values, and then of the scores."""
 
 
 @dataclass(frozen=True)
 class Series:
-    """The values of one stream at one site that lie in order, in time or on a grid."""
+    """Values at one site whose neighbours may err alike: a stream's, in time or on a grid, or a run of scalars."""
 
     rows: np.ndarray
     """Among the target's values."""
     cells: np.ndarray
     """Their positions in the flattened grid."""
     shape: tuple[int, ...]
-    axes: tuple[int, ...]
-    """The axes along which neighbours mean something."""
+    stem: str | None = None
+    """For scalars, the part of their names that they share."""
 
 
 class Target(ABC):
@@ -62,11 +59,28 @@ class Target(ABC):
     sites: list[str]
     streams: dict[str, str]
     """With their units."""
+    outputs: list[str]
+    """All that the model gives, observed or not."""
     values: pd.DataFrame
     """Columns site and stream (both as positions), label, observed, sd, discrepancy, weight and held_out."""
     series: list[Series]
     linear: LinearCells | None = None
     """Only with one site, and no value held out."""
+
+    @cached_property
+    def shared(self) -> Floats:
+        """(held-out runs, values): an emulator's errors in its own sds. Their outer products sum to a correlation."""
+        return np.zeros((0, len(self.values)))
+
+    @cached_property
+    def independent(self) -> Floats:
+        """(values,): the further share of an emulator's variance that each value has to itself."""
+        return np.ones(len(self.values))
+
+    @cached_property
+    def unseen(self) -> Floats:
+        """(values,): the part of that which stands for gaps in the held-out runs."""
+        return self.independent
 
     @abstractmethod
     def predict(self, x: Tensor) -> Predicted:

@@ -15,8 +15,9 @@ from emulators.data.splits import spread_sample
 from emulators.design.sampling import UniformSampler
 from emulators.devices import tile_size
 from emulators.emulator import Emulator, drawn_space
-from emulators.errors import DataError, check_count, check_type, listing
+from emulators.errors import DataError, check_type, listing
 from emulators.progress import progress
+from emulators.validation.draws import runs_at
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 POINTS, FEWEST_POINTS, MOST_TRUTHS = 4000, 50, 2000
@@ -29,7 +30,10 @@ Region = xr.Dataset | Rows
 def induced_constraints(
     emulator: Emulator, observations: Observations | Observed, nroy: Region, *, seed: int = 0
 ) -> xr.Dataset:
-    """How far the observations narrow every scalar output, observed or not.
+    """Induced constraints: the spread of every scalar output among the runs that NROY would give.
+
+    Such runs need not meet the observations, as NROY allows for the emulator's error. For the value that an output
+    takes given the observations, use `project`.
 
     Args:
         emulator: It should predict the unobserved outputs too.
@@ -167,18 +171,7 @@ def _expected(target: Tensor, candidate: Tensor, sd: float, noise: Tensor) -> Te
 
 
 def _runs_at(emulator: Emulator, x: Tensor, names: list[str], seed: int) -> Tensor:
-    """What the simulator might give: the mean plus an error, correlated among outputs as held-out errors are."""
-    reduced = emulator.reduced
-    random = np.random.default_rng(check_count("seed", seed, 0))
-    with torch.no_grad():
-        mean, variance = (one[:, reduced.positions(names)] for one in reduced.moments(x))
-    errors = random.normal(size=mean.shape)
-    if (held_out := emulator.strictest_validation(names)) is not None:
-        z = held_out["standardised_error"].sel(output=names).to_numpy()
-        z = np.nan_to_num(z[spread_sample(len(z), 1000)], posinf=0, neginf=0)
-        size = np.linalg.norm(z, axis=0)
-        errors = np.where(size > 0, random.normal(size=(len(x), len(z))) @ (z / np.where(size > 0, size, 1)), errors)
-    return mean + variance.sqrt() * emulator.tensor(errors)
+    return runs_at(emulator, x, np.array(emulator.positions(names)), seed)
 
 
 def _points(emulator: Emulator, nroy: Region) -> Tensor:

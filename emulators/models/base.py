@@ -75,6 +75,10 @@ class Predictor(nn.Module):
         means, variances = zip(*map(evaluate or self, x.split(self.chunk_rows(x.device))), strict=True)
         return torch.cat(means), torch.cat(variances)
 
+    def selected(self, outputs: list[int]) -> "Predictor":
+        """A predictor of these outputs alone, which can cost far less."""
+        return _Selected(self, outputs)
+
     def prepare(self, x: Tensor) -> Tensor:
         """The rows as the shortcuts take them. All outputs' shortcuts share this work."""
         return x
@@ -97,6 +101,16 @@ class Predictor(nn.Module):
     def leave_one_out(self) -> Moments:
         """The prediction of each training run from the others, where there is a closed form."""
         raise EmulatorError("This model has no closed-form leave-one-out. Use k_fold.")
+
+
+class _Selected(Predictor):
+    def __init__(self, whole: Predictor, outputs: list[int]):
+        super().__init__()
+        self.whole, self.row_bytes, self.columns = whole, whole.row_bytes, outputs
+
+    def forward(self, x: Tensor) -> Moments:
+        mean, variance = self.whole(x)
+        return mean[:, self.columns], variance[:, self.columns]
 
 
 @dataclass(frozen=True)

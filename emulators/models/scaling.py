@@ -64,7 +64,7 @@ class Scaled(Predictor):
 
     def __init__(self, inner: Predictor, space: Space, outputs: Sequence[Output], centre: Tensor, scale: Tensor):
         super().__init__()
-        self.inner = inner
+        self.inner, self.space, self.specs = inner, space, outputs
         self.inputs = InputScaler(space)
         self.row_bytes = inner.row_bytes
         self.transforms = [output.transform for output in outputs]
@@ -98,6 +98,12 @@ class Scaled(Predictor):
 
     def leave_one_out(self) -> Moments:
         return self.physical(*self.inner.leave_one_out())
+
+    def selected(self, outputs: list[int]) -> Predictor:
+        if outputs == list(range(len(self.centre))):
+            return self
+        specs = [self.specs[i] for i in outputs]
+        return Scaled(self.inner.selected(outputs), self.space, specs, self.centre[outputs], self.scale[outputs])
 
     def prepare(self, x: Tensor) -> Tensor:
         return self.inner.prepare(self.inputs(x))

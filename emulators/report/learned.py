@@ -32,9 +32,9 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
         share = induced["interval_share"][~induced["observed"]].to_series().sort_values()
         narrowed = listing((f"{name} to {percent(value)}" for name, value in share[share < 0.9].items()), 4)
         lines.append(
-            f"Unobserved outputs narrow too, as a share of their 90 % interval: {narrowed}."
+            f"Runs drawn from NROY would spread less than those of the whole space: {narrowed}."
             if narrowed
-            else "The observations hardly narrow any unobserved output."
+            else "Runs drawn from NROY would spread nearly as widely as those of the whole space, in unobserved outputs."
         )
     if (ranking := found.get("ranking")) is not None:
         best, projection = ranking.isel(candidate=0), ranking.attrs["projection"]

@@ -9,12 +9,13 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from emulators.calibration.marginals import Marginal
+from emulators.calibration.marginals import Marginal, density
 from emulators.data.alignment import is_longitude
 from emulators.data.fields import field_results
 from emulators.errors import counted, listing
 from emulators.report.fields import draw_map
 from emulators.report.plots import BLUE, GREY, MOST_DOTS, MOST_PANELS, RED, WIDTH, label_of, panel_grid
+from emulators.report.summary import percent
 
 MOST_STREAMS = 4
 MOST_SITES = 4
@@ -22,21 +23,22 @@ MOST_SCALARS = 60
 
 
 def sentences(results: list[xr.Dataset]) -> list[str]:
-    return [line for result in results for line in (_parameters(result), *_gains(result), *_chains(result))]
+    return [line for result in results for line in (_parameters(result), *_gains(result), _chains(result))]
 
 
 def _parameters(result: xr.Dataset) -> str:
     sites = f" at {result.sizes['site']:,} sites" if result.sizes["site"] > 1 else ""
-    rows = [row for row in parameter_table(result).itertuples() if row.identified]
-    found = listing((f"{row.input} = {row.best:.4g} ± {row.sd:.3g}{' (on a bound)' * row.on_bound}" for row in rows), 6)
+    found = [
+        f"{row.input} = {row.q50:.4g} ({row.q05:.4g} to {row.q95:.4g}, {percent(row.narrowing)} narrower than its prior"
+        f"{', on a bound' * row.on_bound})"
+        for row in parameter_table(result).sort_values("narrowing", ascending=False).itertuples()
+        if row.identified
+    ]
     return (
         f"Calibrated {counted(result.sizes['input'], 'parameter')} on {counted(int(result['fitted'].sum()), 'value')}"
-        f"{sites}. By the {_source(result)}, the observations identify {found or 'none of them'}."
+        f"{sites}. The observations identify "
+        + (f"these, as a median with its 90 % interval: {listing(found, 6)}." if found else "none of them.")
     )
-
-
-def _source(result: xr.Dataset) -> str:
-    return "Hessian" if result.attrs["method"] == "hessian" else "particles"
 
 
 def _gains(result: xr.Dataset) -> list[str]:
@@ -55,31 +57,25 @@ def _gains(result: xr.Dataset) -> list[str]:
     return lines
 
 
-def _chains(result: xr.Dataset) -> list[str]:
-    if "r_hat" not in result:
-        return []
-    return [
-        f"MCMC {'converged' if result['converged'].all() else 'has not converged'} (R-hat up to "
-        f"{result['r_hat'].max():.3f}, at least {result['ess'].min():,.0f} effective samples). Against the "
-        f"{_source(result)}, its means move by up to {abs(result['shift']).max():.2f} sd, "
-        f"and its sds are {result['sd_ratio'].min():.2f} to "
-        f"{result['sd_ratio'].max():.2f} times as large."
-    ]
+def _chains(result: xr.Dataset) -> str:
+    return (
+        f"The chains {'converged' if result['converged'].all() else 'have not converged'}: R-hat is up to "
+        f"{result['r_hat'].max():.3f}, with at least {result['ess'].min():,.0f} effective samples."
+    )
 
 
 def parameter_table(result: xr.Dataset) -> pd.DataFrame:
-    keys = ["units", "lower", "upper", "prior_mean", "prior_sd", "best", "sd", "on_bound", "identified"]
-    columns = {key: result[key] for key in ("input", *keys)}
-    columns |= {"q05": result["quantiles"].sel(level=0.05), "q95": result["quantiles"].sel(level=0.95)}
-    if "r_hat" in result:
-        columns |= {key: result[key] for key in ("sampled_mean", "sampled_sd", "r_hat", "ess")}
-        columns |= {f"sampled_q{share:02}": result["sampled_quantiles"].sel(level=share / 100) for share in (5, 95)}
+    keys = ["input", "units", "lower", "upper", "prior_mean", "prior_sd", "best", "sd", "on_bound", "identified"]
+    columns = {key: result[key] for key in keys}
+    columns |= {f"q{share:02}": result["quantiles"].sel(level=share / 100) for share in (5, 50, 95)}
+    columns |= {key: result[key] for key in ("mean", "narrowing", "hessian_sd", "r_hat", "ess") if key in result}
     return pd.DataFrame({key: column.to_numpy() for key, column in columns.items()})
 
 
 def site_table(result: xr.Dataset) -> pd.DataFrame:
-    keys = ("best", "sd", "on_bound", "identified")
-    return pd.DataFrame({key: result[f"site_{key}"].to_series() for key in keys}).reset_index()
+    columns = {key: result[f"site_{key}"] for key in ("best", "sd", "on_bound", "identified")}
+    columns |= {f"q{share:02}": result["site_quantiles"].sel(level=share / 100) for share in (5, 50, 95)}
+    return pd.DataFrame({key: column.to_series() for key, column in columns.items()}).reset_index()
 
 
 def fit_table(result: xr.Dataset, name: str = "rmse") -> pd.DataFrame:
@@ -104,22 +100,20 @@ def distributions(result: xr.Dataset) -> Figure:
     figure, panels = panel_grid(count, 4, 2.1, "", "probability density")
     for i, axes in enumerate(panels):
         one = result.isel(input=i)
-        joint, whole = Marginal.of(one), (one["lower"].item(), one["upper"].item())
-        ends = joint.quantile([1e-4, 1 - 1e-4])
-        if "samples" in one:
-            ends = np.array([min(ends[0], one["samples"].min()), max(ends[1], one["samples"].max())])
+        ends, whole = (
+            [one["samples"].min().item(), one["samples"].max().item()],
+            [one["lower"].item(), one["upper"].item()],
+        )
+        near = np.linspace(*ends, 200)
         if "site_best" in one or np.ptp(ends) > np.ptp(whole) / 20:
-            ends = np.array(whole)
-        x = np.union1d(np.linspace(ends[0], ends[1], 300), joint.quantile(np.linspace(1e-4, 1 - 1e-4, 200)))
-        curve = joint.pdf(x) if result.attrs["method"] == "hessian" else None
-        top = 0 if curve is None else curve.max()
-        if "samples" in one:
-            heights = axes.hist(one["samples"].to_numpy().ravel(), 40, density=True, color=BLUE, alpha=0.25)[0]
-            top = max(top, np.max(heights))
-        sites = Marginal.of(one, "site_").pdf(x[:, None]) if "site_best" in one else None
+            ends = whole
+        x = np.union1d(np.linspace(*ends, 300), near)
+        curve, sites = density(one, x), density(one, x, "site_") if "site_best" in one else None
         draw_densities(axes, x, Marginal.of(one, "prior_").pdf(x), sites, curve)
+        if "hessian_sd" in one:
+            axes.plot(x, Marginal.of(one).pdf(x), color=BLUE, linewidth=0.8, linestyle=":")
         axes.axvline(one["prior_mean"].item(), color=RED, linestyle="--", linewidth=0.8)
-        axes.set(xlim=ends, ylim=(0, 1.3 * top), yticks=[])
+        axes.set(xlim=ends, ylim=(0, 1.3 * curve.max()), yticks=[])
         axes.set_title(label_of(one["input"].item(), one["units"].item()), y=1)
         axes.locator_params("x", nbins=4)
     return figure

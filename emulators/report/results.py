@@ -20,6 +20,7 @@ SECTIONS = (
     "screening",
     "optimisation",
     "posterior",
+    "projection",
     "constraint",
 )
 """A result may name one as `attrs["section"]`. Each has a module with `sentences`, and a template."""

@@ -84,13 +84,51 @@ class ErrorModel:
             correlation = (correlation * share * share[:, None]).fill_diagonal_(1)
         return ErrorModel(self.error / total, self.unknown / total, observed / total, correlation, self.order)
 
+    @property
+    def limited(self) -> Tensor:
+        """The errors as a covariance counts them."""
+        return self.error.clamp(-OUTLYING, OUTLYING)
+
+    @property
+    def patterns(self) -> Tensor:
+        """(runs, terms), whose outer products sum to the errors' second moments."""
+        return self.limited / len(self) ** 0.5
+
+    @property
+    def unseen(self) -> Tensor:
+        """(terms,): the variance that the patterns lack."""
+        return self.unknown.square().mean(dim=0)
+
+    def ridge(self) -> float:
+        """The independent variance that a new run has beside the patterns of these, by leave-one-out likelihood."""
+        runs, terms = self.error.shape
+        left, size, _ = torch.linalg.svd(self.patterns, full_matrices=False)
+        ridges = torch.logspace(-6, 0, 25, dtype=torch.float64)[:, None]
+        total = ridges + self.unseen.mean()
+        leverage = (size**2 / (size**2 + total)) @ left.square().T
+        of_run = runs * leverage / (1 - leverage) + (1 - leverage).log()  # By the Sherman-Morrison formula.
+        log_determinant = (size**2 / total).log1p().sum(dim=1) + terms * total[:, 0].log()
+        return float(ridges[(of_run.mean(dim=1) + log_determinant).argmin(), 0])
+
     def covariance(self) -> Tensor:
         """(terms, terms), of the standardised misfit at the true parameters. It is positive definite."""
-        shared = ledoit_wolf(self.error.clamp(-OUTLYING, OUTLYING))
-        own = self.unknown.square().mean(dim=0) + LEAST_VARIANCE
+        shared = ledoit_wolf(self.limited)
+        own = self.unseen + LEAST_VARIANCE
         if self.correlation is None:
             return shared + torch.diag(own + self.observed.square().mean(dim=0))
         return shared + torch.diag(own) + self.correlation * (self.observed.T @ self.observed) / len(self)
+
+    def choose(self, count: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+        """For `sample`: so many runs, each as often as the next, and a sign for each."""
+        turn = torch.randperm(count, generator=random) + torch.randint(2 * len(self), (), generator=random)
+        return turn // 2 % len(self), 2.0 * (turn % 2) - 1
+
+    def sample(self, runs: Tensor, factors: Tensor, random: torch.Generator) -> Tensor:
+        """(draws, terms): the emulator's errors in these runs, times their factors, and with the unknown part drawn."""
+        errors = self.error[runs] * factors[:, None]
+        if self.unknown.any():
+            errors.addcmul_(torch.randn(errors.shape, generator=random).double(), self.unknown[runs])
+        return errors
 
     def draw(self) -> Tensor:
         """(repeats, runs, terms): the standardised misfit, were each run the truth and observed afresh each time."""

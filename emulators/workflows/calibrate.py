@@ -1,14 +1,14 @@
 """`emulators calibrate`: a posterior for the parameters of an emulator, a simulator, or the built-in land model."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 import xarray as xr
 from omegaconf import DictConfig
 
-from emulators.calibration.mcmc import MOST_NUMBERS, mcmc
-from emulators.calibration.variational import MOST_STARTS, calibrate
+from emulators.calibration.projection import WITH_RESULT, project
+from emulators.calibration.variational import MOST_NUMBERS, MOST_STARTS, calibrate, mcmc
 from emulators.data.names import for_netcdf
 from emulators.data.observations import Observations
 from emulators.data.reading import read
@@ -17,6 +17,7 @@ from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count
 from emulators.files import publishing
 from emulators.report.posterior import fit_table, parameter_table, site_table
+from emulators.report.projection import band_table
 from emulators.simulators.sites import Sites
 from emulators.storage import load
 from emulators.training import fit
@@ -31,6 +32,7 @@ from emulators.workflows.saving import write_netcdf, write_results
 from emulators.workflows.sweeps import own_path
 from emulators.workflows.values import as_text, as_texts, named_model, paths
 
+Job = TypeVar("Job", bound=Calibrate)
 FILES = (
     "report.html",
     "posterior.nc",
@@ -40,6 +42,8 @@ FILES = (
     "fit.csv",
     "sites.csv",
     "site_fit.csv",
+    "bands.nc",
+    "bands.csv",
 )
 _OPTIONS = (
     *("space", "inputs", "fixed", "prior", "prior_sd", "prior_covariance", "observation_covariance"),
@@ -48,40 +52,44 @@ _OPTIONS = (
 
 
 def run(config: DictConfig) -> None:
+    job, options = checked(config, Calibrate)
+    out = Path(job.out).expanduser()
+    with noting() as notes:
+        model, observations = model_and_observations(job, out)
+        result = calibrated(job, model, observations, options)
+        stored, tables = {"posterior": result}, _tables(result)
+        if result.attrs["predicted_by"] == "simulator":
+            passed = {key: value for key, value in options.items() if key in WITH_RESULT}
+            stored["bands"] = project(model, observations, result=result, **passed)
+            tables["bands.csv"] = band_table(stored["bands"])
+
+    validations = model.validation.values() if isinstance(model, Emulator) else ()
+    with publishing(out, FILES) as scratch:
+        write_netcdf(_for_arviz(result["samples"]), scratch / "chains.nc")
+        title, drawn = job.title or "Calibration", [*validations, *stored.values()]
+        summary = write_results(scratch, title, stored=stored, tables=tables, drawn=drawn, notes=notes)
+    shown = tables["posterior.csv"].filter(["input", "units", "prior_mean", "best", "q05", "q50", "q95", "narrowing"])
+    print(table("Posterior", shown.to_dict("list")))
+    show_summary(summary, out)
+
+
+def checked(config: DictConfig, schema: type[Job]) -> tuple[Job, dict[str, Any]]:
+    """The keys, and those of them that are options of `calibrate`."""
     if config.data.path and isinstance(config.checkpoint, str):
         own_path(config, "checkpoint", "")
-    job = typed(config, Calibrate)
-    out = Path(job.out).expanduser()
+    job = typed(config, schema)
     _check(job)
     require_published(config, Path(job.flux_table or next(paths(job.data.path or "."))))
     options = {key: getattr(job, key) for key in _OPTIONS}
     if job.flux_table or job.simulator:
         options["sd"] = job.observed.sd
-    with noting() as notes:
-        model, observations = _model_and_observations(job, out)
-        if job.mcmc.steps:
-            result = mcmc(model, observations, **vars(job.mcmc), **options)
-        else:
-            result = calibrate(model, observations, **options)
+    return job, options
 
-    tables = _tables(result)
-    validations = model.validation.values() if isinstance(model, Emulator) else ()
-    with publishing(out, FILES) as scratch:
-        if "samples" in result:
-            write_netcdf(_for_arviz(result["samples"]), scratch / "chains.nc")
-        summary = write_results(
-            scratch,
-            job.title or "Calibration",
-            stored={"posterior": result},
-            tables=tables,
-            drawn=[*validations, result],
-            notes=notes,
-        )
-    shown = tables["posterior.csv"].filter(
-        ["input", "units", "prior_mean", "best", "sd", "q05", "q95", "sampled_q05", "sampled_q95"]
-    )
-    print(table("Posterior", shown.to_dict("list")))
-    show_summary(summary, out)
+
+def calibrated(job: Calibrate, model: Any, observations: Any, options: dict[str, Any]) -> xr.Dataset:
+    if job.mcmc.steps:
+        return mcmc(model, observations, **vars(job.mcmc), **options)
+    return calibrate(model, observations, **options)
 
 
 def _check(job: Calibrate) -> None:
@@ -116,7 +124,7 @@ def _check(job: Calibrate) -> None:
     check_count("mcmc.steps", job.mcmc.steps or 0, 0, MOST_NUMBERS // 32)
 
 
-def _model_and_observations(job: Calibrate, out: Path) -> tuple[Any, Any]:
+def model_and_observations(job: Calibrate, out: Path) -> tuple[Any, Any]:
     if job.flux_table:
         return Sites(job.flux_table, None if job.sites is None else as_texts(job.sites)), None
     if job.simulator:

@@ -114,6 +114,7 @@ class Learn:
     stages: dict[str, str] | None
     projected: int
     inputs: Any
+    bands: Any
     projection: str | None
     candidates: Any
 

@@ -10,6 +10,7 @@ MARKS = {
     "screen": "screening.csv",
     "optimise": "optimisation.nc",
     "calibrate": "posterior.nc",
+    "project": "prior_sets.csv",
     "constrain": "constraint.nc",
 }
 """A file that each command always writes, and no other does."""

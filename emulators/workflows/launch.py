@@ -137,7 +137,7 @@ def _refuse_others_study(command: str, arguments: Sequence[str], conf: Path) -> 
     named = {name for word in arguments if word.startswith("study=") for name in word[len("study=") :].split(",")}
     for name in sorted(named & {path.stem for path in conf.glob("study/*.yaml")}):
         own = STUDY_COMMANDS.get(name, "train")
-        if own != command and (own, command) != ("train", "evaluate"):
+        if own != command and (own, command) not in (("train", "evaluate"), ("calibrate", "project")):
             raise EmulatorError(f"The study {name} is not for {command}. Run it with: emulators {own} study={name}")
 
 

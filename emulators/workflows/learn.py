@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from emulators.calibration.projection import project
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import select
 from emulators.data.observations import Observations
@@ -15,13 +16,14 @@ from emulators.errors import EmulatorError, check_choice, check_count, warn
 from emulators.matching.learned import FEWEST_POINTS, POINTS, candidate_errors, induced_constraints, rank_observations
 from emulators.matching.projections import MOST_INPUTS, projections
 from emulators.matching.waves import sample_nroy
+from emulators.report.projection import band_table
 from emulators.validation.confusion import confusion
 from emulators.workflows.config import Learn, Study
-from emulators.workflows.values import as_text
+from emulators.workflows.values import as_text, as_texts
 
-RESULTS = ("stages", "confusion", "projections", "induced_constraints", "observation_ranking")
+RESULTS = ("stages", "confusion", "projections", "induced_constraints", "bands", "observation_ranking")
 _ALONG = {"stages": "stage", "induced_constraints": "output", "observation_ranking": "candidate"}
-TABLES = tuple(f"{name}.csv" for name in _ALONG)
+TABLES = tuple(f"{name}.csv" for name in (*_ALONG, "bands"))
 
 
 def check(keys: Learn, data: Ensemble) -> None:
@@ -30,6 +32,8 @@ def check(keys: Learn, data: Ensemble) -> None:
     check_count("learn.projected", keys.projected, 0, 5_000_000)
     if (count := len(select(as_text(keys.inputs) or [], data.inputs, "input"))) > MOST_INPUTS:
         raise EmulatorError(f"learn.inputs names {count} inputs. Choose at most {MOST_INPUTS} to project on.")
+    if not isinstance(keys.bands, bool):
+        select(as_texts(keys.bands or []), data.outputs, "output")
     if keys.projection is not None:
         check_choice("scalar output", keys.projection, scalars)
         candidate_errors(keys.candidates, scalars, keys.projection)
@@ -76,6 +80,12 @@ def analyse(
         )
     if observations and enough and len(emulator.outputs) > len(emulator.fields):
         results["induced_constraints"] = induced_constraints(emulator, limits or observations, nroy, seed=study.seed)
+    if observations and enough and keys.bands:
+        outputs = None if keys.bands is True else as_text(keys.bands)
+        covariance = study.observation_covariance
+        results["bands"] = project(
+            emulator, observations, outputs, result=nroy, observation_covariance=covariance, seed=study.seed
+        )
     if keys.projection is not None and (enough or nroy is None):
         results["observation_ranking"] = rank_observations(
             emulator, keys.projection, nroy, keys.candidates, seed=study.seed
@@ -86,7 +96,7 @@ def analyse(
 
 
 def tables(results: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
-    frames = {}
+    frames = {"bands.csv": band_table(results["bands"])} if "bands" in results else {}
     for name in _ALONG.keys() & results.keys():
         result, dim = results[name], _ALONG[name]
         along = [key for key, variable in result.data_vars.items() if variable.dims == (dim,)]

@@ -40,7 +40,7 @@ class GPPredictor(Predictor):
         self, kernel: str, trend: str, x: Tensor, y: Tensor, relevance: Tensor, nugget: Tensor, amplitude: Tensor
     ):
         super().__init__(x=x, y=y, relevance=relevance, nugget=nugget, amplitude=amplitude)
-        self.kernel, self.trend_name = KERNELS[kernel], trend
+        self.kernel, self.kernel_name, self.trend_name = KERNELS[kernel], kernel, trend
         self.row_bytes = 8 * len(x)
         self._quick: dict[tuple[torch.device, int], QuickMean] = {}
         for group in self._groups(len(x)):
@@ -71,6 +71,10 @@ class GPPredictor(Predictor):
             with torch.no_grad():
                 return torch.stack([self.quick(output)(x) for output in range(len(self.y))]).T
         return torch.cat([self._mean(self._posterior(group), x)[1] for group in self._groups(len(x))]).T
+
+    def selected(self, outputs: list[int]) -> Predictor:
+        own = (one[outputs] for one in (self.y, self.relevance, self.nugget, self.amplitude))
+        return GPPredictor(self.kernel_name, self.trend_name, self.x, *own)
 
     def quick(self, output: int) -> QuickMean:
         if (key := (self.x.device, output)) not in self._quick:

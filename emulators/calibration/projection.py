@@ -1,0 +1,216 @@
+"""Constrained projections: any output under the prior, and given the observations. docs/projections.md has the method."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from emulators.calibration.conditioning import condition
+from emulators.calibration.cost import Cost
+from emulators.calibration.covariance import Errors
+from emulators.calibration.emulated import EmulatedTarget
+from emulators.calibration.fits import among_points, fit_with_errors
+from emulators.calibration.marginals import LEVELS
+from emulators.calibration.parameter_sets import STAGES, some_sets, space_of
+from emulators.calibration.priors import Prior
+from emulators.calibration.simulated import SimulatedTarget
+from emulators.calibration.targets import Target
+from emulators.calibration.variational import Calibrated, Options, cost_of, is_checked, solve, target_of
+from emulators.data.names import Names, select
+from emulators.data.rows import as_matrix
+from emulators.data.space import Space
+from emulators.data.table import Floats
+from emulators.devices import numpy_on_one_thread
+from emulators.emulator import Emulator, RangeWatch
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, listing
+from emulators.matching.learned import FEWEST_POINTS
+from emulators.validation.draws import runs_at
+
+DRAWS, FEWEST_DRAWS, MOST_VALUES = 4000, 500, 2**23
+"""There are fewer draws where they would hold more than so many values of the observed or simulated streams."""
+WEIGHED = 20_000
+"""How many of a match's points are weighed by their likelihood."""
+WITH_RESULT = ("observation_covariance", "streams", "sd", "errors", "seed")
+"""The options that go with a result, which has settled the rest."""
+
+
+def project(
+    model: Calibrated,
+    observations: Any = None,
+    outputs: Names | None = None,
+    *,
+    result: xr.Dataset | None = None,
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Constrained projection: the quantiles of outputs, observed or not, before and after the observations.
+
+    The observations narrow the parameters. They also tell of the emulator's own error, so the part of it that an
+    observed and a projected output share cancels.
+
+    Args:
+        model: An emulator or a simulator, as for `calibrate`; likewise `observations` and the options.
+        outputs: Names or patterns of scalars, series, maps or derived outputs. By default, all.
+        result: Of `calibrate`, `history_match` or `sample_nroy` on these observations. By default, it calibrates.
+
+    Returns:
+        A variable for each output, over `stage` (`prior`, `constrained`), `level` and its own dimensions. For a
+        simulator, that is `row`: every row of the observations' table, with or without a value.
+
+    Example:
+        >>> model = em.from_function(lambda x: x * x.new_tensor([1, 10]), {"a": (0, 1)}, ["past", "future"])
+        >>> bands = em.project(model, {"name": ["past"], "value": [0.5], "sd": [0.03]}, ["future"])
+        >>> bands["future"].sel(stage="constrained", level=[0.05, 0.95]).round(1).values.tolist()
+        [4.5, 5.5]
+    """
+    if result is None:
+        cost = cost_of(model, observations, options)
+        _chosen(cost.target, outputs)
+        return _bands(cost, solve(cost, {"each_site": False} | options), outputs, options)
+    for key in (key for key in options if key not in WITH_RESULT):
+        check_choice("option", key, Options.__annotations__)
+        raise EmulatorError(f"{key} does not go with a result, which has its own parameters and prior.")
+    # Switches vary among a match's points, like any other parameter.
+    space = Space(replace(one, scale="log" if one.scale == "log" else "linear") for one in space_of(result))
+    if isinstance(model, Emulator):
+        space = space.select(name for name in space.names if name in model.space)
+    target = target_of(model, observations, options | {"space": space})
+    as_matrix(some_sets(result, "prior", 1, 0), target.space.names)
+    prior = Prior(target.space, target.device, None, None, None, {"*": np.inf}, None)
+    return _bands(Cost(target, prior, options.get("observation_covariance")), result, outputs, options)
+
+
+@torch.no_grad()
+@numpy_on_one_thread()
+def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: Options) -> xr.Dataset:
+    """The projection, from the result of a calibration or a match on the observations of `cost`."""
+    target, names = cost.target, _chosen(cost.target, outputs)
+    seed = check_count("seed", options.get("seed", 0), 0)
+    size = len(names) * target.table.sizes["row"] if isinstance(target, SimulatedTarget) else len(target.values)
+    draws = int(np.clip(MOST_VALUES // size, FEWEST_DRAWS, DRAWS))
+
+    def sets(stage: str, most: int) -> Floats:
+        return some_sets(result, stage, most, seed)[target.space.names].to_numpy()
+
+    if "points" in result:
+        after, errors = _weighed(cost, sets("constrained", WEIGHED), draws, is_checked(cost, options))
+    else:
+        after, errors = sets("constrained", draws), _calibrated_errors(cost, result)
+    x = cost.prior.tensor(sets("prior", draws)), cost.prior.tensor(after)
+    if isinstance(target, EmulatedTarget):
+        variables = dict(_emulated(cost, target, errors, x, names, seed))
+    else:
+        assert isinstance(target, SimulatedTarget)
+        variables = dict(_simulated(cost, target, x, names))
+    attrs = {"section": "projection", "predicted_by": target.kind}
+    attrs["source"] = "history match" if "points" in result else "calibration"
+    return xr.Dataset(variables, {"stage": list(STAGES), "level": list(LEVELS)}, attrs)
+
+
+def _chosen(target: Target, outputs: Names | None) -> list[str]:
+    known = target.outputs
+    names = known if outputs is None else select([outputs] if isinstance(outputs, str) else outputs, known, "output")
+    if taken := [name for name in names if name in ("stage", "level")]:
+        raise DataError(f"A projection has a dimension called {listing(taken)}, so rename that output.")
+    return names
+
+
+def _weighed(cost: Cost, x: Floats, draws: int, checked: bool) -> tuple[Floats, Errors]:
+    """NROY points, drawn by their likelihood; and the errors that they bear out."""
+    if len(x) < FEWEST_POINTS:
+        raise DataError(f"This needs at least {FEWEST_POINTS} NROY points, not {len(x)}. sample_nroy finds more.")
+    prior = cost.prior
+    unit = prior.unit(x[:, [prior.whole.names.index(name) for name in prior.space.names]])
+    fit = fit_with_errors(cost, partial(among_points, unit, draws), unit[:1, None], checked)
+    assert fit.optimum.particles is not None
+    return prior.complete(prior.tensor(fit.optimum.particles[:, 0])).cpu().numpy(), fit.cost.errors
+
+
+def _calibrated_errors(cost: Cost, result: xr.Dataset) -> Errors:
+    """Those that a calibration ended with, in the order of the cost's values."""
+    values = cost.target.values
+    own = pd.MultiIndex.from_arrays([np.array(cost.target.sites)[values["site"]], values["label"]])
+    at = pd.MultiIndex.from_arrays([result[key].to_numpy() for key in ("value_site", "value_label")]).get_indexer(own)
+    if (
+        (at < 0).any()
+        or len(at) < result.sizes["value"]
+        or not np.allclose(result["observed"][at], cost.observed, atol=0)
+    ):
+        raise DataError("That calibration was made with other observations. Give the same ones, or leave it out.")
+    added, redundancy = (result[key].to_numpy()[at] for key in ("added_variance", "redundancy"))
+    return Errors(0 * added, 1 + 0 * added, added, redundancy)
+
+
+def _emulated(
+    cost: Cost, target: EmulatedTarget, errors: Errors, x: tuple[Tensor, Tensor], names: list[str], seed: int
+) -> Iterator[tuple[str, xr.DataArray]]:
+    conditioned = condition(cost, target, errors, x[1], seed)
+    for site, part in enumerate(target.parts):
+        emulator, (before, after) = part.emulator, (one[:, part.inputs] for one in x)
+        watch = RangeWatch(emulator)
+        watch.see(after)
+        watch.warn()
+        layout = emulator.layout.select([name for name in names if name in emulator.outputs])
+        columns = np.array(emulator.positions(list(layout.slices)))
+        quantiles = np.concatenate(
+            [
+                _quantiles(runs_at(emulator, before, some, seed), conditioned.runs_at(site, after, some))
+                for some in np.array_split(columns, 1 + len(columns) * len(before) // MOST_VALUES)
+            ],
+            axis=-1,
+        )
+        observed = np.full((2, emulator.layout.size), np.nan)
+        observed[:, part.columns] = cost.observed[target.rows(site)], np.sqrt(cost.stated[target.rows(site)])
+        for name, own in layout.slices.items():
+            label = name if len(target.sites) == 1 else f"{name} at {target.sites[site]}"
+            if name in layout.fields:
+                field = layout.fields[name]
+                taken = {key: f"{name}.{key}" for key in ("stage", "level") if key in (*field.dims, *field.grid.coords)}
+                fold = replace(field, grid=field.grid.rename(taken)).fold
+            else:
+                fold = _scalar
+            array = fold(quantiles[..., own], ("stage", "level")).assign_attrs(units=emulator.units[name])
+            yield label, _with_observed(array, label, *map(fold, observed[:, columns[own]]))
+
+
+def _simulated(
+    cost: Cost, target: SimulatedTarget, x: tuple[Tensor, Tensor], names: list[str]
+) -> Iterator[tuple[str, xr.DataArray]]:
+    runs = [[target.simulate_all(some) for some in stage.split(256)] for stage in x]
+    streams = np.array(list(target.streams))[target.values["stream"]]
+    for name in names:
+        quantiles = _quantiles(*(torch.cat([part[name] for part in stage]) for stage in runs))
+        array = xr.DataArray(quantiles, target.table.coords, ("stage", "level", "row"))
+        observed, own = np.full((2, array.sizes["row"]), np.nan), streams == name
+        observed[:, target.values["row"][own]] = cost.observed[own], np.sqrt(cost.stated[own])
+        array.attrs["units"] = target.streams.get(name, "")
+        yield name, _with_observed(array, name, *(xr.DataArray(one, dims="row") for one in observed))
+
+
+def _quantiles(*stages: Tensor) -> Floats:
+    """From (draws, columns) at each stage to (stages, levels, columns). A draw with no value is left out."""
+    found = []
+    for draws in stages:
+        ordered = np.sort(draws.T.nan_to_num(torch.nan, torch.nan, torch.nan).contiguous().cpu().numpy())
+        places = np.outer(np.count_nonzero(~np.isnan(ordered), axis=1) - 1, LEVELS).clip(min=0)
+        found.append(np.take_along_axis(ordered, places.round().astype(int), axis=1).T)
+    return np.stack(found)
+
+
+def _scalar(values: np.ndarray, dims: tuple[str, ...] = ()) -> xr.DataArray:
+    return xr.DataArray(values[..., 0], dims=dims)
+
+
+def _with_observed(array: xr.DataArray, name: str, value: xr.DataArray, sd: xr.DataArray) -> xr.DataArray:
+    """A scalar's observation is among its attributes, and a series' or a map's among its coordinates."""
+    if value.isnull().all():
+        return array
+    if not value.ndim:
+        return array.assign_attrs(observed=value.item(), observed_sd=sd.item())
+    name = name.replace("/", " ")
+    return array.assign_coords({f"{name}.observed": value.variable, f"{name}.observed_sd": sd.variable})

@@ -1,0 +1,235 @@
+"""The posterior sampler: waste-free sequential Monte Carlo (Dau and Chopin 2022), and then Metropolis chains.
+
+It needs no gradient, and takes all chains of all fits in one batch. docs/calibration.md has the method.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emulators.calibration.chains import converged, diagnosed
+from emulators.calibration.mixtures import Mixture, fit_mixture, maximised
+from emulators.data.table import Floats
+from emulators.errors import EmulatorError
+from emulators.progress import progress
+
+CHAINS = 256
+"""While annealing. There are more with many parameters."""
+KEPT_STEPS = 6
+"""Of each walk, as the particles of the next stage."""
+KEPT_SHARE = 0.3
+"""Each rise in β leaves this share of the particles' effective number."""
+MOST_STAGES, MOST_STEPS, MOST_COMPONENTS = 300, 48, 32
+EFFECTIVE_SAMPLES = 1000
+SAMPLES = 8192
+MOST_EVALUATIONS = 1_000_000
+"""By the chains, after which they are reported as they stand."""
+HESSIAN_SHARE = 0.05
+
+
+class Walk(NamedTuple):
+    """Some steps of all chains."""
+
+    points: Tensor
+    """(fits, steps, chains, inputs), in the unit cube."""
+    costs: Tensor
+    acceptance: Tensor
+    """(fits,)."""
+
+
+class Sampler:
+    """Samples exp(-cost) in the unit cube. `cost` takes points (runs, fits, inputs) to (runs, fits)."""
+
+    def __init__(
+        self, cost: Callable[[Tensor], Tensor], fits: int, inputs: int, device: torch.device, seed: int, chains: int
+    ):
+        self._cost, self.device, self.inputs = cost, device, inputs
+        self.chains = max(chains, chains * inputs // 32)
+        self._random = torch.Generator().manual_seed(seed)
+        self.beta = torch.zeros(fits, 1, dtype=torch.float64, device=device)
+        self._size, self._jumps = torch.full_like(self.beta, 0.7), torch.full_like(self.beta, 0.5)
+        """The size of a local step, and the share of moves that are fresh draws instead."""
+        self._rate = 1.0
+        """About how many independent samples a step of one chain is worth."""
+        self._guess: Tensor | None = None
+        self.points = self._uniform(fits, KEPT_STEPS * self.chains, inputs)
+        """The particles: (fits, particles, inputs)."""
+        self.costs = torch.cat([self._evaluate(part) for part in self.points.split(self.chains, dim=1)], dim=1)
+        if self.costs.isfinite().sum(dim=1).min() <= 2 * inputs:
+            raise EmulatorError("The model gave a finite prediction at hardly any point. Narrow the ranges.")
+
+    def anneal(self) -> "Sampler":
+        """Carry the particles from the uniform distribution to the posterior, through exp(-β cost)."""
+        shares = self._first_shares(self.points, self._distinct)
+        with progress("Annealing", 100) as update:
+            for _ in range(MOST_STAGES):
+                rise = _rise(self.costs, 1 - self.beta)
+                self.beta = self.beta + rise
+                weights = (-rise * self.costs).nan_to_num(-torch.inf).softmax(dim=1)
+                mixture = fit_mixture(self.points, weights, shares, KEPT_SHARE * self._distinct, 3)
+                self._renew(mixture.with_tails(), weights)
+                shares = mixture.log_parts(mixture.from_cube(self.points)).softmax(dim=1)
+                update(int(100 * (least := float(self.beta.min()))))
+                if least >= 1 - 1e-12:
+                    return self
+        raise EmulatorError("The posterior is too narrow to sample. Give the most exact observations a larger sd.")
+
+    def suggest(self, point: Floats, covariance: Floats) -> None:
+        """Also propose from this Gaussian, whose peak may be too narrow for annealing to have found."""
+        draws = torch.randn(len(point), 20 * self.inputs + 50, self.inputs, generator=self._random).double()
+        draws = torch.tensor(point)[:, None] + draws @ torch.tensor(np.linalg.cholesky(covariance)).mT
+        self._guess = ((draws + 1) % 2 - 1).abs().to(self.device)  # Reflected at the bounds.
+
+    def settled(self) -> Walk:
+        """A few steps of every chain, with no test of convergence."""
+        proposal = self._settle()
+        return self._walk(proposal, *self._resampled(torch.ones_like(self.costs), self.chains), 32, 2, "Sampling")
+
+    def _settle(self) -> Mixture:
+        """Let the particles move at β = 1 while the proposal learns from them, and return that proposal."""
+        pool = self.points
+        for rounds in (1, 2):
+            proposal = self._learned(pool, rounds * self._distinct)
+            self._renew(proposal, torch.ones_like(self.costs))
+            pool = torch.cat([pool, self.points], dim=1)
+        return proposal
+
+    def sample(self, chains: int | None = None, steps: int | None = None) -> Walk:
+        """Chains with a fixed proposal: for so many `steps`, less a quarter, or else until they have converged."""
+        proposal = self._settle()
+        # A chain must be long enough for R-hat, so where steps are worth little there are fewer chains.
+        chains = chains or int(np.clip(2 ** round(math.log2(600 * self._rate)), 64, min(CHAINS, self.chains)))
+        state = self._resampled(torch.ones_like(self.costs), chains)
+        if steps is not None:
+            warm = self._walk(proposal, *state, steps // 4, max(1, steps // 400), "Warming up")
+            proposal = self._learned(warm.points.flatten(1, 2), 4 * self._distinct) if steps >= 400 else proposal
+            return self._walk(proposal, warm.points[:, -1], warm.costs[:, -1], steps - steps // 4, 1, "Sampling")
+        draws = SAMPLES * self.chains // CHAINS // chains
+        length, spent = max(draws, min(32 / self._rate, 500)), 0
+        while True:
+            thin = round(length / draws)
+            walk = self._walk(proposal, *state, thin * draws, thin, "Sampling")
+            spent, length = spent + thin * draws * chains, 2 * length
+            if spent + length * chains > MOST_EVALUATIONS or _enough(walk):
+                return walk
+            proposal = self._learned(walk.points.flatten(1, 2), 6 * self._distinct)
+            state = walk.points[:, -1], walk.costs[:, -1]
+
+    def _learned(self, pool: Tensor, distinct: float) -> Mixture:
+        even = pool.new_full(pool.shape[:2], 1 / pool.shape[1])
+        mixture = fit_mixture(pool, even, self._first_shares(pool, distinct), distinct, 12)
+        if self._guess is not None:
+            guess = mixture.from_cube(self._guess)
+            even = guess.new_full((len(guess), 1, guess.shape[1]), 1 / guess.shape[1])
+            mixture = mixture.joined(maximised(mixture.probit, guess, even, math.inf), HESSIAN_SHARE)
+        return mixture.with_tails()
+
+    @property
+    def _distinct(self) -> float:
+        """About how many independent points the particles are worth."""
+        return 3.0 * self.chains
+
+    def _renew(self, proposal: Mixture, weights: Tensor) -> None:
+        """Resample a few particles, and let their chains' steps be the new ones."""
+        thin = math.ceil(min(MOST_STEPS, 1.5 / self._rate) / KEPT_STEPS)
+        walk = self._walk(proposal, *self._resampled(weights, self.chains), thin * KEPT_STEPS, thin)
+        self.points, self.costs = walk.points.flatten(1, 2), walk.costs.flatten(1)
+
+    def _resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Systematic resampling: even steps through the cumulative weights."""
+        marks = (torch.arange(count, device=self.device) + self._uniform(len(weights), 1)) / count
+        total = weights.cumsum(dim=1)
+        kept = torch.searchsorted(total, marks * total[:, -1:])
+        return self.points.take_along_dim(kept[..., None], dim=1), self.costs.gather(1, kept)
+
+    def _walk(self, proposal: Mixture, unit: Tensor, cost: Tensor, steps: int, thin: int, label: str = "") -> Walk:
+        """Metropolis-Hastings steps, each of which leaves the proposal's own distribution as it is.
+
+        A walk with no `label` is not kept as samples, so it may tune the steps as it goes.
+        """
+        y = proposal.from_cube(unit)
+        parts = proposal.log_parts(y)
+        density, points, costs = parts.logsumexp(dim=1), [], []
+        moved, worth = torch.zeros_like(cost), torch.zeros_like(cost)
+        with progress(label or "Moving particles", steps) as update:
+            for step in range(steps):
+                update(step)
+                kind, mark, length, luck = self._uniform(4, *cost.shape)
+                jump = kind < self._jumps
+                chances = torch.where(jump[:, None], proposal.log_weights[..., None], parts).softmax(dim=1)
+                component = (chances.cumsum(dim=1)[:, :-1] < mark[:, None]).sum(dim=1)
+                size = torch.where(jump, 1, (self._size * 4 ** (length - 0.5)).clamp_max(1))
+                noise = torch.randn(y.shape, generator=self._random).to(y)
+                new_y = proposal.step(y, component, size[..., None], noise)
+                new_unit, new_parts = proposal.to_cube(new_y), proposal.log_parts(new_y)
+                new_cost, new_density = self._evaluate(new_unit), new_parts.logsumexp(dim=1)
+                taken = self.beta * (cost - new_cost) + density - new_density > luck.log()
+                y, unit = torch.where(taken[..., None], new_y, y), torch.where(taken[..., None], new_unit, unit)
+                cost, density = torch.where(taken, new_cost, cost), torch.where(taken, new_density, density)
+                parts = torch.where(taken[:, None], new_parts, parts)
+                moved += taken
+                if not label:
+                    worth += taken * (1 - (1 - size**2).sqrt())
+                    self._tune(jump, taken)
+                if step % thin == thin - 1:
+                    points.append(unit)
+                    costs.append(cost)
+        if not label:
+            forgotten = float(worth.mean(dim=1).median()) / steps
+            self._rate = max(1e-4, forgotten / (2 - forgotten))
+        return Walk(torch.stack(points, dim=1), torch.stack(costs, dim=1), moved.mean(dim=1) / steps)
+
+    def _tune(self, jump: Tensor, taken: Tensor) -> None:
+        """A third of local steps should be taken. Fresh draws are tried as often as they repay."""
+        jumps, locals_ = ((taken & kind).sum(dim=1) / kind.sum(dim=1).clamp_min(1) for kind in (jump, ~jump))
+        self._size = (self._size * (1.5 * (locals_[:, None] - 1 / 3)).exp()).clamp_max(1)
+        self._jumps = torch.lerp(self._jumps, (2.5 * jumps[:, None].double()).clamp(0.1, 0.85), 0.3)
+
+    def _evaluate(self, unit: Tensor) -> Tensor:
+        """Infinite outside the cube, and where the model fails."""
+        inside = unit.clamp(0, 1)
+        with torch.no_grad():
+            cost = self._cost(inside.transpose(0, 1)).T.nan_to_num(torch.inf, torch.inf, torch.inf)
+        return torch.where((inside - unit).abs_().sum(dim=-1) > 0, torch.inf, cost)
+
+    def _first_shares(self, points: Tensor, distinct: float) -> Tensor:
+        """Each point goes to the nearest of a few that lie far apart: as many as `distinct` points can support."""
+        scaled = (points - points.mean(dim=1, keepdim=True)) / points.std(dim=1, keepdim=True).clamp_min(1e-15)
+        nearest, distances = torch.ones_like(points[..., 0]), []
+        for _ in range(int(np.clip(distinct / (10 * self.inputs + 10), 1, MOST_COMPONENTS))):
+            chosen = (nearest / -self._uniform(*nearest.shape).log()).argmax(dim=1)  # As in k-means++.
+            distances.append((scaled - scaled.take_along_dim(chosen[:, None, None], dim=1)).square().sum(dim=-1))
+            nearest = torch.minimum(nearest, distances[-1]) if len(distances) > 1 else distances[0]
+        return (torch.stack(distances, dim=1) == nearest[:, None]).double()
+
+    def _uniform(self, *shape: int) -> Tensor:
+        """Drawn on the CPU, so that every device takes the same steps."""
+        return torch.rand(shape, generator=self._random, dtype=torch.float64).to(self.device)
+
+
+def tempered_weights(costs: Tensor, share: float) -> Tensor:
+    """exp(-β cost), with β as near 1 as leaves this share of the points' effective number."""
+    rise = _rise(costs[None], costs.new_ones(1, 1), share)[0]
+    return (-rise * costs).softmax(dim=0)
+
+
+def _rise(costs: Tensor, most: Tensor, share: float = KEPT_SHARE) -> Tensor:
+    """(fits, 1): the rise in β that leaves `share` of the finite particles' effective number, by bisection."""
+    excess = costs - costs.amin(dim=1, keepdim=True)
+    least = share * costs.isfinite().sum(dim=1, keepdim=True)
+    exponent = torch.zeros_like(most)
+    for jump in 2.0 ** np.arange(6, -4, -1):
+        weights = (excess * -(most * (0.125 - exponent - jump).exp2())).exp_()
+        too_few = weights.sum(dim=1, keepdim=True) ** 2 < least * weights.square_().sum(dim=1, keepdim=True)
+        exponent += jump * too_few
+    return most * (-exponent).exp2()
+
+
+def _enough(walk: Walk) -> bool:
+    return all(
+        converged(*diagnosed(chains.transpose(0, 1).cpu().numpy()), EFFECTIVE_SAMPLES).all() for chains in walk.points
+    )
