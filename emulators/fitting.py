@@ -16,12 +16,13 @@ from emulators import ranks
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import side_by_side
 from emulators.data.names import by_name
+from emulators.data.changes import places
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, listing
 from emulators.models import MODELS, make_model
 from emulators.models.base import HeldOut, Model, Problem
 from emulators.models.expansion import Expanded, reduced_outputs
-from emulators.models.reduction import MOST_COMPONENTS, Reduction, calibration
+from emulators.models.reduction import Reduction, calibration
 from emulators.models.scaling import InputScaler, Scaled, standardise, to_latent
 from emulators.models.transforms import Output
 
@@ -108,8 +109,9 @@ def fit_emulator(
     while specs := [spec for spec in specs if spec.name not in failures]:
         try:
             if any(spec.name in data.fields for spec in specs):
-                fields = _Fields(data, specs, device)
-                emulator, held_out = fields.fit(final, fields.counts(pilot, components or {}), validation)
+                fields = _Fields(data, specs, device, components or {})
+                fields.truncate(pilot)
+                emulator, held_out = fields.fit(final, validation)
             else:
                 emulator, held_out = final(data, specs, validation=validation)
         except NothingFitted as error:
@@ -173,37 +175,35 @@ def _fit_scalars(
 class _Fields:
     """Fits fields as scalars: the scores of their components, beside the outputs that were scalars already."""
 
-    def __init__(self, data: Ensemble, specs: Sequence[Output], device: torch.device):
-        self.data, self.specs = data, specs
+    def __init__(self, data: Ensemble, specs: Sequence[Output], device: torch.device, given: Mapping[str, int]):
+        self.data, self.specs, self.given = data, specs, given
         self.tensor = partial(torch.tensor, device=device)
         self.scalars = [spec for spec in specs if spec.name not in data.fields]
-        self.reductions = {
-            spec.name: Reduction(spec, *map(self.tensor, (data.columns([spec.name]), field.weights, data.groups)))
-            for spec in specs
-            if (field := data.fields.get(spec.name))
-        }
+        self.reductions = {spec.name: self._reduction(spec) for spec in specs if spec.name in data.fields}
 
-    def counts(self, fit: Callable[..., Fitted], given: Mapping[str, int]) -> dict[str, int]:
-        """How many components each field gets. Where that is not given, a first fit of many shows how few will do."""
-        counts = {name: min(one.rank, given.get(name, MOST_COMPONENTS)) for name, one in self.reductions.items()}
-        tried = {name: count for name, count in counts.items() if name not in given and count > 1}
-        if tried:
-            scores = {name: self.reductions[name].scores[:, :count] for name, count in tried.items()}
-            with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
-                _, held_out = self._fit(fit, [], scores, None)
-            if held_out is None:
-                return counts
-            for name, part in side_by_side(tried).items():
-                counts[name] = self.reductions[name].best_count(held_out.rows, held_out.mean[:, part])
-        return counts
+    def _reduction(self, spec: Output) -> Reduction:
+        field = self.data.fields[spec.name]
+        y, weights, groups = map(self.tensor, (self.data.columns([spec.name]), field.weights, self.data.groups))
+        return Reduction(spec, y, weights, groups, self.tensor(places(field)), self.given.get(spec.name))
 
-    def fit(self, fit: Callable[..., Fitted], counts: Mapping[str, int], validation: Ensemble | None) -> Fitted:
-        views = {name: one.views(counts[name]) for name, one in self.reductions.items()}
-        scores = {name: one.scores[:, : counts[name]] @ views[name] for name, one in self.reductions.items()}
+    def truncate(self, fit: Callable[..., Fitted]) -> None:
+        """Where a field's number of components is not given, a first fit of many shows how few will do."""
+        tried = {name: one for name, one in self.reductions.items() if name not in self.given and max(one.counts) > 1}
+        if not tried:
+            return
+        with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
+            _, held_out = self._fit(fit, [], {name: one.scores for name, one in tried.items()}, None)
+        if held_out is not None:
+            for name, part in side_by_side({name: sum(one.counts) for name, one in tried.items()}).items():
+                tried[name].truncate(held_out.rows, held_out.mean[:, part])
+
+    def fit(self, fit: Callable[..., Fitted], validation: Ensemble | None) -> Fitted:
+        views = {name: one.views() for name, one in self.reductions.items()}
+        scores = {name: one.scores @ views[name] for name, one in self.reductions.items()}
         truth, table = {}, None
         if validation is not None:
             truth = {name: self.tensor(validation.on(self.data.layout.select([name]))) for name in views}
-            found = {name: self.reductions[name].scores_of(y, counts[name]) @ views[name] for name, y in truth.items()}
+            found = {name: self.reductions[name].scores_of(y) @ views[name] for name, y in truth.items()}
             table = _table(validation, self.scalars, found)[0]
         reduced, held_out = self._fit(fit, self.scalars, scores, table)
         specs = [spec for spec in self.specs if spec.name not in reduced.failures]

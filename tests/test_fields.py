@@ -10,6 +10,7 @@ from maps import INPUTS, LAT, LON, SEA, fit_maps, make_maps, read_maps, true_map
 
 import emulators as em
 from emulators.data.fields import field_results
+from emulators.data.changes import places
 from emulators.models import MODELS
 from emulators.models.reduction import Reduction, varimax
 from emulators.models.transforms import Output
@@ -49,7 +50,7 @@ def test_components_are_those_of_the_weighted_singular_values():
     data = read_maps(make_maps(noise=0.1), weights="area")
     weights = np.broadcast_to(np.cos(np.deg2rad(LAT))[:, None], SEA.shape)[~SEA]
     np.testing.assert_allclose(data.fields["heat"].weights, weights)
-    found = Reduction(Output("heat"), *map(torch.tensor, (data.y, weights, data.groups)))
+    found = Reduction(Output("heat"), *map(torch.tensor, (data.y, weights, data.groups, places(data.fields["heat"]))))
     anomalies = (data.y - data.y.mean(axis=0)) / np.where(found.unit > 0, found.unit, 1)
     left, values, _ = np.linalg.svd(anomalies * np.sqrt(weights / weights.sum()), full_matrices=False)
     np.testing.assert_allclose(found.scores[:, :5].abs(), np.abs(left * values)[:, :5], atol=1e-9)
@@ -229,11 +230,22 @@ def test_every_model_fits_a_field(model, tmp_path):
     assert scores["r2"] > 0.8 and 0.85 < scores["coverage"] <= 1
 
 
-def test_clm5_maps(real_data):
-    train, test = (
-        em.read(real_data / "clm5_fields" / name, "medlynslope:baseflow_scalar", ["latent_heat"])
+def clm5_maps(folder):
+    return (
+        em.read(folder / "clm5_fields" / name, "medlynslope:baseflow_scalar", ["latent_heat"])
         for name in ("train.nc", "test.nc")
     )
+
+
+@pytest.mark.long
+def test_the_default_on_clm5_maps(real_data):
+    train, test = clm5_maps(real_data)
+    scores = em.holdout(em.fit(train), test)
+    assert scores["rmse"] <= 0.30 and 0.92 <= scores["coverage"] <= 0.98
+
+
+def test_clm5_maps(real_data):
+    train, test = clm5_maps(real_data)
     emulator = em.fit(train, "gp")
     scores = em.holdout(emulator, test)
     assert scores["rmse"] <= 0.55 and 0.90 <= scores["coverage"] <= 0.98

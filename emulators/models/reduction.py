@@ -1,6 +1,7 @@
 """From a field's cells to the scores of a few components, and back. docs/fields.md gives the method."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -17,34 +18,29 @@ MOST_ROTATED = 8192
 FOLDS = 10
 SLACK = 1.01
 """The fewest components are kept whose held-out error is within this factor of the least."""
+DWARFED = 0.05
+"""Contrasts with less than this share of their level's variance would be lost in its error, so they are set apart."""
+NEGLIGIBLE = 1e-12
+"""A share of a variance that is only rounding."""
 
 
-class Reduction:
-    """The principal components of one field's training rows. `y` is (rows, cells), in physical units."""
+class Components:
+    """The principal components of anomalies (rows, cells), of which the first `count` are in use.
 
-    def __init__(self, spec: Output, y: Tensor, weights: Tensor, groups: Tensor):
-        self.spec, self.weights = spec, weights / weights.sum()
-        self.has = ~y.isnan().all(dim=1)
-        self.latent = spec.to_latent(y)
-        standard, centre, scale = _by_cells(standardise, self.latent[self.has])
-        # Pareto scaling, by the root of each cell's spread: quiet cells are heard, but do not drown the rest.
-        self.unit = scale.sqrt() * scale.max().sqrt()
-        anomalies = fill_gaps(standard * _over(scale, self.unit), self.weights)
-        self.centre = centre + anomalies.mean(dim=0) * self.unit
-        self.anomalies = anomalies - anomalies.mean(dim=0)
-        found = principal_scores(self.anomalies * self.weights.sqrt())
-        self.axes = _over(found.T @ self.anomalies, found.square().sum(dim=0)[:, None])
-        self.scores = found.new_full((len(y), found.shape[1]), torch.nan).index_put_((self.has,), found)
+    `scores` has a row for every run, and is NaN where `has` is false.
+    """
+
+    def __init__(self, anomalies: Tensor, weights: Tensor, has: Tensor, groups: Tensor, most: int):
+        found = principal_scores(anomalies * weights.sqrt())
+        self.axes = _over(found.T @ anomalies, found.square().sum(dim=0)[:, None])
+        self.has, self.count = has, min(most, len(self.axes))
+        self.scores = found.new_full((len(has), found.shape[1]), torch.nan).index_put_((has,), found)
         self.fold = torch.full_like(groups, -1)
         # Groups are dealt to folds by their first score, so that the order of the runs plays no part.
-        distinct, group = groups[self.has].unique(return_inverse=True)
+        distinct, group = groups[has].unique(return_inverse=True)
         totals = found.new_zeros(len(distinct)).index_add_(0, group, found[:, 0])
-        self.fold[self.has] = totals.argsort(stable=True).argsort()[group] % FOLDS
+        self.fold[has] = totals.argsort(stable=True).argsort()[group] % FOLDS
         self.refits = list(self._refits())
-
-    @property
-    def rank(self) -> int:
-        return len(self.axes)
 
     def _refits(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each fold, with the mean and the axes that the other rows give, in terms of the scores."""
@@ -57,7 +53,7 @@ class Reduction:
 
     def unseen(self, rows: Tensor, scores: Tensor, count: int) -> Tensor:
         """These rows' leading scores, less whatever needs an axis that their own fold helped to find."""
-        scores = torch.nn.functional.pad(scores[:, :count], (0, self.rank - count))
+        scores = torch.nn.functional.pad(scores[:, :count], (0, len(self.axes) - count))
         for fold, mean, axes in self.refits:
             chosen = self.fold[rows] == fold
             scores[chosen] = mean + (scores[chosen] - mean) @ axes[:count].T @ axes[:count]
@@ -72,32 +68,113 @@ class Reduction:
         errors[1:][((predicted - own).square().nanmean(dim=0) > own.square().nanmean(dim=0))[1:]] = torch.inf
         return int((errors <= SLACK**2 * errors.min()).int().argmax()) + 1
 
-    def views(self, count: int) -> Tensor:
-        """(count, 2 * count): from principal scores to those that are emulated, themselves and then rotated."""
-        rotation = varimax(self.axes[:count].T, self.weights)
-        return torch.cat([torch.eye(count).to(rotation), rotation], dim=1)
+    def rotation(self, weights: Tensor) -> Tensor:
+        """(count, count). A component that dwarfs the rest stays as it is: mixed in, its error would swamp theirs."""
+        axes, energy = self.axes[: self.count].T, self.scores[self.has].square().sum(dim=0)
+        if self.count > 1 and energy[1:].sum() < DWARFED * energy[0]:
+            return torch.block_diag(axes.new_ones(1, 1), varimax(axes[:, 1:], weights))
+        return varimax(axes, weights)
 
-    def scores_of(self, y: Tensor, count: int) -> Tensor:
-        """The leading scores of other rows."""
+
+class Level:
+    """Each cell's regression on the mean of its place: what a series, or a whole map, does as one."""
+
+    def __init__(self, anomalies: Tensor, weights: Tensor, places: Tensor, unit: Tensor):
+        # A place of no weight still has a mean.
+        self.places, self.shares = places, weights.clamp_min(NEGLIGIBLE * weights.max()) * unit
+        means = self._means(anomalies)
+        self.slope = _over((means * anomalies).sum(dim=0), means.square().sum(dim=0))
+
+    def __call__(self, anomalies: Tensor) -> Tensor:
+        return self._means(anomalies).mul_(self.slope)
+
+    def _means(self, anomalies: Tensor) -> Tensor:
+        """(rows, cells), each up to a factor that the slope takes out."""
+        totals = anomalies.new_zeros(len(anomalies), int(self.places.max()) + 1)
+        return totals.index_add_(1, self.places, anomalies * self.shares)[:, self.places]
+
+
+class Reduction:
+    """The components of one field's training rows. `y` is (rows, cells), in physical units.
+
+    Where the level dwarfs the changes or contrasts about it, each of the two has components of its own, and
+    its own error chooses how many. `places` numbers the cells that share a level. A given `count` is of
+    the principal components of the whole field.
+    """
+
+    def __init__(
+        self, spec: Output, y: Tensor, weights: Tensor, groups: Tensor, places: Tensor, count: int | None = None
+    ):
+        self.spec, self.weights = spec, weights / weights.sum()
+        self.has = ~y.isnan().all(dim=1)
+        self.latent = spec.to_latent(y)
+        standard, centre, scale = _by_cells(standardise, self.latent[self.has])
+        # Pareto scaling, by the root of each cell's spread: quiet cells are heard, but do not drown the rest.
+        self.unit = scale.sqrt() * scale.max().sqrt()
+        anomalies = fill_gaps(standard * _over(scale, self.unit), self.weights)
+        self.centre = centre + anomalies.mean(dim=0) * self.unit
+        self.anomalies = anomalies - anomalies.mean(dim=0)
+        self.level = None if count else self._dwarfing_level(places)
+        parts = self._split(self.anomalies)
+        most = count or MOST_COMPONENTS // len(parts)
+        self.parts = [Components(part, self.weights, self.has, groups, most) for part in parts]
+
+    def _dwarfing_level(self, places: Tensor) -> Level | None:
+        level = Level(self.anomalies, self.weights, places, self.unit)
+        own = level(self.anomalies)
+        size, rest = (part.square().sum(dim=0) @ self.weights for part in (own, self.anomalies - own))
+        return level if NEGLIGIBLE * size < rest < DWARFED * size else None
+
+    def _split(self, anomalies: Tensor) -> list[Tensor]:
+        if self.level is None:
+            return [anomalies]
+        level = self.level(anomalies)
+        return [level, anomalies - level]
+
+    @property
+    def counts(self) -> list[int]:
+        return [part.count for part in self.parts]
+
+    @property
+    def scores(self) -> Tensor:
+        """(rows, components in use)."""
+        return torch.cat([part.scores[:, : part.count] for part in self.parts], dim=1)
+
+    def truncate(self, rows: Tensor, predicted: Tensor) -> None:
+        """Keep as few components as will do, from held-out predictions of `scores`."""
+        for part, own in zip(self.parts, predicted.split(self.counts, dim=1), strict=True):
+            part.count = part.best_count(rows, own)
+
+    def views(self) -> Tensor:
+        """(count, 2 * count): from principal scores to those that are emulated, themselves and then rotated."""
+        rotation = torch.block_diag(*(part.rotation(self.weights) for part in self.parts))
+        return torch.cat([torch.eye(len(rotation)).to(rotation), rotation], dim=1)
+
+    def scores_of(self, y: Tensor) -> Tensor:
+        """The scores of other rows."""
         anomalies, has = _over(self.spec.to_latent(y) - self.centre, self.unit), ~y.isnan().all(dim=1)
         anomalies[has] = fill_gaps(torch.cat([self.anomalies, anomalies[has]]), self.weights)[len(self.anomalies) :]
-        return torch.where(has[:, None], anomalies @ (self.axes[:count] * self.weights).T, torch.nan)
+        pairs = zip(self._split(anomalies), self.parts, strict=True)
+        scores = torch.cat([own @ (part.axes[: part.count] * self.weights).T for own, part in pairs], dim=1)
+        return torch.where(has[:, None], scores, torch.nan)
 
     def basis(self, views: Tensor) -> Basis:
         """The mean of the two views' maps and of their variances, plus what the truncation loses on unseen rows."""
-        count, rows = len(views), self.has.nonzero()[:, 0]
-        kept = self._cells(self.unseen(rows, self.scores[rows], count))
+        rows = self.has.nonzero()[:, 0]
+        kept = self._unseen_cells(rows, self.scores[rows])
         (lost,) = _by_cells(lambda kept, true: [(kept - true[rows]).square().nanmean(dim=0)], kept, self.latent)
         residual = torch.where(self.unit > 0, lost, 0)
-        loadings = views.T @ self.axes[:count] * self.unit / 2
+        loadings = views.T @ torch.cat([part.axes[: part.count] for part in self.parts]) * self.unit / 2
         return Basis(self.spec, self.centre, loadings, torch.full_like(residual, 2), residual)
 
     def held_out(self, basis: Basis, views: Tensor, rows: Tensor, mean: Tensor, variance: Tensor) -> Moments:
         """The cells of training rows, from held-out predictions of their scores, before any transform is undone."""
-        return self._cells(self.unseen(rows, mean @ views.T / 2, len(views))), basis.latent(mean, variance)[1]
+        return self._unseen_cells(rows, mean @ views.T / 2), basis.latent(mean, variance)[1]
 
-    def _cells(self, scores: Tensor) -> Tensor:
-        return (scores @ self.axes).mul_(self.unit).add_(self.centre)
+    def _unseen_cells(self, rows: Tensor, scores: Tensor) -> Tensor:
+        pairs = zip(self.parts, scores.split(self.counts, dim=1), strict=True)
+        anomalies = reduce(torch.add, (part.unseen(rows, own, part.count) @ part.axes for part, own in pairs))
+        return anomalies.mul_(self.unit).add_(self.centre)
 
 
 def calibration(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,7 +208,7 @@ def principal_scores(values: Tensor) -> Tensor:
     """(rows, components), largest first, from the smaller of the two covariance matrices. There is at least one."""
     wide = values.shape[0] <= values.shape[1]
     energy, vectors = torch.linalg.eigh(values @ values.T if wide else values.T @ values)
-    kept = max(1, int((energy > 1e-12 * energy[-1]).sum()))
+    kept = max(1, int((energy > NEGLIGIBLE * energy[-1]).sum()))
     energy, vectors = energy.flip(0)[:kept].clamp_min(0), vectors.flip(1)[:, :kept]
     scores = vectors * energy.sqrt() if wide else values @ vectors
     # A sign that the rows settle does not depend on the order of the cells.

@@ -31,6 +31,32 @@ def views(validation: xr.Dataset) -> list[xr.Dataset]:
     return found
 
 
+def changes(validation: xr.Dataset) -> list[xr.Dataset]:
+    """Each time series' true and predicted change by run. `attrs` has its `name`, `units`, `r2` and `rmse`."""
+    found = []
+    for name, result in field_results(validation, "true_change").items():
+        own = validation[["change_r2", "change_rmse"]].sel(output=name)
+        if not np.isnan(r2 := own["change_r2"].item()):
+            attrs = {"name": name, "units": own["units"].item(), "r2": r2, "rmse": own["change_rmse"].item()}
+            found.append(result[["true_change", "predicted_change"]].drop_attrs(deep=False).assign_attrs(attrs))
+    return found[:MOST_FIELDS]
+
+
+def change_plots(found: list[xr.Dataset]) -> Figure:
+    """Predicted against true change, with a panel for each series."""
+    columns = min(3, len(found))
+    rows = math.ceil(len(found) / columns)
+    figure = Figure(figsize=(WIDTH * max(columns, 1.5) / 3, 2.9 * rows), layout="constrained")
+    for i, change in enumerate(found):
+        axes = figure.add_subplot(rows, columns, i + 1, title=label_of(change.attrs["name"], change.attrs["units"], 44))
+        true = change["true_change"]
+        axes.plot(true, change["predicted_change"], ".", color=BLUE, markersize=4)
+        axes.plot(*[[true.min(), true.max()]] * 2, color=GREY, linewidth=0.8)
+        axes.text(0.04, 0.97, f"R² {change.attrs['r2']:.2f}", transform=axes.transAxes, va="top")
+        axes.set(xlabel="true change", ylabel="predicted change")
+    return figure
+
+
 def misfits(match: xr.Dataset) -> list[xr.DataArray]:
     """As `views`, for the misfit of each field that a match observed."""
     found = []

@@ -82,6 +82,8 @@ def _accuracy(validation: xr.Dataset) -> list[str]:
         )
     if len(weak := table.index[table["r2"] < 0.5]):
         sentences.append(f"Take care with {listing(weak)}: the emulator explains less than half of the variation.")
+    if "change_r2" in validation:
+        sentences += _changes(validation)
     # Below 90 %, and by more than two standard errors below the nominal level.
     floor = np.minimum(0.9, 0.95 - 2 * np.sqrt(0.95 * 0.05 / table["runs"]))
     if len(overconfident := table.index[table["coverage"] < floor]):
@@ -91,6 +93,17 @@ def _accuracy(validation: xr.Dataset) -> list[str]:
     if len(constant):
         sentences.append(f"The same in every run, and not counted above: {listing(constant)}.")
     return sentences
+
+
+def _changes(validation: xr.Dataset) -> list[str]:
+    r2 = validation["change_r2"].to_series().dropna().sort_values()
+    if not len(r2):
+        return []
+    each = listing(f"{value:.2f} for {name}" for name, value in r2.items())
+    sentence = f"The change from the start of a series to its end has an R² of {each}."
+    if len(weak := r2.index[r2 < 0.5]):
+        sentence += f" Take care with the trend of {listing(weak)}."
+    return [sentence]
 
 
 def _scenarios(scores: xr.Dataset) -> str:

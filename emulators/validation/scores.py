@@ -11,6 +11,7 @@ import torch
 import xarray as xr
 
 from emulators.data.fields import Field, Layout, nested
+from emulators.data.changes import changes, series_cells
 from emulators.data.splits import spread_sample
 from emulators.data.table import Floats
 
@@ -37,6 +38,11 @@ SCORES = {
     "standardised_mean": "mean standardised error (ideally 0)",
     "standardised_rms": "root mean square standardised error (ideally 1)",
 }
+CHANGE_SCORES = {
+    "change_r2": "coefficient of determination of a series' change",
+    "change_rmse": "root mean square error of a series' change",
+}
+"""Only a result that has a time series has these. They are NaN for its other outputs."""
 
 
 def score(
@@ -51,22 +57,24 @@ def score(
     """All scores, from arrays of shape (runs, columns). Pairs with a NaN are skipped.
 
     A field of the `layout` gets one row of scores, pooled over its cells, and maps. Its values
-    for each run are those of the cell that varies most.
+    for each run are those of the cell that varies most. A time series is also scored on its change.
     """
     layout = layout or Layout(outputs, {})
     width = max(1, TILE // max(1, len(true)))
     tiles = [_tally(*(one[:, i : i + width] for one in (true, mean, sd))) for i in range(0, true.shape[1], width)]
     whole = _Tally(*map(np.concatenate, zip(*tiles, strict=True)))
     scored = ~(np.isnan(true) | np.isnan(mean) | np.isnan(sd))
-    rows, shown, extras = [], [], []
+    rows, shown, extras, of_change = [], [], [], {}
     for (name, part), unit in zip(layout.slices.items(), units, strict=True):
         own = _Tally(*(one[part] for one in whole))
         rows.append(_pooled(own, int(scored[:, part].any(axis=1).sum())))
         shown.append(part.start + int(own.each(own.deviations, 0).argmax()))
         if name in layout.fields:
-            extras.append(
-                _field_result(name, layout.fields[name], unit, own, true[:, part], mean[:, part], sd[:, part])
-            )
+            field = layout.fields[name]
+            extras.append(_field_result(name, field, unit, own, true[:, part], mean[:, part], sd[:, part]))
+            if (change := _change(field, true[:, part], mean[:, part], scored[:, part])) is not None:
+                of_change[name], each_run = change
+                extras.append(xr.Dataset({f"{name}.{key}": ("member", one) for key, one in each_run.items()}))
     values = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     both, columns = ("member", "output"), shown if layout.fields else slice(None)
     true, mean, sd = true[:, columns], mean[:, columns], sd[:, columns]
@@ -90,6 +98,9 @@ def score(
             "rank": (np.arange(RANK_BINS) + 0.5) / RANK_BINS,
         },
     )
+    for key, meaning in CHANGE_SCORES.items() if of_change else ():
+        each = [of_change[name][key] if name in of_change else np.nan for name in outputs]
+        result[key] = ("output", each, {"long_name": meaning})
     return xr.merge([result, *extras], compat="no_conflicts", combine_attrs="override") if extras else result
 
 
@@ -201,6 +212,24 @@ def _field_result(
     return nested(xr.Dataset(folded, {"sampled_cell": cells}), name).assign(
         {f"{name}.{key}": (("member", f"{name}.sampled_cell"), values[:, cells]) for key, values in sample.items()}
     )
+
+
+def _change(
+    field: Field, true: Floats, mean: Floats, scored: np.ndarray
+) -> tuple[dict[str, float], dict[str, Floats]] | None:
+    """A series' `CHANGE_SCORES`, pooled over its places; and each run's change at the place where that varies most."""
+    if not len(cells := series_cells(field)):
+        return None
+    true, mean = (np.where(scored, one, np.nan) for one in (true, mean))
+    rounding = ROUNDING * np.fmax.reduce(np.abs(true), axis=None, initial=0)
+    true, mean = changes(true, cells), changes(mean, cells)
+    tally = _tally(true, mean, np.zeros_like(true))
+    pooled = _pooled(tally, len(true))
+    # The difference of two equal levels is only their rounding, which no emulator should be marked on.
+    r2 = pooled["r2"] if (tally.range > rounding).any() else np.nan
+    shown = tally.each(tally.deviations, 0).argmax()
+    scores = {"change_r2": float(r2), "change_rmse": float(pooled["rmse"])}
+    return scores, {"true_change": true[:, shown], "predicted_change": mean[:, shown]}
 
 
 def crps(residual: Floats, sd: Floats) -> Floats:
