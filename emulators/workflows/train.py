@@ -15,6 +15,8 @@ from emulators.data.alignment import aligned
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import select
 from emulators.data.splits import assign_folds
+from emulators.data.sums import read_sums
+from emulators.derived import derive
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, counted, warn
 from emulators.files import publishing
@@ -43,6 +45,7 @@ from emulators.workflows.sweeps import note_checkpoint, own_path
 from emulators.workflows.values import named_model, paths
 
 FOLDS = 5
+SHOWN = ["pmae", "r2", "rmse", "crps", "coverage"]
 
 
 def run(config: DictConfig) -> float:
@@ -98,8 +101,9 @@ def _describe(sides: Sides) -> str:
 
 
 def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
+    sums = read_sums(study.derived, data.layout, data.units, {})
     for target in filter(None, targets):
-        select(target.names, data.outputs, "emulated output")
+        select(target.names, [*data.outputs, *sums], "emulated output")
         for name in target.fields.keys() & data.fields.keys():
             aligned(target.fields[name].value, data.fields[name].grid, f"The observed {name!r}", "the runs")
     if targets.observations:
@@ -111,7 +115,7 @@ def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
         raise EmulatorError("A stream cannot be refitted in folds. It is scored on its validation and test rows.")
     if study.validation.folds:
         assign_folds(data.groups, study.validation.folds, shuffle=False, seed=0)
-    return check_analyses(study, data, targets)
+    return check_analyses(study, data, sums, targets)
 
 
 def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
@@ -146,6 +150,10 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
                 held_out = k_fold(emulator, folds, shuffle=study.validation.shuffle, seed=study.seed)
             except EmulatorError as error:
                 warn(f"Only the scores that came with the fit are available. {error}")
+        try:
+            emulator = derive(emulator, study.derived)
+        except EmulatorError as error:  # A part could not be fitted. The other outputs are worth keeping.
+            warn(f"The emulator has no derived outputs. {error}")
         if sides.test:
             emulator.validation["holdout"] = score_unseen(emulator, sides.test)
         if scratch is None:
@@ -155,7 +163,10 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
     with suppress(OSError):
         resume_dir.rmdir()
     shown = emulator.validation.get("holdout", held_out)
-    print(score_table(shown[["pmae", "r2", "rmse", "crps", "coverage"]].to_dict()))
+    print(score_table(shown[SHOWN].to_dict()))
+    unshown = [name for name in emulator.derived if name not in shown["output"]]
+    if unshown and (scores := emulator.strictest_validation(unshown)) is not None:
+        print(score_table(scores[SHOWN].sel(output=unshown).to_dict()))
     if tuned:
         print(held_out.attrs["tuned"])
     if emulator.choice and not study.out:  # A report's summary says it.
