@@ -16,7 +16,6 @@ from emulators import ranks
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import side_by_side
 from emulators.data.names import by_name
-from emulators.data.changes import places
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, listing
 from emulators.models import MODELS, make_model
@@ -182,24 +181,24 @@ class _Fields:
         self.reductions = {spec.name: self._reduction(spec) for spec in specs if spec.name in data.fields}
 
     def _reduction(self, spec: Output) -> Reduction:
-        field = self.data.fields[spec.name]
-        y, weights, groups = map(self.tensor, (self.data.columns([spec.name]), field.weights, self.data.groups))
-        return Reduction(spec, y, weights, groups, self.tensor(places(field)), self.given.get(spec.name))
+        y, groups = self.tensor(self.data.columns([spec.name])), self.tensor(self.data.groups)
+        return Reduction(spec, self.data.fields[spec.name], y, groups, self.given.get(spec.name))
 
     def truncate(self, fit: Callable[..., Fitted]) -> None:
         """Where a field's number of components is not given, a first fit of many shows how few will do."""
-        tried = {name: one for name, one in self.reductions.items() if name not in self.given and max(one.counts) > 1}
+        free = {name: reduction for name, reduction in self.reductions.items() if name not in self.given}
+        tried = {name: reduction.scores for name, reduction in free.items() if max(reduction.counts) > 1}
         if not tried:
             return
         with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
-            _, held_out = self._fit(fit, [], {name: one.scores for name, one in tried.items()}, None)
+            _, held_out = self._fit(fit, [], tried, None)
         if held_out is not None:
-            for name, part in side_by_side({name: sum(one.counts) for name, one in tried.items()}).items():
-                tried[name].truncate(held_out.rows, held_out.mean[:, part])
+            for name, part in side_by_side({name: scores.shape[1] for name, scores in tried.items()}).items():
+                free[name].truncate(held_out.rows, held_out.mean[:, part])
 
     def fit(self, fit: Callable[..., Fitted], validation: Ensemble | None) -> Fitted:
-        views = {name: one.views() for name, one in self.reductions.items()}
-        scores = {name: one.scores @ views[name] for name, one in self.reductions.items()}
+        views = {name: reduction.views() for name, reduction in self.reductions.items()}
+        scores = {name: reduction.scores @ views[name] for name, reduction in self.reductions.items()}
         truth, table = {}, None
         if validation is not None:
             truth = {name: self.tensor(validation.on(self.data.layout.select([name]))) for name in views}

@@ -10,8 +10,8 @@ import xarray as xr
 from test_report import Page
 
 import emulators as em
+from emulators.data.changes import changes, time_dimension
 from emulators.data.fields import Field, Layout, field_results
-from emulators.data.changes import time_dimension
 from emulators.validation.scores import score
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
@@ -47,7 +47,7 @@ def fitted():
     return em.fit(read(runs.assign(total=runs["a"] + runs["b"]), ["total", "stock"]), "gp")
 
 
-def test_the_default_keeps_a_trend_that_is_smaller_than_the_error_of_the_level():
+def test_a_series_keeps_its_trend_beside_a_large_level():
     np.testing.assert_allclose(rise(em.fit(read(stocks()))), [-4, 4], atol=0.4)
 
 
@@ -62,6 +62,23 @@ SEASONS = 1 + 0.9 * np.sin(2 * np.pi * 4 * RAMP)
 def test_a_small_contrast_is_kept(made, options):
     found = rise(em.fit(read(stocks(**made)), "gp", **options))
     np.testing.assert_allclose(found, np.broadcast_to([-4, 4], found.shape), atol=0.4)
+
+
+def test_a_trend_is_kept_beside_a_level_and_a_large_seasonal_cycle():
+    def seasonal(n, seed):
+        runs, random = stocks(n, seed), np.random.default_rng(seed + 5)
+        c = random.random(n)
+        cycle = (200 * c + 20 * random.normal(size=n))[:, None] * np.sin(2 * np.pi * np.arange(len(YEARS)) / 6)
+        return em.read(runs.assign(c=("member", c), stock=runs["stock"] + cycle), ["a", "b", "c"], ["stock"])
+
+    assert em.holdout(em.fit(seasonal(80, 0), "gp"), seasonal(50, 1))["change_r2"] > 0.95
+
+
+def test_the_components_do_not_depend_on_units_or_on_the_order_of_steps():
+    runs = stocks()
+    other = runs.assign(stock=runs["stock"] * 1e-9).isel(year=np.random.default_rng(0).permutation(len(YEARS)))
+    scores = [em.fit(read(given), "gp").validation["leave_one_out"][["r2", "change_r2"]] for given in (runs, other)]
+    xr.testing.assert_allclose(*scores, rtol=1e-4)
 
 
 def test_noise_about_an_exact_level_does_not_spoil_it():
@@ -100,8 +117,8 @@ def test_the_change_is_scored_between_the_first_and_last_eighths(fitted, tmp_pat
     test["total"] = test["a"] + test["b"]
     scores = em.holdout(fitted, read(test.sortby("year", ascending=False), ["total", "stock"]))
     true, predicted = (
-        one[:, -6:].mean("year").to_numpy() - one[:, :6].mean("year").to_numpy()
-        for one in (test["stock"], fitted.predict(test).mean["stock"])
+        stock[:, -6:].mean("year").to_numpy() - stock[:, :6].mean("year").to_numpy()
+        for stock in (test["stock"], fitted.predict(test).mean["stock"])
     )
     square = np.mean((true - predicted) ** 2)
     np.testing.assert_allclose(scores["change_rmse"], [np.nan, square**0.5])
@@ -123,6 +140,24 @@ def test_the_change_is_pooled_over_places_in_order_of_time_and_without_masks_or_
     change = np.array([[13.5, 7], [28, 14], [84, 42]])
     np.testing.assert_allclose(scores["v.true_change"], change[:, 0])
     np.testing.assert_allclose(scores["change_r2"], 1 - np.mean((change / 2) ** 2) / change.var(axis=0).mean())
+
+
+@pytest.mark.parametrize(
+    ("start", "frequency", "calendar", "year"),
+    [
+        ("2000-02-01", "MS", "standard", 12),
+        ("2000-02-29", "ME", "standard", 12),
+        ("2000-03-17", "D", "360_day", 360),
+        ("2000-03-17", "6h", "noleap", 1460),
+        ("2000-01-01", "10YS", "noleap", 1),
+    ],
+)
+def test_the_change_of_dated_steps_is_between_whole_years(start, frequency, calendar, year):
+    time = xr.date_range(start, periods=5 * year + 2, freq=frequency, calendar=calendar)
+    step = np.arange(len(time))
+    field = Field(xr.DataArray(np.ones(len(time)), {"time": time}))
+    found = changes(field, np.array([np.cos(2 * np.pi * step / year), step]))
+    np.testing.assert_allclose(found, [[0], [len(time) - year]], atol=1e-9)
 
 
 @pytest.mark.parametrize(

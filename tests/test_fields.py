@@ -10,7 +10,6 @@ from maps import INPUTS, LAT, LON, SEA, fit_maps, make_maps, read_maps, true_map
 
 import emulators as em
 from emulators.data.fields import field_results
-from emulators.data.changes import places
 from emulators.models import MODELS
 from emulators.models.reduction import Reduction, varimax
 from emulators.models.transforms import Output
@@ -50,7 +49,7 @@ def test_components_are_those_of_the_weighted_singular_values():
     data = read_maps(make_maps(noise=0.1), weights="area")
     weights = np.broadcast_to(np.cos(np.deg2rad(LAT))[:, None], SEA.shape)[~SEA]
     np.testing.assert_allclose(data.fields["heat"].weights, weights)
-    found = Reduction(Output("heat"), *map(torch.tensor, (data.y, weights, data.groups, places(data.fields["heat"]))))
+    found = Reduction(Output("heat"), data.fields["heat"], torch.tensor(data.y), torch.tensor(data.groups))
     anomalies = (data.y - data.y.mean(axis=0)) / np.where(found.unit > 0, found.unit, 1)
     left, values, _ = np.linalg.svd(anomalies * np.sqrt(weights / weights.sum()), full_matrices=False)
     np.testing.assert_allclose(found.scores[:, :5].abs(), np.abs(left * values)[:, :5], atol=1e-9)

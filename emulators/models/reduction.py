@@ -6,6 +6,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from emulators.data.changes import changes, places
+from emulators.data.fields import Field
 from emulators.devices import tile_size
 from emulators.models.base import Moments
 from emulators.models.expansion import Basis
@@ -19,7 +21,7 @@ FOLDS = 10
 SLACK = 1.01
 """The fewest components are kept whose held-out error is within this factor of the least."""
 DWARFED = 0.05
-"""Contrasts with less than this share of their level's variance would be lost in its error, so they are set apart."""
+"""What has less than this share of a larger part's variance would be lost in that part's error, so it is set apart."""
 NEGLIGIBLE = 1e-12
 """A share of a variance that is only rounding."""
 
@@ -59,25 +61,41 @@ class Components:
             scores[chosen] = mean + (scores[chosen] - mean) @ axes[:count].T @ axes[:count]
         return scores
 
-    def best_count(self, rows: Tensor, predicted: Tensor) -> int:
-        """From held-out predictions of the leading scores."""
-        counts = range(1, predicted.shape[1] + 1)
-        errors = torch.stack([(self.unseen(rows, predicted, k) - self.scores[rows]).square().nanmean() for k in counts])
+    def best_count(self, rows: Tensor, predicted: Tensor, change: Tensor | None = None) -> int:
+        """The fewest components that will do, from held-out predictions of the leading scores.
+
+        `change` (components, places) is what each axis adds to a series' change, whose error must do as well.
+        """
+        true = self.scores[rows]
+        own = true[:, : predicted.shape[1]]
         # The last one kept must itself be predictable. One that is noise can only mend the folds' axes a little.
-        own = self.scores[rows, : len(counts)]
-        errors[1:][((predicted - own).square().nanmean(dim=0) > own.square().nanmean(dim=0))[1:]] = torch.inf
-        return int((errors <= SLACK**2 * errors.min()).int().argmax()) + 1
+        noise = (predicted - own).square().nanmean(dim=0) > own.square().nanmean(dim=0)
+        noise[0] = False
+        metric = None if change is None else change @ change.T
+
+        def errors(count: int) -> Tensor:
+            """Mean squares: of the field, and of any change."""
+            error = self.unseen(rows, predicted, count) - true
+            squares = [error.square()] if metric is None else [error.square(), (error @ metric) * error]
+            return torch.stack(squares).nanmean(dim=(1, 2))
+
+        each = torch.stack([errors(count + 1) for count in range(len(noise))])
+        # A change that is only rounding has no say.
+        each = each.clamp_min(NEGLIGIBLE * true.square().nanmean()).masked_fill(noise[:, None], torch.inf)
+        return int((each <= SLACK**2 * each.amin(dim=0)).int().argmax(dim=0).max()) + 1
 
     def rotation(self, weights: Tensor) -> Tensor:
-        """(count, count). A component that dwarfs the rest stays as it is: mixed in, its error would swamp theirs."""
-        axes, energy = self.axes[: self.count].T, self.scores[self.has].square().sum(dim=0)
-        if self.count > 1 and energy[1:].sum() < DWARFED * energy[0]:
-            return torch.block_diag(axes.new_ones(1, 1), varimax(axes[:, 1:], weights))
-        return varimax(axes, weights)
+        """(count, count). Components are not mixed with any that they dwarf, whose signal their error would swamp."""
+        energy = self.scores[self.has, : self.count].square().sum(dim=0)
+        ends = [k for k in range(1, self.count) if energy[k:].sum() < DWARFED * energy[k - 1]]
+        return torch.block_diag(*(varimax(axes.T, weights) for axes in self.axes[: self.count].tensor_split(ends)))
 
 
 class Level:
-    """Each cell's regression on the mean of its place: what a series, or a whole map, does as one."""
+    """The level of anomalies (rows, cells): each cell's regression on the mean of its series, or of its whole map.
+
+    A regression, and not the mean itself, so that a seasonal cycle or a pattern that scales with the mean goes with it.
+    """
 
     def __init__(self, anomalies: Tensor, weights: Tensor, places: Tensor, unit: Tensor):
         # A place of no weight still has a mean.
@@ -98,14 +116,12 @@ class Reduction:
     """The components of one field's training rows. `y` is (rows, cells), in physical units.
 
     Where the level dwarfs the changes or contrasts about it, each of the two has components of its own, and
-    its own error chooses how many. `places` numbers the cells that share a level. A given `count` is of
-    the principal components of the whole field.
+    its own error chooses how many. A given `count` is of the principal components of the whole field.
     """
 
-    def __init__(
-        self, spec: Output, y: Tensor, weights: Tensor, groups: Tensor, places: Tensor, count: int | None = None
-    ):
-        self.spec, self.weights = spec, weights / weights.sum()
+    def __init__(self, spec: Output, field: Field, y: Tensor, groups: Tensor, count: int | None = None):
+        self.spec, self.field = spec, field
+        self.weights = y.new_tensor(field.weights / field.weights.sum())
         self.has = ~y.isnan().all(dim=1)
         self.latent = spec.to_latent(y)
         standard, centre, scale = _by_cells(standardise, self.latent[self.has])
@@ -114,13 +130,12 @@ class Reduction:
         anomalies = fill_gaps(standard * _over(scale, self.unit), self.weights)
         self.centre = centre + anomalies.mean(dim=0) * self.unit
         self.anomalies = anomalies - anomalies.mean(dim=0)
-        self.level = None if count else self._dwarfing_level(places)
+        self.level = None if count else self._dwarfing_level()
         parts = self._split(self.anomalies)
-        most = count or MOST_COMPONENTS // len(parts)
-        self.parts = [Components(part, self.weights, self.has, groups, most) for part in parts]
+        self.parts = [Components(part, self.weights, self.has, groups, count or MOST_COMPONENTS) for part in parts]
 
-    def _dwarfing_level(self, places: Tensor) -> Level | None:
-        level = Level(self.anomalies, self.weights, places, self.unit)
+    def _dwarfing_level(self) -> Level | None:
+        level = Level(self.anomalies, self.weights, torch.tensor(places(self.field), device=self.has.device), self.unit)
         own = level(self.anomalies)
         size, rest = (part.square().sum(dim=0) @ self.weights for part in (own, self.anomalies - own))
         return level if NEGLIGIBLE * size < rest < DWARFED * size else None
@@ -143,7 +158,14 @@ class Reduction:
     def truncate(self, rows: Tensor, predicted: Tensor) -> None:
         """Keep as few components as will do, from held-out predictions of `scores`."""
         for part, own in zip(self.parts, predicted.split(self.counts, dim=1), strict=True):
-            part.count = part.best_count(rows, own)
+            part.count = part.best_count(rows, own, self._change(part) if part is self.parts[-1] else None)
+
+    def _change(self, part: Components) -> Tensor | None:
+        """(components, places): each axis' change, on the scale of the scores. Cells of no weight have no part."""
+        axes = torch.where(self.weights > 0, part.axes * self.unit, torch.nan)
+        if (change := changes(self.field, axes.cpu().numpy())) is None:
+            return None
+        return _over(axes.new_tensor(change).nan_to_num(), self.unit.max() * change.shape[1] ** 0.5)
 
     def views(self) -> Tensor:
         """(count, 2 * count): from principal scores to those that are emulated, themselves and then rotated."""

@@ -10,8 +10,8 @@ import pandas as pd
 import torch
 import xarray as xr
 
+from emulators.data.changes import changes
 from emulators.data.fields import Field, Layout, nested
-from emulators.data.changes import changes, series_cells
 from emulators.data.splits import spread_sample
 from emulators.data.table import Floats
 
@@ -74,7 +74,7 @@ def score(
             extras.append(_field_result(name, field, unit, own, true[:, part], mean[:, part], sd[:, part]))
             if (change := _change(field, true[:, part], mean[:, part], scored[:, part])) is not None:
                 of_change[name], each_run = change
-                extras.append(xr.Dataset({f"{name}.{key}": ("member", one) for key, one in each_run.items()}))
+                extras.append(xr.Dataset({f"{name}.{key}": ("member", run) for key, run in each_run.items()}))
     values = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     both, columns = ("member", "output"), shown if layout.fields else slice(None)
     true, mean, sd = true[:, columns], mean[:, columns], sd[:, columns]
@@ -218,18 +218,17 @@ def _change(
     field: Field, true: Floats, mean: Floats, scored: np.ndarray
 ) -> tuple[dict[str, float], dict[str, Floats]] | None:
     """A series' `CHANGE_SCORES`, pooled over its places; and each run's change at the place where that varies most."""
-    if not len(cells := series_cells(field)):
+    true_change, predicted = (changes(field, values, scored) for values in (true, mean))
+    if true_change is None or predicted is None:
         return None
-    true, mean = (np.where(scored, one, np.nan) for one in (true, mean))
-    rounding = ROUNDING * np.fmax.reduce(np.abs(true), axis=None, initial=0)
-    true, mean = changes(true, cells), changes(mean, cells)
-    tally = _tally(true, mean, np.zeros_like(true))
+    rounding = ROUNDING * np.abs(true).max(initial=0, where=scored)
+    tally = _tally(true_change, predicted, np.zeros_like(predicted))
     pooled = _pooled(tally, len(true))
     # The difference of two equal levels is only their rounding, which no emulator should be marked on.
     r2 = pooled["r2"] if (tally.range > rounding).any() else np.nan
     shown = tally.each(tally.deviations, 0).argmax()
     scores = {"change_r2": float(r2), "change_rmse": float(pooled["rmse"])}
-    return scores, {"true_change": true[:, shown], "predicted_change": mean[:, shown]}
+    return scores, {"true_change": true_change[:, shown], "predicted_change": predicted[:, shown]}
 
 
 def crps(residual: Floats, sd: Floats) -> Floats:
