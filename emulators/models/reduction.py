@@ -1,10 +1,13 @@
 """From a field's cells to the scores of a few components, and back. docs/fields.md gives the method."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from emulators.data.changes import changes, places
+from emulators.data.fields import Field
 from emulators.devices import tile_size
 from emulators.models.base import Moments
 from emulators.models.expansion import Basis
@@ -17,34 +20,29 @@ MOST_ROTATED = 8192
 FOLDS = 10
 SLACK = 1.01
 """The fewest components are kept whose held-out error is within this factor of the least."""
+DWARFED = 0.05
+"""What has less than this share of a larger part's variance would be lost in that part's error, so it is set apart."""
+NEGLIGIBLE = 1e-12
+"""A share of a variance that is only rounding."""
 
 
-class Reduction:
-    """The principal components of one field's training rows. `y` is (rows, cells), in physical units."""
+class Components:
+    """The principal components of anomalies (rows, cells), of which the first `count` are in use.
 
-    def __init__(self, spec: Output, y: Tensor, weights: Tensor, groups: Tensor):
-        self.spec, self.weights = spec, weights / weights.sum()
-        self.has = ~y.isnan().all(dim=1)
-        self.latent = spec.to_latent(y)
-        standard, centre, scale = _by_cells(standardise, self.latent[self.has])
-        # Pareto scaling, by the root of each cell's spread: quiet cells are heard, but do not drown the rest.
-        self.unit = scale.sqrt() * scale.max().sqrt()
-        anomalies = fill_gaps(standard * _over(scale, self.unit), self.weights)
-        self.centre = centre + anomalies.mean(dim=0) * self.unit
-        self.anomalies = anomalies - anomalies.mean(dim=0)
-        found = principal_scores(self.anomalies * self.weights.sqrt())
-        self.axes = _over(found.T @ self.anomalies, found.square().sum(dim=0)[:, None])
-        self.scores = found.new_full((len(y), found.shape[1]), torch.nan).index_put_((self.has,), found)
+    `scores` has a row for every run, and is NaN where `has` is false.
+    """
+
+    def __init__(self, anomalies: Tensor, weights: Tensor, has: Tensor, groups: Tensor, most: int):
+        found = principal_scores(anomalies * weights.sqrt())
+        self.axes = _over(found.T @ anomalies, found.square().sum(dim=0)[:, None])
+        self.has, self.count = has, min(most, len(self.axes))
+        self.scores = found.new_full((len(has), found.shape[1]), torch.nan).index_put_((has,), found)
         self.fold = torch.full_like(groups, -1)
         # Groups are dealt to folds by their first score, so that the order of the runs plays no part.
-        distinct, group = groups[self.has].unique(return_inverse=True)
+        distinct, group = groups[has].unique(return_inverse=True)
         totals = found.new_zeros(len(distinct)).index_add_(0, group, found[:, 0])
-        self.fold[self.has] = totals.argsort(stable=True).argsort()[group] % FOLDS
+        self.fold[has] = totals.argsort(stable=True).argsort()[group] % FOLDS
         self.refits = list(self._refits())
-
-    @property
-    def rank(self) -> int:
-        return len(self.axes)
 
     def _refits(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each fold, with the mean and the axes that the other rows give, in terms of the scores."""
@@ -57,47 +55,148 @@ class Reduction:
 
     def unseen(self, rows: Tensor, scores: Tensor, count: int) -> Tensor:
         """These rows' leading scores, less whatever needs an axis that their own fold helped to find."""
-        scores = torch.nn.functional.pad(scores[:, :count], (0, self.rank - count))
+        scores = torch.nn.functional.pad(scores[:, :count], (0, len(self.axes) - count))
         for fold, mean, axes in self.refits:
             chosen = self.fold[rows] == fold
             scores[chosen] = mean + (scores[chosen] - mean) @ axes[:count].T @ axes[:count]
         return scores
 
-    def best_count(self, rows: Tensor, predicted: Tensor) -> int:
-        """From held-out predictions of the leading scores."""
-        counts = range(1, predicted.shape[1] + 1)
-        errors = torch.stack([(self.unseen(rows, predicted, k) - self.scores[rows]).square().nanmean() for k in counts])
+    def best_count(self, rows: Tensor, predicted: Tensor, change: Tensor | None = None) -> int:
+        """The fewest components that will do, from held-out predictions of the leading scores.
+
+        `change` (components, places) is what each axis adds to a series' change, whose error must do as well.
+        """
+        true = self.scores[rows]
+        own = true[:, : predicted.shape[1]]
         # The last one kept must itself be predictable. One that is noise can only mend the folds' axes a little.
-        own = self.scores[rows, : len(counts)]
-        errors[1:][((predicted - own).square().nanmean(dim=0) > own.square().nanmean(dim=0))[1:]] = torch.inf
-        return int((errors <= SLACK**2 * errors.min()).int().argmax()) + 1
+        noise = (predicted - own).square().nanmean(dim=0) > own.square().nanmean(dim=0)
+        noise[0] = False
+        metric = None if change is None else change @ change.T
 
-    def views(self, count: int) -> Tensor:
+        def errors(count: int) -> Tensor:
+            """Mean squares: of the field, and of any change."""
+            error = self.unseen(rows, predicted, count) - true
+            squares = [error.square()] if metric is None else [error.square(), (error @ metric) * error]
+            return torch.stack(squares).nanmean(dim=(1, 2))
+
+        each = torch.stack([errors(count + 1) for count in range(len(noise))])
+        # A change that is only rounding has no say.
+        each = each.clamp_min(NEGLIGIBLE * true.square().nanmean()).masked_fill(noise[:, None], torch.inf)
+        return int((each <= SLACK**2 * each.amin(dim=0)).int().argmax(dim=0).max()) + 1
+
+    def rotation(self, weights: Tensor) -> Tensor:
+        """(count, count). Components are not mixed with any that they dwarf, whose signal their error would swamp."""
+        energy = self.scores[self.has, : self.count].square().sum(dim=0)
+        ends = [k for k in range(1, self.count) if energy[k:].sum() < DWARFED * energy[k - 1]]
+        return torch.block_diag(*(varimax(axes.T, weights) for axes in self.axes[: self.count].tensor_split(ends)))
+
+
+class Level:
+    """The level of anomalies (rows, cells): each cell's regression on the mean of its series, or of its whole map.
+
+    A regression, and not the mean itself, so that a seasonal cycle or a pattern that scales with the mean goes with it.
+    """
+
+    def __init__(self, anomalies: Tensor, weights: Tensor, places: Tensor, unit: Tensor):
+        # A place of no weight still has a mean.
+        self.places, self.shares = places, weights.clamp_min(NEGLIGIBLE * weights.max()) * unit
+        means = self._means(anomalies)
+        self.slope = _over((means * anomalies).sum(dim=0), means.square().sum(dim=0))
+
+    def __call__(self, anomalies: Tensor) -> Tensor:
+        return self._means(anomalies).mul_(self.slope)
+
+    def _means(self, anomalies: Tensor) -> Tensor:
+        """(rows, cells), each up to a factor that the slope takes out."""
+        totals = anomalies.new_zeros(len(anomalies), int(self.places.max()) + 1)
+        return totals.index_add_(1, self.places, anomalies * self.shares)[:, self.places]
+
+
+class Reduction:
+    """The components of one field's training rows. `y` is (rows, cells), in physical units.
+
+    Where the level dwarfs the changes or contrasts about it, each of the two has components of its own, and
+    its own error chooses how many. A given `count` is of the principal components of the whole field.
+    """
+
+    def __init__(self, spec: Output, field: Field, y: Tensor, groups: Tensor, count: int | None = None):
+        self.spec, self.field = spec, field
+        self.weights = y.new_tensor(field.weights / field.weights.sum())
+        self.has = ~y.isnan().all(dim=1)
+        self.latent = spec.to_latent(y)
+        standard, centre, scale = _by_cells(standardise, self.latent[self.has])
+        # Pareto scaling, by the root of each cell's spread: quiet cells are heard, but do not drown the rest.
+        self.unit = scale.sqrt() * scale.max().sqrt()
+        anomalies = fill_gaps(standard * _over(scale, self.unit), self.weights)
+        self.centre = centre + anomalies.mean(dim=0) * self.unit
+        self.anomalies = anomalies - anomalies.mean(dim=0)
+        self.level = None if count else self._dwarfing_level()
+        parts = self._split(self.anomalies)
+        self.parts = [Components(part, self.weights, self.has, groups, count or MOST_COMPONENTS) for part in parts]
+
+    def _dwarfing_level(self) -> Level | None:
+        level = Level(self.anomalies, self.weights, torch.tensor(places(self.field), device=self.has.device), self.unit)
+        own = level(self.anomalies)
+        size, rest = (part.square().sum(dim=0) @ self.weights for part in (own, self.anomalies - own))
+        return level if NEGLIGIBLE * size < rest < DWARFED * size else None
+
+    def _split(self, anomalies: Tensor) -> list[Tensor]:
+        if self.level is None:
+            return [anomalies]
+        level = self.level(anomalies)
+        return [level, anomalies - level]
+
+    @property
+    def counts(self) -> list[int]:
+        return [part.count for part in self.parts]
+
+    @property
+    def scores(self) -> Tensor:
+        """(rows, components in use)."""
+        return torch.cat([part.scores[:, : part.count] for part in self.parts], dim=1)
+
+    def truncate(self, rows: Tensor, predicted: Tensor) -> None:
+        """Keep as few components as will do, from held-out predictions of `scores`."""
+        for part, own in zip(self.parts, predicted.split(self.counts, dim=1), strict=True):
+            part.count = part.best_count(rows, own, self._change(part) if part is self.parts[-1] else None)
+
+    def _change(self, part: Components) -> Tensor | None:
+        """(components, places): each axis' change, on the scale of the scores. Cells of no weight have no part."""
+        axes = torch.where(self.weights > 0, part.axes * self.unit, torch.nan)
+        if (change := changes(self.field, axes.cpu().numpy())) is None:
+            return None
+        return _over(axes.new_tensor(change).nan_to_num(), self.unit.max() * change.shape[1] ** 0.5)
+
+    def views(self) -> Tensor:
         """(count, 2 * count): from principal scores to those that are emulated, themselves and then rotated."""
-        rotation = varimax(self.axes[:count].T, self.weights)
-        return torch.cat([torch.eye(count).to(rotation), rotation], dim=1)
+        rotation = torch.block_diag(*(part.rotation(self.weights) for part in self.parts))
+        return torch.cat([torch.eye(len(rotation)).to(rotation), rotation], dim=1)
 
-    def scores_of(self, y: Tensor, count: int) -> Tensor:
-        """The leading scores of other rows."""
+    def scores_of(self, y: Tensor) -> Tensor:
+        """The scores of other rows."""
         anomalies, has = _over(self.spec.to_latent(y) - self.centre, self.unit), ~y.isnan().all(dim=1)
         anomalies[has] = fill_gaps(torch.cat([self.anomalies, anomalies[has]]), self.weights)[len(self.anomalies) :]
-        return torch.where(has[:, None], anomalies @ (self.axes[:count] * self.weights).T, torch.nan)
+        pairs = zip(self._split(anomalies), self.parts, strict=True)
+        scores = torch.cat([own @ (part.axes[: part.count] * self.weights).T for own, part in pairs], dim=1)
+        return torch.where(has[:, None], scores, torch.nan)
 
     def basis(self, views: Tensor) -> Basis:
         """The mean of the two views' maps and of their variances, plus what the truncation loses on unseen rows."""
-        count, rows = len(views), self.has.nonzero()[:, 0]
-        kept = self._cells(self.unseen(rows, self.scores[rows], count))
+        rows = self.has.nonzero()[:, 0]
+        kept = self._unseen_cells(rows, self.scores[rows])
         (lost,) = _by_cells(lambda kept, true: [(kept - true[rows]).square().nanmean(dim=0)], kept, self.latent)
         residual = torch.where(self.unit > 0, lost, 0)
-        loadings = views.T @ self.axes[:count] * self.unit / 2
+        loadings = views.T @ torch.cat([part.axes[: part.count] for part in self.parts]) * self.unit / 2
         return Basis(self.spec, self.centre, loadings, torch.full_like(residual, 2), residual)
 
     def held_out(self, basis: Basis, views: Tensor, rows: Tensor, mean: Tensor, variance: Tensor) -> Moments:
         """The cells of training rows, from held-out predictions of their scores, before any transform is undone."""
-        return self._cells(self.unseen(rows, mean @ views.T / 2, len(views))), basis.latent(mean, variance)[1]
+        return self._unseen_cells(rows, mean @ views.T / 2), basis.latent(mean, variance)[1]
 
-    def _cells(self, scores: Tensor) -> Tensor:
-        return (scores @ self.axes).mul_(self.unit).add_(self.centre)
+    def _unseen_cells(self, rows: Tensor, scores: Tensor) -> Tensor:
+        pairs = zip(self.parts, scores.split(self.counts, dim=1), strict=True)
+        anomalies = reduce(torch.add, (part.unseen(rows, own, part.count) @ part.axes for part, own in pairs))
+        return anomalies.mul_(self.unit).add_(self.centre)
 
 
 def calibration(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,7 +230,7 @@ def principal_scores(values: Tensor) -> Tensor:
     """(rows, components), largest first, from the smaller of the two covariance matrices. There is at least one."""
     wide = values.shape[0] <= values.shape[1]
     energy, vectors = torch.linalg.eigh(values @ values.T if wide else values.T @ values)
-    kept = max(1, int((energy > 1e-12 * energy[-1]).sum()))
+    kept = max(1, int((energy > NEGLIGIBLE * energy[-1]).sum()))
     energy, vectors = energy.flip(0)[:kept].clamp_min(0), vectors.flip(1)[:, :kept]
     scores = vectors * energy.sqrt() if wide else values @ vectors
     # A sign that the rows settle does not depend on the order of the cells.
