@@ -159,3 +159,28 @@ def test_calendars_are_aligned_by_date():
     np.testing.assert_array_equal(values(emulator, observed.convert_calendar("standard"), sd=0.1), expected)
     with pytest.raises(em.DataError, match=r"2000-02-29.*calendars are 360_day and noleap"):
         values(emulator, series(np.array([[0.4, 0.6, 0.5]]), "360_day")[0], sd=0.1)
+
+
+def test_a_towers_file_serves_a_no_leap_emulator_of_one_of_its_variables(tmp_path):
+    def series(x):
+        time = xr.date_range("2000-02-26", periods=5, calendar="noleap")
+        return xr.DataArray(true_maps(x)[:, 4, :5], {"time": time}, ["member", "time"], "Qle_daily")
+
+    maps = make_maps()[["a", "b", "c"]]
+    emulator = fit_maps(maps.assign(Qle_daily=series(maps.to_dataframe().to_numpy())), ["Qle_daily"])
+    clean = series(np.array([[0.4, 0.6, 0.5]]))[0]
+    days = clean.convert_calendar("standard", missing=99.0)
+    days["time"] = days["time"] + np.timedelta64(12, "h")
+    errors = xr.full_like(days, 0.1)
+    file = xr.Dataset({"Qle_daily": days, "Qle_uc_daily": errors, "Qh_daily": days, "Qh_uc_daily": errors})
+    file.assign(latitude=("y", [50.0]), longitude=("x", [10.0])).to_netcdf(tmp_path / "tower.nc")
+    with pytest.warns(em.EmulatorWarning) as caught:
+        found = em.implausibility(emulator, tmp_path / "tower.nc", inside(20), tolerance=0)
+        assert em.history_match(emulator, tmp_path / "tower.nc", 100, cutoff=3)["cells_unemulated"] == 1
+    assert {str(one.message) for one in caught} == {
+        "Left out the observed Qh_daily: the emulator gives only Qle_daily.",
+        "Left out 1 value of 'Qle_daily' on 29 February, which the runs do not have.",
+    }
+    np.testing.assert_array_equal(found, values(emulator, clean, sd=0.1))
+    with pytest.raises(em.DataError, match="Did you mean 'Qle_daily'"):
+        values(emulator, file[["Qh_daily", "Qh_uc_daily"]])

@@ -143,7 +143,7 @@ def check_rule(observations: Observations, cutoff: float, nth: int) -> None:
 
 def _aligned(emulator: Emulator, observations: Observations | Observed) -> tuple[Observations, list[int]]:
     check_type("emulator", emulator, Emulator)
-    observations = as_observations(observations)
+    observations = as_observations(observations).predicted([*emulator.outputs, *emulator.failures], emulator.fields)
     emulator.positions(observations.names, observations.units)
     for name in observations.names:
         if (name in emulator.fields) != (name in observations.fields):

@@ -58,7 +58,8 @@ class Region:
         They share the risk as a study's waves do, but the last takes all that is left.
         """
         emulators = as_emulators(emulator)
-        observations = as_observations(observations)
+        outputs = dict.fromkeys(name for one in emulators for name in (*one.outputs, *one.failures))
+        observations = as_observations(observations).predicted(outputs, {})
         options = labelled(options.checked(observations), observations)
         emulators[-1].positions([name for name in observations.names if all(name not in e.outputs for e in emulators)])
         own = design_space(emulators[0]) if options.confidence else emulators[0].space

@@ -99,7 +99,7 @@ def _describe(sides: Sides) -> str:
 
 def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
     for target in filter(None, targets):
-        select(target.names, data.outputs, "emulated output")
+        select(target.predicted(data.outputs, {}).names, data.outputs, "emulated output")
         for name in target.fields.keys() & data.fields.keys():
             aligned(target.fields[name].value, data.fields[name].grid, f"The observed {name!r}", "the runs")
     if targets.observations:
