@@ -1,7 +1,7 @@
 defaults:
   - launcher
   - data: default
-  - model: auto
+  - model: default
   - trainer: default
   - analysis: default
   - sensitivity: default

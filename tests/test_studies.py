@@ -193,6 +193,22 @@ def test_settings_reach_the_model_and_it_is_not_refitted_unasked(name):
     assert list(emulator.validation) == ["held_back"] + ["leave_one_out"] * (emulator.chosen_model == "gp")
 
 
+@pytest.mark.parametrize(
+    ("text", "model"),
+    [
+        ("model: {kernel: rbf}", "gp"),
+        ("model: {name: auto, kernel: rbf}", "auto"),
+        ("defaults: [{override /model: auto}]\nmodel: {kernel: rbf}", "auto"),
+    ],
+)
+def test_a_setting_of_the_gp_chooses_it_only_where_a_file_names_no_model(text, model):
+    Path("mine/study").mkdir(parents=True)
+    Path("mine/study/site.yaml").write_text(f"# @package _global_\n{text}\n")
+    main([*RUNS, "validation.folds=0", "study=site", "--config-dir", "mine"])
+    emulator = em.load("y.safetensors")
+    assert (emulator.model, emulator.settings["kernel"]) == (model, "rbf")
+
+
 def test_refits_can_be_asked_for_or_turned_off():
     main([*RUNS, *with_model("random_forest"), "validation.folds=2"])
     assert set(em.load("y.safetensors").validation["k_fold"]["fold"].to_numpy()) == {0, 1}

@@ -189,9 +189,7 @@ def _folds(study: Study, model: str, sides: Sides) -> int:
 def _chosen_model(study: Study) -> tuple[str, dict[str, Any]]:
     """The model's name and settings."""
     name, settings = named_model(study.model)
-    # The config cannot tell the default from a choice, but the command line can.
-    asked = name not in (None, "auto") or "model=auto" in HydraConfig.get().overrides.task
-    return str(name) if asked else default_model(settings, bool(study.tune)), settings
+    return default_model(settings, bool(study.tune)) if name is None else str(name), settings
 
 
 def _refuse_other_model(study: Study) -> None:
