@@ -34,7 +34,8 @@ def warn(message: str) -> None:
     """Warn, pointing at the caller's own line rather than at ours."""
     package = f"{Path(__file__).parent}{os.sep}"
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    # Decorators such as torch's `inference_mode` put a frame of contextlib between ours and the caller's.
+    while frame.f_back and ((file := frame.f_code.co_filename).startswith(package) or file.endswith("contextlib.py")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, EmulatorWarning, stacklevel=level)
 

@@ -184,3 +184,16 @@ def test_a_towers_file_serves_a_no_leap_emulator_of_one_of_its_variables(tmp_pat
     np.testing.assert_array_equal(found, values(emulator, clean, sd=0.1))
     with pytest.raises(em.DataError, match="Did you mean 'Qle_daily'"):
         values(emulator, file[["Qh_daily", "Qh_uc_daily"]])
+
+
+def test_a_spare_variable_is_left_out_but_a_misspelt_one_is_refused():
+    outputs = ["Qle_daily", "Qg_daily", "cVeg"]
+    emulator = em.from_function(lambda x: x, {"a": (0, 1), "b": (0, 1), "c": (0, 1)}, outputs)
+    spare = em.Observations.read(xr.Dataset({"Qle_daily": 0.5, "Qh_daily": 0.5}), sd=0.1)
+    with pytest.warns(em.EmulatorWarning, match="Left out the observed Qh_daily") as caught:
+        found = em.induced_constraints(emulator, spare, em.history_match(emulator, spare, 2000, cutoff=3))
+    assert found["observed"].values.tolist() == [True, False, False]
+    assert {one.filename for one in caught} == {__file__}
+    for name in ("cveg", "cVge"):
+        with pytest.raises(em.DataError, match="Did you mean 'cVeg'"):
+            em.history_match(emulator, em.Observations.read(xr.Dataset({"Qle_daily": 0.5, name: 0.5}), sd=0.1), 100)

@@ -41,14 +41,14 @@ def tower(days=5, start="2004-02-27", units="W/m2"):
     [
         *("gpp_sd", "gpp_uc", "gpp_unc", "GPP_std", "gpp_se", "gpp_err", "gpp_sigma", "gpp_uncertainty", "GPP_RANDUNC"),
         *("gpp_JOINTUNC", "sd_gpp", "gpp (SD)", "gpp.std.dev", "GPPunc", "gppError", "gpp standard error", "sd"),
+        *("gppsd", "GPPERR", "gpp_σ", "gpp (s.d.)", "gpp_uncertainity"),
     ],
 )
 def test_a_standard_deviation_is_found_under_its_usual_names(name):
     assert read({name: 0.25, "year": range(5)}).values["sd"].tolist() == [0.25] * 5
     assert em.Observations.read(xr.Dataset({"gpp": ("level", VALUES), name: ("level", [0.25] * 5)})).sd == [0.25]
-    assert em.Observations.read(
-        {"name": ["y"], "value": [1], name.replace("gpp", "value").replace("GPP", "VALUE"): [0.25]}
-    ).sd == [0.25]
+    heading = name.replace("gpp", "value").replace("GPP", "VALUE")
+    assert em.Observations.read({"name": ["y"], "value": [1], heading: [0.25]}).sd == [0.25]
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,9 @@ def test_a_standard_deviation_is_found_under_its_usual_names(name):
         (["gpp_unc_95"], "not one standard deviation"),
         (["gpp_err (%)"], "not one standard deviation"),
         (["gpp_2sigma"], "not one standard deviation"),
+        (["gpp_relerr"], "not one standard deviation"),
+        (["gpp_q05"], "not one standard deviation"),
+        (["gpp_lower", "gpp_upper"], "not one standard deviation"),
         (["gpp_RANDUNC", "gpp_JOINTUNC"], "one of 2"),
         (["gp_sd"], "matches no observed name"),
     ],
@@ -73,6 +76,25 @@ def test_a_doubtful_uncertainty_is_named_with_its_cure(names, reason):
     with pytest.raises(em.DataError, match=f"{reason}.*sd="):
         em.Observations.read(dataset)
     assert em.Observations.read(dataset, sd={"gpp": names[-1]}).sd == [0.25]
+
+
+@pytest.mark.parametrize("name", ["gpp_discrepency", "gp_discrepancy"])
+def test_a_misspelt_discrepancy_is_named(name):
+    with pytest.warns(em.EmulatorWarning, match=f"Ignored {name}.*gpp_discrepancy"):
+        read({name: 0.25})
+
+
+def test_a_variable_given_as_the_discrepancy_is_not_also_the_sd():
+    dataset = xr.Dataset({"gpp": ("level", VALUES), "gpp_err": 0.25})
+    found = em.Observations.read(dataset, sd=0.1, discrepancy="gpp_err")
+    assert (found.names, found.sd, found.discrepancy) == (["gpp"], [0.1], [0.25])
+    with pytest.raises(em.DataError, match="no standard deviation"):
+        em.Observations.read(dataset, discrepancy="gpp_err")
+
+
+def test_a_list_of_files_is_refused_with_the_way_to_name_sites():
+    with pytest.raises(em.DataError, match="one for each site by name"):
+        read_series(["north.nc", "south.nc"], ["gpp"], None, None)
 
 
 def test_a_variance_is_no_scalars_sd():
@@ -106,12 +128,12 @@ def test_a_given_sd_wins_and_says_so():
 
 def test_an_output_named_like_an_uncertainty_is_still_an_output():
     assert not read({"gpp_std": 0.25}, ["gpp", "gpp_std"]).values["sd"].any()
+    assert read_series({"gpp": VALUES, "gpp_upper": 1}, ["gpp", "gpp_upper"], "gpp", None).units == {"gpp": ""}
+    assert em.Observations.read(xr.Dataset({"tas": 1.0, "tas_p95": 2.0}), sd=0.1).names == ["tas", "tas_p95"]
     dataset = xr.Dataset({"tas": 1.0, "tas_std": 2.0})
     assert em.Observations.read(dataset, sd=0.1).names == ["tas", "tas_std"]
-    assert em.Observations.read(dataset.assign(tas_sd=3.0, tas_std_sd=4.0, tas_std_discrepancy=1.0)).sd.tolist() == [
-        3,
-        4,
-    ]
+    dataset = dataset.assign(tas_sd=3.0, tas_std_sd=4.0, tas_std_discrepancy=1.0)
+    assert em.Observations.read(dataset).sd.tolist() == [3, 4]
 
 
 def test_values_whose_uncertainty_is_missing_are_left_out_and_counted():
@@ -135,6 +157,7 @@ def test_values_whose_uncertainty_is_missing_are_left_out_and_counted():
         {"date": DAYS.strftime("%m/%d/%Y")},
         {"date": DAYS.strftime("%d %b %Y")},
         {"TIMESTAMP": DAYS.strftime("%Y%m%d").astype(int)},
+        {"time": DAYS.strftime("%Y%m%d").astype(int)},
         {"year": DAYS.year, "month": DAYS.month, "day": DAYS.day},
         {"year": DAYS.year, "month": DAYS.strftime("%b"), "day": DAYS.day},
         {"year": DAYS.year, "doy": DAYS.day_of_year},
@@ -156,6 +179,7 @@ def test_absent_days_are_gaps_however_the_dates_are_written(columns):
         ({"year": [1990, 1990, 1990, 1991, 1991]}, [0, 1, 2, 3, 4], "f"),
         ({"time": [0.1, 0.2, 0.3, 0.7, 0.8]}, [0, 1, 2, 6, 7], "f"),
         ({"day": [1, 1, 1, 1, 2], "hour": [0, 6, 12, 18, 12]}, [0, 1, 2, 3, 6], "f"),
+        ({"year": 2004, "doy": [1, 1, 2, 2, 2], "hour": [2300, 2330, 0, 30, 130]}, [0, 1, 2, 3, 5], "M"),
         ({"date": "2004-07-15", "time": ["0:00", "0:30", "01:00", "02:00", "12:00"]}, [0, 1, 2, 4, 24], "M"),
         ({"time": xr.date_range("2004-02-27", periods=5, calendar="noleap", use_cftime=True)}, [0, 1, 2, 3, 4], "M"),
         ({"time": xr.date_range("2004-02-27", periods=5, calendar="360_day", use_cftime=True)}, [0, 1, 2, 3, 4], "f"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -101,10 +102,19 @@ class Observations:
     def predicted(self, outputs: Collection[str], fields: Mapping[str, Field]) -> "Observations":
         """Those that a model with these outputs and fields can be compared with. A warning names what is left out.
 
-        Only a variable that came beside one of the outputs is left out. Any other name may be misspelt, and so stays.
+        Only a variable that came beside one of the outputs is left out, and only if it is not nearly the name of an
+        unobserved one. Any other name may be misspelt, and so stays for the caller to refuse.
         """
         beside = {name for names in self.variables if set(names) & set(outputs) for name in names}
-        if spare := [name for name in self.names if name in beside and name not in outputs]:
+        # That both end in `_daily`, as the names that match do, does not make two names alike.
+        usual = {part for name in beside.intersection(outputs) for part in name.casefold().split("_")[1:]}
+
+        def stem(name: str) -> str:
+            return "".join(part for part in name.casefold().split("_") if part not in usual)
+
+        unobserved = [stem(name) for name in outputs if name not in self.names]
+        others = [name for name in self.names if name in beside and name not in outputs]
+        if spare := [name for name in others if not get_close_matches(stem(name), unobserved, cutoff=0.75)]:
             warn(f"Left out the observed {listing(spare)}: the emulator gives only {listing(outputs)}.")
         for name in (name for name in self.fields if name in fields):
             if count := leap_days_left_out(self.fields[name].value, fields[name].grid):

@@ -18,12 +18,11 @@ from emulators.data.stamps import with_stamps_placed
 from emulators.data.table import tidy
 from emulators.data.uncertainties import (
     SD_CURE,
-    STATISTICS,
     check_units,
     find_uncertainties,
+    is_statistic,
     owners,
     with_known_sd,
-    words,
 )
 from emulators.data.valid_ranges import within_valid_ranges
 from emulators.errors import DataError, counted, listing, warn
@@ -76,15 +75,17 @@ def read_variables(
 
     Those that are `meant` are observations, even if they are named like uncertainties.
     """
-    named = {error for error in (*sds.values(), *discrepancies.values()) if isinstance(error, str)}
-    variables = {str(name): one.attrs for name, one in dataset.items() if not is_one_place(one)}
+    named, structural = ({one for one in errors.values() if isinstance(one, str)} for errors in (sds, discrepancies))
+    variables = {
+        str(name): one.attrs for name, one in dataset.items() if name not in structural and not is_one_place(one)
+    }
     belonging = owners(variables)
 
     def is_observed(name: str) -> bool:
         """`tas_std` may be the error of `tas`, or an observed statistic. It is the latter if it has an sd itself."""
         if name not in belonging or name in meant or [name] in belonging.values():
             return True
-        return sds.get(name) is not None and (not belonging[name] or bool(STATISTICS & set(words(name))))
+        return sds.get(name) is not None and (not belonging[name] or is_statistic(name))
 
     names = [name for name in observed_names(dataset) if name in variables and name not in named and is_observed(name)]
     uncertainties = find_uncertainties(variables, names, sds)

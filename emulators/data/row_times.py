@@ -15,8 +15,8 @@ from emulators.data.checks import fills_as_nan
 from emulators.data.table import MISSING, Floats, Mask, Table
 from emulators.errors import DataError, warn
 
-_DATES = ("date", "datetime", "timestamp", "timestamp_start")
-TIMES = ("year", "month", "day", "doy", "hour", "minute", *_DATES, "time")
+_DATES = ("date", "datetime", "timestamp", "timestamp_start", "time")
+TIMES = ("year", "month", "day", "doy", "hour", "minute", *_DATES)
 """The columns that tell the time, from the coarsest."""
 MOST_STEPS = 10**7
 """In one series, gaps included."""
@@ -95,7 +95,7 @@ def _column(table: Table, name: str, needed: Mask) -> np.ndarray:
     if len(readings) == 1:
         return readings[0]
     odd = text[needed & np.isnat(_as_dates(text, "ISO8601"))]
-    fault = "could have the day or the month first" if readings else "is not a number or a date"
+    fault = "could have the day or the month first" if readings else "is not a number, or a date with a four-digit year"
     warn(
         f"Ignored the column {name!r} of {table.label}, as {odd.iloc[0]!r} in data row {odd.index[0] + 1} {fault}. "
         "Write dates as 2004-07-15. With no other time, rows are taken to be in order and evenly spaced."
@@ -106,6 +106,8 @@ def _column(table: Table, name: str, needed: Mask) -> np.ndarray:
 def _from_numbers(table: Table, name: str) -> np.ndarray:
     """As dates, if they have units such as `days since 1850-01-01`, or are written as 20040715."""
     values = fills_as_nan(table.numbers(name))
+    if name == "hour" and (values >= 100).any() and not ((values > 2400) | (values % 100 >= 60)).any():
+        return values // 100 + values % 100 / 60  # A logger writes 12:30 as 1230.
     if table.dataset is not None and np.isfinite(values).all():
         attrs = next((one.attrs for key, one in table.dataset.variables.items() if str(key).casefold() == name), {})
         if is_time(dates := decoded(xr.DataArray(values, {"time": ("time", values, attrs)}))["time"]):

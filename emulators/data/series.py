@@ -20,7 +20,6 @@ from emulators.data.uncertainties import (
     Variables,
     check_units,
     find_uncertainties,
-    is_uncertainty,
     owners,
     with_known_sd,
 )
@@ -86,6 +85,8 @@ def read_series(source: SeriesSource, outputs: Sequence[str], chosen: Names | No
 
 def _by_site(source: SeriesSource) -> list[tuple[str | None, Source]]:
     """A mapping may also be a table's columns, whose values are no tables themselves."""
+    if isinstance(source, list | tuple):
+        raise DataError("A simulator takes one table, or one for each site by name, as in {north:north.nc}.")
     entries = list(source.items()) if isinstance(source, Mapping) and not isinstance(source, xr.Dataset) else []
     if entries and all(isinstance(own, str | os.PathLike | pd.DataFrame | Mapping) for _, own in entries):
         return [(tidy(site), own) for site, own in entries]
@@ -148,12 +149,15 @@ def _values(
     variables = _variables(table)
     present = [name for name in names if name in table.names]
     # An output that is not fitted is no uncertainty, whatever it is called.
-    odd = {name for name in outputs if name not in present and is_uncertainty(name) and not name.endswith("_sd")}
+    odd = {name for name in outputs if name not in present and not name.endswith("_sd")} & set(owners(variables))
     passed_over = {*odd, *_strays(table, outputs)}
     variables = {name: attrs for name, attrs in variables.items() if name not in passed_over}
     uncertainties = find_uncertainties(variables, present, sds)
     if advice := uncertainties.advice(table.label, SD_CURE):
         warn(advice)
+    spelt = {*outputs, *sds.values(), *(f"{name}_discrepancy" for name in table.names)}
+    if misspelt := [name for name in variables if "discrep" in name.casefold() and name not in spelt]:
+        warn(f"Ignored {listing(misspelt)} in {table.label}. Name a discrepancy as in {present[0]}_discrepancy.")
     if warn_of_others:
         # A text table's other columns are as often the simulator's drivers, unless they have uncertainties.
         belonging = owners(variables, present)

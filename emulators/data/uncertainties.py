@@ -14,15 +14,17 @@ Variables: TypeAlias = Mapping[str, Mapping[Any, Any]]
 """Each name, with its NetCDF attributes. The columns of a text file have none."""
 
 SD_CURE = "To use one as a standard deviation, call it NAME_sd or give its name, as in sd={NAME: 'ITS_NAME'}."
-STATISTICS = frozenset(("std", "stdev", "stddev", "stdv", "sigma", "var", "variance", "cv", "iqr", "rmse"))
-"""A simulator's output may have one of these words in its name, and be observed in its own right."""
+_STATISTICS = frozenset(("std", "stdev", "stddev", "stdv", "sigma", "var", "variance", "cv", "iqr", "rmse"))
 _DEVIATIONS = frozenset(
     (
         *("sd", "std", "stdev", "stddev", "stdv", "sigma", "1sigma", "1sd", "se", "sem", "stderr", "err", "error"),
-        *("errors", "uc", "unc", "uncert", "uncertainty", "uncertainties", "randunc", "jointunc", "deviation", "±"),
+        *("errors", "errs", "sds", "uc", "unc", "randunc", "jointunc", "deviation", "σ", "±"),
     )
 )
-_OTHER_MEASURES = re.compile(r"var|variance|cv|iqr|rmse|ci\d*|\d+(sigma|sd|ci)|rel(err|unc)")
+_OTHER_MEASURES = re.compile(r"var|variance|cv|iqr|rmse|ci\d*|\d+(σ|sigma|sd|ci)|(sigma|sd|unc|err)\d+")
+_INTERVALS = re.compile(r"lo|hi|lower|upper|lb|ub|spread|noise|conf|mad|[pq]\d\d+")
+"""These mark an uncertainty only after another variable's name, as in `gpp_lower`."""
+_RUN_TOGETHER = re.compile(r"([a-z]\w+?)(sd|std|stdev|stddev|sigma|err|error|unc|uncertainty)")
 _SCALES = re.compile(r"rel|relative|frac|pct|percent|%|68|90|95|99|low|lower|high|upper|min|max|log")
 _FLAGS = frozenset(("qc", "flag", "method"))
 _FILLERS = frozenset(("standard", "dev", "obs", "observed", "observation", "measurement"))
@@ -47,16 +49,25 @@ class Uncertainties(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
-    """`Qle_uc_daily`, `gpp (SD)` and `NEEunc` in their parts, in lower case."""
-    apart = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[a-z])", " ", name.replace("+/-", "±"))
-    return tuple(re.findall(r"[^\W_]+|[%±]", apart.casefold()))
+    """`Qle_uc_daily`, `gpp (s.d.)`, `NEEunc` and `gpperr` in their parts, in lower case."""
+    apart = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[a-z])", " ", name.replace("+/-", "±")).casefold()
+    found: list[str] = []
+    for word in re.findall(r"[^\W_]+|[%±]", re.sub(r"(?<![a-z])s\.([de])\b", r"s\1", apart)):
+        joined = word not in _DEVIATIONS and _RUN_TOGETHER.fullmatch(word)
+        found += joined.groups() if joined else [word]
+    return tuple(found)
 
 
 def is_uncertainty(name: str) -> bool:
     """Whether the name has a word such as `sd`, `uc` or `variance` anywhere in it, and is no flag about one."""
     if _FLAGS.intersection(words(name)):
         return False
-    return any(word in _DEVIATIONS or _OTHER_MEASURES.fullmatch(word) for word in words(name))
+    return any(word in _DEVIATIONS or word[:5] == "uncer" or _OTHER_MEASURES.fullmatch(word) for word in words(name))
+
+
+def is_statistic(name: str) -> bool:
+    """Whether it may as well be a simulator's output, observed in its own right, as `tas_std` or `tas_p95` may."""
+    return any(word in _STATISTICS or _INTERVALS.fullmatch(word) for word in words(name))
 
 
 def owners(variables: Variables, streams: Collection[str] = ()) -> dict[str, list[str]]:
@@ -68,6 +79,8 @@ def owners(variables: Variables, streams: Collection[str] = ()) -> dict[str, lis
         if name in streams or name.endswith("_discrepancy"):
             continue
         if not (is_uncertainty(name) or _is_standard_error(attrs) or described):
+            if bounded := [other for other in variables if _is_interval(name, other)]:
+                found[name] = bounded
             continue
         if name.endswith("_sd") and name.removesuffix("_sd") in variables:
             of = [name.removesuffix("_sd")]
@@ -139,6 +152,10 @@ def _qualifies(name: str, other: str) -> bool:
     return not rest and bool(plain) and all(map(is_uncertainty, plain))
 
 
+def _is_interval(name: str, other: str) -> bool:
+    return len(own := words(name)) > 1 and own[:-1] == words(other) and bool(_INTERVALS.fullmatch(own[-1]))
+
+
 def _is_standard_error(attrs: Mapping[Any, Any]) -> bool:
     return str(attrs.get("standard_name")).endswith("standard_error")
 
@@ -156,7 +173,7 @@ def _doubt(name: str, stream: str, variables: Variables) -> str:
     if _other_units(variables[stream], attrs):
         return f"is in {attrs['units']!r}, and {stream!r} in {variables[stream]['units']!r}"
     extra = [word for word in words(name) if word not in words(stream)]
-    if odd := [word for word in extra if _OTHER_MEASURES.fullmatch(word) or _SCALES.fullmatch(word)]:
+    if odd := [word for word in extra if any(one.fullmatch(word) for one in (_OTHER_MEASURES, _SCALES, _INTERVALS))]:
         return f"is not one standard deviation, by the {listing(map(repr, odd))} in its name"
     described = _NOT_ONE_SD.search(f"{attrs.get('long_name', '')} {attrs.get('comment', '')}")
     if (described and not _is_standard_error(attrs)) or attrs.get("standard_error_multiplier", 1) != 1:

@@ -42,7 +42,8 @@ def induced_constraints(
         `interval_share`, the ratio of their 90 % widths. `range_share` is the measure of McNeall et al.:
         the range of the real runs that are within all the limits, over that of all runs.
     """
-    observations, names = as_observations(observations), _scalars(emulator)
+    names = _scalars(emulator)
+    observations = as_observations(observations).predicted([*emulator.outputs, *emulator.failures], {})
     emulator.positions(observations.names, observations.units)
     regions = (_whole_space(emulator, nroy, seed), _points(emulator, nroy))
     levels = emulator.tensor(np.array(QUANTILES))
