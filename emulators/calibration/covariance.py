@@ -70,7 +70,7 @@ class MisfitCovariance:
     def __init__(
         self, target: Target, fits: Fits, stated: Floats, errors: Errors, matrices: list[tuple[np.ndarray, Floats]]
     ):
-        """`matrices` are any covariances that the user gave, each after its values' rows. `stated` has their diagonal."""
+        """`matrices` are the user's own covariances, each after its values' rows. `stated` has their diagonal."""
         self.fits, self._device = fits, target.device
         emulated, noise = errors.reference * errors.inflation, stated + errors.added
         own = target.independent * emulated

@@ -62,11 +62,10 @@ class EmulatedTarget(Target):
 
     def _take_errors(self) -> None:
         """Sites whose emulators were fitted to the same runs share their errors, as one emulator's outputs do."""
-        groups: dict[bytes | None, list[int]] = {}
+        groups: dict[bytes, list[int]] = {}
         for i, part in enumerate(self.parts):
-            held_out = held_out_errors(part.emulator)
-            groups.setdefault(held_out and held_out.x.tobytes(), []).append(i)
-        groups.pop(None, None)
+            if held_out := held_out_errors(part.emulator):
+                groups.setdefault(held_out.x.tobytes(), []).append(i)
         self.independent, self.unseen, self.held_out_runs = np.ones(len(self.values)), np.ones(len(self.values)), {}
         for sites in groups.values():
             rows = np.concatenate([self.rows(i) for i in sites])

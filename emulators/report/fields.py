@@ -21,7 +21,7 @@ def views(validation: xr.Dataset) -> list[xr.Dataset]:
     found = []
     for name, result in list(field_results(validation).items())[:MOST_FIELDS]:
         maps = result[["spread", "rmse", "coverage"]].squeeze(drop=True)
-        pooled, drawn = _dimensions(maps["rmse"])
+        pooled, drawn = split_dimensions(maps["rmse"])
         view = (maps[["spread", "rmse"]] ** 2).mean(pooled) ** 0.5
         view["coverage"] = maps["coverage"].mean(pooled)
         view = view.transpose(*drawn)
@@ -61,12 +61,12 @@ def misfits(match: xr.Dataset) -> list[xr.DataArray]:
     """As `views`, for the misfit of each field that a match observed."""
     found = []
     for name, result in list(field_results(match, "misfit").items())[:MOST_FIELDS]:
-        pooled, drawn = _dimensions(misfit := result["misfit"].squeeze(drop=True))
+        pooled, drawn = split_dimensions(misfit := result["misfit"].squeeze(drop=True))
         found.append(misfit.mean(pooled).transpose(*drawn).assign_attrs(name=name, pooled=pooled))
     return found
 
 
-def _dimensions(array: xr.DataArray) -> tuple[list[Any], list[Any]]:
+def split_dimensions(array: xr.DataArray) -> tuple[list[Any], list[Any]]:
     """Those to pool, and the two at most to draw. Longitude, or else the longer one, runs across."""
     dims = sorted(array.dims, key=lambda dim: (_is_place(array[dim]), array.sizes[dim]))
     return dims[:-2], sorted(dims[-2:], key=lambda dim: is_longitude(array[dim]))
@@ -85,7 +85,7 @@ def misfit_map(misfit: xr.DataArray) -> Figure:
 
 
 def _draw_line(axes: Axes, array: xr.DataArray, level: float, style: str) -> None:
-    along = _axis(axes, array[array.dims[0]], "x") if array.ndim else np.zeros(1)
+    along = label_axis(axes, array[array.dims[0]], "x") if array.ndim else np.zeros(1)
     order = np.argsort(along)
     axes.plot(along[order], array.to_numpy().ravel()[order], style, color=BLUE, markersize=2.5, linewidth=0.9)
     axes.axhline(level, color=GREY, linewidth=0.8)
@@ -113,7 +113,7 @@ def error_maps(view: xr.Dataset) -> Figure:
 
 def draw_map(axes: Axes, array: xr.DataArray, **colours: Any) -> Any:
     """The second dimension runs across."""
-    positions = [_axis(axes, array[dim], "xy"[i]) for i, dim in enumerate(reversed(array.dims))]
+    positions = [label_axis(axes, array[dim], "xy"[i]) for i, dim in enumerate(reversed(array.dims))]
     x, y = (np.argsort(one) for one in positions)
     return axes.pcolormesh(
         positions[0][x], positions[1][y], array.to_numpy()[np.ix_(y, x)], shading="nearest", **colours
@@ -124,7 +124,7 @@ def _is_place(coord: xr.DataArray) -> bool:
     return is_latitude(coord) or is_longitude(coord)
 
 
-def _axis(axes: Axes, coord: xr.DataArray, which: str) -> np.ndarray:
+def label_axis(axes: Axes, coord: xr.DataArray, which: str) -> np.ndarray:
     """Label one axis, and return where the coordinate's values lie along it."""
     axis, values = getattr(axes, f"{which}axis"), coord.to_numpy()
     axis.set_label_text(label_of(coord.name, "" if _is_place(coord) else coord.attrs.get("units", "")))

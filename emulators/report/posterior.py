@@ -104,10 +104,10 @@ def distributions(result: xr.Dataset) -> Figure:
             [one["samples"].min().item(), one["samples"].max().item()],
             [one["lower"].item(), one["upper"].item()],
         )
-        near = np.linspace(*ends, 200)
+        near = np.linspace(ends[0], ends[1], 200)
         if "site_best" in one or np.ptp(ends) > np.ptp(whole) / 20:
             ends = whole
-        x = np.union1d(np.linspace(*ends, 300), near)
+        x = np.union1d(np.linspace(ends[0], ends[1], 300), near)
         curve, sites = density(one, x), density(one, x, "site_") if "site_best" in one else None
         draw_densities(axes, x, Marginal.of(one, "prior_").pdf(x), sites, curve)
         if "hessian_sd" in one:
