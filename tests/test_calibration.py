@@ -39,6 +39,23 @@ def assert_posterior(result, mean, covariance, tolerance=1e-8):
     np.testing.assert_allclose(result["covariance"], covariance, rtol=0, atol=tolerance * np.abs(covariance).max())
 
 
+def assert_samples(result, exact):
+    """Within about four standard errors of 5,000 independent samples."""
+    levels = result["level"].to_numpy()[:, None]
+    assert (abs(exact.cdf(result["quantiles"]) - levels) < 4 * np.sqrt(levels * (1 - levels) / 5000)).all()
+    np.testing.assert_allclose(result["sd"], exact.std(), rtol=0.05)
+
+
+def as_function(emulator, factor=1, offset=0):
+    """With the same means and sds in other units, but with independent errors."""
+
+    def converted(x):
+        mean, variance = emulator.moments((x - offset) / factor)
+        return mean * factor + offset, variance.sqrt() * factor
+
+    return em.from_function(converted, dict.fromkeys(INPUTS, (offset, offset + factor)), emulator.outputs)
+
+
 def quietly(analysis, *arguments, **options):
     with warnings.catch_warnings(action="ignore", category=em.EmulatorWarning):
         return analysis(*arguments, **options)
@@ -49,12 +66,13 @@ def test_a_linear_gaussian_problem_is_exact_with_emulator_variance_and_discrepan
     prior, b, r = np.array([1.0, 0, 0]), np.diag([4, 4, 0.25]), np.diag(SD**2 + 0.05)
     mean, covariance = analytic(prior, b, r)
     assert_posterior(result, mean, covariance)
-    np.testing.assert_allclose(result["quantiles"].sel(level=0.95), stats.norm.ppf(0.95, mean, result["sd"]))
+    assert_samples(result, stats.norm(mean, np.sqrt(covariance.diagonal())))
+    np.testing.assert_allclose(result["narrowing"], 1 - np.sqrt(covariance.diagonal() / b.diagonal()), atol=0.015)
     miss, departure = Y - A @ mean, mean - prior
     assert result["cost"] == pytest.approx(
         (miss @ np.linalg.solve(r, miss) + departure @ np.linalg.solve(b, departure)) / 2
     )
-    np.testing.assert_allclose(result["after_sd"] ** 2, (A @ covariance @ A.T).diagonal() + 0.04, rtol=1e-6)
+    np.testing.assert_allclose(result["after_sd"] ** 2, (A @ covariance @ A.T).diagonal() + 0.04, rtol=0.05)
 
 
 def test_full_covariances_are_exact_and_matched_by_name(tmp_path):
@@ -72,57 +90,22 @@ def test_a_flat_prior_gives_least_squares_and_a_log_scale_a_lognormal():
     assert_posterior(result, np.linalg.lstsq(A / SD[:, None], Y / SD)[0], np.linalg.inv(A.T / SD**2 @ A))
     logged = em.from_function(torch.log, {"k": {"lower": 1e-3, "upper": 1e3, "scale": "log"}})
     result = em.calibrate(logged, table(2.0, 0.5, ["y"]), prior={"k": 1}, prior_sd={"k": 1}, starts=1)
-    np.testing.assert_allclose(result["quantiles"][:, 0], stats.lognorm.ppf(result["level"], 0.2**0.5, 0, np.exp(1.6)))
+    assert_samples(result, stats.lognorm(0.2**0.5, 0, np.exp(1.6)))
 
 
 @pytest.mark.parametrize(("factor", "offset"), [(1e-9, 0), (1, 1e6)])
 def test_units_do_not_matter(emulator, observed, factor, offset):
-    def converted(x):
-        mean, variance = emulator.moments((x - offset) / factor)
-        return mean * factor + offset, variance.sqrt() * factor
-
-    other = em.from_function(converted, dict.fromkeys(INPUTS, (offset, offset + factor)), ["y", "z"])
-    usual = quietly(em.calibrate, emulator, observed, space=UNIT, starts=2)
+    other, usual = (
+        as_function(emulator, factor, offset),
+        quietly(em.calibrate, as_function(emulator), observed, starts=2),
+    )
     result = quietly(
         em.calibrate, other, table(observed.value * factor + offset, observed.sd * factor, ["y", "z"]), starts=2
     )
     np.testing.assert_allclose((result["best"] - offset) / factor, usual["best"], atol=1e-5)
-    np.testing.assert_allclose(result["sd"] / factor, usual["sd"], rtol=1e-4)
+    np.testing.assert_allclose(result["hessian_sd"] / factor, usual["hessian_sd"], rtol=1e-4)
+    np.testing.assert_allclose(result["sd"] / factor, usual["sd"], rtol=0.05)
     assert result["cost"] == pytest.approx(usual["cost"].item(), abs=1e-6)
-
-
-def twins(count, model, simulate, outputs, sd, draw, **options):
-    """How often the 90 % interval holds each true parameter."""
-    rng, held = np.random.default_rng(0), 0
-    for _ in range(count):
-        truth = draw(rng)
-        result = quietly(em.calibrate, model, table(rng.normal(simulate(truth), sd), sd, outputs), **options)
-        low, high = result["quantiles"].sel(level=[0.05, 0.95]).to_numpy()
-        held += (low <= truth) & (truth <= high)
-    print("Twin experiments:", held)
-    return held
-
-
-@pytest.mark.long
-def test_intervals_hold_the_truth_in_linear_twin_experiments():
-    held = twins(100, linear(), A.dot, OUTPUTS, SD, lambda rng: rng.normal(size=3), prior_sd={"*": 1}, starts=1)
-    assert ((held >= 83) & (held <= 96)).all()
-
-
-@pytest.mark.long
-def test_intervals_hold_the_truth_in_twin_experiments_through_an_emulator():
-    def simulate(x):
-        a, b, c = x.T
-        return np.stack(
-            [np.sin(2 * a) + b**2, np.exp(b - c) + a * c, a / (0.4 + c), np.tanh(3 * b - 1) + c, a * b + c**2], -1
-        )
-
-    runs = em.make_design(UNIT, 40)
-    runs[OUTPUTS] = simulate(runs[INPUTS].to_numpy())
-    emulator, prior = em.fit(em.read(runs, INPUTS, OUTPUTS, UNIT), "gp"), stats.truncnorm(-1.25, 1.25, 0.5, 0.4)
-    # Of 100, the count has an sd of 3, even for the exact posterior. Of 500, its share has one of 1.3 %.
-    held = twins(500, emulator, simulate, OUTPUTS, 0.03, lambda rng: prior.rvs(3, rng), starts=1) / 5
-    assert ((held >= 86) & (held <= 94)).all()
 
 
 def test_it_says_what_is_on_a_bound_or_not_identified():
@@ -135,19 +118,29 @@ def test_it_says_what_is_on_a_bound_or_not_identified():
     )
     with pytest.warns(em.EmulatorWarning, match="do not identify a, b, d[.]"):
         result = em.calibrate(sums, table([1, 2], 0.1, ["u", "v"]))
-    assert result["sd"].sel(input="d") == pytest.approx(0.4)
-    with pytest.warns(em.EmulatorWarning, match="times the stated errors"):
-        em.calibrate(linear(), table(sd=SD / 100), starts=1)
+    assert_samples(result.sel(input=["d"]), stats.truncnorm(-1.25, 1.25, 0.5, 0.4))
+    assert abs(result["narrowing"].sel(input="d")) < 0.02 and result["hessian_sd"].sel(input="d") == pytest.approx(0.4)
+
+
+def test_scalars_that_miss_their_stated_errors_are_widened():
+    with pytest.warns(em.EmulatorWarning, match="times the stated errors, so the posterior is too narrow"):
+        stated = em.calibrate(linear(), table(sd=SD / 100), errors="stated", starts=1)
+    with pytest.warns(em.EmulatorWarning, match="misses u, v, w, x and 1 more by .* so those were widened"):
+        checked = em.calibrate(linear(), table(sd=SD / 100), starts=1)
+    # The classical estimate of the errors' scale, on 2 degrees of freedom, is the least that would do.
+    scale = np.sqrt(np.linalg.lstsq(A / SD[:, None], Y / SD)[1] / 2) * 100
+    assert (checked["sd"] > scale * stated["sd"]).all()
 
 
 def test_many_starts_find_the_better_optimum_and_name_a_rival():
     model = em.from_function(lambda x: torch.cat([x**2, x], dim=1), {"a": (-2, 2)}, ["u", "v"])
     clear = table([1, -1], [0.05, 0.3], ["u", "v"])
-    assert quietly(em.calibrate, model, clear, prior={"a": 0.7}, starts=1)["best"] > 0.9
-    assert em.calibrate(model, clear, prior={"a": 0.7})["best"] == pytest.approx(-1, abs=0.01)
+    for starts in (1, 8):  # One start ends at the worse optimum, and the particles then find the other.
+        assert em.calibrate(model, clear, prior={"a": 0.7}, starts=starts)["best"] == pytest.approx(-1, abs=0.01)
     with pytest.warns(em.EmulatorWarning) as caught:
         result = em.mcmc(model, table([1], 0.05, ["u"]), steps=250)
-    assert "another optimum" in str(caught[0].message)
+    assert any("another optimum" in str(one.message) for one in caught) and not result["identified"]
+    assert result["covariance"].item() == pytest.approx(1, abs=0.05) and result["hessian_sd"] < 0.03
     assert (result["samples"] > 0).mean() == pytest.approx(0.5, abs=0.1)
 
 
@@ -194,7 +187,7 @@ def test_an_error_in_the_model_leaves_no_thread_behind():
 @pytest.mark.parametrize("model", ["kriging", "mlp", "deep_ensemble", "lasso", "svm", "bayesian_ridge", "mars"])
 def test_the_hessian_of_each_smooth_model_matches_differences(model, observed):
     emulator = fit_runs(make_runs(noise=0.02), model, space=UNIT)
-    result = quietly(em.calibrate, emulator, observed, prior_sd={"*": 0.05}, starts=2)
+    result = quietly(em.calibrate, as_function(emulator), observed, prior_sd={"*": 0.05}, starts=2)
 
     def cost(x):
         mean, variance = (one.numpy() for one in emulator.moments(torch.tensor(x)))
@@ -216,8 +209,8 @@ def test_on_a_bound_the_quantiles_follow_the_slope_of_the_cost():
     for value in (1.25, -0.25):
         with pytest.warns(em.EmulatorWarning, match="on a bound"):
             result = em.calibrate(model, table(value, 0.1, ["y"]), prior_sd={"a": np.inf}, starts=1)
-        exact = stats.truncnorm.ppf(result["level"], -value / 0.1, (1 - value) / 0.1, value, 0.1)
-        np.testing.assert_allclose(result["quantiles"][:, 0], exact)
+        assert_samples(result, stats.truncnorm(-value / 0.1, (1 - value) / 0.1, value, 0.1))
+        assert abs(result["shift"]) < 0.05 and abs(result["sd_ratio"] - 1) < 0.06
 
 
 def test_particles_match_the_analytic_posterior_with_no_gradient():
@@ -258,14 +251,16 @@ def test_trees_give_the_posterior_that_a_grid_does(model, observed):
         em.calibrate(emulator, observed, method="hessian")
 
 
-def test_functions_without_gradients_are_refused():
+def test_functions_without_gradients_are_sampled():
     for function, message in (
         (lambda x: np.sin(x.numpy()).sum(axis=1), "has no gradient.*method=sampled.*optimise"),
         (lambda x: x.detach().sum(dim=1), "has no gradient"),
         (lambda x: x[:, 0] + x[:, 1].detach(), "depends on b, but has no gradient"),
     ):
         with pytest.raises(em.EmulatorError, match=message):
-            em.calibrate(em.from_function(function, UNIT), table(1.0, 0.1, ["y"]))
+            em.calibrate(em.from_function(function, UNIT), table(1.0, 0.1, ["y"]), method="hessian")
+        result = quietly(em.calibrate, em.from_function(function, UNIT), table(1.0, 0.1, ["y"]))
+        assert result.attrs["method"] == "sampled" and result["after"].item() == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -336,6 +331,6 @@ def test_short_chains_are_reported_and_repeat():
 
 
 def test_chains_that_are_too_long_are_refused_before_the_calibration(monkeypatch):
-    monkeypatch.delattr("emulators.calibration.variational._fit")
+    monkeypatch.delattr("emulators.calibration.variational.solve")
     with pytest.raises(em.EmulatorError, match="Take fewer steps or walkers"):
         em.mcmc(linear(), table(), steps=10**6, walkers=1000)

@@ -146,7 +146,9 @@ def test_a_simulator_is_calibrated_from_the_command_line(here, monkeypatch):
     assert (abs(pd.read_csv("results/calibration/best.csv")[["light_use", "alpha"]] - [1.2, 1.1]) < sds / 2).all(
         axis=None
     )
-    assert "histogram is of the particles" in Path("results/calibration/report.html").read_text(encoding="utf-8")
+    assert "What is projected, given the observations?" in Path("results/calibration/report.html").read_text(
+        encoding="utf-8"
+    )
     result = em.emergent_constraint(0.5 + X, Y, xr.load_dataset("results/calibration/posterior.nc"), input="alpha")
     assert result["observed_sd"] == pytest.approx(sds[1], rel=0.1)
 

@@ -1,6 +1,6 @@
 """Constrained projections: any output, before and after the observations. docs/projection.md has the method."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -23,7 +23,6 @@ from emulators.calibration.simulated import SimulatedTarget
 from emulators.calibration.targets import Target
 from emulators.calibration.variational import Calibrated, Options, cost_of, is_checked, solve, target_of
 from emulators.data.names import Names, select
-from emulators.data.rows import as_matrix
 from emulators.data.space import Space
 from emulators.data.table import Floats
 from emulators.devices import numpy_on_one_thread
@@ -77,10 +76,11 @@ def project(
         raise EmulatorError(f"{key} does not go with a result, which has its own parameters and prior.")
     # Switches vary among a match's points, like any other parameter.
     space = Space(replace(one, scale="log" if one.scale == "log" else "linear") for one in space_of(result))
-    if isinstance(model, Emulator):
-        space = space.select(name for name in space.names if name in model.space)
+    if isinstance(first := next(iter(model.values()), None) if isinstance(model, Mapping) else model, Emulator):
+        if missing := [name for name in first.inputs if name not in space]:
+            raise DataError(f"That result has no values of {listing(missing)}, which the emulator needs.")
+        space = space.select(first.inputs)
     target = target_of(model, observations, options | {"space": space})
-    as_matrix(some_sets(result, "prior", 1, 0), target.space.names)
     prior = Prior(target.space, target.device, None, None, None, {"*": np.inf}, None)
     return _bands(Cost(target, prior, options.get("observation_covariance")), result, outputs, options)
 

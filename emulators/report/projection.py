@@ -107,7 +107,9 @@ def courses(arrays: list[xr.DataArray]) -> Figure:
 
 def band_maps(array: xr.DataArray) -> Figure:
     median = array.sel(level=0.5)
-    panels = [(f"median, {stage}", median.sel(stage=stage), float(median.min()), float(median.max())) for stage in COLOURS]
+    panels = [
+        (f"median, {stage}", median.sel(stage=stage), float(median.min()), float(median.max())) for stage in COLOURS
+    ]
     figure = Figure(figsize=(WIDTH, 2.9), layout="constrained")
     for axes, (title, values, low, high) in zip(
         figure.subplots(1, 3), [*panels, ("narrowing of the 90 % interval", narrowing(array), 0, 1)], strict=True
