@@ -17,7 +17,7 @@ from emulators.errors import DataError, check_type, listing, warn
 from emulators.models.reduction import fill_gaps
 from emulators.validation.error_model import OUTLYING
 from emulators.validation.methods import held_out_errors
-from emulators.validation.scores import score
+from emulators.validation.scores import CHANGE_SCORES, score
 
 FEWEST_RUNS = 3
 LEAST_R2 = 0.2
@@ -129,5 +129,6 @@ def _with_scores(
         own = score(true, mean, sd, list(result["member"].to_numpy()), list(sums), [one.units for one in sums.values()])
     rows = [key for key, variable in result.variables.items() if "output" in variable.dims]
     rest = result.drop_dims("output")
+    own = own.assign({key: xr.full_like(own["r2"], np.nan) for key in CHANGE_SCORES})  # A sum is no series.
     joined = {key: xr.Variable.concat([result[key].variable, own[key].variable], "output") for key in rows}
     return rest.assign_coords({key: joined.pop(key) for key in rows if key in result.coords}).assign(joined)

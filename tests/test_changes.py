@@ -10,6 +10,7 @@ import xarray as xr
 from test_report import Page
 
 import emulators as em
+from emulators.cli import main
 from emulators.data.changes import changes, time_dimension
 from emulators.data.fields import Field, Layout, field_results
 from emulators.validation.scores import score
@@ -181,6 +182,25 @@ def test_the_report_shows_a_lost_trend_beside_a_good_level(tmp_path):
     assert any(sentence.endswith("Take care with the trend of stock.") for sentence in summary)
     page = Page(tmp_path / "report.html")
     assert "R² of change" in page.text and "Predicted against true change" in page.images
+
+
+def test_a_derived_change_is_predicted_and_scored_beside_its_series(fitted):
+    emulator = em.derive(fitted, {"gain": {"stock": {"mean": {"year": "2042-2047 minus 2000-2005"}}}})
+    scores = emulator.validation["leave_one_out"]
+    assert scores["r2"].sel(output="gain") > 0.99 and scores["change_r2"].sel(output="gain").isnull()
+    np.testing.assert_allclose(scores["rmse"].sel(output="gain"), scores["change_rmse"].sel(output="stock"), rtol=1e-3)
+
+
+def test_the_commands_give_the_score_of_the_change(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runs = stocks(30)
+    runs.assign(total=runs["a"] + runs["b"]).to_netcdf("runs.nc")
+    data = ["data.path=runs.nc", "data.inputs=[a,b]", "data.outputs=[total,stock]"]
+    for command in (["train", *data, "model=gp", "out=results", "validation.folds=2"], ["inspect"]):
+        main([*command, "checkpoint=stock.safetensors"])
+        assert "R² of change" in capsys.readouterr().out
+    found = pd.read_csv("results/scores.csv").groupby("output")["change_r2"].min()
+    assert found["stock"] > 0.9 and np.isnan(found["total"])
 
 
 def jules_series(folder, name):

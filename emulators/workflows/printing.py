@@ -1,5 +1,6 @@
 """What the commands show on the terminal."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ def score_table(result: Mapping[str, Any]) -> str:
     """From the dict form of a validation result."""
     headings = {"pmae": "PMAE %", "r2": "R²", "rmse": "RMSE", "crps": "CRPS", "coverage": "95 % coverage"}
     columns = {heading: result["data_vars"][name]["data"] for name, heading in headings.items()}
+    if change := result["data_vars"].get("change_r2"):
+        columns["R² of change"] = [None if r2 is None or math.isnan(r2) else r2 for r2 in change["data"]]
     return table(f"Scores ({result['attrs']['label']})", {"output": result["coords"]["output"]["data"], **columns})
 
 

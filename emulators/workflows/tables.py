@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from emulators.validation.scores import SCORES
+from emulators.validation.scores import CHANGE_SCORES, SCORES
 
 CSV_POINTS = 10_000
 TABLES = (
@@ -21,7 +21,11 @@ def result_tables(results: Mapping[str, Any], checks: xr.Dataset) -> Tables:
     from emulators.report.attribution import importance
     from emulators.report.results import STRICTEST_FIRST
 
-    scores = {name: results[name][list(SCORES)].to_dataframe() for name in STRICTEST_FIRST if name in results}
+    scores = {
+        name: results[name][[key for key in SCORES | CHANGE_SCORES if key in results[name]]].to_dataframe()
+        for name in STRICTEST_FIRST
+        if name in results
+    }
     tables = {"scores.csv": pd.concat(scores, names=["method"]).reset_index(), "checks.csv": checks.to_dataframe()}
     if (grid := results.get("grid_scores")) is not None:
         frame = grid[[name for name in SCORES if name in grid]].to_dataframe(["output", "scenario", "biome", "period"])

@@ -163,7 +163,7 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
     with suppress(OSError):
         resume_dir.rmdir()
     shown = emulator.validation.get("holdout", held_out)
-    print(score_table(shown[SHOWN].to_dict()))
+    print(score_table(shown[[key for key in (*SHOWN, "change_r2") if key in shown]].to_dict()))
     unshown = [name for name in emulator.derived if name not in shown["output"]]
     if unshown and (scores := emulator.strictest_validation(unshown)) is not None:
         print(score_table(scores[SHOWN].sel(output=unshown).to_dict()))
