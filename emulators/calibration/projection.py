@@ -1,6 +1,6 @@
-"""Constrained projections: any output under the prior, and given the observations. docs/projections.md has the method."""
+"""Constrained projections: any output, before and after the observations. docs/projection.md has the method."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -202,7 +202,7 @@ def _quantiles(*stages: Tensor) -> Floats:
     return np.stack(found)
 
 
-def _scalar(values: np.ndarray, dims: tuple[str, ...] = ()) -> xr.DataArray:
+def _scalar(values: np.ndarray, dims: Sequence[Hashable] = ()) -> xr.DataArray:
     return xr.DataArray(values[..., 0], dims=dims)
 
 

@@ -54,7 +54,7 @@ def first_errors(cost: Cost, mean: Floats, variance: Floats, checked: bool) -> E
 
 
 def checked_variances(cost: Cost, fit: Linearised, checked: bool) -> Errors:
-    """The variances that a fit calls for. Values still count in full: a stream that counted for less would fit worse."""
+    """The variances that a fit calls for. Values count in full, as a stream that counted for less would fit worse."""
     errors = cost.errors
     if cost.target.shared.size:
         errors = errors._replace(reference=np.where(fit.variance > 0, fit.variance, errors.reference))

@@ -107,12 +107,12 @@ def courses(arrays: list[xr.DataArray]) -> Figure:
 
 def band_maps(array: xr.DataArray) -> Figure:
     median = array.sel(level=0.5)
-    panels = [(f"median, {stage}", median.sel(stage=stage), median.min(), median.max()) for stage in COLOURS]
+    panels = [(f"median, {stage}", median.sel(stage=stage), float(median.min()), float(median.max())) for stage in COLOURS]
     figure = Figure(figsize=(WIDTH, 2.9), layout="constrained")
     for axes, (title, values, low, high) in zip(
         figure.subplots(1, 3), [*panels, ("narrowing of the 90 % interval", narrowing(array), 0, 1)], strict=True
     ):
-        figure.colorbar(draw_map(axes, values, vmin=float(low), vmax=float(high)), location="bottom", aspect=30)
+        figure.colorbar(draw_map(axes, values, vmin=low, vmax=high), location="bottom", aspect=30)
         axes.set_title(title)
     figure.suptitle(label_of(array.name, array.attrs["units"], 80), fontsize=10.5)
     return figure

@@ -102,8 +102,9 @@ def _describe(sides: Sides) -> str:
 
 def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
     sums = read_sums(study.derived, data.layout, data.units, {})
+    outputs = [*data.outputs, *sums]
     for target in filter(None, targets):
-        select(target.names, [*data.outputs, *sums], "emulated output")
+        select(target.predicted(outputs, {}).names, outputs, "emulated output")
         for name in target.fields.keys() & data.fields.keys():
             aligned(target.fields[name].value, data.fields[name].grid, f"The observed {name!r}", "the runs")
     if targets.observations:
@@ -188,9 +189,7 @@ def _folds(study: Study, model: str, sides: Sides) -> int:
 def _chosen_model(study: Study) -> tuple[str, dict[str, Any]]:
     """The model's name and settings."""
     name, settings = named_model(study.model)
-    # The config cannot tell the default from a choice, but the command line can.
-    asked = name not in (None, "auto") or "model=auto" in HydraConfig.get().overrides.task
-    return str(name) if asked else default_model(settings, bool(study.tune)), settings
+    return default_model(settings, bool(study.tune)) if name is None else str(name), settings
 
 
 def _refuse_other_model(study: Study) -> None:
