@@ -72,7 +72,7 @@ def test_a_linear_gaussian_problem_is_exact_with_emulator_variance_and_discrepan
     assert result["cost"] == pytest.approx(
         (miss @ np.linalg.solve(r, miss) + departure @ np.linalg.solve(b, departure)) / 2
     )
-    np.testing.assert_allclose(result["after_sd"] ** 2, (A @ covariance @ A.T).diagonal() + 0.04, rtol=0.05)
+    np.testing.assert_allclose(result["after_sd"], np.sqrt((A @ covariance @ A.T).diagonal() + 0.04), rtol=0.04)
 
 
 def test_full_covariances_are_exact_and_matched_by_name(tmp_path):
@@ -200,7 +200,7 @@ def test_the_hessian_of_each_smooth_model_matches_differences(model, observed):
     above, centre, below = cost(best + step), cost(best[None]), cost(best - step)
     assert (np.minimum(above, below) > centre).all()
     np.testing.assert_allclose(
-        (above + below - 2 * centre) / 1e-8, np.diag(np.linalg.inv(result["covariance"])), rtol=0.1
+        (above + below - 2 * centre) / 1e-8, np.diag(np.linalg.inv(result["hessian_covariance"])), rtol=0.1
     )
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, ndimage, special, stats
+from scipy import fft, special, stats
 
 from emulators.calibration.targets import Series
 from emulators.data.table import Floats
@@ -115,8 +115,8 @@ def spectrum(
     excess = grids.lagged_sums(left, axis) / count - amplitude * correlation * pairs
     excess[0] = 0
     chance_size = amplitude * np.sqrt((2 * correlation @ correlation - 1) / count)  # By Bartlett's formula.
-    runs = ndimage.label(excess > 0)[0]
-    clear = np.isin(runs, runs[excess > stats.norm.isf(FALSE_ALARMS / size) * chance_size])
+    runs = np.diff(np.sign(excess), prepend=0).astype(bool).cumsum()
+    clear = np.isin(runs, runs[abs(excess) > stats.norm.isf(FALSE_ALARMS / size / 2) * chance_size])
     if stands and not clear.any():
         return None
     unexplained = _power(clear * excess / pairs.clip(min=0.25) / amplitude).clip(min=0)

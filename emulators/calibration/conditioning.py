@@ -4,6 +4,7 @@ A draw starts as one held-out run's errors. Its misfit to the observations is th
 other runs' errors are mixed in. Each run is scaled as if the regression had not seen it.
 """
 
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,7 +45,10 @@ def condition(cost: Cost, target: EmulatedTarget, errors: Errors, x: Tensor, see
     random, tensor = torch.Generator().manual_seed(seed + 1), cost.prior.tensor
     mean, variance = (one.expand(len(x), -1) for one in target.predict(x[:, None]))
     errors = errors._replace(reference=variance.nanmean(dim=0).cpu().numpy(), inflation=np.ones(len(target.values)))
-    covariance = MisfitCovariance(target, cost.fits, cost.stated, errors, cost.matrices)
+    # The independent variance acts as the regression's ridge, of which few values beside many runs need little.
+    lighter, share = copy(target), min(1, len(target.values) / max(1, len(target.shared)))
+    lighter.independent = target.unseen + share * (target.independent - target.unseen)
+    covariance = MisfitCovariance(lighter, cost.fits, cost.stated, errors, cost.matrices)
     amplitude = covariance.amplitude(variance[None])
     stretch = covariance.stretch(variance[None], amplitude).sqrt()
 

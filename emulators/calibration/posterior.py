@@ -1,4 +1,4 @@
-"""A calibration's result as a dataset, and what the user must be told about it."""
+"""A calibration's result as a dataset."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
-from scipy import stats
 
 from emulators.calibration import laplace
-from emulators.calibration.autocorrelation import FALSE_ALARMS
 from emulators.calibration.chains import converged, diagnosed
 from emulators.calibration.fits import Fit
 from emulators.calibration.marginals import LEVELS, Marginal
@@ -17,13 +15,8 @@ from emulators.calibration.sampler import Walk
 from emulators.data.fields import nested
 from emulators.data.splits import spread_sample
 from emulators.data.table import Floats
-from emulators.errors import counted, listing, warn
 
 PRIOR_SAMPLES = 4000
-RIVAL_COST = 3
-"""Another optimum matters if its cost is within this of the best: a twentieth of the density."""
-RIVAL_DISTANCE = 4
-"""In the Hessian's standard deviations."""
 HALF_NORMAL = 1.32
 """How many sds the mean lies from a bound, for a Gaussian that peaks there."""
 BORNE_OUT = 0.15
@@ -89,8 +82,6 @@ def posterior(
         "baseline": "prior mean" if default_run is None else "default run",
         "errors": "checked" if checked else "stated",
     }
-    for message in _cautions(result, fit):
-        warn(message)
     return result
 
 
@@ -98,7 +89,7 @@ def _parameters(sampled: Sampled, before: Floats) -> xr.Dataset:
     """What the samples say of each parameter, beside those of the prior; and what the optimum does."""
     prior, optimum, unit = sampled.fit.cost.prior, sampled.fit.optimum, sampled.points
     x, slope = prior.physical(unit), prior.slope(optimum.point)
-    spread, covariance = _covariance(unit), _covariance(x)
+    spread, matrices = _covariance(unit), {"covariance": _covariance(x)}
     variance = spread.diagonal(axis1=1, axis2=2)
     # For a Gaussian, the covariance is S (B' + H) S, with B' the prior's precision and H the misfit's.
     share = (spread @ np.linalg.solve(_covariance(before[:, None]), spread)).diagonal(axis1=1, axis2=2) / variance
@@ -115,12 +106,15 @@ def _parameters(sampled: Sampled, before: Floats) -> xr.Dataset:
     if optimum.particles is None:
         sd, sampled_sd = np.sqrt(optimum.covariance.diagonal(axis1=1, axis2=2)), columns["sd"]
         columns |= {"hessian_sd": slope * sd, "beyond": optimum.pull * sd, "on_bound": abs(optimum.point - 0.5) >= 0.5}
-        hessian = optimum.covariance * slope[:, None] * slope[..., None]
+        hessian = matrices["hessian_covariance"] = optimum.covariance * slope[:, None] * slope[..., None]
         margin = max(BORNE_OUT, 8 / np.sqrt(len(x))) * sampled_sd[:, None] * sampled_sd[..., None]
-        covariance = np.where((abs(hessian - covariance) < margin).all(axis=(1, 2), keepdims=True), hessian, covariance)
-    return xr.Dataset({key: (("site", "input"), value) for key, value in columns.items()}).assign(
+        borne_out = (abs(hessian - matrices["covariance"]) < margin).all(axis=(1, 2), keepdims=True)
+        matrices["covariance"] = np.where(borne_out, hessian, matrices["covariance"])
+    return xr.Dataset(
+        {key: (("site", "input"), value) for key, value in columns.items()}
+        | {key: (("site", "input", "other_input"), matrix) for key, matrix in matrices.items()}
+    ).assign(
         quantiles=(("site", "level", "input"), np.quantile(x, LEVELS, axis=0).swapaxes(0, 1)),
-        covariance=(("site", "input", "other_input"), covariance),
         cost=("site", optimum.cost),
     )
 
@@ -142,7 +136,7 @@ def _fit(joint: Sampled, sites: Fit | None, default_run: Floats | None) -> xr.Da
     if sites is not None:
         fits["site_after"] = laplace.moments(cost, sites.optimum.point)[0]
     columns = pd.DataFrame({"observed": values["observed"], "observed_sd": np.sqrt(cost.stated), **fits})
-    some = joint.points[spread_sample(len(joint.points), int(np.clip(2**23 // len(values), 100, 2000)))]
+    some = joint.points[spread_sample(len(joint.points), int(np.clip(2**23 // len(values), 100, 4000)))]
     with torch.no_grad():
         spread = np.nanvar(torch.cat([cost.predict(one).mean for one in cost.prior.tensor(some).split(256)]).cpu(), 0)
     columns["after_sd"] = np.sqrt(emulated + spread)
@@ -182,56 +176,3 @@ def _fit(joint: Sampled, sites: Fit | None, default_run: Floats | None) -> xr.Da
     for name, maps in target.fields(columns[["observed", "before", "after"]]).items():
         result = result.merge(nested(maps, name.replace("/", " ")))
     return result
-
-
-def _cautions(result: xr.Dataset, fit: Fit) -> list[str]:
-    names = result["input"].to_numpy()
-    found = []
-    if len(bound := names[result["on_bound"].to_numpy()]):
-        found.append(
-            f"The optimum is on a bound of {listing(bound)}. The range may be too narrow, or the parameter may be "
-            "making up for a fault of the model."
-        )
-    if len(loose := names[~result["identified"].to_numpy()]):
-        found.append(
-            f"The observations do not identify {listing(loose)}. Where a parameter's effect is too weak, or others can "
-            "undo it, or several values fit, the prior sets its spread."
-        )
-    if count := int(_rivals(fit).sum()):
-        found.append(
-            f"{counted(count, 'start')} ended at another optimum that fits nearly as well. The samples and quantiles "
-            "cover them all, and best is only one."
-        )
-    if len(unsettled := names[~result["converged"].to_numpy()]):
-        found.append(
-            f"The chains have not converged for {listing(unsettled)}: R-hat is up to {result['r_hat'].max():.3g}, and "
-            f"the effective sample size as low as {result['ess'].min():.0f}. Take more steps, with mcmc."
-        )
-    return found + _misses(result, fit)
-
-
-def _rivals(fit: Fit) -> np.ndarray:
-    """Which starts ended in another optimum that is nearly as good."""
-    offset = fit.ends[:, 0] - fit.optimum.point
-    distance = (offset * np.linalg.lstsq(fit.optimum.covariance[0], offset.T)[0].T).sum(axis=1)
-    return (fit.costs[:, 0] < fit.optimum.cost + RIVAL_COST) & (distance > RIVAL_DISTANCE**2)
-
-
-def _misses(result: xr.Dataset, fit: Fit) -> list[str]:
-    """Scalars whose errors had to be widened, and a misfit that is still too large for the errors."""
-    cost, found = fit.cost, []
-    scalars = np.concatenate([[], *(one.rows for one in cost.target.series if one.stem is not None)]).astype(int)
-    if len(widened := scalars[cost.errors.added[scalars] > 0]):
-        ratio = np.median((1 - cost.errors.added / result["error_sd"].to_numpy() ** 2)[widened] ** -0.5)
-        found.append(
-            f"The best fit misses {listing(result['value_label'].to_numpy()[widened], 4)} by {ratio:.2g} times the "
-            "stated errors, so those were widened to match. conflicts tells whether a few observations are the cause."
-        )
-    with torch.no_grad():
-        squares = float(cost.squares(cost.prior.tensor(fit.optimum.point)[None]).sum())
-    if squares > stats.chi2.isf(FALSE_ALARMS, count := int(result["fitted"].sum())):
-        found.append(
-            f"The best fit misses by {np.sqrt(squares / count):.2g} times the stated errors, so the posterior "
-            "is too narrow. Allow for the simulator's own error, as a discrepancy."
-        )
-    return found

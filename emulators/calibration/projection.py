@@ -70,18 +70,19 @@ def project(
     if result is None:
         cost = cost_of(model, observations, options)
         _chosen(cost.target, outputs)
-        return _bands(cost, solve(cost, {"each_site": False} | options), outputs, options)
+        return _bands(cost, solve(cost, {"each_site": False} | options, for_outputs=True), outputs, options)
     for key in (key for key in options if key not in WITH_RESULT):
         check_choice("option", key, Options.__annotations__)
         raise EmulatorError(f"{key} does not go with a result, which has its own parameters and prior.")
-    # Switches vary among a match's points, like any other parameter.
-    space = Space(replace(one, scale="log" if one.scale == "log" else "linear") for one in space_of(result))
+    space = space_of(result)
     if isinstance(first := next(iter(model.values()), None) if isinstance(model, Mapping) else model, Emulator):
         if missing := [name for name in first.inputs if name not in space]:
             raise DataError(f"That result has no values of {listing(missing)}, which the emulator needs.")
         space = space.select(first.inputs)
     target = target_of(model, observations, options | {"space": space})
-    prior = Prior(target.space, target.device, None, None, None, {"*": np.inf}, None)
+    # Switches vary among a match's points, like any other parameter.
+    space = Space(replace(one, scale="linear") if one.scale == "switch" else one for one in target.space)
+    prior = Prior(space, target.device, None, None, None, {"*": np.inf}, None)
     return _bands(Cost(target, prior, options.get("observation_covariance")), result, outputs, options)
 
 

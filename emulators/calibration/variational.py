@@ -9,6 +9,7 @@ import xarray as xr
 from scipy.stats import qmc
 
 from emulators.calibration import laplace
+from emulators.calibration.cautions import ambiguities, faults
 from emulators.calibration.cost import Cost
 from emulators.calibration.emulated import EmulatedTarget
 from emulators.calibration.fits import annealed_fit
@@ -24,7 +25,7 @@ from emulators.data.space import SpaceLike
 from emulators.data.table import Floats, Source
 from emulators.devices import numpy_on_one_thread
 from emulators.emulator import Emulator
-from emulators.errors import DataError, EmulatorError, check_choice, check_count
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, warn
 from emulators.simulators.sites import Sites
 
 Calibrated: TypeAlias = Emulator | Mapping[str, Emulator] | Simulator | Sites
@@ -147,8 +148,10 @@ def cost_of(model: Calibrated, observations: Any, options: Options) -> Cost:
 
 @torch.inference_mode(False)
 @numpy_on_one_thread()
-def solve(cost: Cost, options: Options, walkers: int | None = None, steps: int | None = None) -> xr.Dataset:
-    """Fit all sites together, and then each alone."""
+def solve(
+    cost: Cost, options: Options, walkers: int | None = None, steps: int | None = None, *, for_outputs: bool = False
+) -> xr.Dataset:
+    """Fit all sites together, and then each alone. `for_outputs` leaves out the warnings that are no fault there."""
     target, prior, checked = cost.target, cost.prior, is_checked(cost, options)
     count = check_count("starts", options.get("starts", 8), 1, MOST_STARTS)
     seed = check_count("seed", options.get("seed", 0), 0)
@@ -166,7 +169,10 @@ def solve(cost: Cost, options: Options, walkers: int | None = None, steps: int |
         fit, sampler = annealed_fit(cost.for_each_site(), starts, checked, seed, FEW_CHAINS)
         sites = Sampled(fit, sampler.settled())
     target.check_range(prior.complete(prior.tensor(joint.fit.optimum.point)))
-    return posterior(joint, sites, default_run, checked, seed)
+    result = posterior(joint, sites, default_run, checked, seed)
+    for message in ([] if for_outputs else ambiguities(result, joint.fit)) + faults(result, joint.fit):
+        warn(message)
+    return result
 
 
 def is_checked(cost: Cost, options: Options) -> bool:
