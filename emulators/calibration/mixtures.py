@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 EDGE = 1e-15
+TRIAL_STEPS = 2
+"""Of expectation-maximisation, after which the worse coordinates are dropped."""
 WIDE_SHARE = 0.1
 """The weight of the wider copy of each component, whose tails must outreach the posterior's."""
 
@@ -29,10 +31,13 @@ class Mixture:
     """(fits, components, inputs, inputs): the Cholesky factors of the covariances."""
 
     @cached_property
-    def _whitening(self) -> tuple[Tensor, Tensor]:
+    def _whitening(self) -> tuple[Tensor, Tensor, Tensor]:
+        """One affine map for all components, from the first one's mean; and each one's log density at its own."""
         eye = torch.eye(self.means.shape[-1]).to(self.means)
         levels = self.log_weights - self.roots.diagonal(dim1=-2, dim2=-1).log().sum(dim=-1)
-        return torch.linalg.solve_triangular(self.roots, eye, upper=False).mT.contiguous(), levels[..., None]
+        inverse = torch.linalg.solve_triangular(self.roots, eye, upper=False).mT
+        offset = ((self.means[:, :1] - self.means)[:, :, None] @ inverse).flatten(1)[:, None]
+        return inverse.transpose(1, 2).flatten(2), offset, levels[..., None]
 
     def from_cube(self, unit: Tensor) -> Tensor:
         return _coordinates(unit, self.probit)
@@ -42,8 +47,9 @@ class Mixture:
 
     def log_parts(self, y: Tensor) -> Tensor:
         """(fits, components, points): each component's part of the density in the cube, but for a constant."""
-        inverse, levels = self._whitening
-        distance = torch.linalg.vector_norm((y[:, None] - self.means[:, :, None]) @ inverse, dim=-1).square_()
+        inverse, offset, levels = self._whitening
+        white = torch.baddbmm(offset, y - self.means[:, :1], inverse).unflatten(-1, self.means.shape[1:])
+        distance = torch.linalg.vector_norm(white, dim=-1).square_().mT
         stretch = (y.square().sum(dim=-1) + y.shape[-1] * math.log(2 * math.pi))[:, None] * self.probit
         return torch.add(levels, stretch - distance, alpha=0.5)
 
@@ -78,13 +84,15 @@ def fit_mixture(unit: Tensor, weights: Tensor, shares: Tensor, distinct: float, 
     probit = torch.arange(2 * fits, device=unit.device)[:, None, None] >= fits
     y, weights = _coordinates(unit.repeat(2, 1, 1), probit), weights.repeat(2, 1)
     shares = shares.repeat(2, 1, 1)
-    for _ in range(steps):
+    for step in range(steps):
         mixture = maximised(probit, y, shares * weights[:, None], distinct)
         parts = mixture.log_parts(y)
-        shares = parts.softmax(dim=1)
-    scores = (parts.logsumexp(dim=1) * weights).sum(dim=1).view(2, fits)
-    better = scores.argmax(dim=0) * fits + torch.arange(fits, device=unit.device)
-    return Mixture(*(one[better] for one in (probit, mixture.log_weights, mixture.means, mixture.roots)))
+        shares = (parts - parts.amax(dim=1, keepdim=True)).clamp_min_(-60).softmax(dim=1)  # Denormals are slow.
+        if step == TRIAL_STEPS - 1:
+            scores = (parts.logsumexp(dim=1) * weights).sum(dim=1).view(2, fits)
+            better = scores.argmax(dim=0) * fits + torch.arange(fits, device=unit.device)
+            probit, y, shares, weights = (one[better] for one in (probit, y, shares, weights))
+    return maximised(probit, y, shares * weights[:, None], distinct)
 
 
 def maximised(probit: Tensor, y: Tensor, weights: Tensor, distinct: float) -> Mixture:
@@ -92,8 +100,8 @@ def maximised(probit: Tensor, y: Tensor, weights: Tensor, distinct: float) -> Mi
     weights = weights + 1e-12 * weights.sum(dim=1, keepdim=True)
     total = weights.sum(dim=2)
     means = weights @ y / total[..., None]
-    centred = y[:, None] - means[:, :, None]
-    scatter = (centred * weights[..., None]).mT @ centred
+    centred = (y[:, None] - means[:, :, None]).mul_(weights.sqrt()[..., None])
+    scatter = centred.mT @ centred
     borrowed = (y.shape[-1] + 1) / distinct
     scatter.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-12).add_(1e-30)  # Too few distinct points would leave no root.
     pooled = scatter.sum(dim=1, keepdim=True)

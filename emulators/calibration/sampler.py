@@ -13,6 +13,7 @@ from torch import Tensor
 
 from emulators.calibration.chains import converged, diagnosed
 from emulators.calibration.mixtures import Mixture, fit_mixture, maximised
+from emulators.data.splits import spread_sample
 from emulators.data.table import Floats
 from emulators.errors import EmulatorError
 from emulators.progress import progress
@@ -28,6 +29,8 @@ EFFECTIVE_SAMPLES = 1000
 SAMPLES = 8192
 MOST_EVALUATIONS = 1_000_000
 """By the chains, after which they are reported as they stand."""
+MOST_POOLED = 5000
+"""Points from which a proposal is learned."""
 HESSIAN_SHARE = 0.05
 
 
@@ -70,7 +73,7 @@ class Sampler:
                 rise = _rise(self.costs, 1 - self.beta)
                 self.beta = self.beta + rise
                 weights = (-rise * self.costs).nan_to_num(-torch.inf).softmax(dim=1)
-                mixture = fit_mixture(self.points, weights, shares, KEPT_SHARE * self._distinct, 3)
+                mixture = fit_mixture(self.points, weights, shares, KEPT_SHARE * self._distinct, 2)
                 self._renew(mixture.with_tails(), weights)
                 shares = mixture.log_parts(mixture.from_cube(self.points)).softmax(dim=1)
                 update(int(100 * (least := float(self.beta.min()))))
@@ -102,26 +105,28 @@ class Sampler:
         """Chains with a fixed proposal: for so many `steps`, less a quarter, or else until they have converged."""
         proposal = self._settle()
         # A chain must be long enough for R-hat, so where steps are worth little there are fewer chains.
-        chains = chains or int(np.clip(2 ** round(math.log2(600 * self._rate)), 64, min(CHAINS, self.chains)))
+        chains = chains or int(np.clip(2 ** round(math.log2(400 * self._rate)), 64, min(CHAINS, self.chains)))
         state = self._resampled(torch.ones_like(self.costs), chains)
         if steps is not None:
             warm = self._walk(proposal, *state, steps // 4, max(1, steps // 400), "Warming up")
             proposal = self._learned(warm.points.flatten(1, 2), 4 * self._distinct) if steps >= 400 else proposal
             return self._walk(proposal, warm.points[:, -1], warm.costs[:, -1], steps - steps // 4, 1, "Sampling")
-        draws = SAMPLES * self.chains // CHAINS // chains
-        length, spent = max(draws, min(32 / self._rate, 500)), 0
-        while True:
-            thin = round(length / draws)
-            walk = self._walk(proposal, *state, thin * draws, thin, "Sampling")
-            spent, length = spent + thin * draws * chains, 2 * length
-            if spent + length * chains > MOST_EVALUATIONS or _enough(walk):
-                return walk
-            proposal = self._learned(walk.points.flatten(1, 2), 6 * self._distinct)
-            state = walk.points[:, -1], walk.costs[:, -1]
+        draws = SAMPLES * min(self.chains, CHAINS) // CHAINS // chains
+        thin = max(1, round(min(24 / self._rate, 400) / draws))
+        whole = self._walk(proposal, *state, thin * draws, thin, "Sampling")
+        while not _enough(whole) and whole.costs[0].numel() * thin * 1.5 < MOST_EVALUATIONS:
+            proposal = self._learned(whole.points.flatten(1, 2), 6 * self._distinct)
+            steps = thin * (whole.costs.shape[1] // 2)
+            walk = self._walk(proposal, whole.points[:, -1], whole.costs[:, -1], steps, thin, "Sampling")
+            points, costs = torch.cat([whole.points, walk.points], 1), torch.cat([whole.costs, walk.costs], 1)
+            every = costs.shape[1] // draws
+            whole, thin = Walk(points[:, every - 1 :: every], costs[:, every - 1 :: every], walk.acceptance), thin * every
+        return whole
 
     def _learned(self, pool: Tensor, distinct: float) -> Mixture:
+        pool = pool[:, spread_sample(pool.shape[1], MOST_POOLED).tolist()]
         even = pool.new_full(pool.shape[:2], 1 / pool.shape[1])
-        mixture = fit_mixture(pool, even, self._first_shares(pool, distinct), distinct, 12)
+        mixture = fit_mixture(pool, even, self._first_shares(pool, distinct), distinct, 10)
         if self._guess is not None:
             guess = mixture.from_cube(self._guess)
             even = guess.new_full((len(guess), 1, guess.shape[1]), 1 / guess.shape[1])
