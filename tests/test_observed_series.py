@@ -252,7 +252,8 @@ def test_tower_fluxes_conserve_carbon_and_energy():
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:The optimum is on a bound", "ignore:The observations do not identify")
-def test_the_callmip_example_fits_every_value_with_the_files_uncertainty(real_data, monkeypatch):
+def test_the_callmip_example_fits_every_value_with_the_files_uncertainty(real_data, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EMULATORS_DATA", str(real_data))
     example = runpy.run_path(ROOT / "examples/callmip/calibrate.py")
     files = [xr.load_dataset(path) for path in example["observations"].values()]
@@ -260,3 +261,6 @@ def test_the_callmip_example_fits_every_value_with_the_files_uncertainty(real_da
     np.testing.assert_allclose(example["result"]["observed_sd"], stated[~np.isnan(stated)])
     rmse = example["result"]["rmse"].sel(split="train", stream=["NEE_daily", "Qle_daily"])
     assert (rmse.sel(fit="after") < rmse.sel(fit="before")).all()
+    bands, runs = (xr.load_dataset(f"results/callmip/{name}.nc") for name in ("bands", "constrained_ensemble"))
+    low, high = bands["NEE_daily"].sel(stage="constrained", level=[0.05, 0.95]).to_numpy()
+    assert ((low <= runs["NEE_daily"]) & (runs["NEE_daily"] <= high)).mean() == pytest.approx(0.9, abs=0.06)

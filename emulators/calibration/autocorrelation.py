@@ -99,7 +99,9 @@ def spectrum(
     """
     size, count = grids.shape[axis], len(residual)
     before, gap = grids.neighbours(axis)
-    lag_one = LAG_ONE if np.count_nonzero(gap) >= FEWEST_VALUES - 1 else LAG_ONE[:1]
+    # An error that outlasts the series is a bias. It cannot be told from the parameters, unless they fail to mimic it.
+    longest = size if np.count_nonzero(gap) >= FEWEST_VALUES - 1 else 1
+    lag_one = LAG_ONE[(1 + LAG_ONE) / (1 - LAG_ONE) <= longest]
     chance, variance = _posterior(lag_one, np.column_stack([absorbed, residual]), before, gap, suspect)
     correlations = lag_one[:, None] ** np.arange(size)
     if stands := not suspect and chance[0].sum() > INDEPENDENT:

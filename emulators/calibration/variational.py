@@ -21,6 +21,7 @@ from emulators.calibration.targets import Target
 from emulators.data.covariances import Covariance
 from emulators.data.names import Names
 from emulators.data.observed_fields import as_variables
+from emulators.data.series import Sd
 from emulators.data.space import SpaceLike
 from emulators.data.table import Floats, Source
 from emulators.devices import numpy_on_one_thread
@@ -48,7 +49,7 @@ class Options(TypedDict, total=False):
     prior_covariance: Covariance | None
     observation_covariance: Covariance | Mapping[str, Covariance] | None
     streams: Names | None
-    sd: float | Mapping[str, float] | None
+    sd: Sd
     errors: str
     method: str | None
     each_site: bool
@@ -72,7 +73,7 @@ def calibrate(model: Calibrated, observations: Any = None, **options: Unpack[Opt
         prior_covariance: The matrix B, in place of `prior_sd`.
         observation_covariance: The matrix R, in place of the observations' sd; or one for each site by name.
         streams: Which of a simulator's streams to fit. By default, all that the table has.
-        sd: The error of each of a simulator's streams, or of all, if one number serves.
+        sd: The error of a simulator's streams: a number or a column's name, or these by stream.
         errors: `checked` widens the observations' errors, and counts correlated values for less, where the
             residuals reject what was stated. `stated` takes them as given.
         method: How the optimum is found: `hessian`, by gradients; or `sampled`, the default where there are none.

@@ -53,4 +53,15 @@ def simulator(p: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: fluxes[flux].flatten(-2) @ to_rows for name, flux in names.items()}
 
 
-result = em.calibrate(simulator, observations, space=space)
+result = em.calibrate(simulator, observations, space=space, each_site=False)
+bands = em.project(simulator, observations, result=result)  # On every day, observed or not.
+
+out = Path("results/callmip")
+print(*em.write_report(out / "report.html", result, bands, title="The teaching model at two towers"), sep="\n")
+bands.to_netcdf(out / "bands.nc")
+for stage in ("prior", "constrained"):
+    sets = em.parameter_sets(result, 100, stage=stage)
+    sets.to_csv(out / f"{stage}_sets.csv", index=False)
+    runs = simulator({name: torch.tensor(sets[[name]].to_numpy()) for name in sets})
+    ensemble = {name: (("member", "row"), values.numpy()) for name, values in runs.items()}
+    xr.Dataset(ensemble, {key: bands[key].variable for key in ("site", "time")}).to_netcdf(out / f"{stage}_ensemble.nc")
