@@ -19,7 +19,7 @@ data: # runs to fit an emulator to first, in place of a checkpoint
   weights: null
   test: null # other runs, to score it on
 model: auto
-simulator: null # file.py:function or module:function, in torch, in place of a checkpoint; it needs space and a table of observations
+simulator: null # file.py:function or module:function, in torch, in place of a checkpoint; it needs space, and a table of observations or one for each site
 flux_table: null # monthly weather, GPP and ET at flux sites: calibrates the built-in land model instead
 sites: null # of that table; by default all
 streams: null # of a simulator; by default all
@@ -30,12 +30,12 @@ prior: null # means by name; by default each default, or the middle of the range
 prior_sd: null # by name; by default 40 % of the range, and inf is flat (.inf in a YAML file)
 prior_covariance: null # a table with names down its first column and across its top
 observation_covariance: null # likewise, or one for each site
-errors: checked # against the residuals of series and fields; or stated
-method: null # hessian; or sampled, which needs no gradient and is the default for trees
+errors: checked # against the residuals; or stated
+method: null # how the optimum is found: hessian; or sampled, the default where there is no gradient
 each_site: true # also calibrate each site alone
 starts: 8
 mcmc:
-  steps: 0 # 2000 is a good first try
+  steps: 0 # of each chain; 0 runs them until they converge
   walkers: null
 out: results/calibration # the folder for results and the report
 title: null

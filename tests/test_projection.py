@@ -172,7 +172,7 @@ def test_the_commands_project(shared_error, tmp_path, monkeypatch):
 
 
 def held(bands, truth):
-    low, high = bands.sel(stage="constrained", level=[0.05, 0.95]).to_numpy()
+    low, high = (bands.sel(stage="constrained", level=level).to_numpy() for level in (0.05, 0.95))
     return (low <= truth) & (truth <= high)
 
 

@@ -12,5 +12,3 @@ observations: ${oc.env:EMULATORS_DATA,../shared/data}/clm5_fields/observed.nc
 observed:
   sd: 0 # The map comes with none.
 default_run: ${oc.env:EMULATORS_DATA,../shared/data}/clm5_fields/default_run.nc
-mcmc:
-  steps: 2000

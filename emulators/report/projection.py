@@ -91,6 +91,7 @@ def intervals(arrays: list[xr.DataArray]) -> Figure:
 
 def courses(arrays: list[xr.DataArray]) -> Figure:
     figure, panels = panel_grid(len(arrays), min(2, len(arrays)), 2.9, "", "")
+    figure.set_layout_engine("constrained")
     for axes, array in zip(panels, arrays, strict=True):
         x = label_axis(axes, array[array.dims[-1]], "x")
         for stage, colour in COLOURS.items():
@@ -102,6 +103,8 @@ def courses(arrays: list[xr.DataArray]) -> Figure:
                 axes.errorbar(x, array["observed"], 1.645 * array["observed_sd"], fmt="none", color="black", lw=0.4)
             axes.plot(x, array["observed"], ".", color="black", markersize=3 if few else 0.8, zorder=2 if few else 0)
         axes.set_title(label_of(array.name, array.attrs["units"], 60), y=1)
+        if x.dtype.kind == "f":
+            axes.locator_params("x", integer=True)
     return figure
 
 

@@ -81,12 +81,15 @@ def _cross_validated(net: Net, table: Table, files: list[Path | None]) -> tuple[
 def _gain_from_all_rows(members: Members, table: Table, held_out: Tensor) -> Tensor | float:
     """The final nets have a fold more to learn from than the trials, so their variance is up to a fifth less.
 
-    Noise does not shrink. Its share is taken to be what the nets leave unexplained in their own rows.
+    Noise does not shrink. Its share is taken to be what the nets leave unexplained in their own rows. And the learning
+    curve starts flat: an error variance of 1 / (1 + rows / k) falls in proportion to the share that is explained.
     """
     if not table.small:
         return 1.0
     own, unseen = ((one - table.y).abs().nanmean(dim=0) for one in (_predicted(members, table.x)[0].mean(0), held_out))
-    return 1 - (1 - (own / unseen).nan_to_num(1).clamp_max(1) ** 2) / table.folds
+    spread = (table.y - table.y.nanmean(dim=0)).square().nanmean(dim=0)
+    unexplained = ((held_out - table.y).square().nanmean(dim=0) / spread).nan_to_num(1).clamp_max(1)
+    return 1 - (1 - (own / unseen).nan_to_num(1).clamp_max(1) ** 2) * (1 - unexplained) / table.folds
 
 
 def _predicted(members: Members, x: Tensor) -> list[Tensor]:
