@@ -144,6 +144,14 @@ def test_many_starts_find_the_better_optimum_and_name_a_rival():
     assert (result["samples"] > 0).mean() == pytest.approx(0.5, abs=0.1)
 
 
+def test_the_posterior_keeps_out_of_where_runs_collapse():
+    runs = make_runs(200)
+    runs.loc[runs["c"] > 0.7, ["y", "z"]] = -5
+    emulator = em.fit(quietly(em.read, runs, INPUTS, ["y"], UNIT, collapsed="y < -4"), "gp")
+    sets = em.parameter_sets(quietly(em.calibrate, emulator, table(1.0, 0.1, ["y"])), 1000)
+    assert (sets["c"] > 0.75).mean() < 0.01 and (sets["c"] > 0.6).mean() > 0.1
+
+
 def test_parameters_can_be_held():
     space = WIDE | {"b": {"lower": 0, "upper": 1, "scale": "switch"}}
     with pytest.raises(em.EmulatorError, match="'b' is a switch"):

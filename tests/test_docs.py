@@ -120,3 +120,14 @@ def test_nothing_is_left_out_of_the_references():
     assert [name for name in em.__all__ if f"`{name}`" not in api] == []
     assert [name for name in COMMANDS if f"`emulators {name}`" not in keys or f"\n  {name} " not in HELP] == []
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_page_on_projections(files):
+    runs = pd.read_csv("runs.csv").eval("z = npp + cVeg / 10")
+    em.fit(em.read(runs, "a:c", ["npp", "cVeg", "z"])).save("y.safetensors")
+    exec("\n".join(blocks("docs/projection.md", "python")), names := {})
+    for words in commands("docs/projection.md"):
+        main(words)
+    band = pd.read_csv("results/projection/bands.csv").set_index("stage")["q50"]
+    assert band["constrained"] == pytest.approx(names["bands"]["z"].sel(stage="constrained", level=0.5).item())
+    assert names["posterior"].shape == names["prior"].shape == (100, 3)

@@ -177,19 +177,23 @@ def held(bands, truth):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("source", [em.calibrate, em.sample_nroy])
+@pytest.mark.parametrize("source", [em.calibrate, em.history_match])
 @pytest.mark.parametrize("count", [1, 40])
 def test_bands_hold_the_truth_in_twin_experiments(source, count):
     """The first of 60 synthetic outputs are observed, through 40 runs, and the last 20 are projected."""
-    emulators, hits = [fitted(curves, "abcd", 40, seed) for seed in range(5)], []
+    emulators, hits, own = [fitted(curves, "abcd", 40, seed) for seed in range(5)], [], []
+    more = [100_000] if source is em.history_match else []
     for seed in range(100):
         random, emulator = np.random.default_rng(seed), emulators[seed % 5]
-        truth = curves((PRIOR if source is em.calibrate else stats.uniform).rvs(size=(1, 4), random_state=random))[0]
+        x = (PRIOR if source is em.calibrate else stats.uniform).rvs(size=(1, 4), random_state=random)
+        truth, (mean, variance) = curves(x)[0], emulator.moments(torch.tensor(x))
+        own.append((abs(mean[0].numpy() - truth) < 1.645 * variance[0].sqrt().numpy())[40:])
         observed = table(random.normal(truth[:count], 0.03), 0.03, emulator.outputs[:count])
-        bands = quietly(em.project, emulator, observed, result=quietly(source, emulator, observed))
+        bands = quietly(em.project, emulator, observed, result=quietly(source, emulator, observed, *more))
         hits.append(held(bands.to_dataarray(), truth)[40:])
-    print(f"\n{count} observed, from {source.__name__}: {np.mean(hits):.3f}")
-    assert 0.85 <= np.mean(hits) <= 0.96
+    print(f"\n{count} observed, from {source.__name__}: {np.mean(hits):.3f}; the emulator's own {np.mean(own):.3f}")
+    # Where the emulator's error is most of a band, that is as cautious as the emulator's own interval.
+    assert 0.85 <= np.mean(hits) <= max(0.96, np.mean(own) + 0.02)
 
 
 @pytest.mark.long

@@ -18,6 +18,7 @@ from emulators.data.table import tidy
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_type, listing
 from emulators.matching.criterion import Criterion
+from emulators.matching.failures import Collapse
 from emulators.matching.terms import Terms
 from emulators.models.base import Moments
 from emulators.models.trees import Trees
@@ -59,6 +60,15 @@ class EmulatedTarget(Target):
             part.predict(own) for part, own in zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
         ]
         return Predicted(*map(_joined, zip(*parts, strict=True)))
+
+    def collapse_chance(self, x: Tensor) -> Tensor | None:
+        if not any(part.collapse for part in self.parts):
+            return None
+        pairs = zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
+        return torch.stack(
+            [part.collapse.probability(own[:, part.inputs]) if part.collapse else 0 * own[:, 0] for part, own in pairs],
+            dim=1,
+        )
 
     def _take_errors(self) -> None:
         """Sites whose emulators were fitted to the same runs share their errors, as one emulator's outputs do."""
@@ -133,6 +143,8 @@ class _Site:
         self.columns, self.names = self.lined_up.cells, criterion.observations.names
         self.inputs = [space.names.index(name) for name in emulator.inputs]
         self.predictor = emulator.reduced.predictor.selected(self.lined_up.columns)
+        collapse = Collapse.of(self.lined_up, 0.05)
+        self.collapse = collapse.model if collapse and collapse.ruled_out else None
         scalars = criterion.observations.to_frame().iloc[: self.scalars]
         frames = [
             scalars.rename(columns={"name": "stream", "value": "observed"}).assign(label=scalars["name"], weight=1.0)

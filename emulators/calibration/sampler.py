@@ -120,7 +120,10 @@ class Sampler:
             walk = self._walk(proposal, whole.points[:, -1], whole.costs[:, -1], steps, thin, "Sampling")
             points, costs = torch.cat([whole.points, walk.points], 1), torch.cat([whole.costs, walk.costs], 1)
             every = costs.shape[1] // draws
-            whole, thin = Walk(points[:, every - 1 :: every], costs[:, every - 1 :: every], walk.acceptance), thin * every
+            whole, thin = (
+                Walk(points[:, every - 1 :: every], costs[:, every - 1 :: every], walk.acceptance),
+                thin * every,
+            )
         return whole
 
     def _learned(self, pool: Tensor, distinct: float) -> Mixture:

@@ -86,6 +86,10 @@ class Target(ABC):
     def predict(self, x: Tensor) -> Predicted:
         """At every parameter in its own units: (runs, 1, parameters), or (runs, sites, parameters) to vary by site."""
 
+    def collapse_chance(self, x: Tensor) -> Tensor | None:
+        """(runs, sites): the probability that a run collapses, where the observations show that the truth did not."""
+        return None
+
     def fields(self, columns: pd.DataFrame) -> dict[str, xr.Dataset]:
         """These columns, which follow `values`, on the grid of each stream that has one."""
         return {}
