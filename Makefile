@@ -49,6 +49,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/sobol.py
 	$(BIN)/python benchmarks/waves.py
 	$(BIN)/python benchmarks/posterior.py
+	$(BIN)/python benchmarks/intervals.py
 	$(BIN)/python benchmarks/importance.py
 	$(BIN)/python benchmarks/mars.py
 	$(BIN)/python benchmarks/native.py

@@ -91,7 +91,7 @@ def permuted(data, _):
 
 def calibrated(data, observed):
     result, low, span = em.calibrate(em.fit(data, "lasso"), observed, starts=2), data.x.min(0), np.ptp(data.x, axis=0)
-    return xr.concat([(result["best"] - low) / span, result["sd"] / span], "kind").sel(input=INPUTS)
+    return xr.concat([(result["best"] - low) / span, result["hessian_sd"] / span], "kind").sel(input=INPUTS)
 
 
 @cache

@@ -29,6 +29,7 @@ LINES = {
     "importance": f"{DATA} methods=[lasso] workers=1",
     "screen": DATA,
     "calibrate": "checkpoint=y{n}.safetensors observations=obs.csv starts=1",
+    "project": "checkpoint=y{n}.safetensors observations=obs.csv starts=1",
     "constrain": "table=runs{n}.csv x=b y=z observed=0.5 observed_sd=0.1",
     "optimise": "simulator=y0.safetensors observations=obs.csv budget={budget}",
     "export": "checkpoint=y{n}.safetensors format=native",
