@@ -171,6 +171,18 @@ def test_the_commands_project(shared_error, tmp_path, monkeypatch):
         main(["project", *keys, "result=match", "prior={a:0.5}"])
 
 
+def test_evaluate_projects_outputs_of_any_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    a = np.linspace(0, 1, 20)
+    runs = {"a": a, "stage": 2 * a, "=GPP (g/m2)": 3 * a, "observed": 4 * a, "constant": 1 + 0 * a}
+    quietly(em.fit, quietly(em.read, runs, ["a"], list(runs)[1:]), "gp").save("y.safetensors")
+    table(1.0, 0.01, ["stage"]).to_csv("obs.csv", index=False)
+    main(["evaluate", "checkpoint=y.safetensors", "observations=obs.csv", "analysis.candidates=10000", "out=."])
+    medians = xr.load_dataset("bands.nc").sel(stage="constrained", level=0.5).to_dataarray().to_series()
+    assert medians.to_dict() == pytest.approx({"stage_": 1, "_GPP (g_m2)": 1.5, "observed": 2, "constant": 1}, abs=0.01)
+    assert "'=GPP (g/m2)" in pd.read_csv("bands.csv")["output"].tolist()
+
+
 def held(bands, truth):
     low, high = (bands.sel(stage="constrained", level=level).to_numpy() for level in (0.05, 0.95))
     return (low <= truth) & (truth <= high)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 import pandas as pd
@@ -38,6 +38,9 @@ WEIGHED = 20_000
 WITH_RESULT = ("observation_covariance", "streams", "sd", "errors", "seed")
 """The options that go with a result, which has settled the rest."""
 
+Band: TypeAlias = tuple[str, xr.DataArray, xr.DataArray, xr.DataArray]
+"""A name, the quantiles, and the observed values and their sds, which are NaN where there are none."""
+
 
 def project(
     model: Calibrated,
@@ -71,9 +74,9 @@ def project(
         cost = cost_of(model, observations, options)
         _chosen(cost.target, outputs)
         return _bands(cost, solve(cost, {"each_site": False} | options, for_outputs=True), outputs, options)
-    for key in (key for key in options if key not in WITH_RESULT):
-        check_choice("option", key, Options.__annotations__)
-        raise EmulatorError(f"{key} does not go with a result, which has its own parameters and prior.")
+    if others := [key for key in options if key not in WITH_RESULT]:
+        check_choice("option", others[0], Options.__annotations__)
+        raise EmulatorError(f"{others[0]} does not go with a result, which has its own parameters and prior.")
     space = space_of(result)
     if isinstance(first := next(iter(model.values()), None) if isinstance(model, Mapping) else model, Emulator):
         if missing := [name for name in first.inputs if name not in space]:
@@ -104,21 +107,23 @@ def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: Optio
         after, errors = sets("constrained", draws), _calibrated_errors(cost, result)
     x = cost.prior.tensor(sets("prior", draws)), cost.prior.tensor(after)
     if isinstance(target, EmulatedTarget):
-        variables = dict(_emulated(cost, target, errors, x, names, seed))
+        found = _emulated(cost, target, errors, x, names, seed)
     else:
         assert isinstance(target, SimulatedTarget)
-        variables = dict(_simulated(cost, target, x, names))
+        found = _simulated(cost, target, x, names)
+    variables = {}
+    for name, array, *observed in found:
+        label = f"{name}_" if name in ("stage", "level", *array.dims, *array.coords) else name
+        variables[label] = _with_observed(array, label, *observed)
     attrs = {"section": "projection", "predicted_by": target.kind}
     attrs["source"] = "history match" if "points" in result else "calibration"
     return xr.Dataset(variables, {"stage": list(STAGES), "level": list(LEVELS)}, attrs)
 
 
 def _chosen(target: Target, outputs: Names | None) -> list[str]:
-    known = target.outputs
-    names = known if outputs is None else select([outputs] if isinstance(outputs, str) else outputs, known, "output")
-    if taken := [name for name in names if name in ("stage", "level")]:
-        raise DataError(f"A projection has a dimension called {listing(taken)}, so rename that output.")
-    return names
+    if outputs is None:
+        return target.outputs
+    return select([outputs] if isinstance(outputs, str) else outputs, target.outputs, "output")
 
 
 def _weighed(cost: Cost, x: Floats, draws: int, checked: bool) -> tuple[Floats, Errors]:
@@ -149,7 +154,7 @@ def _calibrated_errors(cost: Cost, result: xr.Dataset) -> Errors:
 
 def _emulated(
     cost: Cost, target: EmulatedTarget, errors: Errors, x: tuple[Tensor, Tensor], names: list[str], seed: int
-) -> Iterator[tuple[str, xr.DataArray]]:
+) -> Iterator[Band]:
     conditioned = condition(cost, target, errors, x[1], seed)
     for site, part in enumerate(target.parts):
         emulator, (before, after) = part.emulator, (one[:, part.inputs] for one in x)
@@ -176,12 +181,10 @@ def _emulated(
             else:
                 fold = _scalar
             array = fold(quantiles[..., own], ("stage", "level")).assign_attrs(units=emulator.units[name])
-            yield label, _with_observed(array, label, *map(fold, observed[:, columns[own]]))
+            yield label, array, fold(observed[0, columns[own]]), fold(observed[1, columns[own]])
 
 
-def _simulated(
-    cost: Cost, target: SimulatedTarget, x: tuple[Tensor, Tensor], names: list[str]
-) -> Iterator[tuple[str, xr.DataArray]]:
+def _simulated(cost: Cost, target: SimulatedTarget, x: tuple[Tensor, Tensor], names: list[str]) -> Iterator[Band]:
     runs = [[target.simulate_all(some) for some in stage.split(256)] for stage in x]
     streams = np.array(list(target.streams))[target.values["stream"]]
     for name in names:
@@ -190,7 +193,7 @@ def _simulated(
         observed, own = np.full((2, array.sizes["row"]), np.nan), streams == name
         observed[:, target.values["row"][own]] = cost.observed[own], np.sqrt(cost.stated[own])
         array.attrs["units"] = target.streams.get(name, "")
-        yield name, _with_observed(array, name, *(xr.DataArray(one, dims="row") for one in observed))
+        yield name, array, xr.DataArray(observed[0], dims="row"), xr.DataArray(observed[1], dims="row")
 
 
 def _quantiles(*stages: Tensor) -> Floats:
@@ -213,5 +216,4 @@ def _with_observed(array: xr.DataArray, name: str, value: xr.DataArray, sd: xr.D
         return array
     if not value.ndim:
         return array.assign_attrs(observed=value.item(), observed_sd=sd.item())
-    name = name.replace("/", " ")
     return array.assign_coords({f"{name}.observed": value.variable, f"{name}.observed_sd": sd.variable})

@@ -126,7 +126,7 @@ def band_maps(array: xr.DataArray) -> Figure:
 def _own(array: xr.DataArray) -> xr.DataArray:
     """With its own observations as `observed` and `observed_sd`, and with no other output's."""
     every = [str(key) for key in array.coords if str(key).endswith((".observed", ".observed_sd"))]
-    own = {key: key.rpartition(".")[2] for key in every if key.rpartition(".")[0] == str(array.name).replace("/", " ")}
+    own = {key: key.rpartition(".")[2] for key in every if key.rpartition(".")[0] == array.name}
     return array.drop_vars([key for key in every if key not in own]).rename(own)
 
 

@@ -81,11 +81,13 @@ def analyse(
     if observations and enough and len(emulator.outputs) > len(emulator.fields):
         results["induced_constraints"] = induced_constraints(emulator, limits or observations, nroy, seed=study.seed)
     if observations and enough and keys.bands:
-        outputs = None if keys.bands is True else as_text(keys.bands)
-        covariance = study.observation_covariance
-        results["bands"] = project(
-            emulator, observations, outputs, result=nroy, observation_covariance=covariance, seed=study.seed
-        )
+        outputs, covariance = None if keys.bands is True else as_text(keys.bands), study.observation_covariance
+        try:
+            results["bands"] = project(
+                emulator, observations, outputs, result=nroy, observation_covariance=covariance, seed=study.seed
+            )
+        except EmulatorError as error:  # A match takes exact observations, which have no likelihood.
+            warn(f"No projection was made. {error}")
     if keys.projection is not None and (enough or nroy is None):
         results["observation_ranking"] = rank_observations(
             emulator, keys.projection, nroy, keys.candidates, seed=study.seed

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow.csv
 import xarray as xr
 
+from emulators.data.names import for_netcdf
 from emulators.data.text import FORMULA
 from emulators.errors import EmulatorError
 
@@ -29,6 +30,8 @@ def write_results(
     from emulators.report.page import write_report
 
     for name, result in stored.items():
+        if isinstance(result, xr.Dataset):
+            result = result.rename(for_netcdf(list(map(str, result.variables))))
         write_netcdf(result.assign_attrs(title=title), folder / f"{name}.nc")
     for file, frame in tables.items():
         write_csv(frame, folder / file)
