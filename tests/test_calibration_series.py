@@ -128,6 +128,22 @@ def test_faults_in_a_table_of_series_are_named(change, message):
         em.calibrate(lines(months()), months().assign(**change), **OPTIONS)
 
 
+def test_errors_that_cannot_be_found_or_that_swamp_the_values_are_named():
+    rows = months()
+    with pytest.raises(em.DataError, match="Give an sd above 0"):
+        em.calibrate(lines(rows[:1]), rows[:1], **OPTIONS)
+    with pytest.warns(em.EmulatorWarning) as caught:
+        em.calibrate(lines(rows), rows.assign(gpp=rows["gpp"] + 273), sd=0.3, **OPTIONS)
+    assert any(str(one.message).startswith("The best fit misses gpp by over twice") for one in caught)
+
+
+def test_a_simulator_may_use_numpy():
+    rows = months()
+    exact = em.calibrate(lines(rows), rows, sd=0.3, **OPTIONS)
+    result = em.calibrate(lambda p: {k: v.numpy() for k, v in lines(rows)(p).items()}, rows, sd=0.3, **OPTIONS)
+    assert (abs(result["quantiles"] - exact["quantiles"]) < 0.25 * exact["sd"]).all()
+
+
 def test_faults_of_a_simulator_are_named():
     for simulator, message in (
         (lines(months(12)), r"here \(\d+, 120\), not \(\d+, 12\)"),

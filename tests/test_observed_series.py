@@ -251,7 +251,9 @@ def test_tower_fluxes_conserve_carbon_and_energy():
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:The optimum is on a bound", "ignore:The observations do not identify")
+@pytest.mark.filterwarnings(
+    "ignore:The optimum is on a bound", "ignore:The observations do not identify", "ignore:.*another optimum"
+)
 def test_the_callmip_example_fits_every_value_with_the_files_uncertainty(real_data, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EMULATORS_DATA", str(real_data))

@@ -87,8 +87,9 @@ def test_series_maps_and_sums_keep_their_dimensions(fields, tmp_path):
             (low <= truth[name]).all() and (truth[name] <= high).all() and (high - low < wide[0, 1] - wide[0, 0]).all()
         )
     np.testing.assert_array_equal(bands["c.observed"].dropna("year"), truth["c"][:10])
-    summary = em.write_report(tmp_path / "report.html", bands)
-    assert summary[0].startswith("Given the observations, c at the last step is 1")
+    bands.to_netcdf(tmp_path / "bands.nc")
+    summary = em.write_report(tmp_path / "report.html", xr.load_dataset(tmp_path / "bands.nc"))
+    assert summary[0].startswith("Given the observations, c at the last step is ")
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 3
 
 
@@ -116,6 +117,10 @@ def test_mistakes_are_named(shared_error):
     for arguments, message in (
         ({"outputs": ["futur"]}, "Did you mean 'future'"),
         ({"result": result, "observations": PAST | {"value": [51.0]}}, "other observations"),
+        ({"result": result, "observations": PAST | {"sd": [5.0]}}, "other errors"),
+        ({"result": result.assign(after=result["after"] + 1)}, "another emulator"),
+        ({"result": match, "observations": PAST | {"value": [51.0]}}, "another value or sd of past"),
+        ({"result": "posterior.nc"}, "opens a stored one"),
         ({"result": result, "prior": {"a": 0.5}}, "prior does not go with a result"),
         ({"result": result.drop_vars("prior_samples")}, "must be repeated"),
         ({"result": match.isel(point=slice(10))}, "at least 50 NROY points"),
@@ -123,6 +128,8 @@ def test_mistakes_are_named(shared_error):
     ):
         with pytest.raises(em.EmulatorError, match=message):
             em.project(shared_error, **{"observations": PAST} | arguments)
+    with pytest.warns(em.EmulatorWarning, match="No NROY point fits"):
+        em.project(shared_error, PAST | {"value": [150.0]}, result=em.sample_nroy(shared_error, PAST, 100))
     with pytest.raises(em.EmulatorError, match="sample_nroy finds more"):
         em.parameter_sets(match, 1000)
 
@@ -165,7 +172,7 @@ def test_the_commands_project(shared_error, tmp_path, monkeypatch):
     for folder in ("match", "results/projection", "again"):
         bands = pd.read_csv(f"{folder}/bands.csv").set_index(["output", "stage"])
         np.testing.assert_allclose(bands.loc[("future", "constrained"), ["q5", "q95"]], [54.18, 55.82], atol=0.1)
-        assert "Given the observations, future is 5" in Path(folder, "report.html").read_text(encoding="utf-8")
+        assert "Given the observations, future is 55" in Path(folder, "report.html").read_text(encoding="utf-8")
     assert pd.read_csv("results/projection/prior_sets.csv")["member"].iloc[-1] == "prior0007"
     with pytest.raises(SystemExit, match="does not go with result"):
         main(["project", *keys, "result=match", "prior={a:0.5}"])

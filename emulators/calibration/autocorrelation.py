@@ -101,7 +101,7 @@ def spectrum(
     before, gap = grids.neighbours(axis)
     # An error that outlasts the series is a bias. It cannot be told from the parameters, unless they fail to mimic it.
     longest = size if np.count_nonzero(gap) >= FEWEST_VALUES - 1 else 1
-    lag_one = LAG_ONE[(1 + LAG_ONE) / (1 - LAG_ONE) <= longest]
+    lag_one = LAG_ONE[longest >= (1 + LAG_ONE) / (1 - LAG_ONE)]
     chance, variance = _posterior(lag_one, np.column_stack([absorbed, residual]), before, gap, suspect)
     correlations = lag_one[:, None] ** np.arange(size)
     if stands := not suspect and chance[0].sum() > INDEPENDENT:

@@ -57,7 +57,7 @@ def _rivals(fit: Fit) -> np.ndarray:
 
 
 def _misses(result: xr.Dataset, fit: Fit) -> list[str]:
-    """Scalars whose errors had to be widened, and a misfit that is still too large for the errors."""
+    """Errors that had to be widened more than a user would expect, and a misfit that is still too large for the errors."""
     cost, found = fit.cost, []
     scalars = np.concatenate([[], *(one.rows for one in cost.target.series if one.stem is not None)]).astype(int)
     if len(widened := scalars[cost.errors.added[scalars] > 0]):
@@ -66,11 +66,25 @@ def _misses(result: xr.Dataset, fit: Fit) -> list[str]:
             f"The best fit misses {listing(result['value_label'].to_numpy()[widened], 4)} by {ratio:.2g} times the "
             "stated errors, so those were widened to match. conflicts tells whether a few observations are the cause."
         )
-    with torch.no_grad():
-        squares = float(cost.squares(cost.prior.tensor(fit.optimum.point)[None]).sum())
-    if squares > stats.chi2.isf(FALSE_ALARMS, count := int(result["fitted"].sum())):
+    spread = cost.target.values.groupby("stream")["observed"].std().to_numpy()
+    in_series = ~np.isin(range(len(spread)), cost.target.values["stream"][scalars])
+    swamped = (result["added_sd"].to_numpy() > 2 * spread) & (spread > 0) & in_series
+    if len(lost := result["stream"].to_numpy()[swamped]):
         found.append(
-            f"The best fit misses by {np.sqrt(squares / count):.2g} times the stated errors, so the posterior "
-            "is too narrow. Allow for the simulator's own error, as a discrepancy."
+            f"The best fit misses {listing(lost)} by over twice as much as the observed values vary, and their errors "
+            "were widened to match. Check the units."
+        )
+    if ratio := rejected_misfit(fit):
+        found.append(
+            f"The best fit misses by {ratio:.2g} times the stated errors, so the posterior is too narrow. Allow for "
+            "the simulator's own error, as a discrepancy."
         )
     return found
+
+
+def rejected_misfit(fit: Fit) -> float | None:
+    """The root mean square of the standardised misfit at the optimum, if a χ² test rejects it."""
+    with torch.no_grad():
+        squares = float(fit.cost.squares(fit.cost.prior.tensor(fit.optimum.point)[None]).sum())
+    count = fit.cost.fits.used.sum()
+    return float(np.sqrt(squares / count)) if squares > stats.chi2.isf(FALSE_ALARMS, count) else None

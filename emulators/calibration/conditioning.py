@@ -43,23 +43,28 @@ class Conditioned:
 def condition(cost: Cost, target: EmulatedTarget, errors: Errors, x: Tensor, seed: int) -> Conditioned:
     """One draw at each row of `x`, which are samples of the posterior in the parameters' own units."""
     random, tensor = torch.Generator().manual_seed(seed + 1), cost.prior.tensor
-    mean, variance = (one.expand(len(x), -1) for one in target.predict(x[:, None]))
-    errors = errors._replace(reference=variance.nanmean(dim=0).cpu().numpy(), inflation=np.ones(len(target.values)))
+    usual = target.predict(x[:: 1 + len(x) // 50, None]).variance.nanmean(dim=0).cpu().numpy()
+    errors = errors._replace(reference=usual, inflation=np.ones(len(target.values)))
     # The independent variance acts as the regression's ridge, of which few values beside many runs need little.
     lighter, share = copy(target), min(1, len(target.values) / max(1, len(target.shared)))
     lighter.independent = target.unseen + share * (target.independent - target.unseen)
     covariance = MisfitCovariance(lighter, cost.fits, cost.stated, errors, cost.matrices)
-    amplitude = covariance.amplitude(variance[None])
-    stretch = covariance.stretch(variance[None], amplitude).sqrt()
 
     mix = x.new_zeros(len(x), len(target.shared))
     for start, stop in sorted({(block.start, block.stop) for block, _ in target.held_out_runs.values()}):
         turn = torch.randperm(len(x), generator=random).to(x.device)[:, None]
         mix.scatter_(1, start + turn // 2 % (stop - start), (2 * (turn % 2) - 1).to(x) * (stop - start) ** 0.5)
-    mix /= 1 - covariance.leverage(amplitude)[0]
-    normal = torch.randn(2, *mean.shape, generator=random).to(mean)
-    own = (variance * tensor(target.unseen)).sqrt() * normal[0]
-    drawn = mean + mix @ tensor(target.shared) * variance.sqrt() + own + covariance.observation_errors(normal[1:])
-    pull = covariance.solve((tensor(cost.observed) - drawn) / stretch, amplitude)
-    mix += (amplitude.sqrt() * pull @ covariance.errors.mT)[0]
-    return Conditioned(target, mix, own + (stretch * covariance.own * pull)[0], random)
+    observed, shared, unseen = tensor(cost.observed), tensor(target.shared), tensor(np.sqrt(target.unseen))
+    owns = []
+    for rows in torch.arange(len(x), device=x.device).split(max(16, 2**20 // len(observed))):
+        mean, variance = target.predict(x[rows, None])
+        amplitude, sd = covariance.amplitude(variance[None]), variance.sqrt()
+        stretch = covariance.stretch(variance[None], amplitude).sqrt()
+        first = mix[rows] / (1 - covariance.leverage(amplitude)[0])
+        normal = torch.randn(len(rows), 2, len(observed), generator=random).to(mean).transpose(0, 1)
+        own = sd * unseen * normal[0]
+        drawn = mean + first @ shared * sd + own + covariance.observation_errors(normal[1:])
+        pull = covariance.solve((observed - drawn) / stretch, amplitude)
+        mix[rows] = first + (amplitude.sqrt() * pull @ covariance.errors.mT)[0]
+        owns.append((own + stretch * covariance.own * pull)[0])
+    return Conditioned(target, mix, torch.cat(owns), random)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from emulators.calibration.targets import Target
 from emulators.data.table import Floats
+from emulators.validation.error_model import principal_mixes
 
 LEAST_ENERGY = 1e-3
 """A pattern of shared errors is dropped if its variance is less than this share of the other errors'."""
@@ -89,10 +90,11 @@ class MisfitCovariance:
 
         self.errors = self.padded(target.shared * np.sqrt(emulated))
         """(fits, held-out runs, width): E is the sum of their outer products."""
-        left, size, axes = torch.linalg.svd(self.whitened(self.errors), full_matrices=False)
-        kept = int((size**2 > LEAST_ENERGY).sum(dim=1).max())
-        self.axes, self.energy = axes[:, :kept].mT.contiguous(), size[:, None, :kept] ** 2
-        self._left = left[..., :kept]
+        white = self.whitened(self.errors)
+        left, energy = principal_mixes(white)
+        kept = int((energy > LEAST_ENERGY).sum(dim=1).max())
+        self._left, self.energy = left[..., :kept], energy[:, None, :kept] * (energy[:, None, :kept] > LEAST_ENERGY)
+        self.axes = white.mT @ self._left * self.energy.clamp_min(LEAST_ENERGY).rsqrt()
 
         share = np.square(target.shared).sum(axis=0)
         self._shared = self.padded(share * emulated)
@@ -102,8 +104,9 @@ class MisfitCovariance:
 
     def padded(self, values: Floats, fill: float = 0) -> Tensor:
         """From (values,) to (fits, 1, width), or from (runs, values) to (fits, runs, width)."""
-        padded = np.where(self.fits.used, np.atleast_2d(values)[:, self.fits.rows], fill)
-        return torch.tensor(padded.swapaxes(0, 1), dtype=torch.float64, device=self._device)
+        padded = np.atleast_2d(values).astype(float, copy=False).take(self.fits.rows, axis=1)
+        padded[:, ~self.fits.used] = fill
+        return torch.from_numpy(padded).to(self._device).transpose(0, 1)
 
     def amplitude(self, variance: Tensor) -> Tensor:
         """g, from the emulator's variances: (fits, runs, 1)."""

@@ -64,13 +64,17 @@ def density(own: xr.Dataset, x: Floats, prefix: str = "") -> Floats:
     """
     if f"{prefix}samples" not in own:
         return Marginal.of(own, prefix).pdf(x[:, None] if prefix else x)
-    samples, bounds = own[f"{prefix}samples"].to_numpy(), (own["lower"].item(), own["upper"].item())
+    samples, bounds = own[f"{prefix}samples"].to_numpy(), np.array([own["lower"].item(), own["upper"].item()])
+    slope = np.ones_like(x)
+    if own["scale"].item() == "log":
+        slope = x.clip(min=bounds[0] / 2)
+        samples, bounds, x = np.log(samples), np.log(bounds), np.log(slope)
     if prefix:
-        return np.column_stack([_smoothed(one, x, bounds) for one in samples])
-    return _smoothed(samples.ravel(), x, bounds)
+        return np.column_stack([_smoothed(one, x, bounds) / slope for one in samples])
+    return _smoothed(samples.ravel(), x, bounds) / slope
 
 
-def _smoothed(samples: Floats, x: Floats, bounds: tuple[float, float]) -> Floats:
+def _smoothed(samples: Floats, x: Floats, bounds: Floats) -> Floats:
     """A kernel density estimate, reflected at the bounds."""
     margin = np.ptp(samples) / 10 + 1e-12 * np.ptp(bounds)
     ends = np.clip([samples.min() - margin, samples.max() + margin], *bounds)

@@ -51,11 +51,12 @@ def some_sets(result: xr.Dataset, stage: str, most: int, seed: int) -> pd.DataFr
 
 def space_of(result: xr.Dataset) -> Space:
     """The ranges that a result was drawn from. A parameter that was held has just its value."""
-    if not (isinstance(result, xr.Dataset) and ("points" in result or "prior_samples" in result)):
+    if not (isinstance(result, xr.Dataset) and ("points" in result or "best" in result)):
         raise DataError(
-            "Give a result of calibrate, mcmc, history_match or sample_nroy. A calibration that was stored without "
-            "samples of its prior must be repeated."
+            "Give a result of calibrate, mcmc, history_match or sample_nroy. xarray.load_dataset opens a stored one."
         )
+    if "points" not in result and "prior_samples" not in result:
+        raise DataError("That calibration was stored without samples of its prior, so it must be repeated.")
     rows = zip(*(result[key].to_numpy().tolist() for key in ("input", "lower", "upper", "scale")), strict=True)
     held = result["held_value"].to_series().items() if "held_value" in result else ()
     return Space(

@@ -127,7 +127,8 @@ def _held(space: Space, inputs: Names | None, fixed: Mapping[str, float] | None)
     held = {}
     for one in space:
         if one.name in given or one.lower == one.upper:
-            held[one.name] = float(given.get(one.name, one.lower))
+            value = given.get(one.name, one.lower)
+            held[one.name] = float(round(value) if one.scale == "switch" else value)
         elif one.name not in chosen or one.scale == "switch":
             if one.default is None:
                 why = "is a switch, which has no gradient" if one.name in chosen else "is not among the inputs"

@@ -11,6 +11,8 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from emulators.calibration import laplace
+from emulators.calibration.cautions import rejected_misfit
 from emulators.calibration.conditioning import condition
 from emulators.calibration.cost import Cost
 from emulators.calibration.covariance import Errors
@@ -22,12 +24,12 @@ from emulators.calibration.priors import Prior
 from emulators.calibration.simulated import SimulatedTarget
 from emulators.calibration.targets import Target
 from emulators.calibration.variational import Calibrated, Options, cost_of, is_checked, solve, target_of
-from emulators.data.names import Names, select
+from emulators.data.names import Names, observed_coordinate, select
 from emulators.data.space import Space
 from emulators.data.table import Floats
 from emulators.devices import numpy_on_one_thread
 from emulators.emulator import Emulator, RangeWatch
-from emulators.errors import DataError, EmulatorError, check_choice, check_count, listing
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, listing, warn
 from emulators.matching.learned import FEWEST_POINTS
 from emulators.validation.draws import runs_at
 
@@ -102,12 +104,13 @@ def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: Optio
         return some_sets(result, stage, most, seed)[target.space.names].to_numpy()
 
     if "points" in result:
+        _check_match(cost, result)
         after, errors = _weighed(cost, sets("constrained", WEIGHED), draws, is_checked(cost, options))
     else:
-        after, errors = sets("constrained", draws), _calibrated_errors(cost, result)
+        after, errors = sets("constrained", draws), None
     x = cost.prior.tensor(sets("prior", draws)), cost.prior.tensor(after)
     if isinstance(target, EmulatedTarget):
-        found = _emulated(cost, target, errors, x, names, seed)
+        found = _emulated(cost, target, errors or _calibrated_errors(cost, result), x, names, seed)
     else:
         assert isinstance(target, SimulatedTarget)
         found = _simulated(cost, target, x, names)
@@ -134,7 +137,21 @@ def _weighed(cost: Cost, x: Floats, draws: int, checked: bool) -> tuple[Floats, 
     unit = prior.unit(x[:, [prior.whole.names.index(name) for name in prior.space.names]])
     fit = fit_with_errors(cost, partial(among_points, unit, draws), unit[:1, None], checked)
     assert fit.optimum.particles is not None
+    if rejected_misfit(fit) or (fit.cost.errors.added > 9 * cost.stated)[cost.stated > 0].any():
+        warn("No NROY point fits these observations within their errors. Was the match made with the same ones?")
     return prior.complete(prior.tensor(fit.optimum.particles[:, 0])).cpu().numpy(), fit.cost.errors
+
+
+def _check_match(cost: Cost, match: xr.Dataset) -> None:
+    """A history match records its scalar observations."""
+    if "observed_value" not in match:
+        return
+    own = cost.target.values.drop_duplicates("label").set_index("label").reindex(match["observation"].to_numpy())
+    same = np.isclose(own["observed"], match["observed_value"], atol=0) & np.isclose(
+        own["sd"], match["observed_sd"], atol=0
+    )
+    if len(other := own.index[~same & own["observed"].notna()]):
+        raise DataError(f"That match was made with another value or sd of {listing(other)}. Match again.")
 
 
 def _calibrated_errors(cost: Cost, result: xr.Dataset) -> Errors:
@@ -142,12 +159,16 @@ def _calibrated_errors(cost: Cost, result: xr.Dataset) -> Errors:
     values = cost.target.values
     own = pd.MultiIndex.from_arrays([np.array(cost.target.sites)[values["site"]], values["label"]])
     at = pd.MultiIndex.from_arrays([result[key].to_numpy() for key in ("value_site", "value_label")]).get_indexer(own)
-    if (
-        (at < 0).any()
-        or len(at) < result.sizes["value"]
-        or not np.allclose(result["observed"][at], cost.observed, atol=0)
-    ):
+    if (at < 0).any() or len(at) < result.sizes["value"]:
         raise DataError("That calibration was made with other observations. Give the same ones, or leave it out.")
+    best = cost.prior.unit(result["best"].sel(input=cost.prior.space.names).to_numpy())
+    for key, now, what in (
+        ("observed", cost.observed, "other observations"),
+        ("observed_sd", np.sqrt(cost.stated), "other errors of the observations"),
+        ("after", laplace.moments(cost, best[None])[0], "another emulator"),
+    ):
+        if (abs(result[key].to_numpy()[at] - now) > 1e-3 * result["error_sd"].to_numpy()[at] + 1e-6 * abs(now)).any():
+            raise DataError(f"That calibration was made with {what}. Give the same, or leave it out.")
     added, redundancy = (result[key].to_numpy()[at] for key in ("added_variance", "redundancy"))
     return Errors(0 * added, 1 + 0 * added, added, redundancy)
 
@@ -216,4 +237,5 @@ def _with_observed(array: xr.DataArray, name: str, value: xr.DataArray, sd: xr.D
         return array
     if not value.ndim:
         return array.assign_attrs(observed=value.item(), observed_sd=sd.item())
-    return array.assign_coords({f"{name}.observed": value.variable, f"{name}.observed_sd": sd.variable})
+    key = observed_coordinate(name)
+    return array.assign_coords({key: value.variable, f"{key}_sd": sd.variable})

@@ -17,6 +17,7 @@ from emulators.calibration.laplace import Linearised
 from emulators.calibration.targets import Series
 from emulators.data.table import Floats
 from emulators.errors import DataError, listing
+from emulators.validation.error_model import principal_mixes
 
 NEGLIGIBLE = 0.01
 """Residuals with less than this share of the stated variance, as those of data with no noise, show no correlation."""
@@ -42,7 +43,9 @@ def first_errors(cost: Cost, mean: Floats, variance: Floats, checked: bool) -> E
     ones, values = np.ones(len(mean)), cost.target.values
     errors = Errors(np.nan_to_num(variance), ones, 0 * ones, ones)
     for grids in _grids(cost) if checked else ():
-        if _unstated(cost, grids):
+        # With fewer values than this, the parameters could take up all of the error that is to be found.
+        too_few = len(cost.fits.rows) == 1 and (len(grids.rows) < 2 or cost.fits.used.sum() <= len(cost.prior.mean))
+        if _unstated(cost, grids) and not too_few:
             observed = cost.observed[grids.rows]
             errors.added[grids.rows] = np.mean(np.nan_to_num(mean[grids.rows] - observed) ** 2) + observed.var()
     if (exact := (cost.stated + errors.reference + errors.added == 0) & ~values["held_out"]).any():
@@ -90,7 +93,7 @@ def checked_correlations(cost: Cost, fit: Linearised) -> Errors:
         found = {axis: spectrum(grids, axis, residual, np.hstack([slopes, shared]), left, suspect) for axis in axes}
         if not (spectra := {axis: one for axis, one in found.items() if one}):
             continue
-        basis = _principal(slopes * np.sqrt(weight[rows])[:, None])[0]
+        basis = _basis(slopes * np.sqrt(weight[rows])[:, None])
         patterns = np.column_stack([basis, np.full(len(rows), len(rows) ** -0.5)])
         covariance = patterns.T @ np.column_stack([grids.correlated(one, spectra) for one in patterns.T])
         covariance *= max(one.variance for one in spectra.values())
@@ -144,10 +147,10 @@ def _missing_variance(group: _Group, spread: Floats, weight: Floats) -> Floats:
     return most * np.exp(optimize.brentq(excess, -25, 0, xtol=0.01)) if most.all() and excess(-25) > 0 else 0 * most
 
 
-def _principal(patterns: Floats) -> tuple[Floats, Floats]:
-    """An orthonormal basis of the standardised patterns that matter, and their size along each."""
-    basis, size, _ = np.linalg.svd(patterns, full_matrices=False)
-    return basis[:, size**2 > LEAST_ENERGY], size[size**2 > LEAST_ENERGY]
+def _basis(slopes: Floats) -> Floats:
+    """An orthonormal one, of the standardised slopes that matter."""
+    basis, size, _ = np.linalg.svd(slopes, full_matrices=False)
+    return basis[:, size**2 > LEAST_ENERGY]
 
 
 def _groups(cost: Cost, fit: Linearised, errors: Errors) -> list[_Group]:
@@ -155,12 +158,13 @@ def _groups(cost: Cost, fit: Linearised, errors: Errors) -> list[_Group]:
     for grids in _grids(cost):
         rows, scalars = grids.rows, grids.series[0].stem is not None
         known = cost.stated[rows] + target.independent[rows] * emulated[rows]
-        sd = np.sqrt(known + errors.added[rows])[:, None]
-        basis, size = _principal((target.shared[:, rows] * np.sqrt(emulated[rows])).T / sd)
+        shared = target.shared.take(rows, axis=1) * np.sqrt(emulated[rows])
+        mixes, energy = principal_mixes(torch.from_numpy(shared / np.sqrt(known + errors.added[rows])))
+        shared = shared.T @ mixes[:, energy > LEAST_ENERGY].numpy()
         # Scalars have units of their own, so each gains in proportion to what it has.
         shape = cost.stated[rows] + errors.reference[rows] if scalars else np.ones(len(rows))
         residual = fit.mean[rows] - cost.observed[rows]
-        groups.append(_Group(grids, residual, known, basis * size * sd, shape, _unstated(cost, grids)))
+        groups.append(_Group(grids, residual, known, shared, shape, _unstated(cost, grids)))
     return groups
 
 

@@ -102,6 +102,7 @@ class SimulatedTarget(Target):
             raise EmulatorError(
                 "A simulator returns a tensor for each stream, by name. Wrap a function of one tensor in from_function."
             )
+        streams = {name: torch.tensor(one) if isinstance(one, np.ndarray) else one for name, one in streams.items()}
         for name in self.streams:
             if not isinstance(values := streams[name], Tensor) or values.shape != (len(x), self._rows):
                 found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__

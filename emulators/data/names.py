@@ -65,6 +65,11 @@ def for_netcdf(names: Sequence[str]) -> dict[str, str]:
     return renamed
 
 
+def observed_coordinate(name: object) -> str:
+    """Where a projection keeps an output's observed values. NetCDF lists coordinates with spaces between them."""
+    return re.sub(r"\W", "_", str(name)) + ".observed"
+
+
 def refuse_repeats(names: Iterable[str], what: str) -> None:
     if repeated := [repr(name) for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"{what} must each appear once, but these repeat: {listing(repeated)}.")

@@ -34,7 +34,7 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
         lines.append(
             f"Runs drawn from NROY would spread less than those of the whole space: {narrowed}."
             if narrowed
-            else "In unobserved outputs, runs drawn from NROY would spread nearly as widely as any."
+            else "In the unobserved scalar outputs, runs drawn from NROY would spread nearly as widely as any."
         )
     if (ranking := found.get("ranking")) is not None:
         best, projection = ranking.isel(candidate=0), ranking.attrs["projection"]

@@ -15,7 +15,7 @@ from emulators.data.fields import field_results
 from emulators.errors import counted, listing
 from emulators.report.fields import draw_map
 from emulators.report.plots import BLUE, GREY, MOST_DOTS, MOST_PANELS, RED, WIDTH, label_of, panel_grid
-from emulators.report.summary import percent
+from emulators.report.summary import interval, narrower
 
 MOST_STREAMS = 4
 MOST_SITES = 4
@@ -29,8 +29,9 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
 def _parameters(result: xr.Dataset) -> str:
     sites = f" at {result.sizes['site']:,} sites" if result.sizes["site"] > 1 else ""
     found = [
-        f"{row.input} = {row.q50:.4g} ({row.q05:.4g} to {row.q95:.4g}, {percent(row.narrowing)} narrower than its prior"
-        f"{', on a bound' * row.on_bound})"
+        "{} = {} ({}; {}{})".format(
+            row.input, *interval(row.q05, row.q50, row.q95), narrower(row.narrowing), "; on a bound" * row.on_bound
+        )
         for row in parameter_table(result).sort_values("narrowing", ascending=False).itertuples()
         if row.identified
     ]
@@ -48,9 +49,12 @@ def _gains(result: xr.Dataset) -> list[str]:
         before, after = (rmse.sel(fit=fit).item() for fit in ("before", "after"))
         where = "on held-out values" if rmse["split"] == "held_out" else "on the fitted values"
         alone = f", or {rmse.sel(fit='site_after').item():.3g} with each site's own" if "site_best" in result else ""
+        added = result["added_sd"].sel(stream=stream).item()
         lines.append(
             f"The RMSE of {label_of(stream, rmse['stream_units'].item(), 80)} {where} goes from {before:.3g} for the "
             f"{result.attrs['baseline']} to {after:.3g} with the calibrated parameters{alone}."
+            + f" The residuals called for a further error of {added:.3g} in each value."
+            * (added > 0)
         )
     if result.attrs["predicted_by"] == "emulator":
         lines.append("The calibrated fit is the emulator's prediction. Run the simulator there to confirm it.")
@@ -100,22 +104,22 @@ def distributions(result: xr.Dataset) -> Figure:
     figure, panels = panel_grid(count, 4, 2.1, "", "probability density")
     for i, axes in enumerate(panels):
         one = result.isel(input=i)
-        ends, whole = (
-            [one["samples"].min().item(), one["samples"].max().item()],
-            [one["lower"].item(), one["upper"].item()],
-        )
-        near = np.linspace(ends[0], ends[1], 200)
-        if "site_best" in one or np.ptp(ends) > np.ptp(whole) / 20:
-            ends = whole
-        x = np.union1d(np.linspace(ends[0], ends[1], 300), near)
-        curve, sites = density(one, x), density(one, x, "site_") if "site_best" in one else None
-        draw_densities(axes, x, Marginal.of(one, "prior_").pdf(x), sites, curve)
+        log = one["scale"].item() == "log"
+        spaced, straight = (np.geomspace, np.log) if log else (np.linspace, np.asarray)
+        near = spaced(one["samples"].min().item(), one["samples"].max().item(), 200)
+        x = np.union1d(spaced(one["lower"].item(), one["upper"].item(), 300), near)
+        if "site_best" not in one and np.ptp(straight(near)) < np.ptp(straight(x)) / 20:
+            x = near
+        per = x if log else np.ones_like(x)  # So that equal areas on the page are equal probabilities.
+        curve, sites = density(one, x) * per, density(one, x, "site_") * per[:, None] if "site_best" in one else None
+        draw_densities(axes, x, Marginal.of(one, "prior_").pdf(x) * per, sites, curve)
         if "hessian_sd" in one:
-            axes.plot(x, Marginal.of(one).pdf(x), color=BLUE, linewidth=0.8, linestyle=":")
+            axes.plot(x, Marginal.of(one).pdf(x) * per, color=BLUE, linewidth=0.8, linestyle=":")
         axes.axvline(one["prior_mean"].item(), color=RED, linestyle="--", linewidth=0.8)
-        axes.set(xlim=ends, ylim=(0, 1.3 * curve.max()), yticks=[])
+        axes.set(xscale="log" if log else "linear", xlim=x[[0, -1]], ylim=(0, 1.3 * curve.max()), yticks=[])
         axes.set_title(label_of(one["input"].item(), one["units"].item()), y=1)
-        axes.locator_params("x", nbins=4)
+        if not log:
+            axes.locator_params("x", nbins=4)
     return figure
 
 

@@ -1,7 +1,8 @@
 """The section on a constrained projection: bands before and after the observations. Draw under `plots.STYLE`."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,10 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from emulators.data.changes import time_dimension
+from emulators.data.names import observed_coordinate
 from emulators.report.fields import draw_map, label_axis, split_dimensions
 from emulators.report.plots import BLUE, GREY, MOST_PANELS, WIDTH, label_of, panel_grid
+from emulators.report.summary import interval, narrower
 
 MOST_SERIES, MOST_PLACES, MOST_MAPS, MOST_SENTENCES = 12, 4, 4, 3
 INTERVAL = [0.05, 0.5, 0.95]
@@ -21,13 +24,17 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
     lines = []
     for result in results:
         ends = [one.isel({one.dims[-1]: -1}) for one in series(result) if one.attrs["timed"]]
-        for one in [*ends, *(one for one in scalars(result) if "observed" not in one.attrs)][:MOST_SENTENCES]:
-            (low, _, high), (lower, middle, upper) = one.sel(level=INTERVAL).to_numpy()
+        unobserved = [one for one in scalars(result) if "observed" not in one.attrs]
+        for one in [one for one in (*ends, *unobserved) if narrowing(one).notnull()][:MOST_SENTENCES]:
+            (_, before), (median, after) = (interval(*stage) for stage in one.sel(level=INTERVAL).to_numpy())
             name = label_of(one.name, one.attrs["units"], 80) + " at the last step" * ("timed" in one.attrs)
             lines.append(
-                f"Given the observations, {name} is {middle:.4g}, with a 90 % interval of {lower:.4g} to {upper:.4g}. "
-                f"Under the prior that was {low:.4g} to {high:.4g}."
+                f"Given the observations, {name} is {median}, with a 90 % interval of {after}. "
+                f"Under the prior that was {before}."
             )
+        each = [narrowing(result[name]).median() for name in list(result.data_vars)[:MOST_PANELS]]
+        if not lines and np.isfinite(each).any():
+            lines.append(f"Given the observations, a 90 % band is typically {narrower(np.nanmedian(each))}.")
     return lines
 
 
@@ -38,20 +45,23 @@ def narrowing(array: xr.DataArray) -> xr.DataArray:
 
 
 def scalars(result: xr.Dataset) -> list[xr.DataArray]:
-    """Those that were not observed come first, and the most narrowed first among each."""
-    found = [one for one in result.data_vars.values() if one.ndim == 2]
-    return sorted(found, key=lambda one: ("observed" in one.attrs, -narrowing(one).fillna(0).item()))
+    """As many as are drawn. Those that were not observed come first, and the most narrowed first among each."""
+    if not (names := _names(result, scalar=True)):
+        return []
+    shares = narrowing(_side_by_side(result, names)).fillna(0).to_series()
+    names.sort(key=lambda name: ("observed" in result.variables[name].attrs, -shares[name]))
+    return [result[name] for name in names[:MOST_PANELS]]
 
 
 def series(result: xr.Dataset) -> list[xr.DataArray]:
     """Each over (stage, level, one more dimension), in its order."""
-    found = (line for one in result.data_vars.values() for line in islice(_lines(_own(one)), MOST_PLACES))
+    found = (line for name in _names(result) for line in islice(_lines(_own(result[name])), MOST_PLACES))
     return list(islice(found, MOST_SERIES))
 
 
 def maps(result: xr.Dataset) -> list[xr.DataArray]:
     """Each over two dimensions, at the end of any others."""
-    found = [one for one in result.data_vars.values() if one.ndim > 3 and next(_lines(one), None) is None]
+    found = [result[name] for name in _names(result) if next(_lines(result[name]), None) is None]
     for i, one in enumerate(found[:MOST_MAPS]):
         others, drawn = split_dimensions(one[0, 0])
         found[i] = one.isel(dict.fromkeys(others, -1)).transpose(..., *drawn).assign_attrs(others=others)
@@ -60,22 +70,20 @@ def maps(result: xr.Dataset) -> list[xr.DataArray]:
 
 def band_table(result: xr.Dataset) -> pd.DataFrame:
     """A row for each stage of each scalar, step or cell, and a column for each level."""
-    frames = []
-    for name, array in result.data_vars.items():
-        wide = _own(array).to_dataset("level").rename({level: f"q{100 * level:g}" for level in result["level"].values})
-        frame = wide.to_dataframe().dropna(subset="q50").reset_index()
-        frames.append(
-            frame.assign(**{key: array.attrs[key] for key in array.attrs.keys() & {"observed", "observed_sd"}})
-        )
-        frames[-1].insert(0, "output", name, allow_duplicates=True)
-    table, levels = pd.concat(frames), [f"q{100 * level:g}" for level in result["level"].values]
+    names, levels = _names(result, scalar=True), {level: f"q{100 * level:g}" for level in result["level"].values}
+    arrays = [_side_by_side(result, names)] if names else []
+    arrays += [_own(result[name]).expand_dims(output=[name]) for name in _names(result)]
+    table = pd.concat(one.to_dataset("level").rename(levels).to_dataframe().reset_index() for one in arrays)
+    table = table[table["q50"].notna()]
     words = table.select_dtypes(exclude="number").astype(object)
-    return table.assign(**words.where(words.notna(), ""))[[*table.columns.drop(levels), *levels]]
+    return table.assign(**words.where(words.notna(), ""))[
+        [*table.columns.drop(list(levels.values())), *levels.values()]
+    ]
 
 
 def intervals(arrays: list[xr.DataArray]) -> Figure:
-    figure, panels = panel_grid(min(len(arrays), MOST_PANELS), 4, 1.25, "", "")
-    for axes, array in zip(panels, arrays, strict=False):
+    figure, panels = panel_grid(len(arrays), 4, 1.25, "", "")
+    for axes, array in zip(panels, arrays, strict=True):
         for row, (stage, colour) in enumerate(COLOURS.items()):
             low, middle, high = array.sel(stage=stage, level=INTERVAL).to_numpy()
             axes.plot([low, high], [-row] * 2, color=colour, linewidth=6, solid_capstyle="butt")
@@ -123,10 +131,23 @@ def band_maps(array: xr.DataArray) -> Figure:
     return figure
 
 
+def _names(result: xr.Dataset, scalar: bool = False) -> list[Hashable]:
+    return [name for name in result.data_vars if (result.variables[name].ndim == 2) == scalar]
+
+
+def _side_by_side(result: xr.Dataset, names: list[Hashable]) -> xr.DataArray:
+    """Scalars along `output`, with their observations as coordinates."""
+    each = [result.variables[name] for name in names]
+    coords: dict[str, Any] = {"output": names, "stage": result["stage"].values, "level": result["level"].values}
+    coords |= {key: ("output", [one.attrs.get(key, np.nan) for one in each]) for key in ("observed", "observed_sd")}
+    return xr.DataArray(np.stack([one.values for one in each]), coords, ("output", "stage", "level"))
+
+
 def _own(array: xr.DataArray) -> xr.DataArray:
     """With its own observations as `observed` and `observed_sd`, and with no other output's."""
     every = [str(key) for key in array.coords if str(key).endswith((".observed", ".observed_sd"))]
-    own = {key: key.rpartition(".")[2] for key in every if key.rpartition(".")[0] == array.name}
+    mark = observed_coordinate(array.name)
+    own = {key: key.rpartition(".")[2] for key in every if key in (mark, f"{mark}_sd")}
     return array.drop_vars([key for key in every if key not in own]).rename(own)
 
 

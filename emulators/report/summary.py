@@ -159,3 +159,15 @@ def _match(match: xr.Dataset, densities: Densities | None) -> list[str]:
     if undefined := int(match["undefined"]):
         sentences.append(f"Ruled out because their prediction is NaN: {counted(undefined, 'candidate')}.")
     return sentences
+
+
+def interval(low: float, middle: float, high: float) -> tuple[str, str]:
+    """A median and its interval, in digits enough to show the interval's width to two."""
+    size = max(abs(low), abs(high)) / (high - low) if high > low else 1
+    digits = 3 + max(0, int(np.log10(size)))
+    low, middle, high = (float(f"{one:.{digits}g}") for one in (low, middle, high))
+    return f"{middle:.12g}", f"{low:.12g} to {high:.12g}"
+
+
+def narrower(share: float) -> str:
+    return f"{'over 99' if share > 0.99 else round(100 * share)} % narrower than under the prior"

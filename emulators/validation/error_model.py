@@ -102,12 +102,12 @@ class ErrorModel:
     def ridge(self) -> float:
         """The independent variance that a new run has beside the patterns of these, by leave-one-out likelihood."""
         runs, terms = self.error.shape
-        left, size, _ = torch.linalg.svd(self.patterns, full_matrices=False)
+        left, energy = principal_mixes(self.patterns)
         ridges = torch.logspace(-6, 0, 25, dtype=torch.float64)[:, None]
         total = ridges + self.unseen.mean()
-        leverage = (size**2 / (size**2 + total)) @ left.square().T
+        leverage = (energy / (energy + total)) @ left.square().T
         of_run = runs * leverage / (1 - leverage) + (1 - leverage).log()  # By the Sherman-Morrison formula.
-        log_determinant = (size**2 / total).log1p().sum(dim=1) + terms * total[:, 0].log()
+        log_determinant = (energy / total).log1p().sum(dim=1) + terms * total[:, 0].log()
         return float(ridges[(of_run.mean(dim=1) + log_determinant).argmin(), 0])
 
     def covariance(self) -> Tensor:
@@ -145,6 +145,15 @@ class ErrorModel:
         return (
             self.error + (normal() @ root.T)[..., self.order] * self.observed + normal()[..., self.order] * self.unknown
         )
+
+
+def principal_mixes(errors: Tensor) -> tuple[Tensor, Tensor]:
+    """The left singular vectors of (..., runs, terms), and the squares of the singular values, largest first."""
+    if errors.shape[-1] <= errors.shape[-2]:
+        left, size, _ = torch.linalg.svd(errors, full_matrices=False)
+        return left, size**2
+    energy, left = torch.linalg.eigh(errors @ errors.mT)  # For a large field, a tenth of the time.
+    return left.flip(-1), energy.flip(-1).clamp_min(0)
 
 
 def jackknifed(error: Tensor, variance: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def _read(path: Path) -> xr.Dataset:
     if path.is_dir():
         found = [path / name for name in STORED if (path / name).exists()]
         if not found:
-            raise EmulatorError(f"{path} holds no {' and no '.join(STORED[:2])}.")
+            raise EmulatorError(f"{path} holds no {' or '.join(STORED)}.")
         path = found[0]
     with open_netcdf(path) as result:
         return result.load()
