@@ -56,7 +56,7 @@ ANALYSES = {
 """Each is given the same emulator on both devices, and draws the same points on both."""
 ELSEWHERE = {
     *("fit", "load", "from_function", "k_fold", "tune", "importance", "convergence", "calibrate", "mcmc"),
-    *("project", "draw", "export_emulator", "grid_scores", "predict_grid"),
+    *("project", "draw", "derive", "export_emulator", "grid_scores", "predict_grid"),
 }
 """These have tests of their own below."""
 
@@ -155,7 +155,7 @@ def test_calibration(model, device):
     results = [em.calibrate(one, OBSERVED, starts=2) for one in emulators]
     assert_close(*(one[["best", "hessian_sd", "cost"]] for one in results))
     assert_close(*(em.project(one, OBSERVED, result=results[1]) for one in emulators))
-    assert_close(*(em.draw(one, ROWS[:5]) for one in emulators))
+    assert_close(*(em.draw(em.derive(one, {"gap": {"y": 1, "z": -1}}), ROWS[:5]) for one in emulators))
     # One step that is rounded the other way sends a chain elsewhere, so they agree only within their sampling error.
     chains = (em.mcmc(one, OBSERVED, steps=600, starts=2)[["sampled_mean", "sampled_sd"]] for one in emulators)
     assert_close(*chains, tolerance=0.2)

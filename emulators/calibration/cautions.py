@@ -57,7 +57,7 @@ def _rivals(fit: Fit) -> np.ndarray:
 
 
 def _misses(result: xr.Dataset, fit: Fit) -> list[str]:
-    """Errors that had to be widened more than a user would expect, and a misfit that is still too large for the errors."""
+    """Errors that were widened more than a user would expect, and a misfit that is still too large for them."""
     cost, found = fit.cost, []
     scalars = np.concatenate([[], *(one.rows for one in cost.target.series if one.stem is not None)]).astype(int)
     if len(widened := scalars[cost.errors.added[scalars] > 0]):

@@ -101,10 +101,10 @@ class ErrorModel:
 
     def ridge(self) -> float:
         """The independent variance that a new run has beside the patterns of these, by leave-one-out likelihood."""
-        runs, terms = self.error.shape
+        runs, terms = len(self), int((self.error.any(dim=0) | self.unknown.any(dim=0)).sum())  # Constants have none.
         left, energy = principal_mixes(self.patterns)
         ridges = torch.logspace(-6, 0, 25, dtype=torch.float64)[:, None]
-        total = ridges + self.unseen.mean()
+        total = ridges + self.unseen.sum() / max(1, terms)
         leverage = (energy / (energy + total)) @ left.square().T
         of_run = runs * leverage / (1 - leverage) + (1 - leverage).log()  # By the Sherman-Morrison formula.
         log_determinant = (energy / total).log1p().sum(dim=1) + terms * total[:, 0].log()
