@@ -30,7 +30,7 @@ SAMPLES = 8192
 MOST_EVALUATIONS = 1_000_000
 """By the chains, after which they are reported as they stand."""
 MOST_POOLED = 5000
-"""Points from which a proposal is learned."""
+"""Points from which a proposal is learned, unless there are many parameters."""
 HESSIAN_SHARE = 0.05
 
 
@@ -127,7 +127,7 @@ class Sampler:
         return whole
 
     def _learned(self, pool: Tensor, distinct: float) -> Mixture:
-        pool = pool[:, spread_sample(pool.shape[1], MOST_POOLED).tolist()]
+        pool = pool[:, spread_sample(pool.shape[1], max(MOST_POOLED, 100 * self.inputs)).tolist()]
         even = pool.new_full(pool.shape[:2], 1 / pool.shape[1])
         mixture = fit_mixture(pool, even, self._first_shares(pool, distinct), distinct, 10)
         if self._guess is not None:
@@ -208,7 +208,8 @@ class Sampler:
         """Each point goes to the nearest of a few that lie far apart: as many as `distinct` points can support."""
         scaled = (points - points.mean(dim=1, keepdim=True)) / points.std(dim=1, keepdim=True).clamp_min(1e-15)
         nearest, distances = torch.ones_like(points[..., 0]), []
-        for _ in range(int(np.clip(distinct / (10 * self.inputs + 10), 1, MOST_COMPONENTS))):
+        each = max(10 * self.inputs + 10, self.inputs**2 / 2)
+        for _ in range(int(np.clip(distinct / each, 1, MOST_COMPONENTS))):
             chosen = (nearest / -self._uniform(*nearest.shape).log()).argmax(dim=1)  # As in k-means++.
             distances.append((scaled - scaled.take_along_dim(chosen[:, None, None], dim=1)).square().sum(dim=-1))
             nearest = torch.minimum(nearest, distances[-1]) if len(distances) > 1 else distances[0]
