@@ -214,3 +214,10 @@ def test_the_clm5_study(published, capsys):
     before, after = result["rmse"].to_numpy().ravel()
     assert before == pytest.approx(13.0, abs=0.05) and after < 11.1 and result["converged"].all()
     assert "the emulator's prediction" in capsys.readouterr().out
+
+
+def test_a_posterior_that_0_3_0_stored_still_serves(tmp_path):
+    """Two sites observe a parameter itself, as 0.4 and 0.5, each with an sd of 0.05."""
+    stored = xr.load_dataset(Path(__file__).with_name("posteriors") / "0.3.0.nc")
+    assert em.emergent_constraint(X, Y, stored)["observed_sd"] == pytest.approx(0.05 / 2**0.5, rel=0.02)
+    assert "a = 0.45 (0.392 to 0.508; 86 % narrower" in em.write_report(tmp_path / "report.html", stored)[0]

@@ -23,7 +23,7 @@ MOST_SCALARS = 60
 
 
 def sentences(results: list[xr.Dataset]) -> list[str]:
-    return [line for result in results for line in (_parameters(result), *_gains(result), _chains(result))]
+    return [line for result in results for line in (_parameters(result), *_gains(result), *_chains(result))]
 
 
 def _parameters(result: xr.Dataset) -> str:
@@ -61,11 +61,13 @@ def _gains(result: xr.Dataset) -> list[str]:
     return lines
 
 
-def _chains(result: xr.Dataset) -> str:
-    return (
+def _chains(result: xr.Dataset) -> list[str]:
+    if "r_hat" not in result:
+        return []
+    return [
         f"The chains {'converged' if result['converged'].all() else 'have not converged'}: R-hat is up to "
         f"{result['r_hat'].max():.3f}, with at least {result['ess'].min():,.0f} effective samples."
-    )
+    ]
 
 
 def parameter_table(result: xr.Dataset) -> pd.DataFrame:
@@ -73,6 +75,9 @@ def parameter_table(result: xr.Dataset) -> pd.DataFrame:
     columns = {key: result[key] for key in keys}
     columns |= {f"q{share:02}": result["quantiles"].sel(level=share / 100) for share in (5, 50, 95)}
     columns |= {key: result[key] for key in ("mean", "narrowing", "hessian_sd", "r_hat", "ess") if key in result}
+    if "narrowing" not in result:  # It was stored by version 0.3.0.
+        prior = Marginal.of(result, "prior_").quantile([[0.05], [0.95]])
+        columns["narrowing"] = 1 - (columns["q95"] - columns["q05"]) / np.ptp(prior, axis=0)
     return pd.DataFrame({key: column.to_numpy() for key, column in columns.items()})
 
 
@@ -106,7 +111,8 @@ def distributions(result: xr.Dataset) -> Figure:
         one = result.isel(input=i)
         log = one["scale"].item() == "log"
         spaced, straight = (np.geomspace, np.log) if log else (np.linspace, np.asarray)
-        near = spaced(one["samples"].min().item(), one["samples"].max().item(), 200)
+        likely = one.get("samples", one["quantiles"])
+        near = spaced(likely.min().item(), likely.max().item(), 200)
         x = np.union1d(spaced(one["lower"].item(), one["upper"].item(), 300), near)
         if "site_best" not in one and np.ptp(straight(near)) < np.ptp(straight(x)) / 20:
             x = near
