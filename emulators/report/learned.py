@@ -32,7 +32,7 @@ def sentences(results: list[xr.Dataset]) -> list[str]:
         share = induced["interval_share"][~induced["observed"]].to_series().sort_values()
         narrowed = listing((f"{name} to {percent(value)}" for name, value in share[share < 0.9].items()), 4)
         lines.append(
-            f"Runs drawn from NROY would spread less than those of the whole space: {narrowed}."
+            f"Runs drawn from NROY would spread less, as a share of the 90 % interval over the whole space: {narrowed}."
             if narrowed
             else "In the unobserved scalar outputs, runs drawn from NROY would spread nearly as widely as any."
         )
