@@ -44,8 +44,9 @@ class Cost:
         """Equation 2: half the squared misfit in R, plus half the squared departure from the prior in B."""
         parts = [torch.add(*self._terms(part)) for part in unit.split(self._runs_at_once)]
         cost = ((parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)) - self._offset).T / 2 + self.prior.cost(unit)
-        if (chance := self.target.collapse_chance(self.prior.complete(unit))) is None:
+        if not self.target.collapses:
             return cost
+        chance = self.target.collapse_chance(self.prior.complete(unit))
         # The emulator knows only sound runs, so its likelihood is that given no collapse.
         return cost - (1 + 1e-12 - (chance if cost.shape[1] > 1 else chance.amax(dim=1, keepdim=True))).log()
 

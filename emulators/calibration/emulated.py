@@ -1,7 +1,7 @@
 """Observed scalars and fields, predicted by one emulator or by one for each site."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_type, listing
 from emulators.matching.criterion import Criterion
 from emulators.matching.failures import Collapse
-from emulators.matching.terms import Terms
+from emulators.matching.terms import Terms, joined
 from emulators.models.base import Moments
 from emulators.models.trees import Trees
 from emulators.validation.draws import emulator_errors
@@ -53,17 +53,16 @@ class EmulatedTarget(Target):
             for term in part.terms:
                 field = part.emulator.fields[term.name]
                 self.series.append(Series(self.rows(i, term.name), field.cells[term.cells], field.grid.shape))
+        self.collapses = any(part.collapse for part in self.parts)
         self._take_errors()
 
     def predict(self, x: Tensor) -> Predicted:
         parts = [
             part.predict(own) for part, own in zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
         ]
-        return Predicted(*map(_joined, zip(*parts, strict=True)))
+        return Predicted(*map(joined, zip(*parts, strict=True)))
 
-    def collapse_chance(self, x: Tensor) -> Tensor | None:
-        if not any(part.collapse for part in self.parts):
-            return None
+    def collapse_chance(self, x: Tensor) -> Tensor:
         pairs = zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
         return torch.stack(
             [part.collapse.probability(own[:, part.inputs]) if part.collapse else 0 * own[:, 0] for part, own in pairs],
@@ -188,10 +187,6 @@ def _scalar_series(emulator: Emulator, names: list[str], rows: np.ndarray) -> li
         else:
             rest += [observed[family[i]] for i in cells]
     return [*series, Series(np.array(rest), np.arange(len(rest)), (len(rest),), "")] if rest else series
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=1)
 
 
 def _by_site(emulators: Emulator | Mapping[str, Emulator], observations: Any) -> dict[str, tuple[Emulator, Any]]:

@@ -54,6 +54,8 @@ class Target(ABC):
     """`emulator` or `simulator`: whose predictions these are."""
     smooth = True
     """False for trees, which are flat between their steps."""
+    collapses = False
+    """Whether some runs collapse, and the observations show that the truth did not."""
     space: Space
     device = torch.device("cpu")
     sites: list[str]
@@ -86,9 +88,9 @@ class Target(ABC):
     def predict(self, x: Tensor) -> Predicted:
         """At every parameter in its own units: (runs, 1, parameters), or (runs, sites, parameters) to vary by site."""
 
-    def collapse_chance(self, x: Tensor) -> Tensor | None:
-        """(runs, sites): the probability that a run collapses, where the observations show that the truth did not."""
-        return None
+    def collapse_chance(self, x: Tensor) -> Tensor:
+        """(runs, sites): the probability that a run collapses, if the target `collapses`."""
+        return x.new_zeros(len(x), len(self.sites))
 
     def fields(self, columns: pd.DataFrame) -> dict[str, xr.Dataset]:
         """These columns, which follow `values`, on the grid of each stream that has one."""

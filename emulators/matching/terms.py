@@ -154,7 +154,7 @@ class Terms:
             *(f.moments(mean, variance) for f in self.fields),
             strict=True,
         )
-        return _joined(means), _joined(variances) * self.inflation
+        return joined(means), joined(variances) * self.inflation
 
     def at(self, x: Tensor) -> Moments:
         """The terms' predicted means and variances at any number of rows."""
@@ -190,7 +190,7 @@ class Terms:
         return LinearTerms(self.columns, value[own], variance[own], self.inflation[own], matrices)
 
 
-def _joined(parts: tuple[Tensor, ...]) -> Tensor:
+def joined(parts: tuple[Tensor, ...]) -> Tensor:
     filled = [part for part in parts if part.shape[1]]
     return filled[0] if len(filled) == 1 else torch.cat(filled, dim=1)
 
