@@ -29,8 +29,7 @@ from sklearn.tree import DecisionTreeRegressor
 from xgboost import XGBRegressor
 
 import emulators as em
-from emulators.ranking.methods import PAPER
-from emulators.ranking.trials import splits
+from emulators.sensitivity.estimators import PAPER, splits
 
 DATA = Path(os.environ.get("EMULATORS_DATA", Path(__file__).parents[2] / "shared" / "data")) / "sea_breeze"
 ESTIMATORS = {

@@ -6,12 +6,8 @@ import emcee
 import numpy as np
 import pandas as pd
 import shap
-from SALib.analyze import fast as analyse_fast
-from SALib.analyze import morris as analyse_morris
-from SALib.analyze import sobol as analyse_sobol
-from SALib.sample import fast_sampler
-from SALib.sample import morris as sample_morris
-from SALib.sample import sobol as sample_sobol
+from SALib.analyze import fast as analyse_fast, morris as analyse_morris, sobol as analyse_sobol
+from SALib.sample import fast_sampler, morris as sample_morris, sobol as sample_sobol
 from scipy.optimize import minimize
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel

@@ -14,15 +14,15 @@ import time
 import warnings
 from pathlib import Path
 
+import emulators.matching.waves
+import emulators.waves.matching
 import ensembles
 import numpy as np
 import pandas as pd
 import torch
 
 import emulators as em
-import emulators.matching.waves
-import emulators.waves.matching
-from emulators.matching.rule import Rule, RuleOptions
+from emulators.history_matching.rule import Rule, RuleOptions
 from emulators.validation.error_model import standardised
 
 REAL = {"JULES": ensembles.jules, "CAM6": ensembles.cam6, "CLM5": ensembles.clm5_leaf_area}

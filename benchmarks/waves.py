@@ -12,10 +12,10 @@ import torch
 from ensembles import DATA
 
 import emulators as em
-from emulators.matching.waves import sample_nroy
+from emulators.history_matching.nroy_sampling import sample_nroy
+from emulators.history_matching.waves.study import Study
 from emulators.simulators.demo import OUTPUTS, global_means
 from emulators.simulators.land import SPACE
-from emulators.waves.study import Study
 
 JULES = DATA / "jules"
 ERRORS = {"npp": 0.08, "cVeg": 0.12, "cSoil": 0.15, "et": 0.05}

@@ -13,26 +13,26 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from emulators.core.devices import Device, resolve_device, shrinking
+from emulators.core.files import PathLike
+from emulators.core.progress import progress
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.fields import Field, Layout, flatten, side_by_side
 from emulators.data.held_out import HeldOutErrors
+from emulators.data.io.table import tidy
 from emulators.data.names import refuse_repeats
 from emulators.data.observations import Observations, Observed, as_observations
-from emulators.data.rows import Rows, as_matrix
+from emulators.data.reading import Rows, as_matrix
 from emulators.data.space import Parameter, Space, SpaceLike, as_space
 from emulators.data.sums import WeightedSum, with_sums, without_sums
-from emulators.data.table import tidy
-from emulators.devices import Device, resolve_device, shrinking
 from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown, warn
-from emulators.files import PathLike
 from emulators.models import MODELS
+from emulators.models.auto import Blend
 from emulators.models.base import Choice, Moments, Predictor
-from emulators.models.blend import Blend
-from emulators.models.expansion import Expanded, reduced_outputs
+from emulators.models.derived import Summed
 from emulators.models.function import FunctionPredictor
-from emulators.models.summed import Summed
-from emulators.models.transforms import Output
-from emulators.progress import progress
+from emulators.models.principal_components import Expanded, reduced_outputs
+from emulators.models.scaling import Output
 
 MOST_FIELD_BYTES = 16e9
 
@@ -228,7 +228,7 @@ class Emulator:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically."""
-        from emulators.storage import save
+        from emulators.checkpoint.storage import save
 
         save(self, path)
 

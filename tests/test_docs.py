@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from conftest import ROOT, make_runs
-from manual import blocks, commands
+from helpers.common import ROOT, make_runs
+from helpers.manual import blocks, commands
 
 import emulators as em
 from emulators.cli import COMMANDS, HELP, main

@@ -9,12 +9,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from conftest import fit_runs, inside, make_runs
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
+from helpers.common import fit_runs, inside, make_runs
+from hypothesis import Phase, given, settings, strategies as st
 
 import emulators as em
-from emulators import devices
+from emulators.core import devices
 from emulators.models import MODELS
 from emulators.models.base import Predictor
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import fit_runs, inside, make_runs
-from maps import fit_maps, make_maps
+from helpers.common import fit_runs, inside, make_runs
+from helpers.maps import fit_maps, make_maps
 
 import emulators as em
 from emulators.cli import main
@@ -68,7 +68,7 @@ def test_commands(words, message):
 
 @pytest.mark.usefixtures("folder")
 def test_too_large_an_importance_is_refused_before_its_convergence(monkeypatch):
-    monkeypatch.setattr("emulators.ranking.importance.MOST_VALUES", 80)
+    monkeypatch.setattr("emulators.sensitivity.importance.MOST_VALUES", 80)
     with pytest.raises(SystemExit, match="second_order=False"):
         main(["importance", *DATA, "convergence.outputs=[y]"])
 

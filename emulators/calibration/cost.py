@@ -1,19 +1,175 @@
-"""The cost of Raoult et al., with the emulator's errors as part of the observations' covariance."""
+"""The cost function J, and R, the covariance of the observations' and the emulator's errors."""
 
 from collections.abc import Mapping
 from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.calibration.covariance import Errors, Fits, MisfitCovariance
 from emulators.calibration.priors import Prior
 from emulators.calibration.targets import LinearCells, Predicted, Target
+from emulators.core.devices import room
+from emulators.core.types import Floats
 from emulators.data.covariances import Covariance, read_covariance
-from emulators.data.table import Floats, tidy
-from emulators.devices import room
+from emulators.data.io.table import tidy
 from emulators.errors import EmulatorError, check_choice
+from emulators.validation.error_model import principal_mixes
+
+LEAST_ENERGY = 1e-3
+"""A pattern of shared errors is dropped if its variance is less than this share of the other errors'."""
+
+
+class Directions(NamedTuple):
+    """Orthonormal patterns over some values, along which their errors have other variances than elsewhere."""
+
+    rows: np.ndarray
+    basis: Floats
+    """(rows, patterns)."""
+    variance: Floats
+    """Over the variance elsewhere."""
+
+
+class Errors(NamedTuple):
+    """What a fit has learned of its errors. Arrays have a number for each value."""
+
+    reference: Floats
+    """The emulator's variance around the optimum."""
+    inflation: Floats
+    """A factor on it, for the uncertainty of the errors' estimated correlation."""
+    added: Floats
+    """To the stated variance."""
+    redundancy: Floats
+    """How many values count as one."""
+    directions: tuple[Directions, ...] = ()
+
+
+class Fits(NamedTuple):
+    """The fitted values as (fits, width). There is one fit to all sites, or one to each, padded with unused places."""
+
+    rows: np.ndarray
+    used: np.ndarray
+    fit: np.ndarray
+    """(values,): the fit that predicts each, held out or not."""
+    place: np.ndarray
+    """(values,): along the width."""
+
+    @classmethod
+    def of(cls, target: Target, each_site: bool) -> "Fits":
+        values = target.values
+        fit, fitted = values["site"].to_numpy() * each_site, np.flatnonzero(~values["held_out"])
+        place = np.zeros(len(values), dtype=int)
+        place[fitted] = values.iloc[fitted].groupby(fit[fitted]).cumcount()
+        rows = np.zeros((len(target.sites) if each_site else 1, place.max() + 1), dtype=int)
+        used = np.zeros(rows.shape, dtype=bool)
+        rows[fit[fitted], place[fitted]], used[fit[fitted], place[fitted]] = fitted, True
+        return cls(rows, used, fit, place)
+
+
+class MisfitCovariance:
+    """R(x) = S (N + g E) S, for each fit. Vectors are (fits, runs, width).
+
+    N has the observations' errors, and the independent part of the emulator's. E has the second moments of the
+    held-out errors, at the size that they have near the optimum. The number g(x) follows that size, and the diagonal
+    S(x) then makes each value's variance exact. So one factorisation serves every x.
+    """
+
+    def __init__(
+        self, target: Target, fits: Fits, stated: Floats, errors: Errors, matrices: list[tuple[np.ndarray, Floats]]
+    ):
+        """`matrices` are the user's own covariances, each after its values' rows. `stated` has their diagonal."""
+        self.fits, self._device = fits, target.device
+        emulated, noise = errors.reference * errors.inflation, stated + errors.added
+        own = target.independent * emulated
+        total, weight = noise + own, target.values["weight"].to_numpy() / errors.redundancy
+        directions = list(errors.directions)
+        for rows, matrix in matrices:
+            sd = np.sqrt(total[rows])
+            correlation = matrix / sd / sd[:, None]
+            np.fill_diagonal(correlation, 1)
+            directions.append(Directions(rows, *np.linalg.eigh(correlation)[::-1]))
+            weight[rows] = 1
+        total = np.where(total > 0, total, 1)  # Such a value is held out.
+        self.weight, self.precision_root = self.padded(weight), self.padded(np.sqrt(weight / total))
+        self.noise, self.own = self.padded(noise, 1), self.padded(own)
+        self._basis, self._stretch = self._stacked(directions)
+
+        self.errors = self.padded(target.shared * np.sqrt(emulated))
+        """(fits, held-out runs, width): E is the sum of their outer products."""
+        white = self.whitened(self.errors)
+        left, energy = principal_mixes(white)
+        kept = int((energy > LEAST_ENERGY).sum(dim=1).max())
+        self._left, self.energy = left[..., :kept], energy[:, None, :kept] * (energy[:, None, :kept] > LEAST_ENERGY)
+        self.axes = white.mT @ self._left * self.energy.clamp_min(LEAST_ENERGY).rsqrt()
+
+        share = np.square(target.shared).sum(axis=0)
+        self._shared = self.padded(share * emulated)
+        self._gain = self.padded((share + target.independent) * errors.inflation)
+        weights = self.padded(share / (total + share * emulated))
+        self.amplitude_weights = (weights / (weights * self.padded(errors.reference)).sum(-1, True)).nan_to_num(0, 0).mT
+
+    def padded(self, values: Floats, fill: float = 0) -> Tensor:
+        """From (values,) to (fits, 1, width), or from (runs, values) to (fits, runs, width)."""
+        padded = np.atleast_2d(values).astype(float, copy=False).take(self.fits.rows, axis=1)
+        padded[:, ~self.fits.used] = fill
+        return torch.from_numpy(padded).to(self._device).transpose(0, 1)
+
+    def amplitude(self, variance: Tensor) -> Tensor:
+        """g, from the emulator's variances: (fits, runs, 1)."""
+        return variance @ self.amplitude_weights
+
+    def stretch(self, variance: Tensor, amplitude: Tensor) -> Tensor:
+        """The square of S, for as many of the first values as `variance` has."""
+        noise, own, shared, gain = (
+            one[..., : variance.shape[-1]] for one in (self.noise, self.own, self._shared, self._gain)
+        )
+        return torch.addcmul(noise, variance, gain) / torch.addcmul(noise + own, amplitude, shared)
+
+    def whitened(self, vectors: Tensor) -> Tensor:
+        """In coordinates in which N is the identity."""
+        return self._along_directions(vectors * self.precision_root, self._stretch)
+
+    def terms(self, squares: Tensor, along: Tensor, amplitude: Tensor) -> tuple[Tensor, Tensor]:
+        """The squared Mahalanobis distance in N + g E, and the log of its determinant over N's (Woodbury's identity).
+
+        `squares` is the squared length of a whitened misfit, and `along` its product with `axes`.
+        """
+        energy = amplitude * self.energy
+        return squares - (along.square() * (energy / (1 + energy))).sum(dim=-1), energy.log1p().sum(dim=-1)
+
+    def solve(self, vectors: Tensor, amplitude: Tensor | float = 1.0) -> Tensor:
+        """The product with the inverse of N + g E."""
+        white, energy = self.whitened(vectors), amplitude * self.energy
+        white = white - (white @ self.axes * (energy / (1 + energy))) @ self.axes.mT
+        return self._along_directions(white, self._stretch) * self.precision_root
+
+    def leverage(self, amplitude: Tensor | float = 1.0) -> Tensor:
+        """(fits, runs or 1, held-out runs): how much of each held-out run's error the estimate of E owes to itself."""
+        energy = amplitude * self.energy
+        return (energy / (1 + energy)) @ self._left.square().mT
+
+    def observation_errors(self, normal: Tensor) -> Tensor:
+        """Draws of the observations' errors, from standard normal ones."""
+        coloured = self._along_directions(normal, 1 / (1 + self._stretch) - 1)
+        return coloured * (self.noise / self.weight).sqrt()
+
+    def _along_directions(self, vectors: Tensor, stretch: Tensor) -> Tensor:
+        return vectors + (vectors @ self._basis * stretch) @ self._basis.mT if stretch.shape[-1] else vectors
+
+    def _stacked(self, directions: list[Directions]) -> tuple[Tensor, Tensor]:
+        """Each fit's patterns side by side, and what whitening adds along each."""
+        fit, place = self.fits.fit, self.fits.place
+        counts = np.zeros(len(self.fits.rows), dtype=int)
+        for one in directions:
+            counts[fit[one.rows[0]]] += len(one.variance)
+        basis, variance = np.zeros((*self.fits.rows.shape, counts.max())), np.ones((len(counts), 1, counts.max()))
+        for one in directions:
+            i = fit[one.rows[0]]
+            columns = slice(counts[i] - len(one.variance), counts[i])
+            basis[i, place[one.rows], columns], variance[i, 0, columns] = one.basis, one.variance
+            counts[i] = columns.start
+        return torch.tensor(basis, device=self._device), torch.tensor(variance**-0.5 - 1, device=self._device)
 
 
 class Cost:

@@ -10,20 +10,20 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from emulators.calibration.autocorrelation import FEWEST_VALUES
+from emulators.calibration.residuals import FEWEST_VALUES
 from emulators.calibration.targets import LinearCells, Predicted, Series, Target
 from emulators.data.alignment import aligned
+from emulators.data.io.table import tidy
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.data.table import tidy
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_type, listing
-from emulators.matching.criterion import Criterion
-from emulators.matching.failures import Collapse
-from emulators.matching.terms import Terms, joined
+from emulators.history_matching.failures import Collapse
+from emulators.history_matching.implausibility import Criterion
+from emulators.history_matching.terms import Terms, joined
 from emulators.models.base import Moments
-from emulators.models.trees import Trees
-from emulators.validation.draws import emulator_errors
-from emulators.validation.methods import held_out_errors
+from emulators.models.trees.predictor import Trees
+from emulators.validation.cross_validation import held_out_errors
+from emulators.validation.error_model import emulator_errors
 
 NUMBER = re.compile(r"[0-9]+")
 

@@ -8,7 +8,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import ndimage, stats
 
-from emulators.data.table import Floats
+from emulators.core.types import Floats
 
 LEVELS = (0.025, 0.05, 0.16, 0.5, 0.84, 0.95, 0.975)
 WIDEST = 1e3

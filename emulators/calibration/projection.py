@@ -1,7 +1,12 @@
-"""Constrained projections: any output, before and after the observations. docs/projection.md has the method."""
+"""Constrained projections: any output before and after the observations, with the emulator's errors given them.
+
+A draw starts as one held-out run's errors. Its misfit to the observations is then regressed out, which is to say that
+other runs' errors are mixed in. Each run is scaled as if the regression had not seen it.
+"""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias, Unpack
 
@@ -12,26 +17,84 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.calibration import laplace
-from emulators.calibration.cautions import rejected_misfit
-from emulators.calibration.conditioning import condition
-from emulators.calibration.cost import Cost
-from emulators.calibration.covariance import Errors
+from emulators.calibration.calibrate import (
+    Calibrated,
+    CalibrationOptions,
+    cost_of,
+    is_checked,
+    rejected_misfit,
+    solve,
+    target_of,
+)
+from emulators.calibration.cost import Cost, Errors, MisfitCovariance
 from emulators.calibration.emulated import EmulatedTarget
-from emulators.calibration.fits import among_points, fit_with_errors
 from emulators.calibration.marginals import LEVELS
 from emulators.calibration.parameter_sets import STAGES, some_sets, space_of
+from emulators.calibration.posterior import among_points, fit_with_errors
 from emulators.calibration.priors import Prior
-from emulators.calibration.simulated import SimulatedTarget
-from emulators.calibration.targets import Target
-from emulators.calibration.variational import Calibrated, Options, cost_of, is_checked, solve, target_of
+from emulators.calibration.targets import SimulatedTarget, Target
+from emulators.core.devices import numpy_on_one_thread
+from emulators.core.types import Floats
 from emulators.data.names import Names, observed_coordinate, select
 from emulators.data.space import Space
-from emulators.data.table import Floats
-from emulators.devices import numpy_on_one_thread
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, listing, warn
-from emulators.matching.learned import FEWEST_POINTS
-from emulators.validation.draws import runs_at
+from emulators.history_matching.induced_constraints import FEWEST_POINTS
+from emulators.validation.error_model import emulator_errors, moments_at, runs_at, within_bounds
+
+
+@dataclass(frozen=True)
+class Conditioned:
+    target: EmulatedTarget
+    mix: Tensor
+    """(draws, rows of the target's `shared`): how much of each held-out run's errors a draw has."""
+    own: Tensor
+    """(draws, values): the rest of each observed value's error, in its own units."""
+    random: torch.Generator
+
+    def runs_at(self, site: int, x: Tensor, columns: np.ndarray) -> Tensor:
+        """(draws, columns): what the simulator might give at the draws' parameters, given the observations."""
+        part = self.target.parts[site]
+        mean, variance = moments_at(part.emulator, x, columns)
+        block, runs = self.target.held_out_runs.get(site, (slice(0), None))
+        errors, _ = emulator_errors([(part.emulator, columns)], runs)
+        own = torch.randn(mean.shape, generator=self.random).to(mean) * errors.unseen.sqrt().to(mean) * variance.sqrt()
+        _, here, there = np.intersect1d(columns, part.columns, return_indices=True)
+        own[:, here.tolist()] = self.own[:, self.target.rows(site)[there].tolist()]
+        if runs is not None:
+            own += self.mix[:, block] @ errors.patterns.to(mean) * variance.sqrt()
+        return within_bounds(part.emulator, columns, mean + own)
+
+
+def condition(cost: Cost, target: EmulatedTarget, errors: Errors, x: Tensor, seed: int) -> Conditioned:
+    """One draw at each row of `x`, which are samples of the posterior in the parameters' own units."""
+    random, tensor = torch.Generator().manual_seed(seed + 1), cost.prior.tensor
+    usual = target.predict(x[:: 1 + len(x) // 50, None]).variance.nanmean(dim=0).cpu().numpy()
+    errors = errors._replace(reference=usual, inflation=np.ones(len(target.values)))
+    # The independent variance acts as the regression's ridge, of which few values beside many runs need little.
+    lighter, share = copy(target), min(1, len(target.values) / max(1, len(target.shared)))
+    lighter.independent = target.unseen + share * (target.independent - target.unseen)
+    covariance = MisfitCovariance(lighter, cost.fits, cost.stated, errors, cost.matrices)
+
+    mix = x.new_zeros(len(x), len(target.shared))
+    for start, stop in sorted({(block.start, block.stop) for block, _ in target.held_out_runs.values()}):
+        turn = torch.randperm(len(x), generator=random).to(x.device)[:, None]
+        mix.scatter_(1, start + turn // 2 % (stop - start), (2 * (turn % 2) - 1).to(x) * (stop - start) ** 0.5)
+    observed, shared, unseen = tensor(cost.observed), tensor(target.shared), tensor(np.sqrt(target.unseen))
+    owns = []
+    for rows in torch.arange(len(x), device=x.device).split(max(16, 2**20 // len(observed))):
+        mean, variance = target.predict(x[rows, None])
+        amplitude, sd = covariance.amplitude(variance[None]), variance.sqrt()
+        stretch = covariance.stretch(variance[None], amplitude).sqrt()
+        first = mix[rows] / (1 - covariance.leverage(amplitude)[0])
+        normal = torch.randn(len(rows), 2, len(observed), generator=random).to(mean).transpose(0, 1)
+        own = sd * unseen * normal[0]
+        drawn = mean + first @ shared * sd + own + covariance.observation_errors(normal[1:])
+        pull = covariance.solve((observed - drawn) / stretch, amplitude)
+        mix[rows] = first + (amplitude.sqrt() * pull @ covariance.errors.mT)[0]
+        owns.append((own + stretch * covariance.own * pull)[0])
+    return Conditioned(target, mix, torch.cat(owns), random)
+
 
 DRAWS, FEWEST_DRAWS, MOST_VALUES = 4000, 500, 2**23
 """There are fewer draws where they would hold more than so many values of the observed or simulated streams."""
@@ -50,7 +113,7 @@ def project(
     outputs: Names | None = None,
     *,
     result: xr.Dataset | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[CalibrationOptions],
 ) -> xr.Dataset:
     """Constrained projection: the quantiles of outputs, observed or not, before and after the observations.
 
@@ -77,7 +140,7 @@ def project(
         _chosen(cost.target, outputs)
         return _bands(cost, solve(cost, {"each_site": False} | options, for_outputs=True), outputs, options)
     if others := [key for key in options if key not in WITH_RESULT]:
-        check_choice("option", others[0], Options.__annotations__)
+        check_choice("option", others[0], CalibrationOptions.__annotations__)
         raise EmulatorError(f"{others[0]} does not go with a result, which has its own parameters and prior.")
     space = space_of(result)
     if isinstance(first := next(iter(model.values()), None) if isinstance(model, Mapping) else model, Emulator):
@@ -93,7 +156,7 @@ def project(
 
 @torch.no_grad()
 @numpy_on_one_thread()
-def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: Options) -> xr.Dataset:
+def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: CalibrationOptions) -> xr.Dataset:
     """The projection, from the result of a calibration or a match on the observations of `cost`."""
     target, names = cost.target, _chosen(cost.target, outputs)
     seed = check_count("seed", options.get("seed", 0), 0)

@@ -1,22 +1,169 @@
-"""The posterior sampler: waste-free sequential Monte Carlo (Dau and Chopin 2022), and then Metropolis chains.
+"""The posterior sampler: sequential Monte Carlo with Gaussian mixture proposals, and its R-hat and ESS.
 
 It needs no gradient, and takes all chains of all fits in one batch. docs/calibration.md has the method.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import fft, special, stats
 from torch import Tensor
+from torch.special import ndtr, ndtri
 
-from emulators.calibration.chains import converged, diagnosed
-from emulators.calibration.mixtures import Mixture, fit_mixture, maximised
-from emulators.data.splits import spread_sample
-from emulators.data.table import Floats
+from emulators.core.progress import progress
+from emulators.core.types import Floats
+from emulators.data.folds import spread_sample
 from emulators.errors import EmulatorError
-from emulators.progress import progress
+
+MOST_R_HAT, LEAST_ESS = 1.05, 400
+
+
+def converged(r_hat: Floats, ess: Floats, least: float = LEAST_ESS) -> np.ndarray:
+    return (r_hat < MOST_R_HAT) & (ess >= least)
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def diagnosed(samples: Floats) -> tuple[Floats, Floats]:
+    """Each input's R-hat and bulk effective sample size, from (chains, draws, inputs)."""
+    half = samples.shape[1] // 2
+    split = np.concatenate([samples[:, :half], samples[:, -half:]])
+    bulk, folded = _normal_scores(split), _normal_scores(abs(split - np.median(split, axis=(0, 1))))
+    ratios = [whole / within for within, whole in map(_variances, (bulk, folded))]
+    return np.sqrt(np.maximum(*ratios)), _effective_size(bulk)
+
+
+def _normal_scores(values: Floats) -> Floats:
+    ranks = stats.rankdata(values.reshape(-1, values.shape[2]), axis=0)
+    return special.ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(values.shape)
+
+
+def _variances(chains: Floats) -> tuple[Floats, Floats]:
+    """Within a chain, and of the posterior, which counts the differences between chains too."""
+    within = chains.var(axis=1, ddof=1).mean(axis=0)
+    return within, within * (1 - 1 / chains.shape[1]) + chains.mean(axis=1).var(axis=0, ddof=1)
+
+
+def _effective_size(chains: Floats) -> Floats:
+    """Autocorrelations are summed in pairs, for as long as those fall and stay positive (Geyer 1992)."""
+    count, draws, inputs = chains.shape
+    within, whole = _variances(chains)
+    power = (abs(fft.rfft(chains - chains.mean(axis=1, keepdims=True), 2 * draws, axis=1)) ** 2).mean(axis=0)
+    correlation = 1 - (within - fft.irfft(power, axis=0)[: draws - draws % 2] / draws) / whole
+    correlation[0] = 1
+    pairs = np.minimum.accumulate(correlation.reshape(-1, 2, inputs).sum(axis=1)).clip(min=0)
+    return count * draws / (2 * pairs.sum(axis=0) - 1).clip(min=1)
+
+
+EDGE = 1e-15
+TRIAL_STEPS = 2
+"""Of expectation-maximisation, after which the worse coordinates are dropped."""
+WIDE_SHARE = 0.1
+"""The weight of the wider copy of each component, whose tails must outreach the posterior's."""
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianMixture:
+    """One mixture for each fit, over the unit cube or over its normal scores. Points are (fits, points, inputs).
+
+    A straight ridge is Gaussian in the cube, and a parameter that fills its range is so in normal scores.
+    """
+
+    probit: Tensor
+    """(fits, 1, 1): whether it is over normal scores."""
+    log_weights: Tensor
+    """(fits, components)."""
+    means: Tensor
+    roots: Tensor
+    """(fits, components, inputs, inputs): the Cholesky factors of the covariances."""
+
+    @cached_property
+    def _whitening(self) -> tuple[Tensor, Tensor, Tensor]:
+        """One affine map for all components, from the first one's mean; and each one's log density at its own."""
+        eye = torch.eye(self.means.shape[-1]).to(self.means)
+        levels = self.log_weights - self.roots.diagonal(dim1=-2, dim2=-1).log().sum(dim=-1)
+        inverse = torch.linalg.solve_triangular(self.roots, eye, upper=False).mT
+        offset = ((self.means[:, :1] - self.means)[:, :, None] @ inverse).flatten(1)[:, None]
+        return inverse.transpose(1, 2).flatten(2), offset, levels[..., None]
+
+    def from_cube(self, unit: Tensor) -> Tensor:
+        return _coordinates(unit, self.probit)
+
+    def to_cube(self, y: Tensor) -> Tensor:
+        return torch.where(self.probit, ndtr(y), y)
+
+    def log_parts(self, y: Tensor) -> Tensor:
+        """(fits, components, points): each component's part of the density in the cube, but for a constant."""
+        inverse, offset, levels = self._whitening
+        white = torch.baddbmm(offset, y - self.means[:, :1], inverse).unflatten(-1, self.means.shape[1:])
+        distance = torch.linalg.vector_norm(white, dim=-1).square_().mT
+        stretch = (y.square().sum(dim=-1) + y.shape[-1] * math.log(2 * math.pi))[:, None] * self.probit
+        return torch.add(levels, stretch - distance, alpha=0.5)
+
+    def step(self, y: Tensor, component: Tensor, size: Tensor, noise: Tensor) -> Tensor:
+        """A Crank-Nicolson step (Cotter et al. 2013) about each point's component. A `size` of 1 is a fresh draw."""
+        chosen = component[:, None, :, None].expand(-1, 1, -1, y.shape[-1])
+        mean = self.means.gather(1, chosen[:, 0])
+        fresh = (noise[:, None] @ self.roots.mT).gather(1, chosen)[:, 0]
+        return mean + (1 - size**2).sqrt() * (y - mean) + size * fresh
+
+    def joined(self, other: "GaussianMixture", share: float) -> "GaussianMixture":
+        weights = torch.cat([self.log_weights + math.log(1 - share), other.log_weights + math.log(share)], dim=1)
+        means, roots = torch.cat([self.means, other.means], dim=1), torch.cat([self.roots, other.roots], dim=1)
+        return GaussianMixture(self.probit, weights, means, roots)
+
+    def with_tails(self) -> "GaussianMixture":
+        wider = math.sqrt(1 + 4 / math.sqrt(self.means.shape[-1]))
+        return self.joined(replace(self, roots=self.roots * wider), WIDE_SHARE)
+
+
+def fit_mixture(unit: Tensor, weights: Tensor, shares: Tensor, distinct: float, steps: int) -> GaussianMixture:
+    """By expectation-maximisation, in whichever coordinates suit each fit better.
+
+    Args:
+        unit: (fits, points, inputs).
+        weights: (fits, points), summing to 1.
+        shares: (fits, components, points): how each point is first shared among the components.
+        distinct: About how many independent points these are worth.
+        steps: Of the algorithm.
+    """
+    fits = len(unit)
+    probit = torch.arange(2 * fits, device=unit.device)[:, None, None] >= fits
+    y, weights = _coordinates(unit.repeat(2, 1, 1), probit), weights.repeat(2, 1)
+    shares = shares.repeat(2, 1, 1)
+    for step in range(steps):
+        mixture = maximised(probit, y, shares * weights[:, None], distinct)
+        parts = mixture.log_parts(y)
+        shares = (parts - parts.amax(dim=1, keepdim=True)).clamp_min_(-60).softmax(dim=1)  # Denormals are slow.
+        if step == TRIAL_STEPS - 1:
+            scores = (parts.logsumexp(dim=1) * weights).sum(dim=1).view(2, fits)
+            better = scores.argmax(dim=0) * fits + torch.arange(fits, device=unit.device)
+            probit, y, shares, weights = (one[better] for one in (probit, y, shares, weights))
+    return maximised(probit, y, shares * weights[:, None], distinct)
+
+
+def maximised(probit: Tensor, y: Tensor, weights: Tensor, distinct: float) -> GaussianMixture:
+    """The M step, from weights (fits, components, points). Small components borrow the shape of the others."""
+    weights = weights + 1e-12 * weights.sum(dim=1, keepdim=True)
+    total = weights.sum(dim=2)
+    means = weights @ y / total[..., None]
+    centred = (y[:, None] - means[:, :, None]).mul_(weights.sqrt()[..., None])
+    scatter = centred.mT @ centred
+    borrowed = (y.shape[-1] + 1) / distinct
+    scatter.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-12).add_(1e-30)  # Too few distinct points would leave no root.
+    pooled = scatter.sum(dim=1, keepdim=True)
+    size = (torch.linalg.inv_ex(pooled).inverse * scatter).sum(dim=(2, 3)) / (y.shape[-1] * total)
+    covariance = (scatter + borrowed * size[..., None, None] * pooled) / (total + borrowed)[..., None, None]
+    return GaussianMixture(probit, total.log(), means, torch.linalg.cholesky_ex(covariance).L)
+
+
+def _coordinates(unit: Tensor, probit: Tensor) -> Tensor:
+    return torch.where(probit, ndtri(unit.clamp(EDGE, 1 - EDGE)), unit)
+
 
 CHAINS = 256
 """While annealing. There are more with many parameters."""
@@ -92,7 +239,7 @@ class Sampler:
         proposal = self._settle()
         return self._walk(proposal, *self._resampled(torch.ones_like(self.costs), self.chains), 32, 2, "Sampling")
 
-    def _settle(self) -> Mixture:
+    def _settle(self) -> GaussianMixture:
         """Let the particles move at β = 1 while the proposal learns from them, and return that proposal."""
         pool = self.points
         for rounds in (1, 2):
@@ -126,7 +273,7 @@ class Sampler:
             )
         return whole
 
-    def _learned(self, pool: Tensor, distinct: float) -> Mixture:
+    def _learned(self, pool: Tensor, distinct: float) -> GaussianMixture:
         pool = pool[:, spread_sample(pool.shape[1], max(MOST_POOLED, 100 * self.inputs)).tolist()]
         even = pool.new_full(pool.shape[:2], 1 / pool.shape[1])
         mixture = fit_mixture(pool, even, self._first_shares(pool, distinct), distinct, 10)
@@ -141,7 +288,7 @@ class Sampler:
         """About how many independent points the particles are worth."""
         return 3.0 * self.chains
 
-    def _renew(self, proposal: Mixture, weights: Tensor) -> None:
+    def _renew(self, proposal: GaussianMixture, weights: Tensor) -> None:
         """Resample a few particles, and let their chains' steps be the new ones."""
         thin = math.ceil(min(MOST_STEPS, 1.5 / self._rate) / KEPT_STEPS)
         walk = self._walk(proposal, *self._resampled(weights, self.chains), thin * KEPT_STEPS, thin)
@@ -154,7 +301,9 @@ class Sampler:
         kept = torch.searchsorted(total, marks * total[:, -1:])
         return self.points.take_along_dim(kept[..., None], dim=1), self.costs.gather(1, kept)
 
-    def _walk(self, proposal: Mixture, unit: Tensor, cost: Tensor, steps: int, thin: int, label: str = "") -> Walk:
+    def _walk(
+        self, proposal: GaussianMixture, unit: Tensor, cost: Tensor, steps: int, thin: int, label: str = ""
+    ) -> Walk:
         """Metropolis-Hastings steps, each of which leaves the proposal's own distribution as it is.
 
         A walk with no `label` is not kept as samples, so it may tune the steps as it goes.

@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
+from emulators.core.types import Floats
 from emulators.data.alignment import decoded, is_time
-from emulators.data.table import Floats
 from emulators.errors import DataError, listing, warn
 
 Ints = NDArray[np.int64]
@@ -20,7 +20,7 @@ USUAL_CALENDAR = "proleptic_gregorian"
 _DAYS = {"s": 1 / 86400, "min": 1 / 1440, "h": 1 / 24, "d": 1.0, "mon": 365 / 12}
 
 
-class Year(NamedTuple):
+class YearSteps(NamedTuple):
     """One year's steps: their positions on the axis, their lengths in days, and their months from 0."""
 
     steps: Ints
@@ -28,12 +28,12 @@ class Year(NamedTuple):
     months: Ints
 
 
-WHOLE_YEAR = Year(np.zeros(1, dtype=np.int64), np.array([365.0]), np.zeros(1, dtype=np.int64))
+WHOLE_YEAR = YearSteps(np.zeros(1, dtype=np.int64), np.array([365.0]), np.zeros(1, dtype=np.int64))
 
 
 @dataclass(frozen=True)
 class Timeline:
-    years: dict[int, Year]
+    years: dict[int, YearSteps]
     """The whole years, in order."""
     partial: list[int]
     calendar: str = USUAL_CALENDAR
@@ -165,7 +165,7 @@ def _timeline(year: Ints, month: Ints, elapsed: Floats | None, calendar: str, la
             complete = len(steps) * step > min(365, lengths.sum()) - 0.99 * step
             days = np.full(len(steps), step if step <= 1 else lengths.sum() / len(steps))
         if complete:
-            whole[number] = Year(steps, days, months)
+            whole[number] = YearSteps(steps, days, months)
         else:
             partial.append(number)
     if not whole:

@@ -1,19 +1,112 @@
-"""Telling failed and blown-up runs from sound ones. No rule depends on the units."""
+"""Quality control: failed runs, fill values, blow-ups and gaps, told from sound runs and rare regimes."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from emulators.core.types import Floats, Mask
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED, CRASHED, SOUND, Finding, first_with_same_inputs
 from emulators.data.fields import Field, Layout
-from emulators.data.gaps import screen
-from emulators.data.regimes import is_regime
-from emulators.data.summaries import statistic
-from emulators.data.table import Floats, Mask
+from emulators.data.io.table import statistic
 from emulators.errors import listing
+
+
+class Screened(NamedTuple):
+    field: Field
+    values: Floats
+    """(runs, unmasked cells)."""
+    departure: Floats
+    """Each run's root mean square distance from the median field: NaN if it has no field, infinite if a cell is."""
+    gaps: np.ndarray
+    """How many of the unmasked cells each run lacks."""
+
+
+def screen(field: Field, values: Floats) -> Screened:
+    """Mask the cells that most runs lack. Then take the field as missing in runs that lack most of the rest."""
+    present = ~np.isnan(values)
+    ran = present[present.any(axis=1)]
+    share = ran.mean(axis=0) if len(ran) else np.ones(len(field))
+    kept = share >= 0.5
+    if not kept.any():
+        kept = share > 0
+    if not kept.all():
+        grid = field.grid.to_numpy().copy()
+        grid.flat[field.cells[~kept]] = np.nan
+        field = replace(field, grid=field.grid.copy(data=grid), sparse=int((share[~kept] > 0).sum()))
+        values, present = values[:, kept], present[:, kept]
+    gaps = len(field) - present.sum(axis=1)
+    if (lost := gaps > len(field) / 2).any():
+        values = np.where(lost[:, None], np.nan, values)
+    # NaN sorts last. NumPy's nanmedian would loop over the cells in Python.
+    count = np.maximum(present[~lost].sum(axis=0), 1)
+    median = np.sort(values, axis=0)[(count - 1) // 2, np.arange(len(field))]
+    with np.errstate(all="ignore"):
+        distance = np.abs(values - np.where(np.isfinite(median), median, 0))
+        reach = np.fmax.reduce(distance, axis=1)
+        # Measured in each run's largest distance, so that no units overflow when squared.
+        distance /= np.where(np.isfinite(reach) & (reach > 0), reach, 1)[:, None]
+        departure = reach * np.sqrt(np.nansum(distance**2, axis=1) / (len(field) - gaps))
+    return Screened(field, values, departure, gaps)
+
+
+SIGNIFICANCE = 0.03
+ERRATIC = 30.0
+"""A value this many times as far out as its regime's median is not part of it, and most lie within that factor."""
+ABSURD = 1e5
+"""In spreads of the ordinary values. A regime may rise this far, but it does not jump there."""
+
+
+def is_regime(x: Floats, values: Floats, extreme: Mask) -> Mask:
+    """Which of an output's `extreme` values lie together among the inputs `x`, and are of one order of size."""
+    regime, ordinary = np.zeros_like(extreme), np.isfinite(values) & ~extreme
+    if not extreme.any():
+        return regime
+    low, middle, high = np.quantile(np.unique(values[ordinary]), [0.05, 0.5, 0.95])
+    for sign in (1, -1):
+        height = sign * (values - middle)
+        if (side := extreme & (height > 0)).sum() < 2:
+            continue
+        typical = np.quantile(height[side], 0.5, method="lower")
+        alike = side & (height / ERRATIC <= typical) & (typical / ERRATIC <= height)
+        if alike.sum() < max(2, 0.65 * side.sum()):
+            continue
+        side &= height / ERRATIC <= typical
+        chances = _chances_of_clustering(x[ordinary | side], side[ordinary | side])
+        rises = _rises(x[side, chances.argmin()], height[side] / typical)
+        if _least_chance(chances) < SIGNIFICANCE and (typical < ABSURD * (high - low) or rises):
+            regime |= side
+    return regime
+
+
+def _chances_of_clustering(x: Floats, chosen: Mask) -> Floats:
+    """For each input, the chance that as many runs, taken at random, would lie as near to an end or to each other."""
+    count, least, most = int(chosen.sum()), x[chosen].min(axis=0), x[chosen].max(axis=0)
+    above, below = (x >= least).mean(axis=0), (x <= most).mean(axis=0)
+    drawn = np.arange(count)[:, None] / len(x)
+    at_end = 2 * ((np.minimum(above, below) - drawn) / (1 - drawn)).prod(axis=0)
+    together = count * (above + below - 1) ** (count - 1)
+    return np.minimum(np.minimum(at_end / 0.8, together / 0.2), 1)
+
+
+def _least_chance(chances: Floats) -> float:
+    """For the best input, or the best two or three by Fisher's method, times the number of such choices."""
+    logs = -np.log(np.sort(chances)[:3].clip(1e-100)).cumsum()
+    return min(
+        math.comb(len(chances), k + 1) * 2**k * math.exp(-log) * sum(log**i / math.factorial(i) for i in range(k + 1))
+        for k, log in enumerate(logs)
+    )
+
+
+def _rises(along: Floats, height: Floats) -> bool:
+    """Whether the values grow steadily from the ordinary ones, as an input goes on past its threshold."""
+    steady = len(height) >= 4 and np.ptp(along) > 0 and height.min() < 0.4 * height.max()
+    return bool(steady and abs(np.corrcoef(along, height)[0, 1]) > 0.7)
+
 
 FILL_VALUES = (*(part - 10**n for n in range(2, 7) for part in (1, 0.1, 0.01)), -32767, -32768)
 """-99, -99.9, -99.99, -999 and so on."""

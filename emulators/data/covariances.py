@@ -9,11 +9,12 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from emulators.core.files import PathLike
+from emulators.core.types import Floats
+from emulators.data.io.sources import read_table
+from emulators.data.io.table import tidy
 from emulators.data.names import refuse_repeats
-from emulators.data.sources import read_table
-from emulators.data.table import Floats, tidy
 from emulators.errors import DataError, listing, unknown
-from emulators.files import PathLike
 
 Covariance: TypeAlias = PathLike | pd.DataFrame | xr.DataArray | ArrayLike
 """A matrix with names on both sides, or a table whose first column names its rows, or an array in a known order."""

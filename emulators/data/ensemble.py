@@ -12,9 +12,9 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
+from emulators.core.types import Floats
 from emulators.data.fields import Field, Layout
 from emulators.data.space import Space
-from emulators.data.table import Floats
 from emulators.errors import DataError, counted, listing, unknown
 
 LARGE_TABLE = 20_000

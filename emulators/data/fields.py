@@ -12,8 +12,8 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from emulators.core.types import Floats
 from emulators.data.alignment import aligned
-from emulators.data.table import Floats
 from emulators.errors import DataError, unknown
 
 

@@ -9,9 +9,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from emulators.core.types import Floats
 from emulators.data.alignment import leap_days_left_out
 from emulators.data.checks import is_fill
 from emulators.data.fields import Field
+from emulators.data.io.sources import read_table
+from emulators.data.io.table import Source, Table, without_summary
 from emulators.data.names import refuse_repeats
 from emulators.data.observed_fields import (
     Errors,
@@ -21,9 +24,6 @@ from emulators.data.observed_fields import (
     observed_names,
     read_variables,
 )
-from emulators.data.sources import read_table
-from emulators.data.summaries import without_summary
-from emulators.data.table import Floats, Source, Table
 from emulators.data.uncertainties import find_uncertainties, is_uncertainty, words
 from emulators.errors import DataError, counted, listing, warn
 

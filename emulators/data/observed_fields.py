@@ -9,22 +9,14 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from emulators.data.alignment import decoded, is_latitude, is_longitude
+from emulators.data.alignment import decoded, is_latitude, is_longitude, with_stamps_placed
 from emulators.data.checks import fills_as_nan
-from emulators.data.gathering import on_grid
+from emulators.data.io.netcdf import within_valid_ranges
+from emulators.data.io.sources import NETCDF, open_netcdf
+from emulators.data.io.table import tidy
+from emulators.data.joining import on_grid
 from emulators.data.names import by_name
-from emulators.data.sources import NETCDF, open_netcdf
-from emulators.data.stamps import with_stamps_placed
-from emulators.data.table import tidy
-from emulators.data.uncertainties import (
-    SD_CURE,
-    check_units,
-    find_uncertainties,
-    is_statistic,
-    owners,
-    with_known_sd,
-)
-from emulators.data.valid_ranges import within_valid_ranges
+from emulators.data.uncertainties import SD_CURE, check_units, find_uncertainties, is_statistic, owners, with_known_sd
 from emulators.errors import DataError, counted, listing, warn
 
 Error: TypeAlias = str | xr.DataArray | ArrayLike | None

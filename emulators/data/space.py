@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from emulators.core.types import Floats
+from emulators.data.io.sources import is_sheet, read_table
+from emulators.data.io.table import Source, tidy, without_summary
 from emulators.data.names import refuse_repeats
-from emulators.data.sources import read_table
-from emulators.data.summaries import without_summary
-from emulators.data.table import Floats, Source, tidy
-from emulators.data.workbooks import is_sheet
 from emulators.errors import DataError, unknown
 
 SCALES = ("linear", "log", "switch")

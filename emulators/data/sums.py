@@ -11,16 +11,16 @@ import numpy as np
 import xarray as xr
 from pandas.api.types import is_list_like
 
+from emulators.core.types import Floats
 from emulators.data.alignment import decoded, is_latitude, is_longitude, is_time
 from emulators.data.checks import fills_as_nan
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Field, Layout
-from emulators.data.gathering import cell_weights, on_grid
+from emulators.data.io.sources import open_netcdf
+from emulators.data.io.table import tidy
+from emulators.data.joining import cell_weights, on_grid
 from emulators.data.periods import counts_time, period_weights
-from emulators.data.selecting import label_positions
-from emulators.data.sources import open_netcdf
-from emulators.data.table import Floats, tidy
-from emulators.data.windows import within_box
+from emulators.data.selection import label_positions, within_box
 from emulators.errors import DataError, EmulatorError, check_choice, counted, listing, unknown
 
 Definitions: TypeAlias = Mapping[str, Mapping[str, Any]]

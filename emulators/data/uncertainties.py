@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from emulators.data.table import Floats
+from emulators.core.types import Floats
 from emulators.errors import DataError, counted, listing, warn
 
 Variables: TypeAlias = Mapping[str, Mapping[Any, Any]]

@@ -6,8 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from emulators.design.slots import NUMBER, Run, Slot, as_number, written
-from emulators.design.templates import PLACEHOLDER, as_switch
+from emulators.design.templates import NUMBER, PLACEHOLDER, RunValues, Slot, as_number, as_switch, written
 from emulators.errors import DataError, listing, warn
 
 _GROUP = re.compile(r"(?:^|(?<=[\r/\ufeff]))[ \t]*[&$](?!end\b)([a-z]\w*)", re.IGNORECASE | re.MULTILINE)
@@ -159,7 +158,7 @@ def _slot(value: _Value, takers: Mapping[str, range], multipliers: Collection[st
         if len(names) > 1 and (logical or any(name not in multipliers for name in names)):
             raise DataError(f"{' and '.join(names)} set the same value in {value.file}. Only multipliers can.")
 
-    def literal(names: tuple[str, ...], run: Run) -> str:
+    def literal(names: tuple[str, ...], run: RunValues) -> str:
         if not names:
             return value.literal
         if logical:
@@ -168,7 +167,7 @@ def _slot(value: _Value, takers: Mapping[str, range], multipliers: Collection[st
         standard = as_number(value.literal) if names[0] in multipliers else 1.0
         return written(standard * math.prod(run[name] for name in names), value.literal)
 
-    def fill(run: Run) -> str:
+    def fill(run: RunValues) -> str:
         return ", ".join((f"{count}*" if count > 1 else "") + literal(names, run) for names, count in stretches)
 
     return Slot(*value.span, tuple(takers), fill)

@@ -1,12 +1,50 @@
-"""Placeholders in any text file: `{{ k }}`, `{{ k:.3f }}`, `{{ k * 0.08, 0.04 }}` and `{{ member }}`."""
+"""Templates: the slots in a user's file that differ from run to run, such as `{{ k }}` and `{{ k:.3f }}`."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
-from emulators.data.table import tidy
-from emulators.design.slots import NUMBER, Run, Slot, as_number, written
+from emulators.data.io.table import tidy
 from emulators.errors import DataError, unknown
+
+NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eEdD][-+]?\d+)?"
+RunValues = Mapping[str, Any]
+"""A run's value of each parameter, and its `member`."""
+
+
+class Slot(NamedTuple):
+    start: int
+    end: int
+    names: tuple[str, ...]
+    """The parameters that it takes."""
+    fill: Callable[[RunValues], str]
+
+
+def filled(text: str, slots: Sequence[Slot], run: RunValues) -> str:
+    """`slots` are in order, and do not overlap."""
+    pieces, position = [], 0
+    for slot in slots:
+        pieces += [text[position : slot.start], slot.fill(run)]
+        position = slot.end
+    return "".join([*pieces, text[position:]])
+
+
+def as_number(literal: str) -> float:
+    return float(literal.lower().replace("d", "e"))
+
+
+def written(value: float, like: str = "0") -> str:
+    """Every digit of `value`, in the style of the number that it replaces: whole, or with Fortran's d exponent."""
+    if value.is_integer() and abs(value) < 1e15 and like.lstrip("+-").isdigit():
+        return str(int(value))
+    if value == as_number(like):
+        return like
+    digits, _, exponent = repr(value).partition("e")
+    digits += "" if "." in digits else ".0"
+    letter = next((letter for letter in "dD" if letter in like), "e" if exponent else "")
+    return f"{digits}{letter}{exponent or '0'}" if letter else digits
+
 
 PLACEHOLDER = r"\{\{(?!\{)([^{}\r\n]*)\}\}"
 _PARTS = re.compile(rf"(.*?)(?:\s*\*\s*({NUMBER}(?:[\s,]+{NUMBER})*))?(?:\s*:([^:()]+))?")
@@ -41,7 +79,7 @@ def _slot(found: re.Match[str], name: str, standard: str | None, style: str | No
             return format(round(value), style)
         return format(value, style) if style else written(value, like)
 
-    def fill(run: Run) -> str:
+    def fill(run: RunValues) -> str:
         try:
             if name == "member":
                 return format(run[name], style or "")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from emulators.checkpoint.storage import probe_rows
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, listing
-from emulators.storage import probe_rows
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
 """As shares of each output's spread, which is its standard deviation over the training runs."""
@@ -15,7 +15,7 @@ MORE_ROWS = 29
 SAFETY = 10
 """An artefact that misses a tolerance by more than this many times the emulator's own rounding is at fault."""
 
-Run = Callable[[np.ndarray], Sequence[np.ndarray]]
+Runner = Callable[[np.ndarray], Sequence[np.ndarray]]
 """From rows to their mean and standard deviation."""
 
 
@@ -56,7 +56,7 @@ def refuse_overflow(emulator: Emulator) -> None:
         )
 
 
-def check(emulator: Emulator, run: Run, dtype: str) -> np.ndarray:
+def check(emulator: Emulator, run: Runner, dtype: str) -> np.ndarray:
     """Each column's worst error, as a share of its spread. What rounding cannot explain is refused."""
     rows, spread = checked_rows(emulator), spreads(emulator)
     x = rows.astype(dtype)

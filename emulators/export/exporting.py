@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from emulators.checkpoint import Manifest
+from emulators.checkpoint.file import Manifest
+from emulators.core.files import PathLike, publishing
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, check_type, listing, warn
 from emulators.export import checking
 from emulators.export.checking import TOLERANCES
 from emulators.export.manifest import FORMAT, MANIFEST, CheckNotRun, describe
-from emulators.files import PathLike, publishing
 
 FORMATS = ("native", "onnx", "torchscript", "pt2")
 """Each is a module here, which can write its files and run them."""

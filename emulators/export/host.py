@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from emulators.emulator import Emulator
-from emulators.export.checking import Run, checked_rows
+from emulators.export.checking import Runner, checked_rows
 
 MOST_PASS_ROWS = 256
 EXAMPLE_ROWS = 7
@@ -79,7 +79,7 @@ def exported(emulator: Emulator, dtype: str) -> torch.export.ExportedProgram:
     return program
 
 
-def on_arrays(module: nn.Module) -> Run:
+def on_arrays(module: nn.Module) -> Runner:
     return lambda x: [part.numpy() for part in module(torch.tensor(x))]
 
 

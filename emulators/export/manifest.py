@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from emulators.checkpoint import Manifest
+from emulators.checkpoint.file import Manifest
 from emulators.data.fields import Field
 from emulators.emulator import Emulator, RangeWatch
 

@@ -1,22 +1,254 @@
-"""The native export: a weights file, and the C and Fortran sources of the runtime that reads it."""
+"""The native export: a weights file for `runtime/emulators_parse.c`, and the C and Fortran sources that run it."""
 
 import ctypes
 import os
 import shlex
 import shutil
+import struct
 import subprocess
 import tempfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
-from emulators.emulator import Emulator
+from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import EmulatorError
-from emulators.export.checking import Run
+from emulators.export.checking import Runner
 from emulators.export.manifest import CheckNotRun
-from emulators.export.weights import write_weights
+from emulators.models.auto import Blend
+from emulators.models.base import Predictor
+from emulators.models.gp.algebra import JITTER
+from emulators.models.gp.kernels import KERNELS
+from emulators.models.gp.posterior import Posterior
+from emulators.models.gp.predictor import GPPredictor
+from emulators.models.linear import LinearPredictor
+from emulators.models.mars.predictor import MarsPredictor
+from emulators.models.nets.layers import MOST_LOG_VARIANCE
+from emulators.models.nets.predictor import NetPredictor
+from emulators.models.principal_components import Expanded
+from emulators.models.scaling import Scaled, hermite_rule
+from emulators.models.table import Constant
+from emulators.models.trees.predictor import ForestPredictor
+
+FORMAT = 1
+SIGNATURE = b"\x89EMU\r\n\x1a\n"
+"""A copy that changes line ends, or drops the eighth bit, changes this."""
+BAND = 32
+
+# A name's position is its number in the file.
+_FUNCTIONS = ("silu", "tanh", "relu", "matern52", "matern32", "rbf")
+_SCALES = ("linear", "log", "switch")
+_TRANSFORMS = (None, "log", "sqrt", "logit")
+_PARTS = ("linear", "gp", "net", "trees", "mars", "blend")
+
+
+def header(checksum: int, length: int) -> bytes:
+    return SIGNATURE + struct.pack("<IIQ", FORMAT, checksum, length)
+
+
+def write_weights(emulator: Emulator, path: Path) -> None:
+    with path.open("wb") as file:
+        file.write(header(0, 0))
+        out = _Writer(file)
+        _emulator(out, emulator)
+        file.seek(0)
+        file.write(header(out.checksum, out.length))
+
+
+class _Writer:
+    def __init__(self, file: BinaryIO):
+        self.file, self.checksum, self.length = file, 0, 0
+
+    def _put(self, values: ArrayLike, dtype: str) -> None:
+        data = np.ascontiguousarray(np.asarray(values), dtype).ravel().data
+        self.checksum = zlib.crc32(data, self.checksum)
+        self.length += self.file.write(data)
+
+    def whole(self, *values: int) -> None:
+        self._put(values, "<i4")
+
+    def number(self, *values: float | Tensor) -> None:
+        self._put([float(value) for value in values], "<f8")
+
+    def array(self, values: ArrayLike, dtype: str = "<f8") -> None:
+        self.whole(np.asarray(values).size)
+        self._put(values, dtype)
+
+    def indices(self, values: ArrayLike) -> None:
+        self.array(values, "<i4")
+
+    def text(self, text: str) -> None:
+        if "\0" in text:
+            raise EmulatorError(f"C cannot hold the NUL character in {text!r}. Remove it, and train again.")
+        self.array(np.frombuffer(text.encode(errors="replace"), np.uint8), "u1")
+
+    def layer(self, weights: Tensor, offsets: Tensor | None = None) -> None:
+        """x -> x @ weights + offsets"""
+        offsets = weights.new_zeros(weights.shape[1]) if offsets is None else offsets
+        self.array(torch.cat([offsets.reshape(1, -1), weights]))
+
+    def squares(self, weights: Tensor, offsets: Tensor | None = None) -> None:
+        """x -> |x @ weights + offsets|², in bands of columns. Each band is stored without its last rows of zeros."""
+        starts = range(0, weights.shape[1], BAND)
+        self.whole(len(starts))
+        for columns in (slice(start, start + BAND) for start in starts):
+            used = weights[:, columns].ne(0).any(dim=1).nonzero()
+            band = weights[: int(used[-1]) + 1 if len(used) else 0, columns]
+            self.whole(*band.shape)
+            self.layer(band, None if offsets is None else offsets[columns])
+
+
+def _emulator(out: _Writer, emulator: Emulator) -> None:
+    scaled, watch = emulator.reduced.predictor, RangeWatch(emulator)
+    assert isinstance(scaled, Scaled)
+    out.text(emulator.model)
+    out.whole(len(emulator.space))
+    for parameter, low, high in zip(emulator.space, watch.low, watch.high, strict=True):
+        out.text(parameter.name)
+        out.text(parameter.units)
+        out.number(low, high)
+    out.indices([_SCALES.index(parameter.scale) for parameter in emulator.space])
+    out.array(scaled.inputs.centre)
+    out.array(scaled.inputs.gain)
+    out.whole(len(scaled.centre))
+    out.array(scaled.centre)
+    out.array(scaled.scale)
+    nodes, weights = hermite_rule()
+    out.whole(len(nodes))
+    out.array(nodes)
+    out.array(weights)
+    _outputs(out, emulator)
+    _part(out, scaled.inner, len(emulator.space), scaled.scale > 0)
+
+
+def _outputs(out: _Writer, emulator: Emulator) -> None:
+    """The predictor's values are the scalars, and then each field's scores."""
+    fields = emulator.predictor.parts if isinstance(emulator.predictor, Expanded) else {}
+    scalars = count()
+    out.whole(len(emulator.specs))
+    for spec in emulator.specs:
+        out.text(spec.name)
+        out.text(spec.units)
+        out.number(*spec.bounds)
+        out.whole(_TRANSFORMS.index(spec.transform))
+        out.number(*spec.frame)
+        if spec.name not in fields:
+            out.whole(next(scalars), 0)
+            continue
+        basis, scores = fields[spec.name]
+        field = emulator.fields[spec.name]
+        out.whole(scores.start, field.grid.ndim)
+        out.indices(field.grid.shape)
+        out.whole(len(field), len(basis.loadings))
+        out.indices(field.cells)
+        out.layer(basis.loadings, basis.centre)
+        out.layer(basis.squares, basis.residual)
+
+
+def _part(out: _Writer, part: Predictor, inputs: int, needed: Tensor) -> None:
+    """`needed` marks the outputs whose values count. The others may be given as 0."""
+    zeros = torch.zeros(inputs + 1, len(needed), dtype=torch.float64)
+    match part:
+        case _ if isinstance(part, Constant) or not needed.any():
+            _linear(out, zeros[1:], zeros[0], zeros[0])
+        case LinearPredictor():
+            _linear(out, part.slopes, part.intercept, part.variance)
+        case GPPredictor():
+            _gp(out, part, needed.nonzero()[:, 0].tolist())
+        case NetPredictor():
+            _net(out, part)
+        case ForestPredictor():
+            _trees(out, part, needed)
+        case MarsPredictor():
+            _mars(out, part)
+        case Blend():
+            out.whole(_PARTS.index("blend"), len(part.parts))
+            out.array(part.weights)
+            out.array(part.factor)
+            for one, shares in zip(part.parts.values(), part.weights, strict=True):
+                assert isinstance(one, Predictor)
+                _part(out, one, inputs, needed & (shares > 0))
+        case _:
+            raise EmulatorError(f"The native runtime cannot run a {type(part).__name__}.")
+
+
+def _linear(out: _Writer, slopes: Tensor, intercept: Tensor, variance: Tensor) -> None:
+    out.whole(_PARTS.index("linear"))
+    out.layer(slopes, intercept)
+    out.array(variance)
+
+
+def _gp(out: _Writer, gp: GPPredictor, outputs: list[int]) -> None:
+    kernel = next(name for name, one in KERNELS.items() if one == gp.kernel)
+    out.whole(_PARTS.index("gp"), _FUNCTIONS.index(kernel), len(gp.x), len(outputs))
+    for j in outputs:
+        own = Posterior(*(gp.get_buffer(name)[j] for name in Posterior._fields))
+        out.whole(j)
+        out.number(gp.amplitude[j], gp.nugget[j] + JITTER)
+        out.array(own.metric)
+        out.layer(own.anchors.T[:-1], own.anchors[:, -1])
+        # The rest take a row's correlations with the runs, followed by its inputs.
+        out.layer(torch.cat([own.weights, own.trend[:-1]])[:, None], own.trend[-1])
+        out.squares(own.whitener.T)
+        out.squares(torch.cat([-own.projection.T, own.trend_root.T[:-1]]), own.trend_root[:, -1])
+
+
+def _net(out: _Writer, net: NetPredictor) -> None:
+    layers = [(net.get_buffer(f"weight{i}"), net.get_buffer(f"bias{i}")) for i in range(net.depth)]
+    members, inputs = layers[0][0].shape[:2]
+    out.whole(_PARTS.index("net"), _FUNCTIONS.index(net.activation), members, net.depth, len(net.curve))
+    out.number(MOST_LOG_VARIANCE)
+    out.indices([weight.shape[2] for weight, _ in layers])
+    out.array(net.middle)
+    out.array(net.gain)
+    out.array(torch.nn.functional.pad(net.factors, (0, 0, 0, 3 - len(net.factors))))
+    warps = torch.stack([one.expand(members, 1, inputs) for one in (net.slope, *net.curve)], dim=1)
+    for i in range(members):
+        out.array(warps[i])
+        for weight, bias in layers:
+            out.layer(weight[i], bias[i])
+
+
+def _trees(out: _Writer, forest: ForestPredictor, needed: Tensor) -> None:
+    """Forests that no needed output uses are never walked."""
+    trees, width = forest.trees, forest.trees.value.shape[1]
+    places = trees.order[forest.columns]
+    places = torch.where(needed, places, places[needed][0])
+    kept, forests = (places // width).unique(return_inverse=True)
+    size = trees.roots.shape[1]
+    out.whole(_PARTS.index("trees"), len(trees.left), len(kept), size, width)
+    out.indices(trees.feature)
+    out.array(trees.threshold, "<f4")
+    out.indices(trees.left)
+    out.array(trees.value, "<f4")
+    out.indices(trees.roots[kept])
+    out.indices(forests * width + places % width)
+    trend = trees.trend[:, forest.columns] * forest.scale
+    out.layer(trend[:-1], trend[-1] + forest.centre)
+    out.array(forest.scale)
+    out.array(forest.factors[0])
+    out.array(forest.factors[1] * size / max(size - 1, 1))
+
+
+def _mars(out: _Writer, mars: MarsPredictor) -> None:
+    out.whole(_PARTS.index("mars"), *mars.inputs.shape[1:])
+    out.indices(mars.inputs)
+    out.indices(mars.hinged)
+    out.array(mars.slopes)
+    out.array(mars.offsets)
+    out.array(mars.floor)
+    for weights, root in zip(mars.weights, mars.root, strict=True):
+        out.layer(weights[:, None])
+        out.squares(root)
+
 
 WEIGHTS = "emulator.weights"
 RUNTIME = Path(__file__).parent / "runtime"
@@ -30,7 +262,7 @@ def write(emulator: Emulator, folder: Path) -> None:
     write_weights(emulator, folder / WEIGHTS)
 
 
-def load(folder: Path) -> Run:
+def load(folder: Path) -> Runner:
     return partial(run, folder)
 
 

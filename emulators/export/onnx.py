@@ -7,7 +7,7 @@ import torch
 
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, optional
-from emulators.export.checking import Run
+from emulators.export.checking import Runner
 from emulators.export.host import example, exported, pass_rows, quietly
 from emulators.export.manifest import MANIFEST, CheckNotRun, embedded
 
@@ -19,12 +19,11 @@ MOST_BYTES = 2e9
 def write(emulator: Emulator, folder: Path, dtype: str = "float64") -> None:
     onnx = optional("onnx", "onnx")
     optional("onnxscript", "onnx")
-    from emulators.export import onnx_trees
-    from emulators.export.onnx_operators import OPSET, TRANSLATIONS
-    from emulators.export.onnx_passes import in_passes
+    from emulators.export import onnx_graph
+    from emulators.export.onnx_graph import OPSET, TRANSLATIONS, in_passes
 
     # ONNX takes about three times our room for trees.
-    modules = [emulator.predictor, *2 * onnx_trees.all_trees(emulator.predictor)]
+    modules = [emulator.predictor, *2 * onnx_graph.all_trees(emulator.predictor)]
     if (size := sum(buffer.nbytes for module in modules for buffer in module.buffers())) > MOST_BYTES:
         raise EmulatorError(
             f"This emulator takes {size / 1e9:.1f} GB, and one ONNX file holds 2 GB. "
@@ -32,7 +31,7 @@ def write(emulator: Emulator, folder: Path, dtype: str = "float64") -> None:
         )
     with quietly():
         program = torch.onnx.export(
-            exported(replace(emulator, predictor=onnx_trees.marked(emulator.predictor)), dtype),
+            exported(replace(emulator, predictor=onnx_graph.marked(emulator.predictor)), dtype),
             opset_version=OPSET,
             custom_translation_table=TRANSLATIONS,
             # Its optimiser takes a constant that is close to 0 or 1 for exactly that.
@@ -41,7 +40,7 @@ def write(emulator: Emulator, folder: Path, dtype: str = "float64") -> None:
         )
     assert program
     model = program.model_proto
-    onnx_trees.fill_in(model, emulator.predictor)
+    onnx_graph.fill_in(model, emulator.predictor)
     filler = example(emulator, dtype)[0].numpy()
     model.graph.CopyFrom(in_passes(model.graph, filler, emulator.layout.size, pass_rows(emulator)))
     # Java and C++ have no JSON reader of their own.
@@ -50,7 +49,7 @@ def write(emulator: Emulator, folder: Path, dtype: str = "float64") -> None:
     onnx.save(model, folder / FILE)
 
 
-def load(folder: Path) -> Run:
+def load(folder: Path) -> Runner:
     try:
         runtime = optional("onnxruntime", "onnx")
     except EmulatorError as error:

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from emulators.emulator import Emulator
-from emulators.export.checking import Run
+from emulators.export.checking import Runner
 from emulators.export.host import buffered, exported, on_arrays, quietly
 from emulators.export.manifest import MANIFEST, embedded
 
@@ -17,6 +17,6 @@ def write(emulator: Emulator, folder: Path) -> None:
         torch.export.save(exported(emulator, "float32"), file, extra_files={MANIFEST: embedded(emulator)})
 
 
-def load(folder: Path) -> Run:
+def load(folder: Path) -> Runner:
     with quietly():
         return on_arrays(torch.export.load(folder / FILE).module())

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from emulators.emulator import Emulator
-from emulators.export.checking import Run
+from emulators.export.checking import Runner
 from emulators.export.host import Host, buffered, example, on_arrays, pass_rows, quietly
 from emulators.export.manifest import MANIFEST, embedded
 
@@ -35,6 +35,6 @@ def write(emulator: Emulator, folder: Path) -> None:
         torch.jit.save(torch.jit.freeze(module, optimize_numerics=False), file, {MANIFEST: embedded(emulator)})
 
 
-def load(folder: Path) -> Run:
+def load(folder: Path) -> Runner:
     with quietly():
         return on_arrays(torch.jit.load(folder / FILE))

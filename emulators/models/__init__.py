@@ -7,12 +7,12 @@ from typing import Any
 from emulators.errors import check_choice
 from emulators.models.auto import Auto
 from emulators.models.base import Model
-from emulators.models.boosting import Cart, XGBoost
-from emulators.models.forest import RandomForest
 from emulators.models.gp import GP, Kriging
 from emulators.models.linear import SVM, BayesianRidge, Lasso
 from emulators.models.mars import Mars
 from emulators.models.nets import MLP, DeepEnsemble
+from emulators.models.trees.boosting import Cart, XGBoost
+from emulators.models.trees.forest import RandomForest
 
 MODELS: dict[str, type[Model]] = {
     "gp": GP,

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from emulators.devices import room, tile_size
+from emulators.core.devices import room, tile_size
 from emulators.errors import EmulatorError
 
 Moments = tuple[Tensor, Tensor]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from emulators.errors import check_count, check_number
 from emulators.models.base import Moments, Predictor
-from emulators.models.separate import Learned, Part, Separate
-from emulators.models.table import Table
+from emulators.models.per_output import Learned, OutputFit, Separate
+from emulators.models.table import TrainingTable
 
 PENALTIES = np.logspace(0, -3, 100)
 """The lasso's choices, as shares of the least penalty that leaves no input. They are those of `LassoCV`."""
@@ -37,7 +37,7 @@ class LinearPredictor(Predictor):
 
 
 @dataclass(frozen=True)
-class Linear(Separate):
+class LinearModel(Separate):
     @abstractmethod
     def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
         """Slopes and an intercept, for standardised inputs and a centred output."""
@@ -60,7 +60,7 @@ class Linear(Separate):
         intercept = y.mean() + offset - centre @ slopes
         return Learned(lambda rows: rows @ slopes + intercept, np.abs(standard), (slopes, intercept))
 
-    def freeze(self, parts: Sequence[Part], table: Table, variance: Tensor) -> Predictor:
+    def freeze(self, parts: Sequence[OutputFit], table: TrainingTable, variance: Tensor) -> Predictor:
         weights = np.zeros((table.problem.x.shape[1] + 1, len(parts)))
         for i, part in enumerate(parts):
             slopes, intercept = part.learned.state
@@ -76,7 +76,7 @@ class Linear(Separate):
 
 
 @dataclass(frozen=True)
-class Lasso(Linear):
+class Lasso(LinearModel):
     ranges: ClassVar[Mapping[str, tuple | list]] = {"alpha": (1e-4, 1.0, "log")}
 
     alpha: float | None = None
@@ -115,7 +115,7 @@ def _lasso_path(x: np.ndarray, y: np.ndarray, alphas: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class SVM(Linear):
+class SVM(LinearModel):
     ranges: ClassVar[Mapping[str, tuple | list]] = {"c": (1e-3, 100.0, "log"), "epsilon": (1e-3, 1.0, "log")}
 
     c: float = 1.0
@@ -135,7 +135,7 @@ class SVM(Linear):
 
 
 @dataclass(frozen=True)
-class BayesianRidge(Linear):
+class BayesianRidge(LinearModel):
     """The L2 penalty and the noise maximise the evidence."""
 
     ranges: ClassVar[Mapping[str, tuple | list]] = {"prior": (1e-8, 10.0, "log")}

@@ -1,4 +1,4 @@
-"""The rows as nets and forests take them: in an order of their own, and divided into folds.
+"""The training table of nets and forests: rows in a canonical order and in folds, and a variance from held-out errors.
 
 These models draw random numbers by position, and a net magnifies rounding. So rows and columns are sorted
 by their contents, and values are rounded. Other units or another order then give the very same fit.
@@ -12,7 +12,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from emulators.data.splits import assign_folds
+from emulators.data.folds import assign_folds
 from emulators.models.base import Fit, HeldOut, Model, Moments, Predictor, Problem
 
 FOLDS = 5
@@ -28,7 +28,7 @@ STEPS = 2.0**16
 _TILE = 32_768
 
 
-class Table:
+class TrainingTable:
     """Only the inputs and outputs that vary. `x` and `y` are standardised on the training rows, as float32."""
 
     def __init__(self, problem: Problem):
@@ -126,9 +126,9 @@ class Table:
     def training_rows(self) -> int:
         return self.problem.streamed_rows or len(self._training[0])
 
-    def of(self, outputs: Tensor | list[int]) -> "Table":
+    def of(self, outputs: Tensor | list[int]) -> "TrainingTable":
         """A table of only these outputs of a small problem. Its order and folds owe nothing to the others."""
-        return Table(replace(self.problem, y=self.problem.y[:, outputs], validation=None))
+        return TrainingTable(replace(self.problem, y=self.problem.y[:, outputs], validation=None))
 
     def placed(self, values: Tensor, outputs: Tensor | None = None) -> Tensor:
         """From (..., this table's outputs) to (..., fitted outputs), with 0 for those that are constant.
@@ -164,17 +164,17 @@ class Constant(Predictor):
 
 @dataclass(frozen=True)
 class TableModel(Model):
-    """A model that learns from a `Table`."""
+    """A model that learns from a `TrainingTable`."""
 
     def fit(self, problem: Problem) -> Fit:
-        table = Table(problem)
+        table = TrainingTable(problem)
         if len(table.outputs):
             return self.fit_varying(table)
         predictor = Constant(constant=problem.y.new_zeros(len(table.fitted)))
         zeros = predictor.mean(problem.x[table.rows])
         return Fit(predictor, table.failures, HeldOut(table.rows, zeros, zeros, "no output varies"))
 
-    def fit_varying(self, table: Table) -> Fit:
+    def fit_varying(self, table: TrainingTable) -> Fit:
         """As the whole model. As a candidate of `auto`, which sets the folds, it is given `fit_table` directly."""
         return self.fit_table(table)
 
@@ -182,7 +182,7 @@ class TableModel(Model):
         return Constant(**state) if "constant" in state else self.rebuild(state)
 
     @abstractmethod
-    def fit_table(self, table: Table) -> Fit:
+    def fit_table(self, table: TrainingTable) -> Fit:
         """At least one output varies."""
 
     @abstractmethod
@@ -206,3 +206,37 @@ def _rounded(values: Tensor, columns: Tensor, centre: Tensor, scale: Tensor) -> 
     for part, out in zip(values.split(_TILE), result.split(_TILE), strict=True):
         out.copy_(part.T[columns].T.sub_(centre).mul_(STEPS / scale).round_().div_(STEPS))
     return result
+
+
+PRIOR_ROWS = 20
+"""How strongly the terms are drawn to equal shares, so that none vanishes by chance."""
+ENOUGH = 10
+
+
+def calibrate(error: Tensor, terms: Tensor, *, pooled: bool = True) -> Tensor:
+    """Factors (terms, outputs) whose sum with `terms` (terms, rows, outputs) is the variance of `error`.
+
+    The terms' shares maximise the Gaussian likelihood, and if `pooled` are common to all outputs. Each output's
+    own factor then makes its standardised errors' mean square 1. An error is NaN where there is none.
+    """
+    known = ~error.isnan()
+    count, squares = known.sum(dim=0), error.nan_to_num().square()
+    typical = ((terms * known).sum(dim=1) / count).nan_to_num()
+    unit = torch.where(typical > 0, 1 / typical, 0)
+    terms = terms * unit[:, None]
+    shares = error.new_full((len(terms), 1, 1), 1 / len(terms))
+    for _ in range(25 if len(terms) > 1 else 0):
+        variance = (shares * terms).sum(dim=0).clamp_min(1e-12)
+        size = (squares / variance).sum(dim=0) / count.clamp_min(1)
+        found = shares * terms / variance * known
+        wanted = shares * terms / variance**2 * squares / size.clamp_min(1e-300)
+        if pooled:
+            found, wanted = found.mean(dim=2, keepdim=True), wanted.mean(dim=2, keepdim=True)
+        step = (wanted.sum(dim=1) + PRIOR_ROWS / len(terms)) / (found.sum(dim=1) + PRIOR_ROWS * shares[:, 0])
+        shares = shares * step[:, None]
+        shares = shares / shares.sum(dim=0)
+    size = (squares / (shares * terms).sum(dim=0).clamp_min(1e-12)).sum(dim=0) / (count - 2).clamp_min(1)
+    factors = shares[:, 0] * unit * size
+    # A few errors can all be small by chance. Until there are enough, the output's whole spread, 1, has a share.
+    factors[0] = torch.where(size > 0, factors[0], 1 / (1 + count)) + (1 - count / ENOUGH).clamp_min(0) ** 2
+    return factors

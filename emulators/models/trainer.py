@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from emulators import ranks
+from emulators.core import distributed
 from emulators.errors import EmulatorError
 from emulators.models.logs import TENSORBOARD
 
@@ -29,7 +29,7 @@ class _Ranks(LightningEnvironment):
         return 0
 
     def node_rank(self) -> int:
-        return ranks.rank()
+        return distributed.rank()
 
     def teardown(self) -> None:
         """Lightning's own would delete the launcher's WORLD_SIZE."""
@@ -56,13 +56,13 @@ def run_trainer(
     try:
         for logger in chatter:
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(), nullcontext() if shared else ranks.alone():
+        with warnings.catch_warnings(), nullcontext() if shared else distributed.alone():
             warnings.filterwarnings("ignore", module=r"lightning\.")
             trainer = lightning.Trainer(
                 accelerator=device.type,
                 devices=[device.index or 0] if device.type == "cuda" else 1,
-                num_nodes=ranks.size(),
-                strategy=DDPStrategy(broadcast_buffers=False) if ranks.size() > 1 else "auto",
+                num_nodes=distributed.size(),
+                strategy=DDPStrategy(broadcast_buffers=False) if distributed.size() > 1 else "auto",
                 plugins=[_Ranks()],
                 precision=precision,
                 max_epochs=1,

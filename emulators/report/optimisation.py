@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from emulators.calibration.gains import ALL, GAIN_COLUMNS
 from emulators.errors import counted, listing
+from emulators.optimisation.gains import ALL, GAIN_COLUMNS
 from emulators.report.plots import BLUE, GREY, MOST_PANELS, RED, WIDTH, label_of
 
 FITTED, HELD_OUT = "fitted", "held out"

@@ -13,9 +13,9 @@ import matplotlib
 import xarray as xr
 from matplotlib.figure import Figure
 
+from emulators.core.files import PathLike, atomic
 from emulators.errors import EmulatorError
-from emulators.files import PathLike, atomic
-from emulators.report import attribution, fields, grids, plots
+from emulators.report import fields, grids, plots, shapley
 from emulators.report.densities import Densities
 from emulators.report.results import SECTIONS, Results
 from emulators.report.summary import percent, summarise
@@ -62,7 +62,7 @@ def write_report(
             plots=plots,
             fields=fields,
             grids=grids,
-            attribution=attribution,
+            attribution=shapley,
             picture=_picture,
             most_rows=MOST_TABLE_ROWS,
         )

@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from emulators.data.changes import time_dimension
 from emulators.data.names import observed_coordinate
+from emulators.data.periods import time_dimension
 from emulators.report.fields import draw_map, label_axis, split_dimensions
 from emulators.report.plots import BLUE, GREY, MOST_PANELS, WIDTH, label_of, panel_grid
 from emulators.report.summary import interval, narrower

@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 
 from emulators.errors import counted, listing
-from emulators.report.attribution import leaders
 from emulators.report.densities import Densities
 from emulators.report.results import Results
+from emulators.report.shapley import leaders
 
 
 def percent(share: float) -> str:

@@ -1,8 +1,12 @@
-"""What the global methods share: where inputs vary, what is predicted, intervals, and the labels of a result."""
+"""What the global sensitivity methods share: the outputs explained, the inputs varied, and the effect of swapping one.
+
+Sobol's, Morris's and the Fourier method all come down to this, so it is the one place that needs to be fast.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -11,12 +15,120 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from emulators.data.names import Names
+from emulators.core.devices import tile_size
+from emulators.data.names import Names, select
 from emulators.data.space import SpaceLike, as_space
 from emulators.design.sampling import Placer
 from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
-from emulators.sensitivity.targets import Targets, chosen_outputs
+from emulators.models.gp.predictor import GPPredictor
+from emulators.models.principal_components import Expanded
+from emulators.models.scaling import Scaled
+
+
+def chosen_outputs(emulator: Emulator, outputs: Names | None) -> list[str]:
+    names = emulator.outputs if outputs is None else select(outputs, [*emulator.outputs, *emulator.failures], "output")
+    if not names:
+        raise DataError("No output is left to explain.")
+    return names
+
+
+class Response:
+    """The predicted means (rows, names) of the named outputs."""
+
+    def __init__(self, emulator: Emulator, names: Sequence[str]):
+        emulator.positions(names)  # Refuses an output that could not be fitted, with the reason.
+        self.emulator, self.names, self.source = emulator, list(names), emulator
+        self.weights = {
+            name: emulator.tensor(field.weights / field.weights.sum())
+            for name, field in emulator.fields.items()
+            if name in names
+        }
+        self.forms: dict[str, tuple[Tensor, Tensor]] = {}
+        """Where every field is linear in its scores, so is its mean, and no cell need be predicted."""
+        self.slices = emulator.layout.slices
+        if isinstance(emulator.predictor, Expanded):
+            parts = {name: emulator.predictor.parts[name] for name in self.weights}
+            if all(basis.linear for basis, _ in parts.values()):
+                self.source = emulator.reduced
+                self.slices = self.source.layout.slices | {name: at for name, (_, at) in parts.items()}
+                self.forms = {
+                    name: (basis.loadings @ self.weights[name], basis.centre @ self.weights[name])
+                    for name, (basis, _) in parts.items()
+                }
+        self.gp = _plain_gp(self.source)
+        """A GP's outputs share no work, so it can leave out those that are not wanted."""
+
+    def __call__(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        return self._chosen(partial(self.source.predictor.mean, exact=exact), x)
+
+    def views(self, x: Tensor) -> Tensor:
+        """See `Predictor.views`."""
+        return self.source.predictor.views(x)
+
+    def of_views(self, views: Tensor) -> Tensor:
+        return self._chosen(self.source.predictor.mean_of_views, views)
+
+    @property
+    def columns(self) -> list[int]:
+        """Those of the source's predictor that the targets need."""
+        return [i for name in self.names for i in range(self.slices[name].start, self.slices[name].stop)]
+
+    @property
+    def effort(self) -> float:
+        """How many values one row takes to predict. A field's cell, made from its scores, counts for a sixteenth."""
+        predicted = len(self.columns) if self.gp else len(self.emulator.reduced.layout.names)
+        cells = sum(map(len, self.source.fields.values()))
+        return predicted + cells / 16
+
+    def quick(self, x: Tensor) -> Tensor:
+        """As `exact=False`, for many rows."""
+        if self.gp is None:
+            return self(x, exact=False)
+        scaled, gp = self.gp
+        x, latent = scaled.inputs(x), x.new_zeros(len(scaled.centre), len(x))
+        for column in self.columns:
+            latent[column] = gp.quick(column)(x)
+        return self.of_latent(scaled, latent.T)
+
+    def of_latent(self, scaled: Scaled, means: Tensor) -> Tensor:
+        """From the means of the model inside `scaled`, which has no transforms."""
+        return self.of_columns(scaled.physical(means, means[:1])[0])
+
+    def of_columns(self, y: Tensor) -> Tensor:
+        """From the means of the source's predictor."""
+        if not self.emulator.fields and self.names == self.emulator.outputs:
+            return y
+        return torch.stack([self._one(name, y) for name in self.names], dim=1)
+
+    def with_sd(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A field's sd is the mean of its cells', which is right if their errors go together, or else too large."""
+        slices, parts = self.emulator.layout.slices, []
+        for rows in x.split(self.emulator.chunk_rows):
+            mean, variance = self.emulator.predictor(rows)
+            both = torch.stack([mean, variance.sqrt()])
+            weights = (self.weights.get(name, x.new_ones(1)) for name in self.names)
+            parts.append(torch.stack([both[..., slices[n]] @ w for n, w in zip(self.names, weights, strict=True)], 2))
+        mean, sd = torch.cat(parts, dim=1)
+        return mean, sd
+
+    def _chosen(self, predict: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return torch.cat([self.of_columns(predict(rows)) for rows in x.split(self.source.chunk_rows)])
+
+    def _one(self, name: str, y: Tensor) -> Tensor:
+        y = y[:, self.slices[name]]
+        if name in self.forms:
+            return y @ self.forms[name][0] + self.forms[name][1]
+        return y @ self.weights[name] if name in self.weights else y[:, 0]
+
+
+def _plain_gp(emulator: Emulator) -> tuple[Scaled, GPPredictor] | None:
+    """Under a transform, a mean depends on the variance too."""
+    scaled = emulator.predictor
+    if isinstance(scaled, Scaled) and isinstance(scaled.inner, GPPredictor) and not any(scaled.transforms):
+        return scaled, scaled.inner
+    return None
+
 
 MOST_POINTS = 10**9
 MOST_VALUES = 10**8
@@ -28,12 +140,12 @@ ROUNDING = 1e-3
 CHUNK = 8192
 
 
-class Analysis:
+class SensitivityProblem:
     """Some outputs of an emulator, with its inputs uniform on their own scales."""
 
     def __init__(self, emulator: Emulator, outputs: Names | None, space: SpaceLike | None = None, seed: int = 0):
         self.emulator = check_type("emulator", emulator, Emulator)
-        self.targets = Targets(emulator, chosen_outputs(emulator, outputs))
+        self.targets = Response(emulator, chosen_outputs(emulator, outputs))
         self.outputs, self.device = self.targets.names, emulator.device
         self.space = emulator.space if space is None else emulator.space.updated(as_space(space))
         self.rng = np.random.default_rng(check_count("seed", seed, 0))
@@ -43,11 +155,11 @@ class Analysis:
         self._watch = RangeWatch(emulator)
         self.exact = True
 
-    def of_outputs(self, which: Tensor) -> "Analysis":
+    def of_outputs(self, which: Tensor) -> "SensitivityProblem":
         """For those that a mask marks. It adds to the same count of rows outside the training range."""
         part = copy(self)
         part.outputs = list(compress(self.outputs, which.tolist()))
-        part.targets = Targets(self.emulator, part.outputs)
+        part.targets = Response(self.emulator, part.outputs)
         return part
 
     def place(self, unit: Tensor) -> Tensor:
@@ -152,3 +264,90 @@ def verdict(indices: Mapping[str, Tensor], tolerance: float) -> dict[str, Tensor
     reaches = [indices[f"{name}_high"] - indices[name] for name in ("first", "total") if name in indices]
     error = torch.cat(reaches).amax(dim=0)
     return {"error": error, "converged": error <= tolerance}
+
+
+TRUNCATION = 2e-3
+"""The RMS error allowed to a GP's series, as a share of the output's standard deviation."""
+FEWEST_EXPANDED = 6
+"""A series for all inputs costs about as much as this many swaps."""
+CHECK_COST = 3e6
+"""Setting up one output's series and checking it costs about as much as this many correlations."""
+
+
+class Swaps:
+    """Unless `exact`, quick paths are used where they pass a check on rows from `a` and `b`."""
+
+    def __init__(
+        self,
+        analysis: SensitivityProblem,
+        a: Tensor,
+        b: Tensor,
+        groups: Sequence[Sequence[str]] = (),
+        exact: bool = False,
+    ):
+        self.analysis, self.targets, space = analysis, analysis.targets, analysis.space
+        groups = groups or [[name] for name in space.names]
+        moved = [[p.name in group and p.lower < p.upper for p in space] for group in map(set, groups)]
+        self.masks = torch.tensor(moved, device=a.device)
+        self.moving = self.masks.any(dim=1).nonzero()[:, 0]
+        width = max(len(analysis.outputs), len(self.targets.gp[0].centre) if self.targets.gp else 0)
+        self.rows = 256 * max(1, tile_size(a.device, 256 * len(groups) * (4 + width)))
+        """How many to pass at once."""
+        if not exact:
+            analysis.allow_float32(a)
+        self.gp = None if analysis.exact else self.targets.gp
+        self.plans = self._plans(*self.gp, probes(a), probes(b), len(a)) if self.gp else {}
+        """For each column of a GP, the groups that its series serves, and the others that move."""
+
+    def __call__(self, a: Tensor, b: Tensor, at_a: Tensor) -> Tensor:
+        """The changes (groups, rows, outputs) from the predictions `at_a`."""
+        if self.gp:
+            return self._of_gp(*self.gp, a, b)
+        changes = a.new_zeros(len(self.masks), *at_a.shape)
+        predict: Callable[[Tensor], Tensor] = self.targets
+        if not self.analysis.exact:
+            a, b, predict = self.targets.views(a), self.targets.views(b), self.targets.of_views
+        masks = self.masks.repeat(1, a.shape[1] // self.masks.shape[1])
+        for groups in filter(len, self.moving.split(tile_size(a.device, a.numel() * a.element_size()))):
+            changes[groups] = predict(_mixed(a, b, masks[groups])).unflatten(0, (-1, len(a))) - at_a
+        return changes
+
+    def _plans(
+        self, scaled: Scaled, gp: GPPredictor, a: Tensor, b: Tensor, total: int
+    ) -> dict[int, tuple[Tensor, Tensor]]:
+        single = (self.masks.sum(dim=1) == 1).nonzero()[:, 0]
+        plans = dict.fromkeys(self.targets.columns, (single[:0], self.moving))
+        correlations_saved = (len(single) - FEWEST_EXPANDED) * total * len(gp.x)
+        if correlations_saved <= CHECK_COST:
+            return plans
+        a, b = scaled.inputs(a), scaled.inputs(b)
+        rows = torch.cat([a, b, _mixed(a, b, self.masks[single])])
+        for column in plans:
+            mean = gp.quick(column)
+            y = mean(rows).view(-1, len(a))
+            error = rms(mean.changes(a, b)[:, self._inputs(single)] - (y[2:] - y[0]).T)
+            if len(served := single[error <= TRUNCATION * y[:2].std()]) >= FEWEST_EXPANDED:
+                plans[column] = served, self.moving[~torch.isin(self.moving, served)]
+        return plans
+
+    def _of_gp(self, scaled: Scaled, gp: GPPredictor, a: Tensor, b: Tensor) -> Tensor:
+        a, b = scaled.inputs(a), scaled.inputs(b)
+        latent = a.new_zeros(len(scaled.centre), 1 + len(self.masks), len(a))
+        for column, (served, others) in self.plans.items():
+            mean = gp.quick(column)
+            latent[column] = mean(a)
+            for groups in filter(len, others.split(tile_size(a.device, a.numel() * a.element_size()))):
+                latent[column, 1 + groups] = mean(_mixed(a, b, self.masks[groups])).view(-1, len(a))
+            if len(served):
+                latent[column, 1 + served] += mean.changes(a, b)[:, self._inputs(served)].T
+        y = self.targets.of_latent(scaled, latent.flatten(1).T).unflatten(0, (-1, len(a)))
+        return y[1:] - y[0]
+
+    def _inputs(self, single: Tensor) -> Tensor:
+        return self.masks[single].byte().argmax(dim=1)
+
+
+def _mixed(a: Tensor, b: Tensor, masks: Tensor) -> Tensor:
+    """For each mask in turn, all the rows. For finite values this is exact, and quicker than `torch.where`."""
+    masks = masks[:, None].to(a.dtype)
+    return (a * (1 - masks)).addcmul_(b, masks).flatten(0, 1)

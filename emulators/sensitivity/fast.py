@@ -7,13 +7,12 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from emulators.core.devices import shrinking
 from emulators.data.names import Names
 from emulators.data.space import SpaceLike
-from emulators.devices import shrinking
 from emulators.emulator import Emulator, chunks
 from emulators.errors import EmulatorError, check_count, check_number, counted
-from emulators.sensitivity.analysis import REPLICATES, Analysis, shares, varies, verdict
-from emulators.sensitivity.swaps import Swaps
+from emulators.sensitivity.analysis import REPLICATES, SensitivityProblem, Swaps, shares, varies, verdict
 
 HARMONICS = 6
 USUAL = 8192
@@ -42,7 +41,7 @@ def fast(
         harmonics: The interference factor, M.
         replicates: Sets of curves with other phases and slow frequencies. Their spread gives the intervals.
     """
-    analysis = Analysis(emulator, outputs, space, seed)
+    analysis = SensitivityProblem(emulator, outputs, space, seed)
     inputs, width = len(analysis.space), len(analysis.outputs)
     harmonics, replicates = check_count("harmonics", harmonics, 2, 64), check_count("replicates", replicates, 2, 1000)
     check_number("tolerance", tolerance, 0, 1)

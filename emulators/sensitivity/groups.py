@@ -5,8 +5,9 @@ from numbers import Real
 
 import numpy as np
 
+from emulators.core.types import Floats
+from emulators.data.io.table import tidy
 from emulators.data.names import Names, refuse_repeats, select
-from emulators.data.table import Floats, tidy
 from emulators.errors import DataError, EmulatorError, counted
 
 FEWEST_TO_CORRELATE = 20

@@ -1,17 +1,18 @@
-"""Morris's elementary effects."""
+"""One-at-a-time methods: Morris's elementary effects, and each input's curve across its range."""
 
 import math
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 import xarray as xr
 
-from emulators.data.names import Names
+from emulators.core.devices import shrinking
+from emulators.data.names import Names, by_name
 from emulators.data.space import SpaceLike
-from emulators.devices import shrinking
 from emulators.emulator import Emulator, chunks
-from emulators.errors import EmulatorError, check_count
-from emulators.sensitivity.analysis import REPLICATES, Analysis, shares, varies
-from emulators.sensitivity.swaps import Swaps
+from emulators.errors import EmulatorError, check_count, check_number
+from emulators.sensitivity.analysis import REPLICATES, SensitivityProblem, Swaps, shares, varies
 
 
 @shrinking
@@ -31,7 +32,7 @@ def morris(
     their mean `mu`, their standard deviation `sigma`, and their mean size `mu_star` with its 95 % interval,
     over (output, input). `n` is rounded up to a multiple of 8. The other arguments are those of `sobol`.
     """
-    analysis = Analysis(emulator, outputs, space, seed)
+    analysis = SensitivityProblem(emulator, outputs, space, seed)
     n = math.ceil(check_count("n", n, 16) / REPLICATES) * REPLICATES
     if (levels := check_count("levels", levels, 2, 1000)) % 2:
         raise EmulatorError(f"levels must be even, so that every level is visited as often, not {levels}.")
@@ -57,3 +58,60 @@ def morris(
     variables = {"mu": effects.mean(dim=1), "sigma": effects.std(dim=1)}
     variables |= shares("mu_star", sizes, torch.ones_like(sizes), varying)
     return analysis.result("morris", variables, samples=n, predictions=n * (inputs + 1), levels=levels)
+
+
+@shrinking
+def one_at_a_time(
+    emulator: Emulator,
+    points: int = 33,
+    *,
+    at: Mapping[str, float] | None = None,
+    outputs: Names | None = None,
+    space: SpaceLike | None = None,
+) -> xr.Dataset:
+    """Vary each input in even steps on its own scale, as in section 3.1 of McNeall et al.
+
+    The others are held at their values in `at`, or else at their defaults, or else at the middle of their ranges.
+
+    Returns:
+        `mean` and `sd` over (output, input, step), at the inputs' `value`; and over (output, input), the `variance`
+        of the mean along each curve, and its `share` of the sum of those. `held` is where the inputs were held.
+    """
+    analysis = SensitivityProblem(emulator, outputs, space)
+    ranges, points = analysis.space, check_count("points", points, 3, 10_000)
+    inputs = len(ranges)
+    analysis.check_size(points * inputs, points * inputs * (inputs + 2 * len(analysis.outputs)))
+    held = analysis.place(torch.full((1, inputs), 0.5))[0].cpu().numpy()
+    held = np.where(np.isnan(ranges.defaults), held, ranges.defaults.clip(ranges.lower, ranges.upper))
+    for name, value in by_name(at, ranges.names, "input").items():
+        check_number(f"The value of {name!r} in at", value, -math.inf, math.inf)
+        held[ranges.names.index(name)] = value
+
+    values = analysis.place(torch.linspace(0, 1, points, dtype=torch.float64)[:, None].expand(-1, inputs)).T
+    weights = np.ones((inputs, points))
+    weights[:, [0, -1]] = 0.5
+    for i, parameter in enumerate(ranges):
+        if parameter.scale == "switch":  # Each setting counts once.
+            _, setting, counts = np.unique(values[i].cpu().numpy(), return_inverse=True, return_counts=True)
+            weights[i], held[i] = 1 / counts[setting], held[i].round()
+    weight = emulator.tensor(weights / weights.sum(axis=1, keepdims=True))[..., None]
+    x = emulator.tensor(held).repeat(inputs, points, 1)
+    x.diagonal(dim1=0, dim2=2).copy_(values.T)
+    with torch.no_grad():
+        mean, sd = (one.unflatten(0, (inputs, points)) for one in analysis.targets.with_sd(x.flatten(0, 1)))
+    analysis.refuse_undefined(mean)
+    analysis.watch(x.flatten(0, 1))
+
+    moves = mean - mean[:, :1]
+    variance = (weight * (moves - (weight * moves).sum(dim=1, keepdim=True)).square()).sum(dim=1)
+    variance = variance * varies(variance, mean[:, 0]) * (values[:, :1] != values[:, -1:])
+    curves = {"mean": mean, "sd": sd}
+    variables = {
+        name: (("output", "input", "step"), one.permute(2, 0, 1).cpu().numpy()) for name, one in curves.items()
+    }
+    summaries = {"variance": variance, "share": (variance / variance.sum(dim=0)).nan_to_num()}
+    return analysis.result("one_at_a_time", {**variables, **summaries}, samples=points).assign_coords(
+        value=(("input", "step"), values.cpu().numpy()),
+        held=("input", held),
+        scale=("input", [parameter.scale for parameter in ranges]),
+    )

@@ -1,9 +1,14 @@
-"""Interventional Shapley values of the predicted mean, for groups of inputs."""
+"""Grouped Shapley values (SHAP) of the predicted mean: exact, sampled, and as the `shap` library's `Explanation`.
+
+A coalition is worth the mean, over the background, of the prediction at a point that takes the coalition's
+inputs from the row and the other inputs from a background row. Points are mixed as `row * mask + other * (1 - mask)`,
+which is exact for finite values and several times faster than `torch.where`.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,12 +16,12 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from emulators.core.devices import shrinking, tile_size
+from emulators.core.types import Floats
 from emulators.data.names import Names
-from emulators.data.rows import Rows, as_matrix
-from emulators.data.table import Floats
+from emulators.data.reading import Rows, as_matrix
 from emulators.design.sampling import latin_hypercube
-from emulators.devices import shrinking, tile_size
-from emulators.emulator import Emulator, RangeWatch, row_labels
+from emulators.emulator import Emulator, RangeWatch, chunks, row_labels
 from emulators.errors import (
     DataError,
     EmulatorError,
@@ -26,11 +31,121 @@ from emulators.errors import (
     check_type,
     counted,
     listing,
+    unknown,
     warn,
 )
-from emulators.sensitivity.coalitions import ORDERS_EACH, Game, enumerated, sampled
+from emulators.sensitivity.analysis import Response, chosen_outputs
 from emulators.sensitivity.groups import correlated_groups, partition
-from emulators.sensitivity.targets import Targets, chosen_outputs
+
+ORDERS_EACH = 4
+"""A draw is two independent orders and their reverses: the fewest that tell their own variance."""
+
+
+class Game(NamedTuple):
+    views: Callable[[Tensor], Tensor]
+    """From rows to what is mixed, which may hold each input several times: see `Predictor.views`."""
+    predict: Callable[[Tensor], Tensor]
+    """From mixed views to (points, outputs)."""
+    tile: int
+    """How many points to hold at once."""
+    player: Tensor
+    """(inputs,): the player that each input belongs to."""
+    group: Tensor
+    """(players,): the group that each player's value is added to."""
+    groups: int
+    background: Tensor
+    """(background, inputs): distinct rows."""
+    weights: Tensor
+    """(background,): their shares, which add up to 1."""
+    background_y: Tensor
+    """(background, outputs)."""
+
+    def viewed(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+        """The views of the rows and of the background, each of their columns' player, and the tile for them."""
+        x, background = self.views(x), self.views(self.background)
+        copies = x.shape[1] // len(self.player)
+        return x, background, self.player.repeat(copies), max(1, self.tile * 8 // (copies * x.element_size()))
+
+    def at(self, points: Tensor) -> Tensor:
+        return self.predict(points.flatten(end_dim=-2)).unflatten(0, points.shape[:-1])
+
+    def by_group(self, values: Tensor, dim: int) -> Tensor:
+        sums = values.new_zeros(*values.shape[:dim], self.groups, *values.shape[dim + 1 :])
+        return sums.index_add_(dim, self.group, values)
+
+
+def enumerated(game: Game, x: Tensor, y: Tensor, *, mirrored: bool = False) -> Tensor:
+    """Exact values (rows, groups, outputs), given the predictions `y` at the rows `x`.
+
+    If `mirrored`, the rows are the background. The point of rows (i, j) in a coalition is then that of (j, i)
+    in its complement, whose Shapley weights are the opposite, so half of the coalitions give all the values.
+    """
+    players, weights = len(game.group), game.weights
+    x, background, player, tile = game.viewed(x)
+    # The empty and the full coalition need no new predictions.
+    values = ((y - weights @ game.background_y) / players).expand(players, -1, -1).clone()
+    bits = torch.arange(players, device=x.device)
+    by_size = y.new_tensor([1 / (players * math.comb(players - 1, size)) for size in range(players)])
+    across = _even(len(background), tile)
+    down = _even(len(x), tile // across)
+    total = 2 ** (players - 1) - 1 if mirrored else 2**players - 2
+    for part in chunks(total, max(1, tile // (across * down)), "Shapley values"):
+        inside = (torch.arange(part.start + 1, part.stop + 1, device=x.device)[:, None] >> bits) & 1
+        size = inside.sum(dim=1, keepdim=True)
+        shares = torch.where(inside == 1, by_size[size - 1], -by_size[size]).T
+        mask = inside[:, None, None, player].to(x.dtype)
+        for others in _slices(len(background), across):
+            rest = background[others] * (1 - mask)
+            for rows in _slices(len(x), down):
+                f = game.at(torch.addcmul(rest, x[rows, None], mask))
+                values[:, rows] += torch.tensordot(shares, weights[others] @ f, 1)
+                if mirrored:
+                    values[:, others] -= torch.tensordot(shares, torch.einsum("r,crbo->cbo", weights[rows], f), 1)
+    return game.by_group(values.transpose(0, 1), 1)
+
+
+def sampled(game: Game, x: Tensor, y: Tensor, draws: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Estimates and their standard errors (rows, groups, outputs), from `draws` for each background row.
+
+    The players join one by one, and each is credited with the change that it makes, so every order adds up.
+    An order with its reverse is exact for interactions in pairs. Each background row has orders of its own,
+    which costs no more than sharing them and averages away far more of the error. All rows use the same ones.
+    """
+    players = len(game.group)
+    x, background, player, tile = game.viewed(x)
+    total = len(game.background) * draws
+    keys = np.random.default_rng(seed).random((total, 2, players))
+    ranks = torch.tensor(keys.argsort(axis=-1), device=x.device)
+    steps = torch.arange(1, players, device=x.device)[:, None]
+    values, variance = y.new_zeros(2, len(x), game.groups, y.shape[1])
+    each = ORDERS_EACH * max(1, players - 1)
+    across = _even(total, tile // each)
+    down = _even(len(x), tile // (each * across))
+    for part in chunks(total, across, "Shapley values"):
+        others = torch.arange(part.start, part.stop, device=x.device) // draws
+        share = game.weights[others] / draws
+        joined = ranks[part, :, None, player] < steps
+        mask = torch.stack([joined, ~joined]).to(x.dtype)  # (direction, draw, order, step, input)
+        rest = background[others, None, None] * (1 - mask)
+        # Who joins at each step, and so leaves at that step of the reverse: (draw, order, group, step).
+        credit = game.by_group(torch.nn.functional.one_hot(ranks[part], players).to(y.dtype), 2) / 2
+        for rows in _slices(len(x), down):
+            f = game.at(torch.addcmul(rest, mask, x[rows, None, None, None, None]))
+            whole = (y[rows, None] - game.background_y[others])[:, :, None, None].expand(-1, -1, 2, -1, -1)
+            first, second = (credit @ (f[:, 0] - f[:, 1]).diff(dim=-2, prepend=-whole, append=whole)).unbind(2)
+            values[rows] += torch.einsum("d,rdgo->rgo", share / 2, first + second)
+            variance[rows] += torch.einsum("d,rdgo->rgo", (share / 2) ** 2, (first - second).square_())
+    return values, variance.sqrt()
+
+
+def _even(total: int, most: int) -> int:
+    """The size, up to `most` and at least 1, that cuts `total` into the most equal parts."""
+    return max(1, math.ceil(total / max(1, math.ceil(total / max(1, most)))))
+
+
+def _slices(total: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, total, size)]
+
 
 Groups: TypeAlias = Mapping[str, Names] | Literal["correlated"] | None
 
@@ -82,7 +197,7 @@ def shapley(
     seed = check_count("seed", seed, 0)
     check_number("tolerance", tolerance, 0, math.inf)
     names = chosen_outputs(emulator, outputs)
-    means = Targets(emulator, names)
+    means = Response(emulator, names)
     x, labels = as_matrix(rows, emulator.inputs)
     others = _background(emulator, background, seed)
     members = _groups(emulator, groups, others, correlation)
@@ -187,7 +302,7 @@ def _without_idle(player: np.ndarray, group: np.ndarray, x: Floats) -> tuple[np.
     return np.searchsorted(active, player) % len(active), group[active]
 
 
-def _usable(means: Targets, background: Floats) -> tuple[Floats, np.ndarray, Tensor]:
+def _usable(means: Response, background: Floats) -> tuple[Floats, np.ndarray, Tensor]:
     """The distinct background rows that can be predicted, how often each comes, and the predictions."""
     emulator = means.emulator
     by_name = np.argsort(emulator.inputs)
@@ -221,7 +336,7 @@ def _exactly(game: Game, x: Tensor, y: Tensor, known: np.ndarray) -> tuple[Tenso
     return values, values.new_zeros(()).expand_as(values)
 
 
-def _float32_serves(means: Targets, x: Tensor, y: Tensor, tolerance: float) -> bool:
+def _float32_serves(means: Response, x: Tensor, y: Tensor, tolerance: float) -> bool:
     """Whether the quick predictions at `x` are close enough to `y`. A value averages many, so it is closer still."""
     if not tolerance:
         return False
@@ -275,3 +390,33 @@ def _blank_undefined(values: Floats, errors: Floats, names: Sequence[str]) -> No
 def _labels(labels: pd.Index) -> pd.Index:
     """NetCDF cannot hold the tuples of a MultiIndex."""
     return pd.Index([", ".join(map(str, label)) for label in labels]) if labels.nlevels > 1 else row_labels(labels)
+
+
+if TYPE_CHECKING:
+    import shap
+
+
+def to_explanation(values: xr.DataArray, output: str | None = None) -> "shap.Explanation":
+    """A result of `shapley`, or a selection from one, with the groups as features.
+
+    Its shape is (rows, groups) for one output, which is what shap's plots take, and otherwise (rows, groups, outputs).
+    """
+    if not isinstance(values, xr.DataArray) or "group" not in values.dims or "base_value" not in values.coords:
+        raise EmulatorError("to_explanation takes a result of shapley, with its dimension of groups.")
+    import shap
+
+    names = [str(name) for name in np.atleast_1d(values["output"])]
+    if output is not None and output not in names:
+        raise EmulatorError(unknown("output", output, names))
+    if "output" in values.dims and (output is not None or len(names) == 1):
+        values = values.sel(output=output or names[0])
+    values = values.transpose("row", "group", "output", missing_dims="ignore")
+    base = values["base_value"].broadcast_like(values["prediction"]).to_numpy()
+    return shap.Explanation(
+        values.to_numpy().copy(),
+        base_values=base.copy() if base.ndim else base.item(),
+        data=values["feature_value"].to_numpy().copy(),
+        feature_names=[str(name) for name in values["group"].to_numpy()],
+        output_names=names if "output" in values.dims else None,
+        error_std=values["standard_error"].to_numpy().copy(),
+    )

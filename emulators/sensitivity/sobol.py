@@ -7,14 +7,13 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from emulators.core.devices import shrinking
 from emulators.data.names import Names
 from emulators.data.space import Space, SpaceLike
-from emulators.devices import shrinking
 from emulators.emulator import Emulator, chunks
 from emulators.errors import DataError, check_count, check_number, check_type, listing, warn
-from emulators.sensitivity.analysis import MOST_VALUES, REPLICATES, Analysis, shares, varies, verdict
+from emulators.sensitivity.analysis import MOST_VALUES, REPLICATES, SensitivityProblem, Swaps, shares, varies, verdict
 from emulators.sensitivity.groups import partition
-from emulators.sensitivity.swaps import Swaps
 
 Groups: TypeAlias = Mapping[str, Names] | Literal["space"] | None
 
@@ -90,7 +89,7 @@ def sobol_indices(
     seed: int = 0,
 ) -> xr.Dataset:
     """As `sobol`, with no warning. Without `n`, the sample starts with `first` rows."""
-    analysis = Analysis(emulator, outputs, space, seed)
+    analysis = SensitivityProblem(emulator, outputs, space, seed)
     if tolerance is None:
         tolerance = TOLERANCE_GROWN if n is None else TOLERANCE
     check_number("tolerance", tolerance, 0, 1)
@@ -101,7 +100,7 @@ def sobol_indices(
     analysis.check_size(rows * cost, _held(analysis, rows) + second_order * REPLICATES * width * count**2)
 
     with torch.no_grad():
-        sample = _Sample(analysis, list(members.values()), rows, second_order, exact)
+        sample = _Replicates(analysis, list(members.values()), rows, second_order, exact)
         variables: dict[str, Any] = sample.indices(tolerance)
         loose, predicted = ~variables["converged"], rows * cost * analysis.targets.effort
         while n is None and loose.any():
@@ -135,20 +134,22 @@ def not_converged(outputs: str, result: xr.Dataset, key: str) -> str:
     )
 
 
-def _held(analysis: Analysis, rows: int) -> int:
+def _held(analysis: SensitivityProblem, rows: int) -> int:
     return 2 * rows * (len(analysis.space) + len(analysis.outputs))
 
 
-class _Sample:
+class _Replicates:
     """The estimators' means over each eighth of a Sobol sequence, which is evenly spread by itself: a replicate."""
 
-    def __init__(self, analysis: Analysis, groups: Sequence[Sequence[str]], rows: int, second_order: bool, exact: bool):
+    def __init__(
+        self, analysis: SensitivityProblem, groups: Sequence[Sequence[str]], rows: int, second_order: bool, exact: bool
+    ):
         self._groups, self._second_order, self._exact = groups, second_order, exact
         self._draw = analysis.sampler(2)
         self._rows = torch.full((len(analysis.outputs),), rows, device=analysis.device)
         self._level, self._means = self._next(analysis, rows, REPLICATES, None)
 
-    def double(self, part: Analysis, which: Tensor) -> None:
+    def double(self, part: SensitivityProblem, which: Tensor) -> None:
         """For the outputs that `which` marks and `part` predicts, which must have grown together so far.
 
         Their replicates merge in pairs, and the next rows of the sequence make up the other half.
@@ -170,7 +171,7 @@ class _Sample:
         return variance * varies(variance, self._level)
 
     def _next(
-        self, analysis: Analysis, n: int, replicates: int, level: Tensor | None
+        self, analysis: SensitivityProblem, n: int, replicates: int, level: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """From n more rows: the outputs' level, and the means (replicates, groups or pairs, outputs) about it."""
         a, b = map(analysis.place, self._draw(n))

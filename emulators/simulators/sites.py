@@ -11,9 +11,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from emulators.core.types import Floats
+from emulators.data.io.sources import read_table
+from emulators.data.io.table import Source
 from emulators.data.names import Names, as_list
-from emulators.data.sources import read_table
-from emulators.data.table import Floats, Source
 from emulators.data.uncertainties import owners
 from emulators.errors import DataError, check_choice, listing
 from emulators.simulators.land import SPACE, Forcing, mature_stand, run_year, with_defaults

@@ -12,17 +12,17 @@ import pandas as pd
 import torch
 import xarray as xr
 
+from emulators.core.files import PathLike
+from emulators.core.types import Floats
 from emulators.data.calendars import Ints
 from emulators.data.checks import is_fill
 from emulators.data.ensemble import Ensemble, describe
-from emulators.data.table import Floats
+from emulators.data.grids.joining import Join, as_trained, checked_options
+from emulators.data.grids.plan import check_same_units
+from emulators.data.grids.sources import GridSource, open_sources
+from emulators.data.grids.writing import write_grid
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, warn
-from emulators.files import PathLike
-from emulators.grids.catalogue import check_same_units
-from emulators.grids.joining import Join, as_trained, checked_options
-from emulators.grids.sources import GridSource, open_sources
-from emulators.grids.writing import write_grid
 from emulators.validation.scores import ROUNDING, SCORES, half_width
 
 ALL = "all"

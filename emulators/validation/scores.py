@@ -10,10 +10,10 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from emulators.data.changes import changes
+from emulators.core.types import Floats
 from emulators.data.fields import Field, Layout, nested
-from emulators.data.splits import spread_sample
-from emulators.data.table import Floats
+from emulators.data.folds import spread_sample
+from emulators.data.periods import changes
 
 LEVELS = (0.5, 0.8, 0.9, 0.95, 0.99)
 RANK_BINS = 10

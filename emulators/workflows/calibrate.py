@@ -1,5 +1,6 @@
 """`emulators calibrate`: a posterior for the parameters of an emulator, a simulator, or the built-in land model."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -7,32 +8,85 @@ import pandas as pd
 import xarray as xr
 from omegaconf import DictConfig
 
+from emulators.calibration.calibrate import MOST_NUMBERS, MOST_STARTS, calibrate, mcmc
 from emulators.calibration.projection import WITH_RESULT, project
-from emulators.calibration.variational import MOST_NUMBERS, MOST_STARTS, calibrate, mcmc
+from emulators.checkpoint.storage import load
+from emulators.core.files import publishing
 from emulators.data.names import for_netcdf
 from emulators.data.observations import Observations
 from emulators.data.reading import read
-from emulators.derived import derive
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count
-from emulators.files import publishing
 from emulators.report.posterior import fit_table, parameter_table, site_table
 from emulators.report.projection import band_table
 from emulators.simulators.sites import Sites
-from emulators.storage import load
-from emulators.training import fit
-from emulators.validation.methods import holdout
-from emulators.workflows.calibrate_keys import Calibrate
-from emulators.workflows.config import require_published, typed
-from emulators.workflows.importing import imported
-from emulators.workflows.notes import noting
-from emulators.workflows.printing import show_summary, table
-from emulators.workflows.runs import read_ensemble
+from emulators.training.derived_outputs import derive
+from emulators.training.fit import fit
+from emulators.validation.cross_validation import holdout
+from emulators.workflows.config import (
+    ObservedKeys,
+    as_text,
+    as_texts,
+    imported,
+    named_model,
+    paths,
+    require_published,
+    typed,
+)
+from emulators.workflows.printing import noting, show_summary, table
 from emulators.workflows.saving import write_netcdf, write_results
+from emulators.workflows.sources import read_ensemble
 from emulators.workflows.sweeps import own_path
-from emulators.workflows.values import as_text, as_texts, named_model, paths
 
-Job = TypeVar("Job", bound=Calibrate)
+
+@dataclass
+class TrainingRunsKeys:
+    path: Any
+    inputs: Any
+    outputs: Any
+    space: Any
+    weights: Any
+    test: Any
+
+
+@dataclass
+class SamplingKeys:
+    steps: Any
+    walkers: int | None
+
+
+@dataclass
+class CalibrateKeys:
+    checkpoint: Any
+    observations: Any
+    observed: ObservedKeys
+    default_run: str | None
+    data: TrainingRunsKeys
+    model: Any
+    derived: Any
+    simulator: str | None
+    flux_table: str | None
+    sites: Any
+    streams: Any
+    space: Any
+    inputs: Any
+    fixed: Any
+    prior: Any
+    prior_sd: Any
+    prior_covariance: Any
+    observation_covariance: Any
+    errors: str
+    method: str | None
+    each_site: bool
+    starts: int
+    mcmc: SamplingKeys
+    out: str
+    title: str | None
+    device: str
+    seed: int
+
+
+Job = TypeVar("Job", bound=CalibrateKeys)
 FILES = (
     "report.html",
     "posterior.nc",
@@ -52,7 +106,7 @@ _OPTIONS = (
 
 
 def run(config: DictConfig) -> None:
-    job, options = checked(config, Calibrate)
+    job, options = checked(config, CalibrateKeys)
     out = Path(job.out).expanduser()
     with noting() as notes:
         model, observations = model_and_observations(job, out)
@@ -86,13 +140,13 @@ def checked(config: DictConfig, schema: type[Job]) -> tuple[Job, dict[str, Any]]
     return job, options
 
 
-def calibrated(job: Calibrate, model: Any, observations: Any, options: dict[str, Any]) -> xr.Dataset:
+def calibrated(job: CalibrateKeys, model: Any, observations: Any, options: dict[str, Any]) -> xr.Dataset:
     if job.mcmc.steps:
         return mcmc(model, observations, **vars(job.mcmc), **options)
     return calibrate(model, observations, **options)
 
 
-def _check(job: Calibrate) -> None:
+def _check(job: CalibrateKeys) -> None:
     runs = {f"data.{key}": value for key, value in vars(job.data).items()}
     emulated = runs | {"checkpoint": job.checkpoint, "observed.discrepancy": job.observed.discrepancy}
     emulated |= {"derived": job.derived}
@@ -124,7 +178,7 @@ def _check(job: Calibrate) -> None:
     check_count("mcmc.steps", job.mcmc.steps or 0, 0, MOST_NUMBERS // 32)
 
 
-def model_and_observations(job: Calibrate, out: Path) -> tuple[Any, Any]:
+def model_and_observations(job: CalibrateKeys, out: Path) -> tuple[Any, Any]:
     if job.flux_table:
         return Sites(job.flux_table, None if job.sites is None else as_texts(job.sites)), None
     if job.simulator:
@@ -140,7 +194,7 @@ def _each_site(source: Any, opened: Any) -> Any:
     return {site: opened(own) for site, own in source.items()} if isinstance(source, dict) else opened(source)
 
 
-def _trained(job: Calibrate, out: Path) -> Emulator:
+def _trained(job: CalibrateKeys, out: Path) -> Emulator:
     path = Path(str(job.checkpoint or out / "emulator.safetensors")).expanduser()
     runs = read_ensemble(job.data)
     test = job.data.test and read(as_text(job.data.test), runs.inputs, runs.outputs)

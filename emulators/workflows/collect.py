@@ -1,22 +1,35 @@
 """`emulators collect`: one NetCDF file for each run, into one ensemble file."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
-from emulators.data.collecting import gather
+from emulators.core.files import publishing
+from emulators.data.collect.collecting import gather
+from emulators.data.io.sources import NETCDF
 from emulators.data.names import for_netcdf
-from emulators.data.sources import NETCDF
 from emulators.errors import EmulatorError, counted, listing, warn
-from emulators.files import publishing
-from emulators.workflows.collect_keys import Collect
-from emulators.workflows.config import typed
+from emulators.workflows.config import as_text, typed
 from emulators.workflows.saving import write_csv, write_netcdf
-from emulators.workflows.values import as_text
+
+
+@dataclass
+class CollectKeys:
+    files: Any
+    design: Any
+    variables: Any
+    places: Any
+    levels: Any
+    times: Any
+    inputs: Any
+    key: str | None
+    out: str
 
 
 def run(config: DictConfig) -> None:
-    job = typed(config, Collect)
+    job = typed(config, CollectKeys)
     out = Path(job.out).expanduser()
     if out.suffix.lower() not in NETCDF:
         raise EmulatorError(f"out is the NetCDF file to write, as in out=ensemble.nc; not {job.out}.")

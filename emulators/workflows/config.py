@@ -1,5 +1,10 @@
-"""The keys that each command takes, and their types. Defaults and their meanings are in conf/."""
+"""The keys that commands share: their types, and their values in the forms that users write."""
 
+import atexit
+import gc
+import glob
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -10,13 +15,27 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from emulators.errors import EmulatorError, unknown
-from emulators.workflows.sensitivity_keys import Sensitivity
+
+
+@dataclass
+class SensitivityKeys:
+    methods: Any
+    outputs: Any
+    space: Any
+    samples: int | None
+    second_order: bool
+    groups: Any
+    fast_samples: int | None
+    filter_samples: int
+    nroy_samples: int
+    top: int
+
 
 Config = TypeVar("Config")
 
 
 @dataclass
-class Runs:
+class RunsKeys:
     """The arguments of `read`."""
 
     path: Any
@@ -31,12 +50,12 @@ class Runs:
 
 
 @dataclass
-class WeightedRuns(Runs):
+class WeightedRunsKeys(RunsKeys):
     weights: Any
 
 
 @dataclass
-class Data(WeightedRuns):
+class DataKeys(WeightedRunsKeys):
     grid: bool | None
     stream: bool
     scratch: str | None
@@ -50,7 +69,7 @@ class Data(WeightedRuns):
 
 
 @dataclass
-class Split:
+class SplitKeys:
     validation: float
     test: float
     held_out_scenarios: Any
@@ -58,7 +77,7 @@ class Split:
 
 
 @dataclass
-class Trainer:
+class TrainerKeys:
     log: bool
     log_dir: str | None
     tensorboard: bool
@@ -66,13 +85,13 @@ class Trainer:
 
 
 @dataclass
-class Validation:
+class ValidationKeys:
     folds: int | None
     shuffle: bool
 
 
 @dataclass
-class Analysis:
+class AnalysisKeys:
     candidates: Any
     confidence: float | None
     cutoff: float | None
@@ -85,13 +104,13 @@ class Analysis:
 
 
 @dataclass
-class Observed:
+class ObservedKeys:
     sd: Any
     discrepancy: Any
 
 
 @dataclass
-class Shapley:
+class ShapleyKeys:
     rows: Any
     background: Any
     groups: Any
@@ -103,14 +122,14 @@ class Shapley:
 
 
 @dataclass
-class Failures:
+class FailuresKeys:
     explain: bool
     collapsed: str | None
     where: str | None
 
 
 @dataclass
-class Learn:
+class LearnKeys:
     stages: dict[str, str] | None
     projected: int
     inputs: Any
@@ -120,19 +139,19 @@ class Learn:
 
 
 @dataclass
-class Study:
+class StudyKeys:
     """`train` and `evaluate` share their keys, so that one study file serves both."""
 
-    data: Data
+    data: DataKeys
     model: Any
-    trainer: Trainer
-    split: Split
-    validation: Validation
-    analysis: Analysis
-    shapley: Shapley
-    learn: Learn
-    failures: Failures
-    sensitivity: Sensitivity
+    trainer: TrainerKeys
+    split: SplitKeys
+    validation: ValidationKeys
+    analysis: AnalysisKeys
+    shapley: ShapleyKeys
+    learn: LearnKeys
+    failures: FailuresKeys
+    sensitivity: SensitivityKeys
     transforms: dict[str, str | None] | None
     bounds: dict[str, Any] | None
     components: Any
@@ -141,7 +160,7 @@ class Study:
     emulators: dict[str, Any] | None
     checkpoint: str | None
     observations: Any
-    observed: Observed
+    observed: ObservedKeys
     observation_covariance: Any
     limits: str | None
     out: str | None
@@ -157,7 +176,7 @@ class Study:
 
 
 @dataclass
-class Rows:
+class RowsKeys:
     path: Any
     grid: bool | None
     where: str | None
@@ -168,9 +187,9 @@ class Rows:
 
 
 @dataclass
-class Predict:
+class PredictKeys:
     checkpoint: str
-    data: Rows
+    data: RowsKeys
     derived: Any
     out: str
     layout: str
@@ -178,17 +197,17 @@ class Predict:
 
 
 @dataclass
-class Inspect:
+class InspectKeys:
     checkpoint: str
     json: bool
 
 
-SCHEMAS = {"train": Study, "evaluate": Study, "predict": Predict, "inspect": Inspect}
+SCHEMAS = {"train": StudyKeys, "evaluate": StudyKeys, "predict": PredictKeys, "inspect": InspectKeys}
 
 
 def schema_of(command: str) -> type:
-    """Any other command has its keys in a light module of its own, as `design_keys.Design`."""
-    return SCHEMAS.get(command) or getattr(import_module(f"emulators.workflows.{command}_keys"), command.title())
+    """Any other command has its keys in its own module, as `design.DesignKeys`."""
+    return SCHEMAS.get(command) or getattr(import_module(f"emulators.workflows.{command}"), f"{command.title()}Keys")
 
 
 def typed(config: DictConfig, schema: type[Config]) -> Config:
@@ -226,3 +245,73 @@ def keys_of(schema: type) -> list[str]:
         for name, kind in get_type_hints(schema).items()
         for key in ([f"{name}.{inner}" for inner in keys_of(kind)] if hasattr(kind, "__dataclass_fields__") else [name])
     ]
+
+
+def as_text(value: Any) -> Any:
+    """YAML reads a file or a scenario called 2050 as a number."""
+    if isinstance(value, dict):
+        return {str(key): as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_text(item) for item in value]
+    return None if value is None else str(value)
+
+
+def as_texts(value: Any) -> list[str]:
+    """From null, one item or a list."""
+    if value is None:
+        return []
+    return [str(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def as_source(value: Any) -> Any:
+    """A file's name as text. Contents that are written out in its place keep their numbers."""
+    return value if isinstance(value, dict) else as_text(value)
+
+
+def paths(source: Any) -> Iterator[str]:
+    """Every path of a source, which may hold lists and scenarios."""
+    if isinstance(source, dict | list):
+        for item in source.values() if isinstance(source, dict) else source:
+            yield from paths(item)
+    else:
+        yield str(source)
+
+
+def matching_paths(source: Any) -> list[str]:
+    """From paths or patterns. One that matches nothing stays, for its reader to refuse."""
+    found = []
+    for given in paths(source):
+        path = Path(given).expanduser()
+        matches = [] if path.exists() else sorted(glob.glob(str(path)))  # noqa: PTH207
+        found += matches or [str(path)]
+    return found
+
+
+def named_model(model: Any) -> tuple[str | None, dict[str, Any]]:
+    """A model's name, and the settings that differ from null, which stands for the model's own default."""
+    given = model if isinstance(model, dict) else {"name": model}
+    settings = {key: value for key, value in given.items() if value is not None}
+    return settings.pop("name", None), settings
+
+
+def imported(name: str) -> Callable[..., Any]:
+    """`module:function`, with the module installed or in this folder; or `path/file.py:function`."""
+    where, _, attribute = name.rpartition(":")
+    if not where or not attribute:
+        raise EmulatorError(f"{name} is not module:function, file.py:function, or a checkpoint (.safetensors).")
+    path = Path(where).expanduser() if where.endswith(".py") else None
+    if path and not path.is_file():
+        raise EmulatorError(f"There is no file {path}.")
+    # `jobs` skips Python's last collection, which alone would flush a file that this module leaves open.
+    atexit.unregister(gc.freeze)
+    sys.path.insert(0, str(path.parent.resolve() if path else Path.cwd()))
+    try:
+        module = import_module(path.stem if path else where)
+    except (Exception, SystemExit) as error:
+        raise EmulatorError(f"Cannot import {where}: {type(error).__name__}: {error}") from error
+    if path and Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
+        raise EmulatorError(f"{path} has the name of a module that is already loaded. Rename it.")
+    if not callable(function := getattr(module, attribute, None)):
+        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise EmulatorError(unknown(f"function in {where} called", attribute, known))
+    return function

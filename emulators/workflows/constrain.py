@@ -1,5 +1,6 @@
 """`emulators constrain`: an emergent constraint from a table of members and what is known of their predictor."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -7,17 +8,32 @@ import pandas as pd
 import xarray as xr
 from omegaconf import DictConfig
 
-from emulators.calibration.emergent import emergent_constraint
-from emulators.data.sources import open_netcdf, read_table
-from emulators.data.summaries import statistic, without_summary
-from emulators.data.text import ROW_NAMES
+from emulators.calibration.emergent_constraints import emergent_constraint
+from emulators.core.files import publishing
+from emulators.data.io.sources import open_netcdf, read_table
+from emulators.data.io.table import statistic, without_summary
+from emulators.data.io.text import ROW_NAMES
 from emulators.errors import EmulatorError, check_choice
-from emulators.files import publishing
 from emulators.workflows.config import overridden, require_published, typed
-from emulators.workflows.constrain_keys import Constrain
-from emulators.workflows.notes import noting
-from emulators.workflows.printing import show_summary
+from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
+
+
+@dataclass
+class ConstrainKeys:
+    table: str | None
+    x: str
+    y: str
+    observed: float | None
+    observed_sd: float | None
+    samples: str | None
+    calibration: str | None
+    input: str | None
+    names: dict[str, str] | None
+    units: dict[str, str] | None
+    out: str
+    title: str | None
+
 
 TABLES = {
     "distribution.csv": ["y", "pdf", "cdf"],
@@ -35,7 +51,7 @@ TABLES = {
 
 
 def run(config: DictConfig) -> None:
-    job = typed(config, Constrain)
+    job = typed(config, ConstrainKeys)
     if not job.table:
         raise EmulatorError("Give the ensemble as table=FILE x=COLUMN y=COLUMN, or try study=emergent.")
     require_published(config, Path(job.table))
@@ -51,7 +67,7 @@ def run(config: DictConfig) -> None:
     show_summary(summary, out)
 
 
-def _members(job: Constrain, path: str) -> tuple[xr.DataArray, xr.DataArray]:
+def _members(job: ConstrainKeys, path: str) -> tuple[xr.DataArray, xr.DataArray]:
     table = read_table(path, ["model"], [job.x])
     names, units = job.names or {}, job.units or {}
     for axis in (*names, *units):
@@ -71,7 +87,7 @@ def _members(job: Constrain, path: str) -> tuple[xr.DataArray, xr.DataArray]:
     return column("x", job.x), column("y", job.y)
 
 
-def _predictor(job: Constrain) -> tuple[Any, float | None]:
+def _predictor(job: ConstrainKeys) -> tuple[Any, float | None]:
     # A file on the command line takes the place of a study's value.
     if overridden("samples", "calibration") and not overridden("observed", "observed_sd"):
         job.observed = job.observed_sd = None

@@ -1,25 +1,42 @@
 """`emulators design`: a table of parameter sets, and a run folder for each."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from omegaconf import DictConfig
 
+from emulators.core.files import atomic
 from emulators.data.space import Space, as_space
-from emulators.design.folders import RunFolders, member_names, read_runs
+from emulators.design.run_folders import RunFolders, member_names, read_runs
 from emulators.errors import DataError, EmulatorError, counted
-from emulators.files import atomic
-from emulators.workflows.config import typed
-from emulators.workflows.design_keys import Design
+from emulators.workflows.config import as_source, as_text, typed
 from emulators.workflows.saving import write_csv
-from emulators.workflows.values import as_source, as_text
+
+
+@dataclass
+class DesignKeys:
+    space: Any
+    n: Any
+    method: str
+    seed: int
+    default_run: bool
+    prefix: str
+    table: str | None
+    template: Any
+    namelist: Any
+    multipliers: Any
+    ignore: Any
+    out: str
+
 
 _FOR_NEW_DESIGNS = {"n": None, "method": "maximin", "seed": 0, "default_run": False, "prefix": "run"}
 
 
 def run(config: DictConfig) -> None:
-    job = typed(config, Design)
+    job = typed(config, DesignKeys)
     space = None if job.space is None else as_space(as_source(job.space))
     table = pd.DataFrame(read_runs(_table(job, space), space))
     out = Path(job.out).expanduser()
@@ -48,7 +65,7 @@ def run(config: DictConfig) -> None:
         print(f"Wrote {counted(new, 'run folder')} in {folders.folder}" + (f", and kept {kept:,}." if kept else ""))
 
 
-def _table(job: Design, space: Space | None) -> pd.DataFrame | str:
+def _table(job: DesignKeys, space: Space | None) -> pd.DataFrame | str:
     if job.table:
         if given := [key for key, usual in _FOR_NEW_DESIGNS.items() if getattr(job, key) != usual]:
             raise EmulatorError(f"{given[0]} is for a new design, and table= gives one already. Leave one of them out.")

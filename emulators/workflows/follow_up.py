@@ -11,26 +11,25 @@ import xarray as xr
 from emulators.data.ensemble import Ensemble
 from emulators.data.observations import Observations
 from emulators.data.reading import read
-from emulators.design.folders import member_names
+from emulators.design.failure_analysis import failure_analysis
+from emulators.design.run_folders import member_names
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, check_count, warn
-from emulators.matching.candidates import MOST_CANDIDATES
-from emulators.matching.failures import failure_map
-from emulators.matching.waves import MOST_RUNS, next_wave
-from emulators.validation.failures import failure_analysis
-from emulators.workflows.config import Failures, Study
-from emulators.workflows.runs import is_grid
-from emulators.workflows.values import as_text
+from emulators.history_matching.candidates import MOST_CANDIDATES
+from emulators.history_matching.failures import failure_map
+from emulators.history_matching.nroy_sampling import MOST_RUNS, next_wave
+from emulators.workflows.config import FailuresKeys, StudyKeys, as_text
+from emulators.workflows.sources import is_grid
 
 RESULTS = ("failures", "next_wave")
 TABLES = ("failure_rules.csv", "failure_runs.csv", "next_wave.csv")
 
 
-def wanted(keys: Failures) -> bool:
+def wanted(keys: FailuresKeys) -> bool:
     return keys.explain or keys.collapsed is not None or keys.where is not None
 
 
-def check(study: Study) -> None:
+def check(study: StudyKeys) -> None:
     if isinstance(study.analysis.candidates, Real):
         check_count("analysis.candidates", study.analysis.candidates, 1, MOST_CANDIDATES)
     if study.analysis.keep is not None:
@@ -41,7 +40,7 @@ def check(study: Study) -> None:
         raise EmulatorError("Failure analysis needs the table of runs, failed ones included, as data.path=FILE.")
 
 
-def failures(study: Study, trained: Ensemble) -> dict[str, xr.Dataset]:
+def failures(study: StudyKeys, trained: Ensemble) -> dict[str, xr.Dataset]:
     if not wanted(study.failures):
         return {}
     data, keys = study.data, study.failures
@@ -52,7 +51,7 @@ def failures(study: Study, trained: Ensemble) -> dict[str, xr.Dataset]:
     return {"failures": found}
 
 
-def with_other_runs(study: Study, trained: Ensemble) -> Ensemble:
+def with_other_runs(study: StudyKeys, trained: Ensemble) -> Ensemble:
     """The training runs, with all the others that the `failures` keys look at, for a match to take account of."""
     keys = study.failures
     if not wanted(keys):
@@ -67,7 +66,7 @@ def with_other_runs(study: Study, trained: Ensemble) -> Ensemble:
 
 
 def propose(
-    study: Study, emulator: Emulator, observations: Observations | None, results: Mapping[str, Any]
+    study: StudyKeys, emulator: Emulator, observations: Observations | None, results: Mapping[str, Any]
 ) -> dict[str, xr.Dataset]:
     analysis = study.analysis
     if not (analysis.next_wave and observations):

@@ -1,5 +1,6 @@
 """`emulators importance`: rank the inputs by several methods, and write the results and the report."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -7,23 +8,49 @@ import pandas as pd
 import xarray as xr
 from omegaconf import DictConfig
 
-from emulators.data.ampsit import read_ampsit
+from emulators.core.files import publishing
 from emulators.data.ensemble import Ensemble
+from emulators.data.io.ampsit import read_ampsit
 from emulators.data.names import for_netcdf
-from emulators.data.selecting import part_of
+from emulators.data.selection import part_of
 from emulators.errors import EmulatorError, counted, listing, warn
-from emulators.files import publishing
-from emulators.ranking.convergence import convergence
-from emulators.ranking.importance import check_options, choose, importance
-from emulators.ranking.results import KINDS
-from emulators.report.importance_views import SCORES, View, views
-from emulators.workflows.config import overridden, require_published, typed
-from emulators.workflows.importance_keys import Importance
-from emulators.workflows.notes import noting
-from emulators.workflows.printing import show_summary
-from emulators.workflows.runs import read_ensemble
+from emulators.report.importance_plots import SCORES, View, views
+from emulators.sensitivity.estimators import KINDS
+from emulators.sensitivity.importance import check_options, choose, convergence, importance
+from emulators.workflows.config import RunsKeys, as_text, overridden, require_published, typed
+from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
-from emulators.workflows.values import as_text
+from emulators.workflows.sources import read_ensemble
+
+
+@dataclass
+class ConvergenceKeys:
+    check: bool
+    sizes: Any
+    tolerance: float
+    outputs: Any
+    select: Any
+
+
+@dataclass
+class ImportanceKeys:
+    data: RunsKeys
+    ampsit: str | None
+    select: Any
+    methods: Any
+    settings: dict[str, Any] | None
+    folds: int | None
+    tune: int
+    permutation: bool
+    samples: int | None
+    second_order: bool
+    convergence: ConvergenceKeys
+    workers: int | None
+    out: str
+    title: str | None
+    device: str
+    seed: int
+
 
 FILES = (
     *("report.html", "checks.csv"),
@@ -38,7 +65,7 @@ _WITH_AMPSIT = ("path", "outputs", "keep_extremes")
 
 
 def run(config: DictConfig) -> None:
-    job = typed(config, Importance)
+    job = typed(config, ImportanceKeys)
     out = Path(job.out).expanduser()
     with noting() as notes:
         require_published(config, job.data.path)
@@ -57,7 +84,7 @@ def run(config: DictConfig) -> None:
     show_summary(summary, out)
 
 
-def _read(job: Importance) -> Ensemble:
+def _read(job: ImportanceKeys) -> Ensemble:
     path = as_text(job.data.path)
     if not job.ampsit:
         if not path:
@@ -69,7 +96,7 @@ def _read(job: Importance) -> Ensemble:
     return part_of(data, as_text(job.data.outputs))
 
 
-def _analyse(job: Importance, whole: Ensemble, data: Ensemble) -> dict[str, xr.Dataset]:
+def _analyse(job: ImportanceKeys, whole: Ensemble, data: Ensemble) -> dict[str, xr.Dataset]:
     shared: dict[str, Any] = {key: getattr(job, key) for key in ("settings", "samples", "device", "workers", "seed")}
     own: dict[str, Any] = {key: getattr(job, key) for key in ("folds", "tune", "permutation", "second_order")}
     keys = job.convergence

@@ -5,14 +5,14 @@ import json
 import numpy as np
 from omegaconf import DictConfig
 
-from emulators.checkpoint import Arrays, Manifest, read_checkpoint
+from emulators.checkpoint.file import Arrays, Manifest, read_checkpoint
 from emulators.errors import counted
-from emulators.workflows.config import Inspect, typed
+from emulators.workflows.config import InspectKeys, typed
 from emulators.workflows.printing import score_table, table
 
 
 def run(config: DictConfig) -> None:
-    job = typed(config, Inspect)
+    job = typed(config, InspectKeys)
     manifest, arrays = read_checkpoint(job.checkpoint)
     if job.json:
         print(json.dumps(manifest, indent=1))

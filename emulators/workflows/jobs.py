@@ -24,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from emulators import ranks
+from emulators.core import distributed
 from emulators.errors import EmulatorError, EmulatorWarning
 from emulators.workflows import sweeps
 
@@ -117,13 +117,13 @@ def _collect_seldom() -> None:
 
 def _run(command: str, config: DictConfig) -> float | None:
     _collect_seldom()
-    first = ranks.launched().rank == 0
+    first = distributed.launched().rank == 0
     if not first and command not in SHARED:
         return None
     with _speaking(first), ExitStack() as stack:
         if command in SHARED:
-            stack.enter_context(ranks.together())
-            ranks.agree("keys", lambda: config)
+            stack.enter_context(distributed.together())
+            distributed.agree("keys", lambda: config)
         try:
             for key in ("out", "trainer.log_dir"):
                 if OmegaConf.select(config, key):

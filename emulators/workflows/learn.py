@@ -8,25 +8,30 @@ import xarray as xr
 
 from emulators.calibration.projection import project
 from emulators.data.ensemble import Ensemble
+from emulators.data.filters import count_runs
 from emulators.data.names import select
 from emulators.data.observations import Observations
-from emulators.data.stages import count_runs
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, check_count, warn
-from emulators.matching.learned import FEWEST_POINTS, POINTS, candidate_errors, induced_constraints, rank_observations
-from emulators.matching.projections import MOST_INPUTS, projections
-from emulators.matching.waves import sample_nroy
+from emulators.history_matching.induced_constraints import (
+    FEWEST_POINTS,
+    POINTS,
+    candidate_errors,
+    induced_constraints,
+    rank_observations,
+)
+from emulators.history_matching.nroy_sampling import sample_nroy
+from emulators.history_matching.optical_depth import MOST_INPUTS, projections
 from emulators.report.projection import band_table
 from emulators.validation.confusion import confusion
-from emulators.workflows.config import Learn, Study
-from emulators.workflows.values import as_text, as_texts
+from emulators.workflows.config import LearnKeys, StudyKeys, as_text, as_texts
 
 RESULTS = ("stages", "confusion", "projections", "induced_constraints", "bands", "observation_ranking")
 _ALONG = {"stages": "stage", "induced_constraints": "output", "observation_ranking": "candidate"}
 TABLES = tuple(f"{name}.csv" for name in (*_ALONG, "bands"))
 
 
-def check(keys: Learn, data: Ensemble) -> None:
+def check(keys: LearnKeys, data: Ensemble) -> None:
     """Refuse before a long fit what would be refused after it."""
     scalars = [name for name in data.outputs if name not in data.fields]
     check_count("learn.projected", keys.projected, 0, 5_000_000)
@@ -41,7 +46,7 @@ def check(keys: Learn, data: Ensemble) -> None:
         raise EmulatorError("learn.candidates needs an output to narrow, as learn.projection=NAME.")
 
 
-def stages(study: Study, limits: Observations | None) -> dict[str, xr.Dataset]:
+def stages(study: StudyKeys, limits: Observations | None) -> dict[str, xr.Dataset]:
     if not study.learn.stages:
         return {}
     if not isinstance(study.data.path, str):
@@ -50,7 +55,7 @@ def stages(study: Study, limits: Observations | None) -> dict[str, xr.Dataset]:
 
 
 def enough_points(
-    study: Study, emulator: Emulator, observations: Observations | None, match: xr.Dataset | None
+    study: StudyKeys, emulator: Emulator, observations: Observations | None, match: xr.Dataset | None
 ) -> xr.Dataset | None:
     """The match; or, if an analysis that was asked for needs more NROY points than it found, a sample of them."""
     asked = study.learn.projection or study.sensitivity.methods
@@ -61,7 +66,7 @@ def enough_points(
 
 
 def analyse(
-    study: Study,
+    study: StudyKeys,
     emulator: Emulator,
     observations: Observations | None,
     limits: Observations | None,

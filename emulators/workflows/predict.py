@@ -5,23 +5,22 @@ from pathlib import Path
 import xarray as xr
 from omegaconf import DictConfig
 
-from emulators.derived import derive
+from emulators.checkpoint.storage import load
+from emulators.core.files import publishing
+from emulators.data.grids.sources import has_map
 from emulators.emulator import Emulator, Prediction
 from emulators.errors import EmulatorError, check_choice, counted
-from emulators.files import publishing
-from emulators.grids.recognising import has_map
-from emulators.storage import load
+from emulators.training.derived_outputs import derive
 from emulators.validation.grids import predict_grid
-from emulators.workflows.config import Predict, typed
-from emulators.workflows.runs import has_cells, is_grid, refuse_keys
+from emulators.workflows.config import PredictKeys, as_text, paths, typed
 from emulators.workflows.saving import write_csv, write_netcdf
-from emulators.workflows.values import as_text, paths
+from emulators.workflows.sources import has_cells, is_grid, refuse_keys
 
 _FOR_GRIDS = ("where", "units", "rename", "disturbed", "initial_year")
 
 
 def run(config: DictConfig) -> None:
-    job = typed(config, Predict)
+    job = typed(config, PredictKeys)
     out = Path(job.out).expanduser()
     check_choice("output file ending", out.suffix, (".csv", ".nc", ".parquet"))
     if out.resolve() in (Path(path).expanduser().resolve() for path in paths(job.data.path)):
@@ -34,7 +33,7 @@ def run(config: DictConfig) -> None:
     print(f"Wrote {counted(rows, 'row')} to {out}")
 
 
-def _write_grid(job: Predict, emulator: Emulator, path: Path) -> int:
+def _write_grid(job: PredictKeys, emulator: Emulator, path: Path) -> int:
     import netCDF4
 
     options = {key: getattr(job.data, key) for key in _FOR_GRIDS}
@@ -44,7 +43,7 @@ def _write_grid(job: Predict, emulator: Emulator, path: Path) -> int:
     return rows
 
 
-def _write_rows(job: Predict, emulator: Emulator, path: Path) -> int:
+def _write_rows(job: PredictKeys, emulator: Emulator, path: Path) -> int:
     mend = "Add data.grid=true, and give out a name that ends in .nc."
     refuse_keys(job.data, _FOR_GRIDS, f"is for a grid. {mend}")
     if isinstance(job.data.path, list) or job.layout != "auto":

@@ -1,9 +1,31 @@
-"""What the commands show on the terminal."""
+"""What the commands show on the terminal, and the warnings that they collect for the report."""
 
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from emulators.errors import EmulatorWarning
+
+
+@contextmanager
+def noting() -> Iterator[list[str]]:
+    """Show warnings as usual, once each, and collect ours for the report."""
+    notes: list[str] = []
+    show = warnings.showwarning
+
+    def note(message: Warning | str, category: type[Warning], *rest: object) -> None:
+        if str(message) not in notes:
+            show(message, category, *rest)  # type: ignore[arg-type]
+            if category is EmulatorWarning:
+                notes.append(str(message))
+
+    with warnings.catch_warnings():
+        warnings.showwarning = note  # type: ignore[assignment]
+        yield notes
+
 
 MOST_ROWS = 60
 

@@ -1,6 +1,8 @@
 """`emulators project`: bands for any output, before and after the observations, and ensembles to run."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 from omegaconf import DictConfig
@@ -8,27 +10,33 @@ from omegaconf import DictConfig
 from emulators.calibration.parameter_sets import STAGES, some_sets
 from emulators.calibration.posterior import PRIOR_SAMPLES
 from emulators.calibration.projection import WITH_RESULT, project
+from emulators.core.files import publishing
+from emulators.data.io.sources import open_netcdf
 from emulators.data.names import select
-from emulators.data.sources import open_netcdf
-from emulators.design.folders import member_names
+from emulators.design.run_folders import member_names
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count
-from emulators.files import publishing
 from emulators.report.projection import band_table
 from emulators.workflows import calibrate
-from emulators.workflows.config import overridden
-from emulators.workflows.notes import noting
-from emulators.workflows.printing import show_summary
-from emulators.workflows.project_keys import Project
+from emulators.workflows.calibrate import CalibrateKeys
+from emulators.workflows.config import as_text, as_texts, overridden
+from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
-from emulators.workflows.values import as_text, as_texts
+
+
+@dataclass
+class ProjectKeys(CalibrateKeys):
+    outputs: Any
+    result: str | None
+    sets: int
+
 
 FILES = ("report.html", "bands.nc", "bands.csv", "calibration.nc", *(f"{stage}_sets.csv" for stage in STAGES))
 STORED = ("posterior.nc", "history_match.nc", "calibration.nc")
 
 
 def run(config: DictConfig) -> None:
-    job, options = calibrate.checked(config, Project)
+    job, options = calibrate.checked(config, ProjectKeys)
     out, outputs = Path(job.out).expanduser(), as_text(job.outputs)
     check_count("sets", job.sets, 1, PRIOR_SAMPLES)
     passed = {key: value for key, value in options.items() if key in WITH_RESULT}

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow.csv
 import xarray as xr
 
+from emulators.data.io.text import FORMULA
 from emulators.data.names import for_netcdf
-from emulators.data.text import FORMULA
 from emulators.errors import EmulatorError
 
 Result = xr.Dataset | xr.DataArray

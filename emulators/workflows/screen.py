@@ -1,27 +1,40 @@
 """`emulators screen`: score the parameters, and write a space in which only the sensitive ones vary."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
+from emulators.core.files import publishing
 from emulators.data.space import as_space
 from emulators.errors import EmulatorError, listing
-from emulators.files import publishing
-from emulators.ranking.screening import reduced_space, screen
-from emulators.workflows.config import typed
-from emulators.workflows.notes import noting
-from emulators.workflows.printing import show_summary
-from emulators.workflows.runs import read_ensemble
+from emulators.sensitivity.screening import reduced_space, screen
+from emulators.workflows.config import WeightedRunsKeys, paths, typed
+from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
-from emulators.workflows.screen_keys import Screen
-from emulators.workflows.values import paths
+from emulators.workflows.sources import read_ensemble
+
+
+@dataclass
+class ScreenKeys:
+    data: WeightedRunsKeys
+    reference: str | None
+    transforms: dict[str, str | None] | None
+    threshold: float
+    most: int | None
+    settings: dict[str, Any] | None
+    out: str
+    title: str | None
+    seed: int
+
 
 SPACE = "parameters.csv"
 FILES = ("report.html", "screening.nc", "screening.csv", "checks.csv", SPACE)
 
 
 def run(config: DictConfig) -> None:
-    job = typed(config, Screen)
+    job = typed(config, ScreenKeys)
     out = Path(job.out).expanduser()
     if not job.data.path:
         raise EmulatorError("Give the runs as data.path=FILE, and the parameters as data.space=FILE.")

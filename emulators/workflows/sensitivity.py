@@ -1,9 +1,11 @@
-"""The `sensitivity` keys: which methods to run, and the tables of their results."""
+"""The `sensitivity` and `shapley` keys of `train` and `evaluate`: which methods to run, and their tables."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,26 +19,75 @@ from emulators.data.observations import Observations
 from emulators.data.space import as_space
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, counted, warn
-from emulators.matching.candidates import PILOT_ROWS
-from emulators.matching.region import Region
-from emulators.matching.rule import RuleOptions
-from emulators.sensitivity.curves import one_at_a_time
+from emulators.history_matching.candidates import PILOT_ROWS
+from emulators.history_matching.region import Region
+from emulators.history_matching.rule import RuleOptions
 from emulators.sensitivity.fast import curve_points, fast
-from emulators.sensitivity.filtering import FEWEST as FEWEST_FILTERED
-from emulators.sensitivity.filtering import monte_carlo_filter
-from emulators.sensitivity.morris import morris
-from emulators.sensitivity.ranks import MEASURES, rank_inputs
-from emulators.sensitivity.region import FEWEST_POINTS, nroy_sensitivity
+from emulators.sensitivity.groups import partition
+from emulators.sensitivity.monte_carlo_filtering import FEWEST as FEWEST_FILTERED, monte_carlo_filter
+from emulators.sensitivity.morris import morris, one_at_a_time
+from emulators.sensitivity.nroy import FEWEST_POINTS, nroy_sensitivity
+from emulators.sensitivity.ranking import MEASURES, rank_inputs
+from emulators.sensitivity.shapley import MOST_BACKGROUND, check_settings, shapley
 from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
-from emulators.workflows.sensitivity_keys import Sensitivity
-from emulators.workflows.values import as_text, as_texts
+from emulators.workflows.config import SensitivityKeys, ShapleyKeys, StudyKeys, as_text, as_texts, overridden
+
+ROWS = 500
+"""As many as Natel et al. explain."""
+
+
+def wants_shapley(keys: ShapleyKeys) -> bool:
+    """Whether there are rows to explain."""
+    settings = [f"shapley.{name}" for name, value in vars(keys).items() if value is not None]
+    if keys.rows is None and keys.groups is None and (key := overridden(*settings)):
+        raise EmulatorError(f"{key} does nothing by itself. Add shapley.rows={ROWS}, or give shapley.groups.")
+    return keys.groups is not None if keys.rows is None else keys.rows != 0
+
+
+def check_shapley(keys: ShapleyKeys, data: Ensemble) -> None:
+    """Refuse before a long fit what would be refused after it."""
+    if wants_shapley(keys):
+        _count(keys)
+        if isinstance(keys.background, Real):
+            check_count("shapley.background", keys.background, 1, MOST_BACKGROUND)
+        check_settings(keys.method, keys.exact_up_to, keys.permutations)
+        select(as_text(keys.outputs) or [], data.outputs, "output")
+        if keys.groups not in (None, "correlated"):
+            partition(as_text(keys.groups), data.inputs)
+
+
+def explain(study: StudyKeys, emulator: Emulator, test: Ensemble | None) -> xr.DataArray:
+    """At a table's rows, or at a sample of the test rows, or else of the training rows."""
+    options: dict[str, Any] = {**_options(study.shapley), "seed": study.seed}
+    if not (count := _count(study.shapley)):
+        return shapley(emulator, study.shapley.rows, **options)
+    pool = emulator.training_data() if test is None else test
+    chosen = np.random.default_rng(study.seed).choice(len(pool), min(count, len(pool)), replace=False)
+    with warnings.catch_warnings():
+        if not isinstance(study.shapley.background, str):
+            # Test rows outside the training range were counted when they were scored.
+            warnings.filterwarnings("ignore", "The emulator extrapolates")
+        return shapley(emulator, pool.take(np.sort(chosen)), **options)
+
+
+def _count(keys: ShapleyKeys) -> int:
+    """0 if the rows are a table."""
+    if isinstance(keys.rows, str):
+        return 0
+    return check_count("shapley.rows", ROWS if keys.rows is None else keys.rows, 1)
+
+
+def _options(keys: ShapleyKeys) -> dict[str, Any]:
+    options = {key: value for key, value in asdict(keys).items() if key != "rows"}
+    return options | {key: as_text(options[key]) for key in ("groups", "outputs")}
+
 
 METHODS = tuple(MEASURES)
 RESULTS = tuple(f"sensitivity_{name}" for name in (*METHODS, "sobol_groups", "ranks"))
 TABLES = tuple(f"{stem}.csv" for stem in (*RESULTS, "sensitivity_curves", "sensitivity_pairs"))
 
 
-def check(keys: Sensitivity, data: Ensemble) -> None:
+def check(keys: SensitivityKeys, data: Ensemble) -> None:
     """Refuse before a long fit what would be refused after it."""
     methods = _methods(keys)
     if "sobol" not in methods and (keys.groups is not None or keys.second_order):
@@ -56,7 +107,7 @@ def check(keys: Sensitivity, data: Ensemble) -> None:
         curve_points(keys.fast_samples, len(data.inputs))
 
 
-def check_targets(keys: Sensitivity, observations: Observations | None, limits: Observations | None) -> None:
+def check_targets(keys: SensitivityKeys, observations: Observations | None, limits: Observations | None) -> None:
     """`all` leaves out a method that lacks what it needs. One asked for by name is refused."""
     named = as_texts(keys.methods)
     if "filtering" in named and not (limits or observations):
@@ -80,7 +131,7 @@ def _warning_once_of_range() -> Iterator[None]:
 
 @_warning_once_of_range()
 def analyse(
-    keys: Sensitivity,
+    keys: SensitivityKeys,
     emulator: Emulator,
     observations: Observations | None,
     limits: Observations | None,
@@ -146,7 +197,7 @@ def _long(result: xr.Dataset, *dims: str) -> pd.DataFrame:
     return result[names].to_dataframe(dims).reset_index()
 
 
-def _methods(keys: Sensitivity) -> list[str]:
+def _methods(keys: SensitivityKeys) -> list[str]:
     named = as_texts(keys.methods)
     for name in named:
         check_choice("sensitivity method", name, ("all", *METHODS))

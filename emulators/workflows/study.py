@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from emulators.core.files import publishing
 from emulators.errors import EmulatorError, check_choice
-from emulators.files import publishing
-from emulators.workflows.config import Study, overridden
+from emulators.workflows.config import StudyKeys, overridden
 from emulators.workflows.saving import write_csv, write_netcdf
 
 SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
@@ -15,7 +15,7 @@ OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components", "tune", "d
 """What each of a study's emulators may set for itself."""
 
 
-def each_emulator(study: Study) -> dict[str, Study]:
+def each_emulator(study: StudyKeys) -> dict[str, StudyKeys]:
     """A study of one emulator for each of `study.emulators`, with a checkpoint and a folder of its own."""
     if study.emulators is None:
         return {"": study}
@@ -51,7 +51,7 @@ def each_emulator(study: Study) -> dict[str, Study]:
     return studies
 
 
-def make_synthetic_files(study: Study) -> None:
+def make_synthetic_files(study: StudyKeys) -> None:
     """Run the built-in land model, and write its files to `out/synthetic`, where a study reads them as any others."""
     folder = Path(study.out or "results", "synthetic").expanduser()
     if study.data.synthetic_runs:

@@ -1,4 +1,4 @@
-"""What a sweep keeps of each job, in `job-N.json` in its folder, and the paths that a job has to itself."""
+"""Sweeps: the record of each job, in `job-N.json`, and keeping the results of different jobs and commands apart."""
 
 import json
 import re
@@ -15,10 +15,34 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from emulators import ranks
+from emulators.core import distributed
+from emulators.core.files import atomic, publishing
 from emulators.errors import EmulatorError, counted
-from emulators.files import atomic, publishing
-from emulators.workflows.folders import refuse_others_results
+
+MARKS = {
+    "evaluate": "scores.csv",
+    "importance": "importance.nc",
+    "screen": "screening.csv",
+    "optimise": "optimisation.nc",
+    "calibrate": "posterior.nc",
+    "project": "prior_sets.csv",
+    "constrain": "constraint.nc",
+}
+"""A file that each command always writes, and no other does."""
+
+
+def refuse_others_results(command: str, out: Path) -> None:
+    """One command's report would be left beside the other's tables."""
+    own = "evaluate" if command == "train" else command
+    if own not in MARKS:
+        return
+    for other, mark in MARKS.items():
+        if other != own and (out / mark).is_file():
+            raise EmulatorError(
+                f"{out} holds the results of {other} ({mark}), and those of {command} would mix with them. "
+                f"Give out= another folder, such as out={out / command}."
+            )
+
 
 FORMAT = 1
 SWEEP_FILE = "sweep.json"
@@ -56,7 +80,7 @@ class Job:
             _running.reset(token)
 
     def record(self, folder: Path) -> None:
-        if ranks.launched().rank == 0:
+        if distributed.launched().rank == 0:
             _write(folder / f"job-{self.number}.json", asdict(self))
 
     @property
@@ -83,7 +107,7 @@ def own_path(config: DictConfig, key: str, default: str) -> None:
 
 def note_checkpoint(path: Path) -> None:
     """Record that the job, if this is one, has saved a checkpoint."""
-    from emulators.checkpoint import checksum
+    from emulators.checkpoint.file import checksum
 
     if running := _running.get():
         running[0].checkpoints[str(path.absolute())] = checksum(path)
@@ -95,7 +119,7 @@ class Sweep(Callback):
     folder: ClassVar[Path | None] = None
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        if ranks.launched().size > 1:
+        if distributed.launched().size > 1:
             raise SystemExit("Start a sweep once, not under torchrun or srun. Its launcher starts the processes.")
         hydra = config.hydra
         words = [

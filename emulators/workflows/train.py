@@ -10,39 +10,30 @@ import numpy as np
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from emulators import ranks
+from emulators.core import distributed
+from emulators.core.files import publishing
 from emulators.data.alignment import aligned
 from emulators.data.ensemble import Ensemble
+from emulators.data.folds import assign_folds
 from emulators.data.names import select
-from emulators.data.splits import assign_folds
 from emulators.data.sums import read_sums
-from emulators.derived import derive
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, counted, warn
-from emulators.files import publishing
-from emulators.matching.region import labelled
-from emulators.matching.rule import RuleOptions
+from emulators.history_matching.region import labelled
+from emulators.history_matching.rule import RuleOptions
 from emulators.models import MODELS, default_model, make_model
 from emulators.models.logs import tensorboard
-from emulators.training import fit
-from emulators.validation.methods import k_fold, score_unseen
+from emulators.training.derived_outputs import derive
+from emulators.training.fit import fit
+from emulators.validation.cross_validation import k_fold, score_unseen
 from emulators.workflows import follow_up
-from emulators.workflows.config import Study, require_published, typed
-from emulators.workflows.evaluate import (
-    Targets,
-    check_analyses,
-    compare,
-    evaluate,
-    read_targets,
-    wants_analysis,
-)
-from emulators.workflows.notes import noting
-from emulators.workflows.printing import score_table, table
-from emulators.workflows.runs import Sides, read_sides
-from emulators.workflows.standings import mean_score
+from emulators.workflows.compare import mean_score
+from emulators.workflows.config import StudyKeys, named_model, paths, require_published, typed
+from emulators.workflows.evaluate import Constraints, check_analyses, compare, evaluate, read_targets, wants_analysis
+from emulators.workflows.printing import noting, score_table, table
+from emulators.workflows.sources import Sides, read_sides
 from emulators.workflows.study import each_emulator, make_synthetic_files
 from emulators.workflows.sweeps import note_checkpoint, own_path
-from emulators.workflows.values import named_model, paths
 
 FOLDS = 5
 SHOWN = ["pmae", "r2", "rmse", "crps", "coverage"]
@@ -57,7 +48,7 @@ def run(config: DictConfig) -> float:
         make_model(*_chosen_model(study))
     if whole.trainer.tensorboard and not whole.trainer.log:
         raise EmulatorError("trainer.tensorboard writes a log, so it cannot go with trainer.log=false.")
-    ranks.from_first(lambda: make_synthetic_files(whole))
+    distributed.from_first(lambda: make_synthetic_files(whole))
     errors, tables = [], {}
     last_read = None
     for name, study in studies.items():
@@ -74,13 +65,13 @@ def run(config: DictConfig) -> float:
             errors.append(error)
             if study.out:
                 tables[name] = evaluate(study, emulator, targets, sides.test, [*notes, *more], of_runs)
-    if whole.emulators and whole.out and ranks.rank() == 0:
+    if whole.emulators and whole.out and distributed.rank() == 0:
         compare(whole, tables)
     return float(np.mean(errors))
 
 
-def _with_paths(config: DictConfig) -> Study:
-    study = typed(config, Study)
+def _with_paths(config: DictConfig) -> StudyKeys:
+    study = typed(config, StudyKeys)
     if not study.data.path:
         raise EmulatorError("Give the runs as data.path=FILE, or try `emulators demo`.")
     _refuse_other_model(study)
@@ -91,7 +82,7 @@ def _with_paths(config: DictConfig) -> Study:
     own_path(config, "checkpoint", f"checkpoints/{stem}.safetensors")
     if wants_analysis(study) or study.out:
         own_path(config, "out", "results")
-    return typed(config, Study)
+    return typed(config, StudyKeys)
 
 
 def _describe(sides: Sides) -> str:
@@ -100,7 +91,7 @@ def _describe(sides: Sides) -> str:
     return f"Read {sides.train.summary().splitlines()[0]}" + (f" Set aside {' and '.join(aside)}." if aside else "")
 
 
-def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
+def _check(study: StudyKeys, data: Ensemble, targets: Constraints) -> dict[str, Any]:
     sums = read_sums(study.derived, data.layout, data.units, {})
     outputs = [*data.outputs, *sums]
     for target in filter(None, targets):
@@ -119,12 +110,12 @@ def _check(study: Study, data: Ensemble, targets: Targets) -> dict[str, Any]:
     return check_analyses(study, data, sums, targets)
 
 
-def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
+def _train(study: StudyKeys, sides: Sides) -> tuple[Emulator, float]:
     model, settings = _chosen_model(study)
     checkpoint = Path(str(study.checkpoint)).expanduser()
     log_dir = study.trainer.log_dir or checkpoint.parent / "logs" / checkpoint.stem
     resume_dir = checkpoint.with_name(f"{checkpoint.stem}.resume")
-    saving = nullcontext(None) if ranks.rank() else publishing(checkpoint.parent, [checkpoint.name])
+    saving = nullcontext(None) if distributed.rank() else publishing(checkpoint.parent, [checkpoint.name])
     with tensorboard(study.trainer.tensorboard), saving as scratch:
         emulator = fit(
             sides.train,
@@ -178,7 +169,7 @@ def _train(study: Study, sides: Sides) -> tuple[Emulator, float]:
     return emulator, mean_score(held_out)
 
 
-def _folds(study: Study, model: str, sides: Sides) -> int:
+def _folds(study: StudyKeys, model: str, sides: Sides) -> int:
     """Unasked, refits only check a closed-form leave-one-out, where no rows were set aside."""
     if study.validation.folds is not None:
         return study.validation.folds
@@ -186,13 +177,13 @@ def _folds(study: Study, model: str, sides: Sides) -> int:
     return FOLDS if needed else 0
 
 
-def _chosen_model(study: Study) -> tuple[str, dict[str, Any]]:
+def _chosen_model(study: StudyKeys) -> tuple[str, dict[str, Any]]:
     """The model's name and settings."""
     name, settings = named_model(study.model)
     return default_model(settings, bool(study.tune)) if name is None else str(name), settings
 
 
-def _refuse_other_model(study: Study) -> None:
+def _refuse_other_model(study: StudyKeys) -> None:
     name = _chosen_model(study)[0]
     for other in MODELS.keys() - {name}:
         if f"model={other}" in HydraConfig.get().overrides.task:

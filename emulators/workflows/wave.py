@@ -1,5 +1,6 @@
 """`emulators wave`: one step of a study that is kept in a folder."""
 
+from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -7,16 +8,47 @@ from typing import Any
 import xarray as xr
 from omegaconf import DictConfig
 
+from emulators.core.files import publishing
 from emulators.data.observations import Observations
 from emulators.errors import EmulatorError, check_choice, counted, listing
-from emulators.files import publishing
+from emulators.history_matching.waves.study import Study
 from emulators.report.page import write_report
 from emulators.report.waves import sentences, table
-from emulators.waves.study import Study
-from emulators.workflows.config import typed
+from emulators.workflows.config import ObservedKeys, as_source, as_text, matching_paths, named_model, typed
 from emulators.workflows.saving import write_csv
-from emulators.workflows.values import as_source, as_text, matching_paths, named_model
-from emulators.workflows.wave_keys import Wave
+
+
+@dataclass
+class WaveKeys:
+    step: str
+    folder: str
+    space: Any
+    observations: Any
+    outputs: Any
+    observed: ObservedKeys
+    observation_covariance: Any
+    confidence: float | None
+    cutoff: float | None
+    nth: int | None
+    model: Any
+    transforms: dict[str, str | None] | None
+    collapsed: str | None
+    seed: int | None
+    n: int | None
+    method: str | None
+    risk: float | None
+    template: Any
+    namelist: Any
+    multipliers: Any
+    ignore: Any
+    results: Any
+    key: str | None
+    where: str | None
+    replace: bool | None
+    out: str | None
+    title: str | None
+    device: str
+
 
 _RULES = (
     "outputs",
@@ -46,7 +78,7 @@ _NEEDED = ("space", "observations", "results")
 
 
 def run(config: DictConfig) -> None:
-    job = typed(config, Wave)
+    job = typed(config, WaveKeys)
     _check_keys(job)
     job.model, settings = named_model(job.model)
     if settings:
@@ -74,7 +106,7 @@ def run(config: DictConfig) -> None:
     print(status.attrs["next"])
 
 
-def _check_keys(job: Wave) -> None:
+def _check_keys(job: WaveKeys) -> None:
     """A key of another step would be ignored, so it is refused."""
     check_choice("step", job.step, KEYS)
     for key in _given(job, tuple(key for keys in KEYS.values() for key in keys)):
@@ -89,11 +121,11 @@ def _check_keys(job: Wave) -> None:
         raise EmulatorError(f"{next(iter(idle))} is for run folders, which need a template or a namelist.")
 
 
-def _given(job: Wave, keys: tuple[str, ...]) -> dict[str, Any]:
+def _given(job: WaveKeys, keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: getattr(job, key) for key in keys if getattr(job, key) is not None}
 
 
-def _propose(study: Study, job: Wave) -> None:
+def _propose(study: Study, job: WaveKeys) -> None:
     design = study.propose(**_given(job, _DESIGN))
     wave = design.attrs["wave"]
     path = study.folder / f"wave-{wave}" / "design.csv"
@@ -104,7 +136,7 @@ def _propose(study: Study, job: Wave) -> None:
         print(f"Their folders are in {study.write_runs(**files, folder=job.out)[0].parent}")
 
 
-def _record(study: Study, job: Wave) -> None:
+def _record(study: Study, job: WaveKeys) -> None:
     sources = matching_paths(job.results)
     copy = study.folder / "runs.csv"
     edited = copy.exists() and not (copy.is_file() and copy.read_bytes() == _recorded_runs(study))
@@ -133,7 +165,7 @@ def _show(status: xr.Dataset) -> None:
     print("\n".join(sentences([status])))
 
 
-def _report(study: Study, job: Wave) -> None:
+def _report(study: Study, job: WaveKeys) -> None:
     path = Path(job.out).expanduser() if job.out else study.folder / "report.html"
     check_choice("report file ending", path.suffix, (".html", ".htm"))
     title = job.title or f"History match: {study.folder.resolve().name}"

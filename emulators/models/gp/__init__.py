@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from emulators import ranks
-from emulators.devices import shrinking
+from emulators.core import distributed
+from emulators.core.devices import shrinking
 from emulators.errors import EmulatorError, check_choice, check_count
 from emulators.models.base import Fit, HeldOut, Model, Predictor, Problem
 from emulators.models.gp.kernels import KERNELS
@@ -48,7 +48,9 @@ class GP(Model):
                 f"Exact GPs of {outputs:,} outputs on {runs:,} runs would need {8e-9 * outputs * runs**2:.0f} GB. "
                 f"Fit at most {int(MAX_FACTOR_BYTES / 8 / runs**2):,} outputs at a time."
             )
-        return self._fit_outputs(problem, range(outputs)) if ranks.size() == 1 else self._fit_across_ranks(problem)
+        return (
+            self._fit_outputs(problem, range(outputs)) if distributed.size() == 1 else self._fit_across_ranks(problem)
+        )
 
     @shrinking
     def _fit_outputs(self, problem: Problem, outputs: range) -> Fit:
@@ -67,7 +69,7 @@ class GP(Model):
             named = {outputs[i]: reason for i, reason in failures.items()}
             return {name: value.cpu() for name, value in state.items()}, named, held_out.label if held_out else ""
 
-        shares, x = ranks.spread(fit_share, problem.y.shape[1]), problem.x
+        shares, x = distributed.spread(fit_share, problem.y.shape[1]), problem.x
         failures = {i: reason for _, failed, _ in shares for i, reason in failed.items()}
         if not (states := [state for state, *_ in shares if state]):
             return Fit(Predictor(), failures)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from emulators.devices import Linear, strict_float32, tile_size
+from emulators.core.devices import Linear, strict_float32, tile_size
 from emulators.models.base import Bracket
 from emulators.models.gp.kernels import Kernel
 from emulators.models.gp.posterior import Posterior, explained, extend, predictive_variance, triangular_blocks

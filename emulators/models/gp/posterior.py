@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from emulators.devices import Linear
+from emulators.core.devices import Linear
 from emulators.models.gp.algebra import (
     JITTER,
     cholesky,

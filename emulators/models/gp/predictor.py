@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from emulators.devices import Linear, tile_size
+from emulators.core.devices import Linear, tile_size
 from emulators.models.base import Bracket, Moments, Predictor, Shortcut
 from emulators.models.gp.algebra import with_ones
 from emulators.models.gp.evaluator import Evaluator

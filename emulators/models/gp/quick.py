@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from emulators.devices import Linear, strict_float32, tile_size
+from emulators.core.devices import Linear, strict_float32, tile_size
 from emulators.models.gp.evaluator import Evaluator
 from emulators.models.gp.posterior import extend
 

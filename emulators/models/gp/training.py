@@ -9,7 +9,8 @@ import lightning
 import torch
 from torch import Tensor
 
-from emulators.devices import tile_size
+from emulators.core.devices import tile_size
+from emulators.core.progress import progress
 from emulators.errors import counted, warn
 from emulators.models.base import LEAVE_ONE_OUT, Fit, HeldOut, Predictor, Problem
 from emulators.models.gp.algebra import trend_basis, trend_size
@@ -19,7 +20,6 @@ from emulators.models.gp.newton import TOLERANCE, Newton
 from emulators.models.gp.predictor import GPPredictor
 from emulators.models.table import FOLDS
 from emulators.models.trainer import run_trainer
-from emulators.progress import progress
 
 MANY_RUNS, THINNING = 1000, 3
 """An output with more runs starts from a fit to a third of them, whose steps cost a 27th as much."""

@@ -11,16 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from emulators.data.splits import spread_sample
-from emulators.data.table import Floats
+from emulators.core.types import Floats
+from emulators.data.folds import spread_sample
 from emulators.errors import DataError, check_count, check_number, check_type
-from emulators.models.apart import InParts, with_same_gaps
 from emulators.models.base import Fit, Predictor
 from emulators.models.mars.forward import Ints, Rules
 from emulators.models.mars.predictor import MarsPredictor
 from emulators.models.mars.splines import Splines, fit_splines
-from emulators.models.table import KEPT, STEPS, Table
-from emulators.models.variance import calibrate
+from emulators.models.per_output import InParts, with_same_gaps
+from emulators.models.table import KEPT, STEPS, TrainingTable, calibrate
 
 MOST_ROWS = 20_000
 """A longer table is sampled. So few terms would learn no more from the rest."""
@@ -93,7 +92,7 @@ class Mars(InParts):
         return Rules(self.degree, self.max_terms, penalty / 4, self.tolerance, self.squares, span)
 
     def cross_fit(
-        self, table: Table, folds: Tensor | None = None, precedence: Ints | None = None
+        self, table: TrainingTable, folds: Tensor | None = None, precedence: Ints | None = None
     ) -> tuple[list[Splines], Splines]:
         """A fit without each fold, and the final one, all in the table's columns and units.
 
@@ -106,7 +105,7 @@ class Mars(InParts):
         *trials, final = (found.take(at) for at in np.arange(len(found.gcv)).reshape(len(subsets), -1))
         return trials or [final], final
 
-    def fit_table(self, table: Table) -> Fit:
+    def fit_table(self, table: TrainingTable) -> Fit:
         test_x, test_y, test_fold = table.tests
         folds, precedence = _as_if_alone(table) if table.small else (None, None)
         trials, final = self.cross_fit(table, folds, precedence)
@@ -121,7 +120,7 @@ class Mars(InParts):
         predictor = _frozen(_state(final, test_x.device), factors, table)
         return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
 
-    def parts(self, table: Table) -> list[np.ndarray]:
+    def parts(self, table: TrainingTable) -> list[np.ndarray]:
         """Outputs with the same rows have the same knots, and are several times quicker to fit in a batch."""
         return with_same_gaps(~table.y.isnan().cpu().numpy())
 
@@ -140,7 +139,7 @@ def _state(splines: Splines, device: torch.device) -> dict[str, Tensor]:
     return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
 
 
-def _frozen(state: dict[str, Tensor], factors: Tensor, table: Table) -> MarsPredictor:
+def _frozen(state: dict[str, Tensor], factors: Tensor, table: TrainingTable) -> MarsPredictor:
     """From the table's columns and units to the problem's."""
     inputs = state["inputs"]
     state["slopes"] /= table.x_scale[inputs]
@@ -167,7 +166,7 @@ def _widened(predictor: MarsPredictor, size: int) -> dict[str, Tensor]:
     return {name: pad(one, widths.get(name, (0, 0, 0, more))) for name, one in predictor.state_dict().items()}
 
 
-def _as_if_alone(table: Table) -> tuple[Tensor, Ints]:
+def _as_if_alone(table: TrainingTable) -> tuple[Tensor, Ints]:
     """Each output's folds (rows, outputs) and the inputs' places (outputs, inputs), as a table of its own has them."""
     rows, inputs = table.problem.x.shape
     folds, places = table.fold.new_zeros(rows, len(table.outputs)), table.fold.new_zeros(len(table.outputs), inputs)

@@ -1,18 +1,97 @@
-"""The forward pass, for a batch of fits that share their inputs.
+"""The MARS forward pass: knots, products of hinges, and adding them greedily, for a batch of fits.
 
 A candidate is a parent times a hinge. Its sums with itself, with its parent's straight line and with the residual are
 kept with the terms so far projected out, so a step only has to project out the new terms.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from emulators.data.table import Floats
-from emulators.models.mars.knots import Knots
-from emulators.models.mars.terms import Terms
+from emulators.core.types import Floats
+
+
+class HingeProducts(NamedTuple):
+    """Arrays of shape (..., degree). A factor is `slope * x[input] + offset`, or its positive part if `hinged`.
+
+    A spare factor has slope 0 and offset 1.
+    """
+
+    inputs: NDArray[np.intp]
+    slopes: Floats
+    offsets: Floats
+    hinged: NDArray[np.bool_]
+
+    @classmethod
+    def ones(cls, *shape: int) -> "HingeProducts":
+        return cls(np.zeros(shape, np.intp), np.zeros(shape), np.ones(shape), np.zeros(shape, bool))
+
+    @classmethod
+    def joined(cls, parts: Sequence["HingeProducts"]) -> "HingeProducts":
+        return cls._make(map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, index: Any) -> "HingeProducts":
+        return HingeProducts(*(one[index] for one in self))
+
+    def put(self, index: Any, terms: "HingeProducts") -> None:
+        for own, other in zip(self, terms, strict=True):
+            own[index] = other
+
+    def values(self, x: Floats) -> Floats:
+        """(..., rows)"""
+        line = x.T[self.inputs] * self.slopes[..., None] + self.offsets[..., None]
+        return np.where(self.hinged[..., None], np.maximum(line, 0), line).prod(axis=-2)
+
+    def choices(self) -> np.ndarray:
+        """How many things were searched for in each term: an input for each factor, and a knot for each hinge."""
+        return np.count_nonzero(self.slopes, axis=-1) + self.hinged.sum(axis=-1)
+
+    def use(self, inputs: int) -> NDArray[np.bool_]:
+        """(..., inputs): whether a term has a factor of each input."""
+        return ((self.inputs[..., None] == np.arange(inputs)) & (self.slopes[..., None] != 0)).any(axis=-2)
+
+
+_TILE = 32_768
+"""Numbers in a tile of rows, so that it stays in the cache."""
+
+
+class Knots:
+    """Up to `count` knots for each column of `x`, at evenly spaced ranks.
+
+    Knot 0 is the column's least value, so its hinge is the straight line. A row adds only to the interval that it
+    lies in, and running sums from the top knot down give each hinge's total. So a sum costs (rows × inputs), however
+    many knots there are.
+    """
+
+    def __init__(self, x: Floats, count: int):
+        from scipy.sparse import csr_array
+
+        rows, inputs = x.shape
+        count = min(count, rows - 1)
+        self.at = np.sort(x, axis=0)[np.arange(count + 1) * (rows - 1) // (count + 1)].T
+        """(inputs, knots)"""
+        interval = np.stack([np.searchsorted(at, column, "right") - 1 for at, column in zip(self.at, x.T, strict=True)])
+        past = x.T - np.take_along_axis(self.at, interval, axis=1)
+        where = (interval + np.arange(inputs)[:, None] * (count + 1)).ravel(), np.tile(np.arange(rows), inputs)
+        self._moments = [csr_array((past.ravel() ** power, where), (self.at.size, rows)) for power in range(3)]
+        above = np.tri(count + 1)
+        gap = (self.at[:, :, None] - self.at[:, None]) * above
+        self._running = [[above], [gap, above], [gap**2, 2 * gap, above]]
+
+    def sums(self, weights: Floats, power: int) -> Floats:
+        """(len(weights), inputs, knots): the sum over rows at or past a knot of weight × (x − knot)^power."""
+        result = np.zeros((len(weights), *self.at.shape))
+        tile = max(16, _TILE // weights.shape[1])
+        for start in range(0, len(weights), tile):
+            part, out = np.ascontiguousarray(weights[start : start + tile].T), result[start : start + tile]
+            for lower in range(power + 1):  # x − knot is the way past its own interval's knot, plus a gap.
+                within = (self._moments[lower] @ part).reshape(*self.at.shape, -1).transpose(0, 2, 1)
+                out += (within @ self._running[power][lower]).transpose(1, 0, 2)
+        return result
+
 
 PATIENCE = 3
 """Steps in a row that may gain less than they cost, as a useless term can be the parent of a useful one."""
@@ -35,10 +114,10 @@ class Rules(NamedTuple):
     """A hinge needs this many rows on each side of its knot, and twice as many in a product."""
 
 
-class Grown(NamedTuple):
+class ForwardPass(NamedTuple):
     """For each fit: its terms, of which the first is the constant and the first `sizes` are real; and their QR."""
 
-    terms: Terms
+    terms: HingeProducts
     sizes: Ints
     triangle: Floats
     """(fits, terms, terms)"""
@@ -74,18 +153,18 @@ class Forward:
         self.x, self.knots, self.used, self.precedence, self.rules = x, knots, used, precedence, rules
         fits, size = len(y), rules.max_terms + 1
         self.all, self.rows = np.arange(fits), used.sum(axis=1)
-        self.terms, self.count = Terms.ones(fits, size, rules.degree), np.zeros(fits, np.intp)
+        self.terms, self.count = HingeProducts.ones(fits, size, rules.degree), np.zeros(fits, np.intp)
         self.basis, self.residual = np.zeros((fits, size, len(x))), y * used
         self.triangle, self.projection = np.zeros((fits, size, size)), np.zeros((fits, size))
         self.lines = np.zeros((fits, x.shape[1]), bool)
         """The inputs that are parents as they stand."""
-        self.stock = Terms.ones(0, rules.degree)
+        self.stock = HingeProducts.ones(0, rules.degree)
         """Every parent's factors."""
-        constant = Terms.ones(fits, rules.degree)
+        constant = HingeProducts.ones(fits, rules.degree)
         self._add(constant, np.ones(fits, bool))
         self.parents = self._candidates(self.all, constant)
 
-    def run(self) -> Grown:
+    def run(self) -> ForwardPass:
         rules, idle = self.rules, np.zeros(len(self.all), np.intp)
         while True:
             rss = np.square(self.residual).sum(axis=1)
@@ -97,7 +176,7 @@ class Forward:
             if not going.any():
                 size = self.count.max()
                 terms = self.terms.take(np.s_[:, :size])
-                return Grown(terms, self.count, self.triangle[:, :size, :size], self.projection[:, :size], rss)
+                return ForwardPass(terms, self.count, self.triangle[:, :size, :size], self.projection[:, :size], rss)
             self._step(going, parent, input_, knot, pair)
 
     def _best(self, rate: Floats) -> tuple[Floats, Floats, Ints, Ints, Ints, NDArray[np.bool_]]:
@@ -136,9 +215,9 @@ class Forward:
         stem, at, bends = self.stock.take(self.parents.term[parent]), self.knots.at[input_, knot], knot > 0
         place = np.count_nonzero(stem.slopes, axis=1)
 
-        def times(slope: Floats, at: Floats, hinged: NDArray[np.bool_]) -> Terms:
+        def times(slope: Floats, at: Floats, hinged: NDArray[np.bool_]) -> HingeProducts:
             terms = stem.take(self.all)
-            terms.put((self.all, place), Terms(input_, slope, -slope * at, hinged))
+            terms.put((self.all, place), HingeProducts(input_, slope, -slope * at, hinged))
             return terms
 
         # Where the line is there already, either hinge will do, and the shorter leaves the rest of it alone.
@@ -155,11 +234,11 @@ class Forward:
                 (second, fertile & bends),
                 (times(np.ones_like(at), 0 * at, np.zeros_like(line)), line),
             )
-            terms = Terms.joined([one.take(chosen) for one, chosen in kinds])
+            terms = HingeProducts.joined([one.take(chosen) for one, chosen in kinds])
             new = self._candidates(np.concatenate([self.all[chosen] for _, chosen in kinds]), terms)
             self.parents = _Parents(*map(np.concatenate, zip(self.parents.arrays(), new.arrays(), strict=True)))
 
-    def _add(self, terms: Terms, chosen: NDArray[np.bool_]) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+    def _add(self, terms: HingeProducts, chosen: NDArray[np.bool_]) -> tuple[Floats, Floats, NDArray[np.bool_]]:
         """Give the chosen fits a term each. Returns the new unit vectors, and the residuals' parts along them."""
         if not chosen.any():
             return self.residual, self.rows, chosen
@@ -190,7 +269,7 @@ class Forward:
                 one.with_residual[rows] -= along * part[one.fit[rows], None, None]
                 one.own[rows] -= np.square(along, out=along)
 
-    def _candidates(self, fit: Ints, terms: Terms) -> _Parents:
+    def _candidates(self, fit: Ints, terms: HingeProducts) -> _Parents:
         knots, size = self.knots, self.count.max()
         values = terms.values(self.x) * self.used[fit]
         own = knots.sums(values**2, 2)
@@ -207,7 +286,7 @@ class Forward:
         own -= np.einsum("pmik,pmik->pik", along, along)
         with_line -= np.einsum("pmik,pmi->pik", along, along[..., 0])
         term = len(self.stock.inputs) + np.arange(len(fit))
-        self.stock = Terms.joined([self.stock, terms])
+        self.stock = HingeProducts.joined([self.stock, terms])
         return _Parents(fit, term, values, own, with_line, knots.sums(values * self.residual[fit], 1), least)
 
 

@@ -1,4 +1,4 @@
-"""MARS on plain arrays: many outputs at once, and no cross-validation."""
+"""MARS on plain arrays: the backward pass by generalised cross-validation, and the whole fit."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,11 +6,69 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from emulators.data.table import Floats
-from emulators.models.mars.forward import Forward, Ints, Rules
-from emulators.models.mars.knots import Knots
-from emulators.models.mars.pruning import gcv, prune, without_each
-from emulators.models.mars.terms import Terms
+from emulators.core.types import Floats
+from emulators.models.mars.forward import Forward, ForwardPass, HingeProducts, Ints, Knots, Rules
+
+EXACT = 1e-12
+"""A mean square error below this is rounding, as the outputs are standardised."""
+
+
+class Solution(NamedTuple):
+    """Least squares on the terms that are `kept`. The others' weights are 0."""
+
+    kept: NDArray[np.bool_]
+    weights: Floats
+    root: Floats
+    """(fits, terms, terms): times its transpose, the inverse of the kept terms' products."""
+    rss: Floats
+
+
+def gcv(rss: Floats, rows: Floats, freedom: Floats) -> Floats:
+    """Equation 2 of the CLM4 study. `freedom` is the degrees of freedom that the terms use."""
+    return np.maximum(rss / rows, EXACT) / np.maximum(1 - freedom / rows, EXACT) ** 2
+
+
+def solve(triangle: Floats, projection: Floats, rss: Floats, kept: NDArray[np.bool_]) -> Solution:
+    design = triangle * kept[:, None]
+    spare = np.eye(kept.shape[1]) * ~kept[:, None]
+    root = np.linalg.inv(np.linalg.qr(np.concatenate([design, spare], axis=1), mode="r")) * kept[:, None]
+    weights = root @ ((design @ root).mT @ projection[..., None])
+    return Solution(kept, weights[..., 0], root, rss + np.square(projection - (design @ weights)[..., 0]).sum(axis=1))
+
+
+def prune(grown: ForwardPass, rows: Floats, costs: Floats) -> Solution:
+    """Drop the least useful term, again and again, and keep the set whose GCV was least."""
+    size, fits = grown.projection.shape[1], np.arange(len(rows))
+    kept, weights, root, rss = solve(*grown[2:], np.arange(size) < grown.sizes[:, None])
+    best, least = kept.copy(), gcv(rss, rows, (kept * costs).sum(axis=1))
+    inverse = root @ root.mT
+    for _ in range(size - 1):
+        pivots = np.where(kept, inverse.diagonal(axis1=1, axis2=2), 1)
+        loss = np.where(kept, weights**2 / pivots, np.inf)
+        loss[:, 0] = np.inf
+        drop = (loss / costs).argmin(axis=1)
+        able = drop > 0
+        column = inverse[fits, drop] * able[:, None]
+        step = column / pivots[fits, drop, None]
+        rss = rss + np.where(able, loss[fits, drop], 0)
+        weights -= step * weights[fits, drop, None]
+        inverse -= step[:, :, None] * column[:, None]
+        kept[fits, drop] = ~able
+        score = gcv(rss, rows, (kept * costs).sum(axis=1))
+        best[score <= least], least = kept[score <= least], np.minimum(score, least)
+    return solve(*grown[2:], best)
+
+
+def without_each(grown: ForwardPass, solution: Solution, inputs: int) -> tuple[Floats, np.ndarray]:
+    """(fits, inputs) each: the RSS when an input's terms go and the rest are refitted, and (..., terms) which go."""
+    gone = (grown.terms.use(inputs) & solution.kept[..., None]).transpose(0, 2, 1)
+    rss, (fit, input_) = np.repeat(solution.rss[:, None], inputs, axis=1), np.nonzero(gone.any(axis=2))
+    mask = gone[fit, input_]
+    block = np.where(mask[:, None] & mask[:, :, None], (solution.root @ solution.root.mT)[fit], np.eye(mask.shape[1]))
+    weights = (solution.weights[fit] * mask)[..., None]
+    rss[fit, input_] += (weights.mT @ np.linalg.solve(block, weights))[:, 0, 0]
+    return rss, gone
+
 
 _BATCH = 100_000
 """Numbers for each parent of a batch of fits. Small fits then share Python's overhead."""
@@ -19,7 +77,7 @@ _BATCH = 100_000
 class Splines(NamedTuple):
     """Fitted outputs, in the units that they came in. Term 0 is the constant, and a spare term has weight 0."""
 
-    terms: Terms
+    terms: HingeProducts
     """(outputs, terms, degree)"""
     weights: Floats
     """(outputs, terms)"""
@@ -52,7 +110,7 @@ class Splines(NamedTuple):
         outputs, size = sum(len(at) for at, _ in parts), max(one.weights.shape[1] for _, one in parts)
         degree, inputs = parts[0][1].terms.inputs.shape[2], parts[0][1].rises.shape[1]
         shapes = (outputs, size), (outputs, size, size), (outputs,), (outputs, inputs)
-        whole = cls(Terms.ones(outputs, size, degree), *map(np.zeros, shapes))
+        whole = cls(HingeProducts.ones(outputs, size, degree), *map(np.zeros, shapes))
         for at, one in parts:
             own = slice(one.weights.shape[1])
             whole.terms.put((at, own), one.terms)
@@ -78,7 +136,7 @@ def fit_splines(x: Floats, y: Floats, used: NDArray[np.bool_], precedence: Ints,
         order = np.argsort(~found.kept, axis=1, kind="stable")[:, : count.max()]
         fits = np.arange(len(at))[:, None]
         terms = grown.terms.take((fits, order))
-        terms.put(~found.kept[fits, order], Terms.ones(rules.degree))
+        terms.put(~found.kept[fits, order], HingeProducts.ones(rules.degree))
         root = found.root[fits[..., None], order[..., None], order[:, None]]
         parts.append((at, Splines(terms, found.weights[fits, order], root, score, rises.clip(0))))
     terms, weights, root, score, rises = Splines.joined(parts)

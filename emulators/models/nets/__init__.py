@@ -8,14 +8,14 @@ from torch import Tensor
 from emulators.models.base import Fit, Predictor
 from emulators.models.nets.predictor import NetPredictor
 from emulators.models.nets.settings import Net
-from emulators.models.table import Table, TableModel
+from emulators.models.table import TableModel, TrainingTable
 
 
 @dataclass(frozen=True)
 class MLP(Net, TableModel):
     """One net."""
 
-    def fit_table(self, table: Table) -> Fit:
+    def fit_table(self, table: TrainingTable) -> Fit:
         from emulators.models.nets.training import train
 
         return train(self, table)

@@ -16,16 +16,16 @@ import lightning
 import torch
 from torch import Tensor
 
-from emulators import ranks
-from emulators.devices import strict_float32
+from emulators.core import distributed
+from emulators.core.devices import strict_float32
+from emulators.core.files import atomic
+from emulators.core.progress import progress
 from emulators.errors import CheckpointError
-from emulators.files import atomic
 from emulators.models.nets.members import Members, misfit
 from emulators.models.nets.settings import Net
 from emulators.models.nets.soap import Soap
-from emulators.models.table import Table
+from emulators.models.table import TrainingTable
 from emulators.models.trainer import run_trainer
-from emulators.progress import progress
 
 SAVE_SECONDS = 2.0
 MOST_WATCHED = 20_000
@@ -57,11 +57,11 @@ class NetModule(lightning.LightningModule):
     best_round: Tensor
     done: Tensor
 
-    def __init__(self, net: Net, table: Table, team: Team, progress_file: Path | None):
+    def __init__(self, net: Net, table: TrainingTable, team: Team, progress_file: Path | None):
         super().__init__()
         self.automatic_optimization = False
         self.table, self.team, self.progress_file = table, team, progress_file
-        self.schedule = net.schedule(table.training_rows, ranks.size())
+        self.schedule = net.schedule(table.training_rows, distributed.size())
         if table.small and team.errors is None:  # Trials are many, and half the steps rank them as well.
             self.schedule = self.schedule._replace(steps=math.ceil(self.schedule.steps / 2))
         self.random = torch.Generator(table.x.device).manual_seed(table.problem.seed)
@@ -90,19 +90,22 @@ class NetModule(lightning.LightningModule):
             return
         # The ranks draw the same batches, and take them in turn.
         self.batches = islice(
-            self._batches(), first * self.schedule.steps * ranks.size() + ranks.rank(), None, ranks.size()
+            self._batches(),
+            first * self.schedule.steps * distributed.size() + distributed.rank(),
+            None,
+            distributed.size(),
         )
         self.saved = time.monotonic()
         with progress(description, self.schedule.rounds) as self.on_round, strict_float32(device):
             rounds = range(first, self.schedule.rounds)
             run_trainer(self, rounds, device, self.table.problem.log_dir, precision="32-true", shared=True)
         # Lightning leaves it on the CPU. Unlike devices may have rounded their steps differently.
-        self.best.load_state_dict(ranks.from_first(self.best.state_dict))
+        self.best.load_state_dict(distributed.from_first(self.best.state_dict))
         self.to(device)
 
     def training_step(self, number: int) -> None:
         self.on_round(number)
-        self.random.manual_seed(self.table.problem.seed + number + 1 + ranks.rank() * self.schedule.rounds)
+        self.random.manual_seed(self.table.problem.seed + number + 1 + distributed.rank() * self.schedule.rounds)
         steps, scale = self.schedule.steps, self.errors[max(number - 1, 0), :, None] + LEAST_ERROR
         weights, averages = ([one.data for one in net.parameters()] for net in (self.members, self.average))
         for step in range(number * steps, (number + 1) * steps):
@@ -116,7 +119,7 @@ class NetModule(lightning.LightningModule):
         last = self.trainer.should_stop or int(self.done) == self.schedule.rounds
         due = time.monotonic() - self.saved > SAVE_SECONDS
         path = self.progress_file
-        if ranks.from_first(lambda: path is not None and (due or (last and path.exists()))):
+        if distributed.from_first(lambda: path is not None and (due or (last and path.exists()))):
             # Every rank must make the call. Only the first has a file, and Lightning lets only that one write.
             with atomic(path) if path else nullcontext(os.devnull) as scratch:
                 self.trainer.save_checkpoint(scratch, weights_only=False)
@@ -143,7 +146,7 @@ class NetModule(lightning.LightningModule):
         """Record the held-out errors, and keep the weights of the members that have done their best so far."""
         given = self.team.errors
         # One rank judges for all, so that they stop at the same round.
-        self.errors[number] = ranks.from_first(
+        self.errors[number] = distributed.from_first(
             lambda: (self._held_out_errors() if given is None else given[number]).cpu()
         )
         loss = (self.errors[number] + 1e-6).log().mean(dim=1)
@@ -189,7 +192,7 @@ class NetModule(lightning.LightningModule):
             return torch.load(path, map_location="cpu", weights_only=True) if path and path.exists() else None
 
         try:
-            if (saved := ranks.from_first(read)) is None:
+            if (saved := distributed.from_first(read)) is None:
                 return
             self.load_state_dict(saved["state_dict"])
             for optimiser, state in zip(self.configure_optimizers(), saved["optimizer_states"], strict=True):

@@ -6,7 +6,7 @@ from functools import cached_property, partial, reduce
 import torch
 from torch import Tensor
 
-from emulators.devices import Linear, strict_float32
+from emulators.core.devices import Linear, strict_float32
 from emulators.models.base import Bracket, Moments, Predictor, Shortcut
 from emulators.models.nets.layers import Layer, stacked_layers, variance_terms, warped
 

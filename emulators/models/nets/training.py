@@ -13,15 +13,14 @@ from emulators.models.nets.members import Members
 from emulators.models.nets.module import NetModule, Team
 from emulators.models.nets.predictor import NetPredictor
 from emulators.models.nets.settings import Net
-from emulators.models.table import Table
-from emulators.models.variance import calibrate
+from emulators.models.table import TrainingTable, calibrate
 
 PENALTIES = (0.35, 1.0, 2.8)
 """The strengths that a small table tries."""
 NO_FOLD = -2
 
 
-def train(net: Net, table: Table) -> Fit:
+def train(net: Net, table: TrainingTable) -> Fit:
     files = _progress_files(net, table)
     members, mean, terms = (_cross_validated if table.small else _held_back)(net, table, files)
     factors = calibrate(mean - table.tests[1], terms)
@@ -31,7 +30,7 @@ def train(net: Net, table: Table) -> Fit:
     return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
 
 
-def _held_back(net: Net, table: Table, files: list[Path | None]) -> tuple[Members, Tensor, Tensor]:
+def _held_back(net: Net, table: TrainingTable, files: list[Path | None]) -> tuple[Members, Tensor, Tensor]:
     """Every member learns from the same rows, and stops by its error on the rest."""
     squad = torch.arange(net.members, device=table.x.device)
     penalty = table.x.new_full((net.members,), 1.0 if net.penalty is None else net.penalty)
@@ -41,7 +40,7 @@ def _held_back(net: Net, table: Table, files: list[Path | None]) -> tuple[Member
     return module.best, mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
 
 
-def _cross_validated(net: Net, table: Table, files: list[Path | None]) -> tuple[Members, Tensor, Tensor]:
+def _cross_validated(net: Net, table: TrainingTable, files: list[Path | None]) -> tuple[Members, Tensor, Tensor]:
     """Trial nets leave out each fold under each penalty. The final ones learn from all rows, as the best trials did.
 
     An ensemble takes two neighbouring penalties, so that its trials show how disagreement goes with error.
@@ -78,7 +77,7 @@ def _cross_validated(net: Net, table: Table, files: list[Path | None]) -> tuple[
     return _levelled(final.best, table), mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
 
 
-def _gain_from_all_rows(members: Members, table: Table, held_out: Tensor) -> Tensor | float:
+def _gain_from_all_rows(members: Members, table: TrainingTable, held_out: Tensor) -> Tensor | float:
     """The final nets have a fold more to learn from than the trials, so their variance is up to a fifth less.
 
     Noise does not shrink. Its share is taken to be what the nets leave unexplained in their own rows. And the learning
@@ -97,14 +96,14 @@ def _predicted(members: Members, x: Tensor) -> list[Tensor]:
         return [torch.cat(parts, dim=1).double() for parts in zip(*map(members, x.split(1024)), strict=True)]
 
 
-def _levelled(members: Members, table: Table) -> Members:
+def _levelled(members: Members, table: TrainingTable) -> Members:
     """Make each log variance 0 on average, so that all members' are alike. Training leaves that level free."""
     log_variance = _predicted(members, table.x[:: 1 + len(table.x) // 10_000])[1]
     members.biases[-1][..., table.y.shape[1] :] -= log_variance.mean(dim=1, keepdim=True)
     return members
 
 
-def _frozen(members: Members, table: Table, factors: Tensor) -> NetPredictor:
+def _frozen(members: Members, table: TrainingTable, factors: Tensor) -> NetPredictor:
     """Fold the table's scaling and order into the weights."""
     members = members.double()
     weights, biases = [one.data for one in members.weights], [one.data for one in members.biases]
@@ -130,7 +129,7 @@ def _frozen(members: Members, table: Table, factors: Tensor) -> NetPredictor:
     return NetPredictor(members.net.activation, state)
 
 
-def _progress_files(net: Net, table: Table) -> list[Path | None]:
+def _progress_files(net: Net, table: TrainingTable) -> list[Path | None]:
     """Named by the settings and the rows, so that only the same fit resumes from them."""
     if (folder := table.problem.resume_dir) is None:
         return [None, None]

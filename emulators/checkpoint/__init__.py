@@ -1,0 +1,1 @@
+"""Checkpoints: an emulator in one safetensors file."""

@@ -1,0 +1,232 @@
+"""What an emulator puts in a checkpoint, and how it is rebuilt from one."""
+
+import math
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+from importlib import metadata
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from emulators.checkpoint.file import Arrays, Manifest, read_checkpoint, write_checkpoint
+from emulators.core.devices import Device, resolve_device
+from emulators.core.files import PathLike
+from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns
+from emulators.data.fields import Field
+from emulators.data.folds import spread_sample
+from emulators.data.held_out import HeldOutErrors
+from emulators.data.io.packing import pack, pack_array, unpack, unpack_array
+from emulators.data.space import Parameter, Space
+from emulators.data.sums import WeightedSum
+from emulators.emulator import Emulator, Validations
+from emulators.errors import CheckpointError, EmulatorError
+from emulators.models import make_model
+from emulators.models.auto import BLEND, Auto
+from emulators.models.base import Choice, Predictor
+from emulators.models.principal_components import Basis, Expanded, reduced_outputs
+from emulators.models.scaling import Output, Scaled
+
+PROBE_TOLERANCE = 1e-3
+"""As a share of each output's range. Another machine's rounding stays far below it."""
+PROBED_CELLS = 50
+SAMPLED_ROWS = 2000
+_PLAIN = ("outputs", "members", "units", "filtered", "sampled_from")
+
+T = TypeVar("T")
+
+
+def save(emulator: Emulator, path: PathLike) -> None:
+    fitted = emulator.underived
+    data = _sample(fitted.training_data())
+    arrays = {f"predictor/{name}": value.cpu().numpy() for name, value in fitted.predictor.state_dict().items()}
+    rows = probe_rows(data)
+    mean, sd = _predict(emulator, rows)
+    manifest = {
+        "model": emulator.model,
+        "settings": emulator.settings,
+        "seed": emulator.seed,
+        "inputs": [asdict(parameter) for parameter in emulator.space],
+        "outputs": [asdict(spec) for spec in fitted.specs],
+        **({"derived": _pack_sums(emulator.derived, arrays)} if emulator.derived else {}),
+        "failures": emulator.failures,
+        **({"components": emulator.components, "given_components": emulator.given_components} if data.fields else {}),
+        "data": _pack_data(data, arrays),
+        "validation": {
+            name: pack(_thinned(result, data), f"validation/{name}", arrays)
+            for name, result in emulator.validation.items()
+        },
+        **({"choice": emulator.choice._asdict()} if emulator.choice else {}),
+        **({"held_out": emulator.held_out.pack(data, arrays)} if emulator.held_out else {}),
+        "probe": {"rows": rows.tolist(), "mean": mean.tolist(), "sd": sd.tolist()},
+        "config": emulator.config,
+        "versions": _versions(),
+    }
+    write_checkpoint(path, manifest, arrays)
+
+
+def probe_rows(data: Ensemble) -> np.ndarray:
+    """Between runs, where the prediction depends on the hyperparameters as well as on the data."""
+    x = _sample(data).x
+    return (x[:3] + x[-3:]) / 2
+
+
+def load(path: PathLike, device: Device = "auto") -> Emulator:
+    """Open a checkpoint, and check that it still gives the predictions recorded in it."""
+    device = resolve_device(device)
+    manifest, arrays = read_checkpoint(path)
+    try:
+        emulator = _rebuild(manifest, arrays, device)
+        probe = {key: np.array(values, dtype=float) for key, values in manifest["probe"].items()}
+        found = _predict(emulator, probe["rows"])
+    except (EmulatorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"{path} holds an emulator that this version cannot build: {error}") from error
+    data = emulator.training_data()
+    y = np.asfortranarray(data.columns(emulator.outputs)[:, _probed(emulator)])
+    tolerance = PROBE_TOLERANCE * (np.nanmax(y, axis=0) - np.nanmin(y, axis=0))
+    for values, key in zip(found, ("mean", "sd"), strict=True):
+        if not np.allclose(values, probe[key], rtol=1e-9, atol=tolerance, equal_nan=True):
+            raise CheckpointError(
+                f"{path} does not give the predictions recorded in it. It was saved with {manifest['versions']}."
+            )
+    return emulator
+
+
+def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulator:
+    space = Space(Parameter(**entry) for entry in manifest["inputs"])
+    specs = [Output(**entry) for entry in manifest["outputs"]]
+    state = {name: torch.tensor(value, device=device) for name, value in _under("predictor/", arrays).items()}
+    results = {name: partial(unpack, entry, arrays) for name, entry in manifest["validation"].items()}
+    emulator = Emulator(
+        _predictor(manifest, state, space, specs),
+        space,
+        specs,
+        device,
+        data=_unpack_data(manifest["data"], arrays, space),
+        validation=Validations(results),
+        choice=Choice(**manifest["choice"]) if "choice" in manifest else None,
+        given_components=manifest.get("given_components", {}),
+        **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
+    ).with_sums(_unpack_sums(manifest.get("derived", {}), arrays))
+    if held_out := manifest.get("held_out"):
+        emulator.held_out = HeldOutErrors.unpack(held_out, arrays, emulator.training_data(), emulator.outputs)
+    return emulator
+
+
+def _pack_sums(sums: Mapping[str, WeightedSum], arrays: Arrays) -> Manifest:
+    for i, one in enumerate(sums.values()):
+        arrays |= {f"derived/{i}/{part}": weights for part, weights in one.weights.items()}
+    return {name: {"parts": list(one.weights), "units": one.units, "factor": one.factor} for name, one in sums.items()}
+
+
+def _unpack_sums(entries: Manifest, arrays: Arrays) -> dict[str, WeightedSum]:
+    return {
+        name: WeightedSum({part: arrays[f"derived/{i}/{part}"] for part in one["parts"]}, one["units"], one["factor"])
+        for i, (name, one) in enumerate(entries.items())
+    }
+
+
+def _predictor(manifest: Manifest, state: dict[str, Tensor], space: Space, specs: list[Output]) -> Predictor:
+    model = make_model(manifest["model"], manifest["settings"])
+    if isinstance(model, Auto) and (chosen := manifest.get("choice", {}).get("model", BLEND)) != BLEND:
+        model = model.candidate(chosen)
+
+    def scaled(state: dict[str, Tensor], specs: list[Output]) -> Scaled:
+        return Scaled(model.restore(_under("inner.", state)), space, specs, state["centre"], state["scale"])
+
+    fields = [spec for spec in specs if spec.name in manifest["data"].get("fields", ())]
+    if not fields:
+        return scaled(state, specs)
+    bases = [Basis(spec, **_under(f"bases.{i}.", state)) for i, spec in enumerate(fields)]
+    reduced = reduced_outputs(specs, {basis.spec.name: len(basis.loadings) for basis in bases})
+    return Expanded(scaled(_under("reduced.", state), reduced), [spec.name for spec in specs], bases)
+
+
+def _under(prefix: str, values: Mapping[str, T]) -> dict[str, T]:
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
+
+
+def _sample(data: Ensemble) -> Ensemble:
+    """Rows from all over a large table, with each column's extremes, so that the ranges stay what they were."""
+    if len(data) <= LARGE_TABLE:
+        return data
+    rows: list[Any] = [spread_sample(len(data), SAMPLED_ROWS), data.x.argmin(axis=0), data.x.argmax(axis=0)]
+    for part in data.layout.slices.values():
+        values = data.y[:, part]
+        rows += [np.nan_to_num(sign * values, nan=np.inf).argmin() // values.shape[1] for sign in (1, -1)]
+    whole: dict[str, Any] = {"sampled_from": data.sampled_from or len(data), "whole_hash": data.hash}
+    return replace(data.take(np.unique(np.hstack(rows))), findings=data.findings, filtered=data.filtered, **whole)
+
+
+def _thinned(result: xr.Dataset, data: Ensemble) -> xr.Dataset:
+    """All the scores, but a sample of the rows of a large table."""
+    rows = result.sizes.get("member", 0)
+    if rows <= SAMPLED_ROWS or not (data.sampled_from or rows > LARGE_TABLE):
+        return result
+    return result.isel(member=spread_sample(rows, SAMPLED_ROWS)).assign_attrs(sampled_from=rows)
+
+
+def _pack_data(data: Ensemble, arrays: Arrays) -> Manifest:
+    with np.errstate(over="ignore"):
+        narrow = data.y.astype(np.float32)
+    # Fields are large, and most simulators write them as float32.
+    arrays |= {"data/x": data.x, "data/y": narrow if np.array_equal(narrow, data.y, equal_nan=True) else data.y}
+    entry = {key: getattr(data, key) for key in _PLAIN}
+    if data.derived_with:
+        entry["derived_with"] = data.derived_with
+    if data.labels:
+        entry["labels"] = {name: pack_array(one, f"data/labels/{name}", arrays) for name, one in data.labels.items()}
+    if data.fields:
+        entry["fields"] = {
+            name: {"sparse": one.sparse, **pack(one.grid.to_dataset(name=name), f"data/fields/{name}", arrays)}
+            for name, one in data.fields.items()
+        }
+    if others := data.others:
+        arrays |= {"data/others/x": others.x, "data/others/y": others.y}
+        entry["others"] = {"members": others.members, "status": others.status.tolist(), "extreme": others.extreme}
+    return {"hash": data.hash, "findings": data.findings, **entry}
+
+
+def _unpack_data(entry: Manifest, arrays: Arrays, space: Space) -> Ensemble:
+    if others := entry.get("others"):
+        status = np.array(others["status"], dtype=object)
+        others = OtherRuns(
+            others["members"], arrays["data/others/x"], arrays["data/others/y"], status, others["extreme"]
+        )
+    return Ensemble(
+        space,
+        x=arrays["data/x"],
+        y=arrays["data/y"].astype(float, copy=False),
+        findings=[Finding(*one) for one in entry["findings"]],
+        labels={name: unpack_array(one, arrays) for name, one in entry.get("labels", {}).items()},
+        fields={name: Field(unpack(one, arrays)[name], one["sparse"]) for name, one in entry.get("fields", {}).items()},
+        derived_with=entry.get("derived_with", {}),
+        others=others,
+        whole_hash=entry["hash"] if entry["sampled_from"] else "",
+        **{key: entry[key] for key in _PLAIN},
+    )
+
+
+def _probed(emulator: Emulator) -> list[int]:
+    """The columns that a checkpoint records predictions of: every scalar, and some cells of each field."""
+    each = [range(part.start, part.stop) for part in emulator.layout.slices.values()]
+    return [i for columns in each for i in columns[:: math.ceil(len(columns) / PROBED_CELLS)]]
+
+
+def _predict(emulator: Emulator, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    mean, variance = emulator.moments(emulator.tensor(rows))
+    columns = _probed(emulator)
+    return mean.cpu().numpy()[:, columns], variance.sqrt().cpu().numpy()[:, columns]
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("land-emulators", "torch", "gpytorch", "lightning", "numpy"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

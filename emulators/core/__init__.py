@@ -1,0 +1,1 @@
+"""What every part needs: array types, devices, distributed work, files and progress bars."""

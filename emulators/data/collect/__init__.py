@@ -1,0 +1,1 @@
+"""Collecting an ensemble from one set of NetCDF files for each run."""

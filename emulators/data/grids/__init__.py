@@ -1,0 +1,1 @@
+"""Gridded drivers and targets, as rows of cell-years: reading, features, splits and writing."""

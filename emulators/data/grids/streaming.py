@@ -1,0 +1,312 @@
+"""Training rows that are larger than memory.
+
+One pass deals the rows into temporary files by a hash of their inputs. Each file is then a fair sample of the whole,
+whatever order the source had, and holds every repeat of its rows. So the usual checks can run on one at a time.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from emulators.core.files import PathLike
+from emulators.core.progress import progress
+from emulators.core.types import Floats
+from emulators.data.calendars import Ints
+from emulators.data.checks import check_runs
+from emulators.data.ensemble import Ensemble, Stream, describe, row_hashes
+from emulators.data.filters import rows_meeting
+from emulators.data.grids import joining
+from emulators.data.grids.buckets import Buckets
+from emulators.data.grids.joining import Block, Join, Losses, checked_options
+from emulators.data.grids.places import named
+from emulators.data.grids.plan import GridOptions
+from emulators.data.grids.reading import describe_rows
+from emulators.data.grids.sources import GridSource, LongTable, Opened, open_sources
+from emulators.data.grids.splitting import TEST, TRAIN, UNUSED, VALIDATION, Scenarios, Split, SplitRule, check_tested
+from emulators.data.grids.tables import has_cells
+from emulators.data.io.table import MEMBER_KEYS
+from emulators.data.names import Names, by_name
+from emulators.data.reading import chosen_columns, matched_space, requested
+from emulators.data.space import Space, SpaceLike
+from emulators.errors import DataError, EmulatorError, check_count, listing, warn
+
+CHUNK_ROWS = 2**18
+SAMPLE_ROWS = 100_000
+
+
+def stream(
+    source: GridSource,
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    *,
+    space: SpaceLike | None = None,
+    validation: float = 0.1,
+    seed: int = 0,
+    chunk_rows: int = CHUNK_ROWS,
+    sample_rows: int = SAMPLE_ROWS,
+    scratch: PathLike | None = None,
+    keep_extremes: bool = False,
+    **options: Any,
+) -> Ensemble:
+    """Check rows that do not fit in memory, and return a sample of them from which `fit` streams them all.
+
+    `split_cells` takes the result too, to set aside test cells and scenarios.
+
+    Args:
+        source, inputs, outputs, space, keep_extremes, options: As for `read_grid`. A table need have no cells.
+        validation: The share of the cells, or of the rows if there are no cells, that training never sees.
+        seed: For the choice of those.
+        chunk_rows: About how many rows are in memory at a time.
+        sample_rows: About how many are kept as a sample, of each side.
+        scratch: A folder for a shuffled copy of the chosen columns. By default, the system's temporary one.
+    """
+    space, inputs, outputs = requested(space, inputs, outputs)
+    rule = SplitRule.checked(validation, 0, (), seed)
+    given = checked_options(options)
+    _check_validates(rule)
+    chunk_rows, sample_rows = check_count("chunk_rows", chunk_rows, 100), check_count("sample_rows", sample_rows, 100)
+    with ExitStack() as stack:
+        sources = open_sources(source, stack)
+        plain = not any(isinstance(one.content, xr.Dataset) or has_cells(one.content.names) for one in sources)
+        reader = (
+            _Runs(sources, inputs, outputs, given) if plain else Join(sources, inputs, outputs, given, bounded=True)
+        )
+        store = _Store(reader, space, chunk_rows, sample_rows, scratch)
+    store.check(keep_extremes, listing((one.origin.label for one in sources), 3))
+    return store.split(rule, first=True).train
+
+
+def _check_validates(rule: SplitRule) -> None:
+    if not rule.validation:
+        raise EmulatorError("A stream needs a share of validation rows, as a net cannot hold any back from it.")
+
+
+class _Runs:
+    """Long tables with no cells, read as a `Join` is. A row's `cell` is its number."""
+
+    def __init__(self, sources: Sequence[Opened], inputs: list[str], outputs: list[str], options: GridOptions):
+        if unusable := [name for name, value in vars(options).items() if value and name not in ("units", "where")]:
+            raise DataError(f"{listing(unusable)} can be given only for rows with cells.")
+        if small := [one.origin.label for one in sources if not isinstance(one.content, LongTable)]:
+            raise DataError(f"To stream {small[0]}, which has no cells, save it as Parquet, NetCDF or Zarr.")
+        self.tables = [one.content for one in sources if isinstance(one.content, LongTable)]
+        first, key = next(self.tables[0].batches(1)), named(self.tables[0].names, MEMBER_KEYS)
+        available = [name for name in first.names if name not in (key, first.counter) or name in inputs]
+        self.inputs, self.outputs = chosen_columns(inputs, outputs, available)
+        self.units = first.units | by_name(options.units, available, "column")
+        self.where = options.where
+        self.losses = Losses()
+        self.filtered = 0
+        self.derived_with: dict[str, Any] = {}
+        self.most_rows = sum(table.rows for table in self.tables)
+
+    def blocks(self) -> Iterator[Block]:
+        start = 0
+        for table in (batch for one in self.tables for batch in one.batches(joining.BLOCK_ROWS)):
+            rows = np.arange(len(table.frame))
+            rows = rows[rows_meeting(table, self.where, or_none=True)] if self.where else rows
+            if len(rows):
+                yield Block(
+                    "", start + rows, None, [table.numbers(name)[rows] for name in (*self.inputs, *self.outputs)]
+                )
+            start += len(table.frame)
+            self.filtered += len(table.frame) - len(rows)
+        if self.filtered == start:
+            raise DataError(f"No row meets the condition {self.where!r}.")
+
+
+class _Store:
+    """The checked rows on disk."""
+
+    def __init__(
+        self, reader: Join | _Runs, space: Space | None, chunk_rows: int, sample_rows: int, scratch: PathLike | None
+    ):
+        self.reader, self.space, self.chunk_rows, self.sample_rows = reader, space, chunk_rows, sample_rows
+        self.width = len(reader.inputs)
+        self.dated = False
+        keys = [("cell", "i8"), ("year", "i4"), ("scenario", "i4")]
+        self.buckets = Buckets(np.dtype([*keys, ("values", "f8", (self.width + len(reader.outputs),))]), scratch)
+        scenarios: dict[str, int] = {}
+        count = math.ceil(reader.most_rows / chunk_rows)
+        self.rows = 0
+        with progress("Reading", reader.most_rows) as update:
+            for block in reader.blocks():
+                records = np.zeros(len(block.cell), self.buckets.dtype)
+                records["scenario"] = scenarios.setdefault(block.scenario, len(scenarios))
+                records["cell"], records["values"] = block.cell, np.array(block.columns).T
+                if block.year is not None:
+                    records["year"] = block.year
+                    self.dated = True
+                self.buckets.add(self._dealt(records["values"][:, : self.width], count), records)
+                self.rows += len(records)
+                update(self.rows)
+        self.buckets.flush()
+        self.scenarios = Scenarios(list(scenarios))
+        # Where most of a grid is sea, several files make one chunk.
+        step = max(1, chunk_rows * count // self.rows)
+        numbers = self.buckets.numbers
+        self.groups = [numbers[start : start + step] for start in range(0, len(numbers), step)]
+
+    def _dealt(self, x: Floats, count: int) -> Ints:
+        """Any rows that share their inputs with very many others are dealt in turn, so that no file grows large."""
+        number = (_mixed(row_hashes(x)) % np.uint64(count)).astype(np.int64)
+        crowded = (np.bincount(number, minlength=count) > 4 * len(x) / count + 64)[number]
+        return np.where(crowded, np.random.default_rng(self.rows).integers(count, size=len(x)), number)
+
+    def check(self, keep_extremes: bool, label: str) -> None:
+        reader = self.reader
+        self.digest = hashlib.sha256(repr([reader.inputs, reader.outputs]).encode())
+        self.present = np.zeros(len(reader.cells.places) if isinstance(reader, Join) else 0, dtype=bool)
+        self.rows = 0
+        with progress("Checking", len(self.groups)) as update:
+            for done, group in enumerate(self.groups):
+                update(done)
+                records = self._without_copies(np.concatenate([self.buckets[number] for number in group]))
+                x, y = self.x_and_y(records)
+                members = self._described(records)[0].tolist()
+                checked = check_runs(members, reader.inputs, reader.outputs, x, y, keep_extremes)
+                keep, y, findings = checked.keep, checked.y, checked.findings
+                reader.losses.extend(findings)
+                records["values"][:, self.width :] = y
+                records = records[keep]
+                for number in group:
+                    self.buckets.replace(number, records if number == group[0] else records[:0])
+                if len(self.present):
+                    self.present[records["cell"]] = True
+                self.digest.update(records.tobytes())
+                self.rows += len(records)
+        self.numbers = [group[0] for group in self.groups]
+        if not self.rows:
+            raise DataError(" ".join([f"There is no usable run in {label}.", *describe(reader.losses.findings)]))
+        self.scenarios.warn_of_copies()
+        if notes := describe(reader.losses.findings):
+            warn("\n".join(notes))
+
+    def _without_copies(self, records: np.ndarray) -> np.ndarray:
+        if not self.dated:
+            return records
+        keep = self.scenarios.without_copies(*(records[name] for name in ("scenario", "cell", "year", "values")))
+        return records if keep.all() else records[keep]
+
+    def x_and_y(self, records: np.ndarray) -> tuple[Floats, Floats]:
+        return records["values"][:, : self.width].copy(), records["values"][:, self.width :].copy()
+
+    def split(self, rule: SplitRule, first: bool = False) -> Split:
+        """A pass that counts each side, and takes its sample and its extremes."""
+        chunks = _Chunks(self, rule, rule.held_out(self.scenarios.labels()))
+        if isinstance(self.reader, Join):
+            cells = {name: values[self.present] for name, values in self.reader.cells.labels().items()}
+            chunks.cell_sides = np.full(len(self.present), UNUSED, dtype=np.int8)
+            chunks.cell_sides[self.present] = rule.sides(cells)
+        samples = [_Sample(self.buckets.dtype, self.sample_rows) for _ in (TRAIN, VALIDATION, TEST)]
+        for number in self.numbers:
+            records = self.buckets[number]
+            sides = chunks.sides(records)
+            for side, sample in enumerate(samples):
+                sample.see(records[sides == side])
+        if not samples[TRAIN].count or not samples[VALIDATION].count:
+            raise DataError(f"There are too few rows ({self.rows:,}) for both training and validation.")
+        check_tested(rule, np.array(samples[TEST].count))
+        names, x = self.reader.inputs, self.x_and_y(samples[TRAIN].rows())[0]
+        if self.space is None:
+            space = Space.spanning(names, x, self.reader.units)
+        else:
+            space = matched_space(self.space, names, x) if first else self.space.select(names)
+        train, validation, test = (self._ensemble(sample, space) for sample in samples)
+        digest = self.digest.copy()
+        digest.update(repr(rule).encode())
+        whole: dict[str, Any] = {"findings": self.reader.losses.findings, "filtered": self.reader.filtered}
+        whole |= {"sampled_from": samples[TRAIN].count, "whole_hash": digest.hexdigest()}
+        return Split(replace(train, stream=Stream(chunks, validation), **whole), validation, test)
+
+    def _described(self, records: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        if not isinstance(self.reader, Join):
+            return np.array(list(map(str, records["cell"].tolist())), dtype=object), {}
+        year = records["year"].astype(np.int64) if self.dated else None
+        return describe_rows(self.reader, self.scenarios, records["scenario"], records["cell"], year)
+
+    def _ensemble(self, sample: "_Sample", space: Space) -> Ensemble:
+        records, outputs = sample.rows(), self.reader.outputs
+        members, labels = self._described(records)
+        units = {name: self.reader.units[name] for name in outputs if name in self.reader.units}
+        whole = sample.count if sample.count > len(records) else 0
+        return Ensemble(
+            space,
+            outputs,
+            members.tolist(),
+            *self.x_and_y(records),
+            units,
+            labels=labels,
+            sampled_from=whole,
+            derived_with=self.reader.derived_with,
+        )
+
+
+@dataclass
+class _Chunks:
+    """The training side of a store."""
+
+    store: _Store
+    rule: SplitRule
+    held_out: np.ndarray
+    """For each scenario."""
+    cell_sides: np.ndarray | None = field(default=None, repr=False)
+
+    def sides(self, records: np.ndarray) -> np.ndarray:
+        if self.cell_sides is not None:
+            side = self.cell_sides[records["cell"]]
+            return np.where(self.held_out[records["scenario"]] & (side != TEST), UNUSED, side)
+        # By the inputs, so that repeats stay together.
+        hashes = row_hashes(records["values"][:, : self.store.width]) + np.uint64(self.rule.seed % 2**63 + 1)
+        luck = _mixed(_mixed(hashes)) / 2.0**64
+        return np.select([luck < self.rule.validation, luck >= 1 - self.rule.test], [VALIDATION, TEST], TRAIN)
+
+    def __call__(self, seed: int) -> Iterator[tuple[Floats, Floats]]:
+        random = np.random.default_rng(seed)
+        for number in random.permutation(self.store.numbers).tolist():
+            records = self.store.buckets[number]
+            if len(rows := np.flatnonzero(self.sides(records) == TRAIN)):
+                yield self.store.x_and_y(records.take(random.permutation(rows)))
+
+    def split(self, rule: SplitRule) -> Split:
+        _check_validates(rule)
+        return self.store.split(rule)
+
+
+class _Sample:
+    """The first rows seen, which are a fair sample, and those with each column's extremes."""
+
+    def __init__(self, dtype: np.dtype, size: int):
+        self.size, self.count = size, 0
+        self._first, self._extremes = np.empty(0, dtype), np.empty(0, dtype)
+
+    def see(self, records: np.ndarray) -> None:
+        self.count += len(records)
+        if room := self.size - len(self._first):
+            records = records.take(np.random.default_rng(0).permutation(len(records)))
+            self._first, records = np.concatenate([self._first, records[:room]]), records[room:]
+        if len(records):
+            self._extremes = _extremes(np.concatenate([self._extremes, _extremes(records)]))
+
+    def rows(self) -> np.ndarray:
+        rows = np.concatenate([self._first, self._extremes])
+        return rows.take(np.lexsort((rows["year"], rows["cell"], rows["scenario"])))
+
+
+def _extremes(records: np.ndarray) -> np.ndarray:
+    values = records["values"]
+    ends = (how.reduce(values, axis=0) for how in (np.fmin, np.fmax))
+    return records[np.unique([(values == end).argmax(axis=0) for end in ends])]
+
+
+def _mixed(hashes: np.ndarray) -> np.ndarray:
+    """Every bit then depends on every other. This is the last step of SplitMix64."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
+    return hashes ^ (hashes >> np.uint64(31))

@@ -1,0 +1,1 @@
+"""File formats: one reader of text tables, and one of CF NetCDF."""

@@ -1,0 +1,155 @@
+"""Reading text files, workbooks, Parquet, NetCDF, DataFrames and Datasets as a `Table`."""
+
+import gzip
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.data.alignment import with_stamps_placed
+from emulators.data.io.netcdf import within_valid_ranges
+from emulators.data.io.table import MEMBER_KEYS, Source, Table, tidy
+from emulators.data.io.text import parse_text
+from emulators.data.names import refuse_repeats
+from emulators.errors import DataError, listing, unknown
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+
+
+def is_sheet(path: Path) -> bool:
+    """A sheet is named as a file in a folder is: `runs.xlsx/wave 1`."""
+    return any(one.suffix.lower() in WORKBOOKS and not one.is_dir() for one in (path, path.parent))
+
+
+def sheet_text(path: Path) -> str:
+    """Numbers keep all their digits, however the cells show them. `#REF!` stays, where pandas would leave a blank."""
+    from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum
+
+    def as_text(cell: object) -> str:
+        if isinstance(cell, float) and cell.is_integer():
+            return str(int(cell))
+        return cell.value if isinstance(cell, CellError) else str(cell)
+
+    book, name = (path.parent, path.name) if path.parent.is_file() else (path, None)
+    try:
+        with book.open("rb") as file, CalamineWorkbook.from_filelike(file) as opened:
+            titles = [one.name for one in opened.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet]
+            found = [opened.get_sheet_by_name(one, load_merged_cells=False) for one in titles]
+    except CalamineError as error:
+        raise DataError(f"Cannot read {book} as a workbook: {error}.") from error
+    sheets = {one.name: pd.DataFrame(one.to_python(preserve_errors=True), dtype=object) for one in found}
+    filled = [title for title, cells in sheets.items() if cells.size]
+    if name is None and len(filled) > 1:
+        raise DataError(f"{book} has the sheets {listing(filled)}. Name one, as in {book / filled[0]}.")
+    if name is not None and name not in sheets:
+        raise DataError(f"{book}: {unknown('sheet', name, sheets)}")
+    cells = sheets[name or next(iter(filled or sheets))].map(as_text).replace(r"[\t\r\n]+", " ", regex=True)
+    return cells.loc[:, cells.ne("").any()].to_csv(sep="\t", header=False, index=False)
+
+
+NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
+PARQUET = (".parquet", ".pq")
+
+
+def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[str] = ()) -> Table:
+    """Read any supported source.
+
+    Columns in `as_text` keep their spelling (`007`, `NA`). In a Dataset, rows run along the
+    dimension of the first variable or dimension of `along` that it has.
+    """
+    if isinstance(source, xr.Dataset):
+        return _from_dataset(with_stamps_placed(within_valid_ranges(source, "the dataset")), "the dataset", along)
+    if isinstance(source, Mapping):
+        try:
+            source = pd.DataFrame(source, index=None if any(map(np.ndim, source.values())) else [0])
+        except ValueError as error:
+            raise DataError(f"The columns do not form a table: {error}.") from error
+    if isinstance(source, pd.DataFrame):
+        return _from_frame(source, "the table")
+    if not isinstance(source, str | os.PathLike):
+        raise DataError(f"Expected a path, a DataFrame or a Dataset, not {type(source).__name__}.")
+    path = Path(source).expanduser()
+    try:
+        return _from_file(path, {name.casefold() for name in (*as_text, *MEMBER_KEYS)}, along)
+    except (OSError, ValueError, EOFError) as error:
+        raise unreadable(path, error) from error
+
+
+def open_netcdf(path: Path) -> xr.Dataset:
+    """Times stay numbers, as an output in `days` must, and as those that cannot be decoded do."""
+    try:
+        dataset = xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False, cache=False)
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from error
+    return within_valid_ranges(dataset, str(path))
+
+
+def unreadable(path: Path, error: Exception) -> DataError:
+    return DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
+
+
+def decode(raw: bytes) -> str:
+    from bs4 import UnicodeDammit
+
+    return (raw and UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup) or ""
+
+
+def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Table:
+    suffix = path.suffix.lower()
+    if suffix in NETCDF:
+        with open_netcdf(path) as dataset:
+            placed = with_stamps_placed(dataset)
+            return replace(_from_dataset(placed, str(path), along), dataset=placed, on_disk=True)
+    if suffix in PARQUET:
+        return _from_frame(pd.read_parquet(path), str(path))
+    if is_sheet(path):
+        text = sheet_text(path)
+    else:
+        text = decode(gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes())
+    if "\0" in text:
+        raise DataError(f"{path} is not a text table. Name NetCDF files .nc and Parquet files .parquet.")
+    frame, decimal_comma, cut_short = parse_text(text, str(path), as_text)
+    table = _from_frame(frame, str(path))
+    return replace(table, decimal_comma=decimal_comma, cut_short=cut_short, from_text=True).with_counter()
+
+
+def _from_frame(frame: pd.DataFrame, label: str) -> Table:
+    frame = frame.set_axis([tidy(name) for name in frame.columns], axis=1)
+    refuse_repeats(frame.columns, f"The column names of {label}")
+    if levels := [name for name in frame.index.names if name is not None and tidy(name) not in frame]:
+        frame = frame.assign(**{tidy(name): frame.index.get_level_values(name) for name in levels})
+    return Table(frame, label)
+
+
+def _from_dataset(dataset: xr.Dataset, label: str, along: Sequence[str]) -> Table:
+    variables = {tidy(name): variable for name, variable in dataset.variables.items()}
+    dims = [str(v.dims[0]) for name, v in variables.items() if v.ndim == 1 and name not in dataset.dims]
+    hinted = [str(variables[name].dims[0]) for name in along if name in variables and variables[name].ndim == 1]
+    hinted += [name for name in (*along, *MEMBER_KEYS) if name in dataset.dims]
+    if not hinted and len(set(dims)) != 1:
+        raise DataError(
+            f"Cannot tell which dimension of {label} counts the runs ({listing(dataset.dims)}). Name it with key=."
+        )
+    dim = (hinted or dims)[0]
+    columns: dict[str, np.ndarray] = {dim: np.arange(dataset.sizes[dim])}
+    fields = {}
+    for name, variable in variables.items():
+        squeezed = variable.squeeze([d for d, size in variable.sizes.items() if size == 1 and d != dim])
+        if squeezed.dims == (dim,):
+            values = squeezed.to_numpy()
+            columns[name] = np.char.decode(values) if values.dtype.kind == "S" else values
+        elif dim in variable.dims:
+            fields[name] = (dim, *(str(other) for other in variable.dims if other != dim))
+    units = {name: str(v.attrs["units"]) for name, v in variables.items() if "units" in v.attrs}
+    return Table(
+        pd.DataFrame(columns, index=dataset.indexes.get(dim)),
+        label,
+        units,
+        fields,
+        counter=None if dim in variables else dim,
+        dataset=dataset,
+    )

@@ -1,0 +1,162 @@
+"""Which runs failed, blew up or collapsed; the thresholds that explain it; and how well it can be foreseen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import xarray as xr
+
+from emulators.core.types import Floats, Mask
+from emulators.data.checks import check_with_fields
+from emulators.data.ensemble import STATUSES, Ensemble, first_with_same_inputs
+from emulators.data.io.table import Source
+from emulators.data.names import Names
+from emulators.data.periods import Periods
+from emulators.data.reading import Rows, Unchecked, as_matrix, matched_space, read_unchecked
+from emulators.data.space import Space, SpaceLike, as_space
+from emulators.design.failure_model import FailureModel, FailureRule, cross_validated, find_rules, fit_failures, meets
+from emulators.errors import DataError, EmulatorError, check_count, counted, listing, warn
+
+MOST_RUNS = 20_000
+_STATE = {"weights": ("input", "edge"), "bias": ("edge",), "causes": ("edge", "cause"), "logs": ("input",)}
+
+
+def failure_analysis(
+    source: Source | Sequence[Source],
+    inputs: Names | Space | None = None,
+    outputs: Names | None = None,
+    space: SpaceLike | None = None,
+    *,
+    collapsed: str | None = None,
+    where: str | None = None,
+    key: str | None = None,
+    keep_extremes: bool = False,
+    periods: Periods | None = None,
+    folds: int = 5,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Each run's `status`, the rules that explain the bad ones, and a cross-validated model of their probability.
+
+    The arguments that `read` has mean the same here, and a `Space` may take the place of `inputs`.
+
+    Args:
+        collapsed: A condition met by runs that finished but are of no use, such as `"npp < 1"`.
+    """
+    if isinstance(source, Ensemble):
+        raise DataError("An Ensemble has already lost its failed runs. Give failure_analysis what you gave to read.")
+    inputs, space = (None, inputs) if isinstance(inputs, Space) else (inputs, space)
+    space = None if space is None else as_space(space)
+    folds, seed = check_count("folds", folds, 2), check_count("seed", seed, 0)
+    runs = read_unchecked(source, inputs, outputs, space, key, where, periods=periods, collapsed=collapsed)
+    if len(runs.x) > MOST_RUNS:
+        raise DataError(f"Failure analysis takes up to {MOST_RUNS:,} runs, not {len(runs.x):,}. Choose some by where=.")
+    status, usable = _statuses(runs, keep_extremes)
+    x, status = runs.x[usable], status[usable]
+    space = Space.spanning(runs.inputs, x, runs.units) if space is None else matched_space(space, runs.inputs, x)
+    result = explain_failures(space, runs.members[usable].tolist(), x, status, folds, seed)
+    return result.assign_attrs(collapsed=collapsed or "")
+
+
+def explain_failures(
+    space: Space, members: Sequence[str], x: Floats, status: np.ndarray, folds: int = 5, seed: int = 0
+) -> xr.Dataset:
+    """The result of `failure_analysis`, for runs whose `status` is known to be one of `STATUSES`."""
+    bad = status != "sound"
+    rules = find_rules(x, bad)
+    model = fit_failures(space, x, bad, rules)
+    held_out = cross_validated(space, x, bad, folds, seed)
+    variables = {
+        "status": ("member", np.array(status, dtype=str)),
+        "points": (("member", "input"), x),
+        "probability": ("member", model.probability(torch.tensor(x)).numpy()),
+        "held_out_probability": ("member", held_out),
+        "count": ("outcome", [int((status == one).sum()) for one in STATUSES]),
+        "separation": ("input", _separation(x, bad)),
+        **_rule_variables(rules, space, x, status),
+        **_scores(held_out, bad),
+        **{f"model_{name}": (_STATE[name], array) for name, array in model.state().items()},
+    }
+    about = {"lower": space.lower, "upper": space.upper, "default": space.defaults}
+    coords = {name: ("input", values) for name, values in (about | {"scale": [one.scale for one in space]}).items()}
+    labels = {"member": np.array(members, dtype=str), "input": space.names, "outcome": list(STATUSES)}
+    return xr.Dataset(variables, labels | coords, {"section": "failures", "folds": folds, "collapsed": ""})
+
+
+def failure_probability(analysis: xr.Dataset, rows: Rows) -> xr.DataArray:
+    """For each row, the probability that a run there fails, blows up or collapses."""
+    if not isinstance(analysis, xr.Dataset) or "model_weights" not in analysis:
+        raise EmulatorError("failure_probability takes the result of failure_analysis first, and then the rows.")
+    names = analysis["input"].to_numpy().tolist()
+    x, index = as_matrix(rows, names)
+    space = Space.spanning(names, analysis["points"].to_numpy(), {})
+    model = FailureModel.of(analysis, space)
+    return xr.DataArray(model.probability(torch.tensor(x)).numpy(), {"row": index.to_numpy()}, "row", "probability")
+
+
+def _statuses(runs: Unchecked, keep_extremes: bool) -> tuple[np.ndarray, Mask]:
+    """Each row's status, by the checks of `read`; and which rows are distinct runs with all their inputs."""
+    status, y, *_ = check_with_fields(
+        runs.members.tolist(), runs.inputs, runs.outputs, runs.x, runs.y, keep_extremes, runs.fields, runs.collapsed
+    )
+    first = first_with_same_inputs(runs.x)
+    copy = (first != np.arange(len(y))) & ((y == y[first]) | np.isnan(y) & np.isnan(y[first])).all(axis=1)
+    usable = (status != "") & ~copy
+    if not usable.any():
+        raise DataError(f"There is no run with all its inputs in {runs.table.label}.")
+    if not usable.all():
+        warn(
+            f"The failure analysis left out {counted(int((~usable).sum()), 'row')} with a missing input, or that "
+            f"only repeat or sum up others: {listing(runs.members[~usable])}."
+        )
+    return status, usable
+
+
+def _rule_variables(rules: list[FailureRule], space: Space, x: Floats, status: np.ndarray) -> dict[str, tuple]:
+    """A rule holds where each input is above its `above` and at most its `below`. NaN sets no limit."""
+    inside = np.array([meets(rule, x) for rule in rules], dtype=bool).reshape(len(rules), len(x))
+    limits = np.full((2, len(rules), len(space)), np.nan)
+    for i, rule in enumerate(rules):
+        for column, above, threshold in rule:
+            limits[int(above), i, column] = (np.fmax if above else np.fmin)(limits[int(above), i, column], threshold)
+    bad, first = status != "sound", inside & (inside.cumsum(axis=0) == 1)
+    return {
+        "rule": ("rule", np.array([_in_words(rule, space.names) for rule in rules], dtype=str)),
+        "below": (("rule", "input"), limits[0]),
+        "above": (("rule", "input"), limits[1]),
+        "covers": ("rule", inside.sum(axis=1)),
+        "explains": ("rule", (inside & bad).sum(axis=1)),
+        "adds": ("rule", (first & bad).sum(axis=1)),
+        "outcomes": (("rule", "outcome"), inside.astype(int) @ (status[:, None] == np.array(STATUSES))),
+        "in_rule": ("member", inside.any(axis=0)),
+    }
+
+
+def _in_words(rule: FailureRule, names: list[str]) -> str:
+    """In the form that `where` takes."""
+    quoted = [name if name.isidentifier() else f"`{name}`" for name in names]
+    return " and ".join(f"{quoted[column]} {'>' if above else '<='} {value!r}" for column, above, value in rule)
+
+
+def _separation(x: Floats, bad: Mask) -> Floats:
+    """For each input, the Kolmogorov–Smirnov distance between its values in bad runs and in sound ones."""
+    from scipy.stats import ks_2samp
+
+    if bad.all() or not bad.any():
+        return np.zeros(x.shape[1])
+    with np.errstate(all="ignore"):
+        return ks_2samp(x[bad], x[~bad], method="asymp").statistic
+
+
+def _scores(probability: Floats, bad: Mask) -> dict[str, float]:
+    """`skill` is the share by which the Brier score beats that of one probability for all runs."""
+    from scipy.stats import mannwhitneyu
+
+    if np.isnan(probability).any():
+        return dict.fromkeys(("auc", "brier", "skill", "accuracy"), np.nan)
+    brier, pairs = np.mean((probability - bad) ** 2), bad.sum() * (~bad).sum()
+    return {
+        "auc": mannwhitneyu(probability[bad], probability[~bad], method="asymptotic").statistic / pairs,
+        "brier": brier,
+        "skill": 1 - brier / bad.var(),
+        "accuracy": np.mean((probability > 0.5) == bad),
+    }

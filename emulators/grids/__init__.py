@@ -1,1 +1,0 @@
-"""Gridded drivers and targets: reading, features, splits and streams."""

@@ -1,0 +1,316 @@
+"""`history_match`, `implausibility` and `within_limits`, and the check that real runs are not ruled out."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from emulators.data.covariances import Covariance
+from emulators.data.fields import nested
+from emulators.data.folds import spread_sample
+from emulators.data.observations import Observations, Observed
+from emulators.data.reading import Rows
+from emulators.data.space import Space, SpaceLike
+from emulators.emulator import Emulator, row_labels
+from emulators.errors import check_count, check_number, warn
+from emulators.history_matching.candidates import Candidates, sift
+from emulators.history_matching.conflicts import find_conflicts
+from emulators.history_matching.failures import LIKELY, failure_map
+from emulators.history_matching.implausibility import Criterion
+from emulators.history_matching.rule import Rule, RuleOptions
+from emulators.history_matching.terms import Terms
+from emulators.validation.cross_validation import held_out_errors
+
+
+def meets(rule: Rule, true: Tensor, variance: Tensor) -> Tensor:
+    """Whether runs' own values (runs, terms) pass. `variance` is the emulator's there, which the joint test needs."""
+    terms, score = rule.terms, rule.score
+    exact = score.largest(terms.misfit(true, torch.zeros_like(true)))
+    return torch.maximum(exact, score.joint(terms.misfit(true, variance))) <= score.cutoff
+
+
+def held_out_check(rule: Rule) -> xr.Dataset:
+    """Judge each training run twice: by its true outputs, and by its prediction when it was held out."""
+    emulator, terms = rule.emulator, rule.terms
+    if (held_out := held_out_errors(emulator)) is None:
+        return xr.Dataset()
+    true, error, variance = terms.held_out(held_out)
+    variance = variance * terms.inflation
+    meeting = meets(rule, true, variance) & ~error.isnan().any(dim=1)
+    values = rule.score(terms.misfit(true - error, variance))
+    values = rule.amended(emulator.tensor(held_out.x), values, ~meeting)
+    lost = (meeting & (values > rule.cutoff)).cpu().numpy()
+    return xr.Dataset(
+        {
+            "runs_meeting": ((), int(meeting.sum()), {"long_name": "real runs whose true outputs pass"}),
+            "runs_wrongly_ruled_out": ((), int(lost.sum()), {"long_name": "those that fail when held out"}),
+            "wrongly_ruled_out": ("lost_run", np.array(held_out.members, dtype=str)[lost]),
+        },
+        attrs={"held_out": held_out.label},
+    )
+
+
+TOLERANCE = 1e-3
+TRUTH_KEPT = "estimated chance that the true parameters are not ruled out"
+AUDITED = (50_000, 20_000)
+"""How many candidates every observation judges, at a cutoff and at a confidence. The rest go once ruled out."""
+SHOWN = 200
+"""How many NROY points each misfit is averaged over."""
+SEARCHED = (1000, 50_000)
+"""An empty match looks for conflicts if it had the first many candidates, and for its closest among the second."""
+
+
+def implausibility(
+    emulator: Emulator,
+    observations: Observations | Observed,
+    rows: Rows,
+    *,
+    nth: int = 1,
+    cutoff: float = 3.0,
+    tolerance: float = TOLERANCE,
+) -> xr.DataArray:
+    """Each row's largest implausibility over the observations, or its `nth` largest.
+
+    Values are within `tolerance` of exact float64 ones, and on the same side of `cutoff`.
+    A row whose prediction is NaN gets infinity.
+    """
+    check_number("tolerance", tolerance, 0, math.inf)
+    rule = Rule(emulator, Criterion.implausibility(emulator, observations, cutoff, nth), None)
+    candidates = Candidates.from_rows(emulator, rows)
+    values, *_ = sift(candidates, rule, tolerance, 0, "Implausibility")
+    return xr.DataArray(values, {"row": row_labels(candidates.labels)}, "row", "implausibility")
+
+
+def history_match(
+    emulator: Emulator,
+    observations: Observations | Observed,
+    candidates: int | Rows = 1_000_000,
+    *,
+    confidence: float | None = None,
+    cutoff: float | None = None,
+    nth: int | None = None,
+    observation_covariance: Covariance | None = None,
+    space: SpaceLike | None = None,
+    keep: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Find the candidates that are not ruled out yet (NROY).
+
+    Args:
+        emulator: It must predict every observed output.
+        observations: `Observations`, or what `Observations.read` takes.
+        candidates: How many uniform points to draw, or rows as `predict` takes them.
+        confidence: The least chance that the true parameters are kept: 0.95 unless a cutoff or `nth` is given.
+        cutoff: The papers' rule instead: a candidate is ruled out if its `implausibility` is above this.
+        nth: Likewise, by the n-th largest implausibility, so that n - 1 observations may disagree.
+        observation_covariance: That of the observations' errors, in place of their sds, as `calibrate` takes it.
+        space: Other ranges to draw some or all parameters from.
+        keep: The most NROY points to return. By default, all.
+        seed: For the drawn candidates.
+
+    Returns:
+        `nroy`, a verdict for each candidate; `nroy_fraction` and `nroy_fraction_error`; `points`; `truth_kept`,
+        the estimated chance that the true parameters pass; and each observation's `ruled_out` and `misfit`.
+        If nothing passes, also the result of `conflicts`. docs/history-matching.md lists every variable.
+
+    Example:
+        >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
+        >>> match = em.history_match(line, {"name": ["y"], "value": [0.5], "sd": [0.05]}, 100_000)
+        >>> round(match["nroy_fraction"].item(), 2), match["truth_kept"].item() > 0.99
+        (0.3, True)
+    """
+    options = RuleOptions(confidence, cutoff, nth, observation_covariance)
+    rule = Rule.of(emulator, observations, options)
+    pool = Candidates.of(emulator, candidates, space, seed, rule.space)
+    result = _match(pool, rule, keep, "nroy").assign(truth_kept=((), rule.truth_kept, {"long_name": TRUTH_KEPT}))
+    result.attrs |= options.checked(rule.observations).attrs | {"cutoff": rule.cutoff, "nth": rule.criterion.nth}
+    verdicts = result["nroy"].to_numpy()
+    with torch.no_grad():
+        if verdicts.any():
+            passed = _first_true(verdicts, min(int(result["nroy_count"]), AUDITED[0]))
+            points = pool.gather(passed[spread_sample(len(passed), SHOWN)])
+        else:
+            result = _explain_empty(result, pool, rule)
+            points = result["closest"].to_numpy()[None]
+        parts = _misfits(rule, points), _failures(pool, rule, verdicts), held_out_check(rule)
+    return xr.merge([result, *parts], compat="no_conflicts", join="outer", combine_attrs="no_conflicts")
+
+
+def within_limits(
+    emulator: Emulator,
+    observations: Observations | Observed,
+    candidates: int | Rows = 1_000_000,
+    *,
+    space: SpaceLike | None = None,
+    keep: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Find the candidates whose predicted mean is within every observation's limits.
+
+    This ignores the emulator's error, so it rules out far more than `history_match` may.
+    The result is laid out as that function's, with `within` in place of `nroy`.
+    """
+    rule = Rule(emulator, Criterion.limits(emulator, observations), None)
+    return _match(Candidates.of(emulator, candidates, space, seed), rule, keep, "within")
+
+
+def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Dataset:
+    keep = pool.count if keep is None else check_count("keep", keep, 0)
+    verdicts, counts, audited, undefined = sift(pool, rule, None, AUDITED[rule.risk is not None], "Judging candidates")
+    passed = int(np.count_nonzero(verdicts))
+    fraction = passed / pool.count
+    error = binomial_error(passed, pool.count)
+    numbers = _first_true(verdicts, min(keep, passed))
+    observed, space = rule.observations, pool.space
+    return xr.Dataset(
+        {
+            name: ("row", verdicts),
+            f"{name}_count": passed,
+            f"{name}_fraction": fraction,
+            f"{name}_fraction_error": ((), error, {"long_name": "standard error from sampling"}),
+            "points": (("point", "input"), pool.gather(numbers)),
+            "ruled_out": (
+                "observation",
+                counts[0] / audited,
+                {"long_name": "share of candidates that fail this observation"},
+            ),
+            "ruled_out_alone": (
+                "observation",
+                counts[1] / audited,
+                {"long_name": "share that would pass without this observation"},
+            ),
+            "audited": ((), audited, {"long_name": "candidates behind ruled_out and ruled_out_alone"}),
+            "undefined": ((), undefined, {"long_name": "candidates whose prediction is NaN"}),
+            "skipped_observations": len(observed.skipped),
+            **{
+                f"observed_{key}": ("observation", getattr(observed, key))
+                for key in ("value", "sd", "discrepancy", "lower", "upper")
+            },
+            **_cell_counts(rule.criterion),
+        },
+        {
+            "observation": observed.names,
+            "point_row": ("point", numbers, {"long_name": "position among the candidates"}),
+            **input_coords(space),
+            **({} if pool.labels is None else {"row": row_labels(pool.labels)}),
+        },
+        {"candidates": "uniform" if pool.labels is None else "table"},
+    )
+
+
+def binomial_error(passed: int, count: int) -> float:
+    """With none or all passing, the usual formula would claim certainty."""
+    return math.sqrt(passed / count * (1 - passed / count) / count) or 1 / count
+
+
+def input_coords(space: Space) -> dict[str, Any]:
+    """What plots of points need to know of their space."""
+    return {
+        "input": space.names,
+        "lower": ("input", space.lower),
+        "upper": ("input", space.upper),
+        "default": ("input", space.defaults),
+        "scale": ("input", [parameter.scale for parameter in space]),
+        "units": ("input", [parameter.units for parameter in space]),
+    }
+
+
+def _cell_counts(criterion: Criterion) -> dict[str, tuple[str, list[int], dict[str, str]]]:
+    if not criterion.fields:
+        return {}
+    counts = [(1, 0, 0)] * len(criterion.outputs)
+    counts += [(len(term.cells), term.unobserved, term.unemulated) for term in criterion.fields]
+    meanings = {
+        "cells": "cells compared",
+        "cells_unobserved": "emulated cells with no observed value",
+        "cells_unemulated": "observed cells that the emulator does not predict",
+    }
+    columns = zip(meanings.items(), zip(*counts, strict=True), strict=True)
+    return {name: ("observation", list(column), {"long_name": meaning}) for (name, meaning), column in columns}
+
+
+def _first_true(flags: np.ndarray, count: int) -> np.ndarray:
+    """The positions of the first `count` true flags, without listing all the rest."""
+    stop = count
+    while np.count_nonzero(flags[:stop]) < count:
+        stop *= 2
+    return np.flatnonzero(flags[:stop])[:count]
+
+
+def _misfits(rule: Rule, points: np.ndarray) -> xr.Dataset:
+    """Each scalar's and each cell's mean standardised misfit at these points. A field's own is their RMS."""
+    emulator = rule.emulator
+    terms = Terms(emulator, rule.criterion, pooled=False)
+    points = points[: max(1, 2**23 // len(terms))]
+    misfit = terms.misfit(*terms.at(emulator.tensor(points))).nanmean(dim=0).cpu().numpy().round(4)
+    meaning = {"long_name": "(observed - predicted) / sd, over NROY or else at the closest candidate"}
+    each, maps = list(misfit[: terms.scalars]), []
+    for term in rule.criterion.fields:
+        field, own = emulator.fields[term.name], misfit[terms.slices[term.name]]
+        cells = np.full(len(field), np.nan)
+        cells[term.cells] = own
+        maps.append(nested(xr.Dataset({"misfit": field.fold(cells).assign_attrs(meaning)}), term.name))
+        each.append(np.sqrt(np.average(own**2, weights=field.weights[term.cells])))
+    return xr.merge([xr.Dataset({"misfit": ("observation", each, meaning)}), *maps], compat="no_conflicts")
+
+
+def _failures(pool: Candidates, rule: Rule, verdicts: np.ndarray) -> xr.Dataset:
+    """The NROY candidates whose runs are likely to fail, and the share that is ruled out by runs that collapsed."""
+    if failure_map(pool.emulator) is None:
+        return xr.Dataset()
+    failing, collapsing = np.zeros_like(verdicts), 0.0
+    if model := rule.failures:
+        for start in range(0, pool.count, pool.chunk_rows):
+            numbers = start + np.flatnonzero(verdicts[start : start + pool.chunk_rows])
+            x = pool.at(torch.from_numpy(numbers).to(pool.emulator.device))
+            failing[numbers] = (model.probability(x) > LIKELY).cpu().numpy()
+    if rule.collapse and rule.collapse.ruled_out:
+        x = pool.at(torch.from_numpy(spread_sample(pool.count, AUDITED[0])).to(pool.emulator.device))
+        collapsing = float(rule.collapse(x).double().mean())
+    return xr.Dataset(
+        {
+            "likely_to_fail": ("row", failing, {"long_name": "not ruled out, but a run there is likely to fail"}),
+            "likely_to_fail_fraction": np.count_nonzero(failing) / pool.count,
+            "collapsed_fraction": ((), collapsing, {"long_name": "share ruled out because runs collapse there"}),
+        }
+    )
+
+
+def _size(implausibility: float) -> str:
+    """With no variance at all, any misfit is infinite."""
+    return f"{implausibility:.3g}" if implausibility < 1e100 else "infinite"
+
+
+def _explain_empty(result: xr.Dataset, pool: Candidates, rule: Rule) -> xr.Dataset:
+    """Find the candidate that came closest, and the observations that stand in the way."""
+    some = pool if pool.labels is not None else replace(pool, count=min(pool.count, SEARCHED[1]))
+    values, *_ = sift(some, rule, 10 * TOLERANCE, 0, "Finding the closest candidate", quiet=True)
+    closest = pool.gather(np.array([values.argmin()]))
+    x = pool.emulator.tensor(closest)
+    misfit = rule.terms.misfit(*rule.terms.at(x))
+    least = float(rule.amended(x, rule.score(misfit), misfit.isnan().any(dim=1)))
+    # The one that rules out most; among equals, the one that the closest candidate misses most.
+    each = rule.criterion.at(pool.emulator.reduced, x)[0].nan_to_num(torch.inf).cpu().numpy()
+    name = rule.observations.names[np.lexsort([each, result["ruled_out"].to_numpy()])[-1]]
+    why = ""
+    if pool.count >= SEARCHED[0] and math.isfinite(least):
+        found = find_conflicts(rule, pool.space, closest)
+        if found.sizes["conflict"]:
+            name, why = found.attrs["responsible"], found.attrs["conflicts"]
+        else:
+            why = "The observations can be met together, but at none of these candidates. sample_nroy finds where."
+        if not np.array_equal(found["observation"], result["observation"]):  # It names a field's cells.
+            found = found.rename(observation="target")
+        result = result.assign(found.drop_vars(["best", "input"]).data_vars)
+    cells = Terms(pool.emulator, rule.criterion, pooled=False)
+    sizes = cells.misfit(*cells.at(x))[0].abs().nan_to_num(torch.inf, torch.inf)
+    why += f" The least implausibility found is {_size(least)}, against a cutoff of {rule.cutoff:.3g}."
+    worst = cells.labels[int(sizes.argmax())]
+    why = f"{why} The largest misfit there is {_size(float(sizes.max()))}, for {worst!r}.".strip()
+    warn(f"No candidate is plausible. {why}")
+    result = result.assign(least_implausibility=least, closest=("input", closest[0]), responsible=name)
+    return result.assign_attrs(empty=why)

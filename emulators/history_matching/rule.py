@@ -1,0 +1,224 @@
+"""The rule by which one emulator rules parameters out: at a stated confidence, or at the papers' fixed cutoff."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from emulators.data.covariances import Covariance
+from emulators.data.ensemble import BLOWN_UP, COLLAPSED
+from emulators.data.folds import order_by_inputs
+from emulators.data.observations import Observations, Observed
+from emulators.data.space import Space
+from emulators.design.failure_model import FailureModel
+from emulators.design.sampling import UniformSampler
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError, check_number
+from emulators.history_matching.confidence import CONFIDENCE, CUTOFF, FARTHEST, Score, Twins
+from emulators.history_matching.failures import Collapse, Extremes, design_space, failure_map
+from emulators.history_matching.implausibility import Criterion, check_rule
+from emulators.history_matching.sieve import JointSieve, Sieve, Sifted
+from emulators.history_matching.terms import Terms
+from emulators.validation.cross_validation import held_out_errors
+from emulators.validation.error_model import TINY, ErrorModel, jackknifed
+
+MOST_TERMS = 5000
+PROBES = 256
+"""A wrapped function has no runs, so this many points show its variance, and how its outputs move together."""
+FEWEST_INSIDE = 30
+"""With this many held-out runs inside the region that earlier waves left, those alone set a wave's cutoffs."""
+
+
+class RuleOptions(NamedTuple):
+    """A rule as users state it: by `confidence`, or else by `cutoff` and `nth`."""
+
+    confidence: float | None = None
+    cutoff: float | None = None
+    nth: int | None = None
+    observation_covariance: Covariance | None = None
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> "RuleOptions":
+        return cls(*(options[key] for key in cls._fields))
+
+    def checked(self, observations: Observations) -> "RuleOptions":
+        """With the defaults filled in: either `confidence`, or both `cutoff` and `nth`."""
+        cutoff, nth = CUTOFF if self.cutoff is None else self.cutoff, 1 if self.nth is None else self.nth
+        check_rule(observations, cutoff, nth)
+        if self.cutoff is None and self.nth is None:
+            confidence = CONFIDENCE if self.confidence is None else self.confidence
+            check_number("confidence", confidence, 0.5, 0.999)
+            return self._replace(confidence=float(confidence))
+        if self.confidence is not None:
+            raise EmulatorError("Give either a confidence, or the papers' rule as cutoff and nth, but not both.")
+        return self._replace(cutoff=float(cutoff), nth=int(nth))
+
+    @property
+    def attrs(self) -> dict[str, float]:
+        """What a result records of it."""
+        return {key: value for key in ("confidence", "cutoff", "nth") if (value := getattr(self, key)) is not None}
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """With a `risk`, the cutoffs are calibrated to lose the truth that often at most. With none, `criterion` has them.
+
+    Nothing is computed before it is needed.
+    """
+
+    emulator: Emulator
+    criterion: Criterion
+    risk: float | None
+    inside: Callable[[Tensor], Tensor] | None = None
+    """Which rows earlier waves left."""
+    recorded: Score | None = None
+    """The calibration that a study stored, which then stands."""
+
+    @classmethod
+    def of(
+        cls,
+        emulator: Emulator,
+        observations: Observations | Observed,
+        options: RuleOptions,
+        share: float = 1.0,
+        inside: Callable[[Tensor], Tensor] | None = None,
+    ) -> "Rule":
+        """`share` is this emulator's part of the risk that the options allow."""
+        criterion = Criterion.implausibility(emulator, observations, CUTOFF, 1, options.observation_covariance)
+        confidence, cutoff, nth, _ = options.checked(criterion.observations)
+        if confidence is None:
+            return cls(emulator, replace(criterion, cutoff=cutoff or CUTOFF, nth=nth or 1), None)
+        rule = cls(emulator, criterion, (1 - confidence) * share, inside)
+        if len(rule.terms) > MOST_TERMS:
+            raise EmulatorError(
+                f"A match at a stated confidence takes up to {MOST_TERMS:,} observed values, not {len(rule.terms):,}. "
+                "Emulate them as a field, or give a cutoff."
+            )
+        return rule
+
+    @property
+    def observations(self) -> Observations:
+        return self.criterion.observations
+
+    @property
+    def cutoff(self) -> float:
+        return self.criterion.cutoff if self.risk is None else self.score.cutoff
+
+    @property
+    def truth_kept(self) -> float:
+        """The estimated chance that the true parameters pass."""
+        kept = self.twins.tested(self._score).kept if self.risk is None else self.score.kept
+        return kept - (self.collapse.risk if self.collapse else 0)
+
+    @cached_property
+    def terms(self) -> Terms:
+        return Terms(self.emulator, self.criterion, pooled=self.risk is not None)
+
+    @cached_property
+    def score(self) -> Score:
+        return self._score.to(self.emulator.device)
+
+    @cached_property
+    def collapse(self) -> Collapse | None:
+        return None if self.risk is None else Collapse.of(self.terms, self.risk)
+
+    @cached_property
+    def extremes(self) -> Extremes | None:
+        return None if self.risk is None else Extremes.of(self.terms)
+
+    @property
+    def harmless(self) -> tuple[str, ...]:
+        """The kinds of left-out run that may meet the observations, so that a next wave need not keep away."""
+        collapsed = self.collapse is not None and not self.collapse.ruled_out
+        return (COLLAPSED,) * collapsed + (BLOWN_UP,) * bool(self.extremes and self.extremes.promising)
+
+    @property
+    def failures(self) -> FailureModel | None:
+        """Where the emulator's own runs went wrong, unless that was by chance."""
+        found = failure_map(self.emulator)
+        return found.failing(self.harmless) if found else None
+
+    @property
+    def space(self) -> Space:
+        """Where candidates are drawn, unless other ranges are given."""
+        return self.emulator.space if self.risk is None else design_space(self.emulator)
+
+    @cached_property
+    @torch.no_grad()
+    def twins(self) -> Twins:
+        """On the CPU, so that every device and rank finds the same cutoffs."""
+        emulator, terms, error = self.emulator, self.terms, None
+        if (held_out := held_out_errors(emulator)) is None:
+            x = UniformSampler(emulator.space, 0, emulator.device)(torch.arange(PROBES, device=emulator.device))
+            mean, variance = terms.at(x)
+        else:
+            x = emulator.tensor(held_out.x)
+            true, error, variance = terms.held_out(held_out)
+            variance = jackknifed(error, variance) * terms.inflation
+            mean = true - error
+            mean = torch.where(mean.isnan(), terms.at(x)[0], mean) if mean.isnan().any() else mean
+        runs = self._calibrating_runs(x, mean, error)
+        observed = terms.variance if terms.covariance is None else terms.covariance
+        error = None if error is None else error[runs].cpu()
+        errors = ErrorModel.of(error, variance[runs].cpu(), observed.cpu(), terms.order)
+        total = (variance[runs] + terms.variance).clamp_min(TINY).sqrt().cpu()
+        centre, typical = (one.nanmedian(dim=0).values.nan_to_num(1.0) for one in (mean[runs].cpu(), total))
+        signal, stretch = ((one / typical).clamp(-FARTHEST, FARTHEST) for one in (mean[runs].cpu() - centre, total))
+        return Twins(errors, centre, typical, signal.nan_to_num(0.0), stretch.nan_to_num(1.0))
+
+    def _calibrating_runs(self, x: Tensor, mean: Tensor, error: Tensor | None) -> Tensor:
+        """Their positions, in an order that their inputs settle."""
+        usable = mean.isfinite().all(dim=1) if error is None else ~error.isnan().all(dim=1)
+        if self.inside is not None and (inside := usable & self.inside(x)).sum() >= FEWEST_INSIDE:
+            usable = inside
+        order = order_by_inputs(x.cpu().numpy(), self.emulator.inputs)
+        rows = torch.tensor(order, device=x.device)
+        return rows[usable[rows]] if usable.any() else rows
+
+    @cached_property
+    def _score(self) -> Score:
+        return self.recorded or self.score_of(None)
+
+    def score_of(self, chosen: Tensor | None, twins: Twins | None = None) -> Score:
+        """On the CPU: the rule as it would be with only the `chosen` terms, or with other errors."""
+        if self.risk is not None:
+            twins, value = twins or self.twins, self.terms.value.cpu()
+            twins, value = (twins, value) if chosen is None else (twins.of_terms(chosen), value[chosen])
+            left = self.risk - (self.collapse.risk if self.collapse else 0)
+            return twins.calibrated(left).score(twins.scaled(value))
+        criterion, terms = self.criterion, self.terms
+        owner = terms.owner if chosen is None else terms.owner[chosen]
+        owners, owner = owner.unique(return_inverse=True)
+        if len(owners) < criterion.nth:
+            return Score(torch.inf)
+        if not criterion.fields:
+            return Score(criterion.cutoff, criterion.nth)
+        weights = torch.cat([torch.ones_like(criterion.low), *(term.weights for term in criterion.fields)]).cpu()
+        shares = torch.nn.functional.one_hot(owner) * (weights if chosen is None else weights[chosen])[:, None]
+        return Score(criterion.cutoff, criterion.nth, shares / shares.sum(dim=0))
+
+    def sieve(self, level: float, tolerance: float | None, pilot: Tensor | None) -> Callable[[Tensor, Tensor], Sifted]:
+        """A judge of rows whose implausibilities are on the right side of `level`, and within any `tolerance`."""
+        if self.risk is None:
+            return Sieve(self.emulator, replace(self.criterion, cutoff=level), tolerance, pilot)
+        sieve = JointSieve(self.terms, self.score, level, tolerance, pilot)
+        if not (self.collapse or self.extremes):
+            return sieve
+
+        def judged(x: Tensor, audited: Tensor) -> Sifted:
+            sifted = sieve(x, audited)
+            return sifted._replace(implausibility=self.amended(x, sifted.implausibility, sifted.undefined))
+
+        return judged
+
+    def amended(self, x: Tensor, values: Tensor, undefined: Tensor) -> Tensor:
+        """The emulator's implausibilities, but for where the runs that it lacks know better."""
+        if self.extremes and len(rows := (self.extremes(x) & ~undefined).nonzero()[:, 0]):
+            others = self.terms.misfit(*self.terms.at(x[rows])).masked_fill(self.extremes.terms, 0)
+            values = values.index_copy(0, rows, self.score.largest(others))
+        if self.collapse:
+            values = values.masked_fill(self.collapse(x) & ~undefined, torch.inf if self.collapse.ruled_out else 0)
+        return values

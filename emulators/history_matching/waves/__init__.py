@@ -1,0 +1,1 @@
+"""A study folder, carried through successive waves of history matching."""

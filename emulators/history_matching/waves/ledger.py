@@ -1,0 +1,282 @@
+"""Every run of a study, and how results that come back are matched to them."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from emulators.core.types import Floats
+from emulators.data.checks import is_fill
+from emulators.data.filters import rows_meeting, words_in
+from emulators.data.io.sources import read_table
+from emulators.data.io.table import Source, Table, without_summary
+from emulators.data.joining import gather_outputs, join, run_keys
+from emulators.data.reading import matched_space
+from emulators.data.space import Space
+from emulators.errors import DataError, counted, listing, unknown, warn
+from emulators.history_matching.waves.settings import Settings
+from emulators.models.scaling import InputScaler
+
+SAME = 1e-5
+"""Values this close, relative to their size, are one value saved with fewer digits."""
+SAME_INPUT = 2e-3
+"""Likewise for a parameter, as a share of its range."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """In the order of the waves. A run that is `recorded` with no outputs has failed."""
+
+    members: np.ndarray
+    wave: np.ndarray
+    imported: np.ndarray
+    x: Floats
+    y: Floats
+    recorded: np.ndarray
+
+    @classmethod
+    def waiting(cls, members: Sequence[str], wave: int, x: Floats, outputs: int, imported: bool = False) -> "Ledger":
+        size = len(members)
+        flags, y = np.full(size, imported), np.full((size, outputs), np.nan)
+        return cls(np.array(members, dtype=object), np.full(size, wave), flags, x, y, np.zeros(size, dtype=bool))
+
+    @property
+    def waves(self) -> int:
+        return int(self.wave.max(initial=-1)) + 1
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        return Ledger(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def __getitem__(self, rows: np.ndarray) -> "Ledger":
+        return Ledger(*(values[rows] for values in vars(self).values()))
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def positions(self, members: Sequence[str] | np.ndarray) -> np.ndarray:
+        """-1 for a stranger."""
+        return pd.Index(self.members, dtype=object).get_indexer(pd.Index(members, dtype=object))
+
+    def to_frame(self, settings: Settings) -> pd.DataFrame:
+        frame = pd.DataFrame(np.hstack([self.x, self.y]), columns=settings.columns)
+        frame.insert(0, "member", self.members)
+        return frame
+
+
+class Batch(NamedTuple):
+    """The rows of one source. Columns that it lacks are NaN."""
+
+    label: str
+    members: list[str]
+    x: Floats
+    y: Floats
+
+
+class Recorded(NamedTuple):
+    """How many runs one call changed, found already there, or corrected; and the study's totals after it."""
+
+    new: int
+    unchanged: int
+    replaced: int
+    waiting: int
+    without_output: int
+
+    @property
+    def sentence(self) -> str:
+        others = {"already there": self.unchanged, "replaced": self.replaced, "still awaited": self.waiting}
+        parts = [f"Recorded {counted(self.new, 'run')}", *(f"{n:,} {kind}" for kind, n in others.items() if n)]
+        return f"{'; '.join(parts)}."
+
+
+def read_batches(
+    source: Source | Sequence[Source],
+    settings: Settings,
+    key: str | None,
+    where: str | None,
+    importing: bool,
+    members: Collection[str],
+) -> list[Batch]:
+    """An empty file whose path names one of the `members` is that run's, and the run has failed."""
+    sources = source if isinstance(source, list | tuple) else [source]
+    if not sources:
+        raise DataError("The list of results is empty.")
+    as_text, along = [key or "", *words_in(where or "")], [key or "", *settings.space.names, *settings.outputs]
+    tables, empty = [], []
+    for one in sources:
+        table = None if _is_blank(one) else without_summary(read_table(one, as_text, along))
+        if table is None or (table.from_text and not len(table.frame)):
+            empty.append(str(one))
+        else:
+            tables.append(table)
+    crashed = _crashed(empty, () if importing else members, settings, alone=not tables)
+    results = [table for table in tables if {*table.names, *table.fields} & {*settings.outputs, *settings.recorded}]
+    parts = [(table, [table]) for table in tables]
+    if importing and 0 < len(results) < len(tables):
+        # A design beside its results. Members that have no result were perhaps never run.
+        whole = join(tables, key or "")
+        ran = [one for table in results for one in run_keys(table, key or "")]
+        parts = [(whole.take(np.isin(run_keys(whole, key or ""), ran)), tables)]
+    return [*(_batch(*part, settings, key, where, importing) for part in parts), *crashed]
+
+
+def _is_blank(source: Source) -> bool:
+    if not isinstance(source, str | os.PathLike) or not os.access(path := Path(source).expanduser(), os.R_OK):
+        return False
+    return path.is_file() and path.stat().st_size < 1024 and not path.read_bytes().strip()
+
+
+def _crashed(paths: list[str], members: Collection[str], settings: Settings, alone: bool) -> list[Batch]:
+    """A batch with no values for the runs that left these empty files."""
+    named = {path: set(re.findall(r"(?<![^\W_])w\d+(?:v\d+)?-\d+", path)).intersection(members) for path in paths}
+    owners = {path: found.pop() for path, found in named.items() if len(found) == 1}
+    if strays := [path for path in paths if path not in owners]:
+        if alone and not owners:
+            raise DataError(f"{strays[0]} is empty, and its path names no proposed run. There is nothing to record.")
+        warn(f"Passed over {counted(len(strays), 'empty file')} whose path names no proposed run: {listing(strays)}.")
+    if not owners:
+        return []
+    runs = list(dict.fromkeys(owners.values()))
+    warn(
+        f"Found an empty file for {listing(runs, 20)}, such as {next(iter(owners))}. "
+        "A run with no other results counts as failed, until values come for it."
+    )
+    x, y = (np.full((len(runs), len(names)), np.nan) for names in (settings.space, settings.recorded))
+    return [Batch("the empty files", runs, x, y)]
+
+
+def _batch(
+    table: Table, sources: list[Table], settings: Settings, key: str | None, where: str | None, importing: bool
+) -> Batch:
+    """`table` is the `sources` joined. Fields are taken from those."""
+    given_key, key = key or "", key or table.member_key()
+    present = {*table.names, *table.fields}
+    if not key and not importing:
+        raise DataError(f"{table.label} needs a column that names each run. Call it member, or name it with key=.")
+    if not present & {*settings.outputs, *settings.recorded}:
+        raise DataError(f"{table.label} has none of the outputs. {unknown('column', settings.outputs[0], present)}")
+    spelt = {name.casefold(): name for name in present - {*settings.columns, *settings.outputs}}
+    if name := next((name for name in settings.outputs if name not in present and name.casefold() in spelt), None):
+        raise DataError(
+            f"The study has {name!r}, and {table.label} has {spelt[name.casefold()]!r}. Rename the column, or "
+            "start again with the right name and replace=true."
+        )
+    table.refuse_short_lines((key, *settings.space.names))
+    for name, own in settings.units.items():
+        if (given := table.units.get(name, own)).replace(" ", "") != own.replace(" ", ""):
+            raise DataError(f"{name!r} is in {given!r} in {table.label}, but observed in {own!r}.")
+    if where:
+        table = table.take(rows_meeting(table, where))
+    members = table.row_names(key) if key else [f"row{label}" for label in table.frame.index]
+
+    def matrix(names: Sequence[str], needed: bool) -> Floats:
+        absent = np.full(len(members), np.nan)
+        return np.column_stack([table.numbers(name) if needed or name in present else absent for name in names])
+
+    def output(name: str) -> Floats:
+        if (observed := settings.layout.fields.get(name)) is None:
+            return matrix([name], False)
+        if name in table.fields:
+            values, fields = gather_outputs([name], sources, table, given_key, None)
+            return fields[name].on(observed, values, f"{name!r} in {table.label}", "its observation")
+        if name in present:
+            raise DataError(
+                f"{name!r} is observed over ({listing(observed.dims)}), but is one number in {table.label}."
+            )
+        return matrix(settings.recorded[settings.layout.slices[name]], False)
+
+    x, y = matrix(settings.space.names, importing), np.hstack([output(name) for name in settings.outputs])
+    if importing:
+        matched_space(settings.space, settings.space.names, x)
+    return Batch(table.label, members, x, np.where(is_fill(y), np.nan, y))
+
+
+def with_strangers(ledger: Ledger, batches: Sequence[Batch], wave: int, overwrite: bool) -> Ledger:
+    """Add the runs that the study does not know yet to `wave`. With `overwrite`, correct imported runs' parameters."""
+    for batch in batches:
+        if len(lacking := np.flatnonzero(~np.isfinite(batch.x).all(axis=1))):
+            names = listing(batch.members[i] for i in lacking)
+            raise DataError(f"In {batch.label}, a parameter has no value for {names}. Leave such rows out with where=.")
+        new = (ledger.positions(batch.members) < 0) & ~pd.Index(batch.members).duplicated()
+        members = np.array(batch.members, dtype=object)[new].tolist()
+        ledger += Ledger.waiting(members, wave, batch.x[new], batch.y.shape[1], imported=True)
+        if overwrite:
+            rows, x = ledger.positions(batch.members), ledger.x.copy()
+            x[rows] = np.where(ledger.imported[rows, None], batch.x, x[rows])
+            ledger = replace(ledger, x=x)
+    return ledger
+
+
+def merged(ledger: Ledger, batches: Sequence[Batch], settings: Settings, overwrite: bool) -> tuple[Ledger, Recorded]:
+    """A value fills a gap, and a gap leaves a value alone. Two different values are a conflict."""
+    given, seen = np.full_like(ledger.y, np.nan), np.zeros(len(ledger), dtype=bool)
+    twice = []
+    for batch in batches:
+        rows = rows_of(ledger, batch, settings.space)
+        for row, values in zip(rows, batch.y, strict=True):
+            if (clash := clashes(given[row], values)).any():
+                twice += _conflicts(ledger.members[[row]], given[[row]], values[None], clash[None], settings)
+            given[row] = np.where(np.isnan(given[row]), values, given[row])
+        seen[rows] = True
+    if twice:
+        raise DataError(f"These results disagree with each other, so nothing was recorded: {listing(twice)}.")
+    clash = clashes(ledger.y, given)
+    if clash.any() and not overwrite:
+        raise DataError(
+            f"These results conflict with those already recorded, so nothing was recorded: "
+            f"{listing(_conflicts(ledger.members, ledger.y, given, clash, settings))}. "
+            "If the new values are right, record them with replace=true."
+        )
+    y = np.where(clash | np.isnan(ledger.y), given, ledger.y)
+    replaced = clash.any(axis=1)
+    new = seen & ~replaced & (~ledger.recorded | (np.isnan(ledger.y) & ~np.isnan(given)).any(axis=1))
+    ledger = replace(ledger, y=y, recorded=ledger.recorded | seen)
+    absent = [name for name, part in settings.layout.slices.items() if np.isnan(y[seen, part]).all()]
+    if 0 < len(absent) < len(settings.outputs):
+        warn(f"These runs have no value of {listing(absent)} yet.")
+    unchanged = seen & ~new & ~replaced
+    without_output = ledger.recorded & np.isnan(y).all(axis=1)
+    kinds = new, unchanged, replaced, ~ledger.recorded, without_output
+    return ledger, Recorded(*(int(kind.sum()) for kind in kinds))
+
+
+def rows_of(ledger: Ledger, batch: Batch, space: Space) -> np.ndarray:
+    """Where the batch's runs are. Any parameters that it gives must be those of the design."""
+    rows = ledger.positions(batch.members)
+    if strangers := [member for member, row in zip(batch.members, rows, strict=True) if row < 0]:
+        design = re.match(r"w\d+(v\d+)?-", strangers[0])
+        hint = unknown("member", strangers[0], ledger.members)
+        if design and not any(member.startswith(design[0]) for member in ledger.members):
+            hint = "Were they in a design that was replaced?"  # Renaming them would pair results with other parameters.
+        raise DataError(
+            f"{batch.label} has {counted(len(strangers), 'run')} in no wave of this study, so nothing was recorded: "
+            f"{listing(strangers, 5)}. {hint}"
+        )
+    scaler = InputScaler(space)
+    gap = (scaler(torch.tensor(batch.x)) - scaler(torch.tensor(ledger.x[rows]))).abs().numpy()
+    if (moved := ~(gap <= SAME_INPUT) & clashes(ledger.x[rows], batch.x)).any():
+        raise DataError(
+            f"The parameters in {batch.label} are not those of the design, so nothing was recorded: "
+            f"{listing(_described(batch.members, space.names, ledger.x[rows], batch.x, moved), 5)}. "
+            "Other runs need other member names. To correct imported ones, import them with replace=true."
+        )
+    return rows
+
+
+def clashes(old: Floats, new: Floats) -> np.ndarray:
+    return ~np.isnan(old) & ~np.isnan(new) & ~np.isclose(old, new, rtol=SAME, atol=0)
+
+
+def _conflicts(members: np.ndarray, old: Floats, new: Floats, clash: np.ndarray, settings: Settings) -> list[str]:
+    return _described(members.tolist(), settings.recorded, old, new, clash)
+
+
+def _described(members: Sequence[str], names: Sequence[str], old: Floats, new: Floats, flags: np.ndarray) -> list[str]:
+    """Each flagged run, with its first flagged value."""
+    firsts = ((row, int(flags[row].argmax())) for row in np.flatnonzero(flags.any(axis=1)).tolist())
+    return [f"{members[i]} ({names[j]} = {old[i, j]:.7g}, then {new[i, j]:.7g})" for i, j in firsts]

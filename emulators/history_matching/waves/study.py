@@ -1,0 +1,331 @@
+"""A history match over several waves, kept in a folder."""
+
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace as changed
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.core.devices import Device, resolve_device
+from emulators.core.files import PathLike
+from emulators.data.covariances import Covariance
+from emulators.data.ensemble import SOUND
+from emulators.data.io.table import Source
+from emulators.data.names import Names
+from emulators.data.observations import Observations, Observed
+from emulators.data.space import Space, SpaceLike
+from emulators.design.designs import design
+from emulators.design.failure_model import fit_failures
+from emulators.design.run_folders import Paths, member_names, write_runs
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError, check_count, counted, listing, warn
+from emulators.history_matching.induced_constraints import FEWEST_POINTS, induced_constraints
+from emulators.history_matching.nroy_sampling import design_within, sample_region
+from emulators.history_matching.region import RISK, Region
+from emulators.history_matching.rule import RuleOptions
+from emulators.history_matching.waves.ledger import Ledger, Recorded, merged, read_batches, with_strangers
+from emulators.history_matching.waves.settings import FILE, Settings
+from emulators.history_matching.waves.store import Store, fingerprint
+from emulators.history_matching.waves.wave import after_wave, match_wave, outlook, status, statuses, unused
+
+RUNS_PER_PARAMETER = 10
+
+
+class Study:
+    """Opens a study folder. All its state is on disk, so any step can be repeated, and from any process."""
+
+    def __init__(self, folder: PathLike, device: Device = "auto"):
+        self.folder, self.device = Path(folder).expanduser(), resolve_device(device)
+        self._store = Store(self.folder)
+        Settings.read(self.folder)
+
+    @classmethod
+    def start(
+        cls,
+        folder: PathLike,
+        space: SpaceLike,
+        observations: Observations | Observed,
+        *,
+        outputs: Names | None = None,
+        confidence: float | None = None,
+        cutoff: float | None = None,
+        nth: int | None = None,
+        observation_covariance: Covariance | None = None,
+        model: str | None = None,
+        transforms: Mapping[str, str | None] | None = None,
+        collapsed: str | None = None,
+        seed: int = 0,
+        replace: bool = False,
+        device: Device = "auto",
+    ) -> "Study":
+        """Make a study, or open one that was started with the same settings.
+
+        Args:
+            outputs: Outputs to record and emulate besides the observed ones.
+            confidence: The least chance that the true parameters pass every wave, however many there are. It, `cutoff`,
+                `nth` and `observation_covariance` are as in `history_match`. By default a study keeps its rule.
+            model: By default `auto`, or the one that the study has.
+            collapsed: A condition, such as `"npp < 1"`, under which a run counts as failed.
+            replace: Change a study's observations, outputs or rules. Its runs stay, and `match` redoes every wave.
+        """
+        rule = RuleOptions(confidence, cutoff, nth, observation_covariance)
+        new = Settings.of(space, observations, outputs, rule, model or "auto", transforms, collapsed, seed)
+        folder = Path(folder).expanduser()
+        with Store(folder).locked():
+            if (folder / FILE).exists():
+                old = Settings.read(folder)
+                new = _carried_over(old, new, Store(folder).ledger(old), replace)
+                if not rule.attrs or (new.confidence, new.cutoff, new.nth) == (old.confidence, old.cutoff, old.nth):
+                    new = changed(new, confidence=old.confidence, cutoff=old.cutoff, nth=old.nth, widened=old.widened)
+                    new.rule.checked(new.observations)
+                new = changed(new, model=model or old.model, widened=new.widened and not new.attached)
+                differences = old.differences(new)
+                if "parameters" in differences or (differences and not replace):
+                    mend = "Choose another folder" + ("" if "parameters" in differences else ", or add replace=true")
+                    raise EmulatorError(f"{folder} holds a study with other {listing(differences)}. {mend}.")
+            new.write(folder)
+        return cls(folder, device)
+
+    @property
+    def space(self) -> Space:
+        return Settings.read(self.folder).space
+
+    @property
+    def observations(self) -> Observations:
+        return Settings.read(self.folder).observations
+
+    def propose(
+        self, n: int | None = None, *, method: str = "maximin", risk: float = RISK, replace: bool = False
+    ) -> pd.DataFrame:
+        """The next wave: `member` and the parameters. Until that wave is matched, this returns the same one.
+
+        Args:
+            n: How many runs. By default, ten for each parameter.
+            method: For the first wave, as in `design`. Later ones are maximin within NROY.
+            risk: No run is proposed whose probability of failure is higher.
+            replace: Design anew a wave that has no results yet. Its members get new names.
+        """
+        with self.locked():
+            settings, ledger, verdicts = self._state()
+            wave = len(verdicts)
+            old, kept = ledger[ledger.wave >= wave], ledger[ledger.wave < wave]
+            if wave < ledger.waves - 1 or old.imported.any() or (replace and old.recorded.any()):
+                raise EmulatorError(f"Wave {wave} has results. Match it before proposing another.")
+            if len(old) and not replace:
+                _warn_of_repeat(old, wave, n)
+                return _design(old, settings, wave)
+            n = RUNS_PER_PARAMETER * len(settings.space) if n is None else n
+            if wave:
+                x = self._next_design(settings, kept, verdicts, n, risk).to_numpy()
+            else:
+                x = design(settings.space, n, method, settings.seed).to_numpy()
+            if not np.array_equal(x, old.x):
+                if len(old) and (folder := self._store.of_wave(wave) / "runs").exists():
+                    # Left among the new ones, they would be submitted too.
+                    aside = folder.rename(tempfile.mkdtemp(prefix="discarded-", dir=folder.parent))
+                    warn(f"Moved the run folders of the discarded design to {aside}.")
+                ledger = kept + Ledger.waiting(_new_members(ledger, wave, len(x)), wave, x, len(settings.recorded))
+                self._store.save_ledger(ledger, settings)
+            return _design(ledger, settings, wave)
+
+    def write_runs(
+        self,
+        template: Paths = None,
+        namelist: Paths = None,
+        *,
+        folder: PathLike | None = None,
+        multipliers: Names | None = None,
+        ignore: Names | None = None,
+    ) -> list[Path]:
+        """Write the latest wave's run folders, by default in `wave-N/runs/`. A repeat adds only those missing."""
+        with self.locked():
+            settings, ledger, _ = self._state()
+            if not ledger.waves or ledger.imported[-1]:
+                raise EmulatorError("There is no proposed wave to write run folders for. Propose one first.")
+            table = _design(ledger, settings, ledger.waves - 1)
+            folder = self._store.of_wave(ledger.waves - 1) / "runs" if folder is None else folder
+            return write_runs(
+                table, folder, template, namelist, space=settings.space, multipliers=multipliers, ignore=ignore
+            )
+
+    def record(
+        self,
+        results: Source | Sequence[Source],
+        *,
+        key: str | None = None,
+        where: str | None = None,
+        replace: bool = False,
+    ) -> Recorded:
+        """Add results of any runs of any waves, matched by member. A row with no outputs is a failed run.
+
+        Values that conflict with recorded ones are named and nothing is written, unless `replace` is set.
+        """
+        return self._record(results, key, where, replace, importing=False)
+
+    def import_runs(
+        self,
+        runs: Source | Sequence[Source],
+        *,
+        key: str | None = None,
+        where: str | None = None,
+        replace: bool = False,
+    ) -> Recorded:
+        """Add runs that the study did not propose, with their parameters and results, to the next wave."""
+        return self._record(runs, key, where, replace, importing=True)
+
+    def match(self) -> xr.Dataset:
+        """Fit and check an emulator for the latest wave with results, rule out what it can, and return the `status`.
+
+        Earlier waves are redone only if their results or the study's rules have changed.
+        """
+        with self.locked():
+            settings, ledger, verdicts = self._state()
+            if not ledger.recorded.any():
+                raise EmulatorError("There are no results to match. Record or import some first.")
+            last = int(ledger.wave[ledger.recorded].max())
+            if len(verdicts) == ledger.waves and unused(ledger, verdicts):
+                verdicts.pop()
+            if len(verdicts) > last and (late := unused(ledger, verdicts)):
+                warn(
+                    f"Wave {len(verdicts)} is already designed, so its match will use {counted(late, 'later result')}."
+                )
+            for wave in range(len(verdicts), last + 1):
+                runs = ledger[ledger.recorded & (ledger.wave <= wave)]
+                emulator, verdict = match_wave(wave, runs, settings, self._region(settings, verdicts))
+                verdict.attrs["fingerprint"] = fingerprint(settings, runs, verdicts)
+                self._store.save_match(wave, emulator, verdict)
+                verdicts.append(verdict)
+                for name, reason in verdict["held_back"].to_series().items():
+                    if reason:
+                        warn(f"Held back {name} in wave {wave}, so it rules nothing out: {reason}.")
+            return status(ledger, verdicts, settings)
+
+    def status(self) -> xr.Dataset:
+        """Each wave's counts, checks and NROY fraction, the present NROY points, and what to do next."""
+        settings, ledger, verdicts = self._state()
+        return status(ledger, verdicts, settings)
+
+    def runs(self) -> pd.DataFrame:
+        """Every run's member, parameters and outputs, indexed by wave. Outputs still awaited are NaN."""
+        settings, ledger, _ = self._state()
+        return ledger.to_frame(settings).set_axis(pd.Index(ledger.wave, name="wave"))
+
+    def emulator(self, wave: int | None = None) -> Emulator:
+        """That of a matched wave; by default, the latest."""
+        last = len(self._matched()[1]) - 1
+        return self._store.emulator(last if wave is None else check_count("wave", wave, 0, last), self.device)
+
+    def region(self) -> Region:
+        """What passes every matched wave."""
+        return self._region(*self._matched())
+
+    def sample(self, n: int = 10_000, seed: int = 0) -> xr.Dataset:
+        """Uniform points that pass every matched wave, as from `sample_nroy`."""
+        return sample_region(self.region(), n, seed)
+
+    def results(self) -> list[xr.Dataset]:
+        """What `write_report` takes: the status, the latest emulator's scores, and what unobserved outputs gained."""
+        result = self.status()
+        if not result["matched"].any():
+            return [result]
+        emulator = self.emulator()
+        found = [result, emulator.training_data().checks(), *emulator.validation.values()]
+        observations = self.observations
+        if result.sizes["point"] >= FEWEST_POINTS and set(emulator.outputs) > set(observations.names):
+            found.append(induced_constraints(emulator, observations, result))
+        return found
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keeps other steps out while the caller writes in the folder. Call no step inside it."""
+        return self._store.locked()
+
+    def __repr__(self) -> str:
+        return f"Study({str(self.folder)!r})"
+
+    def _state(self) -> tuple[Settings, Ledger, list[xr.Dataset]]:
+        settings = Settings.read(self.folder)
+        ledger = self._store.ledger(settings)
+        return settings, ledger, self._store.verdicts(ledger, settings)
+
+    def _matched(self) -> tuple[Settings, list[xr.Dataset]]:
+        settings, _, verdicts = self._state()
+        if not verdicts:
+            raise EmulatorError(f"No wave of {self.folder} is matched yet.")
+        return settings, verdicts
+
+    def _region(self, settings: Settings, verdicts: list[xr.Dataset]) -> Region:
+        region = Region(settings.space, [], self.device)
+        for wave, verdict in enumerate(verdicts):
+            region = after_wave(region, wave, self._store.emulator(wave, self.device), verdict, settings)
+        return region
+
+    def _next_design(
+        self, settings: Settings, ledger: Ledger, verdicts: list[xr.Dataset], n: int, risk: float
+    ) -> pd.DataFrame:
+        helps, advice = outlook(verdicts)
+        if not verdicts[-1].sizes["point"]:
+            raise EmulatorError(advice)
+        if not helps:
+            warn(advice)
+        if late := unused(ledger, verdicts):
+            warn(f"The last match did not see {counted(late, 'later result')}. The next one will.")
+        runs = ledger[ledger.recorded]
+        region = self._region(settings, verdicts)
+        failed = ~np.isin(statuses(runs, settings)[0], (SOUND, *(region.cuts[-1].harmless if region.cuts else ())))
+        failures = fit_failures(settings.space, runs.x, failed) if failed.any() else None
+        region = changed(region, failures=failures, risk=risk)
+        return design_within(region, n, ledger.x, settings.seed + len(verdicts))
+
+    def _record(
+        self, source: Source | Sequence[Source], key: str | None, where: str | None, replace: bool, importing: bool
+    ) -> Recorded:
+        with self.locked():
+            settings, ledger, verdicts = self._state()
+            batches = read_batches(source, settings, key, where, importing, ledger.members.tolist())
+            if importing:
+                all_matched = len(verdicts) == ledger.waves
+                ledger = with_strangers(ledger, batches, ledger.waves if all_matched else ledger.waves - 1, replace)
+            elif not len(ledger):
+                raise EmulatorError("No wave has been proposed. To bring in runs that you already have, import them.")
+            ledger, counts = merged(ledger, batches, settings, replace)
+            if counts.new or counts.replaced or (importing and replace):
+                self._store.save_ledger(ledger, settings)
+            return counts
+
+
+def _carried_over(old: Settings, new: Settings, ledger: Ledger, replace: bool) -> Settings:
+    """The new settings, with the outputs that the study already has. No recorded value may be lost."""
+    valued = [name for name, part in old.layout.slices.items() if not np.isnan(ledger.y[:, part]).all()]
+    new = changed(new, outputs=sorted({*(valued if replace else old.outputs), *new.outputs}))
+    recorded = np.array(old.recorded, dtype=object)[~np.isnan(ledger.y).all(axis=0)]
+    if replace and (dropped := sorted(set(recorded) - set(new.recorded))):
+        raise EmulatorError(
+            f"The study has results for {listing(dropped, 3)}, which the new observations have no place for. Keep each "
+            "field on its grid, with NaN where it is not observed; or start another folder, and import this one's runs."
+        )
+    return new
+
+
+def _design(ledger: Ledger, settings: Settings, wave: int) -> pd.DataFrame:
+    table = ledger[ledger.wave == wave].to_frame(settings)[["member", *settings.space.names]]
+    table.attrs["wave"] = wave
+    return table
+
+
+def _warn_of_repeat(runs: Ledger, wave: int, n: int | None) -> None:
+    if runs.recorded.any():
+        warn(f"This is wave {wave} again, as it is not matched yet. Match it to go on to the next.")
+    elif n is not None and check_count("n", n, 1) != len(runs):
+        warn(f"Wave {wave} is already proposed, with {counted(len(runs), 'run')}. To design it anew, add replace=true.")
+
+
+def _new_members(ledger: Ledger, wave: int, count: int) -> list[str]:
+    """w1-0001 and so on, or w1v2-0001 after those. Results of a discarded design must never pass for the new one's."""
+    found = (re.match(rf"(?i)w{wave}(?:v(\d+))?-", member) for member in ledger.members)
+    version = max((int(one[1] or 1) for one in found if one), default=0) + 1
+    return member_names(count, f"w{wave}-" if version == 1 else f"w{wave}v{version}-")

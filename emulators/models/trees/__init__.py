@@ -1,0 +1,1 @@
+"""Tree models: random forests, CART and gradient boosting."""

@@ -1,0 +1,1 @@
+"""Optimisation: the search for a simulator's best parameters."""

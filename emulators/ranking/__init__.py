@@ -1,1 +1,0 @@
-"""Which inputs matter, by several methods at once."""

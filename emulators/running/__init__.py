@@ -1,1 +1,0 @@
-"""Running a simulator, and keeping the record of its runs."""

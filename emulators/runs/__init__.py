@@ -1,0 +1,1 @@
+"""Running a simulator, and the record of its runs."""

@@ -1,0 +1,278 @@
+"""The record of a simulator's runs, in a folder that knows the settings that it began with."""
+
+import dis
+import functools
+import hashlib
+import inspect
+import itertools
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.core import folders
+from emulators.core.files import atomic, next_folder
+from emulators.core.types import Floats
+from emulators.data.space import Space
+from emulators.errors import EmulatorError, listing
+from emulators.runs.outputs import Run, with_dates
+from emulators.runs.program import Launcher
+
+CODE = "code of the simulator"
+
+
+def described(value: Any) -> Any:
+    """Arrays go by a digest of their values and coordinates, and functions by their names."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float | np.generic):
+        number = np.asarray(value).item()
+        return number if number == number else None
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Space):
+        return {
+            one.name: {key: asdict(one)[key] for key in ("lower", "upper", "default", "scale", "kind")} for one in value
+        }
+    if isinstance(value, pd.Series | pd.DataFrame):
+        value = value.to_xarray()
+    if isinstance(value, xr.DataArray):
+        return _digest(value.to_numpy(), *(index.to_numpy() for index in value.indexes.values()))
+    if isinstance(value, Mapping):
+        return {str(key): described(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [described(item) for item in value]
+    if isinstance(value, functools.partial):
+        return [described(value.func), described(value.args), described(value.keywords)]
+    if hasattr(value, "__array__"):
+        return _digest(np.asarray(value.detach().cpu() if hasattr(value, "detach") else value))
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def of_function(function: Any) -> dict[str, Any]:
+    settings = {"simulator": described(function)}
+    while isinstance(function, functools.partial):
+        function = function.func
+    own = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)
+    if hasattr(own, "__code__"):
+        text = repr(_instructions(own.__code__)) + "".join(map(repr, _bound(own)))
+        settings[CODE] = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return settings
+
+
+def _bound(function: Any) -> list[Any]:
+    """The numbers and words in its defaults and its closure, which tell apart functions made in a loop or a factory."""
+    counters = {one.argval for one in dis.get_instructions(function.__code__) if one.opname == "STORE_DEREF"}
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # A cell may be empty.
+            values += [] if name in counters else [cell.cell_contents]
+    return [described(value) for value in values if isinstance(value, int | float | str | np.number)]
+
+
+def _instructions(code: Any) -> Any:
+    """What a function does, whatever its comments, its layout and its place in a file."""
+    if inspect.iscode(code):
+        return code.co_code, code.co_names, list(map(_instructions, code.co_consts))
+    return sorted(map(repr, code)) if isinstance(code, frozenset) else code
+
+
+def of_program(launcher: Launcher) -> dict[str, Any]:
+    """Paths count only by their last part, so that a study may be moved."""
+    program, digest = launcher.program, hashlib.sha256()
+    words = [word for word, _ in launcher.arguments]
+    files = dict(launcher.files.sources) if launcher.files else {}
+    for i, path in launcher.resolved.items():
+        if Path(path).is_absolute() and (i or os.sep in words[i]):  # What is on the PATH belongs to the system.
+            files[Path(str(i))] = Path(path).resolve()
+        words[i] = Path(words[i]).name
+    for name, source in sorted(files.items()):
+        if source.is_file() and not source.is_symlink() and "__pycache__" not in name.parts:
+            with source.open("rb") as file:
+                digest.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
+    keys = ("output", "variables", "stdin", "env", "multipliers")
+    settings = {key: described(getattr(program, key)) for key in keys}
+    return {"simulator": words, **settings, CODE: digest.hexdigest()[:16]}
+
+
+def of_module(module: Any) -> str:
+    return _digest(*(tensor.cpu().numpy() for tensor in module.state_dict().values()))
+
+
+def _digest(*arrays: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(str(array.shape).encode())
+        if array.dtype.kind in "biuf":
+            digest.update(np.where(np.isnan(array), np.nan, array).astype("<f8").tobytes())
+        else:
+            digest.update(
+                repr((array.astype("M8[s]") if array.dtype.kind == "M" else array).astype(str).tolist()).encode()
+            )
+    return f"digest {digest.hexdigest()[:16]}"
+
+
+FORMAT = 1
+SETTINGS = "settings.json"
+BY_FILES = "files"
+_SCORING = ("observed", "weights", "objective", "maximise")
+"""A first design does not depend on these, so a fault found in them when it is over costs no run."""
+_PARTS = (SETTINGS, "batches", "records", "logs", "runs", "jobs")
+_NETCDF_NAME = re.compile(r"\w[^/\x00-\x1f]*(?<!\s)")
+"""Any other, such as `ET (mm/day)`, is stored under a stand-in."""
+
+
+@dataclass(frozen=True)
+class Records:
+    folder: Path
+
+    def log(self, member: str) -> Path:
+        return self.folder / "logs" / f"{member}.log"
+
+    def workplace(self, member: str) -> Path:
+        return self.folder / "runs" / member
+
+    def path(self, member: str) -> Path:
+        return self.folder / "records" / f"{member}.nc"
+
+    def settings(self) -> dict[str, Any]:
+        if not (path := self.folder / SETTINGS).exists():
+            raise EmulatorError(f"No runs have been proposed in {self.folder}.")
+        settings = _read_json(path)
+        if (number := settings.pop("format", None)) != FORMAT:
+            raise EmulatorError(f"{path} has format {number}, and this version reads format {FORMAT}.")
+        return settings
+
+    def space(self) -> Space:
+        return Space(self.settings()["space"])
+
+    def begin(self, settings: Mapping[str, Any]) -> None:
+        """Start a study, or check that this is the one that the folder holds."""
+        path = self.folder / SETTINGS
+        if path.exists():
+            old = self.settings()
+            if self.batch(2) is None:
+                old |= {key: settings[key] for key in _SCORING if key in settings}
+            if self._fruitless(old):
+                self._set_aside()
+            elif changed := _changes({CODE: settings.get(CODE)} | old, settings):
+                mend = "Restore the settings, or choose another folder."
+                if changed == [CODE]:
+                    mend += f' If the edit cannot change any result, delete the line "{CODE}" from {path}.'
+                raise EmulatorError(f"{self.folder} holds runs made with other settings: {listing(changed, 4)}. {mend}")
+            elif self.settings() == settings:
+                return
+        elif taken := [name for name in _PARTS[:-1] if (self.folder / name).exists()]:
+            raise EmulatorError(f"{self.folder} has {taken[0]} but no {SETTINGS}. Choose another folder.")
+        _write_json({**settings, "format": FORMAT}, path)
+
+    def batch(self, number: int) -> dict[str, Floats] | None:
+        """Each member's parameters, if this batch has been proposed."""
+        if not (path := self._batch_path(number)).exists():
+            if any(later.name > path.name for later in path.parent.glob("*.json")):
+                raise EmulatorError(f"{path} is missing, and it held the parameters of runs. Restore it from a copy.")
+            return None
+        return {member: np.array(x, dtype=np.float64) for member, x in _read_json(path).items()}
+
+    def save_batch(self, number: int, runs: Mapping[str, Floats]) -> None:
+        _write_json({member: x.tolist() for member, x in runs.items()}, self._batch_path(number), indent=None)
+
+    def proposed(self) -> dict[str, Floats]:
+        batches = itertools.takewhile(bool, map(self.batch, itertools.count(1)))
+        return {member: x for batch in batches for member, x in (batch or {}).items()}
+
+    def run(self, member: str, x: Floats) -> Run | None:
+        """None until it has ended."""
+        if not (path := self.path(member)).exists():
+            return None
+        record = folders.read(path, "Delete it, and that run will be made again.", decode_times=False)
+        failure, seconds = str(record.attrs.get("failure", "")), float(record.attrs.get("seconds", np.nan))
+        record = record.rename(json.loads(record.attrs.get("names", "{}")))
+        return Run(member, x, None if failure else with_dates(record).drop_attrs(deep=False), failure, seconds)
+
+    def save(self, run: Run, trace: str = "") -> Run:
+        """Returns the run as it was recorded."""
+        if run.failure:
+            self.note(run.member, f"{trace}\n{run.member} failed. {run.failure}\n")
+        record = xr.Dataset() if run.output is None else run.output.drop_encoding().copy()
+        for variable in record.variables.values():
+            variable.attrs = {key: str(variable.attrs[key]) for key in ("units", "calendar") if key in variable.attrs}
+        record.attrs = {"failure": run.failure.encode(errors="replace").decode(), "seconds": run.seconds}
+        odd = [
+            name for name in dict.fromkeys([*record.variables, *record.dims]) if not _NETCDF_NAME.fullmatch(str(name))
+        ]
+        if names := {f"renamed_{i}": name for i, name in enumerate(odd)}:
+            record = record.rename({name: new for new, name in names.items()}).assign_attrs(names=json.dumps(names))
+        try:
+            folders.write(record, self.path(run.member))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            return self.save(run._replace(output=None, failure=f"Its output cannot be stored as NetCDF: {error}"))
+        return run
+
+    def note(self, member: str, text: str) -> None:
+        """Add to a run's log."""
+        self.log(member).parent.mkdir(exist_ok=True)
+        with self.log(member).open("a", encoding="utf-8", errors="replace") as log:
+            log.write(text)
+
+    def withdraw(self, member: str) -> None:
+        """Move what an earlier attempt left to `earlier/MEMBER-N/`, so that the next starts clean."""
+        left = [path for path in (self.path(member), self.log(member), self.workplace(member)) if path.exists()]
+        if left:
+            earlier = self._earlier(f"{member}-")
+            for path in left:
+                path.rename(earlier / path.name)
+
+    def keep_copy(self, member: str) -> None:
+        """Of a record that is about to be replaced."""
+        shutil.copy(self.path(member), self._earlier(f"{member}-"))
+
+    def _fruitless(self, settings: Mapping[str, Any]) -> bool:
+        """Every run is over and has failed, so the user will have mended something."""
+        runs = (self.run(member, x) for member, x in self.proposed().items())
+        return settings.get("simulator") != BY_FILES and all(run and run.failure for run in runs)
+
+    def _set_aside(self) -> None:
+        if left := [self.folder / name for name in _PARTS[1:] if (self.folder / name).exists()]:
+            earlier = self._earlier("failed-")
+            for path in (*left, self.folder / SETTINGS):
+                path.rename(earlier / path.name)
+
+    def _earlier(self, prefix: str) -> Path:
+        return next_folder(self.folder / "earlier", prefix)
+
+    def _batch_path(self, number: int) -> Path:
+        return self.folder / "batches" / f"{number:06d}.json"
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any], within: str = "") -> list[str]:
+    changes = []
+    for key in dict.fromkeys([*old, *new]):
+        was, now = old.get(key), new.get(key)
+        if isinstance(was, dict) and isinstance(now, dict):
+            changes += _changes(was, now, f"{within}{key}.") or [f"the order of {key}"] * (list(was) != list(now))
+        elif was != now:
+            plain = key != CODE and "digest" not in f"{was}{now}" and len(f"{was}{now}") < 120
+            changes.append(f"{within}{key} was {was}, and is now {now}" if plain else f"{within}{key}")
+    return changes
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise EmulatorError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
+
+
+def _write_json(content: Mapping[str, Any], path: Path, indent: int | None = 1) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=indent, ensure_ascii=False) + "\n", encoding="utf-8")

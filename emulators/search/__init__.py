@@ -1,1 +1,0 @@
-"""Strategies that choose the next runs of an optimisation."""

@@ -1,0 +1,322 @@
+"""Feature importance by several methods: their scores, their consensus, and convergence with the number of runs."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from emulators.core.devices import Device, resolve_device
+from emulators.data.ensemble import Ensemble
+from emulators.data.folds import assign_folds, spread_sample
+from emulators.errors import (
+    DataError,
+    EmulatorError,
+    check_choice,
+    check_count,
+    check_number,
+    check_type,
+    counted,
+    listing,
+    optional,
+    warn,
+)
+from emulators.models import MODELS
+from emulators.models.gp import GP, MAX_RUNS
+from emulators.sensitivity.estimators import (
+    BY_COEFFICIENTS,
+    FEWEST_RUNS,
+    PAPER,
+    Method,
+    TrainTestSplit,
+    as_shares,
+    as_table,
+    check_names,
+    constant,
+    labelled,
+    run_trials,
+    splits,
+    trial,
+)
+from emulators.sensitivity.sobol import FEWEST, MOST
+from emulators.training.tuning import MOST_TRIALS, TRIALS
+
+LEAST_MISFIT = 0.05
+"""Added to each method's unexplained share, so that small differences between good fits decide nothing."""
+
+
+def of_variance(names: Sequence[str], importance: np.ndarray) -> np.ndarray:
+    """Shares (methods, inputs, columns) that can be compared: coefficients are squared."""
+    pairs = zip(names, importance, strict=True)
+    return np.array([as_shares(one**2) if name in BY_COEFFICIENTS else one for name, one in pairs])
+
+
+def consensus(names: Sequence[str], importance: np.ndarray, r2: np.ndarray) -> dict[str, np.ndarray]:
+    """From shares (methods, inputs, columns) and held-out R² (methods, columns).
+
+    A method's weight is what it explains over what it leaves. One that does no better than the mean has none,
+    and where that is so of all, there is no consensus.
+    """
+    shares = np.nan_to_num(of_variance(names, importance))
+    explained = np.nan_to_num(r2).clip(0, 1)
+    weight = explained / (1 - explained + LEAST_MISFIT) * (shares.sum(axis=1) > 0)
+    weight /= np.where(weight.sum(axis=0) > 0, weight.sum(axis=0), np.nan)
+    mean = np.einsum("mc,mic->ic", weight, shares)
+    ahead = np.array([(mean > one).sum(axis=0) for one in mean])
+    return {
+        "weight": weight,
+        "consensus": mean,
+        "disagreement": np.sqrt(np.einsum("mc,mic->ic", weight, (shares - mean) ** 2)),
+        "rank": np.where(np.isnan(mean), np.nan, 1 + ahead),
+    }
+
+
+MOST_VALUES = 5e8
+TUNED_COLUMNS = 8
+TUNING_FOLDS = 3
+SCORES = ("r2", "p_value", "mse", "mae")
+
+
+def importance(
+    data: Ensemble,
+    methods: str | Sequence[str] | None = None,
+    *,
+    folds: int | None = None,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    tune: bool | int = 0,
+    permutation: bool = False,
+    samples: int | None = None,
+    second_order: bool = True,
+    device: Device = "auto",
+    workers: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Fit each method to each output, and to each cell of a field, and take its own measure of importance.
+
+    Args:
+        data: What `read`, `collect` or `read_ampsit` returned.
+        methods: Names of models. By default the paper's seven.
+        folds: Hold out each of this many folds in turn, and average. By default, 70 % train and 30 % test.
+        settings: Each method's own, by its name.
+        tune: How many settings of each method to try, by cross-validation within the training runs. True is 20.
+        permutation: Also each method's permutation importance on the held-out runs.
+        samples: Base rows for Sobol indices. By default they double from 2,048, as those of `sobol` do.
+        second_order: Also the indices of pairs.
+        device: For the GP and the nets.
+        workers: Processes. By default a large job takes as many as torch has threads.
+        seed: For the split, and for the methods that draw random numbers.
+
+    Returns:
+        For each output NAME, shares that sum to 1, over (method, input, its own dimensions). Beside it are
+        `NAME.r2`, `.p_value`, `.mse`, `.mae` and `.weight`; `NAME.consensus`, `.disagreement` and `.rank`;
+        `NAME.constant`; and the GP's `NAME.first`, `.total` and `.second`.
+    """
+    chosen = choose(data, methods, settings, samples, second_order, device, seed)
+    budget = check_options(folds, tune, permutation, workers)
+    parts = splits(data, folds, seed)
+    if budget:
+        chosen = [_tuned(method, data, parts[0].train, budget) for method in chosen]
+    (found,) = run_trials(data, chosen, [parts], permutation, workers)
+    arrays = gathered(chosen, found)
+    flat = constant(data.y)
+    unscored = ~flat & np.isnan(arrays["r2"]).all(axis=0) & np.isfinite(arrays["importance"]).any(axis=(0, 1))
+    if unscored.any():
+        warn(
+            f"There is no R² or consensus for {counted(int(unscored.sum()), 'output')}, such as "
+            f"{data.layout.names[unscored.argmax()]}, as only the training runs differ. folds=5 tests every run."
+        )
+    about: dict[str, Any] = {"runs": len(data), "test_runs": sum(len(one.test) for one in parts), "folds": folds or 0}
+    if indexed := {method.name: one for method, one in zip(chosen, found, strict=True) if "total" in one}:
+        name = "gp" if "gp" in indexed else next(iter(indexed))
+        arrays |= {kind: indexed[name][kind] for kind in ("first", "total", "second") if kind in indexed[name]}
+        about |= {"sobol_method": name, "samples": int(indexed[name]["base_rows"].max())}
+    about["settings"] = json.dumps({method.name: method.settings for method in chosen}, default=float)
+    coords = {"method": [method.name for method in chosen], "input": data.inputs}
+    return labelled(data.layout, data.units, arrays | {"constant": flat}, coords, **about)
+
+
+def check_options(folds: int | None, tune: bool | int, permutation: bool, workers: int | None) -> int:
+    """Returns how many settings of each method to try."""
+    check_type("permutation", permutation, bool)
+    if workers is not None:
+        check_count("workers", workers, 1)
+    if (budget := TRIALS if tune is True else check_count("tune", tune, 0, MOST_TRIALS)) and folds:
+        raise EmulatorError("With folds every run is a test run, and tuning would see them. Leave out one of the two.")
+    return budget
+
+
+def choose(
+    data: Ensemble,
+    names: str | Sequence[str] | None,
+    settings: Mapping[str, Mapping[str, Any]] | None,
+    samples: int | None,
+    second_order: bool,
+    device: Device,
+    seed: int,
+) -> list[Method]:
+    """The methods, checked against the data before any is fitted."""
+    if not isinstance(data, Ensemble):
+        raise DataError(f"Importance takes what emulators.read returns, not a {type(data).__name__}.")
+    check_names(data.layout)
+    names = _method_names(names)
+    if not isinstance(settings := settings or {}, Mapping):
+        raise EmulatorError(f"settings must be a mapping by method, such as {{svm: {{c: 10}}}}, not {settings!r}.")
+    for name, own in settings.items():
+        check_choice("chosen method", name, names)
+        check_type(f"The settings of {name}", own, Mapping)  # type: ignore[type-abstract]
+    check_type("second_order", second_order, bool)
+    seed = check_count("seed", seed, 0)
+    device = resolve_device(device)
+    samples = None if samples is None else check_count("samples", samples, FEWEST, MOST)
+    methods = [Method(name, dict(settings.get(name, {})), seed, device, samples, second_order) for name in names]
+    _check_size(data, methods)
+    return methods
+
+
+def _method_names(given: str | Sequence[str] | None) -> list[str]:
+    if given is None and not find_spec("xgboost"):
+        warn("xgboost is left out. Install it with: pip install 'land-emulators[xgboost]'")
+        return [name for name in PAPER if name != "xgboost"]
+    given = PAPER if given is None else given
+    names = list(given) if np.iterable(given) and not isinstance(given, str) else [str(given)]
+    if not names:
+        raise EmulatorError("Name at least one method.")
+    for name in names:
+        check_choice("method", name, MODELS)
+    if "xgboost" in names:
+        optional("xgboost", "xgboost")
+    return list(dict.fromkeys(names))
+
+
+def _check_size(data: Ensemble, methods: Sequence[Method]) -> None:
+    if len(data) > MAX_RUNS and any(isinstance(method.model, GP) for method in methods):
+        raise EmulatorError(f"A GP takes at most {MAX_RUNS:,} runs, and there are {len(data):,}. Choose other methods.")
+    inputs = len(data.inputs)
+    pairs = any(method.second_order and not method.on_arrays for method in methods)
+    cells = sum(data.fields[name].grid.size if name in data.fields else 1 for name in data.outputs)
+    if (values := cells * inputs * (len(methods) + 5 + pairs * inputs)) > MOST_VALUES:
+        raise EmulatorError(
+            f"The result would hold {values:,} values, and the limit is {MOST_VALUES:,.0f}. "
+            "Choose fewer outputs or methods, or set second_order=False."
+        )
+
+
+def gathered(methods: Sequence[Method], found: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The methods' shares and scores side by side, and their consensus."""
+    kinds = [kind for kind in ("importance", "permutation", *SCORES) if kind in found[0]]
+    arrays = {kind: np.stack([one[kind] for one in found]) for kind in kinds}
+    return arrays | consensus([method.name for method in methods], arrays["importance"], arrays["r2"])
+
+
+def _tuned(method: Method, data: Ensemble, train: np.ndarray, budget: int) -> Method:
+    """One choice serves all the outputs. It is made on a few of them, and never sees the test runs."""
+    from emulators.optimisation.strategy import minimise
+
+    ranges = {key: span for key, span in method.model.ranges.items() if key not in (*method.settings, "trend")}
+    varying = np.flatnonzero(~constant(data.y))
+    if not ranges or not len(varying):
+        return method
+    table = as_table(data, varying[spread_sample(len(varying), TUNED_COLUMNS)])
+    fold = assign_folds(pd.factorize(data.groups[train])[0], TUNING_FOLDS, shuffle=False, seed=0)
+    parts = [TrainTestSplit(train[fold != i], train[fold == i]) for i in range(TUNING_FOLDS)]
+
+    def loss(settings: Mapping[str, Any]) -> float:
+        candidate = replace(method, settings={**method.settings, **settings}, samples=0)
+        found, _ = trial(candidate, table, parts, permute=False)
+        return float(np.mean(1 - np.nan_to_num(found["r2"])))
+
+    best = minimise(loss, ranges, budget, method.seed, start={}).best
+    return replace(method, settings={**method.settings, **best})
+
+
+SIZES = (0.125, 0.25, 0.75)
+"""Shares of the ensemble."""
+GOOD_FIT = 0.7
+MOST_OF = 0.9
+"""The share of the outputs that must have enough runs."""
+
+
+def convergence(
+    data: Ensemble,
+    methods: str | Sequence[str] | None = None,
+    sizes: Sequence[int] | None = None,
+    *,
+    tolerance: float = 0.05,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    samples: int | None = None,
+    device: Device = "auto",
+    workers: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """`importance` as smaller ensembles would give it, over a first dimension `runs`.
+
+    Each trains on 70 % of its size, and all are scored on the same test runs. Half the runs and all of them are
+    always among the `sizes`. As the half is a part of the whole, their difference is about the whole's own error.
+
+    `NAME.change` is the most that any of a method's shares of the variance moves from half the runs to all. An output
+    has `NAME.enough` runs if its best method reaches an R² of 0.7 and moves by at most `tolerance`. The consensus
+    is no guide here, as single trees go on moving long after the answer is known. `attrs["verdict"]` has it all in
+    words. The other arguments are those of `importance`.
+    """
+    chosen = choose(data, methods, settings, samples, False, device, seed)
+    check_number("tolerance", tolerance, 1e-6, 1)
+    runs, half = len(data), (len(data) + 1) // 2
+    if half < FEWEST_RUNS:
+        raise DataError(f"Convergence needs at least {2 * FEWEST_RUNS} runs, so that half of them can be fitted.")
+    given = [max(FEWEST_RUNS, round(share * runs)) for share in SIZES] if sizes is None else np.ravel(sizes).tolist()
+    sizes = sorted({half, runs, *(check_count("Each size", size, FEWEST_RUNS, runs) for size in given)})
+    ((train, test),) = splits(data, None, seed)
+    plans = [[TrainTestSplit(train[: round(len(train) * size / runs)], test)] for size in sizes]
+    each = [gathered(chosen, found) for found in run_trials(data, chosen, plans, False, workers)]
+    arrays = {kind: np.stack([one[kind] for one in each]) for kind in each[0]}
+
+    names = [method.name for method in chosen]
+    flat = constant(data.y)
+    before, after = (of_variance(names, one["importance"]) for one in (each[sizes.index(half)], each[-1]))
+    change = np.abs(after - before).max(axis=1)
+    r2 = np.nan_to_num(each[-1]["r2"], nan=-np.inf)
+    moved = change[r2.argmax(axis=0), np.arange(len(flat))]
+    fits = r2.max(axis=0) >= GOOD_FIT
+    enough = flat | (fits & (moved <= tolerance))
+    passed = bool(flat.all() or enough[~flat].mean() >= MOST_OF)
+    verdict = _verdict(passed, runs, fits[~flat], moved[~flat], tolerance)
+    if slow := [name for name, own in zip(names, change[:, enough & ~flat], strict=True) if _mostly(own > tolerance)]:
+        verdict += f" Even where there are enough, the shares by {listing(slow, len(slow))} were mostly still moving."
+    arrays |= {"change": change, "constant": flat, "enough": enough}
+    about = {"verdict": verdict, "enough": int(passed), "tolerance": tolerance, "test_runs": len(test)}
+    return labelled(data.layout, data.units, arrays, {"runs": sizes, "method": names, "input": data.inputs}, **about)
+
+
+def _mostly(true: np.ndarray) -> bool:
+    return bool(2 * true.sum() > len(true))
+
+
+def _verdict(passed: bool, runs: int, fits: np.ndarray, moved: np.ndarray, tolerance: float) -> str:
+    if not len(fits):
+        return "No output varies, so there is nothing to rank."
+    moving = fits & ~(moved <= tolerance)
+    settled = int((fits & ~moving).sum())
+    shortfall = "enough only in part" if settled else "not enough"
+    sentences = [f"{runs:,} runs are {'enough' if passed else shortfall}."]
+    if settled:
+        sentences.append(
+            f"For {settled:,} of {counted(len(fits), 'varying output')}, the best method fits well, and its shares "
+            f"moved by at most {tolerance:g} from half the runs to all."
+        )
+    if moving.any():
+        sentences.append(f"For {counted(int(moving.sum()), 'output')}, the best method's shares were still moving.")
+    if not passed and np.isfinite(moved[moving]).any():
+        # Errors fall as the root of the number of runs.
+        needed = runs * (np.nanmedian(moved[moving]) / tolerance) ** 2
+        to_one_digit = float(f"{needed:.1g}")
+        sentences.append(f"Roughly {max(to_one_digit, 2 * runs):,.0f} runs would settle most such shares.")
+    if not fits.all():
+        sentences.append(
+            f"For {counted(int((~fits).sum()), 'output')}, no method reached a held-out R² of {GOOD_FIT}. "
+            "More runs may mend that, unless the cause is noise."
+        )
+    return " ".join(sentences)

@@ -1,0 +1,149 @@
+"""Sensitivity within the region that is not ruled out, where the inputs depend on each other.
+
+Mixing two of its points would leave the region, so Sobol's sample does not serve. Nothing is predicted outside it.
+"""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from emulators.core.devices import shrinking
+from emulators.data.names import Names
+from emulators.data.reading import Rows, as_matrix
+from emulators.emulator import Emulator, drawn_space
+from emulators.errors import DataError, check_count, check_number, check_type, counted, listing, warn
+from emulators.sensitivity.analysis import REPLICATES, SensitivityProblem, shares, varies, verdict
+
+FEWEST_POINTS = 200
+FEWEST_MOVED = 2048
+MOST_TRIES = 60
+TRIAL_VALUES = 2**23
+
+
+@shrinking
+def nroy_sensitivity(
+    emulator: Emulator,
+    region: xr.Dataset | Rows,
+    n: int = 16_384,
+    *,
+    inside: Callable[[np.ndarray], ArrayLike] | None = None,
+    outputs: Names | None = None,
+    tolerance: float = 0.05,
+    seed: int = 0,
+) -> xr.Dataset:
+    """The shares of each output's variance over a region that go with each input, laid out as those of `sobol`.
+
+    `first` is what would go if the input were known, and includes what it tells of the other inputs.
+    `total` is what would stay if all the others were known. With dependent inputs, it can be the smaller.
+
+    Args:
+        emulator: Any emulator with the region's inputs. It need not be the one that was matched.
+        region: A result of `history_match` or `within_limits`, or the points as rows.
+        n: The most points to use. `total` takes a quarter of them, or 2,048 if that is more.
+        inside: From an array (rows, inputs) to whether each row is in the region. `total` needs it,
+            and takes the points to be uniform over the region.
+    """
+    check_type("emulator", emulator, Emulator)
+    n = check_count("n", n, FEWEST_POINTS)
+    check_number("tolerance", tolerance, 0, 1)
+    match = region if isinstance(region, xr.Dataset) and "points" in region and "input" in region.dims else None
+    points, _ = as_matrix(region if match is None else match["points"], emulator.inputs)
+    if len(points) < FEWEST_POINTS:
+        raise DataError(
+            f"Sensitivity within a region needs at least {FEWEST_POINTS} of its points, and there "
+            f"{'is' if len(points) == 1 else 'are'} {len(points)}. Judge more candidates, or keep more of them."
+        )
+    if missing := int((~np.isfinite(points)).any(axis=1).sum()):
+        raise DataError(f"An input is missing in {counted(missing, 'point')} of the region.")
+    analysis = SensitivityProblem(emulator, outputs, drawn_space(emulator, match), seed)
+    n = min(n, len(points)) // REPLICATES * REPLICATES
+    analysis.check_size(n, n * (len(emulator.inputs) + len(analysis.outputs)))
+    x = emulator.tensor(points[analysis.rng.choice(len(points), n, replace=False)])
+
+    with torch.no_grad():
+        analysis.allow_float32(x)
+        y = analysis.predict(x)
+        analysis.refuse_undefined(y)
+        analysis.watch(x)
+        centred = (y - y[0]) - (y - y[0]).mean(dim=0)
+        variances = _by_replicate(centred.square())[:, None]
+        variance = variances.mean(dim=(0, 1))
+        varying = varies(variance, y[0])
+        explained = torch.stack([_explained(column, centred) for column in x.T], dim=1)
+        indices = shares("first", explained, variances, varying)
+        if inside is not None:
+            some = slice(max(FEWEST_MOVED, n // (4 * REPLICATES) * REPLICATES))
+            analysis.check_size(x[some].numel(), x[some].numel() * y.shape[1])
+            with warnings.catch_warnings():
+                # `inside` is asked about many trial points, which are no part of the result.
+                warnings.filterwarnings("ignore", "The emulator extrapolates")
+                left = _left(analysis, x[some], y[some], inside)
+            analysis.refuse_undefined(left)
+            indices |= shares("total", left, _by_replicate(centred[some].square())[:, None], varying)
+    variables = {**indices, "variance": variance * varying, **verdict(indices, tolerance)}
+    return analysis.result("nroy", variables, samples=n, tolerance=tolerance)
+
+
+def _by_replicate(values: Tensor) -> Tensor:
+    return values.unflatten(0, (REPLICATES, -1)).mean(dim=1)
+
+
+def _explained(values: Tensor, y: Tensor) -> Tensor:
+    """The variance of the centred outputs' mean given one input (replicates, outputs), over bins of equal count.
+
+    Each point is multiplied by the mean of the others in its bin, which has none of the bias of squaring that mean.
+    """
+    n = len(values)
+    bins = min(64, int(n**0.5 / 2))
+    # Equal values share a bin.
+    place = torch.searchsorted(values.sort().values, values.contiguous()) * bins // n
+    sums = y.new_zeros(bins, y.shape[1]).index_add_(0, place, y)
+    counts = y.new_zeros(bins).index_add_(0, place, torch.ones_like(values))[place, None]
+    products = _by_replicate(y * (sums[place] - y) / (counts - 1).clamp_min(1)) + y.square().mean(dim=0) / (n - 1)
+    # A point also counts in the others' means, which doubles its sway on the estimate.
+    square = _by_replicate((sums[place] / counts).square())
+    spread = 2 * products - square
+    return (spread - spread.mean(dim=0) + products.mean(dim=0)) * (values != values[0]).any()
+
+
+def _left(analysis: SensitivityProblem, x: Tensor, y: Tensor, inside: Callable[[np.ndarray], ArrayLike]) -> Tensor:
+    """Jansen's estimator (replicates, inputs, outputs), with each input drawn again until the point is in the region.
+
+    A point that finds no such draw stays put. The region is thin there, so little is lost.
+    """
+    n, inputs = x.shape
+    drawn, everyone = x.clone(memory_format=torch.contiguous_format), torch.arange(n * inputs, device=x.device)
+    waiting = everyone
+    for _ in range(MOST_TRIES):
+        trials = analysis.place(torch.from_numpy(analysis.rng.random((n, inputs))[:, analysis.by_name]))
+        parts = waiting.split(max(1, TRIAL_VALUES // inputs))
+        kept = torch.cat([_judged(inside, _moved(x, trials, part)) for part in parts])
+        drawn.view(-1)[waiting[kept]] = trials.flatten()[waiting[kept]]
+        if not len(waiting := waiting[~kept]):
+            break
+    stuck = torch.bincount(waiting % inputs, minlength=inputs).cpu().numpy() > n / 10
+    if stuck.any():
+        warn(
+            f"The region is too thin along {listing(np.array(analysis.space.names)[stuck])} "
+            "for most draws to land in it, so their total indices are too low."
+        )
+    changes = torch.stack([analysis.predict(_moved(x, drawn, everyone[i::inputs])) - y for i in range(inputs)], dim=1)
+    return _by_replicate(changes.square() / 2)
+
+
+def _moved(x: Tensor, values: Tensor, places: Tensor) -> Tensor:
+    """For each of these flat positions, its row of `x` with that one entry taken from `values`."""
+    inputs = x.shape[1]
+    return x[places // inputs].scatter_(1, places[:, None] % inputs, values.flatten()[places, None])
+
+
+def _judged(inside: Callable[[np.ndarray], ArrayLike], rows: Tensor) -> Tensor:
+    verdicts = np.asarray(inside(rows.cpu().numpy()))
+    if verdicts.shape != (len(rows),) or verdicts.dtype != bool:
+        raise DataError("inside must return true or false for each row that it is given.")
+    return torch.tensor(verdicts, device=rows.device)

@@ -1,0 +1,1 @@
+"""Training: fitting an emulator, tuning its hyperparameters, and deriving further outputs."""

@@ -1,0 +1,261 @@
+"""Three ways to hold runs out. Each result names its method, since they are not equally strict."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from emulators.core.progress import progress
+from emulators.core.types import Floats
+from emulators.data.ensemble import LARGE_TABLE, Ensemble
+from emulators.data.folds import assign_folds, order_by_inputs
+from emulators.data.held_out import HeldOutErrors
+from emulators.data.sums import with_sums
+from emulators.emulator import Emulator
+from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_type, counted, warn
+from emulators.models import MODELS
+from emulators.models.base import LEAVE_ONE_OUT, HeldOut
+from emulators.models.scaling import InputScaler
+from emulators.models.table import FOLDS
+from emulators.training.pipeline import fit_emulator
+from emulators.validation.scores import score
+
+MOST_OVERLAP = 0.01
+"""The share of test rows that may be training rows in disguise, where they cannot all be found."""
+
+
+def leave_one_out(emulator: Emulator) -> xr.Dataset:
+    """Predict each run from the others, in closed form, and record it in `emulator.validation`.
+
+    The hyperparameters were fitted on all runs, so these scores flatter. `k_fold` does not. Only a GP of scalars has
+    a closed form. Any other emulator gives the fit's own held-out scores, and `attrs["label"]` says what they are.
+    """
+    data = check_type("emulator", emulator, Emulator).training_data()
+    if MODELS[emulator.chosen_model].closed_form and not (emulator.fields or data.sampled_from):
+        _record(emulator, data, *_on_host(*emulator.predictor.leave_one_out()), "leave_one_out", LEAVE_ONE_OUT)
+    return emulator.validation["leave_one_out"]
+
+
+def record_held_back(emulator: Emulator, held_out: HeldOut | None, validation: Ensemble | None) -> None:
+    """Keep the fit's held-out errors. Score the caller's validation rows, or else those that the model held back."""
+    method = "leave_one_out" if MODELS[emulator.model].closed_form else "held_back"
+    if held_out:
+        rows = emulator.training_data().take(held_out.rows.cpu().numpy())
+        moments = _on_host(held_out.mean, held_out.variance)
+        emulator.held_out = HeldOutErrors.of(rows, emulator.layout, *moments, held_out.label)
+        if validation is None or method == "leave_one_out":
+            _record(emulator, rows, *moments, method, held_out.label)
+    if validation is not None:
+        label, x = "validation rows, which may have guided the fit", validation.columns(emulator.inputs)
+        with torch.no_grad():
+            moments = _on_host(*emulator.moments(emulator.tensor(x)))
+        _record(emulator, validation, *moments, "held_back", label)
+        if not held_out:
+            rows = replace(validation, space=emulator.space, x=x)
+            emulator.held_out = HeldOutErrors.of(rows, emulator.layout, *moments, label)
+
+
+def held_out_errors(emulator: Emulator) -> HeldOutErrors | None:
+    """Those that the fit kept. A wrapped function has none. For a checkpoint of format 1, they are made now."""
+    if emulator.held_out or (data := emulator.data) is None:
+        return emulator.held_out
+    recorded = emulator.strictest_validation(emulator.outputs)
+    if recorded is not None and recorded.attrs["method"] != "leave_one_out" and not emulator.fields:
+        rows = pd.Index(data.members).get_indexer_for(recorded["member"].to_numpy())
+        if len(rows) == recorded.sizes["member"] and rows.min() >= 0:
+            mean, sd = (recorded[key].sel(output=emulator.outputs).to_numpy() for key in ("predicted", "sd"))
+            emulator.held_out = HeldOutErrors.of(data.take(rows), emulator.layout, mean, sd, recorded.attrs["label"])
+            return emulator.held_out
+    # Such a GP's variance was not calibrated, so nor is that of its refits.
+    runs, folds = data.take(np.arange(len(data))), min(FOLDS, len(np.unique(data.groups)))
+    with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
+        mean, sd, _ = _refitted(replace(emulator, data=runs), folds, shuffle=True, seed=0, refit=False)
+    emulator.held_out = HeldOutErrors.of(runs, emulator.layout, mean, sd, f"{folds}-fold, refitted for each fold")
+    return emulator.held_out
+
+
+def _record(emulator: Emulator, data: Ensemble, mean: Floats, sd: Floats, method: str, label: str) -> None:
+    emulator.validation[method] = scored(emulator, data, emulator.outputs, mean, sd, method, label)
+
+
+def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: int = 0) -> xr.Dataset:
+    """Refit everything without each fold in turn, and record the result in `emulator.validation`.
+
+    With `shuffle=False`, a run's fold is its position modulo `folds`. A tuned emulator keeps its recorded scores.
+    """
+    data = check_type("emulator", emulator, Emulator).training_data()
+    mean, sd, fold = _refitted(emulator, folds, shuffle=shuffle, seed=seed)
+    result = scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
+    result = result.assign(fold=("member", fold))
+    if any("tuned" in one.attrs for one in emulator.validation.values()):
+        warn("The settings were tuned on these runs, so these scores flatter. Those in emulator.validation do not.")
+        return result.assign_attrs(label=f"{result.attrs['label']}, but flattered by settings tuned on all runs")
+    emulator.validation["k_fold"] = result
+    return result
+
+
+def _refitted(emulator: Emulator, folds: int, **options: Any) -> tuple[Floats, Floats, np.ndarray]:
+    """Each run's mean and sd from the refit without its fold, and that fold."""
+    data = emulator.training_data()
+    mean, sd = np.full((2, len(data), emulator.layout.size), np.nan)
+    fold = np.zeros(len(data), dtype=np.intp)
+    for i, (refit, held) in enumerate(refits(emulator, folds, **options)):
+        with torch.no_grad():
+            moments = refit.moments(refit.tensor(data.x[held]))
+        cells = np.ix_(held, np.array(emulator.positions(refit.outputs)))
+        mean[cells], sd[cells] = _on_host(*moments)
+        fold[held] = i
+    return mean, sd, fold
+
+
+def refits(
+    emulator: Emulator, folds: int, *, shuffle: bool, seed: int, refit: bool = True
+) -> Iterator[tuple[Emulator, np.ndarray]]:
+    """For each fold, the emulator as it would be without it, and a mask of its runs."""
+    emulator, sums = emulator.underived, emulator.derived
+    data = emulator.training_data()
+    if data.sampled_from:
+        raise EmulatorError(
+            f"This emulator holds only {len(data):,} of its {data.sampled_from:,} training rows, so it cannot be "
+            "refitted. Test it on other rows with holdout."
+        )
+    fold = assign_folds(_by_inputs(data) if shuffle else data.groups, folds, shuffle=shuffle, seed=seed)
+    with progress("Cross-validating", int(folds)) as update:
+        for i in range(int(folds)):
+            update(i)
+            try:
+                without, _ = fit_emulator(
+                    data.take(fold != i),
+                    emulator.specs,
+                    emulator.model,
+                    emulator.settings,
+                    emulator.seed,
+                    emulator.device,
+                    components=emulator.given_components,
+                    refit=refit,
+                )
+            except EmulatorError as error:
+                raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
+            yield without.with_sums(sums), fold == i
+
+
+def _by_inputs(data: Ensemble) -> np.ndarray:
+    """The groups, numbered by their inputs, so that no order of rows or columns changes the folds."""
+    order = order_by_inputs(data.x, data.inputs)
+    groups = np.empty_like(order)
+    groups[order] = pd.factorize(data.groups[order])[0]
+    return groups
+
+
+def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
+    """Score on other runs. Any that the emulator was trained on are left out."""
+    return score_unseen(emulator, unseen_runs(emulator, data))
+
+
+def unseen_runs(emulator: Emulator, data: Ensemble) -> Ensemble:
+    unseen = is_unseen(check_type("emulator", emulator, Emulator), check_type("data", data, Ensemble))
+    if not unseen.any():
+        raise DataError("The emulator was trained on all of these runs, so they cannot test it.")
+    if seen := int((~unseen).sum()):
+        _report_overlap(emulator.training_data(), seen, len(data))
+        data = data.take(unseen)
+    return data
+
+
+def score_unseen(emulator: Emulator, data: Ensemble) -> xr.Dataset:
+    """As `holdout`, for rows that a split has already set apart."""
+    data = with_sums(data, emulator.derived, emulator.layout)
+    columns = emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
+    mean, sd = emulator.predict_columns(data.columns(emulator.inputs))
+    if data.outputs != emulator.outputs:
+        mean, sd = mean[:, columns], sd[:, columns]
+    other_cells = "cell" in data.labels and not shared_cells(emulator, data).any()
+    label = "separate test cells" if other_cells else "separate test runs"
+    return scored(emulator, data, data.outputs, mean, sd, "holdout", label)
+
+
+def _report_overlap(trained: Ensemble, seen: int, total: int) -> None:
+    """Where only a sample of the training rows is held, each one found stands for many that cannot be."""
+    if not trained.sampled_from:
+        warn(f"Left {counted(seen, 'run')} out of the test, since the emulator was trained on them.")
+        return
+    likely = min(total, seen * trained.sampled_from // len(trained))
+    found = (
+        f"The emulator holds {len(trained):,} of its {trained.sampled_from:,} training rows, and the test rows "
+        f"include {seen:,} of those. So it was trained on about {likely:,} of the {total:,}"
+    )
+    if likely > MOST_OVERLAP * total:
+        raise DataError(f"{found}, and cannot tell which. Test it on other cells, or on years that it has not seen.")
+    warn(f"{found}. Only those that were found are left out.")
+
+
+def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
+    """Which runs have inputs that no training run has, even if one file was saved with fewer digits.
+
+    A row of another cell is another run, even where the two share their drivers.
+    """
+    unseen = ~shared_cells(emulator, data)
+    if not unseen.all():
+        unseen[~unseen] = _has_new_inputs(emulator, data.columns(emulator.inputs)[~unseen])
+    return unseen
+
+
+def shared_cells(emulator: Emulator, data: Ensemble) -> np.ndarray:
+    """Which rows lie in a cell of the training rows that it holds. Where cells cannot be compared, any row may."""
+    if emulator.data is None:
+        return np.zeros(len(data), dtype=bool)
+    own, other = emulator.data.labels, data.labels
+    if "cell" in own and "cell" in other and ("lon" in own) == ("lon" in other):
+        return np.isin(other["cell"], own["cell"])
+    return np.ones(len(data), dtype=bool)
+
+
+def _has_new_inputs(emulator: Emulator, x: Floats) -> np.ndarray:
+    scaler, trained = InputScaler(emulator.space), emulator.training_data()
+    seen = trained.columns(emulator.inputs)
+    if (trained.sampled_from or len(seen)) > LARGE_TABLE:
+        boxes, others = _boxes(scaler, seen), _boxes(scaler, x)
+        return ~np.any([pd.Index(one).isin(known) for one, known in zip(others, boxes, strict=True)], axis=0)
+    from scipy.spatial import KDTree
+
+    known, points = (scaler(torch.tensor(one)).nan_to_num(1e9) for one in (seen, x))
+    # So close that a truly new run falls there about once in a thousand times.
+    tolerance = min(1e-3, (1e-3 / len(seen)) ** (1 / seen.shape[1]) / 2)
+    return KDTree(known).query(points, p=np.inf, distance_upper_bound=tolerance)[0] > tolerance
+
+
+def _boxes(scaler: InputScaler, x: Floats) -> np.ndarray:
+    """(3, rows): a hash of the small box that holds each row, on three staggered grids.
+
+    A row and its rounded copy share a box on at least one. The boxes are far smaller than the tolerance for
+    a design, as a cell's years lie close together; and smaller still with few inputs, where rows are crowded.
+    """
+    boxes = max(2e4, 1e11 ** (1 / x.shape[1]))
+    factors = np.random.default_rng(0).integers(0, 2**62, x.shape[1]) * 2 + 1
+    hashes = np.empty((3, len(x)), dtype=np.int64)
+    for start in range(0, len(x), 4096):
+        # Thirds of a box, from an origin that no round number falls on.
+        thirds = (scaler(torch.tensor(x[start : start + 4096])).nan_to_num_(1e3) * (3 * boxes) + 0.4142).numpy()
+        for shift in range(3):
+            hashes[shift, start : start + 4096] = np.floor((thirds + shift) * (1 / 3)).astype(np.int64) @ factors
+    return hashes
+
+
+def scored(
+    emulator: Emulator, data: Ensemble, outputs: Sequence[str], mean: Floats, sd: Floats, method: str, label: str
+) -> xr.Dataset:
+    layout = emulator.layout.select(outputs)
+    result = score(data.on(layout), mean, sd, data.members, outputs, emulator.units_of(outputs), layout)
+    labels = {name: ("member", values) for name, values in data.labels.items()}
+    choice = {"choice": emulator.choice.reason} if emulator.choice else {}
+    return result.assign_coords(labels).assign_attrs(method=method, label=label, **choice)
+
+
+def _on_host(mean: Tensor, variance: Tensor) -> tuple[Floats, Floats]:
+    return mean.cpu().numpy(), variance.sqrt().cpu().numpy()

@@ -1,1 +1,0 @@
-"""A study folder, carried through successive waves."""

@@ -1,0 +1,125 @@
+"""Reading what `data` names, as runs, a grid or a stream, and finding the rows that can test an emulator."""
+
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from emulators.data.ensemble import Ensemble
+from emulators.data.grids.joining import as_trained
+from emulators.data.grids.reading import read_grid
+from emulators.data.grids.sources import has_cell_years
+from emulators.data.grids.splitting import split_cells
+from emulators.data.grids.streaming import stream
+from emulators.data.io.sources import read_table
+from emulators.data.reading import read
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError
+from emulators.validation.cross_validation import is_unseen, shared_cells
+from emulators.workflows.config import DataKeys, RowsKeys, SplitKeys, StudyKeys, as_text, overridden, paths
+
+_SHARED = ("inputs", "outputs", "space", "where", "units", "keep_extremes")
+_FOR_RUNS = ("key", "weights", "periods")
+_FOR_GRIDS = ("rename", "disturbed", "initial_year", "biome", "split")
+
+
+class Sides(NamedTuple):
+    train: Ensemble
+    validation: Ensemble | None = None
+    test: Ensemble | None = None
+
+
+def is_grid(data: DataKeys | RowsKeys, default: bool | None = None) -> bool:
+    """With no `default`, the files decide, unless a key is given that only runs have."""
+    items = data.path if isinstance(data.path, list) else [data.path]
+    scenarios = any(isinstance(item, dict) for item in items)
+    if scenarios and data.grid is False:
+        raise EmulatorError("data.path names scenarios, which only a grid has. Leave data.grid out.")
+    if scenarios or data.grid is not None:
+        return scenarios or bool(data.grid)
+    if default is not None:
+        return default
+    return all(getattr(data, key, None) is None for key in _FOR_RUNS) and has_cell_years(paths(data.path))
+
+
+def has_cells(emulator: Emulator) -> bool:
+    return "cell" in emulator.training_data().labels
+
+
+def refuse_keys(data: DataKeys | RowsKeys, keys: tuple[str, ...], reason: str) -> None:
+    for key in keys:
+        if getattr(data, key) is not None:
+            raise EmulatorError(f"data.{key} {reason}")
+
+
+def read_ensemble(data: Any, collapsed: str | None = None) -> Ensemble:
+    """The runs that any command's `data` keys name."""
+    return read(as_text(data.path), collapsed=collapsed, **_options(data, _FOR_RUNS))
+
+
+def _options(data: Any, own: tuple[str, ...]) -> dict[str, Any]:
+    options = {key: value for key, value in vars(data).items() if key in (*_SHARED, *own)}
+    return options | {key: as_text(options[key]) for key in ("inputs", "outputs")}
+
+
+def read_rows(data: DataKeys, collapsed: str | None = None) -> Ensemble:
+    if not data.stream:
+        refuse_keys(data, ("scratch",), "is for a stream. Add data.stream=true.")
+    if not (data.stream or is_grid(data)):
+        refuse_keys(data, _FOR_GRIDS, "is for rows that are cells. Add data.grid=true.")
+        return read_ensemble(data, collapsed)
+    refuse_keys(data, _FOR_RUNS, "is for a table of runs, not for a grid or a stream.")
+    source = as_text(data.path)
+    options = _options(data, _FOR_GRIDS)
+    return stream(source, scratch=data.scratch, **options) if data.stream else read_grid(source, **options)
+
+
+def read_sides(study: StudyKeys) -> Sides:
+    """A grid or a stream is split. A table of runs is all for training."""
+    data = study.data if study.data.stream else replace(study.data, grid=is_grid(study.data))
+    if data.grid and not is_grid(study.data, False):
+        print("data.path is read as a grid, as its places repeat over time. data.grid=false reads it as runs.")
+    if data.stream or data.grid:
+        return _split(read_rows(data), study.split)
+    if key := overridden("split") or (study.split.held_out_scenarios and "split.held_out_scenarios"):
+        raise EmulatorError(f"{key} divides cells. Add data.grid=true, or choose runs with data.where.")
+    return Sides(read_rows(data, study.failures.collapsed))
+
+
+def _split(rows: Ensemble, split: SplitKeys) -> Sides:
+    train, *others = split_cells(rows, **asdict(split) | {"held_out_scenarios": as_text(split.held_out_scenarios)})
+    return Sides(train, *(side if len(side) else None for side in others))
+
+
+def read_test(study: StudyKeys, emulator: Emulator) -> Ensemble | None:
+    """The rows of `data.path` to score on. Of the grid that the emulator learned from, those are its test cells."""
+    grid = is_grid(study.data, has_cells(emulator))
+    fitted = [name for name in emulator.outputs if name not in emulator.derived]
+    outputs = study.data.outputs or (fitted if grid or study.data.stream else _present(study.data, emulator) or fitted)
+    data = replace(study.data, **as_trained(emulator.data if grid else None, vars(study.data)))
+    rows = read_rows(
+        replace(data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid),
+        study.failures.collapsed,
+    )
+    if _learned_from(emulator, rows):
+        # The test cells have every scenario, and these files need not have those that were held out.
+        recorded = emulator.config.get("split", asdict(study.split)) | {"held_out_scenarios": []}
+        test = _split(rows, SplitKeys(**recorded)).test
+        if test is not None and not _learned_from(emulator, test):
+            print("The emulator was trained on part of data.path, so it is scored on the test side of its split.")
+            return test
+    if is_unseen(emulator, rows).any():
+        return rows
+    print("The emulator was trained on all the runs in data.path, so it keeps the scores that it was saved with.")
+    return None
+
+
+def _learned_from(emulator: Emulator, rows: Ensemble) -> bool:
+    """Whether rows that can be split share a cell with the training rows, or else are a stream that shares a row."""
+    if "cell" in rows.labels and has_cells(emulator):
+        return bool(shared_cells(emulator, rows).any())
+    return rows.stream is not None and not is_unseen(emulator, rows).all()
+
+
+def _present(data: DataKeys, emulator: Emulator) -> list[str]:
+    tables = [read_table(path, along=[data.key or "", *emulator.inputs]) for path in paths(data.path)]
+    columns = {name for table in tables for name in (*table.names, *table.fields)}
+    return [name for name in emulator.outputs if name in columns]

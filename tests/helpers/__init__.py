@@ -1,0 +1,1 @@
+"""Synthetic data, reference answers and small tools that several test files share."""
