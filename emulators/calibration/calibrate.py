@@ -1,7 +1,7 @@
-"""Bayesian calibration: `calibrate` and `mcmc`, after the variational cost of Raoult et al., and their warnings."""
+"""Bayesian calibration with the variational cost of Raoult et al.: `calibrate`, `mcmc` and their warnings."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -29,14 +29,195 @@ from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, counted, listing, warn
 from emulators.simulators.sites import Sites
 
+Calibrated: TypeAlias = Emulator | Mapping[str, Emulator] | Simulator | Sites | Target
+
+MOST_STARTS = 256
+MOST_NUMBERS = 10**8
+"""That chains of a given length may hold."""
+FEW_CHAINS = 64
+"""For each site's own fit. A simulator's joint fit has twice as many."""
 RIVAL_COST = 3
 """Another optimum matters if its cost is within this of the best: a twentieth of the density."""
 RIVAL_DISTANCE = 4
 """In the Hessian's standard deviations."""
+AMBIGUITIES = r"The observations do not identify |\d+ starts? ended at another optimum"
+"""The warnings that concern the parameters alone, and are no fault in a projection of outputs."""
 
 
-def ambiguities(result: xr.Dataset, fit: ParameterFit) -> list[str]:
-    """Where one number would not describe a parameter."""
+@torch.inference_mode(False)
+def calibrate(
+    model: Calibrated,
+    observations: Any = None,
+    *,
+    space: SpaceLike | None = None,
+    inputs: Names | None = None,
+    fixed: Mapping[str, float] | None = None,
+    prior: Mapping[str, float] | None = None,
+    prior_sd: Mapping[str, float] | None = None,
+    prior_covariance: Covariance | None = None,
+    observation_covariance: Covariance | Mapping[str, Covariance] | None = None,
+    streams: Names | None = None,
+    sd: Sd = None,
+    errors: str = "checked",
+    method: str | None = None,
+    each_site: bool = True,
+    default_run: Source | None = None,
+    starts: int = 8,
+    steps: int | None = None,
+    walkers: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Bayesian calibration: the parameters that best fit the observations and the prior, and their posterior.
+
+    Args:
+        model: An emulator, or one for each site by name; a simulator in torch; or `simulators.sites.Sites`.
+        observations: For an emulator, what `Observations.read` takes, or that for each site by name. For a simulator,
+            a table or NetCDF file with a column for each stream, or one for each site by name.
+        space: A simulator's parameters; or other bounds for an emulator's.
+        inputs: The parameters to calibrate, as names or patterns. The others stay at their defaults.
+        fixed: Values at which to hold parameters.
+        prior: Prior means by name. Otherwise each is the default, or the middle of the range.
+        prior_sd: By name, in the parameter's units; `inf` is flat. Otherwise 40 % of the range.
+        prior_covariance: The matrix B, in place of `prior_sd`.
+        observation_covariance: The matrix R, in place of the observations' sd; or one for each site by name.
+        streams: Which of a simulator's streams to fit. By default, all that the table has.
+        sd: The error of a simulator's streams: a number or a column's name, or these by stream.
+        errors: `checked` widens the observations' errors, and counts correlated values for less, where the
+            residuals reject what was stated. `stated` takes them as given.
+        method: How the optimum is found: `hessian`, by gradients; or `sampled`, the default where there are none.
+        each_site: Whether also to calibrate each site alone, if there are several.
+        default_run: A NetCDF file or Dataset of the simulator's own outputs at its defaults, to measure the gain from.
+        starts: How many points to start from, the prior mean among them.
+        steps: The length of each chain, whose first quarter is dropped. By default, they run until they converge.
+        walkers: With `steps`, how many chains. By default four for each parameter, and at least 32.
+        seed: For the starts and the samples.
+
+    Returns:
+        A Dataset with `samples` over (chain, draw, input); from them `quantiles` over (level, input), and `mean`, `sd`,
+        `narrowing`, `identified`, `r_hat` and `ess` over `input`; the optimum `best` over `input`; the same for each
+        site as `site_best` and so on; and the fit, as `observed`, `before` and `after` over `value`.
+        docs/calibration.md lists them all.
+
+    Raises:
+        DataError: If the observations name no output of the model, or a value has no error at all.
+        EmulatorError: If an option is out of range, no parameter is left free, or the model gives no finite value.
+
+    Example:
+        >>> square = em.from_function(lambda x: x**2, {"a": (0, 1)})
+        >>> result = em.calibrate(square, {"name": ["y"], "value": [0.25], "sd": [0.02]})
+        >>> round(result["best"].item(), 3), round(result["hessian_sd"].item(), 3)
+        (0.5, 0.02)
+    """
+    target = target_of(model, observations, space, streams, sd)
+    background = Prior(target.space, target.device, inputs, fixed, prior, prior_sd, prior_covariance)
+    cost = Cost(target, background, observation_covariance)
+    checked, size = is_checked(cost, errors), len(background.mean)
+    starts, seed = check_count("starts", starts, 1, MOST_STARTS), check_count("seed", seed, 0)
+    walkers, steps = _chain_sizes(walkers, steps, size)
+    baseline = _default_run(target, default_run)
+    with numpy_on_one_thread():
+        points = None
+        if _by_gradient(cost, method):
+            points = np.vstack([background.mean, qmc.LatinHypercube(size, rng=seed).random(starts - 1)])[:, None]
+        chains = CHAINS if target.kind == "emulator" else 2 * FEW_CHAINS
+        fit, sampler = annealed_fit(cost, points, checked, seed, chains)
+        joint = Sampled(fit, sampler.sample(walkers, steps))
+        sites = _each_site(cost, fit, points, checked, seed) if each_site and len(target.sites) > 1 else None
+        target.check_range(background.complete(background.tensor(fit.optimum.point)))
+        result = posterior(joint, sites, baseline, checked, seed)
+        for message in _ambiguities(result, fit) + _faults(result, fit):
+            warn(message)
+    return result
+
+
+def mcmc(
+    model: Calibrated, observations: Any = None, *, steps: int = 2000, walkers: int | None = None, **options: Any
+) -> xr.Dataset:
+    """Markov chain Monte Carlo: `calibrate`, with chains of a given number and length.
+
+    Args:
+        model: As for `calibrate`.
+        observations: As for `calibrate`.
+        steps: The length of each chain, whose first quarter is dropped.
+        walkers: How many chains. By default four for each parameter, and at least 32.
+        **options: Any other keywords of `calibrate`.
+
+    Returns:
+        The result of `calibrate`. `sampled_mean`, `sampled_sd` and `sampled_quantiles` repeat its figures.
+
+    Raises:
+        EmulatorError: If the chains would hold over 100 million numbers, and wherever `calibrate` raises it.
+
+    Example:
+        >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
+        >>> em.mcmc(line, {"name": ["y"], "value": [0.5], "sd": [0.1]}, steps=100)["samples"].shape
+        (32, 75, 1)
+    """
+    result = calibrate(model, observations, steps=steps, walkers=walkers, **options)
+    return result.assign({f"sampled_{key}": result[key] for key in ("mean", "sd", "quantiles")})
+
+
+@torch.inference_mode(False)
+def target_of(model: Calibrated, observations: Any, space: SpaceLike | None, streams: Names | None, sd: Sd) -> Target:
+    """The model lined up with its observations. One that already is comes back as it is."""
+    if isinstance(model, Target):
+        return model
+    if isinstance(model, Emulator | Mapping):
+        if streams is not None or sd is not None:
+            raise EmulatorError("streams and sd are for a simulator. Give an emulator's errors with its observations.")
+        return EmulatedTarget(model, observations, space)
+    if not (isinstance(model, Sites) or callable(model)):
+        raise EmulatorError(f"Give an emulator or a simulator to calibrate, not {type(model).__name__}.")
+    return SimulatedTarget(model, observations, space, streams, sd)
+
+
+def is_checked(cost: Cost, errors: str) -> bool:
+    """Whether the observations' errors are to be checked against the residuals."""
+    check_choice("kind of errors", errors, ("checked", "stated"))
+    return errors == "checked" and not cost.matrices
+
+
+def _chain_sizes(walkers: int | None, steps: int | None, inputs: int) -> tuple[int | None, int | None]:
+    if steps is None:
+        if walkers is not None:
+            raise EmulatorError("walkers needs a number of steps, as in steps=2000.")
+        return None, None
+    steps = check_count("steps", steps, 20, MOST_NUMBERS // 32)
+    walkers = check_count("walkers", max(32, 4 * inputs) if walkers is None else walkers, 2)
+    if steps * walkers * inputs > MOST_NUMBERS:
+        raise EmulatorError(f"The chains would hold over {MOST_NUMBERS:,} numbers. Take fewer steps or walkers.")
+    return walkers, steps
+
+
+def _each_site(cost: Cost, joint: ParameterFit, starts: Floats | None, checked: bool, seed: int) -> Sampled:
+    if starts is not None:
+        starts = starts.repeat(len(cost.target.sites), axis=1)
+        starts[-1] = joint.optimum.point  # Often the best guess for any one site.
+    fit, sampler = annealed_fit(cost.for_each_site(), starts, checked, seed, FEW_CHAINS)
+    return Sampled(fit, sampler.settled())
+
+
+def _by_gradient(cost: Cost, method: str | None) -> bool:
+    check_choice("method", method or "hessian", ("hessian", "sampled"))
+    if method == "sampled":
+        return False
+    if (fault := laplace.gradient_fault(cost)) and method:
+        raise EmulatorError(f"{fault} Use method=sampled, or optimise if the model is slow.")
+    return not fault
+
+
+def _default_run(target: Target, source: Source | None) -> Floats | None:
+    if source is None:
+        return None
+    if not isinstance(target, EmulatedTarget):
+        raise EmulatorError("default_run is for an emulator. A simulator makes its own.")
+    if (opened := as_variables(source)) is None:
+        raise DataError("default_run must be a NetCDF file or a Dataset, with a variable for each observed output.")
+    return target.at_values(opened[0], "The default run")
+
+
+def _ambiguities(result: xr.Dataset, fit: ParameterFit) -> list[str]:
+    """Warnings that one number would not describe a parameter. `AMBIGUITIES` matches each."""
     names = result["input"].to_numpy()
     found = []
     if len(loose := names[~result["identified"].to_numpy()]):
@@ -52,7 +233,7 @@ def ambiguities(result: xr.Dataset, fit: ParameterFit) -> list[str]:
     return found
 
 
-def faults(result: xr.Dataset, fit: ParameterFit) -> list[str]:
+def _faults(result: xr.Dataset, fit: ParameterFit) -> list[str]:
     """Signs that the model, its errors or the samples cannot be trusted."""
     names = result["input"].to_numpy()
     found = []
@@ -79,7 +260,8 @@ def _rivals(fit: ParameterFit) -> np.ndarray:
 def _misses(result: xr.Dataset, fit: ParameterFit) -> list[str]:
     """Errors that were widened more than a user would expect, and a misfit that is still too large for them."""
     cost, found = fit.cost, []
-    scalars = np.concatenate([[], *(one.rows for one in cost.target.series if one.stem is not None)]).astype(int)
+    families = (series.rows for series in cost.target.series if series.stem is not None)
+    scalars = np.concatenate([[], *families]).astype(int)
     if len(widened := scalars[cost.errors.added[scalars] > 0]):
         ratio = np.median((1 - cost.errors.added / result["error_sd"].to_numpy() ** 2)[widened] ** -0.5)
         found.append(
@@ -108,190 +290,3 @@ def rejected_misfit(fit: ParameterFit) -> float | None:
         squares = float(fit.cost.squares(fit.cost.prior.tensor(fit.optimum.point)[None]).sum())
     count = fit.cost.fits.used.sum()
     return float(np.sqrt(squares / count)) if squares > stats.chi2.isf(FALSE_ALARMS, count) else None
-
-
-Calibrated: TypeAlias = Emulator | Mapping[str, Emulator] | Simulator | Sites
-
-MOST_STARTS = 256
-MOST_NUMBERS = 10**8
-"""That chains of a given length may hold."""
-FEW_CHAINS = 64
-"""For each site's own fit. A simulator's joint fit has twice as many."""
-
-
-class CalibrationOptions(TypedDict, total=False):
-    """The keywords of `calibrate`, `mcmc` and `project`."""
-
-    space: SpaceLike | None
-    inputs: Names | None
-    fixed: Mapping[str, float] | None
-    prior: Mapping[str, float] | None
-    prior_sd: Mapping[str, float] | None
-    prior_covariance: Covariance | None
-    observation_covariance: Covariance | Mapping[str, Covariance] | None
-    streams: Names | None
-    sd: Sd
-    errors: str
-    method: str | None
-    each_site: bool
-    default_run: Source | None
-    starts: int
-    seed: int
-
-
-def calibrate(model: Calibrated, observations: Any = None, **options: Unpack[CalibrationOptions]) -> xr.Dataset:
-    """Bayesian calibration: the parameters that best fit the observations and the prior, and their posterior.
-
-    Args:
-        model: An emulator, or one for each site by name; a simulator in torch; or `simulators.sites.Sites`.
-        observations: For an emulator, what `Observations.read` takes, or that for each site by name. For a simulator,
-            a table or NetCDF file with a column for each stream, or one for each site by name.
-        space: A simulator's parameters; or other bounds for an emulator's.
-        inputs: The parameters to calibrate, as names or patterns. The others stay at their defaults.
-        fixed: Values at which to hold parameters.
-        prior: Prior means by name. Otherwise each is the default, or the middle of the range.
-        prior_sd: By name, in the parameter's units; `inf` is flat. Otherwise 40 % of the range.
-        prior_covariance: The matrix B, in place of `prior_sd`.
-        observation_covariance: The matrix R, in place of the observations' sd; or one for each site by name.
-        streams: Which of a simulator's streams to fit. By default, all that the table has.
-        sd: The error of a simulator's streams: a number or a column's name, or these by stream.
-        errors: `checked` widens the observations' errors, and counts correlated values for less, where the
-            residuals reject what was stated. `stated` takes them as given.
-        method: How the optimum is found: `hessian`, by gradients; or `sampled`, the default where there are none.
-        each_site: Also calibrate each site alone, if there are several. True by default.
-        default_run: A NetCDF file or Dataset of the simulator's own outputs at its defaults, to measure the gain from.
-        starts: How many points to start from, the prior mean among them. 8 by default.
-        seed: For the starts and the samples.
-
-    Returns:
-        `samples` over (chain, draw, input); from them `quantiles` over (level, input), and `sd`, `narrowing` and
-        `identified` over `input`; the optimum `best`; the same for each site as `site_best` and so on; and the fit.
-        docs/calibration.md lists them all.
-
-    Example:
-        >>> square = em.from_function(lambda x: x**2, {"a": (0, 1)})
-        >>> result = em.calibrate(square, {"name": ["y"], "value": [0.25], "sd": [0.02]})
-        >>> result["quantiles"].sel(level=[0.05, 0.95], input="a").round(2).values.tolist()
-        [0.46, 0.53]
-    """
-    return solve(cost_of(model, observations, options), options)
-
-
-def mcmc(
-    model: Calibrated,
-    observations: Any = None,
-    *,
-    steps: int = 2000,
-    walkers: int | None = None,
-    **options: Unpack[CalibrationOptions],
-) -> xr.Dataset:
-    """Markov chain Monte Carlo: `calibrate`, with chains of a given number and length.
-
-    Args:
-        model: As for `calibrate`, and likewise `observations` and the options.
-        steps: Of each chain. The first quarter is dropped.
-        walkers: How many chains. By default four for each parameter, and at least 32.
-
-    Returns:
-        The result of `calibrate`. `sampled_mean`, `sampled_sd` and `sampled_quantiles` repeat its figures.
-
-    Example:
-        >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
-        >>> em.mcmc(line, {"name": ["y"], "value": [0.5], "sd": [0.1]}, steps=100)["samples"].shape
-        (32, 75, 1)
-    """
-    steps = check_count("steps", steps, 20, MOST_NUMBERS // 32)
-    cost = cost_of(model, observations, options)
-    inputs = len(cost.prior.mean)
-    walkers = check_count("walkers", max(32, 4 * inputs) if walkers is None else walkers, 2)
-    if steps * walkers * inputs > MOST_NUMBERS:
-        raise EmulatorError(f"The chains would hold over {MOST_NUMBERS:,} numbers. Take fewer steps or walkers.")
-    result = solve(cost, options, walkers, steps)
-    return result.assign({f"sampled_{key}": result[key] for key in ("mean", "sd", "quantiles")})
-
-
-@torch.inference_mode(False)
-def cost_of(model: Calibrated, observations: Any, options: CalibrationOptions) -> Cost:
-    """With the errors as they are stated."""
-    for key in options:
-        check_choice("option", key, CalibrationOptions.__annotations__)
-    target = target_of(model, observations, options)
-    prior = Prior(
-        target.space,
-        target.device,
-        inputs=options.get("inputs"),
-        fixed=options.get("fixed"),
-        mean=options.get("prior"),
-        sd=options.get("prior_sd"),
-        covariance=options.get("prior_covariance"),
-    )
-    return Cost(target, prior, options.get("observation_covariance"))
-
-
-@torch.inference_mode(False)
-@numpy_on_one_thread()
-def solve(
-    cost: Cost,
-    options: CalibrationOptions,
-    walkers: int | None = None,
-    steps: int | None = None,
-    *,
-    for_outputs: bool = False,
-) -> xr.Dataset:
-    """Fit all sites together, and then each alone. `for_outputs` leaves out the warnings that are no fault there."""
-    target, prior, checked = cost.target, cost.prior, is_checked(cost, options)
-    count = check_count("starts", options.get("starts", 8), 1, MOST_STARTS)
-    seed = check_count("seed", options.get("seed", 0), 0)
-    default_run = _default_run(target, options.get("default_run"))
-    starts = None
-    if _by_gradient(cost, options.get("method")):
-        starts = np.vstack([prior.mean, qmc.LatinHypercube(len(prior.mean), rng=seed).random(count - 1)])[:, None]
-
-    fit, sampler = annealed_fit(cost, starts, checked, seed, CHAINS if target.kind == "emulator" else 2 * FEW_CHAINS)
-    joint, sites = Sampled(fit, sampler.sample(walkers, steps)), None
-    if len(target.sites) > 1 and options.get("each_site", True):
-        if starts is not None:
-            starts[-1] = fit.optimum.point  # Often the best guess for any one site.
-            starts = starts.repeat(len(target.sites), axis=1)
-        fit, sampler = annealed_fit(cost.for_each_site(), starts, checked, seed, FEW_CHAINS)
-        sites = Sampled(fit, sampler.settled())
-    target.check_range(prior.complete(prior.tensor(joint.fit.optimum.point)))
-    result = posterior(joint, sites, default_run, checked, seed)
-    for message in ([] if for_outputs else ambiguities(result, joint.fit)) + faults(result, joint.fit):
-        warn(message)
-    return result
-
-
-def is_checked(cost: Cost, options: CalibrationOptions) -> bool:
-    """Whether the observations' errors are to be checked against the residuals."""
-    check_choice("kind of errors", errors := options.get("errors", "checked"), ("checked", "stated"))
-    return errors == "checked" and not cost.matrices
-
-
-def _by_gradient(cost: Cost, method: str | None) -> bool:
-    check_choice("method", method or "hessian", ("hessian", "sampled"))
-    if method == "sampled":
-        return False
-    if (fault := laplace.gradient_fault(cost)) and method:
-        raise EmulatorError(f"{fault} Use method=sampled, or optimise if the model is slow.")
-    return not fault
-
-
-def target_of(model: Calibrated, observations: Any, options: CalibrationOptions) -> Target:
-    if isinstance(model, Emulator | Mapping):
-        if options.get("streams") is not None or options.get("sd") is not None:
-            raise EmulatorError("streams and sd are for a simulator. Give an emulator's errors with its observations.")
-        return EmulatedTarget(model, observations, options.get("space"))
-    if not (isinstance(model, Sites) or callable(model)):
-        raise EmulatorError(f"Give an emulator or a simulator to calibrate, not {type(model).__name__}.")
-    return SimulatedTarget(model, observations, options.get("space"), options.get("streams"), options.get("sd"))
-
-
-def _default_run(target: Target, source: Source | None) -> Floats | None:
-    if source is None:
-        return None
-    if not isinstance(target, EmulatedTarget):
-        raise EmulatorError("default_run is for an emulator. A simulator makes its own.")
-    if (opened := as_variables(source)) is None:
-        raise DataError("default_run must be a NetCDF file or a Dataset, with a variable for each observed output.")
-    return target.at_values(opened[0], "The default run")

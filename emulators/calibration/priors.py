@@ -31,11 +31,11 @@ class Prior:
         self,
         whole: Space,
         device: torch.device,
-        inputs: Names | None,
-        fixed: Mapping[str, float] | None,
-        mean: Mapping[str, float] | None,
-        sd: Mapping[str, float] | None,
-        covariance: Covariance | None,
+        inputs: Names | None = None,
+        fixed: Mapping[str, float] | None = None,
+        mean: Mapping[str, float] | None = None,
+        sd: Mapping[str, float] | None = None,
+        covariance: Covariance | None = None,
     ):
         self.held = _held(whole, inputs, fixed)
         if len(self.held) == len(whole):

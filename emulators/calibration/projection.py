@@ -4,11 +4,13 @@ A draw starts as one held-out run's errors. Its misfit to the observations is th
 other runs' errors are mixed in. Each run is scaled as if the regression had not seen it.
 """
 
+import inspect
+import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,22 +19,14 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.calibration import laplace
-from emulators.calibration.calibrate import (
-    Calibrated,
-    CalibrationOptions,
-    cost_of,
-    is_checked,
-    rejected_misfit,
-    solve,
-    target_of,
-)
+from emulators.calibration.calibrate import AMBIGUITIES, Calibrated, calibrate, is_checked, rejected_misfit, target_of
 from emulators.calibration.cost import Cost, Errors, MisfitCovariance
 from emulators.calibration.emulated import EmulatedTarget
 from emulators.calibration.marginals import LEVELS
 from emulators.calibration.parameter_sets import STAGES, some_sets, space_of
 from emulators.calibration.posterior import among_points, fit_with_errors
 from emulators.calibration.priors import Prior
-from emulators.calibration.targets import SimulatedTarget, Target
+from emulators.calibration.targets import SimulatedTarget
 from emulators.core.devices import numpy_on_one_thread
 from emulators.core.types import Floats
 from emulators.data.names import Names, observed_coordinate, select
@@ -113,7 +107,7 @@ def project(
     outputs: Names | None = None,
     *,
     result: xr.Dataset | None = None,
-    **options: Unpack[CalibrationOptions],
+    **options: Any,
 ) -> xr.Dataset:
     """Constrained projection: the quantiles of outputs, observed or not, before and after the observations.
 
@@ -121,13 +115,20 @@ def project(
     observed and a projected output share cancels.
 
     Args:
-        model: An emulator or a simulator, as for `calibrate`; likewise `observations` and the options.
+        model: An emulator or a simulator, as for `calibrate`.
+        observations: As for `calibrate`.
         outputs: Names or patterns of scalars, series, maps or derived outputs. By default, all.
         result: Of `calibrate`, `history_match` or `sample_nroy` on these observations. By default, it calibrates.
+        **options: Keywords of `calibrate`. A result has settled all but `observation_covariance`, `streams`, `sd`,
+            `errors` and `seed`.
 
     Returns:
-        A variable for each output, over `stage` (`prior`, `constrained`), `level` and its own dimensions. For a
-        simulator, that is `row`: every row of the observations' table, with or without a value.
+        A Dataset with a variable for each output, over `stage` (`prior`, `constrained`), `level` and its own
+        dimensions. For a simulator, that is `row`: every row of the observations' table, with or without a value.
+
+    Raises:
+        DataError: If an output is unknown, or `result` was made with other observations or another emulator.
+        EmulatorError: If an option does not go with `result`, and wherever `calibrate` raises it.
 
     Example:
         >>> model = em.from_function(lambda x: x * x.new_tensor([1, 10]), {"a": (0, 1)}, ["past", "future"])
@@ -135,31 +136,41 @@ def project(
         >>> bands["future"].sel(stage="constrained", level=[0.05, 0.95]).round(1).values.tolist()
         [4.5, 5.5]
     """
+    for key in options:
+        check_choice("option", key, inspect.signature(calibrate).parameters)
+        if result is not None and key not in WITH_RESULT:
+            raise EmulatorError(f"{key} does not go with a result, which has its own parameters and prior.")
+    space = options.get("space") if result is None else _space_for(model, result)
+    target = target_of(model, observations, space, options.get("streams"), options.get("sd"))
+    names = target.outputs if outputs is None else select(outputs, target.outputs, "output")
     if result is None:
-        cost = cost_of(model, observations, options)
-        _chosen(cost.target, outputs)
-        return _bands(cost, solve(cost, {"each_site": False} | options, for_outputs=True), outputs, options)
-    if others := [key for key in options if key not in WITH_RESULT]:
-        check_choice("option", others[0], CalibrationOptions.__annotations__)
-        raise EmulatorError(f"{others[0]} does not go with a result, which has its own parameters and prior.")
-    space = space_of(result)
-    if isinstance(first := next(iter(model.values()), None) if isinstance(model, Mapping) else model, Emulator):
-        if missing := [name for name in first.inputs if name not in space]:
-            raise DataError(f"That result has no values of {listing(missing)}, which the emulator needs.")
-        space = space.select(first.inputs)
-    target = target_of(model, observations, options | {"space": space})
-    # Switches vary among a match's points, like any other parameter.
-    space = Space(replace(one, scale="linear") if one.scale == "switch" else one for one in target.space)
-    prior = Prior(space, target.device, None, None, None, {"*": np.inf}, None)
-    return _bands(Cost(target, prior, options.get("observation_covariance")), result, outputs, options)
+        options.setdefault("each_site", False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", AMBIGUITIES)
+            result = calibrate(target, **options)
+        space = space_of(result).select(target.space.names)
+    else:  # Switches vary among a match's points, like any other parameter.
+        space = Space(replace(p, scale="linear") if p.scale == "switch" else p for p in target.space)
+    cost = Cost(target, Prior(space, target.device, sd={"*": np.inf}), options.get("observation_covariance"))
+    checked = is_checked(cost, options.get("errors", "checked"))
+    return _bands(cost, result, names, checked, check_count("seed", options.get("seed", 0), 0))
+
+
+def _space_for(model: Calibrated, result: xr.Dataset) -> Space:
+    """The result's ranges of the parameters that the model takes."""
+    space, first = space_of(result), next(iter(model.values()), None) if isinstance(model, Mapping) else model
+    if not isinstance(first, Emulator):
+        return space
+    if missing := [name for name in first.inputs if name not in space]:
+        raise DataError(f"That result has no values of {listing(missing)}, which the emulator needs.")
+    return space.select(first.inputs)
 
 
 @torch.no_grad()
 @numpy_on_one_thread()
-def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: CalibrationOptions) -> xr.Dataset:
+def _bands(cost: Cost, result: xr.Dataset, names: list[str], checked: bool, seed: int) -> xr.Dataset:
     """The projection, from the result of a calibration or a match on the observations of `cost`."""
-    target, names = cost.target, _chosen(cost.target, outputs)
-    seed = check_count("seed", options.get("seed", 0), 0)
+    target = cost.target
     size = len(names) * target.table.sizes["row"] if isinstance(target, SimulatedTarget) else len(target.values)
     draws = int(np.clip(MOST_VALUES // size, FEWEST_DRAWS, DRAWS))
 
@@ -168,7 +179,7 @@ def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: Calib
 
     if "points" in result:
         _check_match(cost, result)
-        after, errors = _weighed(cost, sets("constrained", WEIGHED), draws, is_checked(cost, options))
+        after, errors = _weighed(cost, sets("constrained", WEIGHED), draws, checked)
     else:
         after, errors = sets("constrained", draws), None
     x = cost.prior.tensor(sets("prior", draws)), cost.prior.tensor(after)
@@ -184,12 +195,6 @@ def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: Calib
     attrs = {"section": "projection", "predicted_by": target.kind}
     attrs["source"] = "history match" if "points" in result else "calibration"
     return xr.Dataset(variables, {"stage": list(STAGES), "level": list(LEVELS)}, attrs)
-
-
-def _chosen(target: Target, outputs: Names | None) -> list[str]:
-    if outputs is None:
-        return target.outputs
-    return select([outputs] if isinstance(outputs, str) else outputs, target.outputs, "output")
 
 
 def _weighed(cost: Cost, x: Floats, draws: int, checked: bool) -> tuple[Floats, Errors]:

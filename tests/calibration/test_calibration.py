@@ -258,7 +258,7 @@ def test_functions_without_gradients_are_sampled():
         ({"inputs": "a"}, "'b' is not among the inputs"),
         ({"fixed": {"*": 0}}, "No parameter is left"),
         ({"starts": 1e6}, "from 1 to 256"),
-        ({"start": 3}, "Did you mean 'starts'"),
+        ({"walkers": 8}, "needs a number of steps"),
         ({"errors": "state"}, "Did you mean 'stated'"),
         ({"observations": table(sd=0.0)}, "Give an sd above 0"),
         ({"observations": table(names=list("uvwxq"))}, "no emulated output 'q'"),
@@ -312,6 +312,24 @@ def test_short_chains_are_reported_and_repeat():
 
 
 def test_chains_that_are_too_long_are_refused_before_the_calibration(monkeypatch):
-    monkeypatch.delattr("emulators.calibration.calibrate.solve")
+    monkeypatch.delattr("emulators.calibration.calibrate.annealed_fit")
     with pytest.raises(em.EmulatorError, match="Take fewer steps or walkers"):
         em.mcmc(linear(), table(), steps=10**6, walkers=1000)
+
+
+def test_a_misspelt_keyword_is_refused():
+    for function in (em.calibrate, em.mcmc):
+        with pytest.raises(TypeError, match="unexpected keyword argument 'start'"):
+            function(linear(), table(), start=3)
+    with pytest.raises(em.EmulatorError, match="Did you mean 'starts'"):
+        em.project(linear(), table(), start=3)
+
+
+def test_a_projection_does_not_warn_of_parameters_that_the_observations_leave_ambiguous():
+    model = em.from_function(lambda x: x[:, :1] ** 2, {"a": (-1, 1), "b": (0, 1)})
+    observed = {"name": ["y"], "value": [0.25], "sd": [0.01]}
+    with pytest.warns(em.EmulatorWarning) as caught:
+        em.calibrate(model, observed)
+    assert [("not identify" in str(w.message), "another optimum" in str(w.message)) for w in caught] == [(1, 0), (0, 1)]
+    with warnings.catch_warnings(action="error"):
+        em.project(model, observed)

@@ -9,8 +9,9 @@ from helpers.linear_gaussian import analytic, assert_posterior, quietly
 from helpers.series import OPTIONS, lines, months, profile, weather
 
 import emulators as em
-from emulators.calibration.calibrate import cost_of
-from emulators.calibration.cost import Errors
+from emulators.calibration.cost import Cost, Errors
+from emulators.calibration.emulated import EmulatedTarget
+from emulators.calibration.priors import Prior
 from emulators.simulators import land
 from emulators.simulators.sites import Sites
 
@@ -168,7 +169,7 @@ def test_a_fields_emulator_error_is_shared_between_its_cells(transform):
     observed[4] = np.nan
     kept, observations = np.arange(30) != 4, em.Observations.read(observed[::-1], sd=0.02)
     result = quietly(em.calibrate, emulator, observations, errors="stated", starts=2)
-    cost = cost_of(emulator, observations, {})
+    cost = Cost(EmulatedTarget(emulator, observations, None), Prior(emulator.space, emulator.device), None)
     target, ones, x = cost.target, np.ones(29), torch.tensor([[[0.6, 0.4]]]).double()
     target.linear, (mean, variance) = None, (one.numpy() for one in target.predict(x))
     shared, own = target.shared * np.sqrt(variance[0]), target.independent * variance[0]
