@@ -1,12 +1,14 @@
-"""Writing files so that a crash or a full disk leaves the earlier ones whole."""
+"""Atomic writes, so that a crash or a full disk leaves the earlier files whole, and the JSON records of a folder."""
 
 import filecmp
+import json
 import os
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from emulators.errors import EmulatorError
 
@@ -57,6 +59,28 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
                 path.replace(folder / path.name)
     except OSError as error:
         raise EmulatorError(f"Cannot write in {folder}: {error.strerror or error}.") from error
+
+
+def read_json(path: Path, mend: str, newest: int | None = None) -> dict[str, Any]:
+    """Read a JSON object, or raise an `EmulatorError` that ends with the sentence `mend`.
+
+    With `newest`, the object must have a "format" no later than that, and is returned without it.
+    """
+    try:
+        record = {**json.loads(path.read_text(encoding="utf-8-sig"))}
+        if newest is not None and (number := record.pop("format")) > newest:
+            raise EmulatorError(f"{path} has format {number}, and this release reads up to {newest}. Upgrade it.")
+    except OSError as error:
+        raise EmulatorError(f"Cannot read {path}: {error.strerror or error}. {mend}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise EmulatorError(f"{path} is damaged, cut short or another kind of file ({error}). {mend}") from error
+    return record
+
+
+def write_json(record: Mapping[str, Any], path: Path, indent: int | None = 1, ensure_ascii: bool = False) -> None:
+    """Write a JSON object atomically, in UTF-8."""
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(record, indent=indent, ensure_ascii=ensure_ascii) + "\n", encoding="utf-8")
 
 
 def _flush(path: Path) -> None:

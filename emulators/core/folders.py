@@ -1,14 +1,14 @@
-"""What every kind of study folder needs: a lock, and NetCDF files that are whole or absent."""
+"""The lock on a folder of results, and its NetCDF files."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import xarray as xr
 from filelock import FileLock, Timeout
 
 from emulators.core.files import atomic
-from emulators.errors import EmulatorError, warn
+from emulators.errors import DataError, EmulatorError, warn
 
 
 @contextmanager
@@ -33,16 +33,23 @@ def locked(folder: Path, wait: bool = True) -> Iterator[None]:
         lock.release()
 
 
-def read(path: Path, mend: str, decode_times: bool = True) -> xr.Dataset:
+def read_netcdf(path: Path, mend: str, decode_times: bool = True) -> xr.Dataset:
+    """Load a file that this package wrote, or raise an `EmulatorError` that ends with the sentence `mend`."""
     try:
         return xr.load_dataset(path, engine="netcdf4", decode_times=decode_times)
     except (OSError, ValueError, RuntimeError) as error:
         raise EmulatorError(f"Cannot read {path}: it is damaged or not yours to read. {mend}") from error
 
 
-def write(dataset: xr.Dataset, path: Path) -> None:
-    with atomic(path) as scratch:
+def write_netcdf(data: xr.Dataset | xr.DataArray | xr.DataTree, path: Path, atomically: bool = False) -> None:
+    """Write NetCDF-4. What that format cannot hold raises a `DataError`.
+
+    Write `atomically` unless `path` is the scratch of `files.atomic` or `files.publishing`, which report an `OSError`.
+    """
+    with atomic(path) if atomically else nullcontext(path) as target:
         try:
-            dataset.to_netcdf(scratch, engine="netcdf4")
-        except RuntimeError as error:
+            data.to_netcdf(target, engine="netcdf4")
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise DataError(f"NetCDF cannot hold {path.name}: {error}") from error
+        except RuntimeError as error:  # How the NetCDF library reports a full disk.
             raise OSError(str(error)) from error

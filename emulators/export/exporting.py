@@ -1,7 +1,7 @@
 """One export: write it aside, check it, and only then put it in the user's folder."""
 
 import hashlib
-import json
+import os
 import shutil
 import tempfile
 from copy import deepcopy
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from emulators.checkpoint.file import Manifest
-from emulators.core.files import PathLike, publishing
+from emulators.core.files import PathLike, publishing, read_json, write_json
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, check_type, listing, warn
 from emulators.export import checking
@@ -127,20 +127,18 @@ def _digest(path: Path) -> str:
 
 def _earlier_exports(folder: Path) -> Manifest:
     """The fingerprint and the entries of the folder's manifest, if it has one."""
-    path = folder / MANIFEST
+    path, mend = folder / MANIFEST, "Export to another folder."
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises in a folder that cannot be entered)
+        return {"fingerprint": None, "exports": {}}
+    manifest = read_json(path, mend)
     try:
-        manifest = json.loads(path.read_bytes())
         if manifest["format"] > FORMAT:
-            raise EmulatorError(f"{path} is from a later version of land-emulators. Export to another folder.")
+            raise EmulatorError(f"{path} is from a later version of land-emulators. {mend}")
         if any(Path(name).name != name or name in ("", "..") for name in _files_of(manifest["exports"])):
             raise ValueError("It names a file in another folder.")
         return {"fingerprint": manifest["fingerprint"], "exports": manifest["exports"]}
-    except FileNotFoundError:
-        return {"fingerprint": None, "exports": {}}
-    except OSError as error:
-        raise EmulatorError(f"Cannot write in {folder}: {error.strerror or error}.") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise EmulatorError(f"{path} is not the manifest of an export. Export to another folder.") from error
+        raise EmulatorError(f"{path} is not the manifest of an export. {mend}") from error
 
 
 def _files_of(exports: Manifest) -> list[str]:
@@ -164,4 +162,4 @@ def _publish(draft: Path, folder: Path, manifest: Manifest, format: str, entry: 
     with publishing(folder, owned) as scratch:
         for name in entry["files"]:
             shutil.move(draft / name, scratch)
-        (scratch / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        write_json(manifest, scratch / MANIFEST, ensure_ascii=True)

@@ -19,11 +19,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.core import folders
-from emulators.core.files import atomic, next_folder
+from emulators.core.files import next_folder, read_json, write_json
+from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.core.types import Floats
 from emulators.data.space import Space
-from emulators.errors import EmulatorError, listing
+from emulators.errors import DataError, EmulatorError, listing
 from emulators.runs.outputs import Run, with_dates
 from emulators.runs.program import Launcher
 
@@ -124,6 +124,7 @@ def _digest(*arrays: np.ndarray) -> str:
 FORMAT = 1
 SETTINGS = "settings.json"
 BY_FILES = "files"
+_RESTORE = "Restore it from a copy."
 _SCORING = ("observed", "weights", "objective", "maximise")
 """A first design does not depend on these, so a fault found in them when it is over costs no run."""
 _PARTS = (SETTINGS, "batches", "records", "logs", "runs", "jobs")
@@ -147,10 +148,7 @@ class Records:
     def settings(self) -> dict[str, Any]:
         if not (path := self.folder / SETTINGS).exists():
             raise EmulatorError(f"No runs have been proposed in {self.folder}.")
-        settings = _read_json(path)
-        if (number := settings.pop("format", None)) != FORMAT:
-            raise EmulatorError(f"{path} has format {number}, and this version reads format {FORMAT}.")
-        return settings
+        return read_json(path, _RESTORE, FORMAT)
 
     def space(self) -> Space:
         return Space(self.settings()["space"])
@@ -173,18 +171,18 @@ class Records:
                 return
         elif taken := [name for name in _PARTS[:-1] if (self.folder / name).exists()]:
             raise EmulatorError(f"{self.folder} has {taken[0]} but no {SETTINGS}. Choose another folder.")
-        _write_json({**settings, "format": FORMAT}, path)
+        write_json({**settings, "format": FORMAT}, path)
 
     def batch(self, number: int) -> dict[str, Floats] | None:
         """Each member's parameters, if this batch has been proposed."""
         if not (path := self._batch_path(number)).exists():
             if any(later.name > path.name for later in path.parent.glob("*.json")):
-                raise EmulatorError(f"{path} is missing, and it held the parameters of runs. Restore it from a copy.")
+                raise EmulatorError(f"{path} is missing, and it held the parameters of runs. {_RESTORE}")
             return None
-        return {member: np.array(x, dtype=np.float64) for member, x in _read_json(path).items()}
+        return {member: np.array(x, dtype=np.float64) for member, x in read_json(path, _RESTORE).items()}
 
     def save_batch(self, number: int, runs: Mapping[str, Floats]) -> None:
-        _write_json({member: x.tolist() for member, x in runs.items()}, self._batch_path(number), indent=None)
+        write_json({member: x.tolist() for member, x in runs.items()}, self._batch_path(number), indent=None)
 
     def proposed(self) -> dict[str, Floats]:
         batches = itertools.takewhile(bool, map(self.batch, itertools.count(1)))
@@ -194,7 +192,7 @@ class Records:
         """None until it has ended."""
         if not (path := self.path(member)).exists():
             return None
-        record = folders.read(path, "Delete it, and that run will be made again.", decode_times=False)
+        record = read_netcdf(path, "Delete it, and that run will be made again.", decode_times=False)
         failure, seconds = str(record.attrs.get("failure", "")), float(record.attrs.get("seconds", np.nan))
         record = record.rename(json.loads(record.attrs.get("names", "{}")))
         return Run(member, x, None if failure else with_dates(record).drop_attrs(deep=False), failure, seconds)
@@ -213,9 +211,10 @@ class Records:
         if names := {f"renamed_{i}": name for i, name in enumerate(odd)}:
             record = record.rename({name: new for new, name in names.items()}).assign_attrs(names=json.dumps(names))
         try:
-            folders.write(record, self.path(run.member))
-        except (TypeError, ValueError, NotImplementedError) as error:
-            return self.save(run._replace(output=None, failure=f"Its output cannot be stored as NetCDF: {error}"))
+            write_netcdf(record, self.path(run.member), atomically=True)
+        except DataError as error:
+            failure = f"Its output cannot be stored as NetCDF: {error.__cause__}"
+            return self.save(run._replace(output=None, failure=failure))
         return run
 
     def note(self, member: str, text: str) -> None:
@@ -264,15 +263,3 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], within: str = "") -
             plain = key != CODE and "digest" not in f"{was}{now}" and len(f"{was}{now}") < 120
             changes.append(f"{within}{key} was {was}, and is now {now}" if plain else f"{within}{key}")
     return changes
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError) as error:
-        raise EmulatorError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
-
-
-def _write_json(content: Mapping[str, Any], path: Path, indent: int | None = 1) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=indent, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,7 +1,6 @@
 """A study's settings: its parameters, observations and rules, with the fields and covariances attached to them."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
@@ -12,8 +11,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.core import folders
-from emulators.core.files import atomic
+from emulators.core.files import read_json, write_json
+from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.data.covariances import Covariance, read_covariance
 from emulators.data.fields import Field, Layout, field_results, nested
 from emulators.data.filters import rows_meeting
@@ -67,11 +66,11 @@ class Attachments:
         if self.covariance is not None:
             labels = self.covariance.index.to_numpy(str)
             whole["covariance"] = xr.DataArray(self.covariance.to_numpy(), {"label": labels}, ("label", "other"))
-        folders.write(whole, path)
+        write_netcdf(whole, path, atomically=True)
 
     @classmethod
     def read(cls, path: Path) -> "Attachments":
-        whole, covariance = folders.read(path, "Restore it from a copy."), None
+        whole, covariance = read_netcdf(path, "Restore it from a copy."), None
         if "covariance" in whole:
             labels = whole["label"].to_numpy().tolist()
             covariance = pd.DataFrame(whole["covariance"].to_numpy(), labels, labels)
@@ -154,26 +153,20 @@ class Settings:
         path = folder / FILE
         if not path.is_file():
             raise EmulatorError(f"{folder} is not a study folder: it has no {FILE}. Start the study first.")
+        stored = read_json(path, "Restore it from a copy.", FORMAT)
         try:
-            stored = json.loads(path.read_text(encoding="utf-8-sig"))
-            if (version := stored.pop("format")) > FORMAT:
-                raise EmulatorError(
-                    f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade it."
-                )
             attached = stored.get("attached")
             settings = cls(**stored, attachments=Attachments.read(folder / attached) if attached else Attachments())
             settings.rule.checked(settings.observations)
             settings.has_collapsed(np.ones((1, len(settings.columns))))
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise EmulatorError(f"{path} is damaged ({error}). Restore it from a copy.") from error
         return settings
 
     def write(self, folder: Path) -> None:
         if self.attached and not (folder / self.attached).exists():
             self.attachments.write(folder / self.attached)
-        with atomic(folder / FILE) as scratch:
-            text = json.dumps({"format": FORMAT, **self._stored}, indent=1, ensure_ascii=False)
-            scratch.write_text(f"{text}\n", encoding="utf-8")
+        write_json({"format": FORMAT, **self._stored}, folder / FILE)
 
     def differences(self, other: "Settings") -> list[str]:
         own, theirs = (one._stored | {"parameters": one.space} for one in (self, other))

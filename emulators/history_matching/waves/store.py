@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 
 from emulators.checkpoint.storage import load
-from emulators.core import folders
 from emulators.core.devices import Device
+from emulators.core.folders import locked, read_netcdf, write_netcdf
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError
 from emulators.history_matching.waves.ledger import Ledger
@@ -33,7 +33,7 @@ class Store:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with folders.locked(self.folder):
+        with locked(self.folder):
             for left in (*self.folder.glob(_SCRATCH), *self.folder.glob(f"wave-*/{_SCRATCH}")):
                 left.unlink(missing_ok=True)
             yield
@@ -43,7 +43,7 @@ class Store:
             if any(self.folder.glob(f"wave-*/{VERDICTS}")):
                 raise EmulatorError(f"{path} is missing, and it held the study's runs. Restore it from a copy.")
             return Ledger.waiting([], 0, np.empty((0, len(settings.space))), len(settings.recorded))
-        runs = folders.read(path, "Restore it from a copy.")
+        runs = read_netcdf(path, "Restore it from a copy.")
         try:
             x, y = runs["x"].sel(input=settings.space.names), runs["y"].reindex(output=settings.recorded)
             wave, imported, recorded = (runs[name].to_numpy() for name in _PER_RUN)
@@ -56,7 +56,8 @@ class Store:
             {"x": (("member", "input"), ledger.x), "y": (("member", "output"), ledger.y)},
             {"member": ledger.members.astype(str), "input": settings.space.names, "output": settings.recorded},
         )
-        folders.write(runs.assign({name: ("member", getattr(ledger, name)) for name in _PER_RUN}), self.folder / RUNS)
+        runs = runs.assign({name: ("member", getattr(ledger, name)) for name in _PER_RUN})
+        write_netcdf(runs, self.folder / RUNS, atomically=True)
 
     def verdicts(self, ledger: Ledger, settings: Settings) -> list[xr.Dataset]:
         """Those of the first waves, up to one that is not matched, or whose results or rules have since changed."""
@@ -64,7 +65,7 @@ class Store:
         for wave in range(ledger.waves):
             if not (path := self.of_wave(wave) / VERDICTS).exists():
                 break
-            verdict = folders.read(path, "Delete it and match again.")
+            verdict = read_netcdf(path, "Delete it and match again.")
             if "member" not in verdict.coords or (rows := ledger.positions(verdict["member"].to_numpy())).min() < 0:
                 break
             if verdict.attrs.get("fingerprint") != fingerprint(settings, ledger[rows], found):
@@ -80,7 +81,7 @@ class Store:
         path = self.of_wave(wave) / VERDICTS
         path.unlink(missing_ok=True)
         emulator.save(self.of_wave(wave) / EMULATOR)
-        folders.write(verdict, path)
+        write_netcdf(verdict, path, atomically=True)
 
 
 def fingerprint(settings: Settings, runs: Ledger, earlier: list[xr.Dataset]) -> str:
