@@ -1,28 +1,51 @@
-"""Dividing runs into folds, and sampling them."""
+"""Cross-validation folds, the canonical order of rows, and stratified samples of them."""
 
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from emulators.errors import check_count
 
 
-def assign_folds(groups: NDArray[np.intp], folds: int, *, shuffle: bool, seed: int) -> NDArray[np.intp]:
-    """Each run's fold. A group shares one, so that no run is predicted from its twin or its own cell.
+def assign_folds(
+    groups: NDArray[np.intp], folds: int, *, order: NDArray[np.intp] | None = None, seed: int | None = None
+) -> NDArray[np.intp]:
+    """Group k-fold: each row's fold, from dealing the groups out in turn. Fewer groups than `folds` fill fewer.
 
-    Unshuffled, a group's fold is its position modulo `folds`.
+    Args:
+        groups: A label for each row. A group shares a fold, so that no run is predicted from its twin or its own cell.
+        folds: How many. `check_folds` checks a number that the user gave.
+        order: A permutation of the rows. Groups are dealt as they first come in it, and by default by their labels.
+        seed: If given, the groups are shuffled from that order.
     """
-    distinct, position = np.unique(groups, return_inverse=True)
-    folds = check_count("folds", folds, 2, len(distinct))
-    if shuffle:
-        position = np.random.default_rng(check_count("seed", seed, 0)).permutation(len(distinct))[position]
-    return position % folds
+    if order is None:
+        turn = np.unique(groups, return_inverse=True)[1]
+    else:
+        turn = np.empty_like(order)
+        turn[order] = pd.factorize(groups[order])[0]
+    if seed is not None:
+        turn = np.random.default_rng(seed).permutation(turn.max() + 1)[turn]
+    return turn % folds
+
+
+def check_folds(folds: object, groups: NDArray[np.intp]) -> int:
+    """The user's number of folds, if these groups can fill them."""
+    return check_count("folds", folds, 2, len(np.unique(groups)))
 
 
 def order_by_inputs(x: NDArray[np.float64], names: Sequence[str]) -> NDArray[np.intp]:
-    """The rows' lexicographic order, with the inputs taken by name, so no order of rows or columns changes it."""
+    """The canonical row order: lexicographic, with inputs taken by name, so no order of rows or columns changes it."""
     return np.lexsort(x[:, np.argsort(names)].T)
+
+
+def with_same_gaps(known: np.ndarray) -> list[np.ndarray]:
+    """The columns of `known` (rows, outputs), in sets that have values in the very same rows."""
+    sets: dict[bytes, list[int]] = {}
+    for column, rows in enumerate(known.T):
+        sets.setdefault(rows.tobytes(), []).append(column)
+    return [np.array(columns) for columns in sets.values()]
 
 
 def spread_sample(total: int, size: int) -> NDArray[np.intp]:

@@ -19,6 +19,7 @@ from torch import Tensor
 from emulators.core.devices import numpy_on_one_thread, tile_size
 from emulators.core.types import Floats, Mask
 from emulators.data.ensemble import first_with_same_inputs
+from emulators.data.folds import assign_folds
 from emulators.data.space import Space
 from emulators.errors import DataError, listing
 
@@ -236,7 +237,7 @@ def cross_validated(space: Space, x: Floats, bad: Mask, folds: int = 5, seed: in
     firsts, group = np.unique(first_with_same_inputs(x), return_inverse=True)
     if min(bad[firsts].sum(), (~bad[firsts]).sum()) >= 2:
         order = np.lexsort((np.random.default_rng(seed).random(len(firsts)), bad[firsts]))
-        fold = (np.argsort(order) % folds)[group]
+        fold = assign_folds(firsts, folds, order=order)[group]
         for held in (fold == number for number in np.unique(fold)):
             probability[held] = fit_failures(space, x[~held], bad[~held]).probability(torch.tensor(x[held])).numpy()
     return probability

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import combinations, product
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -226,10 +227,8 @@ class _Contest:
         self.fold = table.fold[table.fold != KEPT][order]
         if not table.small:
             groups = table.groups[self.rows].cpu().numpy()
-            parts = min(FOLDS, len(set(groups)))
-            self.fold = self.rows % FOLDS
-            if parts > 1:
-                self.fold = self.rows.new_tensor(assign_folds(groups, parts, shuffle=False, seed=0))
+            together = groups if np.ptp(groups) else self.rows.cpu().numpy()  # One cell is divided row by row.
+            self.fold = self.rows.new_tensor(assign_folds(together, FOLDS))
 
     def trial(self, model: Model, count: int) -> _Entry:
         """A fit to at most `count` of the outputs, from all over the table's own order."""

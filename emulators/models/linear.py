@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
+from emulators.data.folds import assign_folds
 from emulators.errors import check_count, check_number
 from emulators.models.base import Moments, Predictor
 from emulators.models.per_output import Learned, OutputFit, Separate
@@ -96,7 +97,7 @@ class Lasso(LinearModel):
         """As `LassoCV`, but each fold's solutions are read off its exact path, in a fraction of the time."""
         alphas = PENALTIES * np.abs(y @ x).max() / len(y)
         errors = np.zeros(len(alphas))
-        fold = np.arange(len(y)) % self.folds
+        fold = assign_folds(np.arange(len(y)), self.folds)
         for i in range(min(self.folds, len(y))):
             held = fold == i
             x_mean, y_mean = x[~held].mean(axis=0), y[~held].mean()

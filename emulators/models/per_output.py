@@ -47,14 +47,6 @@ class InParts(TableModel):
         return Fit(self.joined(predictors, placed), table.failures, HeldOut(rows, mean, variance, held_out.label))
 
 
-def with_same_gaps(known: np.ndarray) -> list[np.ndarray]:
-    """The columns of `known` (rows, outputs), in sets that have values in the very same rows."""
-    sets: dict[bytes, list[int]] = {}
-    for column, rows in enumerate(known.T):
-        sets.setdefault(rows.tobytes(), []).append(column)
-    return [np.array(columns) for columns in sets.values()]
-
-
 def _at(rows: Tensor, held_out: HeldOut, predictor: Predictor, x: Tensor) -> Tensor:
     """(2, rows, outputs): held-out means and variances. The final fit has not seen a row that has no value either."""
     gaps = ~torch.isin(rows, held_out.rows)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from emulators.core.devices import tile_size
 from emulators.data.fields import Field
+from emulators.data.folds import assign_folds
 from emulators.data.periods import changes, places
 from emulators.models.base import Moments, Predictor
 from emulators.models.scaling import TRANSFORMS, Output, standardise
@@ -138,7 +139,8 @@ class Components:
         # Groups are dealt to folds by their first score, so that the order of the runs plays no part.
         distinct, group = groups[has].unique(return_inverse=True)
         totals = found.new_zeros(len(distinct)).index_add_(0, group, found[:, 0])
-        self.fold[has] = totals.argsort(stable=True).argsort()[group] % FOLDS
+        dealt = assign_folds(distinct.cpu().numpy(), FOLDS, order=totals.argsort(stable=True).cpu().numpy())
+        self.fold[has] = groups.new_tensor(dealt)[group]
         self.refits = list(self._refits())
 
     def _refits(self) -> Iterator[tuple[int, Tensor, Tensor]]:

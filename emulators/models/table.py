@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,11 +78,9 @@ class TrainingTable:
         self.rows = self.rows[order]
 
     def _divide(self, groups: Tensor) -> None:
-        problem, count = self.problem, len(self.rows)
-        first = groups.new_zeros(int(groups.max()) + 1)
-        first.scatter_reduce_(0, groups, torch.arange(count, device=groups.device), "amin", include_self=False)
-        parts = min(len(groups.unique()), self.folds if self.small else round(1 / HELD_BACK))
-        self.fold = groups.new_tensor(assign_folds(first[groups].cpu().numpy(), parts, shuffle=True, seed=problem.seed))
+        problem, labels = self.problem, groups.cpu().numpy()
+        parts = self.folds if self.small else round(1 / HELD_BACK)
+        self.fold = groups.new_tensor(assign_folds(labels, parts, order=np.arange(len(labels)), seed=problem.seed))
         given = 0 if problem.validation is None else len(problem.validation[0])
         self.given = not self.small and given >= (1 if problem.stream else FEWEST_VALIDATION)
         if not self.small:

@@ -15,7 +15,7 @@ from emulators.core import distributed
 from emulators.core.progress import progress
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Layout
-from emulators.data.folds import assign_folds, order_by_inputs
+from emulators.data.folds import assign_folds, check_folds, order_by_inputs
 from emulators.data.space import Parameter, Space
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, counted, listing, warn
 from emulators.models import make_model
@@ -292,7 +292,7 @@ def splits(data: Ensemble, folds: int | None, seed: int) -> list[TrainTestSplit]
     group, distinct = pd.factorize(data.groups[order])
     if len(distinct) < FEWEST_RUNS:
         raise DataError(f"Importance needs at least {FEWEST_RUNS} distinct runs, and there are {len(distinct)}.")
-    fold = assign_folds(group, 10 if folds is None else folds, shuffle=False, seed=0)
+    fold = assign_folds(group, check_folds(10 if folds is None else folds, group))
     held = [fold < TEST_TENTHS] if folds is None else [fold == i for i in range(fold.max() + 1)]
     return [TrainTestSplit(order[~one], order[one]) for one in held]
 

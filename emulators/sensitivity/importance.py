@@ -221,7 +221,7 @@ def _tuned(method: Method, data: Ensemble, train: np.ndarray, budget: int) -> Me
     if not ranges or not len(varying):
         return method
     table = as_table(data, varying[spread_sample(len(varying), TUNED_COLUMNS)])
-    fold = assign_folds(pd.factorize(data.groups[train])[0], TUNING_FOLDS, shuffle=False, seed=0)
+    fold = assign_folds(pd.factorize(data.groups[train])[0], TUNING_FOLDS)
     parts = [TrainTestSplit(train[fold != i], train[fold == i]) for i in range(TUNING_FOLDS)]
 
     def loss(settings: Mapping[str, Any]) -> float:

@@ -14,7 +14,7 @@ import xarray as xr
 from emulators.core.devices import Device, resolve_device
 from emulators.core.progress import progress
 from emulators.data.ensemble import Ensemble, first_with_same_inputs
-from emulators.data.folds import assign_folds
+from emulators.data.folds import assign_folds, check_folds
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, check_type, counted, listing
 from emulators.models import MODELS, make_model
@@ -156,7 +156,7 @@ class Tuner:
         if len(np.unique(groups)) == 1:  # Runs that are all of one cell can only be divided row by row.
             groups = first_with_same_inputs(data.x)
         folds = min(FOLDS, len(np.unique(groups)))
-        fold = assign_folds(groups, folds, shuffle=True, seed=self.seed)
+        fold = assign_folds(groups, check_folds(folds, groups), seed=self.seed)
         used = folds if len(data) <= SMALL else 1
         mean, variance = np.full((2, len(data), emulator.layout.size), np.nan)
         with progress("Scoring the tuning", used) as update:

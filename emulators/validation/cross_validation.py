@@ -14,11 +14,11 @@ from torch import Tensor
 from emulators.core.progress import progress
 from emulators.core.types import Floats
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
-from emulators.data.folds import assign_folds, order_by_inputs
+from emulators.data.folds import assign_folds, check_folds, order_by_inputs
 from emulators.data.held_out import HeldOutErrors
 from emulators.data.sums import with_sums
 from emulators.emulator import Emulator
-from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_type, counted, warn
+from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, check_type, counted, warn
 from emulators.models import MODELS
 from emulators.models.base import LEAVE_ONE_OUT, HeldOut
 from emulators.models.scaling import InputScaler
@@ -125,7 +125,8 @@ def refits(
             f"This emulator holds only {len(data):,} of its {data.sampled_from:,} training rows, so it cannot be "
             "refitted. Test it on other rows with holdout."
         )
-    fold = assign_folds(_by_inputs(data) if shuffle else data.groups, folds, shuffle=shuffle, seed=seed)
+    shuffled = {"order": order_by_inputs(data.x, data.inputs), "seed": check_count("seed", seed, 0)} if shuffle else {}
+    fold = assign_folds(data.groups, check_folds(folds, data.groups), **shuffled)  # type: ignore[arg-type]
     with progress("Cross-validating", int(folds)) as update:
         for i in range(int(folds)):
             update(i)
@@ -143,14 +144,6 @@ def refits(
             except EmulatorError as error:
                 raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
             yield without.with_sums(sums), fold == i
-
-
-def _by_inputs(data: Ensemble) -> np.ndarray:
-    """The groups, numbered by their inputs, so that no order of rows or columns changes the folds."""
-    order = order_by_inputs(data.x, data.inputs)
-    groups = np.empty_like(order)
-    groups[order] = pd.factorize(data.groups[order])[0]
-    return groups
 
 
 def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:

@@ -23,7 +23,7 @@ from emulators.data.grids.sources import GridSource, open_sources
 from emulators.data.grids.writing import write_grid
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, warn
-from emulators.validation.scores import ROUNDING, SCORES, half_width
+from emulators.validation.scores import ROUNDING, SCORES, half_width, r_squared
 
 ALL = "all"
 PERIOD = 50
@@ -193,7 +193,7 @@ def _one_output(
         "nrmse": np.where(square == 0, 0, np.sqrt(square) / spread),
         "mae": pooled(yearly(np.abs(error))) / runs,
         "relative_bias": np.where(bias == 0, 0, 100 * bias / np.abs(shift + centre)),
-        "r2": 1 - square / variance,
+        "r2": r_squared(square, variance),
         "coverage": pooled(yearly(inside)) / runs,
         "trajectory_true": centre + shifts / counts,
         "trajectory_predicted": centre + (shifts + errors) / counts,

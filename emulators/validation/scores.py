@@ -183,7 +183,7 @@ def _pooled(cells: _Tally, runs: int) -> dict[str, np.ndarray | float]:
         "nrmse": _ratio(rmse, spread),
         "mae": mae,
         "relative_bias": 100 * _ratio(cells.error.sum() / pairs, np.abs(cells.total.sum() / pairs)),
-        "r2": 1 - _ratio(rmse**2, variance if spread > 0 else np.nan),
+        "r2": 1.0 if rmse == 0 else r_squared(rmse**2, variance if spread > 0 else 0),
         "crps": cells.crps.sum() / pairs,
         "coverage": covered[LEVELS.index(0.95)] / judged,
         "standardised_mean": z / judged,
@@ -229,6 +229,11 @@ def _change(
     shown = tally.each(tally.deviations, 0).argmax()
     scores = {"change_r2": float(r2), "change_rmse": float(pooled["rmse"])}
     return scores, {"true_change": true_change[:, shown], "predicted_change": predicted[:, shown]}
+
+
+def r_squared(squared_error: Floats | float, squared_deviation: Floats | float) -> Floats:
+    """The coefficient of determination, R², from two sums or two means. It is NaN where the truth does not vary."""
+    return 1 - squared_error / np.where(squared_deviation > 0, squared_deviation, np.nan)
 
 
 def crps(residual: Floats, sd: Floats) -> Floats:

@@ -14,7 +14,7 @@ from emulators.core import distributed
 from emulators.core.files import publishing
 from emulators.data.alignment import aligned
 from emulators.data.ensemble import Ensemble
-from emulators.data.folds import assign_folds
+from emulators.data.folds import check_folds
 from emulators.data.names import select
 from emulators.data.sums import read_sums
 from emulators.emulator import Emulator
@@ -106,7 +106,7 @@ def _check(study: StudyKeys, data: Ensemble, targets: Constraints) -> dict[str, 
     if study.validation.folds and data.stream:
         raise EmulatorError("A stream cannot be refitted in folds. It is scored on its validation and test rows.")
     if study.validation.folds:
-        assign_folds(data.groups, study.validation.folds, shuffle=False, seed=0)
+        check_folds(study.validation.folds, data.groups)
     return check_analyses(study, data, sums, targets)
 
 

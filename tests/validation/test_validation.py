@@ -7,7 +7,7 @@ from sklearn import metrics
 
 import emulators as em
 from emulators.data.ensemble import first_with_same_inputs
-from emulators.data.folds import assign_folds
+from emulators.data.folds import assign_folds, check_folds
 from emulators.validation.scores import crps, score
 
 
@@ -80,10 +80,17 @@ def test_shuffled_folds_owe_nothing_to_the_order_of_runs_or_inputs(runs):
 
 def test_repeats_share_a_fold():
     x = np.tile(np.arange(10.0), 2)[:, None]
-    fold = assign_folds(first_with_same_inputs(x), 5, shuffle=True, seed=3)
+    fold = assign_folds(first_with_same_inputs(x), 5, seed=3)
     assert (fold[:10] == fold[10:]).all() and (np.bincount(fold) == 4).all()
     with pytest.raises(em.EmulatorError, match="from 2 to 10"):
-        assign_folds(x, 11, shuffle=True, seed=0)
+        check_folds(11, first_with_same_inputs(x))
+
+
+def test_groups_are_dealt_by_label_or_as_they_come_in_an_order():
+    groups = np.array([7, 2, 7, 5, 9])
+    assert assign_folds(groups, 3).tolist() == [2, 0, 2, 1, 0]
+    assert assign_folds(groups, 3, order=np.array([4, 2, 3, 0, 1])).tolist() == [1, 0, 1, 2, 0]
+    assert assign_folds(groups, 10).tolist() == [2, 0, 2, 1, 3]
 
 
 @pytest.mark.filterwarnings("ignore:The emulator extrapolates")

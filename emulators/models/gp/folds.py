@@ -1,8 +1,10 @@
 """Cross-validation of a GP's hyperparameters: its folds, and the factor that its variance needs."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from emulators.data.folds import assign_folds, with_same_gaps
 from emulators.models.table import FOLDS
 
 OUTLYING = 3.5
@@ -15,22 +17,16 @@ def deal_folds(x: Tensor, y: Tensor, groups: Tensor) -> Tensor:
     Runs are dealt by their inputs' ranks among that output's own runs, and by its value where those tie.
     So neither units, nor the order of rows and columns, nor another output changes a fold.
     """
-    folds, present = torch.full_like(y, -1, dtype=torch.int64), ~y.isnan()
-    patterns, pattern = present.unique(dim=0, return_inverse=True)
-    for i, known in enumerate(patterns):
-        rows, outputs = known.nonzero()[:, 0], (pattern == i).nonzero()
-        columns = x[rows].T.contiguous()
-        ranks = torch.searchsorted(columns.sort().values, columns)
-        key = (ranks**3 * 7919 % 1_000_003).sum(dim=0)
-        order = y[outputs, rows].argsort(stable=True)
-        place = order.gather(1, key[order].argsort(stable=True)).argsort()
-        distinct, group = groups[rows].unique(return_inverse=True)
-        if len(distinct) > 1:  # One cell alone can only be divided row by row.
-            first = place.new_zeros(len(place), len(distinct))
-            first.scatter_reduce_(1, group.expand_as(place), place, "amin", include_self=False)
-            place = first.argsort().argsort()[:, group]
-        folds[outputs, rows] = place % FOLDS
-    return folds
+    inputs, values, labels = (tensor.cpu().numpy() for tensor in (x, y, groups))
+    folds, known = np.full(values.shape, -1), ~np.isnan(values)
+    for outputs in with_same_gaps(known.T):
+        rows = np.flatnonzero(known[outputs[0]])
+        ranks = (np.sort(column).searchsorted(column) for column in inputs[rows].T)
+        key = sum((rank**3 * 7919 % 1_000_003 for rank in ranks), np.zeros_like(rows))
+        together = labels[rows] if len(np.unique(labels[rows])) > 1 else rows  # One cell is divided row by row.
+        for output in outputs:
+            folds[output, rows] = assign_folds(together, FOLDS, order=np.lexsort([values[output, rows], key]))
+    return torch.tensor(folds, device=y.device)
 
 
 def variance_factor(z: Tensor, hyperparameters: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from emulators.core.progress import progress
-from emulators.data.folds import spread_sample
+from emulators.data.folds import spread_sample, with_same_gaps
 from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type
 from emulators.models.base import Fit, Predictor
-from emulators.models.per_output import InParts, Learned, with_same_gaps
+from emulators.models.per_output import InParts, Learned
 from emulators.models.table import KEPT, TrainingTable, calibrate
 from emulators.models.trees.predictor import ForestPredictor, GrownTree, Trees, frozen_trees, restored_forest
 
