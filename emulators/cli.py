@@ -1,5 +1,6 @@
 """The `emulators` command. It imports nothing heavy until it knows what to do."""
 
+import re
 import sys
 
 HELP = """\
@@ -42,10 +43,7 @@ usage: emulators COMMAND [KEY=VALUE ...]
 
 `emulators COMMAND --help` lists a command's keys, and `emulators --version` gives the version.
 """
-COMMANDS = (
-    "demo", "train", "evaluate", "predict", "inspect", "design", "wave", "collect", "importance", "screen", "optimise",
-    "calibrate", "project", "constrain", "export", "compare",
-)  # fmt: skip
+COMMANDS = tuple(re.findall(r"^  (\w+) ", HELP, re.MULTILINE))
 
 
 def main(arguments: list[str] | None = None) -> None:

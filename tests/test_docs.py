@@ -96,7 +96,7 @@ def test_every_single_command_has_only_keys_that_exist(page, monkeypatch, tmp_pa
     single = [words for words in commands(page) if not any(word.startswith(("-m", "sweep=")) for word in words)]
     checked = []
     monkeypatch.setattr(
-        "emulators.workflows.jobs._run", lambda name, config: checked.append(typed(config, schema_of(name)))
+        "emulators.workflows.launch._run", lambda name, config: checked.append(typed(config, schema_of(name)))
     )
     for words in single:
         main(words)

@@ -1,8 +1,10 @@
 """`emulators calibrate`: a posterior for the parameters of an emulator, a simulator, or the built-in land model."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from inspect import getfullargspec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 import xarray as xr
@@ -12,6 +14,7 @@ from emulators.calibration.calibrate import MOST_NUMBERS, MOST_STARTS, calibrate
 from emulators.calibration.projection import WITH_RESULT, project
 from emulators.checkpoint.storage import load
 from emulators.core.files import publishing
+from emulators.core.folders import write_netcdf
 from emulators.data.names import for_netcdf
 from emulators.data.observations import Observations
 from emulators.data.reading import read
@@ -24,183 +27,179 @@ from emulators.training.derived_outputs import derive
 from emulators.training.fit import fit
 from emulators.validation.cross_validation import holdout
 from emulators.workflows.config import (
+    Matrix,
+    ModelChoice,
+    Names,
     ObservedKeys,
-    as_text,
-    as_texts,
+    PerCell,
+    Ranges,
+    Settings,
+    Sources,
+    as_list,
+    given,
     imported,
     named_model,
-    paths,
     require_published,
-    typed,
+    with_keys,
 )
 from emulators.workflows.printing import noting, show_summary, table
-from emulators.workflows.saving import write_netcdf, write_results
-from emulators.workflows.sources import read_ensemble
+from emulators.workflows.saving import write_results
 from emulators.workflows.sweeps import own_path
+
+FILES = (
+    *("report.html", "posterior.nc", "chains.nc", "bands.nc"),
+    *("posterior.csv", "best.csv", "fit.csv", "sites.csv", "site_fit.csv", "bands.csv"),
+)
+OPTIONS = getfullargspec(calibrate).kwonlyargs
+"""A key that has the name of one of these is handed on."""
 
 
 @dataclass
 class TrainingRunsKeys:
-    path: Any
-    inputs: Any
-    outputs: Any
-    space: Any
-    weights: Any
-    test: Any
+    path: Sources | None
+    inputs: Names | None
+    outputs: Names | None
+    space: Ranges | None
+    weights: PerCell | None
+    test: Sources | None
 
 
 @dataclass
 class SamplingKeys:
-    steps: Any
+    steps: int | None
     walkers: int | None
 
 
 @dataclass
 class CalibrateKeys:
-    checkpoint: Any
-    observations: Any
+    checkpoint: str | list[str] | dict[str, str] | None
+    observations: Sources | None
     observed: ObservedKeys
     default_run: str | None
     data: TrainingRunsKeys
-    model: Any
-    derived: Any
+    model: ModelChoice | None
+    derived: Settings | None
     simulator: str | None
     flux_table: str | None
-    sites: Any
-    streams: Any
-    space: Any
-    inputs: Any
-    fixed: Any
-    prior: Any
-    prior_sd: Any
-    prior_covariance: Any
-    observation_covariance: Any
+    sites: Names | None
+    streams: Names | None
+    space: Ranges | None
+    inputs: Names | None
+    fixed: dict[str, float] | None
+    prior: dict[str, float] | None
+    prior_sd: dict[str, float] | None
+    prior_covariance: Matrix | None
+    observation_covariance: Matrix | dict[str, Matrix] | None
     errors: str
     method: str | None
     each_site: bool
     starts: int
     mcmc: SamplingKeys
-    out: str
+    out: Path
     title: str | None
     device: str
     seed: int
 
 
-Job = TypeVar("Job", bound=CalibrateKeys)
-FILES = (
-    "report.html",
-    "posterior.nc",
-    "chains.nc",
-    "posterior.csv",
-    "best.csv",
-    "fit.csv",
-    "sites.csv",
-    "site_fit.csv",
-    "bands.nc",
-    "bands.csv",
-)
-_OPTIONS = (
-    *("space", "inputs", "fixed", "prior", "prior_sd", "prior_covariance", "observation_covariance"),
-    *("streams", "errors", "method", "each_site", "default_run", "starts", "seed"),
-)
-
-
-def run(config: DictConfig) -> None:
-    job, options = checked(config, CalibrateKeys)
-    out = Path(job.out).expanduser()
+def run(keys: CalibrateKeys) -> None:
+    check(keys)
     with noting() as notes:
-        model, observations = model_and_observations(job, out)
-        result = calibrated(job, model, observations, options)
+        model, observations = model_and_observations(keys)
+        result = calibrated(keys, model, observations)
         stored, tables = {"posterior": result}, _tables(result)
         if result.attrs["predicted_by"] == "simulator":
-            passed = {key: value for key, value in options.items() if key in WITH_RESULT}
-            stored["bands"] = project(model, observations, result=result, **passed)
+            stored["bands"] = projected(keys, model, observations, result)
             tables["bands.csv"] = band_table(stored["bands"])
 
     validations = model.validation.values() if isinstance(model, Emulator) else ()
-    with publishing(out, FILES) as scratch:
+    with publishing(keys.out, FILES) as scratch:
         write_netcdf(_for_arviz(result["samples"]), scratch / "chains.nc")
-        title, drawn = job.title or "Calibration", [*validations, *stored.values()]
+        title, drawn = keys.title or "Calibration", [*validations, *stored.values()]
         summary = write_results(scratch, title, stored=stored, tables=tables, drawn=drawn, notes=notes)
     shown = tables["posterior.csv"].filter(["input", "units", "prior_mean", "best", "q05", "q50", "q95", "narrowing"])
     print(table("Posterior", shown.to_dict("list")))
-    show_summary(summary, out)
+    show_summary(summary, keys.out)
 
 
-def checked(config: DictConfig, schema: type[Job]) -> tuple[Job, dict[str, Any]]:
-    """The keys, and those of them that are options of `calibrate`."""
+def fill_paths(config: DictConfig) -> None:
+    """With runs to fit, the checkpoint is written and not read."""
     if config.data.path and isinstance(config.checkpoint, str):
-        own_path(config, "checkpoint", "")
-    job = typed(config, schema)
-    _check(job)
-    require_published(config, Path(job.flux_table or next(paths(job.data.path or "."))))
-    options = {key: getattr(job, key) for key in _OPTIONS}
-    if job.flux_table or job.simulator:
-        options["sd"] = job.observed.sd
-    return job, options
+        own_path(config, "checkpoint")
 
 
-def calibrated(job: CalibrateKeys, model: Any, observations: Any, options: dict[str, Any]) -> xr.Dataset:
-    if job.mcmc.steps:
-        return mcmc(model, observations, **vars(job.mcmc), **options)
-    return calibrate(model, observations, **options)
+def calibrated(keys: CalibrateKeys, model: Any, observations: Any) -> xr.Dataset:
+    if keys.mcmc.steps:
+        return mcmc(model, observations, **vars(keys.mcmc), **_options(keys, OPTIONS))
+    return calibrate(model, observations, **_options(keys, OPTIONS))
 
 
-def _check(job: CalibrateKeys) -> None:
-    runs = {f"data.{key}": value for key, value in vars(job.data).items()}
-    emulated = runs | {"checkpoint": job.checkpoint, "observed.discrepancy": job.observed.discrepancy}
-    emulated |= {"derived": job.derived}
-    if job.flux_table:
-        unused = emulated | {"observations": job.observations, "simulator": job.simulator}
+def projected(
+    keys: CalibrateKeys, model: Any, observations: Any, result: xr.Dataset, outputs: Names | None = None
+) -> xr.Dataset:
+    return project(model, observations, outputs, result=result, **_options(keys, WITH_RESULT))
+
+
+def _options(keys: CalibrateKeys, names: Collection[str]) -> dict[str, Any]:
+    """An emulator's observations have taken `observed.sd` as they were read."""
+    return given(names, keys, keys.observed) if keys.flux_table or keys.simulator else given(names, keys)
+
+
+def check(keys: CalibrateKeys) -> None:
+    """Refuse keys that do not go together."""
+    runs = {f"data.{key}": value for key, value in vars(keys.data).items()}
+    emulated = runs | {"checkpoint": keys.checkpoint, "observed.discrepancy": keys.observed.discrepancy}
+    emulated |= {"derived": keys.derived}
+    if keys.flux_table:
+        unused = emulated | {"observations": keys.observations, "simulator": keys.simulator}
         reason = "does not go with flux_table"
-    elif job.sites is not None:
+    elif keys.sites is not None:
         raise EmulatorError("sites chooses among those of flux_table. Otherwise, the observations name their sites.")
-    elif job.simulator:
+    elif keys.simulator:
         unused, reason = emulated, "does not go with simulator"
-        if job.simulator.endswith(".safetensors"):
-            raise EmulatorError(f"Give an emulator as checkpoint={job.simulator}.")
-    elif not ((job.checkpoint or job.data.path) and job.observations):
+        if keys.simulator.endswith(".safetensors"):
+            raise EmulatorError(f"Give an emulator as checkpoint={keys.simulator}.")
+    elif not ((keys.checkpoint or keys.data.path) and keys.observations):
         raise EmulatorError(
             "Give checkpoint=y.safetensors or simulator=model.py:run, and observations=obs.csv; or flux_table=FILE "
             "for the built-in model."
         )
     else:
-        unused, reason = {} if job.data.path else runs, "is for fitting an emulator, and needs data.path"
-    if given := [key for key, value in unused.items() if value is not None]:
-        raise EmulatorError(f"{given[0]} {reason}.")
-    if job.data.path and isinstance(job.checkpoint, dict | list):
+        unused, reason = {} if keys.data.path else runs, "is for fitting an emulator, and needs data.path"
+    if idle := [key for key, value in unused.items() if value is not None]:
+        raise EmulatorError(f"{idle[0]} {reason}.")
+    if keys.data.path and isinstance(keys.checkpoint, dict | list):
         raise EmulatorError("With data.path, checkpoint is the one file in which to save the new emulator.")
-    if isinstance(job.checkpoint, list):
+    if isinstance(keys.checkpoint, list):
         raise EmulatorError("Give one checkpoint, or one for each site by name, as in {north:north.safetensors}.")
-    if job.mcmc.walkers and not job.mcmc.steps:
+    if keys.mcmc.walkers and not keys.mcmc.steps:
         raise EmulatorError("mcmc.walkers needs a number of steps, as in mcmc.steps=2000.")
-    check_count("starts", job.starts, 1, MOST_STARTS)
-    check_count("mcmc.steps", job.mcmc.steps or 0, 0, MOST_NUMBERS // 32)
+    check_count("starts", keys.starts, 1, MOST_STARTS)
+    check_count("mcmc.steps", keys.mcmc.steps or 0, 0, MOST_NUMBERS // 32)
+    require_published(keys.flux_table or keys.data.path)
 
 
-def model_and_observations(job: CalibrateKeys, out: Path) -> tuple[Any, Any]:
-    if job.flux_table:
-        return Sites(job.flux_table, None if job.sites is None else as_texts(job.sites)), None
-    if job.simulator:
-        return imported(job.simulator), as_text(job.observations)
-    observations = _each_site(job.observations, lambda source: Observations.read(source, **vars(job.observed)))
-    if job.data.path:
-        return _trained(job, out), observations
-    return _each_site(job.checkpoint, lambda path: derive(load(path, job.device), job.derived)), observations
+def model_and_observations(keys: CalibrateKeys) -> tuple[Any, Any]:
+    if keys.flux_table:
+        return Sites(keys.flux_table, None if keys.sites is None else as_list(keys.sites)), None
+    if keys.simulator:
+        return imported(keys.simulator), keys.observations
+    observations = _each_site(keys.observations, with_keys(Observations.read, keys.observed))
+    if keys.data.path:
+        return _trained(keys), observations
+    return _each_site(keys.checkpoint, lambda path: derive(load(path, keys.device), keys.derived)), observations
 
 
-def _each_site(source: Any, opened: Any) -> Any:
-    source = as_text(source)
+def _each_site(source: Any, opened: Callable[[Any], Any]) -> Any:
     return {site: opened(own) for site, own in source.items()} if isinstance(source, dict) else opened(source)
 
 
-def _trained(job: CalibrateKeys, out: Path) -> Emulator:
-    path = Path(str(job.checkpoint or out / "emulator.safetensors")).expanduser()
-    runs = read_ensemble(job.data)
-    test = job.data.test and read(as_text(job.data.test), runs.inputs, runs.outputs)
+def _trained(keys: CalibrateKeys) -> Emulator:
+    path = Path(str(keys.checkpoint or keys.out / "emulator.safetensors")).expanduser()
+    runs = with_keys(read, keys.data)(keys.data.path)
+    test = keys.data.test and read(keys.data.test, runs.inputs, runs.outputs)
     with publishing(path.parent, [path.name]) as scratch:
-        name, settings = named_model(job.model)
-        emulator = derive(fit(runs, name, job.seed, device=job.device, **settings), job.derived)
+        name, settings = named_model(keys.model)
+        emulator = derive(fit(runs, name, keys.seed, device=keys.device, **settings), keys.derived)
         if test:
             emulator.validation["holdout"] = holdout(emulator, test)
         emulator.save(scratch / path.name)

@@ -7,34 +7,66 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from omegaconf import DictConfig
 
 from emulators.checkpoint.file import checksum, read_checkpoint
 from emulators.core.files import publishing
 from emulators.data.io.packing import unpack
 from emulators.data.names import select
 from emulators.errors import CheckpointError, EmulatorError, check_choice, listing
-from emulators.workflows.config import as_texts, matching_paths, typed
+from emulators.workflows.config import Names, Paths, matching_paths
 from emulators.workflows.printing import table
 from emulators.workflows.saving import write_csv
 from emulators.workflows.sweeps import SWEEP_FILE, read_jobs, shown
 
+FILE = "comparison.csv"
+UNITLESS = ("pmae", "nrmse", "r2")
+WITH_UNITS = ("rmse", "mae", "crps")
+
 
 @dataclass
 class CompareKeys:
-    runs: Any
+    runs: Paths | None
     score: str
-    outputs: Any
-    out: str | None
+    outputs: Names | None
+    out: Path | None
 
 
-UNITLESS = ("pmae", "nrmse", "r2")
-WITH_UNITS = ("rmse", "mae", "crps")
+def run(keys: CompareKeys) -> None:
+    check_choice("score", keys.score, (*UNITLESS, *WITH_UNITS))
+    sources = _sources(keys)
+    entries, notes = _read(sources)
+    results = [result for entry in entries for result in entry.results]
+    known = list(dict.fromkeys(str(name) for result in results for name in result["output"].values))
+    outputs = None if keys.outputs is None or not entries else select(keys.outputs, known, "emulated output")
+    groups = list(_standings(entries, keys.score, outputs))
+    if keys.score in WITH_UNITS and any(len(trial.outputs) > 1 for trial, _ in groups):
+        raise EmulatorError(f"{keys.score} has each output's own units, so it has no mean. Add outputs=NAME.")
+    ranked = {standing.entry.checkpoint for _, group in groups for standing in group}
+    notes += [
+        f"{shown(entry.checkpoint)} has no {keys.score} of {listing(outputs or ['any output'])}."
+        for entry in entries
+        if entry.checkpoint not in ranked
+    ]
+    if not groups:
+        raise EmulatorError("\n".join([f"There is nothing to rank in {listing(map(shown, sources))}.", *notes]))
+    frames = [_frame(group, keys.score) for _, group in groups]
+    if len(groups) > 1:
+        print(f"These runs differ in their outputs, rows or kind of validation, so they form {len(groups)} groups.")
+        print("Scores can be compared only within a group. validation.folds=5 gives every model the same kind.")
+    for (trial, group), frame in zip(groups, frames, strict=True):
+        _show(trial, group, frame, keys.score)
+    if notes:
+        print("\nNot ranked:", *notes, sep="\n  ")
+    if out := keys.out or (sources[0] if len(sources) == 1 and _is_sweep(sources[0]) else None):
+        whole = pd.concat(dict(enumerate(frames, 1)), names=["group"]).reset_index("group")
+        with publishing(out, [FILE]) as scratch:
+            write_csv(whole, scratch / FILE)
+        print(f"\nTable: {shown(out / FILE)}")
 
 
 class Trial(NamedTuple):
@@ -97,7 +129,7 @@ def mean_score(result: xr.Dataset, score: str = "pmae") -> float:
     return float(values.mean()) if len(values) else np.nan
 
 
-def standings(
+def _standings(
     entries: Sequence[Entry], score: str, outputs: Sequence[str] | None
 ) -> Iterator[tuple[Trial, list[Standing]]]:
     """Groups that share a trial, the largest first, and each from the best. An entry with no score is in none."""
@@ -111,48 +143,10 @@ def standings(
     ]
     while counts := Counter(trial for own in left for trial in own):
         # Of equally common trials, the one met first wins, which is the strictest.
-        trial = max(counts, key=lambda one: (counts[one], len(one.outputs)))
+        trial = max(counts, key=lambda shared: (counts[shared], len(shared.outputs)))
         group = [own[trial] for own in left if trial in own]
-        yield trial, sorted(group, key=lambda one: -one.score if score == "r2" else one.score)
+        yield trial, sorted(group, key=lambda standing: -standing.score if score == "r2" else standing.score)
         left = [own for own in left if trial not in own]
-
-
-FILE = "comparison.csv"
-
-
-def run(config: DictConfig) -> None:
-    keys = typed(config, CompareKeys)
-    check_choice("score", keys.score, (*UNITLESS, *WITH_UNITS))
-    sources = _sources(keys)
-    entries, notes = _read(sources)
-    known = list(
-        dict.fromkeys(str(name) for entry in entries for one in entry.results for name in one["output"].values)
-    )
-    outputs = None if keys.outputs is None or not entries else select(as_texts(keys.outputs), known, "emulated output")
-    groups = list(standings(entries, keys.score, outputs))
-    if keys.score in WITH_UNITS and any(len(trial.outputs) > 1 for trial, _ in groups):
-        raise EmulatorError(f"{keys.score} has each output's own units, so it has no mean. Add outputs=NAME.")
-    ranked = {one.entry.checkpoint for _, group in groups for one in group}
-    notes += [
-        f"{shown(entry.checkpoint)} has no {keys.score} of {listing(outputs or ['any output'])}."
-        for entry in entries
-        if entry.checkpoint not in ranked
-    ]
-    if not groups:
-        raise EmulatorError("\n".join([f"There is nothing to rank in {listing(map(shown, sources))}.", *notes]))
-    frames = [_frame(group, keys.score) for _, group in groups]
-    if len(groups) > 1:
-        print(f"These runs differ in their outputs, rows or kind of validation, so they form {len(groups)} groups.")
-        print("Scores can be compared only within a group. validation.folds=5 gives every model the same kind.")
-    for (trial, group), frame in zip(groups, frames, strict=True):
-        _show(trial, group, frame, keys.score)
-    if notes:
-        print("\nNot ranked:", *notes, sep="\n  ")
-    if out := keys.out or (sources[0] if len(sources) == 1 and _is_sweep(sources[0]) else None):
-        whole = pd.concat(dict(enumerate(frames, 1)), names=["group"]).reset_index("group")
-        with publishing(Path(out).expanduser(), [FILE]) as scratch:
-            write_csv(whole, scratch / FILE)
-        print(f"\nTable: {shown(Path(out, FILE))}")
 
 
 def _sources(keys: CompareKeys) -> list[Path]:
@@ -238,7 +232,7 @@ def _show(trial: Trial, group: list[Standing], frame: pd.DataFrame, score: str) 
     columns = frame.drop(columns=["validation", "outputs"]).to_dict("list")
     runs = int(group[0].result["runs"].max())
     print(table(f"Mean {score} of {listing(trial.outputs)}, by {trial.kind} ({runs:,} rows)", columns))
-    within = [one.entry.model for one in group if "within the fit" in one.result.attrs["label"]]
+    within = [standing.entry.model for standing in group if "within the fit" in standing.result.attrs["label"]]
     if 0 < len(within) < len(group):
         print(
             f"The folds of {listing(dict.fromkeys(within))} are those within the fit, which flatter a little if they "

@@ -1,296 +1,224 @@
-"""The keys that commands share: their types, and their values in the forms that users write."""
+"""The keys of the commands: the types that they take, how they are checked, and how they reach a function.
+
+A command's keys are the dataclass that its `run` takes, and their defaults are in `conf/COMMAND.yaml`.
+"""
 
 import atexit
 import gc
 import glob
+import os
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import BooleanNode, DictConfig, FloatNode, IntegerNode, OmegaConf
+from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from emulators.errors import EmulatorError, unknown
 
+T = TypeVar("T")
 
-@dataclass
-class SensitivityKeys:
-    methods: Any
-    outputs: Any
-    space: Any
-    samples: int | None
-    second_order: bool
-    groups: Any
-    fast_samples: int | None
-    filter_samples: int
-    nroy_samples: int
-    top: int
+Names = str | list[str]
+"""A name or a pattern, or a list of them."""
+Paths = str | list[str]
+"""A path or a pattern, or a list of them."""
+Sources = str | dict[str, Paths] | list[str | dict[str, Paths]]
+"""Paths, which may be given by scenario, site or member."""
+Settings = dict[str, Any]
+"""Values by name, which the function that takes them checks."""
+Ranges = str | Settings
+"""A space: the path of its table, or each parameter's range by name."""
+ModelChoice = str | Settings
+"""A model's name, or its settings with the name among them."""
+CountOrRows = int | str | Settings | list[Any]
+"""How many rows to draw; or a table of them, as a path or written out."""
+PerCell = int | float | str | list[Any] | Settings
+"""Weights or errors: a number, the name of a variable or an array; or these by field."""
+Matrix = str | list[list[float]]
+"""A covariance: the path of its table, or its rows."""
 
-
-Config = TypeVar("Config")
+_CASTS: dict[type, Callable[[Any], Any]] = {
+    int: IntegerNode().validate_and_convert,
+    float: FloatNode().validate_and_convert,
+    str: str,
+    bool: BooleanNode().validate_and_convert,
+    Path: lambda value: Path(str(value)).expanduser(),
+}
+"""In the order in which they are tried."""
+_WORDS = {
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    bool: "true or false",
+    Path: "a path",
+    list: "a list such as [A,B]",
+    dict: "a mapping such as {NAME:VALUE}",
+    NoneType: "null",
+}
 
 
 @dataclass
 class RunsKeys:
     """The arguments of `read`."""
 
-    path: Any
-    inputs: Any
-    outputs: Any
-    space: Any
+    path: Sources | None
+    inputs: Names | None
+    outputs: Names | None
+    space: Ranges | None
     key: str | None
     where: str | None
     units: dict[str, str] | None
     keep_extremes: bool
-    periods: Any
+    periods: Settings | None
 
 
 @dataclass
 class WeightedRunsKeys(RunsKeys):
-    weights: Any
-
-
-@dataclass
-class DataKeys(WeightedRunsKeys):
-    grid: bool | None
-    stream: bool
-    scratch: str | None
-    rename: dict[str, str] | None
-    disturbed: Any
-    initial_year: int | None
-    biome: str | None
-    split: str | None
-    synthetic_runs: int
-    synthetic_cells: int
-
-
-@dataclass
-class SplitKeys:
-    validation: float
-    test: float
-    held_out_scenarios: Any
-    seed: int
-
-
-@dataclass
-class TrainerKeys:
-    log: bool
-    log_dir: str | None
-    tensorboard: bool
-    resume: bool
-
-
-@dataclass
-class ValidationKeys:
-    folds: int | None
-    shuffle: bool
-
-
-@dataclass
-class AnalysisKeys:
-    candidates: Any
-    confidence: float | None
-    cutoff: float | None
-    nth: int | None
-    conflicts: bool
-    space: Any
-    keep: int | None
-    next_wave: int
-    periods: Any
+    weights: PerCell | None
 
 
 @dataclass
 class ObservedKeys:
-    sd: Any
-    discrepancy: Any
+    sd: PerCell | None
+    discrepancy: PerCell | None
 
 
 @dataclass
-class ShapleyKeys:
-    rows: Any
-    background: Any
-    groups: Any
-    method: str
-    outputs: Any
-    correlation: float
-    exact_up_to: int
-    permutations: int
+class RunFolderKeys:
+    """The arguments of `write_runs`."""
 
-
-@dataclass
-class FailuresKeys:
-    explain: bool
-    collapsed: str | None
-    where: str | None
-
-
-@dataclass
-class LearnKeys:
-    stages: dict[str, str] | None
-    projected: int
-    inputs: Any
-    bands: Any
-    projection: str | None
-    candidates: Any
-
-
-@dataclass
-class StudyKeys:
-    """`train` and `evaluate` share their keys, so that one study file serves both."""
-
-    data: DataKeys
-    model: Any
-    trainer: TrainerKeys
-    split: SplitKeys
-    validation: ValidationKeys
-    analysis: AnalysisKeys
-    shapley: ShapleyKeys
-    learn: LearnKeys
-    failures: FailuresKeys
-    sensitivity: SensitivityKeys
-    transforms: dict[str, str | None] | None
-    bounds: dict[str, Any] | None
-    components: Any
-    tune: Any
-    derived: Any
-    emulators: dict[str, Any] | None
-    checkpoint: str | None
-    observations: Any
-    observed: ObservedKeys
-    observation_covariance: Any
-    limits: str | None
-    out: str | None
-    title: str | None
-    device: str
-    seed: int
-
-    @property
-    def rule(self) -> dict[str, Any]:
-        """The options of every call that judges candidates."""
-        keys = {key: getattr(self.analysis, key) for key in ("confidence", "cutoff", "nth", "space")}
-        return keys | {"observation_covariance": self.observation_covariance}
-
-
-@dataclass
-class RowsKeys:
-    path: Any
-    grid: bool | None
-    where: str | None
-    units: dict[str, str] | None
-    rename: dict[str, str] | None
-    disturbed: Any
-    initial_year: int | None
-
-
-@dataclass
-class PredictKeys:
-    checkpoint: str
-    data: RowsKeys
-    derived: Any
-    out: str
-    layout: str
-    device: str
-
-
-@dataclass
-class InspectKeys:
-    checkpoint: str
-    json: bool
-
-
-SCHEMAS = {"train": StudyKeys, "evaluate": StudyKeys, "predict": PredictKeys, "inspect": InspectKeys}
+    template: Paths | None
+    namelist: Paths | None
+    multipliers: Names | None
+    ignore: Names | None
 
 
 def schema_of(command: str) -> type:
-    """Any other command has its keys in its own module, as `design.DesignKeys`."""
-    return SCHEMAS.get(command) or getattr(import_module(f"emulators.workflows.{command}"), f"{command.title()}Keys")
+    """The class of a command's keys."""
+    return get_type_hints(import_module(f"emulators.workflows.{command}").run)["keys"]
 
 
-def typed(config: DictConfig, schema: type[Config]) -> Config:
+def keys_of(schema: Any, prefix: str = "") -> list[str]:
+    """The name of every key, as the command line spells it."""
+    return [
+        key
+        for name, kind in get_type_hints(schema).items()
+        for key in (keys_of(kind, f"{prefix}{name}.") if is_dataclass(kind) else [prefix + name])
+    ]
+
+
+def typed(config: DictConfig, schema: type[T]) -> T:
     """Check a composed config against its schema. This also refuses keys added with `+` or in a user's file."""
     if missing := sorted(OmegaConf.missing_keys(config)):
         raise EmulatorError(f"Give a value for {' and '.join(missing)}, as in {missing[0]}=PATH.")
+    if groups := [name for name in ("study", "sweep") if name in config]:
+        raise EmulatorError(f"A {groups[0]} file must start with the line: # @package _global_")
     try:
-        return OmegaConf.to_object(OmegaConf.merge(schema, OmegaConf.to_container(config, resolve=True)))  # type: ignore[return-value]
+        return as_keys(OmegaConf.to_container(config, resolve=True), schema)
     except OmegaConfBaseException as error:
-        if error.full_key in ("study", "sweep"):
-            raise EmulatorError(f"A {error.full_key} file must start with the line: # @package _global_") from error
-        if isinstance(error, KeyError):
-            raise EmulatorError(unknown("key", error.full_key, keys_of(schema))) from error
         raise EmulatorError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}.") from error
+
+
+def as_keys(values: Any, schema: type[T], prefix: str = "") -> T:
+    """A dataclass of keys, from a dict that has a value for each."""
+    kinds = get_type_hints(schema)
+    if extra := [key for key in values if key not in kinds]:
+        raise EmulatorError(unknown("key", f"{prefix}{extra[0]}", keys_of(schema, prefix)))
+    if missing := [key for key in kinds if key not in values]:
+        raise EmulatorError(f"Give a value for {prefix}{missing[0]}.")
+    return schema(**{key: _converted(values[key], kind, prefix + key) for key, kind in kinds.items()})
+
+
+def _converted(value: Any, kind: Any, key: str) -> Any:
+    """`value` in one of the forms that its annotation allows. OmegaConf's own schemas take no union with a container.
+
+    A value that has such a form keeps it. Otherwise 1e6 may become a count, and 2050 a name.
+    """
+    if kind is Any:
+        return value
+    members = get_args(kind) if isinstance(kind, UnionType) else [kind]
+    forms = {dict if is_dataclass(form) else get_origin(form) or form: get_args(form) for form in members}
+    if isinstance(value, dict) and dict in forms:
+        if is_dataclass(kind):
+            return as_keys(value, members[0], f"{key}.")
+        return {str(name): _converted(item, forms[dict][1], f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list) and list in forms:
+        return [_converted(item, forms[list][0], f"{key}[{i}]") for i, item in enumerate(value)]
+    if type(value) in forms:
+        return value
+    if isinstance(value, float) and int in forms:
+        if value.is_integer():
+            return int(value)
+    elif isinstance(value, str | int | float):
+        for form in filter(forms.__contains__, _CASTS):
+            with suppress(ValidationError):
+                return _CASTS[form](value)
+    wanted = ", or ".join(_WORDS[form] for form in forms)
+    raise EmulatorError(f"Bad value for {key}: it must be {wanted}; not {value!r}.")
+
+
+def given(names: Collection[str], *groups: object) -> dict[str, Any]:
+    """Those of the named keys that are not null. A later group's key takes the place of an earlier one's."""
+    return {key: value for group in groups for key, value in vars(group).items() if key in names and value is not None}
+
+
+def with_keys(function: Callable[..., T], *groups: object) -> Callable[..., T]:
+    """`function`, with each argument that a call leaves out taken from the key of its name, unless that is null."""
+    names = list(signature(function).parameters)
+    return lambda *first, **named: function(*first, **given(names[len(first) :], *groups) | named)
 
 
 def overridden(*keys: str) -> str | None:
     """The first key on the command line that is one of these, or lies under one."""
-    given = (override.lstrip("+").partition("=")[0] for override in HydraConfig.get().overrides.task)
-    return next((key for key in given if key in keys or key.partition(".")[0] in keys), None)
+    stated = (override.lstrip("+").partition("=")[0] for override in HydraConfig.get().overrides.task)
+    return next((key for key in stated if key in keys or key.partition(".")[0] in keys), None)
 
 
-def require_published(config: DictConfig, path: object) -> None:
-    """A packaged study reads data that do not ship with the package."""
-    published = "EMULATORS_DATA" in str(OmegaConf.to_container(config))
-    if published and isinstance(path, str | Path) and not Path(path).expanduser().exists():
-        raise EmulatorError(
-            f"There is no {path}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md."
-        )
-
-
-def keys_of(schema: type) -> list[str]:
-    return [
-        key
-        for name, kind in get_type_hints(schema).items()
-        for key in ([f"{name}.{inner}" for inner in keys_of(kind)] if hasattr(kind, "__dataclass_fields__") else [name])
-    ]
-
-
-def as_text(value: Any) -> Any:
-    """YAML reads a file or a scenario called 2050 as a number."""
-    if isinstance(value, dict):
-        return {str(key): as_text(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [as_text(item) for item in value]
-    return None if value is None else str(value)
-
-
-def as_texts(value: Any) -> list[str]:
+def as_list(value: Names | None) -> list[str]:
     """From null, one item or a list."""
-    if value is None:
-        return []
-    return [str(item) for item in (value if isinstance(value, list) else [value])]
+    return [value] if isinstance(value, str) else value or []
 
 
-def as_source(value: Any) -> Any:
-    """A file's name as text. Contents that are written out in its place keep their numbers."""
-    return value if isinstance(value, dict) else as_text(value)
-
-
-def paths(source: Any) -> Iterator[str]:
+def paths(source: Sources | Paths | None) -> Iterator[str]:
     """Every path of a source, which may hold lists and scenarios."""
-    if isinstance(source, dict | list):
+    if isinstance(source, str):
+        yield source
+    elif source:
         for item in source.values() if isinstance(source, dict) else source:
             yield from paths(item)
-    else:
-        yield str(source)
 
 
-def matching_paths(source: Any) -> list[str]:
+def matching_paths(source: Paths | None) -> list[str]:
     """From paths or patterns. One that matches nothing stays, for its reader to refuse."""
     found = []
-    for given in paths(source):
-        path = Path(given).expanduser()
+    for pattern in as_list(source):
+        path = Path(pattern).expanduser()
         matches = [] if path.exists() else sorted(glob.glob(str(path)))  # noqa: PTH207
         found += matches or [str(path)]
     return found
 
 
-def named_model(model: Any) -> tuple[str | None, dict[str, Any]]:
+def require_published(source: Sources | None) -> None:
+    """The packaged studies read data that do not ship with the package, from this folder."""
+    folder = os.environ.get("EMULATORS_DATA", "../shared/data")
+    for path in paths(source):
+        if path.startswith(f"{folder}/") and not Path(matching_paths(path)[0]).exists():
+            raise EmulatorError(
+                f"There is no {path}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md."
+            )
+
+
+def named_model(model: ModelChoice | None) -> tuple[str | None, Settings]:
     """A model's name, and the settings that differ from null, which stands for the model's own default."""
-    given = model if isinstance(model, dict) else {"name": model}
-    settings = {key: value for key, value in given.items() if value is not None}
+    stated = model if isinstance(model, dict) else {"name": model}
+    settings = {key: value for key, value in stated.items() if value is not None}
     return settings.pop("name", None), settings
 
 
@@ -302,7 +230,7 @@ def imported(name: str) -> Callable[..., Any]:
     path = Path(where).expanduser() if where.endswith(".py") else None
     if path and not path.is_file():
         raise EmulatorError(f"There is no file {path}.")
-    # `jobs` skips Python's last collection, which alone would flush a file that this module leaves open.
+    # `launch` skips Python's last collection, which alone would flush a file that this module leaves open.
     atexit.unregister(gc.freeze)
     sys.path.insert(0, str(path.parent.resolve() if path else Path.cwd()))
     try:

@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 import xarray as xr
-from omegaconf import DictConfig
 
 from emulators.calibration.emergent_constraints import emergent_constraint
 from emulators.core.files import publishing
@@ -14,9 +13,17 @@ from emulators.data.io.sources import open_netcdf, read_table
 from emulators.data.io.table import statistic, without_summary
 from emulators.data.io.text import ROW_NAMES
 from emulators.errors import EmulatorError, check_choice
-from emulators.workflows.config import overridden, require_published, typed
+from emulators.workflows.config import overridden, require_published
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
+
+TABLES = {
+    "distribution.csv": ["y", "pdf", "cdf"],
+    "quantiles.csv": ["level", "quantiles", "prior_quantiles"],
+    "influence.csv": [
+        "member", "member_x", "member_y", "left_out_mean", "left_out_sd", "left_out_p_value", "influence",
+    ],
+}  # fmt: skip
 
 
 @dataclass
@@ -27,49 +34,32 @@ class ConstrainKeys:
     observed: float | None
     observed_sd: float | None
     samples: str | None
-    calibration: str | None
+    calibration: Path | None
     input: str | None
     names: dict[str, str] | None
     units: dict[str, str] | None
-    out: str
+    out: Path
     title: str | None
 
 
-TABLES = {
-    "distribution.csv": ["y", "pdf", "cdf"],
-    "quantiles.csv": ["level", "quantiles", "prior_quantiles"],
-    "influence.csv": [
-        "member",
-        "member_x",
-        "member_y",
-        "left_out_mean",
-        "left_out_sd",
-        "left_out_p_value",
-        "influence",
-    ],
-}
-
-
-def run(config: DictConfig) -> None:
-    job = typed(config, ConstrainKeys)
-    if not job.table:
+def run(keys: ConstrainKeys) -> None:
+    if not keys.table:
         raise EmulatorError("Give the ensemble as table=FILE x=COLUMN y=COLUMN, or try study=emergent.")
-    require_published(config, Path(job.table))
+    require_published(keys.table)
     with noting() as notes:
-        result = emergent_constraint(*_members(job, job.table), *_predictor(job), input=job.input)
-    out = Path(job.out).expanduser()
-    title = job.title or "Emergent constraint"
+        result = emergent_constraint(*_members(keys, keys.table), *_predictor(keys), input=keys.input)
+    title = keys.title or "Emergent constraint"
     tables = {file: pd.DataFrame({key: result[key].to_numpy() for key in columns}) for file, columns in TABLES.items()}
-    with publishing(out, ("report.html", "constraint.nc", *TABLES)) as scratch:
+    with publishing(keys.out, ("report.html", "constraint.nc", *TABLES)) as scratch:
         summary = write_results(
             scratch, title, stored={"constraint": result}, tables=tables, drawn=[result], notes=notes
         )
-    show_summary(summary, out)
+    show_summary(summary, keys.out)
 
 
-def _members(job: ConstrainKeys, path: str) -> tuple[xr.DataArray, xr.DataArray]:
-    table = read_table(path, ["model"], [job.x])
-    names, units = job.names or {}, job.units or {}
+def _members(keys: ConstrainKeys, path: str) -> tuple[xr.DataArray, xr.DataArray]:
+    table = read_table(path, ["model"], [keys.x])
+    names, units = keys.names or {}, keys.units or {}
     for axis in (*names, *units):
         check_choice("axis", axis, "xy")
     key = table.member_key() or next((name for name in table.names if name.casefold() == "model"), None)
@@ -84,23 +74,22 @@ def _members(job: ConstrainKeys, path: str) -> tuple[xr.DataArray, xr.DataArray]
         attrs = {"units": units.get(axis, table.units.get(name, ""))}
         return xr.DataArray(table.numbers(name), {"member": list(members)}, name=names.get(axis, name), attrs=attrs)
 
-    return column("x", job.x), column("y", job.y)
+    return column("x", keys.x), column("y", keys.y)
 
 
-def _predictor(job: ConstrainKeys) -> tuple[Any, float | None]:
+def _predictor(keys: ConstrainKeys) -> tuple[Any, float | None]:
     # A file on the command line takes the place of a study's value.
     if overridden("samples", "calibration") and not overridden("observed", "observed_sd"):
-        job.observed = job.observed_sd = None
-    if sum(given is not None for given in (job.observed, job.samples, job.calibration)) != 1:
+        keys.observed = keys.observed_sd = None
+    if sum(given is not None for given in (keys.observed, keys.samples, keys.calibration)) != 1:
         raise EmulatorError(
             "Give the predictor in one way: observed=VALUE observed_sd=SD, samples=FILE or calibration=FILE."
         )
-    if job.calibration is not None:
-        path = Path(job.calibration).expanduser()
+    if path := keys.calibration:
         with open_netcdf(path / "posterior.nc" if path.is_dir() else path) as calibration:
-            return calibration.load(), job.observed_sd
-    if job.samples is not None:
-        table = without_summary(read_table(job.samples))
+            return calibration.load(), keys.observed_sd
+    if keys.samples is not None:
+        table = without_summary(read_table(keys.samples))
         columns = [name for name in table.names if name != ROW_NAMES]
-        return table.numbers(columns[0] if len(columns) == 1 else job.x), job.observed_sd
-    return job.observed, job.observed_sd
+        return table.numbers(columns[0] if len(columns) == 1 else keys.x), keys.observed_sd
+    return keys.observed, keys.observed_sd

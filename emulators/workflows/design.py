@@ -2,55 +2,47 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from omegaconf import DictConfig
 
 from emulators.core.files import atomic
 from emulators.data.space import Space, as_space
 from emulators.design.run_folders import RunFolders, member_names, read_runs
 from emulators.errors import DataError, EmulatorError, counted
-from emulators.workflows.config import as_source, as_text, typed
+from emulators.workflows.config import Ranges, RunFolderKeys
 from emulators.workflows.saving import write_csv
+
+_FOR_NEW_DESIGNS = {"n": None, "method": "maximin", "seed": 0, "default_run": False, "prefix": "run"}
 
 
 @dataclass
-class DesignKeys:
-    space: Any
-    n: Any
+class DesignKeys(RunFolderKeys):
+    space: Ranges | None
+    n: int | None
     method: str
     seed: int
     default_run: bool
     prefix: str
     table: str | None
-    template: Any
-    namelist: Any
-    multipliers: Any
-    ignore: Any
-    out: str
+    out: Path
 
 
-_FOR_NEW_DESIGNS = {"n": None, "method": "maximin", "seed": 0, "default_run": False, "prefix": "run"}
-
-
-def run(config: DictConfig) -> None:
-    job = typed(config, DesignKeys)
-    space = None if job.space is None else as_space(as_source(job.space))
-    table = pd.DataFrame(read_runs(_table(job, space), space))
-    out = Path(job.out).expanduser()
-    path = out / "design.csv"
+def run(keys: DesignKeys) -> None:
+    space = None if keys.space is None else as_space(keys.space)
+    table = pd.DataFrame(read_runs(_table(keys, space), space))
+    path = keys.out / "design.csv"
     if path.exists() and not _holds(path, table):
         raise EmulatorError(
             f"{path} holds another design, and results may belong to it, so nothing was written. "
             "Give out= a new folder, or delete that one."
         )
     folders = None
-    if job.template or job.namelist:
-        template, namelist, ignore = map(as_text, (job.template, job.namelist, job.ignore))
-        folders = RunFolders.plan(table, out / "runs", template, namelist, space, job.multipliers, ignore)
-    elif job.multipliers or job.ignore or job.table:
+    if keys.template or keys.namelist:
+        folders = RunFolders.plan(
+            table, keys.out / "runs", keys.template, keys.namelist, space, keys.multipliers, keys.ignore
+        )
+    elif keys.multipliers or keys.ignore or keys.table:
         raise EmulatorError("table, multipliers and ignore are for run folders. Give a template or a namelist.")
     size = f"{counted(len(table), 'run')} of {counted(table.shape[1] - 1, 'parameter')}"
     if path.exists():
@@ -65,18 +57,18 @@ def run(config: DictConfig) -> None:
         print(f"Wrote {counted(new, 'run folder')} in {folders.folder}" + (f", and kept {kept:,}." if kept else ""))
 
 
-def _table(job: DesignKeys, space: Space | None) -> pd.DataFrame | str:
-    if job.table:
-        if given := [key for key, usual in _FOR_NEW_DESIGNS.items() if getattr(job, key) != usual]:
+def _table(keys: DesignKeys, space: Space | None) -> pd.DataFrame | str:
+    if keys.table:
+        if given := [key for key, usual in _FOR_NEW_DESIGNS.items() if getattr(keys, key) != usual]:
             raise EmulatorError(f"{given[0]} is for a new design, and table= gives one already. Leave one of them out.")
-        return job.table
+        return keys.table
     if space is None:
         raise EmulatorError("Give the parameters' ranges, as in space=parameters.csv, or a design as table=FILE.")
     from emulators.design.designs import design
 
-    n = 10 * len(space) if job.n is None else job.n
-    table = design(space, n, job.method, job.seed, default_run=job.default_run)
-    members = ["default"] * job.default_run + member_names(len(table) - job.default_run, job.prefix)
+    n = 10 * len(space) if keys.n is None else keys.n
+    table = design(space, n, keys.method, keys.seed, default_run=keys.default_run)
+    members = ["default"] * keys.default_run + member_names(len(table) - keys.default_run, keys.prefix)
     return table.set_axis(pd.Index(members, name="member"))
 
 

@@ -1,12 +1,10 @@
 """`emulators export`: a checkpoint in, files for a Fortran, C, C++ or Java host out."""
 
 from dataclasses import dataclass
-
-from omegaconf import DictConfig
+from pathlib import Path
 
 from emulators.checkpoint.storage import load
 from emulators.export.exporting import export_emulator
-from emulators.workflows.config import typed
 
 
 @dataclass
@@ -14,12 +12,11 @@ class ExportKeys:
     checkpoint: str
     format: str
     dtype: str
-    out: str
+    out: Path
 
 
-def run(config: DictConfig) -> None:
-    job = typed(config, ExportKeys)
-    export = export_emulator(load(job.checkpoint, "cpu"), job.out, job.format, dtype=job.dtype)
+def run(keys: ExportKeys) -> None:
+    export = export_emulator(load(keys.checkpoint, "cpu"), keys.out, keys.format, dtype=keys.dtype)
     print(f"Wrote {', '.join(path.name for path in export.files)} in {export.folder}")
     print(
         export.verdict if export.checked else "The check did not run, so this export has not been compared with Python."

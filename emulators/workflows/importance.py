@@ -2,55 +2,23 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import xarray as xr
-from omegaconf import DictConfig
 
 from emulators.core.files import publishing
 from emulators.data.ensemble import Ensemble
 from emulators.data.io.ampsit import read_ampsit
 from emulators.data.names import for_netcdf
+from emulators.data.reading import read
 from emulators.data.selection import part_of
 from emulators.errors import EmulatorError, counted, listing, warn
 from emulators.report.importance_plots import SCORES, View, views
 from emulators.sensitivity.estimators import KINDS
 from emulators.sensitivity.importance import check_options, choose, convergence, importance
-from emulators.workflows.config import RunsKeys, as_text, overridden, require_published, typed
+from emulators.workflows.config import Names, RunsKeys, Settings, overridden, require_published, with_keys
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
-from emulators.workflows.sources import read_ensemble
-
-
-@dataclass
-class ConvergenceKeys:
-    check: bool
-    sizes: Any
-    tolerance: float
-    outputs: Any
-    select: Any
-
-
-@dataclass
-class ImportanceKeys:
-    data: RunsKeys
-    ampsit: str | None
-    select: Any
-    methods: Any
-    settings: dict[str, Any] | None
-    folds: int | None
-    tune: int
-    permutation: bool
-    samples: int | None
-    second_order: bool
-    convergence: ConvergenceKeys
-    workers: int | None
-    out: str
-    title: str | None
-    device: str
-    seed: int
-
 
 FILES = (
     *("report.html", "checks.csv"),
@@ -64,57 +32,84 @@ _BY_INPUT = ("consensus", "rank", "disagreement", "first", "total")
 _WITH_AMPSIT = ("path", "outputs", "keep_extremes")
 
 
-def run(config: DictConfig) -> None:
-    job = typed(config, ImportanceKeys)
-    out = Path(job.out).expanduser()
+@dataclass
+class ConvergenceKeys:
+    check: bool
+    sizes: int | list[int] | None
+    tolerance: float
+    outputs: Names | None
+    select: Settings | None
+
+
+@dataclass
+class ImportanceKeys:
+    data: RunsKeys
+    ampsit: str | None
+    select: Settings | None
+    methods: Names | None
+    settings: Settings | None
+    folds: int | None
+    tune: int
+    permutation: bool
+    samples: int | None
+    second_order: bool
+    convergence: ConvergenceKeys
+    workers: int | None
+    out: Path
+    title: str | None
+    device: str
+    seed: int
+
+
+def run(keys: ImportanceKeys) -> None:
     with noting() as notes:
-        require_published(config, job.data.path)
-        whole = _read(job)
-        data = part_of(whole, None, job.select)
+        require_published(keys.data.path)
+        whole = _read(keys)
+        data = part_of(whole, None, keys.select)
         print(f"Read {data.summary().splitlines()[0]} Each run has {counted(data.layout.size, 'value')} to rank for.")
-        with publishing(out, FILES) as scratch:
-            results = _analyse(job, whole, data)
-            title = job.title or f"What matters for {listing(data.outputs, 4)}"
+        with publishing(keys.out, FILES) as scratch:
+            results = _analyse(keys, whole, data)
+            title = keys.title or f"What matters for {listing(data.outputs, 4)}"
             stored = {name: _storable(result, data.outputs) for name, result in results.items()}
             tables = {"checks.csv": data.checks().to_dataframe()}
             for name, result in results.items():
                 tables |= _tables(name, result)
             drawn = [data.checks(), *results.values()]
             summary = write_results(scratch, title, stored=stored, tables=tables, drawn=drawn, notes=notes)
-    show_summary(summary, out)
+    show_summary(summary, keys.out)
 
 
-def _read(job: ImportanceKeys) -> Ensemble:
-    path = as_text(job.data.path)
-    if not job.ampsit:
+def _read(keys: ImportanceKeys) -> Ensemble:
+    path = keys.data.path
+    if not keys.ampsit:
         if not path:
             raise EmulatorError("Give the runs as data.path=FILE, or an ML-AMPSIT study as ampsit=configAMPSIT.json.")
-        return read_ensemble(job.data)
-    if given := [key for key, value in vars(job.data).items() if value is not None and key not in _WITH_AMPSIT]:
+        return with_keys(read, keys.data)(path)
+    if given := [key for key, value in vars(keys.data).items() if value is not None and key not in _WITH_AMPSIT]:
         raise EmulatorError(f"data.{given[0]} does not go with ampsit=, whose config describes the runs.")
-    data = read_ampsit(path or job.ampsit, job.ampsit if path else None, keep_extremes=job.data.keep_extremes)
-    return part_of(data, as_text(job.data.outputs))
+    if not isinstance(path, str | None):
+        raise EmulatorError("With ampsit=, data.path is the one folder or zip that holds its text files.")
+    data = read_ampsit(path or keys.ampsit, keys.ampsit if path else None, keep_extremes=keys.data.keep_extremes)
+    return part_of(data, keys.data.outputs)
 
 
-def _analyse(job: ImportanceKeys, whole: Ensemble, data: Ensemble) -> dict[str, xr.Dataset]:
-    shared: dict[str, Any] = {key: getattr(job, key) for key in ("settings", "samples", "device", "workers", "seed")}
-    own: dict[str, Any] = {key: getattr(job, key) for key in ("folds", "tune", "permutation", "second_order")}
-    keys = job.convergence
+def _analyse(keys: ImportanceKeys, whole: Ensemble, data: Ensemble) -> dict[str, xr.Dataset]:
+    subsets = keys.convergence
     results = {}
     implied = not overridden("convergence.check") and (
-        keys.sizes or keys.outputs or keys.select or overridden("convergence.tolerance")
+        subsets.sizes or subsets.outputs or subsets.select or overridden("convergence.tolerance")
     )
     # Convergence comes first, so that a mistake in its keys does not cost the rest, whose keys are checked before it.
-    if keys.check or implied:
-        choose(data, as_text(job.methods), job.settings, job.samples, job.second_order, job.device, job.seed)
-        check_options(job.folds, job.tune, job.permutation, job.workers)
-        part = part_of(whole, as_text(keys.outputs), keys.select or job.select)
-        found = convergence(part, as_text(job.methods), keys.sizes, tolerance=keys.tolerance, **shared)
-        if part.layout.size != data.layout.size or keys.select:
+    if subsets.check or implied:
+        choose(data, keys.methods, keys.settings, keys.samples, keys.second_order, keys.device, keys.seed)
+        check_options(keys.folds, keys.tune, keys.permutation, keys.workers)
+        part = part_of(whole, subsets.outputs, subsets.select or keys.select)
+        found = with_keys(convergence, keys, subsets)(part)
+        if part.layout.size != data.layout.size or subsets.select:
             scope = f"{part.layout.size:,} of the {whole.layout.size:,} values, from {listing(part.outputs, 4)}"
             found.attrs["verdict"] += f" This was checked on {scope}."
         results["convergence"] = found
-    return {"importance": importance(data, as_text(job.methods), **own, **shared), **results}
+    return {"importance": with_keys(importance, keys)(data), **results}
 
 
 def _storable(result: xr.Dataset, outputs: list[str]) -> xr.Dataset:
@@ -149,7 +144,8 @@ def _tables(name: str, result: xr.Dataset) -> dict[str, pd.DataFrame]:
         for measure, end in (("importance", ""), ("permutation", "_permutation")):
             if measure in data:
                 columns |= {
-                    f"{one}{end}": data[measure].sel({"method": one}, drop=True) for one in data["method"].to_numpy()
+                    f"{method}{end}": data[measure].sel({"method": method}, drop=True)
+                    for method in data["method"].to_numpy()
                 }
         shares.append(_frame(view, columns, "input"))
         scores.append(_frame(view, {key: data[key] for key in SCORES}, "method"))
@@ -159,7 +155,7 @@ def _tables(name: str, result: xr.Dataset) -> dict[str, pd.DataFrame]:
 def _frame(view: View, columns: dict[str, xr.DataArray], last: str) -> pd.DataFrame:
     order = [*view.dims, *(["runs"] if "runs" in view.data.dims else []), last]
     labels = {dim: view.labels(dim) for dim in view.dims}
-    frame = xr.Dataset({f" {key}": one.assign_coords(labels) for key, one in columns.items()}).to_dataframe(order)
+    frame = xr.Dataset({f" {key}": column.assign_coords(labels) for key, column in columns.items()}).to_dataframe(order)
     frame = frame.dropna(how="all").rename(columns=str.strip)
     # A dimension may be called rank, or output.
     names = [f"{dim}_" if dim in columns or (dim == "output" and not view.scalars) else dim for dim in order]

@@ -1,20 +1,24 @@
 """`emulators inspect`: what a checkpoint holds, without importing torch."""
 
 import json
+from dataclasses import dataclass
 
 import numpy as np
-from omegaconf import DictConfig
 
 from emulators.checkpoint.file import Arrays, Manifest, read_checkpoint
 from emulators.errors import counted
-from emulators.workflows.config import InspectKeys, typed
 from emulators.workflows.printing import score_table, table
 
 
-def run(config: DictConfig) -> None:
-    job = typed(config, InspectKeys)
-    manifest, arrays = read_checkpoint(job.checkpoint)
-    if job.json:
+@dataclass
+class InspectKeys:
+    checkpoint: str
+    json: bool
+
+
+def run(keys: InspectKeys) -> None:
+    manifest, arrays = read_checkpoint(keys.checkpoint)
+    if keys.json:
         print(json.dumps(manifest, indent=1))
         return
     data = manifest["data"]
@@ -36,7 +40,7 @@ def run(config: DictConfig) -> None:
     if manifest.get("components"):
         print(_fields(manifest, arrays))
     if sums := manifest.get("derived"):
-        parts, units = [", ".join(one["parts"]) for one in sums.values()], [one["units"] for one in sums.values()]
+        parts, units = zip(*((", ".join(entry["parts"]), entry["units"]) for entry in sums.values()), strict=True)
         print(table("Derived outputs", {"name": list(sums), "units": units, "from": parts}))
     for name, reason in manifest["failures"].items():
         print(f"Not fitted: {name} ({reason})")

@@ -1,25 +1,43 @@
-"""Running a command under Hydra, with the user's faults reported as plain messages."""
+"""Running a command under Hydra: alone, as one of several ranks, or as the jobs of a sweep.
 
+The command NAME is the module `workflows.NAME`, whose `run` takes its keys as `keys`. If the paths that it writes
+depend on other keys, it also has `fill_paths(config)`. A fault of the user's ends it with a plain message.
+"""
+
+import atexit
+import gc
+import io
+import math
 import os
 import re
 import sys
-from collections.abc import Sequence
-from importlib import resources
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module, resources
 from itertools import pairwise, takewhile
 from pathlib import Path
+from typing import Any
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.singleton import Singleton
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from emulators.errors import EmulatorError, unknown
-from emulators.workflows.config import keys_of, schema_of
-from emulators.workflows.jobs import run_job, stop_worker
-from emulators.workflows.sweeps import Sweep, conclude
+from emulators.core import distributed
+from emulators.errors import EmulatorError, EmulatorWarning, unknown
+from emulators.workflows.config import keys_of, schema_of, typed
+from emulators.workflows.sweeps import Job, Sweep, conclude, own_path
 
 STUDY_COMMANDS = {
     "sea_breeze": "importance",
@@ -36,6 +54,9 @@ PLUGINS = {
     "hydra/sweeper/optuna": "optuna",
 }
 """The extra that brings each."""
+SHARED = ("train", "evaluate")
+"""The commands whose work ranks share. Any other is left to rank 0."""
+IDLE_SECONDS = 30
 
 
 def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> None:
@@ -46,7 +67,7 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
 
     def task(config: DictConfig) -> float | None:
         try:
-            return run_job(command, config)
+            return _run_job(command, config)
         except EmulatorError as error:  # Hydra would put a preamble before any exception but this.
             raise SystemExit(str(error)) from error
 
@@ -75,7 +96,7 @@ def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> 
         fault = f"The sweep's launcher or sweeper stopped with {type(error).__name__}: {error}"
     finally:
         sys.argv = argv
-        stop_worker()
+        _stop_worker()
     try:
         if Sweep.folder:
             conclude(Sweep.folder, fault)
@@ -169,3 +190,127 @@ def _explain(error: Exception, command: str) -> str:
             return f"Set {parent} as a whole, as in '{parent}={{{name}:VALUE}}'."
         return unknown("key", found[1], keys)
     return f"{text}: {error.__cause__}" if error.__cause__ else text
+
+
+def _run_job(command: str, config: DictConfig) -> float | None:
+    """Returns the score that a sweep minimises. There, a failure is recorded rather than raised."""
+    if (hydra := HydraConfig.get()).mode != RunMode.MULTIRUN:
+        # Hydra would ignore it, and a job meant for Slurm would run on the login node.
+        if idle := [word for word in hydra.overrides.hydra if re.match(r"\+*hydra[./](launcher|sweeper)", word)]:
+            raise EmulatorError(f"{idle[0]} does nothing outside a sweep. Add -m, even for one job.")
+        return _run(command, config)
+    from joblib.externals.loky import BrokenProcessPool
+
+    folder = Path(hydra.runtime.cwd, hydra.sweep.dir)
+    job = Job.of_hydra(command, folder)
+    job.record(folder)  # As unfinished, in case it never ends.
+    try:
+        job = _worker().submit(_run_apart, job, config, _JobSetting.here()).result()
+    except BrokenProcessPool:
+        _stop_worker()
+        job.fault = "Its process was killed or crashed. It may have run out of memory."
+    job.record(folder)
+    if job.fault:
+        print(job, flush=True)
+    # Optuna ends a sweep at a NaN or an exception, but only steers clear of an infinite score.
+    return math.inf if job.fault else job.score
+
+
+@cache
+def _worker() -> Any:
+    """A process for the jobs, so that the sweep outlives one that is killed. It imports torch once for them all."""
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    return ProcessPoolExecutor(max_workers=1, timeout=IDLE_SECONDS)
+
+
+def _stop_worker() -> None:
+    if _worker.cache_info().currsize:
+        _worker().shutdown(kill_workers=True)
+        _worker.cache_clear()
+
+
+@dataclass
+class _JobSetting:
+    """What Hydra has set up for a job in this process."""
+
+    hydra: dict[str, Any]
+    folder: Path
+    environment: dict[str, str]
+
+    @classmethod
+    def here(cls) -> "_JobSetting":
+        return cls(Singleton.get_state(), Path.cwd(), dict(os.environ))
+
+    def adopt(self) -> None:
+        setup_globals()
+        Singleton.set_state(self.hydra)
+        os.chdir(self.folder)
+        os.environ.update(self.environment)
+
+
+def _run_apart(job: Job, config: DictConfig, setting: _JobSetting) -> Job:
+    setting.adopt()
+    try:
+        with job.running():
+            job.score, job.fault = _run(job.command, config), None
+        if job.score is not None and not math.isfinite(job.score):
+            job.score, job.fault = None, f"Its validation score is {job.score}."
+    except EmulatorError as error:
+        job.fault = str(error)
+    except SystemExit as error:
+        job.fault = f"Its process was stopped, with status {error.code}."
+    except Exception as error:
+        traceback.print_exc()
+        job.fault = f"It crashed with {type(error).__name__}: {error}"
+    sys.stdout.flush()
+    return job
+
+
+@cache
+def _collect_seldom() -> None:
+    """Torch and Lightning make millions of objects. Collecting among them takes a second, and again at exit."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+
+
+def _run(command: str, config: DictConfig) -> float | None:
+    _collect_seldom()
+    first = distributed.launched().rank == 0
+    if not first and command not in SHARED:
+        return None
+    with _speaking(first), ExitStack() as stack:
+        if command in SHARED:
+            stack.enter_context(distributed.together())
+            distributed.agree("keys", lambda: config)
+        try:
+            for key in ("out", "trainer.log_dir"):
+                if OmegaConf.select(config, key):
+                    own_path(config, key)
+            module = import_module(f"emulators.workflows.{command}")
+            if hasattr(module, "fill_paths"):
+                module.fill_paths(config)
+            return module.run(typed(config, schema_of(command)))
+        except OmegaConfBaseException as error:
+            raise EmulatorError(str(error).splitlines()[0]) from error
+
+
+@contextmanager
+def _speaking(aloud: bool) -> Iterator[None]:
+    """Show our warnings as plain lines. Ranks past the first would only repeat what it says."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that cannot show "R²" must not end a job.
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        if category is EmulatorWarning:
+            print(f"Warning: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *rest)
+
+    with (
+        warnings.catch_warnings(action="always" if aloud else "ignore", category=EmulatorWarning),
+        redirect_stdout(sys.stdout if aloud else io.StringIO()),
+    ):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

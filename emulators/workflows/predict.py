@@ -1,54 +1,75 @@
 """`emulators predict`: parameter sets or gridded drivers in, predictions out."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import xarray as xr
-from omegaconf import DictConfig
 
 from emulators.checkpoint.storage import load
 from emulators.core.files import publishing
+from emulators.core.folders import write_netcdf
 from emulators.data.grids.sources import has_map
 from emulators.emulator import Emulator, Prediction
 from emulators.errors import EmulatorError, check_choice, counted
 from emulators.training.derived_outputs import derive
 from emulators.validation.grids import predict_grid
-from emulators.workflows.config import PredictKeys, as_text, paths, typed
-from emulators.workflows.saving import write_csv, write_netcdf
+from emulators.workflows.config import Settings, Sources, given, paths
+from emulators.workflows.saving import write_csv
 from emulators.workflows.sources import has_cells, is_grid, refuse_keys
 
 _FOR_GRIDS = ("where", "units", "rename", "disturbed", "initial_year")
 
 
-def run(config: DictConfig) -> None:
-    job = typed(config, PredictKeys)
-    out = Path(job.out).expanduser()
-    check_choice("output file ending", out.suffix, (".csv", ".nc", ".parquet"))
-    if out.resolve() in (Path(path).expanduser().resolve() for path in paths(job.data.path)):
-        raise EmulatorError(f"{out} is in data.path. Write the predictions to another file.")
-    emulator = derive(load(job.checkpoint, job.device), job.derived)
-    likely = job.data.grid is None and has_cells(emulator) and (out.suffix == ".nc" or has_map(paths(job.data.path)))
-    write = _write_grid if is_grid(job.data, likely) else _write_rows
-    with publishing(out.parent, [out.name]) as scratch:
-        rows = write(job, emulator, scratch / out.name)
-    print(f"Wrote {counted(rows, 'row')} to {out}")
+@dataclass
+class RowsKeys:
+    path: Sources
+    grid: bool | None
+    where: str | None
+    units: dict[str, str] | None
+    rename: dict[str, str] | None
+    disturbed: int | str | None
+    initial_year: int | None
 
 
-def _write_grid(job: PredictKeys, emulator: Emulator, path: Path) -> int:
+@dataclass
+class PredictKeys:
+    checkpoint: str
+    data: RowsKeys
+    derived: Settings | None
+    out: Path
+    layout: str
+    device: str
+
+
+def run(keys: PredictKeys) -> None:
+    check_choice("output file ending", keys.out.suffix, (".csv", ".nc", ".parquet"))
+    if keys.out.resolve() in (Path(path).expanduser().resolve() for path in paths(keys.data.path)):
+        raise EmulatorError(f"{keys.out} is in data.path. Write the predictions to another file.")
+    emulator = derive(load(keys.checkpoint, keys.device), keys.derived)
+    likely = (
+        keys.data.grid is None and has_cells(emulator) and (keys.out.suffix == ".nc" or has_map(paths(keys.data.path)))
+    )
+    write = _write_grid if is_grid(keys.data.path, keys.data.grid, likely) else _write_rows
+    with publishing(keys.out.parent, [keys.out.name]) as scratch:
+        rows = write(keys, emulator, scratch / keys.out.name)
+    print(f"Wrote {counted(rows, 'row')} to {keys.out}")
+
+
+def _write_grid(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
     import netCDF4
 
-    options = {key: getattr(job.data, key) for key in _FOR_GRIDS}
-    rows = predict_grid(emulator, as_text(job.data.path), path, layout=job.layout, **options)
+    rows = predict_grid(emulator, keys.data.path, path, layout=keys.layout, **given(_FOR_GRIDS, keys.data))
     with netCDF4.Dataset(path, "a") as file:
         file.setncatts(_title(emulator))
     return rows
 
 
-def _write_rows(job: PredictKeys, emulator: Emulator, path: Path) -> int:
+def _write_rows(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
     mend = "Add data.grid=true, and give out a name that ends in .nc."
-    refuse_keys(job.data, _FOR_GRIDS, f"is for a grid. {mend}")
-    if isinstance(job.data.path, list) or job.layout != "auto":
+    refuse_keys(keys.data, _FOR_GRIDS, f"is for a grid. {mend}")
+    if isinstance(keys.data.path, list) or keys.layout != "auto":
         raise EmulatorError(f"Only a grid can have a layout, or several files. {mend}")
-    prediction = emulator.predict(str(job.data.path))
+    prediction = emulator.predict(str(keys.data.path))
     if path.suffix == ".nc":
         write_netcdf(_as_dataset(emulator, prediction).assign_attrs(_title(emulator)), path)
     elif path.suffix == ".parquet":

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
-from omegaconf import DictConfig
 
 from emulators.calibration.parameter_sets import STAGES, some_sets
 from emulators.calibration.posterior import PRIOR_SAMPLES
-from emulators.calibration.projection import WITH_RESULT, project
+from emulators.calibration.projection import WITH_RESULT
 from emulators.core.files import publishing
 from emulators.data.io.sources import open_netcdf
 from emulators.data.names import select
@@ -19,46 +17,46 @@ from emulators.errors import EmulatorError, check_count
 from emulators.report.projection import band_table
 from emulators.workflows import calibrate
 from emulators.workflows.calibrate import CalibrateKeys
-from emulators.workflows.config import as_text, as_texts, overridden
+from emulators.workflows.config import Names, overridden
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
-
-
-@dataclass
-class ProjectKeys(CalibrateKeys):
-    outputs: Any
-    result: str | None
-    sets: int
-
 
 FILES = ("report.html", "bands.nc", "bands.csv", "calibration.nc", *(f"{stage}_sets.csv" for stage in STAGES))
 STORED = ("posterior.nc", "history_match.nc", "calibration.nc")
 
 
-def run(config: DictConfig) -> None:
-    job, options = calibrate.checked(config, ProjectKeys)
-    out, outputs = Path(job.out).expanduser(), as_text(job.outputs)
-    check_count("sets", job.sets, 1, PRIOR_SAMPLES)
-    passed = {key: value for key, value in options.items() if key in WITH_RESULT}
-    if job.result and (key := overridden(*(options.keys() - passed.keys() - {"space"}), "mcmc")):
+@dataclass
+class ProjectKeys(CalibrateKeys):
+    outputs: Names | None
+    result: Path | None
+    sets: int
+
+
+fill_paths = calibrate.fill_paths
+
+
+def run(keys: ProjectKeys) -> None:
+    calibrate.check(keys)
+    check_count("sets", keys.sets, 1, PRIOR_SAMPLES)
+    if keys.result and (key := overridden(*set(calibrate.OPTIONS) - {*WITH_RESULT, "space"}, "mcmc")):
         raise EmulatorError(f"{key} does not go with result, which has its own parameters and prior.")
-    earlier = _read(Path(job.result).expanduser()) if job.result else None
+    earlier = _read(keys.result) if keys.result else None
     with noting() as notes:
-        model, observations = calibrate.model_and_observations(job, out)
-        if isinstance(model, Emulator) and outputs is not None:  # Before the calibration, which may be long.
-            select(as_texts(outputs), model.outputs, "output")
-        options["each_site"] = False
-        result = calibrate.calibrated(job, model, observations, options) if earlier is None else earlier
-        bands = project(model, observations, outputs, result=result, **passed)
+        model, observations = calibrate.model_and_observations(keys)
+        if isinstance(model, Emulator) and keys.outputs is not None:  # Before the calibration, which may be long.
+            select(keys.outputs, model.outputs, "output")
+        keys.each_site = False
+        result = calibrate.calibrated(keys, model, observations) if earlier is None else earlier
+        bands = calibrate.projected(keys, model, observations, result, keys.outputs)
     tables = {"bands.csv": band_table(bands)}
     for stage in STAGES:
-        sets = tables[f"{stage}_sets.csv"] = some_sets(result, stage, job.sets, job.seed)
+        sets = tables[f"{stage}_sets.csv"] = some_sets(result, stage, keys.sets, keys.seed)
         sets.insert(0, "member", member_names(len(sets), stage), allow_duplicates=True)
-    stored = {"bands": bands} | ({} if job.result else {"calibration": result})
-    with publishing(out, FILES) as scratch:
-        title = job.title or "Constrained projection"
+    stored = {"bands": bands} | ({} if keys.result else {"calibration": result})
+    with publishing(keys.out, FILES) as scratch:
+        title = keys.title or "Constrained projection"
         summary = write_results(scratch, title, stored=stored, tables=tables, drawn=stored.values(), notes=notes)
-    show_summary(summary, out)
+    show_summary(summary, keys.out)
 
 
 def _read(path: Path) -> xr.Dataset:

@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow.csv
 import xarray as xr
 
+from emulators.core.folders import write_netcdf
 from emulators.data.io.text import FORMULA
 from emulators.data.names import for_netcdf
-from emulators.errors import EmulatorError
 
 Result = xr.Dataset | xr.DataArray
 _FORMULA = re.compile(f"^(?={FORMULA})")
@@ -47,12 +47,3 @@ def write_csv(frame: pd.DataFrame, path: Path | BinaryIO) -> None:
     words = [name for name in frame if not pd.api.types.is_numeric_dtype(frame[name])]
     frame = frame.assign(**{name: frame[name].map(as_text) for name in words}).rename(columns=as_text)
     pyarrow.csv.write_csv(pyarrow.Table.from_pandas(frame, preserve_index=False), path)
-
-
-def write_netcdf(dataset: Result | xr.DataTree, path: Path) -> None:
-    try:
-        dataset.to_netcdf(path, engine="netcdf4")
-    except RuntimeError as error:  # How the NetCDF library reports a full disk.
-        raise OSError(str(error)) from error
-    except ValueError as error:
-        raise EmulatorError(f"NetCDF cannot hold {path.name}: {error}") from error

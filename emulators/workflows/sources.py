@@ -1,7 +1,7 @@
 """Reading what `data` names, as runs, a grid or a stream, and finding the rows that can test an emulator."""
 
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from emulators.data.ensemble import Ensemble
 from emulators.data.grids.joining import as_trained
@@ -14,9 +14,9 @@ from emulators.data.reading import read
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError
 from emulators.validation.cross_validation import is_unseen, shared_cells
-from emulators.workflows.config import DataKeys, RowsKeys, SplitKeys, StudyKeys, as_text, overridden, paths
+from emulators.workflows.config import Sources, given, overridden, paths, with_keys
+from emulators.workflows.study import DataKeys, SplitKeys, StudyKeys
 
-_SHARED = ("inputs", "outputs", "space", "where", "units", "keep_extremes")
 _FOR_RUNS = ("key", "weights", "periods")
 _FOR_GRIDS = ("rename", "disturbed", "initial_year", "biome", "split")
 
@@ -27,75 +27,66 @@ class Sides(NamedTuple):
     test: Ensemble | None = None
 
 
-def is_grid(data: DataKeys | RowsKeys, default: bool | None = None) -> bool:
-    """With no `default`, the files decide, unless a key is given that only runs have."""
-    items = data.path if isinstance(data.path, list) else [data.path]
-    scenarios = any(isinstance(item, dict) for item in items)
-    if scenarios and data.grid is False:
+def is_grid(source: Sources | None, grid: bool | None, default: bool) -> bool:
+    """Whether `data.path` is a grid, by its scenarios or by `data.grid`."""
+    scenarios = any(isinstance(item, dict) for item in (source if isinstance(source, list) else [source]))
+    if scenarios and grid is False:
         raise EmulatorError("data.path names scenarios, which only a grid has. Leave data.grid out.")
-    if scenarios or data.grid is not None:
-        return scenarios or bool(data.grid)
-    if default is not None:
-        return default
-    return all(getattr(data, key, None) is None for key in _FOR_RUNS) and has_cell_years(paths(data.path))
+    return scenarios or (default if grid is None else grid)
+
+
+def holds_grid(data: DataKeys) -> bool:
+    """Where the keys do not say, the files decide, unless a key is given that only runs have."""
+    if data.grid is not None or is_grid(data.path, None, False):
+        return is_grid(data.path, data.grid, False)
+    return not given(_FOR_RUNS, data) and has_cell_years(paths(data.path))
 
 
 def has_cells(emulator: Emulator) -> bool:
     return "cell" in emulator.training_data().labels
 
 
-def refuse_keys(data: DataKeys | RowsKeys, keys: tuple[str, ...], reason: str) -> None:
-    for key in keys:
-        if getattr(data, key) is not None:
-            raise EmulatorError(f"data.{key} {reason}")
+def refuse_keys(data: object, names: tuple[str, ...], reason: str) -> None:
+    if idle := list(given(names, data)):
+        raise EmulatorError(f"data.{idle[0]} {reason}")
 
 
-def read_ensemble(data: Any, collapsed: str | None = None) -> Ensemble:
-    """The runs that any command's `data` keys name."""
-    return read(as_text(data.path), collapsed=collapsed, **_options(data, _FOR_RUNS))
-
-
-def _options(data: Any, own: tuple[str, ...]) -> dict[str, Any]:
-    options = {key: value for key, value in vars(data).items() if key in (*_SHARED, *own)}
-    return options | {key: as_text(options[key]) for key in ("inputs", "outputs")}
-
-
-def read_rows(data: DataKeys, collapsed: str | None = None) -> Ensemble:
+def _read_rows(data: DataKeys, collapsed: str | None = None) -> Ensemble:
     if not data.stream:
         refuse_keys(data, ("scratch",), "is for a stream. Add data.stream=true.")
-    if not (data.stream or is_grid(data)):
+    if not (data.stream or data.grid):
         refuse_keys(data, _FOR_GRIDS, "is for rows that are cells. Add data.grid=true.")
-        return read_ensemble(data, collapsed)
+        return with_keys(read, data)(data.path, collapsed=collapsed)
     refuse_keys(data, _FOR_RUNS, "is for a table of runs, not for a grid or a stream.")
-    source = as_text(data.path)
-    options = _options(data, _FOR_GRIDS)
-    return stream(source, scratch=data.scratch, **options) if data.stream else read_grid(source, **options)
+    if data.stream:  # It hands these to the reader of grids.
+        return with_keys(stream, data)(data.path, **given(("where", "units", *_FOR_GRIDS), data))
+    return with_keys(read_grid, data)(data.path)
 
 
 def read_sides(study: StudyKeys) -> Sides:
     """A grid or a stream is split. A table of runs is all for training."""
-    data = study.data if study.data.stream else replace(study.data, grid=is_grid(study.data))
-    if data.grid and not is_grid(study.data, False):
+    data = study.data if study.data.stream else replace(study.data, grid=holds_grid(study.data))
+    if data.grid and not is_grid(study.data.path, study.data.grid, False):
         print("data.path is read as a grid, as its places repeat over time. data.grid=false reads it as runs.")
     if data.stream or data.grid:
-        return _split(read_rows(data), study.split)
+        return _split(_read_rows(data), study.split)
     if key := overridden("split") or (study.split.held_out_scenarios and "split.held_out_scenarios"):
         raise EmulatorError(f"{key} divides cells. Add data.grid=true, or choose runs with data.where.")
-    return Sides(read_rows(data, study.failures.collapsed))
+    return Sides(_read_rows(data, study.failures.collapsed))
 
 
 def _split(rows: Ensemble, split: SplitKeys) -> Sides:
-    train, *others = split_cells(rows, **asdict(split) | {"held_out_scenarios": as_text(split.held_out_scenarios)})
+    train, *others = with_keys(split_cells, split)(rows)
     return Sides(train, *(side if len(side) else None for side in others))
 
 
 def read_test(study: StudyKeys, emulator: Emulator) -> Ensemble | None:
     """The rows of `data.path` to score on. Of the grid that the emulator learned from, those are its test cells."""
-    grid = is_grid(study.data, has_cells(emulator))
+    grid = is_grid(study.data.path, study.data.grid, has_cells(emulator))
     fitted = [name for name in emulator.outputs if name not in emulator.derived]
     outputs = study.data.outputs or (fitted if grid or study.data.stream else _present(study.data, emulator) or fitted)
     data = replace(study.data, **as_trained(emulator.data if grid else None, vars(study.data)))
-    rows = read_rows(
+    rows = _read_rows(
         replace(data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid),
         study.failures.collapsed,
     )

@@ -1,18 +1,160 @@
-"""What `train` and `evaluate` share: a study's emulators and synthetic files."""
+"""What `train` and `evaluate` share: their keys, a study's several emulators, and its synthetic files."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from emulators.core.files import publishing
+from emulators.core.folders import write_netcdf
 from emulators.errors import EmulatorError, check_choice
-from emulators.workflows.config import StudyKeys, overridden
-from emulators.workflows.saving import write_csv, write_netcdf
+from emulators.workflows.config import (
+    CountOrRows,
+    Matrix,
+    ModelChoice,
+    Names,
+    ObservedKeys,
+    Ranges,
+    Settings,
+    Sources,
+    WeightedRunsKeys,
+    as_keys,
+    given,
+    overridden,
+)
+from emulators.workflows.saving import write_csv
 
 SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
 OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components", "tune", "derived")
 """What each of a study's emulators may set for itself."""
+
+
+@dataclass
+class DataKeys(WeightedRunsKeys):
+    grid: bool | None
+    stream: bool
+    scratch: str | None
+    rename: dict[str, str] | None
+    disturbed: int | str | None
+    initial_year: int | None
+    biome: str | None
+    split: str | None
+    synthetic_runs: int
+    synthetic_cells: int
+
+
+@dataclass
+class TrainerKeys:
+    log: bool
+    log_dir: str | None
+    tensorboard: bool
+    resume: bool
+
+
+@dataclass
+class SplitKeys:
+    validation: float
+    test: float
+    held_out_scenarios: Names | None
+    seed: int
+
+
+@dataclass
+class ValidationKeys:
+    folds: int | None
+    shuffle: bool
+
+
+@dataclass
+class AnalysisKeys:
+    candidates: CountOrRows
+    confidence: float | None
+    cutoff: float | None
+    nth: int | None
+    conflicts: bool
+    space: Ranges | None
+    keep: int | None
+    next_wave: int
+    periods: int | list[list[int]] | dict[str, list[int]]
+
+
+@dataclass
+class ShapleyKeys:
+    rows: bool | CountOrRows | None
+    background: CountOrRows
+    groups: str | dict[str, Names] | None
+    method: str
+    outputs: Names | None
+    correlation: float
+    exact_up_to: int
+    permutations: int
+
+
+@dataclass
+class LearnKeys:
+    stages: dict[str, str] | None
+    projected: int
+    inputs: Names | None
+    bands: bool | Names | None
+    projection: str | None
+    candidates: Names | dict[str, float | None] | None
+
+
+@dataclass
+class FailuresKeys:
+    explain: bool
+    collapsed: str | None
+    where: str | None
+
+
+@dataclass
+class SensitivityKeys:
+    methods: Names | None
+    outputs: Names | None
+    space: Ranges | None
+    samples: int | None
+    second_order: bool
+    groups: str | dict[str, Names] | None
+    fast_samples: int | None
+    filter_samples: int
+    nroy_samples: int
+    top: int
+
+
+@dataclass
+class StudyKeys:
+    """`train` and `evaluate` share their keys, so that one study file serves both."""
+
+    data: DataKeys
+    model: ModelChoice | None
+    trainer: TrainerKeys
+    split: SplitKeys
+    validation: ValidationKeys
+    analysis: AnalysisKeys
+    shapley: ShapleyKeys
+    learn: LearnKeys
+    failures: FailuresKeys
+    sensitivity: SensitivityKeys
+    transforms: dict[str, str | None] | None
+    bounds: dict[str, list[int | float | None] | None] | None
+    components: int | dict[str, int | None] | None
+    tune: bool | int | Settings | None
+    derived: Settings | None
+    emulators: dict[str, Settings | None] | None
+    checkpoint: str | None
+    observations: Sources | None
+    observed: ObservedKeys
+    observation_covariance: Matrix | None
+    limits: str | None
+    out: str | None
+    title: str | None
+    device: str
+    seed: int
+
+    @property
+    def rule(self) -> dict[str, Any]:
+        """The options of every call that judges candidates."""
+        return given(("confidence", "cutoff", "nth", "observation_covariance", "space"), self, self.analysis)
 
 
 def each_emulator(study: StudyKeys) -> dict[str, StudyKeys]:
@@ -25,14 +167,11 @@ def each_emulator(study: StudyKeys) -> dict[str, StudyKeys]:
     checkpoint = Path(str(study.checkpoint))
     studies = {}
     for name, entry in entries.items():
-        if not re.fullmatch(r"\w[\w-]*", name) or name in ("synthetic", "earlier") or not isinstance(entry, Mapping):
-            raise EmulatorError(
-                f"Each of emulators needs a name that can be a new folder's, and its own settings, as in "
-                f"{{stocks: {{outputs: [cVeg], model: mlp}}}}. {name!r} is {entry!r}."
-            )
+        if not re.fullmatch(r"\w[\w-]*", name) or name in ("synthetic", "earlier"):
+            raise EmulatorError(f"Each of emulators needs a name that can be a new folder's, and {name!r} cannot.")
         for key in entry:
             check_choice(f"setting of emulators.{name} called", key, OWN_KEYS)
-        studies[name] = replace(
+        own = replace(
             study,
             **{key: value for key, value in entry.items() if key != "outputs"},
             data=replace(study.data, outputs=entry.get("outputs", study.data.outputs)),
@@ -41,11 +180,12 @@ def each_emulator(study: StudyKeys) -> dict[str, StudyKeys]:
             out=study.out and str(Path(study.out, name)),
             title=study.title and f"{study.title}: {name}",
         )
+        studies[name] = as_keys(asdict(own), StudyKeys, f"emulators.{name}.")
     for key in OWN_KEYS:
-        given = overridden("data.outputs" if key == "outputs" else key)
-        if given and all(key in entry for entry in entries.values()):
+        stated = overridden("data.outputs" if key == "outputs" else key)
+        if stated and all(key in entry for entry in entries.values()):
             raise EmulatorError(
-                f"Each emulator of this study has its own {key}, so {given} would be ignored. "
+                f"Each emulator of this study has its own {key}, so {stated} would be ignored. "
                 f"Set emulators.NAME.{key}, where NAME is one of {', '.join(entries)}."
             )
     return studies

@@ -1,6 +1,5 @@
 """Sweeps: the record of each job, in `job-N.json`, and keeping the results of different jobs and commands apart."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterator
@@ -16,9 +15,16 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from emulators.core import distributed
-from emulators.core.files import atomic, publishing
+from emulators.core.files import publishing, read_json, write_json
 from emulators.errors import EmulatorError, counted
 
+FORMAT = 1
+SWEEP_FILE = "sweep.json"
+UNFINISHED = "It has not finished: it is still running, or was stopped."
+_MEND = "Run the sweep again, or name its checkpoints instead."
+_FILE_ENDINGS = (".csv", ".htm", ".html", ".nc", ".parquet")
+_running: ContextVar[tuple["Job", set[str]] | None] = ContextVar("job", default=None)
+"""The sweep's job in this process, and the keys whose paths have its number already."""
 MARKS = {
     "evaluate": "scores.csv",
     "importance": "importance.nc",
@@ -29,27 +35,6 @@ MARKS = {
     "constrain": "constraint.nc",
 }
 """A file that each command always writes, and no other does."""
-
-
-def refuse_others_results(command: str, out: Path) -> None:
-    """One command's report would be left beside the other's tables."""
-    own = "evaluate" if command == "train" else command
-    if own not in MARKS:
-        return
-    for other, mark in MARKS.items():
-        if other != own and (out / mark).is_file():
-            raise EmulatorError(
-                f"{out} holds the results of {other} ({mark}), and those of {command} would mix with them. "
-                f"Give out= another folder, such as out={out / command}."
-            )
-
-
-FORMAT = 1
-SWEEP_FILE = "sweep.json"
-UNFINISHED = "It has not finished: it is still running, or was stopped."
-_FILE_ENDINGS = (".csv", ".htm", ".html", ".nc", ".parquet")
-_running: ContextVar[tuple["Job", set[str]] | None] = ContextVar("job", default=None)
-"""The sweep's job in this process, and the keys whose paths have its number already."""
 
 
 @dataclass
@@ -68,7 +53,7 @@ class Job:
         """The job that Hydra has set up."""
         hydra = HydraConfig.get()
         given = {word.lstrip("+").partition("=")[0]: word.partition("=")[2] for word in hydra.overrides.task}
-        swept = _read(folder / SWEEP_FILE)["swept"]
+        swept = read_json(folder / SWEEP_FILE, _MEND, FORMAT)["swept"]
         return cls(command, int(hydra.job.num), {key: given[key] for key in swept if key in given}, fault=UNFINISHED)
 
     @contextmanager
@@ -81,7 +66,7 @@ class Job:
 
     def record(self, folder: Path) -> None:
         if distributed.launched().rank == 0:
-            _write(folder / f"job-{self.number}.json", asdict(self))
+            write_json({"format": FORMAT, **asdict(self)}, folder / f"job-{self.number}.json", ensure_ascii=True)
 
     @property
     def described(self) -> str:
@@ -91,7 +76,7 @@ class Job:
         return f"Job {self.number}{f' ({self.described})' if self.settings else ''}: {self.fault or 'finished'}"
 
 
-def own_path(config: DictConfig, key: str, default: str) -> None:
+def own_path(config: DictConfig, key: str, default: str = "") -> None:
     """Fill in a path to write to. In a sweep, add the job's number, unless that path alone tells the jobs apart."""
     raw = OmegaConf.select(config, key) or default
     job, numbered = _running.get() or (None, set())
@@ -101,8 +86,21 @@ def own_path(config: DictConfig, key: str, default: str) -> None:
         is_file = key == "checkpoint" or path.suffix in _FILE_ENDINGS
         raw = str(path.with_stem(f"{path.stem}-{job.number}") if is_file else path / str(job.number))
     if key == "out":
-        refuse_others_results(str(HydraConfig.get().job.config_name), Path(str(raw)).expanduser())
+        _refuse_others_results(str(HydraConfig.get().job.config_name), Path(str(raw)).expanduser())
     OmegaConf.update(config, key, raw)
+
+
+def _refuse_others_results(command: str, out: Path) -> None:
+    """One command's report would be left beside the other's tables."""
+    own = "evaluate" if command == "train" else command
+    if own not in MARKS:
+        return
+    for other, mark in MARKS.items():
+        if other != own and (out / mark).is_file():
+            raise EmulatorError(
+                f"{out} holds the results of {other} ({mark}), and those of {command} would mix with them. "
+                f"Give out= another folder, such as out={out / command}."
+            )
 
 
 def note_checkpoint(path: Path) -> None:
@@ -126,12 +124,13 @@ class Sweep(Callback):
             *(f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()),
             *hydra.overrides.task,
         ]
-        last = {one.key_or_group: one for one in OverridesParser.create().parse_overrides(words)}
+        last = {override.key_or_group: override for override in OverridesParser.create().parse_overrides(words)}
+        swept = [key for key, override in last.items() if override.is_sweep_override()]
         folder = Path(hydra.sweep.dir).absolute()
         earlier = [path.name for path in _job_files(folder)]
         try:
             with publishing(folder, [SWEEP_FILE, "multirun.yaml", "optimization_results.yaml", *earlier]) as scratch:
-                _write(scratch / SWEEP_FILE, {"swept": [key for key, one in last.items() if one.is_sweep_override()]})
+                write_json({"format": FORMAT, "swept": swept}, scratch / SWEEP_FILE)
         except EmulatorError as error:
             raise SystemExit(str(error)) from error
         Sweep.folder = folder
@@ -156,7 +155,7 @@ def read_jobs(folder: Path) -> list[Job]:
     jobs = []
     for path in _job_files(folder):
         try:
-            jobs.append(Job(**_read(path)))
+            jobs.append(Job(**read_json(path, _MEND, FORMAT)))
         except TypeError as error:
             raise EmulatorError(f"{path} is not the record of a sweep's job.") from error
     return sorted(jobs, key=lambda job: job.number)
@@ -168,20 +167,3 @@ def shown(path: Path) -> str:
 
 def _job_files(folder: Path) -> list[Path]:
     return [path for path in folder.glob("job-*.json") if re.fullmatch(r"job-\d+", path.stem)]
-
-
-def _write(path: Path, record: dict[str, Any]) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(json.dumps({"format": FORMAT, **record}, indent=1) + "\n", encoding="utf-8")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_text(encoding="utf-8-sig"))
-        if (number := record.pop("format")) > FORMAT:
-            raise EmulatorError(f"{path} has format {number}, and this version reads up to {FORMAT}.")
-    except OSError as error:
-        raise EmulatorError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise EmulatorError(f"{path} is not a sweep's record, or it was cut short.") from error
-    return record

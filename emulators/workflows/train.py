@@ -26,29 +26,28 @@ from emulators.models.logs import tensorboard
 from emulators.training.derived_outputs import derive
 from emulators.training.fit import fit
 from emulators.validation.cross_validation import k_fold, score_unseen
-from emulators.workflows import follow_up
+from emulators.workflows.analyses import Constraints, check_analyses, read_targets, wants_analysis, with_other_runs
 from emulators.workflows.compare import mean_score
-from emulators.workflows.config import StudyKeys, named_model, paths, require_published, typed
-from emulators.workflows.evaluate import Constraints, check_analyses, compare, evaluate, read_targets, wants_analysis
+from emulators.workflows.config import named_model, paths, require_published, typed, with_keys
+from emulators.workflows.evaluate import compare, evaluate
 from emulators.workflows.printing import noting, score_table, table
 from emulators.workflows.sources import Sides, read_sides
-from emulators.workflows.study import each_emulator, make_synthetic_files
+from emulators.workflows.study import StudyKeys, each_emulator, make_synthetic_files
 from emulators.workflows.sweeps import note_checkpoint, own_path
 
 FOLDS = 5
 SHOWN = ["pmae", "r2", "rmse", "crps", "coverage"]
 
 
-def run(config: DictConfig) -> float:
+def run(keys: StudyKeys) -> float:
     """Returns the mean held-out PMAE, for sweeps to minimise. Test rows have no part in it."""
-    whole = _with_paths(config)
-    studies = each_emulator(whole)
+    studies = each_emulator(keys)
     # Whatever can be checked is checked before the long part.
     for study in studies.values():
         make_model(*_chosen_model(study))
-    if whole.trainer.tensorboard and not whole.trainer.log:
+    if keys.trainer.tensorboard and not keys.trainer.log:
         raise EmulatorError("trainer.tensorboard writes a log, so it cannot go with trainer.log=false.")
-    distributed.from_first(lambda: make_synthetic_files(whole))
+    distributed.from_first(lambda: make_synthetic_files(keys))
     errors, tables = [], {}
     last_read = None
     for name, study in studies.items():
@@ -61,28 +60,28 @@ def run(config: DictConfig) -> float:
             print(_describe(sides))
         with noting() as more:
             of_runs = _check(study, sides.train, targets)
-            emulator, error = _train(study, sides._replace(train=follow_up.with_other_runs(study, sides.train)))
+            emulator, error = _train(study, sides._replace(train=with_other_runs(study, sides.train)))
             errors.append(error)
             if study.out:
                 tables[name] = evaluate(study, emulator, targets, sides.test, [*notes, *more], of_runs)
-    if whole.emulators and whole.out and distributed.rank() == 0:
-        compare(whole, tables)
+    if keys.emulators and keys.out and distributed.rank() == 0:
+        compare(keys, tables)
     return float(np.mean(errors))
 
 
-def _with_paths(config: DictConfig) -> StudyKeys:
+def fill_paths(config: DictConfig) -> None:
+    """The checkpoint is named for the data and the model, and there are results only if something asks for them."""
     study = typed(config, StudyKeys)
     if not study.data.path:
         raise EmulatorError("Give the runs as data.path=FILE, or try `emulators demo`.")
     _refuse_other_model(study)
     source = Path(next(paths(study.data.path), ""))
-    require_published(config, source)
+    require_published(study.data.path)
     stem = re.sub(r"[*?]", "", source.stem) or "data"
     stem += "" if study.emulators else f"-{_chosen_model(study)[0]}"
     own_path(config, "checkpoint", f"checkpoints/{stem}.safetensors")
     if wants_analysis(study) or study.out:
         own_path(config, "out", "results")
-    return typed(config, StudyKeys)
 
 
 def _describe(sides: Sides) -> str:
@@ -117,15 +116,9 @@ def _train(study: StudyKeys, sides: Sides) -> tuple[Emulator, float]:
     resume_dir = checkpoint.with_name(f"{checkpoint.stem}.resume")
     saving = nullcontext(None) if distributed.rank() else publishing(checkpoint.parent, [checkpoint.name])
     with tensorboard(study.trainer.tensorboard), saving as scratch:
-        emulator = fit(
+        emulator = with_keys(fit, study)(
             sides.train,
             model,
-            study.seed,
-            transforms=study.transforms,
-            bounds=study.bounds,
-            components=study.components,
-            tune=study.tune,
-            device=study.device,
             validation=sides.validation,
             log_dir=log_dir if study.trainer.log else None,
             resume_dir=resume_dir if study.trainer.resume else None,

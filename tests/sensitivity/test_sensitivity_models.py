@@ -18,8 +18,8 @@ from emulators.sensitivity.monte_carlo_filtering import monte_carlo_filter
 from emulators.sensitivity.morris import morris, one_at_a_time
 from emulators.sensitivity.ranking import rank_inputs
 from emulators.sensitivity.sobol import sobol
-from emulators.workflows import sensitivity
-from emulators.workflows.config import SensitivityKeys
+from emulators.workflows import analyses
+from emulators.workflows.study import SensitivityKeys
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
 
@@ -95,11 +95,11 @@ def test_keys_give_results_tables_and_a_page_that_keeps_names_as_text(observed, 
     emulator = fit_runs(make_runs(noise=0.02).rename(columns={"a": odd}), inputs=(odd, "b", "c"))
     observations = em.Observations.read(observed)
     asked = keys(methods="all", second_order=True, groups={"both": ["b", "c"]}, samples=64, fast_samples=512)
-    sensitivity.check(asked, emulator.data)
+    analyses.check_sensitivity(asked, emulator.data, analyses.Constraints(observations, None))
     match = em.history_match(emulator, observations, 5000)
-    results = sensitivity.analyse(asked, emulator, observations, None, match, 0)
-    assert set(results) == set(sensitivity.RESULTS) and "total" in results["sensitivity_nroy"]
-    assert set(sensitivity.tables(results)) == set(sensitivity.TABLES)
+    results = analyses.sensitivity(asked, emulator, observations, None, match, 0)
+    assert set(results) == set(analyses.SENSITIVITY_RESULTS) and "total" in results["sensitivity_nroy"]
+    assert set(analyses.sensitivity_tables(results)) == set(analyses.SENSITIVITY_TABLES)
     for stem, result in results.items():
         result.to_netcdf(tmp_path / f"{stem}.nc")
     summary = em.write_report(tmp_path / "page.html", *(xr.load_dataset(tmp_path / f"{stem}.nc") for stem in results))
@@ -119,17 +119,17 @@ def test_keys_give_results_tables_and_a_page_that_keeps_names_as_text(observed, 
 )
 def test_keys_are_refused_before_the_fit(emulator, given, message):
     with pytest.raises(em.EmulatorError, match=message):
-        sensitivity.check(keys(**given), emulator.data)
+        analyses.check_sensitivity(keys(**given), emulator.data, analyses.Constraints(None, None))
 
 
 def test_a_method_that_lacks_observations_is_left_out_of_all_and_refused_by_name(emulator):
-    assert not sensitivity.analyse(keys(), emulator, None, None, None, 0)
-    found = sensitivity.analyse(keys(methods="all", fast_samples=512), emulator, None, None, None, 0)
+    assert not analyses.sensitivity(keys(), emulator, None, None, None, 0)
+    found = analyses.sensitivity(keys(methods="all", fast_samples=512), emulator, None, None, None, 0)
     assert found["sensitivity_ranks"]["analysis"].to_numpy().tolist() == ["one_at_a_time", "fast", "sobol", "morris"]
     with pytest.raises(em.EmulatorError, match="needs limits"):
-        sensitivity.check_targets(keys(methods=["filtering"]), None, None)
+        analyses.check_sensitivity(keys(methods=["filtering"]), emulator.data, analyses.Constraints(None, None))
     with pytest.warns(em.EmulatorWarning, match="do nothing without sobol"):
-        sensitivity.check(keys(second_order=True), emulator.data)
+        analyses.check_sensitivity(keys(second_order=True), emulator.data, analyses.Constraints(None, None))
 
 
 def test_jules_ranks_match_the_papers(real_data):

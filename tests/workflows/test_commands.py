@@ -266,7 +266,7 @@ def test_jules_study_says_where_its_data_come_from(monkeypatch):
 
 def test_progress_shows_on_a_terminal_only():
     script = (
-        "from emulators import progress as p; p.PATIENCE_SECONDS = 0\n"
+        "from emulators.core import progress as p; p.PATIENCE_SECONDS = 0\n"
         "with p.progress('Working', 2) as update: update(1)"
     )
     ours, theirs = pty.openpty()
@@ -276,10 +276,10 @@ def test_progress_shows_on_a_terminal_only():
 
 
 def test_train_counts_the_stages_once(monkeypatch):
-    from emulators.workflows import learn
+    from emulators.workflows import analyses
 
-    count, calls = learn.count_runs, []
-    monkeypatch.setattr(learn, "count_runs", lambda *given: calls.append(given) or count(*given))
+    count, calls = analyses.count_runs, []
+    monkeypatch.setattr(analyses, "count_runs", lambda *given: calls.append(given) or count(*given))
     main([*TRAIN, "validation.folds=0", "learn.stages={low:'a < 0.5'}"])
     assert len(calls) == 1 and "low" in pd.read_csv("results/stages.csv")["stage"].tolist()
 
@@ -305,7 +305,7 @@ def test_a_file_that_the_users_module_leaves_open_is_flushed_at_exit(emulator):
     emulator.save("y.safetensors")
     Path("own.py").write_text("log = open('own.log', 'w')\n\ndef run():\n    log.write('kept')\n")
     script = (
-        "from emulators.cli import main; from emulators.workflows.importing import imported\n"
+        "from emulators.cli import main; from emulators.workflows.config import imported\n"
         "main(['inspect', 'y.safetensors']); imported('own.py:run')()"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -16,6 +16,7 @@ import emulators as em
 from emulators.cli import main
 from emulators.report import optimisation as section, page as page_module
 from emulators.workflows import optimise
+from emulators.workflows.config import typed
 
 MODEL = """
 import numpy as np, pandas as pd, xarray as xr
@@ -245,7 +246,7 @@ def test_faults_are_found_before_any_run(model, words, message):
     del config["defaults"]
     config.merge_with_dotlist([*FIT[1:], *words])
     with pytest.raises(em.EmulatorError, match=message):
-        optimise.run(config)
+        optimise.run(typed(config, optimise.OptimiseKeys))
     assert not model.calls
 
 

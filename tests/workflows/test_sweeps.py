@@ -16,7 +16,7 @@ from hydra.core.config_store import ConfigStore
 
 import emulators as em
 from emulators.cli import main
-from emulators.workflows import jobs, sweeps
+from emulators.workflows import launch, sweeps
 from emulators.workflows.compare import mean_score
 
 TRAIN = ["train", "data.path=runs.csv", "data.inputs=a:c", "data.outputs=[y,z]", "checkpoint=y.safetensors"]
@@ -52,8 +52,8 @@ def in_this_process(monkeypatch):
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
-        patch.setattr(jobs, "_worker", lambda: pool)
-        patch.setattr("emulators.workflows.launch.stop_worker", lambda: None)
+        patch.setattr(launch, "_worker", lambda: pool)
+        patch.setattr(launch, "_stop_worker", lambda: None)
         yield
 
 
@@ -144,8 +144,8 @@ def test_documented_sweeps_give_every_job_a_valid_model(command, monkeypatch):
     from omegaconf import OmegaConf
 
     from emulators.models import make_model
-    from emulators.workflows.config import StudyKeys, typed
-    from emulators.workflows.study import each_emulator
+    from emulators.workflows.config import typed
+    from emulators.workflows.study import StudyKeys, each_emulator
     from emulators.workflows.train import _chosen_model
 
     checked = []
@@ -159,10 +159,11 @@ def test_documented_sweeps_give_every_job_a_valid_model(command, monkeypatch):
         def sweep(self, arguments):
             words = [f"{key}={value}" for key, value in (self.config.hydra.sweeper.params or {}).items()]
             for end in (0, -1):
-                own = [one_value(one, end) for one in OverridesParser.create().parse_overrides(words + arguments)]
+                own = [one_value(word, end) for word in OverridesParser.create().parse_overrides(words + arguments)]
                 job = self.loader.load_sweep_config(self.config, own)
                 job = OmegaConf.masked_copy(job, [key for key in job if key != "hydra"])
-                checked.extend(make_model(*_chosen_model(one)) for one in each_emulator(typed(job, StudyKeys)).values())
+                studies = each_emulator(typed(job, StudyKeys)).values()
+                checked.extend(make_model(*_chosen_model(study)) for study in studies)
 
     def one_value(override, end):
         if override.is_interval_sweep():

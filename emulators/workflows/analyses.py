@@ -1,0 +1,452 @@
+"""The analyses that `train` and `evaluate` run on an emulator: which are asked for, their checks, and their tables."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+
+from emulators.calibration.projection import project
+from emulators.data.ensemble import Ensemble
+from emulators.data.filters import count_runs
+from emulators.data.names import select
+from emulators.data.observations import Observations
+from emulators.data.reading import read
+from emulators.data.space import as_space
+from emulators.data.sums import WeightedSum, with_sums
+from emulators.design.failure_analysis import failure_analysis
+from emulators.design.run_folders import member_names
+from emulators.emulator import Emulator
+from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, counted, warn
+from emulators.history_matching.candidates import MOST_CANDIDATES, PILOT_ROWS
+from emulators.history_matching.conflicts import conflicts
+from emulators.history_matching.failures import failure_map
+from emulators.history_matching.induced_constraints import (
+    FEWEST_POINTS,
+    POINTS,
+    candidate_errors,
+    induced_constraints,
+    rank_observations,
+)
+from emulators.history_matching.match import history_match, within_limits
+from emulators.history_matching.nroy_sampling import MOST_RUNS, next_wave, sample_nroy
+from emulators.history_matching.optical_depth import MOST_INPUTS, projections
+from emulators.history_matching.region import Region
+from emulators.history_matching.rule import RuleOptions
+from emulators.report.projection import band_table
+from emulators.report.results import STRICTEST_FIRST
+from emulators.report.shapley import importance
+from emulators.sensitivity.fast import curve_points, fast
+from emulators.sensitivity.groups import partition
+from emulators.sensitivity.monte_carlo_filtering import FEWEST as FEWEST_FILTERED, monte_carlo_filter
+from emulators.sensitivity.morris import morris, one_at_a_time
+from emulators.sensitivity.nroy import FEWEST_POINTS as FEWEST_NROY, nroy_sensitivity
+from emulators.sensitivity.ranking import MEASURES, rank_inputs
+from emulators.sensitivity.shapley import MOST_BACKGROUND, check_settings, shapley
+from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
+from emulators.validation.confusion import confusion
+from emulators.validation.grids import grid_scores
+from emulators.validation.scores import CHANGE_SCORES, SCORES
+from emulators.workflows.config import as_list, given, overridden, with_keys
+from emulators.workflows.sources import holds_grid
+from emulators.workflows.study import FailuresKeys, LearnKeys, SensitivityKeys, ShapleyKeys, StudyKeys
+
+CSV_POINTS = 10_000
+SHAPLEY_ROWS = 500
+"""As many as Natel et al. explain."""
+SENSITIVITY_RESULTS = tuple(f"sensitivity_{name}" for name in (*MEASURES, "sobol_groups", "ranks"))
+SENSITIVITY_TABLES = tuple(f"{stem}.csv" for stem in (*SENSITIVITY_RESULTS, "sensitivity_curves", "sensitivity_pairs"))
+RESULTS = (
+    *("leave_one_out", "held_back", "k_fold", "holdout", "grid_scores", "history_match", "conflicts", "within_limits"),
+    *("failures", "next_wave", "stages", "confusion", "projections", "induced_constraints", "observation_ranking"),
+    *("bands", "shapley", *SENSITIVITY_RESULTS),
+)
+"""The stems of the NetCDF files."""
+_ALONG = {
+    "ruled_out.csv": ("history_match", "observation"),
+    "stages.csv": ("stages", "stage"),
+    "induced_constraints.csv": ("induced_constraints", "output"),
+    "observation_ranking.csv": ("observation_ranking", "candidate"),
+}
+"""The tables that hold all of a result's variables along one dimension."""
+TABLES = (
+    *("scores.csv", "checks.csv", "grid_scores.csv", "conflicts.csv", "nroy_sample.csv", "verdicts.csv", "shapley.csv"),
+    *("failure_rules.csv", "failure_runs.csv", "next_wave.csv", "bands.csv", *_ALONG, *SENSITIVITY_TABLES),
+)
+
+Results = dict[str, Any]
+"""Datasets, or an array of Shapley values, by the stems of their files."""
+Tables = dict[str, pd.DataFrame]
+
+
+class Constraints(NamedTuple):
+    observations: Observations | None
+    """To match."""
+    limits: Observations | None
+    """To test the mean against."""
+
+
+def wants_analysis(study: StudyKeys) -> bool:
+    asked = (study.observations, study.limits, study.learn.stages, study.learn.projection, study.sensitivity.methods)
+    return any(asked) or _wants_failures(study.failures) or _wants_shapley(study.shapley)
+
+
+def read_targets(study: StudyKeys) -> Constraints:
+    errors = given(("sd", "discrepancy"), study.observed)
+    observations = None
+    if study.observations:
+        observations = Observations.read(study.observations, **errors)
+    elif errors:
+        raise EmulatorError("observed.sd and observed.discrepancy need a field to go with, as observations=FILE.")
+    if study.observation_covariance is not None and not observations:
+        raise EmulatorError("observation_covariance needs observations=FILE.")
+    if study.limits:
+        return Constraints(observations, Observations.read(study.limits))
+    return Constraints(observations, observations if observations and observations.has_limits else None)
+
+
+def check_analyses(study: StudyKeys, runs: Ensemble, sums: dict[str, WeightedSum], targets: Constraints) -> Results:
+    """Refuse before a long fit what would be refused after it.
+
+    Returns the analyses that need no emulator, since their conditions can only be checked by trying them.
+    """
+    data, results = with_sums(runs, sums, runs.layout), {}
+    _check_shapley(study.shapley, data)
+    _check_learning(study.learn, data)
+    check_sensitivity(study.sensitivity, data, targets)
+    if isinstance(study.analysis.candidates, int):
+        check_count("analysis.candidates", study.analysis.candidates, 1, MOST_CANDIDATES)
+    if study.analysis.keep is not None:
+        check_count("analysis.keep", study.analysis.keep, 0)
+    if check_count("analysis.next_wave", study.analysis.next_wave, 0, MOST_RUNS) and not study.observations:
+        raise EmulatorError("analysis.next_wave needs observations=FILE.")
+    if study.learn.stages:
+        if not isinstance(study.data.path, str):
+            raise EmulatorError("learn.stages counts the rows of one table, which data.path must name.")
+        results["stages"] = count_runs(study.data.path, study.learn.stages, targets.limits)
+    if _wants_failures(study.failures):
+        if not study.data.path or study.data.stream or holds_grid(study.data):
+            raise EmulatorError("Failure analysis needs the table of runs, failed ones included, as data.path=FILE.")
+        analyse_failures = with_keys(failure_analysis, study.data, study.failures)
+        results["failures"] = analyse_failures(study.data.path, runs.inputs, runs.outputs, study.data.space or None)
+    return results
+
+
+def with_other_runs(study: StudyKeys, trained: Ensemble) -> Ensemble:
+    """The training runs, with all the others that the `failures` keys look at, for a match to take account of."""
+    if not _wants_failures(study.failures):
+        return trained
+    options = given(("key", "where", "collapsed", "keep_extremes", "periods"), study.data, study.failures)
+    with warnings.catch_warnings(action="ignore", category=EmulatorWarning):  # The failure analysis says it all.
+        seen = read(study.data.path or [], trained.inputs, trained.outputs, **options)
+    return trained.beside(seen)
+
+
+def matches(study: StudyKeys, emulator: Emulator, targets: Constraints) -> Results:
+    """The history match and the test of the mean against limits, which all the ranks share."""
+    results = {}
+    if targets.observations:
+        results["history_match"] = with_keys(history_match, study, study.analysis)(emulator, targets.observations)
+    if targets.limits:
+        results["within_limits"] = with_keys(within_limits, study, study.analysis)(emulator, targets.limits)
+    return results
+
+
+def analyse(
+    study: StudyKeys, emulator: Emulator, targets: Constraints, test: Ensemble | None, results: Results
+) -> Results:
+    """`results`, which hold any `matches`, with all that follow from them."""
+    if test is not None and "cell" in test.labels:
+        results["grid_scores"] = with_keys(grid_scores, study.analysis)(emulator, test)
+    match = results.get("history_match")
+    if targets.observations and study.analysis.conflicts and match is not None and "conflicting" not in match:
+        results["conflicts"] = conflicts(emulator, targets.observations, **study.rule)
+    nroy = _enough_points(study, emulator, targets.observations, match)
+    results |= _learning(study, emulator, targets, nroy)
+    results |= sensitivity(study.sensitivity, emulator, *targets, nroy, study.seed, RuleOptions.among(study.rule))
+    if study.analysis.next_wave and targets.observations:
+        results |= _next_wave(study, emulator, targets.observations, results.get("failures"))
+    if _wants_shapley(study.shapley):
+        results["shapley"] = _shapley(study, emulator, test)
+    return results
+
+
+def result_tables(results: Results, checks: xr.Dataset) -> Tables:
+    scores = {
+        name: results[name][[key for key in SCORES | CHANGE_SCORES if key in results[name]]].to_dataframe()
+        for name in STRICTEST_FIRST
+        if name in results
+    }
+    tables = {"scores.csv": pd.concat(scores, names=["method"]).reset_index(), "checks.csv": checks.to_dataframe()}
+    if (grid := results.get("grid_scores")) is not None:
+        frame = grid[[name for name in SCORES if name in grid]].to_dataframe(["output", "scenario", "biome", "period"])
+        tables["grid_scores.csv"] = frame[frame["runs"] > 0].reset_index()
+    if (match := results.get("history_match")) is not None:
+        tables["nroy_sample.csv"] = match["points"][:CSV_POINTS].to_pandas()
+        if "row" in match.coords:
+            tables["verdicts.csv"] = _columns(match, "nroy", "likely_to_fail")
+    if (found := results.get("conflicts", match)) is not None and "conflicting" in found:
+        table = _columns(found, "compatible", "needed_discrepancy", "tension", "in_tension")
+        tables["conflicts.csv"] = table.assign(conflicts=found["conflicting"].sum("conflict").to_numpy())
+    if (values := results.get("shapley")) is not None:
+        sizes = importance(values).assign_coords({name: values[name].variable for name in ("units", "inputs")})
+        tables["shapley.csv"] = sizes.to_dataframe("mean_absolute_value", ["output", "group"]).reset_index()
+    if (failures := results.get("failures")) is not None:
+        tables["failure_rules.csv"] = _columns(failures, "covers", "explains", "adds")
+        tables["failure_runs.csv"] = _columns(failures, "status", "in_rule", "held_out_probability")
+    if "next_wave" in results:
+        tables["next_wave.csv"] = results["next_wave"]["points"].to_pandas().reset_index()
+    if "bands" in results:
+        tables["bands.csv"] = band_table(results["bands"])
+    tables |= {file: _long(results[name], dim) for file, (name, dim) in _ALONG.items() if name in results}
+    return tables | sensitivity_tables(results)
+
+
+def sensitivity_tables(results: Results) -> Tables:
+    found = {}
+    for stem in filter(results.__contains__, SENSITIVITY_RESULTS):
+        result = results[stem]
+        if stem == "sensitivity_ranks":
+            frame = result["rank"].to_pandas().join(result[["best_rank", "largest", "inactive"]].to_dataframe())
+            found[f"{stem}.csv"] = frame.rename_axis(columns=None).reset_index()
+            continue
+        found[f"{stem}.csv"] = _long(result, "output", "input")
+        if "step" in result.dims:
+            found["sensitivity_curves.csv"] = _long(result, "output", "input", "step")
+        if "other" in result.dims and stem == "sensitivity_sobol":
+            found["sensitivity_pairs.csv"] = _long(result, "output", "input", "other").dropna(subset="second")
+    return found
+
+
+def _columns(result: xr.Dataset, *names: str) -> pd.DataFrame:
+    return result[[name for name in names if name in result]].to_dataframe().reset_index()
+
+
+def _long(result: xr.Dataset, *dims: str) -> pd.DataFrame:
+    names = [name for name, variable in result.data_vars.items() if variable.dims == dims]
+    return result[names].to_dataframe(dims).reset_index()
+
+
+def _wants_failures(keys: FailuresKeys) -> bool:
+    return keys.explain or keys.collapsed is not None or keys.where is not None
+
+
+def _next_wave(
+    study: StudyKeys, emulator: Emulator, observations: Observations, failures: xr.Dataset | None
+) -> Results:
+    options = study.rule
+    if failures is not None:
+        options |= {"failures": failures, "away_from": failures["points"].to_pandas()}
+    try:
+        design = next_wave(emulator, observations, study.analysis.next_wave, seed=study.seed, **options)
+    except EmulatorError as error:  # The match and its report say why, and are worth keeping.
+        warn(str(error))
+        return {}
+    avoided = bool((own := failure_map(emulator)) and own.failing())
+    labels = {"member": member_names(len(design), "next"), "input": list(design)}
+    attrs = {"section": "learned", "kind": "next_wave", "avoids_failures": int(failures is not None or avoided)}
+    return {"next_wave": xr.Dataset({"points": (("member", "input"), design.to_numpy())}, labels, attrs)}
+
+
+def _check_learning(keys: LearnKeys, data: Ensemble) -> None:
+    scalars = [name for name in data.outputs if name not in data.fields]
+    check_count("learn.projected", keys.projected, 0, 5_000_000)
+    if (count := len(select(keys.inputs or [], data.inputs, "input"))) > MOST_INPUTS:
+        raise EmulatorError(f"learn.inputs names {count} inputs. Choose at most {MOST_INPUTS} to project on.")
+    if not isinstance(keys.bands, bool):
+        select(keys.bands or [], data.outputs, "output")
+    if keys.projection is not None:
+        check_choice("scalar output", keys.projection, scalars)
+        candidate_errors(keys.candidates, scalars, keys.projection)
+    elif keys.candidates is not None:
+        raise EmulatorError("learn.candidates needs an output to narrow, as learn.projection=NAME.")
+
+
+def _enough_points(
+    study: StudyKeys, emulator: Emulator, observations: Observations | None, match: xr.Dataset | None
+) -> xr.Dataset | None:
+    """The match; or, if an analysis that was asked for needs more NROY points than it found, a sample of them."""
+    asked = study.learn.projection or study.sensitivity.methods
+    from_table = not isinstance(study.analysis.candidates, int)
+    if not (asked and observations and match) or match.sizes["point"] >= POINTS or from_table:
+        return match
+    return sample_nroy(emulator, observations, POINTS, seed=study.seed, **study.rule)
+
+
+def _learning(study: StudyKeys, emulator: Emulator, targets: Constraints, nroy: xr.Dataset | None) -> Results:
+    """What the `learn` keys ask for: what the study has taught, beyond the match itself."""
+    observations, limits = targets
+    keys, analysis = study.learn, study.analysis
+    results = {}
+    enough = nroy is not None and nroy.sizes["point"] >= FEWEST_POINTS
+    if limits:
+        results["confusion"] = confusion(emulator, limits)
+    if observations and keys.projected and isinstance(analysis.candidates, int):
+        count = max(1000, min(keys.projected, analysis.candidates))
+        results["projections"] = projections(
+            emulator, observations, keys.inputs, candidates=count, seed=study.seed, **study.rule
+        )
+    if observations and enough and len(emulator.outputs) > len(emulator.fields):
+        results["induced_constraints"] = induced_constraints(emulator, limits or observations, nroy, seed=study.seed)
+    if observations and enough and keys.bands:
+        outputs, covariance = None if keys.bands is True else keys.bands, study.observation_covariance
+        try:
+            results["bands"] = project(
+                emulator, observations, outputs, result=nroy, observation_covariance=covariance, seed=study.seed
+            )
+        except EmulatorError as error:  # A match takes exact observations, which have no likelihood.
+            warn(f"No projection was made. {error}")
+    if keys.projection is not None and (enough or nroy is None):
+        results["observation_ranking"] = rank_observations(
+            emulator, keys.projection, nroy, keys.candidates, seed=study.seed
+        )
+    elif keys.projection is not None:
+        warn(f"Observations were not ranked, as that needs {FEWEST_POINTS} NROY points.")
+    return results
+
+
+def check_sensitivity(keys: SensitivityKeys, data: Ensemble, targets: Constraints) -> None:
+    """`all` leaves out a method that lacks what it needs. One asked for by name is refused."""
+    methods = _methods(keys)
+    if "sobol" not in methods and (keys.groups is not None or keys.second_order):
+        warn("sensitivity.groups and sensitivity.second_order do nothing without sobol among sensitivity.methods.")
+    if not methods:
+        return
+    select(keys.outputs or [], data.outputs, "output")
+    if keys.samples is not None:
+        check_count("sensitivity.samples", keys.samples, FEWEST, MOST)
+    check_count("sensitivity.filter_samples", keys.filter_samples, FEWEST_FILTERED)
+    check_count("sensitivity.nroy_samples", keys.nroy_samples, FEWEST_NROY)
+    check_count("sensitivity.top", keys.top, 1)
+    players(keys.groups, data.space)  # type: ignore[arg-type]  # It refuses any other text.
+    if keys.space is not None:
+        data.space.updated(as_space(keys.space))
+    if "fast" in methods:
+        curve_points(keys.fast_samples, len(data.inputs))
+    if "filtering" in as_list(keys.methods) and not any(targets):
+        raise EmulatorError("Monte Carlo filtering needs limits=FILE or observations=FILE.")
+    if "nroy" in as_list(keys.methods) and not targets.observations:
+        raise EmulatorError("Sensitivity within the NROY region needs observations=FILE.")
+
+
+@contextmanager
+def _warning_once_of_range() -> Iterator[None]:
+    """Every method would count its own rows outside the training range. The one that names most inputs will do."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", EmulatorWarning)
+        yield
+    ranged = [warning for warning in caught if str(warning.message).startswith("The emulator extrapolates")]
+    others = [warning for warning in caught if warning not in ranged]
+    longest = sorted(ranged, key=lambda warning: len(str(warning.message)))[-1:]
+    for warning in (*others, *longest):
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+
+
+@_warning_once_of_range()
+def sensitivity(
+    keys: SensitivityKeys,
+    emulator: Emulator,
+    observations: Observations | None,
+    limits: Observations | None,
+    match: xr.Dataset | None,
+    seed: int,
+    rule: RuleOptions = RuleOptions(),  # noqa: B008 - a tuple
+) -> Results:
+    """Each sensitivity method that is asked for. `match` is the history match of the `observations`, by `rule`."""
+    methods = _methods(keys)
+    found = {}
+    where: dict[str, Any] = {"outputs": keys.outputs, "space": keys.space}
+    limits = limits or observations
+    if "one_at_a_time" in methods:
+        found["one_at_a_time"] = one_at_a_time(emulator, **where)
+    if "fast" in methods:
+        found["fast"] = fast(emulator, keys.fast_samples, seed=seed, **where)
+    if "sobol" in methods:
+        sobol_indices = partial(with_keys(sobol, keys), seed=seed)
+        found["sobol"] = sobol_indices(emulator, keys.samples, groups=None)
+        if keys.groups is not None:
+            found["sobol_groups"] = sobol_indices(emulator, keys.samples)
+    if "morris" in methods:
+        found["morris"] = morris(emulator, seed=seed, **where)
+    if "filtering" in methods and limits and (not limits.fields or "filtering" in as_list(keys.methods)):
+        found["filtering"] = monte_carlo_filter(emulator, limits, keys.filter_samples, space=keys.space, seed=seed)
+    if "nroy" in methods and match is not None:
+        if (count := match.sizes["point"]) < FEWEST_NROY:
+            warn(
+                f"Left out sensitivity within the NROY region: it has {counted(count, 'point')}, "
+                f"and {FEWEST_NROY} are needed."
+            )
+        else:
+            uniform = match.attrs.get("candidates") == "uniform"
+            inside = _plausible(emulator, observations, rule) if uniform and observations else None
+            found["nroy"] = nroy_sensitivity(
+                emulator, match, keys.nroy_samples, inside=inside, outputs=keys.outputs, seed=seed
+            )
+    measured = {name: found[name][MEASURES[name][0]] for name in found if name in MEASURES}
+    if ranked := [found[name] for name, measure in measured.items() if measure.notnull().any()]:
+        found["ranks"] = rank_inputs(ranked, keys.top)
+    return {f"sensitivity_{name}": result for name, result in found.items()}
+
+
+def _methods(keys: SensitivityKeys) -> list[str]:
+    named = as_list(keys.methods)
+    for name in named:
+        check_choice("sensitivity method", name, ("all", *MEASURES))
+    return list(MEASURES) if "all" in named else named
+
+
+def _plausible(emulator: Emulator, observations: Observations, rule: RuleOptions) -> Callable[..., np.ndarray]:
+    """The match's verdict on any rows."""
+    region = Region.of(emulator, observations, rule)
+
+    @torch.no_grad()
+    def inside(rows: np.ndarray) -> np.ndarray:
+        x = emulator.tensor(rows)
+        return (region.judge(region.cutoff, None, x[:: len(x) // PILOT_ROWS + 1])(x) <= region.cutoff).cpu().numpy()
+
+    return inside
+
+
+def _wants_shapley(keys: ShapleyKeys) -> bool:
+    """Whether there are rows to explain."""
+    settings = [f"shapley.{name}" for name, value in vars(keys).items() if value is not None]
+    if keys.rows is None and keys.groups is None and (key := overridden(*settings)):
+        raise EmulatorError(f"{key} does nothing by itself. Add shapley.rows={SHAPLEY_ROWS}, or give shapley.groups.")
+    return keys.groups is not None if keys.rows is None else keys.rows != 0
+
+
+def _check_shapley(keys: ShapleyKeys, data: Ensemble) -> None:
+    if _wants_shapley(keys):
+        _shapley_rows(keys)
+        if isinstance(keys.background, int):
+            check_count("shapley.background", keys.background, 1, MOST_BACKGROUND)
+        check_settings(keys.method, keys.exact_up_to, keys.permutations)
+        select(keys.outputs or [], data.outputs, "output")
+        if keys.groups not in (None, "correlated"):
+            partition(keys.groups, data.inputs)  # type: ignore[arg-type]  # It refuses any other text.
+
+
+def _shapley(study: StudyKeys, emulator: Emulator, test: Ensemble | None) -> xr.DataArray:
+    """At a table's rows, or at a sample of the test rows, or else of the training rows."""
+    explain = partial(with_keys(shapley, study.shapley), emulator, seed=study.seed)
+    if not (count := _shapley_rows(study.shapley)):
+        return explain(study.shapley.rows)
+    pool = emulator.training_data() if test is None else test
+    chosen = np.random.default_rng(study.seed).choice(len(pool), min(count, len(pool)), replace=False)
+    with warnings.catch_warnings():
+        if not isinstance(study.shapley.background, str):
+            # Test rows outside the training range were counted when they were scored.
+            warnings.filterwarnings("ignore", "The emulator extrapolates")
+        return explain(pool.take(np.sort(chosen)))
+
+
+def _shapley_rows(keys: ShapleyKeys) -> int:
+    """0 if the rows are a table."""
+    if not isinstance(keys.rows, int | None):
+        return 0
+    return check_count("shapley.rows", SHAPLEY_ROWS if keys.rows is None else keys.rows, 1)
