@@ -12,7 +12,7 @@ from scipy.spatial.distance import pdist
 from scipy.stats import qmc
 
 from emulators.data.space import Space
-from emulators.design.designs import design
+from emulators.design.designs import make_design
 
 
 def best_of_random(runs: int, inputs: int, tries: int) -> np.ndarray:
@@ -26,7 +26,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     size = parser.parse_args()
     space = Space({f"x{i}": (0, 1) for i in range(size.inputs)})
-    makers = {method: partial(design, space, size.runs, method) for method in ("maximin", "sobol", "lattice")}
+    makers = {method: partial(make_design, space, size.runs, method) for method in ("maximin", "sobol", "lattice")}
     makers[f"best of {size.tries:,} random"] = partial(best_of_random, size.runs, size.inputs, size.tries)
     print(
         f"{'design':24}{'seconds':>9}{'least distance':>16}{'largest correlation':>21}{'wrap-around discrepancy':>25}"

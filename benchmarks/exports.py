@@ -17,7 +17,7 @@ import torch
 
 import emulators as em
 from emulators.export.checking import expected, spreads
-from emulators.export.host import on_arrays
+from emulators.export.pytorch import load
 
 RUNS, INPUTS, OUTPUTS, ROWS = 751, 32, 4, 2000
 MODELS = {"gp": {}, "mlp": {"width": 128, "depth": 2}, "random_forest": {}, "xgboost": {}, "mars": {}, "lasso": {}}
@@ -32,7 +32,7 @@ def ensemble(rng):
 
 def opened(path):
     if path.suffix != ".onnx":
-        return on_arrays(torch.jit.load(path) if path.suffix == ".pt" else torch.export.load(path).module())
+        return load(path.parent, path.name)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options)

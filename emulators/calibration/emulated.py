@@ -18,8 +18,7 @@ from emulators.data.space import Space, SpaceLike, as_space
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_type, listing
 from emulators.history_matching.failures import Collapse
-from emulators.history_matching.implausibility import Criterion
-from emulators.history_matching.terms import Terms, joined
+from emulators.history_matching.implausibility import Criterion, Terms, joined
 from emulators.models.base import Moments
 from emulators.models.trees.predictor import Trees
 from emulators.validation.cross_validation import held_out_errors

@@ -16,20 +16,28 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
+def reporting(action: str) -> Iterator[None]:
+    """Turn an `OSError` into an `EmulatorError` that reads "Cannot ACTION: the system's reason"."""
+    try:
+        yield
+    except OSError as error:
+        raise EmulatorError(f"Cannot {action}: {error.strerror or error}.") from error
+
+
+@contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only once it is complete."""
     target = Path(path).expanduser()
     scratch = target.parent / f".{uuid.uuid4().hex}.part"
-    try:
+    with reporting(f"write {target}"):
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        _flush(scratch)
-        scratch.replace(target)
-    except OSError as error:
-        raise EmulatorError(f"Cannot write {target}: {error.strerror or error}.") from error
-    finally:
-        with suppress(OSError):
-            scratch.unlink()
+        try:
+            yield scratch
+            _flush(scratch)
+            scratch.replace(target)
+        finally:
+            with suppress(OSError):
+                scratch.unlink()
 
 
 @contextmanager
@@ -41,7 +49,7 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
     """
     if taken := [name for name in owned if (folder / name).is_dir()]:
         raise EmulatorError(f"{folder / taken[0]} is a folder, and this needs the name of a file.")
-    try:
+    with reporting(f"write in {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as name:
             scratch = Path(name)
@@ -57,8 +65,6 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
             place = {name: number for number, name in enumerate(owned)}
             for path in sorted(scratch.iterdir(), key=lambda path: -place.get(path.name, len(place))):
                 path.replace(folder / path.name)
-    except OSError as error:
-        raise EmulatorError(f"Cannot write in {folder}: {error.strerror or error}.") from error
 
 
 def read_json(path: Path, mend: str, newest: int | None = None) -> dict[str, Any]:

@@ -156,7 +156,7 @@ def _generators(n: int) -> NDArray[np.int64]:
 MOST_RUNS = {"maximin": 5_000, "sobol": 2**20, "lattice": 20_000, "latin_hypercube": 2**20}
 
 
-def design(
+def make_design(
     space: SpaceLike, n: int, method: str = "maximin", seed: int = 0, *, default_run: bool = False
 ) -> pd.DataFrame:
     """`n` points in the parameters' own units, spread evenly on each one's scale.
@@ -180,10 +180,6 @@ def design(
             unit[:, np.isin(space.names, free)] = _in_unit_cube(space.select(free), n, method, seed)
         table = placed(space, unit)
     return pd.DataFrame(np.vstack([space.defaults, table]), columns=space.names) if default_run else table
-
-
-make_design = design
-"""Its public name, since `emulators.design` is this package."""
 
 
 def _in_unit_cube(space: Space, n: int, method: str, seed: int) -> Floats:

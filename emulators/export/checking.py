@@ -1,4 +1,4 @@
-"""Running an artefact beside the emulator that it came from."""
+"""The check of an export: its predictions against Python's, in each precision."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,8 +15,30 @@ MORE_ROWS = 29
 SAFETY = 10
 """An artefact that misses a tolerance by more than this many times the emulator's own rounding is at fault."""
 
-Runner = Callable[[np.ndarray], Sequence[np.ndarray]]
-"""From rows to their mean and standard deviation."""
+Artefact = Callable[[np.ndarray], Sequence[np.ndarray]]
+"""A loaded export: a function from rows to their mean and standard deviation."""
+
+
+class CheckNotRun(Exception):
+    """The compiler or runtime that would run an artefact is missing. The message says which."""
+
+
+def check(emulator: Emulator, run: Artefact, dtypes: Sequence[str]) -> tuple[dict[str, float], str, list[str]]:
+    """Each precision's worst error as a share of the spread, a sentence on them, and one for each missed tolerance.
+
+    An error that rounding cannot explain raises an `EmulatorError`.
+    """
+    by_column = {dtype: _errors(emulator, run, dtype) for dtype in dtypes}
+    errors = {dtype: float(error.max()) for dtype, error in by_column.items()}
+    found = " and ".join(f"{error:.0e} in {dtype}" for dtype, error in errors.items())
+    agreement = f"The worst difference from Python, as a share of an output's spread, is {found}."
+    misses = [
+        f"In {dtype} the export misses the tolerance of {TOLERANCES[dtype]:g} of the spread for {listing(names)}, "
+        f"with a difference of {errors[dtype]:.1e}. The emulator's own rounding is about as large."
+        for dtype, error in by_column.items()
+        if (names := _outputs_with(emulator, error > TOLERANCES[dtype]))
+    ]
+    return errors, f"Checked on the probe rows. {agreement}", misses
 
 
 def checked_rows(emulator: Emulator) -> np.ndarray:
@@ -34,7 +56,7 @@ def expected(emulator: Emulator, x: np.ndarray) -> np.ndarray:
 
 
 def spreads(emulator: Emulator) -> np.ndarray:
-    """Of each column. All the cells of a field have that of the one that varies most."""
+    """Each column's sd over the runs. All the cells of a field have that of the one that varies most."""
     y = emulator.training_data().columns(emulator.outputs)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         spread = np.nan_to_num(np.nanstd(y - np.nanmin(y, axis=0), axis=0))
@@ -43,20 +65,37 @@ def spreads(emulator: Emulator) -> np.ndarray:
     return spread
 
 
-def outputs_with(emulator: Emulator, columns: np.ndarray) -> list[str]:
-    """Those that have any of the marked columns."""
+def _outputs_with(emulator: Emulator, columns: np.ndarray) -> list[str]:
+    """The outputs that have any of the marked columns."""
     return [name for name, part in emulator.layout.slices.items() if columns[part].any()]
 
 
 def refuse_overflow(emulator: Emulator) -> None:
-    if names := outputs_with(emulator, ~np.isfinite(expected(emulator, checked_rows(emulator))).all(axis=(0, 1))):
+    if names := _outputs_with(emulator, ~np.isfinite(expected(emulator, checked_rows(emulator))).all(axis=(0, 1))):
         raise EmulatorError(
             f"Python's own mean or variance of {listing(names)} is not finite between the runs, so there is nothing "
             "to export. Fit again in other units, or with another transform."
         )
 
 
-def check(emulator: Emulator, run: Runner, dtype: str) -> np.ndarray:
+def beyond_float32(emulator: Emulator) -> str:
+    """Names the outputs that float32 cannot hold to its tolerance, and the inputs that it can hardly tell apart."""
+    narrow = np.finfo(np.float32)
+    low, high = emulator.training_data().extent
+    size = np.abs(expected(emulator, checked_rows(emulator))).max(axis=(0, 1))
+
+    def lost(size: np.ndarray, spread: np.ndarray) -> np.ndarray:
+        step = np.maximum(float(narrow.eps) / 2 * size, float(narrow.smallest_subnormal))
+        return (size > narrow.max) | ((spread > 1e-14 * size) & (step > TOLERANCES["float32"] * spread))
+
+    inputs = lost(np.maximum(-low, high), high - low)
+    columns = lost(size, spreads(emulator))
+    names = [name for name, is_lost in zip(emulator.inputs, inputs, strict=True) if is_lost]
+    names += _outputs_with(emulator, columns)
+    return f"Float32 cannot hold {listing(names)} to a thousandth of the spread." if names else ""
+
+
+def _errors(emulator: Emulator, run: Artefact, dtype: str) -> np.ndarray:
     """Each column's worst error, as a share of its spread. What rounding cannot explain is refused."""
     rows, spread = checked_rows(emulator), spreads(emulator)
     x = rows.astype(dtype)
@@ -79,16 +118,6 @@ def check(emulator: Emulator, run: Runner, dtype: str) -> np.ndarray:
             )
         worst = np.maximum(worst, error.max(axis=(0, 1)))
     return worst / np.where(spread > 0, spread, np.inf)
-
-
-def misses(emulator: Emulator, errors: dict[str, np.ndarray]) -> list[str]:
-    """A sentence for each precision in which rounding takes an output past the tolerance."""
-    return [
-        f"In {dtype} the export misses the tolerance of {TOLERANCES[dtype]:g} of the spread for {listing(names)}, "
-        f"with a difference of {error.max():.1e}. The emulator's own rounding is about as large."
-        for dtype, error in errors.items()
-        if (names := outputs_with(emulator, error > TOLERANCES[dtype]))
-    ]
 
 
 def _own_rounding(emulator: Emulator, rows: np.ndarray) -> np.ndarray:

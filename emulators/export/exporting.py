@@ -1,30 +1,55 @@
-"""One export: write it aside, check it, and only then put it in the user's folder."""
+"""`export_emulator`: write an export aside, check it, and only then put it in the user's folder."""
 
 import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from importlib import import_module
+from functools import partial
 from pathlib import Path
-
-import numpy as np
+from types import ModuleType
+from typing import NamedTuple
 
 from emulators.checkpoint.file import Manifest
-from emulators.core.files import PathLike, publishing, read_json, write_json
+from emulators.core.files import PathLike, publishing, read_json, reporting, write_json
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, check_choice, check_type, listing, warn
-from emulators.export import checking
-from emulators.export.checking import TOLERANCES
-from emulators.export.manifest import FORMAT, MANIFEST, CheckNotRun, describe
+from emulators.errors import EmulatorError, check_choice, check_type, listing, optional, warn
+from emulators.export import checking, native, pytorch
+from emulators.export.checking import TOLERANCES, Artefact, CheckNotRun
+from emulators.export.manifest import FORMAT, MANIFEST, describe
 
-FORMATS = ("native", "onnx", "torchscript", "pt2")
-"""Each is a module here, which can write its files and run them."""
+
+class ExportFormat(NamedTuple):
+    """How to write one format's files in a folder, and how to load them for the check."""
+
+    write: Callable[..., None]
+    load: Callable[[Path], Artefact]
+    single_dtype: bool = False
+    """Whether a file takes only one precision, which `write` is then given."""
+
+
+def _onnx() -> ModuleType:
+    optional("onnx", "onnx")
+    optional("onnxscript", "onnx")
+    from emulators.export import onnx
+
+    return onnx
+
+
+FORMATS = {
+    "native": ExportFormat(native.write, lambda folder: partial(native.run, folder)),
+    "onnx": ExportFormat(lambda *given: _onnx().write(*given), lambda folder: _onnx().load(folder), single_dtype=True),
+    "torchscript": ExportFormat(pytorch.write_torchscript, partial(pytorch.load, file=pytorch.TORCHSCRIPT_FILE)),
+    "pt2": ExportFormat(pytorch.write_pt2, partial(pytorch.load, file=pytorch.PT2_FILE)),
+}
 
 
 @dataclass(frozen=True)
 class Export:
+    """What `export_emulator` wrote, and how its check went."""
+
     folder: Path
     files: list[Path]
     """The artefacts, and last the manifest."""
@@ -38,9 +63,31 @@ class Export:
 
 
 def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native", *, dtype: str = "float64") -> Export:
-    """Write the emulator for another language, with a manifest, and check it against Python.
+    """Export an emulator for a Fortran, C, C++ or Java host, with a manifest, and check it against Python.
 
-    `dtype` is what an ONNX file takes and gives. The other formats take both precisions.
+    Other formats of the same emulator stay in the folder. An export of another emulator moves to `earlier/N/`.
+
+    Args:
+        emulator: One that was fitted to runs.
+        folder: Where to write the files and `manifest.json`.
+        format: `native` (weights, with C and Fortran sources), `onnx`, `torchscript` or `pt2`.
+        dtype: What an ONNX file takes and gives, `float64` or `float32`. The other formats take both.
+
+    Returns:
+        An `Export`: its `folder`; its `files`, the manifest last; `errors`, each precision's worst difference from
+        Python as a share of an output's spread; whether it was `checked`; and the `verdict` in words. With no compiler
+        or runtime for the check, the export is written with a warning.
+
+    Raises:
+        EmulatorError: The format cannot hold this emulator or lacks its library, the export disagrees with Python,
+            or it would replace a file that no export made.
+
+    Example:
+        >>> runs = em.make_design({"a": (0, 1), "b": (0, 1)}, 30).eval("y = 2 * a + b")
+        >>> emulator = em.fit(em.read(runs, ["a", "b"], ["y"]), "bayesian_ridge")
+        >>> export = em.export_emulator(emulator, "export", "torchscript")
+        >>> [path.name for path in export.files], export.errors["float64"] < 1e-9
+        (['emulator.pt', 'manifest.json'], True)
     """
     check_type("emulator", emulator, Emulator)
     check_choice("export format", format, FORMATS)
@@ -57,27 +104,22 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
         emulator = replace(emulator, predictor=deepcopy(emulator.predictor)).to("cpu")
     earlier = _earlier_exports(folder)
     checking.refuse_overflow(emulator)
-    module = import_module(f"emulators.export.{format}")
-    dtypes = [dtype] if format == "onnx" else list(TOLERANCES)
-    if fault := _beyond_float32(emulator):
+    write, load, single_dtype = FORMATS[format]
+    dtypes = [dtype] if single_dtype else list(TOLERANCES)
+    if fault := checking.beyond_float32(emulator):
         if dtypes == ["float32"]:
             raise EmulatorError(f"{fault} Export with dtype=float64.")
         dtypes = ["float64"]
 
     with tempfile.TemporaryDirectory(prefix="emulators-export-") as name:
         draft = Path(name)
-        try:
-            module.write(emulator, draft, **({"dtype": dtype} if format == "onnx" else {}))
-        except OSError as error:
-            raise EmulatorError(f"Cannot write in {draft.parent}: {error.strerror or error}.") from error
+        with reporting(f"write in {draft.parent}"):
+            write(emulator, draft, *([dtype] if single_dtype else []))
         files = {path.name: _digest(path) for path in sorted(draft.iterdir()) if path.is_file()}
         _refuse_others_files(folder, files, earlier)
         try:
-            run = module.load(draft)
-            by_column = {one: checking.check(emulator, run, one) for one in dtypes}
-            errors = {one: float(error.max()) for one, error in by_column.items()}
-            doubts = checking.misses(emulator, by_column)
-            verdict = " ".join([_agreement(errors), *doubts])
+            errors, agreement, doubts = checking.check(emulator, load(draft), dtypes)
+            verdict = " ".join([agreement, *doubts])
         except CheckNotRun as reason:
             errors, verdict = {}, f"The check did not run: {str(reason).rstrip('.')}."
             doubts = [verdict]
@@ -85,31 +127,9 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
         _publish(draft, folder, describe(emulator) | {"fingerprint": _fingerprint(emulator)}, format, entry, earlier)
     for doubt in doubts:
         warn(doubt)
-    if fault and format != "onnx":
+    if fault and not single_dtype:
         warn(f"{fault} Call this export in float64.")
     return Export(folder, [folder / name for name in (*files, MANIFEST)], errors, verdict)
-
-
-def _agreement(errors: dict[str, float]) -> str:
-    found = " and ".join(f"{error:.0e} in {dtype}" for dtype, error in errors.items())
-    return f"Checked on the probe rows. The worst difference from Python, as a share of an output's spread, is {found}."
-
-
-def _beyond_float32(emulator: Emulator) -> str:
-    """Names the outputs that float32 cannot hold to its tolerance, and the inputs that it can hardly tell apart."""
-    narrow = np.finfo(np.float32)
-    low, high = emulator.training_data().extent
-    size = np.abs(checking.expected(emulator, checking.checked_rows(emulator))).max(axis=(0, 1))
-
-    def lost(size: np.ndarray, spread: np.ndarray) -> np.ndarray:
-        step = np.maximum(float(narrow.eps) / 2 * size, float(narrow.smallest_subnormal))
-        return (size > narrow.max) | ((spread > 1e-14 * size) & (step > TOLERANCES["float32"] * spread))
-
-    inputs = lost(np.maximum(-low, high), high - low)
-    columns = lost(size, checking.spreads(emulator))
-    names = [name for name, is_lost in zip(emulator.inputs, inputs, strict=True) if is_lost]
-    names += checking.outputs_with(emulator, columns)
-    return f"Float32 cannot hold {listing(names)} to a thousandth of the spread." if names else ""
 
 
 def _fingerprint(emulator: Emulator) -> str:
@@ -155,8 +175,8 @@ def _refuse_others_files(folder: Path, files: Manifest, earlier: Manifest) -> No
 def _publish(draft: Path, folder: Path, manifest: Manifest, format: str, entry: Manifest, earlier: Manifest) -> None:
     """Other formats of the same emulator stay. Whatever else the manifest would no longer describe is set aside."""
     same = earlier["fingerprint"] == manifest["fingerprint"]
-    kept = {name: one for name, one in earlier["exports"].items() if same and name != format}
-    outdated = _files_of({name: one for name, one in earlier["exports"].items() if name not in kept})
+    kept = {name: old for name, old in earlier["exports"].items() if same and name != format}
+    outdated = _files_of({name: old for name, old in earlier["exports"].items() if name not in kept})
     owned = dict.fromkeys([*entry["files"], *outdated, *([MANIFEST] if outdated else [])])
     manifest = manifest | {"exports": dict(sorted((kept | {format: entry}).items()))}
     with publishing(folder, owned) as scratch:

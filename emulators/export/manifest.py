@@ -1,4 +1,4 @@
-"""What a host must know of an export: names, order, units, training ranges and where each field's cells lie."""
+"""An export's manifest: names, order, units, training ranges and where each field's cells lie."""
 
 import json
 from importlib.metadata import version
@@ -13,10 +13,6 @@ from emulators.emulator import Emulator, RangeWatch
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-
-
-class CheckNotRun(Exception):
-    """The compiler or runtime that would run an artefact is missing. The message says which."""
 
 
 def describe(emulator: Emulator) -> Manifest:
@@ -75,7 +71,7 @@ def _field(field: Field) -> dict[str, Any]:
     return {
         "dims": field.dims,
         "shape": field.grid.shape,
-        "coords": {str(name): _coordinate(one) for name, one in field.grid.coords.items()},
+        "coords": {str(name): _coordinate(array) for name, array in field.grid.coords.items()},
         "cells": field.cells,
     }
 

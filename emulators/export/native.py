@@ -21,8 +21,7 @@ from torch import Tensor
 
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import EmulatorError
-from emulators.export.checking import Runner
-from emulators.export.manifest import CheckNotRun
+from emulators.export.checking import CheckNotRun
 from emulators.models.auto import Blend
 from emulators.models.base import Predictor
 from emulators.models.gp.algebra import JITTER
@@ -38,6 +37,10 @@ from emulators.models.scaling import Scaled, hermite_rule
 from emulators.models.table import Constant
 from emulators.models.trees.predictor import ForestPredictor
 
+WEIGHTS = "emulator.weights"
+RUNTIME = Path(__file__).parent / "runtime"
+FLAGS = ("-std=c99", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
+"""Those of `runtime/CMakeLists.txt`."""
 FORMAT = 1
 SIGNATURE = b"\x89EMU\r\n\x1a\n"
 """A copy that changes line ends, or drops the eighth bit, changes this."""
@@ -48,6 +51,61 @@ _FUNCTIONS = ("silu", "tanh", "relu", "matern52", "matern32", "rbf")
 _SCALES = ("linear", "log", "switch")
 _TRANSFORMS = (None, "log", "sqrt", "logit")
 _PARTS = ("linear", "gp", "net", "trees", "mars", "blend")
+
+
+def write(emulator: Emulator, folder: Path) -> None:
+    for source in RUNTIME.iterdir():
+        shutil.copyfile(source, folder / source.name)
+    write_weights(emulator, folder / WEIGHTS)
+
+
+def run(folder: Path, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and sd in the precision of `x`, from the folder's weights and the runtime built from its sources."""
+    sources = tuple((name, (folder / name).read_bytes()) for name in sorted(path.name for path in RUNTIME.iterdir()))
+    runtime = _built(os.environ.get("CC") or "cc", sources)
+    model = ctypes.c_void_p()
+
+    def checked(status: int) -> None:
+        if status < 0:
+            raise EmulatorError(f"The native runtime refused: {runtime.emulator_message(status).decode()}")
+
+    checked(runtime.emulator_load(os.fsencode(folder / WEIGHTS), ctypes.byref(model)))
+    try:
+        x = np.ascontiguousarray(x)
+        columns = runtime.emulator_column_count(model)
+        mean, sd = np.empty((2, len(x), columns), x.dtype)
+        predict = {"float64": runtime.emulator_predict, "float32": runtime.emulator_predict_float}[x.dtype.name]
+        checked(predict(model, ctypes.c_size_t(len(x)), x.shape[1], x.ctypes, columns, mean.ctypes, sd.ctypes, None))
+    finally:
+        runtime.emulator_free(model)
+    return mean, sd
+
+
+@cache
+def _built(compiler: str, sources: tuple[tuple[str, bytes], ...]) -> ctypes.CDLL:
+    """The C runtime as a shared library, from each source's name and contents."""
+    with tempfile.TemporaryDirectory(prefix="emulators-runtime-", ignore_cleanup_errors=True) as name:
+        for file, contents in sources:
+            Path(name, file).write_bytes(contents)
+        units = [file for file, _ in sources if file.endswith(".c")]
+
+        def build(*arguments: str) -> None:
+            command = [*shlex.split(compiler), *FLAGS, "-fPIC", *arguments]
+            subprocess.run(command, cwd=name, check=True, capture_output=True, text=True, errors="replace")
+
+        try:
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(partial(build, "-c"), units))
+            build("-shared", *(f"{Path(unit).stem}.o" for unit in units), "-o", "runtime.so", "-lm")
+            runtime = ctypes.CDLL(str(Path(name, "runtime.so")))
+        except FileNotFoundError as error:
+            raise CheckNotRun(f"there is no C compiler called {compiler}. Set CC to name one.") from error
+        except subprocess.CalledProcessError as error:
+            raise CheckNotRun(f"{compiler} could not build the runtime. {error.stderr.strip()[:600]}") from error
+        except OSError as error:
+            raise CheckNotRun(f"the runtime could not be built and loaded here: {error}") from error
+    runtime.emulator_message.restype = ctypes.c_char_p
+    return runtime
 
 
 def header(checksum: int, length: int) -> bytes:
@@ -173,9 +231,9 @@ def _part(out: _Writer, part: Predictor, inputs: int, needed: Tensor) -> None:
             out.whole(_PARTS.index("blend"), len(part.parts))
             out.array(part.weights)
             out.array(part.factor)
-            for one, shares in zip(part.parts.values(), part.weights, strict=True):
-                assert isinstance(one, Predictor)
-                _part(out, one, inputs, needed & (shares > 0))
+            for member, shares in zip(part.parts.values(), part.weights, strict=True):
+                assert isinstance(member, Predictor)
+                _part(out, member, inputs, needed & (shares > 0))
         case _:
             raise EmulatorError(f"The native runtime cannot run a {type(part).__name__}.")
 
@@ -187,7 +245,7 @@ def _linear(out: _Writer, slopes: Tensor, intercept: Tensor, variance: Tensor) -
 
 
 def _gp(out: _Writer, gp: GPPredictor, outputs: list[int]) -> None:
-    kernel = next(name for name, one in KERNELS.items() if one == gp.kernel)
+    kernel = next(name for name, known in KERNELS.items() if known == gp.kernel)
     out.whole(_PARTS.index("gp"), _FUNCTIONS.index(kernel), len(gp.x), len(outputs))
     for j in outputs:
         own = Posterior(*(gp.get_buffer(name)[j] for name in Posterior._fields))
@@ -210,7 +268,7 @@ def _net(out: _Writer, net: NetPredictor) -> None:
     out.array(net.middle)
     out.array(net.gain)
     out.array(torch.nn.functional.pad(net.factors, (0, 0, 0, 3 - len(net.factors))))
-    warps = torch.stack([one.expand(members, 1, inputs) for one in (net.slope, *net.curve)], dim=1)
+    warps = torch.stack([warp.expand(members, 1, inputs) for warp in (net.slope, *net.curve)], dim=1)
     for i in range(members):
         out.array(warps[i])
         for weight, bias in layers:
@@ -248,67 +306,3 @@ def _mars(out: _Writer, mars: MarsPredictor) -> None:
     for weights, root in zip(mars.weights, mars.root, strict=True):
         out.layer(weights[:, None])
         out.squares(root)
-
-
-WEIGHTS = "emulator.weights"
-RUNTIME = Path(__file__).parent / "runtime"
-FLAGS = ("-std=c99", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
-"""Those of `runtime/CMakeLists.txt`."""
-
-
-def write(emulator: Emulator, folder: Path) -> None:
-    for source in RUNTIME.iterdir():
-        shutil.copyfile(source, folder / source.name)
-    write_weights(emulator, folder / WEIGHTS)
-
-
-def load(folder: Path) -> Runner:
-    return partial(run, folder)
-
-
-def run(folder: Path, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and sd in the precision of `x`, from the folder's weights and the runtime built from its sources."""
-    sources = tuple((name, (folder / name).read_bytes()) for name in sorted(one.name for one in RUNTIME.iterdir()))
-    runtime = _built(os.environ.get("CC") or "cc", sources)
-    model = ctypes.c_void_p()
-
-    def checked(status: int) -> None:
-        if status < 0:
-            raise EmulatorError(f"The native runtime refused: {runtime.emulator_message(status).decode()}")
-
-    checked(runtime.emulator_load(os.fsencode(folder / WEIGHTS), ctypes.byref(model)))
-    try:
-        x = np.ascontiguousarray(x)
-        columns = runtime.emulator_column_count(model)
-        mean, sd = np.empty((2, len(x), columns), x.dtype)
-        predict = {"float64": runtime.emulator_predict, "float32": runtime.emulator_predict_float}[x.dtype.name]
-        checked(predict(model, ctypes.c_size_t(len(x)), x.shape[1], x.ctypes, columns, mean.ctypes, sd.ctypes, None))
-    finally:
-        runtime.emulator_free(model)
-    return mean, sd
-
-
-@cache
-def _built(compiler: str, sources: tuple[tuple[str, bytes], ...]) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory(prefix="emulators-runtime-", ignore_cleanup_errors=True) as name:
-        for file, contents in sources:
-            Path(name, file).write_bytes(contents)
-        units = [file for file, _ in sources if file.endswith(".c")]
-
-        def build(*arguments: str) -> None:
-            command = [*shlex.split(compiler), *FLAGS, "-fPIC", *arguments]
-            subprocess.run(command, cwd=name, check=True, capture_output=True, text=True, errors="replace")
-
-        try:
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(partial(build, "-c"), units))
-            build("-shared", *(f"{Path(unit).stem}.o" for unit in units), "-o", "runtime.so", "-lm")
-            runtime = ctypes.CDLL(str(Path(name, "runtime.so")))
-        except FileNotFoundError as error:
-            raise CheckNotRun(f"there is no C compiler called {compiler}. Set CC to name one.") from error
-        except subprocess.CalledProcessError as error:
-            raise CheckNotRun(f"{compiler} could not build the runtime. {error.stderr.strip()[:600]}") from error
-        except OSError as error:
-            raise CheckNotRun(f"the runtime could not be built and loaded here: {error}") from error
-    runtime.emulator_message.restype = ctypes.c_char_p
-    return runtime

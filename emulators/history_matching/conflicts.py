@@ -17,7 +17,7 @@ from emulators.data.space import Space, SpaceLike, as_space
 from emulators.design.sampling import Placer
 from emulators.emulator import Emulator
 from emulators.errors import counted, listing
-from emulators.history_matching.confidence import Score
+from emulators.history_matching.conformal_cutoffs import Score
 from emulators.history_matching.rule import Rule, RuleOptions
 from emulators.models.scaling import InputScaler
 from emulators.validation.error_model import standardised

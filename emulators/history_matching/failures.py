@@ -17,7 +17,7 @@ from emulators.data.folds import order_by_inputs
 from emulators.data.space import Space
 from emulators.design.failure_model import FailureModel, cross_validated, fit_failures
 from emulators.emulator import Emulator
-from emulators.history_matching.terms import Terms
+from emulators.history_matching.implausibility import Terms
 from emulators.models.scaling import InputScaler
 
 LIKELY = 0.5

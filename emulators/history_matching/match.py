@@ -20,9 +20,8 @@ from emulators.errors import check_count, check_number, warn
 from emulators.history_matching.candidates import Candidates, sift
 from emulators.history_matching.conflicts import find_conflicts
 from emulators.history_matching.failures import LIKELY, failure_map
-from emulators.history_matching.implausibility import Criterion
+from emulators.history_matching.implausibility import Criterion, Terms
 from emulators.history_matching.rule import Rule, RuleOptions
-from emulators.history_matching.terms import Terms
 from emulators.validation.cross_validation import held_out_errors
 
 

@@ -28,10 +28,10 @@ from emulators.design.sampling import Placer, UniformSampler, maximin_subset
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.history_matching.candidates import MOST_CANDIDATES, PILOT_ROWS
+from emulators.history_matching.conflicts import find_conflicts
 from emulators.history_matching.failures import failure_map
 from emulators.history_matching.match import TOLERANCE, TRUTH_KEPT, binomial_error, input_coords
-from emulators.history_matching.region import CHUNK_ROWS, RISK, Region, as_emulators
-from emulators.history_matching.rule import RuleOptions
+from emulators.history_matching.rule import CHUNK_ROWS, RISK, Region, RuleOptions, as_emulators
 from emulators.models.scaling import InputScaler
 
 MOST_COMPONENTS = 8
@@ -375,7 +375,7 @@ def _result(
 
 
 def _empty(region: Region, descent: Descent) -> xr.Dataset:
-    name, why = region.conflicts(descent.points)
+    name, why = _responsible(region, descent.points)
     if math.isfinite(descent.least):
         why = why or f"At the closest, the observation of {name!r} is missed by most."
         why += f" The least implausibility found is {descent.least:.3g}, against a cutoff of {region.cutoff:.3g}."
@@ -386,3 +386,19 @@ def _empty(region: Region, descent: Descent) -> xr.Dataset:
     closest = ("input", descent.points[0].cpu().numpy())
     result = result.assign(least_implausibility=descent.least, closest=closest, responsible=name)
     return result.assign_attrs(empty=f"No parameter set is plausible. {why}")
+
+
+def _responsible(region: Region, point: Tensor) -> tuple[str, str]:
+    """Why the region is empty, given its closest point (1, inputs): an observation's name, and a sentence.
+
+    The sentence is empty if no wave's own observations are in conflict.
+    """
+    misses: list[tuple[float, str]] = []
+    for cut in reversed(region.cuts):
+        own = region.inputs_of(cut.emulator.space, point)
+        found = find_conflicts(cut, region.space.select(cut.emulator.inputs), own.cpu().numpy())
+        if found.sizes["conflict"]:
+            return found.attrs["responsible"], found.attrs["conflicts"]
+        each = cut.criterion.at(cut.emulator.reduced, own)[0].nan_to_num(torch.inf).tolist()
+        misses += zip(each, cut.observations.names, strict=True)
+    return max(misses, default=(0, ""))[1], ""

@@ -20,9 +20,8 @@ from torch import Tensor
 
 from emulators.core.devices import tile_size
 from emulators.emulator import Emulator
-from emulators.history_matching.confidence import Score
-from emulators.history_matching.implausibility import FIELD_ROWS, Criterion, settled
-from emulators.history_matching.terms import LinearTerms, Terms
+from emulators.history_matching.conformal_cutoffs import Score
+from emulators.history_matching.implausibility import FIELD_ROWS, Criterion, LinearTerms, Terms, settled
 from emulators.models.base import Bracket, Shortcut
 
 

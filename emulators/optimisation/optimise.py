@@ -11,12 +11,13 @@ from emulators.data.joining import Weights
 from emulators.data.names import Names, select
 from emulators.data.reading import read
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.design.designs import MOST_RUNS, design
+from emulators.design.designs import MOST_RUNS, make_design
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, counted, listing, warn
 from emulators.optimisation.goal import Goal, Tally
 from emulators.optimisation.history import History, compromise, pareto_set
 from emulators.optimisation.strategy import Search
-from emulators.runs.batches import Run, Runner
+from emulators.runs.batches import Runner
+from emulators.runs.outputs import Run
 from emulators.sensitivity.screening import reduced_space, screen
 
 
@@ -177,7 +178,7 @@ def screened(
     if lacking := [one.name for one in space if one.default is None]:
         raise EmulatorError(f"Screening holds parameters at their defaults, and there is none for {listing(lacking)}.")
     with Runner(simulator, space, {"screen": runs}, prefix="screen", **running) as runner:
-        default, *others = runner.run(lambda: design(space, runs, "lattice", default_run=True).to_numpy())
+        default, *others = runner.run(lambda: make_design(space, runs, "lattice", default_run=True).to_numpy())
     if default.output is None:
         raise EmulatorError(f"Screening needs the default run, {default.member}, which failed. {default.failure}")
     goal.vector(default.output)  # Outputs that do not fit the observations are refused before more runs are spent.

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,17 +16,11 @@ from emulators.core.types import Floats
 from emulators.data.space import Space
 from emulators.design.run_folders import member_names
 from emulators.errors import EmulatorError, check_count, check_number, counted, listing, unknown
-from emulators.runs import records as identity
-from emulators.runs.attempts import Function, predicting
+from emulators.runs.executors import Attempts, SlurmJobs, Workers
+from emulators.runs.function import Function, emulator_fingerprint, function_fingerprint, predicting
 from emulators.runs.outputs import Run
 from emulators.runs.program import Launcher, Program
-from emulators.runs.records import BY_FILES, Records
-
-if TYPE_CHECKING:
-    from emulators.runs.local import Workers
-    from emulators.runs.slurm import Jobs
-
-__all__ = ["Run", "Runner", "Waiting"]
+from emulators.runs.records import BY_FILES, Records, described
 
 HOPELESS = 5
 """After this many runs, if all have failed, the fault is not in the parameters."""
@@ -44,7 +38,9 @@ class Waiting(EmulatorError):
 
 
 class Runner:
-    """Use it in a `with` block. With a folder, calling `run` again from the start replays what is already there.
+    """Runs a simulator in batches, within a `with` block.
+
+    With a folder, calling `run` again from the start replays what is already there.
 
     Args:
         simulator: A function of an array, a `Program`, an `Emulator`; or None, to propose and record by files.
@@ -87,8 +83,8 @@ class Runner:
         self._folder = None if folder is None else Path(folder).expanduser().absolute()
         self._prefix = prefix
         self._records: Records | None = None
-        self._executor: Workers | Jobs | None = None
-        self._switches = np.array([one.scale == "switch" for one in space])
+        self._executor: Workers | SlurmJobs | None = None
+        self._switches = np.array([parameter.scale == "switch" for parameter in space])
         self._batches = 0
         self._past: list[Run] = []
 
@@ -101,10 +97,10 @@ class Runner:
             self._simulate = self._prepared()
             if self._records is not None:
                 if self._apart and self._simulate is not None:
-                    self._executor = self._elsewhere(self._simulate, self._records)
-                settings = {**self._identity(), "space": self._space, **self._settings}
+                    self._executor = self._executor_of(Attempts(self._simulate, self._records, self._time_limit))
+                settings = {**self._fingerprint(), "space": self._space, **self._settings}
                 stack.enter_context(locked(self._records.folder, wait=False))
-                self._records.begin(identity.described(settings))
+                self._records.begin(described(settings))
             if self._executor is not None:
                 stack.callback(self._executor.close)
             self._stack = stack.pop_all()
@@ -161,22 +157,15 @@ class Runner:
         self._apart = False
         return predicting(self._simulator, self._space)
 
-    def _identity(self) -> dict[str, Any]:
+    def _fingerprint(self) -> dict[str, Any]:
         if self._simulate is None:
             return {"simulator": BY_FILES}
         if isinstance(self._simulate, Launcher):
-            return identity.of_program(self._simulate)
-        if callable(self._simulator):
-            return identity.of_function(self._simulator)
-        return {"simulator": "an emulator", "weights of the emulator": identity.of_module(self._simulator.predictor)}
+            return self._simulate.fingerprint()
+        return (function_fingerprint if callable(self._simulator) else emulator_fingerprint)(self._simulator)
 
-    def _elsewhere(self, simulate: Launcher | Function, records: Records) -> "Workers | Jobs":
-        from emulators.runs.attempts import Attempts
-        from emulators.runs.local import Workers
-        from emulators.runs.slurm import Jobs
-
-        attempts = Attempts(simulate, records, self._time_limit)
-        return Workers(attempts, self.workers) if self._slurm is None else Jobs(attempts, self._most, self._slurm)
+    def _executor_of(self, attempts: Attempts) -> Workers | SlurmJobs:
+        return Workers(attempts, self.workers) if self._slurm is None else SlurmJobs(attempts, self._most, self._slurm)
 
     def _recorded(self, batch: Mapping[str, Floats]) -> dict[str, Run]:
         done = {}

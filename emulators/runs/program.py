@@ -1,5 +1,6 @@
 """An external program as a simulator."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import xarray as xr
@@ -22,6 +24,7 @@ from emulators.design.run_folders import Paths, RunFolders
 from emulators.design.templates import PLACEHOLDER, Slot, filled, template_slots
 from emulators.errors import DataError, EmulatorError, listing
 from emulators.runs.outputs import RunFailed, as_output, read_output
+from emulators.runs.records import CODE, described
 
 PRINTED = "stdout.txt"
 _SCRIPTS = (".py", ".r", ".sh", ".jl", ".m", ".pl", ".jar")
@@ -96,7 +99,7 @@ class Program:
         if callable(self.output):
             return []
         given = self.output or PRINTED
-        return [os.fspath(one) for one in ([given] if isinstance(given, str | os.PathLike) else given)]
+        return [os.fspath(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
 
     def read(self, folder: Path) -> xr.Dataset:
         """The output of a run that is over."""
@@ -148,8 +151,26 @@ class Launcher:
             raise RunFailed(ending(status))
         return self.program.read(folder)
 
+    def fingerprint(self) -> dict[str, Any]:
+        """What a folder knows the program by. Paths count only by their last part, so that a study may be moved."""
+        program, digest = self.program, hashlib.sha256()
+        words = [word for word, _ in self.arguments]
+        files = dict(self.files.sources) if self.files else {}
+        for i, path in self.resolved.items():
+            if Path(path).is_absolute() and (i or os.sep in words[i]):  # What is on the PATH belongs to the system.
+                files[Path(str(i))] = Path(path).resolve()
+            words[i] = Path(words[i]).name
+        for name, source in sorted(files.items()):
+            if source.is_file() and not source.is_symlink() and "__pycache__" not in name.parts:
+                with source.open("rb") as file:
+                    digest.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
+        keys = ("output", "variables", "stdin", "env", "multipliers")
+        settings = {key: described(getattr(program, key)) for key in keys}
+        return {"simulator": words, **settings, CODE: digest.hexdigest()[:16]}
+
 
 def ending(status: int) -> str:
+    """An exit status in words."""
     if status < 0:
         return f"It was ended by signal {-status} ({signal.strsignal(-status)})."
     return f"It exited with status {status}."

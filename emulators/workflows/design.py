@@ -72,10 +72,10 @@ def _table(job: DesignKeys, space: Space | None) -> pd.DataFrame | str:
         return job.table
     if space is None:
         raise EmulatorError("Give the parameters' ranges, as in space=parameters.csv, or a design as table=FILE.")
-    from emulators.design.designs import design
+    from emulators.design.designs import make_design
 
     n = 10 * len(space) if job.n is None else job.n
-    table = design(space, n, job.method, job.seed, default_run=job.default_run)
+    table = make_design(space, n, job.method, job.seed, default_run=job.default_run)
     members = ["default"] * job.default_run + member_names(len(table) - job.default_run, job.prefix)
     return table.set_axis(pd.Index(members, name="member"))
 

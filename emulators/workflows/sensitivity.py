@@ -20,8 +20,7 @@ from emulators.data.space import as_space
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, counted, warn
 from emulators.history_matching.candidates import PILOT_ROWS
-from emulators.history_matching.region import Region
-from emulators.history_matching.rule import RuleOptions
+from emulators.history_matching.rule import Region, RuleOptions
 from emulators.sensitivity.fast import curve_points, fast
 from emulators.sensitivity.groups import partition
 from emulators.sensitivity.monte_carlo_filtering import FEWEST as FEWEST_FILTERED, monte_carlo_filter

@@ -19,8 +19,7 @@ from emulators.data.names import select
 from emulators.data.sums import read_sums
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, counted, warn
-from emulators.history_matching.region import labelled
-from emulators.history_matching.rule import RuleOptions
+from emulators.history_matching.rule import RuleOptions, labelled
 from emulators.models import MODELS, default_model, make_model
 from emulators.models.logs import tensorboard
 from emulators.training.derived_outputs import derive

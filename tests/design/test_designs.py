@@ -9,7 +9,7 @@ from scipy.spatial.distance import pdist
 from scipy.stats import qmc
 
 import emulators as em
-from emulators.design.designs import MOST_RUNS, design, generating_vector, good_lattice_points
+from emulators.design.designs import MOST_RUNS, generating_vector, good_lattice_points, make_design
 
 
 def fills_every_stratum(x):
@@ -18,7 +18,7 @@ def fills_every_stratum(x):
 
 @pytest.mark.parametrize(("n", "d"), [(500, 32), (20, 2), (50, 3), (10, 20)])
 def test_maximin_is_a_hypercube_far_wider_than_random_ones(n, d):
-    x = design(cube(d), n).to_numpy()
+    x = make_design(cube(d), n).to_numpy()
     sampler = qmc.LatinHypercube(d, rng=0)
     assert fills_every_stratum(x)
     assert pdist(x).min() > 1.08 * max(pdist(sampler.random(n)).min() for _ in range(100))
@@ -26,7 +26,7 @@ def test_maximin_is_a_hypercube_far_wider_than_random_ones(n, d):
 
 def test_a_small_maximin_design_is_the_best_of_all():
     best = max(pdist(np.column_stack([range(7), order])).min() for order in itertools.permutations(range(7)))
-    assert pdist(design(cube(2), 7).to_numpy()).min() == pytest.approx(best / 7)
+    assert pdist(make_design(cube(2), 7).to_numpy()).min() == pytest.approx(best / 7)
 
 
 @pytest.mark.parametrize("method", MOST_RUNS)
@@ -39,17 +39,17 @@ def test_scales_switches_and_fixed_parameters(method):
             "t": (-5, 5),
         }
     )
-    table = design(space, 32, method, seed=3)
+    table = make_design(space, 32, method, seed=3)
     assert fills_every_stratum(np.column_stack([(np.log10(table.k) + 3) / 4, (table.t + 5) / 10]))
     assert table.scheme.value_counts().to_dict() == {1: 8, 2: 8, 3: 8, 4: 8} and (table.fixed == 2).all()
-    assert table.equals(design(space, 32, method, seed=3))
-    assert table.equals(design(space, 32, method, seed=4)) == (method == "lattice")
+    assert table.equals(make_design(space, 32, method, seed=3))
+    assert table.equals(make_design(space, 32, method, seed=4)) == (method == "lattice")
     if method != "lattice":
-        assert [len(design(space, n, method)) for n in (1, 2, 3)] == [1, 2, 3]
+        assert [len(make_design(space, n, method)) for n in (1, 2, 3)] == [1, 2, 3]
 
 
 def test_a_longer_sobol_design_starts_with_the_shorter():
-    assert design(cube(3), 50, "sobol").equals(design(cube(3), 70, "sobol")[:50])
+    assert make_design(cube(3), 50, "sobol").equals(make_design(cube(3), 70, "sobol")[:50])
 
 
 def test_lattice_points_follow_the_formula_with_the_best_generator():
@@ -68,7 +68,7 @@ def test_lattice_points_follow_the_formula_with_the_best_generator():
 def test_lattices_are_hypercubes_of_low_discrepancy(n, d):
     x = good_lattice_points(n, d)
     assert fills_every_stratum(x)
-    assert qmc.discrepancy(x, method="WD") < qmc.discrepancy(design(cube(d), n, "sobol"), method="WD")
+    assert qmc.discrepancy(x, method="WD") < qmc.discrepancy(make_design(cube(d), n, "sobol"), method="WD")
 
 
 def test_ranges_as_bounds_multipliers_and_percents(tmp_path):
@@ -89,7 +89,7 @@ def test_ranges_as_bounds_multipliers_and_percents(tmp_path):
     assert em.Space.read(space.to_frame()) == space
     assert em.Space({"around": {"default": 10, "percent": 30}}) == space.select(["around"])
     assert em.Space.read(pd.DataFrame({"name": ["relative"], "percent": [12.5]})) == space.select(["relative"])
-    assert design(space, 4, default_run=True).iloc[0].tolist() == [2, 1, -4, 10, 1]
+    assert make_design(space, 4, default_run=True).iloc[0].tolist() == [2, 1, -4, 10, 1]
 
 
 @pytest.mark.parametrize(
@@ -120,4 +120,4 @@ def test_unclear_ranges_are_refused(spec, message):
 )
 def test_impossible_designs_are_refused(arguments, message):
     with pytest.raises(em.EmulatorError, match=message):
-        design(cube(20), **arguments)
+        make_design(cube(20), **arguments)

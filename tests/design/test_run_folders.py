@@ -10,7 +10,7 @@ from helpers.common import contents
 
 import emulators as em
 from emulators.cli import main
-from emulators.design.designs import design
+from emulators.design.designs import make_design
 from emulators.design.run_folders import RunFolders, write_runs
 
 NAMELIST = """\
@@ -149,7 +149,7 @@ def test_the_command_writes_the_table_in_full_and_a_folder_for_each_member(here)
     main(COMMAND)
     table = pd.read_csv("design/design.csv", index_col="member")
     assert list(table.index) == ["default", *(f"run000{i}" for i in range(1, 7))]
-    assert np.array_equal(table, design("space.csv", 6, "sobol", default_run=True))
+    assert np.array_equal(table, make_design("space.csv", 6, "sobol", default_run=True))
     assert Path("design/runs/default/pft.nml").read_text("utf-8") == NAMELIST
     for member, row in table.iterrows():
         found = f90nml.read(f"design/runs/{member}/pft.nml")

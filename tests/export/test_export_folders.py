@@ -1,5 +1,6 @@
 """The export command, the manifest, the check, and what happens to the user's folder."""
 
+import hashlib
 import json
 import sys
 import warnings
@@ -14,14 +15,18 @@ from helpers.maps import LAT, SEA, fit_maps, make_maps
 import emulators as em
 from emulators.checkpoint.file import read_checkpoint
 from emulators.cli import main
-from emulators.export import onnx, torchscript
+from emulators.export import onnx
 from emulators.export.checking import checked_rows
+from emulators.export.exporting import FORMATS
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path / "export"
+
+
+TORCHSCRIPT = FORMATS["torchscript"]
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +79,7 @@ def test_the_manifest_places_each_cell_of_a_field(folder):
     assert heat["field"]["coords"]["lat"] == {"dims": ["lat"], "units": "degrees_north", "values": LAT.tolist()}
 
     x = np.full((1, 3), 0.5)
-    mean, wanted = torchscript.load(folder)(x)[0][0], emulator.predict(x).mean
+    mean, wanted = TORCHSCRIPT.load(folder)(x)[0][0], emulator.predict(x).mean
     grid = np.full(heat["field"]["shape"], np.nan)
     grid.flat[heat["field"]["cells"]] = mean[heat["column"] :][: heat["columns"]]
     np.testing.assert_allclose(grid, wanted.heat[0].transpose(*heat["field"]["dims"]), rtol=1e-12)
@@ -97,21 +102,22 @@ def test_the_check_begins_with_the_checkpoints_probe_rows(line):
 )
 def test_an_artefact_that_disagrees_is_not_written(line, emulator, folder, monkeypatch, spoil, message):
     em.export_emulator(emulator, folder, "torchscript")
-    before, load = contents(folder), torchscript.load
-    monkeypatch.setattr(torchscript, "load", lambda folder: lambda x: spoil(*load(folder)(x)))
+    before, load = contents(folder), TORCHSCRIPT.load
+    spoilt = TORCHSCRIPT._replace(load=lambda folder: lambda x: spoil(*load(folder)(x)))
+    monkeypatch.setitem(FORMATS, "torchscript", spoilt)
     with pytest.raises(em.EmulatorError, match=message):
         em.export_emulator(line, folder, "torchscript")
     assert contents(folder) == before
 
 
 def test_a_miss_that_rounding_could_explain_is_never_passed_in_silence(folder, monkeypatch):
-    emulator, load = fit_runs(make_runs(40), "kriging", kernel="rbf"), torchscript.load
+    emulator, load = fit_runs(make_runs(40), "kriging", kernel="rbf"), TORCHSCRIPT.load
     shift = np.array([0, 1.1e-9 * np.std(emulator.data.columns(["z"]))])
 
     def shifted(folder):
         return lambda x: np.stack(load(folder)(x)) + shift.astype(x.dtype)
 
-    monkeypatch.setattr(torchscript, "load", shifted)
+    monkeypatch.setitem(FORMATS, "torchscript", TORCHSCRIPT._replace(load=shifted))
     with pytest.warns(em.EmulatorWarning, match="misses the tolerance of 1e-09 of the spread for z,"):
         em.export_emulator(emulator, folder, "torchscript")
     assert "misses the tolerance" in manifest_in(folder)["exports"]["torchscript"]["verdict"]
@@ -132,7 +138,9 @@ def test_without_a_runtime_it_says_that_the_check_did_not_run(line, folder, monk
     for format, reason in (("onnx", "ONNX Runtime is not installed"), ("native", "there is no C compiler")):
         with pytest.warns(em.EmulatorWarning, match=f"The check did not run: {reason}"):
             export = em.export_emulator(line, folder, format)
-        assert not export.checked and all(path.exists() for path in export.files)
+        assert not export.checked and export.errors == {}
+        digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in export.files[:-1]}
+        assert manifest_in(folder)["exports"][format]["files"] == digests
         assert manifest_in(folder)["exports"][format]["checked"] is False
 
 

@@ -13,8 +13,7 @@ from helpers.maps import fit_maps, make_maps
 
 import emulators as em
 from emulators.export import native
-from emulators.export.checking import TOLERANCES, expected, spreads
-from emulators.export.manifest import CheckNotRun
+from emulators.export.checking import TOLERANCES, CheckNotRun, expected, spreads
 from emulators.export.native import header
 from emulators.models import MODELS
 

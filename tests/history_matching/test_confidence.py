@@ -14,8 +14,7 @@ from sklearn.covariance import ledoit_wolf as reference_ledoit_wolf
 
 import emulators as em
 from emulators.data.fields import field_results
-from emulators.history_matching.region import risk_share
-from emulators.history_matching.rule import Rule, RuleOptions
+from emulators.history_matching.rule import Rule, RuleOptions, risk_share
 from emulators.models import MODELS
 from emulators.validation.error_model import ledoit_wolf, standardised
 

@@ -12,7 +12,7 @@ import pytest
 from helpers.batches import SPACE, batches, rows
 
 import emulators as em
-from emulators.runs import attempts
+from emulators.runs import executors
 from emulators.runs.batches import Runner
 from emulators.runs.program import Program
 from emulators.runs.records import Records
@@ -40,11 +40,11 @@ def is_running(pid):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_time_limit_kills_all_that_a_run_started(tmp_path, monkeypatch):
-    monkeypatch.setattr(attempts, "GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(executors, "GRACE_SECONDS", 0.2)
     model = script(tmp_path / "model", "trap '' TERM; sleep 600 & echo $! $$ > pids; echo spinning up >&2; wait")
     records = Records(tmp_path)
     launcher = Program([model, "{{a}}", "{{n}}"]).prepared(SPACE, tmp_path)
-    attempts.Attempts(launcher, records, 2).make("run0001", rows(1)[0])
+    executors.Attempts(launcher, records, 2).make("run0001", rows(1)[0])
     assert records.run("run0001", None).failure == "It was stopped at the time limit of 2 s."
     assert "spinning up" in records.log("run0001").read_text()
     pids = (records.workplace("run0001") / "pids").read_text().split()

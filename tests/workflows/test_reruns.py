@@ -16,7 +16,7 @@ from helpers.common import Killed, fit_runs, make_runs
 
 import emulators as em
 from emulators.cli import COMMANDS, main
-from emulators.export.manifest import CheckNotRun
+from emulators.export.checking import CheckNotRun
 from emulators.report import page
 from emulators.workflows.sweeps import MARKS
 
@@ -39,7 +39,7 @@ LINES = {
 WAVE = ["wave", "folder=study"]
 
 
-def not_checked(_):
+def not_checked(*_):
     """Spares each export the compiler."""
     raise CheckNotRun("it is not the point here")
 
@@ -53,7 +53,7 @@ def fitted():
 def folder(tmp_path, monkeypatch, fitted, observed):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(page, "_picture", lambda *_: {"data": "", "width": 1})  # Drawing takes most of the time.
-    monkeypatch.setattr("emulators.export.native.load", not_checked)
+    monkeypatch.setattr("emulators.export.native.run", not_checked)
     observed.to_csv("obs.csv", index=False)
     fitted[0].space.to_frame().to_csv("space.csv", index=False)
     for n, emulator in enumerate(fitted):

@@ -1,4 +1,4 @@
-"""Every run of a study, and how results that come back are matched to them."""
+"""The ledger of a study's runs, in `runs.nc`, and how results that come back are matched to them."""
 
 import os
 import re
@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
 
+from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.core.types import Floats
 from emulators.data.checks import is_fill
 from emulators.data.filters import rows_meeting, words_in
@@ -19,10 +21,12 @@ from emulators.data.io.table import Source, Table, without_summary
 from emulators.data.joining import gather_outputs, join, run_keys
 from emulators.data.reading import matched_space
 from emulators.data.space import Space
-from emulators.errors import DataError, counted, listing, unknown, warn
+from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn
 from emulators.history_matching.waves.settings import Settings
 from emulators.models.scaling import InputScaler
 
+RUNS, VERDICTS = "runs.nc", "verdicts.nc"
+_PER_RUN = ("wave", "imported", "recorded")
 SAME = 1e-5
 """Values this close, relative to their size, are one value saved with fewer digits."""
 SAME_INPUT = 2e-3
@@ -45,6 +49,28 @@ class Ledger:
         size = len(members)
         flags, y = np.full(size, imported), np.full((size, outputs), np.nan)
         return cls(np.array(members, dtype=object), np.full(size, wave), flags, x, y, np.zeros(size, dtype=bool))
+
+    @classmethod
+    def read(cls, folder: Path, settings: Settings) -> "Ledger":
+        if not (path := folder / RUNS).exists():
+            if any(folder.glob(f"wave-*/{VERDICTS}")):
+                raise EmulatorError(f"{path} is missing, and it held the study's runs. Restore it from a copy.")
+            return cls.waiting([], 0, np.empty((0, len(settings.space))), len(settings.recorded))
+        runs = read_netcdf(path, "Restore it from a copy.")
+        try:
+            x, y = runs["x"].sel(input=settings.space.names), runs["y"].reindex(output=settings.recorded)
+            wave, imported, recorded = (runs[name].to_numpy() for name in _PER_RUN)
+        except KeyError as error:
+            raise EmulatorError(f"{path} does not have the parameters of this study.") from error
+        return cls(runs["member"].to_numpy().astype(object), wave, imported, x.to_numpy(), y.to_numpy(), recorded)
+
+    def write(self, folder: Path, settings: Settings) -> None:
+        runs = xr.Dataset(
+            {"x": (("member", "input"), self.x), "y": (("member", "output"), self.y)},
+            {"member": self.members.astype(str), "input": settings.space.names, "output": settings.recorded},
+        )
+        runs = runs.assign({name: ("member", getattr(self, name)) for name in _PER_RUN})
+        write_netcdf(runs, folder / RUNS, atomically=True)
 
     @property
     def waves(self) -> int:

@@ -1,9 +1,14 @@
-"""A history match over several waves, kept in a folder."""
+"""A history match over several waves, kept in a study folder.
 
+Each step ends in one atomic write, so a killed step leaves the study as it was before or after.
+"""
+
+import hashlib
+import json
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace as changed
 from pathlib import Path
 
@@ -11,29 +16,32 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from emulators.checkpoint.storage import load
 from emulators.core.devices import Device, resolve_device
 from emulators.core.files import PathLike
+from emulators.core.folders import locked, read_netcdf, write_netcdf
 from emulators.data.covariances import Covariance
 from emulators.data.ensemble import SOUND
 from emulators.data.io.table import Source
 from emulators.data.names import Names
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
-from emulators.design.designs import design
+from emulators.design.designs import make_design
 from emulators.design.failure_model import fit_failures
 from emulators.design.run_folders import Paths, member_names, write_runs
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count, counted, listing, warn
 from emulators.history_matching.induced_constraints import FEWEST_POINTS, induced_constraints
 from emulators.history_matching.nroy_sampling import design_within, sample_region
-from emulators.history_matching.region import RISK, Region
-from emulators.history_matching.rule import RuleOptions
-from emulators.history_matching.waves.ledger import Ledger, Recorded, merged, read_batches, with_strangers
+from emulators.history_matching.rule import RISK, Region, RuleOptions
+from emulators.history_matching.waves.ledger import VERDICTS, Ledger, Recorded, merged, read_batches, with_strangers
 from emulators.history_matching.waves.settings import FILE, Settings
-from emulators.history_matching.waves.store import Store, fingerprint
 from emulators.history_matching.waves.wave import after_wave, match_wave, outlook, status, statuses, unused
 
 RUNS_PER_PARAMETER = 10
+EMULATOR = "emulator.safetensors"
+_SCRATCH = f".{'[0-9a-f]' * 32}.part"
+"""What a killed `atomic` leaves. Downloads and copies have names that end so too, and those are the user's."""
 
 
 class Study:
@@ -41,7 +49,6 @@ class Study:
 
     def __init__(self, folder: PathLike, device: Device = "auto"):
         self.folder, self.device = Path(folder).expanduser(), resolve_device(device)
-        self._store = Store(self.folder)
         Settings.read(self.folder)
 
     @classmethod
@@ -76,10 +83,10 @@ class Study:
         rule = RuleOptions(confidence, cutoff, nth, observation_covariance)
         new = Settings.of(space, observations, outputs, rule, model or "auto", transforms, collapsed, seed)
         folder = Path(folder).expanduser()
-        with Store(folder).locked():
+        with _locked(folder):
             if (folder / FILE).exists():
                 old = Settings.read(folder)
-                new = _carried_over(old, new, Store(folder).ledger(old), replace)
+                new = _carried_over(old, new, Ledger.read(folder, old), replace)
                 if not rule.attrs or (new.confidence, new.cutoff, new.nth) == (old.confidence, old.cutoff, old.nth):
                     new = changed(new, confidence=old.confidence, cutoff=old.cutoff, nth=old.nth, widened=old.widened)
                     new.rule.checked(new.observations)
@@ -123,14 +130,14 @@ class Study:
             if wave:
                 x = self._next_design(settings, kept, verdicts, n, risk).to_numpy()
             else:
-                x = design(settings.space, n, method, settings.seed).to_numpy()
+                x = make_design(settings.space, n, method, settings.seed).to_numpy()
             if not np.array_equal(x, old.x):
-                if len(old) and (folder := self._store.of_wave(wave) / "runs").exists():
+                if len(old) and (folder := self._of_wave(wave) / "runs").exists():
                     # Left among the new ones, they would be submitted too.
                     aside = folder.rename(tempfile.mkdtemp(prefix="discarded-", dir=folder.parent))
                     warn(f"Moved the run folders of the discarded design to {aside}.")
                 ledger = kept + Ledger.waiting(_new_members(ledger, wave, len(x)), wave, x, len(settings.recorded))
-                self._store.save_ledger(ledger, settings)
+                ledger.write(self.folder, settings)
             return _design(ledger, settings, wave)
 
     def write_runs(
@@ -148,7 +155,7 @@ class Study:
             if not ledger.waves or ledger.imported[-1]:
                 raise EmulatorError("There is no proposed wave to write run folders for. Propose one first.")
             table = _design(ledger, settings, ledger.waves - 1)
-            folder = self._store.of_wave(ledger.waves - 1) / "runs" if folder is None else folder
+            folder = self._of_wave(ledger.waves - 1) / "runs" if folder is None else folder
             return write_runs(
                 table, folder, template, namelist, space=settings.space, multipliers=multipliers, ignore=ignore
             )
@@ -197,8 +204,11 @@ class Study:
             for wave in range(len(verdicts), last + 1):
                 runs = ledger[ledger.recorded & (ledger.wave <= wave)]
                 emulator, verdict = match_wave(wave, runs, settings, self._region(settings, verdicts))
-                verdict.attrs["fingerprint"] = fingerprint(settings, runs, verdicts)
-                self._store.save_match(wave, emulator, verdict)
+                verdict.attrs["fingerprint"] = _fingerprint(settings, runs, verdicts)
+                # The verdict goes first and comes back last, so it never stands beside another emulator than its own.
+                (path := self._of_wave(wave) / VERDICTS).unlink(missing_ok=True)
+                emulator.save(self._of_wave(wave) / EMULATOR)
+                write_netcdf(verdict, path, atomically=True)
                 verdicts.append(verdict)
                 for name, reason in verdict["held_back"].to_series().items():
                     if reason:
@@ -218,7 +228,7 @@ class Study:
     def emulator(self, wave: int | None = None) -> Emulator:
         """That of a matched wave; by default, the latest."""
         last = len(self._matched()[1]) - 1
-        return self._store.emulator(last if wave is None else check_count("wave", wave, 0, last), self.device)
+        return load(self._of_wave(last if wave is None else check_count("wave", wave, 0, last)) / EMULATOR, self.device)
 
     def region(self) -> Region:
         """What passes every matched wave."""
@@ -242,15 +252,26 @@ class Study:
 
     def locked(self) -> AbstractContextManager[None]:
         """Keeps other steps out while the caller writes in the folder. Call no step inside it."""
-        return self._store.locked()
+        return _locked(self.folder)
 
     def __repr__(self) -> str:
         return f"Study({str(self.folder)!r})"
 
+    def _of_wave(self, wave: int) -> Path:
+        return self.folder / f"wave-{wave}"
+
     def _state(self) -> tuple[Settings, Ledger, list[xr.Dataset]]:
+        """The verdicts stop at the first wave that is not matched, or whose results or rules have since changed."""
         settings = Settings.read(self.folder)
-        ledger = self._store.ledger(settings)
-        return settings, ledger, self._store.verdicts(ledger, settings)
+        ledger, verdicts = Ledger.read(self.folder, settings), list[xr.Dataset]()
+        while len(verdicts) < ledger.waves and (path := self._of_wave(len(verdicts)) / VERDICTS).exists():
+            verdict = read_netcdf(path, "Delete it and match again.")
+            if "member" not in verdict.coords or (rows := ledger.positions(verdict["member"].to_numpy())).min() < 0:
+                break
+            if verdict.attrs.get("fingerprint") != _fingerprint(settings, ledger[rows], verdicts):
+                break
+            verdicts.append(verdict)
+        return settings, ledger, verdicts
 
     def _matched(self) -> tuple[Settings, list[xr.Dataset]]:
         settings, _, verdicts = self._state()
@@ -261,7 +282,7 @@ class Study:
     def _region(self, settings: Settings, verdicts: list[xr.Dataset]) -> Region:
         region = Region(settings.space, [], self.device)
         for wave, verdict in enumerate(verdicts):
-            region = after_wave(region, wave, self._store.emulator(wave, self.device), verdict, settings)
+            region = after_wave(region, wave, load(self._of_wave(wave) / EMULATOR, self.device), verdict, settings)
         return region
 
     def _next_design(
@@ -294,8 +315,30 @@ class Study:
                 raise EmulatorError("No wave has been proposed. To bring in runs that you already have, import them.")
             ledger, counts = merged(ledger, batches, settings, replace)
             if counts.new or counts.replaced or (importing and replace):
-                self._store.save_ledger(ledger, settings)
+                ledger.write(self.folder, settings)
             return counts
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Take the folder's lock, and clear away what a killed step left."""
+    with locked(folder):
+        for left in (*folder.glob(_SCRATCH), *folder.glob(f"wave-*/{_SCRATCH}")):
+            left.unlink(missing_ok=True)
+        yield
+
+
+def _fingerprint(settings: Settings, runs: Ledger, earlier: list[xr.Dataset]) -> str:
+    """A hash of all that a verdict depends on. Stored studies rely on it, so it is part of the format."""
+    rules: list[object] = [settings.observed, settings.cutoff, settings.nth, settings.model, settings.transforms]
+    rules.append(settings.collapsed)
+    if not settings.widened:
+        rules += [settings.confidence, settings.attached]
+    before = [verdict.attrs["fingerprint"] for verdict in earlier]
+    digest = hashlib.sha256(json.dumps([rules, settings.seed, before, list(runs.members)], sort_keys=True).encode())
+    for values in (settings.space.lower, settings.space.upper, runs.x, np.where(np.isnan(runs.y), np.nan, runs.y)):
+        digest.update(values.astype("<f8").tobytes())
+    return digest.hexdigest()
 
 
 def _carried_over(old: Settings, new: Settings, ledger: Ledger, replace: bool) -> Settings:

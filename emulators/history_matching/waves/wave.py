@@ -13,11 +13,10 @@ from emulators.data.observations import Observations
 from emulators.data.reading import checked_ensemble
 from emulators.emulator import Emulator
 from emulators.errors import DataError, counted, listing, warn
-from emulators.history_matching.confidence import Score
+from emulators.history_matching.conformal_cutoffs import Score
 from emulators.history_matching.match import meets
 from emulators.history_matching.nroy_sampling import sample_region
-from emulators.history_matching.region import Region, risk_share
-from emulators.history_matching.rule import Rule
+from emulators.history_matching.rule import Region, Rule, risk_share
 from emulators.history_matching.waves.ledger import Ledger
 from emulators.history_matching.waves.settings import Settings
 from emulators.models import MODELS

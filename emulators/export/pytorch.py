@@ -1,4 +1,4 @@
-"""The module that ONNX, TorchScript and pt2 exports record: the frozen predictor, as a host calls it."""
+"""TorchScript and pt2 (`torch.export`) exports, and the traced module that they share with ONNX."""
 
 import io
 import logging
@@ -14,16 +14,40 @@ import torch
 from torch import Tensor, nn
 
 from emulators.emulator import Emulator
-from emulators.export.checking import Runner, checked_rows
+from emulators.export.checking import Artefact, checked_rows
+from emulators.export.manifest import MANIFEST, embedded
 
+TORCHSCRIPT_FILE, PT2_FILE = "emulator.pt", "emulator.pt2"
 MOST_PASS_ROWS = 256
 EXAMPLE_ROWS = 7
 
 
-class Host(nn.Module):
-    """(rows, inputs) in, and the mean and sd (rows, columns) out, in the precision given. It computes in float64.
+def write_torchscript(emulator: Emulator, folder: Path) -> None:
+    """One TorchScript file, which is what FTorch and libtorch load."""
+    with quietly(), _buffered(folder / TORCHSCRIPT_FILE) as file:
+        host = torch.jit.trace(_Host(emulator), example(emulator, "float32"), check_trace=False)
+        module = torch.jit.script(_InPasses(host, len(emulator.inputs), pass_rows(emulator))).eval()
+        torch.jit.save(torch.jit.freeze(module, optimize_numerics=False), file, {MANIFEST: embedded(emulator)})
 
-    Nothing here asks what that precision is, so one record serves both.
+
+def write_pt2(emulator: Emulator, folder: Path) -> None:
+    """A `torch.export` program, for PyTorch 2 hosts and for compiling with AOTInductor."""
+    with quietly(), _buffered(folder / PT2_FILE) as file:
+        torch.export.save(exported(emulator, "float32"), file, extra_files={MANIFEST: embedded(emulator)})
+
+
+def load(folder: Path, file: str) -> Artefact:
+    """Open the folder's TorchScript or pt2 `file`."""
+    with quietly():
+        module = torch.export.load(folder / file).module() if file == PT2_FILE else torch.jit.load(folder / file)
+    return lambda x: [part.numpy() for part in module(torch.tensor(x))]
+
+
+class _Host(nn.Module):
+    """The predictor as a host calls it: (rows, inputs) in, and the mean and sd (rows, columns) out.
+
+    It computes in float64, and answers in the precision given. Nothing here asks which that is, so one trace serves
+    both.
     """
 
     bounds: Tensor
@@ -53,6 +77,23 @@ class Host(nn.Module):
         return _by_row(mean), _by_row(variance.sqrt().type_as(x))
 
 
+class _InPasses(nn.Module):
+    """The scripted loop that gives a traced host a few rows at a time."""
+
+    def __init__(self, host: nn.Module, inputs: int, rows: int):
+        super().__init__()
+        self.host, self.inputs, self.rows = host, inputs, rows
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        # Broadcasting would accept a single column, and whole numbers would truncate the results.
+        if x.dim() != 2 or x.shape[1] != self.inputs or x.dtype not in [torch.float32, torch.float64]:
+            raise ValueError(f"Expected float32 or float64 of shape (rows, {self.inputs}), but the shape is {x.shape}.")
+        if x.shape[0] <= self.rows:
+            return self.host(x)
+        parts = [self.host(part) for part in x.split(self.rows)]
+        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+
+
 def _by_row(values: Tensor) -> Tensor:
     return values.clone(memory_format=torch.contiguous_format)
 
@@ -67,9 +108,9 @@ def example(emulator: Emulator, dtype: str) -> Tensor:
 
 
 def exported(emulator: Emulator, dtype: str) -> torch.export.ExportedProgram:
-    """With any number of rows. It holds no paths of this machine."""
+    """The `torch.export` program, for any number of rows. It holds no paths of source files."""
     rows = {"x": {0: torch.export.Dim("rows")}}
-    program = torch.export.export(Host(emulator).train(False), (example(emulator, dtype),), dynamic_shapes=rows)
+    program = torch.export.export(_Host(emulator).train(False), (example(emulator, dtype),), dynamic_shapes=rows)
     for node in list(program.graph.nodes):
         node.meta.pop("stack_trace", None)
         # These would refuse the other precision.
@@ -79,12 +120,8 @@ def exported(emulator: Emulator, dtype: str) -> torch.export.ExportedProgram:
     return program
 
 
-def on_arrays(module: nn.Module) -> Runner:
-    return lambda x: [part.numpy() for part in module(torch.tensor(x))]
-
-
 @contextmanager
-def buffered(path: Path) -> Iterator[io.BytesIO]:
+def _buffered(path: Path) -> Iterator[io.BytesIO]:
     """On a full disk, torch's own writer would abort Python."""
     buffer = io.BytesIO()
     yield buffer
@@ -93,7 +130,7 @@ def buffered(path: Path) -> Iterator[io.BytesIO]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the exporters' remarks on their own insides. The check finds whatever they could warn of.
+    """Silence the exporters' remarks on their own insides. The check finds whatever they could warn of.
 
     Noting the source line of each step would take a fifth of their time.
     """
