@@ -8,7 +8,6 @@ from .checkpoint.storage import load as load
 from .core.distributed import together as together
 from .data.collect.collecting import collect as collect
 from .data.ensemble import Ensemble as Ensemble
-from .data.filters import count_runs as count_runs
 from .data.grids.reading import read_grid as read_grid
 from .data.grids.splitting import Split as Split, split_cells as split_cells
 from .data.grids.streaming import stream as stream
@@ -16,6 +15,7 @@ from .data.io.ampsit import read_ampsit as read_ampsit
 from .data.observations import Observations as Observations
 from .data.periods import period_means as period_means
 from .data.reading import read as read
+from .data.selection import count_runs as count_runs
 from .data.space import Parameter as Parameter, Space as Space
 from .design.designs import make_design as make_design
 from .design.failure_analysis import failure_analysis as failure_analysis, failure_probability as failure_probability

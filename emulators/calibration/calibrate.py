@@ -19,12 +19,12 @@ from emulators.calibration.sampler import CHAINS
 from emulators.calibration.targets import SimulatedTarget, Simulator, Target
 from emulators.core.devices import numpy_on_one_thread
 from emulators.core.types import Floats
-from emulators.data.covariances import Covariance
 from emulators.data.io.table import Source
 from emulators.data.names import Names
-from emulators.data.observed_fields import as_variables
+from emulators.data.observations import as_variables
 from emulators.data.observed_series import Sd
 from emulators.data.space import SpaceLike
+from emulators.data.uncertainties import Covariance
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, counted, listing, warn
 from emulators.simulators.sites import Sites

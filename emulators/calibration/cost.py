@@ -12,8 +12,8 @@ from emulators.calibration.priors import Prior
 from emulators.calibration.targets import LinearCells, Predicted, Target
 from emulators.core.devices import room
 from emulators.core.types import Floats
-from emulators.data.covariances import Covariance, read_covariance
 from emulators.data.io.table import tidy
+from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.errors import EmulatorError, check_choice
 from emulators.validation.error_model import principal_mixes
 

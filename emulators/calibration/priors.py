@@ -11,9 +11,9 @@ from torch import Tensor
 from emulators.calibration.marginals import WIDEST
 from emulators.calibration.sampler import CHAINS, Sampler
 from emulators.core.types import Floats
-from emulators.data.covariances import Covariance, read_covariance
 from emulators.data.names import Names, by_name, select
 from emulators.data.space import Space
+from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.errors import EmulatorError, check_number
 
 USUAL_SD = 0.4

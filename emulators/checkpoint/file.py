@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from emulators.core.files import PathLike, atomic
+from emulators.core.types import Arrays
 from emulators.errors import CheckpointError
 
 FORMAT = 2
 """Format 2 adds to format 1 the held-out errors, the runs that went wrong, derived outputs, and `auto`'s choice."""
 
 Manifest = dict[str, Any]
-Arrays = dict[str, np.ndarray]
 
 
 def write_checkpoint(path: PathLike, manifest: Manifest, arrays: Arrays) -> None:

@@ -14,9 +14,10 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from emulators.checkpoint.file import Arrays, Manifest, read_checkpoint, write_checkpoint
+from emulators.checkpoint.file import Manifest, read_checkpoint, write_checkpoint
 from emulators.core.devices import Device, resolve_device
 from emulators.core.files import PathLike
+from emulators.core.types import Arrays
 from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns
 from emulators.data.fields import Field
 from emulators.data.folds import spread_sample

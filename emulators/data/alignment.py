@@ -279,3 +279,7 @@ def _positions(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str)
     positions = np.full(len(want), -1)
     positions[found[found >= 0]] = np.flatnonzero(found >= 0)
     return positions
+
+
+LONGITUDE = ("lon", "longitude", "long", "nav_lon")
+LATITUDE = ("lat", "latitude", "nav_lat")

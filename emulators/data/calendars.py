@@ -7,13 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
 
-from emulators.core.types import Floats
+from emulators.core.types import Floats, Ints
 from emulators.data.alignment import decoded, is_time
 from emulators.errors import DataError, listing, warn
-
-Ints = NDArray[np.int64]
 
 MONTH_DAYS = np.array([31.0, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
 USUAL_CALENDAR = "proleptic_gregorian"

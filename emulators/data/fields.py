@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from emulators.core.types import Floats
-from emulators.data.alignment import aligned
+from emulators.data.alignment import aligned, decoded
 from emulators.errors import DataError, unknown
 
 
@@ -141,3 +141,21 @@ def field_results(result: xr.Dataset, mark: str = "rmse") -> dict[str, xr.Datase
         part = part.drop_vars([key for key in part.coords if own[key] == key and key not in part.dims])
         found[name] = part.rename({key: short for key, short in own.items() if key != short})
     return found
+
+
+Weight: TypeAlias = str | xr.DataArray | ArrayLike | None
+Weights: TypeAlias = Weight | Mapping[str, Weight]
+
+
+def on_grid(given: Weight, grid: xr.DataArray, what: str) -> Floats:
+    """A number, a labelled array over some of the grid's dimensions, or a bare array of its shape, for every cell."""
+    if isinstance(given, xr.DataArray):
+        part = grid.isel({dim: 0 for dim in grid.dims if dim not in given.dims}, drop=True)
+        given = aligned(decoded(given), part, what, "the field").variable.set_dims(grid.sizes).transpose(*grid.dims)
+    try:
+        array: Floats = np.ma.asarray(given, dtype=float).filled(np.nan)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{what} must be numbers: {error}.") from error
+    if array.shape not in ((), grid.shape):
+        raise DataError(f"{what} must be a number, a DataArray, or an array of shape {grid.shape}, not {array.shape}.")
+    return np.broadcast_to(array, grid.shape)

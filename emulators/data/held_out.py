@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from emulators.core.types import Floats
+from emulators.core.types import Arrays, Floats
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Layout
 from emulators.data.folds import spread_sample
-from emulators.data.io.packing import Arrays, Entry
+from emulators.data.io.packing import Entry
 
 MOST_RUNS = 2000
 

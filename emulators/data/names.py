@@ -73,3 +73,9 @@ def observed_coordinate(name: object) -> str:
 def refuse_repeats(names: Iterable[str], what: str) -> None:
     if repeated := [repr(name) for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"{what} must each appear once, but these repeat: {listing(repeated)}.")
+
+
+def named(names: Iterable[object], usual: Iterable[str]) -> str | None:
+    """The name that is one of the usual ones, in any case."""
+    folded = {str(name).casefold(): str(name) for name in names}
+    return next((folded[name] for name in usual if name in folded), None)

@@ -16,10 +16,10 @@ from pandas.tseries.api import guess_datetime_format
 from emulators.core.types import Floats, Mask
 from emulators.data.alignment import decoded, is_time
 from emulators.data.checks import fills_as_nan
+from emulators.data.io.netcdf import observed_names
 from emulators.data.io.sources import read_table
 from emulators.data.io.table import MISSING, Source, Table, tidy
 from emulators.data.names import Names, by_name, refuse_repeats, select
-from emulators.data.observed_fields import observed_names
 from emulators.data.uncertainties import SD_CURE, Variables, check_units, find_uncertainties, owners, with_known_sd
 from emulators.errors import DataError, check_number, listing, unknown, warn
 

@@ -1,127 +1,158 @@
 """Selecting places, levels and times: in a run's file, and among an ensemble's outputs."""
 
+import ast
+import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 from pandas.api.types import is_list_like
 
-from emulators.core.types import Floats
+from emulators.core.types import Floats, Ints
 from emulators.data.alignment import as_stamps, is_time
-from emulators.data.collect.run_files import RunFile
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Field
+from emulators.data.io.sources import read_table
+from emulators.data.io.table import Source, Table, tidy
 from emulators.data.names import Names, select
+from emulators.data.observations import Observations, Observed, as_observations
 from emulators.errors import (
     DataError,
-    EmulatorError,
     check_choice,
     check_count,
     check_number,
     check_type,
     listing,
-    unknown,
 )
 
-PLACE_KEYS = ("x", "y", "lat", "lon", "size", "mask", "equals")
-RANGE_KEYS = ("first", "last", "every")
-Positions = NDArray[np.intp]
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: np.isin,
+    ast.NotIn: lambda values, options: ~np.isin(values, options),
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.Pow: np.float_power,
+    ast.Mod: np.mod,
+    ast.USub: np.negative,
+    ast.And: np.logical_and,
+    ast.Or: np.logical_or,
+    ast.Not: np.logical_not,
+}
+_SYMBOLS = {"&": " and ", "|": " or ", "~": " not "}
+_PIECES = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|&&?|\|\|?|~""")
 
 
-class Window(NamedTuple):
-    """A box of cells, and each one's weight in the mean."""
-
-    box: dict[str, slice]
-    weights: Floats
+def words_in(condition: str) -> list[str]:
+    """Whatever may be a column's name. Those columns must be read as text, in case they are compared with text."""
+    return [word.strip("`") for word in re.findall(r"`[^`]*`|\w+", condition)]
 
 
-def window(name: str, place: Any, file: RunFile) -> Window:
+def rows_meeting(table: Table, condition: str, *, or_none: bool = False) -> NDArray[np.bool_]:
+    """A column is text where it is compared with quoted text, and numbers elsewhere."""
+    quoted: dict[str, str] = {}
+
+    def to_python(piece: re.Match[str]) -> str:
+        if piece[0][0] == "`":
+            quoted[f"_column{len(quoted)}_"] = piece[0].strip("`")
+            return list(quoted)[-1]
+        return _SYMBOLS.get(piece[0][0], piece[0])
+
+    def truth(node: ast.expr) -> Any:
+        values = np.asarray(value(node))
+        if not np.isin(values[values == values], (0, 1)).all():
+            raise DataError(f"In the condition {condition!r}, {ast.unparse(node)} is not true or false for each row.")
+        return values == 1
+
+    def value(node: ast.expr, as_text: bool = False) -> Any:
+        match node:
+            case ast.Constant(str(text)):
+                return tidy(text)
+            case ast.Constant(int(number) | float(number)) if not as_text:
+                return float(number)
+            case ast.Name(name) if name.lower() in ("true", "false") and name not in table.names:
+                return float(name.lower() == "true")
+            case ast.Name(name):
+                name = quoted.get(name, name)
+                return np.array(table.text(name)) if as_text else table.numbers(name)
+            case ast.List(items) | ast.Tuple(items):
+                return [value(item, as_text) for item in items]
+            case ast.BoolOp(join, parts):
+                return reduce(_OPERATORS[type(join)], map(truth, parts))
+            case ast.UnaryOp(sign, part):
+                return _OPERATORS[type(sign)](truth(part) if isinstance(sign, ast.Not) else value(part))
+            case ast.BinOp(left, sign, right):
+                return _OPERATORS[type(sign)](value(left), value(right))
+            case ast.Compare(first, tests, others):
+                as_text = any(isinstance(getattr(inner, "value", None), str) for inner in ast.walk(node))
+                pairs = pairwise(value(side, as_text) for side in (first, *others))
+                return reduce(
+                    np.logical_and, (_OPERATORS[type(t)](*pair) for t, pair in zip(tests, pairs, strict=True))
+                )
+        raise SyntaxError
+
     try:
-        weights = _weights(place, file)
-        if not weights.any():
-            raise DataError("it holds no cell of the grid.")
-    except EmulatorError as error:
-        raise DataError(f"Place {name!r}: {error}") from error
-    box = tuple(slice(int(at.min()), int(at.max()) + 1) for at in np.nonzero(weights))
-    return Window(dict(zip(file.plane, box, strict=True)), weights[box])
+        with np.errstate(all="ignore"):
+            verdicts = truth(ast.parse(_PIECES.sub(to_python, condition).strip(), mode="eval").body)
+    except (SyntaxError, KeyError, TypeError, ValueError) as error:
+        raise DataError(
+            f"Cannot understand the condition {condition!r}. Write comparisons of columns, such as: "
+            "wave == 0 and (npp > 1 or site in ['a', 'b'])."
+        ) from error
+    if not (or_none or verdicts.any()):
+        raise DataError(f"No row of {table.label} meets the condition {condition!r}.")
+    return np.broadcast_to(verdicts, len(table.frame))
 
 
-def _weights(place: Any, file: RunFile) -> Floats:
-    if not isinstance(place, Mapping):
-        raise DataError(f"give it as {{x: 100, y: 105}} or {{lat: 47, lon: 11}}, not {place!r}.")
-    for key in place:
-        check_choice("key", key, PLACE_KEYS)
-    if not file.plane:
-        raise DataError("the files have no horizontal grid, so leave places out.")
-    sizes = {dim: file.size(dim) for dim in file.plane}
-    by_index, by_degrees = place.keys() & {"x", "y"}, place.keys() & {"lat", "lon"}
-    if by_index and by_degrees:
-        raise DataError("give either x and y, or lat and lon.")
-    given = [place[key] for key in by_index | by_degrees]
-    point = bool(given) and not any(map(is_list_like, given))
-    if point and len(given) != (2 if by_degrees else len(sizes)):
-        raise DataError("a point needs both x and y, or both lat and lon. On a list of land points, x alone.")
-    if "size" in place and not point:
-        raise DataError("size is for the neighbourhood of a point.")
-    chosen = np.zeros(tuple(sizes.values()), dtype=bool)
-    if by_degrees and not point:
-        chosen = within_box(place, *_lat_lon(file, sizes))
-    else:
-        spans = _nearest(place, *_lat_lon(file, sizes)) if by_degrees else _spans(place, list(sizes.values()))
-        chosen[_widened(spans, place.get("size", 1), chosen.shape)] = True
-    if "mask" in place or "equals" in place:
-        chosen &= _mask(place, file)
-    # Cells between meridians narrow towards the poles. Those of a projected grid are about equal.
-    between_meridians = file.lat_lon and file.lat_lon[0].ndim == 1 and len(sizes) == 2
-    return chosen * (np.cos(np.deg2rad(_lat_lon(file, sizes)[0])) if between_meridians else 1.0)
+def count_runs(source: Source, stages: Mapping[str, str], limits: Observations | Observed | None = None) -> xr.Dataset:
+    """Count the rows of a table, failed runs included, that meet each condition.
+
+    Args:
+        source: A path, DataFrame or Dataset.
+        stages: A condition for each stage, by name. One that starts with `and` narrows the stage before it.
+        limits: If given, each stage's runs whose outputs are within all these limits are counted too.
+    """
+    if not isinstance(stages, Mapping) or not stages or not all(isinstance(one, str) for one in stages.values()):
+        raise DataError("Give the stages as conditions by name, such as {first: wave == 0, alive: and npp > 1}.")
+    table = read_table(source, [word for condition in stages.values() for word in words_in(condition)])
+    chosen, before = [], np.ones(len(table.frame), dtype=bool)
+    for condition in map(str.strip, stages.values()):
+        narrows = condition.startswith("and ")
+        before = rows_meeting(table, condition.removeprefix("and "), or_none=True) & (before if narrows else True)
+        chosen.append(before)
+    counts = {"runs": ("stage", np.sum(chosen, axis=1))}
+    if limits is not None:
+        limits = as_observations(limits)
+        counts["within_limits"] = ("stage", np.sum(chosen & limits.within(table.matrix(limits.names)), axis=1))
+    coords = {"stage": list(map(str, stages)), "condition": ("stage", list(stages.values()))}
+    return xr.Dataset(counts, coords, {"section": "learned", "kind": "stages"})
 
 
-def _ends(key: str, value: Any) -> tuple[Any, Any]:
+RANGE_KEYS = ("first", "last", "every")
+
+
+def ends_of(key: str, value: Any) -> tuple[Any, Any]:
     if isinstance(value, Mapping) or (is_list_like(value) and len(value) != 2):
         raise DataError(f"{key} must be one number, or [first, last]; not {value!r}.")
     return tuple(value) if is_list_like(value) else (value, value)
 
 
-def _spans(place: Mapping[str, Any], sizes: list[int]) -> list[tuple[int, int]]:
-    if len(sizes) == 1 and "y" in place:
-        raise DataError("the files have a list of land points, so give x alone.")
-    spans = []
-    for key, size in zip("yx"[-len(sizes) :], sizes, strict=True):
-        first, last = _ends(key, place.get(key, (0, size - 1)))
-        first = check_count(key, first, 0, size - 1)
-        spans.append((first, check_count(key, last, first, size - 1)))
-    return spans
-
-
-def _widened(spans: list[tuple[int, int]], size: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:
-    widths = [check_count("size", one, 1) for one in _ends("size", size)][::-1]
-    if not all(width % 2 for width in widths):
-        raise DataError(f"size must be odd, so that the point is in the middle; not {size!r}.")
-    if len(shape) == 1 and widths != [1, 1]:
-        raise DataError("a list of land points has no neighbourhoods. Give ranges of lat and lon.")
-    box = tuple(slice(a - width // 2, b + width // 2 + 1) for (a, b), width in zip(spans, widths, strict=False))
-    if any(part.start < 0 or part.stop > length for part, length in zip(box, shape, strict=True)):
-        raise DataError(f"its neighbourhood goes past the edge of the grid of {shape[1]} × {shape[0]} cells.")
-    return box
-
-
-def _lat_lon(file: RunFile, sizes: dict[str, int]) -> tuple[Floats, Floats]:
-    if not file.lat_lon:
-        raise DataError("the files have no latitude and longitude, so give x and y.")
-    lat, lon = (one.set_dims(sizes).transpose(*sizes).to_numpy() for one in file.lat_lon)
-    if lat.size > 1 and np.ptp(lat) == np.ptp(lon) == 0:
-        raise DataError("all cells have the same latitude and longitude, as in an idealised run, so give x and y.")
-    return lat, lon
-
-
-def _degrees(place: Mapping[str, Any]) -> tuple[float, ...]:
+def box_edges(place: Mapping[str, Any]) -> tuple[float, ...]:
     """South, north, west and east."""
-    ends = (*_ends("lat", place.get("lat", (-90, 90))), *_ends("lon", place.get("lon", (0, 360))))
+    ends = (*ends_of("lat", place.get("lat", (-90, 90))), *ends_of("lon", place.get("lon", (0, 360))))
     for key, value, most in zip(("lat", "lat", "lon", "lon"), ends, (90, 90, 360, 360), strict=True):
         check_number(key, value, -most, most)
     return min(ends[:2]), max(ends[:2]), *ends[2:]
@@ -129,45 +160,12 @@ def _degrees(place: Mapping[str, Any]) -> tuple[float, ...]:
 
 def within_box(place: Mapping[str, Any], lat: Floats, lon: Floats) -> NDArray[np.bool_]:
     """A region runs east from its first longitude, across any meridian. The slack allows for float32."""
-    south, north, west, east = _degrees(place)
+    south, north, west, east = box_edges(place)
     width, slack = 360 if east - west >= 360 else (east - west) % 360, 1e-4
     return (lat >= south - slack) & (lat <= north + slack) & ((lon - west + slack) % 360 <= width + 2 * slack)
 
 
-def _nearest(place: Mapping[str, Any], lat: Floats, lon: Floats) -> list[tuple[int, int]]:
-    def distances(north: float, east: float) -> Floats:
-        """In degrees along a great circle."""
-        up, along = np.deg2rad(lat - north), np.deg2rad(lon - east)
-        haversine = np.sin(up / 2) ** 2 + np.cos(np.deg2rad(lat)) * np.cos(np.deg2rad(north)) * np.sin(along / 2) ** 2
-        return np.nan_to_num(np.rad2deg(2 * np.arcsin(np.sqrt(haversine.clip(0, 1)))), nan=np.inf)
-
-    north, _, east, _ = _degrees(place)
-    away = distances(north, east)
-    at = np.unravel_index(away.argmin(), away.shape)
-    around = distances(lat[at], lon[at])
-    if 1 in (lat.ndim, *lat.shape):
-        spacing = np.sort(around[around > 0])[:3].max(initial=0) or 1.0
-    else:
-        spacing = around[tuple(slice(max(i - 1, 0), i + 2) for i in at)].max()
-    if away[at] > 0.75 * spacing:
-        raise DataError(
-            f"lat {north:g}, lon {east:g} is outside the grid. The nearest cell is {111.2 * away[at]:,.0f} km away, "
-            f"at lat {lat[at]:.4g}, lon {lon[at]:.4g}."
-        )
-    return [(int(i), int(i)) for i in at]
-
-
-def _mask(place: Mapping[str, Any], file: RunFile) -> NDArray[np.bool_]:
-    if (name := place.get("mask")) not in file.numeric:
-        raise DataError(unknown("mask", name, file.numeric) if name else "equals needs a mask, as in mask: LU_INDEX.")
-    mask = file.at_start(name)
-    if mask.sizes != {dim: file.size(dim) for dim in file.plane}:
-        raise DataError(f"a mask needs one value for each cell, and {name} is over ({listing(mask.dims)}).")
-    values = mask.transpose(*file.plane).to_numpy()
-    return np.isin(values, place["equals"]) if "equals" in place else values > 0
-
-
-def positions(what: str, chosen: Any, size: int, stamps: Sequence[str] = ()) -> Positions:
+def positions(what: str, chosen: Any, size: int, stamps: Sequence[str] = ()) -> Ints:
     """One position, a list, or `first`, `last` and `every`. Among `stamps`, a date may stand for a position."""
 
     def span(item: Any) -> tuple[int, int]:
@@ -196,23 +194,6 @@ def positions(what: str, chosen: Any, size: int, stamps: Sequence[str] = ()) -> 
     if not len(at):
         raise DataError(f"{what} = {chosen!r} selects nothing.")
     return at
-
-
-def level_positions(levels: Any, file: RunFile, variables: Sequence[str]) -> dict[str, Positions]:
-    """Positions along each dimension that is neither time nor horizontal."""
-    dims = list(dict.fromkeys(dim for name in variables for dim in file.others(name)))
-    if isinstance(levels, Mapping) and not levels.keys() & set(RANGE_KEYS):
-        for dim in levels:
-            check_choice("dimension of levels called", dim, dims)
-    elif levels is not None and len(dims) != 1:
-        raise DataError(
-            f"The variables have the dimensions {listing(dims)}, so give levels by dimension, as in {{{dims[0]}: 0}}."
-            if dims
-            else "None of the variables has levels."
-        )
-    else:
-        levels = dict.fromkeys(dims, levels)
-    return {dim: positions(f"levels of {dim}", levels.get(dim), file.size(dim)) for dim in dims}
 
 
 def part_of(data: Ensemble, outputs: Names | None = None, labels: Mapping[str, Any] | None = None) -> Ensemble:

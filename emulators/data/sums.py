@@ -15,11 +15,11 @@ from emulators.core.types import Floats
 from emulators.data.alignment import decoded, is_latitude, is_longitude, is_time
 from emulators.data.checks import fills_as_nan
 from emulators.data.ensemble import Ensemble
-from emulators.data.fields import Field, Layout
-from emulators.data.io.sources import open_netcdf
+from emulators.data.fields import Field, Layout, on_grid
+from emulators.data.io.netcdf import open_netcdf
 from emulators.data.io.table import tidy
-from emulators.data.joining import cell_weights, on_grid
 from emulators.data.periods import counts_time, period_weights
+from emulators.data.reading import cell_weights
 from emulators.data.selection import label_positions, within_box
 from emulators.errors import DataError, EmulatorError, check_choice, counted, listing, unknown
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from emulators.design.templates import NUMBER, PLACEHOLDER, RunValues, Slot, as_number, as_switch, written
+from emulators.data.io.table import NUMBER, as_number
+from emulators.design.templates import PLACEHOLDER, RunValues, Slot, as_switch, written
 from emulators.errors import DataError, listing, warn
 
 _GROUP = re.compile(r"(?:^|(?<=[\r/\ufeff]))[ \t]*[&$](?!end\b)([a-z]\w*)", re.IGNORECASE | re.MULTILINE)

@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from emulators.data.io.table import tidy
+from emulators.data.io.table import NUMBER, as_number, tidy
 from emulators.errors import DataError, unknown
 
-NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eEdD][-+]?\d+)?"
 RunValues = Mapping[str, Any]
 """A run's value of each parameter, and its `member`."""
 
@@ -28,10 +27,6 @@ def filled(text: str, slots: Sequence[Slot], run: RunValues) -> str:
         pieces += [text[position : slot.start], slot.fill(run)]
         position = slot.end
     return "".join([*pieces, text[position:]])
-
-
-def as_number(literal: str) -> float:
-    return float(literal.lower().replace("d", "e"))
 
 
 def written(value: float, like: str = "0") -> str:

@@ -11,9 +11,9 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.core.progress import progress
-from emulators.data.covariances import Covariance
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.uncertainties import Covariance
 from emulators.design.sampling import Placer
 from emulators.emulator import Emulator
 from emulators.errors import counted, listing

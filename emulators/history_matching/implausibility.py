@@ -16,10 +16,9 @@ from torch import Tensor
 
 from emulators.core.devices import tile_size
 from emulators.data.alignment import aligned
-from emulators.data.covariances import Covariance, is_labelled, read_covariance
 from emulators.data.folds import order_by_inputs
-from emulators.data.observations import Observations, Observed, as_observations
-from emulators.data.observed_fields import ObservedField
+from emulators.data.observations import Observations, Observed, ObservedField, as_observations
+from emulators.data.uncertainties import Covariance, is_labelled, read_covariance
 from emulators.emulator import Emulator, as_limits
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
 from emulators.models.base import Bracket

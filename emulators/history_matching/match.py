@@ -9,12 +9,12 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from emulators.data.covariances import Covariance
 from emulators.data.fields import nested
 from emulators.data.folds import spread_sample
 from emulators.data.observations import Observations, Observed
 from emulators.data.reading import Rows
 from emulators.data.space import Space, SpaceLike
+from emulators.data.uncertainties import Covariance
 from emulators.emulator import Emulator, row_labels
 from emulators.errors import check_count, check_number, warn
 from emulators.history_matching.candidates import Candidates, sift

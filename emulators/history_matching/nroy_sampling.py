@@ -18,11 +18,11 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.core.progress import progress
-from emulators.data.covariances import Covariance
 from emulators.data.ensemble import first_with_same_inputs
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.reading import Rows, as_matrix
 from emulators.data.space import SpaceLike
+from emulators.data.uncertainties import Covariance
 from emulators.design.failure_model import FailureModel
 from emulators.design.sampling import Placer, UniformSampler, maximin_subset
 from emulators.emulator import Emulator

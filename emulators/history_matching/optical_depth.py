@@ -6,10 +6,10 @@ from itertools import combinations
 import numpy as np
 import xarray as xr
 
-from emulators.data.covariances import Covariance
 from emulators.data.names import select
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
+from emulators.data.uncertainties import Covariance
 from emulators.emulator import Emulator
 from emulators.errors import DataError, check_count
 from emulators.history_matching.candidates import Candidates, sift

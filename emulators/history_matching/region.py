@@ -9,9 +9,9 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.core.devices import shrinking
-from emulators.data.covariances import read_covariance
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.uncertainties import read_covariance
 from emulators.design.failure_model import FailureModel
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_number, check_type, listing

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from emulators.data.covariances import Covariance
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED
 from emulators.data.folds import order_by_inputs
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space
+from emulators.data.uncertainties import Covariance
 from emulators.design.failure_model import FailureModel
 from emulators.design.sampling import UniformSampler
 from emulators.emulator import Emulator

@@ -10,9 +10,9 @@ import xarray as xr
 from emulators.core.types import Floats
 from emulators.data.alignment import aligned, is_latitude, is_time
 from emulators.data.checks import is_fill
-from emulators.data.fields import side_by_side
-from emulators.data.joining import Weights, cell_weights
+from emulators.data.fields import Weights, side_by_side
 from emulators.data.names import by_name
+from emulators.data.reading import cell_weights
 from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown
 from emulators.optimisation.history import ObservedOutput
 from emulators.optimisation.objectives import Objective, as_objective

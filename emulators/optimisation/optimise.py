@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from emulators.core.progress import progress
-from emulators.data.joining import Weights
+from emulators.data.fields import Weights
 from emulators.data.names import Names, select
 from emulators.data.reading import read
 from emulators.data.space import Space, SpaceLike, as_space

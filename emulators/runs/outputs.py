@@ -15,12 +15,11 @@ import xarray as xr
 from emulators.core.types import Floats
 from emulators.data.alignment import decoded
 from emulators.data.checks import is_fill_anywhere
-from emulators.data.io.sources import NETCDF, PARQUET, is_sheet, open_netcdf, read_table, unreadable
-from emulators.data.io.table import MISSING, Table
-from emulators.data.io.text import ROW_NAMES
+from emulators.data.io import unreadable
+from emulators.data.io.netcdf import NETCDF, observed_names, open_netcdf
+from emulators.data.io.sources import PARQUET, is_sheet, read_table
+from emulators.data.io.table import MISSING, NUMBER, ROW_NAMES, Table
 from emulators.data.names import Names, as_list, select
-from emulators.data.observed_fields import observed_names
-from emulators.design.templates import NUMBER
 from emulators.errors import DataError, listing
 
 UNNAMED = "output"

@@ -13,12 +13,11 @@ import torch
 import xarray as xr
 
 from emulators.core.files import PathLike
-from emulators.core.types import Floats
-from emulators.data.calendars import Ints
+from emulators.core.types import Floats, Ints
 from emulators.data.checks import is_fill
 from emulators.data.ensemble import Ensemble, describe
-from emulators.data.grids.joining import Join, as_trained, checked_options
 from emulators.data.grids.plan import check_same_units
+from emulators.data.grids.reading import Join, as_trained, checked_options
 from emulators.data.grids.sources import GridSource, open_sources
 from emulators.data.grids.writing import write_grid
 from emulators.emulator import Emulator, RangeWatch
@@ -29,10 +28,10 @@ ALL = "all"
 PERIOD = 50
 MOST_TRAJECTORY_VALUES = 5_000_000
 
-Periods = Mapping[str, Sequence[int]] | Sequence[Sequence[int]] | int
+ScoredPeriods = Mapping[str, Sequence[int]] | Sequence[Sequence[int]] | int
 
 
-def grid_scores(emulator: Emulator, data: Ensemble, *, periods: Periods = PERIOD) -> xr.Dataset:
+def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = PERIOD) -> xr.Dataset:
     """Score gridded rows, which should be the test cells of `split_cells`.
 
     `runs`, `rmse`, `nrmse`, `mae`, `relative_bias`, `r2` and `coverage` lie over (output, scenario, biome, period).
@@ -122,7 +121,7 @@ def _coded(data: Ensemble, name: str, sort: bool) -> tuple[Ints, list[str]]:
     return codes, [f"{word} ({name})" if word == ALL else str(word) for word in words]
 
 
-def _periods(periods: Periods, years: Ints) -> dict[str, tuple[int, int]]:
+def _periods(periods: ScoredPeriods, years: Ints) -> dict[str, tuple[int, int]]:
     if not isinstance(periods, Mapping | Sequence):
         length = check_count("periods", periods, 1)
         if not len(years) or np.ptp(years) < length:

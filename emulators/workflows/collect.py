@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 
 from emulators.core.files import publishing
 from emulators.data.collect.collecting import gather
-from emulators.data.io.sources import NETCDF
+from emulators.data.io.netcdf import NETCDF
 from emulators.data.names import for_netcdf
 from emulators.errors import EmulatorError, counted, listing, warn
 from emulators.workflows.config import as_text, typed

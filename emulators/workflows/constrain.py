@@ -10,9 +10,9 @@ from omegaconf import DictConfig
 
 from emulators.calibration.emergent_constraints import emergent_constraint
 from emulators.core.files import publishing
-from emulators.data.io.sources import open_netcdf, read_table
-from emulators.data.io.table import statistic, without_summary
-from emulators.data.io.text import ROW_NAMES
+from emulators.data.io.netcdf import open_netcdf
+from emulators.data.io.sources import read_table
+from emulators.data.io.table import ROW_NAMES, statistic, without_summary
 from emulators.errors import EmulatorError, check_choice
 from emulators.workflows.config import overridden, require_published, typed
 from emulators.workflows.printing import noting, show_summary

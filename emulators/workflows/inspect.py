@@ -5,7 +5,8 @@ import json
 import numpy as np
 from omegaconf import DictConfig
 
-from emulators.checkpoint.file import Arrays, Manifest, read_checkpoint
+from emulators.checkpoint.file import Manifest, read_checkpoint
+from emulators.core.types import Arrays
 from emulators.errors import counted
 from emulators.workflows.config import InspectKeys, typed
 from emulators.workflows.printing import score_table, table

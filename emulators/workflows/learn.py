@@ -8,9 +8,9 @@ import xarray as xr
 
 from emulators.calibration.projection import project
 from emulators.data.ensemble import Ensemble
-from emulators.data.filters import count_runs
 from emulators.data.names import select
 from emulators.data.observations import Observations
+from emulators.data.selection import count_runs
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, check_count, warn
 from emulators.history_matching.induced_constraints import (

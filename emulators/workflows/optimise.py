@@ -15,10 +15,10 @@ from emulators.core.files import atomic, publishing
 from emulators.core.folders import locked
 from emulators.core.types import Floats
 from emulators.data.alignment import is_latitude
-from emulators.data.io.sources import NETCDF, read_table
+from emulators.data.io.netcdf import NETCDF, observed_names
+from emulators.data.io.sources import read_table
 from emulators.data.names import select
 from emulators.data.observations import Observations
-from emulators.data.observed_fields import observed_names
 from emulators.data.space import Space, as_space
 from emulators.design.run_folders import RunFolders
 from emulators.emulator import Emulator

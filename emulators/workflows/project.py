@@ -11,7 +11,7 @@ from emulators.calibration.parameter_sets import STAGES, some_sets
 from emulators.calibration.posterior import PRIOR_SAMPLES
 from emulators.calibration.projection import WITH_RESULT, project
 from emulators.core.files import publishing
-from emulators.data.io.sources import open_netcdf
+from emulators.data.io.netcdf import open_netcdf
 from emulators.data.names import select
 from emulators.design.run_folders import member_names
 from emulators.emulator import Emulator

@@ -4,8 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from emulators.data.ensemble import Ensemble
-from emulators.data.grids.joining import as_trained
-from emulators.data.grids.reading import read_grid
+from emulators.data.grids.reading import as_trained, read_grid
 from emulators.data.grids.sources import has_cell_years
 from emulators.data.grids.splitting import split_cells
 from emulators.data.grids.streaming import stream

@@ -10,7 +10,7 @@ from helpers.grid_data import as_table, dated, many_cells, tidy_rows, yearly
 from sklearn import metrics
 
 import emulators as em
-from emulators.data.grids import buckets, joining
+from emulators.data.grids import reading, streaming
 
 SPACE = em.Space({"a": (0, 1), "b": (0, 1)})
 
@@ -111,8 +111,8 @@ def test_predictions_keep_the_grid_and_calendar_of_the_source(tmp_path):
 
 
 def test_a_shuffled_table_is_put_on_its_map_a_little_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(joining, "BLOCK_ROWS", 20)
-    monkeypatch.setattr(buckets, "MOST_HELD_BYTES", 500)
+    monkeypatch.setattr(reading, "BLOCK_ROWS", 20)
+    monkeypatch.setattr(streaming, "MOST_HELD_BYTES", 500)
     grid = xr.concat([yearly(1), yearly(2).where(yearly().year > 2002)], pd.Index(["p", "q"], name="scenario"))
     grid = grid.where(grid.lon != -0.2)
     as_table(grid).sample(frac=1, random_state=0).to_parquet(tmp_path / "rows.parquet")
@@ -137,7 +137,7 @@ def test_scattered_sites_with_a_yearly_driver_go_along_one_dimension(tmp_path):
 
 
 def test_one_warning_counts_extrapolation_and_another_missing_inputs(fitted, tmp_path, monkeypatch):
-    monkeypatch.setattr(joining, "BLOCK_ROWS", 12)
+    monkeypatch.setattr(reading, "BLOCK_ROWS", 12)
     grid = yearly() * 0 + 0.25
     grid.a[:, 2], grid.b[0, 0, 0], grid.b[3, 1, 1] = 0.9, np.nan, -9999
     with pytest.warns(em.EmulatorWarning) as caught:
@@ -184,7 +184,7 @@ def test_initial_pools_and_the_timer_keep_their_meaning(options, tmp_path, monke
     rows = data.take(data.labels["year"] > 2002)
     np.testing.assert_allclose(np.nansum(expected), emulator.predict(rows).mean.y.sum(), rtol=1e-5)
     earlier = xr.concat([yearly(1).isel(year=[0]).assign_coords(year=[1999]), yearly()], "year")
-    monkeypatch.setattr(joining, "BLOCK_ROWS", 20)
+    monkeypatch.setattr(reading, "BLOCK_ROWS", 20)
     for name, grid in (("earlier", earlier), ("late", late)):
         as_table(grid).to_parquet(tmp_path / f"{name}.parquet")
     for source in (earlier, tmp_path / "earlier.parquet", late.assign(y_init=yearly().y.sel(year=2000, drop=True))):

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.alignment import is_latitude, is_longitude, is_time
+from emulators.core.types import Ints
+from emulators.data.alignment import LATITUDE, LONGITUDE, is_latitude, is_longitude, is_time
 from emulators.data.calendars import (
     WHOLE_YEAR,
-    Ints,
     Timeline,
     YearSteps,
     by_month,
@@ -23,8 +23,9 @@ from emulators.data.calendars import (
 )
 from emulators.data.checks import is_fill_anywhere
 from emulators.data.grids.parts import Origin, Part, Wanted
-from emulators.data.grids.places import CELL, LATITUDE, LONGITUDE, Places, as_words, degrees, named
+from emulators.data.grids.places import CELL, Places, as_words, degrees
 from emulators.data.io.table import tidy
+from emulators.data.names import named
 from emulators.errors import DataError, listing
 
 SLAB = 2**22

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from emulators.core.types import Floats
-from emulators.data.calendars import USUAL_CALENDAR, Ints, YearSteps
+from emulators.core.types import Floats, Ints
+from emulators.data.calendars import USUAL_CALENDAR, YearSteps
 from emulators.data.grids.places import Places
 from emulators.errors import DataError
 

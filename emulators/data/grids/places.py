@@ -1,29 +1,19 @@
 """Grid cells: which a source has, which are the same cell, and each one's biome and side of the split."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from emulators.core.types import Floats
-from emulators.data.calendars import Ints
+from emulators.core.types import Floats, Ints
 from emulators.data.io.table import tidy
 from emulators.errors import DataError
 
-LONGITUDE = ("lon", "longitude", "long", "nav_lon")
-LATITUDE = ("lat", "latitude", "nav_lat")
 CELL = ("cell", "cell_id", "gridcell", "grid_cell", "site", "site_id")
 NEAR = 0.00505
 """Degrees. LPJ-GUESS prints two decimals."""
 _PER_DEGREE = 10_000
-
-
-def named(names: Iterable[object], usual: Iterable[str]) -> str | None:
-    """The name that is one of the usual ones, in any case."""
-    folded = {str(name).casefold(): str(name) for name in names}
-    return next((folded[name] for name in usual if name in folded), None)
 
 
 def degrees(values: np.ndarray) -> Floats:

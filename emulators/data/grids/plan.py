@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from emulators.core.types import Floats
-from emulators.data.calendars import Ints
-from emulators.data.filters import rows_meeting, words_in
+from emulators.core.types import Floats, Ints
+from emulators.data.alignment import LATITUDE, LONGITUDE
 from emulators.data.grids.parts import AGGREGATES, FEATURES, Keys, Part, Wanted, aggregate, spelling
-from emulators.data.grids.places import LATITUDE, LONGITUDE, named
 from emulators.data.io.table import Table
-from emulators.data.names import refuse_repeats
+from emulators.data.names import named, refuse_repeats
+from emulators.data.selection import rows_meeting, words_in
 from emulators.errors import DataError, listing, unknown
 
 Layer = tuple[Part, ...]

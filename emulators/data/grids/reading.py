@@ -1,22 +1,390 @@
 """From gridded drivers and targets to a checked `Ensemble` of cell-years."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulators.core.types import Floats
-from emulators.data.calendars import Ints
-from emulators.data.ensemble import Ensemble
-from emulators.data.grids.joining import Block, Join, checked_options
-from emulators.data.grids.places import row_names
-from emulators.data.grids.sources import GridSource, open_sources
+from emulators.core.types import Floats, Ints
+from emulators.data.ensemble import Ensemble, Finding
+from emulators.data.grids.parts import Keys, Origin, Part
+from emulators.data.grids.places import Cells, Places, row_names
+from emulators.data.grids.plan import BIOME, Catalogue, GridOptions, Layer, Lookup, Plan, check_same_units, layer_label
+from emulators.data.grids.sources import GridSource, LongTable, Opened, open_sources
 from emulators.data.grids.splitting import Scenarios
-from emulators.data.names import Names
-from emulators.data.reading import checked_ensemble, requested
+from emulators.data.grids.tables import DATE, WITHIN_YEAR, YEAR, has_cells, table_parts
+from emulators.data.io.table import Table, tidy
+from emulators.data.names import Names, named, select
+from emulators.data.reading import checked_ensemble, chosen_columns, requested
 from emulators.data.space import SpaceLike
-from emulators.errors import listing
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, listing
+
+MOST_NAMED = 8
+
+
+class Losses:
+    """For each reason, a count and the first few rows."""
+
+    def __init__(self) -> None:
+        self._named: dict[tuple[str, bool], list[Finding]] = {}
+
+    def add(self, reason: str, keys: Keys, scenario: str, count: int | None = None) -> None:
+        """`keys` may be only the first of `count` rows."""
+        count = len(keys.cell) if count is None else count
+        names = row_names(*keys.take(np.arange(min(len(keys.cell), MOST_NAMED))), scenario).tolist() or ["some"]
+        found = [Finding(name, reason, "", True) for name in names[:count]]
+        self.extend([*found[:-1], found[-1]._replace(rows=count - len(found) + 1)] if count else [])
+
+    def extend(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            named = self._named.setdefault((finding.reason, finding.left_out), [])
+            if len(named) < MOST_NAMED:
+                named.append(finding)
+            else:
+                named[-1] = named[-1]._replace(rows=named[-1].rows + finding.rows)
+
+    def add_partial_years(self, part: Part) -> None:
+        for year in part.partial_years:
+            reason = f"in a year that {part.origin.label} has only part of"
+            self.extend([Finding(str(year), reason, "", True, int(part.filled(next(iter(part.units))).sum()))])
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for named in self._named.values() for finding in named]
+
+
+def why_apart(lead: Part, layer: Layer) -> str:
+    """Why no row of `lead` is in `layer`."""
+    ours, theirs = lead.origin.label, layer_label(layer)
+    start = f"No row of {ours} joins {theirs}"
+    if lead.years is not None and layer[0].years is not None:
+        years = np.concatenate([part.years for part in layer if part.years is not None])
+        if not np.isin(lead.years, years).any():
+            return f"{start}: its years are {_span(lead.years)}, and those of the other are {_span(years)}."
+    own, other = lead.places, layer[0].places
+    if own is None or other is None or any((part.cells_of(own) >= 0).any() for part in layer):
+        return f"{start}: they share cells and years, but no cell in the same year."
+    if own.lon is None or own.lat is None or other.lon is None or other.lat is None:
+        names = [() if one.names is None else one.names[:4] for one in (own, other)]
+        return f"{start}: its cells have names such as {listing(names[0])}, and the other's {listing(names[1])}."
+    some = own.take(np.flatnonzero(own.ids >= 0)[:1000])
+    if (other.find(Places(ours, some.lat, some.lon)) >= 0).mean() > 0.5:
+        return f"{start}, but they would with lon and lat exchanged. One of them has the two the wrong way round."
+    distance, nearest = other.nearest(some)
+    best = np.array([distance[:, 0].argmin()])
+    return (
+        f"{start}: they share no cell. The nearest are {some.take(best).words()[0]} and "
+        f"{other.take(nearest[best]).words()[0]}, {distance[best[0], 0]:.3g}° apart. Nothing is interpolated. "
+        "Put both on one grid, and check that both give the centres of the cells."
+    )
+
+
+def _span(years: np.ndarray) -> str:
+    return f"{years.min()} to {years.max()}"
+
+
+BLOCK_ROWS = 2**18
+
+
+class Block(NamedTuple):
+    scenario: str
+    cell: Ints
+    """Positions among `Join.cells`."""
+    year: Ints | None
+    columns: list[Floats]
+    """The inputs, then the outputs."""
+
+
+def checked_options(given: Mapping[str, Any]) -> GridOptions:
+    options = {name: value for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        check_choice("option", name, (one.name for one in fields(GridOptions)))
+        if name in ("units", "rename"):
+            if not isinstance(value, Mapping):
+                raise EmulatorError(f"{name} must be a mapping from the names of columns, not {value!r}.")
+            options[name] = {tidy(key): tidy(text) for key, text in value.items()}
+        elif name == "initial_year" and isinstance(value, Mapping):
+            options[name] = {tidy(key): check_count(name, one, -1_000_000, 1_000_000) for key, one in value.items()}
+        elif name == "initial_year" or (name == "disturbed" and not isinstance(value, str)):
+            options[name] = check_count(name, value, -1_000_000, 1_000_000)
+        else:
+            check_type(name, value, str)
+    return GridOptions(**options)
+
+
+def as_trained(trained: Ensemble | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given, and otherwise those that keep derived features what they were in training."""
+    recorded = {} if trained is None else trained.derived_with
+    return {**given, **{name: value for name, value in recorded.items() if given.get(name) is None}}
+
+
+class Join:
+    """With `outputs`, names may be patterns. With `bounded`, the longest table is read a batch at a time."""
+
+    def __init__(
+        self,
+        sources: Sequence[Opened],
+        inputs: list[str],
+        outputs: list[str],
+        options: GridOptions,
+        *,
+        bounded: bool = False,
+    ):
+        self.options = options
+        self.cells = Cells()
+        self.losses = Losses()
+        self.filtered = 0
+        self._long = _to_batch(sources) if bounded else []
+        self._parts = [part for one in sources if not any(one is long for long in self._long) for part in one.parts()]
+        self._declared = [one.origin.scenario for one in sources if not _has_scenarios(one)]
+        batch = next(self._batches())
+        first = next(self._catalogues(batch))
+        self.inputs, self.outputs = _chosen(first, inputs, outputs) if outputs else (inputs, [])
+        if batch and not _leads(batch, Plan(first, self.inputs, self.outputs, batch)):
+            self._long, self._parts = [], [part for one in sources for part in one.parts()]
+        self.units: dict[str, str] = {}
+        self.stated_in: dict[str, str] = {}
+        """The source that each column's units come from."""
+        self.leads: list[Part] = []
+        """The parts that gave the rows. Of a long table, only the first batch is kept."""
+        self._initial_years: dict[str, int] = {}
+        self._counts_from_disturbance = False
+        self._causes: dict[str, str] = {}
+        self._labels: dict[str, str] = {}
+        self._joined: Counter[str] = Counter()
+        self._companions: dict[Part, tuple[str, bool]] = {}
+        """A column of each, and whether it only drives the outputs."""
+
+    @cached_property
+    def most_rows(self) -> int:
+        """No more than this, and often far fewer, as a grid is mostly sea."""
+        long = [(one.origin, one.content) for one in self._long if isinstance(one.content, LongTable)]
+        tagged = [origin.scenario or named(table.names, ["scenario"]) for origin, table in long]
+        rows = sum(
+            table.rows * (1 if own else len(self._scenarios)) for (_, table), own in zip(long, tagged, strict=True)
+        )
+        for catalogue in self._catalogues([]) if all(tagged) else ():
+            # A scenario whose targets are in a long table has no plan without them.
+            with suppress(DataError) if long else nullcontext():
+                rows += sum(map(len, Plan(catalogue, self.inputs, self.outputs).lead))
+        return rows
+
+    def blocks(self) -> Iterator[Block]:
+        """One pass. The counts and findings are complete at its end."""
+        done = set()
+        for batch in self._batches() if self._long else ():
+            for catalogue in self._catalogues(batch):
+                done.add(catalogue.scenario)
+                yield from self._scenario(catalogue, batch)
+        for catalogue in self._catalogues([]):
+            if not done or catalogue.scenario in set(self._run) - done:
+                yield from self._scenario(catalogue, [])
+        self._finish()
+
+    def _scenario(self, catalogue: Catalogue, batch: list[Part]) -> Iterator[Block]:
+        plan = Plan(catalogue, self.inputs, self.outputs, batch)
+        if batch and not _leads(batch, plan):
+            raise DataError(f"{batch[0].origin.label} is read in batches, so it must give the rows of every scenario.")
+        if self.leads and (self.leads[0].years is None) != (plan.lead[0].years is None):
+            raise DataError(f"Only one of {self.leads[0].origin.label} and {layer_label(plan.lead)} has years.")
+        self._note_units(plan)
+        self._labels.setdefault(catalogue.scenario, layer_label(plan.lead))
+        initial = any(recipe.kind == "initial" for recipe in plan.recipes.values())
+        self._note_years(plan)
+        for part in plan.lead:
+            if not batch or not self.leads:
+                self.leads.append(part)
+            yield from self._blocks_of(plan, part, self._history if initial else [])
+
+    def _blocks_of(self, plan: Plan, part: Part, history: Sequence[Part]) -> Iterator[Block]:
+        scenario = plan.catalogue.scenario
+        empty, present = np.zeros(part.shape[0], dtype=np.int64), np.zeros(part.shape[0], dtype=bool)
+        last_empty = np.zeros(part.shape[0], dtype=np.int64)
+        self.losses.add_partial_years(part)
+        for at in part.pieces(BLOCK_ROWS):
+            rows = Lookup(plan, part, at, history)
+            self._mark_used(plan, rows)
+            if part.masked and plan.defining:
+                defining = rows.values([plan.recipes[name] for name in plan.defining])
+                nothing = np.logical_and.reduce([np.isnan(values) for values in defining])
+                if nothing.any():
+                    empty += np.bincount(rows.keys.cell[nothing], minlength=len(empty))
+                    last_empty[rows.keys.cell[nothing]] = at[nothing]
+                rows.keep(~nothing)
+                present[rows.keys.cell] = True
+            if self.options.where and len(rows):
+                meets = rows.meeting(self.options.where)
+                self.filtered += int((~meets).sum())
+                rows.keep(meets)
+            for layer in (layer for layer in plan.layers if layer != plan.lead):
+                if not (within := rows.within(layer)).all():
+                    self.losses.add(f"with no row in {layer_label(layer)}", rows.keys.take(~within), scenario)
+                    if not within.any() and scenario not in self._causes:
+                        self._causes[scenario] = why_apart(part, layer)
+                    rows.keep(within)
+            if len(rows):
+                yield self._block(plan, rows)
+        reason = "with no values, in a cell that has some in other years"
+        self.losses.add(reason, part.keys(last_empty[present & (empty > 0)]), scenario, int(empty[present].sum()))
+
+    def _block(self, plan: Plan, rows: Lookup) -> Block:
+        places, cell, year = rows.keys
+        block = Block(
+            plan.catalogue.scenario, self.cells.positions(places)[cell], year, rows.values(list(plan.recipes.values()))
+        )
+        self._joined[block.scenario] += len(rows)
+        if plan.split and self.outputs:
+            self.cells.note_all("split", block.cell, rows.values([plan.split])[0])
+        if plan.biome and self.outputs:
+            rows.keep((self.cells.known("biome") == "")[block.cell] & (np.diff(cell, prepend=-1) != 0))
+            self.cells.note_first("biome", self.cells.positions(places)[rows.keys.cell], rows.values([plan.biome])[0])
+        return block
+
+    def _mark_used(self, plan: Plan, rows: Lookup) -> None:
+        """A table of cells or of years is only looked up. Others should have the same rows as the lead."""
+        for layer in plan.layers:
+            if (
+                layer != plan.lead
+                and layer[0].places is not None
+                and (layer[0].years is None) == (rows.keys.year is None)
+            ):
+                column = next(one.wanted[0].column for one in plan.recipes.values() if one.layer == layer)
+                drives = bool(self.outputs) and all(plan.recipes[name].layer != layer for name in self.outputs)
+                for part in (part for part in layer if part in self._parts):
+                    at = rows.at(part)
+                    part.mark_used(at[at >= 0])
+                    self._companions.setdefault(part, (column, drives))
+
+    def _finish(self) -> None:
+        for scenario, cause in self._causes.items():
+            if not self._joined[scenario]:
+                raise DataError(cause)
+        # A condition may leave out a whole scenario, but not all of them.
+        empty = [label for scenario, label in self._labels.items() if not self._joined[scenario]]
+        if len(empty) == len(self._labels) or (empty and not self.filtered):
+            sources = listing(dict.fromkeys(empty), 3)
+            fault = f"meets the condition {self.options.where!r}" if self.filtered else "has any values"
+            raise DataError(f"No row of {sources} {fault}.")
+        for part, (column, drives) in self._companions.items():
+            count, examples = part.unused(column, or_sea=drives)
+            reason = f"in {part.origin.label} but not in {layer_label(tuple(self.leads))}"
+            self.losses.add(reason, part.keys(examples), part.origin.scenario, count)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.losses.findings
+
+    @property
+    def derived_with(self) -> dict[str, Any]:
+        """The options that would give the derived features the same meaning in other files."""
+        used: dict[str, Any] = {"disturbed": self.options.disturbed} if self._counts_from_disturbance else {}
+        by_name = isinstance(self.options.initial_year, Mapping)
+        if years := set(self._initial_years.values()):
+            used["initial_year"] = years.pop() if len(years) == 1 and not by_name else self._initial_years
+        return used
+
+    def _note_years(self, plan: Plan) -> None:
+        for name, recipe in plan.recipes.items():
+            year = plan.initial_year(recipe, self._history) if recipe.kind == "initial" else None
+            if year is not None:
+                self._initial_years.setdefault(name, year)
+            elif recipe.kind in ("initial", "timer"):
+                self._counts_from_disturbance = True
+
+    def _note_units(self, plan: Plan) -> None:
+        for name, recipe in plan.recipes.items():
+            if recipe.units:
+                label = layer_label(recipe.layer)
+                first = self.units.setdefault(name, recipe.units), self.stated_in.setdefault(name, label)
+                check_same_units(name, recipe.units, label, *first)
+
+    def _batches(self) -> Iterator[list[Part]]:
+        if not self._long:
+            yield []
+        for origin, table in self._tables():
+            yield table_parts(table, origin)
+
+    def _tables(self) -> Iterator[tuple[Origin, Table]]:
+        for one in self._long:
+            assert isinstance(one.content, LongTable)
+            yield from ((one.origin, table) for table in one.content.batches(BLOCK_ROWS))
+
+    @property
+    def _run(self) -> list[str]:
+        """The scenarios that were named, or that have cells. A yearly table may know of more."""
+        placed = (part.origin.scenario for part in self._parts if part.places is not None)
+        return list(dict.fromkeys(filter(None, (*self._declared, *placed))))
+
+    @property
+    def _scenarios(self) -> list[str]:
+        return self._run or _tags(self._parts) or [""]
+
+    def _catalogues(self, batch: list[Part]) -> Iterator[Catalogue]:
+        for scenario in _tags(batch) or self._scenarios:
+            parts = [part for part in (*batch, *self._parts) if part.origin.scenario in (scenario, "")]
+            yield Catalogue(parts, scenario, self.options)
+
+    @cached_property
+    def _history(self) -> list[Part]:
+        """Where the initial pools are. Of a long table, a first pass keeps the years that may be initial."""
+        given, disturbed = self.options.initial_year, self.options.disturbed
+        if self._long and isinstance(disturbed, str) and given is None:
+            raise DataError(
+                f"{self._long[0].origin.label} is too long to look up each cell's own initial year in. "
+                "Give initial_year=, or put the initial pools in a table of their own."
+            )
+        wanted = [*given.values()] if isinstance(given, Mapping) else [] if given is None else [given]
+        wanted += [disturbed - 1] if isinstance(disturbed, int) else []
+        kept: list[tuple[float, list[Part]]] = []
+        first = np.inf
+        for origin, table in self._tables():
+            years = np.floor(table.numbers(named(table.names, YEAR) or "year"))
+            first = min(first, years.min())
+            kept = [one for one in kept if one[0] in (first, *wanted)]
+            kept += [(one, table_parts(table.take(years == one), origin)) for one in {first, *wanted} if one in years]
+        return [*(part for _, parts in kept for part in parts), *self._parts]
+
+
+def _tags(parts: Sequence[Part]) -> list[str]:
+    return list(dict.fromkeys(part.origin.scenario for part in parts if part.origin.scenario))
+
+
+def _leads(batch: Sequence[Part], plan: Plan) -> bool:
+    return all(any(part.places is one.places for one in batch) for part in plan.lead)
+
+
+def _has_scenarios(source: Opened) -> bool:
+    return isinstance(source.content, LongTable) and bool(named(source.content.names, ["scenario"]))
+
+
+def _to_batch(sources: Sequence[Opened]) -> list[Opened]:
+    """The longest table of cells with one row a year, and the others with its columns."""
+    tables = [(one, one.content) for one in sources if isinstance(one.content, LongTable)]
+    tables = [pair for pair in tables if has_cells(pair[1].names) and not named(pair[1].names, (*WITHIN_YEAR, *DATE))]
+    if not tables:
+        return []
+    names = set(max(tables, key=lambda pair: (bool(named(pair[1].names, YEAR)), pair[1].rows))[1].names)
+    alike = [pair for pair in tables if set(pair[1].names) == names]
+    alone = len(alike) == len(sources) or named(names, YEAR)
+    return [one for one, _ in alike] if alone and sum(table.rows for _, table in alike) > BLOCK_ROWS else []
+
+
+def _chosen(catalogue: Catalogue, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
+    """Patterns pass over derived features, the biome and the split."""
+    labels = catalogue.label(catalogue.options.biome, BIOME), catalogue.label(catalogue.options.split, ["split"])
+    names = [name for name in catalogue.names if name not in {one.wanted[0].column for one in labels if one}]
+    for name in (*inputs, *outputs):
+        if name not in names and (catalogue.find(name) or not set(name) & set("*?[:!")):
+            catalogue.recipe(name)
+            names.append(name)
+    for pattern in catalogue.options.units:
+        if pattern not in catalogue.holders and pattern not in names and not catalogue.find(pattern):
+            select(pattern, [*names, *catalogue.holders], "column")
+    return chosen_columns(inputs, outputs, names)
 
 
 def read_grid(

@@ -12,14 +12,15 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.files import PathLike
+from emulators.data.alignment import LATITUDE, LONGITUDE
 from emulators.data.grids.arrays import dataset_parts, place_variables, time_variables
 from emulators.data.grids.parts import Origin, Part
-from emulators.data.grids.places import CELL, LATITUDE, LONGITUDE, named
+from emulators.data.grids.places import CELL
 from emulators.data.grids.tables import DATE, YEAR, table_parts
-from emulators.data.io.netcdf import within_valid_ranges
-from emulators.data.io.sources import NETCDF, PARQUET, open_netcdf, read_table
-from emulators.data.io.table import MEMBER_KEYS, Table, tidy
-from emulators.data.io.text import ROW_NAMES
+from emulators.data.io.netcdf import NETCDF, open_netcdf, within_valid_ranges
+from emulators.data.io.sources import PARQUET, read_table
+from emulators.data.io.table import MEMBER_KEYS, ROW_NAMES, Table, tidy
+from emulators.data.names import named
 from emulators.errors import DataError
 
 GridSource: TypeAlias = (

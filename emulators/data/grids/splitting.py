@@ -8,8 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 import pandas as pd
 
-from emulators.core.types import Floats
-from emulators.data.calendars import Ints
+from emulators.core.types import Floats, Ints
 from emulators.data.ensemble import Ensemble, row_hashes
 from emulators.data.names import Names, select
 from emulators.data.space import Space

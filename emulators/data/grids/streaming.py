@@ -6,9 +6,13 @@ whatever order the source had, and holds every repeat of its rows. So the usual 
 
 import hashlib
 import math
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,25 +20,86 @@ import xarray as xr
 
 from emulators.core.files import PathLike
 from emulators.core.progress import progress
-from emulators.core.types import Floats
-from emulators.data.calendars import Ints
+from emulators.core.types import Floats, Ints
 from emulators.data.checks import check_runs
 from emulators.data.ensemble import Ensemble, Stream, describe, row_hashes
-from emulators.data.filters import rows_meeting
-from emulators.data.grids import joining
-from emulators.data.grids.buckets import Buckets
-from emulators.data.grids.joining import Block, Join, Losses, checked_options
-from emulators.data.grids.places import named
+from emulators.data.grids import reading
 from emulators.data.grids.plan import GridOptions
-from emulators.data.grids.reading import describe_rows
+from emulators.data.grids.reading import Block, Join, Losses, checked_options, describe_rows
 from emulators.data.grids.sources import GridSource, LongTable, Opened, open_sources
 from emulators.data.grids.splitting import TEST, TRAIN, UNUSED, VALIDATION, Scenarios, Split, SplitRule, check_tested
 from emulators.data.grids.tables import has_cells
 from emulators.data.io.table import MEMBER_KEYS
-from emulators.data.names import Names, by_name
+from emulators.data.names import Names, by_name, named
 from emulators.data.reading import chosen_columns, matched_space, requested
+from emulators.data.selection import rows_meeting
 from emulators.data.space import Space, SpaceLike
 from emulators.errors import DataError, EmulatorError, check_count, listing, warn
+
+MOST_HELD_BYTES = 2**26
+
+
+class Buckets:
+    """The files go when this does, or at `close`."""
+
+    def __init__(self, dtype: np.dtype, folder: PathLike | None):
+        self.dtype = dtype
+        self._parent = Path(tempfile.gettempdir() if folder is None else folder).expanduser()
+        self._held: dict[int, list[np.ndarray]] = {}
+        self._held_bytes = 0
+        self._filed: set[int] = set()
+        with self._writing():
+            self._parent.mkdir(parents=True, exist_ok=True)
+            self._folder = Path(tempfile.mkdtemp(prefix=".emulators-", dir=self._parent))
+        self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+
+    @property
+    def numbers(self) -> list[int]:
+        return sorted({*self._held, *self._filed})
+
+    def add(self, numbers: Ints, records: np.ndarray) -> None:
+        low = numbers.min()
+        order = np.argsort((numbers - low).astype(np.min_scalar_type(numbers.max() - low)), kind="stable")
+        starts = np.flatnonzero(np.diff(numbers[order], prepend=low - 1))
+        heaps = np.split(records.take(order), starts[1:])
+        for number, heap in zip(numbers[order[starts]].tolist(), heaps, strict=True):
+            self._held.setdefault(number, []).append(heap)
+        self._held_bytes += records.nbytes
+        if self._held_bytes > MOST_HELD_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._writing():
+            for number, heaps in self._held.items():
+                with (self._folder / str(number)).open("ab") as file:
+                    file.writelines(heap.tobytes() for heap in heaps)
+        self._filed |= set(self._held)
+        self._held, self._held_bytes = {}, 0
+
+    def replace(self, number: int, records: np.ndarray) -> None:
+        self._held.pop(number, None)
+        self._filed.add(number)
+        with self._writing():
+            (self._folder / str(number)).write_bytes(records.tobytes())
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        heaps = self._held.get(number, [])
+        if number in self._filed:
+            try:
+                heaps = [np.fromfile(self._folder / str(number), self.dtype), *heaps]
+            except OSError as error:
+                raise EmulatorError(f"The temporary files in {self._folder} have gone. Read the rows again.") from error
+        return heaps[0] if len(heaps) == 1 else np.concatenate([np.empty(0, self.dtype), *heaps])
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise EmulatorError(
+                f"Cannot write temporary files in {self._parent}: {error.strerror or error}."
+            ) from error
+
 
 CHUNK_ROWS = 2**18
 SAMPLE_ROWS = 100_000
@@ -108,7 +173,7 @@ class _Runs:
 
     def blocks(self) -> Iterator[Block]:
         start = 0
-        for table in (batch for one in self.tables for batch in one.batches(joining.BLOCK_ROWS)):
+        for table in (batch for one in self.tables for batch in one.batches(reading.BLOCK_ROWS)):
             rows = np.arange(len(table.frame))
             rows = rows[rows_meeting(table, self.where, or_none=True)] if self.where else rows
             if len(rows):

@@ -9,24 +9,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.core.types import Floats
-from emulators.data.calendars import WHOLE_YEAR, Ints, check_months, whole_years
+from emulators.core.types import Floats, Ints
+from emulators.data.alignment import LATITUDE, LONGITUDE
+from emulators.data.calendars import WHOLE_YEAR, check_months, whole_years
 from emulators.data.checks import fills_as_nan
 from emulators.data.grids.arrays import dataset_parts
 from emulators.data.grids.parts import Keys, Origin, Part, Wanted
-from emulators.data.grids.places import (
-    CELL,
-    LATITUDE,
-    LONGITUDE,
-    Places,
-    as_words,
-    degrees,
-    named,
-    place_ids,
-    row_names,
-)
-from emulators.data.io.table import Table
-from emulators.data.io.text import ROW_NAMES
+from emulators.data.grids.places import CELL, Places, as_words, degrees, place_ids, row_names
+from emulators.data.io.table import ROW_NAMES, Table
+from emulators.data.names import named
 from emulators.errors import DataError, listing
 
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")

@@ -9,11 +9,11 @@ import numpy as np
 
 from emulators.core.files import atomic
 from emulators.core.progress import progress
-from emulators.core.types import Floats
-from emulators.data.calendars import USUAL_CALENDAR, Ints
-from emulators.data.grids.buckets import Buckets
-from emulators.data.grids.joining import Join
+from emulators.core.types import Floats, Ints
+from emulators.data.calendars import USUAL_CALENDAR
 from emulators.data.grids.places import NEAR, Places, row_names
+from emulators.data.grids.reading import Join
+from emulators.data.grids.streaming import Buckets
 from emulators.errors import DataError, EmulatorError
 
 MOST_MAP_CELLS = 30_000_000

@@ -20,8 +20,9 @@ from emulators.core.files import PathLike
 from emulators.core.types import Floats
 from emulators.data.collect.collecting import MOST_VALUES, Collected
 from emulators.data.ensemble import Ensemble
-from emulators.data.io.sources import decode, unreadable
+from emulators.data.io import unreadable
 from emulators.data.io.table import Table, tidy
+from emulators.data.io.text import decode
 from emulators.data.names import refuse_repeats
 from emulators.data.space import Space
 from emulators.errors import DataError, check_count, counted, listing, warn
@@ -30,8 +31,6 @@ CONFIG, DESIGN = "configAMPSIT.json", "X.txt"
 LARGEST_FILE = 2**26
 _OUTPUT = re.compile(r"(.+_.+)_lev(\d{1,9})_(\d{1,9})\.txt")
 _MOST_BASES = 10
-
-Settings = dict[str, Any]
 Texts = dict[str, Callable[[], str]]
 
 
@@ -71,7 +70,7 @@ def read_ampsit(
     return found.ensemble(_space(settings, list(design)), str(path), keep_extremes)
 
 
-def _parse(text: str, label: object) -> Settings:
+def _parse(text: str, label: object) -> dict[str, Any]:
     try:
         settings = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -82,7 +81,7 @@ def _parse(text: str, label: object) -> Settings:
     return settings
 
 
-def _load(path: Path, depth: int = 0) -> Settings:
+def _load(path: Path, depth: int = 0) -> dict[str, Any]:
     """With the keys of its `base_config`. A path counts from the file that gives it."""
     try:
         settings = _parse(decode(path.expanduser().read_bytes()), path)
@@ -96,7 +95,7 @@ def _load(path: Path, depth: int = 0) -> Settings:
     return (_load(settings["base_config"], depth + 1) if settings.get("base_config") else {}) | settings
 
 
-def _data_path(settings: Settings, config: Path) -> Path:
+def _data_path(settings: dict[str, Any], config: Path) -> Path:
     """Early versions keep the text files in `output_pathname`. The paper's come as data.zip, in place of data/."""
     folder = settings.get("data_pathname") or settings.get("output_pathname") or config.parent
     for path in (folder, Path(f"{folder}.zip")):
@@ -152,7 +151,7 @@ def _numbers(cells: list[str], label: str, column: str) -> Floats:
         return Table(pd.DataFrame({column: cells}), label, decimal_comma="," in "".join(cells)).numbers(column)
 
 
-def _names(settings: Settings, key: str) -> list[str]:
+def _names(settings: dict[str, Any], key: str) -> list[str]:
     names = settings.get(key, [])
     if not isinstance(names, list | tuple) or (key in settings and not names):
         raise DataError(f"{key} must be a list of names, not {names!r}.")
@@ -160,7 +159,7 @@ def _names(settings: Settings, key: str) -> list[str]:
     return list(map(tidy, names))
 
 
-def _design(texts: Texts, settings: Settings) -> tuple[pd.DataFrame, int]:
+def _design(texts: Texts, settings: dict[str, Any]) -> tuple[pd.DataFrame, int]:
     """The first `totalsim` runs, and the number that there are."""
     rows = _rows(texts[DESIGN]())
     names = _names(settings, "parameter_names")
@@ -182,7 +181,7 @@ def _design(texts: Texts, settings: Settings) -> tuple[pd.DataFrame, int]:
     return pd.DataFrame(columns)[names or header][:runs], len(rows)
 
 
-def _space(settings: Settings, names: list[str]) -> Space | None:
+def _space(settings: dict[str, Any], names: list[str]) -> Space | None:
     key = next((key for key in ("parameter_bounds", "MATRIX") if key in settings), None)
     if key is None:
         return None
@@ -194,7 +193,7 @@ def _space(settings: Settings, names: list[str]) -> Space | None:
         raise DataError(f"{key} needs a row of [{', '.join(words)}] for each of {listing(names)}.") from error
 
 
-def _outputs(texts: Texts, settings: Settings, rows: int, runs: int) -> dict[str, xr.DataArray]:
+def _outputs(texts: Texts, settings: dict[str, Any], rows: int, runs: int) -> dict[str, xr.DataArray]:
     variables, regions = _names(settings, "variables"), _names(settings, "regions")
     files = {(m[1], int(m[2]), int(m[3])): m[0] for m in map(_OUTPUT.fullmatch, texts) if m and m[0][0] != "."}
     if not files:
@@ -232,7 +231,7 @@ def _outputs(texts: Texts, settings: Settings, rows: int, runs: int) -> dict[str
     return outputs
 
 
-def _axis(settings: Settings, keys: tuple[str, ...], present: set[int]) -> list[int]:
+def _axis(settings: dict[str, Any], keys: tuple[str, ...], present: set[int]) -> list[int]:
     if (key := next((key for key in keys if key in settings), None)) is None:
         return sorted(present)
     last = check_count(f"With these files, {key}", settings[key], min(present), max(present))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import xarray as xr
 from xarray.core import indexing
 
 from emulators.data.alignment import is_latitude, is_longitude
+from emulators.data.io import unreadable
 from emulators.errors import warn
 
 KEYS = ("valid_range", "valid_min", "valid_max")
@@ -152,3 +154,24 @@ def within_valid_ranges(dataset: xr.Dataset, label: str) -> xr.Dataset:
 
 def _part(variable: xr.Variable, index: tuple[Any, ...]) -> np.ndarray:
     return variable[index].to_numpy()
+
+
+NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
+
+
+def open_netcdf(path: Path) -> xr.Dataset:
+    """Times stay numbers, as an output in `days` must, and as those that cannot be decoded do."""
+    try:
+        dataset = xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False, cache=False)
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from error
+    return within_valid_ranges(dataset, str(path))
+
+
+def observed_names(dataset: xr.Dataset) -> list[str]:
+    """The variables that are not another's errors or bounds."""
+    serving = {f"{name}_{kind}" for name in dataset for kind in ("sd", "discrepancy")}
+    for variable in dataset.variables.values():
+        for key in ("bounds", "climatology", "ancillary_variables", "grid_mapping", "cell_measures"):
+            serving.update(str(variable.attrs.get(key, variable.encoding.get(key, ""))).split())
+    return [str(name) for name, variable in dataset.items() if name not in serving and variable.dtype.kind in "iuf"]

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-Arrays = dict[str, np.ndarray]
+from emulators.core.types import Arrays
+
 Entry = dict[str, Any]
 
 

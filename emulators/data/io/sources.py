@@ -11,9 +11,10 @@ import pandas as pd
 import xarray as xr
 
 from emulators.data.alignment import with_stamps_placed
-from emulators.data.io.netcdf import within_valid_ranges
+from emulators.data.io import unreadable
+from emulators.data.io.netcdf import NETCDF, open_netcdf, within_valid_ranges
 from emulators.data.io.table import MEMBER_KEYS, Source, Table, tidy
-from emulators.data.io.text import parse_text
+from emulators.data.io.text import decode, parse_text
 from emulators.data.names import refuse_repeats
 from emulators.errors import DataError, listing, unknown
 
@@ -51,7 +52,6 @@ def sheet_text(path: Path) -> str:
     return cells.loc[:, cells.ne("").any()].to_csv(sep="\t", header=False, index=False)
 
 
-NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
 PARQUET = (".parquet", ".pq")
 
 
@@ -77,25 +77,6 @@ def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[st
         return _from_file(path, {name.casefold() for name in (*as_text, *MEMBER_KEYS)}, along)
     except (OSError, ValueError, EOFError) as error:
         raise unreadable(path, error) from error
-
-
-def open_netcdf(path: Path) -> xr.Dataset:
-    """Times stay numbers, as an output in `days` must, and as those that cannot be decoded do."""
-    try:
-        dataset = xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False, cache=False)
-    except (OSError, ValueError) as error:
-        raise unreadable(path, error) from error
-    return within_valid_ranges(dataset, str(path))
-
-
-def unreadable(path: Path, error: Exception) -> DataError:
-    return DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
-
-
-def decode(raw: bytes) -> str:
-    from bs4 import UnicodeDammit
-
-    return (raw and UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup) or ""
 
 
 def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Table:

@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 from emulators.core.files import PathLike
 from emulators.core.types import Floats, Mask
 from emulators.data.alignment import decoded
-from emulators.data.io.text import ROW_NAMES, thousands
 from emulators.data.names import refuse_repeats
 from emulators.errors import DataError, listing, unknown, warn
 
 Source: TypeAlias = PathLike | pd.DataFrame | xr.Dataset | Mapping[str, Any]
 
+ROW_NAMES = "row name"
+"""What a first column with no heading is called: R's row names, or a pandas index."""
 MEMBER_KEYS = ("member", "run", "member_id", "run_id", "realization", "id", ROW_NAMES)
 MISSING = r"(?i)|na|n/a|#n/a|<na>|[-+]?nan|null|none|missing|-|--|\*+"
 
@@ -281,3 +282,15 @@ def _ends_in_sums(numbers: pd.DataFrame) -> bool:
     above = above[row.index]
     telling = (above.min() < above.max()) & (row != 0) & (above.fillna(0).ne(0).sum() > 2)
     return bool(telling.sum() > 1 and np.isclose(row, above.sum(), rtol=1e-3, atol=0).all())
+
+
+def thousands(mark: str) -> str:
+    """The pattern of a whole number with this mark between its thousands."""
+    return rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
+
+
+NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eEdD][-+]?\d+)?"
+
+
+def as_number(literal: str) -> float:
+    return float(literal.lower().replace("d", "e"))

@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from emulators.data.io.table import ROW_NAMES, thousands
 from emulators.errors import DataError
 
 WHITESPACE = " "
 SEPARATORS = ("\t", ";", ",", "|", WHITESPACE)
 LINES_EXAMINED = 200
-ROW_NAMES = "row name"
-"""What a first column with no heading is called: R's row names, or a pandas index."""
 FORMULA = r"'*(?:[=@\t\r]|[-+](?![\d.]+$))"
 """The start of a cell that a spreadsheet would run. We write a quote before it, and take that off on reading."""
 
@@ -80,11 +79,6 @@ def parse_text(text: str, label: str, as_text: Collection[str]) -> Parsed:
     unused = [i for i, name in enumerate(names) if not name and frame[i].isna().all()]
     frame.columns = [name or (f"column {i + 1}" if i else ROW_NAMES) for i, name in enumerate(names)]
     return Parsed(frame.drop(columns=frame.columns[unused]), decimal_comma, cut_short)
-
-
-def thousands(mark: str) -> str:
-    """The pattern of a whole number with this mark between its thousands."""
-    return rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
 
 
 def _has_decimal_commas(numbers: list[str], separator: str) -> bool:
@@ -194,3 +188,9 @@ def _is_key_heading(name: str, rows: list[list[str]], keys: Collection[str]) -> 
     """Whether the first heading is one for names, which a shift would put over a column of measurements."""
     counted = all(row[0].isdigit() and row[1].isdigit() for row in rows)
     return name.casefold() in keys and not counted and all(_NUMBER.fullmatch(row[1]) for row in rows)
+
+
+def decode(raw: bytes) -> str:
+    from bs4 import UnicodeDammit
+
+    return (raw and UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup) or ""

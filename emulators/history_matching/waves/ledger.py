@@ -13,11 +13,10 @@ import torch
 
 from emulators.core.types import Floats
 from emulators.data.checks import is_fill
-from emulators.data.filters import rows_meeting, words_in
 from emulators.data.io.sources import read_table
 from emulators.data.io.table import Source, Table, without_summary
-from emulators.data.joining import gather_outputs, join, run_keys
-from emulators.data.reading import matched_space
+from emulators.data.reading import gather_outputs, join, matched_space, run_keys
+from emulators.data.selection import rows_meeting, words_in
 from emulators.data.space import Space
 from emulators.errors import DataError, counted, listing, unknown, warn
 from emulators.history_matching.waves.settings import Settings

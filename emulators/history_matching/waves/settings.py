@@ -13,15 +13,14 @@ import xarray as xr
 
 from emulators.core.files import read_json, write_json
 from emulators.core.folders import read_netcdf, write_netcdf
-from emulators.data.covariances import Covariance, read_covariance
 from emulators.data.fields import Field, Layout, field_results, nested
-from emulators.data.filters import rows_meeting
 from emulators.data.io.sources import read_table
 from emulators.data.names import Names, by_name, refuse_repeats
-from emulators.data.observations import Observations, Observed, as_observations
-from emulators.data.observed_fields import ObservedField
+from emulators.data.observations import Observations, Observed, ObservedField, as_observations
 from emulators.data.reading import listed_names
+from emulators.data.selection import rows_meeting
 from emulators.data.space import Parameter, Space, SpaceLike, as_space
+from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.errors import DataError, EmulatorError, check_count, check_type
 from emulators.history_matching.rule import RuleOptions
 from emulators.models import make_model

@@ -13,12 +13,12 @@ import xarray as xr
 
 from emulators.core.devices import Device, resolve_device
 from emulators.core.files import PathLike
-from emulators.data.covariances import Covariance
 from emulators.data.ensemble import SOUND
 from emulators.data.io.table import Source
 from emulators.data.names import Names
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
+from emulators.data.uncertainties import Covariance
 from emulators.design.designs import design
 from emulators.design.failure_model import fit_failures
 from emulators.design.run_folders import Paths, member_names, write_runs

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from emulators.core.types import Floats
+from emulators.core.types import Floats, Ints
 from emulators.data.folds import spread_sample, with_same_gaps
 from emulators.errors import DataError, check_count, check_number, check_type
 from emulators.models.base import Fit, Predictor
-from emulators.models.mars.forward import Ints, Rules
+from emulators.models.mars.forward import Rules
 from emulators.models.mars.predictor import MarsPredictor
 from emulators.models.mars.splines import Splines, fit_splines
 from emulators.models.per_output import InParts

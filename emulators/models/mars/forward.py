@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from emulators.core.types import Floats
+from emulators.core.types import Floats, Ints
 
 
 class HingeProducts(NamedTuple):
@@ -99,8 +99,6 @@ NEW = 1e-7
 """A term must have this share of its sum of squares outside the span of the others."""
 _TIE = 1e-9
 """Gains that are this close are equal, and the first wins, so that rounding decides nothing."""
-
-Ints = NDArray[np.intp]
 
 
 class Rules(NamedTuple):

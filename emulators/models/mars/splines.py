@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from emulators.core.types import Floats
-from emulators.models.mars.forward import Forward, ForwardPass, HingeProducts, Ints, Knots, Rules
+from emulators.core.types import Floats, Ints
+from emulators.models.mars.forward import Forward, ForwardPass, HingeProducts, Knots, Rules
 
 EXACT = 1e-12
 """A mean square error below this is rounding, as the outputs are standardised."""

@@ -9,7 +9,7 @@ import xarray as xr
 from helpers.grid_data import LAT, YEARS, as_table, dated, tidy_rows, write_out, yearly
 
 import emulators as em
-from emulators.data.grids import arrays, joining
+from emulators.data.grids import arrays, reading
 from emulators.data.io.sources import read_table
 
 
@@ -97,7 +97,7 @@ def test_every_form_gives_the_same_rows_alone_or_joined(form, tmp_path):
 def test_small_slabs_and_blocks_change_nothing(monkeypatch):
     whole = read([yearly()[["a", "b"]], land_points(yearly()[["y"]])])
     monkeypatch.setattr(arrays, "SLAB", 1)
-    monkeypatch.setattr(joining, "BLOCK_ROWS", 13)
+    monkeypatch.setattr(reading, "BLOCK_ROWS", 13)
     assert read([yearly()[["a", "b"]], land_points(yearly()[["y"]])]).hash == whole.hash == read(yearly()).hash
 
 

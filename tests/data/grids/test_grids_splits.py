@@ -10,7 +10,7 @@ import pytest
 from helpers.grid_data import many_cells, tidy_rows
 
 import emulators as em
-from emulators.data.grids import buckets, joining
+from emulators.data.grids import reading, streaming
 
 NAMES = ["a", "b"], ["y"]
 
@@ -33,7 +33,7 @@ def streamed_rows(data, seed=0):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(joining, "BLOCK_ROWS", 700)
+    monkeypatch.setattr(reading, "BLOCK_ROWS", 700)
 
 
 def test_cells_are_whole_stratified_and_scenarios_held_out():
@@ -157,8 +157,8 @@ def test_a_stream_keeps_a_shared_past_and_scenarios_in_other_formats(tmp_path):
 
 
 def test_a_stream_holds_little_in_memory_and_leaves_no_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(joining, "BLOCK_ROWS", 4000)
-    monkeypatch.setattr(buckets, "MOST_HELD_BYTES", 200_000)
+    monkeypatch.setattr(reading, "BLOCK_ROWS", 4000)
+    monkeypatch.setattr(streaming, "MOST_HELD_BYTES", 200_000)
     table = many_cells(300, 500).drop(columns="biome")
     table.set_index(["year", "lat", "lon"]).to_xarray().to_netcdf(tmp_path / "rows.nc")
     peaks = []

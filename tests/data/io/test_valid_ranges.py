@@ -11,7 +11,8 @@ import xarray as xr
 import emulators as em
 from emulators.data.collect.run_files import opened
 from emulators.data.io import netcdf
-from emulators.data.io.sources import open_netcdf, read_table
+from emulators.data.io.netcdf import open_netcdf
+from emulators.data.io.sources import read_table
 
 RAW = np.arange(10, 50).reshape(4, 10)
 PACKING = {"scale_factor": np.float32(0.1), "add_offset": np.float32(200)}
