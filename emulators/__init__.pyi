@@ -48,12 +48,14 @@ from .runs.batches import Waiting as Waiting
 from .runs.by_hand import record_runs as record_runs
 from .runs.program import Program as Program
 from .sensitivity.fast import fast as fast
-from .sensitivity.importance import convergence as convergence, importance as importance
-from .sensitivity.monte_carlo_filtering import monte_carlo_filter as monte_carlo_filter
+from .sensitivity.importance import (
+    convergence as convergence,
+    importance as importance,
+    permutation_importance as permutation_importance,
+)
 from .sensitivity.morris import morris as morris, one_at_a_time as one_at_a_time
-from .sensitivity.nroy import nroy_sensitivity as nroy_sensitivity
-from .sensitivity.permutation_importance import permutation_importance as permutation_importance
 from .sensitivity.ranking import rank_inputs as rank_inputs
+from .sensitivity.regional import monte_carlo_filter as monte_carlo_filter, nroy_sensitivity as nroy_sensitivity
 from .sensitivity.screening import reduced_space as reduced_space, screen as screen
 from .sensitivity.shapley import shapley as shapley, to_explanation as to_explanation
 from .sensitivity.sobol import sobol as sobol

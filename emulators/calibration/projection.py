@@ -21,12 +21,11 @@ from torch import Tensor
 from emulators.calibration import laplace
 from emulators.calibration.calibrate import AMBIGUITIES, Calibrated, calibrate, is_checked, rejected_misfit, target_of
 from emulators.calibration.cost import Cost, Errors, MisfitCovariance
-from emulators.calibration.emulated import EmulatedTarget
 from emulators.calibration.marginals import LEVELS
 from emulators.calibration.parameter_sets import STAGES, some_sets, space_of
 from emulators.calibration.posterior import among_points, fit_with_errors
 from emulators.calibration.priors import Prior
-from emulators.calibration.targets import SimulatedTarget
+from emulators.calibration.targets import EmulatedTarget, SimulatedTarget
 from emulators.core.devices import numpy_on_one_thread
 from emulators.core.types import Floats
 from emulators.data.names import Names, observed_coordinate, select

@@ -17,15 +17,13 @@ from scipy import fft, optimize, special, stats
 
 from emulators.calibration.cost import LEAST_ENERGY, Cost, Directions, Errors
 from emulators.calibration.laplace import Linearised
-from emulators.calibration.targets import Series
+from emulators.calibration.targets import FEWEST_VALUES, Series
 from emulators.core.types import Floats
 from emulators.errors import DataError, listing
 from emulators.validation.error_model import principal_mixes
 
 FALSE_ALARMS = 0.001
 """How often a test rejects errors that were stated rightly."""
-FEWEST_VALUES = 8
-"""From which to judge a correlation."""
 LAG_ONE = np.sin(np.arange(64) * np.pi / 128)
 """The lag-one correlations that are weighed. Even steps in the arcsine make the reference prior."""
 INDEPENDENT = 0.25

@@ -9,8 +9,7 @@ import numpy as np
 from emulators.core.types import Floats
 from emulators.design.designs import good_lattice_points
 from emulators.errors import EmulatorError
-from emulators.optimisation.cube import Cube, is_new
-from emulators.optimisation.history import History, chebyshev, shares_for
+from emulators.optimisation.state import Cube, History, chebyshev, is_new, shares_for
 
 MOST_SHUFFLES, STALLED_SHUFFLES = 30, 5
 TOLERANCE = 1e-4

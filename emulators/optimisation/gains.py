@@ -11,8 +11,7 @@ import xarray as xr
 from emulators.core.types import Floats
 from emulators.data.alignment import is_latitude, is_longitude, is_time
 from emulators.errors import DataError, EmulatorError, check_choice, listing, warn
-from emulators.optimisation.goal import Goal
-from emulators.optimisation.objectives import Objective
+from emulators.optimisation.objectives import Goal, Objective
 
 ALL = "all"
 SEASONS = {"DJF": (12, 1, 2), "MAM": (3, 4, 5), "JJA": (6, 7, 8), "SON": (9, 10, 11)}

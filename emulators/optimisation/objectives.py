@@ -1,16 +1,28 @@
-"""Scores of simulated against observed values. Each takes (..., cells), (cells,) and weights that sum to 1."""
+"""Objective functions (RMSE, MAE, NSE and KGE), the observations that they score, and the scores of the runs so far.
+
+Each score takes simulated values (..., cells), observed ones (cells,), and weights that sum to 1.
+"""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.errors import EmulatorError, check_choice
+from emulators.data.alignment import aligned, is_latitude, is_time
+from emulators.data.checks import is_fill
+from emulators.data.fields import side_by_side
+from emulators.data.joining import Weights, cell_weights
+from emulators.data.names import by_name
+from emulators.errors import DataError, EmulatorError, check_choice, check_type, counted, listing, unknown
 
 Score = Callable[[Floats, Floats, Floats], Floats]
+MOST_OBJECTIVES = 8
+UNNAMED = "output"
 
 
 def mse(simulated: Floats, observed: Floats, weights: Floats) -> Floats:
@@ -102,3 +114,268 @@ def as_objective(given: object, weighted: bool = False, maximise: bool = False) 
 
     by_row = partial(np.vectorize, otypes=[float], signature="(m),(m),(m)->()")
     return Objective(name, by_row(own), by_row(loss), maximise)
+
+
+class ObservedOutput(NamedTuple):
+    """One output of every run, at the cells that are observed."""
+
+    simulated: Floats
+    """(runs, cells)"""
+    observed: Floats
+    weights: Floats
+    objectives: Sequence[Objective]
+
+    def losses(self, simulated: Floats) -> Floats:
+        """From (..., cells) to (..., objectives)."""
+        return np.stack([one.loss(simulated, self.observed, self.weights) for one in self.objectives], axis=-1)
+
+
+class Goal:
+    """Without observations, the simulator returns its own score, or several."""
+
+    def __init__(self, objective: Any = None, observed: Any = None, weights: Weights = None, maximise: bool = False):
+        self.maximise = check_type("maximise", maximise, bool)
+        self.observed: dict[str, xr.DataArray] = {}
+        self.weights: dict[str, xr.DataArray] = {}
+        self.objectives: list[Objective] = []
+        self._own_names: list[str] = []
+        if observed is None:
+            if objective is not None or weights is not None:
+                raise EmulatorError(
+                    "An objective and weights need `observed`. If the simulator returns its own score, leave them "
+                    "out, and give maximise=True if higher is better."
+                )
+            return
+        given = list(objective) if isinstance(objective, list | tuple) else [objective or "rmse"]
+        if maximise and not any(map(callable, given)):
+            raise EmulatorError("maximise is for a score of your own. NSE and KGE are maximised as they are.")
+        self.objectives = [as_objective(one, weights is not None, maximise) for one in given]
+        self.observed = {name: _observed(name, values) for name, values in _named(observed).items()}
+        each = self._each_weight(weights)
+        for name, grid in self.observed.items():
+            if isinstance(weight := each.get(name), pd.Series):
+                weight = weight.to_numpy() if _is_bare(grid) else _along(weight.to_xarray(), grid)
+            values = cell_weights(name, grid, weight, (), grid.to_numpy().reshape(1, -1))
+            self.weights[name] = xr.DataArray(values, grid.coords, grid.dims)
+        self._cells = {
+            name: one.notnull().values & (self.weights[name].values > 0) for name, one in self.observed.items()
+        }
+        # Single numbers have no error of their own to compare, so together they make one series.
+        pooled = all(not one.ndim for one in self.observed.values())
+        self._streams = {UNNAMED: list(self.observed)} if pooled else {name: [name] for name in self.observed}
+        self._truth = {
+            name: [self._joined(part, names) for part in (self.observed, self.weights)]
+            for name, names in self._streams.items()
+        }
+        if not 0 < len(self._streams) * len(given) <= MOST_OBJECTIVES:
+            raise EmulatorError(
+                f"There can be 1 to {MOST_OBJECTIVES} objectives, and {counted(len(self._streams), 'observed output')} "
+                f"with {counted(len(given), 'score')} each make {len(self._streams) * len(given)}."
+            )
+        for name, (values, shares) in self._truth.items():
+            self._stream(name, values[None], values, shares)  # Refuses observations that an objective cannot use.
+
+    def _each_weight(self, weights: Weights) -> Mapping[str, Any]:
+        if isinstance(weights, Mapping):
+            return by_name({str(name): one for name, one in weights.items()}, list(self.observed), "observed output")
+        if isinstance(weights, str) and weights == "area":
+            maps = [name for name, one in self.observed.items() if any(map(is_latitude, one.coords.values()))]
+            return dict.fromkeys(maps or self.observed, weights)
+        return dict.fromkeys(self.observed, weights)
+
+    def _joined(self, arrays: Mapping[str, xr.DataArray], names: Sequence[str]) -> Floats:
+        return np.concatenate([arrays[name].values[self._cells[name]] for name in names])
+
+    def aligned(self, output: xr.Dataset) -> dict[str, xr.DataArray]:
+        """Each observed output of one run, on the grid of its observations. Bare arrays go by position."""
+        names = [str(name) for name in output.data_vars]
+        found = {}
+        for name, grid in self.observed.items():
+            alone = len(self.observed) == len(names) == 1 and UNNAMED in (name, names[0])
+            if name == UNNAMED and name not in names and not alone:
+                raise DataError(f"The simulator returns {listing(names)}. Name the observed one, as {{name: values}}.")
+            if name not in names and not alone:
+                raise DataError(unknown("simulated output", name, names))
+            array = output[names[0] if alone else name]
+            units = [str(one.attrs.get("units", "")) for one in (array, grid)]
+            if all(units) and units[0].replace(" ", "") != units[1].replace(" ", ""):
+                raise DataError(f"{name!r} is simulated in {units[0]!r} and observed in {units[1]!r}. Convert one.")
+            if not (_is_bare(array) or _is_bare(grid) or _other_rows(array, grid)):
+                array = aligned(_along(array, grid), grid, f"The simulated {name!r}", "the observed one")
+            elif array.squeeze().shape != grid.squeeze().shape:
+                raise DataError(f"The simulated {name!r} has shape {array.shape}, and the observed one {grid.shape}.")
+            found[name] = grid.copy(data=_without_fills(array.to_numpy().reshape(grid.shape)))
+        return found
+
+    def vector(self, output: xr.Dataset) -> Floats:
+        """All that the objectives need of one run."""
+        if self.observed:
+            return self._joined(self.aligned(output), list(self.observed))
+        sizes = {str(name): one.size for name, one in output.data_vars.items()}
+        if (total := sum(sizes.values())) > MOST_OBJECTIVES:
+            raise DataError(
+                f"The simulator returns {total:,} values. Give `observed` to score them, or return one loss "
+                f"(or up to {MOST_OBJECTIVES}, for a Pareto set)."
+            )
+        names = [f"{name}_{i}" if size > 1 else name for name, size in sizes.items() for i in range(size)]
+        self._own_names = self._own_names or names
+        if set(names) != set(self._own_names):
+            raise DataError(f"It returned {listing(names)}, where earlier runs gave {listing(self._own_names)}.")
+        values = np.concatenate([one.to_numpy().ravel() for one in output.data_vars.values()])
+        return values[[names.index(name) for name in self._own_names]]
+
+    @property
+    def width(self) -> int:
+        """Of a run's `vector`."""
+        return sum(len(values) for values, _ in self._truth.values()) if self.observed else len(self._own_names) or 1
+
+    @property
+    def names(self) -> list[str]:
+        """Of the objectives."""
+        if not self.observed:
+            return ["value" if name == UNNAMED else name for name in self._own_names or [UNNAMED]]
+        own = [one.name for one in self.objectives]
+        own = [f"{name}_{i}" if own.count(name) > 1 else name for i, name in enumerate(own)]
+        return [f"{stream} {name}" if len(self._streams) > 1 else name for stream in self._streams for name in own]
+
+    @property
+    def maximised(self) -> list[bool]:
+        """Which of the objectives are better when higher."""
+        if not self.observed:
+            return [self.maximise] * self.width
+        return [one.maximise for one in self.objectives] * len(self._streams)
+
+    def streams(self, y: Floats, used: np.ndarray) -> list[ObservedOutput]:
+        """Views of `y`, whose rows are the `used` cells of each run's `vector`."""
+        cells = side_by_side({name: len(observed) for name, (observed, _) in self._truth.items()})
+        kept = {name: used[part] for name, part in cells.items()}
+        columns = side_by_side({name: int(mask.sum()) for name, mask in kept.items()})
+        return [
+            self._stream(name, y[:, columns[name]], observed[kept[name]], weights[kept[name]])
+            for name, (observed, weights) in self._truth.items()
+        ]
+
+    def _stream(self, name: str, simulated: Floats, observed: Floats, weights: Floats) -> ObservedOutput:
+        if not len(observed):
+            raise DataError(f"No run has a value of {name!r} where it is observed.")
+        weights = weights / weights.sum()
+        for fault in filter(None, (one.fault(observed, weights) for one in self.objectives)):
+            raise DataError(f"{fault}, and those of {name!r} do not serve. Use rmse.")
+        return ObservedOutput(simulated, observed, weights, self.objectives)
+
+
+def _named(observed: Any) -> Mapping[str, Any]:
+    if isinstance(observed, Mapping | pd.DataFrame):
+        return {str(name): values for name, values in observed.items()}
+    return {str(getattr(observed, "name", None) or UNNAMED): observed}
+
+
+def _observed(name: str, values: Any) -> xr.DataArray:
+    try:
+        if isinstance(values, pd.Series):
+            numbered = values.index.names == [None] and _counts(values.index)
+            values = values.to_numpy(float, na_value=np.nan) if numbered else values.to_xarray()
+        if not isinstance(values, xr.DataArray):
+            values = np.ma.asarray(values, dtype=float).filled(np.nan)
+            values = xr.DataArray(values, dims=[f"{name}_{axis}" for axis in range(values.ndim)])
+        array = values.copy(data=_without_fills(values.to_numpy().astype(float))).rename(name)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"The observed {name!r} must be numbers: an array, a Series or a DataArray, or these by name. {error}"
+        ) from error
+    if array.isnull().all():
+        raise DataError(f"The observed {name!r} has no values, only gaps.")
+    return array
+
+
+def _without_fills(values: Floats) -> Floats:
+    return np.where(np.isinf(values) | is_fill(values.reshape(-1, 1)).reshape(values.shape), np.nan, values)
+
+
+def _counts(index: pd.Index) -> bool:
+    """0, 1, 2 and so on are row numbers, not coordinates."""
+    return index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index)))
+
+
+def _other_rows(array: xr.DataArray, grid: xr.DataArray) -> bool:
+    """A Series with only row numbers goes by position, unless the observed one is a choice of those rows."""
+    if array.dims != ("index",) or (rows := array.indexes.get("index")) is None or not _counts(rows):
+        return False
+    return grid.dims != array.dims or not grid["index"].to_index().isin(rows).all()
+
+
+def _along(array: xr.DataArray, grid: xr.DataArray) -> xr.DataArray:
+    """Two series share their axis if pandas gave either no name, or if both are dates."""
+    if array.ndim == grid.ndim == 1 and (theirs := grid.dims[0]) not in array.coords:
+        own = array.dims[0]
+        if "index" in (own, theirs) or (is_time(array[own]) and is_time(grid[theirs])):
+            return array.rename({own: theirs}) if own != theirs else array
+    return array
+
+
+def _is_bare(array: xr.DataArray) -> bool:
+    return not array.indexes and array.dims == tuple(f"{array.name}_{axis}" for axis in range(array.ndim))
+
+
+class Tally:
+    """All runs are scored on the same cells. One that no run has is a gap; a run that lacks any other has a fault.
+
+    So a run is scored again only when a later one has a cell that none had before.
+    `values` and `losses` are (runs, objectives), with NaN for a run that has a fault.
+    """
+
+    def __init__(self, goal: Goal):
+        self.goal = goal
+        self.values = self.losses = np.empty((0, 1))
+        self.streams: list[ObservedOutput] = []
+        self.faults: list[str] = []
+        self._seen = np.zeros(0, bool)
+        self._y = np.empty((0, 0))
+        """The cells in use, with room for more runs."""
+
+    def add(self, vectors: Sequence[Floats | None]) -> None:
+        """From the goal's `vector` of each new run, or None for one that failed."""
+        width, runs = self.goal.width, len(self.faults)
+        new = np.array([np.full(width, np.nan) if one is None else one for one in vectors]).reshape(-1, width)
+        # The number of a simulator's own scores is known only once a run has worked.
+        before = self._seen if len(self._seen) == width else np.zeros(width, bool)
+        self._seen = before | ~np.isnan(new).all(axis=0) | (not self.goal.observed)
+        used = self._seen | ~self._seen.any()
+        changed = not runs or (self._seen != before).any()
+        if changed or runs + len(new) > len(self._y):
+            earlier, self._y = self._y[:runs], np.empty((2 * runs + len(new), used.sum()))
+            self._y[:runs] = np.nan
+            if before.any():
+                self._y[:runs, before[used]] = earlier
+        y = self._y[: runs + len(new)]
+        y[runs:] = new[:, used]
+        if self.goal.observed:
+            self._against_observed(y, used, 0 if changed else runs)
+        else:
+            self._own_scores(y)
+
+    def _own_scores(self, y: Floats) -> None:
+        """Whether a number is a fill value depends on all the others."""
+        missing = np.asarray((np.isnan(y) | is_fill(y)).any(axis=1))
+        self.values = np.where(missing[:, None], np.nan, y)
+        self.losses = -self.values if self.goal.maximise else self.values
+        self.faults = ["Its score is missing, or is a fill value." if bad else "" for bad in missing.tolist()]
+
+    def _against_observed(self, y: Floats, used: np.ndarray, first: int) -> None:
+        """Score the runs from `first` on."""
+        self.streams = self.goal.streams(y, used)
+        lacking = np.isnan(y[first:]).sum(axis=1)
+        pairs = [(stream, one) for stream in self.streams for one in stream.objectives]
+        values, losses = np.full((2, len(lacking), len(pairs)), np.nan)
+        for i, (stream, one) in enumerate(pairs):
+            arrays = stream.simulated[first:][lacking == 0], stream.observed, stream.weights
+            with np.errstate(over="ignore", invalid="ignore"):
+                values[lacking == 0, i], losses[lacking == 0, i] = one.score(*arrays), one.loss(*arrays)
+        undefined = ~np.isfinite(losses).all(axis=1)
+        values[undefined] = losses[undefined] = np.nan
+        self.values = np.vstack([self.values, values]) if first else values
+        self.losses = np.vstack([self.losses, losses]) if first else losses
+        self.faults[first:] = [
+            f"It lacks {count:,} of the {used.sum():,} observed values." if count else "Its score is not finite." * bad
+            for count, bad in zip(lacking.tolist(), undefined.tolist(), strict=True)
+        ]

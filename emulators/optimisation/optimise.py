@@ -13,8 +13,8 @@ from emulators.data.reading import read
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.design.designs import MOST_RUNS, design
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, counted, listing, warn
-from emulators.optimisation.goal import Goal, Tally
-from emulators.optimisation.history import History, compromise, pareto_set
+from emulators.optimisation.objectives import Goal, Tally
+from emulators.optimisation.state import History, compromise, pareto_set
 from emulators.optimisation.strategy import Search
 from emulators.runs.batches import Run, Runner
 from emulators.sensitivity.screening import reduced_space, screen

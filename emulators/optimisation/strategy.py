@@ -13,8 +13,7 @@ from emulators.data.space import Parameter, Space
 from emulators.design.designs import maximin_ranks
 from emulators.errors import EmulatorError, check_choice, check_count, counted
 from emulators.optimisation import asmo, trust_region
-from emulators.optimisation.cube import Cube, distances, is_new
-from emulators.optimisation.history import FEWEST_SOUND, History, pareto_set
+from emulators.optimisation.state import FEWEST_SOUND, Cube, History, distances, is_new, pareto_set
 
 METHODS = ("gp", "asmo")
 MOST_RUNS = 5_000

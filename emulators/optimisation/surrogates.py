@@ -17,7 +17,7 @@ from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.likelihood import restricted_likelihood
 from emulators.models.gp.newton import Newton
 from emulators.models.gp.predictor import GPPredictor
-from emulators.optimisation.history import ObservedOutput
+from emulators.optimisation.objectives import ObservedOutput
 
 NUGGET_SD = 4.0
 

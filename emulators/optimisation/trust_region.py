@@ -13,8 +13,7 @@ from emulators.core.types import Floats
 from emulators.data.space import Space
 from emulators.design.failure_model import FailureModel, fit_failures
 from emulators.optimisation import surrogates
-from emulators.optimisation.cube import Cube, distances, is_new
-from emulators.optimisation.history import FEWEST_SOUND, History, chebyshev, shares_for
+from emulators.optimisation.state import FEWEST_SOUND, Cube, History, chebyshev, distances, is_new, shares_for
 
 FIRST_CANDIDATES, CANDIDATES, KEPT, ROUNDS = 384, 96, 16, 8
 

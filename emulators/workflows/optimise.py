@@ -24,7 +24,7 @@ from emulators.design.run_folders import RunFolders
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_choice, counted, listing, warn
 from emulators.optimisation.gains import Period, as_years, gains, region_masks, split_years
-from emulators.optimisation.goal import Goal
+from emulators.optimisation.objectives import Goal
 from emulators.optimisation.optimise import optimise, screened
 from emulators.optimisation.strategy import Search
 from emulators.report import optimisation as section

@@ -24,10 +24,9 @@ from emulators.history_matching.region import Region
 from emulators.history_matching.rule import RuleOptions
 from emulators.sensitivity.fast import curve_points, fast
 from emulators.sensitivity.groups import partition
-from emulators.sensitivity.monte_carlo_filtering import FEWEST as FEWEST_FILTERED, monte_carlo_filter
 from emulators.sensitivity.morris import morris, one_at_a_time
-from emulators.sensitivity.nroy import FEWEST_POINTS, nroy_sensitivity
 from emulators.sensitivity.ranking import MEASURES, rank_inputs
+from emulators.sensitivity.regional import FEWEST_FILTERED, FEWEST_POINTS, monte_carlo_filter, nroy_sensitivity
 from emulators.sensitivity.shapley import MOST_BACKGROUND, check_settings, shapley
 from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
 from emulators.workflows.config import SensitivityKeys, ShapleyKeys, StudyKeys, as_text, as_texts, overridden

@@ -10,8 +10,8 @@ from helpers.series import OPTIONS, lines, months, profile, weather
 
 import emulators as em
 from emulators.calibration.cost import Cost, Errors
-from emulators.calibration.emulated import EmulatedTarget
 from emulators.calibration.priors import Prior
+from emulators.calibration.targets import EmulatedTarget
 from emulators.simulators import land
 from emulators.simulators.sites import Sites
 
@@ -154,7 +154,7 @@ def test_condensed_cells_give_the_posterior_of_all_the_cells(monkeypatch):
     emulator, truth = em.fit(data, "gp", components=2), outputs(0.6, 0.4)
     observations = em.Observations.read(xr.Dataset(truth) + 0.03, sd=0.02)
     condensed = quietly(em.calibrate, emulator, observations, starts=2)
-    monkeypatch.setattr("emulators.calibration.emulated._Site.linear_cells", lambda site: None)
+    monkeypatch.setattr("emulators.calibration.targets._Site.linear_cells", lambda site: None)
     whole = quietly(em.calibrate, emulator, observations, starts=2)
     # Condensed, the cells' variances follow x by one factor, and not each by its own.
     assert (abs(condensed["quantiles"] - whole["quantiles"]) < 0.25 * whole["sd"]).all()

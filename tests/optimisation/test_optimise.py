@@ -8,8 +8,8 @@ from helpers.manual import blocks
 import emulators as em
 from emulators.optimisation import objectives
 from emulators.optimisation.asmo import sce_ua
-from emulators.optimisation.goal import Goal, Tally
-from emulators.optimisation.history import History, ObservedOutput, pareto_set
+from emulators.optimisation.objectives import Goal, ObservedOutput, Tally
+from emulators.optimisation.state import History, pareto_set
 from emulators.optimisation.strategy import Search
 from emulators.optimisation.surrogates import _reduced
 from emulators.optimisation.trust_region import log_expected_improvement

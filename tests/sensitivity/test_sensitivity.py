@@ -13,10 +13,9 @@ from scipy.stats import ks_2samp
 
 import emulators as em
 from emulators.sensitivity.fast import fast
-from emulators.sensitivity.monte_carlo_filtering import kolmogorov_smirnov, monte_carlo_filter
 from emulators.sensitivity.morris import morris, one_at_a_time
-from emulators.sensitivity.nroy import nroy_sensitivity
 from emulators.sensitivity.ranking import rank_inputs
+from emulators.sensitivity.regional import kolmogorov_smirnov, monte_carlo_filter, nroy_sensitivity
 from emulators.sensitivity.sobol import sobol
 
 UNIT = dict.fromkeys("abc", (0, 1))

@@ -14,9 +14,9 @@ import emulators as em
 from emulators.models.gp.kernels import KERNELS
 from emulators.sensitivity.analysis import SensitivityProblem, Swaps
 from emulators.sensitivity.fast import fast
-from emulators.sensitivity.monte_carlo_filtering import monte_carlo_filter
 from emulators.sensitivity.morris import morris, one_at_a_time
 from emulators.sensitivity.ranking import rank_inputs
+from emulators.sensitivity.regional import monte_carlo_filter
 from emulators.sensitivity.sobol import sobol
 from emulators.workflows import sensitivity
 from emulators.workflows.config import SensitivityKeys
