@@ -8,7 +8,6 @@ from .checkpoint.storage import load as load
 from .core.distributed import together as together
 from .data.collect.collecting import collect as collect
 from .data.ensemble import Ensemble as Ensemble
-from .data.filters import count_runs as count_runs
 from .data.grids.reading import read_grid as read_grid
 from .data.grids.splitting import Split as Split, split_cells as split_cells
 from .data.grids.streaming import stream as stream
@@ -16,6 +15,7 @@ from .data.io.ampsit import read_ampsit as read_ampsit
 from .data.observations import Observations as Observations
 from .data.periods import period_means as period_means
 from .data.reading import read as read
+from .data.selection import count_runs as count_runs
 from .data.space import Parameter as Parameter, Space as Space
 from .design.designs import make_design as make_design
 from .design.failure_analysis import failure_analysis as failure_analysis, failure_probability as failure_probability
@@ -48,12 +48,14 @@ from .runs.batches import Waiting as Waiting
 from .runs.by_hand import record_runs as record_runs
 from .runs.program import Program as Program
 from .sensitivity.fast import fast as fast
-from .sensitivity.importance import convergence as convergence, importance as importance
-from .sensitivity.monte_carlo_filtering import monte_carlo_filter as monte_carlo_filter
+from .sensitivity.importance import (
+    convergence as convergence,
+    importance as importance,
+    permutation_importance as permutation_importance,
+)
 from .sensitivity.morris import morris as morris, one_at_a_time as one_at_a_time
-from .sensitivity.nroy import nroy_sensitivity as nroy_sensitivity
-from .sensitivity.permutation_importance import permutation_importance as permutation_importance
 from .sensitivity.ranking import rank_inputs as rank_inputs
+from .sensitivity.regional import monte_carlo_filter as monte_carlo_filter, nroy_sensitivity as nroy_sensitivity
 from .sensitivity.screening import reduced_space as reduced_space, screen as screen
 from .sensitivity.shapley import shapley as shapley, to_explanation as to_explanation
 from .sensitivity.sobol import sobol as sobol

@@ -11,11 +11,11 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.core.devices import shrinking
-from emulators.data.covariances import Covariance, read_covariance
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED
 from emulators.data.folds import order_by_inputs
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.design.failure_model import FailureModel
 from emulators.design.sampling import UniformSampler
 from emulators.emulator import Emulator

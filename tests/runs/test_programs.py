@@ -109,7 +109,7 @@ def test_an_old_output_in_the_template_is_refused(tmp_path):
 
 STUDY = """
 import sys, numpy as np, emulators as em
-from emulators.running.runs import Runner
+from emulators.runs.batches import Runner
 space = em.Space({"a": (0, 10), "n": {"lower": 0, "upper": 3, "scale": "switch"}})
 with Runner(em.Program([sys.argv[1], "{{a:d}}", "{{n}}"]), space, folder=sys.argv[2], workers=2) as runner:
     runner.run(lambda: np.array([[a, 1] for a in range(1, 6)]))

@@ -20,12 +20,12 @@ from emulators.checkpoint.storage import load
 from emulators.core.devices import Device, resolve_device
 from emulators.core.files import PathLike
 from emulators.core.folders import locked, read_netcdf, write_netcdf
-from emulators.data.covariances import Covariance
 from emulators.data.ensemble import SOUND
 from emulators.data.io.table import Source
 from emulators.data.names import Names
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
+from emulators.data.uncertainties import Covariance
 from emulators.design.designs import make_design
 from emulators.design.failure_model import fit_failures
 from emulators.design.run_folders import Paths, member_names, write_runs
