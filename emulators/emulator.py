@@ -30,7 +30,6 @@ from emulators.models import MODELS
 from emulators.models.auto import Blend
 from emulators.models.base import Choice, Moments, Predictor
 from emulators.models.derived import Summed
-from emulators.models.function import FunctionPredictor
 from emulators.models.principal_components import Expanded, reduced_outputs
 from emulators.models.scaling import Output
 
@@ -312,6 +311,34 @@ def from_function(
     refuse_repeats(names, "Outputs")
     predictor = FunctionPredictor(function, len(names))
     return Emulator(predictor, as_space(space), [Output(name) for name in names], torch.device("cpu")).to(device)
+
+
+class FunctionPredictor(Predictor):
+    """The function returns its values, which are then exact, or a pair of mean and standard deviation."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor | Moments], outputs: int):
+        super().__init__()
+        self.function = function
+        self.outputs = outputs
+
+    def forward(self, x: Tensor) -> Moments:
+        # The copy protects the caller's rows from a function that works in place.
+        result = self.function(x.clone())
+        if isinstance(result, tuple):
+            mean, sd = result
+            return self._checked(mean, x), self._checked(sd, x) ** 2
+        mean = self._checked(result, x)
+        return mean, torch.zeros_like(mean)
+
+    def _checked(self, values: Tensor, x: Tensor) -> Tensor:
+        values = torch.as_tensor(values, dtype=x.dtype, device=x.device)
+        values = values[:, None] if values.ndim == 1 else values
+        if values.shape != (len(x), self.outputs):
+            raise EmulatorError(
+                f"The function must return shape (rows, outputs), here {(len(x), self.outputs)}, "
+                f"but returned {tuple(values.shape)}."
+            )
+        return values
 
 
 def as_limits(emulator: Emulator, limits: Observations | Observed) -> Observations:

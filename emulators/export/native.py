@@ -30,7 +30,7 @@ from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.posterior import Posterior
 from emulators.models.gp.predictor import GPPredictor
 from emulators.models.linear import LinearPredictor
-from emulators.models.mars.predictor import MarsPredictor
+from emulators.models.mars import MarsPredictor
 from emulators.models.nets.layers import MOST_LOG_VARIANCE
 from emulators.models.nets.predictor import NetPredictor
 from emulators.models.principal_components import Expanded

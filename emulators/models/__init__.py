@@ -11,8 +11,7 @@ from emulators.models.gp import GP, Kriging
 from emulators.models.linear import SVM, BayesianRidge, Lasso
 from emulators.models.mars import Mars
 from emulators.models.nets import MLP, DeepEnsemble
-from emulators.models.trees.boosting import Cart, XGBoost
-from emulators.models.trees.forest import RandomForest
+from emulators.models.trees import Cart, RandomForest, XGBoost
 
 MODELS: dict[str, type[Model]] = {
     "gp": GP,

@@ -15,7 +15,7 @@ from emulators.data.folds import assign_folds
 from emulators.errors import EmulatorError, check_type, counted, listing
 from emulators.models.base import Bracket, Choice, Fit, HeldOut, Model, Moments, Predictor, Problem, Shortcut
 from emulators.models.gp import GP
-from emulators.models.table import FOLDS, KEPT, SMALL, TableModel, TrainingTable, calibrate
+from emulators.models.table import FOLDS, KEPT, SMALL, TableModel, TrainingTable, variance_factors
 
 
 class Blend(Predictor):
@@ -310,7 +310,7 @@ class _Contest:
         means, sds, errors = (torch.stack(parts) for parts in list(zip(*entries, strict=True))[2:])
         nested = self._nested_weights(errors)
         mean, variance = (nested * means).sum(dim=0), (nested * sds).sum(dim=0) ** 2
-        factor = calibrate(mean - self.y[self.rows], variance[None])[0]
+        factor = variance_factors(mean - self.y[self.rows], variance[None])[0]
         parts = {name: entry.fit.predictor for name, entry in zip(names, entries, strict=True)}
         probe = self.table.problem.x.mean(dim=0, keepdim=True)
         predictor = Blend(parts, weights=best_weights(errors), factor=factor, probe=probe)

@@ -12,7 +12,7 @@ from torch import Tensor
 from emulators.data.folds import assign_folds
 from emulators.errors import check_count, check_number
 from emulators.models.base import Moments, Predictor
-from emulators.models.per_output import Learned, OutputFit, Separate
+from emulators.models.per_output import Learned, Placed, Regressor, joined_buffers
 from emulators.models.table import TrainingTable
 
 PENALTIES = np.logspace(0, -3, 100)
@@ -38,7 +38,9 @@ class LinearPredictor(Predictor):
 
 
 @dataclass(frozen=True)
-class LinearModel(Separate):
+class LinearModel(Regressor):
+    """A plane for each output. A subclass says only how its coefficients are found."""
+
     @abstractmethod
     def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
         """Slopes and an intercept, for standardised inputs and a centred output."""
@@ -61,16 +63,14 @@ class LinearModel(Separate):
         intercept = y.mean() + offset - centre @ slopes
         return Learned(lambda rows: rows @ slopes + intercept, np.abs(standard), (slopes, intercept))
 
-    def freeze(self, parts: Sequence[OutputFit], table: TrainingTable, variance: Tensor) -> Predictor:
-        weights = np.zeros((table.problem.x.shape[1] + 1, len(parts)))
-        for i, part in enumerate(parts):
-            slopes, intercept = part.learned.state
-            weights[part.inputs, i] = slopes * part.scale
-            weights[-1, i] = intercept * part.scale + part.centre
-        placed = table.placed(variance.new_tensor(weights))
-        return LinearPredictor(
-            slopes=placed[:-1].clone(), intercept=placed[-1].clone(), variance=table.placed(variance)
-        )
+    def freeze(self, learned: Learned, table: TrainingTable, variance: Tensor) -> Predictor:
+        slopes, intercept = (variance.new_tensor(part)[..., None] * table.y_scale for part in learned.state)
+        slopes = variance.new_zeros(table.problem.x.shape[1], 1).index_copy_(0, table.inputs, slopes)
+        state = {"slopes": slopes, "intercept": intercept + table.y_centre, "variance": variance}
+        return LinearPredictor(**{name: table.placed(values) for name, values in state.items()})
+
+    def joined(self, predictors: Sequence[Predictor], placed: Placed) -> Predictor:
+        return LinearPredictor(**joined_buffers(predictors, ("slopes", "intercept", "variance"), placed))
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
         return LinearPredictor(**state)
@@ -78,6 +78,8 @@ class LinearModel(Separate):
 
 @dataclass(frozen=True)
 class Lasso(LinearModel):
+    """The lasso: least squares with an L1 penalty."""
+
     ranges: ClassVar[Mapping[str, tuple | list]] = {"alpha": (1e-4, 1.0, "log")}
 
     alpha: float | None = None
@@ -117,6 +119,8 @@ def _lasso_path(x: np.ndarray, y: np.ndarray, alphas: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class SVM(LinearModel):
+    """Support vector regression with a linear kernel."""
+
     ranges: ClassVar[Mapping[str, tuple | list]] = {"c": (1e-3, 100.0, "log"), "epsilon": (1e-3, 1.0, "log")}
 
     c: float = 1.0
@@ -137,7 +141,7 @@ class SVM(LinearModel):
 
 @dataclass(frozen=True)
 class BayesianRidge(LinearModel):
-    """The L2 penalty and the noise maximise the evidence."""
+    """Bayesian ridge regression: the L2 penalty and the noise maximise the evidence."""
 
     ranges: ClassVar[Mapping[str, tuple | list]] = {"prior": (1e-8, 10.0, "log")}
 

@@ -1,4 +1,4 @@
-"""The training table of nets and forests: rows in a canonical order and in folds, and a variance from held-out errors.
+"""The training table of every model but the GP: rows in a canonical order and in folds, and variance calibration.
 
 These models draw random numbers by position, and a net magnifies rounding. So rows and columns are sorted
 by their contents, and values are rounded. Other units or another order then give the very same fit.
@@ -6,8 +6,10 @@ by their contents, and values are rounded. Other units or another order then giv
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +28,12 @@ KEPT = -1
 """The fold of rows that are never held out."""
 STEPS = 2.0**16
 """To a standard deviation."""
+PRIOR_ROWS = 20
+"""How strongly the terms of a variance are drawn to equal shares, so that none vanishes by chance."""
+ENOUGH_ERRORS = 10
 _TILE = 32_768
+
+_Array = TypeVar("_Array", np.ndarray, Tensor)
 
 
 class TrainingTable:
@@ -62,7 +69,7 @@ class TrainingTable:
 
     def _sort(self) -> None:
         self._measure(self.rows)
-        x, y = (one.index_select(0, self.rows).nan_to_num_() for one in self.scaled(self.problem.x, self.problem.y))
+        x, y = (part.index_select(0, self.rows).nan_to_num_() for part in self.scaled(self.problem.x, self.problem.y))
         # Sums of rounded values are exact, so they do not depend on the order of their terms.
         key = x.sum(dim=1, dtype=torch.float64) + y.sum(dim=1, dtype=torch.float64) * 0.7
         key, order = key.sort(stable=True)
@@ -86,7 +93,7 @@ class TrainingTable:
         if not self.small:
             self.fold = torch.where((self.fold == 0) & (not self.given), 0, KEPT)
         self._measure(self.rows if self.small else self.rows[self.fold == KEPT])
-        self.x, self.y = (one.index_select(0, self.rows) for one in self.scaled(problem.x, problem.y))
+        self.x, self.y = (part.index_select(0, self.rows) for part in self.scaled(problem.x, problem.y))
 
     def _measure(self, rows: Tensor) -> None:
         rows = torch.zeros_like(self.groups, dtype=torch.bool).index_fill_(0, rows, True)
@@ -108,6 +115,18 @@ class TrainingTable:
         held = self.fold != KEPT
         return self.x[held], self.y[held], self.fold[held]
 
+    def unscaled_tests(self) -> tuple[Tensor, Tensor, Tensor]:
+        """As `tests`, but in the problem's units, and with all its inputs."""
+        if self.given and self.problem.validation:
+            x, y = self.problem.validation
+            return x, y[:, self.outputs], self.fold.new_zeros(len(x))
+        rows = self.rows[held := self.fold != KEPT]
+        return self.problem.x[rows], self.problem.y[rows[:, None], self.outputs], self.fold[held]
+
+    def training_sets(self, fold: _Array) -> list[_Array]:
+        """Masks of the rows for each fit: on a small table, one without each fold; and then that of the final fit."""
+        return [fold != i for i in (*range(self.folds), KEPT)] if self.small else [fold == KEPT]
+
     def chunks(self, seed: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """One pass over the training rows: x, y and fold."""
         if self.problem.stream is None:
@@ -125,30 +144,37 @@ class TrainingTable:
     def training_rows(self) -> int:
         return self.problem.streamed_rows or len(self._training[0])
 
-    def of(self, outputs: Tensor | list[int]) -> "TrainingTable":
-        """A table of only these outputs of a small problem. Its order and folds owe nothing to the others."""
-        return TrainingTable(replace(self.problem, y=self.problem.y[:, outputs], validation=None))
+    def of(self, columns: list[int]) -> "TrainingTable":
+        """A table of only these columns. A small one is sorted and divided afresh; a large one keeps its rows."""
+        if self.small:
+            return TrainingTable(replace(self.problem, y=self.problem.y[:, self.outputs[columns]], validation=None))
+        part = copy(self)
+        part.outputs = part.fitted = self.outputs[columns]
+        part.y, part.y_centre, part.y_scale = self.y[:, columns], self.y_centre[columns], self.y_scale[columns]
+        for cached in ("tests", "_training"):
+            vars(part).pop(cached, None)
+        return part
 
     def placed(self, values: Tensor, outputs: Tensor | None = None) -> Tensor:
         """From (..., this table's outputs) to (..., fitted outputs), with 0 for those that are constant.
 
         `outputs` has the problem's column for each value, if they come in another order than the table's.
         """
-        whole = values.new_zeros(*values.shape[:-1], self.problem.y.shape[1])
-        return whole.index_copy(-1, self.outputs if outputs is None else outputs, values)[..., self.fitted]
+        places = torch.searchsorted(self.fitted, self.outputs if outputs is None else outputs)
+        return values.new_zeros(*values.shape[:-1], len(self.fitted)).index_copy_(-1, places, values)
 
     @property
     def label(self) -> str:
         kind = f"{self.folds}-fold, within the fit" if self.small else "rows held back from the fit"
         return kind + (", all from the one cell" if self.one_cell else "")
 
-    def held_out(self, mean: Tensor, variance: Tensor) -> HeldOut | None:
+    def held_out(self, mean: Tensor, variance: Tensor, sets: str = "the stopping and the variance") -> HeldOut | None:
         """Predictions of `tests`, in the problem's order and units. The caller scores its own validation rows."""
         if self.given:
             return None
         rows, order = self.rows[self.fold != KEPT].sort()
         mean, variance = self.placed(mean * self.y_scale + self.y_centre), self.placed(variance * self.y_scale**2)
-        return HeldOut(rows, mean[order], variance[order], f"{self.label}; they also set the stopping and the variance")
+        return HeldOut(rows, mean[order], variance[order], f"{self.label}; they also set {sets}")
 
 
 class Constant(Predictor):
@@ -207,13 +233,8 @@ def _rounded(values: Tensor, columns: Tensor, centre: Tensor, scale: Tensor) -> 
     return result
 
 
-PRIOR_ROWS = 20
-"""How strongly the terms are drawn to equal shares, so that none vanishes by chance."""
-ENOUGH = 10
-
-
-def calibrate(error: Tensor, terms: Tensor, *, pooled: bool = True) -> Tensor:
-    """Factors (terms, outputs) whose sum with `terms` (terms, rows, outputs) is the variance of `error`.
+def variance_factors(error: Tensor, terms: Tensor, *, pooled: bool = True) -> Tensor:
+    """Variance calibration: the factors (terms, outputs) of `terms` (terms, rows, outputs) in the variance of `error`.
 
     The terms' shares maximise the Gaussian likelihood, and if `pooled` are common to all outputs. Each output's
     own factor then makes its standardised errors' mean square 1. An error is NaN where there is none.
@@ -237,5 +258,5 @@ def calibrate(error: Tensor, terms: Tensor, *, pooled: bool = True) -> Tensor:
     size = (squares / (shares * terms).sum(dim=0).clamp_min(1e-12)).sum(dim=0) / (count - 2).clamp_min(1)
     factors = shares[:, 0] * unit * size
     # A few errors can all be small by chance. Until there are enough, the output's whole spread, 1, has a share.
-    factors[0] = torch.where(size > 0, factors[0], 1 / (1 + count)) + (1 - count / ENOUGH).clamp_min(0) ** 2
+    factors[0] = torch.where(size > 0, factors[0], 1 / (1 + count)) + (1 - count / ENOUGH_ERRORS).clamp_min(0) ** 2
     return factors

@@ -20,10 +20,10 @@ from emulators.data.space import Parameter, Space
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, counted, listing, warn
 from emulators.models import make_model
 from emulators.models.mars import Mars
-from emulators.models.per_output import Learned, Separate
+from emulators.models.per_output import Learned, Regressor
 from emulators.models.scaling import InputScaler, Output, standardise
 from emulators.models.table import STEPS
-from emulators.models.trees.forest import RandomForest
+from emulators.models.trees import RandomForest
 from emulators.sensitivity.sobol import not_converged, sobol_indices
 from emulators.training.pipeline import NothingFitted, fit_emulator
 
@@ -110,7 +110,7 @@ class Method:
 
     @property
     def on_arrays(self) -> bool:
-        return isinstance(self.model, Separate | RandomForest | Mars)
+        return isinstance(self.model, Regressor | RandomForest | Mars)
 
     def __call__(self, data: Ensemble, train: np.ndarray, test: np.ndarray, repeats: int = 0) -> Measured:
         """Fit the columns of `data`, all scalars, on the rows `train`. Predict `test`, also in `repeats` shuffles."""

@@ -10,8 +10,7 @@ from sklearn.ensemble import RandomForestRegressor
 import emulators as em
 from emulators.models.auto import best_weights
 from emulators.models.gp import GP
-from emulators.models.trees.boosting import Cart
-from emulators.models.trees.forest import RandomForest
+from emulators.models.trees import Cart, RandomForest
 from emulators.models.trees.predictor import frozen_trees
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")

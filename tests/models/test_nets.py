@@ -12,7 +12,7 @@ import emulators as em
 from emulators.models.nets import members as stack, module as training
 from emulators.models.nets.settings import Net
 from emulators.models.nets.soap import Soap
-from emulators.models.table import calibrate
+from emulators.models.table import variance_factors
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
 
@@ -200,7 +200,7 @@ def test_calibration_recovers_known_factors():
     factors = torch.tensor([[0.1, 10.0], [2.0, 200.0]], dtype=torch.float64)
     error = (factors[:, None] * terms).sum(dim=0).sqrt() * torch.randn(20_000, 2, generator=random)
     error[::2, 0] = torch.nan
-    torch.testing.assert_close(calibrate(error, terms), factors, rtol=0.1, atol=0)
+    torch.testing.assert_close(variance_factors(error, terms), factors, rtol=0.1, atol=0)
 
 
 @pytest.mark.long

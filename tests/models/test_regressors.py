@@ -60,11 +60,12 @@ def test_frozen_trees_predict_as_their_library(model, runs, monkeypatch):
     """Inputs on a lattice put many rows exactly at a threshold."""
     kind, kept = type(make_model(model, {})), []
     freeze = kind.freeze
-    monkeypatch.setattr(kind, "freeze", lambda self, parts, *rest: kept.extend(parts) or freeze(self, parts, *rest))
+    monkeypatch.setattr(kind, "freeze", lambda self, *given: kept.append(given) or freeze(self, *given))
     frame = make_runs(runs, noise=0.1).round({"a": 1, "b": 1})
     inner = fit_runs(frame, model, "y", dict.fromkeys("abc", (0, 1))).predictor.inner
-    ((learned, inputs, centre, scale),), x = kept, frame[list("abc")].to_numpy() - 0.5
-    theirs = centre + scale * learned.predict(np.ascontiguousarray(x[:, inputs], np.float32))
+    ((learned, table, _),), x = kept, frame[list("abc")].to_numpy() - 0.5
+    standard = learned.predict(np.ascontiguousarray(x[:, table.inputs.tolist()], np.float32))
+    theirs = table.y_centre.item() + table.y_scale.item() * standard
     np.testing.assert_allclose(inner.mean(torch.tensor(x))[:, 0], theirs, atol=1e-5)
 
 
@@ -76,6 +77,16 @@ def test_gaps_change_no_other_output(model, runs):
     for name, rows in (("y", runs[~missing]), ("z", runs)):
         alone = fit_runs(rows, model, name).predict(inside(20)).to_frame()
         pd.testing.assert_frame_equal(gappy[alone.columns], alone, atol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["lasso", "cart"])
+def test_a_run_that_lacks_an_output_is_predicted_by_the_final_fit(model, runs):
+    missing = (runs.index % 10 == 3) & runs[list("abc")].sub(0.5).abs().lt(0.4).all(axis=1)
+    with pytest.warns(em.EmulatorWarning, match="missing some outputs"):
+        emulator = fit_runs(runs.assign(y=runs.y.mask(missing)), model)
+    recorded = em.leave_one_out(emulator)["predicted"].sel(output="y")[missing.to_numpy()]
+    assert missing.any()
+    np.testing.assert_allclose(recorded, emulator.predict(runs[missing]).mean["y"])
 
 
 @pytest.mark.parametrize("given", [False, True])

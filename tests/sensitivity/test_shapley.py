@@ -13,7 +13,7 @@ import xarray as xr
 from helpers.common import fit_runs, inside, make_runs
 
 import emulators as em
-from emulators.models.function import FunctionPredictor
+from emulators.emulator import FunctionPredictor
 from emulators.report import plots, shapley
 from emulators.sensitivity.shapley import to_explanation
 

@@ -1,7 +1,7 @@
-"""Multivariate adaptive regression splines (Friedman 1991)."""
+"""Multivariate adaptive regression splines (MARS; Friedman 1991): the model, and its predictor."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,19 +14,18 @@ from torch.nn.functional import pad
 from emulators.core.types import Floats
 from emulators.data.folds import spread_sample, with_same_gaps
 from emulators.errors import DataError, check_count, check_number, check_type
-from emulators.models.base import Fit, Predictor
+from emulators.models.base import Fit, Moments, Predictor
 from emulators.models.mars.forward import Ints, Rules
-from emulators.models.mars.predictor import MarsPredictor
 from emulators.models.mars.splines import Splines, fit_splines
-from emulators.models.per_output import InParts
-from emulators.models.table import KEPT, STEPS, TrainingTable, calibrate
+from emulators.models.per_output import PerOutput, Placed
+from emulators.models.table import STEPS, TrainingTable, variance_factors
 
 MOST_ROWS = 20_000
 """A longer table is sampled. So few terms would learn no more from the rest."""
 
 
 @dataclass(frozen=True)
-class Mars(InParts):
+class Mars(PerOutput):
     """Sums of products of hinges, added in pairs and then pruned by generalised cross-validation (GCV)."""
 
     degree: int = 2
@@ -78,7 +77,7 @@ class Mars(InParts):
                 rows, values = ~rows, np.zeros(values.shape)
             used = subsets[:, outputs][..., rows].reshape(-1, rows.sum())
             used = used | ~used.any(axis=1, keepdims=True)
-            values, first = (np.tile(one, (len(subsets), 1)) for one in (values[:, rows], precedence[outputs]))
+            values, first = (np.tile(part, (len(subsets), 1)) for part in (values[:, rows], precedence[outputs]))
             found = fit_splines(x[rows], values, used, first, self._rules(x[rows]), self.knots)
             parts.append(((np.arange(len(subsets))[:, None] * len(y) + outputs).ravel(), found))
         return Splines.joined(parts)
@@ -99,9 +98,9 @@ class Mars(InParts):
         `folds` (rows, outputs) takes the place of the table's own.
         """
         arrays = table.x.double(), table.y.double(), table.fold if folds is None else folds
-        x, y, fold = (one.cpu().numpy() for one in arrays)
-        subsets = [fold == KEPT] if not table.small else [*(fold != i for i in range(table.folds)), fold != KEPT]
-        found = self.splines(x, y, np.stack(subsets), precedence)
+        x, y, fold = (array.cpu().numpy() for array in arrays)
+        subsets = np.stack(table.training_sets(fold))
+        found = self.splines(x, y, subsets, precedence)
         *trials, final = (found.take(at) for at in np.arange(len(found.gcv)).reshape(len(subsets), -1))
         return trials or [final], final
 
@@ -115,22 +114,69 @@ class Mars(InParts):
             moments = found.where((test_fold[:, None] if folds is None else folds) == i, moments)
         mean, leverage = moments
         terms = torch.stack([torch.ones_like(leverage), leverage])
-        factors = calibrate(mean - test_y, terms, pooled=False)
+        factors = variance_factors(mean - test_y, terms, pooled=False)
         factors[0] += STEPS**-2  # The table's rounding, which its own errors cannot show.
         predictor = _frozen(_state(final, test_x.device), factors, table)
         return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
 
-    def parts(self, table: TrainingTable) -> list[np.ndarray]:
+    def batches(self, table: TrainingTable) -> list[np.ndarray]:
         """Outputs with the same rows have the same knots, and are several times quicker to fit in a batch."""
-        return with_same_gaps(~table.y.isnan().cpu().numpy())
+        return with_same_gaps(~table.y.isnan().cpu().numpy()) if table.small else [np.arange(len(table.outputs))]
 
-    def joined(self, predictors: Sequence[MarsPredictor], placed: Callable[[Tensor], Tensor]) -> Predictor:
-        size = max(one.weights.shape[1] for one in predictors)
-        states = [_widened(one, size) for one in predictors]
+    def joined(self, predictors: Sequence["MarsPredictor"], placed: Placed) -> Predictor:
+        size = max(predictor.weights.shape[1] for predictor in predictors)
+        states = [_widened(predictor, size) for predictor in predictors]
         return _placed({name: torch.cat([state[name] for state in states]) for name in states[0]}, placed)
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
         return MarsPredictor(**state)
+
+
+class MarsPredictor(Predictor):
+    """For each output, a weighted sum of terms, each a product of factors of one input.
+
+    A factor is `slope * x[input] + offset`, or its positive part where it is `hinged`. A factor with slope 0 and
+    offset 1 fills a spare place, and a term with weight 0 does. The variance is `floor + |terms @ root|²`, which
+    grows with a row's leverage.
+    """
+
+    inputs: Tensor
+    """(outputs, terms, degree), as are `slopes`, `offsets` and `hinged`."""
+    slopes: Tensor
+    offsets: Tensor
+    hinged: Tensor
+    weights: Tensor
+    """(outputs, terms)"""
+    root: Tensor
+    """(outputs, terms, terms)"""
+    floor: Tensor
+    """(outputs,)"""
+
+    def __init__(self, **state: Tensor):
+        super().__init__(**state)
+        self.row_bytes = 8 * 5 * self.weights.numel()
+
+    def terms(self, x: Tensor) -> Tensor:
+        """(outputs, terms, rows)"""
+        columns = x.T.contiguous()
+        terms = self._factor(columns, 0)
+        for place in range(1, self.inputs.shape[2]):
+            terms = terms * self._factor(columns, place)
+        return terms
+
+    def _factor(self, columns: Tensor, place: int) -> Tensor:
+        line = columns[self.inputs[:, :, place]] * self.slopes[:, :, place, None] + self.offsets[:, :, place, None]
+        return torch.where(self.hinged[:, :, place, None], line.relu(), line)
+
+    def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        return self._mean(self.terms(x))
+
+    def _mean(self, terms: Tensor) -> Tensor:
+        return (self.weights[:, None] @ terms)[:, 0].T
+
+    def forward(self, x: Tensor) -> Moments:
+        terms = self.terms(x)
+        return self._mean(terms), self.floor + (self.root.transpose(1, 2) @ terms).square().sum(dim=1).T
 
 
 def _state(splines: Splines, device: torch.device) -> dict[str, Tensor]:
@@ -152,26 +198,25 @@ def _frozen(state: dict[str, Tensor], factors: Tensor, table: TrainingTable) -> 
     return _placed(state, table.placed)
 
 
-def _placed(state: Mapping[str, Tensor], placed: Callable[[Tensor], Tensor]) -> MarsPredictor:
+def _placed(state: Mapping[str, Tensor], placed: Placed) -> MarsPredictor:
     """An output that is constant gets spare terms alone."""
-    return MarsPredictor(
-        **{name: placed(one.movedim(0, -1)).movedim(-1, 0).contiguous() for name, one in state.items()}
-    )
+    moved = {name: placed(values.movedim(0, -1)).movedim(-1, 0).contiguous() for name, values in state.items()}
+    return MarsPredictor(**moved)
 
 
 def _widened(predictor: MarsPredictor, size: int) -> dict[str, Tensor]:
     """Its state, with spare terms to make up `size`."""
     more = size - predictor.weights.shape[1]
     widths = {"floor": (0, 0), "weights": (0, more), "root": (0, more, 0, more)}
-    return {name: pad(one, widths.get(name, (0, 0, 0, more))) for name, one in predictor.state_dict().items()}
+    return {name: pad(values, widths.get(name, (0, 0, 0, more))) for name, values in predictor.state_dict().items()}
 
 
 def _as_if_alone(table: TrainingTable) -> tuple[Tensor, Ints]:
     """Each output's folds (rows, outputs) and the inputs' places (outputs, inputs), as a table of its own has them."""
     rows, inputs = table.problem.x.shape
     folds, places = table.fold.new_zeros(rows, len(table.outputs)), table.fold.new_zeros(len(table.outputs), inputs)
-    for column, output in enumerate(table.outputs.tolist()):
-        own = table if len(table.outputs) == 1 else table.of([output])
+    for column in range(len(table.outputs)):
+        own = table if len(table.outputs) == 1 else table.of([column])
         folds[own.rows, column] = own.fold
         places[column, own.inputs] = torch.arange(len(own.inputs), device=places.device)
     return folds[table.rows], places[:, table.inputs].cpu().numpy()

@@ -13,7 +13,7 @@ from emulators.models.nets.members import Members
 from emulators.models.nets.module import NetModule, Team
 from emulators.models.nets.predictor import NetPredictor
 from emulators.models.nets.settings import Net
-from emulators.models.table import TrainingTable, calibrate
+from emulators.models.table import TrainingTable, variance_factors
 
 PENALTIES = (0.35, 1.0, 2.8)
 """The strengths that a small table tries."""
@@ -23,7 +23,7 @@ NO_FOLD = -2
 def train(net: Net, table: TrainingTable) -> Fit:
     files = _progress_files(net, table)
     members, mean, terms = (_cross_validated if table.small else _held_back)(net, table, files)
-    factors = calibrate(mean - table.tests[1], terms)
+    factors = variance_factors(mean - table.tests[1], terms)
     predictor = _frozen(members, table, factors * _gain_from_all_rows(members, table, mean))
     for path in filter(None, files):
         path.unlink(missing_ok=True)

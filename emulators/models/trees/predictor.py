@@ -1,6 +1,7 @@
 """Decision trees as flat tensors, which all rows and trees walk down together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,19 @@ class Trees(Predictor):
         self.register_buffer("leaf", self.threshold.isinf().cumsum(0, dtype=torch.int32) - 1, persistent=False)
         self.levels, self.places = int(self.depth), self.order.tolist()
         self.row_bytes = 1024 + 32 * len(self.order)
+
+    @classmethod
+    def side_by_side(cls, forests: Sequence["Trees"]) -> "Trees":
+        """One from several, of one output each."""
+        each = {name: [forest.get_buffer(name) for forest in forests] for name in forests[0].state_dict()}
+        firsts = list(accumulate(map(len, each["left"]), initial=0))
+        return cls(
+            **{name: torch.cat(each[name]) for name in ("feature", "threshold", "value")},
+            **{name: torch.cat(list(map(torch.add, each[name], firsts))) for name in ("left", "roots")},
+            order=torch.arange(len(forests), device=forests[0].order.device),
+            trend=torch.cat(each["trend"], dim=1),
+            depth=torch.stack(each["depth"]).max(),
+        )
 
     def forward(self, x: Tensor) -> Moments:
         mean, variance = self._over(self.roots, x)
@@ -92,7 +106,7 @@ class Trees(Predictor):
                 reached = node if walking is None else reached.index_copy_(0, walking, node)
                 left = (threshold != torch.inf).nonzero()[:, 0]
                 walking = left if walking is None else walking.index_select(0, left)
-                node, start, threshold = (one.index_select(0, left) for one in (node, start, threshold))
+                node, start, threshold = (part.index_select(0, left) for part in (node, start, threshold))
                 if not traced and not len(node):
                     break
             value = flat.index_select(0, self.feature.index_select(0, node).add_(start))
@@ -114,7 +128,7 @@ class ForestPredictor(Predictor):
         self.row_bytes = trees.row_bytes
 
     def forward(self, x: Tensor) -> Moments:
-        mean, spread = (one[:, self.columns] for one in self.trees(x))
+        mean, spread = (moment[:, self.columns] for moment in self.trees(x))
         return torch.addcmul(self.centre, mean, self.scale), torch.addcmul(self.factors[0], spread, self.factors[1])
 
     def shortcuts(self, output: int) -> list[Shortcut]:
@@ -128,11 +142,6 @@ class ForestPredictor(Predictor):
             return Bracket(mean, mean, variance, variance)
 
         return [Shortcut(exactly, WALK_COST * self.trees.roots.shape[1])] if self.trees.value.shape[1] == 1 else []
-
-
-def restored_forest(state: Mapping[str, Tensor]) -> ForestPredictor:
-    trees = Trees(**{name.removeprefix("trees."): one for name, one in state.items() if "." in name})
-    return ForestPredictor(trees, **{name: one for name, one in state.items() if "." not in name})
 
 
 class GrownTree(NamedTuple):
