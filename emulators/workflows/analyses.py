@@ -13,10 +13,10 @@ import xarray as xr
 
 from emulators.calibration.projection import project
 from emulators.data.ensemble import Ensemble
-from emulators.data.filters import count_runs
 from emulators.data.names import select
 from emulators.data.observations import Observations
 from emulators.data.reading import read
+from emulators.data.selection import count_runs
 from emulators.data.space import as_space
 from emulators.data.sums import WeightedSum, with_sums
 from emulators.design.failure_analysis import failure_analysis
@@ -36,17 +36,20 @@ from emulators.history_matching.induced_constraints import (
 from emulators.history_matching.match import history_match, within_limits
 from emulators.history_matching.nroy_sampling import MOST_RUNS, next_wave, sample_nroy
 from emulators.history_matching.optical_depth import MOST_INPUTS, projections
-from emulators.history_matching.region import Region
-from emulators.history_matching.rule import RuleOptions
+from emulators.history_matching.rule import Region, RuleOptions
 from emulators.report.projection import band_table
 from emulators.report.results import STRICTEST_FIRST
 from emulators.report.shapley import importance
 from emulators.sensitivity.fast import curve_points, fast
 from emulators.sensitivity.groups import partition
-from emulators.sensitivity.monte_carlo_filtering import FEWEST as FEWEST_FILTERED, monte_carlo_filter
 from emulators.sensitivity.morris import morris, one_at_a_time
-from emulators.sensitivity.nroy import FEWEST_POINTS as FEWEST_NROY, nroy_sensitivity
 from emulators.sensitivity.ranking import MEASURES, rank_inputs
+from emulators.sensitivity.regional import (
+    FEWEST_FILTERED,
+    FEWEST_POINTS as FEWEST_NROY,
+    monte_carlo_filter,
+    nroy_sensitivity,
+)
 from emulators.sensitivity.shapley import MOST_BACKGROUND, check_settings, shapley
 from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
 from emulators.validation.confusion import confusion

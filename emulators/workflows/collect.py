@@ -7,7 +7,7 @@ from typing import Any
 from emulators.core.files import publishing
 from emulators.core.folders import write_netcdf
 from emulators.data.collect.collecting import gather
-from emulators.data.io.sources import NETCDF
+from emulators.data.io.netcdf import NETCDF
 from emulators.data.names import for_netcdf
 from emulators.errors import EmulatorError, counted, listing, warn
 from emulators.workflows.config import Names, Paths, Settings, Sources

@@ -64,10 +64,10 @@ def _table(keys: DesignKeys, space: Space | None) -> pd.DataFrame | str:
         return keys.table
     if space is None:
         raise EmulatorError("Give the parameters' ranges, as in space=parameters.csv, or a design as table=FILE.")
-    from emulators.design.designs import design
+    from emulators.design.designs import make_design
 
     n = 10 * len(space) if keys.n is None else keys.n
-    table = design(space, n, keys.method, keys.seed, default_run=keys.default_run)
+    table = make_design(space, n, keys.method, keys.seed, default_run=keys.default_run)
     members = ["default"] * keys.default_run + member_names(len(table) - keys.default_run, keys.prefix)
     return table.set_axis(pd.Index(members, name="member"))
 
