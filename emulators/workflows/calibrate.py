@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from inspect import getfullargspec
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ FILES = (
     *("report.html", "posterior.nc", "chains.nc", "bands.nc"),
     *("posterior.csv", "best.csv", "fit.csv", "sites.csv", "site_fit.csv", "bands.csv"),
 )
-OPTIONS = getfullargspec(calibrate).kwonlyargs
+OPTIONS = signature(calibrate).parameters.keys() - {"model", "observations"}
 """A key that has the name of one of these is handed on."""
 
 

@@ -377,12 +377,9 @@ def _propose(keys: OptimiseKeys, space: Space, waiting: Waiting) -> None:
 
 
 def _record(keys: OptimiseKeys) -> None:
-    if not (
-        folders := [keys.out / name for name in (SCREENING, SEARCH, DEFAULT) if (keys.out / name / SETTINGS).exists()]
-    ):
-        raise EmulatorError(
-            f"No runs have been proposed in {keys.out}. Start with step=propose, or give the right out=."
-        )
+    out = keys.out
+    if not (folders := [out / name for name in (SCREENING, SEARCH, DEFAULT) if (out / name / SETTINGS).exists()]):
+        raise EmulatorError(f"No runs have been proposed in {out}. Start with step=propose, or give the right out=.")
     record = with_keys(record_runs, keys, keys.program)
     counts = record(folders, matching_paths(keys.results), failed=as_list(keys.failed))
     print(counts.sentence)

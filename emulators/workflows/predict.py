@@ -43,12 +43,11 @@ class PredictKeys:
 
 def run(keys: PredictKeys) -> None:
     check_choice("output file ending", keys.out.suffix, (".csv", ".nc", ".parquet"))
-    if keys.out.resolve() in (Path(path).expanduser().resolve() for path in paths(keys.data.path)):
+    sources = list(paths(keys.data.path))
+    if keys.out.resolve() in (Path(path).expanduser().resolve() for path in sources):
         raise EmulatorError(f"{keys.out} is in data.path. Write the predictions to another file.")
     emulator = derive(load(keys.checkpoint, keys.device), keys.derived)
-    likely = (
-        keys.data.grid is None and has_cells(emulator) and (keys.out.suffix == ".nc" or has_map(paths(keys.data.path)))
-    )
+    likely = keys.data.grid is None and has_cells(emulator) and (keys.out.suffix == ".nc" or has_map(sources))
     write = _write_grid if is_grid(keys.data.path, keys.data.grid, likely) else _write_rows
     with publishing(keys.out.parent, [keys.out.name]) as scratch:
         rows = write(keys, emulator, scratch / keys.out.name)

@@ -38,7 +38,7 @@ fill_paths = calibrate.fill_paths
 def run(keys: ProjectKeys) -> None:
     calibrate.check(keys)
     check_count("sets", keys.sets, 1, PRIOR_SAMPLES)
-    if keys.result and (key := overridden(*set(calibrate.OPTIONS) - {*WITH_RESULT, "space"}, "mcmc")):
+    if keys.result and (key := overridden(*calibrate.OPTIONS - {*WITH_RESULT, "space"}, "mcmc")):
         raise EmulatorError(f"{key} does not go with result, which has its own parameters and prior.")
     earlier = _read(keys.result) if keys.result else None
     with noting() as notes:

@@ -32,10 +32,9 @@ class ScreenKeys:
 def run(keys: ScreenKeys) -> None:
     if not keys.data.path:
         raise EmulatorError("Give the runs as data.path=FILE, and the parameters as data.space=FILE.")
+    results = [(keys.out / name).resolve() for name in FILES]
     for given in (keys.data.space, *paths(keys.data.path)):
-        if isinstance(given, str) and Path(given).expanduser().resolve() in [
-            (keys.out / name).resolve() for name in FILES
-        ]:
+        if isinstance(given, str) and Path(given).expanduser().resolve() in results:
             raise EmulatorError(f"A result would take the place of {given}. Give out= another folder.")
     with noting() as notes:
         data = with_keys(read, keys.data)(keys.data.path)

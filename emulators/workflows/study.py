@@ -19,7 +19,6 @@ from emulators.workflows.config import (
     Sources,
     WeightedRunsKeys,
     as_keys,
-    given,
     overridden,
 )
 from emulators.workflows.saving import write_csv
@@ -154,7 +153,8 @@ class StudyKeys:
     @property
     def rule(self) -> dict[str, Any]:
         """The options of every call that judges candidates."""
-        return given(("confidence", "cutoff", "nth", "observation_covariance", "space"), self, self.analysis)
+        keys = {key: getattr(self.analysis, key) for key in ("confidence", "cutoff", "nth", "space")}
+        return keys | {"observation_covariance": self.observation_covariance}
 
 
 def each_emulator(study: StudyKeys) -> dict[str, StudyKeys]:
