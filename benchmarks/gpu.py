@@ -1,11 +1,12 @@
-"""Time GP fits, nets, implausibility, Sobol and Shapley values on one device, beside plain GPyTorch and Lightning.
+"""Time a GPU: a study under the defaults beside this machine's CPU, and single jobs beside GPyTorch and Lightning.
 
     python benchmarks/gpu.py                      # on CUDA
+    python benchmarks/gpu.py --only defaults      # or: plain
     python benchmarks/gpu.py --device cpu --small
 
 The data are synthetic, with the shapes of the JULES ensemble and of the forest carbon nets. It needs only the
 library: no Hydra, shap or netCDF4, and no data files. It runs from a checkout that is not installed.
-Each job runs once at a small size first, so that no timing includes the device's start.
+Each job runs once at a small size first, so that no timing includes the device's start, and is then timed once.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import warnings
 from itertools import product
 from math import factorial
 from pathlib import Path
+from typing import NamedTuple
 
 import gpytorch
 import lightning
@@ -29,8 +31,19 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import emulators as em
 
+
+class Study(NamedTuple):
+    runs: int
+    inputs: int
+    outputs: int
+    candidates: int
+    settings: dict | None = None
+
+
 FULL = {"runs": 751, "rows": 1_000_000, "steps": 3000, "candidates": (10**6, 10**8), "sobol": 2**14, "explained": 1000}
 SMALL = {"runs": 60, "rows": 6000, "steps": 50, "candidates": (5000, 10_000), "sobol": 64, "explained": 4}
+FULL["studies"] = [Study(751, 32, 26, 10**6), Study(100, 6, 3, 10**6)]
+SMALL["studies"] = [Study(60, 3, 2, 5000, {"deep_ensemble": {"steps": 50}})]
 INPUTS, NET_INPUTS, OUTPUTS = 32, 15, ["y0", "y1", "y2", "y3"]
 BATCH, BACKGROUND, GROUPS = 1024, 100, 5
 MOST_PLAIN = 10**6
@@ -39,16 +52,16 @@ TABLE_ROWS = 10**7
 """A table of 1e8 candidates would take 26 GB, so `implausibility` is given one of at most this size, repeatedly."""
 
 
-def synthetic(rows, inputs, seed=0):
+def synthetic(rows, inputs, outputs=OUTPUTS):
     """Smooth outputs with a few strong inputs, many weak ones, an interaction and a little noise."""
-    random = np.random.default_rng(seed)
-    weights = np.random.default_rng(0).normal(size=(2, inputs, len(OUTPUTS))) / np.arange(1, inputs + 1)[:, None]
+    random = np.random.default_rng(0)
+    weights = np.random.default_rng(0).normal(size=(2, inputs, len(outputs))) / np.arange(1, inputs + 1)[:, None]
     x = random.random((rows, inputs))
     first, second = (x - 0.5) @ weights
     y = np.sin(2 * first) + first * second + second + 0.02 * random.normal(size=first.shape)
     names = [f"x{i}" for i in range(inputs)]
-    frame = pd.DataFrame(np.hstack([x, (y - y.mean(0)) / y.std(0)]), columns=names + OUTPUTS)
-    return em.read(frame, names, OUTPUTS, em.Space(dict.fromkeys(names, (0, 1))))
+    frame = pd.DataFrame(np.hstack([x, (y - y.mean(0)) / y.std(0)]), columns=names + outputs)
+    return em.read(frame, names, outputs, em.Space(dict.fromkeys(names, (0, 1))))
 
 
 def timed(work, device):
@@ -157,7 +170,37 @@ class PlainNet(lightning.LightningModule):
         return torch.stack([weights @ self.means(torch.where(masks, row, background)).mean(1) for row in rows]).cpu()
 
 
-def measure(sizes, device):
+def study_seconds(study, model, device):
+    """Each step of a study under the defaults. A run that is kept from the fit gives the observations."""
+    data = synthetic(study.runs + 1, study.inputs, [f"y{i}" for i in range(study.outputs)])
+    observed = pd.DataFrame({"name": data.outputs, "value": data.y[-1], "sd": 0.5})
+    runs, rows = (
+        data.take(np.arange(study.runs)),
+        np.random.default_rng(1).random((study.candidates // 10, study.inputs)),
+    )
+    settings = (study.settings or {}).get(model, {})
+    seconds, emulator = timed(lambda: em.fit(runs, model, device=device, **settings), device)
+    steps = {
+        f"predict, {len(rows):.0e} rows": lambda: emulator.predict(rows),
+        f"history_match, {study.candidates:.0e}": lambda: em.history_match(emulator, observed, study.candidates),
+        "sobol": lambda: em.sobol(emulator),
+    }
+    if model != "gp" or study.outputs < 10:  # Many GPs would take a CPU longer than all the rest.
+        steps["calibrate"] = lambda: em.calibrate(emulator, observed)
+    return {"fit": seconds} | {step: timed(work, device)[0] for step, work in steps.items()}
+
+
+def beside_the_cpu(sizes, device):
+    """Yield each step's figures. Where `times_faster` is below 1, `device=auto` is the slower choice."""
+    for study, model in product(sizes["studies"], ("gp", "deep_ensemble")):
+        ours = study_seconds(study, model, device)
+        on_cpu = ours if device.type == "cpu" else study_seconds(study, model, torch.device("cpu"))
+        for step, seconds in ours.items():
+            job = f"{model}, {study.runs} runs, {study.outputs} outputs: {step}"
+            yield {"job": job, "seconds": seconds, "cpu_seconds": on_cpu[step], "times_faster": on_cpu[step] / seconds}
+
+
+def beside_plain_code(sizes, device):
     """Yield each job's figures. The fits also give the error on other rows, as speed alone would say little."""
 
     def row(job, ours, plain, amount=None, **more):
@@ -210,10 +253,14 @@ def measure(sizes, device):
     yield row(f"Shapley values of {len(explained):,} rows", ours, theirs, len(explained))
 
 
+PARTS = {"defaults": beside_the_cpu, "plain": beside_plain_code}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda", type=torch.device)
     parser.add_argument("--small", action="store_true", help="only check that it runs")
+    parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
     device = options.device
@@ -224,9 +271,14 @@ def main():
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.processor() or platform.machine()
     record = {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__, "jobs": []}
     print(f"{name}, {record['threads']} threads, torch {torch.__version__}")
+
+    def measure(sizes):
+        for part in [options.only] if options.only else PARTS:
+            yield from PARTS[part](sizes, device)
+
     if not options.small:
-        list(measure(SMALL, device))
-    for figures in measure(SMALL if options.small else FULL, device):
+        list(measure(SMALL))
+    for figures in measure(SMALL if options.small else FULL):
         record["jobs"].append(figures)
         numbers = ", ".join(f"{key} {value:.3g}" for key, value in figures.items() if key != "job")
         print(f"{figures['job']}: {numbers}", flush=True)

@@ -19,11 +19,13 @@ T = TypeVar("T")
 TEMPORARIES = 16
 """About how many tensors of a tile's size are alive at once."""
 MOST_HALVINGS = 12
+OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED")
+"""What torch's allocator and the CUDA runtime say, and what cuBLAS and cuSOLVER say."""
 _halvings = ContextVar("halvings", default=0)
 
 
 def resolve_device(device: Device = "auto") -> torch.device:
-    """`auto` is CUDA where there is one, and otherwise the CPU."""
+    """`auto` is CUDA where there is one, and otherwise the CPU. A GPU gets its index, so that it stays the same one."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -34,6 +36,8 @@ def resolve_device(device: Device = "auto") -> torch.device:
         raise EmulatorError(f"The device must be auto, cpu, cuda or cuda:N, not {device!r}.")
     if resolved.type == "cuda" and (resolved.index or 0) >= torch.cuda.device_count():
         raise EmulatorError(f"PyTorch sees no device {device!r} on this machine. Use device=auto or cpu.")
+    if resolved.type == "cuda" and resolved.index is None:
+        resolved = torch.device("cuda", torch.cuda.current_device())
     # Freeing one large block makes glibc keep blocks up to that size for reuse. Otherwise it hands each
     # temporary back to the system, and page faults can take longer than the arithmetic.
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
@@ -55,6 +59,10 @@ def room(device: torch.device, wanted: int) -> int:
     return wanted >> _halvings.get()
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
+
+
 def shrinking(work: Callable[P, T]) -> Callable[P, T]:
     """If the device runs out of memory, start `work` again with every chunk and tile inside it half as large."""
 
@@ -64,8 +72,10 @@ def shrinking(work: Callable[P, T]) -> Callable[P, T]:
             token = _halvings.set(halvings)
             try:
                 return work(*args, **kwargs)
-            except torch.OutOfMemoryError:
-                pass  # The traceback holds the tensors, so they are free only once this block is left.
+            except RuntimeError as error:
+                # The traceback holds the tensors, so they are free only once this block is left.
+                if not is_out_of_memory(error):
+                    raise
             finally:
                 _halvings.reset(token)
             torch.cuda.empty_cache()
@@ -115,14 +125,14 @@ class Linear:
 @contextmanager
 def strict_float32(device: torch.device) -> Iterator[None]:
     """Keep float32 products at full precision, whatever TF32 or autocast setting the caller has."""
-    backend = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = backend.fp32_precision
-    backend.fp32_precision = "ieee"
+    cuda, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = cuda.fp32_precision, cpu.fp32_precision
+    cuda.fp32_precision = cpu.fp32_precision = "ieee"
     try:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        backend.fp32_precision = before
+        cuda.fp32_precision, cpu.fp32_precision = before
 
 
 @contextmanager

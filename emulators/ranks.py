@@ -96,20 +96,27 @@ def _join(place: Place) -> None:
 
     if distributed.is_initialized():
         return
+    gpu = ""
     if gpus := torch.cuda.device_count():
         torch.cuda.set_device(place.local_rank % gpus)
+        gpu = str(torch.cuda.get_device_properties(place.local_rank % gpus).uuid)
     # Jobs that share a node need ports of their own.
     os.environ.setdefault("MASTER_PORT", str(15_000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10_000))
-    backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
     try:
-        distributed.init_process_group(backend, rank=place.rank, world_size=place.size, timeout=JOINING)
+        store, *_ = next(distributed.rendezvous("env://", place.rank, place.size, timeout=JOINING))
+        store = distributed.PrefixStore("emulators", store)
+        store.set(f"gpu{place.rank}", gpu)
+        # NCCL needs a GPU for each rank. The count here cannot tell, as Slurm may show each task only its own.
+        nccl = len({store.get(f"gpu{other}") for other in range(place.size)} - {b""}) == place.size
+        backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+        distributed.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=JOINING)
     except (distributed.DistError, ValueError) as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise EmulatorError(
             f"The {place.size} ranks could not meet at {address}. Check MASTER_ADDR and MASTER_PORT. "
             f"{str(error).splitlines()[0]}"
         ) from error
-    if not gpus:  # NCCL would wait here for ranks that have died.
+    if not nccl:  # NCCL would wait here for ranks that have died.
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
 

@@ -3,9 +3,11 @@
 import copy
 import inspect
 import json
+import os
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -21,6 +23,7 @@ from emulators.models import MODELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
 
+HERE = Path(__file__).parent
 RUNS = make_runs(300, noise=0.02)
 OBSERVED = pd.DataFrame({"name": ["y", "z"], "value": [1.0, 1.3], "sd": [0.1, 0.08]})
 LIMITS = pd.DataFrame({"name": ["y", "z"], "lower": [0.6, 0.8], "upper": [1.4, 1.8]})
@@ -190,7 +193,36 @@ def test_the_benchmark_needs_only_the_library(device, tmp_path):
     words = [ROOT / "benchmarks/gpu.py", "--small", "--device", device, "--json", "figures.json"]
     subprocess.run([sys.executable, "-c", script, *words], cwd=tmp_path, check=True)
     jobs = json.loads((tmp_path / "figures.json").read_text())["jobs"]
-    assert len(jobs) == 9 and all(job["rmse"] < 1 and job["plain_rmse"] < 1 for job in jobs if "rmse" in job)
+    assert len(jobs) == 19 and all(job["rmse"] < 1 and job["plain_rmse"] < 1 for job in jobs if "rmse" in job)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("way", ["set_float32_matmul_precision('high')", "backends.fp32_precision = 'tf32'"])
+def test_the_other_ways_to_switch_tf32_on(way):
+    """In a process of their own, since torch cannot undo them."""
+    subprocess.run(
+        [sys.executable, "-c", f"import torch; torch.{way}; import test_cuda; test_cuda.fit_and_match()"],
+        cwd=HERE,
+        check=True,
+    )
+
+
+@pytest.mark.cuda
+def test_two_ranks_can_share_one_gpu():
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    command = [sys.executable, *torchrun, "--rdzv-endpoint=127.0.0.1:0", __file__]
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    subprocess.run(
+        command, env=os.environ | {"CUDA_VISIBLE_DEVICES": first, "GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300
+    )
+
+
+def fit_and_match():
+    with em.together():
+        for model in ("gp", "mlp"):
+            emulator = fit_runs(RUNS, model, device="cuda")
+            assert emulator.device == torch.device("cuda", 0)
+            assert_close(*(ANALYSES["history_match"](one) for one in (emulator, moved(emulator, "cpu"))))
 
 
 @pytest.mark.cuda
@@ -205,3 +237,7 @@ def test_a_match_fits_in_the_memory_that_is_left():
         xr.testing.assert_equal(em.history_match(emulator, OBSERVED, 5_000_000, keep=0), expected)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+if __name__ == "__main__":
+    fit_and_match()

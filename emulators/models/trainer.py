@@ -1,4 +1,4 @@
-"""Running a Lightning module without touching the caller's terminal, folder or cluster job."""
+"""Running a Lightning module without touching the caller's terminal, folder, current GPU or cluster job."""
 
 import logging
 import warnings
@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from emulators import ranks
+from emulators.devices import strict_float32
 from emulators.errors import EmulatorError
 from emulators.models.logs import TENSORBOARD
 
@@ -56,11 +57,16 @@ def run_trainer(
     try:
         for logger in chatter:
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(), nullcontext() if shared else ranks.alone():
+        with (
+            warnings.catch_warnings(),
+            nullcontext() if shared else ranks.alone(),
+            strict_float32(device),  # Lightning also asks for the precision, in a way that fails once TF32 is set.
+            torch.cuda.device(device if device.type == "cuda" else -1),
+        ):
             warnings.filterwarnings("ignore", module=r"lightning\.")
             trainer = lightning.Trainer(
                 accelerator=device.type,
-                devices=[device.index or 0] if device.type == "cuda" else 1,
+                devices=[device.index] if device.type == "cuda" else 1,
                 num_nodes=ranks.size(),
                 strategy=DDPStrategy(broadcast_buffers=False) if ranks.size() > 1 else "auto",
                 plugins=[_Ranks()],

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from emulators.devices import is_out_of_memory
+from emulators.errors import EmulatorError
 from emulators.models.base import Fit, Predictor
 from emulators.models.nets.predictor import NetPredictor
 from emulators.models.nets.settings import Net
@@ -18,7 +20,15 @@ class MLP(Net, TableModel):
     def fit_table(self, table: Table) -> Fit:
         from emulators.models.nets.training import train
 
-        return train(self, table)
+        try:
+            return train(self, table)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        # Smaller batches would give another fit, so that choice is the user's.
+        raise EmulatorError(
+            "The device ran out of memory while training nets. Lower batch_size, width or members, or use device=cpu."
+        )
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
         return NetPredictor(self.activation, state)

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from emulators import ranks
-from emulators.devices import strict_float32
 from emulators.errors import CheckpointError
 from emulators.files import atomic
 from emulators.models.nets.members import Members, misfit
@@ -93,7 +92,7 @@ class NetModule(lightning.LightningModule):
             self._batches(), first * self.schedule.steps * ranks.size() + ranks.rank(), None, ranks.size()
         )
         self.saved = time.monotonic()
-        with progress(description, self.schedule.rounds) as self.on_round, strict_float32(device):
+        with progress(description, self.schedule.rounds) as self.on_round:
             rounds = range(first, self.schedule.rounds)
             run_trainer(self, rounds, device, self.table.problem.log_dir, precision="32-true", shared=True)
         # Lightning leaves it on the CPU. Unlike devices may have rounded their steps differently.
