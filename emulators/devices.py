@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -13,12 +13,13 @@ from torch import Tensor
 from emulators.errors import EmulatorError
 
 Device = str | torch.device
+Limits = tuple[float, float]
 P = ParamSpec("P")
 T = TypeVar("T")
 
 TEMPORARIES = 16
 """About how many tensors of a tile's size are alive at once."""
-MOST_HALVINGS = 12
+MOST_HALVINGS, MOST_GRAPHS = 12, 16
 OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED")
 """What torch's allocator and the CUDA runtime say, and what cuBLAS and cuSOLVER say."""
 _halvings = ContextVar("halvings", default=0)
@@ -102,24 +103,88 @@ class Linear:
         self,
         weight: Tensor,
         bias: Tensor | None = None,
-        clamp: tuple[float, float] | None = None,
+        clamp: Limits | None = None,
         activation: str | None = None,
     ):
         self.activation = activation
         self.shape, self.dtype, self.bias, self.clamp = weight.shape, weight.dtype, bias, clamp
-        packed = weight.is_cpu and weight.dtype != torch.float64 and torch.backends.mkldnn.is_available()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024) if packed else weight
+        packed = weight.is_cpu and weight.dtype != torch.float64 and _onednn_works()
+        self.weight = _packed(weight) if packed else weight
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.weight.is_mkldnn:
-            step = "hardtanh" if self.clamp else (self.activation or "none").replace("silu", "swish")
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, step, self.clamp or (), "")
+            return _onednn(x, self.weight, self.bias, self.clamp, self.activation)
+        return _finished(self.product(x), self.clamp, self.activation)
+
+    def product(self, x: Tensor) -> Tensor:
+        """Neither clamped nor activated. Only for weights that oneDNN has not taken."""
         product = x @ self.weight.mT
-        if self.bias is not None:
-            product += self.bias
-        if self.activation:
-            return getattr(torch.nn.functional, self.activation)(product)
-        return product.clamp_(*self.clamp) if self.clamp else product
+        return product if self.bias is None else product.add_(self.bias)
+
+
+def _finished(product: Tensor, clamp: Limits | None, activation: str | None) -> Tensor:
+    if activation:
+        return getattr(torch.nn.functional, activation)(product)
+    return product.clamp_(*clamp) if clamp else product
+
+
+def _packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
+
+
+def _onednn(x: Tensor, packed: Tensor, bias: Tensor | None, clamp: Limits | None, activation: str | None) -> Tensor:
+    step = "hardtanh" if clamp else (activation or "none").replace("silu", "swish")
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, step, clamp or (), "")
+
+
+@cache
+def _onednn_works() -> bool:
+    """Torch does not document its two operators, so they are tried once. Without MKL, as on ARM, they are not used."""
+    x = torch.linspace(-1, 1, 16, dtype=torch.float32, device="cpu").view(4, 4)
+    endings = [(None, None), ((0.0, 1.0), None), (None, "silu"), (None, "tanh"), (None, "relu")]
+    try:
+        with strict_float32(x.device):
+            return torch.backends.mkl.is_available() and all(
+                _onednn(x, _packed(x.T), x[0], *ending).allclose(_finished(x @ x + x[0], *ending), atol=1e-5)
+                for ending in endings
+            )
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+class GraphedStep:
+    """A step of many small kernels, which is recorded as a CUDA graph and then replayed in one launch.
+
+    `step` must update its state in place, and never wait for the GPU. It gets floats as tensors. There is a
+    graph for each set of shapes and of other arguments, from the second time that it comes.
+    """
+
+    def __init__(self, step: Callable[..., None], device: torch.device):
+        self.step, self.device = step, device
+        self.arguments: dict[tuple, list[Any]] = {}
+        self.graphs: dict[tuple, torch.cuda.CUDAGraph] = {}
+
+    def __call__(self, *given: Any, replay: bool = True) -> None:
+        key = tuple(float if isinstance(value, float) else getattr(value, "shape", value) for value in given)
+        if first := key not in self.arguments:
+            if len(self.arguments) == MOST_GRAPHS:
+                self.arguments, self.graphs = {}, {}
+            self.arguments[key] = [self._slot(value) for value in given]
+        for slot, value in zip(arguments := self.arguments[key], given, strict=True):
+            if isinstance(slot, Tensor):
+                slot.copy_(value) if isinstance(value, Tensor) else slot.fill_(value)
+        if first or not replay:
+            return self.step(*arguments)
+        if key not in self.graphs:
+            self.graphs[key] = graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device), capture_error_mode="thread_local"):
+                self.step(*arguments)
+        return self.graphs[key].replay()
+
+    def _slot(self, value: Any) -> Any:
+        if isinstance(value, float):
+            return torch.empty((), dtype=torch.float32, device=self.device)
+        return torch.empty_like(value) if isinstance(value, Tensor) else value
 
 
 @contextmanager

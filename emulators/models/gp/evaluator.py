@@ -164,7 +164,7 @@ class Evaluator:
         with strict_float32(x.device):
             for tile in self._tiles(x):
                 extended = extend(tile.to(self.dtype), metric)
-                centred = self.kernel.correlation(self.distances(extended), self.offset)
+                centred = self.kernel.correlations(self.distances, extended, self.offset)
                 lengths.append(extended[:, -2].double())
                 sums.append(readout(centred))
                 if depth:

@@ -1,28 +1,57 @@
-"""Stationary correlations as functions of squared distance.
+"""Covariance kernels: Matérn 5/2, Matérn 3/2 and the radial basis function.
 
-These element-wise passes are most of the cost of a predicted mean. So they overwrite their argument
-when no gradient is wanted, and distances are stretched to suit `exp2`, which is much faster than `exp`.
+Each is written first as its equation, which a GPU compiles as it stands. The forms after those are the same
+functions, in as few of torch's element-wise passes as can be, since those are most of the cost of a predicted mean.
+They overwrite their argument when no gradient is wanted, and take distances that are stretched to suit `exp2`, which
+is much faster than `exp`.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from emulators.devices import Linear
 from emulators.models.tracing import is_traced
 
 LN2 = math.log(2)
+COMPILING_BYTES = 2e11
+"""Over this much of a kernel's matrices, unfused passes on a GPU lose about the time that compiling takes."""
+_bytes_done: Counter[tuple] = Counter()
+
+Correlation = Callable[[Tensor, Tensor], Tensor]
+
+
+# Triton would look up an annotation that is not in quotes.
+def matern52(r2: "Tensor") -> "Tensor":
+    """(1 + √5 r + 5r²/3) exp(−√5 r), where r is the distance in length scales and `r2` is its square."""
+    t = (5 * r2).sqrt()
+    return (1 + t + 5 / 3 * r2) * (-t).exp()
+
+
+def matern32(r2: "Tensor") -> "Tensor":
+    """(1 + √3 r) exp(−√3 r)."""
+    t = (3 * r2).sqrt()
+    return (1 + t) * (-t).exp()
+
+
+def rbf(r2: "Tensor") -> "Tensor":
+    """exp(−r²/2)."""
+    return (-0.5 * r2).exp()
 
 
 class Kernel(NamedTuple):
-    """The functions take `s = stretch * r**2`, where `r` is the distance in length scales."""
+    """All functions but the `equation` take `s = stretch * r**2`."""
 
+    equation: Callable[[Tensor], Tensor]
     stretch: float
     limits: tuple[float, float]
     """`s` must be clamped to these. They change no correlation by 1e-20, and keep every step finite."""
-    correlation: Callable[[Tensor, Tensor], Tensor]
+    correlation: Correlation
     """(s, offset) -> k + offset. It may overwrite s."""
     slope: Callable[[Tensor, Tensor], Tensor]
     """(s, k) -> -2 dk/ds. It may overwrite s."""
@@ -30,6 +59,31 @@ class Kernel(NamedTuple):
     """s -> the first four derivatives of k, each short of a constant factor. It may overwrite s."""
     factors: tuple[float, float]
     """The n-th derivative's factor is the first of these times the second to the power n."""
+
+    def correlations(self, distances: Linear, rows: Tensor, offset: Tensor) -> Tensor:
+        """`correlation(distances(rows), offset)`. A GPU fuses its passes, once enough work has come to repay it."""
+        if rows.is_cuda and not (rows.requires_grad or is_traced()):
+            key = self, rows.dtype, rows.device
+            _bytes_done[key] += rows.nbytes // rows.shape[-1] * distances.shape[-2]
+            if _bytes_done[key] >= COMPILING_BYTES and (fused := _fused(*key)):
+                return fused(distances.product(rows), offset)
+        return self.correlation(distances(rows), offset)
+
+
+@cache
+def _fused(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> Correlation | None:
+    """The compiled equation, if Triton works here and it agrees with torch at probes to within rounding."""
+    s = torch.logspace(-8, 5, 3000, dtype=dtype, device=device).view(-1, 3)
+    s[0], offset = s.new_tensor([-1, 0, math.nan]), s.new_tensor([0, -0.5, -1])
+    expected = kernel.correlation(s.clamp(*kernel.limits), offset)
+    try:
+        from emulators.models.gp.fused import compile_correlation
+
+        fused = compile_correlation(kernel.equation, kernel.stretch, kernel.limits)
+        found = fused(s, offset)
+    except Exception:  # Triton may be absent, or lack a C compiler, or not know this GPU.
+        return None
+    return fused if found.allclose(expected, rtol=0, atol=6 * torch.finfo(dtype).eps, equal_nan=True) else None
 
 
 def _spare(tensor: Tensor) -> Tensor | None:
@@ -90,8 +144,10 @@ def _rbf_derivatives(s: Tensor) -> list[Tensor]:
 
 KERNELS = {
     "matern52": Kernel(
-        5 / LN2**2, (1e-30, 1e4), _matern52, _matern52_slope, _matern52_derivatives, (LN2**2 / 3, -LN2 / 2)
+        matern52, 5 / LN2**2, (1e-30, 1e4), _matern52, _matern52_slope, _matern52_derivatives, (LN2**2 / 3, -LN2 / 2)
     ),
-    "matern32": Kernel(3 / LN2**2, (1e-30, 1e4), _matern32, _matern32_slope, _matern32_derivatives, (LN2, -LN2 / 2)),
-    "rbf": Kernel(0.5 / LN2, (0.0, 100.0), _rbf, _rbf_slope, _rbf_derivatives, (1.0, -LN2)),
+    "matern32": Kernel(
+        matern32, 3 / LN2**2, (1e-30, 1e4), _matern32, _matern32_slope, _matern32_derivatives, (LN2, -LN2 / 2)
+    ),
+    "rbf": Kernel(rbf, 0.5 / LN2, (0.0, 100.0), _rbf, _rbf_slope, _rbf_derivatives, (1.0, -LN2)),
 }

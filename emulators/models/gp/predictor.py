@@ -88,8 +88,8 @@ class GPPredictor(Predictor):
 
     def _mean(self, posterior: Posterior, x: Tensor) -> tuple[Tensor, Tensor]:
         """The rows' correlations with the runs, and the mean that follows from them."""
-        s = Linear(posterior.anchors, clamp=self.kernel.limits)(extend(x, posterior.metric))
-        correlations = self.kernel.correlation(s, s.new_zeros(()))
+        distances = Linear(posterior.anchors, clamp=self.kernel.limits)
+        correlations = self.kernel.correlations(distances, extend(x, posterior.metric), x.new_zeros(()))
         return correlations, (correlations @ posterior.weights[..., None])[..., 0] + posterior.trend @ with_ones(x).T
 
     def leave_one_out(self) -> Moments:
