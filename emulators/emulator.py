@@ -13,26 +13,25 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from emulators.core.devices import Device, resolve_device, shrinking
+from emulators.core.files import PathLike
+from emulators.core.progress import progress
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.fields import Field, Layout, flatten, side_by_side
 from emulators.data.held_out import HeldOutErrors
+from emulators.data.io.table import tidy
 from emulators.data.names import refuse_repeats
 from emulators.data.observations import Observations, Observed, as_observations
-from emulators.data.rows import Rows, as_matrix
+from emulators.data.reading import Rows, as_matrix
 from emulators.data.space import Parameter, Space, SpaceLike, as_space
 from emulators.data.sums import WeightedSum, with_sums, without_sums
-from emulators.data.table import tidy
-from emulators.devices import Device, resolve_device, shrinking
 from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown, warn
-from emulators.files import PathLike
 from emulators.models import MODELS
+from emulators.models.auto import Blend
 from emulators.models.base import Choice, Moments, Predictor
-from emulators.models.blend import Blend
-from emulators.models.expansion import Expanded, reduced_outputs
-from emulators.models.function import FunctionPredictor
-from emulators.models.summed import Summed
-from emulators.models.transforms import Output
-from emulators.progress import progress
+from emulators.models.derived import Summed
+from emulators.models.principal_components import Expanded, reduced_outputs
+from emulators.models.scaling import Output
 
 MOST_FIELD_BYTES = 16e9
 
@@ -228,7 +227,7 @@ class Emulator:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically."""
-        from emulators.storage import save
+        from emulators.checkpoint.storage import save
 
         save(self, path)
 
@@ -312,6 +311,34 @@ def from_function(
     refuse_repeats(names, "Outputs")
     predictor = FunctionPredictor(function, len(names))
     return Emulator(predictor, as_space(space), [Output(name) for name in names], torch.device("cpu")).to(device)
+
+
+class FunctionPredictor(Predictor):
+    """The function returns its values, which are then exact, or a pair of mean and standard deviation."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor | Moments], outputs: int):
+        super().__init__()
+        self.function = function
+        self.outputs = outputs
+
+    def forward(self, x: Tensor) -> Moments:
+        # The copy protects the caller's rows from a function that works in place.
+        result = self.function(x.clone())
+        if isinstance(result, tuple):
+            mean, sd = result
+            return self._checked(mean, x), self._checked(sd, x) ** 2
+        mean = self._checked(result, x)
+        return mean, torch.zeros_like(mean)
+
+    def _checked(self, values: Tensor, x: Tensor) -> Tensor:
+        values = torch.as_tensor(values, dtype=x.dtype, device=x.device)
+        values = values[:, None] if values.ndim == 1 else values
+        if values.shape != (len(x), self.outputs):
+            raise EmulatorError(
+                f"The function must return shape (rows, outputs), here {(len(x), self.outputs)}, "
+                f"but returned {tuple(values.shape)}."
+            )
+        return values
 
 
 def as_limits(emulator: Emulator, limits: Observations | Observed) -> Observations:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from emulators.calibration.marginals import WIDEST
 from emulators.calibration.sampler import CHAINS, Sampler
-from emulators.data.covariances import Covariance, read_covariance
+from emulators.core.types import Floats
 from emulators.data.names import Names, by_name, select
 from emulators.data.space import Space
-from emulators.data.table import Floats
+from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.errors import EmulatorError, check_number
 
 USUAL_SD = 0.4
@@ -31,11 +31,11 @@ class Prior:
         self,
         whole: Space,
         device: torch.device,
-        inputs: Names | None,
-        fixed: Mapping[str, float] | None,
-        mean: Mapping[str, float] | None,
-        sd: Mapping[str, float] | None,
-        covariance: Covariance | None,
+        inputs: Names | None = None,
+        fixed: Mapping[str, float] | None = None,
+        mean: Mapping[str, float] | None = None,
+        sd: Mapping[str, float] | None = None,
+        covariance: Covariance | None = None,
     ):
         self.held = _held(whole, inputs, fixed)
         if len(self.held) == len(whole):

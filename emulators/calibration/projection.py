@@ -1,9 +1,16 @@
-"""Constrained projections: any output, before and after the observations. docs/projection.md has the method."""
+"""Constrained projections: any output before and after the observations, with the emulator's errors given them.
 
+A draw starts as one held-out run's errors. Its misfit to the observations is then regressed out, which is to say that
+other runs' errors are mixed in. Each run is scaled as if the regression had not seen it.
+"""
+
+import inspect
+import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,26 +19,75 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.calibration import laplace
-from emulators.calibration.cautions import rejected_misfit
-from emulators.calibration.conditioning import condition
-from emulators.calibration.cost import Cost
-from emulators.calibration.covariance import Errors
-from emulators.calibration.emulated import EmulatedTarget
-from emulators.calibration.fits import among_points, fit_with_errors
+from emulators.calibration.calibrate import AMBIGUITIES, Calibrated, calibrate, is_checked, rejected_misfit, target_of
+from emulators.calibration.cost import Cost, Errors, MisfitCovariance
 from emulators.calibration.marginals import LEVELS
 from emulators.calibration.parameter_sets import STAGES, some_sets, space_of
+from emulators.calibration.posterior import among_points, fit_with_errors
 from emulators.calibration.priors import Prior
-from emulators.calibration.simulated import SimulatedTarget
-from emulators.calibration.targets import Target
-from emulators.calibration.variational import Calibrated, Options, cost_of, is_checked, solve, target_of
+from emulators.calibration.targets import EmulatedTarget, SimulatedTarget
+from emulators.core.devices import numpy_on_one_thread
+from emulators.core.types import Floats
 from emulators.data.names import Names, observed_coordinate, select
 from emulators.data.space import Space
-from emulators.data.table import Floats
-from emulators.devices import numpy_on_one_thread
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, listing, warn
-from emulators.matching.learned import FEWEST_POINTS
-from emulators.validation.draws import runs_at
+from emulators.history_matching.induced_constraints import FEWEST_POINTS
+from emulators.validation.error_model import emulator_errors, moments_at, runs_at, within_bounds
+
+
+@dataclass(frozen=True)
+class Conditioned:
+    target: EmulatedTarget
+    mix: Tensor
+    """(draws, rows of the target's `shared`): how much of each held-out run's errors a draw has."""
+    own: Tensor
+    """(draws, values): the rest of each observed value's error, in its own units."""
+    random: torch.Generator
+
+    def runs_at(self, site: int, x: Tensor, columns: np.ndarray) -> Tensor:
+        """(draws, columns): what the simulator might give at the draws' parameters, given the observations."""
+        part = self.target.parts[site]
+        mean, variance = moments_at(part.emulator, x, columns)
+        block, runs = self.target.held_out_runs.get(site, (slice(0), None))
+        errors, _ = emulator_errors([(part.emulator, columns)], runs)
+        own = torch.randn(mean.shape, generator=self.random).to(mean) * errors.unseen.sqrt().to(mean) * variance.sqrt()
+        _, here, there = np.intersect1d(columns, part.columns, return_indices=True)
+        own[:, here.tolist()] = self.own[:, self.target.rows(site)[there].tolist()]
+        if runs is not None:
+            own += self.mix[:, block] @ errors.patterns.to(mean) * variance.sqrt()
+        return within_bounds(part.emulator, columns, mean + own)
+
+
+def condition(cost: Cost, target: EmulatedTarget, errors: Errors, x: Tensor, seed: int) -> Conditioned:
+    """One draw at each row of `x`, which are samples of the posterior in the parameters' own units."""
+    random, tensor = torch.Generator().manual_seed(seed + 1), cost.prior.tensor
+    usual = target.predict(x[:: 1 + len(x) // 50, None]).variance.nanmean(dim=0).cpu().numpy()
+    errors = errors._replace(reference=usual, inflation=np.ones(len(target.values)))
+    # The independent variance acts as the regression's ridge, of which few values beside many runs need little.
+    lighter, share = copy(target), min(1, len(target.values) / max(1, len(target.shared)))
+    lighter.independent = target.unseen + share * (target.independent - target.unseen)
+    covariance = MisfitCovariance(lighter, cost.fits, cost.stated, errors, cost.matrices)
+
+    mix = x.new_zeros(len(x), len(target.shared))
+    for start, stop in sorted({(block.start, block.stop) for block, _ in target.held_out_runs.values()}):
+        turn = torch.randperm(len(x), generator=random).to(x.device)[:, None]
+        mix.scatter_(1, start + turn // 2 % (stop - start), (2 * (turn % 2) - 1).to(x) * (stop - start) ** 0.5)
+    observed, shared, unseen = tensor(cost.observed), tensor(target.shared), tensor(np.sqrt(target.unseen))
+    owns = []
+    for rows in torch.arange(len(x), device=x.device).split(max(16, 2**20 // len(observed))):
+        mean, variance = target.predict(x[rows, None])
+        amplitude, sd = covariance.amplitude(variance[None]), variance.sqrt()
+        stretch = covariance.stretch(variance[None], amplitude).sqrt()
+        first = mix[rows] / (1 - covariance.leverage(amplitude)[0])
+        normal = torch.randn(len(rows), 2, len(observed), generator=random).to(mean).transpose(0, 1)
+        own = sd * unseen * normal[0]
+        drawn = mean + first @ shared * sd + own + covariance.observation_errors(normal[1:])
+        pull = covariance.solve((observed - drawn) / stretch, amplitude)
+        mix[rows] = first + (amplitude.sqrt() * pull @ covariance.errors.mT)[0]
+        owns.append((own + stretch * covariance.own * pull)[0])
+    return Conditioned(target, mix, torch.cat(owns), random)
+
 
 DRAWS, FEWEST_DRAWS, MOST_VALUES = 4000, 500, 2**23
 """There are fewer draws where they would hold more than so many values of the observed or simulated streams."""
@@ -50,7 +106,7 @@ def project(
     outputs: Names | None = None,
     *,
     result: xr.Dataset | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> xr.Dataset:
     """Constrained projection: the quantiles of outputs, observed or not, before and after the observations.
 
@@ -58,13 +114,20 @@ def project(
     observed and a projected output share cancels.
 
     Args:
-        model: An emulator or a simulator, as for `calibrate`; likewise `observations` and the options.
+        model: An emulator or a simulator, as for `calibrate`.
+        observations: As for `calibrate`.
         outputs: Names or patterns of scalars, series, maps or derived outputs. By default, all.
         result: Of `calibrate`, `history_match` or `sample_nroy` on these observations. By default, it calibrates.
+        **options: Keywords of `calibrate`. A result has settled all but `observation_covariance`, `streams`, `sd`,
+            `errors` and `seed`.
 
     Returns:
-        A variable for each output, over `stage` (`prior`, `constrained`), `level` and its own dimensions. For a
-        simulator, that is `row`: every row of the observations' table, with or without a value.
+        A Dataset with a variable for each output, over `stage` (`prior`, `constrained`), `level` and its own
+        dimensions. For a simulator, that is `row`: every row of the observations' table, with or without a value.
+
+    Raises:
+        DataError: If an output is unknown, or `result` was made with other observations or another emulator.
+        EmulatorError: If an option does not go with `result`, and wherever `calibrate` raises it.
 
     Example:
         >>> model = em.from_function(lambda x: x * x.new_tensor([1, 10]), {"a": (0, 1)}, ["past", "future"])
@@ -72,31 +135,41 @@ def project(
         >>> bands["future"].sel(stage="constrained", level=[0.05, 0.95]).round(1).values.tolist()
         [4.5, 5.5]
     """
+    for key in options:
+        check_choice("option", key, inspect.signature(calibrate).parameters)
+        if result is not None and key not in WITH_RESULT:
+            raise EmulatorError(f"{key} does not go with a result, which has its own parameters and prior.")
+    space = options.get("space") if result is None else _space_for(model, result)
+    target = target_of(model, observations, space, options.get("streams"), options.get("sd"))
+    names = target.outputs if outputs is None else select(outputs, target.outputs, "output")
     if result is None:
-        cost = cost_of(model, observations, options)
-        _chosen(cost.target, outputs)
-        return _bands(cost, solve(cost, {"each_site": False} | options, for_outputs=True), outputs, options)
-    if others := [key for key in options if key not in WITH_RESULT]:
-        check_choice("option", others[0], Options.__annotations__)
-        raise EmulatorError(f"{others[0]} does not go with a result, which has its own parameters and prior.")
-    space = space_of(result)
-    if isinstance(first := next(iter(model.values()), None) if isinstance(model, Mapping) else model, Emulator):
-        if missing := [name for name in first.inputs if name not in space]:
-            raise DataError(f"That result has no values of {listing(missing)}, which the emulator needs.")
-        space = space.select(first.inputs)
-    target = target_of(model, observations, options | {"space": space})
-    # Switches vary among a match's points, like any other parameter.
-    space = Space(replace(one, scale="linear") if one.scale == "switch" else one for one in target.space)
-    prior = Prior(space, target.device, None, None, None, {"*": np.inf}, None)
-    return _bands(Cost(target, prior, options.get("observation_covariance")), result, outputs, options)
+        options.setdefault("each_site", False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", AMBIGUITIES)
+            result = calibrate(target, **options)
+        space = space_of(result).select(target.space.names)
+    else:  # Switches vary among a match's points, like any other parameter.
+        space = Space(replace(p, scale="linear") if p.scale == "switch" else p for p in target.space)
+    cost = Cost(target, Prior(space, target.device, sd={"*": np.inf}), options.get("observation_covariance"))
+    checked = is_checked(cost, options.get("errors", "checked"))
+    return _bands(cost, result, names, checked, check_count("seed", options.get("seed", 0), 0))
+
+
+def _space_for(model: Calibrated, result: xr.Dataset) -> Space:
+    """The result's ranges of the parameters that the model takes."""
+    space, first = space_of(result), next(iter(model.values()), None) if isinstance(model, Mapping) else model
+    if not isinstance(first, Emulator):
+        return space
+    if missing := [name for name in first.inputs if name not in space]:
+        raise DataError(f"That result has no values of {listing(missing)}, which the emulator needs.")
+    return space.select(first.inputs)
 
 
 @torch.no_grad()
 @numpy_on_one_thread()
-def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: Options) -> xr.Dataset:
+def _bands(cost: Cost, result: xr.Dataset, names: list[str], checked: bool, seed: int) -> xr.Dataset:
     """The projection, from the result of a calibration or a match on the observations of `cost`."""
-    target, names = cost.target, _chosen(cost.target, outputs)
-    seed = check_count("seed", options.get("seed", 0), 0)
+    target = cost.target
     size = len(names) * target.table.sizes["row"] if isinstance(target, SimulatedTarget) else len(target.values)
     draws = int(np.clip(MOST_VALUES // size, FEWEST_DRAWS, DRAWS))
 
@@ -105,7 +178,7 @@ def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: Optio
 
     if "points" in result:
         _check_match(cost, result)
-        after, errors = _weighed(cost, sets("constrained", WEIGHED), draws, is_checked(cost, options))
+        after, errors = _weighed(cost, sets("constrained", WEIGHED), draws, checked)
     else:
         after, errors = sets("constrained", draws), None
     x = cost.prior.tensor(sets("prior", draws)), cost.prior.tensor(after)
@@ -121,12 +194,6 @@ def _bands(cost: Cost, result: xr.Dataset, outputs: Names | None, options: Optio
     attrs = {"section": "projection", "predicted_by": target.kind}
     attrs["source"] = "history match" if "points" in result else "calibration"
     return xr.Dataset(variables, {"stage": list(STAGES), "level": list(LEVELS)}, attrs)
-
-
-def _chosen(target: Target, outputs: Names | None) -> list[str]:
-    if outputs is None:
-        return target.outputs
-    return select([outputs] if isinstance(outputs, str) else outputs, target.outputs, "output")
 
 
 def _weighed(cost: Cost, x: Floats, draws: int, checked: bool) -> tuple[Floats, Errors]:

@@ -1,10 +1,11 @@
-"""What is calibrated against: one list of observed values, and a model that predicts each of them."""
+"""Calibration targets: one list of observed values, and the simulator or the emulators that predict them."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,8 +13,26 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from emulators.data.space import Space
-from emulators.data.table import Floats
+from emulators.core.types import Floats
+from emulators.data.alignment import aligned
+from emulators.data.io.table import tidy
+from emulators.data.names import Names
+from emulators.data.observed_series import Sd, SeriesSource, read_series
+from emulators.data.space import Space, SpaceLike, as_space
+from emulators.emulator import Emulator, RangeWatch
+from emulators.errors import DataError, EmulatorError, check_type, listing
+from emulators.history_matching.failures import Collapse
+from emulators.history_matching.implausibility import Criterion
+from emulators.history_matching.terms import Terms, joined
+from emulators.models.base import Moments
+from emulators.models.trees.predictor import Trees
+from emulators.simulators.sites import FLUX_SPACE, STREAMS, Sites
+from emulators.validation.cross_validation import held_out_errors
+from emulators.validation.error_model import emulator_errors
+
+FEWEST_VALUES = 8
+"""From which to judge a correlation."""
+NUMBER = re.compile(r"[0-9]+")
 
 
 class Predicted(NamedTuple):
@@ -99,3 +118,280 @@ class Target(ABC):
     def check_range(self, x: Tensor) -> None:
         """Warn if a parameter set (1, parameters) is one that the model knows nothing of."""
         return
+
+
+Simulator: TypeAlias = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+"""From a tensor (runs, 1) for each parameter, to a tensor (runs, rows of the table) for each stream."""
+
+
+class SimulatedTarget(Target):
+    """Its `values` have the further column `row`, which is each value's row of `table`."""
+
+    kind = "simulator"
+    table: xr.Dataset
+    """Over `row`, observed or not, with the coordinate `site`, and `time` if the rows have one."""
+
+    def __init__(
+        self,
+        simulator: Simulator | Sites,
+        observations: SeriesSource | None,
+        space: SpaceLike | None,
+        streams: Names | None,
+        sd: Sd,
+    ):
+        self._simulator = simulator
+        if isinstance(simulator, Sites):
+            if observations is not None:
+                raise EmulatorError("Sites holds its own observations. Leave them out.")
+            observations = simulator.months
+            space = FLUX_SPACE if space is None else FLUX_SPACE.updated(as_space(space))
+        if observations is None or space is None:
+            raise EmulatorError("A simulator needs a table of observations, and its parameters' ranges as space.")
+        self.space = as_space(space)
+        self.streams = {}  # One run tells which there are.
+        middle = torch.tensor((self.space.lower + self.space.upper) / 2)
+        self.table, steps, values, units = read_series(
+            observations, list(self._simulate(middle[None, None])), streams, sd
+        )
+        self.streams = {name: STREAMS[name] for name in units} if isinstance(simulator, Sites) else units
+        self._rows = self.table.sizes["row"]
+        self.outputs = list(self.simulate_all(middle[None]))
+
+        rows, names = values["row"].to_numpy(), list(units)
+        site, found = pd.factorize(self.table["site"].to_numpy()[rows], sort=True)
+        labels = [f"{names[stream]}[{row}]" for stream, row in zip(values["stream"], rows, strict=True)]
+        self.values, self.sites = values.assign(site=site, label=labels, weight=1.0), found.tolist()
+        self._columns = torch.tensor(values["stream"].to_numpy() * self._rows + rows)
+        self._site = torch.tensor(site)
+
+        fitted, steps = self.values[~self.values["held_out"]], steps[rows]
+        self.series = [
+            Series(own, steps[own], (int(steps[own].max()) + 1,))
+            for own in map(np.asarray, fitted.groupby(["site", "stream"]).groups.values())
+        ]
+
+    def predict(self, x: Tensor) -> Predicted:
+        streams = self._simulate(x)
+        mean = torch.cat([streams[name] for name in self.streams], dim=-1).double()
+        if len(mean) == len(x):
+            mean = mean[:, self._columns]
+        else:  # Each site's parameters were run everywhere.
+            mean = mean.unflatten(0, x.shape[:2])[:, self._site, self._columns]
+        return Predicted(mean, mean.new_zeros(1, mean.shape[1]))
+
+    def simulate_all(self, x: Tensor) -> dict[str, Tensor]:
+        """Every stream, fitted or not, at every row of `table`: (runs, rows), from x (runs, parameters) in own units.
+
+        What the simulator returns in another shape, such as one number a run, is no stream, and is left out.
+        """
+        shapes = {(len(x), self._rows), (1, self._rows), (self._rows,)}
+        return {
+            name: values.double().expand(len(x), -1)
+            for name, values in self._simulate(x[:, None]).items()
+            if isinstance(values, Tensor) and values.shape in shapes
+        }
+
+    def _simulate(self, x: Tensor) -> Mapping[str, Tensor]:
+        if isinstance(self._simulator, Sites):
+            return self._simulator.simulate(dict(zip(self.space.names, x.unbind(-1), strict=True)))
+        x = x.flatten(0, 1)
+        try:
+            streams = self._simulator({name: x[:, [i]] for i, name in enumerate(self.space.names)})
+        except Exception as error:
+            raise EmulatorError(
+                f"The simulator raised {type(error).__name__}: {error}. It is given a tensor (runs, 1) for each of "
+                f"{listing(self.space.names)}."
+            ) from error
+        if not isinstance(streams, Mapping):
+            raise EmulatorError(
+                "A simulator returns a tensor for each stream, by name. Wrap a function of one tensor in from_function."
+            )
+        streams = {name: torch.tensor(one) if isinstance(one, np.ndarray) else one for name, one in streams.items()}
+        for name in self.streams:
+            if not isinstance(values := streams[name], Tensor) or values.shape != (len(x), self._rows):
+                found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+                raise EmulatorError(
+                    f"The simulator must give {name!r} as a tensor (runs, rows of the table), here "
+                    f"{(len(x), self._rows)}, not {found}."
+                )
+        return streams
+
+
+class EmulatedTarget(Target):
+    kind = "emulator"
+    held_out_runs: dict[int, tuple[slice, np.ndarray | None]]
+    """For each site whose emulator has any: their rows of `shared`, and their places among the emulator's."""
+
+    def __init__(self, emulators: Emulator | Mapping[str, Emulator], observations: Any, space: SpaceLike | None):
+        pairs = _by_site(emulators, observations)
+        first = next(iter(pairs.values()))[0]
+        self.space = first.space if space is None else first.space.updated(as_space(space))
+        self.device = first.device
+        self.sites = list(pairs)
+        self.smooth = not any(isinstance(part, Trees) for one, _ in pairs.values() for part in one.predictor.modules())
+        self.parts = [_Site(*pair, self.space) for pair in pairs.values()]
+        self.streams = {name: part.emulator.units[name] for part in self.parts for name in part.names}
+        self.outputs = list(dict.fromkeys(name for part in self.parts for name in part.emulator.outputs))
+        frames = [part.values.assign(site=i) for i, part in enumerate(self.parts)]
+        self.values = pd.concat(frames, ignore_index=True).assign(held_out=False)
+        self.values["stream"] = pd.Index(list(self.streams)).get_indexer(self.values["stream"])
+        self.linear = self.parts[0].linear_cells() if len(self.parts) == 1 else None
+        self.series = []
+        for i, part in enumerate(self.parts):
+            self.series += _scalar_series(part.emulator, part.names[: part.scalars], self.rows(i))
+            for term in part.terms:
+                field = part.emulator.fields[term.name]
+                self.series.append(Series(self.rows(i, term.name), field.cells[term.cells], field.grid.shape))
+        self.collapses = any(part.collapse for part in self.parts)
+        self._take_errors()
+
+    def predict(self, x: Tensor) -> Predicted:
+        parts = [
+            part.predict(own) for part, own in zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
+        ]
+        return Predicted(*map(joined, zip(*parts, strict=True)))
+
+    def collapse_chance(self, x: Tensor) -> Tensor:
+        pairs = zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
+        return torch.stack(
+            [part.collapse.probability(own[:, part.inputs]) if part.collapse else 0 * own[:, 0] for part, own in pairs],
+            dim=1,
+        )
+
+    def _take_errors(self) -> None:
+        """Sites whose emulators were fitted to the same runs share their errors, as one emulator's outputs do."""
+        groups: dict[bytes, list[int]] = {}
+        for i, part in enumerate(self.parts):
+            if held_out := held_out_errors(part.emulator):
+                groups.setdefault(held_out.x.tobytes(), []).append(i)
+        self.independent, self.unseen, self.held_out_runs = np.ones(len(self.values)), np.ones(len(self.values)), {}
+        for sites in groups.values():
+            rows = np.concatenate([self.rows(i) for i in sites])
+            errors, runs = emulator_errors([(self.parts[i].emulator, self.parts[i].columns) for i in sites])
+            block = np.zeros((len(errors), len(self.values)))
+            block[:, rows] = errors.patterns.numpy()
+            self.held_out_runs |= dict.fromkeys(sites, (slice(len(self.shared), len(self.shared) + len(errors)), runs))
+            self.shared = np.vstack([self.shared, block])
+            self.unseen[rows] = errors.unseen.numpy()
+            self.independent[rows] = self.unseen[rows] + errors.ridge()
+
+    def fields(self, columns: pd.DataFrame) -> dict[str, xr.Dataset]:
+        found = {}
+        for i, part in enumerate(self.parts):
+            for term in part.terms:
+                field = part.emulator.fields[term.name]
+                cells = np.full((columns.shape[1], len(field)), np.nan)
+                cells[:, term.cells] = columns.iloc[self.rows(i, term.name)].to_numpy().T
+                maps = (field.fold(row).assign_attrs(units=self.streams[term.name]) for row in cells)
+                name = term.name if len(self.sites) == 1 else f"{term.name} at {self.sites[i]}"
+                found[name] = xr.Dataset(dict(zip(columns, maps, strict=True)))
+        return found
+
+    def at_values(self, run: xr.Dataset, what: str) -> np.ndarray:
+        """One run's outputs, in the order of `values`."""
+        if len(self.parts) > 1:
+            raise EmulatorError(f"{what} is for one site.")
+        (part,) = self.parts
+        found = np.empty(len(self.values))
+        cells = {term.name: part.emulator.fields[term.name].cells[term.cells] for term in part.terms}
+        for name in part.names:
+            if name not in run or (name not in cells and run[name].size > 1):
+                raise DataError(f"{what} needs a variable {name!r}, like that of the emulator.")
+            part.emulator.positions([name], [str(run[name].attrs.get("units", ""))])
+            own = (
+                aligned(run[name], part.emulator.fields[name].grid, what, "the emulator")
+                if name in cells
+                else run[name]
+            )
+            found[self.rows(0, name)] = own.to_numpy().ravel()[cells.get(name, 0)]
+        if not np.isfinite(found).all():
+            raise DataError(f"{what} lacks {listing(self.values['label'][~np.isfinite(found)], 3)}.")
+        return found
+
+    def check_range(self, x: Tensor) -> None:
+        for part in self.parts:
+            watch = RangeWatch(part.emulator)
+            watch.see(x[:, part.inputs])
+            watch.warn()
+
+    def rows(self, site: int, stream: str | None = None) -> np.ndarray:
+        """Where a site's values, or those of one of its streams, lie among them all."""
+        chosen = True if stream is None else self.values["stream"] == list(self.streams).index(stream)
+        return np.flatnonzero((self.values["site"] == site) & chosen)
+
+
+class _Site:
+    def __init__(self, emulator: Emulator, observations: Any, space: Space):
+        if differing := sorted(set(emulator.inputs) ^ set(space.names)):
+            raise DataError(f"Every site's emulator needs the same inputs, and only some have {listing(differing)}.")
+        # A history match lines the observations up with the outputs in the same way. Its cutoff has no part here.
+        criterion = Criterion.implausibility(emulator, observations, 3, 1)
+        self.lined_up = Terms(emulator, criterion, pooled=False)
+        self.emulator, self.terms, self.scalars = emulator, criterion.fields, len(criterion.outputs)
+        self.columns, self.names = self.lined_up.cells, criterion.observations.names
+        self.inputs = [space.names.index(name) for name in emulator.inputs]
+        self.predictor = emulator.reduced.predictor.selected(self.lined_up.columns)
+        collapse = Collapse.of(self.lined_up, 0.05)
+        self.collapse = collapse.model if collapse and collapse.ruled_out else None
+        scalars = criterion.observations.to_frame().iloc[: self.scalars]
+        frames = [
+            scalars.rename(columns={"name": "stream", "value": "observed"}).assign(label=scalars["name"], weight=1.0)
+        ]
+        for term in self.terms:
+            weight = emulator.fields[term.name].weights[term.cells]
+            columns = {"observed": term.observed, "sd": term.sd, "discrepancy": term.discrepancy, "label": term.labels}
+            frames.append(pd.DataFrame(columns | {"stream": term.name, "weight": weight / weight.mean()}))
+        self.values = pd.concat(frames)[["stream", "label", "observed", "sd", "discrepancy", "weight"]]
+
+    def linear_cells(self) -> LinearCells | None:
+        bases = [term.basis for term in self.terms]
+        if not bases or not all(basis.linear for basis in bases):
+            return None
+        return LinearCells(
+            torch.cat([basis.centre for basis in bases]),
+            torch.block_diag(*(basis.loadings for basis in bases)),
+            torch.cat([basis.residual for basis in bases]),
+            torch.block_diag(*(basis.squares for basis in bases)),
+            self.reduced,
+        )
+
+    def reduced(self, x: Tensor) -> Moments:
+        return self.predictor.in_chunks(x[:, self.inputs])
+
+    def predict(self, x: Tensor) -> Moments:
+        return self.lined_up.moments(*self.reduced(x)) if self.terms else self.reduced(x)
+
+
+def _scalar_series(emulator: Emulator, names: list[str], rows: np.ndarray) -> list[Series]:
+    """Scalars whose names differ only in numbers lie in the order of those. The rest lie in the emulator's order."""
+    families: dict[str, list[str]] = {}
+    for name in emulator.outputs:
+        families.setdefault(NUMBER.sub("#", name), []).append(name)
+    observed, rest, series = dict(zip(names, rows, strict=False)), [], []
+    for stem, family in families.items():
+        family.sort(key=lambda name: [int(number) for number in NUMBER.findall(name)])
+        if len(cells := [i for i, name in enumerate(family) if name in observed]) >= FEWEST_VALUES:
+            own = np.array([observed[family[i]] for i in cells])
+            series.append(Series(own, np.array(cells), (len(family),), stem))
+        else:
+            rest += [observed[family[i]] for i in cells]
+    return [*series, Series(np.array(rest), np.arange(len(rest)), (len(rest),), "")] if rest else series
+
+
+def _by_site(emulators: Emulator | Mapping[str, Emulator], observations: Any) -> dict[str, tuple[Emulator, Any]]:
+    if observations is None:
+        raise EmulatorError("Give the observations to calibrate against.")
+    # A mapping may also be a table's columns, whose values are no tables themselves.
+    by_site = (
+        isinstance(observations, Mapping) and not isinstance(observations, xr.Dataset) and "name" not in observations
+    )
+    if isinstance(emulators, Emulator):
+        if not by_site:
+            return {"": (emulators, observations)}
+        emulators = dict.fromkeys(observations, emulators)
+    if not (by_site and emulators and set(emulators) == set(observations)):
+        raise EmulatorError(f"Give observations for each site that has an emulator, by name: {listing(emulators)}.")
+    return {
+        tidy(site): (check_type(f"The emulator of {site!r}", emulator, Emulator), observations[site])
+        for site, emulator in emulators.items()
+    }

@@ -9,10 +9,11 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
+from emulators.data.folds import assign_folds
 from emulators.errors import check_count, check_number
 from emulators.models.base import Moments, Predictor
-from emulators.models.separate import Learned, Part, Separate
-from emulators.models.table import Table
+from emulators.models.per_output import Learned, Placed, Regressor, joined_buffers
+from emulators.models.table import TrainingTable
 
 PENALTIES = np.logspace(0, -3, 100)
 """The lasso's choices, as shares of the least penalty that leaves no input. They are those of `LassoCV`."""
@@ -37,7 +38,9 @@ class LinearPredictor(Predictor):
 
 
 @dataclass(frozen=True)
-class Linear(Separate):
+class LinearModel(Regressor):
+    """A plane for each output. A subclass says only how its coefficients are found."""
+
     @abstractmethod
     def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
         """Slopes and an intercept, for standardised inputs and a centred output."""
@@ -60,23 +63,23 @@ class Linear(Separate):
         intercept = y.mean() + offset - centre @ slopes
         return Learned(lambda rows: rows @ slopes + intercept, np.abs(standard), (slopes, intercept))
 
-    def freeze(self, parts: Sequence[Part], table: Table, variance: Tensor) -> Predictor:
-        weights = np.zeros((table.problem.x.shape[1] + 1, len(parts)))
-        for i, part in enumerate(parts):
-            slopes, intercept = part.learned.state
-            weights[part.inputs, i] = slopes * part.scale
-            weights[-1, i] = intercept * part.scale + part.centre
-        placed = table.placed(variance.new_tensor(weights))
-        return LinearPredictor(
-            slopes=placed[:-1].clone(), intercept=placed[-1].clone(), variance=table.placed(variance)
-        )
+    def freeze(self, learned: Learned, table: TrainingTable, variance: Tensor) -> Predictor:
+        slopes, intercept = (variance.new_tensor(part)[..., None] * table.y_scale for part in learned.state)
+        slopes = variance.new_zeros(table.problem.x.shape[1], 1).index_copy_(0, table.inputs, slopes)
+        state = {"slopes": slopes, "intercept": intercept + table.y_centre, "variance": variance}
+        return LinearPredictor(**{name: table.placed(values) for name, values in state.items()})
+
+    def joined(self, predictors: Sequence[Predictor], placed: Placed) -> Predictor:
+        return LinearPredictor(**joined_buffers(predictors, ("slopes", "intercept", "variance"), placed))
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
         return LinearPredictor(**state)
 
 
 @dataclass(frozen=True)
-class Lasso(Linear):
+class Lasso(LinearModel):
+    """The lasso: least squares with an L1 penalty."""
+
     ranges: ClassVar[Mapping[str, tuple | list]] = {"alpha": (1e-4, 1.0, "log")}
 
     alpha: float | None = None
@@ -96,7 +99,7 @@ class Lasso(Linear):
         """As `LassoCV`, but each fold's solutions are read off its exact path, in a fraction of the time."""
         alphas = PENALTIES * np.abs(y @ x).max() / len(y)
         errors = np.zeros(len(alphas))
-        fold = np.arange(len(y)) % self.folds
+        fold = assign_folds(np.arange(len(y)), self.folds)
         for i in range(min(self.folds, len(y))):
             held = fold == i
             x_mean, y_mean = x[~held].mean(axis=0), y[~held].mean()
@@ -115,7 +118,9 @@ def _lasso_path(x: np.ndarray, y: np.ndarray, alphas: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class SVM(Linear):
+class SVM(LinearModel):
+    """Support vector regression with a linear kernel."""
+
     ranges: ClassVar[Mapping[str, tuple | list]] = {"c": (1e-3, 100.0, "log"), "epsilon": (1e-3, 1.0, "log")}
 
     c: float = 1.0
@@ -135,8 +140,8 @@ class SVM(Linear):
 
 
 @dataclass(frozen=True)
-class BayesianRidge(Linear):
-    """The L2 penalty and the noise maximise the evidence."""
+class BayesianRidge(LinearModel):
+    """Bayesian ridge regression: the L2 penalty and the noise maximise the evidence."""
 
     ranges: ClassVar[Mapping[str, tuple | list]] = {"prior": (1e-8, 10.0, "log")}
 

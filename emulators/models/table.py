@@ -1,4 +1,4 @@
-"""The rows as nets and forests take them: in an order of their own, and divided into folds.
+"""The training table of every model but the GP: rows in a canonical order and in folds, and variance calibration.
 
 These models draw random numbers by position, and a net magnifies rounding. So rows and columns are sorted
 by their contents, and values are rounded. Other units or another order then give the very same fit.
@@ -6,13 +6,16 @@ by their contents, and values are rounded. Other units or another order then giv
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.data.splits import assign_folds
+from emulators.data.folds import assign_folds
 from emulators.models.base import Fit, HeldOut, Model, Moments, Predictor, Problem
 
 FOLDS = 5
@@ -25,10 +28,15 @@ KEPT = -1
 """The fold of rows that are never held out."""
 STEPS = 2.0**16
 """To a standard deviation."""
+PRIOR_ROWS = 20
+"""How strongly the terms of a variance are drawn to equal shares, so that none vanishes by chance."""
+ENOUGH_ERRORS = 10
 _TILE = 32_768
 
+_Array = TypeVar("_Array", np.ndarray, Tensor)
 
-class Table:
+
+class TrainingTable:
     """Only the inputs and outputs that vary. `x` and `y` are standardised on the training rows, as float32."""
 
     def __init__(self, problem: Problem):
@@ -61,7 +69,7 @@ class Table:
 
     def _sort(self) -> None:
         self._measure(self.rows)
-        x, y = (one.index_select(0, self.rows).nan_to_num_() for one in self.scaled(self.problem.x, self.problem.y))
+        x, y = (part.index_select(0, self.rows).nan_to_num_() for part in self.scaled(self.problem.x, self.problem.y))
         # Sums of rounded values are exact, so they do not depend on the order of their terms.
         key = x.sum(dim=1, dtype=torch.float64) + y.sum(dim=1, dtype=torch.float64) * 0.7
         key, order = key.sort(stable=True)
@@ -77,17 +85,15 @@ class Table:
         self.rows = self.rows[order]
 
     def _divide(self, groups: Tensor) -> None:
-        problem, count = self.problem, len(self.rows)
-        first = groups.new_zeros(int(groups.max()) + 1)
-        first.scatter_reduce_(0, groups, torch.arange(count, device=groups.device), "amin", include_self=False)
-        parts = min(len(groups.unique()), self.folds if self.small else round(1 / HELD_BACK))
-        self.fold = groups.new_tensor(assign_folds(first[groups].cpu().numpy(), parts, shuffle=True, seed=problem.seed))
+        problem, labels = self.problem, groups.cpu().numpy()
+        parts = self.folds if self.small else round(1 / HELD_BACK)
+        self.fold = groups.new_tensor(assign_folds(labels, parts, order=np.arange(len(labels)), seed=problem.seed))
         given = 0 if problem.validation is None else len(problem.validation[0])
         self.given = not self.small and given >= (1 if problem.stream else FEWEST_VALIDATION)
         if not self.small:
             self.fold = torch.where((self.fold == 0) & (not self.given), 0, KEPT)
         self._measure(self.rows if self.small else self.rows[self.fold == KEPT])
-        self.x, self.y = (one.index_select(0, self.rows) for one in self.scaled(problem.x, problem.y))
+        self.x, self.y = (part.index_select(0, self.rows) for part in self.scaled(problem.x, problem.y))
 
     def _measure(self, rows: Tensor) -> None:
         rows = torch.zeros_like(self.groups, dtype=torch.bool).index_fill_(0, rows, True)
@@ -109,6 +115,18 @@ class Table:
         held = self.fold != KEPT
         return self.x[held], self.y[held], self.fold[held]
 
+    def unscaled_tests(self) -> tuple[Tensor, Tensor, Tensor]:
+        """As `tests`, but in the problem's units, and with all its inputs."""
+        if self.given and self.problem.validation:
+            x, y = self.problem.validation
+            return x, y[:, self.outputs], self.fold.new_zeros(len(x))
+        rows = self.rows[held := self.fold != KEPT]
+        return self.problem.x[rows], self.problem.y[rows[:, None], self.outputs], self.fold[held]
+
+    def training_sets(self, fold: _Array) -> list[_Array]:
+        """Masks of the rows for each fit: on a small table, one without each fold; and then that of the final fit."""
+        return [fold != i for i in (*range(self.folds), KEPT)] if self.small else [fold == KEPT]
+
     def chunks(self, seed: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """One pass over the training rows: x, y and fold."""
         if self.problem.stream is None:
@@ -126,30 +144,37 @@ class Table:
     def training_rows(self) -> int:
         return self.problem.streamed_rows or len(self._training[0])
 
-    def of(self, outputs: Tensor | list[int]) -> "Table":
-        """A table of only these outputs of a small problem. Its order and folds owe nothing to the others."""
-        return Table(replace(self.problem, y=self.problem.y[:, outputs], validation=None))
+    def of(self, columns: list[int]) -> "TrainingTable":
+        """A table of only these columns. A small one is sorted and divided afresh; a large one keeps its rows."""
+        if self.small:
+            return TrainingTable(replace(self.problem, y=self.problem.y[:, self.outputs[columns]], validation=None))
+        part = copy(self)
+        part.outputs = part.fitted = self.outputs[columns]
+        part.y, part.y_centre, part.y_scale = self.y[:, columns], self.y_centre[columns], self.y_scale[columns]
+        for cached in ("tests", "_training"):
+            vars(part).pop(cached, None)
+        return part
 
     def placed(self, values: Tensor, outputs: Tensor | None = None) -> Tensor:
         """From (..., this table's outputs) to (..., fitted outputs), with 0 for those that are constant.
 
         `outputs` has the problem's column for each value, if they come in another order than the table's.
         """
-        whole = values.new_zeros(*values.shape[:-1], self.problem.y.shape[1])
-        return whole.index_copy(-1, self.outputs if outputs is None else outputs, values)[..., self.fitted]
+        places = torch.searchsorted(self.fitted, self.outputs if outputs is None else outputs)
+        return values.new_zeros(*values.shape[:-1], len(self.fitted)).index_copy_(-1, places, values)
 
     @property
     def label(self) -> str:
         kind = f"{self.folds}-fold, within the fit" if self.small else "rows held back from the fit"
         return kind + (", all from the one cell" if self.one_cell else "")
 
-    def held_out(self, mean: Tensor, variance: Tensor) -> HeldOut | None:
+    def held_out(self, mean: Tensor, variance: Tensor, sets: str = "the stopping and the variance") -> HeldOut | None:
         """Predictions of `tests`, in the problem's order and units. The caller scores its own validation rows."""
         if self.given:
             return None
         rows, order = self.rows[self.fold != KEPT].sort()
         mean, variance = self.placed(mean * self.y_scale + self.y_centre), self.placed(variance * self.y_scale**2)
-        return HeldOut(rows, mean[order], variance[order], f"{self.label}; they also set the stopping and the variance")
+        return HeldOut(rows, mean[order], variance[order], f"{self.label}; they also set {sets}")
 
 
 class Constant(Predictor):
@@ -164,17 +189,17 @@ class Constant(Predictor):
 
 @dataclass(frozen=True)
 class TableModel(Model):
-    """A model that learns from a `Table`."""
+    """A model that learns from a `TrainingTable`."""
 
     def fit(self, problem: Problem) -> Fit:
-        table = Table(problem)
+        table = TrainingTable(problem)
         if len(table.outputs):
             return self.fit_varying(table)
         predictor = Constant(constant=problem.y.new_zeros(len(table.fitted)))
         zeros = predictor.mean(problem.x[table.rows])
         return Fit(predictor, table.failures, HeldOut(table.rows, zeros, zeros, "no output varies"))
 
-    def fit_varying(self, table: Table) -> Fit:
+    def fit_varying(self, table: TrainingTable) -> Fit:
         """As the whole model. As a candidate of `auto`, which sets the folds, it is given `fit_table` directly."""
         return self.fit_table(table)
 
@@ -182,7 +207,7 @@ class TableModel(Model):
         return Constant(**state) if "constant" in state else self.rebuild(state)
 
     @abstractmethod
-    def fit_table(self, table: Table) -> Fit:
+    def fit_table(self, table: TrainingTable) -> Fit:
         """At least one output varies."""
 
     @abstractmethod
@@ -206,3 +231,32 @@ def _rounded(values: Tensor, columns: Tensor, centre: Tensor, scale: Tensor) -> 
     for part, out in zip(values.split(_TILE), result.split(_TILE), strict=True):
         out.copy_(part.T[columns].T.sub_(centre).mul_(STEPS / scale).round_().div_(STEPS))
     return result
+
+
+def variance_factors(error: Tensor, terms: Tensor, *, pooled: bool = True) -> Tensor:
+    """Variance calibration: the factors (terms, outputs) of `terms` (terms, rows, outputs) in the variance of `error`.
+
+    The terms' shares maximise the Gaussian likelihood, and if `pooled` are common to all outputs. Each output's
+    own factor then makes its standardised errors' mean square 1. An error is NaN where there is none.
+    """
+    known = ~error.isnan()
+    count, squares = known.sum(dim=0), error.nan_to_num().square()
+    typical = ((terms * known).sum(dim=1) / count).nan_to_num()
+    unit = torch.where(typical > 0, 1 / typical, 0)
+    terms = terms * unit[:, None]
+    shares = error.new_full((len(terms), 1, 1), 1 / len(terms))
+    for _ in range(25 if len(terms) > 1 else 0):
+        variance = (shares * terms).sum(dim=0).clamp_min(1e-12)
+        size = (squares / variance).sum(dim=0) / count.clamp_min(1)
+        found = shares * terms / variance * known
+        wanted = shares * terms / variance**2 * squares / size.clamp_min(1e-300)
+        if pooled:
+            found, wanted = found.mean(dim=2, keepdim=True), wanted.mean(dim=2, keepdim=True)
+        step = (wanted.sum(dim=1) + PRIOR_ROWS / len(terms)) / (found.sum(dim=1) + PRIOR_ROWS * shares[:, 0])
+        shares = shares * step[:, None]
+        shares = shares / shares.sum(dim=0)
+    size = (squares / (shares * terms).sum(dim=0).clamp_min(1e-12)).sum(dim=0) / (count - 2).clamp_min(1)
+    factors = shares[:, 0] * unit * size
+    # A few errors can all be small by chance. Until there are enough, the output's whole spread, 1, has a share.
+    factors[0] = torch.where(size > 0, factors[0], 1 / (1 + count)) + (1 - count / ENOUGH_ERRORS).clamp_min(0) ** 2
+    return factors

@@ -13,8 +13,8 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from emulators import ranks
-from emulators.devices import strict_float32
+from emulators.core import distributed
+from emulators.core.devices import strict_float32
 from emulators.errors import EmulatorError
 from emulators.models.logs import TENSORBOARD
 
@@ -30,7 +30,7 @@ class _Ranks(LightningEnvironment):
         return 0
 
     def node_rank(self) -> int:
-        return ranks.rank()
+        return distributed.rank()
 
     def teardown(self) -> None:
         """Lightning's own would delete the launcher's WORLD_SIZE."""
@@ -59,7 +59,7 @@ def run_trainer(
             logger.setLevel(logging.ERROR)
         with (
             warnings.catch_warnings(),
-            nullcontext() if shared else ranks.alone(),
+            nullcontext() if shared else distributed.alone(),
             strict_float32(device),  # Lightning also asks for the precision, in a way that fails once TF32 is set.
             torch.cuda.device(device if device.type == "cuda" else -1),
         ):
@@ -67,8 +67,8 @@ def run_trainer(
             trainer = lightning.Trainer(
                 accelerator=device.type,
                 devices=[device.index] if device.type == "cuda" else 1,
-                num_nodes=ranks.size(),
-                strategy=DDPStrategy(broadcast_buffers=False) if ranks.size() > 1 else "auto",
+                num_nodes=distributed.size(),
+                strategy=DDPStrategy(broadcast_buffers=False) if distributed.size() > 1 else "auto",
                 plugins=[_Ranks()],
                 precision=precision,
                 max_epochs=1,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from emulators.devices import Linear
+from emulators.core.devices import Linear
 from emulators.models.tracing import is_traced
 
 LN2 = math.log(2)

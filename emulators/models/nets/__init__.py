@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from emulators.devices import is_out_of_memory
+from emulators.core.devices import is_out_of_memory
 from emulators.errors import EmulatorError
 from emulators.models.base import Fit, Predictor
 from emulators.models.nets.predictor import NetPredictor
 from emulators.models.nets.settings import Net
-from emulators.models.table import Table, TableModel
+from emulators.models.table import TableModel, TrainingTable
 
 
 @dataclass(frozen=True)
 class MLP(Net, TableModel):
     """One net."""
 
-    def fit_table(self, table: Table) -> Fit:
+    def fit_table(self, table: TrainingTable) -> Fit:
         from emulators.models.nets.training import train
 
         try:

@@ -1,0 +1,55 @@
+"""The lock on a folder of results, and its NetCDF files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import xarray as xr
+from filelock import FileLock, Timeout
+
+from emulators.core.files import atomic
+from emulators.errors import DataError, EmulatorError, warn
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """One writer at a time. The system frees the lock of a process that dies."""
+    lock = FileLock(folder / ".lock")
+    try:
+        try:
+            lock.acquire(timeout=5 if wait else 0.5)
+        except Timeout:
+            if not wait:
+                raise EmulatorError(
+                    f"Another process is working in {folder}. Let it finish, or choose another folder."
+                ) from None
+            warn(f"Waiting for another process that is working in {folder}.")
+            lock.acquire()
+    except (OSError, NotImplementedError) as error:
+        raise EmulatorError(f"Cannot lock {folder} for writing: {error}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def read_netcdf(path: Path, mend: str, decode_times: bool = True) -> xr.Dataset:
+    """Load a file that this package wrote, or raise an `EmulatorError` that ends with the sentence `mend`."""
+    try:
+        return xr.load_dataset(path, engine="netcdf4", decode_times=decode_times)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise EmulatorError(f"Cannot read {path}: it is damaged or not yours to read. {mend}") from error
+
+
+def write_netcdf(data: xr.Dataset | xr.DataArray | xr.DataTree, path: Path, atomically: bool = False) -> None:
+    """Write NetCDF-4. What that format cannot hold raises a `DataError`.
+
+    Write `atomically` unless `path` is the scratch of `files.atomic` or `files.publishing`, which report an `OSError`.
+    """
+    with atomic(path) if atomically else nullcontext(path) as target:
+        try:
+            data.to_netcdf(target, engine="netcdf4")
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise DataError(f"NetCDF cannot hold {path.name}: {error}") from error
+        except RuntimeError as error:  # How the NetCDF library reports a full disk.
+            raise OSError(str(error)) from error
