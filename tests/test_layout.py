@@ -35,7 +35,7 @@ def test_every_library_that_is_imported_is_declared():
     declared = {normal(line) for group in (PROJECT["project"]["dependencies"], *extras) for line in group}
     libraries = set().union(*map(imported, SOURCES.values())) - sys.stdlib_module_names - {"emulators"}
     providers = packages_distributions()
-    assert [name for name in libraries if declared.isdisjoint(map(normal, providers[name]))] == []
+    assert [name for name in libraries if declared.isdisjoint(map(normal, providers.get(name, [name])))] == []
 
 
 def test_the_wheel_holds_every_package():

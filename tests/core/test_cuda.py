@@ -7,23 +7,24 @@ import os
 import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from helpers.common import QUICK, ROOT, fit_runs, inside, make_runs, precision
+from helpers.common import QUICK, ROOT, Killed, fit_runs, inside, make_runs, precision
 from helpers.grid_data import yearly
 from helpers.maps import fit_maps, make_maps, observed_map
 
 import emulators as em
+from emulators.core.devices import GraphedStep
 from emulators.models import MODELS
+from emulators.models.gp import kernels
+from emulators.models.nets.module import NetModule
 
 pytestmark = pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
 
-HERE = Path(__file__).parent
 RUNS = make_runs(300, noise=0.02)
 OBSERVED = pd.DataFrame({"name": ["y", "z"], "value": [1.0, 1.3], "sd": [0.1, 0.08]})
 LIMITS = pd.DataFrame({"name": ["y", "z"], "lower": [0.6, 0.8], "upper": [1.4, 1.8]})
@@ -197,24 +198,79 @@ def test_the_benchmark_needs_only_the_library(device, tmp_path):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", kernels.KERNELS)
+def test_every_kernel_compiles(name, dtype):
+    pytest.importorskip("triton")
+    assert kernels._fused(kernels.KERNELS[name], dtype, torch.device("cuda", 0))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("model", ["gp", "kriging"])
+def test_fusing_midway_keeps_the_brackets_and_the_verdicts(model, monkeypatch):
+    """The rounding margins are measured before, and relied on after."""
+    monkeypatch.setattr(kernels, "COMPILING_BYTES", np.inf)
+    emulator = moved(on_cpu(model), "cuda")
+    x = emulator.tensor(inside(200_000).to_numpy())
+    (mean, variance), prepared = (moment[:, 0] for moment in emulator.moments(x)), emulator.predictor.prepare(x)
+    shortcuts = emulator.predictor.shortcuts(0)
+    for shortcut in shortcuts:
+        shortcut.bracket(prepared[:10])
+    monkeypatch.setattr(kernels, "COMPILING_BYTES", 0)
+    for bracket in (shortcut.bracket(prepared) for shortcut in shortcuts):
+        assert ((bracket.mean_low - 1e-9 <= mean) & (mean <= bracket.mean_high + 1e-9)).all()
+        assert ((bracket.variance_low - 1e-12 <= variance) & (variance <= bracket.variance_high + 1e-12)).all()
+    for analysis in ("history_match", "implausibility", "sobol"):
+        assert_close(ANALYSES[analysis](emulator), ANALYSES[analysis](on_cpu(model)))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", [{}, {"dropout": 0.1}, {"mixed_precision": True}])
+def test_graphs_replay_the_same_steps(options, monkeypatch):
+    def predicted():
+        return fit_runs(RUNS[:203], "deep_ensemble", steps=150, device="cuda", **options).predict(ROWS).mean
+
+    replayed, call = predicted(), GraphedStep.__call__
+    monkeypatch.setattr(GraphedStep, "__call__", lambda *given, replay: call(*given, replay=False))
+    assert_close(replayed, predicted(), tolerance=1e-6)
+
+
+@pytest.mark.cuda
+def test_a_net_resumes_on_a_gpu(tmp_path, monkeypatch):
+    def predicted(**options):
+        return fit_runs(RUNS, "mlp", steps=300, device="cuda", **options).predict(ROWS).mean
+
+    def interrupted(self, number):
+        if number == 2:
+            raise Killed
+        judge(self, number)
+
+    judge = NetModule._judge
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(f"{NetModule.__module__}.SAVE_SECONDS", 0)
+        patch.setattr(NetModule, "_judge", interrupted)
+        predicted(resume_dir=tmp_path)
+    assert list(tmp_path.iterdir())
+    assert_close(predicted(resume_dir=tmp_path), predicted(), tolerance=1e-6)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("way", ["set_float32_matmul_precision('high')", "backends.fp32_precision = 'tf32'"])
 def test_the_other_ways_to_switch_tf32_on(way):
     """In a process of their own, since torch cannot undo them."""
-    subprocess.run(
-        [sys.executable, "-c", f"import torch; torch.{way}; import test_cuda; test_cuda.fit_and_match()"],
-        cwd=HERE,
-        check=True,
-    )
+    run_this_file("-c", f"import runpy, sys, torch; torch.{way}; runpy.run_path(sys.argv[1], run_name='__main__')")
 
 
 @pytest.mark.cuda
 def test_two_ranks_can_share_one_gpu():
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-    command = [sys.executable, *torchrun, "--rdzv-endpoint=127.0.0.1:0", __file__]
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    subprocess.run(
-        command, env=os.environ | {"CUDA_VISIBLE_DEVICES": first, "GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300
-    )
+    loopback = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    run_this_file("-m", "torch.distributed.run", "--nproc-per-node=2", *loopback)
+
+
+def run_this_file(*words):
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    variables = {"CUDA_VISIBLE_DEVICES": gpu, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, *words, __file__], env=os.environ | variables, check=True, timeout=300)
 
 
 def fit_and_match():
