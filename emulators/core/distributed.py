@@ -163,7 +163,7 @@ def spread(work: Callable[[range], T], count: int) -> list[T]:
     share = range(*(-(-count * i // size()) for i in (rank(), rank() + 1)))
     with alone(), warnings.catch_warnings(record=True, action="always", category=EmulatorWarning) as caught:
         own = [work(share)] if share else []
-    notes = [str(one.message) for one in caught or () if one.category is EmulatorWarning]
+    notes = [str(note.message) for note in caught or () if note.category is EmulatorWarning]
     everyone = gathered((own, notes))
     for _, notes in everyone:
         for note in notes:

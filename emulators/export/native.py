@@ -24,14 +24,12 @@ from emulators.errors import EmulatorError
 from emulators.export.checking import CheckNotRun
 from emulators.models.auto import Blend
 from emulators.models.base import Predictor
-from emulators.models.gp.algebra import JITTER
 from emulators.models.gp.kernels import KERNELS
-from emulators.models.gp.posterior import Posterior
+from emulators.models.gp.posterior import JITTER, ConditionedGP
 from emulators.models.gp.predictor import GPPredictor
 from emulators.models.linear import LinearPredictor
 from emulators.models.mars import MarsPredictor
-from emulators.models.nets.layers import MOST_LOG_VARIANCE
-from emulators.models.nets.predictor import NetPredictor
+from emulators.models.nets.predictor import MOST_LOG_VARIANCE, NetPredictor
 from emulators.models.principal_components import Expanded
 from emulators.models.scaling import Scaled, hermite_rule
 from emulators.models.table import Constant
@@ -248,7 +246,7 @@ def _gp(out: _Writer, gp: GPPredictor, outputs: list[int]) -> None:
     kernel = next(name for name, known in KERNELS.items() if known == gp.kernel)
     out.whole(_PARTS.index("gp"), _FUNCTIONS.index(kernel), len(gp.x), len(outputs))
     for j in outputs:
-        own = Posterior(*(gp.get_buffer(name)[j] for name in Posterior._fields))
+        own = ConditionedGP(*(gp.get_buffer(name)[j] for name in ConditionedGP._fields))
         out.whole(j)
         out.number(gp.amplitude[j], gp.nugget[j] + JITTER)
         out.array(own.metric)

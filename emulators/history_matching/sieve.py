@@ -173,10 +173,10 @@ def cheapest_plan(shortcuts: Sequence[Step], in_doubt: Callable[[Step], np.ndarr
     best: Sequence[Step] = ()
     for shortcut in sorted(rough, key=lambda shortcut: shortcut.cost):
         # Preparing a shortcut takes time too, so stop once nothing is left for the dearer ones.
-        if best and not np.all([doubts[one] for one in best], axis=0).any():
+        if best and not np.all([doubts[step] for step in best], axis=0).any():
             break
         doubts[shortcut] = in_doubt(shortcut)
-        pool = [one for i, one in enumerate(doubts) if one in best or i >= len(doubts) - 3]
+        pool = [step for i, step in enumerate(doubts) if step in best or i >= len(doubts) - 3]
         best = min((plan for size in range(7) for plan in combinations(pool, size)), key=cost)
     return [*best, exact]
 
@@ -304,7 +304,9 @@ class JointSieve:
                 root = torch.linalg.cholesky(torch.linalg.inv(covariance[chosen][:, chosen]))
                 few, gains = self.terms.as_linear(chosen), self.score.gains
                 score = Score(self.score.cutoff, whitening=root, gains=None if gains is None else gains[chosen])
-                steps[-1:-1] = [_JointStep(one, few, score, False) for one in self.terms.shortcuts(few.columns)]
+                steps[-1:-1] = [
+                    _JointStep(shortcut, few, score, False) for shortcut in self.terms.shortcuts(few.columns)
+                ]
 
         def in_doubt(step: _JointStep) -> np.ndarray:
             return step.bounds(step.shortcut.bracket(pilot), self.level, self.tolerance).doubt.cpu().numpy()

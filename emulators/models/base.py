@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +33,24 @@ class Shortcut(NamedTuple):
     cost: float
 
 
+class QuickMean(Protocol):
+    """One output's inexact mean, as a function of `Predictor.views`. It is a sum over so many `runs`."""
+
+    runs: int
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def changes(self, a: Tensor, b: Tensor) -> Tensor:
+        """(rows, inputs): about how the mean at `a` changes when each input alone is taken from `b`."""
+
+
 class Predictor(nn.Module):
     """A frozen map from float64 inputs (rows, inputs) to a mean and a variance (rows, outputs)."""
 
     row_bytes: int = 1024
     """Working memory for each row, which sets the chunk size."""
+    separable: bool = False
+    """Whether the outputs share no work, so that each has a `quick_mean` of its own."""
 
     def __init__(self, **state: Tensor):
         """`state` becomes the buffers, under the names that a checkpoint stores."""
@@ -66,6 +79,13 @@ class Predictor(nn.Module):
     def mean_of_views(self, views: Tensor) -> Tensor:
         return self.mean(views, exact=False)
 
+    def quick_mean(self, output: int) -> QuickMean:
+        """Only if it is `separable`. `from_quick_means` gives the values their units."""
+        raise NotImplementedError
+
+    def from_quick_means(self, means: Tensor) -> Tensor:
+        return means
+
     def chunk_rows(self, device: torch.device) -> int:
         """Enough rows for fast products, unless even those would take too much memory, as with a large field."""
         return max(min(512, room(device, 2**27) // self.row_bytes), tile_size(device, self.row_bytes))
@@ -92,11 +112,11 @@ class Predictor(nn.Module):
         each = [self.shortcuts(output) for output in outputs]
 
         def stacked(level: tuple[Shortcut, ...], x: Tensor) -> Bracket:
-            return Bracket(*(torch.stack(end).T for end in zip(*(one.bracket(x) for one in level), strict=True)))
+            return Bracket(*(torch.stack(end).T for end in zip(*(step.bracket(x) for step in level), strict=True)))
 
         # Outputs have the same shortcuts, but for the roughest, which some may lack.
         levels = list(zip(*map(reversed, each), strict=False))[::-1]
-        return [Shortcut(partial(stacked, level), sum(one.cost for one in level)) for level in levels]
+        return [Shortcut(partial(stacked, level), sum(step.cost for step in level)) for level in levels]
 
     def leave_one_out(self) -> Moments:
         """The prediction of each training run from the others, where there is a closed form."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from emulators.data.space import Space
 from emulators.errors import DataError, check_choice
-from emulators.models.base import Bracket, Moments, Predictor, Shortcut
+from emulators.models.base import Bracket, Moments, Predictor, QuickMean, Shortcut
 
 
 def _lognormal(mean: Tensor, variance: Tensor) -> Moments:
@@ -153,6 +153,7 @@ class Scaled(Predictor):
         self.inputs = InputScaler(space)
         self.row_bytes = inner.row_bytes
         self.transforms = [output.transform for output in outputs]
+        self.separable = inner.separable and not any(self.transforms)
         self.bounded = any(output.lower is not None or output.upper is not None for output in outputs)
         self.register_buffer("centre", centre)
         self.register_buffer("scale", scale)
@@ -169,16 +170,19 @@ class Scaled(Predictor):
     def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
         if any(self.transforms):  # Once a transform is undone, the mean depends on the variance.
             return (self(x) if exact else self.rough(x))[0]
-        return self._physical_mean(self.inner.mean(self.inputs(x), exact=exact))
+        return self.from_quick_means(self.inner.mean(self.inputs(x), exact=exact))
 
     def views(self, x: Tensor) -> Tensor:
         return x if any(self.transforms) else self.inner.views(self.inputs(x))
 
     def mean_of_views(self, views: Tensor) -> Tensor:
-        return self.rough(views)[0] if any(self.transforms) else self._physical_mean(self.inner.mean_of_views(views))
+        return self.rough(views)[0] if any(self.transforms) else self.from_quick_means(self.inner.mean_of_views(views))
 
-    def _physical_mean(self, mean: Tensor) -> Tensor:
-        mean = torch.addcmul(self.centre, mean, self.scale)
+    def quick_mean(self, output: int) -> QuickMean:
+        return self.inner.quick_mean(output)
+
+    def from_quick_means(self, means: Tensor) -> Tensor:
+        mean = torch.addcmul(self.centre, means, self.scale)
         return mean.clamp(*self.constants[2:]) if self.bounded else mean
 
     def leave_one_out(self) -> Moments:

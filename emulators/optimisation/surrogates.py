@@ -12,10 +12,9 @@ from torch import Tensor
 
 from emulators.core.types import Floats
 from emulators.data.fields import side_by_side
-from emulators.models.gp.algebra import JITTER, trend_basis
 from emulators.models.gp.kernels import KERNELS
-from emulators.models.gp.likelihood import restricted_likelihood
-from emulators.models.gp.newton import Newton
+from emulators.models.gp.likelihood import Newton, restricted_likelihood
+from emulators.models.gp.posterior import JITTER, trend_basis
 from emulators.models.gp.predictor import GPPredictor
 from emulators.optimisation.objectives import ObservedOutput
 

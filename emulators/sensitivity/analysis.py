@@ -21,9 +21,7 @@ from emulators.data.space import SpaceLike, as_space
 from emulators.design.sampling import Placer
 from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
-from emulators.models.gp.predictor import GPPredictor
 from emulators.models.principal_components import Expanded
-from emulators.models.scaling import Scaled
 
 
 def chosen_outputs(emulator: Emulator, outputs: Names | None) -> list[str]:
@@ -56,18 +54,17 @@ class Response:
                     name: (basis.loadings @ self.weights[name], basis.centre @ self.weights[name])
                     for name, (basis, _) in parts.items()
                 }
-        self.gp = _plain_gp(self.source)
-        """A GP's outputs share no work, so it can leave out those that are not wanted."""
+        self.predictor, self.width = self.source.predictor, self.source.layout.size
 
     def __call__(self, x: Tensor, *, exact: bool = True) -> Tensor:
-        return self._chosen(partial(self.source.predictor.mean, exact=exact), x)
+        return self._chosen(partial(self.predictor.mean, exact=exact), x)
 
     def views(self, x: Tensor) -> Tensor:
         """See `Predictor.views`."""
-        return self.source.predictor.views(x)
+        return self.predictor.views(x)
 
     def of_views(self, views: Tensor) -> Tensor:
-        return self._chosen(self.source.predictor.mean_of_views, views)
+        return self._chosen(self.predictor.mean_of_views, views)
 
     @property
     def columns(self) -> list[int]:
@@ -77,23 +74,21 @@ class Response:
     @property
     def effort(self) -> float:
         """How many values one row takes to predict. A field's cell, made from its scores, counts for a sixteenth."""
-        predicted = len(self.columns) if self.gp else len(self.emulator.reduced.layout.names)
+        predicted = len(self.columns) if self.predictor.separable else len(self.emulator.reduced.layout.names)
         cells = sum(map(len, self.source.fields.values()))
         return predicted + cells / 16
 
     def quick(self, x: Tensor) -> Tensor:
-        """As `exact=False`, for many rows."""
-        if self.gp is None:
+        """As `exact=False`, for many rows. A separable predictor leaves out the outputs that are not wanted."""
+        if not self.predictor.separable:
             return self(x, exact=False)
-        scaled, gp = self.gp
-        x, latent = scaled.inputs(x), x.new_zeros(len(scaled.centre), len(x))
+        views, means = self.views(x), x.new_zeros(self.width, len(x))
         for column in self.columns:
-            latent[column] = gp.quick(column)(x)
-        return self.of_latent(scaled, latent.T)
+            means[column] = self.predictor.quick_mean(column)(views)
+        return self.of_quick_means(means.T)
 
-    def of_latent(self, scaled: Scaled, means: Tensor) -> Tensor:
-        """From the means of the model inside `scaled`, which has no transforms."""
-        return self.of_columns(scaled.physical(means, means[:1])[0])
+    def of_quick_means(self, means: Tensor) -> Tensor:
+        return self.of_columns(self.predictor.from_quick_means(means))
 
     def of_columns(self, y: Tensor) -> Tensor:
         """From the means of the source's predictor."""
@@ -120,14 +115,6 @@ class Response:
         if name in self.forms:
             return y @ self.forms[name][0] + self.forms[name][1]
         return y @ self.weights[name] if name in self.weights else y[:, 0]
-
-
-def _plain_gp(emulator: Emulator) -> tuple[Scaled, GPPredictor] | None:
-    """Under a transform, a mean depends on the variance too."""
-    scaled = emulator.predictor
-    if isinstance(scaled, Scaled) and isinstance(scaled.inner, GPPredictor) and not any(scaled.transforms):
-        return scaled, scaled.inner
-    return None
 
 
 MOST_POINTS = 10**9
@@ -206,7 +193,7 @@ class SensitivityProblem:
 
     def refuse_undefined(self, *results: Tensor) -> None:
         """Each has the outputs last, and is not finite if a prediction behind it was not."""
-        sound = torch.stack([one.isfinite().reshape(-1, len(self.outputs)).all(dim=0) for one in results]).all(dim=0)
+        sound = torch.stack([y.isfinite().reshape(-1, len(self.outputs)).all(dim=0) for y in results]).all(dim=0)
         if spoiled := [name for name, fine in zip(self.outputs, sound.tolist(), strict=True) if not fine]:
             raise DataError(
                 f"The prediction of {listing(spoiled)} is NaN or infinite at some of the sampled inputs, so its "
@@ -219,8 +206,8 @@ class SensitivityProblem:
         """A tensor is over (inputs, outputs), or (outputs,). Anything else is as xarray takes it."""
         self._watch.warn()
         labelled = {
-            name: (("output", "input")[: one.ndim], one.cpu().numpy().T) if isinstance(one, Tensor) else one
-            for name, one in variables.items()
+            name: (("output", "input")[: value.ndim], value.cpu().numpy().T) if isinstance(value, Tensor) else value
+            for name, value in variables.items()
         }
         coordinates = {
             "output": self.outputs,
@@ -290,19 +277,19 @@ class Swaps:
         moved = [[p.name in group and p.lower < p.upper for p in space] for group in map(set, groups)]
         self.masks = torch.tensor(moved, device=a.device)
         self.moving = self.masks.any(dim=1).nonzero()[:, 0]
-        width = max(len(analysis.outputs), len(self.targets.gp[0].centre) if self.targets.gp else 0)
+        width = max(len(analysis.outputs), self.targets.width if self.targets.predictor.separable else 0)
         self.rows = 256 * max(1, tile_size(a.device, 256 * len(groups) * (4 + width)))
         """How many to pass at once."""
         if not exact:
             analysis.allow_float32(a)
-        self.gp = None if analysis.exact else self.targets.gp
-        self.plans = self._plans(*self.gp, probes(a), probes(b), len(a)) if self.gp else {}
-        """For each column of a GP, the groups that its series serves, and the others that move."""
+        separately = self.targets.predictor.separable and not analysis.exact
+        self.plans = self._plans(probes(a), probes(b), len(a)) if separately else {}
+        """For each column of a separable predictor, the groups that its series serves, and the others that move."""
 
     def __call__(self, a: Tensor, b: Tensor, at_a: Tensor) -> Tensor:
         """The changes (groups, rows, outputs) from the predictions `at_a`."""
-        if self.gp:
-            return self._of_gp(*self.gp, a, b)
+        if self.plans:
+            return self._by_column(a, b)
         changes = a.new_zeros(len(self.masks), *at_a.shape)
         predict: Callable[[Tensor], Tensor] = self.targets
         if not self.analysis.exact:
@@ -312,35 +299,33 @@ class Swaps:
             changes[groups] = predict(_mixed(a, b, masks[groups])).unflatten(0, (-1, len(a))) - at_a
         return changes
 
-    def _plans(
-        self, scaled: Scaled, gp: GPPredictor, a: Tensor, b: Tensor, total: int
-    ) -> dict[int, tuple[Tensor, Tensor]]:
+    def _plans(self, a: Tensor, b: Tensor, total: int) -> dict[int, tuple[Tensor, Tensor]]:
         single = (self.masks.sum(dim=1) == 1).nonzero()[:, 0]
         plans = dict.fromkeys(self.targets.columns, (single[:0], self.moving))
-        correlations_saved = (len(single) - FEWEST_EXPANDED) * total * len(gp.x)
+        means = {column: self.targets.predictor.quick_mean(column) for column in plans}
+        correlations_saved = (len(single) - FEWEST_EXPANDED) * total * max(mean.runs for mean in means.values())
         if correlations_saved <= CHECK_COST:
             return plans
-        a, b = scaled.inputs(a), scaled.inputs(b)
+        a, b = self.targets.views(a), self.targets.views(b)
         rows = torch.cat([a, b, _mixed(a, b, self.masks[single])])
-        for column in plans:
-            mean = gp.quick(column)
+        for column, mean in means.items():
             y = mean(rows).view(-1, len(a))
             error = rms(mean.changes(a, b)[:, self._inputs(single)] - (y[2:] - y[0]).T)
             if len(served := single[error <= TRUNCATION * y[:2].std()]) >= FEWEST_EXPANDED:
                 plans[column] = served, self.moving[~torch.isin(self.moving, served)]
         return plans
 
-    def _of_gp(self, scaled: Scaled, gp: GPPredictor, a: Tensor, b: Tensor) -> Tensor:
-        a, b = scaled.inputs(a), scaled.inputs(b)
-        latent = a.new_zeros(len(scaled.centre), 1 + len(self.masks), len(a))
+    def _by_column(self, a: Tensor, b: Tensor) -> Tensor:
+        a, b = self.targets.views(a), self.targets.views(b)
+        latent = a.new_zeros(self.targets.width, 1 + len(self.masks), len(a))
         for column, (served, others) in self.plans.items():
-            mean = gp.quick(column)
+            mean = self.targets.predictor.quick_mean(column)
             latent[column] = mean(a)
             for groups in filter(len, others.split(tile_size(a.device, a.numel() * a.element_size()))):
                 latent[column, 1 + groups] = mean(_mixed(a, b, self.masks[groups])).view(-1, len(a))
             if len(served):
                 latent[column, 1 + served] += mean.changes(a, b)[:, self._inputs(served)].T
-        y = self.targets.of_latent(scaled, latent.flatten(1).T).unflatten(0, (-1, len(a)))
+        y = self.targets.of_quick_means(latent.flatten(1).T).unflatten(0, (-1, len(a)))
         return y[1:] - y[0]
 
     def _inputs(self, single: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ import emulators as em
 from emulators.core.devices import GraphedStep
 from emulators.models import MODELS
 from emulators.models.gp import kernels
-from emulators.models.nets.module import NetModule
+from emulators.models.nets.training import NetModule
 
 pytestmark = pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
 

@@ -54,7 +54,7 @@ def net(**options):
 
 def one_of_two():
     """What each task of the `srun` runs."""
-    from emulators.models.nets import module
+    from emulators.models.nets import training as module
 
     def fault_of(work):
         try:

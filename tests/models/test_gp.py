@@ -1,17 +1,21 @@
 """The GP's numbers, against NumPy, GPyTorch and scikit-learn."""
 
+import sys
+from types import SimpleNamespace
+
 import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from helpers.common import fit_runs, inside, make_runs
-from helpers.reference import dense_prediction
+from helpers.reference import CORRELATIONS, dense_prediction
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 import emulators as em
-from emulators.models.gp.model import BatchedGP
+from emulators.models.gp import kernels
+from emulators.models.gp.training import BatchedGP
 
 KERNELS, TRENDS = ["matern52", "matern32", "rbf"], ["constant", "linear"]
 
@@ -21,6 +25,23 @@ def assert_matches_dense(emulator, rows):
     prediction = emulator.predict(rows)
     np.testing.assert_allclose(prediction.mean.to_dataarray().T, mean, rtol=0, atol=1e-7)
     np.testing.assert_allclose(prediction.sd.to_dataarray().T ** 2, variance, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_fast_forms_of_a_kernel_match_its_equation(name):
+    kernel, r = kernels.KERNELS[name], torch.logspace(-3, 1, 50, dtype=torch.float64)
+    s = (kernel.stretch * r**2).requires_grad_()
+    k = kernel.equation(s / kernel.stretch)
+    (derivative,), k, s = torch.autograd.grad(k.sum(), s), k.detach(), s.detach()
+    np.testing.assert_allclose(k, CORRELATIONS[name](r.numpy()), rtol=1e-13)
+    np.testing.assert_allclose(kernel.correlation(s.clone(), s.new_zeros(())), k, rtol=1e-13)
+    np.testing.assert_allclose(kernel.slope(s, k), -2 * derivative, rtol=1e-9)
+
+
+@pytest.mark.parametrize("fault", [None, lambda *_: lambda s, offset: s + offset], ids=["no Triton", "wrong values"])
+def test_a_fused_kernel_that_fails_its_probes_is_not_used(fault, monkeypatch):
+    monkeypatch.setitem(sys.modules, "emulators.models.gp.fused", fault and SimpleNamespace(compile_correlation=fault))
+    assert kernels._fused.__wrapped__(kernels.KERNELS["rbf"], torch.float32, torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize("trend", TRENDS)
@@ -104,7 +125,7 @@ def test_rounding_hardly_moves_a_noiseless_fit(model):
     assert max((mean - other).abs().max(), (variance.sqrt() - moved.sqrt()).abs().max()) < 5e-10 * runs.z.std()
 
 
-def test_nugget_recovers_the_noise_and_relevance_finds_the_idle_input():
+def test_nugget_recovers_the_noise_and_length_scales_find_the_idle_input():
     emulator = fit_runs(make_runs(400, noise=0.1), outputs="y")
     gp = emulator.predictor.inner
     assert float((gp.nugget * gp.amplitude).sqrt() * emulator.predictor.scale) == pytest.approx(0.1, rel=0.1)
@@ -147,9 +168,7 @@ def test_exactly_linear_output_with_collinear_inputs():
 
 def test_gradients_are_right_and_finite_at_a_run(emulator):
     x = torch.tensor(np.vstack([inside(3), emulator.data.x[:1], np.full(3, 1e4)]), requires_grad=True)
-    emulator.to("cpu")
     assert torch.autograd.gradcheck(emulator.moments, x, atol=1e-4)
-    emulator.to("auto")
 
 
 def test_too_many_runs_are_refused_at_once():

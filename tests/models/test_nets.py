@@ -9,8 +9,7 @@ import torch
 from helpers.common import fit_runs, inside, make_runs
 
 import emulators as em
-from emulators.models.nets import members as stack, module as training
-from emulators.models.nets.settings import Net
+from emulators.models.nets import NetSettings, members as stack, training
 from emulators.models.nets.soap import Soap
 from emulators.models.table import variance_factors
 
@@ -161,7 +160,7 @@ def test_bad_settings_are_refused(runs, settings):
 
 def test_the_closed_form_gradient_of_the_penalty_matches_autograd():
     random = torch.Generator().manual_seed(0)
-    members = stack.Members(Net(width=5), 2, torch.randn(9, 3, generator=random), 1, random)
+    members = stack.NetStack(NetSettings(width=5), 2, torch.randn(9, 3, generator=random), 1, random)
     members.own_warp.data.normal_(generator=random)
     (first, *later), warp, strength = members.weights, members.own_warp, torch.tensor([0.5, 3.0])
     penalty = (

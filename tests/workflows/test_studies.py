@@ -217,7 +217,7 @@ def test_refits_can_be_asked_for_or_turned_off():
 
 
 def test_the_same_command_resumes_an_interrupted_net(monkeypatch):
-    from emulators.models.nets.module import NetModule
+    from emulators.models.nets.training import NetModule
 
     step, rounds, stop = NetModule.training_step, [], None
 
@@ -227,7 +227,7 @@ def test_the_same_command_resumes_an_interrupted_net(monkeypatch):
         rounds.append(number)
         step(self, number)
 
-    monkeypatch.setattr("emulators.models.nets.module.SAVE_SECONDS", 0)
+    monkeypatch.setattr("emulators.models.nets.training.SAVE_SECONDS", 0)
     monkeypatch.setattr(NetModule, "training_step", counted)
     words = [*RUNS, *with_model("mlp"), "model.steps=200"]
     main([*words, "checkpoint=whole.safetensors"])

@@ -48,9 +48,7 @@ class GP(Model):
                 f"Exact GPs of {outputs:,} outputs on {runs:,} runs would need {8e-9 * outputs * runs**2:.0f} GB. "
                 f"Fit at most {int(MAX_FACTOR_BYTES / 8 / runs**2):,} outputs at a time."
             )
-        return (
-            self._fit_outputs(problem, range(outputs)) if distributed.size() == 1 else self._fit_across_ranks(problem)
-        )
+        return self._fit_across_ranks(problem) if distributed.size() > 1 else self._fit_outputs(problem, range(outputs))
 
     @shrinking
     def _fit_outputs(self, problem: Problem, outputs: range) -> Fit:

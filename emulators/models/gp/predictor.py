@@ -1,4 +1,4 @@
-"""The frozen GP. It needs neither GPyTorch nor Lightning."""
+"""The frozen GP predictor. It needs neither GPyTorch nor Lightning."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,17 @@ from torch import Tensor
 
 from emulators.core.devices import Linear, tile_size
 from emulators.models.base import Bracket, Moments, Predictor, Shortcut
-from emulators.models.gp.algebra import with_ones
-from emulators.models.gp.evaluator import Evaluator
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.posterior import (
-    Posterior,
+    ConditionedGP,
     condition,
     explained,
     extend,
     predictive_variance,
     triangular_blocks,
+    with_ones,
 )
-from emulators.models.gp.quick import QuickMean
-from emulators.models.gp.shortcuts import gp_shortcuts
+from emulators.models.gp.shortcuts import QuickGPMean, SingleOutputGP, gp_shortcuts
 from emulators.models.tracing import is_traced
 
 LEAST_QUICK_WORK = 2**16
@@ -30,9 +28,11 @@ TRACED_ROWS, MOST_TRACED_GROUPS = 256, 8
 class GPPredictor(Predictor):
     """Its state is the runs and the hyperparameters. The factors, far larger, are derived from them."""
 
+    separable = True
     x: Tensor
     y: Tensor
     relevance: Tensor
+    """(outputs, inputs): the inverse length scales, under the name that checkpoints store."""
     nugget: Tensor
     amplitude: Tensor
 
@@ -42,7 +42,7 @@ class GPPredictor(Predictor):
         super().__init__(x=x, y=y, relevance=relevance, nugget=nugget, amplitude=amplitude)
         self.kernel, self.kernel_name, self.trend_name = KERNELS[kernel], kernel, trend
         self.row_bytes = 8 * len(x)
-        self._quick: dict[tuple[torch.device, int], QuickMean] = {}
+        self._quick: dict[tuple[torch.device, int], QuickGPMean] = {}
         for group in self._groups(len(x)):
             part = condition(self.kernel, trend, x, y[group], relevance[group], nugget[group])
             for name, value in part._asdict().items():
@@ -69,24 +69,26 @@ class GPPredictor(Predictor):
         # Outputs are taken one by one in float32, which repays only where each has enough work.
         if not exact and len(x) * len(self.x) >= LEAST_QUICK_WORK:
             with torch.no_grad():
-                return torch.stack([self.quick(output)(x) for output in range(len(self.y))]).T
+                return torch.stack([self.quick_mean(output)(x) for output in range(len(self.y))]).T
         return torch.cat([self._mean(self._posterior(group), x)[1] for group in self._groups(len(x))]).T
 
     def selected(self, outputs: list[int]) -> Predictor:
-        own = (one[outputs] for one in (self.y, self.relevance, self.nugget, self.amplitude))
+        own = (tensor[outputs] for tensor in (self.y, self.relevance, self.nugget, self.amplitude))
         return GPPredictor(self.kernel_name, self.trend_name, self.x, *own)
 
-    def quick(self, output: int) -> QuickMean:
+    def quick_mean(self, output: int) -> QuickGPMean:
         if (key := (self.x.device, output)) not in self._quick:
-            exact = Evaluator(self.kernel, self._posterior(output), self.x, self.nugget[output], self.amplitude[output])
-            self._quick[key] = QuickMean(exact)
+            exact = SingleOutputGP(
+                self.kernel, self._posterior(output), self.x, self.nugget[output], self.amplitude[output]
+            )
+            self._quick[key] = QuickGPMean(exact)
         return self._quick[key]
 
     def __getstate__(self) -> dict[str, object]:
         """Packed weights cannot be copied or sent to another process."""
         return super().__getstate__() | {"_quick": {}}
 
-    def _mean(self, posterior: Posterior, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _mean(self, posterior: ConditionedGP, x: Tensor) -> tuple[Tensor, Tensor]:
         """The rows' correlations with the runs, and the mean that follows from them."""
         distances = Linear(posterior.anchors, clamp=self.kernel.limits)
         correlations = self.kernel.correlations(distances, extend(x, posterior.metric), x.new_zeros(()))
@@ -100,12 +102,12 @@ class GPPredictor(Predictor):
         return (self.y - posterior.weights / precision).T, (self.amplitude[:, None] / precision).T
 
     def shortcuts(self, output: int) -> list[Shortcut]:
-        def on_runs(rows: Tensor) -> Posterior:
-            one = slice(output, output + 1)
+        def on_runs(rows: Tensor) -> ConditionedGP:
+            own = slice(output, output + 1)
             part = condition(
-                self.kernel, self.trend_name, self.x[rows], self.y[one, rows], self.relevance[one], self.nugget[one]
+                self.kernel, self.trend_name, self.x[rows], self.y[own, rows], self.relevance[own], self.nugget[own]
             )
-            return Posterior(*(value[0] for value in part))
+            return ConditionedGP(*(value[0] for value in part))
 
         return gp_shortcuts(
             self.kernel,
@@ -130,8 +132,8 @@ class GPPredictor(Predictor):
 
         return [*rough, exact._replace(bracket=exactly)]
 
-    def _posterior(self, outputs: int | slice | Tensor) -> Posterior:
-        return Posterior(*(getattr(self, name)[outputs] for name in Posterior._fields))
+    def _posterior(self, outputs: int | slice | Tensor) -> ConditionedGP:
+        return ConditionedGP(*(getattr(self, name)[outputs] for name in ConditionedGP._fields))
 
     def _traced_groups(self) -> list[slice]:
         """For a usual batch, but few, since an export holds each group's steps separately."""

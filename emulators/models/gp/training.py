@@ -1,25 +1,36 @@
-"""Fitting the batched GP under Lightning, cross-validating it, and freezing it."""
+"""Training GPs: the GPyTorch model and its priors, the MAP fit under Lightning, and cross-validation."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+import gpytorch
 import lightning
+import numpy as np
 import torch
+from gpytorch.constraints import Positive
+from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
 from emulators.core.devices import tile_size
 from emulators.core.progress import progress
+from emulators.data.folds import assign_folds, with_same_gaps
 from emulators.errors import counted, warn
 from emulators.models.base import LEAVE_ONE_OUT, Fit, HeldOut, Predictor, Problem
-from emulators.models.gp.algebra import trend_basis, trend_size
-from emulators.models.gp.folds import deal_folds, variance_factor
-from emulators.models.gp.model import BatchedGP
-from emulators.models.gp.newton import TOLERANCE, Newton
+from emulators.models.gp.kernels import KERNELS
+from emulators.models.gp.likelihood import TOLERANCE, Likelihood, Newton, restricted_likelihood
+from emulators.models.gp.posterior import ABSENT, JITTER, input_ranges, trend_basis, trend_size
 from emulators.models.gp.predictor import GPPredictor
 from emulators.models.table import FOLDS
 from emulators.models.trainer import run_trainer
+
+FLOORS = {True: 1e-8, False: 2e-9}
+"""The least nugget, where one is fitted and where not. With less, the fit to a smooth, noiseless output is so nearly
+singular that rounding moves its predictions by over 1e-9 of their spread, between batches, machines or exports."""
+CEILING = 100.0
+"""For the same reason, the amplitude is held to about this many times the output's variance."""
 
 MANY_RUNS, THINNING = 1000, 3
 """An output with more runs starts from a fit to a third of them, whose steps cost a 27th as much."""
@@ -32,6 +43,102 @@ scales, if its nugget takes more than this share of its variance: with few runs,
 AFRESH_RUNS = (150, 500)
 """A fold's search starts afresh up to this many runs: always, and where there are few for each hyperparameter."""
 CROSS_VALIDATED = f"{FOLDS}-fold, within the fit"
+
+OUTLYING = 3.5
+"""A standardised error past this many times their scale counts as if it lay there."""
+
+
+class BatchedGP(gpytorch.models.ExactGP):
+    """Independent GPs of unit amplitude, one for each row of `y`.
+
+    Length scales are in units of each input's range over that output's own runs. Their prior is
+    centred on the square root of the number of inputs, so that two typical runs stay correlated
+    however many inputs there are.
+    """
+
+    inverse_ranges: Tensor
+    basis: Tensor
+
+    def __init__(self, x: Tensor, y: Tensor, kernel: str, trend: str, fit_nugget: bool):
+        batch, present = y.shape[:1], ~y.isnan()
+        ranges = input_ranges(x, present)
+        typical = ranges.gt(0).sum(dim=1).clamp_min(1).to(x.dtype).log()[:, None, None] / 2
+        floor = FLOORS[fit_nugget]
+        with gpytorch.settings.min_fixed_noise(double_value=0.0):
+            likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(
+                torch.full_like(y, ABSENT).masked_fill(present, JITTER + floor),
+                learn_additional_noise=fit_nugget,
+                batch_shape=batch,
+                noise_prior=LogNormalPrior(x.new_tensor(-6.0), x.new_tensor(3.0)),
+                noise_constraint=_logarithmic(),
+            )
+        super().__init__(x, y, likelihood)
+        options = {
+            "ard_num_dims": x.shape[1],
+            "batch_shape": batch,
+            "lengthscale_prior": LogNormalPrior(typical, torch.full_like(typical, 1.5)),
+            "lengthscale_constraint": _logarithmic(),
+        }
+        nu = {"matern52": 2.5, "matern32": 1.5}.get(kernel)
+        self.covar_module = (
+            gpytorch.kernels.MaternKernel(nu, **options) if nu else gpytorch.kernels.RBFKernel(**options)
+        )
+        self.kernel, self.floor = KERNELS[kernel], floor
+        self.register_buffer("inverse_ranges", torch.where(ranges > 0, 1 / ranges, 0))
+        self.register_buffer("basis", trend_basis(x, present, trend))
+        self.to(x)
+
+    def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
+        """The prior of the residual from the trend."""
+        x = x * self.inverse_ranges[:, None]
+        return gpytorch.distributions.MultivariateNormal(x.new_zeros(x.shape[:-1]), self.covar_module(x))
+
+    @property
+    def inverse_lengths(self) -> Tensor:
+        return self.inverse_ranges / self.covar_module.lengthscale[:, 0]
+
+    @property
+    def nugget(self) -> Tensor:
+        noise = self.likelihood.second_noise_covar
+        return torch.zeros_like(self.inverse_ranges[:, 0]) if noise is None else noise.noise[:, 0]
+
+    def set_logs(self, logs: Tensor) -> None:
+        """Set the log length scales and, from the last column, the log nuggets."""
+        self.covar_module.raw_lengthscale.data = logs[:, None, :-1]
+        if self.likelihood.second_noise_covar is not None:
+            self.likelihood.second_noise_covar.raw_noise.data = logs[:, -1:]
+
+    def log_priors(self) -> tuple[Tensor, Tensor]:
+        """The means and standard deviations of those logarithms under their priors."""
+        lengthscale, noise = self.covar_module.lengthscale_prior, self.likelihood.second_noise_covar
+        nugget = (0.0, 1.0) if noise is None else (float(noise.noise_prior.loc), float(noise.noise_prior.scale))
+        mean, sd = (
+            torch.nn.functional.pad(part[:, 0].expand_as(self.inverse_ranges), (0, 1), value=last)
+            for part, last in zip((lengthscale.loc, lengthscale.scale), nugget, strict=True)
+        )
+        return mean, sd
+
+    def start(self, shorter: float, nugget: float) -> Tensor:
+        """Logarithms to start from: length scales this many times shorter than the prior's centre."""
+        logs = self.log_priors()[0]
+        logs[:, :-1] -= math.log(shorter) * self.inverse_ranges.sign()
+        logs[:, -1] = 0.0 if self.likelihood.second_noise_covar is None else math.log(nugget)
+        return logs
+
+    def evaluate(self, groups: tuple[Tensor, ...]) -> Likelihood:
+        """The restricted likelihood of these groups of outputs, one group in memory at a time."""
+        x, y, inverse_lengths, nugget = self.train_inputs[0], self.train_targets, self.inverse_lengths, self.nugget
+        parts = [
+            restricted_likelihood(
+                self.kernel, x, y[i], self.basis[i], inverse_lengths[i], nugget[i], self.floor, CEILING
+            )
+            for i in groups
+        ]
+        return Likelihood(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _logarithmic() -> Positive:
+    return Positive(transform=torch.exp, inv_transform=torch.log)
 
 
 class GPModule(lightning.LightningModule):
@@ -90,7 +197,7 @@ class GPModule(lightning.LightningModule):
 
 
 @dataclass(frozen=True)
-class _Descent:
+class _MapSearch:
     """The search for the most probable hyperparameters, for outputs `y` of shape (outputs, runs)."""
 
     kernel: str
@@ -135,36 +242,36 @@ class _Descent:
 
     def frozen(self, module: GPModule, x: Tensor, y: Tensor, outputs: Tensor | slice = slice(None)) -> GPPredictor:
         model = module.model
-        state = (y, model.relevance.detach(), model.nugget.detach() + model.floor, module.amplitude)
-        return GPPredictor(self.kernel, self.trend, x, *(one[outputs] for one in state))
+        state = (y, model.inverse_lengths.detach(), model.nugget.detach() + model.floor, module.amplitude)
+        return GPPredictor(self.kernel, self.trend, x, *(tensor[outputs] for tensor in state))
 
 
 def train(problem: Problem, kernel: str, trend: str, fit_nugget: bool, max_steps: int) -> Fit:
     """Fit every output, cross-validate, and freeze the outputs that succeed."""
-    x, descent = problem.x, _Descent(kernel, trend, fit_nugget)
+    x, search = problem.x, _MapSearch(kernel, trend, fit_nugget)
     y = (problem.y if fit_nugget else _average_repeats(x, problem.y)).T
-    enough, available = descent.has_enough_runs(x, y), (~y.isnan()).sum(dim=1)
+    enough, available = search.has_enough_runs(x, y), (~y.isnan()).sum(dim=1)
     failures = {
-        i: f"a {trend} trend needs at least {descent.fewest_runs(x)} distinct runs, and it has {available[i]}"
+        i: f"a {trend} trend needs at least {search.fewest_runs(x)} distinct runs, and it has {available[i]}"
         for i in (~enough).nonzero()[:, 0].tolist()
     }
     tried = enough.nonzero()[:, 0]
     if not len(tried):
         return Fit(Predictor(), failures)
     with progress("Fitting GPs", len(tried)) as on_step:
-        module = descent.from_prior(x, y[tried], max_steps, on_step, problem.log_dir)
+        module = search.from_prior(x, y[tried], max_steps, on_step, problem.log_dir)
     if unfinished := int(module.newton.active.sum()):
         warn(f"{counted(unfinished, 'output')} had not converged after {max_steps} steps. Raise max_steps.")
     fitted = module.loss.isfinite()
     failures |= dict.fromkeys(tried[~fitted].tolist(), "its covariance cannot be factorised; fit a nugget")
     if not fitted.any():
         return Fit(Predictor(), failures)
-    gp, rows = descent.frozen(module, x, y[tried], fitted), torch.arange(len(x), device=x.device)
+    gp, rows = search.frozen(module, x, y[tried], fitted), torch.arange(len(x), device=x.device)
     mean, variance = gp.leave_one_out()
     if not problem.refit:
         return Fit(gp, failures, HeldOut(rows, mean, variance, LEAVE_ONE_OUT))
     folds = deal_folds(x, gp.y, problem.groups)
-    refitted = _cross_validated(descent, gp, module.best[fitted], folds, max_steps)
+    refitted = _cross_validated(search, gp, module.best[fitted], folds, max_steps)
     mean, variance = torch.where(refitted.isfinite().all(dim=0), refitted, torch.stack([mean, variance]))
     z, count = (gp.y - mean.T) / variance.T.sqrt(), _hyperparameters(gp)
     gp.amplitude *= variance_factor(z, count)
@@ -173,7 +280,7 @@ def train(problem: Problem, kernel: str, trend: str, fit_nugget: bool, max_steps
     return Fit(gp, failures, HeldOut(rows, mean, variance * factors.gather(1, folds.clamp_min(0)).T, CROSS_VALIDATED))
 
 
-def _cross_validated(descent: _Descent, gp: GPPredictor, logs: Tensor, folds: Tensor, max_steps: int) -> Tensor:
+def _cross_validated(search: _MapSearch, gp: GPPredictor, logs: Tensor, folds: Tensor, max_steps: int) -> Tensor:
     """(2, runs, outputs): each run's mean and variance under hyperparameters that were found again without its fold.
 
     With few runs for each hyperparameter, the search starts afresh. With more, a few steps from the whole fit
@@ -188,16 +295,16 @@ def _cross_validated(descent: _Descent, gp: GPPredictor, logs: Tensor, folds: Te
         for fold, count in product(range(FOLDS), steps.unique().tolist()):
             update(fold)
             held, rest = folds == fold, gp.y.masked_fill(folds == fold, torch.nan)
-            outputs = ((steps == count) & held.any(dim=1) & descent.has_enough_runs(x, rest)).nonzero()[:, 0]
+            outputs = ((steps == count) & held.any(dim=1) & search.has_enough_runs(x, rest)).nonzero()[:, 0]
             if not len(outputs):
                 continue
             used, tested = ~rest[outputs].isnan().all(dim=0), held[outputs].any(dim=0).nonzero()
             known = x[used], rest[outputs][:, used]
             if count < 0:
-                module = descent.from_prior(*known, max_steps)
+                module = search.from_prior(*known, max_steps)
             else:
-                module = descent.from_fit(*known, count, logs[outputs], gp.amplitude[outputs])
-            found = torch.stack(descent.frozen(module, *known).in_chunks(x[tested[:, 0]]))
+                module = search.from_fit(*known, count, logs[outputs], gp.amplitude[outputs])
+            found = torch.stack(search.frozen(module, *known).in_chunks(x[tested[:, 0]]))
             moments[:, tested, outputs] = torch.where(held[outputs, tested], found, moments[:, tested, outputs])
     return moments
 
@@ -217,3 +324,36 @@ def _average_repeats(x: Tensor, y: Tensor) -> Tensor:
     position = torch.arange(len(x), device=x.device)
     first = position.new_zeros(len(points)).scatter_reduce(0, point, position, "amin", include_self=False)
     return torch.full_like(y, torch.nan).index_copy(0, first, average)
+
+
+def deal_folds(x: Tensor, y: Tensor, groups: Tensor) -> Tensor:
+    """Each run's fold for each output, from `y` of shape (outputs, runs). It is -1 where there is no value.
+
+    Runs are dealt by their inputs' ranks among that output's own runs, and by its value where those tie.
+    So neither units, nor the order of rows and columns, nor another output changes a fold.
+    """
+    inputs, values, labels = (tensor.cpu().numpy() for tensor in (x, y, groups))
+    folds, known = np.full(values.shape, -1), ~np.isnan(values)
+    for outputs in with_same_gaps(known.T):
+        rows = np.flatnonzero(known[outputs[0]])
+        ranks = (np.sort(column).searchsorted(column) for column in inputs[rows].T)
+        key = sum((rank**3 * 7919 % 1_000_003 for rank in ranks), np.zeros_like(rows))
+        together = labels[rows] if len(np.unique(labels[rows])) > 1 else rows  # One cell is divided row by row.
+        for output in outputs:
+            folds[output, rows] = assign_folds(together, FOLDS, order=np.lexsort([values[output, rows], key]))
+    return torch.tensor(folds, device=y.device)
+
+
+def variance_factor(z: Tensor, hyperparameters: Tensor) -> Tensor:
+    """What each output's variance must be multiplied by, from its standardised held-out errors (outputs, runs).
+
+    This is their mean square, with outliers drawn in (Huber's proposal 2). A few errors can all be small by
+    chance, so it is at least Akaike's final prediction error for that many fitted hyperparameters.
+    """
+    squares = torch.where(z.isfinite(), z.square(), torch.nan)
+    runs = (~squares.isnan()).sum(dim=1).clamp_min(1).to(z)
+    factor = squares.nanmean(dim=1)
+    for _ in range(20):
+        factor = squares.clamp_max(OUTLYING**2 * factor[:, None]).nanmean(dim=1)
+    fitted = torch.minimum(hyperparameters.to(z), runs / 2)
+    return torch.fmax(factor * (1 + 2 / runs), (runs + fitted) / (runs - fitted))

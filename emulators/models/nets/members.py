@@ -1,4 +1,4 @@
-"""Nets that train side by side as one batched computation: their weights, loss and penalty."""
+"""The members of a deep ensemble as one batched module: their weights, loss and weight penalty."""
 
 import math
 from itertools import pairwise
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from emulators.models.nets.layers import MOST_LOG_VARIANCE, stacked_layers, warped
-from emulators.models.nets.settings import Net
+from emulators.models.nets import NetSettings
+from emulators.models.nets.predictor import MOST_LOG_VARIANCE, stacked_layers, warped
 
 DEGREE = 8
 HUBER = 0.7
@@ -18,14 +18,14 @@ FIRST_L1, FIRST_GROUP, LATER_L2, WARP_L2, WARP_GROUP = 2.4, 1.2, 0.6, 0.5, 1.0
 REWEIGHT, HEAD = 0.3, 0.1
 
 
-class Members(nn.Module):
+class NetStack(nn.Module):
     """Each gives every output a mean and a log variance, from standardised inputs."""
 
     middle: Tensor
     reach: Tensor
     legendre: Tensor
 
-    def __init__(self, net: Net, count: int, x: Tensor, outputs: int, random: torch.Generator):
+    def __init__(self, net: NetSettings, count: int, x: Tensor, outputs: int, random: torch.Generator):
         super().__init__()
         self.net = net
         low, high = x.amin(dim=0), x.amax(dim=0)

@@ -1,6 +1,6 @@
-"""Frozen nets. They need no Lightning."""
+"""The forward pass of a stack of nets, which training shares, and the frozen predictor. It needs no Lightning."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial, reduce
 
 import torch
@@ -8,13 +8,54 @@ from torch import Tensor
 
 from emulators.core.devices import Linear, strict_float32
 from emulators.models.base import Bracket, Moments, Predictor, Shortcut
-from emulators.models.nets.layers import Layer, stacked_layers, variance_terms, warped
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": torch.nn.functional.silu,
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+}
+"""Those that every export target has in double precision."""
+MOST_LOG_VARIANCE = 8.0
+
+Layer = Callable[[Tensor], Tensor]
 
 SAFETY, LEAST_MARGIN, PROBES = 8, 4e-6, 1024
 """A float32 result is taken to be off by at most this many times the worst error at the probes."""
 MOST_SIFTED_OUTPUTS = 128
 NEAR_COST, EXACT_COST = 1000, 12
 """Of reading off the prepared pass; and of a float64 pass, for each weight."""
+
+
+def warped(t: Tensor, slope: Tensor, curve: Tensor) -> Tensor:
+    """Each member's view (members, rows, inputs) of inputs whose training range is [-1, 1].
+
+    `curve` (powers, members, 1, inputs) is a polynomial, highest power first. Outside the range only the slope acts.
+    """
+    inside, result = t.clamp(-1, 1), curve[0]
+    for coefficient in curve[1:]:
+        result = torch.addcmul(coefficient, result, inside)
+    return torch.addcmul(result, t, slope)
+
+
+def stacked_layers(weights: Sequence[Tensor], biases: Sequence[Tensor], activation: str) -> list[Layer]:
+    """One function for each layer, from (members, rows, width) to the same. The last has no activation."""
+
+    def layer(weight: Tensor, bias: Tensor, finish: Layer) -> Layer:
+        return lambda h: finish(torch.baddbmm(bias, h, weight))
+
+    finishes = [ACTIVATIONS[activation]] * (len(weights) - 1) + [lambda h: h]
+    return [layer(*parts) for parts in zip(weights, biases, finishes, strict=True)]
+
+
+def variance_terms(mean: Tensor, log_variance: Tensor) -> list[Tensor]:
+    """From (members, rows, outputs): a constant, the variance that the members expect, and their disagreement."""
+    if len(mean) == 1:
+        log_variance, spread = log_variance[0], []
+    else:
+        log_variance = log_variance.mean(dim=0)
+        spread = [(mean - mean.mean(dim=0)).square().sum(dim=0) / (len(mean) - 1)]
+    expected = log_variance.clamp(-MOST_LOG_VARIANCE, MOST_LOG_VARIANCE).exp()
+    return [expected.new_ones(()).expand_as(expected), expected, *spread]
 
 
 class NetPredictor(Predictor):
@@ -86,7 +127,7 @@ class NetPredictor(Predictor):
 
     def _at(self, output: int | Tensor, prepared: Tensor) -> Bracket:
         x = prepared[:, 2 * self.outputs + 1 :]
-        mean, variance = (one[:, output] for one in self.in_chunks(x))
+        mean, variance = (moment[:, output] for moment in self.in_chunks(x))
         return Bracket(mean, mean, variance, variance)
 
     def _named(self, kind: str) -> list[Tensor]:
@@ -115,7 +156,7 @@ class NetPredictor(Predictor):
 
     def _quick_stacks(self) -> list[list[Layer]]:
         """A GPU takes all members at once. A CPU takes one at a time, through its fastest product."""
-        weights, biases = ([one.float() for one in self._named(kind)] for kind in ("weight", "bias"))
+        weights, biases = ([layer.float() for layer in self._named(kind)] for kind in ("weight", "bias"))
         if not weights[0].is_cpu:
             return [stacked_layers(weights, biases, self.activation)]
         finishes = [self.activation] * (self.depth - 1) + [None]

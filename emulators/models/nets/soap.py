@@ -1,4 +1,4 @@
-"""SOAP (Vyas et al. 2024): Adam in the eigenbasis of each layer's gradient covariances.
+"""The SOAP optimiser (Vyas et al. 2024): Adam in the eigenbasis of each layer's gradient covariances.
 
 On smooth regression it needs several times fewer steps than Adam. Here it runs on a stack of members at once.
 """

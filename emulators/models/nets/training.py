@@ -1,26 +1,241 @@
-"""From a table to frozen nets: trials on held-out rows, the final members, and their variance."""
+"""Training nets under Lightning: cross-validated trials, early stopping, resuming, the variance and freezing."""
 
+import copy
 import hashlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import count, islice
 from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
 
+import lightning
 import torch
 from torch import Tensor
 
-from emulators.errors import EmulatorError
+from emulators.core import distributed
+from emulators.core.devices import GraphedStep
+from emulators.core.files import atomic
+from emulators.core.progress import progress
+from emulators.errors import CheckpointError, EmulatorError
 from emulators.models.base import Fit
-from emulators.models.nets.layers import variance_terms
-from emulators.models.nets.members import Members
-from emulators.models.nets.module import NetModule, Team
-from emulators.models.nets.predictor import NetPredictor
-from emulators.models.nets.settings import Net
+from emulators.models.nets import NetSettings
+from emulators.models.nets.members import NetStack, misfit
+from emulators.models.nets.predictor import NetPredictor, variance_terms
+from emulators.models.nets.soap import Phase, Soap
 from emulators.models.table import TrainingTable, variance_factors
+from emulators.models.trainer import run_trainer
+
+SAVE_SECONDS = 2.0
+MOST_WATCHED = 20_000
+"""Held-out rows that are predicted after each round."""
+DROPOUT_ENDS = 0.8
+"""As a share of the steps. A net that has only ever seen dropout is biased by some percent once that is off."""
+LEAST_ERROR = 0.003
+"""As a share of an output's spread. An output that is already this good gains no more weight."""
 
 PENALTIES = (0.35, 1.0, 2.8)
 """The strengths that a small table tries."""
 NO_FOLD = -2
 
 
-def train(net: Net, table: TrainingTable) -> Fit:
+@dataclass(frozen=True)
+class MemberRoles:
+    """What sets the members apart. Each tensor has one entry for each."""
+
+    penalty: Tensor
+    holds_out: Tensor
+    """The fold that it must not learn from."""
+    pool: Tensor
+    """A number from 0. Members that share one pool their held-out errors, and stop at the same round."""
+    errors: Tensor | None = None
+    """(rounds, members, outputs). For members that hold nothing out: the errors that others had in their place."""
+
+
+class NetModule(lightning.LightningModule):
+    """One training step is a whole round, since Lightning's work for a step takes as long as a small net's."""
+
+    errors: Tensor
+    best_loss: Tensor
+    best_round: Tensor
+    done: Tensor
+
+    def __init__(self, net: NetSettings, table: TrainingTable, roles: MemberRoles, progress_file: Path | None):
+        super().__init__()
+        self.automatic_optimization = False
+        self.table, self.roles, self.progress_file = table, roles, progress_file
+        self.schedule = net.schedule(table.training_rows, distributed.size())
+        if table.small and roles.errors is None:  # Trials are many, and half the steps rank them as well.
+            self.schedule = self.schedule._replace(steps=math.ceil(self.schedule.steps / 2))
+        self.random = torch.Generator(table.x.device).manual_seed(table.problem.seed)
+        size, outputs = len(roles.pool), table.y.shape[1]
+        self.members = NetStack(net, size, table.x, outputs, self.random)
+        self.average, self.best = (copy.deepcopy(self.members).requires_grad_(False) for _ in range(2))
+        self.mixed = (table.x.is_cuda and not table.small) if net.mixed_precision is None else net.mixed_precision
+        self.register_buffer("errors", table.x.new_full((self.schedule.rounds, size, outputs), 0.8))
+        self.register_buffer("best_loss", table.x.new_full((size,), torch.inf))
+        self.register_buffer("best_round", roles.pool.new_zeros(size))
+        self.register_buffer("done", roles.pool.new_zeros(()))
+        others = [*self.members.biases, self.members.own_warp, self.members.shared_warp]
+        # On a small table the rotations are much of the work, and the second side lowers no error.
+        self.soap = Soap(self.members.weights, refresh=40, one_sided=table.small)
+        self.adam = torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)
+        self.on_round: Callable[[int], None] = lambda _: None
+        self.graphed: GraphedStep | None = None
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self.soap, self.adam]
+
+    def train_all(self, description: str) -> None:
+        """Take the rounds that are left. `best` then holds each member's weights from its best round."""
+        self._resume()
+        first, device = int(self.done), self.table.x.device
+        if first == self.schedule.rounds or self._stalled():
+            return
+        # The ranks draw the same batches, and take them in turn.
+        self.batches = islice(
+            self._batches(),
+            first * self.schedule.steps * distributed.size() + distributed.rank(),
+            None,
+            distributed.size(),
+        )
+        self.saved = time.monotonic()
+        with progress(description, self.schedule.rounds) as self.on_round:
+            rounds = range(first, self.schedule.rounds)
+            run_trainer(self, rounds, device, self.table.problem.log_dir, precision="32-true", shared=True)
+        # Lightning leaves it on the CPU. Unlike devices may have rounded their steps differently.
+        self.best.load_state_dict(distributed.from_first(self.best.state_dict))
+        self.to(device)
+
+    def on_train_start(self) -> None:
+        """A step is some 200 small kernels, which take far longer to launch than to run."""
+        if self.table.x.is_cuda and distributed.size() == 1:
+            self.graphed = GraphedStep(self._update, self.table.x.device)
+
+    def on_train_end(self) -> None:
+        self.graphed = None
+
+    def training_step(self, number: int) -> None:
+        self.on_round(number)
+        self.random.manual_seed(self.table.problem.seed + number + 1 + distributed.rank() * self.schedule.rounds)
+        steps, scale = self.schedule.steps, self.errors[max(number - 1, 0), :, None] + LEAST_ERROR
+        weights, averages = ([weight.data for weight in net.parameters()] for net in (self.members, self.average))
+        for step in range(number * steps, (number + 1) * steps):
+            self._descend(step, scale, *next(self.batches))
+            # An average over recent steps has little of their noise, so it is what is judged.
+            torch._foreach_lerp_(averages, weights, min(1.0, 5 / steps))
+        self._judge(number)
+        self.trainer.should_stop = self._stalled()
+
+    def on_train_batch_end(self, *_: object) -> None:
+        last = self.trainer.should_stop or int(self.done) == self.schedule.rounds
+        due = time.monotonic() - self.saved > SAVE_SECONDS
+        path = self.progress_file
+        if distributed.from_first(lambda: path is not None and (due or (last and path.exists()))):
+            # Every rank must make the call. Only the first has a file, and Lightning lets only that one write.
+            with atomic(path) if path else nullcontext(os.devnull) as scratch:
+                self.trainer.save_checkpoint(scratch, weights_only=False)
+            self.saved = time.monotonic()
+
+    def _descend(self, step: int, scale: Tensor, x: Tensor, y: Tensor, fold: Tensor) -> None:
+        share = step / (self.schedule.rounds * self.schedule.steps)
+        dropout = self.members.net.dropout * min(1, max(0, (DROPOUT_ENDS - share) / 0.3))
+        # The penalty comes in slowly. At full strength it would switch units off before they had found a use.
+        ramp, rate = min(1.0, 0.05 + 2 * share), self.schedule.rate(step)
+        soap_rate, phase = self.soap.advance(rate)
+        if self.graphed and not dropout:
+            self.graphed(scale, x, y, fold, ramp, rate, soap_rate, phase, replay=not phase.turns)
+        else:
+            self._update(scale, x, y, fold, ramp, rate, soap_rate, phase, dropout)
+
+    def _update(
+        self,
+        scale: Tensor,
+        x: Tensor,
+        y: Tensor,
+        fold: Tensor,
+        ramp: float | Tensor,
+        rate: float | Tensor,
+        soap_rate: float | Tensor,
+        phase: Phase,
+        dropout: float = 0.0,
+    ) -> None:
+        mean, log_variance = self.members(x, dropout, self.random, self.mixed)
+        used = ((fold != self.roles.holds_out[:, None])[..., None] & ~y.isnan()).float()
+        rows = self.table.training_rows
+        loss = misfit((mean - y.nan_to_num()) / scale, log_variance, used, rows) / ramp
+        self.manual_backward(loss.sum())
+        self.members.penalise(self.roles.penalty[:, None, None] / rows)
+        self.soap.update(soap_rate, phase)
+        self.adam.param_groups[0].update(lr=rate, capturable=x.is_cuda and torch.cuda.is_current_stream_capturing())
+        self.adam.step()
+        self.members.zero_grad()
+
+    @torch.no_grad()
+    def _judge(self, number: int) -> None:
+        """Record the held-out errors, and keep the weights of the members that have done their best so far."""
+        given = self.roles.errors
+        # One rank judges for all, so that they stop at the same round.
+        self.errors[number] = distributed.from_first(
+            lambda: (self._held_out_errors() if given is None else given[number]).cpu()
+        )
+        loss = (self.errors[number] + 1e-6).log().mean(dim=1)
+        better = loss < self.best_loss
+        self.best_loss = torch.where(better, loss, self.best_loss)
+        self.best_round.masked_fill_(better, number)
+        for best, latest in zip(self.best.parameters(), self.average.parameters(), strict=True):
+            best.copy_(torch.where(better[:, None, None], latest, best))
+        self.done += 1
+        if self.logger:
+            self.log("held_out_error", loss.min().exp(), batch_size=1)
+
+    def _held_out_errors(self) -> Tensor:
+        """(members, outputs): the mean absolute error of each member's pool."""
+        x, y, fold = self.table.tests
+        watched = torch.arange(len(x), device=x.device)[:: math.ceil(len(x) / MOST_WATCHED)]
+        sums = self.errors.new_zeros(2, *self.errors.shape[1:])
+        for rows in watched.split(1024):
+            error = (self.average(x[rows])[0] - y[rows]).abs()
+            held = (fold[rows] == self.roles.holds_out[:, None])[..., None] & ~y[rows].isnan()
+            sums += torch.stack([torch.where(held, error, 0).sum(dim=1), held.sum(dim=1)])
+        total, number = torch.zeros_like(sums).index_add_(1, self.roles.pool, sums)[:, self.roles.pool]
+        return torch.where(number > 0, total / number, 0.8)
+
+    def _stalled(self) -> bool:
+        net, done = self.members.net, int(self.done)
+        settled = not net.dropout or done > DROPOUT_ENDS * self.schedule.rounds + 1
+        return settled and done - int(self.best_round.max()) > net.patience
+
+    def _batches(self) -> Iterator[tuple[Tensor, ...]]:
+        random = torch.Generator(self.table.x.device).manual_seed(self.table.problem.seed)
+        for number in count(self.table.problem.seed):
+            for chunk in self.table.chunks(number):
+                if rows := len(chunk[0]):
+                    order = torch.randperm(rows, generator=random, device=random.device)
+                    parts = max(1, round(rows / self.schedule.batch_size))
+                    yield from zip(*(part.index_select(0, order).tensor_split(parts) for part in chunk), strict=True)
+
+    def _resume(self) -> None:
+        path = self.progress_file
+
+        def read() -> Any:
+            return torch.load(path, map_location="cpu", weights_only=True) if path and path.exists() else None
+
+        try:
+            if (saved := distributed.from_first(read)) is None:
+                return
+            self.load_state_dict(saved["state_dict"])
+            for optimiser, state in zip(self.configure_optimizers(), saved["optimizer_states"], strict=True):
+                optimiser.load_state_dict(state)
+        except (OSError, RuntimeError, KeyError, ValueError, EOFError, UnpicklingError) as error:
+            raise CheckpointError(f"Cannot resume from {path}. Delete it to start again.") from error
+
+
+def train(net: NetSettings, table: TrainingTable) -> Fit:
     files = _progress_files(net, table)
     members, mean, terms = (_cross_validated if table.small else _held_back)(net, table, files)
     factors = variance_factors(mean - table.tests[1], terms)
@@ -30,17 +245,19 @@ def train(net: Net, table: TrainingTable) -> Fit:
     return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
 
 
-def _held_back(net: Net, table: TrainingTable, files: list[Path | None]) -> tuple[Members, Tensor, Tensor]:
+def _held_back(net: NetSettings, table: TrainingTable, files: list[Path | None]) -> tuple[NetStack, Tensor, Tensor]:
     """Every member learns from the same rows, and stops by its error on the rest."""
-    squad = torch.arange(net.members, device=table.x.device)
+    pool = torch.arange(net.members, device=table.x.device)
     penalty = table.x.new_full((net.members,), 1.0 if net.penalty is None else net.penalty)
-    module = NetModule(net, table, Team(penalty, torch.zeros_like(squad), squad), files[0])
+    module = NetModule(net, table, MemberRoles(penalty, torch.zeros_like(pool), pool), files[0])
     module.train_all("Training")
     mean, log_variance = _predicted(_levelled(module.best, table), table.tests[0])
     return module.best, mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
 
 
-def _cross_validated(net: Net, table: TrainingTable, files: list[Path | None]) -> tuple[Members, Tensor, Tensor]:
+def _cross_validated(
+    net: NetSettings, table: TrainingTable, files: list[Path | None]
+) -> tuple[NetStack, Tensor, Tensor]:
     """Trial nets leave out each fold under each penalty. The final ones learn from all rows, as the best trials did.
 
     An ensemble takes two neighbouring penalties, so that its trials show how disagreement goes with error.
@@ -48,16 +265,16 @@ def _cross_validated(net: Net, table: TrainingTable, files: list[Path | None]) -
     together = min(2, net.members)
     penalties = table.x.new_tensor(PENALTIES if net.penalty is None else [net.penalty] * together)
     folds = torch.arange(table.folds, device=table.x.device)
-    squad, holds_out = torch.cartesian_prod(torch.arange(len(penalties), device=folds.device), folds).T
-    trial = NetModule(net, table, Team(penalties[squad], holds_out, squad), files[0])
+    pool, holds_out = torch.cartesian_prod(torch.arange(len(penalties), device=folds.device), folds).T
+    trial = NetModule(net, table, MemberRoles(penalties[pool], holds_out, pool), files[0])
     trial.train_all("Cross-validating")
 
     x, y, fold = table.tests
     rows = torch.arange(len(x), device=x.device)
     # (choices, members together, rows, outputs), each row from the nets that left it out.
     mean, log_variance = (
-        one.unflatten(0, (-1, table.folds))[:, fold, rows].unfold(0, together, 1).movedim(-1, 1)
-        for one in _predicted(_levelled(trial.best, table), x)
+        moment.unflatten(0, (-1, table.folds))[:, fold, rows].unfold(0, together, 1).movedim(-1, 1)
+        for moment in _predicted(_levelled(trial.best, table), x)
     )
     errors = (mean.mean(dim=1) - y).abs().nan_to_num()
     by_fold = errors.new_zeros(len(errors), table.folds, y.shape[1]).index_add_(1, fold, errors)
@@ -65,19 +282,19 @@ def _cross_validated(net: Net, table: TrainingTable, files: list[Path | None]) -
     choice = total[:, 0].log().mean(dim=1).argmin()
     # A fold is scored under the penalty that the other folds choose.
     nested = (total - by_fold).clamp_min(1e-9).log().mean(dim=2).argmin(dim=0)[fold]
-    mean, log_variance = (one[nested, :, rows].transpose(0, 1) for one in (mean, log_variance))
+    mean, log_variance = (moment[nested, :, rows].transpose(0, 1) for moment in (mean, log_variance))
 
-    squad = torch.arange(net.members, device=x.device) % together
-    errors = trial.errors[:, (choice + squad) * table.folds]
+    pool = torch.arange(net.members, device=x.device) % together
+    errors = trial.errors[:, (choice + pool) * table.folds]
     errors[int(trial.done) :] = torch.inf
     final = NetModule(
-        net, table, Team(penalties[choice + squad], torch.full_like(squad, NO_FOLD), squad, errors), files[1]
+        net, table, MemberRoles(penalties[choice + pool], torch.full_like(pool, NO_FOLD), pool, errors), files[1]
     )
     final.train_all("Training")
     return _levelled(final.best, table), mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
 
 
-def _gain_from_all_rows(members: Members, table: TrainingTable, held_out: Tensor) -> Tensor | float:
+def _gain_from_all_rows(members: NetStack, table: TrainingTable, held_out: Tensor) -> Tensor | float:
     """The final nets have a fold more to learn from than the trials, so their variance is up to a fifth less.
 
     Noise does not shrink. Its share is taken to be what the nets leave unexplained in their own rows. And the learning
@@ -85,28 +302,28 @@ def _gain_from_all_rows(members: Members, table: TrainingTable, held_out: Tensor
     """
     if not table.small:
         return 1.0
-    own, unseen = ((one - table.y).abs().nanmean(dim=0) for one in (_predicted(members, table.x)[0].mean(0), held_out))
+    own, unseen = ((y - table.y).abs().nanmean(dim=0) for y in (_predicted(members, table.x)[0].mean(0), held_out))
     spread = (table.y - table.y.nanmean(dim=0)).square().nanmean(dim=0)
     unexplained = ((held_out - table.y).square().nanmean(dim=0) / spread).nan_to_num(1).clamp_max(1)
     return 1 - (1 - (own / unseen).nan_to_num(1).clamp_max(1) ** 2) * (1 - unexplained) / table.folds
 
 
-def _predicted(members: Members, x: Tensor) -> list[Tensor]:
+def _predicted(members: NetStack, x: Tensor) -> list[Tensor]:
     with torch.no_grad():
         return [torch.cat(parts, dim=1).double() for parts in zip(*map(members, x.split(1024)), strict=True)]
 
 
-def _levelled(members: Members, table: TrainingTable) -> Members:
+def _levelled(members: NetStack, table: TrainingTable) -> NetStack:
     """Make each log variance 0 on average, so that all members' are alike. Training leaves that level free."""
     log_variance = _predicted(members, table.x[:: 1 + len(table.x) // 10_000])[1]
     members.biases[-1][..., table.y.shape[1] :] -= log_variance.mean(dim=1, keepdim=True)
     return members
 
 
-def _frozen(members: Members, table: TrainingTable, factors: Tensor) -> NetPredictor:
+def _frozen(members: NetStack, table: TrainingTable, factors: Tensor) -> NetPredictor:
     """Fold the table's scaling and order into the weights."""
     members = members.double()
-    weights, biases = [one.data for one in members.weights], [one.data for one in members.biases]
+    weights, biases = ([layer.data for layer in layers] for layers in (members.weights, members.biases))
     for parts, centre in ((weights, 0), (biases, table.y_centre)):
         mean, log_variance = parts[-1].chunk(2, dim=2)
         parts[-1] = torch.cat([table.placed(mean * table.y_scale + centre), table.placed(log_variance)], dim=2)
@@ -129,7 +346,7 @@ def _frozen(members: Members, table: TrainingTable, factors: Tensor) -> NetPredi
     return NetPredictor(members.net.activation, state)
 
 
-def _progress_files(net: Net, table: TrainingTable) -> list[Path | None]:
+def _progress_files(net: NetSettings, table: TrainingTable) -> list[Path | None]:
     """Named by the settings and the rows, so that only the same fit resumes from them."""
     if (folder := table.problem.resume_dir) is None:
         return [None, None]
