@@ -62,7 +62,7 @@ from .sensitivity.sobol import sobol as sobol
 from .training.derived_outputs import derive as derive
 from .training.fit import fit as fit
 from .training.tuning import tune as tune
-from .validation.confusion import confusion as confusion
 from .validation.cross_validation import holdout as holdout, k_fold as k_fold, leave_one_out as leave_one_out
 from .validation.error_model import draw as draw
 from .validation.grids import grid_scores as grid_scores, predict_grid as predict_grid
+from .validation.scores import confusion as confusion

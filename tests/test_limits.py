@@ -31,8 +31,7 @@ def folder(tmp_path, monkeypatch, runs, observed):
     observed.to_csv("observed.csv", index=False)
     Path("space.csv").write_text("name,lower,upper,default\na,0,1,0.5\nb,0,1,0.5\n")
     Path("model.py").write_text("def run(x):\n    open('ran', 'w').close()\n    return x.sum()\n")
-    # In this order, so that `importance` is not first imported with the stand-in, which it would keep.
-    for work in ("fitting._fit_scalars", "ranking.importance.trial", "ranking.trials.trial"):
+    for work in ("training.pipeline.Pipeline.fit_scalars", "sensitivity.estimators.Method.__call__"):
         monkeypatch.setattr(f"emulators.{work}", too_late)
 
 

@@ -33,7 +33,7 @@ from emulators.data.space import Space
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, listing, warn
 from emulators.history_matching.induced_constraints import FEWEST_POINTS
-from emulators.validation.error_model import emulator_errors, moments_at, runs_at, within_bounds
+from emulators.validation.error_model import emulator_errors, runs_at, within_bounds
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Conditioned:
     def runs_at(self, site: int, x: Tensor, columns: np.ndarray) -> Tensor:
         """(draws, columns): what the simulator might give at the draws' parameters, given the observations."""
         part = self.target.parts[site]
-        mean, variance = moments_at(part.emulator, x, columns)
+        mean, variance = part.emulator.predictor.selected(columns.tolist()).in_chunks(x)
         block, runs = self.target.held_out_runs.get(site, (slice(0), None))
         errors, _ = emulator_errors([(part.emulator, columns)], runs)
         own = torch.randn(mean.shape, generator=self.random).to(mean) * errors.unseen.sqrt().to(mean) * variance.sqrt()

@@ -77,8 +77,9 @@ class Expanded(Predictor):
         self.reduced, self.bases = reduced, nn.ModuleList(bases)
         self.row_bytes = reduced.row_bytes + sum(basis.row_bytes for basis in bases)
         cells = {basis.spec.name: len(basis.centre) for basis in bases}
-        widths = {name: 1 for name in outputs if name not in cells} | cells
-        self.scalars = len(widths) - len(cells)
+        self.scalar_names = [name for name in outputs if name not in cells]
+        widths = dict.fromkeys(self.scalar_names, 1) | cells
+        self.scalars = len(self.scalar_names)
         ends = accumulate([self.scalars, *(len(basis.loadings) for basis in bases)])
         self.parts = {b.spec.name: (b, slice(*pair)) for b, pair in zip(bases, pairwise(ends), strict=True)}
         """Each field's basis, and its scores' place among the columns of `reduced`."""
@@ -98,11 +99,26 @@ class Expanded(Predictor):
         mean = self.reduced.mean(x, exact=exact)
         return self.joined(mean, [basis.mean(mean[:, at]) for basis, at in self.parts.values()])
 
+    def selected(self, outputs: list[int]) -> Predictor:
+        """From only the scalars, scores and cells that these columns need."""
+        if (places := self.order[outputs]).lt(self.scalars).all():
+            return self.reduced.selected(places.tolist())
+        wanted, order = places.unique(return_inverse=True)
+        needed, bases, start = wanted[wanted < self.scalars].tolist(), [], self.scalars
+        names = [self.scalar_names[i] for i in needed]
+        for basis, scores in self.parts.values():
+            if len(cells := wanted[(wanted >= start) & (wanted < start + len(basis.centre))]):
+                bases.append(basis.at(cells - start))
+                needed += range(scores.start, scores.stop)
+            start += len(basis.centre)
+        chosen = Expanded(self.reduced.selected(needed), names + [basis.spec.name for basis in bases], bases)
+        chosen.order, chosen.in_order = order, torch.equal(wanted, places)
+        return chosen
+
     def joined(self, reduced: Tensor, fields: Sequence[Tensor]) -> Tensor:
         """The scalars of `reduced` and these fields' cells, in the order of the outputs."""
-        if not self.scalars and len(fields) == 1:
-            return fields[0]
-        joined = torch.cat([reduced[:, : self.scalars], *fields], dim=1)
+        alone = not self.scalars and len(fields) == 1
+        joined = fields[0] if alone else torch.cat([reduced[:, : self.scalars], *fields], dim=1)
         return joined if self.in_order else joined[:, self.order]
 
 
@@ -298,7 +314,7 @@ class Reduction:
         return anomalies.mul_(self.unit).add_(self.centre)
 
 
-def calibration(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+def cell_factors(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     """What each cell's variance must be multiplied by to match its held-out errors; and that without each row.
 
     A few errors can all be small by chance, so with few rows a variance is not narrowed all the way to them.

@@ -25,7 +25,7 @@ from emulators.models.scaling import InputScaler, Output, standardise
 from emulators.models.table import STEPS
 from emulators.models.trees import RandomForest
 from emulators.sensitivity.sobol import not_converged, sobol_indices
-from emulators.training.pipeline import NothingFitted, fit_emulator
+from emulators.training.pipeline import NothingFitted, Pipeline
 
 
 def rise_in_error(
@@ -174,7 +174,7 @@ class Method:
         table = replace(data.take(train), outputs=[str(i) for i in range(y.shape[1])], y=y)
         specs = [Output(name) for name in table.outputs]
         try:
-            emulator, _ = fit_emulator(table, specs, self.name, self.settings, self.seed, self.device, refit=False)
+            emulator, _ = Pipeline(specs, self.name, self.settings, self.seed, self.device, refit=False).fit(table)
         except EmulatorError as error:
             reasons = dict.fromkeys(error.failures.values()) if isinstance(error, NothingFitted) else [error]
             warn(f"{self.name} fitted nothing: {listing(reasons, 2)}")

@@ -1,18 +1,19 @@
-"""`fit`: an emulator that comes with its own held-out scores."""
+"""Fitting an emulator, which comes with its own held-out scores."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from emulators.core.devices import Device, resolve_device
+from emulators.core.devices import Device
 from emulators.core.files import PathLike
 from emulators.data.ensemble import Ensemble, first_with_same_inputs
 from emulators.emulator import Emulator
-from emulators.errors import DataError, check_count, check_type, listing, unknown, warn
+from emulators.errors import DataError, check_type, listing, unknown, warn
 from emulators.models import default_model
-from emulators.training.pipeline import component_counts, describe_failures, fit_emulator, output_specs
+from emulators.training.pipeline import Pipeline, describe_failures
 from emulators.training.tuning import Tuner
 from emulators.validation.cross_validation import leave_one_out, record_held_back
 
@@ -48,34 +49,37 @@ def fit(
         log_dir: Where Lightning writes its CSV log. By default nothing is written.
         resume_dir: Where a net keeps its progress, so that the same call goes on after an interruption.
         settings: The model's own, such as `kernel="rbf"`.
+
+    Returns:
+        An `Emulator`. An output that cannot be fitted is left out, and named in a warning and in `emulator.failures`.
+
+    Raises:
+        DataError: If `data` is no `Ensemble`; a transform, bound or number of components does not suit its output;
+            or the validation rows are training rows.
+        EmulatorError: If the model, a setting or the device is unknown or out of range; the table is too large for
+            the model; or no output can be fitted.
+
+    Example:
+        >>> runs = pd.DataFrame({"a": np.linspace(0, 1, 20)}).eval("y = a ** 2")
+        >>> emulator = em.fit(em.read(runs, ["a"], ["y"]), "mars")
+        >>> round(emulator.predict({"a": [0.5]}).mean["y"].item(), 2)
+        0.25
     """
-    specs = output_specs(data, transforms, bounds)
     for key in settings.keys() & {"transform", "bound", "tuning"}:
         raise DataError(unknown("option", key, ("transforms", "bounds", "tune")))
     model = default_model(settings, tune is not None and tune is not False) if model is None else model
-    seed = check_count("seed", seed, 0)
-    device = resolve_device(device)
-    counts = component_counts(data, components)
+    pipeline = Pipeline.checked(data, model, settings, seed, device, transforms, bounds, components)
     if validation is not None:
         _check_apart(data, check_type("validation", validation, Ensemble))
     elif data.stream:
         validation = data.stream.validation
-    tuner = Tuner.asked(tune, specs, model, settings, seed, device, counts)
+    tuner = None if tune is None or (np.isscalar(tune) and tune == 0) else Tuner.checked(pipeline, tune)
     tuning = tuner.tune(data) if tuner else None
-    emulator, held_out = fit_emulator(
-        data,
-        specs,
-        model,
-        tuning.settings if tuning else settings,
-        seed,
-        device,
-        validation=validation,
-        log_dir=None if log_dir is None else Path(log_dir).expanduser(),
-        resume_dir=None if resume_dir is None else Path(resume_dir).expanduser(),
-        components=counts,
-    )
-    values = (data.y[:, part] for part in data.layout.slices.values())
-    if broken := [s.name for s, y in zip(specs, values, strict=True) if ((y < s.bounds[0]) | (y > s.bounds[1])).any()]:
+    logs, progress = (None if folder is None else Path(folder).expanduser() for folder in (log_dir, resume_dir))
+    pipeline = replace(pipeline, settings=tuning.settings if tuning else settings, log_dir=logs, resume_dir=progress)
+    emulator, held_out = pipeline.fit(data, validation)
+    values = zip(pipeline.specs, (data.y[:, part] for part in data.layout.slices.values()), strict=True)
+    if broken := [spec.name for spec, y in values if ((y < spec.bounds[0]) | (y > spec.bounds[1])).any()]:
         warn(f"Some runs lie outside the bounds given for {listing(broken)}. Predictions will not.")
     if emulator.failures:
         warn(describe_failures(emulator.failures))

@@ -1,9 +1,8 @@
-"""Three ways to hold runs out. Each result names its method, since they are not equally strict."""
+"""Cross-validation: k-fold, leave-one-out and a holdout set. Each result names its method, as some are stricter."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,23 +22,146 @@ from emulators.models import MODELS
 from emulators.models.base import LEAVE_ONE_OUT, HeldOut
 from emulators.models.scaling import InputScaler
 from emulators.models.table import FOLDS
-from emulators.training.pipeline import fit_emulator
+from emulators.training.pipeline import Pipeline
 from emulators.validation.scores import score
 
 MOST_OVERLAP = 0.01
 """The share of test rows that may be training rows in disguise, where they cannot all be found."""
 
+FoldFits = Iterator[tuple[Emulator, np.ndarray]]
+"""For each fold, an emulator that has not seen it, and a mask of its runs."""
+
+
+def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: int = 0) -> xr.Dataset:
+    """K-fold cross-validation: refit everything without each fold in turn, and score its predictions of that fold.
+
+    The result is recorded in `emulator.validation`, unless the emulator was tuned: that keeps its stricter scores.
+
+    Args:
+        emulator: One that holds all its training runs.
+        folds: How many. Repeats of a run share a fold, as do the rows of a cell.
+        shuffle: If not, distinct runs or cells are dealt to the folds in turn.
+        seed: For the shuffle.
+
+    Returns:
+        Over output: `runs`, `r2`, `rmse`, `nrmse`, `mae`, `pmae`, `relative_bias`, `crps`, `coverage` (of the 95 %
+        interval), `standardised_mean`, `standardised_rms` and `constant`. Over (member, output): `true`, `predicted`,
+        `sd` and `standardised_error`. Also `interval_coverage` over (output, level), `rank_histogram` over
+        (output, rank), and `fold` over member. A field adds the maps `NAME.rmse`, `.bias`, `.spread` and `.coverage`,
+        and a time series `change_r2` and `change_rmse`. `attrs["label"]` says how the runs were held out.
+
+    Raises:
+        EmulatorError: If the emulator wraps a function or holds only a sample of its rows; `folds` is below 2 or
+            above the number of distinct runs; or too few runs are left without a fold.
+
+    Example:
+        >>> runs = pd.DataFrame({"a": np.linspace(0, 1, 20)}).eval("y = 2 * a")
+        >>> emulator = em.fit(em.read(runs, ["a"], ["y"]), "bayesian_ridge")
+        >>> scores = em.k_fold(emulator, 4)
+        >>> round(scores["r2"].item(), 3), np.bincount(scores["fold"]).tolist()
+        (1.0, [5, 5, 5, 5])
+    """
+    data = check_type("emulator", emulator, Emulator).training_data()
+    mean, sd, fold = cross_val_predict(emulator, refits(emulator, folds, shuffle=shuffle, seed=seed))
+    result = scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
+    result = result.assign(fold=("member", fold))
+    if any("tuned" in recorded.attrs for recorded in emulator.validation.values()):
+        warn("The settings were tuned on these runs, so these scores flatter. Those in emulator.validation do not.")
+        return result.assign_attrs(label=f"{result.attrs['label']}, but flattered by settings tuned on all runs")
+    emulator.validation["k_fold"] = result
+    return result
+
 
 def leave_one_out(emulator: Emulator) -> xr.Dataset:
-    """Predict each run from the others, in closed form, and record it in `emulator.validation`.
+    """Leave-one-out cross-validation in closed form, recorded in `emulator.validation`.
 
     The hyperparameters were fitted on all runs, so these scores flatter. `k_fold` does not. Only a GP of scalars has
     a closed form. Any other emulator gives the fit's own held-out scores, and `attrs["label"]` says what they are.
+
+    Args:
+        emulator: From `fit` or `load`.
+
+    Returns:
+        The variables of `k_fold`, but for `fold`.
+
+    Raises:
+        EmulatorError: If the emulator wraps a function.
+
+    Example:
+        >>> runs = pd.DataFrame({"a": np.linspace(0, 1, 20)}).eval("y = 2 * a")
+        >>> emulator = em.fit(em.read(runs, ["a"], ["y"]), "bayesian_ridge")
+        >>> scores = em.leave_one_out(emulator)
+        >>> round(scores["r2"].item(), 3), scores.attrs["label"]
+        (1.0, '5-fold, within the fit; they also set the variance')
     """
     data = check_type("emulator", emulator, Emulator).training_data()
     if MODELS[emulator.chosen_model].closed_form and not (emulator.fields or data.sampled_from):
         _record(emulator, data, *_on_host(*emulator.predictor.leave_one_out()), "leave_one_out", LEAVE_ONE_OUT)
     return emulator.validation["leave_one_out"]
+
+
+def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
+    """Score an emulator on a holdout set of other runs.
+
+    Args:
+        emulator: Any, even a wrapped function.
+        data: The test runs, with all its inputs and any of its outputs. Those that it was trained on are left out,
+            with a warning.
+
+    Returns:
+        The variables of `k_fold`, but for `fold`.
+
+    Raises:
+        DataError: If an input is missing; an output is not emulated, or has other units; or the emulator was trained
+            on all these runs, or on many that it cannot tell from the rest.
+
+    Example:
+        >>> emulator = em.from_function(lambda x: 2 * x, {"a": (0, 1)})
+        >>> runs = pd.DataFrame({"a": [0.1, 0.5, 0.9]}).eval("y = 2 * a + 0.25")
+        >>> round(em.holdout(emulator, em.read(runs, ["a"], ["y"]))["rmse"].item(), 3)
+        0.25
+    """
+    return score_unseen(emulator, unseen_runs(emulator, data))
+
+
+def fold_fits(data: Ensemble, fold: np.ndarray, fit: Callable[[Ensemble], Emulator], description: str) -> FoldFits:
+    """The cross-validation loop: `fit` without each fold in turn. Rows of a negative fold are in every fit."""
+    with progress(description, folds := int(fold.max()) + 1) as update:
+        for i in range(folds):
+            update(i)
+            try:
+                without = fit(data.take(fold != i))
+            except EmulatorError as error:
+                raise EmulatorError(f"Too few runs are left without fold {i + 1}. {error}") from error
+            yield without, fold == i
+
+
+def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int, refit: bool = True) -> FoldFits:
+    """For each fold, the emulator as it would be without it. `refit` is the pipeline's."""
+    own, sums = emulator.underived, emulator.derived
+    data = own.training_data()
+    if data.sampled_from:
+        raise EmulatorError(
+            f"This emulator holds only {len(data):,} of its {data.sampled_from:,} training rows, so it cannot be "
+            "refitted. Test it on other rows with holdout."
+        )
+    order, shuffling = (order_by_inputs(data.x, data.inputs), check_count("seed", seed, 0)) if shuffle else (None, None)
+    fold = assign_folds(data.groups, check_folds(folds, data.groups), order=order, seed=shuffling)
+    pipeline = Pipeline(own.specs, own.model, own.settings, own.seed, own.device, own.given_components, refit)
+    return fold_fits(data, fold, lambda rest: pipeline.fit(rest)[0].with_sums(sums), "Cross-validating")
+
+
+def cross_val_predict(emulator: Emulator, fits: FoldFits) -> tuple[Floats, Floats, np.ndarray]:
+    """Each training run's mean and sd (runs, columns) from the fit without its fold, or else NaN; and that fold."""
+    data = emulator.training_data()
+    mean, sd = np.full((2, len(data), emulator.layout.size), np.nan)
+    fold = np.zeros(len(data), dtype=np.intp)
+    for i, (refit, held) in enumerate(fits):
+        names = [name for name in refit.outputs if name in emulator.layout.slices]
+        cells, columns = np.ix_(held, np.array(emulator.positions(names))), refit.positions(names)
+        mean[cells], sd[cells] = (values[:, columns] for values in _predicted(refit, data.x[held]))
+        fold[held] = i
+    return mean, sd, fold
 
 
 def record_held_back(emulator: Emulator, held_out: HeldOut | None, validation: Ensemble | None) -> None:
@@ -53,8 +175,7 @@ def record_held_back(emulator: Emulator, held_out: HeldOut | None, validation: E
             _record(emulator, rows, *moments, method, held_out.label)
     if validation is not None:
         label, x = "validation rows, which may have guided the fit", validation.columns(emulator.inputs)
-        with torch.no_grad():
-            moments = _on_host(*emulator.moments(emulator.tensor(x)))
+        moments = _predicted(emulator, x)
         _record(emulator, validation, *moments, "held_back", label)
         if not held_out:
             rows = replace(validation, space=emulator.space, x=x)
@@ -75,7 +196,8 @@ def held_out_errors(emulator: Emulator) -> HeldOutErrors | None:
     # Such a GP's variance was not calibrated, so nor is that of its refits.
     runs, folds = data.take(np.arange(len(data))), min(FOLDS, len(np.unique(data.groups)))
     with warnings.catch_warnings(action="ignore", category=EmulatorWarning):
-        mean, sd, _ = _refitted(replace(emulator, data=runs), folds, shuffle=True, seed=0, refit=False)
+        whole = replace(emulator, data=runs)
+        mean, sd, _ = cross_val_predict(whole, refits(whole, folds, shuffle=True, seed=0, refit=False))
     emulator.held_out = HeldOutErrors.of(runs, emulator.layout, mean, sd, f"{folds}-fold, refitted for each fold")
     return emulator.held_out
 
@@ -84,74 +206,8 @@ def _record(emulator: Emulator, data: Ensemble, mean: Floats, sd: Floats, method
     emulator.validation[method] = scored(emulator, data, emulator.outputs, mean, sd, method, label)
 
 
-def k_fold(emulator: Emulator, folds: int = 5, *, shuffle: bool = True, seed: int = 0) -> xr.Dataset:
-    """Refit everything without each fold in turn, and record the result in `emulator.validation`.
-
-    With `shuffle=False`, a run's fold is its position modulo `folds`. A tuned emulator keeps its recorded scores.
-    """
-    data = check_type("emulator", emulator, Emulator).training_data()
-    mean, sd, fold = _refitted(emulator, folds, shuffle=shuffle, seed=seed)
-    result = scored(emulator, data, emulator.outputs, mean, sd, "k_fold", f"{int(folds)}-fold, refitted for each fold")
-    result = result.assign(fold=("member", fold))
-    if any("tuned" in one.attrs for one in emulator.validation.values()):
-        warn("The settings were tuned on these runs, so these scores flatter. Those in emulator.validation do not.")
-        return result.assign_attrs(label=f"{result.attrs['label']}, but flattered by settings tuned on all runs")
-    emulator.validation["k_fold"] = result
-    return result
-
-
-def _refitted(emulator: Emulator, folds: int, **options: Any) -> tuple[Floats, Floats, np.ndarray]:
-    """Each run's mean and sd from the refit without its fold, and that fold."""
-    data = emulator.training_data()
-    mean, sd = np.full((2, len(data), emulator.layout.size), np.nan)
-    fold = np.zeros(len(data), dtype=np.intp)
-    for i, (refit, held) in enumerate(refits(emulator, folds, **options)):
-        with torch.no_grad():
-            moments = refit.moments(refit.tensor(data.x[held]))
-        cells = np.ix_(held, np.array(emulator.positions(refit.outputs)))
-        mean[cells], sd[cells] = _on_host(*moments)
-        fold[held] = i
-    return mean, sd, fold
-
-
-def refits(
-    emulator: Emulator, folds: int, *, shuffle: bool, seed: int, refit: bool = True
-) -> Iterator[tuple[Emulator, np.ndarray]]:
-    """For each fold, the emulator as it would be without it, and a mask of its runs."""
-    emulator, sums = emulator.underived, emulator.derived
-    data = emulator.training_data()
-    if data.sampled_from:
-        raise EmulatorError(
-            f"This emulator holds only {len(data):,} of its {data.sampled_from:,} training rows, so it cannot be "
-            "refitted. Test it on other rows with holdout."
-        )
-    shuffled = {"order": order_by_inputs(data.x, data.inputs), "seed": check_count("seed", seed, 0)} if shuffle else {}
-    fold = assign_folds(data.groups, check_folds(folds, data.groups), **shuffled)  # type: ignore[arg-type]
-    with progress("Cross-validating", int(folds)) as update:
-        for i in range(int(folds)):
-            update(i)
-            try:
-                without, _ = fit_emulator(
-                    data.take(fold != i),
-                    emulator.specs,
-                    emulator.model,
-                    emulator.settings,
-                    emulator.seed,
-                    emulator.device,
-                    components=emulator.given_components,
-                    refit=refit,
-                )
-            except EmulatorError as error:
-                raise EmulatorError(f"Too few runs are left without fold {i + 1} of {folds}. {error}") from error
-            yield without.with_sums(sums), fold == i
-
-
-def holdout(emulator: Emulator, data: Ensemble) -> xr.Dataset:
-    """Score on other runs. Any that the emulator was trained on are left out."""
-    return score_unseen(emulator, unseen_runs(emulator, data))
-
-
 def unseen_runs(emulator: Emulator, data: Ensemble) -> Ensemble:
+    """The runs of `data` that the emulator was not trained on, with a warning if any are left out."""
     unseen = is_unseen(check_type("emulator", emulator, Emulator), check_type("data", data, Ensemble))
     if not unseen.any():
         raise DataError("The emulator was trained on all of these runs, so they cannot test it.")
@@ -214,10 +270,10 @@ def _has_new_inputs(emulator: Emulator, x: Floats) -> np.ndarray:
     seen = trained.columns(emulator.inputs)
     if (trained.sampled_from or len(seen)) > LARGE_TABLE:
         boxes, others = _boxes(scaler, seen), _boxes(scaler, x)
-        return ~np.any([pd.Index(one).isin(known) for one, known in zip(others, boxes, strict=True)], axis=0)
+        return ~np.any([pd.Index(own).isin(known) for own, known in zip(others, boxes, strict=True)], axis=0)
     from scipy.spatial import KDTree
 
-    known, points = (scaler(torch.tensor(one)).nan_to_num(1e9) for one in (seen, x))
+    known, points = (scaler(torch.tensor(rows)).nan_to_num(1e9) for rows in (seen, x))
     # So close that a truly new run falls there about once in a thousand times.
     tolerance = min(1e-3, (1e-3 / len(seen)) ** (1 / seen.shape[1]) / 2)
     return KDTree(known).query(points, p=np.inf, distance_upper_bound=tolerance)[0] > tolerance
@@ -243,11 +299,18 @@ def _boxes(scaler: InputScaler, x: Floats) -> np.ndarray:
 def scored(
     emulator: Emulator, data: Ensemble, outputs: Sequence[str], mean: Floats, sd: Floats, method: str, label: str
 ) -> xr.Dataset:
+    """A validation result, from predictions (runs, columns) of these outputs of `data`."""
     layout = emulator.layout.select(outputs)
     result = score(data.on(layout), mean, sd, data.members, outputs, emulator.units_of(outputs), layout)
     labels = {name: ("member", values) for name, values in data.labels.items()}
     choice = {"choice": emulator.choice.reason} if emulator.choice else {}
     return result.assign_coords(labels).assign_attrs(method=method, label=label, **choice)
+
+
+@torch.no_grad()
+def _predicted(emulator: Emulator, x: Floats) -> tuple[Floats, Floats]:
+    """The mean and sd, with no warning of extrapolation."""
+    return _on_host(*emulator.moments(emulator.tensor(x)))
 
 
 def _on_host(mean: Tensor, variance: Tensor) -> tuple[Floats, Floats]:

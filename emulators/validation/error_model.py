@@ -27,6 +27,48 @@ LEAST_VARIANCE = 1e-3
 """Added to each standardised variance, so that exact observations of an exact function can be factorised."""
 VALUES, DRAWS = 1_000_000, (200, 20_000)
 """About how many values are drawn, and the fewest and most draws that this may mean."""
+MOST_ERRORS, FEWEST_RUNS = 20_000_000, 200
+"""Of large fields, only some held-out runs are used."""
+
+
+def draw(emulator: Emulator, rows: Rows, n: int = 100, *, outputs: Names | None = None, seed: int = 0) -> xr.Dataset:
+    """Draw predictions jointly over outputs and cells: what runs of the simulator at these rows might give.
+
+    Each draw is the mean plus one held-out run's errors, scaled to the row's own sds. So totals, differences and
+    ratios of the draws have the right spread. Rows are drawn independently of each other.
+
+    Args:
+        emulator: For a wrapped function, errors are independent and Gaussian.
+        rows: As `predict` takes them.
+        n: How many draws at each row.
+        outputs: Names or patterns. By default, all.
+        seed: For the draws.
+
+    Returns:
+        A variable for each output, over (draw, row, its own dimensions).
+
+    Raises:
+        DataError: If the rows lack an input, or an output is unknown.
+        EmulatorError: If `n` is below 1, or the draws would take more than 16 GB.
+
+    Example:
+        >>> noisy = em.from_function(lambda x: (x, 0.1 + 0 * x), {"a": (0, 1)})
+        >>> round(em.draw(noisy, {"a": [0.5]}, 4000)["y"].std().item(), 2)
+        0.1
+    """
+    names = check_type("emulator", emulator, Emulator).outputs
+    names = names if outputs is None else select(outputs, names, "emulated output")
+    (x, labels), columns = as_matrix(rows, emulator.inputs), np.array(emulator.positions(names))
+    if (size := 32 * check_count("n", n, 1) * len(x) * len(columns)) > MOST_FIELD_BYTES:
+        raise EmulatorError(f"These draws would take {size / 1e9:,.0f} GB. Take fewer draws, rows or outputs.")
+    watch = RangeWatch(emulator)
+    watch.see_array(x)
+    watch.warn()
+    values = runs_at(emulator, emulator.tensor(x), columns, seed, n).unflatten(0, (n, len(x))).cpu().numpy()
+    result = emulator.layout.select(names).fold(values, ["draw", "row"], {"row": row_labels(labels)})
+    for name, units in zip(names, emulator.units_of(names), strict=True):
+        result[name].attrs["units"] = units
+    return result
 
 
 def standardised(misfit: Tensor, variance: Tensor) -> Tensor:
@@ -36,7 +78,10 @@ def standardised(misfit: Tensor, variance: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class ErrorModel:
-    """Tensors of shape (runs, terms), on the CPU. Each is in units of the term's total sd at that run."""
+    """The joint distribution of misfits at the true parameters: the emulator's errors plus the observations'.
+
+    Tensors have shape (runs, terms), and are on the CPU. Each is in units of the term's total sd at that run.
+    """
 
     error: Tensor
     """True minus predicted."""
@@ -76,8 +121,8 @@ class ErrorModel:
 
     def of_terms(self, terms: Tensor) -> "ErrorModel":
         correlation = None if self.correlation is None else self.correlation[terms][:, terms]
-        parts = (one[:, terms] for one in (self.error, self.unknown, self.observed))
-        return ErrorModel(*parts, correlation, self.order[terms].argsort().argsort())  # type: ignore[call-arg]
+        error, unknown, observed = (part[:, terms] for part in (self.error, self.unknown, self.observed))
+        return ErrorModel(error, unknown, observed, correlation, self.order[terms].argsort().argsort())
 
     def without_emulator(self) -> "ErrorModel":
         """What would be left with a perfect emulator: the observations' errors alone."""
@@ -150,9 +195,8 @@ class ErrorModel:
         if self.correlation is None:
             return torch.addcmul(self.error, normal()[..., self.order], torch.hypot(self.observed, self.unknown))
         root = torch.linalg.cholesky(self.correlation[by_name][:, by_name])
-        return (
-            self.error + (normal() @ root.T)[..., self.order] * self.observed + normal()[..., self.order] * self.unknown
-        )
+        noise = (normal() @ root.T)[..., self.order] * self.observed
+        return self.error + noise + normal()[..., self.order] * self.unknown
 
 
 def principal_mixes(errors: Tensor) -> tuple[Tensor, Tensor]:
@@ -201,81 +245,14 @@ def _filled(z: Tensor, emulated: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(gaps, guess, z), gaps * (1 - explained).clamp_min(0).sqrt()
 
 
-MOST_ERRORS, FEWEST_RUNS = 20_000_000, 200
-"""Of large fields, only some held-out runs are used."""
-
-
-def draw(emulator: Emulator, rows: Rows, n: int = 100, *, outputs: Names | None = None, seed: int = 0) -> xr.Dataset:
-    """Draw predictions jointly over outputs and cells: what runs of the simulator at these rows might give.
-
-    Each draw is the mean plus one held-out run's errors, scaled to the row's own sds. So totals, differences and
-    ratios of the draws have the right spread. Rows are drawn independently of each other.
-
-    Args:
-        emulator: For a wrapped function, errors are independent and Gaussian.
-        rows: As `predict` takes them.
-        n: How many draws at each row.
-        outputs: Names or patterns. By default, all.
-        seed: For the draws.
-
-    Returns:
-        A variable for each output, over (draw, row, its own dimensions).
-
-    Example:
-        >>> noisy = em.from_function(lambda x: (x, 0.1 + 0 * x), {"a": (0, 1)})
-        >>> round(em.draw(noisy, {"a": [0.5]}, 4000)["y"].std().item(), 2)
-        0.1
-    """
-    names = check_type("emulator", emulator, Emulator).outputs
-    names = names if outputs is None else select(outputs, names, "emulated output")
-    (x, labels), columns = as_matrix(rows, emulator.inputs), np.array(emulator.positions(names))
-    if (size := 32 * check_count("n", n, 1) * len(x) * len(columns)) > MOST_FIELD_BYTES:
-        raise EmulatorError(f"These draws would take {size / 1e9:,.0f} GB. Take fewer draws, rows or outputs.")
-    watch = RangeWatch(emulator)
-    watch.see_array(x)
-    watch.warn()
-    values = runs_at(emulator, emulator.tensor(x), columns, seed, n).unflatten(0, (n, len(x))).cpu().numpy()
-    result = emulator.layout.select(names).fold(values, ["draw", "row"], {"row": row_labels(labels)})
-    for name, units in zip(names, emulator.units_of(names), strict=True):
-        result[name].attrs["units"] = units
-    return result
-
-
 @torch.no_grad()
 def runs_at(emulator: Emulator, x: Tensor, columns: np.ndarray, seed: int, repeats: int = 1) -> Tensor:
     """(repeats * rows, columns): what the simulator might give."""
-    mean, variance = (one.repeat(repeats, 1) for one in moments_at(emulator, x, columns))
+    mean, variance = (part.repeat(repeats, 1) for part in emulator.predictor.selected(columns.tolist()).in_chunks(x))
     random = torch.Generator().manual_seed(check_count("seed", seed, 0))
     errors, _ = emulator_errors([(emulator, columns)])
     z = errors.sample(*errors.choose(len(mean), random), random).to(mean)
     return within_bounds(emulator, columns, mean + variance.sqrt() * z)
-
-
-def moments_at(emulator: Emulator, x: Tensor, columns: np.ndarray) -> tuple[Tensor, Tensor]:
-    """The mean and variance of some columns, from only the outputs and the cells that they need."""
-    reduced, layout, parts = emulator.reduced, emulator.layout, getattr(emulator.predictor, "parts", {})
-    starts = np.array([part.start for part in layout.slices.values()])
-    owner = starts.searchsorted(columns, "right") - 1
-    needs = {
-        i: list(range(parts[name][1].start, parts[name][1].stop))
-        if name in layout.fields
-        else reduced.positions([name])
-        for i in np.unique(owner).tolist()
-        if (name := emulator.outputs[i])
-    }
-    found = reduced.predictor.selected([column for own in needs.values() for column in own]).in_chunks(x)
-    mean, variance = x.new_empty(2, len(x), len(columns))
-    pieces = zip(*(one.split([len(own) for own in needs.values()], dim=1) for one in found), strict=True)
-    for i, moments in zip(needs, pieces, strict=True):
-        own = torch.tensor(np.flatnonzero(owner == i), device=x.device)
-        if (name := emulator.outputs[i]) in layout.fields:
-            basis = parts[name][0].at(torch.tensor(columns[owner == i] - starts[i], device=x.device))
-            means, variances = zip(
-                *map(basis, *(one.split(max(1, 2**27 // basis.row_bytes)) for one in moments)), strict=True
-            )
-            moments = torch.cat(means), torch.cat(variances)
-        mean[:, own], variance[:, own] = moments
-    return mean, variance
 
 
 def within_bounds(emulator: Emulator, columns: np.ndarray, values: Tensor) -> Tensor:
@@ -298,7 +275,7 @@ def emulator_errors(
     exact, order = torch.zeros(count, dtype=torch.float64), torch.arange(count)
     if (held_out := held_out_errors(first)) is None:
         return ErrorModel.of(None, 1 + exact[None], exact, order), None
-    error, sd = np.concatenate([one.held_out.at(columns) for one, columns in parts if one.held_out], axis=-1)
+    error, sd = np.concatenate([own.held_out.at(columns) for own, columns in parts if own.held_out], axis=-1)
     if runs is None:
         runs = order_by_inputs(held_out.x, first.inputs)
         runs = runs[usable] if (usable := ~np.isnan(error[runs]).all(axis=1)).any() else runs

@@ -1,4 +1,4 @@
-"""An emulator on a grid: its scores by scenario, biome and period, and its predictions as a NetCDF file."""
+"""Gridded validation and prediction: scores by scenario, biome and period, and predictions as a NetCDF file."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -22,33 +22,55 @@ from emulators.data.grids.sources import GridSource, open_sources
 from emulators.data.grids.writing import write_grid
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, warn
-from emulators.validation.scores import ROUNDING, SCORES, half_width, r_squared
+from emulators.validation.scores import SCORES, error_scores, half_width, prediction_error
 
 ALL = "all"
 PERIOD = 50
 MOST_TRAJECTORY_VALUES = 5_000_000
+_MEANINGS = {
+    "trajectory_true": "mean of the simulator's cells",
+    "trajectory_predicted": "mean of the emulator's cells",
+    "map_true": "mean of the true values",
+    "map_bias": "mean of predicted - true",
+    "map_rmse": "root mean square error",
+}
 
 ScoredPeriods = Mapping[str, Sequence[int]] | Sequence[Sequence[int]] | int
 
 
 def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = PERIOD) -> xr.Dataset:
-    """Score gridded rows, which should be the test cells of `split_cells`.
-
-    `runs`, `rmse`, `nrmse`, `mae`, `relative_bias`, `r2` and `coverage` lie over (output, scenario, biome, period).
-    Each of the last three begins with `all`. `trajectory_true` and `trajectory_predicted` are means of the cells
-    over (output, scenario, biome, year). `map_true`, `map_bias` and `map_rmse` lie over (output, scenario, cell).
+    """Score gridded rows by scenario, biome and period.
 
     Args:
+        emulator: One of scalar outputs.
+        data: Rows from `read_grid`, which should be the test cells of `split_cells`.
         periods: A length in years; or (first, last) pairs, in a list or by name. They may overlap.
+
+    Returns:
+        `runs`, `rmse`, `nrmse`, `mae`, `relative_bias`, `r2` and `coverage` over (output, scenario, biome, period).
+        Each of the last three begins with `all`. `trajectory_true` and `trajectory_predicted` are means of the cells
+        over (output, scenario, biome, year). `map_true`, `map_bias` and `map_rmse` lie over (output, scenario, cell).
+
+    Raises:
+        DataError: If the rows have no cells, their names or units are not the emulator's, a period holds no row, or
+            the emulator's outputs are fields.
+        EmulatorError: If a period is not a first and a last year.
+
+    Example:
+        >>> emulator = em.from_function(lambda x: 2 * x, {"a": (0, 1)})
+        >>> rows = pd.DataFrame({"cell": [1, 1, 2, 2], "year": [2000, 2001] * 2, "a": [0.1, 0.2, 0.6, 0.7]})
+        >>> data = em.read_grid(rows.eval("y = 2 * a - 0.5"), ["a"], ["y"])
+        >>> em.grid_scores(emulator, data)["map_bias"].squeeze().round(3).values.tolist()
+        [0.5, 0.5]
     """
-    _check_scalar(check_type("emulator", emulator, Emulator))
+    _check_scalar(emulator)
     labels = check_type("data", data, Ensemble).labels
     if "cell" not in labels or not len(data):
         raise DataError("There are no rows to score." if labels else "These rows have no cells. Use read_grid.")
     outputs = [name for name in data.outputs if name in emulator.outputs] or data.outputs
     columns = emulator.positions(outputs, [data.units.get(name, "") for name in outputs])
-    for one in (one for one in emulator.space if one.name in data.space):
-        check_same_units(one.name, data.space[one.name].units, "these rows", one.units, "the emulator")
+    for name in (name for name in emulator.inputs if name in data.space):
+        check_same_units(name, data.space[name].units, "these rows", emulator.space[name].units, "the emulator")
     for name, used in () if emulator.data is None else emulator.data.derived_with.items():
         if (own := data.derived_with.get(name, used)) != used:
             warn(f"These rows were read with {name}={own!r}, but the emulator was trained with {name}={used!r}.")
@@ -56,7 +78,7 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = 
     cell, cells = pd.factorize(labels["cell"])
     if seen := int(np.isin(cells, trained.get("cell", [])).sum()):
         warn(f"The emulator was trained on {counted(seen, 'cell')} of these {len(cells):,}, so the scores flatter it.")
-    mean, sd = (one[:, columns] for one in emulator.predict_columns(data.columns(emulator.inputs)))
+    mean, sd = (values[:, columns] for values in emulator.predict_columns(data.columns(emulator.inputs)))
 
     scenario, scenarios = _coded(data, "scenario", sort=False)
     biome, biomes = _coded(data, "biome", sort=True)
@@ -73,7 +95,7 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = 
     place = scenario * len(cells) + cell
     chosen = [np.ones(shape[2], dtype=bool), *((years >= first) & (years <= last) for first, last in spans.values())]
     each = [
-        _one_output(true, mean[:, i], sd[:, i], group, shape, chosen, place, len(cells))
+        _grouped_scores(true, mean[:, i], sd[:, i], group, shape, chosen, place, len(cells))
         for i, true in enumerate(data.columns(outputs).T)
     ]
     last_dims = {"trajectory": ("biome", "year"), "map": ("cell",)}
@@ -82,7 +104,7 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = 
         {
             name: (
                 ("output", "scenario", *last_dims.get(name.split("_")[0], ("biome", "period"))),
-                np.array([one[name] for one in each]),
+                np.array([scores[name] for scores in each]),
                 {"long_name": SCORES.get(name) or _MEANINGS[name]},
             )
             for name in each[0]
@@ -103,15 +125,6 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = 
     known = set(pd.unique(trained["scenario"])) if "scenario" in trained else set(scenarios)
     result.coords["held_out"] = "scenario", [False, *(name not in known for name in scenarios)]
     return result.isel({dim: [0] for dim in ("scenario", "biome") if dim not in labels})
-
-
-_MEANINGS = {
-    "trajectory_true": "mean of the simulator's cells",
-    "trajectory_predicted": "mean of the emulator's cells",
-    "map_true": "mean of the true values",
-    "map_bias": "mean of predicted - true",
-    "map_rmse": "root mean square error",
-}
 
 
 def _coded(data: Ensemble, name: str, sort: bool) -> tuple[Ints, list[str]]:
@@ -147,7 +160,7 @@ def _periods(periods: ScoredPeriods, years: Ints) -> dict[str, tuple[int, int]]:
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def _one_output(
+def _grouped_scores(
     true: Floats,
     mean: Floats,
     sd: Floats,
@@ -161,7 +174,7 @@ def _one_output(
     true, mean, sd, group, place = true[scored], mean[scored], sd[scored], group[scored], place[scored]
     # About a middle value, or the variance of a large stock would be lost to rounding.
     centre = true.mean() if len(true) else 0.0
-    error = np.where(np.abs(mean - true) <= ROUNDING * np.abs(true), 0, mean - true)
+    error = prediction_error(true, mean)
     inside = np.abs(error) <= half_width(0.95) * sd
     size = int(np.prod(shape))
 
@@ -181,18 +194,12 @@ def _one_output(
 
     counts, shifts, errors, by_cell = yearly(None), yearly(true - centre), yearly(error), mapped(None)
     runs = pooled(counts)
-    shift, square = pooled(shifts) / runs, pooled(yearly(error**2)) / runs
+    sums = errors, yearly(np.abs(error)), yearly(error**2), shifts, yearly((true - centre) ** 2)
+    bias, absolute, squared, shift, moment = (pooled(totals) / runs for totals in sums)
     spread = pooled(yearly(true, np.maximum), np.maximum) + pooled(yearly(-true, np.maximum), np.maximum)
-    spread = np.where(spread > 0, spread, np.nan)
-    variance = np.where(spread > 0, pooled(yearly((true - centre) ** 2)) / runs - shift**2, np.nan)
-    bias = pooled(errors) / runs
     return {
         "runs": runs,
-        "rmse": np.sqrt(square),
-        "nrmse": np.where(square == 0, 0, np.sqrt(square) / spread),
-        "mae": pooled(yearly(np.abs(error))) / runs,
-        "relative_bias": np.where(bias == 0, 0, 100 * bias / np.abs(shift + centre)),
-        "r2": r_squared(square, variance),
+        **error_scores(bias, absolute, squared, shift + centre, variance=moment - shift**2, spread=spread),
         "coverage": pooled(yearly(inside)) / runs,
         "trajectory_true": centre + shifts / counts,
         "trajectory_predicted": centre + (shifts + errors) / counts,
@@ -209,17 +216,34 @@ def _with_all(values: np.ndarray, axis: int, how: np.ufunc) -> np.ndarray:
 def predict_grid(
     emulator: Emulator, source: GridSource, path: PathLike, *, layout: str = "auto", **options: Any
 ) -> int:
-    """Write `<output>_mean` and `<output>_sd` over (scenario, time, lat, lon) as CF NetCDF, and return the row count.
+    """Predict on a grid, and write `<output>_mean` and `<output>_sd` over (scenario, time, lat, lon) as CF NetCDF.
 
     Dimensions that the source lacks are left out. The file appears only once it is whole.
 
     Args:
+        emulator: One of scalar outputs.
         source: As for `read_grid`. It needs the emulator's inputs, or what they are derived from.
+        path: The file to write, whose name ends in `.nc`.
         layout: `map`; `cells`, for one dimension in place of lat and lon; or `auto`, a map if the cells lie on one.
         options: `units`, `rename`, `where`, `disturbed` and `initial_year`, as for `read_grid`.
             The last two are by default those of the training rows.
+
+    Returns:
+        The number of rows that were predicted.
+
+    Raises:
+        DataError: If the source cannot be read, lacks an input or has it in other units; or the outputs are fields.
+        EmulatorError: If `path` is not a `.nc` file, is one of the sources, or cannot be written.
+
+    Example:
+        >>> emulator = em.from_function(lambda x: 2 * x, {"a": (0, 1)})
+        >>> drivers = xr.Dataset({"a": (("lat", "lon"), [[0, 0.25], [0.5, 1]])}, {"lat": [10, 11], "lon": [20, 21]})
+        >>> em.predict_grid(emulator, drivers, "y.nc")
+        4
+        >>> xr.load_dataset("y.nc")["y_mean"].values.tolist()
+        [[0.0, 0.5], [1.0, 2.0]]
     """
-    _check_scalar(check_type("emulator", emulator, Emulator))
+    _check_scalar(emulator)
     check_choice("layout", layout, ("auto", "map", "cells"))
     if not isinstance(path, str | os.PathLike):
         raise EmulatorError("predict_grid takes the emulator, the source, and then the path to write.")
@@ -238,9 +262,9 @@ def predict_grid(
 
     def compute(x: Floats) -> np.ndarray:
         nonlocal missing
-        for one in emulator.space:
-            own = join.units.get(one.name, ""), join.stated_in.get(one.name, "")
-            check_same_units(one.name, *own, one.units, "the emulator")
+        for name in emulator.inputs:
+            own = join.units.get(name, ""), join.stated_in.get(name, "")
+            check_same_units(name, *own, emulator.space[name].units, "the emulator")
         sound = np.asarray(~_unusable(x, watch).any(axis=1))
         missing += len(x) - int(sound.sum())
         x = x if sound.all() else x[sound]
@@ -254,7 +278,7 @@ def predict_grid(
 
     with ExitStack() as stack:
         sources = open_sources(source, stack)
-        if any(Path(one.origin.label).resolve() == target.resolve() for one in sources):
+        if any(Path(opened.origin.label).resolve() == target.resolve() for opened in sources):
             raise EmulatorError(f"{target} is one of the sources. Write the predictions to another file.")
         join = Join(sources, emulator.inputs, [], checked_options(as_trained(emulator.data, options)), bounded=True)
         attrs = {"title": "Emulator predictions", "source": f"emulators {version('land-emulators')}, {emulator.model}"}
@@ -276,5 +300,5 @@ def _unusable(x: Floats, watch: RangeWatch) -> np.ndarray:
 
 
 def _check_scalar(emulator: Emulator) -> None:
-    if emulator.fields:
+    if check_type("emulator", emulator, Emulator).fields:
         raise DataError("This emulator's outputs are fields, which have their own grid. Use predict and holdout.")

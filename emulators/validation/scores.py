@@ -1,4 +1,4 @@
-"""Scores of Gaussian predictions against true values, for each output."""
+"""Validation scores: R², RMSE, CRPS, coverage and rank histograms; and the confusion matrix of a verdict on limits."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ import xarray as xr
 from emulators.core.types import Floats
 from emulators.data.fields import Field, Layout, nested
 from emulators.data.folds import spread_sample
+from emulators.data.observations import Observations, Observed
 from emulators.data.periods import changes
+from emulators.emulator import Emulator, as_limits
+from emulators.errors import DataError, EmulatorError
 
 LEVELS = (0.5, 0.8, 0.9, 0.95, 0.99)
 RANK_BINS = 10
@@ -61,12 +64,12 @@ def score(
     """
     layout = layout or Layout(outputs, {})
     width = max(1, TILE // max(1, len(true)))
-    tiles = [_tally(*(one[:, i : i + width] for one in (true, mean, sd))) for i in range(0, true.shape[1], width)]
+    tiles = [_tally(*(array[:, i : i + width] for array in (true, mean, sd))) for i in range(0, true.shape[1], width)]
     whole = _Tally(*map(np.concatenate, zip(*tiles, strict=True)))
     scored = ~(np.isnan(true) | np.isnan(mean) | np.isnan(sd))
     rows, shown, extras, of_change = [], [], [], {}
     for (name, part), unit in zip(layout.slices.items(), units, strict=True):
-        own = _Tally(*(one[part] for one in whole))
+        own = _Tally(*(sums[part] for sums in whole))
         rows.append(_pooled(own, int(scored[:, part].any(axis=1).sum())))
         shown.append(part.start + int(own.each(own.deviations, 0).argmax()))
         if name in layout.fields:
@@ -78,7 +81,7 @@ def score(
     values = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     both, columns = ("member", "output"), shown if layout.fields else slice(None)
     true, mean, sd = true[:, columns], mean[:, columns], sd[:, columns]
-    z = np.where(scored[:, columns], _ratio(-_error(true, mean), sd), np.nan)
+    z = np.where(scored[:, columns], _ratio(-prediction_error(true, mean), sd), np.nan)
     result = xr.Dataset(
         {
             **{name: ("output", values[name], {"long_name": meaning}) for name, meaning in SCORES.items()},
@@ -102,6 +105,63 @@ def score(
         each = [of_change[name][key] if name in of_change else np.nan for name in outputs]
         result[key] = ("output", each, {"long_name": meaning})
     return xr.merge([result, *extras], compat="no_conflicts", combine_attrs="override") if extras else result
+
+
+def confusion(emulator: Emulator, limits: Observations | Observed, validation: xr.Dataset | None = None) -> xr.Dataset:
+    """The confusion matrix of a verdict on limits: whether runs, and their held-out means, are within them all.
+
+    Args:
+        emulator: One that has the limited outputs as scalars.
+        limits: `Observations`, or what `Observations.read` takes, with `lower` and `upper`.
+        validation: A result such as `k_fold`'s. By default, the strictest that the emulator holds.
+
+    Returns:
+        The counts `hits`, `misses`, `false_alarms` and `correct_negatives`; the equitable threat score `ets`; and
+        Heidke's skill score `hss`. The scores are 1 for a perfect emulator, 0 for one no better than chance, and NaN
+        if all runs and all predictions are on one side.
+
+    Raises:
+        DataError: If a limit is on an unknown output or a field, or no held-out run has all the limited outputs.
+        EmulatorError: If there are no held-out predictions of those outputs.
+
+    Example:
+        >>> runs = pd.DataFrame({"a": np.linspace(0, 1, 20)}).eval("y = 2 * a")
+        >>> emulator = em.fit(em.read(runs, ["a"], ["y"]), "bayesian_ridge")
+        >>> found = em.confusion(emulator, pd.DataFrame({"name": ["y"], "lower": [1.0], "upper": [3.0]}))
+        >>> found["hits"].item(), found["misses"].item(), found["ets"].item()
+        (10, 0, 1.0)
+    """
+    limits = as_limits(emulator, limits)
+    if validation is None:
+        validation = emulator.strictest_validation(limits.names, test=True)
+    if validation is None or not set(limits.names) <= set(validation["output"].values):
+        raise EmulatorError("A confusion matrix needs held-out predictions of every output that has limits.")
+    true, predicted = (validation[key].sel(output=limits.names).to_numpy() for key in ("true", "predicted"))
+    known = ~np.isnan(true + predicted).any(axis=1)
+    if not known.any():
+        raise DataError("No held-out run has all the outputs that have limits.")
+    inside, said = limits.within(true[known]), limits.within(predicted[known])
+    cells = {
+        "hits": inside & said,
+        "misses": inside & ~said,
+        "false_alarms": ~inside & said,
+        "correct_negatives": ~inside & ~said,
+    }
+    counts = {name: int(runs.sum()) for name, runs in cells.items()}
+    return xr.Dataset(
+        {**counts, "ets": equitable_threat_score(**counts), "hss": heidke_skill_score(**counts)},
+        attrs={"section": "learned", "kind": "confusion", "label": validation.attrs["label"]},
+    )
+
+
+def equitable_threat_score(hits: int, misses: int, false_alarms: int, correct_negatives: int) -> float:
+    chance = (hits + misses) * (hits + false_alarms) / (hits + misses + false_alarms + correct_negatives)
+    return (hits - chance) / (hits + misses + false_alarms - chance or math.nan)
+
+
+def heidke_skill_score(hits: int, misses: int, false_alarms: int, correct_negatives: int) -> float:
+    spread = (hits + misses) * (misses + correct_negatives) + (hits + false_alarms) * (false_alarms + correct_negatives)
+    return 2 * (hits * correct_negatives - misses * false_alarms) / (spread or math.nan)
 
 
 class _Tally(NamedTuple):
@@ -133,7 +193,7 @@ def _tally(true: Floats, mean: Floats, sd: Floats) -> _Tally:
     scored = ~np.isnan(true + mean + sd)
     # Zeros stand in for the pairs that are not scored, so plain sums serve.
     truth, mean, sd = (np.where(scored, values, 0.0) for values in (true, mean, sd))
-    count, total, error = np.count_nonzero(scored, axis=0), truth.sum(axis=0), _error(truth, mean)
+    count, total, error = np.count_nonzero(scored, axis=0), truth.sum(axis=0), prediction_error(truth, mean)
     masked = np.where(scored, truth, np.nan)
     low, high = np.fmin.reduce(masked, axis=0, initial=np.nan), np.fmax.reduce(masked, axis=0, initial=np.nan)
     z = _ratio(-error, sd)
@@ -156,8 +216,8 @@ def _tally(true: Floats, mean: Floats, sd: Floats) -> _Tally:
     )
 
 
-def _error(true: Floats, mean: Floats) -> Floats:
-    """Rounding is no error, or a constant output would have none of its runs covered."""
+def prediction_error(true: Floats, mean: Floats) -> Floats:
+    """Predicted minus true. Rounding is no error, or a constant output would have none of its runs covered."""
     error = mean - true
     return np.where(np.abs(error) <= ROUNDING * np.abs(true), 0, error)
 
@@ -166,24 +226,21 @@ def _error(true: Floats, mean: Floats) -> Floats:
 def _pooled(cells: _Tally, runs: int) -> dict[str, np.ndarray | float]:
     """Ranges and variances are each cell's own, or the pattern that all runs share would flatter the scores."""
     pairs = cells.pairs.sum()
-    # One test run has no range or variance to compare an error with.
-    spread, variance = (np.nansum(one) / pairs or np.nan for one in (cells.range * cells.pairs, cells.deviations))
-    mae, rmse = cells.absolute_error.sum() / pairs, np.sqrt(cells.squared_error.sum() / pairs)
+    spread, variance = (np.nansum(each) / pairs for each in (cells.range * cells.pairs, cells.deviations))
+    sums = cells.error, cells.absolute_error, cells.squared_error, cells.total
+    scores = error_scores(*(each.sum() / pairs for each in sums), variance=variance, spread=spread)
     constant = bool(pairs and cells.constant[cells.pairs > 0].all())
     # Constant cells would pass for well-judged intervals.
     judged, z, squared_z, covered, below = (
-        one[constant | ~cells.constant].sum(axis=0)
-        for one in (cells.pairs, cells.z, cells.squared_z, cells.covered, cells.below)
+        each[constant | ~cells.constant].sum(axis=0)
+        for each in (cells.pairs, cells.z, cells.squared_z, cells.covered, cells.below)
     )
     ranks = np.diff([0, *below, judged])
     return {
+        **scores,
         "runs": runs,
-        "pmae": 100 * _ratio(mae, spread),
-        "rmse": rmse,
-        "nrmse": _ratio(rmse, spread),
-        "mae": mae,
-        "relative_bias": 100 * _ratio(cells.error.sum() / pairs, np.abs(cells.total.sum() / pairs)),
-        "r2": 1.0 if rmse == 0 else r_squared(rmse**2, variance if spread > 0 else 0),
+        "pmae": 100 * _ratio(scores["mae"], spread or np.nan),
+        "r2": 1.0 if scores["rmse"] == 0 else scores["r2"],
         "crps": cells.crps.sum() / pairs,
         "coverage": covered[LEVELS.index(0.95)] / judged,
         "standardised_mean": z / judged,
@@ -204,9 +261,7 @@ def _field_result(
         "spread": (np.sqrt(own.each(own.deviations)), "standard deviation of the true values", units),
         "coverage": (np.where(own.constant, np.nan, covered), SCORES["coverage"], "1"),
     }
-    folded = {
-        key: field.fold(one).assign_attrs(long_name=label, units=unit) for key, (one, label, unit) in maps.items()
-    }
+    folded = {key: field.fold(y).assign_attrs(long_name=label, units=unit) for key, (y, label, unit) in maps.items()}
     cells = spread_sample(len(field), min(MOST_SAMPLED_CELLS, max(1, MOST_SAMPLED_VALUES // len(true))))
     sample = {"true": true, "predicted": mean, "sd": sd}
     return nested(xr.Dataset(folded, {"sampled_cell": cells}), name).assign(
@@ -231,6 +286,23 @@ def _change(
     return scores, {"true_change": true_change[:, shown], "predicted_change": predicted[:, shown]}
 
 
+def error_scores(
+    error: Floats, absolute: Floats, squared: Floats, true: Floats, *, variance: Floats, spread: Floats
+) -> dict[str, Floats]:
+    """The scores of a predicted mean, for groups of runs of any shape.
+
+    From the means of the error, its size, its square and the true values; and the true values' variance and range.
+    """
+    # One test run has no range or variance to compare an error with.
+    return {
+        "rmse": np.sqrt(squared),
+        "nrmse": _ratio(np.sqrt(squared), np.where(spread > 0, spread, np.nan)),
+        "mae": absolute,
+        "relative_bias": 100 * _ratio(error, np.abs(true)),
+        "r2": r_squared(squared, np.where(spread > 0, variance, 0)),
+    }
+
+
 def r_squared(squared_error: Floats | float, squared_deviation: Floats | float) -> Floats:
     """The coefficient of determination, R², from two sums or two means. It is NaN where the truth does not vary."""
     return 1 - squared_error / np.where(squared_deviation > 0, squared_deviation, np.nan)
@@ -244,6 +316,7 @@ def crps(residual: Floats, sd: Floats) -> Floats:
 
 
 def half_width(level: float) -> float:
+    """Of a Gaussian's central interval, in standard deviations."""
     return NormalDist().inv_cdf(0.5 + level / 2)
 
 

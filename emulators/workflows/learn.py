@@ -23,7 +23,7 @@ from emulators.history_matching.induced_constraints import (
 from emulators.history_matching.nroy_sampling import sample_nroy
 from emulators.history_matching.optical_depth import MOST_INPUTS, projections
 from emulators.report.projection import band_table
-from emulators.validation.confusion import confusion
+from emulators.validation.scores import confusion
 from emulators.workflows.config import LearnKeys, StudyKeys, as_text, as_texts
 
 RESULTS = ("stages", "confusion", "projections", "induced_constraints", "bands", "observation_ranking")

@@ -9,7 +9,7 @@ from helpers.common import fit_runs, make_runs
 from sklearn.metrics import cohen_kappa_score
 
 import emulators as em
-from emulators.validation.confusion import equitable_threat_score, heidke_skill_score
+from emulators.validation.scores import equitable_threat_score, heidke_skill_score
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
 

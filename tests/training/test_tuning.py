@@ -113,7 +113,7 @@ def test_a_net_is_tuned_on_a_streams_sample_and_then_learns_from_the_stream():
 def test_a_model_that_cannot_stream_is_refused_before_it_is_tuned(monkeypatch):
     stream = em.stream(many_cells(20, 10), ["a", "b"], ["y"], sample_rows=100)
     assert len(em.tune(stream, "cart", trials=2).trials) == 2
-    monkeypatch.setattr(tuning, "fit_emulator", lambda *_, **__: pytest.fail("A trial was made."))
+    monkeypatch.setattr(tuning.Pipeline, "fit", lambda *_, **__: pytest.fail("A trial was made."))
     with pytest.raises(em.EmulatorError, match="needs all its rows in memory"):
         em.fit(stream, "cart", tune=True)
 
