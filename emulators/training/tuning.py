@@ -67,10 +67,10 @@ def tune(
             nothing is left to tune; or `fit` would refuse the other arguments.
 
     Example:
-        >>> runs = pd.DataFrame(np.random.default_rng(0).random((40, 2)), columns=["a", "b"]).eval("y = a * b")
-        >>> found = em.tune(em.read(runs, ["a", "b"], ["y"]), "mars", ranges={"degree": [1, 2]})
-        >>> found.trials.sort_values("error")["degree"].tolist()  # A product needs terms of two factors.
-        [2, 1]
+        >>> runs = pd.DataFrame(np.random.default_rng(0).random((80, 3)) - 0.5, columns=["a", "b", "c"])
+        >>> data = em.read(runs.eval("y = a + a * b + 4 * a * b * c"), ["a", "b", "c"], ["y"])
+        >>> em.tune(data, "mars", ranges={"degree": [1, 3]}, max_terms=20).settings
+        {'max_terms': 20, 'degree': 3}
     """
     data = replace(data, stream=None) if isinstance(data, Ensemble) else data
     pipeline = Pipeline.checked(data, model, settings, seed, device, transforms, bounds, components)
