@@ -1,4 +1,4 @@
-"""What the package raises and warns when the fault is in what it was given."""
+"""Errors and warnings for faults in what the package was given, and the checks and phrases that make them."""
 
 import difflib
 import os
@@ -16,19 +16,53 @@ T = TypeVar("T")
 
 
 class EmulatorError(Exception):
-    """A fault that the user can mend. The commands print its message alone."""
+    """The base of every error that the user can mend. The commands print its message alone.
+
+    Example:
+        >>> try:
+        ...     em.make_design({"a": (0, 1)}, 10, method="sobl")
+        ... except em.EmulatorError as error:
+        ...     print(error)
+        There is no design method 'sobl'. Did you mean 'sobol'?
+    """
 
 
 class DataError(EmulatorError):
-    """A table, file or name cannot be used as given."""
+    """A table, file or name cannot be used as given.
+
+    Example:
+        >>> runs = pd.DataFrame({"depth": [1.0, 2.0, 3.0], "npp": [4.0, 5.0, 7.0]})
+        >>> try:
+        ...     em.read(runs, inputs=["detph"], outputs=["npp"])
+        ... except em.DataError as error:
+        ...     print(error)
+        There is no ... 'detph'... Did you mean 'depth'?
+    """
 
 
 class CheckpointError(EmulatorError):
-    """A file is not a whole checkpoint that this version can open."""
+    """A file is not a whole checkpoint that this version can open.
+
+    Example:
+        >>> try:
+        ...     em.load("absent.safetensors")
+        ... except em.CheckpointError as error:
+        ...     print("absent.safetensors" in str(error))
+        True
+    """
 
 
 class EmulatorWarning(UserWarning):
-    """The work went on, but left something out or stretched the emulator."""
+    """The work went on, but left something out or stretched the emulator.
+
+    Example:
+        >>> import warnings
+        >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
+        >>> with warnings.catch_warnings(record=True, action="always", category=em.EmulatorWarning) as caught:
+        ...     match = em.history_match(line, {"name": ["y"], "value": [9], "sd": [0.1]}, 100)
+        >>> print(caught[0].message)
+        No candidate is plausible. ...
+    """
 
 
 def warn(message: str) -> None:

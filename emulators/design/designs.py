@@ -16,11 +16,66 @@ from emulators.design.sampling import latin_hypercube, placed
 from emulators.errors import EmulatorError, check_choice, check_count, listing
 
 Ranks = NDArray[np.intp]
+MOST_RUNS = {"maximin": 5_000, "sobol": 2**20, "lattice": 20_000, "latin_hypercube": 2**20}
+MOST_TRIED = 512
 PUSHES, EXCHANGES, TRIED_AT_ONCE, MOST_STARTS = 120, 1500, 32, 30
 
 
+def make_design(
+    space: SpaceLike, n: int, method: str = "maximin", seed: int = 0, *, default_run: bool = False
+) -> pd.DataFrame:
+    """A space-filling design, spread evenly on each parameter's own scale.
+
+    Args:
+        space: The parameters and their ranges: a `Space`, or what makes one.
+        n: How many runs.
+        method: `maximin`, a Latin hypercube whose points lie far apart; `sobol`, the start of a scrambled Sobol
+            sequence; `lattice`, good lattice points, which need no seed; or `latin_hypercube`, a random one.
+        seed: For the random choices.
+        default_run: Put one more row first, with every parameter at its default.
+
+    Returns:
+        A row for each run, and a column for each parameter in its own units.
+
+    Raises:
+        EmulatorError: The method is unknown or cannot make `n` points, or the default run lacks a default.
+
+    Example:
+        >>> design = em.make_design({"depth": (0, 8), "albedo": (0, 1)}, 4)
+        >>> sorted(design["depth"])
+        [1.0, 3.0, 5.0, 7.0]
+    """
+    space = as_space(space)
+    check_choice("design method", method, MOST_RUNS)
+    n = check_count(f"n for a {method} design", n, 1, MOST_RUNS[method])
+    seed = check_count("seed", seed, 0)
+    if default_run and (lacking := [parameter.name for parameter in space if parameter.default is None]):
+        raise EmulatorError(f"The default run needs a default for {listing(lacking)}.")
+    if method == "latin_hypercube":
+        table = latin_hypercube(space, n, seed)
+    else:
+        unit = np.full((n, len(space)), 0.5)
+        if free := space.free:
+            unit[:, np.isin(space.names, free)] = _in_unit_cube(space.select(free), n, method, seed)
+        table = placed(space, unit)
+    return pd.DataFrame(np.vstack([space.defaults, table]), columns=space.names) if default_run else table
+
+
+def _in_unit_cube(space: Space, n: int, method: str, seed: int) -> Floats:
+    if method == "lattice":
+        return good_lattice_points(n, len(space))
+    if method == "sobol":
+        from scipy.stats import qmc
+
+        return qmc.Sobol(len(space), rng=seed).random_base2(math.ceil(math.log2(n)))[:n]
+    # Runs that set a switch alike are no farther apart for lying in different strata of it.
+    steps = np.where([parameter.scale == "switch" for parameter in space], space.upper - space.lower + 1, n).clip(max=n)
+    levels = np.floor((np.floor((np.arange(n)[:, None] + 0.5) * steps / n) + 0.5) * n / steps)
+    return (maximin_ranks(levels, np.random.default_rng(seed)) + 0.5) / n
+
+
 def maximin_ranks(levels: Floats, rng: np.random.Generator) -> Ranks:
-    """A permutation for each column of `levels` (points, inputs), whose columns are whole numbers in rising order."""
+    """A maximin Latin hypercube, as a permutation of each column of `levels` (points, inputs): rising whole numbers."""
     # A small design soon sticks where no swap helps, and is cheap to begin again.
     starts = [_ranks(rng.random(levels.shape)) for _ in range(np.clip(600 // levels.size, 1, MOST_STARTS))]
     if len(levels) < 3 or levels.shape[1] < 2:
@@ -94,7 +149,7 @@ def _ranks(values: Floats) -> Ranks:
 
 
 def _squared_distances(points: Floats) -> Floats:
-    """Plus one, so that none is zero. A point is infinitely far from itself."""
+    """Squared distances plus 1, so that none is zero. A point is infinitely far from itself."""
     norms, ones = (points * points).sum(axis=1), np.ones(len(points))
     squares = np.column_stack([-2 * points, norms + 1, ones]) @ np.column_stack([points, ones, norms]).T
     np.fill_diagonal(squares, np.inf)
@@ -109,11 +164,8 @@ def _crowding(squares: Floats, typical: float, squarings: int = 4) -> Floats:
     return squares
 
 
-MOST_TRIED = 512
-
-
 def good_lattice_points(n: int, d: int) -> Floats:
-    """x[k, i] = (2 (k h[i] mod n) − 1) / 2n for k = 1 … n, where a remainder of 0 counts as n.
+    """Good lattice points: x[k, i] = (2 (k h[i] mod n) − 1) / 2n for k = 1 … n, where a remainder of 0 counts as n.
 
     If `n` has too few generators, this is the lattice of n + 1 without its last point, which is a corner.
     """
@@ -151,45 +203,3 @@ def _generators(n: int) -> NDArray[np.int64]:
     """Whole numbers with no factor in common with `n`. Of h and n − h, one is the other's mirror image."""
     numbers = np.arange(1, max(1, n // 2) + 1)
     return numbers[np.gcd(numbers, n) == 1]
-
-
-MOST_RUNS = {"maximin": 5_000, "sobol": 2**20, "lattice": 20_000, "latin_hypercube": 2**20}
-
-
-def make_design(
-    space: SpaceLike, n: int, method: str = "maximin", seed: int = 0, *, default_run: bool = False
-) -> pd.DataFrame:
-    """`n` points in the parameters' own units, spread evenly on each one's scale.
-
-    Args:
-        method: `maximin`, a Latin hypercube whose points lie far apart; `sobol`, the start of a scrambled Sobol
-            sequence; `lattice`, good lattice points, which need no seed; or `latin_hypercube`, a random one.
-        default_run: Put one more row first, with every parameter at its default.
-    """
-    space = as_space(space)
-    check_choice("design method", method, MOST_RUNS)
-    n = check_count(f"n for a {method} design", n, 1, MOST_RUNS[method])
-    seed = check_count("seed", seed, 0)
-    if default_run and (lacking := [one.name for one in space if one.default is None]):
-        raise EmulatorError(f"The default run needs a default for {listing(lacking)}.")
-    if method == "latin_hypercube":
-        table = latin_hypercube(space, n, seed)
-    else:
-        unit = np.full((n, len(space)), 0.5)
-        if free := space.free:
-            unit[:, np.isin(space.names, free)] = _in_unit_cube(space.select(free), n, method, seed)
-        table = placed(space, unit)
-    return pd.DataFrame(np.vstack([space.defaults, table]), columns=space.names) if default_run else table
-
-
-def _in_unit_cube(space: Space, n: int, method: str, seed: int) -> Floats:
-    if method == "lattice":
-        return good_lattice_points(n, len(space))
-    if method == "sobol":
-        from scipy.stats import qmc
-
-        return qmc.Sobol(len(space), rng=seed).random_base2(math.ceil(math.log2(n)))[:n]
-    # Runs that set a switch alike are no farther apart for lying in different strata of it.
-    steps = np.array([min(n, one.upper - one.lower + 1) if one.scale == "switch" else n for one in space])
-    levels = np.floor((np.floor((np.arange(n)[:, None] + 0.5) * steps / n) + 0.5) * n / steps)
-    return (maximin_ranks(levels, np.random.default_rng(seed)) + 0.5) / n

@@ -39,15 +39,30 @@ def write_runs(
     multipliers: Names | None = None,
     ignore: Names | None = None,
 ) -> list[Path]:
-    """Write `folder/MEMBER/` for each row of `table`, and return these folders. A repeat adds only those missing.
+    """Write a run folder, `folder/MEMBER/`, for each row of `table`. A repeat adds only those missing.
 
     Args:
-        table: A column for each parameter, and the runs' names in `member`. Without those, see `member_names`.
+        table: A column for each parameter, and the runs' names in `member`. With none they are run0001 and so on.
+        folder: Where to write them.
         template: Files or folders to copy, with each `{{ parameter }}` and `{{ member }}` filled in.
         namelist: Fortran namelists, or folders with *.nml files, in which each parameter's value is changed.
         space: Says which columns are parameters, and which are multipliers or switches.
         multipliers: Names or patterns of further parameters that scale the namelist's values.
         ignore: Patterns of placeholders to leave for another program.
+
+    Returns:
+        Each run's folder, in the table's order.
+
+    Raises:
+        DataError: The table is at fault, a file is missing, or the files have no place for a parameter.
+        EmulatorError: A run's folder exists with other settings, or cannot be written.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("soil.cfg").write_text("depth = {{ depth }}")
+        >>> folders = em.write_runs(pd.DataFrame({"depth": [0.5, 2.5]}), "runs", template="soil.cfg")
+        >>> folders[1].name, (folders[1] / "soil.cfg").read_text()
+        ('run0002', 'depth = 2.5')
     """
     return RunFolders.plan(table, folder, template, namelist, space, multipliers, ignore).write()
 
@@ -78,38 +93,29 @@ class RunFolders:
         space: SpaceLike | None,
         multipliers: Names | None,
         ignore: Names | None,
-    ) -> "RunFolders":
-        """Raises whatever is wrong, and writes nothing."""
-        plan = cls.draft(table, folder, template, namelist, space, multipliers, ignore)
-        with _reported("read"):
-            plan._check()
-        return plan
-
-    @classmethod
-    def draft(
-        cls,
-        table: Source,
-        folder: PathLike,
-        template: Paths,
-        namelist: Paths,
-        space: SpaceLike | None,
-        multipliers: Names | None,
-        ignore: Names | None,
         elsewhere: Collection[str] = (),
+        compare: bool = True,
     ) -> "RunFolders":
-        """A plan that has not looked in `folder`. Parameters that are given `elsewhere` need no place in the files."""
+        """Raise whatever is wrong, and write nothing.
+
+        Parameters that are given `elsewhere` need no place in the files. Unless `compare`, the run folders that exist
+        are not looked at.
+        """
         folder = Path(folder).expanduser()
         space = None if space is None else as_space(space)
         runs = read_runs(table, space)
         names = [name for name in runs[0] if name != "member"]
-        switches = {one.name for one in space or () if one.scale == "switch"}
+        switches = {parameter.name for parameter in space or () if parameter.scale == "switch"}
         scaling = set(select(multipliers or [], names, "parameter")) - switches
-        scaling |= {one.name for one in space or () if one.kind == "multiplier"}
-        suspects = {one.name for one in space or () if one.default == 1} - scaling - switches
+        scaling |= {parameter.name for parameter in space or () if parameter.kind == "multiplier"}
+        perhaps_scaling = {parameter.name for parameter in space or () if parameter.default == 1} - scaling - switches
         with _reported("read"):
             sources, namelists = _sources(template, namelist, folder)
-            texts = _texts(sources, namelists, names, scaling, suspects, as_list(ignore), elsewhere)
-        return cls(folder, runs, sources, texts)
+            texts = _texts(sources, namelists, names, scaling, perhaps_scaling, as_list(ignore), elsewhere)
+            plan = cls(folder, runs, sources, texts)
+            if compare:
+                plan._compare()
+        return plan
 
     def missing(self) -> list[RunValues]:
         return [run for run in self.runs if not _holds_anything(self.folder / run["member"])]
@@ -151,7 +157,7 @@ class RunFolders:
             else:
                 shutil.copy(source, folder / name)
 
-    def _check(self) -> None:
+    def _compare(self) -> None:
         copies = {name: source for name, source in self.sources.items() if name not in self.texts and _is_plain(source)}
         other, changed = [], []
         for run in self.runs:
@@ -195,7 +201,7 @@ def read_runs(source: Source, space: SpaceLike | None = None) -> list[RunValues]
     x = table.matrix(names)
     for row, column in np.argwhere(~np.isfinite(x))[:1]:
         raise DataError(f"Member {members[row]} has no finite value of {names[column]} in {table.label}.")
-    switches = np.flatnonzero([one.scale == "switch" for one in space or ()])
+    switches = np.flatnonzero([parameter.scale == "switch" for parameter in space or ()])
     x[:, switches] = x[:, switches].round()
     return [
         {"member": member, **dict(zip(names, row, strict=True))}
@@ -241,7 +247,7 @@ def _texts(
     namelists: set[Path],
     names: list[str],
     scaling: Collection[str],
-    suspects: Collection[str],
+    perhaps_scaling: Collection[str],
     ignore: list[str],
     elsewhere: Collection[str],
 ) -> dict[Path, tuple[str, list[Slot]]]:
@@ -254,11 +260,10 @@ def _texts(
                 raise DataError(f"{source} is not plain text. Save it as UTF-8.")
     slots = {name: template_slots(text, str(name), names, ignore) for name, text in texts.items()}
     labelled = {str(name): text for name, text in texts.items() if name in namelists}
-    placed = {one for own in slots.values() for slot in own for one in slot.names}
-    found, variables = namelist_slots(labelled, names, scaling, suspects)
+    found, variables = namelist_slots(labelled, names, scaling, perhaps_scaling)
     for label, own in found.items():
         slots[Path(label)] = sorted([*slots[Path(label)], *own], key=lambda slot: slot.start)
-        placed |= {one for slot in own for one in slot.names}
+    placed = {parameter for own in slots.values() for slot in own for parameter in slot.names}
     if lacking := [name for name in names if name not in placed and name not in elsewhere]:
         mend = f"Write {{{{ {lacking[0]} }}}} where its value belongs."
         if namelists:

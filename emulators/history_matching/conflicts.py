@@ -34,11 +34,103 @@ NEAR_MISS = 1.2
 """In cutoffs. A set that fails by less is searched again."""
 FAR = 1e6
 """The misfit of a point that cannot be plausible."""
+MOST_DESCENTS = 80
+"""Past this many, no further conflict is looked for, and the largest set that can be met is found greedily."""
+MOST_SCREENED = 20_000
+"""All the sets of one size are looked at, up to three observations, while there are no more than this."""
+PLAINLY_MET = 1.5
+"""Observations that are all within this many standard deviations of one point need no closer look."""
+ROOM = 0.9
+"""A needed discrepancy brings the implausibility to this share of the cutoff, so that NROY is more than a point."""
+SUSPECTS = 3
+CHANCE_TENSION = 0.02
 
 
-class SubsetSearch:
-    """Keeps every point that it has tried, with its misfits, as one subset's best point is a good start for the next.
+def conflicts(
+    emulator: Emulator,
+    observations: Observations | Observed,
+    *,
+    confidence: float | None = None,
+    cutoff: float | None = None,
+    nth: int | None = None,
+    observation_covariance: Covariance | None = None,
+    space: SpaceLike | None = None,
+) -> xr.Dataset:
+    """Find the smallest sets of observations that no parameters can meet together.
 
+    Args:
+        emulator: It must predict every observed output.
+        observations: `Observations`, or what `Observations.read` takes.
+        confidence: A set can be met if a `history_match` of it alone, at this confidence, would keep some point.
+        cutoff, nth, observation_covariance: With `confidence`, these give the rule, as in `history_match`.
+        space: Other ranges to search, for some or all parameters.
+
+    Returns:
+        A Dataset. `conflicting`, over (conflict, observation), has the smallest set first, and no set holds another.
+        The attribute `conflicts` says it all in sentences. Over `observation`:
+        `compatible`, whether it is in the largest set that can be met; `needed_discrepancy`, the standard deviation
+        in its own units with which it could be met too; and `tension` and `in_tension`, how far the rest of
+        that set pull against it. `best`, over `input`, is the point that meets that set best.
+
+    Raises:
+        EmulatorError: An option is out of its range.
+        DataError: The observations or their covariance do not fit the emulator.
+
+    Example:
+        >>> twice = em.from_function(lambda x: x[:, [0, 0, 1]], {"a": (0, 1), "b": (0, 1)}, ["north", "south", "lai"])
+        >>> found = em.conflicts(twice, {"name": twice.outputs, "value": [0.2, 0.8, 0.5], "sd": [0.05, 0.05, 0.005]})
+        >>> found["conflicting"].values.tolist()
+        [[True, True, False]]
+    """
+    rule = Rule.of(emulator, observations, RuleOptions(confidence, cutoff, nth, observation_covariance))
+    return find_conflicts(rule, rule.space if space is None else rule.space.updated(as_space(space)))
+
+
+@torch.no_grad()
+def find_conflicts(rule: Rule, space: Space, starts: np.ndarray | None = None) -> xr.Dataset:
+    """The result of `conflicts` for this rule. `starts` are promising points."""
+    search = _SubsetSearch(rule, space, starts)
+    for _ in range(3):  # The search for discrepancies can come upon a point that disproves a conflict.
+        found, compatible, complete = ([], search.all, True) if search.passes(search.all) else _conflicts(search)
+        needed = _needed_variance(search, search.all - compatible, compatible)
+        if needed is None:  # The rest only just pass, as under a shared bias, so they must give way too.
+            needed, complete = _needed_variance(search, search.all, frozenset()), False
+        if not any(map(search.passes, found)):
+            break
+    assert needed is not None
+    cures = needed > 0
+    found.sort(key=lambda conflict: (len(conflict), sorted(search.names[i] for i in conflict)))
+    count = len(search.names)
+    flags = np.array([[i in subset for i in range(count)] for subset in (compatible, *found)])
+    for i in compatible.intersection(set().union(*found)) if complete else ():
+        # Its rivals take its place, if they can be met without it.
+        rivals = frozenset().union(*(conflict for conflict in found if i in conflict)) - {i}
+        choices = ((compatible | rivals) - {i}, *(conflict - {i} for conflict in found if i in conflict))
+        own = _needed_variance(search, frozenset([i]), next(filter(search.passes, choices), frozenset()))
+        needed += 0 if own is None else own
+    tension, row = _tension(search, compatible)
+    stated = _stated_discrepancy(search)
+    result = xr.Dataset(
+        {
+            "conflicting": (("conflict", "observation"), flags[1:]),
+            "compatible": ("observation", flags[0], {"long_name": "in the largest set that can be met"}),
+            "needed_discrepancy": ("observation", np.where(needed > 0, np.sqrt(stated**2 + needed), 0)),
+            "tension": ("observation", tension, {"long_name": "misfit once the others are met, in sds"}),
+            "in_tension": ("observation", tension > _tension_limit(search, compatible)),
+            "best": ("input", search.point(row)),
+        },
+        {"observation": search.names, "input": space.names},
+        {"section": "conflicts", "complete": int(complete)},
+    )
+    relative = needed / np.array([float(search.variance[row, terms].mean()) + 1e-300 for terms in search.units])
+    responsible = search.names[np.lexsort([relative, flags[1:].sum(axis=0), ~flags[0]])[-1]]
+    return result.assign_attrs(responsible=responsible if found else "", conflicts=_sentences(result, cures))
+
+
+class _SubsetSearch:
+    """The search for a point that meets a subset of the observations.
+
+    It keeps every point that it has tried, with its misfits, as one subset's best point is a good start for the next.
     A subset that passes is certain. One that fails has failed a local descent from its best few points.
     """
 
@@ -55,7 +147,7 @@ class SubsetSearch:
         unit = torch.rand(count, len(space), generator=self.random, dtype=torch.float64)
         self.unit = unit if starts is None else torch.cat([_in_unit_cube(space, starts), unit])
         self._drawn = len(self.unit)
-        self._most_variance: Tensor | None = None
+        self._most_variance = torch.tensor(torch.inf, dtype=torch.float64)
         self.error, self.variance = self._evaluate(self.unit)
         # A descent would find corners that pass only as the emulator knows nothing there, and that no match would draw.
         self._most_variance = self.variance.amax(dim=0)
@@ -68,7 +160,7 @@ class SubsetSearch:
         if isinstance(extra, Tensor) and self.rule.risk is not None:
             return self.rule.score_of(self.terms_of(subset), self.rule.twins.with_variance(extra))
         if subset not in self._scores:
-            if sum(len(one) ** 2 for one in self._scores) > 2e7:  # Each holds a square matrix.
+            if sum(len(scored) ** 2 for scored in self._scores) > 2e7:  # Each holds a square matrix.
                 self._scores.clear()
             self._scores[subset] = self.rule.score_of(self.terms_of(subset))
         return self._scores[subset]
@@ -123,10 +215,8 @@ class SubsetSearch:
         if rule.collapse:
             error[rule.collapse(x)] = torch.nan if rule.collapse.ruled_out else 0
         lost = (error + variance).isnan()
-        variance = torch.where(lost, self.terms.variance, variance).cpu()
-        return error.masked_fill_(lost, FAR).cpu(), variance if self._most_variance is None else variance.clamp_max(
-            self._most_variance
-        )
+        variance = torch.where(lost, self.terms.variance, variance).cpu().clamp_max(self._most_variance)
+        return error.masked_fill_(lost, FAR).cpu(), variance
 
     def _descend(self, rows: Tensor, score: Score, terms: Tensor, enough: float, extra: Tensor | float) -> None:
         """Damped Gauss-Newton steps on differences, beside random ones for a surface with no slope."""
@@ -138,7 +228,7 @@ class SubsetSearch:
             return standardised(error, variance + extra)[..., terms].clamp(-FAR, FAR) / score.cutoff
 
         def tried(points: Tensor) -> tuple[Tensor, ...]:
-            return tuple(one.unflatten(0, points.shape[:2]) for one in self._evaluate(points.flatten(0, 1)))
+            return tuple(part.unflatten(0, points.shape[:2]) for part in self._evaluate(points.flatten(0, 1)))
 
         power, losses = POWERS[0], list[float]()
         reach = torch.logspace(-2.5, -0.5, 6)[:, None]
@@ -150,7 +240,7 @@ class SubsetSearch:
             points = (unit[:, None] + torch.cat(steps, dim=1)).clamp(1e-9, 1 - 1e-9)
             errors, variances = tried(points)
             loss, chosen = _loss(score, misfit(errors, variances), power).min(dim=1)
-            unit, error, variance = (one[starts, chosen] for one in (points, errors, variances))
+            unit, error, variance = (part[starts, chosen] for part in (points, errors, variances))
             losses.append(float(loss.min()))
             if (value := float(score(misfit(error, variance)).min())) <= enough:
                 break
@@ -181,7 +271,7 @@ def _loss(score: Score, misfit: Tensor, power: int) -> Tensor:
 
 
 def _newton_steps(score: Score, unit: Tensor, misfit: Tensor, slopes: Tensor, power: int) -> Tensor:
-    """(starts, trials, inputs), by reweighted least squares, from `slopes` (starts, inputs, terms)."""
+    """Gauss-Newton steps (starts, trials, inputs), by reweighting, from `slopes` (starts, inputs, terms)."""
     scale = _loss(score, misfit, power).clamp_min(1e-12)[:, None]
     weights = (_counted(score, misfit) / scale) ** (power - 2)
     weights = weights if score.gains is None else weights * score.gains**2
@@ -209,95 +299,7 @@ def _in_unit_cube(space: Space, x: np.ndarray) -> Tensor:
     return (InputScaler(space)(torch.tensor(x)) + 0.5).nan_to_num(0.5).clamp(1e-9, 1 - 1e-9)
 
 
-MOST_DESCENTS = 80
-"""Past this many, no further conflict is looked for, and the largest set that can be met is found greedily."""
-MOST_SCREENED = 20_000
-"""All the sets of one size are looked at, up to three observations, while there are no more than this."""
-PLAINLY_MET = 1.5
-"""Observations that are all within this many standard deviations of one point need no closer look."""
-ROOM = 0.9
-"""A needed discrepancy brings the implausibility to this share of the cutoff, so that NROY is more than a point."""
-SUSPECTS = 3
-CHANCE_TENSION = 0.02
-
-
-def conflicts(
-    emulator: Emulator,
-    observations: Observations | Observed,
-    *,
-    confidence: float | None = None,
-    cutoff: float | None = None,
-    nth: int | None = None,
-    observation_covariance: Covariance | None = None,
-    space: SpaceLike | None = None,
-) -> xr.Dataset:
-    """Find the smallest sets of observations that no parameters can meet together.
-
-    Args:
-        emulator: It must predict every observed output.
-        observations: `Observations`, or what `Observations.read` takes.
-        confidence: A set can be met if a `history_match` of it alone would keep some point. This, `cutoff`, `nth`
-            and `observation_covariance` give that match's rule.
-        space: Other ranges to search, for some or all parameters.
-
-    Returns:
-        `conflicting` over (conflict, observation), smallest first: no set holds another. For each observation:
-        `compatible`, whether it is in the largest set that can be met; `needed_discrepancy`, the standard deviation
-        in its own units with which it could be met too; and `tension` and `in_tension`, how far the rest of
-        that set pull against it. `best` is the point that meets that set best.
-
-    Example:
-        >>> twice = em.from_function(lambda x: x[:, [0, 0, 1]], {"a": (0, 1), "b": (0, 1)}, ["north", "south", "lai"])
-        >>> found = em.conflicts(twice, {"name": twice.outputs, "value": [0.2, 0.8, 0.5], "sd": [0.05, 0.05, 0.005]})
-        >>> found["conflicting"].values.tolist()
-        [[True, True, False]]
-    """
-    rule = Rule.of(emulator, observations, RuleOptions(confidence, cutoff, nth, observation_covariance))
-    return find_conflicts(rule, rule.space if space is None else rule.space.updated(as_space(space)))
-
-
-@torch.no_grad()
-def find_conflicts(rule: Rule, space: Space, starts: np.ndarray | None = None) -> xr.Dataset:
-    """As `conflicts`. `starts` are promising points. The attribute `conflicts` says it all in sentences."""
-    search = SubsetSearch(rule, space, starts)
-    for _ in range(3):  # The search for discrepancies can come upon a point that disproves a conflict.
-        found, compatible, complete = ([], search.all, True) if search.passes(search.all) else _conflicts(search)
-        needed = _needed_variance(search, search.all - compatible, compatible)
-        if needed is None:  # The rest only just pass, as under a shared bias, so they must give way too.
-            needed, complete = _needed_variance(search, search.all, frozenset()), False
-        if not any(map(search.passes, found)):
-            break
-    assert needed is not None
-    cures = needed > 0
-    found.sort(key=lambda conflict: (len(conflict), sorted(search.names[i] for i in conflict)))
-    count = len(search.names)
-    flags = np.array([[i in subset for i in range(count)] for subset in (compatible, *found)])
-    for i in compatible.intersection(set().union(*found)) if complete else ():
-        # Its rivals take its place, if they can be met without it.
-        rivals = frozenset().union(*(conflict for conflict in found if i in conflict)) - {i}
-        choices = ((compatible | rivals) - {i}, *(conflict - {i} for conflict in found if i in conflict))
-        own = _needed_variance(search, frozenset([i]), next(filter(search.passes, choices), frozenset()))
-        needed += 0 if own is None else own
-    tension, row = _tension(search, compatible)
-    stated = _stated_discrepancy(search)
-    result = xr.Dataset(
-        {
-            "conflicting": (("conflict", "observation"), flags[1:]),
-            "compatible": ("observation", flags[0], {"long_name": "in the largest set that can be met"}),
-            "needed_discrepancy": ("observation", np.where(needed > 0, np.sqrt(stated**2 + needed), 0)),
-            "tension": ("observation", tension, {"long_name": "misfit once the others are met, in sds"}),
-            "in_tension": ("observation", tension > _tension_limit(search, compatible)),
-            "best": ("input", search.point(row)),
-        },
-        {"observation": search.names, "input": space.names},
-        {"section": "conflicts", "complete": int(complete)},
-    )
-    relative = needed / np.array([float(search.variance[row, terms].mean()) + 1e-300 for terms in search.units])
-    responsible = search.names[np.lexsort([relative, flags[1:].sum(axis=0), ~flags[0]])[-1]]
-    return result.assign_attrs(responsible=responsible if found else "", conflicts=_sentences(result, cures))
-
-
-def _conflicts(search: SubsetSearch) -> tuple[list[Subset], Subset, bool]:
+def _conflicts(search: _SubsetSearch) -> tuple[list[Subset], Subset, bool]:
     """Minimal conflicts, the largest set that can be met, and whether the search ran to its end.
 
     Small sets are tried outright. Then, by turns, the fewest observations that break every known conflict are
@@ -320,24 +322,24 @@ def _conflicts(search: SubsetSearch) -> tuple[list[Subset], Subset, bool]:
             limit = MOST_DESCENTS * (1 if found else 3)
             if (conflict := _minimal(search, rest, limit)) is None:
                 return found or [rest], _grown(search, _pruned(search, rest)), False
-            found = [*(one for one in found if not search.passes(one)), conflict]
+            found = [*(known for known in found if not search.passes(known)), conflict]
     return found, rest, not search.settled
 
 
-def _suspects(search: SubsetSearch, size: int) -> list[Subset]:
+def _suspects(search: _SubsetSearch, size: int) -> list[Subset]:
     """The sets of this size that no point so far plainly meets, the farthest from it first."""
     sizes = search.by_observation(search.misfits()).float().T.contiguous()
     sets = torch.tensor(list(combinations(_by_name(search), size)))
     least = torch.cat([sizes[some].amax(dim=1).amin(dim=1) for some in sets.split(256)])
     least, order = least.sort(descending=True, stable=True)
-    return [frozenset(one) for one in sets[order[least > PLAINLY_MET]].tolist()]
+    return [frozenset(members) for members in sets[order[least > PLAINLY_MET]].tolist()]
 
 
-def _by_name(search: SubsetSearch) -> list[int]:
+def _by_name(search: _SubsetSearch) -> list[int]:
     return sorted(search.all, key=search.names.__getitem__)
 
 
-def _hitting_set(search: SubsetSearch, found: list[Subset]) -> Subset:
+def _hitting_set(search: _SubsetSearch, found: list[Subset]) -> Subset:
     """The fewest observations that include one of every conflict. Among equals, later names go first."""
     from scipy.optimize import LinearConstraint, milp
 
@@ -350,13 +352,13 @@ def _hitting_set(search: SubsetSearch, found: list[Subset]) -> Subset:
     return frozenset(i for i, left_out in zip(order, chosen.x, strict=True) if left_out > 0.5)
 
 
-def _worst_first(search: SubsetSearch, subset: Subset) -> list[int]:
-    """By their misfits at the subset's best point so far."""
+def _worst_first(search: _SubsetSearch, subset: Subset) -> list[int]:
+    """The observations, by their misfits at the subset's best point so far."""
     sizes = search.by_observation(search.misfits(search.best(subset, enough=math.inf)[0]))
     return sorted(subset, key=lambda i: (-sizes[i], search.names[i]))
 
 
-def _minimal(search: SubsetSearch, subset: Subset, limit: int) -> Subset | None:
+def _minimal(search: _SubsetSearch, subset: Subset, limit: int) -> Subset | None:
     """A conflict within one, from which no observation can be dropped; or None, once the descents reach `limit`."""
     order, size = _worst_first(search, subset), 2
     while size < len(order) and search.passes(frozenset(order[:size])):
@@ -370,15 +372,15 @@ def _minimal(search: SubsetSearch, subset: Subset, limit: int) -> Subset | None:
     return conflict
 
 
-def _pruned(search: SubsetSearch, subset: Subset) -> Subset:
+def _pruned(search: _SubsetSearch, subset: Subset) -> Subset:
     share = 0.03
     while not search.passes(subset):
         subset, share = frozenset(_worst_first(search, subset)[1 + int(share * len(subset)) :]), min(0.5, 1.3 * share)
     return subset
 
 
-def _grown(search: SubsetSearch, subset: Subset) -> Subset:
-    """With each other observation that can join it, nearest first, until a few in a row cannot."""
+def _grown(search: _SubsetSearch, subset: Subset) -> Subset:
+    """The subset with each other observation that can join it, nearest first, until a few in a row cannot."""
     sizes, refused = search.by_observation(search.misfits(search.best(subset)[0] if subset else 0)), 0
     for i in sorted(search.all - subset, key=lambda i: (sizes[i], search.names[i])):
         subset, refused = (subset | {i}, 0) if search.passes(subset | {i}) else (subset, refused + 1)
@@ -387,7 +389,7 @@ def _grown(search: SubsetSearch, subset: Subset) -> Subset:
     return subset
 
 
-def _needed_variance(search: SubsetSearch, loose: Subset, firm: Subset) -> np.ndarray | None:
+def _needed_variance(search: _SubsetSearch, loose: Subset, firm: Subset) -> np.ndarray | None:
     """For each observation, the further variance with which the `loose` ones could all be met beside the `firm`.
 
     They are brought to one size of misfit, the largest that passes. The point and the variances are found by turns.
@@ -420,7 +422,7 @@ def _needed_variance(search: SubsetSearch, loose: Subset, firm: Subset) -> np.nd
     return None if firm else needed.numpy()
 
 
-def _stated_discrepancy(search: SubsetSearch) -> np.ndarray:
+def _stated_discrepancy(search: _SubsetSearch) -> np.ndarray:
     criterion = search.rule.criterion
     stated = criterion.observations.discrepancy
     if len(stated) == len(search.names):
@@ -428,7 +430,7 @@ def _stated_discrepancy(search: SubsetSearch) -> np.ndarray:
     return np.concatenate([stated[: len(criterion.outputs)], *(term.discrepancy for term in criterion.fields)])
 
 
-def _tension(search: SubsetSearch, compatible: Subset) -> tuple[np.ndarray, int]:
+def _tension(search: _SubsetSearch, compatible: Subset) -> tuple[np.ndarray, int]:
     """For each of these observations, the root of what it adds to the least squared misfit; and the best point.
 
     With Gaussian errors that is a standardised residual, given all the others.
@@ -437,34 +439,32 @@ def _tension(search: SubsetSearch, compatible: Subset) -> tuple[np.ndarray, int]
     if not compatible:
         return tension, search.best(search.all, enough=math.inf)[0]
     members, row = sorted(compatible), search.best(compatible)[0]
-    precision = torch.linalg.inv(_covariance(search, members))
-
-    def tensions() -> Tensor:
-        misfits = _signed(search, members)
-        pull = misfits @ precision
-        squares = (pull * misfits).sum(dim=1, keepdim=True)
-        return (squares.min() - (squares - pull**2 / precision.diagonal()).amin(dim=0)).clamp_min(0).sqrt()
-
+    precision = _precision(search, members)
     pull = (_signed(search, members)[row] @ precision).abs() / precision.diagonal().sqrt()
     for i in pull.topk(min(SUSPECTS, len(members) - 1)).indices.tolist():
         search.best(compatible - {members[i]})
-    tension[members] = tensions().numpy()
+    misfits = _signed(search, members)
+    pull = misfits @ precision
+    squares = (pull * misfits).sum(dim=1, keepdim=True)
+    added = squares.min() - (squares - pull**2 / precision.diagonal()).amin(dim=0)
+    tension[members] = added.clamp_min(0).sqrt().numpy()
     return tension, row
 
 
-def _signed(search: SubsetSearch, members: list[int]) -> Tensor:
-    """(points, members). A whole field stands as its RMS misfit."""
+def _signed(search: _SubsetSearch, members: list[int]) -> Tensor:
+    """Signed misfits (points, members). A whole field stands as its RMS misfit."""
     misfits = search.misfits()
     return (misfits if len(search.units) == misfits.shape[1] else search.by_observation(misfits))[:, members]
 
 
-def _covariance(search: SubsetSearch, members: list[int]) -> Tensor:
+def _precision(search: _SubsetSearch, members: list[int]) -> Tensor:
+    """The inverse covariance of these observations' misfits. Whole fields are taken to be independent."""
     if len(search.units) < len(search.terms):
         return torch.eye(len(members), dtype=torch.float64)
-    return search.rule.twins.errors.of_terms(torch.tensor(members)).covariance()
+    return torch.linalg.inv(search.rule.twins.errors.of_terms(torch.tensor(members)).covariance())
 
 
-def _tension_limit(search: SubsetSearch, compatible: Subset) -> float:
+def _tension_limit(search: _SubsetSearch, compatible: Subset) -> float:
     """What the largest of as many honest residuals seldom passes. An emulator's heavy tails raise it."""
     if not compatible or len(search.units) < len(search.terms):
         return NormalDist().inv_cdf(1 - CHANCE_TENSION / 2 / len(search.units))
@@ -478,13 +478,9 @@ def _sentences(result: xr.Dataset, cured: np.ndarray) -> str:
     names, needed = result["observation"].to_numpy(), result["needed_discrepancy"].to_numpy()
     sets = [[repr(str(name)) for name in names[row]] for row in result["conflicting"].to_numpy()]
     lines = []
-    if alone := [one[0] for one in sets if len(one) == 1]:
-        lines.append(
-            f"No parameters meet the observation of {listing(alone, 5)}, even alone. Check its units and errors."
-        )
-    if together := [
-        listing(one, 3) if len(one) > 6 else f"{listing(one[:-1])} and {one[-1]}" for one in sets if one[1:]
-    ]:
+    if alone := listing((quoted[0] for quoted in sets if len(quoted) == 1), 5):
+        lines.append(f"No parameters meet the observation of {alone}, even alone. Check its units and errors.")
+    if together := [_and(quoted) for quoted in sets if quoted[1:]]:
         more = [f"and {counted(len(together) - 3, 'more such set')}"] if len(together) > 3 else []
         lines.append(f"These observations cannot be met together: {'; '.join([*together[:3], *more])}.")
     if sets:
@@ -498,3 +494,7 @@ def _sentences(result: xr.Dataset, cured: np.ndarray) -> str:
     if tense := [repr(str(name)) for name in names[result["in_tension"].to_numpy()]]:
         lines.append(f"In tension with the rest, though not in conflict: {listing(tense, 5)}.")
     return " ".join(lines) or "The observations can be met together, and none is in tension with the rest."
+
+
+def _and(names: list[str]) -> str:
+    return listing(names, 3) if len(names) > 6 else f"{listing(names[:-1])} and {names[-1]}"

@@ -1,4 +1,4 @@
-"""Cutoffs that keep the truth with a stated confidence, by conformal calibration on held-out runs.
+"""Conformal cutoffs, which keep the truth with a stated confidence, from twin experiments on held-out runs.
 
 Each held-out run plays the truth and is observed with noise. The cutoffs are those that most such twins pass.
 """
@@ -9,9 +9,11 @@ from functools import cached_property
 from statistics import NormalDist
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from emulators.data.folds import assign_folds
 from emulators.validation.error_model import TINY, ErrorModel
 
 CONFIDENCE, CUTOFF = 0.95, 3.0
@@ -30,12 +32,11 @@ STEEPEST = 0.5
 """Cutoffs grow as at most this power of the novelty. A faster growth would lean on its estimate, which is noisy."""
 NEW_RUN_DRAWS = 500
 FARTHEST = 1e4
-_TENSORS = ("shares", "whitening", "gains")
 
 
 @dataclass(frozen=True, eq=False)
 class Score:
-    """A function from standardised misfits (..., terms) to an implausibility that is compared with `cutoff`.
+    """The nonconformity score: from standardised misfits (..., terms) to an implausibility to compare with `cutoff`.
 
     It is the `nth` largest misfit, or the joint distance if that is larger. With `shares`, terms are first
     pooled into observations, by their root mean square.
@@ -75,7 +76,8 @@ class Score:
         return None if self.whitening is None else self.whitening @ self.whitening.T
 
     def to(self, device: torch.device) -> "Score":
-        return replace(self, **{key: one.to(device) for key in _TENSORS if (one := getattr(self, key)) is not None})
+        tensors = {key: getattr(self, key) for key in ("shares", "whitening", "gains")}
+        return replace(self, **{key: tensor.to(device) for key, tensor in tensors.items() if tensor is not None})
 
 
 class _Metrics(NamedTuple):
@@ -92,9 +94,8 @@ class _Metrics(NamedTuple):
         covariance, centre = errors.covariance(), signal.mean(dim=0)
         root = (signal - centre) / len(signal) ** 0.5
         root = torch.linalg.qr(root, mode="r").R if len(root) > root.shape[1] else root
-        at_truth, elsewhere = (
-            torch.cholesky_inverse(torch.linalg.cholesky(one)) for one in (covariance, covariance + 2 * root.T @ root)
-        )
+        at_truth = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+        elsewhere = torch.cholesky_inverse(torch.linalg.cholesky(covariance + 2 * root.T @ root))
         return cls(at_truth - (1 - LACK_OF_FIT) * elsewhere, centre, elsewhere @ root.T)
 
     def novelty(self, observed: Tensor) -> Tensor:
@@ -103,8 +104,11 @@ class _Metrics(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Cutoffs:
-    """Those of the largest misfit and of the joint distance. They grow with the observations' novelty, as errors do."""
+class ConformalCutoffs:
+    """The cutoffs of the largest misfit and of the joint distance.
+
+    They grow with the observations' novelty, their distance from the runs' predictions, as errors do.
+    """
 
     base: Tensor
     least: float
@@ -157,11 +161,11 @@ class Twins:
         return ((values - self.centre) / self.typical).clamp(-FARTHEST, FARTHEST)
 
     def of_terms(self, terms: Tensor) -> "Twins":
-        parts = (one[..., terms] for one in (self.centre, self.typical, self.signal, self.stretch))
+        parts = (part[..., terms] for part in (self.centre, self.typical, self.signal, self.stretch))
         return Twins(self.errors.of_terms(terms), *parts)
 
     def with_variance(self, extra: Tensor) -> "Twins":
-        """As they would be if each observation had this much more variance."""
+        """The twins as they would be if each observation had this much more variance."""
         total, typical = self.stretch * self.typical, (self.typical**2 + extra).sqrt()
         errors = self.errors.with_noise((extra.sqrt() / total).clamp_max(1e100))
         return Twins(
@@ -169,7 +173,7 @@ class Twins:
         )
 
     def without_emulator(self, variance: Tensor) -> "Twins":
-        """As they would be with a perfect emulator, and observations of this variance."""
+        """The twins as they would be with a perfect emulator, and observations of this variance."""
         sd = variance.clamp_min(TINY).sqrt()
         signal = (self.signal * self.typical / sd).clamp(-FARTHEST, FARTHEST)
         return Twins(self.errors.without_emulator(), self.centre, sd, signal, torch.ones_like(signal))
@@ -180,14 +184,14 @@ class Twins:
         (values,), weights = _with_a_new_run(values, int(values[0, 0].argmax()))
         return replace(score, kept=_share(weights, values <= score.cutoff))
 
-    def calibrated(self, risk: float) -> Cutoffs:
-        """Cutoffs that lose the truth with at most this chance. Neither is below that of three sigma."""
+    def conformal_cutoffs(self, risk: float) -> ConformalCutoffs:
+        """Cutoffs that lose the truth with at most the chance `risk`. Neither is below that of three sigma."""
         distances, novelty = self._cross_fitted()
         values = torch.stack([self.misfits.abs().amax(dim=-1), distances])
         least = min(CUTOFF, CUTOFF * math.sqrt((1 - CONFIDENCE) / risk))
         novelties = float(novelty[1:].quantile(0.2)), float(novelty[1:].max())
         slope = _slope(novelty[1:].clamp(*novelties), distances[1:].clamp_min(1e-9).log()) if self._has_errors else 0
-        cutoffs = Cutoffs(values.new_ones(2), least, slope, novelties)
+        cutoffs = ConformalCutoffs(values.new_ones(2), least, slope, novelties)
         growth = cutoffs.growth(novelty)
         values = values / growth
         # One quantile of few runs is all that they can set. So the ratio of the two cutoffs comes from their body.
@@ -202,7 +206,7 @@ class Twins:
         return replace(cutoffs, base=base, metrics=metrics, kept=kept, own=self._own_cutoffs(OWN_SHARE * risk))
 
     def _own_cutoffs(self, risk: float) -> tuple[Tensor, float]:
-        """Generous ones: a term's worst held-out error, enlarged by the tail of a new run's, plus its noise."""
+        """Each term's own cutoff: its worst held-out error, enlarged by the tail of a new run's, plus its noise."""
         errors, each = self.errors, risk / len(self.centre)
         tail = max(1, (each / 2 * (len(errors) + 1)) ** (-1 / TAIL))
         noise = torch.hypot(errors.observed, errors.unknown).amax(dim=0) * NormalDist().inv_cdf(1 - each / 2)
@@ -216,8 +220,11 @@ class Twins:
         """(2, 1 + repeats, runs): each twin's joint distance and novelty, by metrics that the other folds give."""
         found = self.misfits.new_zeros(2, *self.misfits.shape[:-1])
         runs, terms = self.signal.shape
-        folds = 0 if terms == 1 else min(runs, FOLDS if terms <= 500 else 4) if self._has_errors else 1
-        for held in (torch.arange(runs) % folds == i for i in range(folds)):
+        if terms == 1:
+            return found
+        folds = min(runs, FOLDS if terms <= 500 else 4) if self._has_errors else 1
+        fold = torch.from_numpy(assign_folds(np.arange(runs), folds))
+        for held in (fold == i for i in range(folds)):
             rest = ~held if folds > 1 else held
             metrics, misfits = _Metrics.of(self.errors.of_runs(rest), self.signal[rest]), self.misfits[:, held]
             found[0][:, held] = (misfits @ metrics.joint).mul_(misfits).sum(dim=-1).clamp_min(0).sqrt()
@@ -226,16 +233,15 @@ class Twins:
 
 
 def _rounded_up(cutoffs: Tensor) -> Tensor:
-    """So that no machine's or rank's own rounding shows in them."""
+    """To three decimals, so that no machine's or rank's own rounding shows in them."""
     return (cutoffs * 1000).ceil() / 1000
 
 
 def _slope(x: Tensor, y: Tensor) -> float:
-    """Of the least squares line, held between 0 and `STEEPEST`."""
+    """The slope of the least squares line, held between 0 and `STEEPEST`."""
     x = x - x.mean()
-    return (
-        float(((x * y).sum() / (x * x).sum()).nan_to_num(0, 0, 0).clamp(0, STEEPEST)) if x.abs().max() > 1e-9 else 0.0
-    )
+    slope = ((x * y).sum() / (x * x).sum()).nan_to_num(0, 0, 0).clamp(0, STEEPEST)
+    return float(slope) if x.abs().max() > 1e-9 else 0.0
 
 
 def _with_a_new_run(values: Tensor, worst: int) -> tuple[Tensor, Tensor]:

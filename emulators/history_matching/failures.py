@@ -37,7 +37,7 @@ class FailureMap:
         self._failing: dict[tuple[str, ...], FailureModel | None] = {}
 
     def failing(self, harmless: tuple[str, ...] = ()) -> FailureModel | None:
-        """Of every kind of bad run but these."""
+        """The model of every kind of bad run but these."""
         if harmless not in self._failing:
             self._failing[harmless] = self._located(~np.isin(self.status, (SOUND, *harmless)), self.status != "")
         return self._failing[harmless]
@@ -48,7 +48,7 @@ class FailureMap:
 
     @cached_property
     def collapse(self) -> tuple[FailureModel, np.ndarray, np.ndarray] | None:
-        """Among runs that finish. With it, the held-out probabilities of the sound runs and of the collapsed ones."""
+        """The model of collapse among runs that finish, and its held-out probabilities for sound and collapsed runs."""
         rows = np.isin(self.status, (SOUND, COLLAPSED))
         if not (bad := self.status[rows] == COLLAPSED).any():
             return None
@@ -57,7 +57,7 @@ class FailureMap:
         return model, held_out[~bad], held_out[bad]
 
     def _located(self, bad: Mask, rows: Mask) -> FailureModel | None:
-        """None where the bad runs are scattered by chance."""
+        """A model of the `bad` runs among these `rows`, or None where the bad runs are scattered by chance."""
         model = fit_failures(self.space, self.x[rows], bad[rows]) if bad.any() else None
         return model if model and model.weights.any() else None
 
@@ -66,7 +66,7 @@ _MAPS: WeakKeyDictionary[Ensemble, FailureMap] = WeakKeyDictionary()
 
 
 def failure_map(emulator: Emulator) -> FailureMap | None:
-    """None unless some of the emulator's runs went wrong."""
+    """The emulator's failure map, or None if none of its runs went wrong."""
     if (data := emulator.data) is None or data.others is None:
         return None
     if data not in _MAPS:
@@ -80,10 +80,10 @@ def design_space(emulator: Emulator) -> Space:
         return emulator.space
     ends = zip(emulator.space, *emulator.training_data().extent, found.x.min(axis=0), found.x.max(axis=0), strict=True)
     return Space(
-        replace(one, lower=float(lowest), upper=float(highest))
-        if (one.lower, one.upper, one.scale) == (low, high, "linear")
-        else one
-        for one, low, high, lowest, highest in ends
+        replace(parameter, lower=float(lowest), upper=float(highest))
+        if (parameter.lower, parameter.upper, parameter.scale) == (low, high, "linear")
+        else parameter
+        for parameter, low, high, lowest, highest in ends
     )
 
 

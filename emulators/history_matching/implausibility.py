@@ -50,7 +50,7 @@ class FieldTerm:
         assert isinstance(emulator.predictor, Expanded)
         field, what = emulator.fields[name], f"The observed {name!r}"
         value, sd, discrepancy = (
-            aligned(one, field.grid, what, "the emulator").to_numpy().ravel()[field.cells] for one in observed
+            aligned(array, field.grid, what, "the emulator").to_numpy().ravel()[field.cells] for array in observed
         )
         basis, self.scores = emulator.predictor.parts[name]
         self.columns = range(self.scores.start, self.scores.stop)
@@ -149,7 +149,7 @@ def settled(least: Tensor, most: Tensor, cutoff: float, tolerance: float | None)
 
 @dataclass(frozen=True)
 class Criterion:
-    """A row passes unless its `nth` largest implausibility is above `cutoff`.
+    """The papers' criterion: a row passes unless its `nth` largest implausibility is above `cutoff`.
 
     Distances are from the interval between `low` and `high`, which for an observation is one point.
     Those, and `outputs`, which are columns of `emulator.reduced`, are for the scalars. The `fields` follow them.
@@ -197,7 +197,7 @@ class Criterion:
                 term.sd = sd
             discrepancy = np.concatenate([observations.discrepancy[:scalars], *(term.discrepancy for term in fields)])
             matrix = emulator.tensor(given + np.diag(discrepancy**2))
-        value, variance = (emulator.tensor(one[:scalars]) for one in (observations.value, observations.variance))
+        value, variance = (emulator.tensor(values[:scalars]) for values in (observations.value, observations.variance))
         # A result shows the observations as they were used, which for a field is on the emulator's cells.
         used: dict[str, Any] = {
             key: np.append(getattr(observations, key)[:scalars], [term.average(key) for term in fields])
@@ -210,7 +210,7 @@ class Criterion:
 
     @classmethod
     def limits(cls, emulator: Emulator, observations: Observations | Observed) -> "Criterion":
-        """With no variance at all, the implausibility is 0 within the limits and infinite outside."""
+        """The test of the mean. With no variance at all, the implausibility is 0 within limits, else infinite."""
         observations = as_limits(emulator, observations)
         outputs = emulator.reduced.positions(observations.names)
         lower, upper = emulator.tensor(observations.lower), emulator.tensor(observations.upper)
@@ -329,14 +329,17 @@ class LinearTerms(NamedTuple):
             mean, reach = mean @ loadings, reach @ loadings.abs()
             low, high = low @ squares, high.clamp_max(1e200) @ squares
         most, least = (
-            torch.addcmul(self.variance, one, self.inflation).clamp_min_(TINY).rsqrt_() for one in (low, high)
+            torch.addcmul(self.variance, variance, self.inflation).clamp_min_(TINY).rsqrt_() for variance in (low, high)
         )
         half = (self.value - mean).mul_(0.5)
         return (most + least).mul_(half), least.neg_().add_(most).mul_(half.abs_()).addcmul_(reach, most)
 
 
 class Terms:
-    """Unless `pooled`, every cell is a term, however many there are."""
+    """The observed values as one vector: each scalar, and then each observed cell of each field.
+
+    If `pooled`, the terms of a large field are its superobservations.
+    """
 
     def __init__(self, emulator: Emulator, criterion: Criterion, pooled: bool):
         self.emulator, self.reduced, self.criterion = emulator, emulator.reduced, criterion
@@ -392,7 +395,7 @@ class Terms:
     def of_cells(self, values: Tensor) -> Tensor:
         """From (..., `cells`) to (..., terms). Like its value, a term's emulator variance is its cells' mean."""
         scalars, *fields = values.split([self.scalars, *(len(cells.term.cells) for cells in self.fields)], dim=-1)
-        return torch.cat([scalars, *(cells.pool(one) for cells, one in zip(self.fields, fields, strict=True))], dim=-1)
+        return torch.cat([scalars, *map(_FieldTerms.pool, self.fields, fields)], dim=-1)
 
     def held_out(self, errors: HeldOutErrors) -> tuple[Tensor, Tensor, Tensor]:
         """(runs, terms): the true values, the held-out errors, and their predicted variances before any inflation."""
@@ -405,7 +408,7 @@ class Terms:
         return self.of_cells(self.emulator.tensor(y[:, columns[self.cells]]))
 
     def moments(self, mean: Tensor, variance: Tensor) -> Moments:
-        """From those of `columns`."""
+        """The terms' means and variances, from those of `columns`."""
         means, variances = zip(
             (mean[:, : self.scalars], variance[:, : self.scalars]),
             *(f.moments(mean, variance) for f in self.fields),
@@ -427,7 +430,7 @@ class Terms:
         return standardised(self.value - mean, variance + self.variance)
 
     def shortcuts(self, columns: list[int]) -> list[Shortcut]:
-        """The predictor's for these columns. They take time to prepare, and a ladder asks again at every rung."""
+        """The predictor's shortcuts for these columns, kept because subset simulation asks again at every level."""
         if (key := tuple(columns)) not in self._shortcuts:
             self._shortcuts = dict(list(self._shortcuts.items())[:8])
             self._shortcuts[key] = self.reduced.predictor.joint_shortcuts(columns)

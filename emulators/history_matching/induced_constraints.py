@@ -1,4 +1,4 @@
-"""What a history match says about outputs: how it narrows them, and which new observation would narrow one more."""
+"""Induced constraints: how a history match narrows outputs, and which new observation would narrow one more."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -24,11 +24,11 @@ POINTS, FEWEST_POINTS, MOST_TRUTHS = 4000, 50, 2000
 USUAL_ERROR = 0.1
 """An observation with no stated error gets this share of the output's standard deviation over the whole space."""
 
-Region = xr.Dataset | Rows
+NroyPoints = xr.Dataset | Rows
 
 
 def induced_constraints(
-    emulator: Emulator, observations: Observations | Observed, nroy: Region, *, seed: int = 0
+    emulator: Emulator, observations: Observations | Observed, nroy: NroyPoints, *, seed: int = 0
 ) -> xr.Dataset:
     """Induced constraints: the spread of every scalar output among the runs that NROY would give.
 
@@ -42,11 +42,23 @@ def induced_constraints(
         seed: For the points of the whole space, and the emulator's errors.
 
     Returns:
-        `quantiles` of each output over the whole space and over NROY, the emulator's error included, and
-        `interval_share`, the ratio of their 90 % widths. `range_share` is the measure of McNeall et al.:
-        the range of the real runs that are within all the limits, over that of all runs.
+        A Dataset. `quantiles`, over (region, quantile, output), are of the whole space and of NROY, the emulator's
+        error included. Over `output`, `interval_share` is the ratio of their 90 % widths, and `observed` marks those
+        of the match. If the emulator has runs and no field is observed, `range_share` is the measure of McNeall et
+        al.: the range of the real runs that are within all the limits, over that of all runs.
+
+    Raises:
+        DataError: There are fewer than 50 NROY points, or no scalar output; or the observations do not fit.
+
+    Example:
+        >>> both = em.from_function(lambda x: x, {"a": (0, 1), "b": (0, 1)}, ["npp", "lai"])
+        >>> observed = {"name": ["npp"], "value": [0.5], "sd": [0.05]}
+        >>> match = em.history_match(both, observed, 20_000, cutoff=3)
+        >>> em.induced_constraints(both, observed, match)["interval_share"].round(1).values.tolist()
+        [0.3, 1.0]
     """
     names = _scalars(emulator)
+    units = emulator.units_of(names)
     observations = as_observations(observations).predicted([*emulator.outputs, *emulator.failures], {})
     emulator.positions(observations.names, observations.units)
     regions = (_whole_space(emulator, nroy, seed), _points(emulator, nroy))
@@ -59,7 +71,7 @@ def induced_constraints(
             "interval_share": ("output", _share(narrowed, whole)),
             "observed": ("output", np.isin(names, observations.names)),
         },
-        {"region": ["whole space", "NROY"], "quantile": list(QUANTILES), **_named(emulator, names, "output")},
+        {"region": ["whole space", "NROY"], "quantile": list(QUANTILES), "output": names, "units": ("output", units)},
         {"section": "learned", "kind": "induced"},
     )
     if (data := emulator.data) is None or observations.fields:
@@ -75,7 +87,7 @@ def induced_constraints(
 def rank_observations(
     emulator: Emulator,
     projection: str,
-    nroy: Region | None = None,
+    nroy: NroyPoints | None = None,
     errors: Mapping[str, float | None] | Sequence[str] | None = None,
     *,
     seed: int = 0,
@@ -94,8 +106,19 @@ def rank_observations(
         seed: For the simulated observations.
 
     Returns:
-        Best first: `sd_after`, the projection's expected sd; `narrowing`, the share by which that is below
-        `sd_before`; and its standard error, `narrowing_error`.
+        A Dataset over `candidate`, best first: `sd_after`, the projection's expected sd; `narrowing`, the share by
+        which that is below `sd_before`; its standard error, `narrowing_error`; and the `observation_sd` that was used,
+        with `sd_stated` true where you gave it.
+
+    Raises:
+        DataError: The projection is a field or does not vary, there is no candidate, a name is unknown, an sd is
+            negative, or there are fewer than 50 NROY points.
+
+    Example:
+        >>> model = em.from_function(lambda x: x[:, [0, 1, 0]], {"a": (0, 1), "b": (0, 1)}, ["cVeg", "lai", "npp"])
+        >>> ranking = em.rank_observations(model, "cVeg")
+        >>> ranking["candidate"].values.tolist(), ranking["narrowing"].round(1).values.tolist()
+        (['npp', 'lai'], [0.9, 0.0])
     """
     scalars = _scalars(emulator)
     emulator.positions([check_type("projection", projection, str)])
@@ -134,7 +157,7 @@ def rank_observations(
             "sd_stated": ("candidate", [error is not None for error in stated.values()]),
             "sd_before": float(before),
         },
-        _named(emulator, names, "candidate"),
+        {"candidate": names, "units": ("candidate", emulator.units_of(names))},
         {"section": "learned", "kind": "ranking", "projection": projection, "units": emulator.units[projection]},
     ).isel(candidate=np.argsort(left, kind="stable"))
 
@@ -149,7 +172,7 @@ def candidate_errors(
     elif errors is None:
         stated = dict.fromkeys(name for name in outputs if name != projection)
     else:
-        stated = dict.fromkeys(select([errors] if isinstance(errors, str) else errors, outputs, "scalar output"))
+        stated = dict.fromkeys(select(errors, outputs, "scalar output"))
     if bad := [name for name, sd in stated.items() if not (sd is None or (isinstance(sd, Real) and 0 <= sd < np.inf))]:
         raise DataError(f"The sd of the candidate {listing(bad)} must be a number of 0 or more.")
     if not stated:
@@ -175,7 +198,7 @@ def _runs_at(emulator: Emulator, x: Tensor, names: list[str], seed: int) -> Tens
     return runs_at(emulator, x, np.array(emulator.positions(names)), seed)
 
 
-def _points(emulator: Emulator, nroy: Region) -> Tensor:
+def _points(emulator: Emulator, nroy: NroyPoints) -> Tensor:
     if isinstance(nroy, xr.Dataset) and "points" in nroy:
         nroy = nroy["points"].isel(point=spread_sample(nroy.sizes["point"], POINTS)).to_pandas()
     x, _ = as_matrix(nroy, emulator.inputs)
@@ -184,7 +207,7 @@ def _points(emulator: Emulator, nroy: Region) -> Tensor:
     return emulator.tensor(x[np.random.default_rng(0).permutation(spread_sample(len(x), POINTS))])
 
 
-def _whole_space(emulator: Emulator, nroy: Region | None, seed: int) -> Tensor:
+def _whole_space(emulator: Emulator, nroy: NroyPoints | None, seed: int) -> Tensor:
     sampler = UniformSampler(drawn_space(emulator, nroy), seed, emulator.device)
     return sampler(torch.arange(POINTS, device=emulator.device))
 
@@ -194,10 +217,6 @@ def _scalars(emulator: Emulator) -> list[str]:
     if not names:
         raise DataError("This needs outputs that are one number a run, and the emulator has only fields.")
     return names
-
-
-def _named(emulator: Emulator, names: list[str], dim: str) -> dict[str, object]:
-    return {dim: names, "units": (dim, emulator.units_of(names))}
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -24,35 +24,6 @@ from emulators.history_matching.implausibility import Criterion, Terms
 from emulators.history_matching.rule import Rule, RuleOptions
 from emulators.validation.cross_validation import held_out_errors
 
-
-def meets(rule: Rule, true: Tensor, variance: Tensor) -> Tensor:
-    """Whether runs' own values (runs, terms) pass. `variance` is the emulator's there, which the joint test needs."""
-    terms, score = rule.terms, rule.score
-    exact = score.largest(terms.misfit(true, torch.zeros_like(true)))
-    return torch.maximum(exact, score.joint(terms.misfit(true, variance))) <= score.cutoff
-
-
-def held_out_check(rule: Rule) -> xr.Dataset:
-    """Judge each training run twice: by its true outputs, and by its prediction when it was held out."""
-    emulator, terms = rule.emulator, rule.terms
-    if (held_out := held_out_errors(emulator)) is None:
-        return xr.Dataset()
-    true, error, variance = terms.held_out(held_out)
-    variance = variance * terms.inflation
-    meeting = meets(rule, true, variance) & ~error.isnan().any(dim=1)
-    values = rule.score(terms.misfit(true - error, variance))
-    values = rule.amended(emulator.tensor(held_out.x), values, ~meeting)
-    lost = (meeting & (values > rule.cutoff)).cpu().numpy()
-    return xr.Dataset(
-        {
-            "runs_meeting": ((), int(meeting.sum()), {"long_name": "real runs whose true outputs pass"}),
-            "runs_wrongly_ruled_out": ((), int(lost.sum()), {"long_name": "those that fail when held out"}),
-            "wrongly_ruled_out": ("lost_run", np.array(held_out.members, dtype=str)[lost]),
-        },
-        attrs={"held_out": held_out.label},
-    )
-
-
 TOLERANCE = 1e-3
 TRUTH_KEPT = "estimated chance that the true parameters are not ruled out"
 AUDITED = (50_000, 20_000)
@@ -72,10 +43,31 @@ def implausibility(
     cutoff: float = 3.0,
     tolerance: float = TOLERANCE,
 ) -> xr.DataArray:
-    """Each row's largest implausibility over the observations, or its `nth` largest.
+    """Implausibility: each row's largest distance from an observation, in standard deviations.
 
-    Values are within `tolerance` of exact float64 ones, and on the same side of `cutoff`.
-    A row whose prediction is NaN gets infinity.
+    For one observation that is |observed - predicted| / √(emulator variance + sd² + discrepancy²). An observed field
+    counts as one observation, by the root mean square over its cells.
+
+    Args:
+        emulator: It must predict every observed output.
+        observations: `Observations`, or what `Observations.read` takes.
+        rows: Parameter sets, as `predict` takes them.
+        nth: Give the n-th largest, so that n - 1 observations may disagree.
+        cutoff: Each value is on the same side of this as the exact float64 one.
+        tolerance: Each value is within this of the exact one.
+
+    Returns:
+        A DataArray over `row`. A row whose prediction is NaN gets infinity.
+
+    Raises:
+        EmulatorError: An option is out of its range.
+        DataError: The observations or rows do not fit the emulator, or an observation has only an open-ended limit.
+
+    Example:
+        >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
+        >>> observed = {"name": ["y"], "value": [0.5], "sd": [0.05]}
+        >>> em.implausibility(line, observed, pd.DataFrame({"a": [0.5, 0.6, 0.9]})).round(2).values.tolist()
+        [0.0, 2.0, 8.0]
     """
     check_number("tolerance", tolerance, 0, math.inf)
     rule = Rule(emulator, Criterion.implausibility(emulator, observations, cutoff, nth), None)
@@ -97,7 +89,7 @@ def history_match(
     keep: int | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Find the candidates that are not ruled out yet (NROY).
+    """History matching: find the candidates that are not ruled out yet (NROY).
 
     Args:
         emulator: It must predict every observed output.
@@ -112,9 +104,15 @@ def history_match(
         seed: For the drawn candidates.
 
     Returns:
-        `nroy`, a verdict for each candidate; `nroy_fraction` and `nroy_fraction_error`; `points`; `truth_kept`,
-        the estimated chance that the true parameters pass; and each observation's `ruled_out` and `misfit`.
-        If nothing passes, also the result of `conflicts`. docs/history-matching.md lists every variable.
+        A Dataset. `nroy`, over `row`, is each candidate's verdict, and `points`, over (point, input), holds those that
+        pass. `nroy_fraction` and `nroy_fraction_error` measure the region, and `truth_kept` is the estimated chance
+        that the true parameters pass. `ruled_out` and `misfit` lie over `observation`. If nothing passes there is a
+        warning, and `responsible`, `closest` and the variables of `conflicts` say why.
+        docs/history-matching.md lists every variable.
+
+    Raises:
+        EmulatorError: An option is out of its range, or a confidence is given beside a cutoff or `nth`.
+        DataError: The observations, covariance or candidates do not fit the emulator.
 
     Example:
         >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
@@ -135,7 +133,7 @@ def history_match(
         else:
             result = _explain_empty(result, pool, rule)
             points = result["closest"].to_numpy()[None]
-        parts = _misfits(rule, points), _failures(pool, rule, verdicts), held_out_check(rule)
+        parts = _misfits(rule, points), _failures(pool, rule, verdicts), _held_out_check(rule)
     return xr.merge([result, *parts], compat="no_conflicts", join="outer", combine_attrs="no_conflicts")
 
 
@@ -151,17 +149,62 @@ def within_limits(
     """Find the candidates whose predicted mean is within every observation's limits.
 
     This ignores the emulator's error, so it rules out far more than `history_match` may.
-    The result is laid out as that function's, with `within` in place of `nroy`.
+
+    Args:
+        emulator: It must predict every output that has limits.
+        observations: Their `lower` and `upper` limits, of which either may be open-ended.
+        candidates, space, keep, seed: As in `history_match`.
+
+    Returns:
+        A Dataset with `within` over `row`; `within_count`, `within_fraction` and `within_fraction_error`; `points` over
+        (point, input); and `ruled_out` and `ruled_out_alone` over `observation`.
+
+    Raises:
+        EmulatorError: An option is out of its range.
+        DataError: The limits or candidates do not fit the emulator.
+
+    Example:
+        >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
+        >>> found = em.within_limits(line, {"name": ["y"], "lower": [0.2], "upper": [0.6]}, 100_000)
+        >>> round(found["within_fraction"].item(), 2)
+        0.4
     """
     rule = Rule(emulator, Criterion.limits(emulator, observations), None)
     return _match(Candidates.of(emulator, candidates, space, seed), rule, keep, "within")
+
+
+def meets(rule: Rule, true: Tensor, variance: Tensor) -> Tensor:
+    """Whether runs' own values (runs, terms) pass. `variance` is the emulator's there, which the joint test needs."""
+    terms, score = rule.terms, rule.score
+    exact = score.largest(terms.misfit(true, torch.zeros_like(true)))
+    return torch.maximum(exact, score.joint(terms.misfit(true, variance))) <= score.cutoff
+
+
+def _held_out_check(rule: Rule) -> xr.Dataset:
+    """Judge each training run twice: by its true outputs, and by its prediction when it was held out."""
+    emulator, terms = rule.emulator, rule.terms
+    if (held_out := held_out_errors(emulator)) is None:
+        return xr.Dataset()
+    true, error, variance = terms.held_out(held_out)
+    variance = variance * terms.inflation
+    meeting = meets(rule, true, variance) & ~error.isnan().any(dim=1)
+    values = rule.score(terms.misfit(true - error, variance))
+    values = rule.amended(emulator.tensor(held_out.x), values, ~meeting)
+    lost = (meeting & (values > rule.cutoff)).cpu().numpy()
+    return xr.Dataset(
+        {
+            "runs_meeting": ((), int(meeting.sum()), {"long_name": "real runs whose true outputs pass"}),
+            "runs_wrongly_ruled_out": ((), int(lost.sum()), {"long_name": "those that fail when held out"}),
+            "wrongly_ruled_out": ("lost_run", np.array(held_out.members, dtype=str)[lost]),
+        },
+        attrs={"held_out": held_out.label},
+    )
 
 
 def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Dataset:
     keep = pool.count if keep is None else check_count("keep", keep, 0)
     verdicts, counts, audited, undefined = sift(pool, rule, None, AUDITED[rule.risk is not None], "Judging candidates")
     passed = int(np.count_nonzero(verdicts))
-    fraction = passed / pool.count
     error = binomial_error(passed, pool.count)
     numbers = _first_true(verdicts, min(keep, passed))
     observed, space = rule.observations, pool.space
@@ -169,7 +212,7 @@ def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Data
         {
             name: ("row", verdicts),
             f"{name}_count": passed,
-            f"{name}_fraction": fraction,
+            f"{name}_fraction": passed / pool.count,
             f"{name}_fraction_error": ((), error, {"long_name": "standard error from sampling"}),
             "points": (("point", "input"), pool.gather(numbers)),
             "ruled_out": (
@@ -202,7 +245,7 @@ def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Data
 
 
 def binomial_error(passed: int, count: int) -> float:
-    """With none or all passing, the usual formula would claim certainty."""
+    """The binomial standard error of a share. With none or all passing, where that would be 0, it is 1 / count."""
     return math.sqrt(passed / count * (1 - passed / count) / count) or 1 / count
 
 
@@ -280,7 +323,7 @@ def _failures(pool: Candidates, rule: Rule, verdicts: np.ndarray) -> xr.Dataset:
 
 
 def _size(implausibility: float) -> str:
-    """With no variance at all, any misfit is infinite."""
+    """An implausibility for a message. With no variance at all, any misfit is infinite."""
     return f"{implausibility:.3g}" if implausibility < 1e100 else "infinite"
 
 

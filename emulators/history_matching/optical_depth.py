@@ -1,4 +1,4 @@
-"""The implausibility seen through pairs of inputs: optical depth, and the least implausibility."""
+"""Optical depth and minimum implausibility: the NROY region projected onto pairs of inputs."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -33,17 +33,39 @@ def projections(
     space: SpaceLike | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
-    """For each cell of each pair of inputs, look along all the other inputs.
+    """Optical depth and minimum implausibility, in each cell of each pair of inputs, along all the other inputs.
 
-    `optical_depth` is the share of candidates there that are NROY, and `least_implausibility` the least
-    that was found, which the true least cannot exceed. Both lie over (row, column, row_bin, column_bin).
-    `nroy_density` is each input's own histogram of NROY points, with a mean of 1.
-    By default, `inputs` are the five on which the implausibility depends most. The rest is as for `history_match`.
+    Args:
+        emulator: It must predict every observed output.
+        observations: `Observations`, or what `Observations.read` takes.
+        inputs: Names or patterns of up to 12. By default, the five along which the NROY share varies most.
+        candidates: How many uniform points to draw. They serve every pair.
+        bins: How many cells lie along each input.
+        confidence: The least chance that the true parameters are kept.
+        cutoff, nth, observation_covariance: With `confidence`, these give the rule, as in `history_match`.
+        space: Other ranges to draw some or all parameters from.
+        seed: For the candidates.
+
+    Returns:
+        A Dataset. `optical_depth` is the share of a cell's candidates that are NROY, and `least_implausibility` the
+        least among them, which the true least cannot exceed. Both lie over (row, column, row_bin, column_bin), where
+        `row` and `column` name inputs. `nroy_density`, over (row, row_bin), is each input's own histogram of NROY
+        points, with a mean of 1.
+
+    Raises:
+        EmulatorError: An option is out of its range.
+        DataError: The observations do not fit the emulator, or `inputs` names too many, or an unknown one.
+
+    Example:
+        >>> first = em.from_function(lambda x: x[:, :1], {"a": (0, 1), "b": (0, 1)})
+        >>> observed = {"name": ["y"], "value": [0.125], "sd": [0.125]}
+        >>> found = em.projections(first, observed, ["a", "b"], candidates=1000, bins=2, cutoff=3)
+        >>> found["optical_depth"].sel(row="a", column="b").values.tolist()
+        [[1.0, 1.0], [0.0, 0.0]]
     """
     rule = Rule.of(emulator, observations, RuleOptions(confidence, cutoff, nth, observation_covariance))
     bins = check_count("bins", bins, 2, 50)
     pool = Candidates.of(emulator, check_count("candidates", candidates, bins**2, 5_000_000), space, seed, rule.space)
-    inputs = [inputs] if isinstance(inputs, str) else inputs
     names = None if inputs is None else select(inputs, emulator.inputs, "input")
     if names is not None and not 1 <= len(names) <= MOST_INPUTS:
         raise DataError(f"Choose from 1 to {MOST_INPUTS} inputs to project on, not {len(names)}.")

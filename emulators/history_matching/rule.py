@@ -69,8 +69,9 @@ class RuleOptions(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """With a `risk`, the cutoffs are calibrated to lose the truth that often at most. With none, `criterion` has them.
+    """How one emulator rules parameters out.
 
+    With a `risk`, conformal cutoffs lose the truth that often at most. With none, `criterion` has the cutoff.
     Nothing is computed before it is needed.
     """
 
@@ -154,7 +155,7 @@ class Rule:
     @cached_property
     @torch.no_grad()
     def twins(self) -> Twins:
-        """On the CPU, so that every device and rank finds the same cutoffs."""
+        """The twin experiments, on the CPU, so that every device and rank finds the same cutoffs."""
         emulator, terms, error = self.emulator, self.terms, None
         if (held_out := held_out_errors(emulator)) is None:
             x = UniformSampler(emulator.space, 0, emulator.device)(torch.arange(PROBES, device=emulator.device))
@@ -169,13 +170,13 @@ class Rule:
         observed = terms.variance if terms.covariance is None else terms.covariance
         error = None if error is None else error[runs].cpu()
         errors = ErrorModel.of(error, variance[runs].cpu(), observed.cpu(), terms.order)
-        total = (variance[runs] + terms.variance).clamp_min(TINY).sqrt().cpu()
-        centre, typical = (one.nanmedian(dim=0).values.nan_to_num(1.0) for one in (mean[runs].cpu(), total))
-        signal, stretch = ((one / typical).clamp(-FARTHEST, FARTHEST) for one in (mean[runs].cpu() - centre, total))
+        mean, total = mean[runs].cpu(), (variance[runs] + terms.variance).clamp_min(TINY).sqrt().cpu()
+        centre, typical = (part.nanmedian(dim=0).values.nan_to_num(1.0) for part in (mean, total))
+        signal, stretch = ((part / typical).clamp(-FARTHEST, FARTHEST) for part in (mean - centre, total))
         return Twins(errors, centre, typical, signal.nan_to_num(0.0), stretch.nan_to_num(1.0))
 
     def _calibrating_runs(self, x: Tensor, mean: Tensor, error: Tensor | None) -> Tensor:
-        """Their positions, in an order that their inputs settle."""
+        """The positions of the runs that set the cutoffs, in an order that their inputs settle."""
         usable = mean.isfinite().all(dim=1) if error is None else ~error.isnan().all(dim=1)
         if self.inside is not None and (inside := usable & self.inside(x)).sum() >= FEWEST_INSIDE:
             usable = inside
@@ -193,7 +194,7 @@ class Rule:
             twins, value = twins or self.twins, self.terms.value.cpu()
             twins, value = (twins, value) if chosen is None else (twins.of_terms(chosen), value[chosen])
             left = self.risk - (self.collapse.risk if self.collapse else 0)
-            return twins.calibrated(left).score(twins.scaled(value))
+            return twins.conformal_cutoffs(left).score(twins.scaled(value))
         criterion, terms = self.criterion, self.terms
         owner = terms.owner if chosen is None else terms.owner[chosen]
         owners, owner = owner.unique(return_inverse=True)
@@ -231,9 +232,11 @@ class Rule:
 
 @dataclass(frozen=True)
 class Region:
+    """The NROY region: the part of a space that passes every wave, and where runs are not likely to fail."""
+
     space: Space
     cuts: Sequence[Rule]
-    """Each wave's."""
+    """Each wave's rule."""
     device: torch.device
     failures: FailureModel | None = None
     risk: float = RISK
@@ -262,7 +265,7 @@ class Region:
         They share the risk as a study's waves do, but the last takes all that is left.
         """
         emulators = as_emulators(emulator)
-        outputs = dict.fromkeys(name for one in emulators for name in (*one.outputs, *one.failures))
+        outputs = dict.fromkeys(name for wave in emulators for name in (*wave.outputs, *wave.failures))
         observations = as_observations(observations).predicted(outputs, {})
         options = labelled(options.checked(observations), observations)
         emulators[-1].positions([name for name in observations.names if all(name not in e.outputs for e in emulators)])
@@ -271,8 +274,8 @@ class Region:
         if isinstance(failures, xr.Dataset):
             failures = FailureModel.of(failures, own)
         region, shares = cls(own, [], emulators[0].device), [risk_share(i) for i in range(len(emulators) - 1)]
-        for one, share in zip(emulators, [*shares, 1 - sum(shares)], strict=True):
-            region = region.cut_by(one, observations.select(one.outputs), options, share)
+        for wave, share in zip(emulators, [*shares, 1 - sum(shares)], strict=True):
+            region = region.cut_by(wave, observations.select(wave.outputs), options, share)
         return replace(region, failures=failures, risk=risk)
 
     def cut_by(self, emulator: Emulator, observations: Observations, options: RuleOptions, share: float) -> "Region":
@@ -287,7 +290,7 @@ class Region:
 
     @property
     def cutoff(self) -> float:
-        """The last wave's. The others' implausibilities are put on its scale."""
+        """The last wave's cutoff. The others' implausibilities are put on its scale."""
         return self.cuts[-1].cutoff if self.cuts else CUTOFF
 
     @property
@@ -333,11 +336,11 @@ class Region:
 
 
 def as_emulators(emulator: Emulator | Sequence[Emulator]) -> list[Emulator]:
-    listed = list(emulator) if isinstance(emulator, list | tuple) else [emulator]
-    emulators = [check_type("emulator", one, Emulator) for one in listed]
+    listed = emulator if isinstance(emulator, list | tuple) else [emulator]
+    emulators = [check_type("emulator", wave, Emulator) for wave in listed]
     if not emulators:
         raise EmulatorError("The list of emulators is empty.")
-    if len(devices := {str(one.device) for one in emulators}) > 1:
+    if len(devices := {str(wave.device) for wave in emulators}) > 1:
         raise EmulatorError(f"The emulators are on different devices: {listing(sorted(devices))}.")
     return emulators
 
@@ -348,7 +351,7 @@ def risk_share(wave: int) -> float:
 
 
 def labelled(options: RuleOptions, observations: Observations) -> RuleOptions:
-    """With names on a bare covariance matrix, so that each emulator can take its own part of it."""
+    """The options with names on a bare covariance matrix, so that each emulator can take its own part."""
     if (given := options.observation_covariance) is None or observations.fields:
         return options
     matrix = read_covariance(given, observations.names, "the observation covariance")

@@ -30,7 +30,20 @@ OPTIONS = ("folder", "workers", "time_limit", "slurm", "vectorised", "retry")
 
 
 class Waiting(EmulatorError):
-    """The study cannot go on until the user has made the runs in `table`, and recorded them in `folder`."""
+    """Raised when a study with no simulator needs runs. Make them, give them to `record_runs`, and call it again.
+
+    Attributes:
+        table: The runs that are due: `member`, and a column for each parameter.
+        folder: Where to record them.
+        batch: The number of their batch, from 1.
+
+    Example:
+        >>> try:
+        ...     em.optimise(None, {"a": (0, 1), "b": (0, 1)}, budget=14, folder="search")
+        ... except em.Waiting as waiting:
+        ...     print(list(waiting.table), waiting.folder.name, waiting.batch)
+        ['member', 'a', 'b'] search 1
+    """
 
     def __init__(self, table: pd.DataFrame, folder: Path, batch: int):
         super().__init__(f"{folder} is waiting for {counted(len(table), 'run')}: {listing(table['member'], 5)}.")
@@ -67,10 +80,10 @@ class Runner:
         vectorised: bool = False,
         retry: bool = False,
         prefix: str = "run",
-        **strangers: object,
+        **misspelt: object,
     ):
-        if strangers:
-            raise EmulatorError(unknown("option", next(iter(strangers)), OPTIONS))
+        if misspelt:
+            raise EmulatorError(unknown("option", next(iter(misspelt)), OPTIONS))
         self._most = None if workers is None else check_count("workers", workers, 1, MOST_WORKERS)
         if time_limit is not None:
             check_number("time_limit, in seconds,", time_limit, 0.001, MOST_SECONDS)

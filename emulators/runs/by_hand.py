@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace as with_changes
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -20,15 +19,10 @@ from emulators.data.io.sources import read_table
 from emulators.data.io.table import Source, Table
 from emulators.data.names import Names, as_list, select
 from emulators.data.space import Space
-from emulators.errors import DataError, EmulatorError, listing
-from emulators.history_matching.waves.ledger import Batch, Ledger, Recorded, clashes, rows_of
+from emulators.errors import DataError, EmulatorError
+from emulators.history_matching.waves.ledger import Batch, Ledger, Recorded, clashes, refuse_conflicts, rows_of
 from emulators.runs.outputs import NAMED, Run, RunFailed, as_dataset, as_output, read_output, without_fills
 from emulators.runs.records import BY_FILES, Records
-
-
-class _Result(NamedTuple):
-    member: str
-    output: xr.Dataset
 
 
 def record_runs(
@@ -43,16 +37,33 @@ def record_runs(
     """Give a folder the results of runs that it proposed. If any is at fault, none is recorded.
 
     Args:
+        folder: That of the study which raised `Waiting`, or several such folders.
         results: Tables or Datasets that name each run in `member`; or files with one run's name in their path.
             A run whose values are all missing has failed.
         key: The column that names the runs, if it is not `member`.
         variables: Which of the results' variables to keep.
         failed: Runs that will never give a result.
         replace: Let a result take the place of a different one that is already recorded.
+
+    Returns:
+        A named tuple of counts: the runs that were `new`, `unchanged` or `replaced`; and the folder's totals of those
+        that are still `waiting`, and of those `without_output`.
+
+    Raises:
+        EmulatorError: The folder has proposed no runs, or runs its simulator itself.
+        DataError: A result names an unknown run, has other parameters than were proposed, or conflicts with another.
+
+    Example:
+        >>> try:
+        ...     em.optimise(None, {"a": (0, 1)}, budget=12, folder="search")
+        ... except em.Waiting as waiting:
+        ...     runs = waiting.table.eval("loss = (a - 0.3) ** 2")
+        >>> recorded = em.record_runs("search", runs)
+        >>> recorded.new == len(runs), recorded.waiting
+        (True, 0)
     """
-    folders = [
-        Records(Path(one).expanduser()) for one in ([folder] if isinstance(folder, str | os.PathLike) else folder)
-    ]
+    paths = [folder] if isinstance(folder, str | os.PathLike) else folder
+    folders = [Records(Path(path).expanduser()) for path in paths]
     if not folders:
         raise EmulatorError("Name the folder that proposed the runs.")
     if any(records.settings().get("simulator") != BY_FILES for records in folders):
@@ -72,18 +83,15 @@ def record_runs(
             member: Run(member, proposed[member][1], None, "It was reported as failed.", math.nan) for member in failed
         }
         for member, output in _results(sources, ledger, space, key, variables):
-            if member in given and member not in failed and (earlier := given[member].output) is not None:
-                output = _joined(member, earlier, output)
             if member not in failed:
+                if member in given and (earlier := given[member].output) is not None:
+                    output = _joined(member, earlier, output)
                 given[member] = _as_run(member, proposed[member][1], output)
         old = {member: records.run(member, x) for member, (records, x) in proposed.items()}
         changed = [run for run in given.values() if _adds_to(old[run.member], run, failed)]
         conflicts = [run.member for run in changed if (known := old[run.member]) and not known.failure]
-        if conflicts and not replace:
-            raise DataError(
-                f"These results conflict with those already recorded, so nothing was recorded: {listing(conflicts)}. "
-                "If the new values are right, record them with replace=true."
-            )
+        if not replace:
+            refuse_conflicts(conflicts)
         for run in changed:
             records = proposed[run.member][0]
             if old[run.member]:
@@ -111,16 +119,16 @@ def _adds_to(old: Run | None, new: Run, failed: Collection[str]) -> bool:
     )
 
 
-def _joined(member: str, one: xr.Dataset, other: xr.Dataset) -> xr.Dataset:
+def _joined(member: str, first: xr.Dataset, second: xr.Dataset) -> xr.Dataset:
     try:
-        return xr.merge([one, other], compat="no_conflicts", join="outer", combine_attrs="drop_conflicts")
+        return xr.merge([first, second], compat="no_conflicts", join="outer", combine_attrs="drop_conflicts")
     except ValueError as error:
         raise DataError(f"The results for {member} disagree with each other, so nothing was recorded.") from error
 
 
 def _results(
     sources: Sequence[Source], ledger: Ledger, space: Space, key: str | None, variables: Names | None
-) -> Iterator[_Result]:
+) -> Iterator[tuple[str, xr.Dataset]]:
     members = set(ledger.members)
     own_files, shared = defaultdict(list), []
     for source in sources:
@@ -136,7 +144,7 @@ def _results(
         echoed = [name for name in space.names if name in output and output[name].size == 1]
         x = np.array([[output[name].item() if name in echoed else np.nan for name in space.names]])
         rows_of(ledger, Batch(str(paths[0]), [member], x, ledger.y), space)
-        yield _Result(member, output.drop_vars(echoed))
+        yield member, output.drop_vars(echoed)
     for source in shared:
         yield from _of_many(read_table(source, [key or "", *NAMED], [key or ""]), ledger, space, key, variables)
 
@@ -147,7 +155,9 @@ def _named_in(path: Path, members: set[str]) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def _of_many(table: Table, ledger: Ledger, space: Space, key: str | None, variables: Names | None) -> Iterator[_Result]:
+def _of_many(
+    table: Table, ledger: Ledger, space: Space, key: str | None, variables: Names | None
+) -> Iterator[tuple[str, xr.Dataset]]:
     if not (key := key or table.member_key()):
         raise DataError(
             f"{table.label} needs a column that names each run. Call it member, or name it with key=. "
@@ -162,7 +172,7 @@ def _of_many(table: Table, ledger: Ledger, space: Space, key: str | None, variab
         arrays = {name: table.array(name) for name in select(variables or "*", names, "variable")}
         for row, member in enumerate(members):
             output = xr.Dataset({name: array.isel({array.dims[0]: row}, drop=True) for name, array in arrays.items()})
-            yield _Result(member, without_fills(output))
+            yield member, without_fills(output)
         return
     values = with_changes(table, frame=table.frame.drop(columns=[key, *space.names], errors="ignore"))
     rows = defaultdict(list)
@@ -173,4 +183,4 @@ def _of_many(table: Table, ledger: Ledger, space: Space, key: str | None, variab
         own = own.take(~own.frame.duplicated().to_numpy()) if len(own.frame.drop_duplicates()) == 1 else own
         if "row" in (output := as_dataset(own, variables)).dims:
             raise DataError(f"{own.label} has more than one row. A series needs a column such as time, year or site.")
-        yield _Result(member, without_fills(output))
+        yield member, without_fills(output)

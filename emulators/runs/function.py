@@ -73,8 +73,8 @@ def outcome(member: str, x: Floats, simulate: Callable[[], xr.Dataset]) -> tuple
 
 def predicting(emulator: "Emulator", space: Space) -> Function:
     """The emulator's mean. Inputs that the space leaves out stay at their defaults."""
-    if strangers := [name for name in space.free if name not in emulator.space]:
-        raise DataError(unknown("input of the emulator called", strangers[0], emulator.inputs))
+    if foreign := [name for name in space.free if name not in emulator.space]:
+        raise DataError(unknown("input of the emulator called", foreign[0], emulator.inputs))
     rest = {parameter.name: parameter.default for parameter in emulator.space if parameter.name not in space}
     if lacking := [name for name, default in rest.items() if default is None]:
         raise DataError(f"The space leaves out {listing(lacking)}, for which the emulator has no default.")

@@ -34,7 +34,9 @@ _SHELL_SYNTAX = re.compile(r"\d?>>?(&\d)?|&>|<|\|\|?|&&?|;")
 
 @dataclass(frozen=True)
 class Program:
-    """A program that is started once for each run, in a folder of its own, and never through a shell.
+    """An external program as the simulator of `optimise`.
+
+    It is started once for each run, in a folder of its own, and never through a shell.
 
     Attributes:
         command: The program and its arguments, which may hold `{{ parameter }}` and `{{ member }}`.
@@ -47,6 +49,14 @@ class Program:
         env: Environment variables to add.
         multipliers: As in `write_runs`.
         ignore: As in `write_runs`.
+
+    Example:
+        This program prints its parameter, which is then the value to minimise.
+
+        >>> echo = em.Program("echo {{ a }}")
+        >>> result = em.optimise(echo, {"a": (1, 2)}, budget=6)
+        >>> 1 <= result["best_value"].item() < 1.5
+        True
     """
 
     command: str | Sequence[PathLike | float]
@@ -70,8 +80,9 @@ class Program:
         files = None
         trial = pd.DataFrame([space.lower, space.upper], columns=space.names).assign(member=["a", "b"])
         if self.template or self.namelist:
-            files = RunFolders.draft(
-                trial, folder, self.template, self.namelist, space, self.multipliers, ignore, placed | {*space.held}
+            elsewhere = placed | {*space.held}
+            files = RunFolders.plan(
+                trial, folder, self.template, self.namelist, space, self.multipliers, ignore, elsewhere, compare=False
             )
         elif lacking := [name for name in space.free if name not in placed]:
             raise DataError(

@@ -175,10 +175,8 @@ def with_defaults(parameters: Mapping[str, Tensor | float], like: Tensor) -> dic
     """Every parameter as a tensor of the type and device of `like`."""
     for name in parameters:
         check_choice("land model parameter", name, SPACE.names)
-    return {
-        one.name: torch.as_tensor(parameters.get(one.name, one.default), dtype=like.dtype, device=like.device)
-        for one in SPACE
-    }
+    values = {parameter.name: parameters.get(parameter.name, parameter.default) for parameter in SPACE}
+    return {name: torch.as_tensor(value, dtype=like.dtype, device=like.device) for name, value in values.items()}
 
 
 def _share(rate: Tensor) -> Tensor:

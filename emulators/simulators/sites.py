@@ -23,7 +23,7 @@ STREAMS = {"gpp": "gC/m2/day", "et": "mm/day"}
 DRIVERS = ("tmin", "tmax", "rad", "precip", "co2")
 FILL = -9999
 """FLUXNET's mark for a gap."""
-FLUX_SPACE = SPACE.select(one.name for one in SPACE if one.group not in ("soil", "clearing"))
+FLUX_SPACE = SPACE.select(parameter.name for parameter in SPACE if parameter.group not in ("soil", "clearing"))
 """The parameters that can change GPP or ET."""
 
 

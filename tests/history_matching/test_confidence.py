@@ -1,7 +1,5 @@
 """The match at a stated confidence, by twin experiments with a known truth. All but the last tests are synthetic."""
 
-import doctest
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -277,12 +275,6 @@ def test_the_shrinkage_is_scikit_learns():
     # Theirs also counts the sampling error of the variances, which are not shrunk here.
     assert 0.02 < 1 - ours[0, 1] / (z.T @ z / 400)[0, 1] < intensity
     np.testing.assert_allclose(ours, theirs, atol=0.01)
-
-
-def test_the_examples_in_the_docstrings():
-    for function in (em.history_match, em.conflicts):
-        (example,) = doctest.DocTestFinder().find(function, globs={"em": em})
-        assert doctest.DocTestRunner().run(example) == (0, len(example.examples))
 
 
 def test_a_large_table_and_validation_rows_give_their_errors(observed, tmp_path):

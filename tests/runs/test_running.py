@@ -130,7 +130,7 @@ def test_when_every_run_fails_the_study_stops_and_may_start_afresh(tmp_path):
     with pytest.raises(em.EmulatorError, match=r"All 5 runs have failed.*no soil.*run0001.log"):
         batches(fragile, rows(1, 1, 1, 1, 1), folder=tmp_path)
     assert float(batches(np.sum, rows(1), folder=tmp_path)[0].output["output"]) == 2
-    assert (tmp_path / "earlier" / "failed-1" / "logs" / "run0001.log").exists()
+    assert "run0001 failed." in (tmp_path / "earlier" / "failed-1" / "logs" / "run0001.log").read_text()
 
 
 def test_failed_runs_are_made_again_only_when_asked(tmp_path):

@@ -34,7 +34,7 @@ SAME_INPUT = 2e-3
 
 @dataclass(frozen=True)
 class Ledger:
-    """In the order of the waves. A run that is `recorded` with no outputs has failed."""
+    """Every run of a study, in the order of the waves. A run that is `recorded` with no outputs has failed."""
 
     members: np.ndarray
     wave: np.ndarray
@@ -85,7 +85,7 @@ class Ledger:
         return len(self.members)
 
     def positions(self, members: Sequence[str] | np.ndarray) -> np.ndarray:
-        """-1 for a stranger."""
+        """Each member's row, or -1 for one that is not here."""
         return pd.Index(self.members, dtype=object).get_indexer(pd.Index(members, dtype=object))
 
     def to_frame(self, settings: Settings) -> pd.DataFrame:
@@ -127,16 +127,16 @@ def read_batches(
     importing: bool,
     members: Collection[str],
 ) -> list[Batch]:
-    """An empty file whose path names one of the `members` is that run's, and the run has failed."""
+    """Read the results. An empty file whose path names one of the `members` is that run's, which has failed."""
     sources = source if isinstance(source, list | tuple) else [source]
     if not sources:
         raise DataError("The list of results is empty.")
     as_text, along = [key or "", *words_in(where or "")], [key or "", *settings.space.names, *settings.outputs]
     tables, empty = [], []
-    for one in sources:
-        table = None if _is_blank(one) else without_summary(read_table(one, as_text, along))
+    for given in sources:
+        table = None if _is_blank(given) else without_summary(read_table(given, as_text, along))
         if table is None or (table.from_text and not len(table.frame)):
-            empty.append(str(one))
+            empty.append(str(given))
         else:
             tables.append(table)
     crashed = _crashed(empty, () if importing else members, settings, alone=not tables)
@@ -145,7 +145,7 @@ def read_batches(
     if importing and 0 < len(results) < len(tables):
         # A design beside its results. Members that have no result were perhaps never run.
         whole = join(tables, key or "")
-        ran = [one for table in results for one in run_keys(table, key or "")]
+        ran = [member for table in results for member in run_keys(table, key or "")]
         parts = [(whole.take(np.isin(run_keys(whole, key or ""), ran)), tables)]
     return [*(_batch(*part, settings, key, where, importing) for part in parts), *crashed]
 
@@ -221,7 +221,7 @@ def _batch(
     return Batch(table.label, members, x, np.where(is_fill(y), np.nan, y))
 
 
-def with_strangers(ledger: Ledger, batches: Sequence[Batch], wave: int, overwrite: bool) -> Ledger:
+def with_imported(ledger: Ledger, batches: Sequence[Batch], wave: int, overwrite: bool) -> Ledger:
     """Add the runs that the study does not know yet to `wave`. With `overwrite`, correct imported runs' parameters."""
     for batch in batches:
         if len(lacking := np.flatnonzero(~np.isfinite(batch.x).all(axis=1))):
@@ -238,25 +238,21 @@ def with_strangers(ledger: Ledger, batches: Sequence[Batch], wave: int, overwrit
 
 
 def merged(ledger: Ledger, batches: Sequence[Batch], settings: Settings, overwrite: bool) -> tuple[Ledger, Recorded]:
-    """A value fills a gap, and a gap leaves a value alone. Two different values are a conflict."""
+    """The ledger with these results. A value fills a gap, a gap leaves a value alone, and two values conflict."""
     given, seen = np.full_like(ledger.y, np.nan), np.zeros(len(ledger), dtype=bool)
     twice = []
     for batch in batches:
         rows = rows_of(ledger, batch, settings.space)
         for row, values in zip(rows, batch.y, strict=True):
             if (clash := clashes(given[row], values)).any():
-                twice += _conflicts(ledger.members[[row]], given[[row]], values[None], clash[None], settings)
+                twice += _described(ledger.members[[row]], settings.recorded, given[[row]], values[None], clash[None])
             given[row] = np.where(np.isnan(given[row]), values, given[row])
         seen[rows] = True
     if twice:
         raise DataError(f"These results disagree with each other, so nothing was recorded: {listing(twice)}.")
     clash = clashes(ledger.y, given)
-    if clash.any() and not overwrite:
-        raise DataError(
-            f"These results conflict with those already recorded, so nothing was recorded: "
-            f"{listing(_conflicts(ledger.members, ledger.y, given, clash, settings))}. "
-            "If the new values are right, record them with replace=true."
-        )
+    if not overwrite:
+        refuse_conflicts(_described(ledger.members, settings.recorded, ledger.y, given, clash))
     y = np.where(clash | np.isnan(ledger.y), given, ledger.y)
     replaced = clash.any(axis=1)
     new = seen & ~replaced & (~ledger.recorded | (np.isnan(ledger.y) & ~np.isnan(given)).any(axis=1))
@@ -273,35 +269,39 @@ def merged(ledger: Ledger, batches: Sequence[Batch], settings: Settings, overwri
 def rows_of(ledger: Ledger, batch: Batch, space: Space) -> np.ndarray:
     """Where the batch's runs are. Any parameters that it gives must be those of the design."""
     rows = ledger.positions(batch.members)
-    if strangers := [member for member, row in zip(batch.members, rows, strict=True) if row < 0]:
-        design = re.match(r"w\d+(v\d+)?-", strangers[0])
-        hint = unknown("member", strangers[0], ledger.members)
+    if missing := [member for member, row in zip(batch.members, rows, strict=True) if row < 0]:
+        design = re.match(r"w\d+(v\d+)?-", missing[0])
+        hint = unknown("member", missing[0], ledger.members)
         if design and not any(member.startswith(design[0]) for member in ledger.members):
             hint = "Were they in a design that was replaced?"  # Renaming them would pair results with other parameters.
         raise DataError(
-            f"{batch.label} has {counted(len(strangers), 'run')} in no wave of this study, so nothing was recorded: "
-            f"{listing(strangers, 5)}. {hint}"
+            f"{batch.label} has {counted(len(missing), 'run')} in no wave of this study, so nothing was recorded: "
+            f"{listing(missing, 5)}. {hint}"
         )
     scaler = InputScaler(space)
     gap = (scaler(torch.tensor(batch.x)) - scaler(torch.tensor(ledger.x[rows]))).abs().numpy()
     if (moved := ~(gap <= SAME_INPUT) & clashes(ledger.x[rows], batch.x)).any():
         raise DataError(
             f"The parameters in {batch.label} are not those of the design, so nothing was recorded: "
-            f"{listing(_described(batch.members, space.names, ledger.x[rows], batch.x, moved), 5)}. "
+            f"{listing(_described(ledger.members[rows], space.names, ledger.x[rows], batch.x, moved), 5)}. "
             "Other runs need other member names. To correct imported ones, import them with replace=true."
         )
     return rows
+
+
+def refuse_conflicts(runs: Sequence[str]) -> None:
+    if runs:
+        raise DataError(
+            f"These results conflict with those already recorded, so nothing was recorded: {listing(runs)}. "
+            "If the new values are right, record them with replace=true."
+        )
 
 
 def clashes(old: Floats, new: Floats) -> np.ndarray:
     return ~np.isnan(old) & ~np.isnan(new) & ~np.isclose(old, new, rtol=SAME, atol=0)
 
 
-def _conflicts(members: np.ndarray, old: Floats, new: Floats, clash: np.ndarray, settings: Settings) -> list[str]:
-    return _described(members.tolist(), settings.recorded, old, new, clash)
-
-
-def _described(members: Sequence[str], names: Sequence[str], old: Floats, new: Floats, flags: np.ndarray) -> list[str]:
+def _described(members: np.ndarray, names: Sequence[str], old: Floats, new: Floats, flags: np.ndarray) -> list[str]:
     """Each flagged run, with its first flagged value."""
     firsts = ((row, int(flags[row].argmax())) for row in np.flatnonzero(flags.any(axis=1)).tolist())
     return [f"{members[i]} ({names[j]} = {old[i, j]:.7g}, then {new[i, j]:.7g})" for i, j in firsts]

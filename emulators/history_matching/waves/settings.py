@@ -26,9 +26,15 @@ from emulators.history_matching.rule import RuleOptions
 from emulators.models import make_model
 from emulators.models.scaling import Output
 
+FORMAT = 2
+"""Format 2 adds a confidence, observed fields and a covariance. Every study of format 1 is `widened`."""
+FILE = "study.json"
+
 
 @dataclass(frozen=True, eq=False)
 class Attachments:
+    """The observed fields and the covariance, which `study.json` leaves to a NetCDF file."""
+
     fields: dict[str, ObservedField] = field(default_factory=dict)
     covariance: pd.DataFrame | None = None
 
@@ -38,7 +44,8 @@ class Attachments:
         if covariance is None:
             return cls(fields)
         labels = [name for name in observations.names if name not in fields]
-        labels += [label for name, one in observations.fields.items() for label in Field(one.value).names(name)]
+        for name, observed in observations.fields.items():
+            labels += Field(observed.value).names(name)
         matrix = pd.DataFrame(read_covariance(covariance, labels, "the observation covariance"), labels, labels)
         return cls(fields, matrix.sort_index().sort_index(axis=1))
 
@@ -57,9 +64,8 @@ class Attachments:
 
     def write(self, path: Path) -> None:
         # An output's name need not be one that NetCDF allows.
-        parts = [
-            nested(xr.Dataset(one._asdict()).drop_encoding(), f"field{i}") for i, one in enumerate(self.fields.values())
-        ]
+        datasets = (xr.Dataset(observed._asdict()).drop_encoding() for observed in self.fields.values())
+        parts = [nested(dataset, f"field{i}") for i, dataset in enumerate(datasets)]
         whole = xr.merge(parts, compat="no_conflicts", combine_attrs="override")
         whole["name"] = ("field", np.array(list(self.fields), dtype=str))
         if self.covariance is not None:
@@ -79,17 +85,14 @@ class Attachments:
         return cls(fields, covariance)
 
 
-FORMAT = 2
-"""Format 2 adds a confidence, observed fields and a covariance. Every study of format 1 is `widened`."""
-FILE = "study.json"
-
-
 @dataclass(frozen=True)
 class Settings:
+    """What `study.json` holds. The fields' names and order are part of the format."""
+
     parameters: list[dict[str, Any]]
     outputs: list[str]
     observed: list[dict[str, Any]]
-    """The scalars."""
+    """The scalar observations."""
     cutoff: float | None
     nth: int | None
     model: str
@@ -98,7 +101,7 @@ class Settings:
     seed: int
     confidence: float | None = None
     widened: bool = True
-    """Whether each emulator's sd is widened before the cutoff applies, as `checking` describes."""
+    """Whether each emulator's sd is widened before the cutoff applies, as `wave.check_outputs` finds."""
     attached: str = ""
     """The file of the `attachments`."""
     attachments: Attachments = field(default_factory=Attachments, compare=False)
@@ -115,7 +118,7 @@ class Settings:
         collapsed: str | None,
         seed: int,
     ) -> "Settings":
-        """Whatever is wrong is raised here, before any run is spent."""
+        """Checked settings. Whatever is wrong is raised here, before any run is spent."""
         space, observations = as_space(space), as_observations(observations)
         rule = rule.checked(observations)
         attachments = Attachments.of(observations, rule.observation_covariance)
@@ -168,13 +171,13 @@ class Settings:
         write_json({"format": FORMAT, **self._stored}, folder / FILE)
 
     def differences(self, other: "Settings") -> list[str]:
-        own, theirs = (one._stored | {"parameters": one.space} for one in (self, other))
+        own, theirs = (side._stored | {"parameters": side.space} for side in (self, other))
         words = {"observed": "observations", "attached": "observations", "widened": "rules"}
         return list(dict.fromkeys(words.get(key, key) for key in own if own[key] != theirs[key]))
 
     @property
     def _stored(self) -> dict[str, Any]:
-        return {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
+        return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.compare}
 
     @property
     def rule(self) -> RuleOptions:
@@ -195,14 +198,13 @@ class Settings:
     @cached_property
     def layout(self) -> Layout:
         """A field is recorded on the whole grid of its observation."""
-        grids = {name: xr.ones_like(one.value).drop_attrs(deep=False) for name, one in self.attachments.fields.items()}
-        return Layout(self.outputs, {name: Field(grid) for name, grid in grids.items()})
+        grids = {name: xr.ones_like(observed.value) for name, observed in self.attachments.fields.items()}
+        return Layout(self.outputs, {name: Field(grid.drop_attrs(deep=False)) for name, grid in grids.items()})
 
     @property
     def units(self) -> dict[str, str]:
-        return {
-            name: units for name, units in zip(self.observations.names, self.observations.units, strict=True) if units
-        }
+        observed = self.observations
+        return {name: units for name, units in zip(observed.names, observed.units, strict=True) if units}
 
     @cached_property
     def recorded(self) -> list[str]:

@@ -34,7 +34,7 @@ from emulators.errors import EmulatorError, check_count, counted, listing, warn
 from emulators.history_matching.induced_constraints import FEWEST_POINTS, induced_constraints
 from emulators.history_matching.nroy_sampling import design_within, sample_region
 from emulators.history_matching.rule import RISK, Region, RuleOptions
-from emulators.history_matching.waves.ledger import VERDICTS, Ledger, Recorded, merged, read_batches, with_strangers
+from emulators.history_matching.waves.ledger import VERDICTS, Ledger, Recorded, merged, read_batches, with_imported
 from emulators.history_matching.waves.settings import FILE, Settings
 from emulators.history_matching.waves.wave import after_wave, match_wave, outlook, status, statuses, unused
 
@@ -45,7 +45,26 @@ _SCRATCH = f".{'[0-9a-f]' * 32}.part"
 
 
 class Study:
-    """Opens a study folder. All its state is on disk, so any step can be repeated, and from any process."""
+    """A history match over several waves, kept in a study folder. `Study.start` makes one, and this opens it.
+
+    Each wave is `propose`, your own runs, `record` and `match`. All the state is on disk, so any step can be repeated,
+    and from any process.
+
+    Args:
+        folder: One that `Study.start` made.
+        device: Where to fit the emulators and to judge candidates.
+
+    Raises:
+        EmulatorError: The folder is not a study's, is damaged, or is from a later release.
+
+    Example:
+        >>> observed = {"name": ["y"], "value": [1.0], "sd": [0.05]}
+        >>> study = em.Study.start("study", {"a": (0, 1)}, observed, cutoff=3, model="bayesian_ridge")
+        >>> study.record(study.propose(20).eval("y = 2 * a")).new
+        20
+        >>> round(em.Study("study").match()["nroy_fraction"].item(), 2)
+        0.15
+    """
 
     def __init__(self, folder: PathLike, device: Device = "auto"):
         self.folder, self.device = Path(folder).expanduser(), resolve_device(device)
@@ -73,12 +92,25 @@ class Study:
         """Make a study, or open one that was started with the same settings.
 
         Args:
+            folder: Where the study is kept.
+            space: The parameters and their ranges: a `Space`, or what makes one.
+            observations: `Observations`, or what `Observations.read` takes.
             outputs: Outputs to record and emulate besides the observed ones.
-            confidence: The least chance that the true parameters pass every wave, however many there are. It, `cutoff`,
-                `nth` and `observation_covariance` are as in `history_match`. By default a study keeps its rule.
+            confidence: The least chance that the true parameters pass every wave, however many there are.
+            cutoff, nth, observation_covariance: With `confidence`, these give the rule, as in `history_match`.
+                If none of the first three is given, a study keeps the rule that it has.
             model: By default `auto`, or the one that the study has.
+            transforms: As in `fit`.
             collapsed: A condition, such as `"npp < 1"`, under which a run counts as failed.
+            seed: For the designs, the fits and the NROY points.
             replace: Change a study's observations, outputs or rules. Its runs stay, and `match` redoes every wave.
+            device: Where to fit the emulators and to judge candidates.
+
+        Returns:
+            The study.
+
+        Raises:
+            EmulatorError: A setting is wrong, or the folder holds a study with other settings.
         """
         rule = RuleOptions(confidence, cutoff, nth, observation_covariance)
         new = Settings.of(space, observations, outputs, rule, model or "auto", transforms, collapsed, seed)
@@ -113,9 +145,15 @@ class Study:
 
         Args:
             n: How many runs. By default, ten for each parameter.
-            method: For the first wave, as in `design`. Later ones are maximin within NROY.
+            method: For the first wave, as in `make_design`. Later ones are maximin within NROY.
             risk: No run is proposed whose probability of failure is higher.
             replace: Design anew a wave that has no results yet. Its members get new names.
+
+        Returns:
+            A row for each run. Its `attrs` has the `wave`.
+
+        Raises:
+            EmulatorError: A wave with results is not matched yet, or nothing is plausible.
         """
         with self.locked():
             settings, ledger, verdicts = self._state()
@@ -149,7 +187,15 @@ class Study:
         multipliers: Names | None = None,
         ignore: Names | None = None,
     ) -> list[Path]:
-        """Write the latest wave's run folders, by default in `wave-N/runs/`. A repeat adds only those missing."""
+        """Write the latest wave's run folders, by default in `wave-N/runs/`. A repeat adds only those missing.
+
+        Args:
+            template, namelist, multipliers, ignore: As in `em.write_runs`.
+            folder: Another place for them.
+
+        Returns:
+            Each run's folder.
+        """
         with self.locked():
             settings, ledger, _ = self._state()
             if not ledger.waves or ledger.imported[-1]:
@@ -170,7 +216,18 @@ class Study:
     ) -> Recorded:
         """Add results of any runs of any waves, matched by member. A row with no outputs is a failed run.
 
-        Values that conflict with recorded ones are named and nothing is written, unless `replace` is set.
+        Args:
+            results: Tables, Datasets or files, with each run's name and some or all of its outputs.
+            key: The column that names the runs, if it is not `member`.
+            where: A condition that picks the rows to record.
+            replace: Let a value take the place of a different one that is already recorded.
+
+        Returns:
+            Counts of the runs that were `new`, `unchanged` or `replaced`; and the study's totals of those that are
+            still `waiting`, and of those `without_output`.
+
+        Raises:
+            DataError: A run is unknown, or has other parameters or results than the study has. Nothing is recorded.
         """
         return self._record(results, key, where, replace, importing=False)
 
@@ -182,13 +239,27 @@ class Study:
         where: str | None = None,
         replace: bool = False,
     ) -> Recorded:
-        """Add runs that the study did not propose, with their parameters and results, to the next wave."""
+        """Add runs that the study did not propose, with their parameters and results, to the next wave.
+
+        Args:
+            runs: Tables, Datasets or files. A design may be listed beside its results.
+            key, where, replace: As in `record`. Here `replace` also corrects the parameters of imported runs.
+
+        Returns:
+            The counts that `record` gives.
+        """
         return self._record(runs, key, where, replace, importing=True)
 
     def match(self) -> xr.Dataset:
         """Fit and check an emulator for the latest wave with results, rule out what it can, and return the `status`.
 
         Earlier waves are redone only if their results or the study's rules have changed.
+
+        Returns:
+            The Dataset that `status` gives.
+
+        Raises:
+            EmulatorError: There are no results, or fewer than ten sound runs.
         """
         with self.locked():
             settings, ledger, verdicts = self._state()
@@ -216,17 +287,34 @@ class Study:
             return status(ledger, verdicts, settings)
 
     def status(self) -> xr.Dataset:
-        """Each wave's counts, checks and NROY fraction, the present NROY points, and what to do next."""
+        """Each wave's counts, checks and NROY fraction, the present NROY points, and what to do next.
+
+        Returns:
+            A Dataset with `runs`, `recorded`, `failed`, `matched`, `nroy_fraction` and `truth_kept` over `wave`, and
+            the members that are `waiting`. After a match it also has `points` over (point, input), `r2` and `held_back`
+            over (matched_wave, observation), and `another_wave_helps`. The attributes `next` and `advice` are in words.
+        """
         settings, ledger, verdicts = self._state()
         return status(ledger, verdicts, settings)
 
     def runs(self) -> pd.DataFrame:
-        """Every run's member, parameters and outputs, indexed by wave. Outputs still awaited are NaN."""
+        """The table of all the study's runs.
+
+        Returns:
+            Each run's member, parameters and outputs, indexed by wave. Outputs still awaited are NaN.
+        """
         settings, ledger, _ = self._state()
         return ledger.to_frame(settings).set_axis(pd.Index(ledger.wave, name="wave"))
 
     def emulator(self, wave: int | None = None) -> Emulator:
-        """That of a matched wave; by default, the latest."""
+        """The emulator of a matched wave.
+
+        Args:
+            wave: Its number, from 0. By default, the latest.
+
+        Returns:
+            The emulator, on the study's device.
+        """
         last = len(self._matched()[1]) - 1
         return load(self._of_wave(last if wave is None else check_count("wave", wave, 0, last)) / EMULATOR, self.device)
 
@@ -235,11 +323,23 @@ class Study:
         return self._region(*self._matched())
 
     def sample(self, n: int = 10_000, seed: int = 0) -> xr.Dataset:
-        """Uniform points that pass every matched wave, as from `sample_nroy`."""
+        """Sample the NROY region that every matched wave leaves.
+
+        Args:
+            n: How many uniform points.
+            seed: For the draws.
+
+        Returns:
+            A Dataset with `points` over (point, input), `nroy_fraction` and `nroy_fraction_error`.
+        """
         return sample_region(self.region(), n, seed)
 
     def results(self) -> list[xr.Dataset]:
-        """What `write_report` takes: the status, the latest emulator's scores, and what unobserved outputs gained."""
+        """What `write_report` takes.
+
+        Returns:
+            The status; and after a match, the latest emulator's checks and scores, and any induced constraints.
+        """
         result = self.status()
         if not result["matched"].any():
             return [result]
@@ -310,7 +410,7 @@ class Study:
             batches = read_batches(source, settings, key, where, importing, ledger.members.tolist())
             if importing:
                 all_matched = len(verdicts) == ledger.waves
-                ledger = with_strangers(ledger, batches, ledger.waves if all_matched else ledger.waves - 1, replace)
+                ledger = with_imported(ledger, batches, ledger.waves if all_matched else ledger.waves - 1, replace)
             elif not len(ledger):
                 raise EmulatorError("No wave has been proposed. To bring in runs that you already have, import them.")
             ledger, counts = merged(ledger, batches, settings, replace)
@@ -370,5 +470,5 @@ def _warn_of_repeat(runs: Ledger, wave: int, n: int | None) -> None:
 def _new_members(ledger: Ledger, wave: int, count: int) -> list[str]:
     """w1-0001 and so on, or w1v2-0001 after those. Results of a discarded design must never pass for the new one's."""
     found = (re.match(rf"(?i)w{wave}(?:v(\d+))?-", member) for member in ledger.members)
-    version = max((int(one[1] or 1) for one in found if one), default=0) + 1
+    version = max((int(match[1] or 1) for match in found if match), default=0) + 1
     return member_names(count, f"w{wave}-" if version == 1 else f"w{wave}v{version}-")

@@ -24,6 +24,8 @@ from emulators.training.fit import fit
 from emulators.validation.cross_validation import k_fold
 from emulators.validation.error_model import VALUES, standardised
 
+POINTS = 5000
+FOLDS = 5
 FEWEST_RUNS = 10
 MOST_MISSED = 0.05
 """Pukelsheim's three-sigma rule, on which the cutoff rests, allows this chance of ruling out the truth."""
@@ -32,6 +34,71 @@ AIM = 0.005
 WIDENINGS = np.geomspace(1, 10, 60)
 LEAST_R2 = 0.2
 CHECKS = ("tested_runs", "r2", "rmse", "held_back", "missed", "widening")
+WORTH_REMOVING = 0.2
+"""Another wave is worth its runs if a perfect emulator would rule out this share of what is left."""
+PROGRESS = 0.05
+"""A wave that cuts both the volume and every emulator's error by less than this share has stalled."""
+
+
+def match_wave(wave: int, runs: Ledger, settings: Settings, before: Region) -> tuple[Emulator, xr.Dataset]:
+    """A wave's emulator and verdict, from all the `runs` recorded so far and the region that earlier waves left."""
+    status, extreme = statuses(runs, settings)
+    if (sound := int((status == SOUND).sum())) < FEWEST_RUNS:
+        raise DataError(f"A match needs at least {FEWEST_RUNS} sound runs, and there are {sound}. Record more.")
+    data = _ensemble(runs, settings, status, extreme)
+    emulator = fit(data, settings.model, settings.seed, transforms=settings.transforms, device=before.device)
+    if settings.widened and MODELS[settings.model].closed_form:  # Leave-one-out scores would flatter it.
+        k_fold(emulator, FOLDS, seed=settings.seed)
+    held_out, x = emulator.strictest_validation(), emulator.tensor(runs.x)
+    assert held_out is not None
+    inside = before.contains(x).cpu().numpy()[runs.positions(held_out["member"].to_numpy())]
+    strict = settings.widened or settings.confidence is not None
+    checks = check_outputs(held_out, inside, settings.observations, settings.widened, strict)
+    region = after_wave(before, wave, emulator, checks, settings)
+    result = sample_region(region, POINTS, settings.seed).merge(checks, combine_attrs="override")
+    for term in region.cuts[-1].criterion.fields if region is not before else ():
+        if term.unemulated:
+            warn(f"Most runs lack {counted(term.unemulated, 'observed cell')} of {term.name}, which go unused.")
+    if region is not before and settings.confidence:
+        score = region.cuts[-1].score.to(torch.device("cpu"))
+        result = result.assign(own_cutoff=score.cutoff, own_kept=score.kept)
+        if score.whitening is not None and score.gains is not None:
+            result["whitening"] = (("term", "whitened"), score.whitening.numpy())
+            result["gains"] = ("term", score.gains.numpy())
+
+    # Real runs are judged on every output that was fitted, even one that is held back.
+    whole, fitted = region, checks["held_back"].where(~checks["observation"].isin(emulator.outputs), "")
+    if not fitted.equals(checks["held_back"]):
+        whole = after_wave(before, wave, emulator, checks.assign(held_back=fitted), settings)
+    meeting, removable = np.zeros(len(runs), dtype=bool), np.nan
+    if whole is not before:
+        rule = whole.cuts[-1]
+        with torch.no_grad():
+            true = rule.terms.of_runs(_on_cells(runs.y, settings, data))
+            meeting = (status == SOUND) & meets(rule, true, rule.terms.at(x)[1]).cpu().numpy()
+        if result.sizes["point"]:
+            removable = _share_removable(rule, emulator.tensor(result["points"].to_numpy()), settings.seed)
+    verdicts = {"failed": status != SOUND, "meets": meeting, "nroy": region.contains(x).cpu().numpy()}
+    result = result.assign({name: ("member", values) for name, values in verdicts.items()})
+    result = result.assign(removable=removable, truth_kept=region.truth_kept)
+    return emulator, result.assign_coords(member=runs.members.astype(str))
+
+
+def after_wave(before: Region, wave: int, emulator: Emulator, verdict: xr.Dataset, settings: Settings) -> Region:
+    """What is left by the outputs that passed their check. `verdict` has the checks, and any stored calibration."""
+    passed = verdict["observation"].to_numpy()[verdict["held_back"].to_numpy() == ""].tolist()
+    region = before.cut_by(emulator, settings.observations.select(passed), settings.rule, risk_share(wave))
+    if region is before:
+        return before
+    cut = region.cuts[-1]
+    if settings.widened:
+        widening = verdict["widening"].sel(observation=cut.observations.names).to_numpy()
+        cut = replace(cut, criterion=replace(cut.criterion, inflation=emulator.tensor(widening**2)))
+    if "own_cutoff" in verdict:
+        parts = {key: torch.tensor(verdict[key].to_numpy()) for key in ("whitening", "gains") if key in verdict}
+        score = Score(float(verdict["own_cutoff"]), kept=float(verdict["own_kept"]), **parts)  # type: ignore[arg-type]
+        cut = replace(cut, recorded=score)
+    return replace(region, cuts=[*before.cuts, cut])
 
 
 def check_outputs(
@@ -84,19 +151,15 @@ def chance_of_ruling_out(error: np.ndarray, emulator_variance: np.ndarray, obser
 
 
 @torch.no_grad()
-def share_removable(rule: Rule, points: Tensor, seed: int) -> float:
+def _share_removable(rule: Rule, points: Tensor, seed: int) -> float:
     """The share of NROY `points` that a perfect emulator is expected to rule out. No number of runs can do more."""
     terms, twins = rule.terms, rule.twins
-    mean, variance = (one.cpu() for one in terms.at(points[: max(100, VALUES // len(terms))]))
+    mean, variance = (moment.cpu() for moment in terms.at(points[: max(100, VALUES // len(terms))]))
     observed, value = terms.variance.cpu(), terms.value.cpu()
     runs = torch.randint(len(twins.errors), (len(mean),), generator=torch.Generator().manual_seed(seed))
     simulated = mean + twins.errors.error[runs] * (variance + observed).sqrt()
     perfect = rule.score_of(None, twins.without_emulator(observed))
     return float((perfect(standardised(value - simulated, observed)) > perfect.cutoff).double().mean())
-
-
-POINTS = 5000
-FOLDS = 5
 
 
 def statuses(runs: Ledger, settings: Settings) -> tuple[np.ndarray, list[str]]:
@@ -120,71 +183,6 @@ def statuses(runs: Ledger, settings: Settings) -> tuple[np.ndarray, list[str]]:
     return status, sorted(set(extreme))
 
 
-def has_failed(runs: Ledger, settings: Settings) -> np.ndarray:
-    """Which recorded runs gave no output, blew up, or collapsed."""
-    return statuses(runs, settings)[0] != SOUND
-
-
-def after_wave(before: Region, wave: int, emulator: Emulator, verdict: xr.Dataset, settings: Settings) -> Region:
-    """What is left by the outputs that passed their check. `verdict` has the checks, and any stored calibration."""
-    passed = verdict["observation"].to_numpy()[verdict["held_back"].to_numpy() == ""].tolist()
-    region = before.cut_by(emulator, settings.observations.select(passed), settings.rule, risk_share(wave))
-    if region is before:
-        return before
-    cut = region.cuts[-1]
-    if settings.widened:
-        widening = verdict["widening"].sel(observation=cut.observations.names).to_numpy()
-        cut = replace(cut, criterion=replace(cut.criterion, inflation=emulator.tensor(widening**2)))
-    if "own_cutoff" in verdict:
-        parts = {key: torch.tensor(verdict[key].to_numpy()) for key in ("whitening", "gains") if key in verdict}
-        score = Score(float(verdict["own_cutoff"]), kept=float(verdict["own_kept"]), **parts)  # type: ignore[arg-type]
-        cut = replace(cut, recorded=score)
-    return replace(region, cuts=[*before.cuts, cut])
-
-
-def match_wave(wave: int, runs: Ledger, settings: Settings, before: Region) -> tuple[Emulator, xr.Dataset]:
-    """From all the `runs` recorded so far, and the region that the earlier waves left."""
-    status, extreme = statuses(runs, settings)
-    if (sound := int((status == SOUND).sum())) < FEWEST_RUNS:
-        raise DataError(f"A match needs at least {FEWEST_RUNS} sound runs, and there are {sound}. Record more.")
-    data = _ensemble(runs, settings, status, extreme)
-    emulator = fit(data, settings.model, settings.seed, transforms=settings.transforms, device=before.device)
-    if settings.widened and MODELS[settings.model].closed_form:  # Leave-one-out scores would flatter it.
-        k_fold(emulator, FOLDS, seed=settings.seed)
-    held_out, x = emulator.strictest_validation(), emulator.tensor(runs.x)
-    assert held_out is not None
-    inside = before.contains(x).cpu().numpy()[runs.positions(held_out["member"].to_numpy())]
-    strict = settings.widened or settings.confidence is not None
-    checks = check_outputs(held_out, inside, settings.observations, settings.widened, strict)
-    region = after_wave(before, wave, emulator, checks, settings)
-    result = sample_region(region, POINTS, settings.seed).merge(checks, combine_attrs="override")
-    for term in region.cuts[-1].criterion.fields if region is not before else ():
-        if term.unemulated:
-            warn(f"Most runs lack {counted(term.unemulated, 'observed cell')} of {term.name}, which go unused.")
-    if region is not before and settings.confidence:
-        score = region.cuts[-1].score.to(torch.device("cpu"))
-        result = result.assign(own_cutoff=score.cutoff, own_kept=score.kept)
-        if score.whitening is not None and score.gains is not None:
-            result["whitening"] = (("term", "whitened"), score.whitening.numpy())
-            result["gains"] = ("term", score.gains.numpy())
-
-    fitted = checks["held_back"].where(~checks["observation"].isin(emulator.outputs), "")
-    whole = (
-        region
-        if fitted.equals(checks["held_back"])
-        else after_wave(before, wave, emulator, checks.assign(held_back=fitted), settings)
-    )
-    meeting, removable = np.zeros(len(runs), dtype=bool), np.nan
-    if whole is not before:
-        meeting = (status == SOUND) & _meeting(whole.cuts[-1], x, _on_cells(runs.y, settings, data))
-        if result.sizes["point"]:
-            removable = share_removable(whole.cuts[-1], emulator.tensor(result["points"].to_numpy()), settings.seed)
-    verdicts = {"failed": status != SOUND, "meets": meeting, "nroy": region.contains(x).cpu().numpy()}
-    result = result.assign({name: ("member", values) for name, values in verdicts.items()})
-    result = result.assign(removable=removable, truth_kept=region.truth_kept)
-    return emulator, result.assign_coords(member=runs.members.astype(str))
-
-
 def _ensemble(runs: Ledger, settings: Settings, status: np.ndarray, extreme: list[str]) -> Ensemble:
     sound, bad = runs[status == SOUND], status != SOUND
     columns = settings.space.names, settings.outputs, sound.x, sound.y
@@ -193,13 +191,9 @@ def _ensemble(runs: Ledger, settings: Settings, status: np.ndarray, extreme: lis
     )
     if not bad.any():
         return data
-    found = [
-        Finding(
-            member, FAILED if kind == CRASHED else kind, settings.collapsed or "" if kind == COLLAPSED else "", True
-        )
-        for member, kind in zip(runs.members[bad], status[bad], strict=True)
-    ]
-    if lost := [one for one in found if one.reason != COLLAPSED]:
+    reasons = {CRASHED: (FAILED, ""), COLLAPSED: (COLLAPSED, settings.collapsed or ""), BLOWN_UP: (BLOWN_UP, "")}
+    found = [Finding(member, *reasons[kind], True) for member, kind in zip(runs.members[bad], status[bad], strict=True)]
+    if lost := [finding for finding in found if finding.reason != COLLAPSED]:
         warn("\n".join(describe(lost)))
     others = OtherRuns(
         runs.members[bad].tolist(), runs.x[bad], _on_cells(runs.y[bad], settings, data), status[bad], extreme
@@ -213,32 +207,22 @@ def _on_cells(y: np.ndarray, settings: Settings, data: Ensemble) -> np.ndarray:
     return np.hstack([values if field is None else values[:, field.cells] for values, field in parts])
 
 
-@torch.no_grad()
-def _meeting(rule: Rule, x: Tensor, y: np.ndarray) -> np.ndarray:
-    """Whether each run's own outputs pass."""
-    return meets(rule, rule.terms.of_runs(y), rule.terms.at(x)[1]).cpu().numpy()
-
-
-WORTH_REMOVING = 0.2
-"""Another wave is worth its runs if a perfect emulator would rule out this share of what is left."""
-PROGRESS = 0.05
-"""A wave that cuts both the volume and every emulator's error by less than this share has stalled."""
-
-
 def status(ledger: Ledger, verdicts: list[xr.Dataset], settings: Settings) -> xr.Dataset:
+    """The result of `Study.status`."""
+
     def count(flags: np.ndarray, rows: np.ndarray | slice = slice(None)) -> tuple[str, np.ndarray]:
         return "wave", np.bincount(ledger.wave[rows][flags], minlength=ledger.waves)
 
     awaited = ledger.waves - len(verdicts)
 
     def of_matched(name: str) -> tuple[str, np.ndarray]:
-        return "wave", np.array([float(one.get(name, np.nan)) for one in verdicts] + [np.nan] * awaited)
+        return "wave", np.array([float(verdict.get(name, np.nan)) for verdict in verdicts] + [np.nan] * awaited)
 
     result = xr.Dataset(
         {
             "runs": count(np.ones(len(ledger), dtype=bool)),
             "recorded": count(ledger.recorded),
-            "failed": count(has_failed(ledger[ledger.recorded], settings), ledger.recorded),
+            "failed": count(statuses(ledger[ledger.recorded], settings)[0] != SOUND, ledger.recorded),
             "matched": ("wave", np.arange(ledger.waves) < len(verdicts)),
             **{name: of_matched(name) for name in ("nroy_fraction", "nroy_fraction_error", "removable", "truth_kept")},
             "waiting": ("waiting_run", ledger.members[~ledger.recorded].astype(str)),
@@ -249,14 +233,15 @@ def status(ledger: Ledger, verdicts: list[xr.Dataset], settings: Settings) -> xr
     if not verdicts:
         return result
     last = verdicts[-1]
-    meets, lost = last["meets"].to_numpy(), (last["meets"] & ~last["nroy"]).to_numpy()
-    checks = xr.concat([one[[name for name in CHECKS if name in one]] for one in verdicts], "matched_wave").drop_attrs()
+    meeting, lost = last["meets"].to_numpy(), (last["meets"] & ~last["nroy"]).to_numpy()
+    parts = [verdict[[name for name in CHECKS if name in verdict]] for verdict in verdicts]
+    checks = xr.concat(parts, "matched_wave").drop_attrs()
     helps, advice = outlook(verdicts)
     result = result.assign(
         {
             **checks.assign_coords(matched_wave=np.arange(len(verdicts))).data_vars,
             "points": last["points"],
-            "meeting": count(meets, ledger.positions(last["member"].to_numpy())),
+            "meeting": count(meeting, ledger.positions(last["member"].to_numpy())),
             "wrongly_ruled_out": ("lost_run", last["member"].to_numpy()[lost].astype(str)),
             "another_wave_helps": helps,
         }
@@ -270,11 +255,12 @@ def outlook(verdicts: list[xr.Dataset]) -> tuple[bool, str]:
     if not last.sizes["point"]:
         return False, f"Another wave will not help. {last.attrs['empty']}"
     removable = float(last["removable"])
+    share = f"about {100 * removable:.0f} % of what is left"
     held = last["observation"].to_numpy()[last["held_back"].to_numpy() != ""]
     if removable < WORTH_REMOVING and not len(held):
         return False, (
-            f"Another wave will not help much: even a perfect emulator would rule out only about "
-            f"{100 * removable:.0f} % of what is left. Only tighter or further observations can narrow it."
+            f"Another wave will not help much: even a perfect emulator would rule out only {share}. "
+            "Only tighter or further observations can narrow it."
         )
     if len(verdicts) > 1 and _stalled(verdicts[-2], last):
         return False, (
@@ -283,10 +269,7 @@ def outlook(verdicts: list[xr.Dataset]) -> tuple[bool, str]:
         )
     if len(held):
         return True, f"Another wave may help: with more runs, {listing(held)} may pass the check."
-    return (
-        True,
-        f"Another wave should help: better emulators could rule out about {100 * removable:.0f} % of what is left.",
-    )
+    return True, f"Another wave should help: better emulators could rule out {share}."
 
 
 def _stalled(before: xr.Dataset, after: xr.Dataset) -> bool:

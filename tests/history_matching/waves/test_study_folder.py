@@ -39,7 +39,7 @@ def start(folder, **options):
 def small_samples(monkeypatch):
     monkeypatch.setattr("emulators.history_matching.waves.wave.POINTS", 600)
     monkeypatch.setattr("emulators.history_matching.waves.wave.FOLDS", 3)
-    monkeypatch.setattr("emulators.history_matching.nroy_sampling.FEWEST_CLIMBERS", 1000)
+    monkeypatch.setattr("emulators.history_matching.nroy_sampling.LEAST_POPULATION", 1000)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ TOTAL = {"name": ["total"], "value": [1.0], "sd": [0.1]}
 @pytest.fixture(autouse=True)
 def small_samples(monkeypatch):
     monkeypatch.setattr("emulators.history_matching.waves.wave.POINTS", 600)
-    monkeypatch.setattr("emulators.history_matching.nroy_sampling.FEWEST_CLIMBERS", 1000)
+    monkeypatch.setattr("emulators.history_matching.nroy_sampling.LEAST_POPULATION", 1000)
 
 
 def simulate(design):
