@@ -1,7 +1,8 @@
-"""Sorting the steps of a time axis into years, in any calendar."""
+"""CF calendars: sorting the steps of a time axis into whole years, each step with its length in days."""
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,12 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Floats, Ints
-from emulators.data.alignment import decoded, is_time
+from emulators.data.alignment import decoded_times, has_date_units, is_time
 from emulators.errors import DataError, listing, warn
 
-MONTH_DAYS = np.array([31.0, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
 USUAL_CALENDAR = "proleptic_gregorian"
+MODEL_CALENDARS = ("noleap", "365_day", "all_leap", "366_day", "360_day")
+"""Those in which every year is as long as the next."""
 _DAYS = {"s": 1 / 86400, "min": 1 / 1440, "h": 1 / 24, "d": 1.0, "mon": 365 / 12}
 
 
@@ -66,9 +68,7 @@ def timeline(time: xr.DataArray, bounds: xr.DataArray | None, label: str) -> Tim
         months = stamps.astype(float) * (12 if counted[1].lower() == "year" else 1)
         months = np.floor(months + 1e-3).astype(np.int64) + 12 * int(counted[2]) + int(counted[3] or 1) - 1
         return _timeline(months // 12, months % 12, None, calendar, label)
-    dates = decoded(
-        xr.DataArray(stamps, {"time": ("time", stamps, time.attrs | ({"units": units} if units else {}))}, "time")
-    )["time"]
+    dates = decoded_times(stamps, time.attrs | ({"units": units} if units else {}))
     if is_time(dates):
         elapsed = pd.to_timedelta(dates.to_numpy() - dates.to_numpy()[0]) / pd.Timedelta(days=1)
         year, month = dates.dt.year.to_numpy(), dates.dt.month.to_numpy() - 1
@@ -115,9 +115,7 @@ def _date_within_year(time: xr.DataArray) -> str | None:
     """The first date, unless it is the start, the very middle or the end of its year, as annual values have."""
     if re.match(r"(?i)\s*years? since", str(time.attrs.get("units", ""))):
         return None
-    first = time[:1].to_numpy()
-    dates = decoded(xr.DataArray(first, {"time": ("time", first, time.attrs)}, "time"))["time"]
-    if not is_time(dates):
+    if not is_time(dates := decoded_times(time[:1].to_numpy(), time.attrs)):
         return None
     ends = ("01-01", "07-01", "12-30") if dates.dt.calendar == "360_day" else ("01-01", "07-02", "12-31")
     date = str(dates.dt.strftime("%Y-%m-%d").item())
@@ -126,8 +124,7 @@ def _date_within_year(time: xr.DataArray) -> str | None:
 
 def _own_units(bounds: xr.DataArray) -> str:
     """Bounds usually go by the units of their axis, but xarray may give them others."""
-    units = str(bounds.attrs.get("units", ""))
-    return units if " since " in units else ""
+    return str(bounds.attrs["units"]) if has_date_units(bounds) else ""
 
 
 def _width(time: xr.DataArray, bounds: xr.DataArray | None) -> float:
@@ -170,9 +167,11 @@ def _timeline(year: Ints, month: Ints, elapsed: Floats | None, calendar: str, la
     return Timeline(whole, partial, calendar)
 
 
+@cache
 def _month_lengths(year: int, calendar: str) -> Floats:
-    if calendar == "360_day":
-        return np.full(12, 30.0)
-    leap = year % 4 == 0 and (calendar == "julian" or year % 100 != 0 or year % 400 == 0)
-    leap = calendar in ("all_leap", "366_day") or (leap and calendar not in ("noleap", "365_day"))
-    return MONTH_DAYS + leap * (np.arange(12) == 1)
+    """In days. Any calendar that is not a model's own, or Julian, is taken for the Gregorian."""
+    import cftime
+
+    # Leap years repeat every 400, and cftime refuses the year 0 in some calendars.
+    year, calendar = 2000 + year % 400, calendar if calendar in (*MODEL_CALENDARS, "julian") else USUAL_CALENDAR
+    return np.array([cftime.datetime(year, month, 1, calendar=calendar).daysinmonth for month in range(1, 13)], float)

@@ -260,7 +260,7 @@ def check_runs(
         findings.extend(_listed(members, rows, reason, detail, drop))
         keep[rows], status[rows] = not drop, kind
 
-    summaries = np.array([not member.isdigit() and statistic(member) is not None for member in members], dtype=bool)
+    summaries = np.array([not member.isdigit() and statistic(member) for member in members], dtype=bool)
     record(SUMMARY, summaries[:, None], inputs, x, drop=True)
     record("missing an input", ~np.isfinite(x) | is_fill(x), inputs, x, drop=True)
     fill = is_fill(y)

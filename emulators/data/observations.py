@@ -247,7 +247,7 @@ class Observations:
 
     @classmethod
     def _from_table(cls, source: Source) -> "Observations":
-        table, advice = _with_sd(without_summary(read_table(source, ("name", "units"))))
+        table, advice = _with_sd(without_summary(read_table(source, ("name", "units")), of_runs=False))
         table = table.with_columns(("name", "units", *_NUMBERS))
         if not ({"value", "sd"} <= set(table.names) or {"lower", "upper"} <= set(table.names)):
             raise DataError(

@@ -14,7 +14,7 @@ import xarray as xr
 from pandas.tseries.api import guess_datetime_format
 
 from emulators.core.types import Floats, Mask
-from emulators.data.alignment import decoded, is_time
+from emulators.data.alignment import decoded_times, is_time
 from emulators.data.checks import fills_as_nan
 from emulators.data.io.netcdf import observed_names
 from emulators.data.io.sources import read_table
@@ -118,7 +118,7 @@ def _from_numbers(table: Table, name: str) -> np.ndarray:
         return values // 100 + values % 100 / 60  # A logger writes 12:30 as 1230.
     if table.dataset is not None and np.isfinite(values).all():
         attrs = next((one.attrs for key, one in table.dataset.variables.items() if str(key).casefold() == name), {})
-        if is_time(dates := decoded(xr.DataArray(values, {"time": ("time", values, attrs)}))["time"]):
+        if is_time(dates := decoded_times(values, attrs)):
             return _as_dates(pd.Series(dates.to_numpy())) if dates.dtype.kind == "M" else dates.to_numpy()
     known = np.isfinite(values)
     digits = pd.Series([f"{value:.0f}" for value in values])

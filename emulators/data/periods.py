@@ -11,10 +11,11 @@ import numpy as np
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.alignment import is_time
+from emulators.data.alignment import bounds_name, has_date_units, is_time
 from emulators.data.calendars import Timeline, timeline
 from emulators.data.checks import is_fill_anywhere
 from emulators.data.fields import Field
+from emulators.data.io import reading_from
 from emulators.data.io.sources import read_table
 from emulators.data.io.table import Table, tidy
 from emulators.data.names import refuse_repeats
@@ -115,7 +116,7 @@ def period_weights(time: xr.DataArray, period: Any, label: str) -> list[Floats]:
 
 def counts_time(axis: xr.DataArray) -> bool:
     named = str(axis.name).lower() in ("time", "year", "years") or axis.attrs.get("axis") == "T"
-    return named or " since " in str(axis.attrs.get("units")) or (axis.size > 0 and is_time(axis))
+    return named or has_date_units(axis) or (axis.size > 0 and is_time(axis))
 
 
 def _time_series(dataset: xr.Dataset, dim: str | None) -> dict[Hashable, Hashable]:
@@ -130,8 +131,7 @@ def _time_series(dataset: xr.Dataset, dim: str | None) -> dict[Hashable, Hashabl
 
 
 def _bounds_name(dataset: xr.Dataset, dim: Hashable) -> Hashable | None:
-    time = dataset[dim]
-    names = (time.attrs.get("bounds"), time.encoding.get("bounds"), f"{dim}_bnds", f"{dim}_bounds")
+    names = (bounds_name(dataset[dim]), f"{dim}_bnds", f"{dim}_bounds")
     return next((name for name in names if name in dataset.variables), None)
 
 
@@ -174,10 +174,8 @@ def _steps(line: Timeline, span: range, label: str) -> tuple[np.ndarray, Floats]
 def _mean(series: xr.DataArray, dim: Hashable, line: Timeline, span: range, label: str) -> xr.DataArray:
     steps, shares = _steps(line, span, label)
     chosen = series.isel({dim: steps}).transpose(..., dim)
-    try:
+    with reading_from(f"{series.name!r} from {label}"):
         values = chosen.to_numpy().astype(float)
-    except (OSError, RuntimeError) as error:
-        raise DataError(f"Cannot read {series.name!r} from {label}: {error}.") from error
     values[is_fill_anywhere(values)] = np.nan
     coords = {name: coord for name, coord in chosen.coords.items() if dim not in coord.dims}
     with np.errstate(invalid="ignore", over="ignore"):

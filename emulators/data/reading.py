@@ -123,10 +123,7 @@ def _gather(name: str, tables: Sequence[Table], chosen: Table, key: str) -> tupl
             values = np.full((len(chosen.frame), grid.size), np.nan)
         else:
             array = aligned(array, grid, f"{name!r} in {table.label}", "the earlier file", keep=own, whole=True)
-        if len(tables) == 1:
-            rows = np.arange(len(array)) if chosen.taken is None else chosen.taken
-        else:
-            rows = pd.Index(run_keys(table, key)).get_indexer(chosen.frame.index)
+        rows = chosen.rows if len(tables) == 1 else pd.Index(run_keys(table, key)).get_indexer(chosen.frame.index)
         new, earlier = array.to_numpy().reshape(len(array), -1)[rows[rows >= 0]], values[rows >= 0]
         if (np.abs(new - earlier) > 0).any():
             raise DataError(f"{table.label} and an earlier file give different values of {name} for the same member.")

@@ -87,7 +87,7 @@ class Space:
     def read(cls, source: Source) -> "Space":
         """Read a table of name, and lower and upper or percent; and any of default, scale, units, group, kind, base."""
         words = ("name", "scale", "units", "group", "kind")
-        table = without_summary(read_table(source, words))
+        table = without_summary(read_table(source, words), of_runs=False)
         table = table.with_columns([*(f.name for f in fields(Parameter)), "percent", "base"])
         columns: dict[str, Any] = {key: table.text(key) for key in words if key in table.names}
         columns["name"] = table.row_names("name")

@@ -1,7 +1,6 @@
 """A simulator's output as a Dataset: what a function returns, or the numbers, series and fields in a run's files."""
 
 import fnmatch
-import io
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,12 +12,13 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.alignment import decoded
+from emulators.data.alignment import LATITUDE, LONGITUDE, decoded
 from emulators.data.checks import is_fill_anywhere
-from emulators.data.io import unreadable
+from emulators.data.io import reading_from
 from emulators.data.io.netcdf import NETCDF, observed_names, open_netcdf
 from emulators.data.io.sources import PARQUET, is_sheet, read_table
-from emulators.data.io.table import MISSING, NUMBER, ROW_NAMES, Table
+from emulators.data.io.table import MISSING, NUMBER, PRINTED, ROW_NAMES, Table, is_number
+from emulators.data.io.text import decode
 from emulators.data.names import Names, as_list, select
 from emulators.errors import DataError, listing
 
@@ -69,12 +69,6 @@ def each_row(returned: Any, count: int) -> list[Any]:
     return list(returned)
 
 
-def with_dates(dataset: xr.Dataset) -> xr.Dataset:
-    """Dates are decoded in coordinates alone, since an output may itself be a number of days."""
-    counted = [name for name, coord in dataset.coords.items() if " since " in str(coord.attrs.get("units"))]
-    return dataset.assign_coords({name: decoded(dataset[name])[name].variable for name in counted})
-
-
 def _named(returned: object) -> xr.Dataset:
     if isinstance(returned, pd.Series | pd.DataFrame):
         returned = returned.to_xarray()
@@ -82,7 +76,7 @@ def _named(returned: object) -> xr.Dataset:
         returned = {returned.name or UNNAMED: returned}
     named = returned if isinstance(returned, Mapping) else {UNNAMED: returned}
     dataset = xr.Dataset({str(name): _labelled(str(name), values) for name, values in named.items()})
-    return with_dates(dataset) if dataset.coords else dataset
+    return decoded(dataset)
 
 
 def _labelled(name: str, values: Any) -> xr.DataArray | xr.Variable:
@@ -99,13 +93,12 @@ def _labelled(name: str, values: Any) -> xr.DataArray | xr.Variable:
 
 TIMES = ("time", "date", "datetime", "year", "month", "day", "doy", "hour", "step")
 POINTS = ("site", "station", "cell", "point")
-ANGLES = ("lat", "latitude", "lon", "longitude")
+ANGLES = (*LATITUDE, *LONGITUDE)
 PLACES = (*POINTS, *ANGLES, "region")
 NAMED = POINTS[:2]
 """These keep their spelling, as 007."""
 LEVELS = ("level", "layer", "depth", "pft")
 MOST_CELLS, MOST_STEPS = 10**8, 10**6
-_NUMERAL = r"(?i)[-+−]?[\d.,]+([ed]?[-+]\d+|[ed]\d+)?|[-+]?(inf|infinity|nan)|\*+"
 
 
 def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
@@ -177,7 +170,9 @@ def _is_text(table: Table, name: str) -> bool:
     if pd.api.types.is_numeric_dtype(table.frame[name]):
         return False
     cells = pd.Series(table.text(name))
-    return not (cells.str.fullmatch(_NUMERAL).any() or cells.str.fullmatch(MISSING).all())
+    # With marks between thousands they are numbers too, and will be refused as such.
+    numbers = (is_number(cell) or is_number(re.sub("[.,]", "", cell)) for cell in cells.unique())
+    return not (any(numbers) or cells.str.fullmatch(MISSING).all())
 
 
 def _key(table: Table, name: str, as_text: bool = False) -> np.ndarray:
@@ -224,7 +219,8 @@ def _dimensions(frame: pd.DataFrame, words: Sequence[str], label: str) -> tuple[
     return dims, labels
 
 
-_VALUE = rf"(?:{NUMBER}(?:[-+]\d{{3}})?|[-+]?(?:nan|inf(?:inity)?)|\*{{3,}})"
+_VALUE = rf"(?:{PRINTED}|\*{{3,}})"
+"""Fortran prints stars for a number that does not fit."""
 _ONLY_NUMBERS = re.compile(rf"{_VALUE}(?:[\s,;]+{_VALUE})*[,;]?", re.IGNORECASE)
 _PAIR = re.compile(rf"([^\W\d][^=:,;]*?)\s*[=:]\s*({_VALUE})(?:\s.*)?", re.IGNORECASE)
 
@@ -274,10 +270,8 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
                 names = select(own, names, f"variable in {path} called") if own else names
             if not names and not among_others:
                 raise DataError(f"{path} has no variable of numbers.")
-            try:
-                return with_dates(dataset[names].load())
-            except (OSError, RuntimeError) as error:
-                raise unreadable(path, error) from error
+            with reading_from(path):
+                return decoded(dataset[names].load())
     variables = None if among_others else variables
     is_text = path.suffix.lower() not in (*PARQUET, ".gz") and not is_sheet(path)
     if is_text and (plain := _without_headings(path, variables)):
@@ -287,11 +281,8 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
 
 def _without_headings(path: Path, variables: Names | None) -> xr.Dataset | None:
     """Bare numbers, or lines of `name = value` among any others. None for a table."""
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise unreadable(path, error) from error
-    every = [line.strip() for line in io.StringIO(text) if line.strip()]
+    with reading_from(path):
+        every = [line.strip() for line in decode(path.read_bytes()).splitlines() if line.strip()]
     if not (lines := [line for line in every if not line.startswith(("#", "!"))]):
         raise DataError(f"{path} is empty.")
     if all(map(_ONLY_NUMBERS.fullmatch, lines)):

@@ -19,9 +19,10 @@ import xarray as xr
 from emulators.core.files import next_folder, read_json, write_json
 from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.core.types import Floats
+from emulators.data.alignment import decoded
 from emulators.data.space import Space
 from emulators.errors import DataError, EmulatorError, listing
-from emulators.runs.outputs import Run, with_dates
+from emulators.runs.outputs import Run
 
 FORMAT = 1
 SETTINGS = "settings.json"
@@ -101,7 +102,7 @@ class Records:
         record = read_netcdf(path, "Delete it, and that run will be made again.", decode_times=False)
         failure, seconds = str(record.attrs.get("failure", "")), float(record.attrs.get("seconds", np.nan))
         record = record.rename(json.loads(record.attrs.get("names", "{}")))
-        return Run(member, x, None if failure else with_dates(record).drop_attrs(deep=False), failure, seconds)
+        return Run(member, x, None if failure else decoded(record).drop_attrs(deep=False), failure, seconds)
 
     def save(self, run: Run, trace: str = "") -> Run:
         """Returns the run as it was recorded."""

@@ -188,7 +188,7 @@ def test_a_large_table_trains_in_mixed_precision(device):
 
 def test_the_benchmark_needs_only_the_library(device, tmp_path):
     script = (
-        "import runpy, sys; sys.modules.update(dict.fromkeys(['hydra', 'omegaconf', 'shap', 'netCDF4', 'bs4'])); "
+        "import runpy, sys; sys.modules.update(dict.fromkeys(['hydra', 'omegaconf', 'shap', 'netCDF4', 'cftime'])); "
         "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     )
     words = [ROOT / "benchmarks/gpu.py", "--small", "--device", device, "--json", "figures.json"]

@@ -99,3 +99,9 @@ def test_a_table_of_cells_becomes_a_map(tmp_path):
 def test_a_row_that_is_left_out_is_a_gap(tmp_path, keys):
     found = read(tmp_path, pd.DataFrame({"time": keys, "et": [1, 2, 4]}).to_csv(index=False))
     np.testing.assert_equal(found["et"].values, [1, 2, np.nan, 4])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_result_file_in_any_encoding(tmp_path, encoding):
+    (tmp_path / "out.txt").write_bytes("rmse = 1.5\r\ndurée = 2.0-100\r\n".encode(encoding))
+    assert read_output([tmp_path / "out.txt"]).to_pandas().to_dict() == {"rmse": 1.5, "durée": 2e-100}

@@ -1,11 +1,13 @@
 """Scores, the report's section and gridded predictions."""
 
+import html
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from bs4 import BeautifulSoup
 from helpers.grid_data import as_table, dated, many_cells, tidy_rows, yearly
 from sklearn import metrics
 
@@ -90,10 +92,10 @@ def test_the_report_has_tables_and_pictures(runs, years, tmp_path):
     em.grid_scores(wrapped(lambda a, b: 2 * a), data).to_netcdf(tmp_path / "scores.nc")
     scores = xr.load_dataset(tmp_path / "scores.nc")
     em.write_report(tmp_path / "page.html", scores)
-    page = BeautifulSoup((tmp_path / "page.html").read_text(encoding="utf-8"), "html.parser")
-    cells = [cell.text for cell in page.find_all("td")]
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    cells = [html.unescape(cell) for cell in re.findall(r"<td[^>]*>(.*?)</td>", page)]
     assert f"{scores.r2.sel(scenario='all', biome='taiga', period='all').item():.3f}" in cells
-    assert len(page.find_all("img")) == (3 if years else 1) and ("<b>$x$" in cells) == years and not page.find("b")
+    assert page.count("<img") == (3 if years else 1) and ("<b>$x$" in cells) == years and "<b>" not in page
 
 
 def test_predictions_keep_the_grid_and_calendar_of_the_source(tmp_path):

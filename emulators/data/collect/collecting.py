@@ -17,7 +17,7 @@ import xarray as xr
 from emulators.core.files import PathLike
 from emulators.core.progress import progress
 from emulators.data.collect.extraction import Extraction
-from emulators.data.collect.run_files import FailedRun, Header, RunFiles, joined, opened, range_judges
+from emulators.data.collect.run_files import FailedRun, Header, RunFiles, joined, opened
 from emulators.data.ensemble import Ensemble, Finding, describe
 from emulators.data.io.sources import read_table
 from emulators.data.io.table import Source, Table, tidy, without_summary
@@ -241,18 +241,19 @@ def gather(
     runs = _survey(paths, names, failed)
     headers = {member: run.header for member, run in runs.items()}
     _refuse_if_none(members, failed)
-    plan = Extraction.plan(runs[_reference(headers, failed)], names, places, levels, times)
+    reference = runs[_reference(headers, failed)]
+    with opened(next(iter(reference.parts))) as file:
+        plan = Extraction.plan(file, reference, names, places, levels, times)
     taken = {str(name) for grid in plan.grids.values() for name in (*grid.dims, *grid.coords)}
     refuse_repeats(["member", *parameters, *names, *taken], "The names of parameters, variables and dimensions")
     if (size := len(members) * sum(grid.size for grid in plan.grids.values())) > MOST_VALUES:
         raise DataError(f"That is {size:,} values, and the limit is {MOST_VALUES:,}. Choose places, levels or times.")
     values = {name: np.full((len(members), *grid.shape), np.nan) for name, grid in plan.grids.items()}
     counts = {name: np.zeros(one.shape, dtype=np.int32) for name, one in values.items()}
-    judges = range_judges([next(iter(run.parts)) for member, run in runs.items() if member not in failed], names)
     with progress("Collecting", len(members)) as update, _warning_once():
         for row, member in ((row, member) for row, member in enumerate(members) if member not in failed):
             try:
-                for name, found in plan.take(runs[member], judges).items():
+                for name, found in plan.take(runs[member]).items():
                     values[name][row], counts[name][row] = found
             except FailedRun as error:
                 failed[member] = error.args
@@ -371,4 +372,7 @@ def _failures(members: Sequence[str], failed: Mapping[str, Any]) -> list[Finding
 
 def _refuse_if_none(members: Sequence[str], failed: Mapping[str, Any]) -> None:
     if len(failed) == len(members):
-        raise DataError(" ".join(["There is no usable run in the files.", *describe(_failures(members, failed))]))
+        findings = _failures(members, failed)
+        # A cause that all the runs share is given once.
+        findings[1:] = [run._replace(detail="") if run.detail == findings[0].detail else run for run in findings[1:]]
+        raise DataError(" ".join(["There is no usable run in the files.", *describe(findings)]))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
@@ -14,7 +14,6 @@ from pandas.api.types import is_list_like
 from emulators.core.types import Floats, Ints
 from emulators.data.checks import fills_as_nan
 from emulators.data.collect.run_files import STAGGERED, FailedRun, RunFile, RunFiles, opened
-from emulators.data.io.netcdf import ValidRange
 from emulators.data.io.table import tidy
 from emulators.data.selection import RANGE_KEYS, box_edges, ends_of, positions, within_box
 from emulators.errors import (
@@ -52,22 +51,9 @@ class Extraction:
     """The dimensions, coordinates and attributes of each variable's result."""
 
     @classmethod
-    def plan(cls, run: RunFiles, variables: Sequence[str], places: Any, levels: Any, times: Any) -> "Extraction":
+    def plan(cls, file: RunFile, run: RunFiles, variables: list[str], places: Any, levels: Any, times: Any) -> Self:
+        """From a run and the first of its files."""
         time, stamps = run.time_axis(), run.header.stamps
-        with opened(next(iter(run.parts))) as file:
-            return cls._plan(file, time, stamps, variables, places, levels, times)
-
-    @classmethod
-    def _plan(
-        cls,
-        file: RunFile,
-        time: xr.Variable,
-        stamps: Sequence[str],
-        variables: Sequence[str],
-        places: Any,
-        levels: Any,
-        times: Any,
-    ) -> "Extraction":
         if places is not None and not (isinstance(places, Mapping) and places):
             raise DataError("Give places by name, as in {land: {x: 100, y: 105}}.")
         windows = {tidy(name): window(str(name), place, file) for name, place in (places or {}).items()}
@@ -101,7 +87,7 @@ class Extraction:
                 )
         return cls(windows, chosen, [stamps[i] for i in steps], grids)
 
-    def take(self, run: RunFiles, judges: Mapping[str, ValidRange]) -> dict[str, tuple[Floats, np.ndarray]]:
+    def take(self, run: RunFiles) -> dict[str, tuple[Floats, np.ndarray]]:
         """Each variable's values, and the number of cells in each one's mean."""
         holders = (path for path, kept in run.parts.items() for _ in range(kept))
         holder = dict(zip(run.header.stamps, holders, strict=True))
@@ -112,7 +98,7 @@ class Extraction:
         for path, stamps in (
             groupby(self.stamps, holder.__getitem__) if self.stamps else [(next(iter(run.parts)), iter(()))]
         ):
-            with opened(path, judges) as file:
+            with opened(path) as file:
                 pieces.append(self._from_file(file, list(stamps)))
         found = pieces[0]
         for name, grid in self.grids.items():

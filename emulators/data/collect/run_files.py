@@ -1,12 +1,11 @@
 """One run's NetCDF files, whole or split in time: times, grid and variables, in WRF's form or CF's."""
 
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,14 +14,20 @@ import numpy as np
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.alignment import as_stamps, decoded, is_latitude, is_longitude, is_time
-from emulators.data.io.netcdf import KEYS, ValidRange, miscast_codes
+from emulators.data.alignment import (
+    LATITUDE,
+    LONGITUDE,
+    as_stamps,
+    decoded_times,
+    is_time,
+    latitude_and_longitude,
+)
+from emulators.data.io.netcdf import ValidRangeError, read_variable
 from emulators.errors import DataError, listing
 
 STAGGERED = {f"{dim}_stag": dim for dim in ("west_east", "south_north", "bottom_top")}
 """WRF's dimensions of cell faces. Despite its name, `soil_layers_stag` is not one."""
-JUDGED_RUNS = 8
-_PLANES = (("south_north", "west_east"), ("y", "x"), ("rlat", "rlon"), ("lat", "lon"), ("latitude", "longitude"))
+_PLANES = (("south_north", "west_east"), ("y", "x"), ("rlat", "rlon"), *product(LATITUDE, LONGITUDE))
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\d)[_ T](\d\d)[:_](\d\d)[:_](\d\d)")
 
 
@@ -38,7 +43,7 @@ class Shape(NamedTuple):
 
 
 @contextmanager
-def opened(path: Path, judges: Mapping[str, ValidRange] | None = None) -> Iterator["RunFile"]:
+def opened(path: Path) -> Iterator["RunFile"]:
     if not path.exists():
         raise FailedRun("failed, with no file", "")
     try:
@@ -46,25 +51,12 @@ def opened(path: Path, judges: Mapping[str, ValidRange] | None = None) -> Iterat
             dataset.set_auto_chartostring(False)
             if dataset.data_model.startswith("NETCDF3") and path.stat().st_size < _classic_size(dataset):
                 raise FailedRun("failed, with a damaged file", f"{path.name} is cut off")
-            yield RunFile(dataset, judges or {})
+            yield RunFile(dataset)
+    except ValidRangeError as error:
+        raise FailedRun("failed, outside a valid range", str(error).rstrip(".")) from error
     except (OSError, RuntimeError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise FailedRun("failed, with a damaged file", f"{path.name}: {cause}") from error
-
-
-def range_judges(paths: Sequence[Path], variables: Sequence[str]) -> dict[str, ValidRange]:
-    """Valid ranges, to be judged on several runs together. One run that blows up would make its own look stale."""
-    found: dict[str, list[tuple[ValidRange, Floats]]] = {}
-    for path in paths[:: math.ceil(len(paths) / JUDGED_RUNS)]:
-        with suppress(FailedRun), opened(path) as file:
-            for name in variables:
-                if valid := file.valid_range(name):
-                    found.setdefault(name, []).append((valid, valid.sample()))
-    judges = {}
-    for name, each in found.items():
-        values = np.concatenate([sample for _, sample in each])
-        judges[name] = replace(each[0][0], shape=values.shape, read=values.__getitem__)
-    return judges
 
 
 def _classic_size(dataset: netCDF4.Dataset) -> int:
@@ -87,8 +79,6 @@ def _classic_size(dataset: netCDF4.Dataset) -> int:
 @dataclass
 class RunFile:
     dataset: netCDF4.Dataset
-    judges: Mapping[str, ValidRange]
-    _ranges: dict[str, ValidRange | None] = field(default_factory=dict)
 
     def attrs(self, name: str) -> dict[str, Any]:
         own = vars(self.dataset.variables[name]) if name in self.dataset.variables else {}
@@ -114,20 +104,7 @@ class RunFile:
 
     def read(self, name: str, index: Any = ...) -> Floats:
         """Unpacked, with NaN for what is missing or was never written."""
-        variable = self.dataset.variables[name]
-        if valid := self.valid_range(name):
-            return valid.masked(valid.read(index), self.judges.get(name))
-        if vars(variable).keys() & KEYS:
-            return _unpacked(variable, index)
-        return np.ma.asarray(variable[index], dtype=float).filled(np.nan)
-
-    def valid_range(self, name: str) -> ValidRange | None:
-        variable = self.dataset.variables[name]
-        attrs, stored = vars(variable), np.dtype(variable.dtype)
-        if name not in self._ranges and (attrs.keys() & KEYS or len(miscast_codes(attrs, stored))):
-            read = partial(_unpacked, variable)
-            self._ranges[name] = ValidRange.of(name, "the runs' files", attrs, stored, variable.shape, read)
-        return self._ranges.get(name)
+        return read_variable(self.dataset.variables[name], index, "the runs' files")
 
     def at_start(self, name: str) -> xr.Variable:
         dims = self.dims(name)
@@ -194,12 +171,8 @@ class RunFile:
 
     @cached_property
     def _degrees(self) -> tuple[str, str] | None:
-        if {"XLAT", "XLONG"} <= set(self.numeric):
-            return "XLAT", "XLONG"
-        names = [name for name in self.numeric if not re.search(r"bnds|bounds|vert|^r(lat|lon)$|^XL.*_[UV]$", name)]
-        coords = [xr.DataArray(0, name=name, attrs=self.attrs(name)) for name in names]
-        lat, lon = (next((str(one.name) for one in coords if test(one)), None) for test in (is_latitude, is_longitude))
-        return (lat, lon) if lat and lon else None
+        names = (name for name in self.numeric if not re.search(r"bnds|bounds|vert|^r(lat|lon)$|^XL.*_[UV]$", name))
+        return latitude_and_longitude({name: self.attrs(name) for name in names})
 
     @cached_property
     def plane(self) -> tuple[str, ...]:
@@ -225,29 +198,17 @@ class RunFile:
         return hash(tuple(one.to_numpy().astype(np.float32).tobytes() for one in (*self.lat_lon, *axes)))
 
 
-def _unpacked(variable: netCDF4.Variable, index: Any) -> Floats:
-    """By xarray, since netCDF4 would also apply the valid range: in silence, and whatever its units."""
-    variable.set_auto_maskandscale(False)
-    raw, attrs = np.asarray(variable[index]), vars(variable).copy()
-    variable.set_auto_maskandscale(True)
-    fill = attrs.pop("_FillValue", netCDF4.default_fillvals[raw.dtype.str[1:]] if raw.itemsize > 1 else [])
-    missing = np.isin(raw, np.append(fill, attrs.pop("missing_value", [])).astype(raw.dtype))
-    packed = xr.Dataset({"values": ("cell", raw.ravel(), attrs)})
-    values = xr.decode_cf(packed, decode_times=False, decode_timedelta=False, decode_coords=False)["values"]
-    return np.where(missing, np.nan, values.to_numpy().astype(float).reshape(raw.shape))
-
-
 @lru_cache(maxsize=64)
 def _time_axis(
     values: tuple[float, ...], attrs: tuple[tuple[str, str], ...], single: bool
 ) -> tuple[xr.DataArray, tuple[str, ...]]:
     """Times, and the same as text. Runs mostly share them, and decoding takes far longer than opening a file."""
-    time = xr.DataArray(np.array(values), {"time": ("time", np.array(values), dict(attrs))}, "time")
-    if len(time) and is_time((time := decoded(time))["time"]):
-        time = time.assign_coords(time=time["time"].dt.round("s"))
-        return time["time"], tuple(as_stamps(time["time"]).tolist())
+    time = decoded_times(np.array(values), dict(attrs) if values else {})
+    if len(time) and is_time(time):
+        time = time.assign_coords(time=time.dt.round("s"))["time"]
+        return time, tuple(as_stamps(time).tolist())
     # No more digits than were stored, but enough to tell 20010101.5 from the next day.
-    return time["time"], tuple(format(value, ".7g" if single else ".12g") for value in values)
+    return time, tuple(format(value, ".7g" if single else ".12g") for value in values)
 
 
 def _from_stamps(raw: np.ndarray) -> tuple[Floats, dict[str, Any]]:

@@ -10,7 +10,12 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Ints
-from emulators.data.alignment import LATITUDE, LONGITUDE, is_latitude, is_longitude, is_time
+from emulators.data.alignment import (
+    bounds_name,
+    has_date_units,
+    is_time,
+    latitude_and_longitude,
+)
 from emulators.data.calendars import (
     WHOLE_YEAR,
     Timeline,
@@ -24,6 +29,7 @@ from emulators.data.calendars import (
 from emulators.data.checks import is_fill_anywhere
 from emulators.data.grids.parts import Origin, Part, Wanted
 from emulators.data.grids.places import CELL, Places, as_words, degrees
+from emulators.data.io import reading_from
 from emulators.data.io.table import tidy
 from emulators.data.names import named
 from emulators.errors import DataError, listing
@@ -90,10 +96,8 @@ class ArrayPart(Part):
         for some in np.split(steps, np.flatnonzero(np.diff((steps - steps.min()) // at_once)) + 1):
             first = some.min() // inner
             span = dict.fromkeys(self.time_dims[:1], slice(first, some.max() // inner + 1))
-            try:
+            with reading_from(f"{column!r} from {self.origin.label}"):
                 loaded = variable.isel(box | span).load()
-            except (OSError, RuntimeError, ValueError) as error:
-                raise DataError(f"Cannot read {column!r} from {self.origin.label}: {error}.") from error
             values = loaded.transpose(*self.time_dims, *self.space_dims).to_numpy().reshape(-1, math.prod(sides))
             slabs.append(_picked(_picked(values, picks, 1), some - first * inner, 0))
         return slabs[0] if len(slabs) == 1 else np.concatenate(slabs)
@@ -139,11 +143,9 @@ def _picked(values: np.ndarray, positions: Ints, axis: int) -> np.ndarray:
 
 def place_variables(dataset: xr.Dataset) -> tuple[str | None, str | None, str | None]:
     """The names of the longitude, the latitude and the cells' own names, where there are such."""
-    arrays = [dataset[name] for name in dataset.variables if not str(name).endswith(("bnds", "bounds"))]
-    lon = named(dataset.variables, LONGITUDE) or next((str(one.name) for one in arrays if is_longitude(one)), None)
-    lat = named(dataset.variables, LATITUDE) or next((str(one.name) for one in arrays if is_latitude(one)), None)
-    cell = named([*dataset.variables, *dataset.dims], CELL)
-    return (lon, lat, cell) if lon and lat else (None, None, cell)
+    attrs = {name: own.attrs for name, own in dataset.variables.items() if not str(name).endswith(("bnds", "bounds"))}
+    lat, lon = latitude_and_longitude(attrs) or (None, None)
+    return lon, lat, named([*dataset.variables, *dataset.dims], CELL)
 
 
 def time_variables(dataset: xr.Dataset) -> dict[Hashable, str]:
@@ -152,7 +154,7 @@ def time_variables(dataset: xr.Dataset) -> dict[Hashable, str]:
     for name in sorted(dataset.variables, key=lambda name: name not in dataset.dims):
         variable = dataset.variables[name]
         if variable.ndim == 1 and variable.size:
-            dated = name in dataset.coords and (" since " in str(variable.attrs.get("units")) or is_time(dataset[name]))
+            dated = name in dataset.coords and (has_date_units(variable) or is_time(dataset[name]))
             if dated or str(name).casefold() in ("time", "year", "years"):
                 found.setdefault(variable.dims[0], str(name))
     return found
@@ -177,7 +179,7 @@ def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
             f"({listing(dataset.dims)})."
         )
     month = named([dim for dim, size in dataset.sizes.items() if size == 12 and dim not in times], ["month"])
-    bounds = {one.attrs.get("bounds", one.encoding.get("bounds")) for one in dataset.variables.values()}
+    bounds = map(bounds_name, dataset.variables.values())
     keys = {*place_variables(dataset), *times.values(), *dataset.dims, *bounds}
     groups: dict[tuple[Dims, bool], dict[str, xr.Variable]] = {}
     refused = {}
@@ -236,8 +238,7 @@ def _timeline(dataset: xr.Dataset, name: str, with_months: bool, label: str) -> 
     month = named(dataset.coords, ["month"])
     if month and set(dataset[month].dims) <= set(time.dims) and dataset[month].dtype.kind in "iuf":
         check_months(dataset[month].to_numpy(), f"{month!r} in {label}")
-    named_bounds = time.attrs.get("bounds", time.encoding.get("bounds"))
-    bounds = dataset[named_bounds] if named_bounds in dataset.variables else None
+    bounds = dataset[bounds_name(time)] if bounds_name(time) in dataset.variables else None
     line = timeline(time, bounds, label)
     check_covers_years(line, time, bounds, label)
     return line

@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,6 +17,7 @@ from emulators.data.grids.arrays import dataset_parts, place_variables, time_var
 from emulators.data.grids.parts import Origin, Part
 from emulators.data.grids.places import CELL
 from emulators.data.grids.tables import DATE, YEAR, table_parts
+from emulators.data.io import reading_from
 from emulators.data.io.netcdf import NETCDF, open_netcdf, within_valid_ranges
 from emulators.data.io.sources import PARQUET, read_table
 from emulators.data.io.table import MEMBER_KEYS, ROW_NAMES, Table, tidy
@@ -97,15 +98,6 @@ def _stem(path: Path) -> str:
     return tidy((Path(path.stem) if path.suffix.lower() == ".gz" else path).stem)
 
 
-@contextmanager
-def _reading(label: object) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError, KeyError) as error:
-        cause = "No such file or directory" if isinstance(error, FileNotFoundError) else str(error).rstrip(".")
-        raise DataError(f"Cannot read {label}: {cause}.") from error
-
-
 def _open(path: Path, stack: ExitStack) -> xr.Dataset | Table | LongTable:
     suffix = path.suffix.lower()
     if suffix in NETCDF:
@@ -113,9 +105,7 @@ def _open(path: Path, stack: ExitStack) -> xr.Dataset | Table | LongTable:
     if suffix == ".zarr" or any(os.path.lexists(path / name) for name in ("zarr.json", ".zgroup")):
         if "zarr" not in xr.backends.list_engines():
             raise DataError(f"Reading {path} needs Zarr: pip install 'land-emulators[zarr]'.")
-        with _reading(path):
-            options: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "consolidated": False}
-            return stack.enter_context(xr.open_dataset(path, engine="zarr", cache=False, **options))
+        return stack.enter_context(open_netcdf(path, "zarr", consolidated=False))
     if suffix in PARQUET or path.is_dir():
         return _parquet(path)
     return read_table(path, as_text=(*CELL, "scenario"))
@@ -127,13 +117,13 @@ def _parquet(path: Path) -> LongTable:
     import pyarrow.dataset as ds
     import pyarrow.parquet as pq
 
-    with _reading(path):
+    with reading_from(path):
         dataset = ds.dataset(path, format="parquet", partitioning="hive")
         rows = dataset.count_rows()
 
     def batches(most: int) -> Iterator[Table]:
         # A file at a time: a scanner reads ahead, by gigabytes.
-        with _reading(path):
+        with reading_from(path):
             for fragment in dataset.get_fragments():
                 shared = ds.get_partition_keys(fragment.partition_expression)
                 with pq.ParquetFile(fragment.path, buffer_size=2**16, pre_buffer=False) as file:
@@ -155,7 +145,7 @@ def _long_dataset(dataset: xr.Dataset, label: str) -> LongTable | None:
     rows = dataset.sizes[only[0]]
 
     def batches(most: int) -> Iterator[Table]:
-        with _reading(label):
+        with reading_from(label):
             for start in range(0, rows, most):
                 some = xr.decode_cf(dataset.isel({only[0]: slice(start, start + most)}), decode_timedelta=False)
                 yield replace(read_table(some, along=[str(only[0])]), label=label)

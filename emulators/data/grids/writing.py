@@ -10,8 +10,8 @@ import numpy as np
 from emulators.core.files import atomic
 from emulators.core.progress import progress
 from emulators.core.types import Floats, Ints
-from emulators.data.calendars import USUAL_CALENDAR
-from emulators.data.grids.places import NEAR, Places, row_names
+from emulators.data.calendars import MODEL_CALENDARS, USUAL_CALENDAR
+from emulators.data.grids.places import NEAR, row_names
 from emulators.data.grids.reading import Join
 from emulators.data.grids.streaming import Buckets
 from emulators.errors import DataError, EmulatorError
@@ -23,7 +23,6 @@ _AXES = {
     "lat": {"standard_name": "latitude", "long_name": "latitude", "units": "degrees_north"},
     "lon": {"standard_name": "longitude", "long_name": "longitude", "units": "degrees_east"},
 }
-_EVEN_CALENDARS = ("noleap", "365_day", "all_leap", "366_day", "360_day")
 _TAKEN = ("lat", "lon", "time", "time_bnds", "year", "scenario", "cell", "cell_name", "bnds")
 
 
@@ -138,7 +137,7 @@ def _add_time(file: Any, years: Ints, calendar: str) -> None:
     import cftime
 
     # The historical calendars have no year 0.
-    if calendar not in _EVEN_CALENDARS and (years[0] < 1 or calendar not in ("standard", "gregorian", "julian")):
+    if calendar not in MODEL_CALENDARS and (years[0] < 1 or calendar not in ("standard", "gregorian", "julian")):
         calendar = USUAL_CALENDAR
     units = f"days since {max(1, years[0]):04d}-01-01 00:00:00"
     ends = [[cftime.datetime(year + later, 1, 1, calendar=calendar) for later in (0, 1)] for year in years.tolist()]
@@ -179,12 +178,8 @@ def _layout(join: Join, used: np.ndarray, wanted: str) -> GridLayout:
     if wanted == "map":
         raise DataError(f"The cells of {places.label} do not lie on a regular map of lon and lat. Use layout='cells'.")
     position[used] = np.arange(len(cells))
-    return GridLayout({"cell": len(cells)}, _cell_coords(cells), position)
-
-
-def _cell_coords(cells: Places) -> dict[str, np.ndarray]:
     coords = {"lat": cells.lat, "lon": cells.lon, "cell_name": cells.names}
-    return {name: values for name, values in coords.items() if values is not None}
+    return GridLayout({"cell": len(cells)}, {name: own for name, own in coords.items() if own is not None}, position)
 
 
 def _axis(values: Floats) -> tuple[Floats, Ints]:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -20,7 +19,7 @@ from emulators.core.files import PathLike
 from emulators.core.types import Floats
 from emulators.data.collect.collecting import MOST_VALUES, Collected
 from emulators.data.ensemble import Ensemble
-from emulators.data.io import unreadable
+from emulators.data.io import reading_from
 from emulators.data.io.table import Table, tidy
 from emulators.data.io.text import decode
 from emulators.data.names import refuse_repeats
@@ -83,10 +82,8 @@ def _parse(text: str, label: object) -> dict[str, Any]:
 
 def _load(path: Path, depth: int = 0) -> dict[str, Any]:
     """With the keys of its `base_config`. A path counts from the file that gives it."""
-    try:
+    with reading_from(path):
         settings = _parse(decode(path.expanduser().read_bytes()), path)
-    except OSError as error:
-        raise unreadable(path, error) from error
     for key in ("base_config", "data_pathname", "output_pathname"):
         if settings.get(key):
             settings[key] = path.parent / Path(str(settings[key]).replace("\\", "/")).expanduser()
@@ -118,7 +115,7 @@ def _texts(path: Path) -> Iterator[Texts]:
             raise DataError(f"{name} in {path} is larger than the limit of {LARGEST_FILE // 2**20} MB.")
         return decode(raw)
 
-    try:
+    with reading_from(path):
         if path.is_dir():
             if not (path / DESIGN).is_file():
                 raise DataError(f"There is no {DESIGN} in {path}.")
@@ -130,8 +127,6 @@ def _texts(path: Path) -> Iterator[Texts]:
                 raise DataError(f"{path} must hold one {DESIGN}, and it holds {len(homes)}.")
             beside = {tidy(one.name): name for one, name in inside.items() if one.parent == homes[0]}
             yield {short: partial(text, short, partial(archive.open, name)) for short, name in beside.items()}
-    except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
-        raise unreadable(path, error) from error
 
 
 def _rows(text: str) -> list[list[str]]:

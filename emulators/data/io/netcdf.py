@@ -1,6 +1,9 @@
-"""NetCDF's `valid_range`, `valid_min` and `valid_max`, which xarray does not apply; nor a miscast `missing_value`."""
+"""The CF NetCDF reader: masks, packing and valid ranges, applied as written and only to the parts that are read.
 
-import math
+xarray and netCDF4 apply the masks and the packing. xarray knows no valid range, and netCDF4 passes over a range or a
+`missing_value` that is not of its variable's type, so those two are compared with the unpacked values here.
+"""
+
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,139 +15,48 @@ import numpy as np
 import xarray as xr
 from xarray.core import indexing
 
-from emulators.data.alignment import is_latitude, is_longitude
-from emulators.data.io import unreadable
-from emulators.errors import warn
+from emulators.core.types import Floats
+from emulators.data.alignment import has_date_units, is_latitude, is_longitude
+from emulators.data.io import reading_from
+from emulators.errors import DataError, warn
 
-KEYS = ("valid_range", "valid_min", "valid_max")
+NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
 SAMPLE = 2**20
-"""About how many of a variable's values are read to judge its range."""
-MOST_CODES = 10
-"""So few distinct values outside a range may all be flags, such as MODIS's for water, ice and towns."""
+"""About how many of a variable's values are read to see whether its range masks most of it."""
+_RANGE = ("valid_range", "valid_min", "valid_max")
+_PACKING = ("scale_factor", "add_offset")
+_NO_DATES: dict[str, Any] = {"decode_times": False, "decode_timedelta": False}
 
 
-@dataclass
-class ValidRange:
-    """In the units of the unpacked values."""
-
-    what: str
-    low: float
-    high: float
-    shape: tuple[int, ...]
-    read: Callable[[Any], np.ndarray]
-    codes: np.ndarray
-
-    @classmethod
-    def of(
-        cls, name: str, label: str, attrs: Mapping[Any, Any], stored: np.dtype, shape: tuple[int, ...], read: Any
-    ) -> "ValidRange | None":
-        """Places and times have none: their ranges often outlive a shift of longitude or a change of units."""
-        bare = xr.DataArray(0, name=name, attrs=attrs)
-        if is_latitude(bare) or is_longitude(bare) or " since " in str(attrs.get("units")):
-            return None
-        ends = np.ravel(attrs.get("valid_range", []))
-        given = ends if len(ends) == 2 else (attrs.get("valid_min"), attrs.get("valid_max"))
-        low, high = (_unpacked(end, side, attrs, stored) for end, side in zip(given, (-1, 1), strict=True))
-        if attrs.get("scale_factor", 1) < 0 and any(_is_packed(end, stored) for end in given):
-            low, high = high, low
-        return cls(f"{name!r} in {label}", low, high, shape, read, miscast_codes(attrs, stored))
-
-    def outside(self, values: np.ndarray) -> np.ndarray:
-        return (values < self.low) | (values > self.high)
-
-    def masked(self, values: np.ndarray, judge: "ValidRange | None" = None) -> np.ndarray:
-        """Where the variable is one of many files', `judge` says for them all whether the range is to be believed."""
-        if len(self.codes):
-            values = np.where(np.isin(values, self.codes), np.nan, values)
-        outside = self.outside(values)
-        return np.where(outside, np.nan, values) if outside.any() and (judge or self)._holds else values
-
-    def sample(self) -> np.ndarray:
-        index, room = [], SAMPLE
-        for size in reversed(self.shape):
-            index.append(slice(None, None, math.ceil(size / room)))
-            room = max(room // size, 1)
-        return np.ravel(self.read(tuple(index[::-1])))
-
-    @cached_property
-    def _holds(self) -> bool:
-        """Judged once, on the same sample whichever part is read, and only if some value is outside."""
-        distinct = np.unique(self.sample())
-        distinct = distinct[np.isfinite(distinct)]
-        beyond = int(self.outside(distinct).sum())
-        span = f"{self.low:.4g} to {self.high:.4g}"
-        if beyond > max(MOST_CODES, len(distinct) - beyond):
-            warn(f"Ignored the valid range of {self.what}, {span}, as most values are outside it. Check its units.")
-            return False
-        warn(
-            f"Values of {self.what} that are outside its valid range, {span}, count as missing. "
-            "If they are sound, remove its valid_range, valid_min and valid_max."
-        )
-        return True
+class ValidRangeError(DataError):
+    """A variable's valid range would mask most of it."""
 
 
-def miscast_codes(attrs: Mapping[Any, Any], stored: np.dtype) -> np.ndarray:
-    """A `missing_value` given as text, or with more digits than the variable has, equals none of its values."""
-    given = np.ravel(attrs.get("missing_value", np.empty(0, stored)))
-    if stored.kind == "f" and given.dtype != stored and not attrs.keys() & {"scale_factor", "add_offset"}:
-        with suppress(ValueError), np.errstate(over="ignore"):
-            return given.astype(stored)
-    return np.empty(0)
-
-
-def _is_packed(end: Any, stored: np.dtype) -> bool:
-    """CF gives a range in the stored type. Floats beside integers, as in NCEP's reanalyses, are already unpacked."""
-    kind = np.asarray(end).dtype.kind
-    return kind in "iu" or kind == stored.kind == "f"
-
-
-def _unpacked(end: Any, side: int, attrs: Mapping[Any, Any], stored: np.dtype) -> float:
-    """One end, moved outwards by what rounding may have added to a value that is on it."""
-    scale, offset = float(attrs.get("scale_factor", 1)), float(attrs.get("add_offset", 0))
-    try:
-        value = float(np.asarray(end).item())
-    except (TypeError, ValueError):
-        return math.nan if scale < 0 else side * math.inf
-    if _is_packed(end, stored):
-        if value < 0 and str(attrs.get("_Unsigned")).lower() == "true":
-            value += 256**stored.itemsize
-        value, side = value * scale + offset, side if scale > 0 else -side
-    rounded = stored.kind in "iu" and (scale, offset) != (1, 0)
-    return value + side * (0.501 * abs(scale) * rounded + 2e-7 * abs(value))
-
-
-class _Masked(xr.backends.BackendArray):
-    """Reads only the part that is asked for, as the file's own array does."""
-
-    def __init__(self, valid: ValidRange, dtype: np.dtype):
-        self.valid, self.shape, self.dtype = valid, valid.shape, np.promote_types(dtype, np.float32)
-
-    def __getitem__(self, key: Any) -> Any:
-        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
-
-    def _read(self, index: tuple[Any, ...]) -> np.ndarray:
-        return self.valid.masked(self.valid.read(index).astype(self.dtype, copy=False))
+def open_netcdf(path: Path, engine: str = "netcdf4", **options: Any) -> xr.Dataset:
+    """Open a file lazily. Times stay numbers, as an output in `days` must, and as those that cannot be decoded do."""
+    with reading_from(path):
+        dataset = xr.open_dataset(path, engine=engine, cache=False, **_NO_DATES, **options)
+    return within_valid_ranges(dataset, str(path))
 
 
 def within_valid_ranges(dataset: xr.Dataset, label: str) -> xr.Dataset:
     """NaN for values outside their range. What was computed from a file's variable has lost its encoding, and stays."""
     changed = {}
     for name in dataset:
-        one = dataset.variables[name]
-        if one.dtype.kind not in "iuf" or "dtype" not in one.encoding:
+        variable = dataset.variables[name]
+        # With its packing among its attributes, a variable was opened with mask_and_scale=False.
+        if variable.dtype.kind not in "iuf" or "dtype" not in variable.encoding or variable.attrs.keys() & _PACKING:
             continue
-        stored, read = np.dtype(one.encoding["dtype"]), partial(_part, one)
-        if not (one.attrs.keys() & KEYS or len(miscast_codes(one.encoding, stored))):
+        attrs, stored = variable.encoding | variable.attrs, np.dtype(variable.encoding["dtype"])
+        if not _needs_masking(attrs, stored):
             continue
-        if one.attrs.keys() & {"scale_factor", "add_offset"}:  # Opened with mask_and_scale=False.
-            continue
-        valid = ValidRange.of(str(name), label, one.encoding | one.attrs, stored, one.shape, read)
+        dtype = np.promote_types(variable.dtype, np.float32)
+        masked = _Masked(str(name), label, attrs, stored, variable.shape, dtype, variable.__getitem__)
         # Whole numbers that name runs or cells must not become floats for nothing.
-        if valid and (one.dtype.kind == "f" or one.ndim > 1 or valid.outside(one.to_numpy()).any()):
-            attrs = {key: value for key, value in one.attrs.items() if key not in KEYS}
-            encoding = {key: value for key, value in one.encoding.items() if key != "dtype"}
-            lazy = indexing.LazilyIndexedArray(_Masked(valid, one.dtype))
-            changed[name] = xr.Variable(one.dims, lazy, attrs, encoding)
+        if variable.dtype.kind == "f" or variable.ndim > 1 or masked.outside(variable.to_numpy()).any():
+            attrs = {key: value for key, value in variable.attrs.items() if key not in _RANGE}
+            encoding = {key: value for key, value in variable.encoding.items() if key != "dtype"}
+            changed[name] = xr.Variable(variable.dims, indexing.LazilyIndexedArray(masked), attrs, encoding)
     if not changed:
         return dataset
     result = dataset.assign(changed)
@@ -152,26 +64,125 @@ def within_valid_ranges(dataset: xr.Dataset, label: str) -> xr.Dataset:
     return result
 
 
-def _part(variable: xr.Variable, index: tuple[Any, ...]) -> np.ndarray:
-    return variable[index].to_numpy()
+def read_variable(variable: Any, index: Any, label: str) -> Floats:
+    """Part of a `netCDF4.Variable`, unpacked, with NaN for what is missing or was never written.
 
-
-NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
-
-
-def open_netcdf(path: Path) -> xr.Dataset:
-    """Times stay numbers, as an output in `days` must, and as those that cannot be decoded do."""
-    try:
-        dataset = xr.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False, cache=False)
-    except (OSError, ValueError) as error:
-        raise unreadable(path, error) from error
-    return within_valid_ranges(dataset, str(path))
+    This is for a few variables from each of many files, where xarray would take longer to open them than to read.
+    """
+    attrs, stored = vars(variable), np.dtype(variable.dtype)
+    if not _needs_masking(attrs, stored):
+        return np.ma.asarray(variable[index], dtype=float).filled(np.nan)
+    unpacked = partial(_unpacked, variable)
+    return _Masked(variable.name, label, attrs, stored, variable.shape, np.dtype(float), unpacked).read(index)
 
 
 def observed_names(dataset: xr.Dataset) -> list[str]:
-    """The variables that are not another's errors or bounds."""
+    """The numeric variables that are not another's errors or bounds."""
     serving = {f"{name}_{kind}" for name in dataset for kind in ("sd", "discrepancy")}
     for variable in dataset.variables.values():
         for key in ("bounds", "climatology", "ancillary_variables", "grid_mapping", "cell_measures"):
             serving.update(str(variable.attrs.get(key, variable.encoding.get(key, ""))).split())
     return [str(name) for name, variable in dataset.items() if name not in serving and variable.dtype.kind in "iuf"]
+
+
+@dataclass
+class _Masked(xr.backends.BackendArray):
+    """A lazy array of a variable's unpacked values, with NaN for those outside its valid range."""
+
+    name: str
+    label: str
+    attrs: Mapping[Any, Any]
+    stored: np.dtype
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    unpacked: Callable[[Any], Any]
+    warned: bool = False
+
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self.read)
+
+    def read(self, index: Any) -> np.ndarray:
+        values = np.asarray(self.unpacked(index), self.dtype)
+        if len(codes := _miscast_codes(self.attrs, self.stored)):
+            values = np.where(np.isin(values, codes), np.nan, values)
+        if not (outside := self.outside(values)).any():
+            return values
+        what = f"{self.name!r} in {self.label}"
+        span = "{:.4g} to {:.4g}".format(*self._range)
+        if 2 * outside.sum() > np.count_nonzero(values == values) and self._masks_most:
+            raise ValidRangeError(
+                f"Most values of {what} are outside its valid range, {span}, as happens when its units are changed. "
+                "Correct or remove its valid_range, valid_min and valid_max; or name any flags in missing_value."
+            )
+        if not self.warned:
+            self.warned = True
+            warn(
+                f"Values of {what} that are outside its valid range, {span}, count as missing. "
+                "If they are sound, remove its valid_range, valid_min and valid_max."
+            )
+        return np.where(outside, np.nan, values)
+
+    def outside(self, values: np.ndarray) -> np.ndarray:
+        low, high = self._range
+        return (values < low) | (values > high)
+
+    @cached_property
+    def _range(self) -> list[float]:
+        """Places and times have none: their ranges often outlive a shift of longitude or a change of units."""
+        bare = xr.DataArray(0, name=self.name, attrs=self.attrs)
+        if not (is_latitude(bare) or is_longitude(bare) or has_date_units(bare)):
+            with suppress(ValueError):  # A range in words.
+                return _unpacked_range(self.attrs, self.stored).tolist()
+        return [-np.inf, np.inf]
+
+    @cached_property
+    def _masks_most(self) -> bool:
+        """Each distinct value counts once, so that a flag for the sea may fill most of a map."""
+        index, room = [], SAMPLE
+        for size in reversed(self.shape):
+            index.append(slice(None, None, -(-size // room)))
+            room = max(room // size, 1)
+        distinct = np.unique(np.asarray(self.unpacked(tuple(index[::-1]))))
+        return bool(2 * self.outside(distinct).sum() > np.count_nonzero(distinct == distinct) > 1)
+
+
+def _needs_masking(attrs: Mapping[Any, Any], stored: np.dtype) -> bool:
+    return bool(attrs.keys() & _RANGE or len(_miscast_codes(attrs, stored)))
+
+
+def _miscast_codes(attrs: Mapping[Any, Any], stored: np.dtype) -> np.ndarray:
+    """A `missing_value` given as text, or with more digits than the variable has, equals none of its values."""
+    given = np.ravel(attrs.get("missing_value", np.empty(0, stored)))
+    if stored.kind == "f" and given.dtype != stored and not attrs.keys() & _PACKING:
+        with suppress(ValueError), np.errstate(over="ignore"):
+            return given.astype(stored)
+    return np.empty(0)
+
+
+def _unpacked_range(attrs: Mapping[Any, Any], stored: np.dtype) -> Floats:
+    """Both ends, moved outwards by what rounding may have added to a value that is on one.
+
+    CF gives a range in the stored type. Floats beside integers, as in NCEP's reanalyses, are already unpacked.
+    """
+    scale, offset = float(attrs.get("scale_factor", 1)), float(attrs.get("add_offset", 0))
+    given = attrs.get("valid_range", (attrs.get("valid_min", -np.inf), attrs.get("valid_max", np.inf)))
+    ends = np.array(given, dtype=float).reshape(2)
+    if stored.kind == "f" or any(np.asarray(attrs[key]).dtype.kind in "iu" for key in attrs.keys() & _RANGE):
+        wrapped = (ends < 0) & (str(attrs.get("_Unsigned")).lower() == "true")
+        ends = np.sort((ends + wrapped * 256.0**stored.itemsize) * scale + offset)
+    rounded = stored.kind in "iu" and (scale, offset) != (1, 0)
+    return ends + [-1, 1] * (0.501 * abs(scale) * rounded + 2e-7 * np.abs(ends))
+
+
+def _unpacked(variable: Any, index: Any) -> Floats:
+    """By xarray, since netCDF4 would also apply the valid range, in silence."""
+    from netCDF4 import default_fillvals
+
+    variable.set_auto_maskandscale(False)
+    raw, attrs = np.asarray(variable[index]), vars(variable).copy()
+    variable.set_auto_maskandscale(True)
+    fill = attrs.pop("_FillValue", default_fillvals[raw.dtype.str[1:]] if raw.itemsize > 1 else [])
+    missing = np.isin(raw, np.append(fill, attrs.pop("missing_value", [])).astype(raw.dtype))
+    packed = xr.Dataset({"values": ("cell", raw.ravel(), attrs)})
+    values = xr.decode_cf(packed, decode_coords=False, **_NO_DATES)["values"]
+    return np.where(missing, np.nan, values.to_numpy().astype(float).reshape(raw.shape))

@@ -1,4 +1,4 @@
-"""Reading text files, workbooks, Parquet, NetCDF, DataFrames and Datasets as a `Table`."""
+"""`read_table`: text files, workbooks, Parquet, NetCDF, DataFrames and Datasets as a `Table`."""
 
 import gzip
 import os
@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from emulators.data.alignment import with_stamps_placed
-from emulators.data.io import unreadable
+from emulators.data.io import reading_from
 from emulators.data.io.netcdf import NETCDF, open_netcdf, within_valid_ranges
 from emulators.data.io.table import MEMBER_KEYS, Source, Table, tidy
 from emulators.data.io.text import decode, parse_text
@@ -20,13 +20,37 @@ from emulators.errors import DataError, listing, unknown
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
+PARQUET = (".parquet", ".pq")
+
+
+def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[str] = ()) -> Table:
+    """Read any supported source.
+
+    Columns in `as_text` keep their spelling (`007`, `NA`). In a Dataset, rows run along the
+    dimension of the first variable or dimension of `along` that it has.
+    """
+    if isinstance(source, xr.Dataset):
+        return _from_dataset(with_stamps_placed(within_valid_ranges(source, "the dataset")), "the dataset", along)
+    if isinstance(source, Mapping):
+        try:
+            source = pd.DataFrame(source, index=None if any(map(np.ndim, source.values())) else [0])
+        except ValueError as error:
+            raise DataError(f"The columns do not form a table: {error}.") from error
+    if isinstance(source, pd.DataFrame):
+        return _tidied(Table(source, "the table"))
+    if not isinstance(source, str | os.PathLike):
+        raise DataError(f"Expected a path, a DataFrame or a Dataset, not {type(source).__name__}.")
+    path = Path(source).expanduser()
+    with reading_from(path):
+        return _from_file(path, {name.casefold() for name in (*as_text, *MEMBER_KEYS)}, along)
+
 
 def is_sheet(path: Path) -> bool:
     """A sheet is named as a file in a folder is: `runs.xlsx/wave 1`."""
     return any(one.suffix.lower() in WORKBOOKS and not one.is_dir() for one in (path, path.parent))
 
 
-def sheet_text(path: Path) -> str:
+def _sheet_text(path: Path) -> str:
     """Numbers keep all their digits, however the cells show them. `#REF!` stays, where pandas would leave a blank."""
     from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum
 
@@ -52,33 +76,6 @@ def sheet_text(path: Path) -> str:
     return cells.loc[:, cells.ne("").any()].to_csv(sep="\t", header=False, index=False)
 
 
-PARQUET = (".parquet", ".pq")
-
-
-def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[str] = ()) -> Table:
-    """Read any supported source.
-
-    Columns in `as_text` keep their spelling (`007`, `NA`). In a Dataset, rows run along the
-    dimension of the first variable or dimension of `along` that it has.
-    """
-    if isinstance(source, xr.Dataset):
-        return _from_dataset(with_stamps_placed(within_valid_ranges(source, "the dataset")), "the dataset", along)
-    if isinstance(source, Mapping):
-        try:
-            source = pd.DataFrame(source, index=None if any(map(np.ndim, source.values())) else [0])
-        except ValueError as error:
-            raise DataError(f"The columns do not form a table: {error}.") from error
-    if isinstance(source, pd.DataFrame):
-        return _from_frame(source, "the table")
-    if not isinstance(source, str | os.PathLike):
-        raise DataError(f"Expected a path, a DataFrame or a Dataset, not {type(source).__name__}.")
-    path = Path(source).expanduser()
-    try:
-        return _from_file(path, {name.casefold() for name in (*as_text, *MEMBER_KEYS)}, along)
-    except (OSError, ValueError, EOFError) as error:
-        raise unreadable(path, error) from error
-
-
 def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Table:
     suffix = path.suffix.lower()
     if suffix in NETCDF:
@@ -86,24 +83,23 @@ def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Ta
             placed = with_stamps_placed(dataset)
             return replace(_from_dataset(placed, str(path), along), dataset=placed, on_disk=True)
     if suffix in PARQUET:
-        return _from_frame(pd.read_parquet(path), str(path))
+        return _tidied(Table(pd.read_parquet(path), str(path)))
     if is_sheet(path):
-        text = sheet_text(path)
+        text = _sheet_text(path)
     else:
         text = decode(gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes())
     if "\0" in text:
         raise DataError(f"{path} is not a text table. Name NetCDF files .nc and Parquet files .parquet.")
-    frame, decimal_comma, cut_short = parse_text(text, str(path), as_text)
-    table = _from_frame(frame, str(path))
-    return replace(table, decimal_comma=decimal_comma, cut_short=cut_short, from_text=True).with_counter()
+    return _tidied(parse_text(text, str(path), as_text)).with_counter()
 
 
-def _from_frame(frame: pd.DataFrame, label: str) -> Table:
-    frame = frame.set_axis([tidy(name) for name in frame.columns], axis=1)
-    refuse_repeats(frame.columns, f"The column names of {label}")
+def _tidied(table: Table) -> Table:
+    """With one spelling of each heading, and a named index among the columns."""
+    frame = table.frame.set_axis([tidy(name) for name in table.names], axis=1)
+    refuse_repeats(frame.columns, f"The column names of {table.label}")
     if levels := [name for name in frame.index.names if name is not None and tidy(name) not in frame]:
         frame = frame.assign(**{tidy(name): frame.index.get_level_values(name) for name in levels})
-    return Table(frame, label)
+    return replace(table, frame=frame)
 
 
 def _from_dataset(dataset: xr.Dataset, label: str, along: Sequence[str]) -> Table:

@@ -1,4 +1,4 @@
-"""One table type for every source: how its cells become numbers or names, and which rows are totals."""
+"""`Table`, the one type that every source is read as: the grammar of its numbers, and which rows are totals."""
 
 import difflib
 import re
@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from emulators.core.files import PathLike
 from emulators.core.types import Floats, Mask
 from emulators.data.alignment import decoded
-from emulators.data.names import refuse_repeats
+from emulators.data.io import reading_from
+from emulators.data.names import named, refuse_repeats
 from emulators.errors import DataError, listing, unknown, warn
 
 Source: TypeAlias = PathLike | pd.DataFrame | xr.Dataset | Mapping[str, Any]
@@ -25,6 +26,20 @@ ROW_NAMES = "row name"
 """What a first column with no heading is called: R's row names, or a pandas index."""
 MEMBER_KEYS = ("member", "run", "member_id", "run_id", "realization", "id", ROW_NAMES)
 MISSING = r"(?i)|na|n/a|#n/a|<na>|[-+]?nan|null|none|missing|-|--|\*+"
+NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eEdD][-+]?\d+)?"
+"""A number as Fortran or Python reads it: `12`, `.5`, `1e-3`, `1.0D-3`."""
+PRINTED = rf"(?:[-+]?\d*\.\d+[-+]\d{{3}}|{NUMBER}|[-+]?(?i:nan|inf(?:inity)?))"
+"""A number as a program prints it. Fortran drops the letter from a three-digit exponent: `1.0-100`."""
+_IN_ANY_LOCALE = re.compile(PRINTED.replace(r"\.", "[.,]").replace("[-+]?", "[-+−]?"))
+
+_TOTALS = ("total", "totals", "sum", "somme", "summe", "gesamt", "suma")
+_STATISTICS = ("total", "totals", "sum", "mean", "average", "sd", "std", "stdev", "median", "min", "max")
+_FOOT = (
+    *(*_TOTALS, *_STATISTICS, "avg", "moyenne", "mittelwert", "promedio", "count", "minimum", "maximum"),
+    *("std dev", "st dev", "stddev", "standard deviation"),
+)
+"""A run could have the further names, so they mark a summary only at the foot of a table."""
+_LONGEST_FOOT = 20
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,11 @@ class Table:
     def names(self) -> list[str]:
         return list(self.frame.columns)
 
+    @property
+    def rows(self) -> NDArray[np.intp]:
+        """Each row's position in the source."""
+        return np.arange(len(self.frame)) if self.taken is None else self.taken
+
     def column(self, name: str) -> pd.Series:
         if name in self.fields:
             raise DataError(
@@ -66,11 +86,8 @@ class Table:
     def array(self, name: str) -> xr.DataArray:
         """A variable of the dataset, for all its rows. Dates in a file are decoded, as xarray would."""
         assert self.dataset is not None
-        try:
-            with self.dataset if self.on_disk else nullcontext():
-                array = self.dataset[next(key for key in self.dataset.variables if tidy(key) == name)].compute()
-        except (OSError, RuntimeError) as error:
-            raise DataError(f"Cannot read {name!r} from {self.label}: {error}.") from error
+        with reading_from(f"{name!r} from {self.label}"), self.dataset if self.on_disk else nullcontext():
+            array = self.dataset[next(key for key in self.dataset.variables if tidy(key) == name)].compute()
         array = array.transpose(*self.fields.get(name, ()))
         return decoded(array) if self.on_disk else array
 
@@ -93,7 +110,7 @@ class Table:
         cells = cells.mask(cells.str.fullmatch(MISSING), "nan")
         cells = cells.str.replace(r"(?i)^\.?true\.?$", "1", regex=True)
         cells = cells.str.replace(r"(?i)^\.?false\.?$", "0", regex=True)
-        # Fortran writes 1.0D-3, and drops the letter from three-digit exponents: 1.0-100.
+        # Fortran's exponents: 1.0D-3 and 1.0-100.
         cells = cells.str.replace(r"(\d\.?)[dD]([-+]?\d+)$", r"\1e\2", regex=True)
         cells = cells.str.replace(r"(\.\d+)([-+]\d{3})$", r"\1e\2", regex=True)
         cells = self._with_decimal_points(name, cells)
@@ -101,8 +118,8 @@ class Table:
         if bad.any():
             row = int(bad.argmax())
             raise DataError(
-                f"Column {name!r} of {self.label} holds {column.iloc[row]!r} in data row {row + 1}, which is "
-                "not a number. Write NA if the value is missing, or remove the row if it holds no data."
+                f"Column {name!r} of {self.label} holds {column.iloc[row]!r} in data row {self.rows[row] + 1}, "
+                "which is not a number. Write NA if the value is missing, or remove the row if it holds no data."
             )
         return cells.to_numpy(dtype=object).astype(np.float64)
 
@@ -127,8 +144,7 @@ class Table:
                 )
 
     def take(self, rows: Mask) -> "Table":
-        taken = np.flatnonzero(rows) if self.taken is None else self.taken[rows]
-        return replace(self, frame=self.frame[rows], taken=taken)
+        return replace(self, frame=self.frame[rows], taken=self.rows[rows])
 
     def with_counter(self) -> "Table":
         """Row names that are all whole numbers only count the rows."""
@@ -137,8 +153,7 @@ class Table:
 
     def labels(self, column: str) -> list[str]:
         """A row with no name gets one by which a message can point at it."""
-        rows = range(len(self.frame)) if self.taken is None else self.taken.tolist()
-        return [name or f"data row {row + 1}" for row, name in zip(rows, self.text(column), strict=True)]
+        return [name or f"data row {row + 1}" for row, name in zip(self.rows.tolist(), self.text(column), strict=True)]
 
     def row_names(self, column: str) -> list[str]:
         """A column in which every row must have a name."""
@@ -151,8 +166,7 @@ class Table:
 
     def member_key(self) -> str | None:
         """The column that names each run, if one has a usual name."""
-        folded = {name.casefold(): name for name in self.names}
-        return next((folded[key] for key in MEMBER_KEYS if key in folded), None)
+        return named(self.names, MEMBER_KEYS)
 
     def with_columns(self, allowed: Sequence[str]) -> "Table":
         """For tables with fixed headings: ignore their case, catch a misspelt one, and name any that go unused."""
@@ -175,113 +189,54 @@ def tidy(name: object) -> str:
     return unicodedata.normalize("NFC", str(name)).strip()
 
 
-_STATISTICS = {
-    **dict.fromkeys(("total", "totals", "sum"), "sum"),
-    **dict.fromkeys(("mean", "average"), "mean"),
-    **dict.fromkeys(("sd", "std", "stdev"), "std"),
-    **{word: word for word in ("median", "min", "max")},
-}
-_POSSIBLE = {
-    **dict.fromkeys(("somme", "summe", "gesamt", "suma"), "sum"),
-    **dict.fromkeys(("avg", "moyenne", "mittelwert", "promedio"), "mean"),
-    **dict.fromkeys(("std dev", "st dev", "stddev", "standard deviation"), "std"),
-    **{"minimum": "min", "maximum": "max", "count": "count", "25%": "", "50%": "median", "75%": ""},
-}
-"""A run could have these names, so only its numbers can show that it is a summary."""
-_SUMMARY = re.compile(r"(?:(?:grand|overall|ensemble|multi-?model) )?(.+?) ?:?")
-_COLUMNS_EXAMINED = 50
-_MOST_ROWS = 12
-_FEWEST_ABOVE_UNNAMED = 5
+def statistic(name: str) -> bool:
+    """Whether a row of this name holds a summary statistic wherever it stands, as `Total` or `Ensemble mean` does."""
+    return _bare(name) in _STATISTICS
 
 
-def statistic(name: str) -> str | None:
-    """What a row of this name would hold, as pandas calls it."""
-    return _STATISTICS.get(_bare(name))
+def without_summary(table: Table, but: str | None = None, *, of_runs: bool = True) -> Table:
+    """A text table without its totals: a foot that is named so, and any row with no name among named rows.
+
+    Args:
+        table: The rows are named by `but`, by a usual column, or else by the first.
+        but: A column in which the caller itself looks for the names of statistics.
+        of_runs: Whether the rows are runs. If not, one may be called `mean` or `sd`, and only a total starts a foot.
+    """
+    if not table.from_text or len(table.frame) < 2:
+        return table
+    key = but or (table.member_key() if of_runs else named(table.names, ["name"]))
+    cells = table.column(key or table.names[0])
+    if pd.api.types.is_numeric_dtype(cells):
+        return table
+    names = cells.fillna("").astype(str).str.strip()
+    keep = (names != "").to_numpy(copy=True)
+    if 2 * keep.sum() <= len(keep) or not (key or (names[keep].is_unique and not is_number(names[keep].iloc[0]))):
+        keep[:] = True
+    start = _foot(table.frame, names, _FOOT if of_runs else _TOTALS)
+    foot, nameless = [name for name in names.iloc[start:] if name], np.flatnonzero(~keep) + 1
+    if foot and not (but and all(map(statistic, foot))):
+        warn(f"Left out the foot of {table.label} ({listing(foot)}), as totals. If it is data, move it higher.")
+        keep[start:] = False
+    if len(nameless):
+        warn(f"Left out data row {listing(nameless)} of {table.label}, with no {cells.name}. If it is data, name it.")
+    return table if keep.all() else table.take(keep).with_counter()
+
+
+def _foot(frame: pd.DataFrame, names: pd.Series, openers: Collection[str]) -> int:
+    """The first row that is named by one of the `openers` and has only summaries and notes below it; or the end."""
+    start = len(frame)
+    for row in range(len(frame) - 1, max(0, len(frame) - _LONGEST_FOOT), -1):
+        word = _bare(names.iloc[row])
+        if word in openers and (names == names.iloc[row]).sum() == 1:
+            start = row
+        elif word and word not in _FOOT and not word.endswith("%") and frame.iloc[row].count() > 1:
+            break
+    return start
 
 
 def _bare(name: str) -> str:
-    return found[1] if (found := _SUMMARY.fullmatch(name.lower().replace(".", ""))) else ""
-
-
-def without_summary(table: Table, but: str | None = None) -> Table:
-    """A name alone proves nothing, since a parameter may be called `mean`: the row's numbers must bear it out.
-
-    Args:
-        but: A column whose names the caller checks itself.
-    """
-    if not table.from_text:
-        return table
-    frame, kinds = table.frame.iloc[:, :_COLUMNS_EXAMINED], _STATISTICS | _POSSIBLE
-    end = len(frame)
-    while end > max(1, len(frame) - _MOST_ROWS) and _is_footnote(frame.iloc[end - 1], kinds):
-        end -= 1
-    frame = frame.iloc[:end]
-    names: list[str] = []
-    while end > 1 and len(names) < _MOST_ROWS:
-        if not (found := [word for word in _words(frame.iloc[end - 1]) if _bare(word) in kinds]):
-            break
-        names, end = [found[0], *names], end - 1
-    if names and but in table.names and all(map(statistic, table.text(but)[end : len(frame)])):
-        return table
-    if names:
-        numbers = _numbers(table, frame, end)
-        above, rows = numbers.iloc[:end], numbers.iloc[end:].to_numpy()
-        proven = [_is_statistic(row, above, kinds[_bare(name)]) for row, name in zip(rows, names, strict=True)]
-        if not any(proven):
-            return table
-        end, names = end + proven.index(True), names[proven.index(True) :]
-    else:
-        end -= 1
-        if (
-            end < _FEWEST_ABOVE_UNNAMED
-            or _words(frame.iloc[-1])
-            or not _ends_in_sums(_numbers(table, frame.iloc[:, :8], end))
-        ):
-            return table
-    warn(
-        f"Left out the foot of {table.label} ({listing(names) or 'totals with no name'}), which sums up the rows "
-        "above. If it is data, move it higher."
-    )
-    return replace(table, frame=table.frame.iloc[:end]).with_counter()
-
-
-def _words(row: pd.Series) -> list[str]:
-    return [cell.strip() for cell in row if isinstance(cell, str) and re.match(r"\s*([^\W\d]|\d+%)", cell)]
-
-
-def _is_footnote(row: pd.Series, kinds: Collection[str]) -> bool:
-    return len(row) > 2 and row.count() == 1 and any(_bare(word) not in kinds for word in _words(row))
-
-
-def _numbers(table: Table, frame: pd.DataFrame, end: int) -> pd.DataFrame:
-    """The columns that hold numbers, apart from any name in the foot."""
-    columns = {}
-    for name, cells in frame.drop(columns=ROW_NAMES, errors="ignore").items():
-        worded = [row for row in cells.index[end:] if _words(cells[[row]])]
-        try:
-            columns[name] = replace(table, frame=cells.mask(cells.index.isin(worded)).to_frame()).numbers(name)
-        except DataError:
-            continue
-    return pd.DataFrame(columns, index=frame.index).replace([np.inf, -np.inf], np.nan)
-
-
-def _is_statistic(row: np.ndarray, above: pd.DataFrame, kind: str) -> bool:
-    """In most of its cells. One that only repeats a constant column shows nothing either way."""
-    if not kind or (kind != "sum" and len(above) < 3):  # The middle one of three cases is often their mean.
-        return False
-    telling = ~np.isnan(row) & ~(above == row).all().to_numpy()
-    if not telling.any():
-        return kind == "sum" and not above.empty and (len(above) == 1 or not np.isfinite(row).any())
-    agrees = np.isclose(row, above.agg(kind).to_numpy(dtype=float), rtol=0.01, atol=0)
-    return bool(agrees[telling].mean() > 0.5)
-
-
-def _ends_in_sums(numbers: pd.DataFrame) -> bool:
-    """Every cell must agree. Zeros under a balanced design, or ones under single switches, show nothing."""
-    above, row = numbers.iloc[:-1], numbers.iloc[-1].dropna()
-    above = above[row.index]
-    telling = (above.min() < above.max()) & (row != 0) & (above.fillna(0).ne(0).sum() > 2)
-    return bool(telling.sum() > 1 and np.isclose(row, above.sum(), rtol=1e-3, atol=0).all())
+    """`Grand total:` is `total`."""
+    return re.sub(r"^(grand|overall|ensemble|multi-?model) |\.| ?:$", "", name.lower())
 
 
 def thousands(mark: str) -> str:
@@ -289,8 +244,11 @@ def thousands(mark: str) -> str:
     return rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
 
 
-NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eEdD][-+]?\d+)?"
+def is_number(cell: str) -> bool:
+    """Whether a cell holds a number, with a decimal point or a decimal comma."""
+    return _IN_ANY_LOCALE.fullmatch(cell) is not None
 
 
 def as_number(literal: str) -> float:
+    """The value of a `NUMBER`."""
     return float(literal.lower().replace("d", "e"))

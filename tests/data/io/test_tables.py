@@ -10,6 +10,7 @@ from hypothesis import given, strategies as st
 
 import emulators as em
 from emulators.data.io.sources import read_table
+from emulators.data.io.text import decode
 
 CLEAN = "member,a,é b,y\nNA,0.5,1,0.001\n007,1.25,2,-3.5\nr3,2.5,4,12.75\n"
 X, Y = [[0.5, 1], [1.25, 2], [2.5, 4]], [[0.001], [-3.5], [12.75]]
@@ -88,6 +89,23 @@ def test_variant_gives_the_clean_result(tmp_path, variant):
 def test_unclear_file_is_refused_with_the_cause(tmp_path, content, cause):
     with pytest.raises(em.DataError, match=cause):
         em.read(write(tmp_path, content), ["a"], ["y"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("word", ["°", "°C", "µmol", "é", "±5%", "€", "½", "m²", "coding: koi8-r é"])
+@pytest.mark.parametrize("form", ["{}", "a,{}\n1,2\n", "a,b\n" + "1,2\n" * 5000 + "{},3\n"], ids=len)
+def test_one_odd_letter_is_decoded_rightly(encoding, word, form):
+    assert decode(form.format(word).encode(encoding)) == form.format(word)
+
+
+def test_any_bytes_are_some_text():
+    assert (decode(b""), decode(b"\x81\xb0")) == ("", "\x81°")
+
+
+def test_a_damaged_archive_is_named(tmp_path):
+    whole = gzip.compress(CLEAN.encode())
+    with pytest.raises(em.DataError, match=r"Cannot read .*runs\.csv\.gz"):
+        em.read(write(tmp_path, whole[:10] + b"\xff" + whole[11:], "runs.csv.gz"), "a", "y")
 
 
 def test_short_line_of_a_failed_run_and_a_total_row(tmp_path):

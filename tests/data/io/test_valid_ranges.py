@@ -13,6 +13,7 @@ from emulators.data.collect.run_files import opened
 from emulators.data.io import netcdf
 from emulators.data.io.netcdf import open_netcdf
 from emulators.data.io.sources import read_table
+from emulators.runs.outputs import read_output
 
 RAW = np.arange(10, 50).reshape(4, 10)
 PACKING = {"scale_factor": np.float32(0.1), "add_offset": np.float32(200)}
@@ -73,15 +74,33 @@ def test_values_outside_are_missing_and_the_ends_are_not(tmp_path, read, dtype, 
 
 
 @pytest.mark.parametrize("read", READERS)
-def test_a_stale_range_is_ignored_but_flags_over_most_cells_are_not(tmp_path, read, monkeypatch):
-    monkeypatch.setattr(netcdf, "SAMPLE", 20)
-    with pytest.warns(em.EmulatorWarning, match="Ignored the valid range"):
-        np.testing.assert_array_equal(read(write(tmp_path / "c.nc", RAW, "f4", {"valid_range": [150, 350]})), RAW)
-    flagged = np.where(RAW < 13, RAW, 250 + RAW % 5)
+def test_flags_may_fill_most_cells_and_a_range_in_words_is_none(tmp_path, read):
+    flagged = np.where(RAW < 18, RAW, 250 + RAW % 5)
     with pytest.warns(em.EmulatorWarning, match="count as missing"):
-        assert np.isfinite(read(write(tmp_path / "lai.nc", flagged, "u1", {"valid_range": [0, 100]}))).sum() == 3
+        assert np.isfinite(read(write(tmp_path / "lai.nc", flagged, "u1", {"valid_range": [0, 100]}))).sum() == 8
     for attrs in ({"valid_range": [0, 100]}, {"valid_range": "see the paper"}):
         np.testing.assert_array_equal(read(write(tmp_path / "sound.nc", RAW, "f4", attrs)), RAW)
+
+
+def test_a_range_that_would_mask_most_of_a_variable_is_refused_with_its_cure(tmp_path, monkeypatch):
+    monkeypatch.setattr(netcdf, "SAMPLE", 20)
+    cause = r"Most values of 'v' in .* outside its valid range, 150 to 350, .* Correct or remove its valid_range"
+    path = write(tmp_path / "celsius.nc", RAW, "f4", {"valid_range": [150, 350]})
+    for read in (*READERS[:-1], lambda path: em.Observations.read(path, sd=1), lambda path: read_output([path])):
+        with pytest.raises(em.DataError, match=cause):
+            read(path)
+    with netCDF4.Dataset(path, "a") as file:
+        file.renameDimension("member", "depth")
+    with pytest.raises(em.DataError, match=cause) as caught:
+        em.collect(dict.fromkeys("123", path), pd.DataFrame({"a": [0.1, 0.5, 0.7]}), "v")
+    assert str(caught.value).count("Most values") == 1
+
+
+def test_a_range_refuses_nothing_until_its_variable_is_read(tmp_path):
+    stale = ("member", "cell"), RAW + 0.0, {"valid_range": [150.0, 350.0]}
+    runs = xr.Dataset({"a": ("member", [1.0, 2, 3, 4]), "y": ("member", [2.0, 3, 5, 7]), "v": stale})
+    runs.to_netcdf(tmp_path / "r.nc")
+    assert em.read(tmp_path / "r.nc", "a", "y").y.ravel().tolist() == [2, 3, 5, 7]
 
 
 def test_ensembles_observations_and_grids(tmp_path):
@@ -113,9 +132,10 @@ def test_collecting_warns_once_for_all_the_files(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
-def test_a_run_that_blows_up_does_not_make_its_range_look_stale(tmp_path):
+def test_a_run_that_leaves_its_range_fails_alone(tmp_path):
     for run in range(1, 6):
         values = xr.DataArray(RAW + run / 10 + 500 * (run == 2), dims=("depth", "cell"), attrs={"valid_max": 60.0})
         values.to_dataset(name="v").to_netcdf(tmp_path / f"{run}.nc")
     data = em.collect(tmp_path / "{member}.nc", pd.DataFrame({"a": range(10, 15)}), "v", keep_extremes=True)
     assert data.members == ["1", "3", "4", "5"]
+    assert data.left_out.reason.tolist() == ["failed, outside a valid range"]
