@@ -52,9 +52,8 @@ from emulators.sensitivity.regional import (
 )
 from emulators.sensitivity.shapley import MOST_BACKGROUND, check_settings, shapley
 from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
-from emulators.validation.confusion import confusion
 from emulators.validation.grids import grid_scores
-from emulators.validation.scores import CHANGE_SCORES, SCORES
+from emulators.validation.scores import CHANGE_SCORES, SCORES, confusion
 from emulators.workflows.config import as_list, given, overridden, with_keys
 from emulators.workflows.sources import holds_grid
 from emulators.workflows.study import FailuresKeys, LearnKeys, SensitivityKeys, ShapleyKeys, StudyKeys
