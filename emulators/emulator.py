@@ -1,4 +1,4 @@
-"""The one class between users' named, physical values and a predictor's tensors."""
+"""`Emulator`: the one class between users' named, physical values and a predictor's tensors."""
 
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from emulators.core.devices import Device, resolve_device, shrinking
 from emulators.core.files import PathLike
 from emulators.core.progress import progress
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
-from emulators.data.fields import Field, Layout, flatten, side_by_side
+from emulators.data.fields import Field, Layout, flatten
 from emulators.data.held_out import HeldOutErrors
 from emulators.data.io.table import tidy
 from emulators.data.names import refuse_repeats
@@ -30,20 +30,34 @@ from emulators.models import MODELS
 from emulators.models.auto import Blend
 from emulators.models.base import Choice, Moments, Predictor
 from emulators.models.derived import Summed
-from emulators.models.principal_components import Expanded, reduced_outputs
+from emulators.models.principal_components import Basis, Expanded, reduced_columns, reduced_outputs
 from emulators.models.scaling import Output
 
 MOST_FIELD_BYTES = 16e9
 
 
 class Prediction(NamedTuple):
-    """One variable for each output, over rows and then its own dimensions. `sd` is for a new run, nugget included."""
+    """What `Emulator.predict` returns: a variable for each output, over `row` and then its own dimensions.
+
+    Attributes:
+        mean: The predicted means, in the outputs' own units.
+        sd: The standard deviations, for a new run of the simulator, so with any nugget included.
+
+    Example:
+        >>> emulator = em.from_function(lambda x: (2 * x, 0.5 + 0 * x), {"a": (0, 1)})
+        >>> emulator.predict({"a": [0.25, 0.5]}).to_frame().to_dict("list")
+        {'y_mean': [0.5, 1.0], 'y_sd': [0.5, 0.5]}
+    """
 
     mean: xr.Dataset
     sd: xr.Dataset
 
     def to_frame(self) -> pd.DataFrame:
-        """Columns `<output>_mean` and `<output>_sd`. A field has a pair for each cell, as `v[level=2]_mean`."""
+        """The prediction as one table.
+
+        Returns:
+            Columns `<output>_mean` and `<output>_sd`. A field has a pair for each cell, as `v[level=2]_mean`.
+        """
         mean, sd = (flatten(part) for part in self)
         pairs = np.empty((len(mean), 2 * mean.shape[1]), order="F")  # A frame's own layout.
         pairs[:, ::2], pairs[:, 1::2] = mean, sd
@@ -63,10 +77,38 @@ class Validations(UserDict[str, Any]):
 
 @dataclass(eq=False, repr=False)
 class Emulator:
-    """Make one with `fit`, `load` or `from_function`."""
+    """A fast stand-in for a simulator: from named inputs to a mean and a standard deviation of each output.
+
+    Make one with `fit`, `load` or `from_function`. `predict` works with names; `moments` and `means` with tensors
+    of shape (rows, inputs) and (rows, columns). There is a column for each scalar output and for each unmasked
+    cell of a field. All values are in physical units.
+
+    Attributes:
+        predictor: The frozen `torch` module, from float64 (rows, inputs) to a mean and a variance (rows, columns).
+        space: The inputs' ranges, scales and units. `inputs` has their names, in order.
+        specs: The outputs' units, transforms and bounds. `outputs` has their names, and `layout` their columns.
+        device: Where it predicts. `to` moves it.
+        model: The model's name, such as `gp`; or `function`.
+        settings: The model's settings.
+        seed: That of the fit.
+        data: The training runs, of which a large table's checkpoint keeps a sample. A wrapped function has None.
+        failures: The outputs that could not be fitted, and why.
+        validation: Held-out predictions and scores, by method, each as `k_fold` returns them. They are saved too.
+        config: The resolved configuration of the command that trained it.
+        given_components: The number of principal components, for the fields where the user chose it.
+        choice: Which `model` was chosen by `auto`, and the `reason`.
+        held_out: The fit's errors (runs, columns) on runs that it had not seen, from which the error model is made.
+
+    Example:
+        >>> runs = pd.DataFrame({"a": np.linspace(0, 1, 20)}).eval("y = 2 * a")
+        >>> emulator = em.fit(em.read(runs, ["a"], ["y"]), "bayesian_ridge")
+        >>> emulator.inputs, emulator.outputs, list(emulator.validation)
+        (['a'], ['y'], ['held_back'])
+        >>> emulator.predict({"a": [0.25, 0.5]}).mean["y"].round(3).values.tolist()
+        [0.5, 1.0]
+    """
 
     predictor: Predictor
-    """The frozen module: physical inputs in, physical mean and variance out."""
     space: Space
     specs: list[Output]
     device: torch.device
@@ -74,19 +116,12 @@ class Emulator:
     settings: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
     data: Ensemble | None = None
-    """The runs it was trained on."""
     failures: dict[str, str] = field(default_factory=dict)
-    """The outputs that could not be fitted, and why."""
     validation: Validations = field(default_factory=Validations)
-    """Held-out predictions and scores, by method. They are saved with the emulator."""
     config: dict[str, Any] = field(default_factory=dict)
-    """The resolved configuration of the command that trained it."""
     given_components: Mapping[str, int] = field(default_factory=dict)
-    """For the fields whose number of components the user chose."""
     choice: Choice | None = None
-    """Which model `auto` chose, and why."""
     held_out: HeldOutErrors | None = None
-    """The fit's errors on runs that it had not seen, from which a history match takes its risk."""
 
     @property
     def chosen_model(self) -> str:
@@ -119,10 +154,15 @@ class Emulator:
         return self.layout.fields
 
     @property
+    def bases(self) -> dict[str, Basis]:
+        """Each field's map from its scores to its cells."""
+        parts = self.predictor.parts if isinstance(self.predictor, Expanded) else {}
+        return {name: basis for name, (basis, _) in parts.items()}
+
+    @property
     def components(self) -> dict[str, int]:
         """How many principal components each field has. Each is emulated twice: as it is, and rotated."""
-        parts = self.predictor.parts if isinstance(self.predictor, Expanded) else {}
-        return {name: len(basis.loadings) // 2 for name, (basis, _) in parts.items()}
+        return {name: len(basis.loadings) // 2 for name, basis in self.bases.items()}
 
     @property
     def reduced(self) -> "Emulator":
@@ -143,7 +183,7 @@ class Emulator:
         """This emulator as it was fitted, without derived outputs."""
         if not (names := list(self.derived)):
             return self
-        results = {method: one.drop_sel(output=names, errors="ignore") for method, one in self.validation.items()}
+        results = {method: result.drop_sel(output=names, errors="ignore") for method, result in self.validation.items()}
         return replace(
             self._summing({}),
             data=self.data and without_sums(self.data, names),
@@ -156,7 +196,7 @@ class Emulator:
 
         A sum is left out if any of its parts could not be fitted.
         """
-        sums = {name: one for name, one in sums.items() if one.weights.keys() <= set(self.outputs)}
+        sums = {name: total for name, total in sums.items() if total.weights.keys() <= set(self.outputs)}
         return replace(
             self._summing(self.derived | sums),
             data=self.data and with_sums(self.data, sums, self.layout),
@@ -168,17 +208,11 @@ class Emulator:
         """With the predictor and the specs of just these derived outputs."""
         specs, predictor = self.specs[: len(self.specs) - len(self.derived)], self.reduced.predictor
         predictor = predictor.base if isinstance(predictor, Summed) else predictor
-        fields = self.predictor.parts if isinstance(self.predictor, Expanded) else {}
-        bases = {name: basis for name, (basis, _) in fields.items()}
         if sums:
-            widths = {spec.name: 1 for spec in specs if spec.name not in bases}
-            places = side_by_side(widths | {name: len(basis.loadings) for name, basis in bases.items()})
-            predictor = Summed(
-                predictor, sums, {name: (bases.get(name), at) for name, at in places.items()}, self.device
-            )
-            specs += [Output(name, one.units) for name, one in sums.items()]
-        if bases:
-            predictor = Expanded(predictor, [spec.name for spec in specs], list(bases.values()))
+            predictor = Summed(predictor, sums, reduced_columns([spec.name for spec in specs], self.bases), self.device)
+            specs += [Output(name, total.units) for name, total in sums.items()]
+        if self.bases:
+            predictor = Expanded(predictor, [spec.name for spec in specs], list(self.bases.values()))
         return replace(self, predictor=predictor, specs=specs)
 
     @property
@@ -190,15 +224,36 @@ class Emulator:
         return pd.DataFrame(inner.weights.T.cpu().numpy(), reduced.outputs, list(inner.parts))
 
     def to(self, device: Device) -> "Emulator":
-        """Move to another device, in place."""
+        """Move to another device, in place.
+
+        Args:
+            device: `auto`, `cpu`, `cuda`, or one such as `cuda:1`.
+
+        Returns:
+            This emulator.
+
+        Raises:
+            EmulatorError: If there is no such device.
+        """
         self.device = resolve_device(device)
         self.predictor.to(self.device)
         return self
 
     def predict(self, rows: Rows) -> Prediction:
-        """Predict at a table, file or Dataset that names the inputs, or an array in the order of `inputs`."""
+        """Predict every output. One warning counts the rows outside the training range, and another any NaN rows.
+
+        Args:
+            rows: A table, file or Dataset that names the inputs; or an array (rows, inputs) in the order of `inputs`.
+
+        Returns:
+            `mean` and `sd`, each with a variable for each output, over `row` and then its own dimensions.
+
+        Raises:
+            DataError: If the rows cannot be read, or lack an input.
+            EmulatorError: If the fields of so many rows would take more than 16 GB.
+        """
         x, labels = as_matrix(rows, self.inputs)
-        if len(x) * (each := 16 * sum(one.grid.size for one in self.fields.values())) > MOST_FIELD_BYTES:
+        if len(x) * (each := 16 * sum(own.grid.size for own in self.fields.values())) > MOST_FIELD_BYTES:
             raise EmulatorError(
                 f"The fields of {counted(len(x), 'row')} would take {len(x) * each / 1e9:,.0f} GB. "
                 f"Predict at most {int(MOST_FIELD_BYTES / each):,} rows at a time."
@@ -226,7 +281,14 @@ class Emulator:
         return mean, sd
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, atomically."""
+        """Write a checkpoint: one safetensors file, which appears only once it is whole. `load` opens it.
+
+        Args:
+            path: The file. One that is already there is replaced.
+
+        Raises:
+            EmulatorError: If the emulator wraps a function, or the file cannot be written.
+        """
         from emulators.checkpoint.storage import save
 
         save(self, path)
@@ -240,24 +302,52 @@ class Emulator:
 
     @shrinking
     def moments(self, x: Tensor) -> Moments:
-        """Mean and variance at a tensor of any number of rows. Gradients flow."""
-        means, variances = zip(*map(self.predictor, self._split(x)), strict=True)
-        return torch.cat(means), torch.cat(variances)
+        """Predict on tensors, in chunks and with no check of the training range. Gradients flow.
+
+        Args:
+            x: (rows, inputs), in the order of `inputs`.
+
+        Returns:
+            The mean and the variance, each (rows, columns), as float64 on the emulator's device.
+
+        Raises:
+            DataError: If `x` is not a tensor of that shape.
+        """
+        return self.predictor.in_chunks(self._checked(x))
 
     @shrinking
     def means(self, x: Tensor, *, exact: bool = True) -> Tensor:
-        """The mean alone, which can cost far less. Unless `exact`, a model may work in float32, with no gradient."""
-        return torch.cat([self.predictor.mean(part, exact=exact) for part in self._split(x)])
+        """As `moments`, but the mean alone, which can cost far less.
 
-    def _split(self, x: Tensor) -> tuple[Tensor, ...]:
+        Args:
+            x: (rows, inputs), in the order of `inputs`.
+            exact: If not, a model may work in float32, with no gradient.
+
+        Returns:
+            (rows, columns).
+
+        Raises:
+            DataError: If `x` is not a tensor of that shape.
+        """
+        return torch.cat([self.predictor.mean(part, exact=exact) for part in self._checked(x).split(self.chunk_rows)])
+
+    def _checked(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.shape[1:] != (len(self.space),):
             raise DataError(f"Expected a tensor of shape (rows, {len(self.space)}). predict takes other forms.")
-        return x.to(self.device, torch.float64).split(self.chunk_rows)
+        return x.to(self.device, torch.float64)
 
     def positions(self, names: Sequence[str], units: Sequence[str] = ()) -> list[int]:
-        """Where these outputs are among the predictor's columns. A field has one for each unmasked cell.
+        """Where outputs are among the columns of `moments`.
 
-        Units, where both sides state them, must agree.
+        Args:
+            names: Of outputs.
+            units: Those that the caller has each in. Where both sides state them, they must agree.
+
+        Returns:
+            A position for each scalar, and for each unmasked cell of a field, in the order of `names`.
+
+        Raises:
+            DataError: If an output is unknown, could not be fitted, or is emulated in other units.
         """
         own_units = self.units
         for name, given in zip_longest(names, units):
@@ -281,11 +371,11 @@ class Emulator:
         """The least flattering recorded result that has these outputs. With `test`, separate test runs count too."""
         methods = ["holdout"] * test + ["k_fold", "held_back", "leave_one_out"]
         recorded = (self.validation[method] for method in methods if method in self.validation)
-        return next((one for one in recorded if set(outputs) <= set(one["output"].values)), None)
+        return next((result for result in recorded if set(outputs) <= set(result["output"].values)), None)
 
     def _dataset(self, values: np.ndarray, labels: pd.Index) -> xr.Dataset:
         dim = "row"
-        while dim in self.outputs or any(dim in (*one.dims, *one.grid.coords) for one in self.fields.values()):
+        while dim in self.outputs or any(dim in (*own.dims, *own.grid.coords) for own in self.fields.values()):
             dim += "_"
         dataset = self.layout.fold(values, [dim], {dim: row_labels(labels)})
         for name, units in self.units.items():
@@ -306,7 +396,26 @@ def from_function(
     *,
     device: Device = "cpu",
 ) -> Emulator:
-    """Wrap a function of a float64 tensor (rows, inputs) that returns (rows, outputs), or a pair of mean and sd."""
+    """Wrap a function as an emulator, so that every analysis can run on it.
+
+    Args:
+        function: From a float64 tensor (rows, inputs) to exact values (rows, outputs), or to a pair of mean and sd.
+        space: Its inputs, in order: a `Space`, or bounds by name.
+        outputs: The names of its columns.
+        device: Where the function gets its tensors.
+
+    Returns:
+        An `Emulator` with no training runs, which cannot be saved or cross-validated.
+
+    Raises:
+        DataError: If the space is not valid, or an output's name is repeated.
+        EmulatorError: If there is no such device; and on prediction, if the function returns another shape.
+
+    Example:
+        >>> product = em.from_function(lambda x: x[:, 0] * x[:, 1], {"a": (0, 1), "b": (2, 5)})
+        >>> product.predict({"a": [0.5], "b": [3]}).mean["y"].item()
+        1.5
+    """
     names = [tidy(name) for name in ([outputs] if isinstance(outputs, str) else outputs)]
     refuse_repeats(names, "Outputs")
     predictor = FunctionPredictor(function, len(names))
@@ -314,12 +423,11 @@ def from_function(
 
 
 class FunctionPredictor(Predictor):
-    """The function returns its values, which are then exact, or a pair of mean and standard deviation."""
+    """A plain function, which returns exact values or a pair of mean and standard deviation."""
 
     def __init__(self, function: Callable[[Tensor], Tensor | Moments], outputs: int):
         super().__init__()
-        self.function = function
-        self.outputs = outputs
+        self.function, self.outputs = function, outputs
 
     def forward(self, x: Tensor) -> Moments:
         # The copy protects the caller's rows from a function that works in place.
@@ -348,7 +456,7 @@ def as_limits(emulator: Emulator, limits: Observations | Observed) -> Observatio
     emulator.positions(limits.names, limits.units)
     if fields := [name for name in limits.names if name in limits.fields or name in emulator.fields]:
         raise DataError(
-            f"Limits are for outputs that are one number a run, and {listing(fields)} is a field. "
+            f"Limits are for outputs that are total number a run, and {listing(fields)} is a field. "
             "Only history_match takes an observed field."
         )
     return limits

@@ -1,4 +1,4 @@
-"""What an emulator puts in a checkpoint, and how it is rebuilt from one."""
+"""Saving and loading: what an emulator puts in a checkpoint, and how it is rebuilt from one."""
 
 import math
 import platform
@@ -78,7 +78,26 @@ def probe_rows(data: Ensemble) -> np.ndarray:
 
 
 def load(path: PathLike, device: Device = "auto") -> Emulator:
-    """Open a checkpoint, and check that it still gives the predictions recorded in it."""
+    """Load a checkpoint, and check that it still gives the predictions recorded in it. Nothing is unpickled.
+
+    Args:
+        path: A file that `Emulator.save` or the `train` command wrote.
+        device: `auto`, `cpu` or `cuda`.
+
+    Returns:
+        The `Emulator`, with its validation results and held-out errors.
+
+    Raises:
+        CheckpointError: If the file is missing, damaged, not an emulator, from a later version, or no longer gives
+            its recorded predictions.
+        EmulatorError: If there is no such device.
+
+    Example:
+        >>> runs = pd.DataFrame({"a": np.linspace(0, 1, 20)}).eval("y = 2 * a")
+        >>> em.fit(em.read(runs, ["a"], ["y"]), "bayesian_ridge").save("y.safetensors")
+        >>> round(em.load("y.safetensors").predict({"a": [0.25]}).mean["y"].item(), 3)
+        0.5
+    """
     device = resolve_device(device)
     manifest, arrays = read_checkpoint(path)
     try:
@@ -103,6 +122,7 @@ def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulat
     specs = [Output(**entry) for entry in manifest["outputs"]]
     state = {name: torch.tensor(value, device=device) for name, value in _under("predictor/", arrays).items()}
     results = {name: partial(unpack, entry, arrays) for name, entry in manifest["validation"].items()}
+    sums = {name: _unpack_sum(i, entry, arrays) for i, (name, entry) in enumerate(manifest.get("derived", {}).items())}
     emulator = Emulator(
         _predictor(manifest, state, space, specs),
         space,
@@ -113,23 +133,23 @@ def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulat
         choice=Choice(**manifest["choice"]) if "choice" in manifest else None,
         given_components=manifest.get("given_components", {}),
         **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
-    ).with_sums(_unpack_sums(manifest.get("derived", {}), arrays))
+    ).with_sums(sums)
     if held_out := manifest.get("held_out"):
         emulator.held_out = HeldOutErrors.unpack(held_out, arrays, emulator.training_data(), emulator.outputs)
     return emulator
 
 
 def _pack_sums(sums: Mapping[str, WeightedSum], arrays: Arrays) -> Manifest:
-    for i, one in enumerate(sums.values()):
-        arrays |= {f"derived/{i}/{part}": weights for part, weights in one.weights.items()}
-    return {name: {"parts": list(one.weights), "units": one.units, "factor": one.factor} for name, one in sums.items()}
+    entries = {}
+    for i, (name, total) in enumerate(sums.items()):
+        arrays |= {f"derived/{i}/{part}": weights for part, weights in total.weights.items()}
+        entries[name] = {"parts": list(total.weights), "units": total.units, "factor": total.factor}
+    return entries
 
 
-def _unpack_sums(entries: Manifest, arrays: Arrays) -> dict[str, WeightedSum]:
-    return {
-        name: WeightedSum({part: arrays[f"derived/{i}/{part}"] for part in one["parts"]}, one["units"], one["factor"])
-        for i, (name, one) in enumerate(entries.items())
-    }
+def _unpack_sum(number: int, entry: Manifest, arrays: Arrays) -> WeightedSum:
+    weights = {part: arrays[f"derived/{number}/{part}"] for part in entry["parts"]}
+    return WeightedSum(weights, entry["units"], entry["factor"])
 
 
 def _predictor(manifest: Manifest, state: dict[str, Tensor], space: Space, specs: list[Output]) -> Predictor:
@@ -181,11 +201,11 @@ def _pack_data(data: Ensemble, arrays: Arrays) -> Manifest:
     if data.derived_with:
         entry["derived_with"] = data.derived_with
     if data.labels:
-        entry["labels"] = {name: pack_array(one, f"data/labels/{name}", arrays) for name, one in data.labels.items()}
+        entry["labels"] = {name: pack_array(data.labels[name], f"data/labels/{name}", arrays) for name in data.labels}
     if data.fields:
         entry["fields"] = {
-            name: {"sparse": one.sparse, **pack(one.grid.to_dataset(name=name), f"data/fields/{name}", arrays)}
-            for name, one in data.fields.items()
+            name: {"sparse": field.sparse, **pack(field.grid.to_dataset(name=name), f"data/fields/{name}", arrays)}
+            for name, field in data.fields.items()
         }
     if others := data.others:
         arrays |= {"data/others/x": others.x, "data/others/y": others.y}
@@ -203,9 +223,9 @@ def _unpack_data(entry: Manifest, arrays: Arrays, space: Space) -> Ensemble:
         space,
         x=arrays["data/x"],
         y=arrays["data/y"].astype(float, copy=False),
-        findings=[Finding(*one) for one in entry["findings"]],
-        labels={name: unpack_array(one, arrays) for name, one in entry.get("labels", {}).items()},
-        fields={name: Field(unpack(one, arrays)[name], one["sparse"]) for name, one in entry.get("fields", {}).items()},
+        findings=[Finding(*parts) for parts in entry["findings"]],
+        labels={name: unpack_array(packed, arrays) for name, packed in entry.get("labels", {}).items()},
+        fields={key: Field(unpack(grid, arrays)[key], grid["sparse"]) for key, grid in entry.get("fields", {}).items()},
         derived_with=entry.get("derived_with", {}),
         others=others,
         whole_hash=entry["hash"] if entry["sampled_from"] else "",

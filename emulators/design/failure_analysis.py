@@ -1,4 +1,4 @@
-"""Which runs failed, blew up or collapsed; the thresholds that explain it; and how well it can be foreseen."""
+"""Failure analysis: which runs failed, blew up or collapsed, the thresholds that explain it, and a forecast."""
 
 from collections.abc import Sequence
 
@@ -37,10 +37,31 @@ def failure_analysis(
 ) -> xr.Dataset:
     """Each run's `status`, the rules that explain the bad ones, and a cross-validated model of their probability.
 
-    The arguments that `read` has mean the same here, and a `Space` may take the place of `inputs`.
-
     Args:
+        source, outputs, space, where, key, keep_extremes, periods: As in `read`, whose checks decide each status.
+        inputs: As in `read`; or a `Space`, in the place of `space`.
         collapsed: A condition met by runs that finished but are of no use, such as `"npp < 1"`.
+        folds: For the cross-validation of the model.
+        seed: For those folds.
+
+    Returns:
+        Over member: `status`, the model's `probability` and `held_out_probability` of a bad run, and `in_rule`.
+        Over rule, which is each one's condition in words: how many runs it `covers`, how many bad ones it `explains`,
+        and how many it `adds` to earlier rules; with its limits `above` and `below` over (rule, input), and `outcomes`
+        over (rule, outcome). Also `count` over outcome; `points` over (member, input); `separation` over input, the
+        Kolmogorov–Smirnov distance between bad runs and sound ones; the held-out `auc`, `brier`, `skill` and
+        `accuracy`; and the `model_` variables that `failure_probability` reads.
+
+    Raises:
+        DataError: If `read` would refuse the source; it is an `Ensemble`, which has lost its failed runs; or it has
+            more than 20,000 runs, or none with all its inputs.
+        EmulatorError: If `folds` is below 2.
+
+    Example:
+        >>> runs = pd.DataFrame({"a": np.arange(100.0), "y": np.r_[np.arange(80.0), [np.nan] * 20]})
+        >>> found = em.failure_analysis(runs, ["a"], ["y"])
+        >>> found["rule"].item(), found["explains"].item()
+        ('a > 79.5', 20)
     """
     if isinstance(source, Ensemble):
         raise DataError("An Ensemble has already lost its failed runs. Give failure_analysis what you gave to read.")
@@ -51,16 +72,8 @@ def failure_analysis(
     if len(runs.x) > MOST_RUNS:
         raise DataError(f"Failure analysis takes up to {MOST_RUNS:,} runs, not {len(runs.x):,}. Choose some by where=.")
     status, usable = _statuses(runs, keep_extremes)
-    x, status = runs.x[usable], status[usable]
+    members, x, status = runs.members[usable].tolist(), runs.x[usable], status[usable]
     space = Space.spanning(runs.inputs, x, runs.units) if space is None else matched_space(space, runs.inputs, x)
-    result = explain_failures(space, runs.members[usable].tolist(), x, status, folds, seed)
-    return result.assign_attrs(collapsed=collapsed or "")
-
-
-def explain_failures(
-    space: Space, members: Sequence[str], x: Floats, status: np.ndarray, folds: int = 5, seed: int = 0
-) -> xr.Dataset:
-    """The result of `failure_analysis`, for runs whose `status` is known to be one of `STATUSES`."""
     bad = status != "sound"
     rules = find_rules(x, bad)
     model = fit_failures(space, x, bad, rules)
@@ -70,20 +83,37 @@ def explain_failures(
         "points": (("member", "input"), x),
         "probability": ("member", model.probability(torch.tensor(x)).numpy()),
         "held_out_probability": ("member", held_out),
-        "count": ("outcome", [int((status == one).sum()) for one in STATUSES]),
+        "count": ("outcome", [int((status == outcome).sum()) for outcome in STATUSES]),
         "separation": ("input", _separation(x, bad)),
         **_rule_variables(rules, space, x, status),
         **_scores(held_out, bad),
-        **{f"model_{name}": (_STATE[name], array) for name, array in model.state().items()},
+        **{f"model_{name}": (dims, np.array(getattr(model, name), float, order="C")) for name, dims in _STATE.items()},
     }
-    about = {"lower": space.lower, "upper": space.upper, "default": space.defaults}
-    coords = {name: ("input", values) for name, values in (about | {"scale": [one.scale for one in space]}).items()}
+    about = {"lower": space.lower, "upper": space.upper, "default": space.defaults, "scale": [p.scale for p in space]}
+    coords = {name: ("input", values) for name, values in about.items()}
     labels = {"member": np.array(members, dtype=str), "input": space.names, "outcome": list(STATUSES)}
-    return xr.Dataset(variables, labels | coords, {"section": "failures", "folds": folds, "collapsed": ""})
+    return xr.Dataset(variables, labels | coords, {"section": "failures", "folds": folds, "collapsed": collapsed or ""})
 
 
 def failure_probability(analysis: xr.Dataset, rows: Rows) -> xr.DataArray:
-    """For each row, the probability that a run there fails, blows up or collapses."""
+    """The probability that a run fails, blows up or collapses.
+
+    Args:
+        analysis: The result of `failure_analysis`, even if it was saved and read back.
+        rows: As `Emulator.predict` takes them.
+
+    Returns:
+        The probability over `row`.
+
+    Raises:
+        DataError: If the rows lack an input.
+        EmulatorError: If `analysis` is not such a result.
+
+    Example:
+        >>> runs = pd.DataFrame({"a": np.arange(100.0), "y": np.r_[np.arange(80.0), [np.nan] * 20]})
+        >>> em.failure_probability(em.failure_analysis(runs, ["a"], ["y"]), {"a": [10, 95]}).round(1).values.tolist()
+        [0.0, 1.0]
+    """
     if not isinstance(analysis, xr.Dataset) or "model_weights" not in analysis:
         raise EmulatorError("failure_probability takes the result of failure_analysis first, and then the rows.")
     names = analysis["input"].to_numpy().tolist()

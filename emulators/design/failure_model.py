@@ -5,7 +5,6 @@ function of a few inputs. The threshold rules give the first causes; one more st
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +25,9 @@ from emulators.errors import DataError, listing
 MOST_RULES, MOST_CONDITIONS = 8, 4
 MARGIN = 3.0
 """The log-likelihood that a rule must gain beyond the cost of searching. Chance gives it 1 to 5 times in 100."""
+MOST_SLOPES = 24
+PRIOR_SD = 30.0
+"""Of a slope, in log-odds for each standard deviation of an input. It only keeps a clean edge from being a step."""
 
 
 class Condition(NamedTuple):
@@ -45,12 +47,15 @@ def meets(rule: FailureRule, x: Floats) -> Mask:
 
 
 def find_rules(x: Floats, failed: Mask) -> list[FailureRule]:
-    """Each rule is the box that best sets apart the failures that earlier rules left. Random failures give none."""
+    """Sequential covering: each rule is the box that best sets apart the failures that earlier rules left.
+
+    Random failures give none.
+    """
     rules: list[FailureRule] = []
 
-    def search(others: list[FailureRule]) -> _Search:
+    def search(others: list[FailureRule]) -> _RuleSearch:
         left = ~np.any([np.zeros(len(x), dtype=bool), *(meets(rule, x) for rule in others)], axis=0)
-        return _Search(x[left], failed[left])
+        return _RuleSearch(x[left], failed[left])
 
     while len(rules) < MOST_RULES and (rule := search(rules).best()):
         rules.append(rule)
@@ -62,14 +67,16 @@ def find_rules(x: Floats, failed: Mask) -> list[FailureRule]:
     return sorted(rules, key=lambda rule: -int(failed[meets(rule, x)].sum()))
 
 
-def search_cost(runs: int, inputs: int) -> float:
+def _search_cost(runs: int, inputs: int) -> float:
     """The logarithm of the number of distinct conditions. Neighbouring thresholds are nearly the same one."""
     return math.log(2 * inputs * math.log(runs + 2)) + 1
 
 
-class _Search:
+class _RuleSearch:
+    """A local search for the rule with the highest penalised likelihood ratio."""
+
     def __init__(self, x: Floats, failed: Mask):
-        self.x, self.failed, self.cost = x, failed, search_cost(*x.shape)
+        self.x, self.failed, self.cost = x, failed, _search_cost(*x.shape)
         self.order = np.argsort(x.T, axis=1)
         self.n_log_n = xlogy(np.arange(len(x) + 1), np.arange(len(x) + 1))
 
@@ -148,13 +155,10 @@ def _between(low: float, high: float) -> float:
     return next((value for value in rounded if abs(value - middle) <= (high - low) / 4 and value < high), float(low))
 
 
-MOST_SLOPES = 24
-PRIOR_SD = 30.0
-"""Of a slope, in log-odds for each standard deviation of an input. It only keeps a clean edge from being a step."""
-
-
 @dataclass(frozen=True, eq=False)
 class FailureModel:
+    """A noisy-OR of causes, each a product of logistic edges."""
+
     weights: Floats
     """(inputs, edges), for the inputs in their own units, or the logarithms of those marked in `logs`."""
     bias: Floats
@@ -179,17 +183,6 @@ class FailureModel:
             parts.append(1 - (1 - strikes).prod(dim=0))
         return torch.cat(parts)
 
-    def state(self) -> dict[str, np.ndarray]:
-        return {name: np.array(array, dtype=float, order="C") for name, array in vars(self).items()}
-
-    @classmethod
-    def from_state(cls, space: Space, state: Mapping[str, ArrayLike]) -> "FailureModel":
-        """`space` must have the same parameters in the same order. Its bounds may have moved."""
-        weights, bias, causes, logs = (np.asarray(state[name], dtype=float) for name in cls.__dataclass_fields__)
-        if len(weights) != len(space):
-            raise DataError(f"The failure model has {len(weights)} parameters, and the space has {len(space)}.")
-        return cls(weights, bias, causes, logs > 0)
-
     @classmethod
     def of(cls, analysis: xr.Dataset, space: Space) -> "FailureModel":
         """The model in a result of `failure_analysis`, for parameters in the order of `space`."""
@@ -202,17 +195,18 @@ class FailureModel:
                 f"The failure analysis and the emulator differ in their parameters: {listing(sorted(differ))}."
             )
         ordered = analysis.sel(input=space.names)
-        return cls.from_state(space, {name: ordered[f"model_{name}"] for name in cls.__dataclass_fields__})
+        weights, bias, causes, logs = (ordered[f"model_{name}"].to_numpy() for name in cls.__dataclass_fields__)
+        return cls(weights, bias, causes, logs > 0)
 
 
 @numpy_on_one_thread()
 def fit_failures(space: Space, x: ArrayLike, failed: ArrayLike, rules: list[FailureRule] | None = None) -> FailureModel:
-    """Where failures are random, or there are none, the probability is the same everywhere."""
+    """Fit the failure model. Where failures are random, or there are none, the probability is the same everywhere."""
     x, failed = np.array(x, dtype=float), np.asarray(failed, dtype=bool)
     if x.shape != (len(failed), len(space)) or not len(x) or not np.isfinite(x).all():
         raise DataError(f"A failure model needs finite values of {len(space)} parameters, and a verdict, for each run.")
     rules = find_rules(x, failed) if rules is None else rules
-    logs = np.array([one.scale == "log" for one in space]) & (x > 0).all(axis=0)
+    logs = np.array([parameter.scale == "log" for parameter in space]) & (x > 0).all(axis=0)
     x[:, logs] = np.log(x[:, logs])
     centre, spread = x.mean(axis=0), np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf)
 
@@ -223,7 +217,7 @@ def fit_failures(space: Space, x: ArrayLike, failed: ArrayLike, rules: list[Fail
         at = ((math.log(threshold) if logs[column] else threshold) - centre[column]) / spread[column]
         start[[column, -1], edge] = np.array([1, -at]) * (8 if above else -8)
     causes = np.repeat(np.eye(len(rules) + 1), [*map(len, rules), 1], axis=0)
-    fitted = _Fit(np.column_stack([(x - centre) / spread, np.ones(len(x))]), failed, causes).grown(start)
+    fitted = _Likelihood(np.column_stack([(x - centre) / spread, np.ones(len(x))]), failed, causes).grown(start)
     weights = fitted[:-1] / spread[:, None]
     return FailureModel(weights, fitted[-1] - centre @ weights, causes, logs)
 
@@ -244,7 +238,7 @@ def cross_validated(space: Space, x: Floats, bad: Mask, folds: int = 5, seed: in
 
 
 @dataclass
-class _Fit:
+class _Likelihood:
     """Penalised maximum likelihood. `z` is standardised and ends in a column of ones, whose weights are biases."""
 
     z: Floats
@@ -287,7 +281,7 @@ class _Fit:
         from scipy.optimize import minimize
 
         used, weights = free.any(axis=1), np.zeros(start.shape)
-        narrow = _Fit(self.z[:, used], self.failed, self.causes)
+        narrow = _Likelihood(self.z[:, used], self.failed, self.causes)
 
         def objective(values: Floats) -> tuple[float, Floats]:
             weights[free] = values

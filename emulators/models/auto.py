@@ -1,4 +1,4 @@
-"""Model selection: the model with the least held-out error, or a blend of several."""
+"""Model selection (`auto`): the model with the least held-out error, or a blend of several."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,68 +16,6 @@ from emulators.errors import EmulatorError, check_type, counted, listing
 from emulators.models.base import Bracket, Choice, Fit, HeldOut, Model, Moments, Predictor, Problem, Shortcut
 from emulators.models.gp import GP
 from emulators.models.table import FOLDS, KEPT, SMALL, TableModel, TrainingTable, variance_factors
-
-
-class Blend(Predictor):
-    """Weighted means of the parts' means and of their standard deviations, since their errors go together."""
-
-    weights: Tensor
-    factor: Tensor
-    probe: Tensor
-    """One row of inputs."""
-
-    def __init__(self, parts: Mapping[str, Predictor], **state: Tensor):
-        super().__init__(**state)
-        self.parts = nn.ModuleDict(parts)
-        self.row_bytes = max(part.row_bytes for part in parts.values())
-
-    def forward(self, x: Tensor) -> Moments:
-        return self._blended([part(x) for part in self.parts.values()])
-
-    def rough(self, x: Tensor) -> Moments:
-        return self._blended([part.rough(x) for part in self._parts])
-
-    def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
-        return (torch.stack([part.mean(x, exact=exact) for part in self._parts]) * self.weights[:, None]).sum(dim=0)
-
-    def prepare(self, x: Tensor) -> Tensor:
-        return torch.cat([part.prepare(x) for part in self._parts], dim=1)
-
-    def shortcuts(self, output: int) -> list[Shortcut]:
-        """From the parts that have a share in this output: each one's cheapest tight bracket, then its exact one."""
-        used, start = [], 0
-        for part, share in zip(self._parts, self.weights[:, output].tolist(), strict=True):
-            probe = part.prepare(self.probe)
-            if share and not (own := part.shortcuts(output)):
-                return []
-            if share:
-                tight = (one for one in sorted(own, key=lambda one: one.cost) if _is_tight(one.bracket(probe)))
-                used.append((share, slice(start, start + probe.shape[1]), (next(tight, own[-1]), own[-1])))
-            start += probe.shape[1]
-
-        def blended(level: int, x: Tensor) -> Bracket:
-            ends = x.new_zeros(4, len(x))
-            for share, columns, shortcuts in used:
-                bracket = torch.stack(shortcuts[level].bracket(x[:, columns]))
-                ends += share * torch.cat([bracket[:2], bracket[2:].clamp_min(0).sqrt()])
-            return Bracket(*ends[:2], *(ends[2:] ** 2 * self.factor[output]))
-
-        return [Shortcut(partial(blended, level), sum(own[level].cost for *_, own in used)) for level in (0, 1)]
-
-    @property
-    def _parts(self) -> list[Predictor]:
-        return [part for part in self.parts.values() if isinstance(part, Predictor)]
-
-    def _blended(self, moments: list[Moments]) -> Moments:
-        means, variances = (torch.stack(one) for one in zip(*moments, strict=True))
-        sd = (variances.clamp_min(1e-300).sqrt() * self.weights[:, None]).sum(dim=0)
-        return (means * self.weights[:, None]).sum(dim=0), sd**2 * self.factor
-
-
-def _is_tight(bracket: Bracket) -> bool:
-    sd = bracket.variance_low.sqrt()
-    return bool(bracket.variance_high.sqrt() - sd + bracket.mean_high - bracket.mean_low < 0.05 * sd)
-
 
 MOST_CANDIDATES = 5
 BLEND = "blend"
@@ -156,28 +94,28 @@ class Auto(TableModel):
         return self.candidate(name).fit(problem)._replace(choice=Choice(name, f"Chose {name}, as {why}."))
 
     def fit_table(self, table: TrainingTable) -> Fit:
-        contest = _Contest(table)
+        selection = _Selection(table)
         if self.candidates:
             # A table that is too large for a GP is refused before the others have trained.
             for name in sorted(self.candidates, key=lambda name: isinstance(self.candidate(name), TableModel)):
-                contest.enter(name, self.candidate(name))
-            return contest.winner()
+                selection.enter(name, self.candidate(name))
+            return selection.winner()
         gp, runs = self.candidate("gp"), len(table.rows)
-        trial = contest.trial(gp, max(1 + (runs < 700), int(GP_TRIAL / runs**2))) if runs <= MOST_GP_RUNS else None
-        if trial and trial.nearly_exact and contest.enter("gp", gp, trial).nearly_exact:
-            return contest.winner("No net would do better.")
-        contest.enter("deep_ensemble", self.candidate("deep_ensemble"))
-        repays = REPAYS[1] if len(table.outputs) * runs**2 > DEAR_GP else contest.repays
-        while trial and "gp" not in contest.entries and contest.promises("gp", trial, repays):
+        trial = selection.trial(gp, max(1 + (runs < 700), int(GP_TRIAL / runs**2))) if runs <= MOST_GP_RUNS else None
+        if trial and trial.nearly_exact and selection.enter("gp", gp, trial).nearly_exact:
+            return selection.winner("No net would do better.")
+        selection.enter("deep_ensemble", self.candidate("deep_ensemble"))
+        repays = REPAYS[1] if len(table.outputs) * runs**2 > DEAR_GP else selection.repays
+        while trial and "gp" not in selection.entries and selection.promises("gp", trial, repays):
             if 2 * (more := RETRIAL * len(trial.columns)) <= len(table.outputs):
-                trial = contest.trial(gp, more)
+                trial = selection.trial(gp, more)
             else:
-                contest.enter("gp", gp, trial)
+                selection.enter("gp", gp, trial)
         forest, (trees, outputs) = self.candidate("random_forest"), FOREST_TRIAL
-        trial = contest.trial(replace(forest, trees=trees), outputs)  # type: ignore[call-arg]
-        if contest.promises("random_forest", trial, contest.repays / 2):  # More trees will do a little better.
-            contest.enter("random_forest", forest)
-        return contest.winner()
+        trial = selection.trial(replace(forest, trees=trees), outputs)  # type: ignore[call-arg]
+        if selection.promises("random_forest", trial, selection.repays / 2):  # More trees will do a little better.
+            selection.enter("random_forest", forest)
+        return selection.winner()
 
     def rebuild(self, state: Mapping[str, Tensor]) -> Predictor:
         own: dict[str, dict[str, Tensor]] = {}
@@ -188,16 +126,74 @@ class Auto(TableModel):
         return Blend(parts, **{name: value for name, value in state.items() if "." not in name})
 
 
+class Blend(Predictor):
+    """A stacked ensemble: weighted means of the parts' means, and of their sds, since their errors go together."""
+
+    weights: Tensor
+    factor: Tensor
+    probe: Tensor
+    """One row of inputs."""
+
+    def __init__(self, parts: Mapping[str, Predictor], **state: Tensor):
+        super().__init__(**state)
+        self.parts, self._parts = nn.ModuleDict(parts), list(parts.values())
+        self.row_bytes = max(part.row_bytes for part in parts.values())
+
+    def forward(self, x: Tensor) -> Moments:
+        return self._blended([part(x) for part in self._parts])
+
+    def rough(self, x: Tensor) -> Moments:
+        return self._blended([part.rough(x) for part in self._parts])
+
+    def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
+        return (torch.stack([part.mean(x, exact=exact) for part in self._parts]) * self.weights[:, None]).sum(dim=0)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return torch.cat([part.prepare(x) for part in self._parts], dim=1)
+
+    def shortcuts(self, output: int) -> list[Shortcut]:
+        """From the parts that have a share in this output: each one's cheapest tight bracket, then its exact one."""
+        used, start = [], 0
+        for part, share in zip(self._parts, self.weights[:, output].tolist(), strict=True):
+            probe = part.prepare(self.probe)
+            if share and not (own := part.shortcuts(output)):
+                return []
+            if share:
+                by_cost = sorted(own, key=lambda shortcut: shortcut.cost)
+                tight = (shortcut for shortcut in by_cost if _is_tight(shortcut.bracket(probe)))
+                used.append((share, slice(start, start + probe.shape[1]), (next(tight, own[-1]), own[-1])))
+            start += probe.shape[1]
+
+        def blended(level: int, x: Tensor) -> Bracket:
+            ends = x.new_zeros(4, len(x))
+            for share, columns, shortcuts in used:
+                bracket = torch.stack(shortcuts[level].bracket(x[:, columns]))
+                ends += share * torch.cat([bracket[:2], bracket[2:].clamp_min(0).sqrt()])
+            return Bracket(*ends[:2], *(ends[2:] ** 2 * self.factor[output]))
+
+        return [Shortcut(partial(blended, level), sum(own[level].cost for *_, own in used)) for level in (0, 1)]
+
+    def _blended(self, moments: list[Moments]) -> Moments:
+        means, variances = (torch.stack(same) for same in zip(*moments, strict=True))
+        sd = (variances.clamp_min(1e-300).sqrt() * self.weights[:, None]).sum(dim=0)
+        return (means * self.weights[:, None]).sum(dim=0), sd**2 * self.factor
+
+
+def _is_tight(bracket: Bracket) -> bool:
+    sd = bracket.variance_low.sqrt()
+    return bool(bracket.variance_high.sqrt() - sd + bracket.mean_high - bracket.mean_low < 0.05 * sd)
+
+
 def best_weights(errors: Tensor) -> Tensor:
     """(models, outputs), from errors (models, rows, outputs): the shares with the least squared error."""
     errors = errors.nan_to_num()
-    options = errors.new_tensor([one for one in product(range(SHARES + 1), repeat=len(errors)) if sum(one) == SHARES])
+    options = errors.new_tensor([mix for mix in product(range(SHARES + 1), repeat=len(errors)) if sum(mix) == SHARES])
     products = torch.einsum("arm,brm->mab", errors, errors)
     cost = 1 + PARSIMONY * options.count_nonzero(dim=1)[:, None]
     return options[(torch.einsum("oa,mab,ob->om", options, products, options) * cost).argmin(dim=0)].T / SHARES
 
 
-class _Entry(NamedTuple):
+class _Candidate(NamedTuple):
     """A model's fit to some `columns` of a table's fitted outputs, and its predictions of the held-out rows."""
 
     fit: Fit
@@ -215,11 +211,11 @@ class _Entry(NamedTuple):
         return bool(self.errors.abs().nanmean() < NEARLY_EXACT)
 
 
-class _Contest:
+class _Selection:
     """Models that have been fitted to one table, and the choice among them."""
 
     def __init__(self, table: TrainingTable):
-        self.table, self.entries, self.notes = table, dict[str, _Entry](), list[str]()
+        self.table, self.entries, self.notes = table, dict[str, _Candidate](), list[str]()
         self.rows, order = table.rows[table.fold != KEPT].sort()
         # Unlike a net's, the time that GPs and forests take grows with the outputs.
         self.repays = min(REPAYS[1], REPAYS[0] * max(1, len(table.outputs) / 4) ** 0.5)
@@ -230,7 +226,7 @@ class _Contest:
             together = groups if np.ptp(groups) else self.rows.cpu().numpy()  # One cell is divided row by row.
             self.fold = self.rows.new_tensor(assign_folds(together, FOLDS))
 
-    def trial(self, model: Model, count: int) -> _Entry:
+    def trial(self, model: Model, count: int) -> _Candidate:
         """A fit to at most `count` of the outputs, from all over the table's own order."""
         outputs, count = self.table.outputs, min(count, len(self.table.outputs))
         if count == len(outputs) and not isinstance(model, TableModel):
@@ -238,7 +234,7 @@ class _Contest:
         chosen = outputs[(2 * torch.arange(count, device=outputs.device) + 1) * len(outputs) // (2 * count)]
         return self._entry(model, torch.searchsorted(self.table.fitted, chosen))
 
-    def enter(self, name: str, model: Model, trial: _Entry | None = None) -> _Entry:
+    def enter(self, name: str, model: Model, trial: _Candidate | None = None) -> _Candidate:
         """Fit every output, unless this model's trial already has."""
         entry = trial if trial and len(trial.columns) == self.y.shape[1] else self._entry(model, None)
         if name == "deep_ensemble":  # What it leaves unexplained in its own rows is taken for noise.
@@ -248,7 +244,7 @@ class _Contest:
         self.entries[name] = entry
         return entry
 
-    def promises(self, name: str, trial: _Entry, repays: float) -> bool:
+    def promises(self, name: str, trial: _Candidate, repays: float) -> bool:
         """Whether the model would lower the error on the outputs of its trial, alone or in a blend."""
         others = torch.stack([entry.errors[:, trial.columns] for entry in self.entries.values()])
         so_far, joined = self._error(others), self._error(torch.cat([others, trial.errors[None]]))
@@ -260,30 +256,30 @@ class _Contest:
 
     def winner(self, *notes: str) -> Fit:
         names = sorted(self.entries)
-        teams = [team for size in range(len(names)) for team in combinations(names, size + 1)]
-        errors = {team: self._error(torch.stack([self.entries[name].errors for name in team])) for team in teams}
-        best = min(teams, key=lambda team: errors[team] / (1 - self.repays) ** _cost(team))
+        mixes = [mix for size in range(len(names)) for mix in combinations(names, size + 1)]
+        errors = {mix: self._error(torch.stack([self.entries[name].errors for name in mix])) for mix in mixes}
+        best = min(mixes, key=lambda mix: errors[mix] / (1 - self.repays) ** _cost(mix))
         if errors[best] == math.inf:
             raise EmulatorError("Some outputs have too few runs to cross-validate a GP. Give auto another candidate.")
-        chosen = {team: team[0] if len(team) == 1 else f"a blend of {listing(team)}" for team in teams}
-        rivals = [team for team in teams if team != best and len(team) in (1, len(names)) and errors[team] < math.inf]
-        against = listing(f"{errors[team]:.3g} for {chosen[team]}" for team in rivals)
+        chosen = {mix: mix[0] if len(mix) == 1 else f"a blend of {listing(mix)}" for mix in mixes}
+        rivals = [mix for mix in mixes if mix != best and len(mix) in (1, len(names)) and errors[mix] < math.inf]
+        against = listing(f"{errors[mix]:.3g} for {chosen[mix]}" for mix in rivals)
         reason = f"Chose {chosen[best]}, whose held-out error is {errors[best]:.3g} standard deviations"
         reason += f", against {against}." if rivals else "."
-        if any(errors[team] < errors[best] for team in rivals):
+        if any(errors[mix] < errors[best] for mix in rivals):
             notes += (f"A further model, or a forest, must take {100 * self.repays:.0f} % off the error.",)
         fit = self.entries[best[0]].fit if len(best) == 1 else self._blend(best)
         choice = Choice(best[0] if len(best) == 1 else BLEND, " ".join([reason, *self.notes, *notes]))
         return fit._replace(failures=self.table.failures, choice=choice)
 
-    def _entry(self, model: Model, columns: Tensor | None) -> _Entry:
+    def _entry(self, model: Model, columns: Tensor | None) -> _Candidate:
         """By default, of all the fitted outputs."""
-        whole = columns is None and isinstance(model, TableModel)
+        whole = model.fit_table if columns is None and isinstance(model, TableModel) else None
         problem = self.table.problem if columns is None else replace(self.table.problem, log_dir=None, resume_dir=None)
         columns = torch.arange(self.y.shape[1], device=self.y.device) if columns is None else columns
         y, failed = self.y[:, columns], torch.zeros_like(columns, dtype=torch.bool)
         problem = replace(problem, y=y)
-        fit = model.fit_table(self.table) if whole and isinstance(model, TableModel) else model.fit(problem)
+        fit = whole(self.table) if whole else model.fit(problem)
         if fit.failures and not whole:  # Such an output is given a constant, to keep its place.
             failed[list(fit.failures)] = True
             fit = model.fit(replace(problem, y=y.masked_fill(failed, 0)))
@@ -294,7 +290,7 @@ class _Contest:
         moments[:, fit.held_out.rows] = torch.stack([fit.held_out.mean, fit.held_out.variance])
         mean, variance = moments[:, self.rows]
         mean = mean.masked_fill(failed, _NO_SHARE)
-        return _Entry(fit, columns, mean, variance.sqrt(), mean - y[self.rows])
+        return _Candidate(fit, columns, mean, variance.sqrt(), mean - y[self.rows])
 
     def _nested_weights(self, errors: Tensor) -> Tensor:
         """(models, rows, outputs). Each fold has the weights that the other folds choose."""
@@ -318,8 +314,8 @@ class _Contest:
         return Fit(predictor, {}, HeldOut(self.rows, mean, variance * factor, label))
 
 
-def _cost(team: Sequence[str]) -> int:
-    return max(len(team) - 1, "random_forest" in team)
+def _cost(models: Sequence[str]) -> int:
+    return max(len(models) - 1, "random_forest" in models)
 
 
 def _mean_absolute(errors: Tensor) -> float:

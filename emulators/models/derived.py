@@ -12,7 +12,7 @@ from emulators.models.base import Bracket, Moments, Predictor, Shortcut
 from emulators.models.principal_components import Basis
 
 Parts = Mapping[str, tuple[Basis | None, slice]]
-"""Each output's basis if it is a field, and its place among the columns of the reduced predictor."""
+"""As `reduced_columns` gives them."""
 
 
 class _CellSum(nn.Module):
@@ -57,7 +57,7 @@ class _Sum(nn.Module):
                 continue
             self.used += range(place.start, place.stop)
         self.cells = nn.ModuleList(cells)
-        self.row_bytes = max((one.basis.row_bytes for one in cells), default=0)
+        self.row_bytes = max((part.basis.row_bytes for part in cells), default=0)
         self.register_buffer("columns", torch.tensor(self.used, dtype=torch.int64, device=device))
         self.register_buffer("slopes", torch.cat(slopes, dim=1)[..., None])
         self.register_buffer("constants", constants)
@@ -94,10 +94,10 @@ class Summed(Predictor):
         super().__init__()
         self.base, self.sums = base, dict(sums)
         self.scalars = sum(basis is None for basis, _ in parts.values())
-        self._each = [_Sum(one, parts, device) for one in sums.values()]
+        self._each = [_Sum(definition, parts, device) for definition in sums.values()]
         self.each = nn.ModuleList(self._each)
-        self.linear = not any(one.cells for one in self._each)
-        self.row_bytes = base.row_bytes + 32 * len(sums) + max(one.row_bytes for one in self._each)
+        self.linear = not any(total.cells for total in self._each)
+        self.row_bytes = base.row_bytes + 32 * len(sums) + max(total.row_bytes for total in self._each)
 
     def forward(self, x: Tensor) -> Moments:
         return self._extended(*self.base(x))
@@ -109,7 +109,7 @@ class Summed(Predictor):
         if not self.linear:
             return (self(x) if exact else self.rough(x))[0]
         mean = self.base.mean(x, exact=exact)
-        return self._joined(mean, [one.mean(mean) for one in self._each])
+        return self._joined(mean, [total.mean(mean) for total in self._each])
 
     def leave_one_out(self) -> Moments:
         return self._extended(*self.base.leave_one_out())
@@ -124,7 +124,7 @@ class Summed(Predictor):
         def bracket(joint: Shortcut, x: Tensor) -> Bracket:
             return Bracket(*(end[:, 0] for end in joint.bracket(x)))
 
-        return [Shortcut(partial(bracket, one), one.cost) for one in self.joint_shortcuts([output])]
+        return [Shortcut(partial(bracket, joint), joint.cost) for joint in self.joint_shortcuts([output])]
 
     def joint_shortcuts(self, outputs: list[int]) -> list[Shortcut]:
         sources = [self._source(output) for output in outputs]
@@ -144,7 +144,7 @@ class Summed(Predictor):
         def bracket(inner: Shortcut, x: Tensor) -> Bracket:
             return Bracket(*(torch.cat(end, dim=1) for end in zip(*each(inner.bracket(x)), strict=True)))
 
-        return [Shortcut(partial(bracket, one), one.cost) for one in self.base.joint_shortcuts(needed)]
+        return [Shortcut(partial(bracket, inner), inner.cost) for inner in self.base.joint_shortcuts(needed)]
 
     def _source(self, output: int) -> int | _Sum:
         """A column of `base`, or a sum."""
@@ -153,7 +153,7 @@ class Summed(Predictor):
         return self._each[i] if (i := output - self.scalars) < len(self._each) else output - len(self._each)
 
     def _extended(self, mean: Tensor, variance: Tensor) -> Moments:
-        means, variances = zip(*(one(mean, variance) for one in self.each), strict=True)
+        means, variances = zip(*(total(mean, variance) for total in self.each), strict=True)
         return self._joined(mean, means), self._joined(variance, variances)
 
     def _joined(self, base: Tensor, sums: Sequence[Tensor]) -> Tensor:

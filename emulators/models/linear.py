@@ -13,7 +13,7 @@ from emulators.data.folds import assign_folds
 from emulators.errors import check_count, check_number
 from emulators.models.base import Moments, Predictor
 from emulators.models.per_output import Learned, Placed, Regressor, joined_buffers
-from emulators.models.table import TrainingTable
+from emulators.models.table import TrainingTable, setting
 
 PENALTIES = np.logspace(0, -3, 100)
 """The lasso's choices, as shares of the least penalty that leaves no input. They are those of `LassoCV`."""
@@ -80,16 +80,9 @@ class LinearModel(Regressor):
 class Lasso(LinearModel):
     """The lasso: least squares with an L1 penalty."""
 
-    ranges: ClassVar[Mapping[str, tuple | list]] = {"alpha": (1e-4, 1.0, "log")}
-
-    alpha: float | None = None
+    alpha: float | None = setting(None, check_number, 0, 1e3, tuned=(1e-4, 1.0, "log"))
     """The L1 penalty, for standardised data. By default, cross-validation chooses it."""
-    folds: int = 5
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "folds", check_count("folds", self.folds, 2, 100))
-        if self.alpha is not None:
-            check_number("alpha", self.alpha, 0, 1e3)
+    folds: int = setting(5, check_count, 2, 100)
 
     def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
         alpha = self._best_alpha(x, y) if self.alpha is None else self.alpha
@@ -121,16 +114,10 @@ def _lasso_path(x: np.ndarray, y: np.ndarray, alphas: np.ndarray) -> np.ndarray:
 class SVM(LinearModel):
     """Support vector regression with a linear kernel."""
 
-    ranges: ClassVar[Mapping[str, tuple | list]] = {"c": (1e-3, 100.0, "log"), "epsilon": (1e-3, 1.0, "log")}
-
-    c: float = 1.0
+    c: float = setting(1.0, check_number, 1e-6, 1e6, tuned=(1e-3, 100.0, "log"))
     """The weight of the errors against the L2 penalty."""
-    epsilon: float = 0.01
+    epsilon: float = setting(0.01, check_number, 0, 10, tuned=(1e-3, 1.0, "log"))
     """Errors below this many standard deviations of the output cost nothing."""
-
-    def __post_init__(self) -> None:
-        check_number("c", self.c, 1e-6, 1e6)
-        check_number("epsilon", self.epsilon, 0, 10)
 
     def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
         from sklearn.svm import LinearSVR
@@ -143,13 +130,8 @@ class SVM(LinearModel):
 class BayesianRidge(LinearModel):
     """Bayesian ridge regression: the L2 penalty and the noise maximise the evidence."""
 
-    ranges: ClassVar[Mapping[str, tuple | list]] = {"prior": (1e-8, 10.0, "log")}
-
-    prior: float = 1e-6
+    prior: float = setting(1e-6, check_number, 0, 1e3, tuned=(1e-8, 10.0, "log"))
     """The shape and rate of the gamma priors on both precisions."""
-
-    def __post_init__(self) -> None:
-        check_number("prior", self.prior, 0, 1e3)
 
     def coefficients(self, x: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
         from sklearn import linear_model

@@ -107,10 +107,11 @@ class Regressor(PerOutput):
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             mapper = pool.map if table.small and x.size >= self.threaded_from else map
             *trials, final = mapper(learn, table.training_sets(table.fold.cpu().numpy()))
-        predicted = np.empty(test_y.shape)
+        predicted = np.empty((len(tested), 1))
         for i, trial in enumerate(trials or [final]):
             predicted[fold == i, 0] = trial.predict(tested[fold == i])
         mean = test_y.new_tensor(predicted)
-        variance = variance_factors(mean * table.y_scale + table.y_centre - test_y, torch.ones_like(mean)[None])[0]
+        error = mean * table.y_scale + table.y_centre - test_y[:, table.outputs]
+        variance = variance_factors(error, torch.ones_like(error)[None])[0]
         held_out = table.held_out(mean, (variance / table.y_scale**2).expand_as(mean), sets="the variance")
         return Fit(self.freeze(final, table, variance), table.failures, held_out)

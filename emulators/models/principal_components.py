@@ -1,18 +1,28 @@
-"""Principal components of fields: from cells to a few scores, and the predictor that expands them again."""
+"""Principal component analysis (PCA, or EOFs) of fields: from cells to a few scores, and back to cells."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from emulators.core.devices import tile_size
-from emulators.data.fields import Field
+from emulators.data.fields import Field, side_by_side
 from emulators.data.folds import assign_folds
 from emulators.data.periods import changes, places
 from emulators.models.base import Moments, Predictor
 from emulators.models.scaling import TRANSFORMS, Output, standardise
+
+MOST_COMPONENTS = 64
+MOST_ROTATED = 8192
+"""Cells from which the rotation is found. Any rotation is valid, so a sample costs little."""
+FOLDS = 10
+SLACK = 1.01
+"""The fewest components are kept whose held-out error is within this factor of the least."""
+DWARFED = 0.05
+"""What has less than this share of a larger part's variance would be lost in that part's error, so it is set apart."""
+NEGLIGIBLE = 1e-12
+"""A share of a variance that is only rounding."""
 
 
 class Basis(nn.Module):
@@ -68,7 +78,10 @@ class Basis(nn.Module):
 
 
 class Expanded(Predictor):
-    """`reduced` predicts the scalar outputs and then each field's scores. The result is in the order of `outputs`."""
+    """A predictor of fields' cells, from a `reduced` one of the scalar outputs and then each field's scores.
+
+    Its columns are in the order of `outputs`.
+    """
 
     order: Tensor
 
@@ -76,13 +89,12 @@ class Expanded(Predictor):
         super().__init__()
         self.reduced, self.bases = reduced, nn.ModuleList(bases)
         self.row_bytes = reduced.row_bytes + sum(basis.row_bytes for basis in bases)
-        cells = {basis.spec.name: len(basis.centre) for basis in bases}
-        self.scalar_names = [name for name in outputs if name not in cells]
-        widths = dict.fromkeys(self.scalar_names, 1) | cells
+        fields = {basis.spec.name: basis for basis in bases}
+        self.scalar_names = [name for name in outputs if name not in fields]
         self.scalars = len(self.scalar_names)
-        ends = accumulate([self.scalars, *(len(basis.loadings) for basis in bases)])
-        self.parts = {b.spec.name: (b, slice(*pair)) for b, pair in zip(bases, pairwise(ends), strict=True)}
+        self.parts = {name: (basis, at) for name, (basis, at) in reduced_columns(outputs, fields).items() if basis}
         """Each field's basis, and its scores' place among the columns of `reduced`."""
+        widths = dict.fromkeys(self.scalar_names, 1) | {name: len(basis.centre) for name, basis in fields.items()}
         columns = dict(zip(widths, torch.arange(sum(widths.values())).split(list(widths.values())), strict=True))
         self.in_order = list(widths) == list(outputs)
         order = torch.cat([columns[name] for name in outputs]).to(bases[0].centre.device)
@@ -122,22 +134,16 @@ class Expanded(Predictor):
         return joined if self.in_order else joined[:, self.order]
 
 
+def reduced_columns(outputs: Sequence[str], bases: Mapping[str, Basis]) -> dict[str, tuple[Basis | None, slice]]:
+    """Each output's basis if it is a field, and its place among the columns of the reduced predictor."""
+    widths = {name: 1 for name in outputs if name not in bases} | {name: len(b.loadings) for name, b in bases.items()}
+    return {name: (bases.get(name), place) for name, place in side_by_side(widths).items()}
+
+
 def reduced_outputs(specs: Sequence[Output], scores: dict[str, int]) -> list[Output]:
     """What the model itself is fitted to: the scalars, then this many scores of each field."""
     scalars = [spec for spec in specs if spec.name not in scores]
     return scalars + [Output(f"{name}, score {i + 1}") for name, count in scores.items() for i in range(count)]
-
-
-MOST_COMPONENTS = 64
-MOST_ROTATED = 8192
-"""Cells from which the rotation is found. Any rotation is valid, so a sample costs little."""
-FOLDS = 10
-SLACK = 1.01
-"""The fewest components are kept whose held-out error is within this factor of the least."""
-DWARFED = 0.05
-"""What has less than this share of a larger part's variance would be lost in that part's error, so it is set apart."""
-NEGLIGIBLE = 1e-12
-"""A share of a variance that is only rounding."""
 
 
 class Components:
@@ -206,7 +212,7 @@ class Components:
         return torch.block_diag(*(varimax(axes.T, weights) for axes in self.axes[: self.count].tensor_split(ends)))
 
 
-class Level:
+class _Level:
     """The level of anomalies (rows, cells): each cell's regression on the mean of its series, or of its whole map.
 
     A regression, and not the mean itself, so that a seasonal cycle or a pattern that scales with the mean goes with it.
@@ -249,8 +255,9 @@ class Reduction:
         parts = self._split(self.anomalies)
         self.parts = [Components(part, self.weights, self.has, groups, count or MOST_COMPONENTS) for part in parts]
 
-    def _dwarfing_level(self) -> Level | None:
-        level = Level(self.anomalies, self.weights, torch.tensor(places(self.field), device=self.has.device), self.unit)
+    def _dwarfing_level(self) -> _Level | None:
+        series = torch.tensor(places(self.field), device=self.has.device)
+        level = _Level(self.anomalies, self.weights, series, self.unit)
         own = level(self.anomalies)
         size, rest = (part.square().sum(dim=0) @ self.weights for part in (own, self.anomalies - own))
         return level if NEGLIGIBLE * size < rest < DWARFED * size else None
@@ -337,7 +344,7 @@ def cell_factors(error: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
 def _by_cells(work: Callable[..., Sequence[Tensor]], *values: Tensor) -> list[Tensor]:
     """`work` on a few cells of (rows, cells) at a time. On a whole field, getting memory takes longer than the sums."""
     size = tile_size(values[0].device, 32 * len(values[0]))
-    parts = [work(*tiles) for tiles in zip(*(one.split(size, dim=1) for one in values), strict=True)]
+    parts = [work(*tiles) for tiles in zip(*(array.split(size, dim=1) for array in values), strict=True)]
     return [torch.cat(same, dim=-1) for same in zip(*parts, strict=True)]
 
 
@@ -358,7 +365,7 @@ def varimax(axes: Tensor, weights: Tensor, steps: int = 100) -> Tensor:
     A local pattern answers to fewer inputs than a global one, and more simply, so it is easier to emulate.
     """
     if len(axes) > MOST_ROTATED:
-        axes, weights = _telling_cells(axes, weights)
+        axes, weights = _importance_sample(axes, weights)
     rotation = torch.eye(axes.shape[1]).to(axes)
     weighted = (axes * weights[:, None]).T.contiguous()
     for step in range(steps):
@@ -371,7 +378,7 @@ def varimax(axes: Tensor, weights: Tensor, steps: int = 100) -> Tensor:
     return rotation
 
 
-def _telling_cells(axes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _importance_sample(axes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """A sample of the cells, with weights that make it stand for all. It does not depend on their order.
 
     A cell's chance goes with its share of the axes, so even a pattern of few cells has its part in the sample.

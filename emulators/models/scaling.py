@@ -194,24 +194,22 @@ class Scaled(Predictor):
         return self.inner.prepare(self.inputs(x))
 
     def shortcuts(self, output: int) -> list[Shortcut]:
-        inner = self.inner.shortcuts(output)
-        if (name := self.transforms[output]) and not TRANSFORMS[name].monotone:
-            inner = inner[-1:]
-        return [Shortcut(partial(self._bracket, shortcut, output), shortcut.cost) for shortcut in inner]
+        def bracket(shortcut: Shortcut, x: Tensor) -> Bracket:
+            latent = Bracket(*(end[:, None] for end in shortcut.bracket(x)))
+            return Bracket(*(end[:, 0] for end in self._physical_bracket(latent, slice(output, output + 1))))
 
-    def _bracket(self, shortcut: Shortcut, output: int, x: Tensor) -> Bracket:
-        latent = Bracket(*(end[:, None] for end in shortcut.bracket(x)))
-        return Bracket(*(end[:, 0] for end in self._physical_bracket(latent, slice(output, output + 1))))
+        return self._carried(self.inner.shortcuts(output), [output], bracket)
 
     def joint_shortcuts(self, outputs: list[int]) -> list[Shortcut]:
-        inner = self.inner.joint_shortcuts(outputs)
-        if any(name and not TRANSFORMS[name].monotone for name in (self.transforms[i] for i in outputs)):
-            inner = inner[-1:]
-
         def bracket(shortcut: Shortcut, x: Tensor) -> Bracket:
             return self._physical_bracket(shortcut.bracket(x), outputs)
 
-        return [Shortcut(partial(bracket, one), one.cost) for one in inner]
+        return self._carried(self.inner.joint_shortcuts(outputs), outputs, bracket)
+
+    def _carried(self, inner: list[Shortcut], outputs: list[int], bracket: Callable[..., Bracket]) -> list[Shortcut]:
+        """Only an exact bracket survives a transform that is not monotone."""
+        monotone = all(TRANSFORMS[name].monotone for i in outputs if (name := self.transforms[i]))
+        return [Shortcut(partial(bracket, shortcut), shortcut.cost) for shortcut in (inner if monotone else inner[-1:])]
 
     def _physical_bracket(self, latent: Bracket, outputs: slice | list[int]) -> Bracket:
         low = self.physical(latent.mean_low, latent.variance_low, outputs)

@@ -5,11 +5,11 @@ by their contents, and values are rounded. Other units or another order then giv
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -37,7 +37,15 @@ _Array = TypeVar("_Array", np.ndarray, Tensor)
 
 
 class TrainingTable:
-    """Only the inputs and outputs that vary. `x` and `y` are standardised on the training rows, as float32."""
+    """A problem's rows in a canonical order and in folds, with only the inputs and outputs that vary.
+
+    Attributes:
+        rows, inputs, outputs: The problem's positions of this table's rows and columns.
+        fitted: The problem's outputs that have enough runs, constant ones included. `failures` has the others.
+        x, y: (rows, inputs) and (rows, outputs), standardised on the training rows, as float32.
+        fold: (rows,). A `small` table has `folds` of them. A large one has fold 0, or none if validation rows are
+            `given`; its other rows are `KEPT`.
+    """
 
     def __init__(self, problem: Problem):
         self.problem = problem
@@ -109,19 +117,15 @@ class TrainingTable:
     @cached_property
     def tests(self) -> tuple[Tensor, Tensor, Tensor]:
         """The rows that some fold holds out: x, y and fold."""
-        if self.given and self.problem.validation:
-            x, y = self.scaled(*self.problem.validation)
-            return x, y, self.fold.new_zeros(len(x))
-        held = self.fold != KEPT
-        return self.x[held], self.y[held], self.fold[held]
+        x, y, fold = self.unscaled_tests()
+        return *self.scaled(x, y), fold
 
     def unscaled_tests(self) -> tuple[Tensor, Tensor, Tensor]:
-        """As `tests`, but in the problem's units, and with all its inputs."""
+        """As `tests`, but in the problem's columns and units."""
         if self.given and self.problem.validation:
-            x, y = self.problem.validation
-            return x, y[:, self.outputs], self.fold.new_zeros(len(x))
+            return *self.problem.validation, self.fold.new_zeros(len(self.problem.validation[0]))
         rows = self.rows[held := self.fold != KEPT]
-        return self.problem.x[rows], self.problem.y[rows[:, None], self.outputs], self.fold[held]
+        return self.problem.x[rows], self.problem.y[rows], self.fold[held]
 
     def training_sets(self, fold: _Array) -> list[_Array]:
         """Masks of the rows for each fit: on a small table, one without each fold; and then that of the final fit."""
@@ -187,9 +191,28 @@ class Constant(Predictor):
         return zeros, zeros
 
 
+def setting(default: object, check: Callable[..., object], *limits: object, tuned: tuple | list = ()) -> Any:
+    """A field of a `TableModel` that must pass `check(name, value, *limits)`. It may be None if its default is.
+
+    `tuned` is its entry in the model's `ranges`.
+    """
+    return field(default=default, metadata={"check": check, "limits": limits, "tuned": tuned})
+
+
 @dataclass(frozen=True)
 class TableModel(Model):
     """A model that learns from a `TrainingTable`."""
+
+    def __init_subclass__(cls) -> None:
+        specs = {name: spec.metadata for name, spec in vars(cls).items() if isinstance(spec, Field)}
+        cls.ranges = {**cls.ranges, **{name: spec["tuned"] for name, spec in specs.items() if spec.get("tuned")}}
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value, check = getattr(self, spec.name), spec.metadata.get("check")
+            if check and not (value is None and spec.default is None):
+                checked = check(spec.name, value, *spec.metadata["limits"])  # A count comes back as an int.
+                object.__setattr__(self, spec.name, value if checked is None else checked)
 
     def fit(self, problem: Problem) -> Fit:
         table = TrainingTable(problem)

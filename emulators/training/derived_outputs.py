@@ -31,19 +31,27 @@ MOST_FILLED = 0.25
 def derive(emulator: Emulator, definitions: Definitions | None) -> Emulator:
     """Add weighted sums of outputs or cells, such as a regional mean or an anomaly, as further scalar outputs.
 
-    >>> emulator = derive(emulator, {"change": {"future": 1, "past": -1}})  # doctest: +SKIP
-    >>> emulator = derive(emulator, {"tropics": {"gpp": {"mean": {"lat": [-23, 23]}}}})  # doctest: +SKIP
-
     A sum's variance is set by its own held-out errors, so errors that its parts share add up or cancel in it.
 
     Args:
         emulator: It is left as it is, but shares its model with the result. So move it with `to` first.
         definitions: By name, each sum's terms by output, and optionally its `units`. A scalar's term is a number.
             A field's is a DataArray of weights; a mapping with `mean` or `sum`, and optionally `weights`, `mask`,
-            `equals` and `factor`; or a list of these. docs/derived.md has the forms.
+            `equals` and `factor`; or a list of these. So `{"tropics": {"gpp": {"mean": {"lat": [-23, 23]}}}}` is
+            a regional mean. docs/derived.md has the forms.
 
     Returns:
         A new emulator, whose outputs, training runs, held-out errors and scores end with the sums.
+
+    Raises:
+        DataError: If a name is taken; or a term names an output that is unknown or was not fitted, or is not of a
+            form that suits it.
+
+    Example:
+        >>> emulator = em.from_function(lambda x: torch.hstack([x, 3 * x]), {"a": (0, 1)}, ["past", "future"])
+        >>> emulator = em.derive(emulator, {"change": {"future": 1, "past": -1}})
+        >>> emulator.predict({"a": [0.5]}).mean["change"].item()
+        1.0
     """
     check_type("emulator", emulator, Emulator)
     for definition in definitions.values() if isinstance(definitions, Mapping) else ():
@@ -55,12 +63,12 @@ def derive(emulator: Emulator, definitions: Definitions | None) -> Emulator:
     if not sums or (errors := held_out_errors(emulator)) is None:
         return emulator.with_sums(sums)
     columns = []
-    for name, one in sums.items():
-        factor, found = _held_out(name, one, errors, emulator.layout)
-        sums[name] = replace(one, factor=factor)
+    for name, total in sums.items():
+        factor, found = _held_out(name, total, errors, emulator.layout)
+        sums[name] = replace(total, factor=factor)
         columns.append(found)
     true, error, sd = np.stack(columns, axis=-1)
-    own = score(true, true - error, sd, errors.members, list(sums), [one.units for one in sums.values()])
+    own = score(true, true - error, sd, errors.members, list(sums), [total.units for total in sums.values()])
     if poor := own["output"].to_numpy()[(own["r2"] < LEAST_R2) & ~own["constant"]].tolist():
         warn(
             f"The emulator explains little of {listing(poor)} in held-out runs (R² below {LEAST_R2}). A small "
@@ -117,17 +125,16 @@ def _with_scores(
     """
     scalars = [name for name in result["output"].to_numpy().tolist() if name not in emulator.fields]
     if result.attrs["label"] != own.attrs["label"] or not result.get_index("member").equals(own.get_index("member")):
-        if not (sums := {name: one for name, one in sums.items() if one.weights.keys() <= set(scalars)}):
+        if not (sums := {name: total for name, total in sums.items() if total.weights.keys() <= set(scalars)}):
             return result
         true, mean, sd = (result[key].sel(output=scalars).to_numpy() for key in ("true", "predicted", "sd"))
         columns = []
-        for one in sums.values():
-            at, weights = one.on(Layout(scalars, {}))
-            columns.append(
-                [true[:, at] @ weights, mean[:, at] @ weights, (one.factor * sd[:, at] ** 2 @ weights**2) ** 0.5]
-            )
+        for total in sums.values():
+            at, weights = total.on(Layout(scalars, {}))
+            variance = total.factor * sd[:, at] ** 2 @ weights**2
+            columns.append([true[:, at] @ weights, mean[:, at] @ weights, variance**0.5])
         true, mean, sd = np.stack(columns, axis=-1)
-        own = score(true, mean, sd, list(result["member"].to_numpy()), list(sums), [one.units for one in sums.values()])
+        own = score(true, mean, sd, list(result["member"].values), list(sums), [total.units for total in sums.values()])
     rows = [key for key, variable in result.variables.items() if "output" in variable.dims]
     rest = result.drop_dims("output")
     own = own.assign({key: xr.full_like(own["r2"], np.nan) for key in CHANGE_SCORES})  # A sum is no series.

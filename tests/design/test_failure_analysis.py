@@ -80,10 +80,12 @@ def test_a_gradual_risk_on_a_log_scale_is_calibrated_and_survives_its_state():
     rng, space = np.random.default_rng(2), em.Space({"k": {"lower": 1e-4, "upper": 1e4, "scale": "log"}, "z": (3, 3)})
     x = np.column_stack([10 ** rng.uniform(-4, 4, 2000), np.full(2000, 3)])
     truth = 1 / (1 + x[:, 0] ** -0.5)
-    model = fit_failures(space, x, rng.random(2000) < truth)
+    model = fit_failures(space, x, failed := rng.random(2000) < truth)
     found = model.probability(torch.tensor(x))
     assert np.abs(found.numpy() - truth).mean() < 0.03
-    assert torch.equal(FailureModel.from_state(space, model.state()).probability(torch.tensor(x)), found)
+    runs = pd.DataFrame({"k": x[:, 0], "z": x[:, 1], "y": np.where(failed, np.nan, np.log(x[:, 0]))})
+    restored = FailureModel.of(failure_analysis(runs, space, ["y"]), space)
+    assert torch.equal(restored.probability(torch.tensor(x)), found)
     assert model.probability(torch.empty(5, 2, device="meta")).is_meta
     assert model.probability(torch.empty(0, 2)).shape == (0,)
 

@@ -219,6 +219,14 @@ def test_shapley_values_of_a_field_are_those_of_its_weighted_mean(options):
     np.testing.assert_allclose(em.shapley(emulator, inside(3), inside(5, 2), outputs=["total", "heat"]), expected)
 
 
+@pytest.mark.parametrize("columns", [[0], [5, 1, 0, 5], [3, 4], [9, 2]])
+def test_selected_columns_are_those_of_the_whole_prediction(columns):
+    emulator = fit_maps(make_maps(20), ["total", "heat"], model="lasso", components=2)
+    x = emulator.tensor(emulator.data.x[:4])
+    for found, whole in zip(emulator.predictor.selected(columns)(x), emulator.moments(x), strict=True):
+        torch.testing.assert_close(found, whole[:, columns])
+
+
 @pytest.mark.parametrize("model", sorted(MODELS.keys() - {"gp"}))
 def test_every_model_fits_a_field(model, tmp_path):
     net = {"steps": 200, "penalty": 1, "width": 16}

@@ -302,7 +302,8 @@ def test_the_commands_and_the_page(tmp_path, monkeypatch, capsys):
     runs = ["data.path=runs.nc", "data.inputs=[a,b,c]", "data.outputs=[heat]", "model=gp", "components=3"]
     keys = ["checkpoint=maps.safetensors", "observations=obs.csv", "analysis.candidates=1000", "learn.projected=0"]
     main(["train", *runs, *keys, "validation.folds=2", "derived={north: {heat: {mean: {lat: [0, 90]}}}}"])
-    assert "\n  north " in capsys.readouterr().out and Path("results/history_match.nc").exists()
+    assert "\n  north " in capsys.readouterr().out
+    assert "north" in xr.load_dataset("results/history_match.nc")["observation"]
     main(["inspect", "checkpoint=maps.safetensors"])
     assert "north  W m-2  heat" in capsys.readouterr().out
     main(commands("docs/derived.md")[0])

@@ -18,7 +18,7 @@ from emulators.models.base import Fit, Moments, Predictor
 from emulators.models.mars.forward import Rules
 from emulators.models.mars.splines import Splines, fit_splines
 from emulators.models.per_output import PerOutput, Placed
-from emulators.models.table import STEPS, TrainingTable, variance_factors
+from emulators.models.table import STEPS, TrainingTable, setting, variance_factors
 
 MOST_ROWS = 20_000
 """A longer table is sampled. So few terms would learn no more from the rest."""
@@ -28,32 +28,17 @@ MOST_ROWS = 20_000
 class Mars(PerOutput):
     """Sums of products of hinges, added in pairs and then pruned by generalised cross-validation (GCV)."""
 
-    degree: int = 2
+    degree: int = setting(2, check_count, 1, 6, tuned=(1, 3))
     """The most factors in a term."""
-    max_terms: int = 60
-    penalty: float | None = None
+    max_terms: int = setting(60, check_count, 3, 500, tuned=(10, 150, "log"))
+    penalty: float | None = setting(None, check_number, 0, 100, tuned=(1.0, 12.0, "log"))
     """The degrees of freedom that GCV charges for the knot of a pair of hinges; by default 1 + ln(2 × inputs)."""
-    tolerance: float = 1e-4
+    tolerance: float = setting(1e-4, check_number, 0, 1)
     """The forward pass stops when a step would add less than this to R²."""
-    knots: int = 20
+    knots: int = setting(20, check_count, 1, 200)
     """How many places are tried on each input."""
-    squares: bool = True
+    squares: bool = setting(True, check_type, bool, tuned=[True, False])
     """Whether a term may use an input twice, so that the pieces can curve. Friedman's may not."""
-
-    ranges: ClassVar[Mapping[str, tuple | list]] = {
-        "degree": (1, 3),
-        "max_terms": (10, 150, "log"),
-        "penalty": (1.0, 12.0, "log"),
-        "squares": [True, False],
-    }
-
-    def __post_init__(self) -> None:
-        for name, least, most in (("degree", 1, 6), ("max_terms", 3, 500), ("knots", 1, 200)):
-            object.__setattr__(self, name, check_count(name, getattr(self, name), least, most))
-        if self.penalty is not None:
-            check_number("penalty", self.penalty, 0, 100)
-        check_number("tolerance", self.tolerance, 0, 1)
-        check_type("squares", self.squares, bool)
 
     def splines(
         self, x: Floats, y: Floats, subsets: NDArray[np.bool_] | None = None, precedence: Ints | None = None

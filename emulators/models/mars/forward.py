@@ -13,6 +13,15 @@ from numpy.typing import NDArray
 
 from emulators.core.types import Floats, Ints
 
+PATIENCE = 3
+"""Steps in a row that may gain less than they cost, as a useless term can be the parent of a useful one."""
+NEW = 1e-7
+"""A term must have this share of its sum of squares outside the span of the others."""
+_TIE = 1e-9
+"""Gains that are this close are equal, and the first wins, so that rounding decides nothing."""
+_TILE = 32_768
+"""Numbers in a tile of rows, so that it stays in the cache."""
+
 
 class HingeProducts(NamedTuple):
     """Arrays of shape (..., degree). A factor is `slope * x[input] + offset`, or its positive part if `hinged`.
@@ -34,7 +43,7 @@ class HingeProducts(NamedTuple):
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def take(self, index: Any) -> "HingeProducts":
-        return HingeProducts(*(one[index] for one in self))
+        return HingeProducts(*(array[index] for array in self))
 
     def put(self, index: Any, terms: "HingeProducts") -> None:
         for own, other in zip(self, terms, strict=True):
@@ -52,10 +61,6 @@ class HingeProducts(NamedTuple):
     def use(self, inputs: int) -> NDArray[np.bool_]:
         """(..., inputs): whether a term has a factor of each input."""
         return ((self.inputs[..., None] == np.arange(inputs)) & (self.slopes[..., None] != 0)).any(axis=-2)
-
-
-_TILE = 32_768
-"""Numbers in a tile of rows, so that it stays in the cache."""
 
 
 class Knots:
@@ -91,14 +96,6 @@ class Knots:
                 within = (self._moments[lower] @ part).reshape(*self.at.shape, -1).transpose(0, 2, 1)
                 out += (within @ self._running[power][lower]).transpose(1, 0, 2)
         return result
-
-
-PATIENCE = 3
-"""Steps in a row that may gain less than they cost, as a useless term can be the parent of a useful one."""
-NEW = 1e-7
-"""A term must have this share of its sum of squares outside the span of the others."""
-_TIE = 1e-9
-"""Gains that are this close are equal, and the first wins, so that rounding decides nothing."""
 
 
 class Rules(NamedTuple):
@@ -142,7 +139,9 @@ class _Parents:
 
 
 class Forward:
-    """`y` and `used` are (fits, rows). Each output has mean 0 and variance 1 on the rows that it uses.
+    """The forward pass for a batch of fits.
+
+    `y` and `used` are (fits, rows). Each output has mean 0 and variance 1 on the rows that it uses.
 
     Of inputs that are equally good, a fit takes the one with the least `precedence` (fits, inputs).
     """
@@ -180,33 +179,33 @@ class Forward:
     def _best(self, rate: Floats) -> tuple[Floats, Floats, Ints, Ints, Ints, NDArray[np.bool_]]:
         """Each fit's best step: its fall in the RSS and its price; its parent, input and knot; and if it adds a pair.
 
-        `rate` is the fall that pays for one degree of freedom under GCV.
+        `rate` is the fall that pays for parents degree of freedom under GCV.
         """
-        one = self.parents
-        line_is_new = one.own[..., :1] > one.least[..., :1]
-        inverse = line_is_new / np.where(line_is_new, one.own[..., :1], 1)
-        share = one.with_line * inverse
-        own = one.own - share * one.with_line
-        own[own <= one.least] = np.inf
-        gain = one.with_residual - share * one.with_residual[..., :1]
+        parents = self.parents
+        line_is_new = parents.own[..., :1] > parents.least[..., :1]
+        inverse = line_is_new / np.where(line_is_new, parents.own[..., :1], 1)
+        share = parents.with_line * inverse
+        own = parents.own - share * parents.with_line
+        own[own <= parents.least] = np.inf
+        gain = parents.with_residual - share * parents.with_residual[..., :1]
         gain *= gain
         gain /= own
         knot = _first_best(gain)
         hinge = np.take_along_axis(gain, knot[..., None], axis=2)[..., 0]
-        line, line_is_new = (one.with_residual[..., :1] ** 2 * inverse)[..., 0], line_is_new[..., 0]
+        line, line_is_new = (parents.with_residual[..., :1] ** 2 * inverse)[..., 0], line_is_new[..., 0]
         # A knot on a new line is a second term, and must pay for itself.
-        rate, charge = rate[one.fit, None], self.rules.charge
-        line_price = rate * (1 + charge * (self.stock.choices()[one.term, None] + 1))
+        rate, charge = rate[parents.fit, None], self.rules.charge
+        line_price = rate * (1 + charge * (self.stock.choices()[parents.term, None] + 1))
         extra = rate * charge + line_is_new * (line_price + rate * charge)
         bends = hinge > extra * line_is_new
         price = line_price + extra * bends
         pair, gain = bends & line_is_new, line + hinge * bends
         worth = gain**2 / (gain + price + 1e-300)  # About gain − price, but it also ranks steps that do not pay.
-        input_ = np.where(_are_best(worth), self.precedence[one.fit], np.inf).argmin(axis=1)
-        by_fit = np.where(one.fit == self.all[:, None], worth[np.arange(len(worth)), input_], 0)
+        input_ = np.where(_are_best(worth), self.precedence[parents.fit], np.inf).argmin(axis=1)
+        by_fit = np.where(parents.fit == self.all[:, None], worth[np.arange(len(worth)), input_], 0)
         parent = _first_best(by_fit)
         at = parent, input_[parent]
-        return gain[at] * (one.fit[parent] == self.all), price[at], *at, (knot * bends)[at], pair[at]
+        return gain[at] * (parents.fit[parent] == self.all), price[at], *at, (knot * bends)[at], pair[at]
 
     def _step(self, going: NDArray[np.bool_], parent: Ints, input_: Ints, knot: Ints, pair: NDArray[np.bool_]) -> None:
         """Add the terms, and offer as parents the hinges and the line that they span."""
@@ -222,7 +221,7 @@ class Forward:
         side = np.where(bends & (at < 0), -1.0, 1.0)
         first, second = times(side, at * bends, bends), times(-side, at, bends)
         if not going[self.parents.fit].all():
-            self.parents = _Parents(*(one[going[self.parents.fit]] for one in self.parents.arrays()))
+            self.parents = _Parents(*(array[going[self.parents.fit]] for array in self.parents.arrays()))
         self._project([self._add(first, going), self._add(second, going & pair)])
         if (fertile := going & (place + 1 < self.rules.degree)).any():
             line = fertile & np.where(place == 0, ~self.lines[self.all, input_], ~bends)
@@ -232,7 +231,7 @@ class Forward:
                 (second, fertile & bends),
                 (times(np.ones_like(at), 0 * at, np.zeros_like(line)), line),
             )
-            terms = HingeProducts.joined([one.take(chosen) for one, chosen in kinds])
+            terms = HingeProducts.joined([kind.take(chosen) for kind, chosen in kinds])
             new = self._candidates(np.concatenate([self.all[chosen] for _, chosen in kinds]), terms)
             self.parents = _Parents(*map(np.concatenate, zip(self.parents.arrays(), new.arrays(), strict=True)))
 
@@ -258,14 +257,14 @@ class Forward:
 
     def _project(self, added: list[tuple[Floats, Floats, NDArray[np.bool_]]]) -> None:
         """Take the new unit vectors out of every candidate's sums."""
-        one = self.parents
+        parents = self.parents
         for unit, part, chosen in added:
-            if (touched := chosen[one.fit]).any():
+            if (touched := chosen[parents.fit]).any():
                 rows = slice(None) if touched.all() else touched
-                along = self.knots.sums(one.values[rows] * unit[one.fit[rows]], 1)
-                one.with_line[rows] -= along * along[..., :1]
-                one.with_residual[rows] -= along * part[one.fit[rows], None, None]
-                one.own[rows] -= np.square(along, out=along)
+                along = self.knots.sums(parents.values[rows] * unit[parents.fit[rows]], 1)
+                parents.with_line[rows] -= along * along[..., :1]
+                parents.with_residual[rows] -= along * part[parents.fit[rows], None, None]
+                parents.own[rows] -= np.square(along, out=along)
 
     def _candidates(self, fit: Ints, terms: HingeProducts) -> _Parents:
         knots, size = self.knots, self.count.max()

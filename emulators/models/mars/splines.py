@@ -11,9 +11,11 @@ from emulators.models.mars.forward import Forward, ForwardPass, HingeProducts, K
 
 EXACT = 1e-12
 """A mean square error below this is rounding, as the outputs are standardised."""
+_BATCH = 100_000
+"""Numbers for each parent of a batch of fits. Small fits then share Python's overhead."""
 
 
-class Solution(NamedTuple):
+class _Solution(NamedTuple):
     """Least squares on the terms that are `kept`. The others' weights are 0."""
 
     kept: NDArray[np.bool_]
@@ -24,22 +26,22 @@ class Solution(NamedTuple):
 
 
 def gcv(rss: Floats, rows: Floats, freedom: Floats) -> Floats:
-    """Equation 2 of the CLM4 study. `freedom` is the degrees of freedom that the terms use."""
+    """Generalised cross-validation (GCV), equation 2 of the CLM4 study, for terms of this many degrees of freedom."""
     return np.maximum(rss / rows, EXACT) / np.maximum(1 - freedom / rows, EXACT) ** 2
 
 
-def solve(triangle: Floats, projection: Floats, rss: Floats, kept: NDArray[np.bool_]) -> Solution:
+def _solve(triangle: Floats, projection: Floats, rss: Floats, kept: NDArray[np.bool_]) -> _Solution:
     design = triangle * kept[:, None]
     spare = np.eye(kept.shape[1]) * ~kept[:, None]
     root = np.linalg.inv(np.linalg.qr(np.concatenate([design, spare], axis=1), mode="r")) * kept[:, None]
     weights = root @ ((design @ root).mT @ projection[..., None])
-    return Solution(kept, weights[..., 0], root, rss + np.square(projection - (design @ weights)[..., 0]).sum(axis=1))
+    return _Solution(kept, weights[..., 0], root, rss + np.square(projection - (design @ weights)[..., 0]).sum(axis=1))
 
 
-def prune(grown: ForwardPass, rows: Floats, costs: Floats) -> Solution:
+def _prune(grown: ForwardPass, rows: Floats, costs: Floats) -> _Solution:
     """Drop the least useful term, again and again, and keep the set whose GCV was least."""
     size, fits = grown.projection.shape[1], np.arange(len(rows))
-    kept, weights, root, rss = solve(*grown[2:], np.arange(size) < grown.sizes[:, None])
+    kept, weights, root, rss = _solve(*grown[2:], np.arange(size) < grown.sizes[:, None])
     best, least = kept.copy(), gcv(rss, rows, (kept * costs).sum(axis=1))
     inverse = root @ root.mT
     for _ in range(size - 1):
@@ -56,10 +58,10 @@ def prune(grown: ForwardPass, rows: Floats, costs: Floats) -> Solution:
         kept[fits, drop] = ~able
         score = gcv(rss, rows, (kept * costs).sum(axis=1))
         best[score <= least], least = kept[score <= least], np.minimum(score, least)
-    return solve(*grown[2:], best)
+    return _solve(*grown[2:], best)
 
 
-def without_each(grown: ForwardPass, solution: Solution, inputs: int) -> tuple[Floats, np.ndarray]:
+def _without_each(grown: ForwardPass, solution: _Solution, inputs: int) -> tuple[Floats, np.ndarray]:
     """(fits, inputs) each: the RSS when an input's terms go and the rest are refitted, and (..., terms) which go."""
     gone = (grown.terms.use(inputs) & solution.kept[..., None]).transpose(0, 2, 1)
     rss, (fit, input_) = np.repeat(solution.rss[:, None], inputs, axis=1), np.nonzero(gone.any(axis=2))
@@ -68,10 +70,6 @@ def without_each(grown: ForwardPass, solution: Solution, inputs: int) -> tuple[F
     weights = (solution.weights[fit] * mask)[..., None]
     rss[fit, input_] += (weights.mT @ np.linalg.solve(block, weights))[:, 0, 0]
     return rss, gone
-
-
-_BATCH = 100_000
-"""Numbers for each parent of a batch of fits. Small fits then share Python's overhead."""
 
 
 class Splines(NamedTuple):
@@ -102,25 +100,25 @@ class Splines(NamedTuple):
         return result.T
 
     def take(self, outputs: Any) -> "Splines":
-        return Splines(self.terms.take(outputs), *(one[outputs] for one in self[1:]))
+        return Splines(self.terms.take(outputs), *(array[outputs] for array in self[1:]))
 
     @classmethod
     def joined(cls, parts: Sequence[tuple[NDArray[np.intp], "Splines"]]) -> "Splines":
         """One from several, each with the positions of its outputs."""
-        outputs, size = sum(len(at) for at, _ in parts), max(one.weights.shape[1] for _, one in parts)
+        outputs, size = sum(len(at) for at, _ in parts), max(part.weights.shape[1] for _, part in parts)
         degree, inputs = parts[0][1].terms.inputs.shape[2], parts[0][1].rises.shape[1]
         shapes = (outputs, size), (outputs, size, size), (outputs,), (outputs, inputs)
         whole = cls(HingeProducts.ones(outputs, size, degree), *map(np.zeros, shapes))
-        for at, one in parts:
-            own = slice(one.weights.shape[1])
-            whole.terms.put((at, own), one.terms)
-            whole.weights[at, own], whole.root[at, own, own], whole.gcv[at], whole.rises[at] = one[1:]
+        for at, part in parts:
+            own = slice(part.weights.shape[1])
+            whole.terms.put((at, own), part.terms)
+            whole.weights[at, own], whole.root[at, own, own], whole.gcv[at], whole.rises[at] = part[1:]
         return whole
 
 
 def fit_splines(x: Floats, y: Floats, used: NDArray[np.bool_], precedence: Ints, rules: Rules, knots: int) -> Splines:
     """Fit each row of `y` (fits, rows) on the rows that it `used`. They all share one set of knots."""
-    x, x_centre, x_scale = (one.T for one in _standardised(x.T, np.ones(x.T.shape, bool)))
+    x, x_centre, x_scale = (array.T for array in _standardised(x.T, np.ones(x.T.shape, bool)))
     y, centre, scale = _standardised(y, used)
     grid, inputs = Knots(x, knots), x.shape[1]
     parts = []
@@ -128,10 +126,10 @@ def fit_splines(x: Floats, y: Floats, used: NDArray[np.bool_], precedence: Ints,
         rows = used[at].sum(axis=1)
         grown = Forward(x, grid, y[at], used[at].astype(float), precedence[at], rules).run()
         costs = 1 + rules.charge * grown.terms.choices()
-        found = prune(grown, rows, costs)
+        found = _prune(grown, rows, costs)
         count, freedom = found.kept.sum(axis=1), (found.kept * costs).sum(axis=1)
         score = gcv(found.rss, rows, freedom)
-        rss, gone = without_each(grown, found, inputs)
+        rss, gone = _without_each(grown, found, inputs)
         rises = gcv(rss, rows[:, None], freedom[:, None] - (gone * costs[:, None]).sum(axis=2)) - score[:, None]
         order = np.argsort(~found.kept, axis=1, kind="stable")[:, : count.max()]
         fits = np.arange(len(at))[:, None]

@@ -17,7 +17,7 @@ from emulators.data.folds import spread_sample, with_same_gaps
 from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type, optional
 from emulators.models.base import Fit, Predictor
 from emulators.models.per_output import Learned, PerOutput, Placed, Regressor, joined_buffers
-from emulators.models.table import SMALL, TrainingTable, variance_factors
+from emulators.models.table import SMALL, TrainingTable, setting, variance_factors
 from emulators.models.trees.predictor import ForestPredictor, GrownTree, Trees, frozen_trees
 
 MOST_SEPARATE = 32
@@ -65,34 +65,15 @@ _RANDOM = _ThreadRandom()
 class RandomForest(TreeModel):
     """A random forest (Breiman 2001). A setting of None is chosen from the size of the table."""
 
-    ranges: ClassVar[Mapping[str, tuple | list]] = {
-        "max_features": (0.2, 1.0),
-        "min_samples_split": (2, 40, "log"),
-        "extra_trees": (0.0, 1.0),
-        "trend": ["constant", "linear"],
-    }
-
-    trees: int = 200
-    max_samples: float | None = None
-    max_features: float = 0.7
-    min_samples_split: int | None = None
-    extra_trees: float = 0.5
+    trees: int = setting(200, check_count, 2, 10_000)
+    max_samples: float | None = setting(None, check_number, 1e-6, 1)
+    max_features: float = setting(0.7, check_number, 1e-6, 1, tuned=(0.2, 1.0))
+    min_samples_split: int | None = setting(None, check_count, 2, tuned=(2, 40, "log"))
+    extra_trees: float = setting(0.5, check_number, 0, 1, tuned=(0.0, 1.0))
     """The share of trees whose thresholds are random (Geurts et al. 2006). They follow smooth responses better."""
-    trend: str = "linear"
+    trend: str = setting("linear", check_choice, ("constant", "linear"), tuned=["constant", "linear"])
     """Trees draw a slope badly, so by default they learn what a ridge regression leaves."""
-    joint: bool | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "trees", check_count("trees", self.trees, 2, 10_000))
-        check_number("max_features", self.max_features, 1e-6, 1)
-        check_choice("trend", self.trend, ("constant", "linear"))
-        check_number("extra_trees", self.extra_trees, 0, 1)
-        if self.max_samples is not None:
-            check_number("max_samples", self.max_samples, 1e-6, 1)
-        if self.min_samples_split is not None:
-            check_count("min_samples_split", self.min_samples_split, 2)
-        if self.joint is not None:
-            check_type("joint", self.joint, bool)
+    joint: bool | None = setting(None, check_type, bool)
 
     def batches(self, table: TrainingTable) -> list[np.ndarray]:
         forests = self._forests(~table.y.isnan().cpu().numpy(), self.trees)
@@ -218,16 +199,9 @@ class TreeRegressor(TreeModel, Regressor):
 class Cart(TreeRegressor):
     """One regression tree."""
 
-    ranges: ClassVar[Mapping[str, tuple | list]] = {"max_depth": (2, 20), "min_samples_leaf": (1, 30, "log")}
-
-    max_depth: int | None = None
-    min_samples_leaf: int | None = None
+    max_depth: int | None = setting(None, check_count, 1, tuned=(2, 20))
+    min_samples_leaf: int | None = setting(None, check_count, 1, tuned=(1, 30, "log"))
     """By default 2, or more in a large table."""
-
-    def __post_init__(self) -> None:
-        for name in ("max_depth", "min_samples_leaf"):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check_count(name, value, 1))
 
     def learn(self, x: np.ndarray, y: np.ndarray, seed: int) -> Learned:
         from sklearn.tree import DecisionTreeRegressor
@@ -242,25 +216,11 @@ class Cart(TreeRegressor):
 class XGBoost(TreeRegressor):
     """Gradient-boosted trees."""
 
-    ranges: ClassVar[Mapping[str, tuple | list]] = {
-        "trees": (50, 600, "log"),
-        "max_depth": (1, 8),
-        "learning_rate": (0.01, 0.4, "log"),
-        "subsample": (0.3, 1.0),
-    }
-
-    trees: int = 150
-    max_depth: int | None = None
+    trees: int = setting(150, check_count, 1, 10_000, tuned=(50, 600, "log"))
+    max_depth: int | None = setting(None, check_count, 1, 20, tuned=(1, 8))
     """By default 3 for a hundred rows, and one more for each tenfold."""
-    learning_rate: float = 0.1
-    subsample: float = 0.7
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "trees", check_count("trees", self.trees, 1, 10_000))
-        if self.max_depth is not None:
-            object.__setattr__(self, "max_depth", check_count("max_depth", self.max_depth, 1, 20))
-        check_number("learning_rate", self.learning_rate, 1e-4, 1)
-        check_number("subsample", self.subsample, 0.05, 1)
+    learning_rate: float = setting(0.1, check_number, 1e-4, 1, tuned=(0.01, 0.4, "log"))
+    subsample: float = setting(0.7, check_number, 0.05, 1, tuned=(0.3, 1.0))
 
     def learn(self, x: np.ndarray, y: np.ndarray, seed: int) -> Learned:
         """An input's importance is the total gain of its splits, which is the fall in impurity."""
