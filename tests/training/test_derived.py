@@ -1,7 +1,5 @@
 """Derived outputs: exact means, variances that allow for shared errors, and a place in every analysis."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
