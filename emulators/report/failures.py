@@ -1,4 +1,4 @@
-"""The failure analysis in words and figures."""
+"""The section on failure analysis: which runs went wrong, and the thresholds that explain them."""
 
 import itertools
 from typing import Any
@@ -11,8 +11,8 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from emulators.errors import counted, listing
-from emulators.report.plots import BLUE, GREY, MOST_DOTS, RED, label_of, panel_grid
-from emulators.report.summary import percent
+from emulators.report import Results
+from emulators.report.plots import BLUE, GREY, MOST_DOTS, RED, label_of, panel_grid, percent
 
 MOST_PAIRED = 5
 LEAST_SKILL = 0.05
@@ -25,8 +25,8 @@ _MARKS = {
 _VERBS = {"failed": "failed", "blown up": "blew up", "collapsed": "collapsed"}
 
 
-def sentences(results: list[xr.Dataset]) -> list[str]:
-    return [sentence for result in results for sentence in _sentences(result)]
+def failures_sentences(found: Results) -> list[str]:
+    return [line for result in found["failures"] for line in _sentences(result)]
 
 
 def _sentences(result: xr.Dataset) -> list[str]:

@@ -1,114 +1,39 @@
-"""The importance section: which inputs lead, how well each method fits, and the page's explorer."""
+"""The section on importance by several methods: which inputs lead, how well each method fits, and the explorer."""
 
 import base64
 import math
+from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from emulators.errors import counted, listing
-from emulators.report import importance_plots as plots
-from emulators.report.importance_plots import COLOURS, SCORES, TITLES, View, colours, first_varying, is_map, views
+from emulators.report import (
+    Results,
+    importance_plots as plots,  # noqa: F401 - the template draws with it
+)
+from emulators.report.importance_plots import COLOURS, SCORES, View, colours, first_varying, is_map, views
 
+MOST_DESCRIBED, MOST_DRAWN, MOST_DISPUTES = 6, 4, 10
+SOUND_FIT, MINOR, CLEAR_LEAD = 0.5, 0.05, 0.1
+"""The R² from which a fit counts, a share that is negligible, and a margin between shares that is not."""
 MOST_BYTES = 3_000_000
 """Of numbers in one explorer. Past this it drops the interactions, and then takes every second position, and so on."""
 _SHARES = ("importance", "consensus", "disagreement", "permutation", "first", "total", "second")
 
 
-def explorer(found: list[View]) -> dict[str, Any]:
-    found, cuts = _within_limit(found)
-    first = found[0]
-    data = {
-        "inputs": first.inputs,
-        "methods": first.methods,
-        "drawn": len(COLOURS),
-        "scores": list(SCORES.items()),
-        "views": [_view(view) for view in found],
-    }
-    script = resources.files("emulators.report").joinpath("explorer.js").read_text(encoding="utf-8")
-    return {"data": data, "cuts": cuts, "script": script}
-
-
-def _bytes(view: View) -> int:
-    """Four for a score, and one for a share."""
-    return sum(one.size * (4 if name in SCORES else name in _SHARES) for name, one in view.data.items())
-
-
-def _within_limit(found: list[View]) -> tuple[list[View], list[str]]:
-    found = list(found)
-    cuts = []
-    while sum(map(_bytes, found)) > MOST_BYTES:
-        largest = max(range(len(found)), key=lambda i: _bytes(found[i]))
-        view = found[largest]
-        dim = max(view.dims, key=lambda dim: view.data.sizes[dim])
-        if "second" in view.data:
-            data, cut = view.data.drop_vars("second"), f"the interactions of {view.name}"
-        elif (size := view.data.sizes[dim]) == 1:
-            if len(found) == 1:
-                break
-            cuts.append(found.pop().name)
-            continue
-        elif view.scalars:
-            data, cut = view.data.isel(output=slice(math.ceil(size / 2))), "the later scalar outputs"
-        else:
-            data, cut = view.data.isel({dim: slice(None, None, 2)}), f"part of {view.name} along {dim}"
-        found[largest] = View(view.name, data, view.scalars)
-        cuts.append(cut)
-    return found, list(dict.fromkeys(cuts))
-
-
-def _view(view: View) -> dict[str, Any]:
-    arrays = {name: _share_array(view.flat(name)) for name in _SHARES if name in view.data}
-    arrays |= {name: {"bytes": _text(view.flat(name).astype("<f4"))} for name in SCORES if name in view.data}
-    along = view.time or view.level or next((dim for dim in view.dims[::-1] if not view.scalars), None)
-    cells = np.flatnonzero(view.varying).tolist() or [0]
-    # The first cell of a map is at its edge, with little beside it to plot.
-    start = np.unravel_index(cells[len(cells) // 2 if is_map(view) else 0], [view.data.sizes[dim] for dim in view.dims])
-    return {
-        "name": view.name,
-        "dims": [
-            {"name": str(d), "labels": view.labels(d), "start": int(i)} for d, i in zip(view.dims, start, strict=True)
-        ],
-        "along": view.dims.index(along) if along else -1,
-        "order": view.order,
-        "colours": colours(view),
-        "arrays": arrays,
-    }
-
-
-def _share_array(values: np.ndarray) -> dict[str, Any]:
-    """One byte each, on a square-root scale that keeps small shares apart. 255 is NaN."""
-    top = float(np.nanmax(values, initial=0)) or 1.0
-    codes = np.nan_to_num(np.round(254 * np.sqrt(values.clip(0) / top)), nan=255)
-    return {"bytes": _text(codes.astype(np.uint8)), "top": top}
-
-
-def _text(array: np.ndarray) -> str:
-    return base64.b64encode(array.tobytes()).decode()
-
-
-__all__ = ["MOST_BYTES", "TITLES", "explorer", "first_varying", "plots", "sentences", "views"]
-
-MOST_DESCRIBED, MOST_DRAWN, MOST_DISPUTES = 6, 4, 10
-SOUND_FIT, MINOR, CLEAR_LEAD = 0.5, 0.05, 0.1
-"""The R² from which a fit counts, a share that is negligible, and a margin between shares that is not."""
-
-
-def sentences(results: list[xr.Dataset]) -> list[str]:
-    lines = []
-    for result in results:
+def importance_sentences(found: Results) -> Iterator[str]:
+    for result in found["importance"]:
         if "runs" in result.dims:
-            lines.append(str(result.attrs["verdict"]))
+            yield str(result.attrs["verdict"])
             continue
-        found = views(result)
-        each = first_varying(found, MOST_DESCRIBED + 1)
-        lines += [_leaders(one) for one in each[:MOST_DESCRIBED]]
+        outputs = views(result)
+        each = first_varying(outputs, MOST_DESCRIBED + 1)
+        yield from map(_leaders, each[:MOST_DESCRIBED])
         if len(each) > MOST_DESCRIBED:
-            lines.append("The tables and the explorer have the other outputs.")
-        lines += filter(None, (tell(found) for tell in (_minor, _fits, _disputed, _constant, _unscored)))
-    return lines
+            yield "The tables and the explorer have the other outputs."
+        yield from filter(None, (tell(outputs) for tell in (_minor, _fits, _disputed, _constant, _unscored)))
 
 
 def _share(value: float) -> str:
@@ -205,7 +130,7 @@ def _constant(found: list[View]) -> str:
             parts += np.array(view.labels("output"))[constant.to_numpy()].tolist()
         elif count := int(constant.sum()):
             hits = {dim: np.flatnonzero(constant.any([d for d in view.dims if d != dim])) for dim in view.dims}
-            at = {dim: int(one[0]) for dim, one in hits.items() if len(one) == 1 < view.data.sizes[dim]}
+            at = {dim: int(hit[0]) for dim, hit in hits.items() if len(hit) == 1 < view.data.sizes[dim]}
             parts.append(f"{counted(count, 'value')} of {view.name}" + (f" (at {view.where(at)})" if at else ""))
     return f"The same in every run, and so not ranked: {listing(parts)}." if parts else ""
 
@@ -223,7 +148,7 @@ def leader_rows(found: list[View], most: int) -> list[dict[str, Any]]:
         columns = [
             view.data[name] if view.scalars else view.mean[name].expand_dims(output=1) for name in ("consensus", "r2")
         ]
-        shares, r2 = (one.transpose("output", ...).to_numpy() for one in columns)
+        shares, r2 = (column.transpose("output", ...).to_numpy() for column in columns)
         for name, own, scores in zip(view.labels("output") if view.scalars else [view.name], shares, r2, strict=True):
             top = [f"{view.inputs[i]} {_share(own[i])}" for i in np.argsort(-own)[:4] if own[i] >= 0.005]
             rows.append({"name": name, "top": ", ".join(top) or "–", "r2": scores})
@@ -246,3 +171,75 @@ def dispute_rows(found: list[View]) -> list[dict[str, Any]]:
             name = where if view.scalars else f"{view.name}: {where}"
             rows.append({"name": name, "camps": "; ".join(camps), "margin": margins[cell]})
     return sorted(rows, key=lambda row: -row["margin"])[:MOST_DISPUTES]
+
+
+def explorer(found: list[View]) -> dict[str, Any]:
+    found, cuts = _within_limit(found)
+    first = found[0]
+    data = {
+        "inputs": first.inputs,
+        "methods": first.methods,
+        "drawn": len(COLOURS),
+        "scores": list(SCORES.items()),
+        "views": [_view(view) for view in found],
+    }
+    script = resources.files("emulators.report").joinpath("explorer.js").read_text(encoding="utf-8")
+    return {"data": data, "cuts": cuts, "script": script}
+
+
+def _bytes(view: View) -> int:
+    """Four for a score, and one for a share."""
+    return sum(array.size * (4 if name in SCORES else name in _SHARES) for name, array in view.data.items())
+
+
+def _within_limit(found: list[View]) -> tuple[list[View], list[str]]:
+    found = list(found)
+    cuts = []
+    while sum(map(_bytes, found)) > MOST_BYTES:
+        largest = max(range(len(found)), key=lambda i: _bytes(found[i]))
+        view = found[largest]
+        dim = max(view.dims, key=lambda dim: view.data.sizes[dim])
+        if "second" in view.data:
+            data, cut = view.data.drop_vars("second"), f"the interactions of {view.name}"
+        elif (size := view.data.sizes[dim]) == 1:
+            if len(found) == 1:
+                break
+            cuts.append(found.pop().name)
+            continue
+        elif view.scalars:
+            data, cut = view.data.isel(output=slice(math.ceil(size / 2))), "the later scalar outputs"
+        else:
+            data, cut = view.data.isel({dim: slice(None, None, 2)}), f"part of {view.name} along {dim}"
+        found[largest] = View(view.name, data, view.scalars)
+        cuts.append(cut)
+    return found, list(dict.fromkeys(cuts))
+
+
+def _view(view: View) -> dict[str, Any]:
+    arrays = {name: _share_array(view.flat(name)) for name in _SHARES if name in view.data}
+    arrays |= {name: {"bytes": _text(view.flat(name).astype("<f4"))} for name in SCORES if name in view.data}
+    along = view.time or view.level or next((dim for dim in view.dims[::-1] if not view.scalars), None)
+    cells = np.flatnonzero(view.varying).tolist() or [0]
+    # The first cell of a map is at its edge, with little beside it to plot.
+    start = np.unravel_index(cells[len(cells) // 2 if is_map(view) else 0], [view.data.sizes[dim] for dim in view.dims])
+    return {
+        "name": view.name,
+        "dims": [
+            {"name": str(d), "labels": view.labels(d), "start": int(i)} for d, i in zip(view.dims, start, strict=True)
+        ],
+        "along": view.dims.index(along) if along else -1,
+        "order": view.order,
+        "colours": colours(view),
+        "arrays": arrays,
+    }
+
+
+def _share_array(values: np.ndarray) -> dict[str, Any]:
+    """One byte each, on a square-root scale that keeps small shares apart. 255 is NaN."""
+    top = float(np.nanmax(values, initial=0)) or 1.0
+    codes = np.nan_to_num(np.round(254 * np.sqrt(values.clip(0) / top)), nan=255)
+    return {"bytes": _text(codes.astype(np.uint8)), "top": top}
+
+
+def _text(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()

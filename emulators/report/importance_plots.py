@@ -1,4 +1,4 @@
-"""The figures of ML-AMPSIT: importance and scores through time, by level and on maps."""
+"""The figures of importance, after ML-AMPSIT: through time, by level and on maps, from a `View` of each output."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -28,6 +28,10 @@ TITLES = {
 LEADING_DIMS = ("runs", "method", "input", "other_input")
 _TIMES = ("time", "step", "year", "month", "day", "hour")
 _LEVELS = ("lev", "plev", "depth", "height", "layer", "soil", "bottom_top", "altitude")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#5c4033")
+"""For the leading inputs. The rest are grey."""
+MOST_PLACES, MOST_PANELS, MOST_BARS, MOMENTS = 4, 12, 10, 4
+At = dict[Hashable, int]
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,7 @@ def first_varying(found: list[View], most: int) -> list[View]:
 
 def views(result: xr.Dataset) -> list[View]:
     # Each of `data_vars` takes a pass over all the variables, and there may be tens of thousands.
-    names = [str(name) for name, one in result.variables.items() if one.attrs.get("measure") == "importance"]
+    names = [str(name) for name, array in result.variables.items() if array.attrs.get("measure") == "importance"]
 
     def keys(name: str) -> dict[str, str]:
         found = {short: f"{name}.{short}" for short in MEASURES}
@@ -148,7 +152,7 @@ def views(result: xr.Dataset) -> list[View]:
     if not scalars:
         return found
     each = list(map(keys, scalars))
-    stacked = {short: xr.Variable.concat([result.variables[one[short]] for one in each], "output") for short in each[0]}
+    stacked = {short: xr.Variable.concat([result.variables[own[short]] for own in each], "output") for short in each[0]}
     coords = {dim: result[dim].variable for dim in LEADING_DIMS if dim in result.coords}
     data = xr.Dataset(stacked, {"output": scalars, **coords}).transpose(..., "output")
     return [View(scalars[0] if len(scalars) == 1 else "scalar outputs", _whole(data), scalars=True), *found]
@@ -161,20 +165,14 @@ def _whole(data: xr.Dataset) -> xr.Dataset:
     return data.assign(consensus=data["importance"].where(data["r2"] > 0).mean("method"))
 
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#5c4033")
-"""For the leading inputs. The rest are grey."""
-MOST_PLACES, MOST_PANELS, MOST_BARS, MOMENTS = 4, 12, 10, 4
-At = dict[Hashable, int]
-
-
 def _panels(count: int, columns: int, height: float, x_label: str, y_label: str) -> tuple[Figure, list[Axes]]:
     """The page's grid of panels, under a strip for the legend."""
     figure, panels = panel_grid(count, columns, height, x_label, y_label)
     axes, (width, tall) = list(panels), figure.get_size_inches()
     figure.set_size_inches(max(width, 7), tall + 0.5)
-    for one in axes:
-        left, bottom, wide, high = one.get_position().bounds
-        one.set_position((left, bottom * tall / (tall + 0.5), wide, high * tall / (tall + 0.5)))
+    for panel in axes:
+        left, bottom, wide, high = panel.get_position().bounds
+        panel.set_position((left, bottom * tall / (tall + 0.5), wide, high * tall / (tall + 0.5)))
     return figure, axes
 
 

@@ -1,5 +1,6 @@
-"""Figures and sentences for what a study has taught: stages, skill, projections, induced constraints and rankings."""
+"""The section on what a history match has taught: stages, skill, optical depth, induced constraints and rankings."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from emulators.errors import counted, listing
-from emulators.report.plots import BLUE, GREY, RED, WIDTH, label_of
-from emulators.report.summary import percent
+from emulators.report import Results
+from emulators.report.plots import BLUE, GREY, RED, WIDTH, label_of, mark_default, percent
 
 MOST_BARS = 40
 
@@ -19,35 +20,34 @@ def by_kind(results: list[xr.Dataset]) -> dict[str, xr.Dataset]:
     return {result.attrs["kind"]: result for result in results}
 
 
-def sentences(results: list[xr.Dataset]) -> list[str]:
-    found, lines = by_kind(results), []
-    if (stages := found.get("stages")) is not None:
+def learned_sentences(found: Results) -> Iterator[str]:
+    kinds = by_kind(found["learned"])
+    if (stages := kinds.get("stages")) is not None:
         counts = [f"{name}: {runs:,}" for name, runs in stages["runs"].to_series().items()]
         if "within_limits" in stages:
             within = stages["within_limits"].to_numpy()
             counts = [f"{count} ({number:,})" for count, number in zip(counts, within, strict=True)]
         note = ", with those within the limits in brackets" if "within_limits" in stages else ""
-        lines.append(f"Runs at each stage{note}. {'; '.join(counts)}.")
-    if (induced := found.get("induced")) is not None and not induced["observed"].all():
+        yield f"Runs at each stage{note}. {'; '.join(counts)}."
+    if (induced := kinds.get("induced")) is not None and not induced["observed"].all():
         share = induced["interval_share"][~induced["observed"]].to_series().sort_values()
         narrowed = listing((f"{name} to {percent(value)}" for name, value in share[share < 0.9].items()), 4)
-        lines.append(
+        yield (
             f"Runs drawn from NROY would spread less, as a share of the 90 % interval over the whole space: {narrowed}."
             if narrowed
             else "In the unobserved scalar outputs, runs drawn from NROY would spread nearly as widely as any."
         )
-    if (ranking := found.get("ranking")) is not None:
+    if (ranking := kinds.get("ranking")) is not None:
         best, projection = ranking.isel(candidate=0), ranking.attrs["projection"]
-        lines.append(
+        yield (
             f"Of the candidates, observing {best['candidate'].item()} to within {best['observation_sd'].item():.3g} "
             f"would narrow {projection} most, by about {100 * best['narrowing'].item():.0f} %."
             if best["narrowing"].item() > max(0.01, 2 * best["narrowing_error"].item())
             else f"No candidate observation would clearly narrow {projection}."
         )
-    if (design := found.get("next_wave")) is not None:
+    if (design := kinds.get("next_wave")) is not None:
         clear = " and clear of likely failures" if design.attrs["avoids_failures"] else ""
-        lines.append(f"next_wave.csv proposes {counted(design.sizes['member'], 'run')}, spread through NROY{clear}.")
-    return lines
+        yield f"next_wave.csv proposes {counted(design.sizes['member'], 'run')}, spread through NROY{clear}."
 
 
 def _bars(names: np.ndarray, label: str) -> Figure:
@@ -103,7 +103,7 @@ def projections(result: xr.Dataset) -> Figure:
                 if i < j
                 else axes.imshow(least[i, j].clip(0, 1e9), "PuOr_r", TwoSlopeNorm(cutoff, 0, 2 * cutoff), **extent)
             )
-            axes.plot(default[j], default[i], "o", color=RED, markeredgecolor="white", scalex=False, scaley=False)
+            mark_default(axes, default[j], default[i])
         if i == size - 1:
             axes.set_xlabel(label_of(result["row"][j].item(), most=18))
             labels = axes.set_xticks([0, 1], [f"{result[end][j].item():.3g}" for end in ("lower", "upper")])

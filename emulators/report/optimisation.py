@@ -1,7 +1,8 @@
-"""The report's section on an optimisation: its course, its result, and where the gain lies."""
+"""The section on an optimisation: its course, its result, and where the gain lies."""
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 
 from emulators.errors import counted, listing
 from emulators.optimisation.gains import ALL, GAIN_COLUMNS
+from emulators.report import Results
 from emulators.report.plots import BLUE, GREY, MOST_PANELS, RED, WIDTH, label_of
 
 FITTED, HELD_OUT = "fitted", "held out"
@@ -44,7 +46,7 @@ def runs(result: xr.Dataset) -> pd.DataFrame:
     """A row for each run: its parameters, its scores, and why it failed."""
     columns = {str(name): result["x"].sel(input=name).to_numpy() for name in result["input"].to_numpy()}
     columns = {name + "_" * (name in columns): result[name].to_numpy() for name in ("member", "batch")} | columns
-    scores = {one.attrs["objective"]: one["value"].to_numpy() for one in objectives(result)}
+    scores = {objective.attrs["objective"]: objective["value"].to_numpy() for objective in objectives(result)}
     rest = {name: result[name].to_numpy() for name in ("pareto", "failure") if name in result}
     return pd.DataFrame(columns | {name + "_" * (name in columns): values for name, values in (scores | rest).items()})
 
@@ -73,41 +75,40 @@ def gains_by(result: xr.Dataset, kind: str) -> list[dict[str, Any]]:
     return table.to_dict("records") if (table[kind] != ALL).any() else []
 
 
-def sentences(results: list[xr.Dataset]) -> list[str]:
-    return [sentence for result in results for sentence in _sentences(result)]
+def optimisation_sentences(found: Results) -> list[str]:
+    return [line for result in found["optimisation"] for line in _sentences(result)]
 
 
-def _sentences(result: xr.Dataset) -> list[str]:
+def _sentences(result: xr.Dataset) -> Iterator[str]:
     table = parameters(result)
     best = int(result["best_run"])
     several = "pareto" in result
     size = f"{counted(int((table['note'] != 'held').sum()), 'parameter')} in {counted(result.sizes['run'], 'run')}"
-    lines = [
+    yield (
         f"Optimised {size}, by the method {result.attrs['method']}. {result.attrs['stopped']} "
         f"The best{' compromise' * several} is {result['member'].to_numpy()[best]}."
-    ]
+    )
     if result.attrs.get("emulated"):
-        lines.append("The simulator was an emulator, so every score is its prediction. Run the optimum to confirm it.")
+        yield "The simulator was an emulator, so every score is its prediction. Run the optimum to confirm it."
     if several:
-        lines.append(
-            f"The Pareto set has {counted(int(result['pareto'].sum()), 'run')} that no other beats throughout."
-        )
+        yield f"The Pareto set has {counted(int(result['pareto'].sum()), 'run')} that no other beats throughout."
     whole = gains(result).query("region == @ALL and season == @ALL")
-    for one in objectives(result):
-        own = whole[whole["compared"] == one.attrs["objective"]]
+    for objective in objectives(result):
+        name = objective.attrs["objective"]
+        own = whole[whole["compared"] == name]
         gain = next(iter(own.loc[own["period"] == FITTED, "gain"]), np.nan)
-        lines.append(_change(one.attrs["objective"], float(one["default_value"]), float(one["best_value"]), gain))
+        yield _change(name, float(objective["default_value"]), float(objective["best_value"]), gain)
         for row in own[own["period"] == HELD_OUT].itertuples():
             change = _change(row.compared, row.default_score, row.optimal_score, row.gain)
             doubt = " The optimum does not carry over to them." * bool(row.gain <= 0 < gain)
-            lines.append(f"In the held-out years ({result.attrs['held_out']}): {change}{doubt}")
-    lines += _spread(result, "region") + _spread(result, "season")
+            yield f"In the held-out years ({result.attrs['held_out']}): {change}{doubt}"
+    yield from _spread(result, "region")
+    yield from _spread(result, "season")
     if len(edge := table.loc[table["note"].str.endswith("bound"), "name"]):
-        lines.append(f"On a bound: {listing(edge)}. A better value may lie beyond it, or the model may have a fault.")
+        yield f"On a bound: {listing(edge)}. A better value may lie beyond it, or the model may have a fault."
     if (failed := failures(result)).sizes["run"]:
         member, reason = (failed[name].to_numpy()[0] for name in ("member", "failure"))
-        lines.append(f"{counted(failed.sizes['run'], 'run')} failed. {member}: {reason}")
-    return lines
+        yield f"{counted(failed.sizes['run'], 'run')} failed. {member}: {reason}"
 
 
 def _spoken(name: object) -> str:
@@ -122,20 +123,18 @@ def _change(name: str, default: float, optimal: float, gain: float) -> str:
     return f"{name} is {default:.4g} by default and {optimal:.4g} at the optimum{share}."
 
 
-def _spread(result: xr.Dataset, kind: str) -> list[str]:
+def _spread(result: xr.Dataset, kind: str) -> Iterator[str]:
     """For the strictest period."""
     table = pd.DataFrame(gains_by(result, kind), columns=GAIN_COLUMNS).dropna(subset="gain")
     table = table[table[kind] != ALL]
-    lines = []
     for name, rows in table.groupby("compared", sort=False):
         rows = rows[rows["period"] == rows["period"].iloc[-1]].sort_values("gain")
         most, least = (f"{row[kind]} ({row['gain']:+.1f} %)" for _, row in rows.iloc[[-1, 0]].iterrows())
         if len(rows) > 1:
-            lines.append(
+            yield (
                 f"{name} is better in {(rows['gain'] > 0).sum():,} of {counted(len(rows), kind)}"
                 f"{' in the held-out years' * (rows['period'].iloc[0] == HELD_OUT)}, from {most} to {least}."
             )
-    return lines
 
 
 def _position(result: xr.Dataset, x: np.ndarray) -> np.ndarray:
@@ -144,6 +143,11 @@ def _position(result: xr.Dataset, x: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         x, low, high = (np.where(logged, np.log(v), v) for v in (x, result["lower"].values, result["upper"].values))
         return (x - low) / (high - low)
+
+
+def _legend(figure: Figure, axes: Any, columns: int) -> Figure:
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=columns, frameon=False)
+    return figure
 
 
 def _panels(count: int, height: float, columns: int = 2, **shared: Any) -> tuple[Figure, list[Any]]:
@@ -159,27 +163,26 @@ def _panels(count: int, height: float, columns: int = 2, **shared: Any) -> tuple
 def convergence(result: xr.Dataset) -> Figure:
     figure, panels = _panels(len(each := objectives(result)), 3.2)
     number, failed = np.arange(result.sizes["run"]) + 1, result["failure"].to_numpy() != ""
-    for axes, one in zip(panels, each, strict=True):
-        values, default = one["value"].to_numpy(), float(one["default_value"])
+    for axes, score in zip(panels, each, strict=True):
+        values, default = score["value"].to_numpy(), float(score["default_value"])
         axes.axvspan(0.5, int(result["initial"].sum()) + 0.5, color=GREY, alpha=0.15, linewidth=0, label="first design")
         axes.plot(number, values, ".", color=GREY, markersize=4, label="each run")
-        axes.plot(number, one["best_so_far"], color=BLUE, drawstyle="steps-post", linewidth=1.8, label="best so far")
+        axes.plot(number, score["best_so_far"], color=BLUE, drawstyle="steps-post", linewidth=1.8, label="best so far")
         if not np.isnan(default):
             axes.axhline(default, color=RED, linestyle="--", linewidth=1, label="default")
         if failed.any():
-            worst = np.full(failed.sum(), 0.03 if one["maximise"] else 0.97)
+            worst = np.full(failed.sum(), 0.03 if score["maximise"] else 0.97)
             axes.plot(number[failed], worst, "x", color="black", transform=axes.get_xaxis_transform(), label="failed")
-        if not one["maximise"] and 0 < 30 * np.nanmin(values) < np.nanmax(values):
+        if not score["maximise"] and 0 < 30 * np.nanmin(values) < np.nanmax(values):
             axes.set_yscale("log")
-        elif one["maximise"] and np.nanmin(values) < -5 and abs(np.nanmax(values)) <= 1:
+        elif score["maximise"] and np.nanmin(values) < -5 and abs(np.nanmax(values)) <= 1:
             axes.set_yscale("symlog", linthresh=1, linscale=2)  # One bad run's NSE would flatten the curve.
         if axes.get_yscale() != "linear":
             axes.yaxis.set_major_formatter("{x:g}")
             axes.tick_params(axis="y", which="minor", labelleft=False)
-        axes.set(xlabel="run", ylabel=label_of(one.attrs["objective"]), xlim=(0.5, len(number) + 0.5))
+        axes.set(xlabel="run", ylabel=label_of(score.attrs["objective"]), xlim=(0.5, len(number) + 0.5))
         axes.xaxis.get_major_locator().set_params(integer=True)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
-    return figure
+    return _legend(figure, panels[0], 5)
 
 
 def values(result: xr.Dataset) -> Figure:
@@ -192,22 +195,14 @@ def values(result: xr.Dataset) -> Figure:
         order = np.argsort(result["value"].to_numpy() * (-1 if result["maximise"] else 1))
         others, label = result["x"].to_numpy()[order[: max(1, len(order) // 10)]], "best tenth of the runs"
     axes.hlines(rows, 0, 1, color=GREY, linewidth=0.6)
-    axes.plot(
-        _position(result, others).ravel(),
-        np.tile(rows, len(others)),
-        "|",
-        color=BLUE,
-        markersize=11,
-        alpha=0.4,
-        label=label,
-    )
+    places = _position(result, others).ravel()
+    axes.plot(places, np.tile(rows, len(others)), "|", color=BLUE, markersize=11, alpha=0.4, label=label)
     axes.plot(_position(result, result["default"].to_numpy()), rows, "o", color=RED, fillstyle="none", label="default")
     axes.plot(_position(result, result["best_x"].to_numpy()), rows, "o", color=BLUE, label="optimal")
     axes.set_yticks(rows, [label_of(name) for name in result["input"].to_numpy()])
     axes.set_xticks([0, 1], ["lower bound", "upper bound"])
     axes.set_ylim(len(rows) - 0.4, -0.6)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    return figure
+    return _legend(figure, axes, 3)
 
 
 def pareto(result: xr.Dataset) -> Figure:
@@ -215,18 +210,17 @@ def pareto(result: xr.Dataset) -> Figure:
     figure, panels = _panels(len(pairs), 4.2 if len(pairs) == 1 else 3.3, 3)
     front = result["pareto"].to_numpy()
     for axes, pair in zip(panels, pairs, strict=True):
-        x, y = (one["value"].to_numpy() for one in pair)
+        x, y = (score["value"].to_numpy() for score in pair)
         axes.plot(x[front], y[front], "o", color=BLUE, markersize=4, label="Pareto set")
-        best = [one["best_value"] for one in pair]
+        best = [score["best_value"] for score in pair]
         axes.plot(*best, "s", color="black", fillstyle="none", markersize=10, label="best compromise")
         if front.sum() > 1:
             axes.margins(0.3)
             axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
-        axes.plot(*(one["default_value"] for one in pair), "o", color=RED, fillstyle="none", label="default")
+        axes.plot(*(score["default_value"] for score in pair), "o", color=RED, fillstyle="none", label="default")
         axes.plot(x[~front], y[~front], ".", color=GREY, markersize=4, zorder=1, label="other runs")
         axes.set(xlabel=label_of(pair[0].attrs["objective"]), ylabel=label_of(pair[1].attrs["objective"]))
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-    return figure
+    return _legend(figure, panels[0], 4)
 
 
 def has_gain_grid(result: xr.Dataset) -> bool:
@@ -260,21 +254,20 @@ def seasonal_cycle(result: xr.Dataset) -> Figure:
     pairs = list(itertools.product(range(cycle.sizes["cycle_output"]), range(cycle.sizes["cycle_period"])))
     figure, panels = _panels(len(pairs), 2.8, sharey="row" if cycle.sizes["cycle_period"] > 1 else False)
     for axes, (output, period) in zip(panels, pairs, strict=True):
-        one = cycle.isel(cycle_output=output, cycle_period=period)
+        months = cycle.isel(cycle_output=output, cycle_period=period)
         for source, colour in (("observed", "black"), ("default", RED), ("optimal", BLUE)):
-            axes.plot(one["month"], one.sel(source=source), "o-", color=colour, markersize=3, label=source)
+            axes.plot(months["month"], months.sel(source=source), "o-", color=colour, markersize=3, label=source)
         axes.set_xticks(range(1, 13), list("JFMAMJJASOND"))
         axes.set_title(
-            f"{label_of(one['cycle_output'].item(), one['cycle_units'].item())}, {one['cycle_period'].item()}"
+            f"{label_of(months['cycle_output'].item(), months['cycle_units'].item())}, {months['cycle_period'].item()}"
         )
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
-    return figure
+    return _legend(figure, panels[0], 3)
 
 
 def bias_maps(result: xr.Dataset) -> Figure:
     bias, lon = result["bias"], result["lon"].to_numpy()
     # A region across the meridian or the date line is drawn in one piece.
-    lon = next((one for one in (lon, (lon + 180) % 360 - 180, lon % 360) if 0 < np.ptp(one) < 180), lon)
+    lon = next((wrapped for wrapped in (lon, (lon + 180) % 360 - 180, lon % 360) if 0 < np.ptp(wrapped) < 180), lon)
     bias = bias.assign_coords(lon=lon).sortby(["lat", "lon"])
     figure, panels = _panels(2, 3.4, sharey=True)
     reach = float(np.nanpercentile(np.abs(bias), 98)) or 1

@@ -1,5 +1,6 @@
-"""Sentences, tables and figures of the sensitivity results. Draw them under `plots.STYLE`."""
+"""The sections on sensitivity analysis, by Sobol, FAST, Morris and the other methods, and on screening."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from emulators.errors import counted, listing
+from emulators.report import Results
 from emulators.report.plots import BLUE, GREY, LETTER, RED, WIDTH, label_of, panel_grid
-from emulators.report.summary import percent
 
 MOST_INPUTS, MOST_OUTPUTS = 48, 26
-MOST_CURVES, MOST_PANELS, MOST_BARS = 8, 12, 10
+MOST_CURVES, MOST_DRAWN, MOST_BARS = 8, 12, 10
+MOST_SCREENED, MOST_SCREENED_OUTPUTS = 60, 8
 TITLES = {
     "one_at_a_time": "One at a time",
     "fast": "FAST",
@@ -31,24 +33,23 @@ _MAPPED = {
 _INDICES = {"first": "first order", "total": "total"}
 
 
-def sentences(results: list[xr.Dataset]) -> list[str]:
-    found = []
+def sensitivity_sentences(found: Results) -> Iterator[str]:
+    results = found["sensitivity"]
     if (table := next(iter(of(results, "ranks")), None)) is not None:
         inactive = table["input"][table["inactive"]].to_numpy()
         if len(active := table["input"][~table["inactive"]].to_numpy()):
-            found.append(
+            yield (
                 f"By {counted(table.sizes['analysis'], 'measure')} of sensitivity, the leading inputs are "
                 f"{listing(active[:5])}. Inactive inputs: {listing(inactive) or 'none'}."
             )
         else:
-            found.append("No input moves any of the outputs analysed.")
+            yield "No input moves any of the outputs analysed."
     for result in analyses(results):
         title = TITLES[result.attrs["method"]]
         if (table is None or result.attrs["method"] == "nroy") and (leading := _leading(result, 3, moving=True)).size:
-            found.append(f"{title}: the outputs vary most with {listing(result['input'].to_numpy()[leading])}.")
+            yield f"{title}: the outputs vary most with {listing(result['input'].to_numpy()[leading])}."
         if "converged" in result and not result["converged"].all():
-            found.append(f"{title}: {convergence(result)}")
-    return found
+            yield f"{title}: {convergence(result)}"
 
 
 def of(results: list[xr.Dataset], method: str) -> list[xr.Dataset]:
@@ -70,15 +71,6 @@ def convergence(result: xr.Dataset) -> str:
     return (
         f"The indices of {loose} have not converged: an interval reaches ±{error:.2g}, against {tolerance:g}.{advice}"
     )
-
-
-def rank_rows(table: xr.Dataset, most: int) -> list[dict[str, Any]]:
-    table = table.isel(input=slice(most))
-    columns = (table[name].to_numpy() for name in ("input", "rank", "best_rank", "largest", "inactive"))
-    return [
-        {"input": name, "ranks": ranks, "best": best, "largest": percent(round(largest, 4)), "inactive": inactive}
-        for name, ranks, best, largest, inactive in zip(*columns, strict=True)
-    ]
 
 
 def pairs(result: xr.Dataset, most: int = 10) -> list[dict[str, Any]]:
@@ -107,7 +99,7 @@ def heat_map(result: xr.Dataset) -> Figure:
     height = tall + below + 0.35
     figure = Figure(figsize=(width, height))
     values = {name: _values(result, name).sel(input=shown["input"])[:MOST_OUTPUTS].to_numpy().T for name in measures}
-    norm = PowerNorm(0.5, 0, max(0.01, *(np.nan_to_num(one).max() for one in values.values())))
+    norm = PowerNorm(0.5, 0, max(0.01, *(np.nan_to_num(measure).max() for measure in values.values())))
     for k, (name, title) in enumerate(measures.items()):
         axes = figure.add_axes(((left + k * pane) / width, below / height, (pane - 0.15) / width, tall / height))
         image = axes.imshow(values[name].clip(0), "Blues", norm, aspect="auto", interpolation="nearest")
@@ -122,7 +114,7 @@ def heat_map(result: xr.Dataset) -> Figure:
 
 def curves(result: xr.Dataset) -> Figure:
     """A row for each output and a column for each leading input. A row's panels share their scale."""
-    result = result.isel(output=slice(MOST_PANELS))
+    result = result.isel(output=slice(MOST_DRAWN))
     result = result.isel(input=_leading(result, MOST_CURVES))
     rows, columns = result.sizes["output"], result.sizes["input"]
     width, height = min(WIDTH, 1.2 + 2 * columns), 0.65 + 1.1 * rows
@@ -155,21 +147,22 @@ def curves(result: xr.Dataset) -> Figure:
 
 def bars(result: xr.Dataset) -> Figure:
     """Each output's leading indices, with their intervals."""
-    count, lines = min(result.sizes["output"], MOST_PANELS), min(result.sizes["input"], MOST_BARS)
+    count, lines = min(result.sizes["output"], MOST_DRAWN), min(result.sizes["input"], MOST_BARS)
     figure, panels = panel_grid(count, 3, max(1.4, 0.75 + 0.2 * lines), "share of the variance", "")
     measures = _measures(result)
     gutter = LETTER * max(len(label_of(name, most=18)) for name in result["input"].to_numpy()) / figure.get_figwidth()
     for i, axes in enumerate(panels):
-        one = result.isel(output=[i])
-        one = one.isel(input=_leading(one, lines), output=0)
+        output = result.isel(output=[i])
+        output = output.isel(input=_leading(output, lines), output=0)
         for name, colour, shift in zip(measures, (BLUE, GREY), (-0.2, 0.2), strict=False):
-            reach = (one[f"{name}_high"] - one[name]).to_numpy()
-            axes.barh(np.arange(lines) + shift, one[name], 0.4, color=colour, xerr=reach, error_kw={"linewidth": 0.7})
+            reach = (output[f"{name}_high"] - output[name]).to_numpy()
+            places = np.arange(lines) + shift
+            axes.barh(places, output[name], 0.4, color=colour, xerr=reach, error_kw={"linewidth": 0.7})
         box, pane = axes.get_position(), 1 / min(count, 3)
         axes.set_position((i % 3 * pane + gutter + 0.05 * pane, box.y0, 0.9 * pane - gutter, box.height))
-        axes.set_yticks(range(lines), [label_of(name, most=18) for name in one["input"].to_numpy()])
+        axes.set_yticks(range(lines), [label_of(name, most=18) for name in output["input"].to_numpy()])
         axes.set(ylim=(lines - 0.4, -0.6), xlim=(0, None))
-        axes.set_title(label_of(one["output"].item()), y=1)
+        axes.set_title(label_of(output["output"].item()), y=1)
         axes.tick_params(axis="y", length=0)
         axes.locator_params(axis="x", nbins=4)
     return figure
@@ -197,3 +190,54 @@ def _leading(result: xr.Dataset, most: int, moving: bool = False) -> np.ndarray:
     sizes = _values(result, name).fillna(0).mean("output").to_numpy()
     order = np.argsort(-sizes, kind="stable")[:most]
     return order[sizes[order] > max(0, sizes.max() / 20)] if moving else order
+
+
+def screening_sentences(found: Results) -> Iterator[str]:
+    for result in found["screening"]:
+        ranked, total = result.sortby("rank"), counted(result.sizes["input"], "parameter")
+        outputs, inputs, selected = (ranked[name].to_numpy() for name in ("output", "input", "selected"))
+        if selected.any():
+            yield (
+                f"Screening for {listing(outputs, 4)} selects {selected.sum():,} of {total}: "
+                f"{listing(inputs[selected], 12)}."
+            )
+        else:
+            yield f"Screening for {listing(outputs, 4)} finds no effect of any of {total}."
+        if len(cut := inputs[ranked["sensitive"].any("output").to_numpy() & ~selected]):
+            yield f"Also sensitive, but past the number asked for: {listing(cut)}."
+        if len(poor := outputs[result["r2"].to_numpy() < result.attrs["least_r2"]]):
+            yield f"The splines fit {listing(poor)} poorly, so the screening may have missed parameters."
+        if len(flat := outputs[result["r2"].isnull().to_numpy()]):
+            yield f"The same in every run, and so left out of the screening: {listing(flat)}."
+
+
+def screening_rows(result: xr.Dataset, most: int) -> list[dict[str, Any]]:
+    ranked, outputs = result.sortby("rank").isel(input=slice(most)), result["output"].to_numpy()
+    columns = (ranked[name].to_numpy().T for name in ("input", "selected", "score", "sensitive"))
+    return [
+        {"input": name, "selected": selected, "score": scores.max(), "outputs": listing(outputs[sensitive], 6)}
+        for name, selected, scores, sensitive in zip(*columns, strict=True)
+    ]
+
+
+def screening_bars(result: xr.Dataset) -> Figure:
+    """Figure 3 of the CLM4 study, with the parameters in order of rank."""
+    shown = result.sortby("rank").isel(input=slice(MOST_SCREENED), output=slice(MOST_SCREENED_OUTPUTS))
+    names, panels = [label_of(name) for name in shown["input"].to_numpy()], shown.sizes["output"]
+    below = 0.3 + LETTER * max(map(len, names))
+    width, height = min(WIDTH, max(5, 1 + 0.35 * len(names))), below + 1.5 * panels
+    figure = Figure(figsize=(width, height))
+    margins = {"left": 0.7 / width, "right": 1 - 0.1 / width, "top": 1 - 0.3 / height, "bottom": below / height}
+    grid = figure.add_gridspec(panels, 1, hspace=0.32, **margins)
+    for i in range(panels):
+        axes, output = figure.add_subplot(grid[i]), shown.isel(output=i)
+        axes.bar(range(len(names)), output["score"], color=np.where(output["sensitive"], BLUE, GREY).tolist())
+        axes.axhline(result.attrs["threshold"], color=RED, linewidth=0.7)
+        axes.set_yscale("function", functions=(lambda score: np.sqrt(np.maximum(score, 0)), np.square))
+        axes.set(ylim=(0, 1), xlim=(-0.7, len(names) - 0.3), ylabel="score")
+        axes.set_yticks([0, 0.1, 0.5, 1], ["0", "0.1", "0.5", "1"])
+        axes.set_xticks(range(len(names)), names, rotation=90)
+        axes.tick_params(axis="x", length=0, labelbottom=i == panels - 1)
+        fit = "constant" if output["r2"].isnull() else f"held-out R² {output['r2'].item():.2f}"
+        axes.set_title(f"{label_of(output['output'].item())}, {fit}", y=1)
+    return figure

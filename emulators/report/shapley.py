@@ -1,4 +1,4 @@
-"""Figures of a result of `shapley`. Draw them under `plots.STYLE`."""
+"""The section on Shapley values: each group's mean absolute value, and a beeswarm plot."""
 
 import math
 from collections.abc import Iterator
@@ -11,11 +11,23 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
+from emulators.errors import listing
+from emulators.report import Results
 from emulators.report.plots import BLUE, GREY, LETTER, MOST_DOTS, RED, label_of, panel_grid
 
 MOST_OUTPUTS = 12
 MOST_GROUPS = 12
 COLOURS = LinearSegmentedColormap.from_list("", [BLUE, "#b9a9bd", RED]).with_extremes(bad=GREY)
+
+
+def shapley_sentences(found: Results) -> list[str]:
+    (values,) = found["shapley"]
+    led: dict[str, list[str]] = {}
+    for row in leaders(values, values.sizes["output"]):
+        if row["groups"]:
+            led.setdefault(row["groups"][0][0], []).append(row["output"])
+    leading = listing((f"{group} (for {listing(outputs, 4)})" for group, outputs in led.items()), 5)
+    return [f"By Shapley value, what moves the predictions most is {leading}."] if led else []
 
 
 def importance(values: xr.DataArray) -> xr.DataArray:

@@ -37,9 +37,9 @@ from emulators.history_matching.match import history_match, within_limits
 from emulators.history_matching.nroy_sampling import MOST_RUNS, next_wave, sample_nroy
 from emulators.history_matching.optical_depth import MOST_INPUTS, projections
 from emulators.history_matching.rule import Region, RuleOptions
-from emulators.report.projection import band_table
-from emulators.report.results import STRICTEST_FIRST
+from emulators.report.calibration import band_table
 from emulators.report.shapley import importance
+from emulators.report.validation import STRICTEST_FIRST
 from emulators.sensitivity.fast import curve_points, fast
 from emulators.sensitivity.groups import partition
 from emulators.sensitivity.morris import morris, one_at_a_time
@@ -170,7 +170,7 @@ def analyse(
         results["conflicts"] = conflicts(emulator, targets.observations, **study.rule)
     nroy = _enough_points(study, emulator, targets.observations, match)
     results |= _learning(study, emulator, targets, nroy)
-    results |= sensitivity(study.sensitivity, emulator, *targets, nroy, study.seed, RuleOptions.among(study.rule))
+    results |= sensitivity(study.sensitivity, emulator, targets, nroy, study.seed, RuleOptions.among(study.rule))
     if study.analysis.next_wave and targets.observations:
         results |= _next_wave(study, emulator, targets.observations, results.get("failures"))
     if _wants_shapley(study.shapley):
@@ -353,17 +353,16 @@ def _warning_once_of_range() -> Iterator[None]:
 def sensitivity(
     keys: SensitivityKeys,
     emulator: Emulator,
-    observations: Observations | None,
-    limits: Observations | None,
+    targets: Constraints,
     match: xr.Dataset | None,
     seed: int,
-    rule: RuleOptions = RuleOptions(),  # noqa: B008 - a tuple
+    rule: RuleOptions,
 ) -> Results:
-    """Each sensitivity method that is asked for. `match` is the history match of the `observations`, by `rule`."""
+    """Each sensitivity method that is asked for. `match` is the history match of the observations, by `rule`."""
     methods = _methods(keys)
     found = {}
     where: dict[str, Any] = {"outputs": keys.outputs, "space": keys.space}
-    limits = limits or observations
+    observations, limits = targets.observations, targets.limits or targets.observations
     if "one_at_a_time" in methods:
         found["one_at_a_time"] = one_at_a_time(emulator, **where)
     if "fast" in methods:

@@ -20,8 +20,7 @@ from emulators.data.observations import Observations
 from emulators.data.reading import read
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count
-from emulators.report.posterior import fit_table, parameter_table, site_table
-from emulators.report.projection import band_table
+from emulators.report.calibration import band_table, fit_table, parameter_table, site_table
 from emulators.simulators.sites import Sites
 from emulators.training.derived_outputs import derive
 from emulators.training.fit import fit

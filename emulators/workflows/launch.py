@@ -15,7 +15,6 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass
 from functools import cache
 from importlib import import_module, resources
 from itertools import pairwise, takewhile
@@ -205,7 +204,7 @@ def _run_job(command: str, config: DictConfig) -> float | None:
     job = Job.of_hydra(command, folder)
     job.record(folder)  # As unfinished, in case it never ends.
     try:
-        job = _worker().submit(_run_apart, job, config, _JobSetting.here()).result()
+        job = _worker().submit(_run_apart, job, config, Singleton.get_state(), Path.cwd(), dict(os.environ)).result()
     except BrokenProcessPool:
         _stop_worker()
         job.fault = "Its process was killed or crashed. It may have run out of memory."
@@ -230,27 +229,12 @@ def _stop_worker() -> None:
         _worker.cache_clear()
 
 
-@dataclass
-class _JobSetting:
-    """What Hydra has set up for a job in this process."""
-
-    hydra: dict[str, Any]
-    folder: Path
-    environment: dict[str, str]
-
-    @classmethod
-    def here(cls) -> "_JobSetting":
-        return cls(Singleton.get_state(), Path.cwd(), dict(os.environ))
-
-    def adopt(self) -> None:
-        setup_globals()
-        Singleton.set_state(self.hydra)
-        os.chdir(self.folder)
-        os.environ.update(self.environment)
-
-
-def _run_apart(job: Job, config: DictConfig, setting: _JobSetting) -> Job:
-    setting.adopt()
+def _run_apart(job: Job, config: DictConfig, state: dict[str, Any], folder: Path, environment: dict[str, str]) -> Job:
+    """In the worker, which first takes on what Hydra has set up for the job."""
+    setup_globals()
+    Singleton.set_state(state)
+    os.chdir(folder)
+    os.environ.update(environment)
     try:
         with job.running():
             job.score, job.fault = _run(job.command, config), None

@@ -14,7 +14,7 @@ from emulators.data.names import select
 from emulators.design.run_folders import member_names
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count
-from emulators.report.projection import band_table
+from emulators.report.calibration import band_table
 from emulators.workflows import calibrate
 from emulators.workflows.calibrate import CalibrateKeys
 from emulators.workflows.config import Names, overridden

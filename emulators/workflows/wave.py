@@ -10,8 +10,8 @@ from emulators.core.files import publishing
 from emulators.data.observations import Observations
 from emulators.errors import EmulatorError, check_choice, counted, listing
 from emulators.history_matching.waves.study import Study
+from emulators.report.history_matching import status_sentences, wave_table
 from emulators.report.page import write_report
-from emulators.report.waves import sentences, table
 from emulators.workflows.config import (
     Matrix,
     ModelChoice,
@@ -150,10 +150,10 @@ def _recorded_runs(study: Study) -> bytes:
 
 
 def _show(status: xr.Dataset) -> None:
-    print(table(status).to_string(index=False))
+    print(wave_table(status).to_string(index=False))
     if status.sizes["waiting_run"]:
         print(f"Awaited: {listing(status['waiting'].to_numpy())}.")
-    print("\n".join(sentences([status])))
+    print("\n".join(status_sentences(status)))
 
 
 def _report(study: Study, keys: WaveKeys) -> None:

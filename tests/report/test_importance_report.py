@@ -14,7 +14,7 @@ import emulators as em
 from emulators.cli import main
 from emulators.data.selection import part_of
 from emulators.report import importance
-from emulators.report.importance import dispute_rows, sentences
+from emulators.report.importance import dispute_rows, importance_sentences
 from emulators.report.importance_plots import views
 
 CHROMIUM = shutil.which("chromium")
@@ -40,6 +40,10 @@ def breeze(names=("a", "b", "c"), places=("land", "sea")):
 def result():
     data = em.read(breeze(NASTY, (NASTY[0], "sea")), NASTY, ["wind", "total", "flat"])
     return em.importance(data, ["lasso", "gp"], permutation=True, samples=256)
+
+
+def sentences(results):
+    return list(importance_sentences({"importance": results}))
 
 
 def test_sentences(result):

@@ -1,10 +1,16 @@
+import re
+from importlib import import_module
+
 import numpy as np
 import pytest
 import torch
+from helpers.common import ROOT
 from helpers.page import Page
 
 import emulators as em
-from emulators.report.densities import Densities
+from emulators.report import importance_plots, plots
+from emulators.report.history_matching import Densities
+from emulators.report.page import SECTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
 
@@ -68,3 +74,14 @@ def test_a_parameter_named_as_a_column_of_the_runs_stays_in_the_pareto_table(nam
     result = em.optimise(lambda x: [x[0], 1 - x[0]], {name: (0, 1)}, budget=3, initial=3)
     em.write_report(tmp_path / "report.html", result)
     assert f"member{name}output_0output_1\n" in Page(tmp_path / "report.html").text
+
+
+@pytest.mark.parametrize("name", SECTIONS)
+def test_each_section_has_its_sentences_and_all_that_its_template_names(name):
+    """Some branches of a template are seldom drawn."""
+    section = import_module(f"emulators.report.{SECTIONS[name]}")
+    template = (ROOT / "emulators" / "report" / f"{name}.html.jinja").read_text("utf-8")
+    modules = {"section": section, "plots": plots, "draw": importance_plots}
+    used = re.findall(r"(?<![\w.])(section|plots|draw)\.(\w+)", template)
+    assert [key for module, key in used if not hasattr(modules[module], key)] == []
+    assert callable(getattr(section, f"{name}_sentences"))

@@ -11,6 +11,7 @@ import yaml
 from helpers.common import ROOT, fit_runs, make_runs
 
 import emulators as em
+from emulators.history_matching.rule import RuleOptions
 from emulators.models.gp.kernels import KERNELS
 from emulators.sensitivity.analysis import SensitivityProblem, Swaps
 from emulators.sensitivity.fast import fast
@@ -22,6 +23,7 @@ from emulators.workflows import analyses
 from emulators.workflows.study import SensitivityKeys
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+NO_TARGETS = analyses.Constraints(None, None)
 
 
 def keys(**given):
@@ -97,7 +99,7 @@ def test_keys_give_results_tables_and_a_page_that_keeps_names_as_text(observed, 
     asked = keys(methods="all", second_order=True, groups={"both": ["b", "c"]}, samples=64, fast_samples=512)
     analyses.check_sensitivity(asked, emulator.data, analyses.Constraints(observations, None))
     match = em.history_match(emulator, observations, 5000)
-    results = analyses.sensitivity(asked, emulator, observations, None, match, 0)
+    results = analyses.sensitivity(asked, emulator, analyses.Constraints(observations, None), match, 0, RuleOptions())
     assert set(results) == set(analyses.SENSITIVITY_RESULTS) and "total" in results["sensitivity_nroy"]
     assert set(analyses.sensitivity_tables(results)) == set(analyses.SENSITIVITY_TABLES)
     for stem, result in results.items():
@@ -119,17 +121,17 @@ def test_keys_give_results_tables_and_a_page_that_keeps_names_as_text(observed, 
 )
 def test_keys_are_refused_before_the_fit(emulator, given, message):
     with pytest.raises(em.EmulatorError, match=message):
-        analyses.check_sensitivity(keys(**given), emulator.data, analyses.Constraints(None, None))
+        analyses.check_sensitivity(keys(**given), emulator.data, NO_TARGETS)
 
 
 def test_a_method_that_lacks_observations_is_left_out_of_all_and_refused_by_name(emulator):
-    assert not analyses.sensitivity(keys(), emulator, None, None, None, 0)
-    found = analyses.sensitivity(keys(methods="all", fast_samples=512), emulator, None, None, None, 0)
+    assert not analyses.sensitivity(keys(), emulator, NO_TARGETS, None, 0, RuleOptions())
+    found = analyses.sensitivity(keys(methods="all", fast_samples=512), emulator, NO_TARGETS, None, 0, RuleOptions())
     assert found["sensitivity_ranks"]["analysis"].to_numpy().tolist() == ["one_at_a_time", "fast", "sobol", "morris"]
     with pytest.raises(em.EmulatorError, match="needs limits"):
-        analyses.check_sensitivity(keys(methods=["filtering"]), emulator.data, analyses.Constraints(None, None))
+        analyses.check_sensitivity(keys(methods=["filtering"]), emulator.data, NO_TARGETS)
     with pytest.warns(em.EmulatorWarning, match="do nothing without sobol"):
-        analyses.check_sensitivity(keys(second_order=True), emulator.data, analyses.Constraints(None, None))
+        analyses.check_sensitivity(keys(second_order=True), emulator.data, NO_TARGETS)
 
 
 def test_jules_ranks_match_the_papers(real_data):
