@@ -61,7 +61,7 @@ def aligned(
 def leap_days_left_out(array: xr.DataArray, grid: xr.DataArray) -> int:
     """How many of the array's values `aligned` leaves out because they fall on a 29 February that the grid skips."""
     array, grid = decoded(array), decoded(grid)
-    times = [[one[dim] for dim in one.dims if is_time(one[dim])] for one in (array, grid)]
+    times = [[side[dim] for dim in side.dims if is_time(side[dim])] for side in (array, grid)]
     if not all(times):
         return 0
     given, wanted = times[0][0], times[1][0]
@@ -146,12 +146,12 @@ def _step_names(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str
 
     If both are daily, monthly or yearly, that is the day, month or year. Otherwise it is the very instant.
     """
-    places = [one.attrs.get(STAMPED_AT) for one in (given, wanted)]
-    axes = [one.dt.round("s") for one in (given, wanted)]
-    instants = [as_stamps(one, _INSTANT) for one in axes]
+    places = [axis.attrs.get(STAMPED_AT) for axis in (given, wanted)]
+    axes = [axis.dt.round("s") for axis in (given, wanted)]
+    instants = [as_stamps(axis, _INSTANT) for axis in axes]
     if np.array_equal(instants[0], instants[1]) and set(places) != {"start", "end"}:
         return instants[0], instants[1]
-    steps = [_steps(one) for one in axes]
+    steps = [_steps(axis) for axis in axes]
     if steps[0].form != steps[1].form or steps[0].form == _INSTANT:
         return instants[0], instants[1]
     for own, facing, (name, facing_name) in ((0, 1, (what, other)), (1, 0, (other, what))):
@@ -169,8 +169,8 @@ def _step_names(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str
                 f"each step, and those of {facing_name} do not. Give it time bounds, or give both the same dates."
             )
     given, wanted = (
-        _shifted(one) if place == "end" and step.on_edge else one
-        for one, place, step in zip(axes, places, steps, strict=True)
+        _shifted(axis) if place == "end" and step.on_edge else axis
+        for axis, place, step in zip(axes, places, steps, strict=True)
     )
     return as_stamps(given, steps[0].form), as_stamps(wanted, steps[0].form)
 
@@ -237,8 +237,8 @@ def _with_dims(array: xr.DataArray, grid: xr.DataArray, what: str, other: str, k
 
 def _keys(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str) -> tuple[np.ndarray, np.ndarray]:
     """Both coordinates as numbers or as text. Dates go by the step that they stand for, in any calendar."""
-    kinds = ["dates" if is_time(one) else "text" if one.dtype.kind in "OSUT" else "numbers" for one in (given, wanted)]
-    units = [str(one.attrs.get("units", "")) for one in (given, wanted)]
+    kinds = ["dates" if is_time(coord) else "text" if coord.dtype.kind in "OSUT" else "numbers" for coord in (given, wanted)]
+    units = [str(coord.attrs.get("units", "")) for coord in (given, wanted)]
     angle = is_latitude(wanted) or is_longitude(wanted)
     if kinds[0] == kinds[1] == "numbers" and all(units) and not angle and len({u.replace(" ", "") for u in units}) > 1:
         kinds = units

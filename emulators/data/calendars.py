@@ -85,7 +85,7 @@ def check_months(months: np.ndarray, what: str) -> None:
     """For the user's own column of months."""
     if len(distinct := np.unique(months)) < 12:
         raise DataError(
-            f"{what} holds only {listing(f'{one:g}' for one in distinct)}, so the steps do not cover the year. Give "
+            f"{what} holds only {listing(f'{month:g}' for month in distinct)}, so the steps do not cover the year. Give "
             "all twelve months, or drop it if the values stand for whole years."
         )
 

@@ -211,13 +211,13 @@ def check_with_fields(
     parts = {name: y[:, part] for name, part in Layout(outputs, fields).slices.items()}
     screened = {name: screen(fields[name], np.where(is_fill(parts[name]), np.nan, parts[name])) for name in fields}
     summary = np.column_stack([screened[name].departure if name in fields else parts[name] for name in outputs])
-    cells = {name: one.values for name, one in screened.items()}
+    cells = {name: found.values for name, found in screened.items()}
     checked = check_runs(members, inputs, outputs, x, summary, keep_extremes, collapsed, cells)
     keep, summary, findings = checked.keep, checked.y, checked.findings
-    for name, one in screened.items():
-        details = [f"{name} lacks {gaps:,} of {len(one.field):,} cells" for gaps in one.gaps.tolist()]
-        gapped = (one.gaps > 0) & (one.gaps < len(one.field))
-        lost = np.isnan(one.departure)
+    for name, found in screened.items():
+        details = [f"{name} lacks {gaps:,} of {len(found.field):,} cells" for gaps in found.gaps.tolist()]
+        gapped = (found.gaps > 0) & (found.gaps < len(found.field))
+        lost = np.isnan(found.departure)
         findings += _listed(members, np.flatnonzero(keep & gapped & ~lost), GAPS, details.__getitem__, False)
         emptied = {members[row]: details[row] for row in np.flatnonzero(gapped & lost).tolist()}
         findings = [
@@ -227,7 +227,7 @@ def check_with_fields(
             for f in findings
         ]
     y = np.column_stack([cells.get(name, column) for name, column in zip(outputs, summary.T, strict=True)])
-    return checked._replace(y=y, findings=findings, fields={name: one.field for name, one in screened.items()})
+    return checked._replace(y=y, findings=findings, fields={name: found.field for name, found in screened.items()})
 
 
 def check_runs(
@@ -288,7 +288,7 @@ def check_runs(
     record("missing some outputs", np.isnan(y) & ~absent[keep].all(axis=0), outputs, y, drop=False)
     status[keep] = SOUND
     extremes = blown[status == BLOWN_UP].any(axis=0)
-    return Checked(status, clean, findings, [name for name, one in zip(outputs, extremes, strict=True) if one], {})
+    return Checked(status, clean, findings, [name for name, blew in zip(outputs, extremes, strict=True) if blew], {})
 
 
 def _repeats(members: Sequence[str], x: Floats, y: Floats, keep: Mask) -> list[Finding]:

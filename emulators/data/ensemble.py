@@ -116,7 +116,7 @@ class Ensemble:
         if self.whole_hash:
             return self.whole_hash
         digest = hashlib.sha256(json.dumps([self.inputs, self.outputs]).encode())
-        for values in (self.x, self.y, *(one.grid.to_numpy() for one in self.fields.values())):
+        for values in (self.x, self.y, *(output.grid.to_numpy() for output in self.fields.values())):
             digest.update(np.where(np.isnan(values), np.nan, values).astype("<f8").tobytes())
         return digest.hexdigest()
 
@@ -156,13 +156,13 @@ class Ensemble:
         """With every further run of `seen`, sound or not, among its `others`. Both have the same inputs and outputs."""
         parts = [(self, self.others), (seen, seen.others)]
         parts.append((seen, OtherRuns(seen.members, seen.x, seen.y, np.full(len(seen), SOUND, dtype=object), [])))
-        runs = [one._replace(y=replace(whose, x=one.x, y=one.y).on(self.layout)) for whose, one in parts if one]
-        members, x, y, status = (np.concatenate([one[i] for one in runs]) for i in range(4))
+        runs = [group._replace(y=replace(whose, x=group.x, y=group.y).on(self.layout)) for whose, group in parts if group]
+        members, x, y, status = (np.concatenate([group[i] for group in runs]) for i in range(4))
         first = first_with_same_inputs(np.vstack([self.x, x]))
         new = (first == np.arange(len(first)))[len(self) :]
         if (status[new] == SOUND).all():
             return self
-        extreme = sorted({name for one in runs for name in one.extreme})
+        extreme = sorted({name for group in runs for name in group.extreme})
         return replace(self, others=OtherRuns(members[new].tolist(), x[new], y[new], status[new], extreme))
 
     def checks(self) -> xr.Dataset:
@@ -188,7 +188,7 @@ class Ensemble:
 
     def notes(self) -> list[str]:
         """What the checks found, in sentences."""
-        sparse = ((name, one.sparse) for name, one in self.fields.items() if one.sparse)
+        sparse = ((name, output.sparse) for name, output in self.fields.items() if output.sparse)
         masked = [f"Masked {counted(cells, 'cell')} of {name} that most runs lack." for name, cells in sparse]
         return [*describe(self.findings), *masked]
 
@@ -207,7 +207,7 @@ def describe(findings: list[Finding]) -> list[str]:
     sentences = []
     for (left_out, reason), group in groups.items():
         total = sum(finding.rows for finding in group)
-        members = listing((f"{one.member} ({one.detail})" if one.detail else one.member for one in group), total=total)
+        members = listing((f"{run.member} ({run.detail})" if run.detail else run.member for run in group), total=total)
         sentences.append(f"{'Left out' if left_out else 'Kept'} {counted(total, 'run')}, {reason}: {members}.")
     return sentences
 

@@ -71,9 +71,9 @@ def read_variables(
 
     Those that are `meant` are observations, even if they are named like uncertainties.
     """
-    named, structural = ({one for one in errors.values() if isinstance(one, str)} for errors in (sds, discrepancies))
+    named, structural = ({error for error in errors.values() if isinstance(error, str)} for errors in (sds, discrepancies))
     variables = {
-        str(name): one.attrs for name, one in dataset.items() if name not in structural and not is_one_place(one)
+        str(name): array.attrs for name, array in dataset.items() if name not in structural and not is_one_place(array)
     }
     belonging = owners(variables)
 
@@ -181,11 +181,11 @@ class Observations:
         sources = list(source) if isinstance(source, list | tuple) else [source]
         if not sources:
             raise DataError("The list of observations is empty.")
-        opened = [as_variables(one) for one in sources]
+        opened = [as_variables(item) for item in sources]
         names = [name for dataset, _ in filter(None, opened) for name in observed_names(dataset)]
         if not names and (sd is not None or discrepancy is not None):
             raise DataError("sd and discrepancy are for observed fields. A table gives them in its own columns.")
-        parts = [cls._from_table(one) for one, found in zip(sources, opened, strict=True) if not found]
+        parts = [cls._from_table(item) for item, found in zip(sources, opened, strict=True) if not found]
         errors = each_error(sd, names), each_error(discrepancy, names)
         by_name = list(sd) if isinstance(sd, Mapping) else []
         read = [read_variables(*found, *errors, by_name) for found in filter(None, opened)]
@@ -198,7 +198,7 @@ class Observations:
             units=[units for part in parts for units in part.units],
             has_limits=all(part.has_limits for part in parts),
             skipped=[name for part in parts for name in part.skipped],
-            fields={name: one for part in parts for name, one in part.fields.items()},
+            fields={name: observed for part in parts for name, observed in part.fields.items()},
             variables=[list(own) for own in read],
         )
 
@@ -207,7 +207,7 @@ class Observations:
         kept = [i for i, name in enumerate(self.names) if name in names]
         parts: dict[str, Any] = {key: getattr(self, key)[kept] for key in _NUMBERS}
         parts |= {key: [getattr(self, key)[i] for i in kept] for key in ("names", "units")}
-        return replace(self, fields={name: one for name, one in self.fields.items() if name in names}, **parts)
+        return replace(self, fields={name: observed for name, observed in self.fields.items() if name in names}, **parts)
 
     def predicted(self, outputs: Collection[str], fields: Mapping[str, Field]) -> "Observations":
         """Those that a model with these outputs and fields can be compared with. A warning names what is left out.
@@ -239,7 +239,7 @@ class Observations:
     def _from_variable(cls, name: str, observed: ObservedField) -> "Observations":
         if not observed.value.count():
             raise DataError(f"The observation of {name!r} has no value.")
-        value, sd, discrepancy = (np.array([float(one.mean())]) for one in observed)
+        value, sd, discrepancy = (np.array([float(array.mean())]) for array in observed)
         reach = SDS_IN_LIMITS / 2 * sd * (np.nan if observed.value.ndim else 1)
         units = [str(observed.value.attrs.get("units", ""))]
         fields = {name: observed} if observed.value.ndim else {}

@@ -63,7 +63,7 @@ def read_times(table: Table, needed: Mask) -> Times:
     columns = {name: found for name in TIMES if name in table.names and (found := _column(table, name, needed)).size}
     numbers = {name: values for name, values in columns.items() if values.dtype.kind == "f"}
     seconds = sum(numbers.get(name, 0) * length for name, length in (("hour", 3600), ("minute", 60)))
-    seconds = next((one / np.timedelta64(1, "s") for one in columns.values() if one.dtype.kind == "m"), seconds)
+    seconds = next((column / np.timedelta64(1, "s") for column in columns.values() if column.dtype.kind == "m"), seconds)
     dated = [values for values in columns.values() if values.dtype.kind in "MO"]
     dates = max(dated, key=lambda values: len(pd.unique(values))) if dated else _from_parts(numbers, needed)
     if dates is None:
@@ -117,7 +117,7 @@ def _from_numbers(table: Table, name: str) -> np.ndarray:
     if name == "hour" and (values >= 100).any() and not ((values > 2400) | (values % 100 >= 60)).any():
         return values // 100 + values % 100 / 60  # A logger writes 12:30 as 1230.
     if table.dataset is not None and np.isfinite(values).all():
-        attrs = next((one.attrs for key, one in table.dataset.variables.items() if str(key).casefold() == name), {})
+        attrs = next((array.attrs for key, array in table.dataset.variables.items() if str(key).casefold() == name), {})
         if is_time(dates := decoded_times(values, attrs)):
             return _as_dates(pd.Series(dates.to_numpy())) if dates.dtype.kind == "M" else dates.to_numpy()
     known = np.isfinite(values)
@@ -141,17 +141,17 @@ def _readings(text: pd.Series, needed: Mask) -> list[np.ndarray]:
     with catch_warnings(action="ignore", category=UserWarning):
         forms = {guess_datetime_format(text[needed].iloc[0], dayfirst=first) for first in (False, True)}
     readings = [_as_dates(text, form) for form in forms if form and "%Y" in form and not form.startswith("%Y-%d")]
-    return list({one.tobytes(): one for one in readings if not np.isnat(one[needed]).any()}.values())
+    return list({reading.tobytes(): reading for reading in readings if not np.isnat(reading[needed]).any()}.values())
 
 
 def _from_parts(numbers: dict[str, Floats], needed: Mask) -> np.ndarray | None:
     """The dates of a year with a month, a day of the month or a day of the year, if they are real dates."""
     if "year" not in numbers or not numbers.keys() & {"month", "day", "doy"}:
         return None
-    year, one = numbers["year"], np.ones(len(needed))
+    year, ones = numbers["year"], np.ones(len(needed))
     in_month = "month" in numbers and ("day" in numbers or "doy" not in numbers)
-    month = numbers["month"] if in_month else one
-    day = numbers.get("day", one) if in_month else numbers.get("doy", numbers.get("day", one))
+    month = numbers["month"] if in_month else ones
+    day = numbers.get("day", ones) if in_month else numbers.get("doy", numbers.get("day", ones))
     sound = (abs(year) < 1e5) & (year % 1 == 0) & np.isin(month, range(1, 13)) & (day >= 1) & (day < 367)
     starts = np.where(sound, 12 * (year - 1970) + month - 1, np.nan).astype("M8[M]")
     dates = starts + np.where(sound, (day - 1) * _DAY, np.nan).round().astype("m8[s]")

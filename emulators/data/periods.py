@@ -58,7 +58,7 @@ def with_period_means(
 
     def is_wanted(name: Hashable) -> bool:
         names = [tidy(name), *(_name(name, label) for label in spans)]
-        return any(":" in item or one == item or fnmatchcase(one, item) for item in wanted for one in names)
+        return any(":" in item or own == item or fnmatchcase(own, item) for item in wanted for own in names)
 
     for table in tables:
         found = _time_series(table.dataset, None) if table.dataset else {}
@@ -72,7 +72,7 @@ def with_period_means(
         changed.append(table)
     if not renamed:
         raise DataError(
-            f"Periods need a NetCDF variable over the runs and time, and {listing(one.label for one in tables)} "
+            f"Periods need a NetCDF variable over the runs and time, and {listing(table.label for table in tables)} "
             "has none. The time dimension needs a coordinate of dates or years."
         )
     return changed, renamed

@@ -74,8 +74,8 @@ def _merged(earlier: pd.DataFrame, frame: pd.DataFrame, label: str, new_fields: 
             f"{label} and the files before it have no member in common: it has {listing(frame.index, 2)}, "
             f"and they have {listing(earlier.index, 2)}."
         )
-    one, other = earlier.loc[runs, shared], frame.loc[runs, shared]
-    if len(differ := shared[(one.ne(other) & one.notna() & other.notna()).any()]):
+    known, other = earlier.loc[runs, shared], frame.loc[runs, shared]
+    if len(differ := shared[(known.ne(other) & known.notna() & other.notna()).any()]):
         raise DataError(f"{label} and an earlier file give different values of {listing(differ)} for the same member.")
     order = {
         "index": earlier.index.union(frame.index, sort=False),
@@ -100,7 +100,7 @@ def gather_outputs(
         weight = each.get(name)
         # One setting for all the fields passes over a time series among maps.
         lacks_area = isinstance(weight, str) and weight == "area" and _latitude(grid) is None
-        if lacks_area and not isinstance(weights, Mapping) and any(_has_latitude(tables, one) for one in wanted):
+        if lacks_area and not isinstance(weights, Mapping) and any(_has_latitude(tables, output) for output in wanted):
             weight = None
         fields[name] = Field(grid.copy(data=cell_weights(name, grid, weight, tables, values[name])))
     _refuse_clashes(fields, names)
@@ -271,8 +271,8 @@ def read_unchecked(
     sources = source if isinstance(source, list | tuple) else [source]
     words = words_in(f"{where} {collapsed}")
     along = [key, *inputs, *outputs]
-    tables = [read_table(one, as_text=[key, *words], along=along) for one in sources]
-    tables = [without_summary(one, but=key or one.member_key()) for one in tables]
+    tables = [read_table(item, as_text=[key, *words], along=along) for item in sources]
+    tables = [without_summary(table, but=key or table.member_key()) for table in tables]
     if periods is not None:
         wanted = [*(["*"] if outputs[0].startswith("!") else outputs), *inputs, *words]
         tables, renamed = with_period_means(tables, periods, wanted, along)

@@ -125,7 +125,7 @@ def count_runs(source: Source, stages: Mapping[str, str], limits: Observations |
         stages: A condition for each stage, by name. One that starts with `and` narrows the stage before it.
         limits: If given, each stage's runs whose outputs are within all these limits are counted too.
     """
-    if not isinstance(stages, Mapping) or not stages or not all(isinstance(one, str) for one in stages.values()):
+    if not isinstance(stages, Mapping) or not stages or not all(isinstance(stage, str) for stage in stages.values()):
         raise DataError("Give the stages as conditions by name, such as {first: wave == 0, alive: and npp > 1}.")
     table = read_table(source, [word for condition in stages.values() for word in words_in(condition)])
     chosen, before = [], np.ones(len(table.frame), dtype=bool)

@@ -55,20 +55,20 @@ def with_sums(runs: Ensemble, sums: Mapping[str, WeightedSum], layout: Layout) -
     `layout` has the grids that the weights are on.
     """
     have = set(runs.outputs)
-    sums = {name: one for name, one in sums.items() if name not in have and one.weights.keys() <= have}
+    sums = {name: total for name, total in sums.items() if name not in have and total.weights.keys() <= have}
     if not sums:
         return runs
-    layout = layout.select([name for name in layout.slices if any(name in one.weights for one in sums.values())])
+    layout = layout.select([name for name in layout.slices if any(name in total.weights for total in sums.values())])
 
     def extended(y: Floats) -> Floats:
         parts = replace(runs, x=np.empty((len(y), len(runs.inputs))), y=y).on(layout)
         with np.errstate(invalid="ignore", over="ignore"):
-            return np.column_stack([y, *(parts[:, at] @ w for at, w in (one.on(layout) for one in sums.values()))])
+            return np.column_stack([y, *(parts[:, at] @ w for at, w in (total.on(layout) for total in sums.values()))])
 
     if others := runs.others:
-        extreme = [name for name, one in sums.items() if one.weights.keys() & set(others.extreme)]
+        extreme = [name for name, total in sums.items() if total.weights.keys() & set(others.extreme)]
         others = others._replace(y=extended(others.y), extreme=[*others.extreme, *extreme])
-    units = runs.units | {name: one.units for name, one in sums.items() if one.units}
+    units = runs.units | {name: total.units for name, total in sums.items() if total.units}
     return replace(runs, outputs=[*runs.outputs, *sums], y=extended(runs.y), units=units, others=others)
 
 
@@ -88,7 +88,7 @@ def read_sums(
     """The sums that these definitions add to those `known`. Each may use any before it, or repeat a known one."""
     if not isinstance(definitions, Mapping | None):
         raise DataError(f"Give derived outputs by name, as in {{change: {{late: 1, early: -1}}}}, not {definitions!r}.")
-    taken = {*layout.slices, *(key for one in layout.fields.values() for key in (*one.dims, *one.grid.coords))}
+    taken = {*layout.slices, *(key for field in layout.fields.values() for key in (*field.dims, *field.grid.coords))}
     sums = dict(known)
     for given, definition in (definitions or {}).items():
         try:
@@ -98,7 +98,7 @@ def read_sums(
         except EmulatorError as error:
             raise DataError(f"Derived output {given!r}: {error}") from error
         sums[name] = found
-    return {name: one for name, one in sums.items() if name not in known}
+    return {name: total for name, total in sums.items() if name not in known}
 
 
 def _read_sum(
@@ -106,7 +106,7 @@ def _read_sum(
 ) -> WeightedSum:
     if not isinstance(definition, Mapping):
         raise DataError("Give it by output, as in {late: 1, early: -1} or {gpp: {mean: all}}.")
-    units = {name: units.get(name, "") for name in layout.slices} | {name: one.units for name, one in earlier.items()}
+    units = {name: units.get(name, "") for name in layout.slices} | {name: total.units for name, total in earlier.items()}
     parts = {tidy(name): terms for name, terms in definition.items()}
     stated = parts.pop("units") if isinstance(parts.get("units"), str) else None
     weights: dict[str, Floats] = {}
@@ -124,7 +124,7 @@ def _read_sum(
                 weights[part] = weights.get(part, 0) + own * inner
     if not (weights := {name: own for name, own in weights.items() if own.any()}):
         raise DataError("It has no weight other than 0.")
-    distinct = {one.replace(" ", ""): one for one in found if one}
+    distinct = {unit.replace(" ", ""): unit for unit in found if unit}
     if stated is None and len(distinct) > 1:
         raise DataError(
             f"It adds {listing(map(repr, distinct.values()))}. If the weights convert them, give its units."
@@ -205,7 +205,7 @@ def _selections(grid: xr.DataArray, selection: object) -> Iterator[tuple[int, Fl
     for key, wanted in selection.items() if isinstance(selection, Mapping) else ():
         check_choice("coordinate", key, map(str, dict.fromkeys([*grid.dims, *grid.coords])))
         dims, each = grid[key].dims, _shares(grid, key, wanted)
-        options.append([xr.Variable(dims, one).set_dims(grid.sizes).to_numpy() for one in each])
+        options.append([xr.Variable(dims, shares).set_dims(grid.sizes).to_numpy() for shares in each])
     if sum(len(each) > 1 for each in options) > 1:
         raise DataError("Only one coordinate may have an anomaly.")
     for i, sign in enumerate((1, -1)[: max(map(len, options), default=1)]):

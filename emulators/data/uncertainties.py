@@ -224,7 +224,7 @@ def _doubt(name: str, stream: str, variables: Variables) -> str:
     if _other_units(variables[stream], attrs):
         return f"is in {attrs['units']!r}, and {stream!r} in {variables[stream]['units']!r}"
     extra = [word for word in words(name) if word not in words(stream)]
-    if odd := [word for word in extra if any(one.fullmatch(word) for one in (_OTHER_MEASURES, _SCALES, _INTERVALS))]:
+    if odd := [word for word in extra if any(pattern.fullmatch(word) for pattern in (_OTHER_MEASURES, _SCALES, _INTERVALS))]:
         return f"is not one standard deviation, by the {listing(map(repr, odd))} in its name"
     described = _NOT_ONE_SD.search(f"{attrs.get('long_name', '')} {attrs.get('comment', '')}")
     if (described and not _is_standard_error(attrs)) or attrs.get("standard_error_multiplier", 1) != 1:

@@ -123,9 +123,9 @@ def _chosen(name: str, variables: Mapping[str, list[_Value]], multiplies: bool) 
         raise DataError(f"{variable} is in {' and '.join(places)}. {mend}")
     chosen = _subscripted(name, subscript, values) if subscript else {value: value.elements for value in values}
     literals = [value.literal for value in chosen]
-    if odd := [one for one in literals if not (re.fullmatch(NUMBER, one) or _LOGICAL.fullmatch(one))]:
+    if odd := [literal for literal in literals if not (re.fullmatch(NUMBER, literal) or _LOGICAL.fullmatch(literal))]:
         raise DataError(f"{variable} in {values[0].file} is {odd[0]}, which is not a number, true or false.")
-    numbers = {as_number(one) for one in literals if not _LOGICAL.fullmatch(one)}
+    numbers = {as_number(literal) for literal in literals if not _LOGICAL.fullmatch(literal)}
     if multiplies and numbers == {0}:
         raise DataError(f"{name} is 0 in {values[0].file}, so a multiplier would not change it. Give it bounds.")
     if not multiplies and len(numbers) > 1:

@@ -79,7 +79,7 @@ def _slot(found: re.Match[str], name: str, standard: str | None, style: str | No
             if name == "member":
                 return format(run[name], style or "")
             if standard:
-                return re.sub(NUMBER, lambda one: shown(run[name] * as_number(one[0]), one[0]), standard)
+                return re.sub(NUMBER, lambda number: shown(run[name] * as_number(number[0]), number[0]), standard)
             return shown(run[name])
         except ValueError as error:
             raise DataError(f"{place}: {style!r} is not a format. Try .6f, .4e, d, logical or bool.") from error

@@ -48,9 +48,9 @@ def as_output(returned: object) -> xr.Dataset:
     except (TypeError, ValueError) as error:
         raise RunFailed(f"What it returned is not numbers: {error}.") from error
     values = {name: output.variables[name].values for name in output.data_vars}
-    if infinite := [name for name, one in values.items() if np.isinf(one).any()]:
+    if infinite := [name for name, array in values.items() if np.isinf(array).any()]:
         raise RunFailed(f"Its {infinite[0]} is infinite.")
-    if all(np.isnan(one).all() for one in values.values()):
+    if all(np.isnan(array).all() for array in values.values()):
         raise RunFailed("It gave only missing values.")
     return output
 
@@ -266,7 +266,7 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
             names = observed_names(dataset)
             if variables is not None:
                 wanted = as_list(variables)
-                own = [one for one in wanted if not among_others or one in names or fnmatch.filter(names, one)]
+                own = [name for name in wanted if not among_others or name in names or fnmatch.filter(names, name)]
                 names = select(own, names, f"variable in {path} called") if own else names
             if not names and not among_others:
                 raise DataError(f"{path} has no variable of numbers.")

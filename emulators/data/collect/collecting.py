@@ -41,7 +41,7 @@ def pair_files(files: Files, members: Sequence[str]) -> dict[str, list[Path]]:
             if tidy(name) not in named:
                 raise DataError(unknown("member", name, members))
         return {
-            tidy(name): [path for one in _patterns(given) for path in _matching(one) or [one]]
+            tidy(name): [path for pattern in _patterns(given) for path in _matching(pattern) or [pattern]]
             for name, given in files.items()
             if given
         }
@@ -78,8 +78,8 @@ def _patterns(files: PathLike | Sequence[PathLike]) -> list[Path]:
 def _labels(files: PathLike | Sequence[PathLike], members: Sequence[str]) -> dict[Path, str]:
     """Each file, and the part of its path that stands for its member."""
     patterns = _patterns(files)
-    marked = {path: label for one in patterns if MEMBER in str(one) for path, label in _marked(one, members).items()}
-    plain = sorted({path for one in patterns if MEMBER not in str(one) for path in _matching(one)})
+    marked = {path: label for pattern in patterns if MEMBER in str(pattern) for path, label in _marked(pattern, members).items()}
+    plain = sorted({path for pattern in patterns if MEMBER not in str(pattern) for path in _matching(pattern)})
     if not (marked or plain):
         raise DataError(f"There is no file that matches {listing(patterns, 3)}.")
     return marked | dict(zip(plain, _differences(plain, members), strict=True))
@@ -117,15 +117,15 @@ def _differences(paths: Sequence[Path], members: Sequence[str]) -> list[str]:
     texts = [tidy(path.as_posix()) for path in paths]
     pieces = [_PIECES.findall(text) for text in texts]
     head = len(os.path.commonprefix(pieces))  # noqa: RUF071
-    tail = len(os.path.commonprefix([one[head:][::-1] for one in pieces]))  # noqa: RUF071
+    tail = len(os.path.commonprefix([words[head:][::-1] for words in pieces]))  # noqa: RUF071
     labels, named = [], set(members)
-    for one in pieces:
-        end = len(one) - tail
-        spans = ((i, j) for i in range(end) for j in range(max(i, head) + 1, len(one) + 1))
+    for words in pieces:
+        end = len(words) - tail
+        spans = ((i, j) for i in range(end) for j in range(max(i, head) + 1, len(words) + 1))
         # A bare number counts only if it is all that differs, as a date may hold any.
-        names = [text for i, j in spans if (text := "".join(one[i:j])) in named and not text.isdecimal()]
+        names = [text for i, j in spans if (text := "".join(words[i:j])) in named and not text.isdecimal()]
         longest = max(names, key=len, default="")
-        labels.append(longest if longest and all(name in longest for name in names) else "".join(one[head:end]))
+        labels.append(longest if longest and all(name in longest for name in names) else "".join(words[head:end]))
     return labels
 
 
@@ -224,8 +224,8 @@ def _warning_once() -> Iterator[None]:
         with warnings.catch_warnings(record=True) as caught:
             yield
     finally:
-        for one in {str(one.message): one for one in caught}.values():
-            warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
+        for warning in {str(warning.message): warning for warning in caught}.values():
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def gather(
@@ -249,7 +249,7 @@ def gather(
     if (size := len(members) * sum(grid.size for grid in plan.grids.values())) > MOST_VALUES:
         raise DataError(f"That is {size:,} values, and the limit is {MOST_VALUES:,}. Choose places, levels or times.")
     values = {name: np.full((len(members), *grid.shape), np.nan) for name, grid in plan.grids.items()}
-    counts = {name: np.zeros(one.shape, dtype=np.int32) for name, one in values.items()}
+    counts = {name: np.zeros(array.shape, dtype=np.int32) for name, array in values.items()}
     with progress("Collecting", len(members)) as update, _warning_once():
         for row, member in ((row, member) for row, member in enumerate(members) if member not in failed):
             try:
@@ -262,8 +262,8 @@ def gather(
     notes = _compare_cells(plan, members, counts, failed)
     if times is None and plan.stamps:
         used = set(plan.stamps)
-        longer = (one for one, header in headers.items() if one not in failed and not used.issuperset(header.stamps))
-        notes += [Finding(one, "with times that the others lack, which are not used", "", False) for one in longer]
+        longer = (member for member, header in headers.items() if member not in failed and not used.issuperset(header.stamps))
+        notes += [Finding(member, "with times that the others lack, which are not used", "", False) for member in longer]
     for name, grid in plan.grids.items():
         values[name][[member in failed for member in members]] = np.nan
         dataset[name] = xr.DataArray(values[name], grid.coords, ("member", *grid.dims), attrs=grid.attrs)
@@ -343,7 +343,7 @@ def _reference(headers: Mapping[str, Header], failed: dict[str, Any]) -> str:
             failed.setdefault(member, ("failed, on another grid than most runs", ""))
     shared = Counter(header.stamps for member, header in headers.items() if member not in failed)
     # Runs that stop at once all have the first time, and that is no agreement.
-    stamps = max(shared, key=lambda one: (shared[one] > 1 and len(one) > 1, len(set(one)), shared[one]))
+    stamps = max(shared, key=lambda times: (shared[times] > 1 and len(times) > 1, len(set(times)), shared[times]))
     return next(member for member, header in headers.items() if header[:3] == (shapes, grid, stamps))
 
 

@@ -77,13 +77,13 @@ class Extraction:
             if file.time_dim in own:
                 coords["time"] = time[steps]
             coords |= {} if windows else {dim: file.axis(dim) for dim in flat}
-            blank = np.broadcast_to(np.nan, [one.size for one in coords.values()])
+            blank = np.broadcast_to(np.nan, [coord.size for coord in coords.values()])
             attrs = {key: str(value) for key, value in file.attrs(name).items() if key in ("units", "long_name")}
             grids[name] = xr.DataArray(blank, coords, list(coords), attrs=attrs)
             if not windows and flat and len(flat) == len(file.plane):
                 degrees = zip(("lat", "lon"), file.lat_lon, strict=False)
                 grids[name] = grids[name].assign_coords(
-                    {key: one for key, one in degrees if not (one.ndim == 1 and len(flat) == 2) and key not in own}
+                    {key: coord for key, coord in degrees if not (coord.ndim == 1 and len(flat) == 2) and key not in own}
                 )
         return cls(windows, chosen, [stamps[i] for i in steps], grids)
 
@@ -115,7 +115,7 @@ class Extraction:
         found = {}
         for name, grid in self.grids.items():
             if "place" in grid.dims and self.windows:
-                means, counts = zip(*(self._part(file, name, steps, one) for one in self.windows.values()), strict=True)
+                means, counts = zip(*(self._part(file, name, steps, place) for place in self.windows.values()), strict=True)
                 found[name] = np.stack(means), np.stack(counts)
             else:
                 found[name] = self._part(file, name, steps, None)
@@ -135,7 +135,7 @@ class Extraction:
                 values = values.take(self.levels[dim] - box[dim].start, axis)
             present = ~np.isnan(values)
             if place:
-                values, present = (one[..., place.weights > 0] for one in (values, present))
+                values, present = (array[..., place.weights > 0] for array in (values, present))
                 weights = place.weights[place.weights > 0]
                 with np.errstate(invalid="ignore"):
                     values = (np.where(present, values, 0) * weights).sum(-1) / (present * weights).sum(-1)
@@ -221,7 +221,7 @@ def _spans(place: Mapping[str, Any], sizes: list[int]) -> list[tuple[int, int]]:
 
 
 def _widened(spans: list[tuple[int, int]], size: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:
-    widths = [check_count("size", one, 1) for one in ends_of("size", size)][::-1]
+    widths = [check_count("size", width, 1) for width in ends_of("size", size)][::-1]
     if not all(width % 2 for width in widths):
         raise DataError(f"size must be odd, so that the point is in the middle; not {size!r}.")
     if len(shape) == 1 and widths != [1, 1]:
@@ -235,7 +235,7 @@ def _widened(spans: list[tuple[int, int]], size: Any, shape: tuple[int, ...]) ->
 def _lat_lon(file: RunFile, sizes: dict[str, int]) -> tuple[Floats, Floats]:
     if not file.lat_lon:
         raise DataError("the files have no latitude and longitude, so give x and y.")
-    lat, lon = (one.set_dims(sizes).transpose(*sizes).to_numpy() for one in file.lat_lon)
+    lat, lon = (coord.set_dims(sizes).transpose(*sizes).to_numpy() for coord in file.lat_lon)
     if lat.size > 1 and np.ptp(lat) == np.ptp(lon) == 0:
         raise DataError("all cells have the same latitude and longitude, as in an idealised run, so give x and y.")
     return lat, lon

@@ -66,13 +66,13 @@ def _classic_size(dataset: netCDF4.Dataset) -> int:
         return size + -size % 4
 
     def attributes(owner: Any) -> int:
-        sizes = {name: len(one) if isinstance(one, str | bytes) else one.nbytes for name, one in vars(owner).items()}
+        sizes = {name: len(value) if isinstance(value, str | bytes) else value.nbytes for name, value in vars(owner).items()}
         return 8 + sum(12 + padded(len(name)) + padded(size) for name, size in sizes.items())
 
     size = 24 + attributes(dataset) + sum(8 + padded(len(name)) for name in dataset.dimensions)
     offset = 4 if dataset.data_model == "NETCDF3_CLASSIC" else 8
-    for name, one in dataset.variables.items():
-        size += 16 + offset + padded(len(name)) + 4 * one.ndim + attributes(one) + int(one.size) * one.dtype.itemsize
+    for name, variable in dataset.variables.items():
+        size += 16 + offset + padded(len(name)) + 4 * variable.ndim + attributes(variable) + int(variable.size) * variable.dtype.itemsize
     return size
 
 
@@ -100,7 +100,7 @@ class RunFile:
 
     @cached_property
     def numeric(self) -> list[str]:
-        return [name for name, one in self.dataset.variables.items() if np.dtype(one.dtype).kind in "biuf"]
+        return [name for name, variable in self.dataset.variables.items() if np.dtype(variable.dtype).kind in "biuf"]
 
     def read(self, name: str, index: Any = ...) -> Floats:
         """Unpacked, with NaN for what is missing or was never written."""
@@ -195,7 +195,7 @@ class RunFile:
     def grid(self, variables: Sequence[str]) -> int:
         """The same for files whose cells and levels are in the same places."""
         axes = [self.axis(dim) for name in variables for dim in self.others(name)]
-        return hash(tuple(one.to_numpy().astype(np.float32).tobytes() for one in (*self.lat_lon, *axes)))
+        return hash(tuple(coord.to_numpy().astype(np.float32).tobytes() for coord in (*self.lat_lon, *axes)))
 
 
 @lru_cache(maxsize=64)
@@ -255,26 +255,26 @@ class RunFiles(NamedTuple):
 def joined(member: str, headers: dict[Path, Header]) -> RunFiles:
     """After a restart, a file may begin with the last times of the one before. The later file then counts."""
 
-    def refuse(one: Path, other: Path, fault: str) -> DataError:
+    def refuse(first: Path, other: Path, fault: str) -> DataError:
         return DataError(
-            f"Member {member} has more than one file, but {one} and {other} {fault}, so they are not parts of one "
+            f"Member {member} has more than one file, but {first} and {other} {fault}, so they are not parts of one "
             "series. Narrow the pattern to one domain or output profile."
         )
 
     paths = sorted(headers, key=lambda path: [_moment(stamp) for stamp in headers[path].stamps[:1]])
     parts = {path: len(headers[path].stamps) for path in paths}
-    for one, other in pairwise(paths):
-        earlier, later = headers[one], headers[other]
+    for first, other in pairwise(paths):
+        earlier, later = headers[first], headers[other]
         if not earlier.stamps:
-            raise refuse(one, other, "do not both have times")
+            raise refuse(first, other, "do not both have times")
         if earlier[:2] != later[:2]:
-            raise refuse(one, other, "differ in their grids or units")
+            raise refuse(first, other, "differ in their grids or units")
         if earlier.clock != later.clock:
-            raise refuse(one, other, f"count time differently ({earlier.clock}; {later.clock})")
+            raise refuse(first, other, f"count time differently ({earlier.clock}; {later.clock})")
         start = _moment(later.stamps[0])
-        parts[one] = kept = sum(_moment(stamp) < start for stamp in earlier.stamps)
+        parts[first] = kept = sum(_moment(stamp) < start for stamp in earlier.stamps)
         if not kept or earlier.stamps[kept:] != later.stamps[: len(earlier.stamps) - kept]:
-            raise refuse(one, other, "overlap in time")
+            raise refuse(first, other, "overlap in time")
     stamps = tuple(stamp for path, kept in parts.items() for stamp in headers[path].stamps[:kept])
     return RunFiles(headers[paths[0]]._replace(stamps=stamps), parts)
 

@@ -50,13 +50,13 @@ class ArrayPart(Part):
     steps: Sequence[YearSteps] = (WHOLE_YEAR,)
 
     def read(self, wanted: Sequence[Wanted], at: Ints) -> list[np.ndarray]:
-        results = [np.empty(len(at), dtype=object if one.as_text else float) for one in wanted]
+        results = [np.empty(len(at), dtype=object if want.as_text else float) for want in wanted]
         for rows, cells, years, place in self._tiles(at):
             steps = np.concatenate([year.steps for year in years])
-            for column in dict.fromkeys(one.column for one in wanted):
+            for column in dict.fromkeys(want.column for want in wanted):
                 slab = self._slab(column, steps, cells)
-                asked = [(one, result) for one, result in zip(wanted, results, strict=True) if one.column == column]
-                reduced = self._reduced(column, slab, years, [one for one, _ in asked])
+                asked = [(want, result) for want, result in zip(wanted, results, strict=True) if want.column == column]
+                reduced = self._reduced(column, slab, years, [want for want, _ in asked])
                 for (_, result), yearly in zip(asked, reduced, strict=True):
                     result[rows] = yearly.ravel()[place]
         return results
@@ -87,9 +87,9 @@ class ArrayPart(Part):
         """(steps, cells), cut from the smallest boxes that hold them."""
         variable = self.variables[column]
         where = np.unravel_index(cells, [variable.sizes[dim] for dim in self.space_dims]) if self.space_dims else ()
-        box = {dim: slice(one.min(), one.max() + 1) for dim, one in zip(self.space_dims, where, strict=True)}
+        box = {dim: slice(index.min(), index.max() + 1) for dim, index in zip(self.space_dims, where, strict=True)}
         sides = [side.stop - side.start for side in box.values()]
-        picks = np.ravel_multi_index([one - one.min() for one in where], sides) if where else cells
+        picks = np.ravel_multi_index([index - index.min() for index in where], sides) if where else cells
         inner = math.prod(variable.sizes[dim] for dim in self.time_dims[1:])
         at_once = inner * max(1, SLAB // (inner * math.prod(sides)))
         slabs = []
@@ -104,10 +104,10 @@ class ArrayPart(Part):
 
     def _reduced(self, column: str, slab: np.ndarray, years: list[YearSteps], wanted: list[Wanted]) -> list[np.ndarray]:
         """(years, cells) for each way in which one column is wanted."""
-        if slab.dtype.kind not in "biuf" and not all(one.as_text for one in wanted):
+        if slab.dtype.kind not in "biuf" and not all(want.as_text for want in wanted):
             raise DataError(f"{column!r} in {self.origin.label} holds {slab.flat[0]!r}, which is not a number.")
         ends = np.cumsum([len(year.steps) for year in years])
-        reducers = {i: one.reduce for i, one in enumerate(wanted) if one.reduce}
+        reducers = {i: want.reduce for i, want in enumerate(wanted) if want.reduce}
         reduced = {i: np.empty((len(years), slab.shape[1])) for i in reducers}
         strip = max(64, CACHED // self.steps_a_year)
         for j, start in product(range(len(years)), range(0, slab.shape[1], strip)) if reducers else ():
@@ -118,8 +118,8 @@ class ArrayPart(Part):
                 reduced[i][j, start : start + strip] = reduce(values, years[j])
         last = _picked(slab, ends - 1, 0)
         return [
-            reduced[i] if one.reduce else self._words(column, last) if one.as_text else last
-            for i, one in enumerate(wanted)
+            reduced[i] if want.reduce else self._words(column, last) if want.as_text else last
+            for i, want in enumerate(wanted)
         ]
 
     def _words(self, column: str, values: np.ndarray) -> np.ndarray:
@@ -168,7 +168,7 @@ def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
         words, dims = as_words(np.atleast_1d(dataset[name].to_numpy())), dataset[name].dims
         each = (dataset.drop_vars(name).isel(dict.fromkeys(dims, i)) for i in range(len(words)))
         origins = (origin._replace(scenario=word if len(words) > 1 else origin.scenario or word) for word in words)
-        return [part for one in zip(each, origins, strict=True) for part in dataset_parts(*one)]
+        return [part for pair in zip(each, origins, strict=True) for part in dataset_parts(*pair)]
     if (name := named(dataset.coords, ["time", "year"])) and not dataset[name].ndim and not time_variables(dataset):
         dataset = dataset.expand_dims(name)
     places, space, axes = _places(dataset, origin.label)
@@ -207,8 +207,8 @@ def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
             origin,
             places if placed else None,
             None,
-            {name: str(one.attrs.get("units", "")) for name, one in variables.items()},
-            {name: str(one.attrs.get("standard_name", "")) for name, one in variables.items()},
+            {name: str(array.attrs.get("units", "")) for name, array in variables.items()},
+            {name: str(array.attrs.get("standard_name", "")) for name, array in variables.items()},
             refused,
             axes=axes,
             variables=variables,
@@ -254,8 +254,8 @@ def _places(dataset: xr.Dataset, label: str) -> tuple[Places | None, Dims, tuple
         repeats, axes = pd.Index(places.names).duplicated(), None
     else:
         own = [xr.Variable(dataset[name].dims, degrees(dataset[name].to_numpy())) for name in (lat, lon)]
-        sizes = {dim: size for one in own for dim, size in one.sizes.items()}
-        north, east = (one.set_dims(sizes).to_numpy().ravel() for one in own)
+        sizes = {dim: size for axis in own for dim, size in axis.sizes.items()}
+        north, east = (axis.set_dims(sizes).to_numpy().ravel() for axis in own)
         dims = tuple(sizes)
         has_names = cell in dataset.variables and dataset[cell].dims == dims
         places = Places(label, east, north, as_words(dataset[cell].to_numpy().ravel()) if has_names else None)

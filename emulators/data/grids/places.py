@@ -39,7 +39,7 @@ def place_ids(lon: Floats, lat: Floats) -> Ints:
     """One integer for each place, whichever way longitude is counted. It is -1 where a coordinate is missing."""
     turn = 360 * _PER_DEGREE
     with np.errstate(invalid="ignore"):
-        east, north = (np.rint(one * _PER_DEGREE).astype(np.int64) for one in (lon, lat + 90))
+        east, north = (np.rint(angle * _PER_DEGREE).astype(np.int64) for angle in (lon, lat + 90))
     return np.where((np.abs(lat) <= 90) & (np.abs(lon) <= 720), north * turn + east % turn, -1)
 
 
@@ -100,7 +100,7 @@ class Places:
         return distance, np.append(np.flatnonzero(self.ids >= 0), -1)[at[:, 0]]
 
     def take(self, cells: np.ndarray) -> "Places":
-        return Places(self.label, *(None if one is None else one[cells] for one in (self.lon, self.lat, self.names)))
+        return Places(self.label, *(None if values is None else values[cells] for values in (self.lon, self.lat, self.names)))
 
     def plus(self, other: "Places") -> "Places":
         pairs = (self.lon, other.lon), (self.lat, other.lat), (self.names, other.names)
@@ -138,7 +138,7 @@ def row_names(places: Places, cell: Ints, year: Ints | None, scenario: str = "")
     if year is None:
         return names
     codes, distinct = pd.factorize(year)
-    return names + np.array([f" {one}" for one in distinct.tolist()], dtype=object)[codes]
+    return names + np.array([f" {number}" for number in distinct.tolist()], dtype=object)[codes]
 
 
 UNKNOWN = "unknown"
@@ -186,8 +186,8 @@ class Cells:
         """A cell that is given several words has them all, joined by `and`."""
         words, (codes, distinct) = self.known(name), pd.factorize(values)
         for code, word in enumerate(distinct):
-            for one in pd.unique(cell[codes == code]).tolist() if word else ():
-                words[one] = " and ".join(sorted({*filter(None, words[one].split(" and ")), word}))
+            for at in pd.unique(cell[codes == code]).tolist() if word else ():
+                words[at] = " and ".join(sorted({*filter(None, words[at].split(" and ")), word}))
 
     def labels(self) -> dict[str, np.ndarray]:
         """For each cell."""

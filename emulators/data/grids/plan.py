@@ -133,11 +133,11 @@ class Catalogue:
             stem, column = name[: dot.start()], name[dot.end() :]
             holders = self.holders.get(column, [])
             # `cpool.Total` serves for cpool_rcp26.out and cpool_rcp85.out alike.
-            layers = [one for one in holders if one[0].origin.stem == stem]
-            if layers := layers or [one for one in holders if stem and one[0].origin.stem.startswith(stem)]:
+            layers = [layer for layer in holders if layer[0].origin.stem == stem]
+            if layers := layers or [layer for layer in holders if stem and layer[0].origin.stem.startswith(stem)]:
                 break
         if len(layers) > 1:
-            choices = dict.fromkeys(f"{one[0].origin.stem}.{column}" for one in layers)
+            choices = dict.fromkeys(f"{layer[0].origin.stem}.{column}" for layer in layers)
             mend = f"Write one of: {listing(choices)}" if len(choices) > 1 else "If they are scenarios, name each one"
             raise DataError(f"{column!r} is in each of {listing(map(layer_label, layers))}, for the same rows. {mend}.")
         return (layers[0], column) if layers else None
@@ -146,12 +146,12 @@ class Catalogue:
         if name not in FEATURES:
             return None
         feature = FEATURES[name]
-        standard = {one[0].standard_names.get(column): column for column, ones in self.holders.items() for one in ones}
+        standard = {layer[0].standard_names.get(column): column for column, ones in self.holders.items() for layer in ones}
         names = (named([*self.holders, *self._old_names], [usual]) or standard.get(usual) for usual in feature.sources)
-        found = [(one, at) for one in names if one and (at := self._column(one))]
+        found = [(usual, at) for usual in names if usual and (at := self._column(usual))]
         if not found:
             return None
-        source, (layer, column) = next((one for one in found if one[1][0][0].steps_a_year > 1), found[0])
+        source, (layer, column) = next((pair for pair in found if pair[1][0][0].steps_a_year > 1), found[0])
         units, steps = self._units(layer, column, source), min(part.steps_a_year for part in layer)
         reduce = feature.made_from(name, column, units, steps, layer_label(layer))
         return Recipe("column", layer, (Wanted(column, reduce),), feature.units)
@@ -170,7 +170,7 @@ class Catalogue:
 
     def _units(self, layer: Layer, column: str, name: str) -> str:
         for pattern, units in reversed(list(self.options.units.items())):
-            if any(one == pattern or fnmatchcase(one, pattern) for one in (name, column)):
+            if any(spelt == pattern or fnmatchcase(spelt, pattern) for spelt in (name, column)):
                 return units
         for part in layer[1:]:
             check_same_units(
@@ -189,7 +189,7 @@ class Catalogue:
                 f"{start}There is no column {name!r}, and nothing to derive it from, such as "
                 f"{listing(FEATURES[name].sources[:3])}. Give your variable one of those names with rename=."
             )
-        return DataError(start + unknown("column", name, [one for one in self.names if one not in self._old_names]))
+        return DataError(start + unknown("column", name, [column for column in self.names if column not in self._old_names]))
 
 
 def _bare(name: str) -> str:
@@ -203,7 +203,7 @@ def _layers(parts: Sequence[Part]) -> list[Layer]:
 
     layers: list[list[Part]] = []
     for part in parts:
-        fitting = (one for one in layers if kind(one[0]) == kind(part) and not any(map(part.overlaps, one)))
+        fitting = (layer for layer in layers if kind(layer[0]) == kind(part) and not any(map(part.overlaps, layer)))
         if layer := next(fitting, None):
             layer.append(part)
         else:
@@ -221,14 +221,14 @@ class Plan:
         self.biome = catalogue.label(self.options.biome, BIOME)
         self.split = catalogue.label(self.options.split, ["split"])
         direct = [self.recipes[name] for name in (*outputs, *inputs)]
-        self.layers = list(dict.fromkeys(one.layer for one in direct if one.layer and one.kind != "initial"))
+        self.layers = list(dict.fromkeys(recipe.layer for recipe in direct if recipe.layer and recipe.kind != "initial"))
         """Those that a row must be in."""
         self.lead = self._lead(batched)
         if self.lead[0].years is None:
             self._check_timeless()
         if outputs and (fixed := [name for name in outputs if not self._varies_as_rows(self.recipes[name])]):
             raise DataError(f"The output {listing(fixed)} must have a value for each cell and year, as the inputs do.")
-        placed = [one for one in self.layers if one[0].places is self.lead[0].places]
+        placed = [layer for layer in self.layers if layer[0].places is self.lead[0].places]
         self.defining = list(outputs) or [name for name in inputs if self.recipes[name].layer in placed[:1]]
         """The columns that are empty at sea."""
 
@@ -260,8 +260,8 @@ class Plan:
         lead = max(placed, key=lambda layer: (layer[0].years is not None, layer[0] in batched))
         if lead[0].years is not None:
             return lead
-        needs_years = any(one.kind in ("timer", "year", "initial") for one in self.recipes.values())
-        dated = [one for one in (*layers, *(self.catalogue.layers if needs_years else ())) if one[0].years is not None]
+        needs_years = any(recipe.kind in ("timer", "year", "initial") for recipe in self.recipes.values())
+        dated = [layer for layer in (*layers, *(self.catalogue.layers if needs_years else ())) if layer[0].years is not None]
         if not dated:
             return lead
         years = np.unique(np.concatenate([part.years for part in dated[0] if part.years is not None]))
@@ -304,16 +304,16 @@ class Lookup:
 
     def values(self, recipes: Sequence[Recipe]) -> list[np.ndarray]:
         """Each part is read once, however many features come from it."""
-        stored = [one for one in dict.fromkeys(recipes) if one.kind in ("column", "agreed") and one not in self._values]
-        for layer in dict.fromkeys(one.layer for one in stored):
-            own = [one for one in stored if one.layer == layer]
-            found = iter(_gathered([wanted for one in own for wanted in one.wanted], {p: self.at(p) for p in layer}))
+        stored = [recipe for recipe in dict.fromkeys(recipes) if recipe.kind in ("column", "agreed") and recipe not in self._values]
+        for layer in dict.fromkeys(recipe.layer for recipe in stored):
+            own = [recipe for recipe in stored if recipe.layer == layer]
+            found = iter(_gathered([wanted for recipe in own for wanted in recipe.wanted], {p: self.at(p) for p in layer}))
             for recipe in own:
                 first, *others = (next(found) for _ in recipe.wanted)
                 for other in others:
                     first = np.where(first == other, first, np.nan)
                 self._values[recipe] = first
-        return [self._values[one] if one in self._values else self._derived(one) for one in recipes]
+        return [self._values[recipe] if recipe in self._values else self._derived(recipe) for recipe in recipes]
 
     def meeting(self, condition: str) -> np.ndarray:
         catalogue = self.plan.catalogue
@@ -383,7 +383,7 @@ def _gathered(wanted: Sequence[Wanted], located: Mapping[Part, Ints]) -> list[np
             results = part.read(wanted, at)
             continue
         results = results or [
-            np.full(len(at), "", object) if one.as_text else np.full(len(at), np.nan) for one in wanted
+            np.full(len(at), "", object) if want.as_text else np.full(len(at), np.nan) for want in wanted
         ]
         for result, values in zip(results, part.read(wanted, at[rows]), strict=True):
             result[rows] = values

@@ -69,7 +69,7 @@ def why_apart(lead: Part, layer: Layer) -> str:
     if own is None or other is None or any((part.cells_of(own) >= 0).any() for part in layer):
         return f"{start}: they share cells and years, but no cell in the same year."
     if own.lon is None or own.lat is None or other.lon is None or other.lat is None:
-        names = [() if one.names is None else one.names[:4] for one in (own, other)]
+        names = [() if cells.names is None else cells.names[:4] for cells in (own, other)]
         return f"{start}: its cells have names such as {listing(names[0])}, and the other's {listing(names[1])}."
     some = own.take(np.flatnonzero(own.ids >= 0)[:1000])
     if (other.find(Places(ours, some.lat, some.lon)) >= 0).mean() > 0.5:
@@ -102,13 +102,13 @@ class Block(NamedTuple):
 def checked_options(given: Mapping[str, Any]) -> GridOptions:
     options = {name: value for name, value in given.items() if value is not None}
     for name, value in options.items():
-        check_choice("option", name, (one.name for one in fields(GridOptions)))
+        check_choice("option", name, (option.name for option in fields(GridOptions)))
         if name in ("units", "rename"):
             if not isinstance(value, Mapping):
                 raise EmulatorError(f"{name} must be a mapping from the names of columns, not {value!r}.")
             options[name] = {tidy(key): tidy(text) for key, text in value.items()}
         elif name == "initial_year" and isinstance(value, Mapping):
-            options[name] = {tidy(key): check_count(name, one, -1_000_000, 1_000_000) for key, one in value.items()}
+            options[name] = {tidy(key): check_count(name, year, -1_000_000, 1_000_000) for key, year in value.items()}
         elif name == "initial_year" or (name == "disturbed" and not isinstance(value, str)):
             options[name] = check_count(name, value, -1_000_000, 1_000_000)
         else:
@@ -139,13 +139,13 @@ class Join:
         self.losses = Losses()
         self.filtered = 0
         self._long = _to_batch(sources) if bounded else []
-        self._parts = [part for one in sources if not any(one is long for long in self._long) for part in one.parts()]
-        self._declared = [one.origin.scenario for one in sources if not _has_scenarios(one)]
+        self._parts = [part for source in sources if not any(source is long for long in self._long) for part in source.parts()]
+        self._declared = [source.origin.scenario for source in sources if not _has_scenarios(source)]
         batch = next(self._batches())
         first = next(self._catalogues(batch))
         self.inputs, self.outputs = _chosen(first, inputs, outputs) if outputs else (inputs, [])
         if batch and not _leads(batch, Plan(first, self.inputs, self.outputs, batch)):
-            self._long, self._parts = [], [part for one in sources for part in one.parts()]
+            self._long, self._parts = [], [part for source in sources for part in source.parts()]
         self.units: dict[str, str] = {}
         self.stated_in: dict[str, str] = {}
         """The source that each column's units come from."""
@@ -162,7 +162,7 @@ class Join:
     @cached_property
     def most_rows(self) -> int:
         """No more than this, and often far fewer, as a grid is mostly sea."""
-        long = [(one.origin, one.content) for one in self._long if isinstance(one.content, LongTable)]
+        long = [(source.origin, source.content) for source in self._long if isinstance(source.content, LongTable)]
         tagged = [origin.scenario or named(table.names, ["scenario"]) for origin, table in long]
         rows = sum(
             table.rows * (1 if own else len(self._scenarios)) for (_, table), own in zip(long, tagged, strict=True)
@@ -252,7 +252,7 @@ class Join:
                 and layer[0].places is not None
                 and (layer[0].years is None) == (rows.keys.year is None)
             ):
-                column = next(one.wanted[0].column for one in plan.recipes.values() if one.layer == layer)
+                column = next(recipe.wanted[0].column for recipe in plan.recipes.values() if recipe.layer == layer)
                 drives = bool(self.outputs) and all(plan.recipes[name].layer != layer for name in self.outputs)
                 for part in (part for part in layer if part in self._parts):
                     at = rows.at(part)
@@ -309,9 +309,9 @@ class Join:
             yield table_parts(table, origin)
 
     def _tables(self) -> Iterator[tuple[Origin, Table]]:
-        for one in self._long:
-            assert isinstance(one.content, LongTable)
-            yield from ((one.origin, table) for table in one.content.batches(BLOCK_ROWS))
+        for source in self._long:
+            assert isinstance(source.content, LongTable)
+            yield from ((source.origin, table) for table in source.content.batches(BLOCK_ROWS))
 
     @property
     def _run(self) -> list[str]:
@@ -344,8 +344,8 @@ class Join:
         for origin, table in self._tables():
             years = np.floor(table.numbers(named(table.names, YEAR) or "year"))
             first = min(first, years.min())
-            kept = [one for one in kept if one[0] in (first, *wanted)]
-            kept += [(one, table_parts(table.take(years == one), origin)) for one in {first, *wanted} if one in years]
+            kept = [pair for pair in kept if pair[0] in (first, *wanted)]
+            kept += [(year, table_parts(table.take(years == year), origin)) for year in {first, *wanted} if year in years]
         return [*(part for _, parts in kept for part in parts), *self._parts]
 
 
@@ -354,7 +354,7 @@ def _tags(parts: Sequence[Part]) -> list[str]:
 
 
 def _leads(batch: Sequence[Part], plan: Plan) -> bool:
-    return all(any(part.places is one.places for one in batch) for part in plan.lead)
+    return all(any(part.places is batched.places for batched in batch) for part in plan.lead)
 
 
 def _has_scenarios(source: Opened) -> bool:
@@ -363,20 +363,20 @@ def _has_scenarios(source: Opened) -> bool:
 
 def _to_batch(sources: Sequence[Opened]) -> list[Opened]:
     """The longest table of cells with one row a year, and the others with its columns."""
-    tables = [(one, one.content) for one in sources if isinstance(one.content, LongTable)]
+    tables = [(source, source.content) for source in sources if isinstance(source.content, LongTable)]
     tables = [pair for pair in tables if has_cells(pair[1].names) and not named(pair[1].names, (*WITHIN_YEAR, *DATE))]
     if not tables:
         return []
     names = set(max(tables, key=lambda pair: (bool(named(pair[1].names, YEAR)), pair[1].rows))[1].names)
     alike = [pair for pair in tables if set(pair[1].names) == names]
     alone = len(alike) == len(sources) or named(names, YEAR)
-    return [one for one, _ in alike] if alone and sum(table.rows for _, table in alike) > BLOCK_ROWS else []
+    return [source for source, _ in alike] if alone and sum(table.rows for _, table in alike) > BLOCK_ROWS else []
 
 
 def _chosen(catalogue: Catalogue, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
     """Patterns pass over derived features, the biome and the split."""
     labels = catalogue.label(catalogue.options.biome, BIOME), catalogue.label(catalogue.options.split, ["split"])
-    names = [name for name in catalogue.names if name not in {one.wanted[0].column for one in labels if one}]
+    names = [name for name in catalogue.names if name not in {label.wanted[0].column for label in labels if label}]
     for name in (*inputs, *outputs):
         if name not in names and (catalogue.find(name) or not set(name) & set("*?[:!")):
             catalogue.recipe(name)
@@ -433,7 +433,7 @@ def read_grid(
         join = Join(sources, inputs, outputs, options)
         blocks = list(join.blocks())
     scenarios = Scenarios(list(dict.fromkeys(block.scenario for block in blocks)))
-    scenario = np.repeat([scenarios.names.index(one.scenario) for one in blocks], [len(one.cell) for one in blocks])
+    scenario = np.repeat([scenarios.names.index(block.scenario) for block in blocks], [len(block.cell) for block in blocks])
     cell = np.concatenate([block.cell for block in blocks])
     year = None if blocks[0].year is None else np.concatenate([np.asarray(block.year) for block in blocks])
     x, y = _stacked(blocks, slice(len(join.inputs))), _stacked(blocks, slice(len(join.inputs), None))
@@ -448,7 +448,7 @@ def read_grid(
         if not np.array_equal(rows, np.arange(len(cell))):
             scenario, cell, year, x, y = scenario[rows], cell[rows], year[rows], x.take(rows, 0), y.take(rows, 0)
     members, labels = describe_rows(join, scenarios, scenario, cell, year)
-    label = listing((one.origin.label for one in sources), 3)
+    label = listing((opened.origin.label for opened in sources), 3)
     ensemble = checked_ensemble(
         members, join.inputs, join.outputs, x, y, join.units, space, keep_extremes, label, labels, found=join.findings
     )

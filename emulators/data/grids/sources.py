@@ -50,7 +50,7 @@ class Opened:
             return dataset_parts(content, self.origin)
         if isinstance(content, LongTable):
             tables = list(content.batches(content.rows))
-            content = replace(tables[0], frame=pd.concat([one.frame for one in tables], ignore_index=True))
+            content = replace(tables[0], frame=pd.concat([table.frame for table in tables], ignore_index=True))
         return table_parts(content, self.origin)
 
 
@@ -62,7 +62,7 @@ def open_sources(source: GridSource, stack: ExitStack) -> list[Opened]:
             origin, content = Origin(str(item), _stem(item), scenario), _open(item, stack)
         else:
             kind = "table" if isinstance(item, pd.DataFrame) else "dataset"
-            number = 1 + sum(one.origin.scenario == scenario for one in opened)
+            number = 1 + sum(earlier.origin.scenario == scenario for earlier in opened)
             origin = Origin(f"{kind} {number}{f' of {scenario}' if scenario else ''}", f"{kind}{number}", scenario)
             content = replace(read_table(item), label=origin.label) if kind == "table" else item
         if isinstance(content, xr.Dataset):
@@ -82,7 +82,7 @@ def _flat(source: Any, scenario: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         matches = [] if os.path.lexists(path) else sorted(glob.glob(str(path)))  # noqa: PTH207
-        yield from ((scenario, Path(one)) for one in matches or [str(path)])
+        yield from ((scenario, Path(match)) for match in matches or [str(path)])
     elif isinstance(source, Mapping) and source and not scenario:
         for name, item in source.items():
             yield from _flat(item, tidy(name))
@@ -136,7 +136,7 @@ def _parquet(path: Path) -> LongTable:
 
 def _long_dataset(dataset: xr.Dataset, label: str) -> LongTable | None:
     """If the dataset is a table: its rows have their own places and years, or have neither."""
-    dims = {one.dims for one in dataset.data_vars.values() if one.ndim}
+    dims = {array.dims for array in dataset.data_vars.values() if array.ndim}
     if len(dims) != 1 or len(only := dims.pop()) != 1:
         return None
     placed = any(name and dataset[name].dims == only for name in place_variables(dataset))
@@ -150,7 +150,7 @@ def _long_dataset(dataset: xr.Dataset, label: str) -> LongTable | None:
                 some = xr.decode_cf(dataset.isel({only[0]: slice(start, start + most)}), decode_timedelta=False)
                 yield replace(read_table(some, along=[str(only[0])]), label=label)
 
-    return LongTable([tidy(name) for name, one in dataset.variables.items() if one.dims == only], rows, batches)
+    return LongTable([tidy(name) for name, array in dataset.variables.items() if array.dims == only], rows, batches)
 
 
 ROWS_EXAMINED = 2**20
@@ -162,7 +162,7 @@ def has_cell_years(paths: Iterable[str]) -> bool:
     for path in paths:
         # The reader that follows reports any fault.
         with suppress(DataError), ExitStack() as stack:
-            if any(_repeats(one.content) for one in open_sources(path, stack)):
+            if any(_repeats(opened.content) for opened in open_sources(path, stack)):
                 return True
     return False
 
@@ -171,8 +171,8 @@ def has_map(paths: Iterable[str]) -> bool:
     """Whether any file is NetCDF or Zarr over places and time, or over a map, and so is no table."""
     with ExitStack() as stack:
         arrays = (path for path in paths if Path(path).suffix.lower() in (*NETCDF, ".zarr"))
-        contents = [one.content for path in arrays for one in open_sources(path, stack)]
-        return any(isinstance(one, xr.Dataset) and len(_grid_dims(one)) > 1 for one in contents)
+        contents = [opened.content for path in arrays for opened in open_sources(path, stack)]
+        return any(isinstance(content, xr.Dataset) and len(_grid_dims(content)) > 1 for content in contents)
 
 
 def _repeats(content: xr.Dataset | Table | LongTable) -> bool:
@@ -192,7 +192,7 @@ def _grid_dims(dataset: xr.Dataset) -> set[object]:
         return set()
     space = {*dataset[lon].dims, *dataset[lat].dims}
     known = {*space, *time_variables(dataset), named(dataset.dims, ["scenario"]), named(dataset.dims, ["month"])}
-    shapes = [{dim for dim in one.dims if one.sizes[dim] > 1 or dim in space} for one in dataset.data_vars.values()]
+    shapes = [{dim for dim in array.dims if array.sizes[dim] > 1 or dim in space} for array in dataset.data_vars.values()]
     if not space or any(len(dims) == 1 and not dims <= known for dims in shapes):
         return set()
     return {dim for dims in shapes if space <= dims <= known for dim in dims}

@@ -42,9 +42,9 @@ class Scenarios:
             has[group[scenario == number]] = True
             kind, codes = pd.factorize(2 * kind + has)
             sets = [(*sets[code // 2], *[name] * (code % 2)) for code in codes.tolist()]
-        sets = [tuple(sorted(one)) for one in sets]
+        sets = [tuple(sorted(names)) for names in sets]
         self.owners += sorted(set(sets) - set(self.owners))
-        scenario[:] = np.array([self.owners.index(one) for one in sets], dtype=np.int64)[kind[group]]
+        scenario[:] = np.array([self.owners.index(names) for names in sets], dtype=np.int64)[kind[group]]
         shared = scenario >= len(self.names)
         self._distinct[scenario[~shared]] = True
         # Groups are numbered as they are first met.
@@ -66,7 +66,7 @@ class Scenarios:
     def titles(self) -> list[str]:
         """For each number, what the names of its rows begin with."""
         everyone = set(self.names) - {SHARED}
-        return [SHARED if len(one) > 1 and everyone <= set(one) else "+".join(one) for one in self.owners]
+        return [SHARED if len(names) > 1 and everyone <= set(names) else "+".join(names) for names in self.owners]
 
     def ranks(self) -> Ints:
         """For each number, its place in the order of the rows. The past comes first, unless it was named."""
@@ -98,7 +98,7 @@ class SplitRule(NamedTuple):
 
     @classmethod
     def checked(cls, validation: float, test: float, held_out_scenarios: Names | None, seed: int) -> "SplitRule":
-        if not all(isinstance(one, Real) and one >= 0 for one in (validation, test)) or not validation + test < 1:
+        if not all(isinstance(share, Real) and share >= 0 for share in (validation, test)) or not validation + test < 1:
             raise EmulatorError(
                 f"validation and test are shares of the cells, and must add up to less than 1, not {validation!r} "
                 f"and {test!r}."
@@ -118,7 +118,7 @@ class SplitRule(NamedTuple):
             raise DataError(f"Holding out {listing(chosen)} leaves no scenario to train on.")
         trained = set(scenarios) - set(chosen)
         # To hold out every future is to ask for training on the past.
-        orphans = [bool(one) and not one & trained and trained != {SHARED} for one in owners]
+        orphans = [bool(names) and not names & trained and trained != {SHARED} for names in owners]
         return np.isin(own, chosen)[codes] | np.array(orphans)[sharing]
 
     def sides(self, cells: Mapping[str, np.ndarray]) -> Ints:
@@ -175,7 +175,7 @@ def split_cells(
     train, *others = (data.take(np.flatnonzero(side == which)) for which in (TRAIN, VALIDATION, TEST))
     if not len(train):
         raise DataError("The training cells have rows only in the scenarios that are held out.")
-    units = {one.name: one.units for one in data.space}
+    units = {parameter.name: parameter.units for parameter in data.space}
     # Ranges that came from the rows must come from the training rows alone, as they scale the inputs.
     spanned = data.space == Space.spanning(data.inputs, np.array(data.extent), units)
     space = Space.spanning(data.inputs, train.x, units) if spanned else data.space

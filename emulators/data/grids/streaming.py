@@ -138,12 +138,12 @@ def stream(
     chunk_rows, sample_rows = check_count("chunk_rows", chunk_rows, 100), check_count("sample_rows", sample_rows, 100)
     with ExitStack() as stack:
         sources = open_sources(source, stack)
-        plain = not any(isinstance(one.content, xr.Dataset) or has_cells(one.content.names) for one in sources)
+        plain = not any(isinstance(opened.content, xr.Dataset) or has_cells(opened.content.names) for opened in sources)
         reader = (
             _Runs(sources, inputs, outputs, given) if plain else Join(sources, inputs, outputs, given, bounded=True)
         )
         store = _Store(reader, space, chunk_rows, sample_rows, scratch)
-    store.check(keep_extremes, listing((one.origin.label for one in sources), 3))
+    store.check(keep_extremes, listing((opened.origin.label for opened in sources), 3))
     return store.split(rule, first=True).train
 
 
@@ -158,9 +158,9 @@ class _Runs:
     def __init__(self, sources: Sequence[Opened], inputs: list[str], outputs: list[str], options: GridOptions):
         if unusable := [name for name, value in vars(options).items() if value and name not in ("units", "where")]:
             raise DataError(f"{listing(unusable)} can be given only for rows with cells.")
-        if small := [one.origin.label for one in sources if not isinstance(one.content, LongTable)]:
+        if small := [source.origin.label for source in sources if not isinstance(source.content, LongTable)]:
             raise DataError(f"To stream {small[0]}, which has no cells, save it as Parquet, NetCDF or Zarr.")
-        self.tables = [one.content for one in sources if isinstance(one.content, LongTable)]
+        self.tables = [source.content for source in sources if isinstance(source.content, LongTable)]
         first, key = next(self.tables[0].batches(1)), named(self.tables[0].names, MEMBER_KEYS)
         available = [name for name in first.names if name not in (key, first.counter) or name in inputs]
         self.inputs, self.outputs = chosen_columns(inputs, outputs, available)
@@ -173,7 +173,7 @@ class _Runs:
 
     def blocks(self) -> Iterator[Block]:
         start = 0
-        for table in (batch for one in self.tables for batch in one.batches(reading.BLOCK_ROWS)):
+        for table in (batch for table in self.tables for batch in table.batches(reading.BLOCK_ROWS)):
             rows = np.arange(len(table.frame))
             rows = rows[rows_meeting(table, self.where, or_none=True)] if self.where else rows
             if len(rows):

@@ -67,7 +67,7 @@ class TablePart(Part):
         return slots if self._in_order else self._index.get_indexer(slots)
 
     def read(self, wanted: Sequence[Wanted], at: Ints) -> list[np.ndarray]:
-        return [self._column(one, at) for one in wanted]
+        return [self._column(want, at) for want in wanted]
 
     def _column(self, wanted: Wanted, at: Ints) -> np.ndarray:
         if wanted.as_text:
@@ -102,7 +102,7 @@ def table_parts(table: Table, origin: Origin) -> list[Part]:
             raise DataError(f"Column {name!r} of {origin.label} is empty in some rows.")
         table = replace(table, frame=table.frame.drop(columns=name))
         origins = [origin._replace(scenario=word if len(words) > 1 else origin.scenario or word) for word in words]
-        return [part for i, one in enumerate(origins) for part in table_parts(table.take(codes == i), one)]
+        return [part for i, own in enumerate(origins) for part in table_parts(table.take(codes == i), own)]
     places, cell = _places(table)
     year, date = named(table.names, YEAR), named(table.names, DATE)
     if not year and date and pd.api.types.is_numeric_dtype(table.column(date)) and table.numbers(date).min() >= 800:
@@ -136,8 +136,8 @@ def _places(table: Table) -> tuple[Places | None, Ints]:
     lon, lat, name = (named(table.names, usual) for usual in (LONGITUDE, LATITUDE, CELL))
     if lon and lat:
         east, north = (
-            degrees(table.column(one).to_numpy()) if table.column(one).dtype == np.float32 else table.numbers(one)
-            for one in (lon, lat)
+            degrees(table.column(key).to_numpy()) if table.column(key).dtype == np.float32 else table.numbers(key)
+            for key in (lon, lat)
         )
         ids = place_ids(east, north)
         if (ids < 0).any():

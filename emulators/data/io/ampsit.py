@@ -119,13 +119,13 @@ def _texts(path: Path) -> Iterator[Texts]:
         if path.is_dir():
             if not (path / DESIGN).is_file():
                 raise DataError(f"There is no {DESIGN} in {path}.")
-            yield {tidy(one.name): partial(text, one.name, partial(one.open, "rb")) for one in path.iterdir()}
+            yield {tidy(file.name): partial(text, file.name, partial(file.open, "rb")) for file in path.iterdir()}
             return
         with zipfile.ZipFile(path) as archive:
             inside = {PurePosixPath(name.replace("\\", "/")): name for name in archive.namelist()}
-            if len(homes := [one.parent for one in inside if one.name == DESIGN]) != 1:
+            if len(homes := [file.parent for file in inside if file.name == DESIGN]) != 1:
                 raise DataError(f"{path} must hold one {DESIGN}, and it holds {len(homes)}.")
-            beside = {tidy(one.name): name for one, name in inside.items() if one.parent == homes[0]}
+            beside = {tidy(file.name): name for file, name in inside.items() if file.parent == homes[0]}
             yield {short: partial(text, short, partial(archive.open, name)) for short, name in beside.items()}
 
 

@@ -37,11 +37,11 @@ def unpack_array(entry: Entry, arrays: Arrays) -> np.ndarray:
 
 def pack(dataset: xr.Dataset, prefix: str, arrays: Arrays) -> Entry:
     """Scores, which are one number for each output, stay in the entry, where any JSON reader finds them."""
-    large = {name: one for name, one in dataset.variables.items() if one.dims not in ((), ("output",))}
+    large = {name: array for name, array in dataset.variables.items() if array.dims not in ((), ("output",))}
     index = {
-        name: {"dims": one.dims, "attrs": _plain(one.attrs), **pack_array(one.to_numpy(), f"{prefix}/{name}", arrays)}
+        name: {"dims": array.dims, "attrs": _plain(array.attrs), **pack_array(array.to_numpy(), f"{prefix}/{name}", arrays)}
         | ({"coordinate": True} if name in dataset.coords else {})
-        for name, one in large.items()
+        for name, array in large.items()
     }
     return {**dataset.drop_vars(large).to_dict(), "arrays": index}
 

@@ -47,7 +47,7 @@ def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[st
 
 def is_sheet(path: Path) -> bool:
     """A sheet is named as a file in a folder is: `runs.xlsx/wave 1`."""
-    return any(one.suffix.lower() in WORKBOOKS and not one.is_dir() for one in (path, path.parent))
+    return any(part.suffix.lower() in WORKBOOKS and not part.is_dir() for part in (path, path.parent))
 
 
 def _sheet_text(path: Path) -> str:
@@ -62,11 +62,11 @@ def _sheet_text(path: Path) -> str:
     book, name = (path.parent, path.name) if path.parent.is_file() else (path, None)
     try:
         with book.open("rb") as file, CalamineWorkbook.from_filelike(file) as opened:
-            titles = [one.name for one in opened.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet]
-            found = [opened.get_sheet_by_name(one, load_merged_cells=False) for one in titles]
+            titles = [sheet.name for sheet in opened.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+            found = [opened.get_sheet_by_name(title, load_merged_cells=False) for title in titles]
     except CalamineError as error:
         raise DataError(f"Cannot read {book} as a workbook: {error}.") from error
-    sheets = {one.name: pd.DataFrame(one.to_python(preserve_errors=True), dtype=object) for one in found}
+    sheets = {sheet.name: pd.DataFrame(sheet.to_python(preserve_errors=True), dtype=object) for sheet in found}
     filled = [title for title, cells in sheets.items() if cells.size]
     if name is None and len(filled) > 1:
         raise DataError(f"{book} has the sheets {listing(filled)}. Name one, as in {book / filled[0]}.")

@@ -145,7 +145,7 @@ def _header(head: list[str], separator: str, width: int, label: str) -> tuple[in
     choices = plain or found[-2:][::-1]
     # A row of units, a rule, or a first run of NAs repeats itself, as a header does not.
     widest = min(width, max(_filled(cells) for _, cells in choices))
-    choices = [one for one in choices if len(set(one[1]) - {""}) == _filled(one[1]) >= widest - 1] or choices
+    choices = [entry for entry in choices if len(set(entry[1]) - {""}) == _filled(entry[1]) >= widest - 1] or choices
     if not plain:
         return choices[0]
     if separator == WHITESPACE:
