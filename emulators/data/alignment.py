@@ -69,10 +69,12 @@ def leap_days_left_out(array: xr.DataArray, grid: xr.DataArray) -> int:
 
 
 def is_latitude(coord: xr.DataArray) -> bool:
+    """Whether a coordinate is a latitude, by its name or its CF units."""
     return _usual(coord.name) == "lat" or coord.attrs.get("units") in ("degrees_north", "degree_north", "degrees_N")
 
 
 def is_longitude(coord: xr.DataArray) -> bool:
+    """Whether a coordinate is a longitude, by its name or its CF units."""
     return _usual(coord.name) == "lon" or coord.attrs.get("units") in ("degrees_east", "degree_east", "degrees_E")
 
 
@@ -85,6 +87,7 @@ def latitude_and_longitude(variables: Mapping[Any, Mapping[Any, Any]]) -> tuple[
 
 
 def is_time(coord: xr.DataArray) -> bool:
+    """Whether a coordinate holds dates, in any calendar."""
     return coord.dtype.kind == "M" or (coord.dtype == object and hasattr(coord.to_numpy().flat[0], "calendar"))
 
 
@@ -135,6 +138,8 @@ def with_stamps_placed(dataset: xr.Dataset) -> xr.Dataset:
 
 
 class _Steps(NamedTuple):
+    """What the stamps of a time axis stand for: instants, days, months or years."""
+
     form: str
     """The format that names one step."""
     on_edge: bool = False
@@ -235,9 +240,13 @@ def _with_dims(array: xr.DataArray, grid: xr.DataArray, what: str, other: str, k
     return array
 
 
+def _kind(coord: xr.DataArray) -> str:
+    return "dates" if is_time(coord) else "text" if coord.dtype.kind in "OSUT" else "numbers"
+
+
 def _keys(given: xr.DataArray, wanted: xr.DataArray, what: str, other: str) -> tuple[np.ndarray, np.ndarray]:
     """Both coordinates as numbers or as text. Dates go by the step that they stand for, in any calendar."""
-    kinds = ["dates" if is_time(coord) else "text" if coord.dtype.kind in "OSUT" else "numbers" for coord in (given, wanted)]
+    kinds = [_kind(given), _kind(wanted)]
     units = [str(coord.attrs.get("units", "")) for coord in (given, wanted)]
     angle = is_latitude(wanted) or is_longitude(wanted)
     if kinds[0] == kinds[1] == "numbers" and all(units) and not angle and len({u.replace(" ", "") for u in units}) > 1:

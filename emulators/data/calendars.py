@@ -32,6 +32,8 @@ WHOLE_YEAR = YearSteps(np.zeros(1, dtype=np.int64), np.array([365.0]), np.zeros(
 
 @dataclass(frozen=True)
 class Timeline:
+    """A time axis, sorted into years."""
+
     years: dict[int, YearSteps]
     """The whole years, in order."""
     partial: list[int]
@@ -43,19 +45,22 @@ class Timeline:
 
 
 def whole_years(values: Floats, what: str) -> Ints:
-    """A year may be stamped at its middle, as 1901.5."""
+    """Years as integers. A year may be stamped at its middle, as 1901.5."""
     if (odd := ~(np.abs(values) < 1e6)).any():
         raise DataError(f"{what} holds {values[odd][0]:g}, which is not a year.")
     return np.floor(values).astype(np.int64)
 
 
 def by_month(years: Ints, label: str) -> Timeline:
-    """For an axis of years, each with twelve months of a 365-day year."""
+    """The timeline of an axis of years, each with twelve months of a 365-day year."""
     return _timeline(np.repeat(years, 12), np.tile(np.arange(12), len(years)), None, "noleap", label)
 
 
 def timeline(time: xr.DataArray, bounds: xr.DataArray | None, label: str) -> Timeline:
-    """A step with bounds belongs where its middle lies, since some models stamp January with 1 February."""
+    """The years of a time axis.
+
+    A step with bounds belongs where its middle lies, since some models stamp January with 1 February.
+    """
     what, units = f"{time.name!r} in {label}", str(time.attrs.get("units", ""))
     stamps, calendar = time.to_numpy(), str(time.attrs.get("calendar", USUAL_CALENDAR)).lower()
     if not len(stamps) or pd.isna(stamps).any():
@@ -82,11 +87,11 @@ def timeline(time: xr.DataArray, bounds: xr.DataArray | None, label: str) -> Tim
 
 
 def check_months(months: np.ndarray, what: str) -> None:
-    """For the user's own column of months."""
+    """Refuse a user's own column of months if it lacks any of the twelve."""
     if len(distinct := np.unique(months)) < 12:
         raise DataError(
-            f"{what} holds only {listing(f'{month:g}' for month in distinct)}, so the steps do not cover the year. Give "
-            "all twelve months, or drop it if the values stand for whole years."
+            f"{what} holds only {listing(f'{month:g}' for month in distinct)}, so the steps do not cover the year. "
+            "Give all twelve months, or drop it if the values stand for whole years."
         )
 
 

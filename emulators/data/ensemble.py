@@ -57,10 +57,32 @@ class Stream(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """Runs that passed the checks. Make one with `emulators.read`.
+    """An ensemble of simulator runs, or of grid-cell years, that passed the checks. `read` makes one.
 
-    `x` has shape (runs, inputs), and `y` (runs, columns) with NaN where a value is missing.
-    A scalar output has one column, and a field one for each unmasked cell: see `layout`.
+    Attributes:
+        space: The inputs and their ranges. `inputs` lists their names.
+        outputs: The outputs' names.
+        members: The runs' names.
+        x: The inputs, of shape (runs, inputs).
+        y: The outputs, of shape (runs, columns), with NaN where a value is missing. A scalar has one column, and a
+            field one for each unmasked cell. `layout` says which are whose.
+        units: Those of the outputs that have any, by name.
+        findings: What the checks found. `left_out` and `checks()` give it as tables.
+        filtered: How many rows the user's condition excluded.
+        labels: What each row of gridded data is: its `cell` (an integer), `lon`, `lat`, `year`, `scenario` and `biome`.
+        sampled_from: If these rows are only a sample, the number in the whole.
+        stream: If the whole stays on disk, the way to it.
+        fields: The outputs that have dimensions of their own.
+        whole_hash: For the sample in a checkpoint, the hash of the whole.
+        derived_with: The `disturbed` and `initial_year` that derived features of gridded data count from.
+        others: The runs that failed, blew up or collapsed, if any did.
+
+    Example:
+        >>> data = em.read({"a": [0.1, 0.5, 0.9], "npp": [40, 55, 61]}, inputs=["a"], outputs=["npp"])
+        >>> data
+        Ensemble: 3 runs, 1 input, 1 output.
+        >>> data.to_frame()["npp"].tolist()
+        [40.0, 55.0, 61.0]
     """
 
     space: Space
@@ -71,20 +93,13 @@ class Ensemble:
     units: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     filtered: int = 0
-    """How many rows the user's condition excluded."""
     labels: dict[str, np.ndarray] = field(default_factory=dict)
-    """What each row of gridded data is: its `cell` (an integer), `lon`, `lat`, `year`, `scenario` and `biome`."""
     sampled_from: int = 0
-    """If these rows are only a sample, the number in the whole."""
     stream: Stream | None = None
     fields: dict[str, Field] = field(default_factory=dict)
-    """The outputs that have dimensions of their own."""
     whole_hash: str = ""
-    """For the sample in a checkpoint, the hash of the whole."""
     derived_with: dict[str, Any] = field(default_factory=dict)
-    """The `disturbed` and `initial_year` that derived features of gridded data count from."""
     others: OtherRuns | None = None
-    """The runs that failed, blew up or collapsed, if any did."""
 
     @cached_property
     def layout(self) -> Layout:
@@ -156,7 +171,7 @@ class Ensemble:
         """With every further run of `seen`, sound or not, among its `others`. Both have the same inputs and outputs."""
         parts = [(self, self.others), (seen, seen.others)]
         parts.append((seen, OtherRuns(seen.members, seen.x, seen.y, np.full(len(seen), SOUND, dtype=object), [])))
-        runs = [group._replace(y=replace(whose, x=group.x, y=group.y).on(self.layout)) for whose, group in parts if group]
+        runs = [own._replace(y=replace(whose, x=own.x, y=own.y).on(self.layout)) for whose, own in parts if own]
         members, x, y, status = (np.concatenate([group[i] for group in runs]) for i in range(4))
         first = first_with_same_inputs(np.vstack([self.x, x]))
         new = (first == np.arange(len(first)))[len(self) :]
@@ -166,7 +181,12 @@ class Ensemble:
         return replace(self, others=OtherRuns(members[new].tolist(), x[new], y[new], status[new], extreme))
 
     def checks(self) -> xr.Dataset:
-        """Every finding, as a result for the report."""
+        """Everything that the checks found.
+
+        Returns:
+            A Dataset over `finding`, with its `member`, `reason` and `detail`, whether the run was `left_out`, and the
+            number of `rows` that it stands for.
+        """
         columns = zip(*self.findings, strict=True) if self.findings else [()] * 5
         kinds = (str, str, str, bool, int)
         variables: dict[str, tuple[str, np.ndarray]] = {
@@ -176,6 +196,11 @@ class Ensemble:
         return xr.Dataset(variables, attrs={"runs": self.sampled_from or len(self), "inputs": len(self.inputs)})
 
     def to_frame(self) -> pd.DataFrame:
+        """The runs as a table.
+
+        Returns:
+            A DataFrame indexed by `member`, with a column for each input, scalar output and unmasked cell.
+        """
         index = pd.Index(self.members, name="member")
         return pd.DataFrame(np.hstack([self.x, self.y]), index=index, columns=[*self.inputs, *self.layout.names])
 

@@ -16,6 +16,9 @@ from emulators.core.types import Floats
 from emulators.data.alignment import aligned, decoded
 from emulators.errors import DataError, unknown
 
+Weight: TypeAlias = str | xr.DataArray | ArrayLike | None
+Weights: TypeAlias = Weight | Mapping[str, Weight]
+
 
 @dataclass(frozen=True, eq=False)
 class Field:
@@ -81,18 +84,41 @@ class Layout:
         return [name for part in parts for name in part]
 
     def positions(self, outputs: Sequence[str]) -> list[int]:
-        """The columns of these outputs, in the order given."""
+        """Where some outputs lie among the columns.
+
+        Args:
+            outputs: Their names.
+
+        Returns:
+            Their columns, in the order given.
+        """
         for name in outputs:
             if name not in self.slices:
                 raise DataError(unknown("output", name, self.slices))
         return [i for name in outputs for i in range(self.size)[self.slices[name]]]
 
     def select(self, outputs: Sequence[str]) -> "Layout":
-        """The layout of the columns that `positions` gives."""
+        """The layout of some of the outputs.
+
+        Args:
+            outputs: Their names.
+
+        Returns:
+            The layout of the columns that `positions` gives.
+        """
         return Layout(outputs, self.fields)
 
     def fold(self, values: ArrayLike, dims: Sequence[str] = (), coords: Mapping[str, Any] | None = None) -> xr.Dataset:
-        """From (..., columns) to a variable for each output, over `dims` and then its own dimensions."""
+        """Give an array of columns its outputs' names and dimensions.
+
+        Args:
+            values: An array of shape (..., columns).
+            dims: The names of its leading dimensions.
+            coords: Coordinates for those.
+
+        Returns:
+            A Dataset with a variable for each output, over `dims` and then its own dimensions. Masked cells are NaN.
+        """
         values = np.asarray(values)
         if values.shape[len(dims) :] != (self.size,):
             raise DataError(
@@ -111,6 +137,7 @@ class Layout:
 
 
 def side_by_side(widths: Mapping[str, int]) -> dict[str, slice]:
+    """Adjacent slices of these widths, by name."""
     ends = accumulate(widths.values())
     return {name: slice(end - width, end) for (name, width), end in zip(widths.items(), ends, strict=True)}
 
@@ -133,7 +160,15 @@ def nested(dataset: xr.Dataset, name: str) -> xr.Dataset:
 
 
 def field_results(result: xr.Dataset, mark: str = "rmse") -> dict[str, xr.Dataset]:
-    """Each field's part of a result, in its own coordinates. Every part has the map `mark`, among others."""
+    """Take each field's part out of a result, where its names have the prefix `NAME.`.
+
+    Args:
+        result: A result with fields, such as that of a validation.
+        mark: A variable that every field's part has.
+
+    Returns:
+        By field, a Dataset of its variables in its own coordinates, without the prefix.
+    """
     found = {}
     for name in (str(key).removesuffix(f".{mark}") for key in result.data_vars if str(key).endswith(f".{mark}")):
         part = result[[key for key in result.data_vars if str(key).rpartition(".")[0] == name]]
@@ -141,10 +176,6 @@ def field_results(result: xr.Dataset, mark: str = "rmse") -> dict[str, xr.Datase
         part = part.drop_vars([key for key in part.coords if own[key] == key and key not in part.dims])
         found[name] = part.rename({key: short for key, short in own.items() if key != short})
     return found
-
-
-Weight: TypeAlias = str | xr.DataArray | ArrayLike | None
-Weights: TypeAlias = Weight | Mapping[str, Weight]
 
 
 def on_grid(given: Weight, grid: xr.DataArray, what: str) -> Floats:

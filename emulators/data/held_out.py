@@ -34,11 +34,11 @@ class HeldOutErrors:
             rows = spread_sample(len(runs), MOST_RUNS)
             runs, true, mean, sd = runs.take(rows), true[rows], mean[rows], sd[rows]
         with np.errstate(over="ignore", invalid="ignore"):
-            return cls(runs.members, runs.x, true, *_narrowed(true - mean, sd), label)
+            return cls(runs.members, runs.x, true, *_as_float32(true - mean, sd), label)
 
     def beside(self, true: Floats, error: Floats, sd: Floats) -> "HeldOutErrors":
         """With further columns."""
-        unit, scaled = _narrowed(error, sd)
+        unit, scaled = _as_float32(error, sd)
         unit, scaled = np.append(self.unit, unit), np.dstack([self.scaled, scaled])
         return replace(self, true=np.hstack([self.true, true]), unit=unit, scaled=scaled)
 
@@ -66,7 +66,7 @@ class HeldOutErrors:
         return cls(data.members, data.x, data.columns(outputs), *rest)
 
 
-def _narrowed(error: Floats, sd: Floats) -> tuple[Floats, np.ndarray]:
+def _as_float32(error: Floats, sd: Floats) -> tuple[Floats, np.ndarray]:
     """`unit` and `scaled`."""
     unit = np.fmax.reduce(sd, axis=0)
     unit = np.where(unit > 0, unit, 1.0)

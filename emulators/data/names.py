@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 def as_list(names: Names | None) -> list[str]:
+    """One name, several or none, as a list."""
     return [names] if isinstance(names, str) else list(() if names is None else names)
 
 
@@ -71,11 +72,12 @@ def observed_coordinate(name: object) -> str:
 
 
 def refuse_repeats(names: Iterable[str], what: str) -> None:
+    """Raise a `DataError` that lists any name that appears twice."""
     if repeated := [repr(name) for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"{what} must each appear once, but these repeat: {listing(repeated)}.")
 
 
 def named(names: Iterable[object], usual: Iterable[str]) -> str | None:
-    """The name that is one of the usual ones, in any case."""
+    """The first of the `usual` names that is among `names` in any case, as it is spelt there."""
     folded = {str(name).casefold(): str(name) for name in names}
     return next((folded[name] for name in usual if name in folded), None)

@@ -1,4 +1,4 @@
-"""What was measured in the real world, and how well."""
+"""`Observations`: measured values and fields, with their errors and the simulator's discrepancy."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -36,107 +36,6 @@ Error: TypeAlias = str | xr.DataArray | ArrayLike | None
 Errors: TypeAlias = Error | Mapping[str, Error]
 """A number, an array or the name of a variable; or these by the name of the output."""
 
-
-class ObservedField(NamedTuple):
-    """All three are on the observation's own grid. `value` is NaN where nothing was observed."""
-
-    value: xr.DataArray
-    sd: xr.DataArray
-    discrepancy: xr.DataArray
-
-
-def as_variables(source: object) -> tuple[xr.Dataset, str] | None:
-    """The source and its label, if it has a variable for each observed output. A table has a row for each."""
-    if isinstance(source, xr.DataArray):
-        if source.name is None:
-            raise DataError("An observed DataArray needs the name of its output: use array.rename(NAME).")
-        return within_valid_ranges(source.to_dataset(), "the array"), "the array"
-    label = "the dataset"
-    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).suffix.lower() in NETCDF:
-        with open_netcdf(path) as dataset:
-            source, label = dataset.load(), str(path)
-    if not isinstance(source, xr.Dataset) or {"value", "lower"} & {tidy(name).casefold() for name in source}:
-        return None
-    return with_stamps_placed(within_valid_ranges(source, label)), label
-
-
-def read_variables(
-    dataset: xr.Dataset,
-    label: str,
-    sds: Mapping[str, Error],
-    discrepancies: Mapping[str, Error],
-    meant: Collection[str],
-) -> dict[str, ObservedField]:
-    """Each variable that has an sd: given by name, or else beside it in the dataset.
-
-    Those that are `meant` are observations, even if they are named like uncertainties.
-    """
-    named, structural = ({error for error in errors.values() if isinstance(error, str)} for errors in (sds, discrepancies))
-    variables = {
-        str(name): array.attrs for name, array in dataset.items() if name not in structural and not is_one_place(array)
-    }
-    belonging = owners(variables)
-
-    def is_observed(name: str) -> bool:
-        """`tas_std` may be the error of `tas`, or an observed statistic. It is the latter if it has an sd itself."""
-        if name not in belonging or name in meant or [name] in belonging.values():
-            return True
-        return sds.get(name) is not None and (not belonging[name] or is_statistic(name))
-
-    names = [name for name in observed_names(dataset) if name in variables and name not in named and is_observed(name)]
-    uncertainties = find_uncertainties(variables, names, sds)
-    advice = uncertainties.advice(label, SD_CURE)
-    found = {}
-    for name in names:
-        if (sd := uncertainties.sds.get(name, sds.get(name))) is None:
-            continue
-        if (discrepancy := discrepancies.get(name)) is None:
-            discrepancy = dataset.get(f"{name}_discrepancy", 0.0)
-        found[tidy(name)] = _checked(dataset, name, label, sd, discrepancy)
-    if not found:
-        name = names[0] if names else "NAME"
-        raise DataError(
-            f"{label} gives no standard deviation for {listing(names) or 'any variable'}. Give the observation's "
-            f"error as sd (a number or an array, 0 if it is exact), or add a variable {name}_sd. "
-            f"The simulator's own structural error goes in discrepancy. {advice}".strip()
-        )
-    if ignored := [name for name in names if tidy(name) not in found]:
-        warn(f"Ignored {listing(ignored)} in {label}, for want of an sd. {advice}".strip())
-    elif advice:
-        warn(advice)
-    return found
-
-
-def is_one_place(variable: xr.DataArray) -> bool:
-    """A site's file gives its latitude and longitude as variables over dimensions of one value."""
-    return variable.ndim > 0 and variable.size == 1 and (is_latitude(variable) or is_longitude(variable))
-
-
-def each_error(errors: Errors, names: list[str]) -> dict[str, Error]:
-    return by_name(errors, names, "observed variable") if isinstance(errors, Mapping) else dict.fromkeys(names, errors)
-
-
-def _checked(dataset: xr.Dataset, name: str, label: str, sd: Error, discrepancy: Error) -> ObservedField:
-    array = decoded(dataset[name])
-    what = f"{name!r} in {label}"
-    value = fills_as_nan(array.to_numpy().astype(float))
-    errors = []
-    for kind, given in (("sd", sd), ("discrepancy", discrepancy)):
-        if isinstance(given, str) and given not in dataset:
-            raise DataError(f"The {kind} of {what} must be a number, an array or one of its variables, not {given!r}.")
-        given = dataset[given] if isinstance(given, str) else given
-        check_units(array.attrs, getattr(given, "attrs", {}), f"The {kind} of {what}")
-        error = fills_as_nan(on_grid(given, array, f"The {kind} of {what}"))
-        if kind == "sd" and isinstance(sd, str):
-            value = with_known_sd(value, error, what)
-        if faulty := int((~np.isnan(value) & ~(np.isfinite(error) & (error >= 0))).sum()):
-            raise DataError(f"The {kind} of {what} is missing, negative or infinite in {counted(faulty, 'cell')}.")
-        errors.append(array.copy(data=np.where(np.isnan(value), np.nan, error)))
-    if np.isinf(value).any():
-        raise DataError(f"The observation of {what} is not finite.")
-    return ObservedField(array.copy(data=value), *errors)
-
-
 SDS_IN_LIMITS = 4
 """McNeall et al. (section 2.5) take a pair of limits to span four standard deviations."""
 
@@ -145,11 +44,37 @@ _NUMBERS = ("value", "sd", "discrepancy", "lower", "upper")
 Observed: TypeAlias = Source | xr.DataArray | Sequence[Source | xr.DataArray]
 
 
+class ObservedField(NamedTuple):
+    """An observed field and its errors, on its own grid. `value` is NaN where nothing was observed."""
+
+    value: xr.DataArray
+    sd: xr.DataArray
+    discrepancy: xr.DataArray
+
+
 @dataclass(frozen=True, eq=False)
 class Observations:
-    """One observation for each named output. `sd` and `discrepancy` are standard deviations in its units.
+    """Observations of a simulator's outputs, with their errors. `Observations.read` makes them.
 
-    Observed fields come last. Their entries here are means over the cells, and `fields` holds the cells.
+    Each array has one entry for each name. Observed fields come last, and their entries are means over the cells.
+
+    Attributes:
+        names: The observed outputs.
+        value: What was observed. For a pair of limits, it is their middle.
+        sd: The standard deviation of the observation's error. For a pair of limits, it is a quarter of their range.
+        discrepancy: The standard deviation of the simulator's own structural error.
+        lower: The lower limit, or else the value minus 2 sd. It is NaN for a field.
+        upper: The upper limit, likewise.
+        units: Those of each value, or an empty string.
+        has_limits: Whether every row gave its own limits.
+        skipped: The names of the rows that had no value.
+        fields: The `value`, `sd` and `discrepancy` of each observed field, on its own grid.
+        variables: The names that came from each NetCDF file or Dataset, which may hold more than a model gives.
+
+    Example:
+        >>> observed = em.Observations.read({"name": ["npp"], "lower": [35], "upper": [80]})
+        >>> observed.value.tolist(), observed.sd.tolist()
+        ([57.5], [11.25])
     """
 
     names: list[str]
@@ -160,12 +85,9 @@ class Observations:
     upper: Floats
     units: list[str]
     has_limits: bool
-    """Whether every row gave its own limits. Other rows get value ± 2 sd."""
     skipped: list[str]
-    """The rows that had no value."""
     fields: dict[str, ObservedField] = field(default_factory=dict)
     variables: list[list[str]] = field(default_factory=list)
-    """The names that came from each NetCDF file or Dataset, which may hold more than any one model gives."""
 
     @classmethod
     def read(cls, source: Observed, *, sd: Errors = None, discrepancy: Errors = None) -> "Observations":
@@ -177,6 +99,12 @@ class Observations:
             sd: For fields: a number, an array or the name of a variable; or these by field name.
                 By default, the variable `NAME_sd`, or another that plainly is its uncertainty, such as `NAME_uc`.
             discrepancy: Likewise. By default `NAME_discrepancy`, or else 0.
+
+        Returns:
+            The observations that have a value. A warning names any that have none.
+
+        Raises:
+            DataError: If a source cannot be read, a name repeats, or an error is missing, negative or infinite.
         """
         sources = list(source) if isinstance(source, list | tuple) else [source]
         if not sources:
@@ -186,9 +114,9 @@ class Observations:
         if not names and (sd is not None or discrepancy is not None):
             raise DataError("sd and discrepancy are for observed fields. A table gives them in its own columns.")
         parts = [cls._from_table(item) for item, found in zip(sources, opened, strict=True) if not found]
-        errors = each_error(sd, names), each_error(discrepancy, names)
-        by_name = list(sd) if isinstance(sd, Mapping) else []
-        read = [read_variables(*found, *errors, by_name) for found in filter(None, opened)]
+        errors = _each_error(sd, names), _each_error(discrepancy, names)
+        meant = list(sd) if isinstance(sd, Mapping) else []
+        read = [_read_variables(*found, *errors, meant) for found in filter(None, opened)]
         variables = [item for own in read for item in own.items()]
         parts += [cls._from_variable(*item) for item in sorted(variables, key=lambda item: item[1].value.ndim > 0)]
         refuse_repeats((name for part in parts for name in part.names), "Observed outputs")
@@ -207,7 +135,7 @@ class Observations:
         kept = [i for i, name in enumerate(self.names) if name in names]
         parts: dict[str, Any] = {key: getattr(self, key)[kept] for key in _NUMBERS}
         parts |= {key: [getattr(self, key)[i] for i in kept] for key in ("names", "units")}
-        return replace(self, fields={name: observed for name, observed in self.fields.items() if name in names}, **parts)
+        return replace(self, fields={name: own for name, own in self.fields.items() if name in names}, **parts)
 
     def predicted(self, outputs: Collection[str], fields: Mapping[str, Field]) -> "Observations":
         """Those that a model with these outputs and fields can be compared with. A warning names what is left out.
@@ -284,18 +212,9 @@ class Observations:
             warn(f"Skipped {counted(len(skipped), 'observation')} with no value: {listing(skipped)}.")
         lower = np.where(limited, lower, value - SDS_IN_LIMITS / 2 * sd)
         upper = np.where(limited, upper, value + SDS_IN_LIMITS / 2 * sd)
-        units = np.array(table.text("units") if "units" in table.names else [""] * len(names), dtype=object)
-        return cls(
-            list(names[known]),
-            value[known],
-            sd[known],
-            discrepancy[known],
-            lower[known],
-            upper[known],
-            list(units[known]),
-            bool(limited[known].all()),
-            skipped,
-        )
+        units = table.text("units") if "units" in table.names else [""] * len(names)
+        every = cls(list(names), value, sd, discrepancy, lower, upper, units, bool(limited[known].all()), skipped)
+        return every.select(set(names[known]))
 
     @property
     def variance(self) -> Floats:
@@ -312,6 +231,103 @@ class Observations:
         return self.to_frame().to_string(index=False)
 
 
+def as_observations(observations: Observations | Observed) -> Observations:
+    """Accept `Observations`, or what `Observations.read` would."""
+    return observations if isinstance(observations, Observations) else Observations.read(observations)
+
+
+def as_variables(source: object) -> tuple[xr.Dataset, str] | None:
+    """The source and its label, if it has a variable for each observed output. A table has a row for each."""
+    if isinstance(source, xr.DataArray):
+        if source.name is None:
+            raise DataError("An observed DataArray needs the name of its output: use array.rename(NAME).")
+        return within_valid_ranges(source.to_dataset(), "the array"), "the array"
+    label = "the dataset"
+    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).suffix.lower() in NETCDF:
+        with open_netcdf(path) as dataset:
+            source, label = dataset.load(), str(path)
+    if not isinstance(source, xr.Dataset) or {"value", "lower"} & {tidy(name).casefold() for name in source}:
+        return None
+    return with_stamps_placed(within_valid_ranges(source, label)), label
+
+
+def _read_variables(
+    dataset: xr.Dataset,
+    label: str,
+    sds: Mapping[str, Error],
+    discrepancies: Mapping[str, Error],
+    meant: Collection[str],
+) -> dict[str, ObservedField]:
+    """Each variable that has an sd: given by name, or else beside it in the dataset.
+
+    Those that are `meant` are observations, even if they are named like uncertainties.
+    """
+    named, structural = ({own for own in errors.values() if isinstance(own, str)} for errors in (sds, discrepancies))
+    variables = {
+        str(name): array.attrs for name, array in dataset.items() if name not in structural and not _is_one_place(array)
+    }
+    belonging = owners(variables)
+
+    def is_observed(name: str) -> bool:
+        """`tas_std` may be the error of `tas`, or an observed statistic. It is the latter if it has an sd itself."""
+        if name not in belonging or name in meant or [name] in belonging.values():
+            return True
+        return sds.get(name) is not None and (not belonging[name] or is_statistic(name))
+
+    names = [name for name in observed_names(dataset) if name in variables and name not in named and is_observed(name)]
+    uncertainties = find_uncertainties(variables, names, sds)
+    advice = uncertainties.advice(label, SD_CURE)
+    found = {}
+    for name in names:
+        if (sd := uncertainties.sds.get(name, sds.get(name))) is None:
+            continue
+        if (discrepancy := discrepancies.get(name)) is None:
+            discrepancy = dataset.get(f"{name}_discrepancy", 0.0)
+        found[tidy(name)] = _checked(dataset, name, label, sd, discrepancy)
+    if not found:
+        name = names[0] if names else "NAME"
+        raise DataError(
+            f"{label} gives no standard deviation for {listing(names) or 'any variable'}. Give the observation's "
+            f"error as sd (a number or an array, 0 if it is exact), or add a variable {name}_sd. "
+            f"The simulator's own structural error goes in discrepancy. {advice}".strip()
+        )
+    if ignored := [name for name in names if tidy(name) not in found]:
+        warn(f"Ignored {listing(ignored)} in {label}, for want of an sd. {advice}".strip())
+    elif advice:
+        warn(advice)
+    return found
+
+
+def _is_one_place(variable: xr.DataArray) -> bool:
+    """A site's file gives its latitude and longitude as variables over dimensions of one value."""
+    return variable.ndim > 0 and variable.size == 1 and (is_latitude(variable) or is_longitude(variable))
+
+
+def _each_error(errors: Errors, names: list[str]) -> dict[str, Error]:
+    return by_name(errors, names, "observed variable") if isinstance(errors, Mapping) else dict.fromkeys(names, errors)
+
+
+def _checked(dataset: xr.Dataset, name: str, label: str, sd: Error, discrepancy: Error) -> ObservedField:
+    array = decoded(dataset[name])
+    what = f"{name!r} in {label}"
+    value = fills_as_nan(array.to_numpy().astype(float))
+    errors = []
+    for kind, given in (("sd", sd), ("discrepancy", discrepancy)):
+        if isinstance(given, str) and given not in dataset:
+            raise DataError(f"The {kind} of {what} must be a number, an array or one of its variables, not {given!r}.")
+        given = dataset[given] if isinstance(given, str) else given
+        check_units(array.attrs, getattr(given, "attrs", {}), f"The {kind} of {what}")
+        error = fills_as_nan(on_grid(given, array, f"The {kind} of {what}"))
+        if kind == "sd" and isinstance(sd, str):
+            value = with_known_sd(value, error, what)
+        if faulty := int((~np.isnan(value) & ~(np.isfinite(error) & (error >= 0))).sum()):
+            raise DataError(f"The {kind} of {what} is missing, negative or infinite in {counted(faulty, 'cell')}.")
+        errors.append(array.copy(data=np.where(np.isnan(value), np.nan, error)))
+    if np.isinf(value).any():
+        raise DataError(f"The observation of {what} is not finite.")
+    return ObservedField(array.copy(data=value), *errors)
+
+
 def _with_sd(table: Table) -> tuple[Table, str]:
     """With a column such as `uncertainty` or `std` renamed `sd`, and advice on any such that are taken away."""
     attributes = {name: {"units": table.units.get(name, "")} for name in table.names}
@@ -324,7 +340,3 @@ def _with_sd(table: Table) -> tuple[Table, str]:
     frame = table.frame.drop(columns=list(unused)).rename(columns=dict.fromkeys(found.sds.values(), "sd"))
     cure = "Call one standard deviation of the observation sd, and one of the simulator's own error discrepancy."
     return replace(table, frame=frame), found._replace(unused=unused).advice(table.label, cure)
-
-
-def as_observations(observations: Observations | Observed) -> Observations:
-    return observations if isinstance(observations, Observations) else Observations.read(observations)

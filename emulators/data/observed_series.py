@@ -35,8 +35,69 @@ _PACKED = {6: "%Y%m", 8: "%Y%m%d", 12: "%Y%m%d%H%M"}
 """FLUXNET writes its dates as numbers with this many digits."""
 _MONTH_NAMES = {name.lower(): i for names in (calendar.month_abbr, calendar.month_name) for i, name in enumerate(names)}
 
+SeriesSource: TypeAlias = Source | Mapping[str, Source]
+Sd: TypeAlias = float | str | Mapping[str, float | str] | None
+"""A number or the name of a column; or these by the name of the stream."""
 
-class Times(NamedTuple):
+SPLITS = {"train": False, "validation": True, "test": True}
+"""Whether the rows of each are held out."""
+_KEYS = ("site", "split", *TIMES)
+
+
+class ObservedSeries(NamedTuple):
+    """The observations of a simulator's streams, at one or more sites."""
+
+    table: xr.Dataset
+    """Over `row`, observed or not, with the coordinate `site`, and `time` if the rows have one."""
+    steps: np.ndarray
+    """Each row's place in the regular series of its site."""
+    values: pd.DataFrame
+    """The observed values, stream by stream: stream, row, observed, sd, discrepancy and held_out."""
+    units: dict[str, str]
+    """Of the streams that are fitted, in their order."""
+
+
+def read_series(source: SeriesSource, outputs: Sequence[str], chosen: Names | None, sd: Sd) -> ObservedSeries:
+    """Read the observations of a simulator's streams. Several sites' rows follow one another in the mapping's order.
+
+    Args:
+        source: A table, or one for each site by name.
+        outputs: The streams that the simulator gives.
+        chosen: Those to fit. By default, all that are observed.
+        sd: The streams' errors, in place of those that the tables hold.
+    """
+    opened = [(site, _opened(own, outputs)) for site, own in _by_site(source)]
+    tables = [table for _, table in opened]
+    label = listing(dict.fromkeys(table.label for table in tables), 3)
+    names = _fitted_streams(tables, outputs, chosen, label)
+    sds = by_name(sd if isinstance(sd, Mapping | None) else {"*": sd}, names, "stream")
+    frames, sites, stamps, steps, start = [], [], [], [], 0
+    for site, table in opened:
+        frame = _values(table, names, outputs, sds, warn_of_others=chosen is None)
+        observed = np.isin(np.arange(len(table.frame)), frame["row"])
+        sites.append(_sites(table, site))
+        times, own_steps = _read_times(table, observed), np.zeros(len(observed), dtype=np.int64)
+        for rows in pd.Series(sites[-1]).groupby(sites[-1]).indices.values():
+            own_steps[rows] = times.steps(rows)
+        frames.append(frame.assign(held_out=_held_out(table, frame["row"].to_numpy()), row=frame["row"] + start))
+        stamps += [] if times.stamps is None else [times.stamps]
+        steps.append(own_steps)
+        start += len(observed)
+
+    distinct = [name for own in sites for name in sorted(set(own))]
+    refuse_repeats((name.casefold() for name in distinct), f"Whatever their case, the sites of {label}")
+    values = pd.concat(frames).sort_values(["stream", "row"], ignore_index=True)
+    if idle := [repr(name) for i, name in enumerate(names) if i not in values["stream"][~values["held_out"]].array]:
+        raise DataError(f"{label} has no value to fit for the stream {listing(idle)}.")
+    coords = {"site": ("row", np.concatenate(sites))}
+    if len(stamps) == len(tables) and len({own.dtype.kind for own in stamps}) == 1:
+        coords["time"] = "row", np.concatenate(stamps)
+    return ObservedSeries(xr.Dataset(coords=coords), np.concatenate(steps), values, _units(tables, names))
+
+
+class _Times(NamedTuple):
+    """The time of each row of a table."""
+
     stamps: np.ndarray | None
     """datetime64 where there are dates; else numbers; or None where the table tells no time."""
     elapsed: Floats
@@ -58,22 +119,22 @@ class Times(NamedTuple):
         return steps
 
 
-def read_times(table: Table, needed: Mask) -> Times:
+def _read_times(table: Table, needed: Mask) -> _Times:
     """From the columns named in `TIMES`. The rows that are `needed` must have a time, if any row has."""
     columns = {name: found for name in TIMES if name in table.names and (found := _column(table, name, needed)).size}
     numbers = {name: values for name, values in columns.items() if values.dtype.kind == "f"}
     seconds = sum(numbers.get(name, 0) * length for name, length in (("hour", 3600), ("minute", 60)))
-    seconds = next((column / np.timedelta64(1, "s") for column in columns.values() if column.dtype.kind == "m"), seconds)
+    seconds = next((own / np.timedelta64(1, "s") for own in columns.values() if own.dtype.kind == "m"), seconds)
     dated = [values for values in columns.values() if values.dtype.kind in "MO"]
     dates = max(dated, key=lambda values: len(pd.unique(values))) if dated else _from_parts(numbers, needed)
     if dates is None:
         stamps = _combined(list(numbers.values())) if numbers else None
-        return Times(stamps, np.arange(len(needed), dtype=float) if stamps is None else stamps)
+        return _Times(stamps, np.arange(len(needed), dtype=float) if stamps is None else stamps)
     if dates.dtype == object:
         return _in_own_calendar(dates)
     if not (dates > dates.astype("M8[D]")).any():
         dates = dates + (np.zeros(len(dates)) + seconds).round().astype("m8[s]")
-    return Times(dates, (dates - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
+    return _Times(dates, (dates - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
 
 
 def _column(table: Table, name: str, needed: Mask) -> np.ndarray:
@@ -159,14 +220,14 @@ def _from_parts(numbers: dict[str, Floats], needed: Mask) -> np.ndarray | None:
     return dates if (dates.astype(unit) == starts.astype(unit))[needed].all() else None
 
 
-def _in_own_calendar(dates: np.ndarray) -> Times:
+def _in_own_calendar(dates: np.ndarray) -> _Times:
     """A 360-day year has dates that datetime64 lacks, so its stamps are then decimal years."""
     elapsed = np.array([(date - dates[0]).total_seconds() for date in dates])
     own = xr.DataArray(dates).dt
     parts = {name: getattr(own, name).to_numpy().astype(float) for name in ("year", "month", "day")}
     if (days := _from_parts(parts, np.ones(len(dates), dtype=bool))) is None:
-        return Times(own.decimal_year.to_numpy(), elapsed)
-    return Times(days + (3600 * own.hour + 60 * own.minute + own.second).to_numpy().astype("m8[s]"), elapsed)
+        return _Times(own.decimal_year.to_numpy(), elapsed)
+    return _Times(days + (3600 * own.hour + 60 * own.minute + own.second).to_numpy().astype("m8[s]"), elapsed)
 
 
 def _combined(columns: list[Floats]) -> Floats:
@@ -178,64 +239,6 @@ def _combined(columns: list[Floats]) -> Floats:
             span = np.ptp(within) + (np.diff(within).min() if len(within) > 1 else 1)
             total = coarse + (total - within[0]) / span
     return total
-
-
-SeriesSource: TypeAlias = Source | Mapping[str, Source]
-Sd: TypeAlias = float | str | Mapping[str, float | str] | None
-"""A number or the name of a column; or these by the name of the stream."""
-
-SPLITS = {"train": False, "validation": True, "test": True}
-"""Whether the rows of each are held out."""
-_KEYS = ("site", "split", *TIMES)
-
-
-class ObservedSeries(NamedTuple):
-    table: xr.Dataset
-    """Over `row`, observed or not, with the coordinate `site`, and `time` if the rows have one."""
-    steps: np.ndarray
-    """Each row's place in the regular series of its site."""
-    values: pd.DataFrame
-    """The observed values, stream by stream: stream, row, observed, sd, discrepancy and held_out."""
-    units: dict[str, str]
-    """Of the streams that are fitted, in their order."""
-
-
-def read_series(source: SeriesSource, outputs: Sequence[str], chosen: Names | None, sd: Sd) -> ObservedSeries:
-    """Read the observations of a simulator's streams. Several sites' rows follow one another in the mapping's order.
-
-    Args:
-        source: A table, or one for each site by name.
-        outputs: The streams that the simulator gives.
-        chosen: Those to fit. By default, all that are observed.
-        sd: The streams' errors, in place of those that the tables hold.
-    """
-    opened = [(site, _opened(own, outputs)) for site, own in _by_site(source)]
-    tables = [table for _, table in opened]
-    label = listing(dict.fromkeys(table.label for table in tables), 3)
-    names = _fitted_streams(tables, outputs, chosen, label)
-    sds = by_name(sd if isinstance(sd, Mapping | None) else {"*": sd}, names, "stream")
-    frames, sites, stamps, steps, start = [], [], [], [], 0
-    for site, table in opened:
-        frame = _values(table, names, outputs, sds, warn_of_others=chosen is None)
-        observed = np.isin(np.arange(len(table.frame)), frame["row"])
-        sites.append(_sites(table, site))
-        times, own_steps = read_times(table, observed), np.zeros(len(observed), dtype=np.int64)
-        for rows in pd.Series(sites[-1]).groupby(sites[-1]).indices.values():
-            own_steps[rows] = times.steps(rows)
-        frames.append(frame.assign(held_out=_held_out(table, frame["row"].to_numpy()), row=frame["row"] + start))
-        stamps += [] if times.stamps is None else [times.stamps]
-        steps.append(own_steps)
-        start += len(observed)
-
-    distinct = [name for own in sites for name in sorted(set(own))]
-    refuse_repeats((name.casefold() for name in distinct), f"Whatever their case, the sites of {label}")
-    values = pd.concat(frames).sort_values(["stream", "row"], ignore_index=True)
-    if idle := [repr(name) for i, name in enumerate(names) if i not in values["stream"][~values["held_out"]].array]:
-        raise DataError(f"{label} has no value to fit for the stream {listing(idle)}.")
-    coords = {"site": ("row", np.concatenate(sites))}
-    if len(stamps) == len(tables) and len({own.dtype.kind for own in stamps}) == 1:
-        coords["time"] = "row", np.concatenate(stamps)
-    return ObservedSeries(xr.Dataset(coords=coords), np.concatenate(steps), values, _units(tables, names))
 
 
 def _by_site(source: SeriesSource) -> list[tuple[str | None, Source]]:
@@ -278,8 +281,8 @@ def _fitted_streams(tables: list[Table], outputs: Sequence[str], chosen: Names |
     if absent := [name for name in names if name not in observed]:
         raise DataError(f"{label}: {unknown('column', absent[0], tables[0].names)}")
     if chosen is None and (absent := [name for name in outputs if name not in names]):
-        strays = dict.fromkeys(name for table in tables for name in _strays(table, absent))
-        rest = f", so {listing(strays)} goes unused" if strays else ""
+        unmatched = dict.fromkeys(name for table in tables for name in _unmatched_uncertainties(table, absent))
+        rest = f", so {listing(unmatched)} goes unused" if unmatched else ""
         warn(f"{label} has no column for {listing(absent)}, which is not fitted{rest}. If so meant, give streams.")
     return names
 
@@ -292,7 +295,7 @@ def _variables(table: Table) -> Variables:
     return {name: attributes.get(name.casefold(), {}) for name in names}
 
 
-def _strays(table: Table, outputs: Sequence[str]) -> list[str]:
+def _unmatched_uncertainties(table: Table, outputs: Sequence[str]) -> list[str]:
     """The uncertainties of those outputs that the table lacks."""
     absent: Variables = {name: {} for name in outputs if name not in table.names}
     return [name for name, of in owners({**_variables(table), **absent}, outputs).items() if absent.keys() & set(of)]
@@ -305,7 +308,7 @@ def _values(
     present = [name for name in names if name in table.names]
     # An output that is not fitted is no uncertainty, whatever it is called.
     odd = {name for name in outputs if name not in present and not name.endswith("_sd")} & set(owners(variables))
-    passed_over = {*odd, *_strays(table, outputs)}
+    passed_over = {*odd, *_unmatched_uncertainties(table, outputs)}
     variables = {name: attrs for name, attrs in variables.items() if name not in passed_over}
     uncertainties = find_uncertainties(variables, present, sds)
     if advice := uncertainties.advice(table.label, SD_CURE):
@@ -340,9 +343,7 @@ def _stream(table: Table, name: str, sd: float | str | None, variables: Variable
         return fills_as_nan(table.numbers(column))
 
     columns = {"discrepancy": f"{name}_discrepancy"} if f"{name}_discrepancy" in table.names else {}
-    errors: dict[str, Floats | float] = {"sd": 0.0, "discrepancy": 0.0} | {
-        key: error(at) for key, at in columns.items()
-    }
+    errors: dict[str, Floats | float] = {"sd": 0.0, "discrepancy": error(columns["discrepancy"]) if columns else 0.0}
     known = ~np.isnan(observed)
     if not isinstance(sd, str | None):
         check_number(f"The sd of {name!r}", sd, 0, np.finfo(float).max)

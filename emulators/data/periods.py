@@ -25,18 +25,35 @@ Periods: TypeAlias = Mapping[str, Any]
 _SPAN = r"(\d{1,6})(?:\s*(?:[-–:]|to)\s*(\d{1,6}))?"
 _PERIOD = re.compile(rf"{_SPAN}(?:\s+(?:minus|-|−)\s+{_SPAN})?")
 
+STEP_NAMES = ("t", "date", "month", "week", "day", "hour", "step", "timestep")
+"""Names that make a dimension the time of a field that has no plainer one, in order of precedence."""
+WINDOW = 1 / 8
+"""The share of a series that is averaged at each end, so that no one step's noise decides its change."""
+
 
 def period_means(series: xr.DataArray | xr.Dataset, periods: Periods, dim: str | None = None) -> xr.Dataset:
-    """A variable `NAME_LABEL` for each time series and period. Variables without time pass through.
-
-    >>> period_means(runs, {"modern": "1995-2014", "anom": "1995-2014 minus 1850-1869"})  # doctest: +SKIP
+    """Average time series over periods of whole years, or take anomalies between two periods.
 
     Each step counts by its length in the calendar. A run that lacks any step of a period has no mean for it.
 
     Args:
+        series: The time series, with any other dimensions.
         periods: By label: a year, `"FIRST-LAST"` or `(first, last)`, with both ends included; or, for an anomaly,
             two of these joined by `minus` or in a pair.
         dim: The time dimension, where its name and coordinate do not show which it is.
+
+    Returns:
+        A Dataset with a variable `NAME_LABEL` for each time series and period, over the series' other dimensions.
+        Variables without time pass through.
+
+    Raises:
+        DataError: If no variable runs along time, a period cannot be read, or the time axis lacks part of one.
+
+    Example:
+        >>> npp = xr.DataArray([50.0, 52, 60, 64], {"year": [2000, 2001, 2002, 2003]}, name="npp")
+        >>> means = em.period_means(npp, {"late": "2002-2003", "anom": "2002-2003 minus 2000-2001"})
+        >>> float(means["npp_late"]), float(means["npp_anom"])
+        (62.0, 11.0)
     """
     if isinstance(series, xr.DataArray):
         series = series.to_dataset(name="mean" if series.name is None else series.name)
@@ -78,6 +95,61 @@ def with_period_means(
     return changed, renamed
 
 
+def period_weights(time: xr.DataArray, period: Any, label: str) -> list[Floats]:
+    """Each step's weight in the mean of a period; and for an anomaly, also in that of its reference period."""
+    line, found = timeline(time, None, label), []
+    for span in _parsed({"": period})[""]:
+        steps, shares = _steps(line, span, label)
+        found.append(np.bincount(steps, shares, time.size).astype(float))
+    return found
+
+
+def counts_time(axis: xr.DataArray) -> bool:
+    """Whether an axis is time, by its name, its CF attributes or its dates."""
+    named = str(axis.name).lower() in ("time", "year", "years") or axis.attrs.get("axis") == "T"
+    return named or has_date_units(axis) or (axis.size > 0 and is_time(axis))
+
+
+def time_dimension(grid: xr.DataArray) -> Hashable | None:
+    """The dimension of more than one step that holds dates or durations, is marked as CF time, or is named so."""
+    dims = [dim for dim in grid.dims if grid.sizes[dim] > 1]
+    plain = [dim for dim in dims if counts_time(grid[dim]) or grid[dim].dtype.kind == "m"]
+    named = [dim for name in STEP_NAMES for dim in dims if str(dim).casefold() in (name, f"{name}s")]
+    return next(iter(plain + named), None)
+
+
+def places(field: Field) -> np.ndarray:
+    """A number from 0 for each unmasked cell. Cells that differ only in time share one, as do all if there is none."""
+    if (dim := time_dimension(field.grid)) is None:
+        return np.zeros(len(field), dtype=np.intp)
+    at = list(np.unravel_index(field.cells, field.grid.shape))
+    at[field.dims.index(dim)] = np.zeros_like(field.cells)
+    return np.unique(np.ravel_multi_index(at, field.grid.shape), return_inverse=True)[1]
+
+
+def changes(field: Field, values: Floats, used: np.ndarray | None = None) -> Floats | None:
+    """From (runs, cells) to (runs, places): the mean of each series' last steps minus that of its first.
+
+    Gaps, and values that are not `used`, are left out of the means. A place with one step has no change, and
+    the result is None if no place has one.
+    """
+    if (dim := time_dimension(field.grid)) is None or not len(cells := _series_cells(field, dim)):
+        return None
+    values, known = values if used is None else np.where(used, values, np.nan), cells >= 0
+    count, step = known.sum(axis=1, keepdims=True), known.cumsum(axis=1)
+    width, year = np.ceil(WINDOW * count), _steps_a_year(field.grid[dim])
+    # Windows of whole years keep the seasonal cycle out of the change.
+    width = np.where(count >= 2 * year, np.maximum(1, np.round(width / year)) * year, width)
+
+    def mean(window: np.ndarray) -> Floats:
+        at = np.sort(np.where(window, cells, -1), axis=1)[:, -int(width.max()) :]
+        chosen = np.where(at >= 0, values[:, at], np.nan)
+        with np.errstate(invalid="ignore"):
+            return np.nansum(chosen, axis=2) / np.count_nonzero(~np.isnan(chosen), axis=2)
+
+    return mean(step > count - width) - mean(step <= width)
+
+
 def _name(variable: Hashable, label: str) -> str:
     return f"{tidy(variable)}_{label}" if label else tidy(variable)
 
@@ -103,20 +175,6 @@ def _parsed(periods: Periods) -> dict[str, list[range]]:
                 "or for an anomaly, 1995-2014 minus 1850-1869."
             )
     return parsed
-
-
-def period_weights(time: xr.DataArray, period: Any, label: str) -> list[Floats]:
-    """Each step's weight in the mean of a period; and for an anomaly, also in that of its reference period."""
-    line, found = timeline(time, None, label), []
-    for span in _parsed({"": period})[""]:
-        steps, shares = _steps(line, span, label)
-        found.append(np.bincount(steps, shares, time.size).astype(float))
-    return found
-
-
-def counts_time(axis: xr.DataArray) -> bool:
-    named = str(axis.name).lower() in ("time", "year", "years") or axis.attrs.get("axis") == "T"
-    return named or has_date_units(axis) or (axis.size > 0 and is_time(axis))
 
 
 def _time_series(dataset: xr.Dataset, dim: str | None) -> dict[Hashable, Hashable]:
@@ -180,52 +238,6 @@ def _mean(series: xr.DataArray, dim: Hashable, line: Timeline, span: range, labe
     coords = {name: coord for name, coord in chosen.coords.items() if dim not in coord.dims}
     with np.errstate(invalid="ignore", over="ignore"):
         return xr.DataArray(values @ shares, coords, chosen.dims[:-1])
-
-
-STEP_NAMES = ("t", "date", "month", "week", "day", "hour", "step", "timestep")
-"""Names that make a dimension the time of a field that has no plainer one, in order of precedence."""
-WINDOW = 1 / 8
-"""The share of a series that is averaged at each end, so that no one step's noise decides its change."""
-
-
-def time_dimension(grid: xr.DataArray) -> Hashable | None:
-    """The dimension of more than one step that holds dates or durations, is marked as CF time, or is named so."""
-    dims = [dim for dim in grid.dims if grid.sizes[dim] > 1]
-    plain = [dim for dim in dims if counts_time(grid[dim]) or grid[dim].dtype.kind == "m"]
-    named = [dim for name in STEP_NAMES for dim in dims if str(dim).casefold() in (name, f"{name}s")]
-    return next(iter(plain + named), None)
-
-
-def places(field: Field) -> np.ndarray:
-    """A number from 0 for each unmasked cell. Cells that differ only in time share one, as do all if there is none."""
-    if (dim := time_dimension(field.grid)) is None:
-        return np.zeros(len(field), dtype=np.intp)
-    at = list(np.unravel_index(field.cells, field.grid.shape))
-    at[field.dims.index(dim)] = np.zeros_like(field.cells)
-    return np.unique(np.ravel_multi_index(at, field.grid.shape), return_inverse=True)[1]
-
-
-def changes(field: Field, values: Floats, used: np.ndarray | None = None) -> Floats | None:
-    """From (runs, cells) to (runs, places): the mean of each series' last steps minus that of its first.
-
-    Gaps, and values that are not `used`, are left out of the means. A place with one step has no change, and
-    the result is None if no place has one.
-    """
-    if (dim := time_dimension(field.grid)) is None or not len(cells := _series_cells(field, dim)):
-        return None
-    values, known = values if used is None else np.where(used, values, np.nan), cells >= 0
-    count, step = known.sum(axis=1, keepdims=True), known.cumsum(axis=1)
-    width, year = np.ceil(WINDOW * count), _steps_a_year(field.grid[dim])
-    # Windows of whole years keep the seasonal cycle out of the change.
-    width = np.where(count >= 2 * year, np.maximum(1, np.round(width / year)) * year, width)
-
-    def mean(window: np.ndarray) -> Floats:
-        at = np.sort(np.where(window, cells, -1), axis=1)[:, -int(width.max()) :]
-        chosen = np.where(at >= 0, values[:, at], np.nan)
-        with np.errstate(invalid="ignore"):
-            return np.nansum(chosen, axis=2) / np.count_nonzero(~np.isnan(chosen), axis=2)
-
-    return mean(step > count - width) - mean(step <= width)
 
 
 def _series_cells(field: Field, dim: Hashable) -> np.ndarray:

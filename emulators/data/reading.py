@@ -1,8 +1,7 @@
-"""`read`: from the user's files to a checked `Ensemble`, and rows to predict at."""
+"""`read`: from tables and fields, joined by their member key, to a checked `Ensemble`; and rows to predict at."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from os import PathLike
 from typing import NamedTuple, TypeAlias
 
@@ -23,6 +22,238 @@ from emulators.data.periods import Periods, with_period_means
 from emulators.data.selection import rows_meeting, words_in
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.errors import DataError, check_type, counted, listing, warn
+
+Rows: TypeAlias = Source | Ensemble | pd.Series | xr.DataArray | ArrayLike
+
+
+def read(
+    source: Source | Sequence[Source],
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    space: SpaceLike | None = None,
+    *,
+    key: str | None = None,
+    where: str | None = None,
+    collapsed: str | None = None,
+    units: Mapping[str, str] | None = None,
+    keep_extremes: bool = False,
+    weights: Weights = None,
+    periods: Periods | None = None,
+) -> Ensemble:
+    """Read an ensemble of simulator runs from tables or NetCDF files, and check it.
+
+    Failed runs, fill values and blow-ups are left out. One warning lists them, and says why.
+
+    Args:
+        source: A path, DataFrame or Dataset; or a list of them, put together by the member key.
+        inputs: Names, patterns (`k_*`), ranges (`first:last`) or exclusions (`!name`).
+            By default, the parameters of `space`.
+        outputs: Likewise. Patterns pass over the inputs and the key.
+            A NetCDF variable with dimensions besides that of the runs is a field.
+        space: The parameters' ranges. By default, the range of the runs.
+        key: The column or dimension that names each run. `member`, `run` and `id` are found unasked.
+        where: A condition that rows must meet, such as `"wave == 0"`.
+        collapsed: A condition, such as `"npp < 1"`, met by runs that finished but are of no use. Like failed runs,
+            they are left out of the fit, and tell a history match where the simulator goes wrong.
+        units: Units by name or pattern, for sources that do not carry their own.
+        keep_extremes: Keep finite values however far out they lie.
+        weights: How much each cell of a field counts: `"area"`, the name of a variable, or an array;
+            or these by field name. By default, all count the same.
+        periods: Turn each time series `NAME` into outputs `NAME_LABEL`, as `period_means` does:
+            `{"modern": "1995-2014", "anom": "1995-2014 minus 1850-1869"}`.
+
+    Returns:
+        The runs that passed the checks. Its `left_out` names the others.
+
+    Raises:
+        DataError: If a source cannot be read, a name matches no column, a cell is not a number, or no run is usable.
+
+    Example:
+        >>> table = {"member": ["p", "q", "r"], "a": [0.1, 0.5, 0.9], "npp": [40, 55, 61], "wave": [0, 0, 1]}
+        >>> data = em.read(table, inputs=["a"], outputs=["npp"], where="wave == 0")
+        >>> data.members, data.y.tolist()
+        (['p', 'q'], [[40.0], [55.0]])
+    """
+    space = None if space is None else as_space(space)
+    runs = read_unchecked(source, inputs, outputs, space, key, where, units, weights, periods, collapsed)
+    return runs.checked(space, keep_extremes)
+
+
+class Unchecked(NamedTuple):
+    """Runs before quality control: every row that meets the user's condition, failed runs included."""
+
+    source: str
+    """As messages name it."""
+    members: np.ndarray
+    inputs: list[str]
+    outputs: list[str]
+    x: Floats
+    y: Floats
+    units: Mapping[str, str]
+    fields: Mapping[str, Field]
+    filtered: int = 0
+    named: bool = False
+    """Whether the members are the user's names, and not the numbers of rows."""
+    collapsed: Mask | None = None
+    labels: Mapping[str, np.ndarray] = {}
+
+    def checked(self, space: Space | None, keep_extremes: bool, found: Sequence[Finding] = ()) -> Ensemble:
+        """The rows that pass the checks. One warning lists the others, after any that were `found` wanting earlier."""
+        source, members, inputs, outputs, x, y, units, fields, *_ = self
+        checked = check_with_fields(members.tolist(), inputs, outputs, x, y, keep_extremes, fields, self.collapsed)
+        keep, y, others = checked.keep, checked.y, None
+        # The rows of a grid are no design, so where they fail says nothing of any parameter.
+        if not self.labels and len(x) <= LARGE_TABLE and (bad := ~keep & (checked.status != "")).any():
+            others = OtherRuns(members[bad].tolist(), x[bad], y[bad], checked.status[bad], checked.extreme)
+        kept = members[keep].tolist()
+        findings = [*found, *checked.findings, *(shared_names(kept) if self.named else ())]
+        if not keep.any():
+            raise DataError(" ".join([f"There is no usable run in {source}.", *describe(findings)]))
+        x, y = np.ascontiguousarray(x[keep]), np.ascontiguousarray(y[keep])
+        space = Space.spanning(inputs, x, units) if space is None else matched_space(space, inputs, x)
+        units = {name: units[name] for name in outputs if name in units}
+        labels = {name: values[keep] for name, values in self.labels.items()}
+        ensemble = Ensemble(
+            space, outputs, kept, x, y, units, findings, self.filtered, labels, fields=checked.fields, others=others
+        )
+        if notes := ensemble.notes():
+            warn("\n".join(notes))
+        return ensemble
+
+
+def read_unchecked(
+    source: Source | Sequence[Source],
+    inputs: Names | None,
+    outputs: Names | None,
+    space: Space | None,
+    key: str | None = None,
+    where: str | None = None,
+    units: Mapping[str, str] | None = None,
+    weights: Weights = None,
+    periods: Periods | None = None,
+    collapsed: str | None = None,
+) -> Unchecked:
+    """As `read`, short of the checks."""
+    space, inputs, outputs = requested(space, inputs, outputs)
+    key = check_type("key", "" if key is None else key, str)
+    where = check_type("where", "" if where is None else where, str)
+    collapsed = check_type("collapsed", "" if collapsed is None else collapsed, str)
+    sources = source if isinstance(source, list | tuple) else [source]
+    words = words_in(f"{where} {collapsed}")
+    along = [key, *inputs, *outputs]
+    tables = [read_table(item, as_text=[key, *words], along=along) for item in sources]
+    tables = [without_summary(table, but=key or table.member_key()) for table in tables]
+    if periods is not None:
+        wanted = [*(["*"] if outputs[0].startswith("!") else outputs), *inputs, *words]
+        tables, renamed = with_period_means(tables, periods, wanted, along)
+        outputs = [name for item in outputs for name in _with_periods(item, renamed)]
+        if isinstance(units, Mapping):
+            units = {name: unit for item, unit in units.items() for name in _with_periods(str(item), renamed)}
+    table = tables[0] if len(tables) == 1 else join(tables, key)
+    given_key, key = key, key or table.member_key()
+    available = [name for name in (*table.names, *table.fields) if name != key or name in inputs]
+    input_names, output_names = chosen_columns(inputs, outputs, available)
+    table.refuse_short_lines((key, *input_names))
+
+    total = len(table.frame)
+    if where:
+        table = table.take(rows_meeting(table, where))
+    members = np.array(table.labels(key) if key else list(map(str, table.frame.index)), dtype=object)
+    x = table.matrix(input_names)
+    y, fields = gather_outputs(output_names, tables, table, given_key, weights)
+    all_units = table.units | by_name(units, available, "column")
+    named = key not in (None, table.counter)
+    met = rows_meeting(table, collapsed, or_none=True) if collapsed else None
+    filtered = total - len(members)
+    return Unchecked(table.label, members, input_names, output_names, x, y, all_units, fields, filtered, named, met)
+
+
+def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
+    """An array of shape (rows, inputs), and the rows' labels. Labelled columns are matched by name."""
+    if isinstance(rows, Ensemble):
+        return rows.columns(inputs), pd.Index(rows.members)
+    if isinstance(rows, xr.DataArray):
+        named = [dim for dim, index in rows.indexes.items() if index.isin(inputs).any()]
+        rows = rows.transpose(..., named[0]).to_pandas() if named and rows.ndim <= 2 else rows.to_numpy()
+    if isinstance(rows, pd.Series):
+        rows = rows.to_frame() if rows.name in inputs else rows.to_frame().T.infer_objects()
+    if isinstance(rows, xr.Dataset) and not rows.sizes:
+        rows = rows.expand_dims("row").reset_coords()
+    if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
+        rows = pd.DataFrame(rows)
+    if isinstance(rows, str | PathLike | pd.DataFrame | xr.Dataset | Mapping):
+        table = without_summary(read_table(rows, along=inputs))
+        table.refuse_short_lines(inputs)
+        key = table.member_key() if isinstance(rows, str | PathLike) else None
+        return table.matrix(inputs), pd.Index(table.text(key)) if key else table.frame.index
+    try:
+        array = rows.detach().cpu().numpy() if hasattr(rows, "detach") else rows
+        x = np.ma.asarray(array, dtype=np.float64).filled(np.nan)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"The rows are not an array of numbers: {error}.") from error
+    if x.ndim == 1:
+        x = x[:, None] if len(inputs) == 1 else x[None, :]
+    if x.ndim != 2 or x.shape[1] != len(inputs):
+        raise DataError(
+            f"An array of rows needs one column for each of {listing(inputs)} ({len(inputs)} in all), "
+            f"but this one has shape {x.shape}."
+        )
+    return x, pd.RangeIndex(len(x))
+
+
+def requested(
+    space: SpaceLike | None, inputs: Names | None, outputs: Names | None
+) -> tuple[Space | None, list[str], list[str]]:
+    """The inputs are by default the parameters of the space."""
+    given = None if space is None else as_space(space)
+    if inputs is None and given:
+        inputs = given.names
+    return given, listed_names("inputs", inputs), listed_names("outputs", outputs)
+
+
+def listed_names(what: str, names: Names | None) -> list[str]:
+    """Names as a list, which must not be empty."""
+    listed = [names] if isinstance(names, str) else list(names) if isinstance(names, Iterable) else []
+    if not listed:
+        raise DataError(f"Name the {what} in a list{', or give a space' if what == 'inputs' else ''}.")
+    return list(map(tidy, listed))
+
+
+def chosen_columns(inputs: list[str], outputs: list[str], available: list[str]) -> tuple[list[str], list[str]]:
+    """Expand the patterns. Only a wildcard that also finds other columns may pass over an input."""
+    input_names = select(inputs, available, "column")
+    taken, known = set(input_names), set(available)
+    for item in outputs:
+        if item in known or not item.startswith("!"):
+            matches = {item} if item in known else set(select(item, available, "column"))
+            if (both := matches & taken) and (both == matches or not {"*", "?"} & set(item)):
+                raise DataError(f"A column cannot be both an input and an output: {listing(sorted(both))}.")
+    output_names = [name for name in select(outputs, available, "column") if name not in taken]
+    if not input_names or not output_names:
+        raise DataError(f"The patterns leave no {'output' if input_names else 'input'}.")
+    return input_names, output_names
+
+
+def matched_space(space: Space, names: list[str], x: np.ndarray) -> Space:
+    """The parameters that are inputs, checked against the runs."""
+    space = space.select(names)
+    for parameter, column in zip(space, x.T, strict=True):
+        if parameter.scale == "log" and (column <= 0).any():
+            raise DataError(f"Parameter {parameter.name!r} has a log scale, but a run sets it to {column.min():g}.")
+    slack = 0.01 * (space.upper - space.lower)
+    outside = (x < space.lower - slack) | (x > space.upper + slack)
+    if outside.any():
+        warn(
+            f"Kept {counted(int(outside.any(axis=1).sum()), 'run')} outside the bounds given for "
+            f"{listing(np.array(names)[outside.any(axis=0)])}. Check that both use the same units."
+        )
+    return space
+
+
+def _with_periods(item: str, renamed: Mapping[str, list[str]]) -> list[str]:
+    """The name of a time series stands for all its periods."""
+    sign = "!" if item.startswith("!") else ""
+    return [sign + name for name in renamed.get(item.removeprefix("!"), [item.removeprefix("!")])]
 
 
 def join(tables: list[Table], key: str) -> Table:
@@ -77,11 +308,8 @@ def _merged(earlier: pd.DataFrame, frame: pd.DataFrame, label: str, new_fields: 
     known, other = earlier.loc[runs, shared], frame.loc[runs, shared]
     if len(differ := shared[(known.ne(other) & known.notna() & other.notna()).any()]):
         raise DataError(f"{label} and an earlier file give different values of {listing(differ)} for the same member.")
-    order = {
-        "index": earlier.index.union(frame.index, sort=False),
-        "columns": earlier.columns.union(frame.columns, sort=False),
-    }
-    return earlier.combine_first(frame).reindex(**order)
+    index, columns = earlier.index.union(frame.index, sort=False), earlier.columns.union(frame.columns, sort=False)
+    return earlier.combine_first(frame).reindex(index=index, columns=columns)
 
 
 def gather_outputs(
@@ -141,6 +369,7 @@ def _has_latitude(tables: Sequence[Table], name: str) -> bool:
 
 
 def cell_weights(name: str, grid: xr.DataArray, weight: Weight, tables: Sequence[Table], values: Floats) -> Floats:
+    """Each cell's weight: 1, its area, or that of a named variable or an array."""
     if weight is None:
         return np.ones(grid.shape)
     if isinstance(weight, str):
@@ -175,258 +404,3 @@ def _refuse_clashes(fields: Mapping[str, Field], outputs: Sequence[str]) -> None
         ) from error
     if taken := [name for name in outputs if name in together.coords or name in together.dims]:
         raise DataError(f"{taken[0]!r} names both an output and a coordinate of a field. Rename one.")
-
-
-def read(
-    source: Source | Sequence[Source],
-    inputs: Names | None = None,
-    outputs: Names | None = None,
-    space: SpaceLike | None = None,
-    *,
-    key: str | None = None,
-    where: str | None = None,
-    collapsed: str | None = None,
-    units: Mapping[str, str] | None = None,
-    keep_extremes: bool = False,
-    weights: Weights = None,
-    periods: Periods | None = None,
-) -> Ensemble:
-    """Read runs and check them. One warning lists any that were left out, and why.
-
-    Args:
-        source: A path, DataFrame or Dataset; or a list of them, put together by the member key.
-        inputs: Names, patterns (`k_*`), ranges (`first:last`) or exclusions (`!name`).
-            By default, the parameters of `space`.
-        outputs: Likewise. Patterns pass over the inputs and the key.
-            A NetCDF variable with dimensions besides that of the runs is a field.
-        space: The parameters' ranges. By default, the range of the runs.
-        key: The column or dimension that names each run. `member`, `run` and `id` are found unasked.
-        where: A condition that rows must meet, such as `"wave == 0"`.
-        collapsed: A condition, such as `"npp < 1"`, met by runs that finished but are of no use. Like failed runs,
-            they are left out of the fit, and tell a history match where the simulator goes wrong.
-        units: Units by name or pattern, for sources that do not carry their own.
-        keep_extremes: Keep finite values however far out they lie.
-        weights: How much each cell of a field counts: `"area"`, the name of a variable, or an array;
-            or these by field name. By default, all count the same.
-        periods: Turn each time series `NAME` into outputs `NAME_LABEL`, as `period_means` does:
-            `{"modern": "1995-2014", "anom": "1995-2014 minus 1850-1869"}`.
-    """
-    space = None if space is None else as_space(space)
-    runs = read_unchecked(source, inputs, outputs, space, key, where, units, weights, periods, collapsed)
-    return runs.checked(space, keep_extremes, runs.table.label)
-
-
-class Unchecked(NamedTuple):
-    """Every row that meets the user's condition, failed runs included."""
-
-    table: Table
-    members: np.ndarray
-    inputs: list[str]
-    outputs: list[str]
-    x: Floats
-    y: Floats
-    fields: dict[str, Field]
-    units: dict[str, str]
-    filtered: int
-    named: bool
-    """Whether the members are the user's names, and not the numbers of rows."""
-    collapsed: Mask | None = None
-
-    def checked(self, space: Space | None, keep_extremes: bool, source: str, found: Sequence[Finding] = ()) -> Ensemble:
-        ensemble = checked_ensemble(
-            self.members,
-            self.inputs,
-            self.outputs,
-            self.x,
-            self.y,
-            self.units,
-            space,
-            keep_extremes,
-            source,
-            fields=self.fields,
-            found=found,
-            named=self.named,
-            collapsed=self.collapsed,
-        )
-        return replace(ensemble, filtered=self.filtered)
-
-
-def read_unchecked(
-    source: Source | Sequence[Source],
-    inputs: Names | None,
-    outputs: Names | None,
-    space: Space | None,
-    key: str | None = None,
-    where: str | None = None,
-    units: Mapping[str, str] | None = None,
-    weights: Weights = None,
-    periods: Periods | None = None,
-    collapsed: str | None = None,
-) -> Unchecked:
-    """As `read`, short of the checks."""
-    space, inputs, outputs = requested(space, inputs, outputs)
-    key = check_type("key", "" if key is None else key, str)
-    where = check_type("where", "" if where is None else where, str)
-    collapsed = check_type("collapsed", "" if collapsed is None else collapsed, str)
-    sources = source if isinstance(source, list | tuple) else [source]
-    words = words_in(f"{where} {collapsed}")
-    along = [key, *inputs, *outputs]
-    tables = [read_table(item, as_text=[key, *words], along=along) for item in sources]
-    tables = [without_summary(table, but=key or table.member_key()) for table in tables]
-    if periods is not None:
-        wanted = [*(["*"] if outputs[0].startswith("!") else outputs), *inputs, *words]
-        tables, renamed = with_period_means(tables, periods, wanted, along)
-        outputs = [name for item in outputs for name in _with_periods(item, renamed)]
-        if isinstance(units, Mapping):
-            units = {name: unit for item, unit in units.items() for name in _with_periods(str(item), renamed)}
-    table = tables[0] if len(tables) == 1 else join(tables, key)
-    given_key, key = key, key or table.member_key()
-    available = [name for name in (*table.names, *table.fields) if name != key or name in inputs]
-    input_names, output_names = chosen_columns(inputs, outputs, available)
-    table.refuse_short_lines((key, *input_names))
-
-    total = len(table.frame)
-    if where:
-        table = table.take(rows_meeting(table, where))
-    members = np.array(table.labels(key) if key else list(map(str, table.frame.index)), dtype=object)
-    x = table.matrix(input_names)
-    y, fields = gather_outputs(output_names, tables, table, given_key, weights)
-    all_units = table.units | by_name(units, available, "column")
-    named = key not in (None, table.counter)
-    met = rows_meeting(table, collapsed, or_none=True) if collapsed else None
-    filtered = total - len(members)
-    return Unchecked(table, members, input_names, output_names, x, y, fields, all_units, filtered, named, met)
-
-
-def _with_periods(item: str, renamed: Mapping[str, list[str]]) -> list[str]:
-    """The name of a time series stands for all its periods."""
-    sign = "!" if item.startswith("!") else ""
-    return [sign + name for name in renamed.get(item.removeprefix("!"), [item.removeprefix("!")])]
-
-
-def checked_ensemble(
-    members: np.ndarray,
-    inputs: list[str],
-    outputs: list[str],
-    x: Floats,
-    y: Floats,
-    units: Mapping[str, str],
-    space: Space | None,
-    keep_extremes: bool,
-    source: str,
-    labels: Mapping[str, np.ndarray] | None = None,
-    fields: Mapping[str, Field] | None = None,
-    found: Sequence[Finding] = (),
-    named: bool = False,
-    collapsed: Mask | None = None,
-) -> Ensemble:
-    """The rows that pass the checks. One warning lists the others, after any that were `found` wanting earlier."""
-    checked = check_with_fields(members.tolist(), inputs, outputs, x, y, keep_extremes, fields or {}, collapsed)
-    keep, y, others = checked.keep, checked.y, None
-    # The rows of a grid are no design, so where they fail says nothing of any parameter.
-    if not labels and len(x) <= LARGE_TABLE and (bad := ~keep & (checked.status != "")).any():
-        others = OtherRuns(members[bad].tolist(), x[bad], y[bad], checked.status[bad], checked.extreme)
-    kept = members[keep].tolist()
-    findings = [*found, *checked.findings, *(shared_names(kept) if named else ())]
-    if not keep.any():
-        raise DataError(" ".join([f"There is no usable run in {source}.", *describe(findings)]))
-    x = np.ascontiguousarray(x[keep])
-    ensemble = Ensemble(
-        Space.spanning(inputs, x, units) if space is None else matched_space(space, inputs, x),
-        outputs,
-        kept,
-        x,
-        np.ascontiguousarray(y[keep]),
-        {name: units[name] for name in outputs if name in units},
-        findings,
-        labels={name: values[keep] for name, values in (labels or {}).items()},
-        fields=checked.fields,
-        others=others,
-    )
-    if notes := ensemble.notes():
-        warn("\n".join(notes))
-    return ensemble
-
-
-def requested(
-    space: SpaceLike | None, inputs: Names | None, outputs: Names | None
-) -> tuple[Space | None, list[str], list[str]]:
-    """The inputs are by default the parameters of the space."""
-    given = None if space is None else as_space(space)
-    if inputs is None and given:
-        inputs = given.names
-    return given, listed_names("inputs", inputs), listed_names("outputs", outputs)
-
-
-def listed_names(what: str, names: Names | None) -> list[str]:
-    listed = [names] if isinstance(names, str) else list(names) if isinstance(names, Iterable) else []
-    if not listed:
-        raise DataError(f"Name the {what} in a list{', or give a space' if what == 'inputs' else ''}.")
-    return list(map(tidy, listed))
-
-
-def chosen_columns(inputs: list[str], outputs: list[str], available: list[str]) -> tuple[list[str], list[str]]:
-    """Expand the patterns. Only a wildcard that also finds other columns may pass over an input."""
-    input_names = select(inputs, available, "column")
-    taken, known = set(input_names), set(available)
-    for item in outputs:
-        if item in known or not item.startswith("!"):
-            matches = {item} if item in known else set(select(item, available, "column"))
-            if (both := matches & taken) and (both == matches or not {"*", "?"} & set(item)):
-                raise DataError(f"A column cannot be both an input and an output: {listing(sorted(both))}.")
-    output_names = [name for name in select(outputs, available, "column") if name not in taken]
-    if not input_names or not output_names:
-        raise DataError(f"The patterns leave no {'output' if input_names else 'input'}.")
-    return input_names, output_names
-
-
-def matched_space(space: Space, names: list[str], x: np.ndarray) -> Space:
-    """The parameters that are inputs, checked against the runs."""
-    space = space.select(names)
-    for parameter, column in zip(space, x.T, strict=True):
-        if parameter.scale == "log" and (column <= 0).any():
-            raise DataError(f"Parameter {parameter.name!r} has a log scale, but a run sets it to {column.min():g}.")
-    slack = 0.01 * (space.upper - space.lower)
-    outside = (x < space.lower - slack) | (x > space.upper + slack)
-    if outside.any():
-        warn(
-            f"Kept {counted(int(outside.any(axis=1).sum()), 'run')} outside the bounds given for "
-            f"{listing(np.array(names)[outside.any(axis=0)])}. Check that both use the same units."
-        )
-    return space
-
-
-Rows: TypeAlias = Source | Ensemble | pd.Series | xr.DataArray | ArrayLike
-
-
-def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
-    """An array of shape (rows, inputs), and the rows' labels. Labelled columns are matched by name."""
-    if isinstance(rows, Ensemble):
-        return rows.columns(inputs), pd.Index(rows.members)
-    if isinstance(rows, xr.DataArray):
-        named = [dim for dim, index in rows.indexes.items() if index.isin(inputs).any()]
-        rows = rows.transpose(..., named[0]).to_pandas() if named and rows.ndim <= 2 else rows.to_numpy()
-    if isinstance(rows, pd.Series):
-        rows = rows.to_frame() if rows.name in inputs else rows.to_frame().T.infer_objects()
-    if isinstance(rows, xr.Dataset) and not rows.sizes:
-        rows = rows.expand_dims("row").reset_coords()
-    if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
-        rows = pd.DataFrame(rows)
-    if isinstance(rows, str | PathLike | pd.DataFrame | xr.Dataset | Mapping):
-        table = without_summary(read_table(rows, along=inputs))
-        table.refuse_short_lines(inputs)
-        key = table.member_key() if isinstance(rows, str | PathLike) else None
-        return table.matrix(inputs), pd.Index(table.text(key)) if key else table.frame.index
-    try:
-        array = rows.detach().cpu().numpy() if hasattr(rows, "detach") else rows
-        x = np.ma.asarray(array, dtype=np.float64).filled(np.nan)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"The rows are not an array of numbers: {error}.") from error
-    if x.ndim == 1:
-        x = x[:, None] if len(inputs) == 1 else x[None, :]
-    if x.ndim != 2 or x.shape[1] != len(inputs):
-        raise DataError(
-            f"An array of rows needs one column for each of {listing(inputs)} ({len(inputs)} in all), "
-            f"but this one has shape {x.shape}."
-        )
-    return x, pd.RangeIndex(len(x))

@@ -21,10 +21,26 @@ KINDS = ("value", "multiplier")
 
 @dataclass(frozen=True)
 class Parameter:
-    """One input. On a `log` scale it is sampled and emulated in its logarithm.
+    """One of a simulator's parameters, with its range.
 
-    A `switch` takes the whole numbers from `lower` to `upper`; other values are rounded.
-    A `multiplier` scales the simulator's standard value, or a whole array of them, so its default is 1.
+    Attributes:
+        name: Its name.
+        lower: Its least value.
+        upper: Its greatest value. If the two are equal, it is held there.
+        default: Its standard value, if it has one.
+        scale: `linear`; `log`, to sample and emulate it in its logarithm; or `switch`, for the whole numbers from
+            `lower` to `upper`, to which other values are rounded.
+        units: Its units, for labels.
+        group: The name of a group of parameters that it belongs to.
+        kind: `value`; or `multiplier`, which scales the simulator's standard value, or a whole array of them, and so
+            has a default of 1.
+
+    Raises:
+        DataError: If it has no name, its scale or kind is unknown, or its bounds do not suit them.
+
+    Example:
+        >>> em.Parameter("q10", 0.5, 2, scale="log", kind="multiplier").default
+        1.0
     """
 
     name: str
@@ -66,10 +82,20 @@ class Parameter:
 
 
 class Space:
-    """Named parameters, in order.
+    """A parameter space: the simulator's parameters and their ranges, in order.
 
-    >>> Space({"a": (0, 1), "b": {"lower": 0.1, "upper": 10, "scale": "log"}}).names
-    ['a', 'b']
+    Iterate over it for each `Parameter`, or look one up by name. `Space.read` makes one from a file.
+
+    Args:
+        parameters: By name, `(lower, upper)` or a dict with the columns that `Space.read` takes; or `Parameter`s.
+
+    Raises:
+        DataError: If there is no parameter, a name repeats, or a range is not valid.
+
+    Example:
+        >>> space = em.Space({"a": (0, 1), "b": {"lower": 0.1, "upper": 10, "scale": "log"}})
+        >>> space.names, space["b"].upper
+        (['a', 'b'], 10.0)
     """
 
     def __init__(self, parameters: Mapping[str, Sequence[float] | Mapping[str, Any]] | Iterable[Parameter]):
@@ -85,7 +111,18 @@ class Space:
 
     @classmethod
     def read(cls, source: Source) -> "Space":
-        """Read a table of name, and lower and upper or percent; and any of default, scale, units, group, kind, base."""
+        """Read a table of parameters.
+
+        Args:
+            source: A path or a table, with the columns `name`, and `lower` and `upper` or `percent`; and any of
+                `default`, `scale`, `units`, `group`, `kind` and `base`, which is a multiplier's standard value.
+
+        Returns:
+            The parameters, in the order of the rows.
+
+        Raises:
+            DataError: If a column is missing or misspelt, or a range is not valid.
+        """
         words = ("name", "scale", "units", "group", "kind")
         table = without_summary(read_table(source, words), of_runs=False)
         table = table.with_columns([*(f.name for f in fields(Parameter)), "percent", "base"])
@@ -152,7 +189,14 @@ class Space:
         return {parameter.name: parameter.lower for parameter in self if parameter.lower == parameter.upper}
 
     def holding(self, values: Mapping[str, float]) -> "Space":
-        """This space with some parameters held at these values. They stay in it, so every run is given them."""
+        """Hold some parameters fixed.
+
+        Args:
+            values: The value of each, by name.
+
+        Returns:
+            A space in which their bounds are equal. They stay in it, so every run is given them.
+        """
         held = {name: replace(self[name], lower=value, upper=value, default=value) for name, value in values.items()}
         return Space((self._parameters | held).values())
 
@@ -163,6 +207,14 @@ class Space:
         return Space((self._parameters | moved | rescaled).values())
 
     def select(self, names: Iterable[str]) -> "Space":
+        """Keep some of the parameters.
+
+        Args:
+            names: Their names.
+
+        Returns:
+            A space of those, in the order given.
+        """
         return Space(self[name] for name in names)
 
     def to_frame(self) -> pd.DataFrame:

@@ -49,6 +49,25 @@ class WeightedSum:
         )
 
 
+def read_sums(
+    definitions: Definitions | None, layout: Layout, units: Mapping[str, str], known: Mapping[str, WeightedSum]
+) -> dict[str, WeightedSum]:
+    """The sums that these definitions add to those `known`. Each may use any before it, or repeat a known one."""
+    if not isinstance(definitions, Mapping | None):
+        raise DataError(f"Give derived outputs by name, as in {{change: {{late: 1, early: -1}}}}, not {definitions!r}.")
+    taken = {*layout.slices, *(key for field in layout.fields.values() for key in (*field.dims, *field.grid.coords))}
+    sums = dict(known)
+    for given, definition in (definitions or {}).items():
+        try:
+            name, found = tidy(given), _read_sum(definition, layout, units, sums)
+            if not (name in sums and sums[name].same_as(found)) and (name in taken or name in sums or not name):
+                raise DataError("That name is taken. Choose another.")
+        except EmulatorError as error:
+            raise DataError(f"Derived output {given!r}: {error}") from error
+        sums[name] = found
+    return {name: total for name, total in sums.items() if name not in known}
+
+
 def with_sums(runs: Ensemble, sums: Mapping[str, WeightedSum], layout: Layout) -> Ensemble:
     """The runs, with each sum that they lack and have the parts of. It is NaN in a run where any part is.
 
@@ -82,31 +101,12 @@ def without_sums(runs: Ensemble, names: Collection[str]) -> Ensemble:
     return replace(runs, outputs=outputs, y=runs.y[:, :size], units=units, others=others)
 
 
-def read_sums(
-    definitions: Definitions | None, layout: Layout, units: Mapping[str, str], known: Mapping[str, WeightedSum]
-) -> dict[str, WeightedSum]:
-    """The sums that these definitions add to those `known`. Each may use any before it, or repeat a known one."""
-    if not isinstance(definitions, Mapping | None):
-        raise DataError(f"Give derived outputs by name, as in {{change: {{late: 1, early: -1}}}}, not {definitions!r}.")
-    taken = {*layout.slices, *(key for field in layout.fields.values() for key in (*field.dims, *field.grid.coords))}
-    sums = dict(known)
-    for given, definition in (definitions or {}).items():
-        try:
-            name, found = tidy(given), _read_sum(definition, layout, units, sums)
-            if not (name in sums and sums[name].same_as(found)) and (name in taken or name in sums or not name):
-                raise DataError("That name is taken. Choose another.")
-        except EmulatorError as error:
-            raise DataError(f"Derived output {given!r}: {error}") from error
-        sums[name] = found
-    return {name: total for name, total in sums.items() if name not in known}
-
-
 def _read_sum(
     definition: object, layout: Layout, units: Mapping[str, str], earlier: Mapping[str, WeightedSum]
 ) -> WeightedSum:
     if not isinstance(definition, Mapping):
         raise DataError("Give it by output, as in {late: 1, early: -1} or {gpp: {mean: all}}.")
-    units = {name: units.get(name, "") for name in layout.slices} | {name: total.units for name, total in earlier.items()}
+    units = {name: units.get(name, "") for name in layout.slices} | {name: own.units for name, own in earlier.items()}
     parts = {tidy(name): terms for name, terms in definition.items()}
     stated = parts.pop("units") if isinstance(parts.get("units"), str) else None
     weights: dict[str, Floats] = {}

@@ -1,4 +1,4 @@
-"""Recognising the columns and variables that hold uncertainties, and which of them are standard deviations."""
+"""Uncertainties that users give: which columns and variables are standard deviations, and covariance matrices."""
 
 import os
 import re
@@ -21,8 +21,32 @@ from emulators.errors import DataError, counted, listing, unknown, warn
 Covariance: TypeAlias = PathLike | pd.DataFrame | xr.DataArray | ArrayLike
 """A matrix with names on both sides, or a table whose first column names its rows, or an array in a known order."""
 
+Variables: TypeAlias = Mapping[str, Mapping[Any, Any]]
+"""Each name, with its NetCDF attributes. The columns of a text file have none."""
+
+SD_CURE = "To use one as a standard deviation, call it NAME_sd or give its name, as in sd={NAME: 'ITS_NAME'}."
+_STATISTICS = frozenset(("std", "stdev", "stddev", "stdv", "sigma", "var", "variance", "cv", "iqr", "rmse"))
+_DEVIATIONS = frozenset(
+    (
+        *("sd", "std", "stdev", "stddev", "stdv", "sigma", "1sigma", "1sd", "se", "sem", "stderr", "err", "error"),
+        *("errors", "errs", "sds", "uc", "unc", "randunc", "jointunc", "deviation", "σ", "±"),
+    )
+)
+_OTHER_MEASURES = re.compile(r"var|variance|cv|iqr|rmse|ci\d*|\d+(σ|sigma|sd|ci)|(sigma|sd|unc|err)\d+")
+_INTERVALS = re.compile(r"lo|hi|lower|upper|lb|ub|spread|noise|conf|mad|[pq]\d\d+")
+"""These mark an uncertainty only after another variable's name, as in `gpp_lower`."""
+_RUN_TOGETHER = re.compile(r"([a-z]\w+?)(sd|std|stdev|stddev|sigma|err|error|unc|uncertainty)")
+_SCALES = re.compile(r"rel|relative|frac|pct|percent|%|68|90|95|99|low|lower|high|upper|min|max|log")
+_FLAGS = frozenset(("qc", "flag", "method"))
+_FILLERS = frozenset(("standard", "dev", "obs", "observed", "observation", "measurement"))
+_NOT_ONE_SD = re.compile(
+    r"(?i)variance\b(?<!covariance)|relative (err|unc|st)|confidence|quartile|percentile|\b9\d ?%"
+    r"|\b([23]|two|three)[ -]?(σ|sigma|sd|standard)"
+)
+
 
 def is_labelled(source: Covariance) -> bool:
+    """Whether a covariance names its own rows and columns."""
     if isinstance(source, xr.DataArray):
         return bool(source.indexes)
     return isinstance(source, str | os.PathLike) or not isinstance(
@@ -61,31 +85,9 @@ def read_covariance(source: Covariance, names: Sequence[str], what: str) -> Floa
     return (matrix + matrix.T) / 2
 
 
-Variables: TypeAlias = Mapping[str, Mapping[Any, Any]]
-"""Each name, with its NetCDF attributes. The columns of a text file have none."""
-
-SD_CURE = "To use one as a standard deviation, call it NAME_sd or give its name, as in sd={NAME: 'ITS_NAME'}."
-_STATISTICS = frozenset(("std", "stdev", "stddev", "stdv", "sigma", "var", "variance", "cv", "iqr", "rmse"))
-_DEVIATIONS = frozenset(
-    (
-        *("sd", "std", "stdev", "stddev", "stdv", "sigma", "1sigma", "1sd", "se", "sem", "stderr", "err", "error"),
-        *("errors", "errs", "sds", "uc", "unc", "randunc", "jointunc", "deviation", "σ", "±"),
-    )
-)
-_OTHER_MEASURES = re.compile(r"var|variance|cv|iqr|rmse|ci\d*|\d+(σ|sigma|sd|ci)|(sigma|sd|unc|err)\d+")
-_INTERVALS = re.compile(r"lo|hi|lower|upper|lb|ub|spread|noise|conf|mad|[pq]\d\d+")
-"""These mark an uncertainty only after another variable's name, as in `gpp_lower`."""
-_RUN_TOGETHER = re.compile(r"([a-z]\w+?)(sd|std|stdev|stddev|sigma|err|error|unc|uncertainty)")
-_SCALES = re.compile(r"rel|relative|frac|pct|percent|%|68|90|95|99|low|lower|high|upper|min|max|log")
-_FLAGS = frozenset(("qc", "flag", "method"))
-_FILLERS = frozenset(("standard", "dev", "obs", "observed", "observation", "measurement"))
-_NOT_ONE_SD = re.compile(
-    r"(?i)variance\b(?<!covariance)|relative (err|unc|st)|confidence|quartile|percentile|\b9\d ?%"
-    r"|\b([23]|two|three)[ -]?(σ|sigma|sd|standard)"
-)
-
-
 class Uncertainties(NamedTuple):
+    """Which variables were taken as standard deviations, and which were not."""
+
     sds: dict[str, str]
     """For each stream that has one, the name of its standard deviation."""
     unused: dict[str, str]
@@ -224,7 +226,9 @@ def _doubt(name: str, stream: str, variables: Variables) -> str:
     if _other_units(variables[stream], attrs):
         return f"is in {attrs['units']!r}, and {stream!r} in {variables[stream]['units']!r}"
     extra = [word for word in words(name) if word not in words(stream)]
-    if odd := [word for word in extra if any(pattern.fullmatch(word) for pattern in (_OTHER_MEASURES, _SCALES, _INTERVALS))]:
+    if odd := [
+        word for word in extra if any(pattern.fullmatch(word) for pattern in (_OTHER_MEASURES, _SCALES, _INTERVALS))
+    ]:
         return f"is not one standard deviation, by the {listing(map(repr, odd))} in its name"
     described = _NOT_ONE_SD.search(f"{attrs.get('long_name', '')} {attrs.get('comment', '')}")
     if (described and not _is_standard_error(attrs)) or attrs.get("standard_error_multiplier", 1) != 1:

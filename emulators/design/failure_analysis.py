@@ -102,7 +102,7 @@ def _statuses(runs: Unchecked, keep_extremes: bool) -> tuple[np.ndarray, Mask]:
     copy = (first != np.arange(len(y))) & ((y == y[first]) | np.isnan(y) & np.isnan(y[first])).all(axis=1)
     usable = (status != "") & ~copy
     if not usable.any():
-        raise DataError(f"There is no run with all its inputs in {runs.table.label}.")
+        raise DataError(f"There is no run with all its inputs in {runs.source}.")
     if not usable.all():
         warn(
             f"The failure analysis left out {counted(int((~usable).sum()), 'row')} with a missing input, or that "

@@ -50,18 +50,18 @@ def namelist_slots(
     for value in (value for file, text in texts.items() for value in _values(file, text)):
         if "{{" not in value.literal:
             variables.setdefault(value.variable, []).append(value)
-    takers: dict[_Value, dict[str, range]] = {}
+    setters: dict[_Value, dict[str, range]] = {}
     for name in names:
         for value, elements in _chosen(name, variables, name in multipliers).items():
-            takers.setdefault(value, {})[name] = elements
-    unlike_one = (v for v in takers if re.fullmatch(NUMBER, v.literal) and as_number(v.literal) != 1)
-    if odd := dict.fromkeys(name for value in unlike_one for name in takers[value] if name in suspects):
+            setters.setdefault(value, {})[name] = elements
+    unlike_one = (v for v in setters if re.fullmatch(NUMBER, v.literal) and as_number(v.literal) != 1)
+    if odd := dict.fromkeys(name for value in unlike_one for name in setters[value] if name in suspects):
         warn(
             f"The default of {listing(odd)} is 1, but the namelist has another value, which each run replaces. "
             "To scale that value instead, mark them as multipliers."
         )
     slots: dict[str, list[Slot]] = {file: [] for file in texts}
-    for value, own in takers.items():
+    for value, own in setters.items():
         slots[value.file].append(_slot(value, own, multipliers))
     return slots, list(variables)
 
@@ -150,9 +150,9 @@ def _subscripted(name: str, subscript: str, values: list[_Value]) -> dict[_Value
     raise DataError(f"{values[0].file} gives {values[0].variable} {count} values, and {name} is not among them.")
 
 
-def _slot(value: _Value, takers: Mapping[str, range], multipliers: Collection[str]) -> Slot:
+def _slot(value: _Value, setters: Mapping[str, range], multipliers: Collection[str]) -> Slot:
     """A repeat count is split where only some of its elements change."""
-    owners = (tuple(name for name, elements in takers.items() if i in elements) for i in value.elements)
+    owners = (tuple(name for name, elements in setters.items() if i in elements) for i in value.elements)
     stretches = [(names, len(list(same))) for names, same in itertools.groupby(owners)]
     logical = _LOGICAL.fullmatch(value.literal)
     for names, _ in stretches:
@@ -171,4 +171,4 @@ def _slot(value: _Value, takers: Mapping[str, range], multipliers: Collection[st
     def fill(run: RunValues) -> str:
         return ", ".join((f"{count}*" if count > 1 else "") + literal(names, run) for names, count in stretches)
 
-    return Slot(*value.span, tuple(takers), fill)
+    return Slot(*value.span, tuple(setters), fill)

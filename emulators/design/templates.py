@@ -11,8 +11,13 @@ from emulators.errors import DataError, unknown
 RunValues = Mapping[str, Any]
 """A run's value of each parameter, and its `member`."""
 
+PLACEHOLDER = r"\{\{(?!\{)([^{}\r\n]*)\}\}"
+_PARTS = re.compile(rf"(.*?)(?:\s*\*\s*({NUMBER}(?:[\s,]+{NUMBER})*))?(?:\s*:([^:()]+))?")
+
 
 class Slot(NamedTuple):
+    """A span of a file's text that each run fills in."""
+
     start: int
     end: int
     names: tuple[str, ...]
@@ -20,8 +25,28 @@ class Slot(NamedTuple):
     fill: Callable[[RunValues], str]
 
 
+def template_slots(text: str, label: str, names: Collection[str], ignore: Sequence[str]) -> list[Slot]:
+    """A slot for each placeholder. Those that match a pattern of `ignore` belong to another program, and stay."""
+    slots = []
+    line, counted_to = 1, 0
+    for found in re.finditer(PLACEHOLDER, text):
+        inside = tidy(found[1])
+        parts = _PARTS.fullmatch(inside)
+        name, standard, style = (inside, None, None) if inside in names or not parts else parts.groups()
+        line += text.count("\n", counted_to, found.start())
+        counted_to = found.start()
+        if name in names or (name == "member" and not standard):
+            slots.append(_slot(found, name, standard, style, f"Line {line} of {label}"))
+        elif not any(fnmatchcase(inside, pattern) for pattern in ignore):
+            raise DataError(
+                f"Line {line} of {label} has {found[0]}. {unknown('parameter', name, [*names, 'member'])} "
+                "If it is meant for another program, list it in `ignore`."
+            )
+    return slots
+
+
 def filled(text: str, slots: Sequence[Slot], run: RunValues) -> str:
-    """`slots` are in order, and do not overlap."""
+    """The text with a run's values in its `slots`, which are in order and do not overlap."""
     pieces, position = [], 0
     for slot in slots:
         pieces += [text[position : slot.start], slot.fill(run)]
@@ -39,30 +64,6 @@ def written(value: float, like: str = "0") -> str:
     digits += "" if "." in digits else ".0"
     letter = next((letter for letter in "dD" if letter in like), "e" if exponent else "")
     return f"{digits}{letter}{exponent or '0'}" if letter else digits
-
-
-PLACEHOLDER = r"\{\{(?!\{)([^{}\r\n]*)\}\}"
-_PARTS = re.compile(rf"(.*?)(?:\s*\*\s*({NUMBER}(?:[\s,]+{NUMBER})*))?(?:\s*:([^:()]+))?")
-
-
-def template_slots(text: str, label: str, names: Collection[str], ignore: Sequence[str]) -> list[Slot]:
-    """Placeholders that match a pattern of `ignore` belong to another program, and stay as they are."""
-    slots = []
-    line, counted_to = 1, 0
-    for found in re.finditer(PLACEHOLDER, text):
-        inside = tidy(found[1])
-        parts = _PARTS.fullmatch(inside)
-        name, standard, style = (inside, None, None) if inside in names or not parts else parts.groups()
-        line += text.count("\n", counted_to, found.start())
-        counted_to = found.start()
-        if name in names or (name == "member" and not standard):
-            slots.append(_slot(found, name, standard, style, f"Line {line} of {label}"))
-        elif not any(fnmatchcase(inside, pattern) for pattern in ignore):
-            raise DataError(
-                f"Line {line} of {label} has {found[0]}. {unknown('parameter', name, [*names, 'member'])} "
-                "If it is meant for another program, list it in `ignore`."
-            )
-    return slots
 
 
 def _slot(found: re.Match[str], name: str, standard: str | None, style: str | None, place: str) -> Slot:

@@ -24,6 +24,20 @@ from emulators.errors import DataError, listing
 
 UNNAMED = "output"
 
+TIMES = ("time", "date", "datetime", "year", "month", "day", "doy", "hour", "step")
+POINTS = ("site", "station", "cell", "point")
+ANGLES = (*LATITUDE, *LONGITUDE)
+PLACES = (*POINTS, *ANGLES, "region")
+NAMED = POINTS[:2]
+"""These keep their spelling, as 007."""
+LEVELS = ("level", "layer", "depth", "pft")
+MOST_CELLS, MOST_STEPS = 10**8, 10**6
+
+_VALUE = rf"(?:{PRINTED}|\*{{3,}})"
+"""Fortran prints stars for a number that does not fit."""
+_ONLY_NUMBERS = re.compile(rf"{_VALUE}(?:[\s,;]+{_VALUE})*[,;]?", re.IGNORECASE)
+_PAIR = re.compile(rf"([^\W\d][^=:,;]*?)\s*[=:]\s*({_VALUE})(?:\s.*)?", re.IGNORECASE)
+
 
 class Run(NamedTuple):
     """A run that is over. It has an output, or else the reason for its failure."""
@@ -39,8 +53,33 @@ class RunFailed(Exception):
     """One run gave no result. The study records the reason, and goes on."""
 
 
+def read_output(paths: Sequence[Path], variables: Names | None = None) -> xr.Dataset:
+    """A run's output from its files, which may hold other variables or other times. Fill values become NaN."""
+    if len(paths) == 1:
+        dataset = _read(paths[0], variables)
+    else:
+        try:
+            parts = [_read(path, variables, among_others=True) for path in paths]
+            dataset = cast(
+                xr.Dataset,
+                xr.combine_by_coords(
+                    [part for part in parts if part.data_vars],
+                    data_vars="minimal",
+                    coords="minimal",
+                    compat="no_conflicts",
+                    join="outer",
+                    combine_attrs="drop_conflicts",
+                ),
+            )
+        except ValueError as error:
+            raise DataError(f"{listing(paths, 3)} do not fit together: {error}") from error
+        if variables is not None:
+            dataset = dataset[select(variables, list(map(str, dataset)), f"variable in {listing(paths, 2)} called")]
+    return without_fills(dataset)
+
+
 def as_output(returned: object) -> xr.Dataset:
-    """A number or a bare array becomes the variable `output`. Anything with names and coordinates keeps them."""
+    """What a function returned, as a Dataset. A number or a bare array becomes the variable `output`."""
     if returned is None:
         raise RunFailed("It returned nothing.")
     try:
@@ -55,54 +94,8 @@ def as_output(returned: object) -> xr.Dataset:
     return output
 
 
-def each_row(returned: Any, count: int) -> list[Any]:
-    """What a vectorised function returned, run by run. The runs lie along each array's first dimension."""
-    if isinstance(returned, Mapping):
-        columns = {name: each_row(values, count) for name, values in returned.items()}
-        return [{name: values[row] for name, values in columns.items()} for row in range(count)]
-    if isinstance(returned, pd.DataFrame):
-        return each_row({name: returned[name].to_numpy() for name in returned}, count)
-    if (shape := np.shape(returned))[:1] != (count,):
-        raise RunFailed(f"A vectorised function gives a result for each row, but {count} rows gave the shape {shape}.")
-    if isinstance(returned, xr.DataArray):
-        return [returned.isel({returned.dims[0]: row}, drop=True) for row in range(count)]
-    return list(returned)
-
-
-def _named(returned: object) -> xr.Dataset:
-    if isinstance(returned, pd.Series | pd.DataFrame):
-        returned = returned.to_xarray()
-    if isinstance(returned, xr.DataArray):
-        returned = {returned.name or UNNAMED: returned}
-    named = returned if isinstance(returned, Mapping) else {UNNAMED: returned}
-    dataset = xr.Dataset({str(name): _labelled(str(name), values) for name, values in named.items()})
-    return decoded(dataset)
-
-
-def _labelled(name: str, values: Any) -> xr.DataArray | xr.Variable:
-    """Always a copy, as a model may write its next run into the same array."""
-    if isinstance(values, pd.Series):
-        values = values.to_xarray()
-    if isinstance(values, xr.DataArray):
-        return values.compute().astype(np.float64)
-    if np.iscomplexobj(values := values.detach().cpu().numpy() if hasattr(values, "detach") else values):
-        raise ValueError(f"{name} is complex")
-    array = np.ma.filled(np.ma.array(values, dtype=np.float64, copy=True), np.nan)
-    return xr.Variable([f"{name}_{axis}" for axis in range(array.ndim)], array)
-
-
-TIMES = ("time", "date", "datetime", "year", "month", "day", "doy", "hour", "step")
-POINTS = ("site", "station", "cell", "point")
-ANGLES = (*LATITUDE, *LONGITUDE)
-PLACES = (*POINTS, *ANGLES, "region")
-NAMED = POINTS[:2]
-"""These keep their spelling, as 007."""
-LEVELS = ("level", "layer", "depth", "pft")
-MOST_CELLS, MOST_STEPS = 10**8, 10**6
-
-
 def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
-    """Columns with a usual name for a time, place or level say where a row belongs, as do those of text."""
+    """A table as a Dataset. Columns of text, or with a usual name for a time, place or level, become coordinates."""
     table.refuse_short_lines()
     if table.frame.empty:
         raise DataError(f"{table.label} has no rows.")
@@ -137,6 +130,54 @@ def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
         values[codes] = table.numbers(name)
         dataset[name] = dims, values
     return dataset
+
+
+def each_row(returned: Any, count: int) -> list[Any]:
+    """What a vectorised function returned, run by run. The runs lie along each array's first dimension."""
+    if isinstance(returned, Mapping):
+        columns = {name: each_row(values, count) for name, values in returned.items()}
+        return [{name: values[row] for name, values in columns.items()} for row in range(count)]
+    if isinstance(returned, pd.DataFrame):
+        return each_row({name: returned[name].to_numpy() for name in returned}, count)
+    if (shape := np.shape(returned))[:1] != (count,):
+        raise RunFailed(f"A vectorised function gives a result for each row, but {count} rows gave the shape {shape}.")
+    if isinstance(returned, xr.DataArray):
+        return [returned.isel({returned.dims[0]: row}, drop=True) for row in range(count)]
+    return list(returned)
+
+
+def without_fills(dataset: xr.Dataset) -> xr.Dataset:
+    """The variables as floats, with NaN for conventional fill values such as -9999."""
+
+    def cleaned(array: xr.DataArray) -> xr.DataArray:
+        values = array.to_numpy().astype(np.float64)
+        fill = is_fill_anywhere(values)
+        # A lone -99 may be an honest value, as there is nothing to compare it with.
+        return array.copy(data=np.where(fill & ((values.size > 1) | (np.abs(values) > 999)), np.nan, values))
+
+    return dataset.assign({name: cleaned(array) for name, array in dataset.items()})
+
+
+def _named(returned: object) -> xr.Dataset:
+    if isinstance(returned, pd.Series | pd.DataFrame):
+        returned = returned.to_xarray()
+    if isinstance(returned, xr.DataArray):
+        returned = {returned.name or UNNAMED: returned}
+    named = returned if isinstance(returned, Mapping) else {UNNAMED: returned}
+    dataset = xr.Dataset({str(name): _labelled(str(name), values) for name, values in named.items()})
+    return decoded(dataset)
+
+
+def _labelled(name: str, values: Any) -> xr.DataArray | xr.Variable:
+    """Always a copy, as a model may write its next run into the same array."""
+    if isinstance(values, pd.Series):
+        values = values.to_xarray()
+    if isinstance(values, xr.DataArray):
+        return values.compute().astype(np.float64)
+    if np.iscomplexobj(values := values.detach().cpu().numpy() if hasattr(values, "detach") else values):
+        raise ValueError(f"{name} is complex")
+    array = np.ma.filled(np.ma.array(values, dtype=np.float64, copy=True), np.nan)
+    return xr.Variable([f"{name}_{axis}" for axis in range(array.ndim)], array)
 
 
 def _unbroken(axis: pd.Index, name: str) -> pd.Index:
@@ -217,47 +258,6 @@ def _dimensions(frame: pd.DataFrame, words: Sequence[str], label: str) -> tuple[
         place = ", ".join(f"{dim} = {frame[dim][twice.idxmax()]}" for dim in dims)
         raise DataError(f"{label} has more than one row for {place}.")
     return dims, labels
-
-
-_VALUE = rf"(?:{PRINTED}|\*{{3,}})"
-"""Fortran prints stars for a number that does not fit."""
-_ONLY_NUMBERS = re.compile(rf"{_VALUE}(?:[\s,;]+{_VALUE})*[,;]?", re.IGNORECASE)
-_PAIR = re.compile(rf"([^\W\d][^=:,;]*?)\s*[=:]\s*({_VALUE})(?:\s.*)?", re.IGNORECASE)
-
-
-def read_output(paths: Sequence[Path], variables: Names | None = None) -> xr.Dataset:
-    """Several files may hold other variables, or other times of the same ones. Fill values become NaN."""
-    if len(paths) == 1:
-        dataset = _read(paths[0], variables)
-    else:
-        try:
-            parts = [_read(path, variables, among_others=True) for path in paths]
-            dataset = cast(
-                xr.Dataset,
-                xr.combine_by_coords(
-                    [part for part in parts if part.data_vars],
-                    data_vars="minimal",
-                    coords="minimal",
-                    compat="no_conflicts",
-                    join="outer",
-                    combine_attrs="drop_conflicts",
-                ),
-            )
-        except ValueError as error:
-            raise DataError(f"{listing(paths, 3)} do not fit together: {error}") from error
-        if variables is not None:
-            dataset = dataset[select(variables, list(map(str, dataset)), f"variable in {listing(paths, 2)} called")]
-    return without_fills(dataset)
-
-
-def without_fills(dataset: xr.Dataset) -> xr.Dataset:
-    def cleaned(array: xr.DataArray) -> xr.DataArray:
-        values = array.to_numpy().astype(np.float64)
-        fill = is_fill_anywhere(values)
-        # A lone -99 may be an honest value, as there is nothing to compare it with.
-        return array.copy(data=np.where(fill & ((values.size > 1) | (np.abs(values) > 999)), np.nan, values))
-
-    return dataset.assign({name: cleaned(array) for name, array in dataset.items()})
 
 
 def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr.Dataset:

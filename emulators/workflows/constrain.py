@@ -12,7 +12,7 @@ from emulators.calibration.emergent_constraints import emergent_constraint
 from emulators.core.files import publishing
 from emulators.data.io.netcdf import open_netcdf
 from emulators.data.io.sources import read_table
-from emulators.data.io.table import ROW_NAMES, statistic, without_summary
+from emulators.data.io.table import ROW_NAMES, names_statistic, without_summary
 from emulators.errors import EmulatorError, check_choice
 from emulators.workflows.config import overridden, require_published, typed
 from emulators.workflows.printing import noting, show_summary
@@ -77,7 +77,7 @@ def _members(job: ConstrainKeys, path: str) -> tuple[xr.DataArray, xr.DataArray]
     table.refuse_short_lines()
     members = table.labels(key) if key else range(1, len(table.frame) + 1)
     for name in members:
-        if statistic(str(name).rpartition(" ")[2]):
+        if names_statistic(str(name).rpartition(" ")[2]):
             raise EmulatorError(f"The row {name!r} of {table.label} looks like a summary, not a member. Remove it.")
 
     def column(axis: str, name: str) -> xr.DataArray:

@@ -31,6 +31,120 @@ MEMBER = "{member}"
 _PIECES = re.compile(r"\d+|[^\W\d_]+|.")
 _WILDCARDS = {"*": r"[^/]*", "?": r"[^/]"}
 
+MOST_VALUES = 200_000_000
+"""In all the runs together."""
+
+
+def collect(
+    files: Files,
+    design: Source,
+    variables: Names,
+    *,
+    places: Mapping[str, Mapping[str, Any]] | None = None,
+    levels: Any = None,
+    times: Any = None,
+    inputs: Names | None = None,
+    space: SpaceLike | None = None,
+    key: str | None = None,
+    keep_extremes: bool = False,
+) -> Ensemble:
+    """Collect an ensemble from the NetCDF files of each run, in WRF's layout or CF's.
+
+    Only the chosen part of each file is read. A missing, damaged or short file is a failed run, and a warning says so.
+
+    Args:
+        files: A pattern such as `runs/{member}/wrfout_d01_*`, a list of paths, or paths by member.
+            Several files of one run are joined in the order of their times.
+        design: A table of the parameters. Without a member column, its rows are numbered from 1.
+        variables: Names in the files. Staggered ones are moved to the centres of the cells.
+        places: By name: a point `{"x": 100, "y": 105}` or `{"lat": 47, "lon": 11}`, with a `size` for the mean of
+            its neighbourhood; or a region, with `[first, last]` for each, a `mask`, or both. By default, every cell.
+        levels: Positions from 0: one, a list, or `{"first": 0, "last": 9, "every": 1}`; or these by dimension.
+        times: Likewise, and dates may stand for positions.
+        inputs: The design's columns that are parameters. By default those of `space`, or else all.
+        space: The parameters' ranges. By default, the range of the runs.
+        key: The design's column that names each run.
+        keep_extremes: Keep finite values however far out they lie.
+
+    Returns:
+        The runs that passed the checks. Each variable is an output over those of `place`, its levels and `time` that
+        it has. Without `places`, it keeps the files' horizontal dimensions.
+
+    Raises:
+        DataError: If the files cannot be paired with the members, a variable, place, level or time is not in them,
+            or no run is usable.
+
+    Example:
+        >>> for member in (1, 2, 3):
+        ...     xr.Dataset({"T2": ("depth", [280.0 + member, 290.0])}).to_netcdf(f"run{member}.nc")
+        >>> data = em.collect("run{member}.nc", {"albedo": [0.1, 0.2, 0.4]}, ["T2"], levels=0)
+        >>> data.members, data.y.ravel().tolist()
+        (['1', '2', '3'], [281.0, 282.0, 283.0])
+    """
+    space = None if space is None else as_space(space)
+    if space and not inputs:
+        inputs = space.names
+    found = gather(files, design, variables, places, levels, times, inputs, key)
+    return found.ensemble(space, "the files", keep_extremes)
+
+
+class Collected(NamedTuple):
+    """What was read from the runs' files, before quality control."""
+
+    dataset: xr.Dataset
+    """Inputs and outputs over `member`. A failed run's outputs are NaN."""
+    inputs: list[str]
+    outputs: list[str]
+    findings: list[Finding]
+
+    def ensemble(self, space: Space | None, source: str, keep_extremes: bool = False) -> Ensemble:
+        failed = {finding.member for finding in self.findings if finding.left_out}
+        ran = self.dataset.drop_sel(member=list(failed))
+        runs = read_unchecked(ran, self.inputs, self.outputs, space, "member")
+        return runs._replace(source=source).checked(space, keep_extremes, self.findings)
+
+
+def gather(
+    files: Files, design: Source, variables: Names, places: Any, levels: Any, times: Any, inputs: Names | None, key: Any
+) -> Collected:
+    """As `collect`, with the failed runs still in their rows."""
+    names = list(dict.fromkeys(listed_names("variables", variables)))
+    dataset = _read_design(design, inputs, key)
+    members = dataset["member"].to_numpy().tolist()
+    parameters = list(map(str, dataset.data_vars))
+    paths = pair_files(files, members)
+    failed = {member: ("failed, with no file", "") for member in members if member not in paths}
+    runs = _survey(paths, names, failed)
+    headers = {member: run.header for member, run in runs.items()}
+    _refuse_if_none(members, failed)
+    reference = runs[_reference(headers, failed)]
+    with opened(next(iter(reference.parts))) as file:
+        plan = Extraction.plan(file, reference, names, places, levels, times)
+    taken = {str(name) for grid in plan.grids.values() for name in (*grid.dims, *grid.coords)}
+    refuse_repeats(["member", *parameters, *names, *taken], "The names of parameters, variables and dimensions")
+    if (size := len(members) * sum(grid.size for grid in plan.grids.values())) > MOST_VALUES:
+        raise DataError(f"That is {size:,} values, and the limit is {MOST_VALUES:,}. Choose places, levels or times.")
+    values = {name: np.full((len(members), *grid.shape), np.nan) for name, grid in plan.grids.items()}
+    counts = {name: np.zeros(array.shape, dtype=np.int32) for name, array in values.items()}
+    with progress("Collecting", len(members)) as update, _warning_once():
+        for row, member in ((row, member) for row, member in enumerate(members) if member not in failed):
+            try:
+                for name, found in plan.take(runs[member]).items():
+                    values[name][row], counts[name][row] = found
+            except FailedRun as error:
+                failed[member] = error.args
+            update(row + 1)
+    _refuse_if_none(members, failed)
+    notes = _compare_cells(plan, members, counts, failed)
+    if times is None and (used := set(plan.stamps)):
+        longer = (member for member, header in headers.items() if not used.issuperset(header.stamps))
+        reason = "with times that the others lack, which are not used"
+        notes += [Finding(member, reason, "", False) for member in longer if member not in failed]
+    for name, grid in plan.grids.items():
+        values[name][[member in failed for member in members]] = np.nan
+        dataset[name] = xr.DataArray(values[name], grid.coords, ("member", *grid.dims), attrs=grid.attrs)
+    return Collected(dataset, parameters, names, [*_failures(members, failed), *notes])
+
 
 def pair_files(files: Files, members: Sequence[str]) -> dict[str, list[Path]]:
     """The files of each member that has any."""
@@ -77,9 +191,13 @@ def _patterns(files: PathLike | Sequence[PathLike]) -> list[Path]:
 
 def _labels(files: PathLike | Sequence[PathLike], members: Sequence[str]) -> dict[Path, str]:
     """Each file, and the part of its path that stands for its member."""
-    patterns = _patterns(files)
-    marked = {path: label for pattern in patterns if MEMBER in str(pattern) for path, label in _marked(pattern, members).items()}
-    plain = sorted({path for pattern in patterns if MEMBER not in str(pattern) for path in _matching(pattern)})
+    marked, unmarked = dict[Path, str](), set()
+    for pattern in (patterns := _patterns(files)):
+        if MEMBER in str(pattern):
+            marked |= _marked(pattern, members)
+        else:
+            unmarked.update(_matching(pattern))
+    plain = sorted(unmarked)
     if not (marked or plain):
         raise DataError(f"There is no file that matches {listing(patterns, 3)}.")
     return marked | dict(zip(plain, _differences(plain, members), strict=True))
@@ -162,60 +280,6 @@ def _refuse_shift(numbered: Mapping[int, str], found: set[str], strays: set[int]
         )
 
 
-MOST_VALUES = 200_000_000
-"""In all the runs together."""
-
-
-class Collected(NamedTuple):
-    dataset: xr.Dataset
-    """Inputs and outputs over `member`. A failed run's outputs are NaN."""
-    inputs: list[str]
-    outputs: list[str]
-    findings: list[Finding]
-
-    def ensemble(self, space: Space | None, source: str, keep_extremes: bool = False) -> Ensemble:
-        failed = {finding.member for finding in self.findings if finding.left_out}
-        ran = self.dataset.drop_sel(member=list(failed))
-        runs = read_unchecked(ran, self.inputs, self.outputs, space, "member")
-        return runs.checked(space, keep_extremes, source, self.findings)
-
-
-def collect(
-    files: Files,
-    design: Source,
-    variables: Names,
-    *,
-    places: Mapping[str, Mapping[str, Any]] | None = None,
-    levels: Any = None,
-    times: Any = None,
-    inputs: Names | None = None,
-    space: SpaceLike | None = None,
-    key: str | None = None,
-    keep_extremes: bool = False,
-) -> Ensemble:
-    """Read part of each run's NetCDF file. A missing, damaged or short file is a failed run, and a warning says so.
-
-    Args:
-        files: A pattern such as `runs/{member}/wrfout_d01_*`, a list of paths, or paths by member.
-            Several files of one run are joined in the order of their times.
-        design: A table of the parameters. Without a member column, its rows are numbered from 1.
-        variables: Names in the files. Staggered ones are moved to the centres of the cells.
-        places: By name: a point `{"x": 100, "y": 105}` or `{"lat": 47, "lon": 11}`, with a `size` for the mean of
-            its neighbourhood; or a region, with `[first, last]` for each, a `mask`, or both. By default, every cell.
-        levels: Positions from 0: one, a list, or `{"first": 0, "last": 9, "every": 1}`; or these by dimension.
-        times: Likewise, and dates may stand for positions.
-        inputs: The design's columns that are parameters. By default those of `space`, or else all.
-        space: The parameters' ranges. By default, the range of the runs.
-        key: The design's column that names each run.
-        keep_extremes: Keep finite values however far out they lie.
-    """
-    space = None if space is None else as_space(space)
-    if space and not inputs:
-        inputs = space.names
-    found = gather(files, design, variables, places, levels, times, inputs, key)
-    return found.ensemble(space, "the files", keep_extremes)
-
-
 @contextmanager
 def _warning_once() -> Iterator[None]:
     """What is true of one run's files is usually true of hundreds."""
@@ -226,48 +290,6 @@ def _warning_once() -> Iterator[None]:
     finally:
         for warning in {str(warning.message): warning for warning in caught}.values():
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-
-
-def gather(
-    files: Files, design: Source, variables: Names, places: Any, levels: Any, times: Any, inputs: Names | None, key: Any
-) -> Collected:
-    """As `collect`, with the failed runs still in their rows."""
-    names = list(dict.fromkeys(listed_names("variables", variables)))
-    dataset = _read_design(design, inputs, key)
-    members = dataset["member"].to_numpy().tolist()
-    parameters = list(map(str, dataset.data_vars))
-    paths = pair_files(files, members)
-    failed = {member: ("failed, with no file", "") for member in members if member not in paths}
-    runs = _survey(paths, names, failed)
-    headers = {member: run.header for member, run in runs.items()}
-    _refuse_if_none(members, failed)
-    reference = runs[_reference(headers, failed)]
-    with opened(next(iter(reference.parts))) as file:
-        plan = Extraction.plan(file, reference, names, places, levels, times)
-    taken = {str(name) for grid in plan.grids.values() for name in (*grid.dims, *grid.coords)}
-    refuse_repeats(["member", *parameters, *names, *taken], "The names of parameters, variables and dimensions")
-    if (size := len(members) * sum(grid.size for grid in plan.grids.values())) > MOST_VALUES:
-        raise DataError(f"That is {size:,} values, and the limit is {MOST_VALUES:,}. Choose places, levels or times.")
-    values = {name: np.full((len(members), *grid.shape), np.nan) for name, grid in plan.grids.items()}
-    counts = {name: np.zeros(array.shape, dtype=np.int32) for name, array in values.items()}
-    with progress("Collecting", len(members)) as update, _warning_once():
-        for row, member in ((row, member) for row, member in enumerate(members) if member not in failed):
-            try:
-                for name, found in plan.take(runs[member]).items():
-                    values[name][row], counts[name][row] = found
-            except FailedRun as error:
-                failed[member] = error.args
-            update(row + 1)
-    _refuse_if_none(members, failed)
-    notes = _compare_cells(plan, members, counts, failed)
-    if times is None and plan.stamps:
-        used = set(plan.stamps)
-        longer = (member for member, header in headers.items() if member not in failed and not used.issuperset(header.stamps))
-        notes += [Finding(member, "with times that the others lack, which are not used", "", False) for member in longer]
-    for name, grid in plan.grids.items():
-        values[name][[member in failed for member in members]] = np.nan
-        dataset[name] = xr.DataArray(values[name], grid.coords, ("member", *grid.dims), attrs=grid.attrs)
-    return Collected(dataset, parameters, names, [*_failures(members, failed), *notes])
 
 
 def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Dataset:
@@ -318,7 +340,7 @@ def _survey(paths: Mapping[str, list[Path]], variables: list[str], failed: dict[
                 for path in own:
                     with opened(path) as file:
                         seen |= dict.fromkeys(file.numeric)
-                        if file.stamps or not file.time_dim:
+                        if file.times.stamps or not file.time_dim:
                             headers[path] = Header.of(file, variables, f" in {path.name}" * (len(own) > 1))
                 if not headers:
                     raise FailedRun("failed, with a short file", "has no times")

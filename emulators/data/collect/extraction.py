@@ -1,4 +1,4 @@
-"""Taking the chosen places, levels and times out of one run's files, a block at a time."""
+"""Extracting the chosen places, levels and times from one run's files, a block at a time."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,15 +16,7 @@ from emulators.data.checks import fills_as_nan
 from emulators.data.collect.run_files import STAGGERED, FailedRun, RunFile, RunFiles, opened
 from emulators.data.io.table import tidy
 from emulators.data.selection import RANGE_KEYS, box_edges, ends_of, positions, within_box
-from emulators.errors import (
-    DataError,
-    EmulatorError,
-    check_choice,
-    check_count,
-    counted,
-    listing,
-    unknown,
-)
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, counted, listing, unknown
 
 BLOCK = 2**21
 """About how many values are read at once."""
@@ -56,12 +48,12 @@ class Extraction:
         time, stamps = run.time_axis(), run.header.stamps
         if places is not None and not (isinstance(places, Mapping) and places):
             raise DataError("Give places by name, as in {land: {x: 100, y: 105}}.")
-        windows = {tidy(name): window(str(name), place, file) for name, place in (places or {}).items()}
+        windows = {tidy(name): _window(str(name), place, file) for name, place in (places or {}).items()}
         timed = any(file.time_dim in file.dims(name) for name in variables)
         if times is not None and not timed:
             raise DataError("None of the variables has times.")
         steps = positions("times", times, len(stamps), stamps) if timed else np.arange(0)
-        chosen = level_positions(levels, file, variables)
+        chosen = _level_positions(levels, file, variables)
         grids = {}
         for name in variables:
             coords = {}
@@ -81,10 +73,9 @@ class Extraction:
             attrs = {key: str(value) for key, value in file.attrs(name).items() if key in ("units", "long_name")}
             grids[name] = xr.DataArray(blank, coords, list(coords), attrs=attrs)
             if not windows and flat and len(flat) == len(file.plane):
-                degrees = zip(("lat", "lon"), file.lat_lon, strict=False)
-                grids[name] = grids[name].assign_coords(
-                    {key: coord for key, coord in degrees if not (coord.ndim == 1 and len(flat) == 2) and key not in own}
-                )
+                for key, degrees in zip(("lat", "lon"), file.lat_lon, strict=False):
+                    if not (degrees.ndim == 1 and len(flat) == 2) and key not in own:
+                        grids[name].coords[key] = degrees
         return cls(windows, chosen, [stamps[i] for i in steps], grids)
 
     def take(self, run: RunFiles) -> dict[str, tuple[Floats, np.ndarray]]:
@@ -110,12 +101,13 @@ class Extraction:
 
     def _from_file(self, file: RunFile, stamps: list[str]) -> dict[str, tuple[Floats, np.ndarray]]:
         # After a restart WRF may write a time again, and the later one counts.
-        at = dict(zip(file.stamps, file.times[0], strict=True))
+        at = dict(zip(file.times.stamps, file.times.positions, strict=True))
         steps = np.array([at[stamp] for stamp in stamps], dtype=int)
         found = {}
         for name, grid in self.grids.items():
             if "place" in grid.dims and self.windows:
-                means, counts = zip(*(self._part(file, name, steps, place) for place in self.windows.values()), strict=True)
+                each = [self._part(file, name, steps, place) for place in self.windows.values()]
+                means, counts = zip(*each, strict=True)
                 found[name] = np.stack(means), np.stack(counts)
             else:
                 found[name] = self._part(file, name, steps, None)
@@ -168,7 +160,7 @@ def _at_centres(file: RunFile, name: str, box: list[slice]) -> Floats:
     return values
 
 
-def window(name: str, place: Any, file: RunFile) -> Window:
+def _window(name: str, place: Any, file: RunFile) -> Window:
     try:
         weights = _weights(place, file)
         if not weights.any():
@@ -243,7 +235,7 @@ def _lat_lon(file: RunFile, sizes: dict[str, int]) -> tuple[Floats, Floats]:
 
 def _nearest(place: Mapping[str, Any], lat: Floats, lon: Floats) -> list[tuple[int, int]]:
     def distances(north: float, east: float) -> Floats:
-        """In degrees along a great circle."""
+        """Great-circle distances in degrees, by the haversine formula."""
         up, along = np.deg2rad(lat - north), np.deg2rad(lon - east)
         haversine = np.sin(up / 2) ** 2 + np.cos(np.deg2rad(lat)) * np.cos(np.deg2rad(north)) * np.sin(along / 2) ** 2
         return np.nan_to_num(np.rad2deg(2 * np.arcsin(np.sqrt(haversine.clip(0, 1)))), nan=np.inf)
@@ -274,7 +266,7 @@ def _mask(place: Mapping[str, Any], file: RunFile) -> NDArray[np.bool_]:
     return np.isin(values, place["equals"]) if "equals" in place else values > 0
 
 
-def level_positions(levels: Any, file: RunFile, variables: Sequence[str]) -> dict[str, Ints]:
+def _level_positions(levels: Any, file: RunFile, variables: Sequence[str]) -> dict[str, Ints]:
     """Positions along each dimension that is neither time nor horizontal."""
     dims = list(dict.fromkeys(dim for name in variables for dim in file.others(name)))
     if isinstance(levels, Mapping) and not levels.keys() & set(RANGE_KEYS):

@@ -14,14 +14,7 @@ import numpy as np
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.alignment import (
-    LATITUDE,
-    LONGITUDE,
-    as_stamps,
-    decoded_times,
-    is_time,
-    latitude_and_longitude,
-)
+from emulators.data.alignment import LATITUDE, LONGITUDE, as_stamps, decoded_times, is_time, latitude_and_longitude
 from emulators.data.io.netcdf import ValidRangeError, read_variable
 from emulators.errors import DataError, listing
 
@@ -36,14 +29,26 @@ class FailedRun(Exception):
 
 
 class Shape(NamedTuple):
+    """A variable's dimensions and units, which all the runs must share."""
+
     dims: tuple[str, ...]
     sizes: tuple[int, ...]
     """0 for time, whose length may differ between runs."""
     units: str
 
 
+class TimeAxis(NamedTuple):
+    """The steps of a file that were written. One with bounds is at its middle."""
+
+    positions: list[int]
+    values: xr.DataArray
+    stamps: tuple[str, ...]
+    """The times as text, by which runs are lined up."""
+
+
 @contextmanager
 def opened(path: Path) -> Iterator["RunFile"]:
+    """Open a run's file. If it is missing or damaged, the run has failed."""
     if not path.exists():
         raise FailedRun("failed, with no file", "")
     try:
@@ -66,18 +71,21 @@ def _classic_size(dataset: netCDF4.Dataset) -> int:
         return size + -size % 4
 
     def attributes(owner: Any) -> int:
-        sizes = {name: len(value) if isinstance(value, str | bytes) else value.nbytes for name, value in vars(owner).items()}
+        sizes = {key: len(own) if isinstance(own, str | bytes) else own.nbytes for key, own in vars(owner).items()}
         return 8 + sum(12 + padded(len(name)) + padded(size) for name, size in sizes.items())
 
     size = 24 + attributes(dataset) + sum(8 + padded(len(name)) for name in dataset.dimensions)
     offset = 4 if dataset.data_model == "NETCDF3_CLASSIC" else 8
     for name, variable in dataset.variables.items():
-        size += 16 + offset + padded(len(name)) + 4 * variable.ndim + attributes(variable) + int(variable.size) * variable.dtype.itemsize
+        header = 16 + offset + padded(len(name)) + 4 * variable.ndim + attributes(variable)
+        size += header + int(variable.size) * variable.dtype.itemsize
     return size
 
 
 @dataclass
 class RunFile:
+    """An open NetCDF file of one run, with its time axis and horizontal grid."""
+
     dataset: netCDF4.Dataset
 
     def attrs(self, name: str) -> dict[str, Any]:
@@ -118,7 +126,7 @@ class RunFile:
         return xr.Variable(dim, np.arange(self.size(dim)))
 
     @cached_property
-    def _clock(self) -> str | None:
+    def _time_variable(self) -> str | None:
         """The variable that holds the times."""
         if "Times" in self.dataset.variables and self.dims("Times"):
             return "Times"
@@ -129,42 +137,32 @@ class RunFile:
 
     @cached_property
     def time_dim(self) -> str | None:
-        if self._clock:
-            return self.dims(self._clock)[0]
+        if self._time_variable:
+            return self.dims(self._time_variable)[0]
         return next((dim for dim in self.dataset.dimensions if dim.casefold() == "time"), None)
 
     @cached_property
-    def _steps(self) -> tuple[list[int], xr.DataArray, tuple[str, ...]]:
+    def times(self) -> TimeAxis:
         values: np.ndarray = np.arange(self.size(self.time_dim) if self.time_dim else 0)
-        attrs = {}
-        if self._clock in self.numeric:
-            values, attrs = self.read(self._clock), self.attrs(self._clock)
-            bounds = vars(self.dataset.variables[self._clock]).get("bounds")
-            if bounds in self.numeric and self.dataset.variables[bounds].shape == (len(values), 2):
+        attrs, name, variables = {}, self._time_variable, self.dataset.variables
+        if name in self.numeric:
+            values, attrs = self.read(name), self.attrs(name)
+            bounds = vars(variables[name]).get("bounds")
+            if bounds in self.numeric and variables[bounds].shape == (len(values), 2):
                 own_units = self.attrs(bounds).get("units", "")
                 values = self.read(bounds).mean(axis=1)
                 attrs |= {"units": own_units} if " since " in own_units else {}
-        elif self._clock:
-            values, attrs = _from_stamps(self.dataset.variables[self._clock][:])
+        elif name:
+            values, attrs = _from_stamps(variables[name][:])
         written = np.flatnonzero(np.isfinite(values))
-        single = self._clock is not None and self.dataset.variables[self._clock].dtype == np.float32
+        single = name is not None and variables[name].dtype == np.float32
         labels = tuple((key, str(value)) for key, value in attrs.items())
-        return written.tolist(), *_time_axis(tuple(values[written].tolist()), labels, single)
-
-    @property
-    def times(self) -> tuple[list[int], xr.DataArray]:
-        """The positions of the steps that were written, and their times. A step with bounds is at its middle."""
-        return self._steps[:2]
-
-    @property
-    def stamps(self) -> tuple[str, ...]:
-        """The times as text, by which runs are lined up."""
-        return self._steps[2]
+        return TimeAxis(written.tolist(), *_time_axis(tuple(values[written].tolist()), labels, single))
 
     @property
     def clock(self) -> str:
         """The calendar of dates, or the units of times that stay numbers."""
-        time = self.times[1]
+        time = self.times.values
         if not (len(time) and is_time(time)):
             return str(time.attrs.get("units", "no units"))
         return "standard" if time.dtype != object or "gregorian" in time.dt.calendar else time.dt.calendar
@@ -223,6 +221,8 @@ def _from_stamps(raw: np.ndarray) -> tuple[Floats, dict[str, Any]]:
 
 
 class Header(NamedTuple):
+    """What is compared between files before their values are read."""
+
     shapes: tuple[Shape, ...]
     grid: int
     stamps: tuple[str, ...]
@@ -232,10 +232,12 @@ class Header(NamedTuple):
     def of(cls, file: RunFile, variables: Sequence[str], where: str) -> "Header":
         if lacking := [name for name in variables if name not in file.numeric]:
             raise FailedRun("failed, with a variable missing", listing(lacking) + where)
-        return cls(tuple(map(file.shape, variables)), file.grid(variables), file.stamps, file.clock)
+        return cls(tuple(map(file.shape, variables)), file.grid(variables), file.times.stamps, file.clock)
 
 
 class RunFiles(NamedTuple):
+    """The files of one run."""
+
     header: Header
     """With the times of all the files."""
     parts: dict[Path, int]
@@ -245,7 +247,7 @@ class RunFiles(NamedTuple):
         axes = []
         for path, kept in self.parts.items():
             with opened(path) as file:
-                axes.append(file.times[1][:kept])
+                axes.append(file.times.values[:kept])
         # A run to 2300 passes the last date that NumPy holds.
         if calendar := next((axis.dt.calendar for axis in axes if axis.dtype == object), None):
             axes = [axis.convert_calendar(calendar, use_cftime=True) if axis.dtype != object else axis for axis in axes]
@@ -253,7 +255,10 @@ class RunFiles(NamedTuple):
 
 
 def joined(member: str, headers: dict[Path, Header]) -> RunFiles:
-    """After a restart, a file may begin with the last times of the one before. The later file then counts."""
+    """One run's files as one series.
+
+    After a restart, a file may begin with the last times of the one before. The later file then counts.
+    """
 
     def refuse(first: Path, other: Path, fault: str) -> DataError:
         return DataError(

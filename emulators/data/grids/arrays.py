@@ -1,4 +1,4 @@
-"""Parts from NetCDF, Zarr and Datasets, read a slab at a time."""
+"""Gridded variables from NetCDF, Zarr and Datasets, read a slab at a time."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,12 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Ints
-from emulators.data.alignment import (
-    bounds_name,
-    has_date_units,
-    is_time,
-    latitude_and_longitude,
-)
+from emulators.data.alignment import bounds_name, has_date_units, is_time, latitude_and_longitude
 from emulators.data.calendars import (
     WHOLE_YEAR,
     Timeline,
@@ -42,8 +37,92 @@ CACHED = 2**17
 Dims = tuple[Hashable, ...]
 
 
+def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
+    """One part for each scenario and each combination of dimensions."""
+    if empty := [dim for dim, size in dataset.sizes.items() if not size]:
+        raise DataError(f"{origin.label} has nothing along {listing(empty)}. Does a slice run the wrong way?")
+    if (name := named(dataset.variables, ["scenario"])) and dataset[name].ndim <= 1:
+        words, dims = as_words(np.atleast_1d(dataset[name].to_numpy())), dataset[name].dims
+        each = (dataset.drop_vars(name).isel(dict.fromkeys(dims, i)) for i in range(len(words)))
+        origins = (origin._replace(scenario=word if len(words) > 1 else origin.scenario or word) for word in words)
+        return [part for pair in zip(each, origins, strict=True) for part in dataset_parts(*pair)]
+    if (name := named(dataset.coords, ["time", "year"])) and not dataset[name].ndim and not time_variables(dataset):
+        dataset = dataset.expand_dims(name)
+    places, space, axes = _places(dataset, origin.label)
+    times = {dim: name for dim, name in time_variables(dataset).items() if dim not in space}
+    if places is None and not times:
+        raise DataError(
+            f"{origin.label} has no longitude and latitude, cell, time or year. Its dimensions are "
+            f"({listing(dataset.dims)})."
+        )
+    month = named([dim for dim, size in dataset.sizes.items() if size == 12 and dim not in times], ["month"])
+    bounds = map(bounds_name, dataset.variables.values())
+    keys = {*place_variables(dataset), *times.values(), *dataset.dims, *bounds}
+    groups: dict[tuple[Dims, bool], dict[str, xr.Variable]] = {}
+    refused = {}
+    for key, variable in dataset.variables.items():
+        of_only_cell = key in dataset.data_vars and places is not None and not space
+        if key in keys or not (variable.ndim or of_only_cell):
+            continue
+        time: Dims = tuple(dim for dim in variable.dims if dim in times)[:1]
+        time += (month,) if time and month in variable.dims else ()
+        placed = places is not None and set(space) <= set(variable.dims)
+        others = [dim for dim in variable.dims if dim not in time and not (placed and dim in space)]
+        if extra := [dim for dim in others if variable.sizes[dim] != 1]:
+            refused[tidy(key)] = (
+                f"{key!r} in {origin.label} has dimensions ({listing(variable.dims)}), but must be one number for "
+                f"each cell and time. Select from or add up over {listing(extra)} first."
+            )
+        elif time or placed:
+            groups.setdefault((time, placed), {})[tidy(key)] = variable.isel(dict.fromkeys(others, 0))
+    if not groups:
+        raise DataError(next(iter(refused.values()), f"{origin.label} has no variables."))
+    parts: list[Part] = []
+    for (time, placed), variables in groups.items():
+        part = ArrayPart(
+            origin,
+            places if placed else None,
+            None,
+            {name: str(array.attrs.get("units", "")) for name, array in variables.items()},
+            {name: str(array.attrs.get("standard_name", "")) for name, array in variables.items()},
+            refused,
+            axes=axes,
+            variables=variables,
+            time_dims=time,
+            space_dims=space if placed else (),
+        )
+        if time:
+            line = _timeline(dataset, times[time[0]], len(time) > 1, origin.label)
+            part = replace(part, years=np.array(list(line.years)), steps=list(line.years.values()))
+            part.steps_a_year, part.partial_years, part.calendar = line.steps_a_year, line.partial, line.calendar
+            part.years_first = next(iter(variables.values())).dims[0] == time[0]
+        parts.append(part)
+    return parts
+
+
+def place_variables(dataset: xr.Dataset) -> tuple[str | None, str | None, str | None]:
+    """The names of the longitude, the latitude and the cells' own names, where there are such."""
+    attrs = {name: own.attrs for name, own in dataset.variables.items() if not str(name).endswith(("bnds", "bounds"))}
+    lat, lon = latitude_and_longitude(attrs) or (None, None)
+    return lon, lat, named([*dataset.variables, *dataset.dims], CELL)
+
+
+def time_variables(dataset: xr.Dataset) -> dict[Hashable, str]:
+    """For each dimension that is time, the variable that dates it."""
+    found: dict[Hashable, str] = {}
+    for name in sorted(dataset.variables, key=lambda name: name not in dataset.dims):
+        variable = dataset.variables[name]
+        if variable.ndim == 1 and variable.size:
+            dated = name in dataset.coords and (has_date_units(variable) or is_time(dataset[name]))
+            if dated or str(name).casefold() in ("time", "year", "years"):
+                found.setdefault(variable.dims[0], str(name))
+    return found
+
+
 @dataclass(eq=False, kw_only=True)
 class ArrayPart(Part):
+    """Variables of a Dataset that share their dimensions of space and time."""
+
     variables: dict[str, xr.Variable] = field(default_factory=dict)
     time_dims: Dims = ()
     space_dims: Dims = ()
@@ -139,96 +218,6 @@ def _distinct(positions: Ints, size: int) -> tuple[Ints, Ints]:
 
 def _picked(values: np.ndarray, positions: Ints, axis: int) -> np.ndarray:
     return values if np.array_equal(positions, np.arange(values.shape[axis])) else values.take(positions, axis)
-
-
-def place_variables(dataset: xr.Dataset) -> tuple[str | None, str | None, str | None]:
-    """The names of the longitude, the latitude and the cells' own names, where there are such."""
-    attrs = {name: own.attrs for name, own in dataset.variables.items() if not str(name).endswith(("bnds", "bounds"))}
-    lat, lon = latitude_and_longitude(attrs) or (None, None)
-    return lon, lat, named([*dataset.variables, *dataset.dims], CELL)
-
-
-def time_variables(dataset: xr.Dataset) -> dict[Hashable, str]:
-    """For each dimension that is time, the variable that dates it."""
-    found: dict[Hashable, str] = {}
-    for name in sorted(dataset.variables, key=lambda name: name not in dataset.dims):
-        variable = dataset.variables[name]
-        if variable.ndim == 1 and variable.size:
-            dated = name in dataset.coords and (has_date_units(variable) or is_time(dataset[name]))
-            if dated or str(name).casefold() in ("time", "year", "years"):
-                found.setdefault(variable.dims[0], str(name))
-    return found
-
-
-def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
-    """One part for each scenario and each combination of dimensions."""
-    if empty := [dim for dim, size in dataset.sizes.items() if not size]:
-        raise DataError(f"{origin.label} has nothing along {listing(empty)}. Does a slice run the wrong way?")
-    if (name := named(dataset.variables, ["scenario"])) and dataset[name].ndim <= 1:
-        words, dims = as_words(np.atleast_1d(dataset[name].to_numpy())), dataset[name].dims
-        each = (dataset.drop_vars(name).isel(dict.fromkeys(dims, i)) for i in range(len(words)))
-        origins = (origin._replace(scenario=word if len(words) > 1 else origin.scenario or word) for word in words)
-        return [part for pair in zip(each, origins, strict=True) for part in dataset_parts(*pair)]
-    if (name := named(dataset.coords, ["time", "year"])) and not dataset[name].ndim and not time_variables(dataset):
-        dataset = dataset.expand_dims(name)
-    places, space, axes = _places(dataset, origin.label)
-    times = {dim: name for dim, name in time_variables(dataset).items() if dim not in space}
-    if places is None and not times:
-        raise DataError(
-            f"{origin.label} has no longitude and latitude, cell, time or year. Its dimensions are "
-            f"({listing(dataset.dims)})."
-        )
-    month = named([dim for dim, size in dataset.sizes.items() if size == 12 and dim not in times], ["month"])
-    bounds = map(bounds_name, dataset.variables.values())
-    keys = {*place_variables(dataset), *times.values(), *dataset.dims, *bounds}
-    groups: dict[tuple[Dims, bool], dict[str, xr.Variable]] = {}
-    refused = {}
-    for key, variable in dataset.variables.items():
-        of_only_cell = key in dataset.data_vars and places is not None and not space
-        if key in keys or not (variable.ndim or of_only_cell):
-            continue
-        time: Dims = tuple(dim for dim in variable.dims if dim in times)[:1]
-        time += (month,) if time and month in variable.dims else ()
-        placed = places is not None and set(space) <= set(variable.dims)
-        others = [dim for dim in variable.dims if dim not in time and not (placed and dim in space)]
-        if extra := [dim for dim in others if variable.sizes[dim] != 1]:
-            refused[tidy(key)] = (
-                f"{key!r} in {origin.label} has dimensions ({listing(variable.dims)}), but must be one number for "
-                f"each cell and time. Select from or add up over {listing(extra)} first."
-            )
-        elif time or placed:
-            groups.setdefault((time, placed), {})[tidy(key)] = variable.isel(dict.fromkeys(others, 0))
-    if not groups:
-        raise DataError(next(iter(refused.values()), f"{origin.label} has no variables."))
-    parts: list[Part] = []
-    for (time, placed), variables in groups.items():
-        line = _timeline(dataset, times[time[0]], len(time) > 1, origin.label) if time else None
-        part = ArrayPart(
-            origin,
-            places if placed else None,
-            None,
-            {name: str(array.attrs.get("units", "")) for name, array in variables.items()},
-            {name: str(array.attrs.get("standard_name", "")) for name, array in variables.items()},
-            refused,
-            axes=axes,
-            variables=variables,
-            time_dims=time,
-            space_dims=space if placed else (),
-        )
-        parts.append(part if line is None else _dated(part, line))
-    return parts
-
-
-def _dated(part: ArrayPart, line: Timeline) -> ArrayPart:
-    return replace(
-        part,
-        years=np.array(list(line.years)),
-        steps=list(line.years.values()),
-        steps_a_year=line.steps_a_year,
-        partial_years=line.partial,
-        calendar=line.calendar,
-        years_first=next(iter(part.variables.values())).dims[0] == part.time_dims[0],
-    )
 
 
 def _timeline(dataset: xr.Dataset, name: str, with_months: bool, label: str) -> Timeline:

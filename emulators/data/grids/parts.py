@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,135 +25,17 @@ MONTHLY_TOTALS = ("mnpp", "mgpp", "mra", "mrh", "mnee", "maet", "mpet", "mevap",
 COLDEST, HOTTEST = -120, 100
 """In degC. Kelvin taken for degC, or the reverse, lies far outside."""
 
+_FREEZING = {"degC": 0.0, "K": 273.15}
 _PER_DAY = {"s": 86400.0, "sec": 86400.0, "second": 86400.0, "h": 24.0, "hr": 24.0, "hour": 24.0, "d": 1.0, "day": 1.0}
 _TIMES = "|".join([*_PER_DAY, "month", "mon", "yr", "year", "a"])
 _RATE = re.compile(rf"(.*?)\s*(?:(?:/|\bper )\s*({_TIMES})|[ .*]({_TIMES})(?:\^|\*\*)?-1)", re.IGNORECASE)
 
-
-def spelling(units: str) -> str:
-    """One spelling for `kg m-2 s-1`, `kg/m2/s` and `kg m**-2 s**-1`, and one for degrees Celsius."""
-    plain = re.sub(r"[\s^*._]", "", units.translate(str.maketrans("²⁻¹", "2-1")))
-    plain = re.sub(r"/([A-Za-z]+)(\d?)", lambda part: f"{part[1]}-{part[2] or 1}", plain)
-    if re.fullmatch(r"(?i)(°|deg(rees?)?)?(c|celsius|celcius)", plain):
-        return "degC"
-    return "K" if re.fullmatch(r"(?i)(°|deg(rees?)?)?(k|kelvin)", plain) else plain
-
-
-def mean(values: Floats, year: YearSteps) -> Floats:
-    return year.days @ values / year.days.sum()
-
-
-def monthly_means(values: Floats, year: YearSteps) -> Floats:
-    starts = np.flatnonzero(np.diff(year.months, prepend=-1))
-    return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))[:, None]
-
-
-def _amount(units: str) -> tuple[str, str]:
-    """What is counted, and in what time if it is a rate."""
-    rate = _RATE.fullmatch(units.strip())
-    return (rate[1], (rate[2] or rate[3]).lower()) if rate else (units, "")
-
-
-def _total(per: str) -> Reducer:
-    """A rate is integrated over the year. Amounts for each step are added up."""
-    if per in _PER_DAY:
-        return lambda values, year: _PER_DAY[per] * (year.days @ values)
-    if per.startswith("mon"):
-        return lambda values, year: 12 * values.mean(axis=0)
-    return mean if per else lambda values, year: values.sum(axis=0)
-
-
-def aggregate(column: str, how: str, units: str) -> tuple[Reducer, str]:
-    """A reducer and its units. Unless `how` is given, amounts for each month are added up, and all else averaged."""
-    amount, per = _amount(units)
-    if re.split(r"[\W_]", column.lower())[0] in MONTHLY_TOTALS and per in ("", "yr", "year", "a"):
-        how, per = how or "sum", ""
-    if how == "sum" or (not how and per.startswith("mon")):
-        return _total(per), f"{amount}/yr" if per else units
-    extremes: dict[str, Reducer] = {"min": lambda v, _: v.min(axis=0), "max": lambda v, _: v.max(axis=0)}
-    return extremes.get(how, mean), units
-
-
 AGGREGATES = ("mean", "sum", "min", "max")
 
 
-class _Impossible(DataError):
-    pass
-
-
-def _in_celsius(reduce: Reducer) -> Callable[[str], Reducer | None]:
-    def given(units: str) -> Reducer | None:
-        zero = {"degC": 0.0, "K": 273.15}.get(spelling(units))
-        if zero is None:
-            return None
-
-        def checked(values: Floats, year: YearSteps) -> Floats:
-            for end in (np.fmin.reduce(values, None, initial=np.nan), np.fmax.reduce(values, None, initial=np.nan)):
-                if end - zero < COLDEST or end - zero > HOTTEST:
-                    raise _Impossible(f"its units are {units!r}, but it holds {end:.4g}, which is no air temperature")
-            return reduce(values - zero, year)
-
-        return checked
-
-    return given
-
-
-def _rainfall(units: str) -> Reducer | None:
-    amount, per = _amount(units)
-    millimetres = {"mm": 1, "kgm-2": 1, "cm": 10, "m": 1000}.get(spelling(amount))
-    return None if millimetres is None else lambda values, year: millimetres * _total(per)(values, year)
-
-
-def _sunshine(units: str) -> Reducer | None:
-    amount, per = _amount(units)
-    if spelling(units) == "Wm-2":
-        return mean
-    joules = {"Jm-2": 1.0, "kJm-2": 1e3, "MJm-2": 1e6}.get(spelling(amount))
-    if joules is None or not per:
-        return None
-    return lambda values, year: joules * _total(per)(values, year) / (86400 * year.days.sum())
-
-
-class Feature(NamedTuple):
-    sources: tuple[str, ...]
-    """The usual names of the forcing that it comes from, the best first."""
-    reducer: Callable[[str], Reducer | None]
-    """Given the forcing's units, unless they are of the wrong kind."""
-    units: str
-    least_steps: int = 12
-    example: str = "K or degC"
-
-    def made_from(self, name: str, column: str, units: str, steps: int, label: str) -> Reducer:
-        start = f"Cannot derive {name} from {column!r} in {label}"
-        if steps < self.least_steps:
-            raise DataError(f"{start}: that takes monthly or daily values.")
-        if (reduce := self.reducer(units)) is None:
-            fault = f"its units are {units!r}" if units else "it has no units"
-            raise DataError(f"{start}: {fault}. State them with units=, as {self.example}.")
-
-        def named(values: Floats, year: YearSteps) -> Floats:
-            try:
-                return reduce(values, year)
-            except _Impossible as error:
-                raise DataError(f"{start}: {error}. State the right ones with units=, as {self.example}.") from None
-
-        return named
-
-
-FEATURES = {
-    "temp": Feature(TEMPERATURE, _in_celsius(mean), "degC", 1),
-    "prec": Feature(PRECIPITATION, _rainfall, "mm/yr", 1, "kg m-2 s-1, mm/day or mm/month"),
-    "insol": Feature(SHORTWAVE, _sunshine, "W/m2", 1, "W/m2 or MJ/m2/day"),
-    "temp_min": Feature(("tasmin", "tmin", "tmn", *TEMPERATURE), _in_celsius(lambda v, _: v.min(axis=0)), "degC"),
-    "temp_max": Feature(("tasmax", "tmax", "tmx", *TEMPERATURE), _in_celsius(lambda v, _: v.max(axis=0)), "degC"),
-    "mtemp_min": Feature(TEMPERATURE, _in_celsius(lambda v, year: monthly_means(v, year).min(axis=0)), "degC"),
-    "mtemp_max": Feature(TEMPERATURE, _in_celsius(lambda v, year: monthly_means(v, year).max(axis=0)), "degC"),
-    "gdd0": Feature(TEMPERATURE, _in_celsius(lambda v, year: year.days @ v.clip(min=0)), "degC day"),
-    "gdd5": Feature(TEMPERATURE, _in_celsius(lambda v, year: year.days @ (v - 5).clip(min=0)), "degC day"),
-}
-
-
 class Origin(NamedTuple):
+    """Where some gridded variables came from."""
+
     label: str
     """The source, as messages name it."""
     stem: str
@@ -161,6 +44,8 @@ class Origin(NamedTuple):
 
 
 class Wanted(NamedTuple):
+    """A column to read, and how its steps are reduced to one value a year."""
+
     column: str
     reduce: Reducer | None = None
     as_text: bool = False
@@ -179,7 +64,10 @@ class Keys(NamedTuple):
 
 @dataclass(eq=False)
 class Part:
-    """Every cell in every year. A row's position is its cell's times the number of years, plus its year's."""
+    """Gridded variables that share their cells and years.
+
+    A row's position is its cell's times the number of years, plus its year's.
+    """
 
     origin: Origin
     places: Places | None
@@ -276,3 +164,121 @@ class Part:
         if self.years is not None and other.years is not None and not np.isin(self.years, other.years).any():
             return False
         return self.places is None or other.places is None or bool((self.cells_of(other.places) >= 0).any())
+
+
+def aggregate(column: str, how: str, units: str) -> tuple[Reducer, str]:
+    """A reducer and its units. Unless `how` is given, amounts for each month are added up, and all else averaged."""
+    amount, per = _amount(units)
+    if re.split(r"[\W_]", column.lower())[0] in MONTHLY_TOTALS and per in ("", "yr", "year", "a"):
+        how, per = how or "sum", ""
+    if how == "sum" or (not how and per.startswith("mon")):
+        return _total(per), f"{amount}/yr" if per else units
+    extremes: dict[str, Reducer] = {"min": lambda v, _: v.min(axis=0), "max": lambda v, _: v.max(axis=0)}
+    return extremes.get(how, _annual_mean), units
+
+
+def canonical_units(units: str) -> str:
+    """One spelling for `kg m-2 s-1`, `kg/m2/s` and `kg m**-2 s**-1`, and one for degrees Celsius."""
+    plain = re.sub(r"[\s^*._]", "", units.translate(str.maketrans("²⁻¹", "2-1")))
+    plain = re.sub(r"/([A-Za-z]+)(\d?)", lambda part: f"{part[1]}-{part[2] or 1}", plain)
+    if re.fullmatch(r"(?i)(°|deg(rees?)?)?(c|celsius|celcius)", plain):
+        return "degC"
+    return "K" if re.fullmatch(r"(?i)(°|deg(rees?)?)?(k|kelvin)", plain) else plain
+
+
+def _annual_mean(values: Floats, year: YearSteps) -> Floats:
+    return year.days @ values / year.days.sum()
+
+
+def _monthly_means(values: Floats, year: YearSteps) -> Floats:
+    starts = np.flatnonzero(np.diff(year.months, prepend=-1))
+    return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))[:, None]
+
+
+def _growing_degree_days(celsius: Floats, year: YearSteps, base: float) -> Floats:
+    return year.days @ (celsius - base).clip(min=0)
+
+
+def _amount(units: str) -> tuple[str, str]:
+    """What is counted, and in what time if it is a rate."""
+    rate = _RATE.fullmatch(units.strip())
+    return (rate[1], (rate[2] or rate[3]).lower()) if rate else (units, "")
+
+
+def _total(per: str) -> Reducer:
+    """A rate is integrated over the year. Amounts for each step are added up."""
+    if per in _PER_DAY:
+        return lambda values, year: _PER_DAY[per] * (year.days @ values)
+    if per.startswith("mon"):
+        return lambda values, year: 12 * values.mean(axis=0)
+    return _annual_mean if per else lambda values, year: values.sum(axis=0)
+
+
+def _in_celsius(reduce: Reducer) -> Callable[[str], Reducer | None]:
+    def given(units: str) -> Reducer | None:
+        zero = _FREEZING.get(canonical_units(units))
+        return None if zero is None else lambda values, year: reduce(values - zero, year)
+
+    return given
+
+
+def _rainfall(units: str) -> Reducer | None:
+    amount, per = _amount(units)
+    millimetres = {"mm": 1, "kgm-2": 1, "cm": 10, "m": 1000}.get(canonical_units(amount))
+    return None if millimetres is None else lambda values, year: millimetres * _total(per)(values, year)
+
+
+def _sunshine(units: str) -> Reducer | None:
+    amount, per = _amount(units)
+    if canonical_units(units) == "Wm-2":
+        return _annual_mean
+    joules = {"Jm-2": 1.0, "kJm-2": 1e3, "MJm-2": 1e6}.get(canonical_units(amount))
+    if joules is None or not per:
+        return None
+    return lambda values, year: joules * _total(per)(values, year) / (86400 * year.days.sum())
+
+
+class Feature(NamedTuple):
+    """A yearly climate feature, such as growing degree days, and the forcing that it is derived from."""
+
+    sources: tuple[str, ...]
+    """The usual names of the forcing that it comes from, the best first."""
+    reducer: Callable[[str], Reducer | None]
+    """Given the forcing's units, unless they are of the wrong kind."""
+    units: str
+    least_steps: int = 12
+    example: str = "K or degC"
+
+    def made_from(self, name: str, column: str, units: str, steps: int, label: str) -> Reducer:
+        start = f"Cannot derive {name} from {column!r} in {label}"
+        if steps < self.least_steps:
+            raise DataError(f"{start}: that takes monthly or daily values.")
+        if (reduce := self.reducer(units)) is None:
+            fault = f"its units are {units!r}" if units else "it has no units"
+            raise DataError(f"{start}: {fault}. State them with units=, as {self.example}.")
+        if (zero := _FREEZING.get(canonical_units(units))) is None:
+            return reduce
+
+        def checked(values: Floats, year: YearSteps) -> Floats:
+            for end in (np.fmin.reduce(values, None, initial=np.nan), np.fmax.reduce(values, None, initial=np.nan)):
+                if end - zero < COLDEST or end - zero > HOTTEST:
+                    raise DataError(
+                        f"{start}: its units are {units!r}, but it holds {end:.4g}, which is no air temperature. "
+                        f"State the right ones with units=, as {self.example}."
+                    )
+            return reduce(values, year)
+
+        return checked
+
+
+FEATURES = {
+    "temp": Feature(TEMPERATURE, _in_celsius(_annual_mean), "degC", 1),
+    "prec": Feature(PRECIPITATION, _rainfall, "mm/yr", 1, "kg m-2 s-1, mm/day or mm/month"),
+    "insol": Feature(SHORTWAVE, _sunshine, "W/m2", 1, "W/m2 or MJ/m2/day"),
+    "temp_min": Feature(("tasmin", "tmin", "tmn", *TEMPERATURE), _in_celsius(lambda v, _: v.min(axis=0)), "degC"),
+    "temp_max": Feature(("tasmax", "tmax", "tmx", *TEMPERATURE), _in_celsius(lambda v, _: v.max(axis=0)), "degC"),
+    "mtemp_min": Feature(TEMPERATURE, _in_celsius(lambda v, year: _monthly_means(v, year).min(axis=0)), "degC"),
+    "mtemp_max": Feature(TEMPERATURE, _in_celsius(lambda v, year: _monthly_means(v, year).max(axis=0)), "degC"),
+    "gdd0": Feature(TEMPERATURE, _in_celsius(partial(_growing_degree_days, base=0)), "degC day"),
+    "gdd5": Feature(TEMPERATURE, _in_celsius(partial(_growing_degree_days, base=5)), "degC day"),
+}

@@ -15,6 +15,8 @@ NEAR = 0.00505
 """Degrees. LPJ-GUESS prints two decimals."""
 _PER_DEGREE = 10_000
 
+UNKNOWN = "unknown"
+
 
 def degrees(values: np.ndarray) -> Floats:
     """As float64, where a float32 359.95 is 359.95 and not 359.950012."""
@@ -100,7 +102,7 @@ class Places:
         return distance, np.append(np.flatnonzero(self.ids >= 0), -1)[at[:, 0]]
 
     def take(self, cells: np.ndarray) -> "Places":
-        return Places(self.label, *(None if values is None else values[cells] for values in (self.lon, self.lat, self.names)))
+        return Places(self.label, *(None if own is None else own[cells] for own in (self.lon, self.lat, self.names)))
 
     def plus(self, other: "Places") -> "Places":
         pairs = (self.lon, other.lon), (self.lat, other.lat), (self.names, other.names)
@@ -110,11 +112,8 @@ class Places:
         """`cell`, and where known `lat` and `lon`, from -180 to 180."""
         if self.lon is None or self.lat is None:
             return {"cell": self.ids}
-        return {
-            "cell": self.ids,
-            "lon": np.where(self.lon > 180, (self.lon - 360).round(10), self.lon),
-            "lat": self.lat,
-        }
+        lon = np.where(self.lon > 180, (self.lon - 360).round(10), self.lon)
+        return {"cell": self.ids, "lon": lon, "lat": self.lat}
 
     def words(self) -> np.ndarray:
         """Each cell as messages name it."""
@@ -141,10 +140,9 @@ def row_names(places: Places, cell: Ints, year: Ints | None, scenario: str = "")
     return names + np.array([f" {number}" for number in distinct.tolist()], dtype=object)[codes]
 
 
-UNKNOWN = "unknown"
-
-
 class Cells:
+    """All the cells that a join has met, with the biome and the side of the split of each."""
+
     def __init__(self) -> None:
         self._places: Places | None = None
         self._last: tuple[Places, Ints] | None = None

@@ -12,7 +12,7 @@ import pandas as pd
 
 from emulators.core.types import Floats, Ints
 from emulators.data.alignment import LATITUDE, LONGITUDE
-from emulators.data.grids.parts import AGGREGATES, FEATURES, Keys, Part, Wanted, aggregate, spelling
+from emulators.data.grids.parts import AGGREGATES, FEATURES, Keys, Part, Wanted, aggregate, canonical_units
 from emulators.data.io.table import Table
 from emulators.data.names import named, refuse_repeats
 from emulators.data.selection import rows_meeting, words_in
@@ -54,11 +54,13 @@ class Recipe(NamedTuple):
 
 
 def layer_label(layer: Layer) -> str:
+    """A layer's source, as messages name it."""
     return listing(dict.fromkeys(part.origin.label for part in layer), 1)
 
 
 def check_same_units(name: str, units: str, label: str, other: str, other_label: str) -> None:
-    if units and other and spelling(units) != spelling(other):
+    """Refuse a column that two sources give in different units."""
+    if units and other and canonical_units(units) != canonical_units(other):
         raise DataError(
             f"{name!r} is in {units!r} in {label}, but in {other!r} in {other_label}. Convert it, or if these are "
             "the same, state one spelling with units=."
@@ -66,6 +68,8 @@ def check_same_units(name: str, units: str, label: str, other: str, other_label:
 
 
 class Catalogue:
+    """The columns that one scenario's sources hold, and the features that can be derived from them."""
+
     def __init__(self, parts: Sequence[Part], scenario: str, options: GridOptions):
         self.scenario, self.options = scenario, options
         self.layers = _layers(parts)
@@ -146,7 +150,7 @@ class Catalogue:
         if name not in FEATURES:
             return None
         feature = FEATURES[name]
-        standard = {layer[0].standard_names.get(column): column for column, ones in self.holders.items() for layer in ones}
+        standard = {own[0].standard_names.get(key): key for key, layers in self.holders.items() for own in layers}
         names = (named([*self.holders, *self._old_names], [usual]) or standard.get(usual) for usual in feature.sources)
         found = [(usual, at) for usual in names if usual and (at := self._column(usual))]
         if not found:
@@ -189,7 +193,7 @@ class Catalogue:
                 f"{start}There is no column {name!r}, and nothing to derive it from, such as "
                 f"{listing(FEATURES[name].sources[:3])}. Give your variable one of those names with rename=."
             )
-        return DataError(start + unknown("column", name, [column for column in self.names if column not in self._old_names]))
+        return DataError(start + unknown("column", name, [own for own in self.names if own not in self._old_names]))
 
 
 def _bare(name: str) -> str:
@@ -212,6 +216,8 @@ def _layers(parts: Sequence[Part]) -> list[Layer]:
 
 
 class Plan:
+    """A recipe for each input and output of one scenario, and the layer, `lead`, that gives the rows."""
+
     def __init__(
         self, catalogue: Catalogue, inputs: Sequence[str], outputs: Sequence[str], batched: Sequence[Part] = ()
     ):
@@ -220,12 +226,13 @@ class Plan:
         self.recipes = {name: catalogue.recipe(name) for name in (*inputs, *outputs)}
         self.biome = catalogue.label(self.options.biome, BIOME)
         self.split = catalogue.label(self.options.split, ["split"])
-        direct = [self.recipes[name] for name in (*outputs, *inputs)]
-        self.layers = list(dict.fromkeys(recipe.layer for recipe in direct if recipe.layer and recipe.kind != "initial"))
+        direct = [self.recipes[name].layer for name in (*outputs, *inputs) if self.recipes[name].kind != "initial"]
+        self.layers = list(dict.fromkeys(filter(None, direct)))
         """Those that a row must be in."""
         self.lead = self._lead(batched)
-        if self.lead[0].years is None:
-            self._check_timeless()
+        timed = [name for name, recipe in self.recipes.items() if recipe.kind in ("timer", "year")]
+        if timed and self.lead[0].years is None:
+            raise DataError(f"{timed[0]} needs the years, and {layer_label(self.lead)} has none.")
         if outputs and (fixed := [name for name in outputs if not self._varies_as_rows(self.recipes[name])]):
             raise DataError(f"The output {listing(fixed)} must have a value for each cell and year, as the inputs do.")
         placed = [layer for layer in self.layers if layer[0].places is self.lead[0].places]
@@ -261,16 +268,12 @@ class Plan:
         if lead[0].years is not None:
             return lead
         needs_years = any(recipe.kind in ("timer", "year", "initial") for recipe in self.recipes.values())
-        dated = [layer for layer in (*layers, *(self.catalogue.layers if needs_years else ())) if layer[0].years is not None]
+        candidates = [*layers, *self.catalogue.layers] if needs_years else layers
+        dated = [layer for layer in candidates if layer[0].years is not None]
         if not dated:
             return lead
         years = np.unique(np.concatenate([part.years for part in dated[0] if part.years is not None]))
         return tuple(Part(part.origin, part.places, years, axes=part.axes, masked=part.masked) for part in lead)
-
-    def _check_timeless(self) -> None:
-        for name, recipe in self.recipes.items():
-            if recipe.kind in ("timer", "year"):
-                raise DataError(f"{name} needs the years, and {layer_label(self.lead)} has none.")
 
     def _varies_as_rows(self, recipe: Recipe) -> bool:
         own = recipe.layer[0] if recipe.kind == "column" else None
@@ -304,10 +307,12 @@ class Lookup:
 
     def values(self, recipes: Sequence[Recipe]) -> list[np.ndarray]:
         """Each part is read once, however many features come from it."""
-        stored = [recipe for recipe in dict.fromkeys(recipes) if recipe.kind in ("column", "agreed") and recipe not in self._values]
+        unread = [recipe for recipe in dict.fromkeys(recipes) if recipe not in self._values]
+        stored = [recipe for recipe in unread if recipe.kind in ("column", "agreed")]
         for layer in dict.fromkeys(recipe.layer for recipe in stored):
             own = [recipe for recipe in stored if recipe.layer == layer]
-            found = iter(_gathered([wanted for recipe in own for wanted in recipe.wanted], {p: self.at(p) for p in layer}))
+            located = {part: self.at(part) for part in layer}
+            found = iter(_gathered([wanted for recipe in own for wanted in recipe.wanted], located))
             for recipe in own:
                 first, *others = (next(found) for _ in recipe.wanted)
                 for other in others:
@@ -320,9 +325,8 @@ class Lookup:
         known: dict[str, np.ndarray] = {"scenario": np.full(len(self), catalogue.scenario, dtype=object)}
         # The other names are there only to be suggested for a misspelt one.
         words = set(words_in(condition)) - {"scenario"}
-        known |= {
-            name: np.zeros(len(self), bool) for name in (*catalogue.names, "lon", "lat", "year") if name not in words
-        }
+        unused = [name for name in (*catalogue.names, "lon", "lat", "year") if name not in words]
+        known |= dict.fromkeys(unused, np.zeros(len(self), bool))
         for word in words:
             recipe = self.plan.biome if word == "biome" else catalogue.find(word)
             if recipe:

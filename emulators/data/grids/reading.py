@@ -1,4 +1,4 @@
-"""From gridded drivers and targets to a checked `Ensemble` of cell-years."""
+"""`read_grid`: joining gridded sources by cell and year, a block of rows at a time, into an `Ensemble`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,15 +19,133 @@ from emulators.data.grids.splitting import Scenarios
 from emulators.data.grids.tables import DATE, WITHIN_YEAR, YEAR, has_cells, table_parts
 from emulators.data.io.table import Table, tidy
 from emulators.data.names import Names, named, select
-from emulators.data.reading import checked_ensemble, chosen_columns, requested
+from emulators.data.reading import Unchecked, chosen_columns, requested
 from emulators.data.space import SpaceLike
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, listing
 
 MOST_NAMED = 8
 
+BLOCK_ROWS = 2**18
+
+
+def read_grid(
+    source: GridSource,
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    *,
+    space: SpaceLike | None = None,
+    units: Mapping[str, str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    where: str | None = None,
+    disturbed: int | str | None = None,
+    initial_year: int | Mapping[str, int] | None = None,
+    biome: str | None = None,
+    split: str | None = None,
+    keep_extremes: bool = False,
+) -> Ensemble:
+    """Read gridded drivers and targets as rows of cell-years, joined by cell and year, and check them.
+
+    One warning counts any rows that were left out, and says why.
+
+    Args:
+        source: A path, DataFrame or Dataset; a list of them; or a mapping from scenario names to those.
+            A list may hold such a mapping beside the sources that all scenarios share.
+        inputs: Names or patterns, as for `read`. A name that two files have is `stem.name`.
+            Features such as `gdd0`, `vegc_init` and `tas_max` are derived if no source has them.
+        outputs: Likewise.
+        space: The inputs' ranges. By default, those of the rows.
+        units: Units by name or pattern, in place of those that the sources state.
+        rename: New names by old ones, such as `{"anpp.Total": "NPP"}`.
+        where: A condition that rows must meet, such as `"year >= 1901 and lat > 50"`.
+        disturbed: The year of the last disturbance, or the name of a column that holds it.
+        initial_year: The year of the `*_init` pools, or of each by its name.
+            By default, that before the disturbance, or else the first.
+        biome: The column that names each cell's biome. `biome` and `veg_class` are found unasked.
+        split: The column that puts each cell in training, validation or test. `split` is found unasked.
+        keep_extremes: Keep finite values however far out they lie.
+
+    Returns:
+        An `Ensemble` with a row for each cell and year. Its `labels` hold each row's `cell`, and where known its `lon`,
+        `lat`, `year`, `scenario`, `biome` and `split`.
+
+    Raises:
+        DataError: If a source cannot be read, a name is in none of them, their units differ, or no row joins.
+        EmulatorError: If an option has the wrong type.
+
+    Example:
+        >>> soil = pd.DataFrame({"lon": [0.25, 0.75], "lat": 50.25, "clay": [0.1, 0.3]})
+        >>> run = pd.DataFrame({"lon": [0.25, 0.25, 0.75], "lat": 50.25, "year": [1990, 1991, 1990], "C": [4, 5, 9]})
+        >>> data = em.read_grid([soil, run], inputs=["clay", "year"], outputs=["C"])
+        >>> data.x.tolist()
+        [[0.1, 1990.0], [0.1, 1991.0], [0.3, 1990.0]]
+    """
+    space, inputs, outputs = requested(space, inputs, outputs)
+    options = checked_options(
+        {"units": units, "rename": rename, "where": where, "biome": biome, "split": split}
+        | {"disturbed": disturbed, "initial_year": initial_year}
+    )
+    with ExitStack() as stack:
+        sources = open_sources(source, stack)
+        join = Join(sources, inputs, outputs, options)
+        blocks = list(join.blocks())
+    scenarios = Scenarios(list(dict.fromkeys(block.scenario for block in blocks)))
+    scenario = np.concatenate([np.full(len(block.cell), scenarios.names.index(block.scenario)) for block in blocks])
+    cell = np.concatenate([block.cell for block in blocks])
+    year = None if blocks[0].year is None else np.concatenate([np.asarray(block.year) for block in blocks])
+    x, y = _stacked(blocks, slice(len(join.inputs))), _stacked(blocks, slice(len(join.inputs), None))
+    del blocks
+
+    if year is not None:
+        rows = np.flatnonzero(scenarios.without_copies(scenario, cell, year, x, y))
+        scenarios.warn_of_copies()
+        # The same order, however the files were laid out.
+        order = ((scenarios.ranks()[scenario] * len(join.cells.places) + cell) * (np.ptp(year) + 1) + year)[rows]
+        rows = rows if (order[1:] > order[:-1]).all() else rows[np.argsort(order, kind="stable")]
+        if not np.array_equal(rows, np.arange(len(cell))):
+            scenario, cell, year, x, y = scenario[rows], cell[rows], year[rows], x.take(rows, 0), y.take(rows, 0)
+    members, labels = describe_rows(join, scenarios, scenario, cell, year)
+    label = listing((opened.origin.label for opened in sources), 3)
+    rows_read = Unchecked(label, members, join.inputs, join.outputs, x, y, join.units, {}, join.filtered, labels=labels)
+    return replace(rows_read.checked(space, keep_extremes, join.losses.findings), derived_with=join.derived_with)
+
+
+def checked_options(given: Mapping[str, Any]) -> GridOptions:
+    """The options that are not None, with their types checked."""
+    options = {name: value for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        check_choice("option", name, (option.name for option in fields(GridOptions)))
+        if name in ("units", "rename"):
+            if not isinstance(value, Mapping):
+                raise EmulatorError(f"{name} must be a mapping from the names of columns, not {value!r}.")
+            options[name] = {tidy(key): tidy(text) for key, text in value.items()}
+        elif name == "initial_year" and isinstance(value, Mapping):
+            options[name] = {tidy(key): check_count(name, year, -1_000_000, 1_000_000) for key, year in value.items()}
+        elif name == "initial_year" or (name == "disturbed" and not isinstance(value, str)):
+            options[name] = check_count(name, value, -1_000_000, 1_000_000)
+        else:
+            check_type(name, value, str)
+    return GridOptions(**options)
+
+
+def as_trained(trained: Ensemble | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given, and otherwise those that keep derived features what they were in training."""
+    recorded = {} if trained is None else trained.derived_with
+    return {**given, **{name: value for name, value in recorded.items() if given.get(name) is None}}
+
+
+class Block(NamedTuple):
+    """Some joined rows of one scenario."""
+
+    scenario: str
+    cell: Ints
+    """Positions among `Join.cells`."""
+    year: Ints | None
+    columns: list[Floats]
+    """The inputs, then the outputs."""
+
 
 class Losses:
-    """For each reason, a count and the first few rows."""
+    """The rows that were left out: for each reason, a count and the first few."""
 
     def __init__(self) -> None:
         self._named: dict[tuple[str, bool], list[Finding]] = {}
@@ -57,73 +175,11 @@ class Losses:
         return [finding for named in self._named.values() for finding in named]
 
 
-def why_apart(lead: Part, layer: Layer) -> str:
-    """Why no row of `lead` is in `layer`."""
-    ours, theirs = lead.origin.label, layer_label(layer)
-    start = f"No row of {ours} joins {theirs}"
-    if lead.years is not None and layer[0].years is not None:
-        years = np.concatenate([part.years for part in layer if part.years is not None])
-        if not np.isin(lead.years, years).any():
-            return f"{start}: its years are {_span(lead.years)}, and those of the other are {_span(years)}."
-    own, other = lead.places, layer[0].places
-    if own is None or other is None or any((part.cells_of(own) >= 0).any() for part in layer):
-        return f"{start}: they share cells and years, but no cell in the same year."
-    if own.lon is None or own.lat is None or other.lon is None or other.lat is None:
-        names = [() if cells.names is None else cells.names[:4] for cells in (own, other)]
-        return f"{start}: its cells have names such as {listing(names[0])}, and the other's {listing(names[1])}."
-    some = own.take(np.flatnonzero(own.ids >= 0)[:1000])
-    if (other.find(Places(ours, some.lat, some.lon)) >= 0).mean() > 0.5:
-        return f"{start}, but they would with lon and lat exchanged. One of them has the two the wrong way round."
-    distance, nearest = other.nearest(some)
-    best = np.array([distance[:, 0].argmin()])
-    return (
-        f"{start}: they share no cell. The nearest are {some.take(best).words()[0]} and "
-        f"{other.take(nearest[best]).words()[0]}, {distance[best[0], 0]:.3g}° apart. Nothing is interpolated. "
-        "Put both on one grid, and check that both give the centres of the cells."
-    )
-
-
-def _span(years: np.ndarray) -> str:
-    return f"{years.min()} to {years.max()}"
-
-
-BLOCK_ROWS = 2**18
-
-
-class Block(NamedTuple):
-    scenario: str
-    cell: Ints
-    """Positions among `Join.cells`."""
-    year: Ints | None
-    columns: list[Floats]
-    """The inputs, then the outputs."""
-
-
-def checked_options(given: Mapping[str, Any]) -> GridOptions:
-    options = {name: value for name, value in given.items() if value is not None}
-    for name, value in options.items():
-        check_choice("option", name, (option.name for option in fields(GridOptions)))
-        if name in ("units", "rename"):
-            if not isinstance(value, Mapping):
-                raise EmulatorError(f"{name} must be a mapping from the names of columns, not {value!r}.")
-            options[name] = {tidy(key): tidy(text) for key, text in value.items()}
-        elif name == "initial_year" and isinstance(value, Mapping):
-            options[name] = {tidy(key): check_count(name, year, -1_000_000, 1_000_000) for key, year in value.items()}
-        elif name == "initial_year" or (name == "disturbed" and not isinstance(value, str)):
-            options[name] = check_count(name, value, -1_000_000, 1_000_000)
-        else:
-            check_type(name, value, str)
-    return GridOptions(**options)
-
-
-def as_trained(trained: Ensemble | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that were given, and otherwise those that keep derived features what they were in training."""
-    recorded = {} if trained is None else trained.derived_with
-    return {**given, **{name: value for name, value in recorded.items() if given.get(name) is None}}
-
-
 class Join:
-    """With `outputs`, names may be patterns. With `bounded`, the longest table is read a batch at a time."""
+    """An inner join of gridded sources on cell and year.
+
+    With `outputs`, names may be patterns. With `bounded`, the longest table is read a batch at a time.
+    """
 
     def __init__(
         self,
@@ -139,7 +195,7 @@ class Join:
         self.losses = Losses()
         self.filtered = 0
         self._long = _to_batch(sources) if bounded else []
-        self._parts = [part for source in sources if not any(source is long for long in self._long) for part in source.parts()]
+        self._parts = [part for source in sources if source not in self._long for part in source.parts()]
         self._declared = [source.origin.scenario for source in sources if not _has_scenarios(source)]
         batch = next(self._batches())
         first = next(self._catalogues(batch))
@@ -224,7 +280,7 @@ class Join:
                 if not (within := rows.within(layer)).all():
                     self.losses.add(f"with no row in {layer_label(layer)}", rows.keys.take(~within), scenario)
                     if not within.any() and scenario not in self._causes:
-                        self._causes[scenario] = why_apart(part, layer)
+                        self._causes[scenario] = _why_no_row_joins(part, layer)
                     rows.keep(within)
             if len(rows):
                 yield self._block(plan, rows)
@@ -233,9 +289,8 @@ class Join:
 
     def _block(self, plan: Plan, rows: Lookup) -> Block:
         places, cell, year = rows.keys
-        block = Block(
-            plan.catalogue.scenario, self.cells.positions(places)[cell], year, rows.values(list(plan.recipes.values()))
-        )
+        values = rows.values(list(plan.recipes.values()))
+        block = Block(plan.catalogue.scenario, self.cells.positions(places)[cell], year, values)
         self._joined[block.scenario] += len(rows)
         if plan.split and self.outputs:
             self.cells.note_all("split", block.cell, rows.values([plan.split])[0])
@@ -345,8 +400,51 @@ class Join:
             years = np.floor(table.numbers(named(table.names, YEAR) or "year"))
             first = min(first, years.min())
             kept = [pair for pair in kept if pair[0] in (first, *wanted)]
-            kept += [(year, table_parts(table.take(years == year), origin)) for year in {first, *wanted} if year in years]
+            kept += [
+                (year, table_parts(table.take(years == year), origin)) for year in {first, *wanted} if year in years
+            ]
         return [*(part for _, parts in kept for part in parts), *self._parts]
+
+
+def describe_rows(
+    join: Join, scenarios: Scenarios, scenario: Ints, cell: Ints, year: Ints | None
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Each row's name and labels."""
+    labels = {name: values[cell] for name, values in join.cells.labels().items()}
+    labels |= {} if year is None else {"year": year}
+    labels |= {name: words[scenario] for name, words in scenarios.labels().items()} if any(scenarios.names) else {}
+    members = np.empty(len(cell), dtype=object)
+    for number, name in enumerate(scenarios.titles()):
+        rows = np.flatnonzero(scenario == number)
+        members[rows] = row_names(join.cells.places, cell[rows], None if year is None else year[rows], name)
+    return members, labels
+
+
+def _why_no_row_joins(lead: Part, layer: Layer) -> str:
+    """Why no row of `lead` is in `layer`."""
+    ours, theirs = lead.origin.label, layer_label(layer)
+    start = f"No row of {ours} joins {theirs}"
+    if lead.years is not None and layer[0].years is not None:
+        years = np.concatenate([part.years for part in layer if part.years is not None])
+        if not np.isin(lead.years, years).any():
+            spans = [f"{own.min()} to {own.max()}" for own in (lead.years, years)]
+            return f"{start}: its years are {spans[0]}, and those of the other are {spans[1]}."
+    own, other = lead.places, layer[0].places
+    if own is None or other is None or any((part.cells_of(own) >= 0).any() for part in layer):
+        return f"{start}: they share cells and years, but no cell in the same year."
+    if own.lon is None or own.lat is None or other.lon is None or other.lat is None:
+        names = [() if cells.names is None else cells.names[:4] for cells in (own, other)]
+        return f"{start}: its cells have names such as {listing(names[0])}, and the other's {listing(names[1])}."
+    some = own.take(np.flatnonzero(own.ids >= 0)[:1000])
+    if (other.find(Places(ours, some.lat, some.lon)) >= 0).mean() > 0.5:
+        return f"{start}, but they would with lon and lat exchanged. One of them has the two the wrong way round."
+    distance, nearest = other.nearest(some)
+    best = np.array([distance[:, 0].argmin()])
+    return (
+        f"{start}: they share no cell. The nearest are {some.take(best).words()[0]} and "
+        f"{other.take(nearest[best]).words()[0]}, {distance[best[0], 0]:.3g}° apart. Nothing is interpolated. "
+        "Put both on one grid, and check that both give the centres of the cells."
+    )
 
 
 def _tags(parts: Sequence[Part]) -> list[str]:
@@ -385,88 +483,6 @@ def _chosen(catalogue: Catalogue, inputs: list[str], outputs: list[str]) -> tupl
         if pattern not in catalogue.holders and pattern not in names and not catalogue.find(pattern):
             select(pattern, [*names, *catalogue.holders], "column")
     return chosen_columns(inputs, outputs, names)
-
-
-def read_grid(
-    source: GridSource,
-    inputs: Names | None = None,
-    outputs: Names | None = None,
-    *,
-    space: SpaceLike | None = None,
-    units: Mapping[str, str] | None = None,
-    rename: Mapping[str, str] | None = None,
-    where: str | None = None,
-    disturbed: int | str | None = None,
-    initial_year: int | Mapping[str, int] | None = None,
-    biome: str | None = None,
-    split: str | None = None,
-    keep_extremes: bool = False,
-) -> Ensemble:
-    """Join sources by cell and year, and check the rows. One warning counts any that were left out, and why.
-
-    The result's `labels` hold each row's cell, and where known its lon, lat, year, scenario, biome and split.
-
-    Args:
-        source: A path, DataFrame or Dataset; a list of them; or a mapping from scenario names to those.
-            A list may hold such a mapping beside the sources that all scenarios share.
-        inputs: Names or patterns, as for `read`. A name that two files have is `stem.name`.
-            Features such as `gdd0`, `vegc_init` and `tas_max` are derived if no source has them.
-        outputs: Likewise.
-        space: The inputs' ranges. By default, those of the rows.
-        units: Units by name or pattern, in place of those that the sources state.
-        rename: New names by old ones, such as `{"anpp.Total": "NPP"}`.
-        where: A condition that rows must meet, such as `"year >= 1901 and lat > 50"`.
-        disturbed: The year of the last disturbance, or the name of a column that holds it.
-        initial_year: The year of the `*_init` pools, or of each by its name.
-            By default, that before the disturbance, or else the first.
-        biome: The column that names each cell's biome. `biome` and `veg_class` are found unasked.
-        split: The column that puts each cell in training, validation or test. `split` is found unasked.
-        keep_extremes: Keep finite values however far out they lie.
-    """
-    space, inputs, outputs = requested(space, inputs, outputs)
-    options = checked_options(
-        {"units": units, "rename": rename, "where": where, "biome": biome, "split": split}
-        | {"disturbed": disturbed, "initial_year": initial_year}
-    )
-    with ExitStack() as stack:
-        sources = open_sources(source, stack)
-        join = Join(sources, inputs, outputs, options)
-        blocks = list(join.blocks())
-    scenarios = Scenarios(list(dict.fromkeys(block.scenario for block in blocks)))
-    scenario = np.repeat([scenarios.names.index(block.scenario) for block in blocks], [len(block.cell) for block in blocks])
-    cell = np.concatenate([block.cell for block in blocks])
-    year = None if blocks[0].year is None else np.concatenate([np.asarray(block.year) for block in blocks])
-    x, y = _stacked(blocks, slice(len(join.inputs))), _stacked(blocks, slice(len(join.inputs), None))
-    del blocks
-
-    if year is not None:
-        rows = np.flatnonzero(scenarios.without_copies(scenario, cell, year, x, y))
-        scenarios.warn_of_copies()
-        # The same order, however the files were laid out.
-        order = ((scenarios.ranks()[scenario] * len(join.cells.places) + cell) * (np.ptp(year) + 1) + year)[rows]
-        rows = rows if (order[1:] > order[:-1]).all() else rows[np.argsort(order, kind="stable")]
-        if not np.array_equal(rows, np.arange(len(cell))):
-            scenario, cell, year, x, y = scenario[rows], cell[rows], year[rows], x.take(rows, 0), y.take(rows, 0)
-    members, labels = describe_rows(join, scenarios, scenario, cell, year)
-    label = listing((opened.origin.label for opened in sources), 3)
-    ensemble = checked_ensemble(
-        members, join.inputs, join.outputs, x, y, join.units, space, keep_extremes, label, labels, found=join.findings
-    )
-    return replace(ensemble, filtered=join.filtered, derived_with=join.derived_with)
-
-
-def describe_rows(
-    join: Join, scenarios: Scenarios, scenario: Ints, cell: Ints, year: Ints | None
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Each row's name and labels."""
-    labels = {name: values[cell] for name, values in join.cells.labels().items()}
-    labels |= {} if year is None else {"year": year}
-    labels |= {name: words[scenario] for name, words in scenarios.labels().items()} if any(scenarios.names) else {}
-    members = np.empty(len(cell), dtype=object)
-    for number, name in enumerate(scenarios.titles()):
-        rows = np.flatnonzero(scenario == number)
-        members[rows] = row_names(join.cells.places, cell[rows], None if year is None else year[rows], name)
-    return members, labels
 
 
 def _stacked(blocks: list[Block], columns: slice) -> Floats:

@@ -28,6 +28,9 @@ GridSource: TypeAlias = (
     PathLike | pd.DataFrame | xr.Dataset | xr.DataArray | Sequence["GridSource"] | Mapping[str, "GridSource"]
 )
 
+ROWS_EXAMINED = 2**20
+_KEYS = [key for key in MEMBER_KEYS if key != ROW_NAMES]
+
 
 @dataclass(frozen=True)
 class LongTable:
@@ -39,8 +42,10 @@ class LongTable:
     """Given the most rows in each."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Opened:
+    """A source that is open for reading."""
+
     origin: Origin
     content: xr.Dataset | Table | LongTable
 
@@ -72,6 +77,24 @@ def open_sources(source: GridSource, stack: ExitStack) -> list[Opened]:
             raise DataError(f"{origin.label} has no rows.")
         opened.append(Opened(origin, content))
     return opened
+
+
+def has_cell_years(paths: Iterable[str]) -> bool:
+    """Whether any file has places that repeat over time, and nothing that counts runs."""
+    for path in paths:
+        # The reader that follows reports any fault.
+        with suppress(DataError), ExitStack() as stack:
+            if any(_repeats(opened.content) for opened in open_sources(path, stack)):
+                return True
+    return False
+
+
+def has_map(paths: Iterable[str]) -> bool:
+    """Whether any file is NetCDF or Zarr over places and time, or over a map, and so is no table."""
+    with ExitStack() as stack:
+        arrays = (path for path in paths if Path(path).suffix.lower() in (*NETCDF, ".zarr"))
+        contents = [opened.content for path in arrays for opened in open_sources(path, stack)]
+        return any(isinstance(content, xr.Dataset) and len(_grid_dims(content)) > 1 for content in contents)
 
 
 def _flat(source: Any, scenario: str) -> Iterator[tuple[str, Any]]:
@@ -153,28 +176,6 @@ def _long_dataset(dataset: xr.Dataset, label: str) -> LongTable | None:
     return LongTable([tidy(name) for name, array in dataset.variables.items() if array.dims == only], rows, batches)
 
 
-ROWS_EXAMINED = 2**20
-_KEYS = [key for key in MEMBER_KEYS if key != ROW_NAMES]
-
-
-def has_cell_years(paths: Iterable[str]) -> bool:
-    """Whether any file has places that repeat over time, and nothing that counts runs."""
-    for path in paths:
-        # The reader that follows reports any fault.
-        with suppress(DataError), ExitStack() as stack:
-            if any(_repeats(opened.content) for opened in open_sources(path, stack)):
-                return True
-    return False
-
-
-def has_map(paths: Iterable[str]) -> bool:
-    """Whether any file is NetCDF or Zarr over places and time, or over a map, and so is no table."""
-    with ExitStack() as stack:
-        arrays = (path for path in paths if Path(path).suffix.lower() in (*NETCDF, ".zarr"))
-        contents = [opened.content for path in arrays for opened in open_sources(path, stack)]
-        return any(isinstance(content, xr.Dataset) and len(_grid_dims(content)) > 1 for content in contents)
-
-
 def _repeats(content: xr.Dataset | Table | LongTable) -> bool:
     if isinstance(content, xr.Dataset):
         return bool(_grid_dims(content) & {dim for dim in time_variables(content) if content.sizes[dim] > 1})
@@ -192,7 +193,7 @@ def _grid_dims(dataset: xr.Dataset) -> set[object]:
         return set()
     space = {*dataset[lon].dims, *dataset[lat].dims}
     known = {*space, *time_variables(dataset), named(dataset.dims, ["scenario"]), named(dataset.dims, ["month"])}
-    shapes = [{dim for dim in array.dims if array.sizes[dim] > 1 or dim in space} for array in dataset.data_vars.values()]
+    shapes = [{dim for dim, size in array.sizes.items() if size > 1 or dim in space} for array in dataset.values()]
     if not space or any(len(dims) == 1 and not dims <= known for dims in shapes):
         return set()
     return {dim for dims in shapes if space <= dims <= known for dim in dims}

@@ -18,6 +18,163 @@ SHARED = "historical"
 SEPARATOR = "\t"
 """Between the scenarios in the label `shared_by`."""
 
+TRAIN, VALIDATION, TEST, UNUSED = range(4)
+_SIDES = {
+    **dict.fromkeys(("train", "training", "calibration"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validate", "validation"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+
+
+class Split(NamedTuple):
+    """A train, validation and test split by whole cells, as `split_cells` returns it.
+
+    No cell is on two sides. A side that was given no share has no rows.
+
+    Attributes:
+        train: The rows to fit to.
+        validation: The rows for choosing a model, or for stopping its training.
+        test: The rows for the final score.
+
+    Example:
+        >>> cells = pd.DataFrame({"lon": np.arange(10) + 0.25, "lat": 50.25, "clay": np.arange(10) / 10})
+        >>> rows = cells.merge(pd.DataFrame({"year": [2000, 2001], "co2": [370, 372]}), how="cross")
+        >>> rows["VegC"] = rows["clay"] * rows["co2"]
+        >>> train, validation, test = em.split_cells(em.read_grid(rows, ["clay", "co2"], ["VegC"]))
+        >>> set(train.labels["cell"]) & set(test.labels["cell"])
+        set()
+    """
+
+    train: Ensemble
+    validation: Ensemble
+    test: Ensemble
+
+
+def split_cells(
+    data: Ensemble,
+    *,
+    validation: float = 0.1,
+    test: float = 0.1,
+    held_out_scenarios: Names = (),
+    seed: int = 0,
+) -> Split:
+    """Split gridded rows into training, validation and test sets by whole cells, stratified by biome.
+
+    A split column in the source overrides the shares.
+
+    Args:
+        data: Rows from `read_grid` or `stream`.
+        validation: The share of the cells for validation.
+        test: The share of the cells for the test.
+        held_out_scenarios: Names or patterns of scenarios that training and validation have no row of.
+            The test cells have every scenario.
+        seed: For the choice of cells.
+
+    Returns:
+        The three sides, each an `Ensemble`. Input ranges that came from the rows are those of the training rows.
+
+    Raises:
+        EmulatorError: If the shares are negative, or add up to 1 or more.
+        DataError: If the rows have no cells or too few, or nothing is left to train on.
+
+    Example:
+        >>> cells = pd.DataFrame({"lon": np.arange(10) + 0.25, "lat": 50.25, "clay": np.arange(10) / 10})
+        >>> rows = cells.merge(pd.DataFrame({"year": [2000, 2001], "co2": [370, 372]}), how="cross")
+        >>> rows["VegC"] = rows["clay"] * rows["co2"]
+        >>> split = em.split_cells(em.read_grid(rows, ["clay", "co2"], ["VegC"]), validation=0.1, test=0.2)
+        >>> [len(side) for side in split]
+        [14, 2, 4]
+    """
+    rule = SplitRule.checked(validation, test, held_out_scenarios, seed)
+    check_type("data", data, Ensemble)
+    if data.stream and isinstance(data.stream.chunks, OnDisk):
+        return data.stream.chunks.split(rule)
+    if "cell" not in data.labels:
+        raise DataError("These rows have no cells. Read them with read_grid.")
+    if data.sampled_from:
+        raise DataError(f"These rows are only a sample of {data.sampled_from:,}. Read them again to split them.")
+    first = np.flatnonzero(~pd.Index(data.labels["cell"]).duplicated())
+    side = rule.sides({name: values[first] for name, values in data.labels.items()})[data.groups]
+    if rule.held_out_scenarios:
+        labels = {"scenario": np.full(len(data), "", dtype=object), **data.labels}
+        side[rule.held_out(labels) & (side != TEST)] = UNUSED
+        check_tested(rule, side == TEST)
+    train, *others = (data.take(np.flatnonzero(side == which)) for which in (TRAIN, VALIDATION, TEST))
+    if not len(train):
+        raise DataError("The training cells have rows only in the scenarios that are held out.")
+    units = {parameter.name: parameter.units for parameter in data.space}
+    # Ranges that came from the rows must come from the training rows alone, as they scale the inputs.
+    spanned = data.space == Space.spanning(data.inputs, np.array(data.extent), units)
+    space = Space.spanning(data.inputs, train.x, units) if spanned else data.space
+    train = replace(train, space=space, findings=data.findings, filtered=data.filtered)
+    return Split(train, *others)
+
+
+class SplitRule(NamedTuple):
+    """The shares of cells for validation and test, and the scenarios that are held out."""
+
+    validation: float
+    test: float
+    held_out_scenarios: Names
+    seed: int
+
+    @classmethod
+    def checked(cls, validation: float, test: float, held_out_scenarios: Names | None, seed: int) -> "SplitRule":
+        if not all(isinstance(share, Real) and share >= 0 for share in (validation, test)) or not validation + test < 1:
+            raise EmulatorError(
+                f"validation and test are shares of the cells, and must add up to less than 1, not {validation!r} "
+                f"and {test!r}."
+            )
+        return cls(validation, test, held_out_scenarios or (), check_count("seed", seed, 0))
+
+    def held_out(self, labels: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Which rows only the test may have. A shared row is one of them if no scenario that is trained on has it."""
+        codes, own = pd.factorize(labels["scenario"])
+        if self.held_out_scenarios and not any(own):
+            raise DataError("These rows have no scenarios to hold out. Read them as a mapping from scenario names.")
+        sharing, words = pd.factorize(labels.get("shared_by", np.array([""], dtype=object)))
+        owners = [set(word.split(SEPARATOR)) - {""} for word in words]
+        scenarios = list(dict.fromkeys([*own, *sorted(set().union(*owners))]))
+        chosen = select(self.held_out_scenarios, scenarios, "scenario")
+        if chosen and len(chosen) == len(scenarios):
+            raise DataError(f"Holding out {listing(chosen)} leaves no scenario to train on.")
+        trained = set(scenarios) - set(chosen)
+        # To hold out every future is to ask for training on the past.
+        orphans = [bool(names) and not names & trained and trained != {SHARED} for names in owners]
+        return np.isin(own, chosen)[codes] | np.array(orphans)[sharing]
+
+    def sides(self, cells: Mapping[str, np.ndarray]) -> Ints:
+        """Each cell's side, given its labels. It does not depend on the order of the cells."""
+        side = _given(cells) if "split" in cells else np.full(len(cells["cell"]), TRAIN)
+        random = np.random.default_rng(self.seed)
+        biome = pd.factorize(cells["biome"], sort=True)[0] if "biome" in cells else np.zeros_like(side)
+        draws = np.empty(len(side))
+        draws[np.argsort(cells["cell"])] = random.random(len(side))
+        total = int((side < UNUSED).sum())
+        for which, share in ((TEST, self.test), (VALIDATION, self.validation)):
+            if share and not (side == which).any() and not (which == TEST and "split" in cells):
+                free = np.flatnonzero(side == TRAIN)
+                if len(free) < 2:
+                    raise DataError(f"{counted(total, 'cell')} cannot be split so. Each side needs one at least.")
+                count = min(max(1, round(share * total)), len(free) - 1)
+                side[free[_stratified(biome[free], draws[free], count, random)]] = which
+        if not (side == TRAIN).any():
+            raise DataError("The split column puts no cell in training.")
+        return side
+
+
+@runtime_checkable
+class OnDisk(Protocol):
+    """The chunks of a stream, which splits itself."""
+
+    def split(self, rule: SplitRule) -> Split: ...
+
+
+def check_tested(rule: SplitRule, tested: np.ndarray) -> None:
+    """Warn if scenarios are held out for a test that has no rows."""
+    if rule.held_out_scenarios and not tested.any():
+        warn("There are no test cells, so the scenarios that are held out go unused.")
+
 
 class Scenarios:
     """Numbers the scenarios, and after them each set of scenarios that share a row."""
@@ -74,120 +231,6 @@ class Scenarios:
         return np.array([order.index(name) for name in self.labels()["scenario"]])
 
 
-TRAIN, VALIDATION, TEST, UNUSED = range(4)
-_SIDES = {
-    **dict.fromkeys(("train", "training", "calibration"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validate", "validation"), VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
-}
-
-
-class Split(NamedTuple):
-    """No cell is on two sides. A side that was given no share has no rows."""
-
-    train: Ensemble
-    validation: Ensemble
-    test: Ensemble
-
-
-class SplitRule(NamedTuple):
-    validation: float
-    test: float
-    held_out_scenarios: Names
-    seed: int
-
-    @classmethod
-    def checked(cls, validation: float, test: float, held_out_scenarios: Names | None, seed: int) -> "SplitRule":
-        if not all(isinstance(share, Real) and share >= 0 for share in (validation, test)) or not validation + test < 1:
-            raise EmulatorError(
-                f"validation and test are shares of the cells, and must add up to less than 1, not {validation!r} "
-                f"and {test!r}."
-            )
-        return cls(validation, test, held_out_scenarios or (), check_count("seed", seed, 0))
-
-    def held_out(self, labels: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Which rows only the test may have. A shared row is one of them if no scenario that is trained on has it."""
-        codes, own = pd.factorize(labels["scenario"])
-        if self.held_out_scenarios and not any(own):
-            raise DataError("These rows have no scenarios to hold out. Read them as a mapping from scenario names.")
-        sharing, words = pd.factorize(labels.get("shared_by", np.array([""], dtype=object)))
-        owners = [set(word.split(SEPARATOR)) - {""} for word in words]
-        scenarios = list(dict.fromkeys([*own, *sorted(set().union(*owners))]))
-        chosen = select(self.held_out_scenarios, scenarios, "scenario")
-        if chosen and len(chosen) == len(scenarios):
-            raise DataError(f"Holding out {listing(chosen)} leaves no scenario to train on.")
-        trained = set(scenarios) - set(chosen)
-        # To hold out every future is to ask for training on the past.
-        orphans = [bool(names) and not names & trained and trained != {SHARED} for names in owners]
-        return np.isin(own, chosen)[codes] | np.array(orphans)[sharing]
-
-    def sides(self, cells: Mapping[str, np.ndarray]) -> Ints:
-        """Each cell's side, given its labels. It does not depend on the order of the cells."""
-        side = _given(cells) if "split" in cells else np.full(len(cells["cell"]), TRAIN)
-        random = np.random.default_rng(self.seed)
-        biome = pd.factorize(cells["biome"], sort=True)[0] if "biome" in cells else np.zeros_like(side)
-        luck = np.empty(len(side))
-        luck[np.argsort(cells["cell"])] = random.random(len(side))
-        total = int((side < UNUSED).sum())
-        for which, share in ((TEST, self.test), (VALIDATION, self.validation)):
-            if share and not (side == which).any() and not (which == TEST and "split" in cells):
-                free = np.flatnonzero(side == TRAIN)
-                if len(free) < 2:
-                    raise DataError(f"{counted(total, 'cell')} cannot be split so. Each side needs one at least.")
-                count = min(max(1, round(share * total)), len(free) - 1)
-                side[free[_stratified(biome[free], luck[free], count, random)]] = which
-        if not (side == TRAIN).any():
-            raise DataError("The split column puts no cell in training.")
-        return side
-
-
-@runtime_checkable
-class OnDisk(Protocol):
-    def split(self, rule: SplitRule) -> Split: ...
-
-
-def split_cells(
-    data: Ensemble,
-    *,
-    validation: float = 0.1,
-    test: float = 0.1,
-    held_out_scenarios: Names = (),
-    seed: int = 0,
-) -> Split:
-    """Give shares of each biome's cells to validation and test. A split column in the source overrides the shares.
-
-    Training and validation have no row of the `held_out_scenarios`. The test cells have every scenario.
-    """
-    rule = SplitRule.checked(validation, test, held_out_scenarios, seed)
-    check_type("data", data, Ensemble)
-    if data.stream and isinstance(data.stream.chunks, OnDisk):
-        return data.stream.chunks.split(rule)
-    if "cell" not in data.labels:
-        raise DataError("These rows have no cells. Read them with read_grid.")
-    if data.sampled_from:
-        raise DataError(f"These rows are only a sample of {data.sampled_from:,}. Read them again to split them.")
-    first = np.flatnonzero(~pd.Index(data.labels["cell"]).duplicated())
-    side = rule.sides({name: values[first] for name, values in data.labels.items()})[data.groups]
-    if rule.held_out_scenarios:
-        labels = {"scenario": np.full(len(data), "", dtype=object), **data.labels}
-        side[rule.held_out(labels) & (side != TEST)] = UNUSED
-        check_tested(rule, side == TEST)
-    train, *others = (data.take(np.flatnonzero(side == which)) for which in (TRAIN, VALIDATION, TEST))
-    if not len(train):
-        raise DataError("The training cells have rows only in the scenarios that are held out.")
-    units = {parameter.name: parameter.units for parameter in data.space}
-    # Ranges that came from the rows must come from the training rows alone, as they scale the inputs.
-    spanned = data.space == Space.spanning(data.inputs, np.array(data.extent), units)
-    space = Space.spanning(data.inputs, train.x, units) if spanned else data.space
-    train = replace(train, space=space, findings=data.findings, filtered=data.filtered)
-    return Split(train, *others)
-
-
-def check_tested(rule: SplitRule, tested: np.ndarray) -> None:
-    if rule.held_out_scenarios and not tested.any():
-        warn("There are no test cells, so the scenarios that are held out go unused.")
-
-
 def _given(cells: Mapping[str, np.ndarray]) -> Ints:
     codes, words = pd.factorize(cells["split"])
     for word in words:
@@ -203,9 +246,9 @@ def _given(cells: Mapping[str, np.ndarray]) -> Ints:
     return side
 
 
-def _stratified(biome: Ints, luck: np.ndarray, count: int, random: np.random.Generator) -> Ints:
-    """Each biome gets its share to within one cell. Its last cell is taken only if there is no other way."""
-    order, sizes = np.lexsort((luck, biome)), np.bincount(biome)
+def _stratified(biome: Ints, draws: np.ndarray, count: int, random: np.random.Generator) -> Ints:
+    """Stratified sampling: each biome gets its share to within one cell, and gives its last only if it must."""
+    order, sizes = np.lexsort((draws, biome)), np.bincount(biome)
     rank = np.arange(len(order)) - (np.cumsum(sizes) - sizes)[biome[order]]
     size = sizes[biome[order]]
     # The largest remainders win, with ties drawn by lot.

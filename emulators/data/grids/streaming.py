@@ -1,6 +1,6 @@
-"""Training rows that are larger than memory.
+"""`stream`: out-of-core training rows, for data that are larger than memory.
 
-One pass deals the rows into temporary files by a hash of their inputs. Each file is then a fair sample of the whole,
+One pass sorts the rows into temporary files by a hash of their inputs. Each file is then a fair sample of the whole,
 whatever order the source had, and holds every repeat of its rows. So the usual checks can run on one at a time.
 """
 
@@ -9,7 +9,7 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,9 +38,83 @@ from emulators.errors import DataError, EmulatorError, check_count, listing, war
 
 MOST_HELD_BYTES = 2**26
 
+CHUNK_ROWS = 2**18
+SAMPLE_ROWS = 100_000
+
+
+def stream(
+    source: GridSource,
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    *,
+    space: SpaceLike | None = None,
+    validation: float = 0.1,
+    seed: int = 0,
+    chunk_rows: int = CHUNK_ROWS,
+    sample_rows: int = SAMPLE_ROWS,
+    scratch: PathLike | None = None,
+    keep_extremes: bool = False,
+    units: Mapping[str, str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    where: str | None = None,
+    disturbed: int | str | None = None,
+    initial_year: int | Mapping[str, int] | None = None,
+    biome: str | None = None,
+    split: str | None = None,
+) -> Ensemble:
+    """Read and check rows that do not fit in memory, so that `fit` can stream them from disk.
+
+    Args:
+        source, inputs, outputs, space: As for `read_grid`. A table need have no cells.
+        validation: The share of the cells, or of the rows if there are no cells, that training never sees.
+        seed: For the choice of those.
+        chunk_rows: About how many rows are in memory at a time.
+        sample_rows: About how many are kept as a sample, of each side.
+        scratch: A folder for a shuffled copy of the chosen columns. By default, the system's temporary one.
+        keep_extremes, units, where: As for `read_grid`.
+        rename, disturbed, initial_year, biome, split: As for `read_grid`, and only for rows with cells.
+
+    Returns:
+        An `Ensemble` that holds a sample of the training rows, and the way to all of them. Its `sampled_from` counts
+        those. `split_cells` takes it too, to set aside test cells and scenarios.
+
+    Raises:
+        DataError: As `read_grid` does; or if there are too few rows for both training and validation.
+        EmulatorError: If `validation` is not between 0 and 1, or the temporary files cannot be written.
+
+    Example:
+        >>> cells = pd.DataFrame({"lon": np.arange(10) + 0.25, "lat": 50.25, "clay": np.arange(10) / 10})
+        >>> rows = cells.merge(pd.DataFrame({"year": [2000, 2001], "co2": [370, 372]}), how="cross")
+        >>> rows["VegC"] = rows["clay"] * rows["co2"]
+        >>> em.stream(rows, ["clay", "co2"], ["VegC"], validation=0.2).sampled_from
+        16
+    """
+    space, inputs, outputs = requested(space, inputs, outputs)
+    rule = SplitRule.checked(validation, 0, (), seed)
+    given = checked_options(
+        {"units": units, "rename": rename, "where": where, "biome": biome, "split": split}
+        | {"disturbed": disturbed, "initial_year": initial_year}
+    )
+    _check_validates(rule)
+    chunk_rows, sample_rows = check_count("chunk_rows", chunk_rows, 100), check_count("sample_rows", sample_rows, 100)
+    with ExitStack() as stack:
+        sources = open_sources(source, stack)
+        plain = not any(isinstance(opened.content, xr.Dataset) or has_cells(opened.content.names) for opened in sources)
+        reader = (
+            _Runs(sources, inputs, outputs, given) if plain else Join(sources, inputs, outputs, given, bounded=True)
+        )
+        store = _Store(reader, space, chunk_rows, sample_rows, scratch)
+    store.check(keep_extremes, listing((opened.origin.label for opened in sources), 3))
+    return store.split(rule, first=True).train
+
+
+def _check_validates(rule: SplitRule) -> None:
+    if not rule.validation:
+        raise EmulatorError("A stream needs a share of validation rows, as a net cannot hold any back from it.")
+
 
 class Buckets:
-    """The files go when this does, or at `close`."""
+    """Records in numbered buckets, which spill to temporary files. The files go when this does, or at `close`."""
 
     def __init__(self, dtype: np.dtype, folder: PathLike | None):
         self.dtype = dtype
@@ -61,18 +135,18 @@ class Buckets:
         low = numbers.min()
         order = np.argsort((numbers - low).astype(np.min_scalar_type(numbers.max() - low)), kind="stable")
         starts = np.flatnonzero(np.diff(numbers[order], prepend=low - 1))
-        heaps = np.split(records.take(order), starts[1:])
-        for number, heap in zip(numbers[order[starts]].tolist(), heaps, strict=True):
-            self._held.setdefault(number, []).append(heap)
+        pieces = np.split(records.take(order), starts[1:])
+        for number, piece in zip(numbers[order[starts]].tolist(), pieces, strict=True):
+            self._held.setdefault(number, []).append(piece)
         self._held_bytes += records.nbytes
         if self._held_bytes > MOST_HELD_BYTES:
             self.flush()
 
     def flush(self) -> None:
         with self._writing():
-            for number, heaps in self._held.items():
+            for number, pieces in self._held.items():
                 with (self._folder / str(number)).open("ab") as file:
-                    file.writelines(heap.tobytes() for heap in heaps)
+                    file.writelines(piece.tobytes() for piece in pieces)
         self._filed |= set(self._held)
         self._held, self._held_bytes = {}, 0
 
@@ -83,13 +157,13 @@ class Buckets:
             (self._folder / str(number)).write_bytes(records.tobytes())
 
     def __getitem__(self, number: int) -> np.ndarray:
-        heaps = self._held.get(number, [])
+        pieces = self._held.get(number, [])
         if number in self._filed:
             try:
-                heaps = [np.fromfile(self._folder / str(number), self.dtype), *heaps]
+                pieces = [np.fromfile(self._folder / str(number), self.dtype), *pieces]
             except OSError as error:
                 raise EmulatorError(f"The temporary files in {self._folder} have gone. Read the rows again.") from error
-        return heaps[0] if len(heaps) == 1 else np.concatenate([np.empty(0, self.dtype), *heaps])
+        return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, self.dtype), *pieces])
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -99,57 +173,6 @@ class Buckets:
             raise EmulatorError(
                 f"Cannot write temporary files in {self._parent}: {error.strerror or error}."
             ) from error
-
-
-CHUNK_ROWS = 2**18
-SAMPLE_ROWS = 100_000
-
-
-def stream(
-    source: GridSource,
-    inputs: Names | None = None,
-    outputs: Names | None = None,
-    *,
-    space: SpaceLike | None = None,
-    validation: float = 0.1,
-    seed: int = 0,
-    chunk_rows: int = CHUNK_ROWS,
-    sample_rows: int = SAMPLE_ROWS,
-    scratch: PathLike | None = None,
-    keep_extremes: bool = False,
-    **options: Any,
-) -> Ensemble:
-    """Check rows that do not fit in memory, and return a sample of them from which `fit` streams them all.
-
-    `split_cells` takes the result too, to set aside test cells and scenarios.
-
-    Args:
-        source, inputs, outputs, space, keep_extremes, options: As for `read_grid`. A table need have no cells.
-        validation: The share of the cells, or of the rows if there are no cells, that training never sees.
-        seed: For the choice of those.
-        chunk_rows: About how many rows are in memory at a time.
-        sample_rows: About how many are kept as a sample, of each side.
-        scratch: A folder for a shuffled copy of the chosen columns. By default, the system's temporary one.
-    """
-    space, inputs, outputs = requested(space, inputs, outputs)
-    rule = SplitRule.checked(validation, 0, (), seed)
-    given = checked_options(options)
-    _check_validates(rule)
-    chunk_rows, sample_rows = check_count("chunk_rows", chunk_rows, 100), check_count("sample_rows", sample_rows, 100)
-    with ExitStack() as stack:
-        sources = open_sources(source, stack)
-        plain = not any(isinstance(opened.content, xr.Dataset) or has_cells(opened.content.names) for opened in sources)
-        reader = (
-            _Runs(sources, inputs, outputs, given) if plain else Join(sources, inputs, outputs, given, bounded=True)
-        )
-        store = _Store(reader, space, chunk_rows, sample_rows, scratch)
-    store.check(keep_extremes, listing((opened.origin.label for opened in sources), 3))
-    return store.split(rule, first=True).train
-
-
-def _check_validates(rule: SplitRule) -> None:
-    if not rule.validation:
-        raise EmulatorError("A stream needs a share of validation rows, as a net cannot hold any back from it.")
 
 
 class _Runs:
@@ -173,13 +196,12 @@ class _Runs:
 
     def blocks(self) -> Iterator[Block]:
         start = 0
-        for table in (batch for table in self.tables for batch in table.batches(reading.BLOCK_ROWS)):
+        for table in (batch for long in self.tables for batch in long.batches(reading.BLOCK_ROWS)):
             rows = np.arange(len(table.frame))
             rows = rows[rows_meeting(table, self.where, or_none=True)] if self.where else rows
             if len(rows):
-                yield Block(
-                    "", start + rows, None, [table.numbers(name)[rows] for name in (*self.inputs, *self.outputs)]
-                )
+                columns = [table.numbers(name)[rows] for name in (*self.inputs, *self.outputs)]
+                yield Block("", start + rows, None, columns)
             start += len(table.frame)
             self.filtered += len(table.frame) - len(rows)
         if self.filtered == start:
@@ -208,7 +230,7 @@ class _Store:
                 if block.year is not None:
                     records["year"] = block.year
                     self.dated = True
-                self.buckets.add(self._dealt(records["values"][:, : self.width], count), records)
+                self.buckets.add(self._bucket_numbers(records["values"][:, : self.width], count), records)
                 self.rows += len(records)
                 update(self.rows)
         self.buckets.flush()
@@ -218,9 +240,9 @@ class _Store:
         numbers = self.buckets.numbers
         self.groups = [numbers[start : start + step] for start in range(0, len(numbers), step)]
 
-    def _dealt(self, x: Floats, count: int) -> Ints:
+    def _bucket_numbers(self, x: Floats, count: int) -> Ints:
         """Any rows that share their inputs with very many others are dealt in turn, so that no file grows large."""
-        number = (_mixed(row_hashes(x)) % np.uint64(count)).astype(np.int64)
+        number = (_splitmix64(row_hashes(x)) % np.uint64(count)).astype(np.int64)
         crowded = (np.bincount(number, minlength=count) > 4 * len(x) / count + 64)[number]
         return np.where(crowded, np.random.default_rng(self.rows).integers(count, size=len(x)), number)
 
@@ -329,8 +351,8 @@ class _Chunks:
             return np.where(self.held_out[records["scenario"]] & (side != TEST), UNUSED, side)
         # By the inputs, so that repeats stay together.
         hashes = row_hashes(records["values"][:, : self.store.width]) + np.uint64(self.rule.seed % 2**63 + 1)
-        luck = _mixed(_mixed(hashes)) / 2.0**64
-        return np.select([luck < self.rule.validation, luck >= 1 - self.rule.test], [VALIDATION, TEST], TRAIN)
+        draws = _splitmix64(_splitmix64(hashes)) / 2.0**64
+        return np.select([draws < self.rule.validation, draws >= 1 - self.rule.test], [VALIDATION, TEST], TRAIN)
 
     def __call__(self, seed: int) -> Iterator[tuple[Floats, Floats]]:
         random = np.random.default_rng(seed)
@@ -370,8 +392,8 @@ def _extremes(records: np.ndarray) -> np.ndarray:
     return records[np.unique([(values == end).argmax(axis=0) for end in ends])]
 
 
-def _mixed(hashes: np.ndarray) -> np.ndarray:
-    """Every bit then depends on every other. This is the last step of SplitMix64."""
+def _splitmix64(hashes: np.ndarray) -> np.ndarray:
+    """The last step of SplitMix64, after which every bit depends on every other."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
     return hashes ^ (hashes >> np.uint64(31))

@@ -1,4 +1,4 @@
-"""Parts from tables with a row for each cell, year or both, such as those that LPJ-GUESS writes."""
+"""Gridded variables from tables with a row for each cell, year or both, such as those that LPJ-GUESS writes."""
 
 import calendar
 from collections.abc import Iterator, Sequence
@@ -27,9 +27,47 @@ WITHIN_YEAR = ("month", "day", "doy")
 MOST_DENSE = 10**9
 
 
+def table_parts(table: Table, origin: Origin) -> list[Part]:
+    """One part for each scenario, and another for the twelve months of a monthly table."""
+    table.refuse_short_lines()
+    if not len(table.frame):
+        raise DataError(f"{origin.label} has no rows.")
+    table = _without_repeated_headers(table)
+    if name := named(table.names, ["scenario"]):
+        codes, words = pd.factorize(as_words(table.column(name).to_numpy()))
+        if "" in words:
+            raise DataError(f"Column {name!r} of {origin.label} is empty in some rows.")
+        table = replace(table, frame=table.frame.drop(columns=name))
+        origins = [origin._replace(scenario=word if len(words) > 1 else origin.scenario or word) for word in words]
+        return [part for i, own in enumerate(origins) for part in table_parts(table.take(codes == i), own)]
+    places, cell = _places(table)
+    year, date = named(table.names, YEAR), named(table.names, DATE)
+    if not year and date and pd.api.types.is_numeric_dtype(table.column(date)) and table.numbers(date).min() >= 800:
+        year, date = date, None
+    if places is None and not year and not date:
+        raise DataError(
+            f"{origin.label} has no columns lon and lat, cell, or year to join by. It has {listing(table.names)}."
+        )
+    keys = {named(table.names, usual) for usual in (LONGITUDE, LATITUDE, CELL)} | {year, date, ROW_NAMES, table.counter}
+    units = {name: table.units.get(name, "") for name in table.names if name not in keys}
+    if date or (year and named(table.names, WITHIN_YEAR)):
+        return _long_parts(table, origin, places, cell, units, *_times(table, year, date))
+    years, position = None, 0
+    if year:
+        position, years = pd.factorize(whole_years(table.numbers(year), f"{year!r} in {origin.label}"), sort=True)
+    slots = cell * (1 if years is None else len(years)) + position
+    part = TablePart(origin, places, years, units, table=table, slots=slots)
+    return [part, *_monthly_parts(part)]
+
+
+def has_cells(names: Sequence[str]) -> bool:
+    """Whether these columns name a cell, or give its longitude and latitude."""
+    return bool(named(names, CELL) or (named(names, LONGITUDE) and named(names, LATITUDE)))
+
+
 @dataclass(eq=False, kw_only=True)
 class TablePart(Part):
-    """Only some of the cells in some of the years. A row's position is its place in the table."""
+    """A table's variables, in only some of the cells and years. A row's position is its place in the table."""
 
     table: Table
     slots: Ints
@@ -84,43 +122,6 @@ class TablePart(Part):
 
     def unused(self, column: str, *, or_sea: bool) -> tuple[int, Ints]:
         return int((~self._seen).sum()), np.flatnonzero(~self._seen)
-
-
-def has_cells(names: Sequence[str]) -> bool:
-    return bool(named(names, CELL) or (named(names, LONGITUDE) and named(names, LATITUDE)))
-
-
-def table_parts(table: Table, origin: Origin) -> list[Part]:
-    """One part for each scenario, and another for the twelve months of a monthly table."""
-    table.refuse_short_lines()
-    if not len(table.frame):
-        raise DataError(f"{origin.label} has no rows.")
-    table = _without_repeated_headers(table)
-    if name := named(table.names, ["scenario"]):
-        codes, words = pd.factorize(as_words(table.column(name).to_numpy()))
-        if "" in words:
-            raise DataError(f"Column {name!r} of {origin.label} is empty in some rows.")
-        table = replace(table, frame=table.frame.drop(columns=name))
-        origins = [origin._replace(scenario=word if len(words) > 1 else origin.scenario or word) for word in words]
-        return [part for i, own in enumerate(origins) for part in table_parts(table.take(codes == i), own)]
-    places, cell = _places(table)
-    year, date = named(table.names, YEAR), named(table.names, DATE)
-    if not year and date and pd.api.types.is_numeric_dtype(table.column(date)) and table.numbers(date).min() >= 800:
-        year, date = date, None
-    if places is None and not year and not date:
-        raise DataError(
-            f"{origin.label} has no columns lon and lat, cell, or year to join by. It has {listing(table.names)}."
-        )
-    keys = {named(table.names, usual) for usual in (LONGITUDE, LATITUDE, CELL)} | {year, date, ROW_NAMES, table.counter}
-    units = {name: table.units.get(name, "") for name in table.names if name not in keys}
-    if date or (year and named(table.names, WITHIN_YEAR)):
-        return _long_parts(table, origin, places, cell, units, *_times(table, year, date))
-    years, position = None, 0
-    if year:
-        position, years = pd.factorize(whole_years(table.numbers(year), f"{year!r} in {origin.label}"), sort=True)
-    slots = cell * (1 if years is None else len(years)) + position
-    part = TablePart(origin, places, years, units, table=table, slots=slots)
-    return [part, *_monthly_parts(part)]
 
 
 def _without_repeated_headers(table: Table) -> Table:

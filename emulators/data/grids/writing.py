@@ -26,15 +26,6 @@ _AXES = {
 _TAKEN = ("lat", "lon", "time", "time_bnds", "year", "scenario", "cell", "cell_name", "bnds")
 
 
-class GridLayout(NamedTuple):
-    """Where the cells go: on a map, or along a dimension `cell`."""
-
-    dims: dict[str, int]
-    coords: dict[str, np.ndarray]
-    position: Ints
-    """Each of the join's cells, in the flattened dimensions."""
-
-
 def write_grid(
     join: Join,
     compute: Callable[[Floats], np.ndarray],
@@ -69,6 +60,15 @@ def write_grid(
         finally:
             years.close()
     return rows
+
+
+class GridLayout(NamedTuple):
+    """Where the cells go: on a map, or along a dimension `cell`."""
+
+    dims: dict[str, int]
+    coords: dict[str, np.ndarray]
+    position: Ints
+    """Each of the join's cells, in the flattened dimensions."""
 
 
 def _write(

@@ -36,13 +36,27 @@ Texts = dict[str, Callable[[], str]]
 def read_ampsit(
     source: PathLike, config: PathLike | Mapping[str, Any] | None = None, *, keep_extremes: bool = False
 ) -> Ensemble:
-    """Read an ML-AMPSIT study. Each variable is a field over region, level and step, and members count from 1.
+    """Read an ensemble from the files of an ML-AMPSIT study.
 
     Args:
         source: Its `configAMPSIT.json`; or the folder of its text files, or a zip of that.
         config: For a folder or a zip, the JSON file or its keys. By default, a `configAMPSIT.json` among the files.
             With none, everything is read, and the parameters are called x1, x2 and so on.
         keep_extremes: Keep finite values however far out they lie.
+
+    Returns:
+        The runs that passed the checks. Each variable is a field over `region`, `level` and `step`, or has no `level`
+        if `is_3d` says so. Members count from 1.
+
+    Raises:
+        DataError: If `X.txt` or the output files are missing, or do not agree with each other or with the config.
+
+    Example:
+        >>> np.savetxt("X.txt", [[0.1, 5], [0.2, 7], [0.4, 6]])
+        >>> np.savetxt("T2_land_lev1_1.txt", [281, 282, 284])
+        >>> data = em.read_ampsit(".")
+        >>> data.inputs, data.outputs, data.y.ravel().tolist()
+        (['x1', 'x2'], ['T2'], [281.0, 282.0, 284.0])
     """
     if not isinstance(source, str | os.PathLike):
         raise DataError(f"Expected the path of {CONFIG}, a folder or a zip, not {type(source).__name__}.")

@@ -26,6 +26,7 @@ def pack_array(values: np.ndarray, key: str, arrays: Arrays) -> Entry:
 
 
 def unpack_array(entry: Entry, arrays: Arrays) -> np.ndarray:
+    """The inverse of `pack_array`."""
     if "text" in entry:
         return np.array(entry["text"], dtype=object)
     values = arrays[entry["array"]]
@@ -36,10 +37,14 @@ def unpack_array(entry: Entry, arrays: Arrays) -> np.ndarray:
 
 
 def pack(dataset: xr.Dataset, prefix: str, arrays: Arrays) -> Entry:
-    """Scores, which are one number for each output, stay in the entry, where any JSON reader finds them."""
+    """A Dataset as an entry and `arrays`. Scores stay in the entry, where any JSON reader finds them."""
     large = {name: array for name, array in dataset.variables.items() if array.dims not in ((), ("output",))}
     index = {
-        name: {"dims": array.dims, "attrs": _plain(array.attrs), **pack_array(array.to_numpy(), f"{prefix}/{name}", arrays)}
+        name: {
+            "dims": array.dims,
+            "attrs": _plain(array.attrs),
+            **pack_array(array.to_numpy(), f"{prefix}/{name}", arrays),
+        }
         | ({"coordinate": True} if name in dataset.coords else {})
         for name, array in large.items()
     }
@@ -47,6 +52,7 @@ def pack(dataset: xr.Dataset, prefix: str, arrays: Arrays) -> Entry:
 
 
 def unpack(entry: Entry, arrays: Arrays) -> xr.Dataset:
+    """The inverse of `pack`."""
     large = {name: (item["dims"], unpack_array(item, arrays), item["attrs"]) for name, item in entry["arrays"].items()}
     scores = xr.Dataset.from_dict(entry)
     undefined = {name: score.astype(float) for name, score in scores.items() if score.dtype == object}

@@ -185,11 +185,11 @@ class Table:
 
 
 def tidy(name: object) -> str:
-    """One spelling for text that looks the same: macOS and Windows store accents differently."""
+    """A name in Unicode's normal form C, with no outer spaces: macOS and Windows store accents differently."""
     return unicodedata.normalize("NFC", str(name)).strip()
 
 
-def statistic(name: str) -> bool:
+def names_statistic(name: str) -> bool:
     """Whether a row of this name holds a summary statistic wherever it stands, as `Total` or `Ensemble mean` does."""
     return _bare(name) in _STATISTICS
 
@@ -214,7 +214,7 @@ def without_summary(table: Table, but: str | None = None, *, of_runs: bool = Tru
         keep[:] = True
     start = _foot(table.frame, names, _FOOT if of_runs else _TOTALS)
     foot, nameless = [name for name in names.iloc[start:] if name], np.flatnonzero(~keep) + 1
-    if foot and not (but and all(map(statistic, foot))):
+    if foot and not (but and all(map(names_statistic, foot))):
         warn(f"Left out the foot of {table.label} ({listing(foot)}), as totals. If it is data, move it higher.")
         keep[start:] = False
     if len(nameless):

@@ -10,7 +10,7 @@ from torch import Tensor
 from emulators.data.checks import FAILED, check_with_fields
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED, CRASHED, SOUND, Ensemble, Finding, OtherRuns, describe
 from emulators.data.observations import Observations
-from emulators.data.reading import checked_ensemble
+from emulators.data.reading import Unchecked
 from emulators.emulator import Emulator
 from emulators.errors import DataError, counted, listing, warn
 from emulators.history_matching.conformal_cutoffs import Score
@@ -186,9 +186,8 @@ def statuses(runs: Ledger, settings: Settings) -> tuple[np.ndarray, list[str]]:
 def _ensemble(runs: Ledger, settings: Settings, status: np.ndarray, extreme: list[str]) -> Ensemble:
     sound, bad = runs[status == SOUND], status != SOUND
     columns = settings.space.names, settings.outputs, sound.x, sound.y
-    data = checked_ensemble(
-        sound.members, *columns, settings.units, settings.space, True, "the study", fields=settings.layout.fields
-    )
+    unchecked = Unchecked("the study", sound.members, *columns, settings.units, settings.layout.fields)
+    data = unchecked.checked(settings.space, keep_extremes=True)
     if not bad.any():
         return data
     reasons = {CRASHED: (FAILED, ""), COLLAPSED: (COLLAPSED, settings.collapsed or ""), BLOWN_UP: (BLOWN_UP, "")}
