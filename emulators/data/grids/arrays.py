@@ -1,4 +1,4 @@
-"""Parts from NetCDF, Zarr and Datasets, read a slab at a time."""
+"""Gridded variables from NetCDF, Zarr and Datasets, read a slab at a time."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,12 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Ints
-from emulators.data.alignment import (
-    bounds_name,
-    has_date_units,
-    is_time,
-    latitude_and_longitude,
-)
+from emulators.data.alignment import bounds_name, has_date_units, is_time, latitude_and_longitude
 from emulators.data.calendars import (
     WHOLE_YEAR,
     Timeline,
@@ -42,124 +37,6 @@ CACHED = 2**17
 Dims = tuple[Hashable, ...]
 
 
-@dataclass(eq=False, kw_only=True)
-class ArrayPart(Part):
-    variables: dict[str, xr.Variable] = field(default_factory=dict)
-    time_dims: Dims = ()
-    space_dims: Dims = ()
-    steps: Sequence[YearSteps] = (WHOLE_YEAR,)
-
-    def read(self, wanted: Sequence[Wanted], at: Ints) -> list[np.ndarray]:
-        results = [np.empty(len(at), dtype=object if one.as_text else float) for one in wanted]
-        for rows, cells, years, place in self._tiles(at):
-            steps = np.concatenate([year.steps for year in years])
-            for column in dict.fromkeys(one.column for one in wanted):
-                slab = self._slab(column, steps, cells)
-                asked = [(one, result) for one, result in zip(wanted, results, strict=True) if one.column == column]
-                reduced = self._reduced(column, slab, years, [one for one, _ in asked])
-                for (_, result), yearly in zip(asked, reduced, strict=True):
-                    result[rows] = yearly.ravel()[place]
-        return results
-
-    def filled(self, column: str) -> np.ndarray:
-        values = self._slab(column, self.steps[0].steps[:1], np.arange(self.shape[0]))[0]
-        return pd.notna(values) & (self.places is None or self.places.ids >= 0)
-
-    def _tiles(self, at: Ints) -> Iterator[tuple[slice | Ints, Ints, list[YearSteps], Ints]]:
-        """Some of the rows, their distinct cells and years, and each row's place in an array over (years, cells)."""
-        if not len(at):
-            return
-        (cells, cell), (years, year) = map(_distinct, self.split(at), self.shape)
-        across = min(len(cells), max(1, 4 * SLAB // self.steps_a_year))
-        along = max(1, SLAB // (across * self.steps_a_year))
-        if across == len(cells) and along >= len(years):
-            yield slice(None), cells, [self.steps[i] for i in years], year * across + cell
-            return
-        tile = year // along * len(cells) + cell // across
-        order = np.argsort(tile, kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(tile[order])) + 1):
-            top, left = year[rows[0]] // along * along, cell[rows[0]] // across * across
-            some = cells[left : left + across]
-            place = (year[rows] - top) * len(some) + cell[rows] - left
-            yield rows, some, [self.steps[i] for i in years[top : top + along]], place
-
-    def _slab(self, column: str, steps: Ints, cells: Ints) -> np.ndarray:
-        """(steps, cells), cut from the smallest boxes that hold them."""
-        variable = self.variables[column]
-        where = np.unravel_index(cells, [variable.sizes[dim] for dim in self.space_dims]) if self.space_dims else ()
-        box = {dim: slice(one.min(), one.max() + 1) for dim, one in zip(self.space_dims, where, strict=True)}
-        sides = [side.stop - side.start for side in box.values()]
-        picks = np.ravel_multi_index([one - one.min() for one in where], sides) if where else cells
-        inner = math.prod(variable.sizes[dim] for dim in self.time_dims[1:])
-        at_once = inner * max(1, SLAB // (inner * math.prod(sides)))
-        slabs = []
-        for some in np.split(steps, np.flatnonzero(np.diff((steps - steps.min()) // at_once)) + 1):
-            first = some.min() // inner
-            span = dict.fromkeys(self.time_dims[:1], slice(first, some.max() // inner + 1))
-            with reading_from(f"{column!r} from {self.origin.label}"):
-                loaded = variable.isel(box | span).load()
-            values = loaded.transpose(*self.time_dims, *self.space_dims).to_numpy().reshape(-1, math.prod(sides))
-            slabs.append(_picked(_picked(values, picks, 1), some - first * inner, 0))
-        return slabs[0] if len(slabs) == 1 else np.concatenate(slabs)
-
-    def _reduced(self, column: str, slab: np.ndarray, years: list[YearSteps], wanted: list[Wanted]) -> list[np.ndarray]:
-        """(years, cells) for each way in which one column is wanted."""
-        if slab.dtype.kind not in "biuf" and not all(one.as_text for one in wanted):
-            raise DataError(f"{column!r} in {self.origin.label} holds {slab.flat[0]!r}, which is not a number.")
-        ends = np.cumsum([len(year.steps) for year in years])
-        reducers = {i: one.reduce for i, one in enumerate(wanted) if one.reduce}
-        reduced = {i: np.empty((len(years), slab.shape[1])) for i in reducers}
-        strip = max(64, CACHED // self.steps_a_year)
-        for j, start in product(range(len(years)), range(0, slab.shape[1], strip)) if reducers else ():
-            values = slab[ends[j] - len(years[j].steps) : ends[j], start : start + strip].astype(float)
-            # Once averaged or converted, an undeclared fill value could not be told from data.
-            values[is_fill_anywhere(values)] = np.nan
-            for i, reduce in reducers.items():
-                reduced[i][j, start : start + strip] = reduce(values, years[j])
-        last = _picked(slab, ends - 1, 0)
-        return [
-            reduced[i] if one.reduce else self._words(column, last) if one.as_text else last
-            for i, one in enumerate(wanted)
-        ]
-
-    def _words(self, column: str, values: np.ndarray) -> np.ndarray:
-        attrs, words = self.variables[column].attrs, as_words(values.ravel())
-        codes = as_words(np.atleast_1d(attrs.get("flag_values", ())))
-        if meanings := dict(zip(codes, str(attrs.get("flag_meanings", "")).split(), strict=False)):
-            return pd.Series(words).replace(meanings).to_numpy(dtype=object)
-        return words
-
-
-def _distinct(positions: Ints, size: int) -> tuple[Ints, Ints]:
-    """As `numpy.unique` with the inverse, but with no sort."""
-    present = np.zeros(size, dtype=bool)
-    present[positions] = True
-    return np.flatnonzero(present), positions if present.all() else (np.cumsum(present) - 1)[positions]
-
-
-def _picked(values: np.ndarray, positions: Ints, axis: int) -> np.ndarray:
-    return values if np.array_equal(positions, np.arange(values.shape[axis])) else values.take(positions, axis)
-
-
-def place_variables(dataset: xr.Dataset) -> tuple[str | None, str | None, str | None]:
-    """The names of the longitude, the latitude and the cells' own names, where there are such."""
-    attrs = {name: own.attrs for name, own in dataset.variables.items() if not str(name).endswith(("bnds", "bounds"))}
-    lat, lon = latitude_and_longitude(attrs) or (None, None)
-    return lon, lat, named([*dataset.variables, *dataset.dims], CELL)
-
-
-def time_variables(dataset: xr.Dataset) -> dict[Hashable, str]:
-    """For each dimension that is time, the variable that dates it."""
-    found: dict[Hashable, str] = {}
-    for name in sorted(dataset.variables, key=lambda name: name not in dataset.dims):
-        variable = dataset.variables[name]
-        if variable.ndim == 1 and variable.size:
-            dated = name in dataset.coords and (has_date_units(variable) or is_time(dataset[name]))
-            if dated or str(name).casefold() in ("time", "year", "years"):
-                found.setdefault(variable.dims[0], str(name))
-    return found
-
-
 def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
     """One part for each scenario and each combination of dimensions."""
     if empty := [dim for dim, size in dataset.sizes.items() if not size]:
@@ -168,7 +45,7 @@ def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
         words, dims = as_words(np.atleast_1d(dataset[name].to_numpy())), dataset[name].dims
         each = (dataset.drop_vars(name).isel(dict.fromkeys(dims, i)) for i in range(len(words)))
         origins = (origin._replace(scenario=word if len(words) > 1 else origin.scenario or word) for word in words)
-        return [part for one in zip(each, origins, strict=True) for part in dataset_parts(*one)]
+        return [part for pair in zip(each, origins, strict=True) for part in dataset_parts(*pair)]
     if (name := named(dataset.coords, ["time", "year"])) and not dataset[name].ndim and not time_variables(dataset):
         dataset = dataset.expand_dims(name)
     places, space, axes = _places(dataset, origin.label)
@@ -202,33 +79,145 @@ def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
         raise DataError(next(iter(refused.values()), f"{origin.label} has no variables."))
     parts: list[Part] = []
     for (time, placed), variables in groups.items():
-        line = _timeline(dataset, times[time[0]], len(time) > 1, origin.label) if time else None
         part = ArrayPart(
             origin,
             places if placed else None,
             None,
-            {name: str(one.attrs.get("units", "")) for name, one in variables.items()},
-            {name: str(one.attrs.get("standard_name", "")) for name, one in variables.items()},
+            {name: str(array.attrs.get("units", "")) for name, array in variables.items()},
+            {name: str(array.attrs.get("standard_name", "")) for name, array in variables.items()},
             refused,
             axes=axes,
             variables=variables,
             time_dims=time,
             space_dims=space if placed else (),
         )
-        parts.append(part if line is None else _dated(part, line))
+        if time:
+            line = _timeline(dataset, times[time[0]], len(time) > 1, origin.label)
+            part = replace(part, years=np.array(list(line.years)), steps=list(line.years.values()))
+            part.steps_a_year, part.partial_years, part.calendar = line.steps_a_year, line.partial, line.calendar
+            part.years_first = next(iter(variables.values())).dims[0] == time[0]
+        parts.append(part)
     return parts
 
 
-def _dated(part: ArrayPart, line: Timeline) -> ArrayPart:
-    return replace(
-        part,
-        years=np.array(list(line.years)),
-        steps=list(line.years.values()),
-        steps_a_year=line.steps_a_year,
-        partial_years=line.partial,
-        calendar=line.calendar,
-        years_first=next(iter(part.variables.values())).dims[0] == part.time_dims[0],
-    )
+def place_variables(dataset: xr.Dataset) -> tuple[str | None, str | None, str | None]:
+    """The names of the longitude, the latitude and the cells' own names, where there are such."""
+    attrs = {name: own.attrs for name, own in dataset.variables.items() if not str(name).endswith(("bnds", "bounds"))}
+    lat, lon = latitude_and_longitude(attrs) or (None, None)
+    return lon, lat, named([*dataset.variables, *dataset.dims], CELL)
+
+
+def time_variables(dataset: xr.Dataset) -> dict[Hashable, str]:
+    """For each dimension that is time, the variable that dates it."""
+    found: dict[Hashable, str] = {}
+    for name in sorted(dataset.variables, key=lambda name: name not in dataset.dims):
+        variable = dataset.variables[name]
+        if variable.ndim == 1 and variable.size:
+            dated = name in dataset.coords and (has_date_units(variable) or is_time(dataset[name]))
+            if dated or str(name).casefold() in ("time", "year", "years"):
+                found.setdefault(variable.dims[0], str(name))
+    return found
+
+
+@dataclass(eq=False, kw_only=True)
+class ArrayPart(Part):
+    """Variables of a Dataset that share their dimensions of space and time."""
+
+    variables: dict[str, xr.Variable] = field(default_factory=dict)
+    time_dims: Dims = ()
+    space_dims: Dims = ()
+    steps: Sequence[YearSteps] = (WHOLE_YEAR,)
+
+    def read(self, wanted: Sequence[Wanted], at: Ints) -> list[np.ndarray]:
+        results = [np.empty(len(at), dtype=object if want.as_text else float) for want in wanted]
+        for rows, cells, years, place in self._tiles(at):
+            steps = np.concatenate([year.steps for year in years])
+            for column in dict.fromkeys(want.column for want in wanted):
+                slab = self._slab(column, steps, cells)
+                asked = [(want, result) for want, result in zip(wanted, results, strict=True) if want.column == column]
+                reduced = self._reduced(column, slab, years, [want for want, _ in asked])
+                for (_, result), yearly in zip(asked, reduced, strict=True):
+                    result[rows] = yearly.ravel()[place]
+        return results
+
+    def filled(self, column: str) -> np.ndarray:
+        values = self._slab(column, self.steps[0].steps[:1], np.arange(self.shape[0]))[0]
+        return pd.notna(values) & (self.places is None or self.places.ids >= 0)
+
+    def _tiles(self, at: Ints) -> Iterator[tuple[slice | Ints, Ints, list[YearSteps], Ints]]:
+        """Some of the rows, their distinct cells and years, and each row's place in an array over (years, cells)."""
+        if not len(at):
+            return
+        (cells, cell), (years, year) = map(_distinct, self.split(at), self.shape)
+        across = min(len(cells), max(1, 4 * SLAB // self.steps_a_year))
+        along = max(1, SLAB // (across * self.steps_a_year))
+        if across == len(cells) and along >= len(years):
+            yield slice(None), cells, [self.steps[i] for i in years], year * across + cell
+            return
+        tile = year // along * len(cells) + cell // across
+        order = np.argsort(tile, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(tile[order])) + 1):
+            top, left = year[rows[0]] // along * along, cell[rows[0]] // across * across
+            some = cells[left : left + across]
+            place = (year[rows] - top) * len(some) + cell[rows] - left
+            yield rows, some, [self.steps[i] for i in years[top : top + along]], place
+
+    def _slab(self, column: str, steps: Ints, cells: Ints) -> np.ndarray:
+        """(steps, cells), cut from the smallest boxes that hold them."""
+        variable = self.variables[column]
+        where = np.unravel_index(cells, [variable.sizes[dim] for dim in self.space_dims]) if self.space_dims else ()
+        box = {dim: slice(index.min(), index.max() + 1) for dim, index in zip(self.space_dims, where, strict=True)}
+        sides = [side.stop - side.start for side in box.values()]
+        picks = np.ravel_multi_index([index - index.min() for index in where], sides) if where else cells
+        inner = math.prod(variable.sizes[dim] for dim in self.time_dims[1:])
+        at_once = inner * max(1, SLAB // (inner * math.prod(sides)))
+        slabs = []
+        for some in np.split(steps, np.flatnonzero(np.diff((steps - steps.min()) // at_once)) + 1):
+            first = some.min() // inner
+            span = dict.fromkeys(self.time_dims[:1], slice(first, some.max() // inner + 1))
+            with reading_from(f"{column!r} from {self.origin.label}"):
+                loaded = variable.isel(box | span).load()
+            values = loaded.transpose(*self.time_dims, *self.space_dims).to_numpy().reshape(-1, math.prod(sides))
+            slabs.append(_picked(_picked(values, picks, 1), some - first * inner, 0))
+        return slabs[0] if len(slabs) == 1 else np.concatenate(slabs)
+
+    def _reduced(self, column: str, slab: np.ndarray, years: list[YearSteps], wanted: list[Wanted]) -> list[np.ndarray]:
+        """(years, cells) for each way in which one column is wanted."""
+        if slab.dtype.kind not in "biuf" and not all(want.as_text for want in wanted):
+            raise DataError(f"{column!r} in {self.origin.label} holds {slab.flat[0]!r}, which is not a number.")
+        ends = np.cumsum([len(year.steps) for year in years])
+        reducers = {i: want.reduce for i, want in enumerate(wanted) if want.reduce}
+        reduced = {i: np.empty((len(years), slab.shape[1])) for i in reducers}
+        strip = max(64, CACHED // self.steps_a_year)
+        for j, start in product(range(len(years)), range(0, slab.shape[1], strip)) if reducers else ():
+            values = slab[ends[j] - len(years[j].steps) : ends[j], start : start + strip].astype(float)
+            # Once averaged or converted, an undeclared fill value could not be told from data.
+            values[is_fill_anywhere(values)] = np.nan
+            for i, reduce in reducers.items():
+                reduced[i][j, start : start + strip] = reduce(values, years[j])
+        last = _picked(slab, ends - 1, 0)
+        return [
+            reduced[i] if want.reduce else self._words(column, last) if want.as_text else last
+            for i, want in enumerate(wanted)
+        ]
+
+    def _words(self, column: str, values: np.ndarray) -> np.ndarray:
+        attrs, words = self.variables[column].attrs, as_words(values.ravel())
+        codes = as_words(np.atleast_1d(attrs.get("flag_values", ())))
+        if meanings := dict(zip(codes, str(attrs.get("flag_meanings", "")).split(), strict=False)):
+            return pd.Series(words).replace(meanings).to_numpy(dtype=object)
+        return words
+
+
+def _distinct(positions: Ints, size: int) -> tuple[Ints, Ints]:
+    """As `numpy.unique` with the inverse, but with no sort."""
+    present = np.zeros(size, dtype=bool)
+    present[positions] = True
+    return np.flatnonzero(present), positions if present.all() else (np.cumsum(present) - 1)[positions]
+
+
+def _picked(values: np.ndarray, positions: Ints, axis: int) -> np.ndarray:
+    return values if np.array_equal(positions, np.arange(values.shape[axis])) else values.take(positions, axis)
 
 
 def _timeline(dataset: xr.Dataset, name: str, with_months: bool, label: str) -> Timeline:
@@ -254,8 +243,8 @@ def _places(dataset: xr.Dataset, label: str) -> tuple[Places | None, Dims, tuple
         repeats, axes = pd.Index(places.names).duplicated(), None
     else:
         own = [xr.Variable(dataset[name].dims, degrees(dataset[name].to_numpy())) for name in (lat, lon)]
-        sizes = {dim: size for one in own for dim, size in one.sizes.items()}
-        north, east = (one.set_dims(sizes).to_numpy().ravel() for one in own)
+        sizes = {dim: size for axis in own for dim, size in axis.sizes.items()}
+        north, east = (axis.set_dims(sizes).to_numpy().ravel() for axis in own)
         dims = tuple(sizes)
         has_names = cell in dataset.variables and dataset[cell].dims == dims
         places = Places(label, east, north, as_words(dataset[cell].to_numpy().ravel()) if has_names else None)
