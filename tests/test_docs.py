@@ -6,10 +6,14 @@ Pages that need files of their own kind are run by the tests of their feature.
 import re
 from pathlib import Path
 
+import f90nml
+import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from helpers.common import ROOT, make_runs
 from helpers.manual import blocks, commands
+from helpers.page import Page
 
 import emulators as em
 from emulators.cli import COMMANDS, HELP, main
@@ -37,19 +41,47 @@ def files(tmp_path, monkeypatch):
         Path(folder, "land.nml").write_text("&land a = 0.5, b = 0.5, c = 0.5 /\n")
 
 
-@pytest.mark.parametrize(
-    ("page", "made"),
-    [
-        ("README.md", ["results/report.html", "wave1.csv"]),
-        ("docs/tutorial.md", ["results/next_wave.csv", "best.csv", "export/CMakeLists.txt", "report.html"]),
-    ],
-)
-def test_a_first_visit(page, made, files):
+def visit(page):
     for words in commands(page):
         main(words)
     for text in blocks(page, "python"):
         exec(text, {})
-    assert all(Path(name).stat().st_size for name in made)
+
+
+def assert_near_the_observations(design):
+    """The simulator itself, at every one of these parameter sets, is within four sd of obs.csv."""
+    runs = simulate(design)
+    assert (runs["npp"] - 60).abs().max() < 4 * np.hypot(3, 2)
+    assert (runs["cVeg"] - 500).abs().max() < 4 * np.hypot(25, 20)
+
+
+def assert_reports_a_match(path):
+    page = Page(Path(path))
+    assert "are not ruled out yet (NROY)" in page.text
+    assert {"Predicted against true values", "NROY pair plot"} <= set(page.images)
+
+
+def test_the_first_visit_of_the_readme(files):
+    visit("README.md")
+    assert_reports_a_match("results/report.html")
+    assert "learned from 39 runs of 3 inputs" in Page(Path("results/report.html")).text
+    wave = pd.read_csv("wave1.csv")
+    assert len(wave.drop_duplicates(["a", "b", "c"])) == 200
+    assert_near_the_observations(wave)
+
+
+def test_the_tutorial(files):
+    visit("docs/tutorial.md")
+    wave = pd.read_csv("results/next_wave.csv")
+    assert wave.shape == (50, 4)
+    assert_near_the_observations(wave)
+    best, predicted = pd.read_csv("calibration/best.csv"), pd.read_csv("best.csv")
+    assert_near_the_observations(best)
+    np.testing.assert_allclose(predicted[["npp_mean", "cVeg_mean"]], simulate(best)[["npp", "cVeg"]], rtol=0.01)
+    sources = re.findall(r"\w+\.(?:c|f90)\b", Path("export/CMakeLists.txt").read_text())
+    assert sources and [name for name in sources if not Path("export", name).is_file()] == []
+    assert_reports_a_match("report.html")
+    assert "The leading Sobol indices of each output" in Page(Path("report.html")).images
 
 
 def test_the_pages_on_designs_sensitivity_and_shapley_values(files):
@@ -58,14 +90,25 @@ def test_the_pages_on_designs_sensitivity_and_shapley_values(files):
     soil = runs.rename(columns={"a": "clay", "b": "silt", "c": "sand"})
     em.fit(em.read(soil, "clay:sand", "npp")).save("npp.safetensors")
     soil[2:6].to_csv("rows.csv", index=False)
-    for page, made in [
-        ("designs", "wave0/runs/**/land.nml"),
-        ("sensitivity", "results/*sobol*"),
-        ("shapley", "results/shap*"),
-    ]:
-        for words in commands(f"docs/{page}.md"):
-            main(words)
-        assert any(Path().glob(made))
+
+    for words in commands("docs/designs.md"):
+        main(words)
+    design = pd.read_csv("wave0/design.csv", index_col="member")
+    assert len(design) == len(list(Path("wave0/runs").iterdir())) == 501
+    for member in ("default", design.index[-1]):
+        (namelist,) = Path("wave0/runs", member).rglob("land.nml")
+        assert dict(f90nml.read(namelist)["land"]) == pytest.approx(design.loc[member].to_dict())
+
+    for words in commands("docs/sensitivity.md"):
+        main(words)
+    total = pd.read_csv("results/sensitivity_sobol.csv", index_col=["output", "input"])["total"]
+    # Of npp's variance, 30 sin(2a) gives 76.3 and 5b gives 2.08.
+    assert total["npp"].to_dict() == pytest.approx({"a": 0.973, "b": 0.027, "c": 0}, abs=0.01)
+
+    for words in commands("docs/shapley.md"):
+        main(words)
+    values = xr.load_dataarray("results/shapley.nc").sel(output="npp")
+    np.testing.assert_allclose(values.sum("group") + values["base_value"], runs["npp"][2:6], rtol=0.01)
 
 
 @pytest.mark.long
@@ -74,7 +117,11 @@ def test_the_page_on_waves(files):
         if "step=record" in words:
             simulate(pd.read_csv("study/wave-0/design.csv")).to_csv("results.csv", index=False)
         main(words)
-    assert Path("study/report.html").exists() and len(pd.read_csv("study/wave-1/design.csv")) == 300
+    wave = pd.read_csv("study/wave-1/design.csv")
+    assert len(wave) == 300
+    assert_near_the_observations(wave)
+    page = Page(Path("study/report.html"))
+    assert "After 1 wave" in page.text and "NROY volume after each wave" in page.images
 
 
 @pytest.mark.long
@@ -85,7 +132,9 @@ def test_the_page_on_fields(real_data, tmp_path, monkeypatch):
     em.read("test.nc", "medlynslope:baseflow_scalar", "latent_heat").to_frame().iloc[:3, :6].to_csv("rows.csv")
     for words in commands("docs/fields.md"):
         main(words)
-    assert Path("maps.nc").exists()
+    predicted, true = xr.load_dataset("maps.nc")["latent_heat_mean"], xr.load_dataset("test.nc")["latent_heat"][:3]
+    assert predicted.shape == true.shape and predicted.attrs["units"] == true.attrs["units"]
+    assert np.nanmean(abs(predicted.to_numpy() - true.to_numpy())) < 0.05 * true.mean()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -110,7 +159,8 @@ def test_links(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w\- ]", "", one.lower()).replace(" ", "-") for one in headings], target
+            anchors = [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, target
 
 
 def test_nothing_is_left_out_of_the_references():

@@ -45,7 +45,7 @@ def test_root_scripts_do_the_main_job_with_the_data_gone(emulator, observed):
     np.testing.assert_allclose(pd.read_csv("out/nroy_sample.csv"), match["points"])
     assert set(pd.read_csv("out/scores.csv")["method"]) == {"leave_one_out", "k_fold"}
     assert "not ruled out yet" in Path("out/report.html").read_text(encoding="utf-8")
-    assert Path("logs/y/version_0/metrics.csv").is_file()
+    assert np.isfinite(pd.read_csv("logs/y/version_0/metrics.csv")["loss"].iloc[-1])
     assert sorted(path.name for path in Path().iterdir()) == ["logs", "obs.csv", "out", "y.safetensors"]
 
 
@@ -175,9 +175,17 @@ def test_faults_exit_with_their_message_alone(words, message, capfd):
     assert not Path("y.safetensors").exists()
 
 
+def test_names_that_read_as_numbers_stay_names(runs):
+    runs.rename(columns={"a": "1", "y": "2020"}).to_parquet("years.parquet")
+    words = ["data.path=years.parquet", "data.inputs=[1,b]", "emulators={2:{outputs:2020}}", "bounds={2020:[-9,null]}"]
+    main(["train", *words, "model=lasso", "checkpoint=y.safetensors"])
+    emulator = em.load("y-2.safetensors")
+    assert (emulator.inputs, emulator.outputs, emulator.specs[0].lower) == (["1", "b"], ["2020"], -9)
+
+
 def test_shapley_values_can_be_switched_off():
     main([*TRAIN, "model=lasso", "shapley.groups=null", "shapley.rows=null"])
-    assert Path("y.safetensors").exists() and not Path("results").exists()
+    assert em.load("y.safetensors").model == "lasso" and not Path("results").exists()
 
 
 def test_a_rerun_keeps_what_it_would_change():
@@ -298,7 +306,7 @@ def test_a_packaged_study_finds_its_data_under_the_home_folder(folder, monkeypat
     Path("emergent").mkdir()
     pd.DataFrame({"x": [30, 33, 36, 39], "y": [1, 2.1, 2.9, 4]}).to_csv("emergent/booth_2012.csv", index=False)
     main(["constrain", "study=emergent"])
-    assert Path("results/emergent/constraint.nc").exists()
+    assert xr.load_dataset("results/emergent/constraint.nc")["member_x"].to_numpy().tolist() == [30, 33, 36, 39]
 
 
 def test_a_file_that_the_users_module_leaves_open_is_flushed_at_exit(emulator):

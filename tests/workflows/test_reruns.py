@@ -114,7 +114,7 @@ def test_a_full_disk_changes_nothing_and_a_rerun_keeps_the_earlier_results(comma
 
 
 @pytest.mark.parametrize(
-    "format", ["torchscript", *(pytest.param(one, marks=pytest.mark.long) for one in ("pt2", "onnx"))]
+    "format", ["torchscript", *(pytest.param(name, marks=pytest.mark.long) for name in ("pt2", "onnx"))]
 )
 def test_a_full_disk_stops_any_export_with_a_message(format):
     with pytest.raises(SystemExit, match=r"^Cannot write"), full_disk(2000):
@@ -242,5 +242,5 @@ def test_a_training_that_is_killed_as_it_writes_leaves_the_earlier_checkpoint(fi
     assert killed.returncode == -signal.SIGKILL and files() == before
     main(words("train", 1))
     assert [em.load(f"{folder}/y.safetensors").data.hash for folder in ("earlier/1", ".")] == [
-        one.data.hash for one in fitted
+        emulator.data.hash for emulator in fitted
     ]

@@ -163,14 +163,14 @@ def test_an_ensemble_of_maps_over_time_is_no_grid():
 def test_several_emulators_share_a_study():
     several = "emulators={one:{outputs:[y]},two:{model:{name:kriging,kernel:rbf},bounds:{z:[0,null]}},gone:null}"
     main([*RUNS, "model=gp", several, "validation.folds=0", "out=results"])
-    one, two = (em.load(f"y-{name}.safetensors") for name in ("one", "two"))
-    assert (one.model, one.outputs, two.settings["kernel"], two.specs[1].lower) == ("gp", ["y"], "rbf", 0)
+    first, second = (em.load(f"y-{name}.safetensors") for name in ("one", "two"))
+    assert (first.model, first.outputs, second.settings["kernel"], second.specs[1].lower) == ("gp", ["y"], "rbf", 0)
     scores = pd.read_csv("results/scores.csv")
     assert list(zip(scores["emulator"], scores["output"], strict=True)) == [("one", "y"), ("two", "y"), ("two", "z")]
-    np.testing.assert_allclose(scores["rmse"][1:], two.validation["leave_one_out"]["rmse"])
+    np.testing.assert_allclose(scores["rmse"][1:], second.validation["leave_one_out"]["rmse"])
     main([*EVALUATE, several, "out=again"])
     pd.testing.assert_frame_equal(pd.read_csv("again/scores.csv"), scores)
-    assert Path("again/two/report.html").is_file()
+    assert "Emulator of y, z" in Page(Path("again/two/report.html")).text
 
 
 SETTINGS = {
