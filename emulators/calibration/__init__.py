@@ -1,1 +1,1 @@
-"""Fitting a simulator's parameters to observations, and what follows from them."""
+"""Bayesian calibration against observations, constrained projections, and emergent constraints."""

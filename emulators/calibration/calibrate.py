@@ -1,7 +1,7 @@
 """Bayesian calibration with the variational cost of Raoult et al.: `calibrate`, `mcmc` and their warnings."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,20 +15,15 @@ from emulators.calibration.posterior import ParameterFit, Sampled, annealed_fit,
 from emulators.calibration.priors import Prior
 from emulators.calibration.residuals import FALSE_ALARMS
 from emulators.calibration.sampler import CHAINS
-from emulators.calibration.targets import EmulatedTarget, SimulatedTarget, Simulator, Target
+from emulators.calibration.targets import Calibrated, target_of
 from emulators.core.devices import numpy_on_one_thread
 from emulators.core.types import Floats
 from emulators.data.covariances import Covariance
 from emulators.data.io.table import Source
 from emulators.data.names import Names
-from emulators.data.observed_fields import as_variables
 from emulators.data.observed_series import Sd
 from emulators.data.space import SpaceLike
-from emulators.emulator import Emulator
-from emulators.errors import DataError, EmulatorError, check_choice, check_count, counted, listing, warn
-from emulators.simulators.sites import Sites
-
-Calibrated: TypeAlias = Emulator | Mapping[str, Emulator] | Simulator | Sites | Target
+from emulators.errors import EmulatorError, check_choice, check_count, counted, listing, warn
 
 MOST_STARTS = 256
 MOST_NUMBERS = 10**8
@@ -113,7 +108,7 @@ def calibrate(
     checked, size = is_checked(cost, errors), len(background.mean)
     starts, seed = check_count("starts", starts, 1, MOST_STARTS), check_count("seed", seed, 0)
     walkers, steps = _chain_sizes(walkers, steps, size)
-    baseline = _default_run(target, default_run)
+    baseline = None if default_run is None else target.default_run(default_run)
     with numpy_on_one_thread():
         points = None
         if _by_gradient(cost, method):
@@ -156,20 +151,6 @@ def mcmc(
     return result.assign({f"sampled_{key}": result[key] for key in ("mean", "sd", "quantiles")})
 
 
-@torch.inference_mode(False)
-def target_of(model: Calibrated, observations: Any, space: SpaceLike | None, streams: Names | None, sd: Sd) -> Target:
-    """The model lined up with its observations. One that already is comes back as it is."""
-    if isinstance(model, Target):
-        return model
-    if isinstance(model, Emulator | Mapping):
-        if streams is not None or sd is not None:
-            raise EmulatorError("streams and sd are for a simulator. Give an emulator's errors with its observations.")
-        return EmulatedTarget(model, observations, space)
-    if not (isinstance(model, Sites) or callable(model)):
-        raise EmulatorError(f"Give an emulator or a simulator to calibrate, not {type(model).__name__}.")
-    return SimulatedTarget(model, observations, space, streams, sd)
-
-
 def is_checked(cost: Cost, errors: str) -> bool:
     """Whether the observations' errors are to be checked against the residuals."""
     check_choice("kind of errors", errors, ("checked", "stated"))
@@ -203,16 +184,6 @@ def _by_gradient(cost: Cost, method: str | None) -> bool:
     if (fault := laplace.gradient_fault(cost)) and method:
         raise EmulatorError(f"{fault} Use method=sampled, or optimise if the model is slow.")
     return not fault
-
-
-def _default_run(target: Target, source: Source | None) -> Floats | None:
-    if source is None:
-        return None
-    if not isinstance(target, EmulatedTarget):
-        raise EmulatorError("default_run is for an emulator. A simulator makes its own.")
-    if (opened := as_variables(source)) is None:
-        raise DataError("default_run must be a NetCDF file or a Dataset, with a variable for each observed output.")
-    return target.at_values(opened[0], "The default run")
 
 
 def _ambiguities(result: xr.Dataset, fit: ParameterFit) -> list[str]:

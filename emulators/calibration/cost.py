@@ -44,6 +44,11 @@ class Errors(NamedTuple):
     """How many values count as one."""
     directions: tuple[Directions, ...] = ()
 
+    @property
+    def emulated(self) -> Floats:
+        """The emulator's variance as the cost takes it."""
+        return self.reference * self.inflation
+
 
 class Fits(NamedTuple):
     """The fitted values as (fits, width). There is one fit to all sites, or one to each, padded with unused places."""
@@ -68,7 +73,7 @@ class Fits(NamedTuple):
 
 
 class MisfitCovariance:
-    """R(x) = S (N + g E) S, for each fit. Vectors are (fits, runs, width).
+    """The error covariance R(x) = S (N + g E) S, for each fit. Vectors are (fits, runs, width).
 
     N has the observations' errors, and the independent part of the emulator's. E has the second moments of the
     held-out errors, at the size that they have near the optimum. The number g(x) follows that size, and the diagonal
@@ -80,7 +85,7 @@ class MisfitCovariance:
     ):
         """`matrices` are the user's own covariances, each after its values' rows. `stated` has their diagonal."""
         self.fits, self._device = fits, target.device
-        emulated, noise = errors.reference * errors.inflation, stated + errors.added
+        emulated, noise = errors.emulated, stated + errors.added
         own = target.independent * emulated
         total, weight = noise + own, target.values["weight"].to_numpy() / errors.redundancy
         directions = list(errors.directions)
@@ -121,9 +126,8 @@ class MisfitCovariance:
 
     def stretch(self, variance: Tensor, amplitude: Tensor) -> Tensor:
         """The square of S, for as many of the first values as `variance` has."""
-        noise, own, shared, gain = (
-            one[..., : variance.shape[-1]] for one in (self.noise, self.own, self._shared, self._gain)
-        )
+        parts = self.noise, self.own, self._shared, self._gain
+        noise, own, shared, gain = (part[..., : variance.shape[-1]] for part in parts)
         return torch.addcmul(noise, variance, gain) / torch.addcmul(noise + own, amplitude, shared)
 
     def whitened(self, vectors: Tensor) -> Tensor:
@@ -161,19 +165,19 @@ class MisfitCovariance:
         """Each fit's patterns side by side, and what whitening adds along each."""
         fit, place = self.fits.fit, self.fits.place
         counts = np.zeros(len(self.fits.rows), dtype=int)
-        for one in directions:
-            counts[fit[one.rows[0]]] += len(one.variance)
+        for rows, _, variances in directions:
+            counts[fit[rows[0]]] += len(variances)
         basis, variance = np.zeros((*self.fits.rows.shape, counts.max())), np.ones((len(counts), 1, counts.max()))
-        for one in directions:
-            i = fit[one.rows[0]]
-            columns = slice(counts[i] - len(one.variance), counts[i])
-            basis[i, place[one.rows], columns], variance[i, 0, columns] = one.basis, one.variance
+        for rows, patterns, variances in directions:
+            i = fit[rows[0]]
+            columns = slice(counts[i] - len(variances), counts[i])
+            basis[i, place[rows], columns], variance[i, 0, columns] = patterns, variances
             counts[i] = columns.start
         return torch.tensor(basis, device=self._device), torch.tensor(variance**-0.5 - 1, device=self._device)
 
 
 class Cost:
-    """J at points of the unit cube (runs, fits, inputs), once `with_errors` has set R."""
+    """The cost function J at points of the unit cube (runs, fits, inputs), once `with_errors` has set R."""
 
     errors: Errors
     covariance: MisfitCovariance
@@ -218,7 +222,7 @@ class Cost:
         if self.target.linear is not None:
             return self._condensed_terms(self.target.linear, unit)
         covariance = self.covariance
-        mean, variance = (self._side_by_side(one) for one in self.predict(unit))
+        mean, variance = map(self._side_by_side, self.predict(unit))
         amplitude = covariance.amplitude(variance)
         stretch = covariance.stretch(variance, amplitude)
         white = covariance.whitened((mean - self._observed) * stretch.rsqrt())
@@ -228,7 +232,7 @@ class Cost:
     def _condensed_terms(self, cells: LinearCells, unit: Tensor) -> tuple[Tensor, Tensor]:
         """The same, at a cost that is not the cells'. Their variances keep one pattern, and so whitening is linear."""
         covariance, (triangle, axes, weights, least) = self.covariance, self._condensed
-        mean, variance = (one[None] for one in cells.reduced(self.prior.complete(unit)[:, 0]))
+        mean, variance = (moment[None] for moment in cells.reduced(self.prior.complete(unit)[:, 0]))
         scalars, amplitude = mean.shape[-1] - len(cells.loadings), variance @ weights + least
         stretch = covariance.stretch(variance[..., :scalars], amplitude)
         misses = (mean[..., :scalars] - self._observed[..., :scalars]) * stretch.rsqrt()

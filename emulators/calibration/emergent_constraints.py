@@ -20,22 +20,14 @@ SIGNIFICANCE = 0.05
 LARGEST = float(np.finfo(float).max)
 
 
-class Line(NamedTuple):
-    """A least-squares line through the members. With arrays, it is many lines."""
+class Line:
+    """The least-squares regression of the members' projections on their predictors."""
 
-    members: int
-    x_mean: Floats
-    y_mean: Floats
-    x_squares: Floats
-    slope: Floats
-    variance: Floats
-    """Of the residuals, with two degrees of freedom taken."""
-
-    @classmethod
-    def through(cls, x: Floats, y: Floats) -> "Line":
-        dx, dy = x - x.mean(), y - y.mean()
-        slope = dx @ dy / (dx @ dx)
-        return cls(len(x), x.mean(), y.mean(), dx @ dx, slope, ((dy - slope * dx) ** 2).sum() / (len(x) - 2))
+    def __init__(self, x: Floats, y: Floats):
+        self.slope, self.intercept, self.r, self.p_value, self.slope_sd = stats.linregress(x, y)
+        self.members, self.x_mean, self.y_mean, self.x_squares = len(x), x.mean(), y.mean(), len(x) * x.var()
+        self.variance = np.square(y - self.at(x)).sum() / (len(x) - 2)
+        """Of the residuals, with two degrees of freedom taken."""
 
     def at(self, x: Floats) -> Floats:
         return self.y_mean + self.slope * (x - self.x_mean)
@@ -48,17 +40,10 @@ class Line(NamedTuple):
         """The mean and sd of equation 3, which depend on only the predictor's mean and variance."""
         return self.at(mean), np.sqrt(self.prediction_variance(mean, variance) + self.slope**2 * variance)
 
-    @property
-    def slope_sd(self) -> Floats:
-        return np.sqrt(self.variance / self.x_squares)
-
-    @property
-    def p_value(self) -> Floats:
-        with np.errstate(divide="ignore"):
-            return 2 * stats.t.sf(abs(self.slope) / self.slope_sd, self.members - 2)
-
 
 class ObservedConstraint(NamedTuple):
+    """The distribution of the true predictor."""
+
     nodes: Floats
     """Equally likely values."""
     mean: float
@@ -74,7 +59,7 @@ def emergent_constraint(
     *,
     input: str | None = None,
 ) -> xr.Dataset:
-    """The distribution of a projection `y`, given its line against `x` across an ensemble and what is known of `x`.
+    """Emergent constraint: the distribution of a projection `y`, from its line against an observed predictor `x`.
 
     Args:
         x: Each member's predictor. A Series or a DataArray gives names to the members and the axes.
@@ -84,18 +69,28 @@ def emergent_constraint(
         input: With a calibration of several parameters, the one that `x` is. By default, that of the same name.
 
     Returns:
-        `mean`, `sd`, `quantiles`, and `pdf` and `cdf` over `y`; `prior_mean` and `prior_sd`; the regression, with its
-        `p_value`; and `left_out_mean` and `left_out_sd` for each member. docs/emergent-constraints.md lists them all.
+        A Dataset with `mean`, `sd`, `quantiles` over `level`, and `pdf` and `cdf` over `y`; the ensemble's own
+        `prior_mean` and `prior_sd`; the regression's `slope`, `intercept`, `r` and `p_value`; and `left_out_mean` and
+        `left_out_sd` over `member`. docs/emergent-constraints.md lists them all.
+
+    Raises:
+        DataError: If `x` and `y` name different members, fewer than 3 have both, or either is constant.
+        EmulatorError: If `observed_sd` is missing for a value or given with samples, or `input` is ambiguous.
+
+    Example:
+        >>> result = em.emergent_constraint([1, 2, 3, 4, 5], [2.1, 3.9, 6.0, 7.9, 10.1], observed=3.5, observed_sd=0.2)
+        >>> round(result["mean"].item(), 2), round(result["sd"].item(), 2), round(result["prior_sd"].item(), 2)
+        (7.0, 0.42, 2.83)
     """
-    x_name, y_name = (str(getattr(one, "name", None) or usual) for one, usual in ((x, "x"), (y, "y")))
-    x_units, y_units = (str(getattr(one, "attrs", {}).get("units", "")) for one in (x, y))
+    x_name, y_name = (str(getattr(given, "name", None) or usual) for given, usual in ((x, "x"), (y, "y")))
+    x_units, y_units = (str(getattr(given, "attrs", {}).get("units", "")) for given in (x, y))
     members = _members(x, y)
     xs, ys = members["x"].to_numpy(), members["y"].to_numpy()
     calibration = _calibrated(observed, input, x_name) if isinstance(observed, xr.Dataset) else None
     if calibration is None and input is not None:
         raise EmulatorError("input names a parameter of a calibration, and the predictor is not one.")
     predictor = _predictor(observed, observed_sd, calibration)
-    line = Line.through(xs, ys)
+    line = Line(xs, ys)
     mean, sd = line.constrained(np.array(predictor.mean), predictor.variance)
 
     result = xr.Dataset(
@@ -105,11 +100,7 @@ def emergent_constraint(
             "prior_mean": ys.mean(),
             "prior_sd": ys.std(),
             "prior_quantiles": ("level", np.quantile(ys, LEVELS)),
-            "slope": line.slope,
-            "slope_sd": line.slope_sd,
-            "intercept": line.at(np.zeros(())),
-            "r": line.slope * xs.std() / ys.std(),
-            "p_value": line.p_value,
+            **{key: getattr(line, key) for key in ("slope", "slope_sd", "intercept", "r", "p_value")},
             "observed": predictor.mean,
             "observed_sd": np.sqrt(predictor.variance),
             "outside": np.mean((predictor.nodes < xs.min()) | (predictor.nodes > xs.max())),
@@ -158,7 +149,7 @@ def _left_out(xs: Floats, ys: Floats, predictor: ObservedConstraint) -> xr.Datas
     for i in range(len(xs)):
         x, y = np.delete(xs, i), np.delete(ys, i)
         if len(x) > 2 and np.ptp(x) and np.ptp(y):
-            line = Line.through(x, y)
+            line = Line(x, y)
             found[i] = (*line.constrained(np.array(predictor.mean), predictor.variance), line.p_value)
     return xr.Dataset({f"left_out_{key}": ("member", found[:, i]) for i, key in enumerate(("mean", "sd", "p_value"))})
 
@@ -199,7 +190,7 @@ def _members(x: ArrayLike, y: ArrayLike) -> pd.DataFrame:
     first, second = (column.index for column in columns.values())
     if len(first) != len(second):
         raise DataError(f"x has {len(first):,} members and y has {len(second):,}. Give both for each.")
-    if all(isinstance(one, pd.Series | xr.DataArray) for one in (x, y)) and not first.equals(second):
+    if all(isinstance(given, pd.Series | xr.DataArray) for given in (x, y)) and not first.equals(second):
         if not (first.is_unique and first.isin(second).all()):
             raise DataError("x and y name different members. Give both the same names, or give plain arrays.")
         columns["y"] = columns["y"].reindex(first)
@@ -222,7 +213,7 @@ def _calibrated(result: xr.Dataset, name: str | None, x_name: str) -> xr.Dataset
         raise DataError("That dataset is not a result of calibrate or mcmc.")
     names = result["input"].to_numpy().tolist()
     if name is None:
-        matches = [one for one in names if one.casefold() == x_name.casefold()] or names
+        matches = [known for known in names if known.casefold() == x_name.casefold()] or names
         if len(matches) > 1:
             raise EmulatorError(f"Say which calibrated parameter x is, as input=NAME: one of {listing(names, 12)}.")
         name = matches[0]

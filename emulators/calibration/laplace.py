@@ -23,9 +23,13 @@ TOLERANCE = 1e-8
 Evaluate = Callable[[Floats], tuple[Floats, Floats]]
 """From points (starts, fits, inputs) of the unit cube to each one's cost and gradient."""
 
+NEWTON_STEPS = 3
+PROBE = 1e-3
+CLOUD = 100
+
 
 def descend(evaluate: Evaluate, starts: Floats) -> tuple[Floats, Floats]:
-    """The best point found from each start, and its cost, which is infinite if it never had a value."""
+    """Batched L-BFGS-B: the best point from each start, and its cost, which is infinite if it never had a value."""
     points, best = starts.copy(), starts.copy()
     least = np.full(starts.shape[:2], np.inf)
     searches = {at: _search(starts[at].copy()) for at in np.ndindex(least.shape)}
@@ -94,13 +98,8 @@ class _Finished(Exception):
     pass
 
 
-NEWTON_STEPS = 3
-PROBE = 1e-3
-CLOUD = 100
-
-
 class Optimum(NamedTuple):
-    """In the unit cube. Each has the fits as its first dimension."""
+    """The posterior's mode, in the unit cube. Each has the fits as its first dimension."""
 
     point: Floats
     cost: Floats
@@ -154,7 +153,7 @@ def gradient_fault(cost: Cost) -> str | None:
     return f"The model depends on {listing(names)}, but has no gradient for that." if names else None
 
 
-def hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:
+def _hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:
     """The cost, gradient and Hessian at (fits, inputs). A copy of the point for each input gives them in one pass."""
     with torch.enable_grad():
         unit = cost.prior.tensor(point).repeat(point.shape[1], 1, 1).requires_grad_()
@@ -169,7 +168,7 @@ def hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:
 def refine(cost: Cost, point: Floats, steps: int) -> Optimum:
     """Newton steps in the inputs that no bound holds, where they help; and the inverse Hessian at the end."""
     while True:
-        value, gradient, hessian = hessians(cost, point)
+        value, gradient, hessian = _hessians(cost, point)
         precision = _no_wider_than_prior(hessian, cost.prior.floor)
         _check_rounding(precision)
         free = ~(((point <= 0) & (gradient > 0)) | ((point >= 1) & (gradient < 0)))
@@ -188,7 +187,7 @@ def refine(cost: Cost, point: Floats, steps: int) -> Optimum:
 
 
 def linearised(cost: Cost, optimum: Optimum) -> Linearised:
-    """By least squares: through the particles, or through points that lie one conditional sd from the optimum."""
+    """A least-squares plane through the particles, or through points one conditional sd from the optimum."""
     inputs = optimum.point.shape[1]
     if optimum.particles is None:
         steps = np.linalg.inv(optimum.covariance).diagonal(axis1=1, axis2=2) ** -0.5 * np.eye(inputs)[:, None]

@@ -70,11 +70,11 @@ def density(own: xr.Dataset, x: Floats, prefix: str = "") -> Floats:
         slope = x.clip(min=bounds[0] / 2)
         samples, bounds, x = np.log(samples), np.log(bounds), np.log(slope)
     if prefix:
-        return np.column_stack([_smoothed(one, x, bounds) / slope for one in samples])
-    return _smoothed(samples.ravel(), x, bounds) / slope
+        return np.column_stack([_kernel_density(site, x, bounds) / slope for site in samples])
+    return _kernel_density(samples.ravel(), x, bounds) / slope
 
 
-def _smoothed(samples: Floats, x: Floats, bounds: Floats) -> Floats:
+def _kernel_density(samples: Floats, x: Floats, bounds: Floats) -> Floats:
     """A kernel density estimate, reflected at the bounds."""
     margin = np.ptp(samples) / 10 + 1e-12 * np.ptp(bounds)
     ends = np.clip([samples.min() - margin, samples.max() + margin], *bounds)

@@ -21,7 +21,11 @@ def parameter_sets(result: xr.Dataset, n: int = 100, *, stage: str = "constraine
         seed: For the choice.
 
     Returns:
-        A column for each parameter, in its own units. Those that were held keep their values.
+        A DataFrame of `n` rows, with a column for each parameter in its own units. Held ones keep their values.
+
+    Raises:
+        DataError: If `result` is of another kind, or holds fewer than `n` sets.
+        EmulatorError: If `stage` is unknown, or `n` is not from 1 to 1,000,000.
 
     Example:
         >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
@@ -46,7 +50,7 @@ def some_sets(result: xr.Dataset, stage: str, most: int, seed: int) -> pd.DataFr
     edges = np.unique(np.arange(most + 1) * len(x) // most)
     chosen = random.permutation(random.integers(edges[:-1], edges[1:]))
     sets = pd.DataFrame(x[chosen], columns=result["input"].to_numpy().tolist())
-    return sets.assign(**{one.name: one.lower for one in space if one.name not in sets})
+    return sets.assign(**{p.name: p.lower for p in space if p.name not in sets})
 
 
 def space_of(result: xr.Dataset) -> Space:

@@ -14,7 +14,7 @@ from emulators.calibration.cost import Cost, Errors
 from emulators.calibration.laplace import Optimum, descend
 from emulators.calibration.marginals import LEVELS, Marginal
 from emulators.calibration.residuals import checked_correlations, checked_variances, first_errors
-from emulators.calibration.sampler import Sampler, Walk, converged, diagnosed, tempered_weights
+from emulators.calibration.sampler import Sampler, Walk, diagnostics, systematic_resampling, tempered_weights
 from emulators.core.types import Floats
 from emulators.data.fields import nested
 from emulators.data.folds import spread_sample
@@ -29,13 +29,33 @@ EFFECTIVE_POINTS = 200
 MISSED = 1.0
 """If a particle's cost is this far below the optimum's, the search missed a better one."""
 
+PRIOR_SAMPLES = 4000
+HALF_NORMAL = 1.32
+"""How many sds the mean lies from a bound, for a Gaussian that peaks there."""
+BORNE_OUT = 0.15
+"""The samples bear the Hessian out if no covariance differs by more, over the product of the two sds."""
+
 
 class ParameterFit(NamedTuple):
+    """A maximum a posteriori fit: the cost with the errors that it ended with, and its optimum."""
+
     cost: Cost
     optimum: Optimum
     ends: Floats
     """Where each start ended: (starts, fits, inputs)."""
     costs: Floats
+
+
+class Sampled(NamedTuple):
+    """A fit, with the chains that sample its posterior."""
+
+    fit: ParameterFit
+    walk: Walk
+
+    @property
+    def points(self) -> Floats:
+        """(samples, fits, inputs), in the unit cube."""
+        return self.walk.points.flatten(1, 2).transpose(0, 1).cpu().numpy()
 
 
 Search = Callable[[Cost, Floats, bool], ParameterFit]
@@ -51,7 +71,7 @@ def annealed_fit(
     def anneal(cost: Cost) -> ParameterFit:
         samplers.append(Sampler(cost, len(cost.fits.rows), len(cost.prior.mean), cost.prior.device, seed, chains))
         sampler = samplers[-1].anneal()
-        return among_particles(cost, sampler.points.cpu().numpy(), sampler.costs.cpu().numpy())
+        return _best_particle(cost, sampler.points.cpu().numpy(), sampler.costs.cpu().numpy())
 
     if starts is None:
         middle = np.tile(cost.prior.mean, (1, len(cost.fits.rows), 1))
@@ -82,24 +102,24 @@ def fit_with_errors(cost: Cost, search: Search, starts: Floats, checked: bool) -
     return search(cost.with_errors(errors), first.ends, False)
 
 
-def among_particles(cost: Cost, points: Floats, costs: Floats) -> ParameterFit:
-    """From particles (fits, particles, inputs). They set out from everywhere, and so count as one start."""
-    best, centred = (range(len(points)), costs.argmin(axis=1)), points - points.mean(axis=1, keepdims=True)
-    covariance = centred.mT @ centred / points.shape[1] + 1e-30 * np.eye(points.shape[2])
-    optimum = Optimum(points[best], costs[best], covariance, 0 * points[best], points.swapaxes(0, 1))
+def _best_particle(cost: Cost, points: Floats, costs: Floats) -> ParameterFit:
+    """A fit from particles (fits, particles, inputs). They set out from everywhere, and so count as one start."""
+    best, particles = (range(len(points)), costs.argmin(axis=1)), points.swapaxes(0, 1)
+    covariance = _covariance(particles, ddof=0) + 1e-30 * np.eye(points.shape[2])
+    optimum = Optimum(points[best], costs[best], covariance, 0 * points[best], particles)
     return ParameterFit(cost, optimum, optimum.point[None].copy(), optimum.cost[None])
 
 
-def among_points(points: Floats, draws: int, cost: Cost, starts: Floats, rough: bool) -> ParameterFit:
-    """A search that draws from given points (points, inputs) by their posterior density.
+def importance_resampling(points: Floats, draws: int, cost: Cost, starts: Floats, rough: bool) -> ParameterFit:
+    """Importance resampling as a `Search`: it draws from given points (points, inputs) by their posterior density.
 
     Where that would leave too few of them, the density is flattened, which errs on the wide side.
     """
     with torch.no_grad():
         costs = cost(cost.prior.tensor(points)[:, None])[:, 0].nan_to_num(torch.inf, torch.inf, torch.inf)
-    weights = tempered_weights(costs, min(0.5, EFFECTIVE_POINTS / len(points))).cpu().numpy()
-    chosen = weights.cumsum().searchsorted((np.arange(draws) + 0.5) / draws)
-    return among_particles(cost, points[None, chosen], costs.cpu().numpy()[None, chosen])
+    weights = tempered_weights(costs[None], min(0.5, EFFECTIVE_POINTS / len(points)))
+    chosen = systematic_resampling(weights, draws, 0.5).cpu().numpy()
+    return _best_particle(cost, points[chosen], costs.cpu().numpy()[chosen])
 
 
 def _descend(cost: Cost, starts: Floats, rough: bool) -> ParameterFit:
@@ -114,42 +134,26 @@ def _descend(cost: Cost, starts: Floats, rough: bool) -> ParameterFit:
 
 def _settled(new: Errors, old: Errors) -> bool:
     """The emulator's variance has a wider margin, as the cost follows it by itself."""
-    now, before = (one.reference * one.inflation for one in (new, old))
+    now, before = new.emulated, old.emulated
     change = np.divide(abs(now - before), now + before, out=0 * now, where=now + before > 0)
     return np.allclose(new.added, old.added, rtol=SETTLED, atol=0) and change.mean() < 2 * SETTLED
-
-
-PRIOR_SAMPLES = 4000
-HALF_NORMAL = 1.32
-"""How many sds the mean lies from a bound, for a Gaussian that peaks there."""
-BORNE_OUT = 0.15
-"""The samples bear the Hessian out if no covariance differs by more, over the product of the two sds."""
-
-
-class Sampled(NamedTuple):
-    fit: ParameterFit
-    walk: Walk
-
-    @property
-    def points(self) -> Floats:
-        """(samples, fits, inputs), in the unit cube."""
-        return self.walk.points.flatten(1, 2).transpose(0, 1).cpu().numpy()
 
 
 def posterior(
     joint: Sampled, sites: Sampled | None, default_run: Floats | None, checked: bool, seed: int
 ) -> xr.Dataset:
+    """The result of `calibrate`, from the fit to all sites and, if there is one, the fit to each."""
     fit = joint.fit
     prior, target = fit.cost.prior, fit.cost.target
     described, before = prior.space.to_frame(), prior.sample(PRIOR_SAMPLES, seed)
     chains = prior.physical(joint.walk.points[0].transpose(0, 1).cpu().numpy())
-    r_hat, ess = diagnosed(chains)
+    r_hat, ess, converged = diagnostics(chains)
     result = _parameters(joint, before).isel(site=0)
     result = result.assign(
         samples=(("chain", "draw", "input"), chains),
         r_hat=("input", r_hat),
         ess=("input", ess),
-        converged=("input", converged(r_hat, ess)),
+        converged=("input", converged),
         acceptance=joint.walk.acceptance.item(),
         prior_mean=("input", prior.physical(prior.mean)),
         prior_sd=("input", prior.sd * prior.slope(prior.mean)),
@@ -177,7 +181,7 @@ def posterior(
         own = _parameters(sites, before)
         own["samples"] = ("site", "site_draw", "input"), prior.physical(sites.points).swapaxes(0, 1)
         result = result.merge(own.rename({key: f"site_{key}" for key in own}))
-    result = result.merge(_fit(joint, sites and sites.fit, default_run))
+    result = result.merge(_goodness_of_fit(joint, sites and sites.fit, default_run))
     result.attrs = {
         "section": "posterior",
         "method": "hessian" if fit.optimum.particles is None else "sampled",
@@ -196,7 +200,7 @@ def _parameters(sampled: Sampled, before: Floats) -> xr.Dataset:
     variance = spread.diagonal(axis1=1, axis2=2)
     # For a Gaussian, the covariance is S (B' + H) S, with B' the prior's precision and H the misfit's.
     share = (spread @ np.linalg.solve(_covariance(before[:, None]), spread)).diagonal(axis1=1, axis2=2) / variance
-    width, prior_width = (np.ptp(np.quantile(one, [0.05, 0.95], axis=0), axis=0) for one in (unit, before))
+    width, prior_width = (np.ptp(np.quantile(draws, [0.05, 0.95], axis=0), axis=0) for draws in (unit, before))
     columns = {
         "best": prior.physical(optimum.point),
         "mean": x.mean(axis=0),
@@ -222,13 +226,13 @@ def _parameters(sampled: Sampled, before: Floats) -> xr.Dataset:
     )
 
 
-def _covariance(samples: Floats) -> Floats:
+def _covariance(samples: Floats, ddof: int = 1) -> Floats:
     """From (samples, fits, inputs) to (fits, inputs, inputs)."""
     centred = (samples - samples.mean(axis=0)).swapaxes(0, 1)
-    return centred.mT @ centred / (len(samples) - 1)
+    return centred.mT @ centred / (len(samples) - ddof)
 
 
-def _fit(joint: Sampled, sites: ParameterFit | None, default_run: Floats | None) -> xr.Dataset:
+def _goodness_of_fit(joint: Sampled, sites: ParameterFit | None, default_run: Floats | None) -> xr.Dataset:
     """Each value as observed and predicted; and the errors of each stream, and of each site."""
     cost, target = joint.fit.cost, joint.fit.cost.target
     values = target.values
@@ -241,7 +245,7 @@ def _fit(joint: Sampled, sites: ParameterFit | None, default_run: Floats | None)
     columns = pd.DataFrame({"observed": values["observed"], "observed_sd": np.sqrt(cost.stated), **fits})
     some = joint.points[spread_sample(len(joint.points), int(np.clip(2**23 // len(values), 100, 4000)))]
     with torch.no_grad():
-        spread = np.nanvar(torch.cat([cost.predict(one).mean for one in cost.prior.tensor(some).split(256)]).cpu(), 0)
+        spread = np.nanvar(torch.cat([cost.predict(x).mean for x in cost.prior.tensor(some).split(256)]).cpu(), 0)
     columns["after_sd"] = np.sqrt(emulated + spread)
     columns["error_sd"] = np.sqrt(cost.stated + emulated + cost.errors.added)
     columns["added_variance"], columns["redundancy"] = cost.errors.added, cost.errors.redundancy

@@ -22,7 +22,7 @@ UNIFORM_PRECISION = 12
 
 
 class Prior:
-    """A Gaussian, cut off at the bounds. On a log scale it is Gaussian in the logarithm.
+    """A truncated Gaussian prior, cut off at the bounds. On a log scale it is Gaussian in the logarithm.
 
     `space` has the calibrated parameters. `held` has the value of each other one of `whole`.
     """
@@ -42,7 +42,7 @@ class Prior:
             raise EmulatorError("No parameter is left to calibrate. Switches, and those with no range, are held.")
         self.whole, self.space = whole, whole.select(name for name in whole.names if name not in self.held)
         names = self.space.names
-        self.logs = np.array([one.scale == "log" for one in self.space])
+        self.logs = np.array([parameter.scale == "log" for parameter in self.space])
         self.start = self._straight(self.space.lower)
         self.width = self._straight(self.space.upper) - self.start
 
@@ -125,13 +125,14 @@ def _held(space: Space, inputs: Names | None, fixed: Mapping[str, float] | None)
         check_number(f"The fixed value of {name!r}", value, space[name].lower, space[name].upper)
     chosen = space.names if inputs is None else select(inputs, space.names, "parameter")
     held = {}
-    for one in space:
-        if one.name in given or one.lower == one.upper:
-            value = given.get(one.name, one.lower)
-            held[one.name] = float(round(value) if one.scale == "switch" else value)
-        elif one.name not in chosen or one.scale == "switch":
-            if one.default is None:
-                why = "is a switch, which has no gradient" if one.name in chosen else "is not among the inputs"
-                raise EmulatorError(f"{one.name!r} {why}, and has no default to be held at. Give its value in fixed.")
-            held[one.name] = one.default
+    for parameter in space:
+        name, switch = parameter.name, parameter.scale == "switch"
+        if name in given or parameter.lower == parameter.upper:
+            value = given.get(name, parameter.lower)
+            held[name] = float(round(value) if switch else value)
+        elif name not in chosen or switch:
+            if parameter.default is None:
+                why = "is a switch, which has no gradient" if name in chosen else "is not among the inputs"
+                raise EmulatorError(f"{name!r} {why}, and has no default to be held at. Give its value in fixed.")
+            held[name] = parameter.default
     return held

@@ -1,14 +1,10 @@
-"""Constrained projections: any output before and after the observations, with the emulator's errors given them.
-
-A draw starts as one held-out run's errors. Its misfit to the observations is then regressed out, which is to say that
-other runs' errors are mixed in. Each run is scaled as if the regression had not seen it.
-"""
+"""Constrained projections: any output before and after the observations, with the emulator's errors given them."""
 
 import inspect
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -19,75 +15,21 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.calibration import laplace
-from emulators.calibration.calibrate import AMBIGUITIES, Calibrated, calibrate, is_checked, rejected_misfit, target_of
+from emulators.calibration.calibrate import AMBIGUITIES, calibrate, is_checked, rejected_misfit
 from emulators.calibration.cost import Cost, Errors, MisfitCovariance
 from emulators.calibration.marginals import LEVELS
 from emulators.calibration.parameter_sets import STAGES, some_sets, space_of
-from emulators.calibration.posterior import among_points, fit_with_errors
+from emulators.calibration.posterior import fit_with_errors, importance_resampling
 from emulators.calibration.priors import Prior
-from emulators.calibration.targets import EmulatedTarget, SimulatedTarget
+from emulators.calibration.targets import Calibrated, EmulatedTarget, SimulatedTarget, target_of
 from emulators.core.devices import numpy_on_one_thread
 from emulators.core.types import Floats
 from emulators.data.names import Names, observed_coordinate, select
 from emulators.data.space import Space
-from emulators.emulator import Emulator, RangeWatch
+from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, listing, warn
 from emulators.history_matching.induced_constraints import FEWEST_POINTS
 from emulators.validation.error_model import emulator_errors, moments_at, runs_at, within_bounds
-
-
-@dataclass(frozen=True)
-class Conditioned:
-    target: EmulatedTarget
-    mix: Tensor
-    """(draws, rows of the target's `shared`): how much of each held-out run's errors a draw has."""
-    own: Tensor
-    """(draws, values): the rest of each observed value's error, in its own units."""
-    random: torch.Generator
-
-    def runs_at(self, site: int, x: Tensor, columns: np.ndarray) -> Tensor:
-        """(draws, columns): what the simulator might give at the draws' parameters, given the observations."""
-        part = self.target.parts[site]
-        mean, variance = moments_at(part.emulator, x, columns)
-        block, runs = self.target.held_out_runs.get(site, (slice(0), None))
-        errors, _ = emulator_errors([(part.emulator, columns)], runs)
-        own = torch.randn(mean.shape, generator=self.random).to(mean) * errors.unseen.sqrt().to(mean) * variance.sqrt()
-        _, here, there = np.intersect1d(columns, part.columns, return_indices=True)
-        own[:, here.tolist()] = self.own[:, self.target.rows(site)[there].tolist()]
-        if runs is not None:
-            own += self.mix[:, block] @ errors.patterns.to(mean) * variance.sqrt()
-        return within_bounds(part.emulator, columns, mean + own)
-
-
-def condition(cost: Cost, target: EmulatedTarget, errors: Errors, x: Tensor, seed: int) -> Conditioned:
-    """One draw at each row of `x`, which are samples of the posterior in the parameters' own units."""
-    random, tensor = torch.Generator().manual_seed(seed + 1), cost.prior.tensor
-    usual = target.predict(x[:: 1 + len(x) // 50, None]).variance.nanmean(dim=0).cpu().numpy()
-    errors = errors._replace(reference=usual, inflation=np.ones(len(target.values)))
-    # The independent variance acts as the regression's ridge, of which few values beside many runs need little.
-    lighter, share = copy(target), min(1, len(target.values) / max(1, len(target.shared)))
-    lighter.independent = target.unseen + share * (target.independent - target.unseen)
-    covariance = MisfitCovariance(lighter, cost.fits, cost.stated, errors, cost.matrices)
-
-    mix = x.new_zeros(len(x), len(target.shared))
-    for start, stop in sorted({(block.start, block.stop) for block, _ in target.held_out_runs.values()}):
-        turn = torch.randperm(len(x), generator=random).to(x.device)[:, None]
-        mix.scatter_(1, start + turn // 2 % (stop - start), (2 * (turn % 2) - 1).to(x) * (stop - start) ** 0.5)
-    observed, shared, unseen = tensor(cost.observed), tensor(target.shared), tensor(np.sqrt(target.unseen))
-    owns = []
-    for rows in torch.arange(len(x), device=x.device).split(max(16, 2**20 // len(observed))):
-        mean, variance = target.predict(x[rows, None])
-        amplitude, sd = covariance.amplitude(variance[None]), variance.sqrt()
-        stretch = covariance.stretch(variance[None], amplitude).sqrt()
-        first = mix[rows] / (1 - covariance.leverage(amplitude)[0])
-        normal = torch.randn(len(rows), 2, len(observed), generator=random).to(mean).transpose(0, 1)
-        own = sd * unseen * normal[0]
-        drawn = mean + first @ shared * sd + own + covariance.observation_errors(normal[1:])
-        pull = covariance.solve((observed - drawn) / stretch, amplitude)
-        mix[rows] = first + (amplitude.sqrt() * pull @ covariance.errors.mT)[0]
-        owns.append((own + stretch * covariance.own * pull)[0])
-    return Conditioned(target, mix, torch.cat(owns), random)
-
 
 DRAWS, FEWEST_DRAWS, MOST_VALUES = 4000, 500, 2**23
 """There are fewer draws where they would hold more than so many values of the observed or simulated streams."""
@@ -202,7 +144,7 @@ def _weighed(cost: Cost, x: Floats, draws: int, checked: bool) -> tuple[Floats, 
         raise DataError(f"This needs at least {FEWEST_POINTS} NROY points, not {len(x)}. sample_nroy finds more.")
     prior = cost.prior
     unit = prior.unit(x[:, [prior.whole.names.index(name) for name in prior.space.names]])
-    fit = fit_with_errors(cost, partial(among_points, unit, draws), unit[:1, None], checked)
+    fit = fit_with_errors(cost, partial(importance_resampling, unit, draws), unit[:1, None], checked)
     assert fit.optimum.particles is not None
     if rejected_misfit(fit) or (fit.cost.errors.added > 9 * cost.stated)[cost.stated > 0].any():
         warn("No NROY point fits these observations within their errors. Was the match made with the same ones?")
@@ -214,9 +156,8 @@ def _check_match(cost: Cost, match: xr.Dataset) -> None:
     if "observed_value" not in match:
         return
     own = cost.target.values.drop_duplicates("label").set_index("label").reindex(match["observation"].to_numpy())
-    same = np.isclose(own["observed"], match["observed_value"], atol=0) & np.isclose(
-        own["sd"], match["observed_sd"], atol=0
-    )
+    recorded = np.column_stack([match["observed_value"], match["observed_sd"]])
+    same = np.isclose(own[["observed", "sd"]], recorded, atol=0).all(axis=1)
     if len(other := own.index[~same & own["observed"].notna()]):
         raise DataError(f"That match was made with another value or sd of {listing(other)}. Match again.")
 
@@ -243,33 +184,78 @@ def _calibrated_errors(cost: Cost, result: xr.Dataset) -> Errors:
 def _emulated(
     cost: Cost, target: EmulatedTarget, errors: Errors, x: tuple[Tensor, Tensor], names: list[str], seed: int
 ) -> Iterator[Band]:
-    conditioned = condition(cost, target, errors, x[1], seed)
+    conditioned = _ConditionalErrors(cost, target, errors, x[1], seed)
+    target.check_range(x[1])
     for site, part in enumerate(target.parts):
-        emulator, (before, after) = part.emulator, (one[:, part.inputs] for one in x)
-        watch = RangeWatch(emulator)
-        watch.see(after)
-        watch.warn()
+        emulator, (before, after) = part.emulator, (stage[:, part.inputs] for stage in x)
         layout = emulator.layout.select([name for name in names if name in emulator.outputs])
         columns = np.array(emulator.positions(list(layout.slices)))
-        quantiles = np.concatenate(
-            [
-                _quantiles(runs_at(emulator, before, some, seed), conditioned.runs_at(site, after, some))
-                for some in np.array_split(columns, 1 + len(columns) * len(before) // MOST_VALUES)
-            ],
-            axis=-1,
-        )
+        parts = np.array_split(columns, 1 + len(columns) * len(before) // MOST_VALUES)
+        runs = ((runs_at(emulator, before, some, seed), conditioned.runs_at(site, after, some)) for some in parts)
+        quantiles = np.concatenate([_quantiles(*stages) for stages in runs], axis=-1)
         observed = np.full((2, emulator.layout.size), np.nan)
         observed[:, part.columns] = cost.observed[target.rows(site)], np.sqrt(cost.stated[target.rows(site)])
         for name, own in layout.slices.items():
             label = name if len(target.sites) == 1 else f"{name} at {target.sites[site]}"
+            fold: Callable[..., xr.DataArray] = _scalar
             if name in layout.fields:
                 field = layout.fields[name]
                 taken = {key: f"{name}.{key}" for key in ("stage", "level") if key in (*field.dims, *field.grid.coords)}
                 fold = replace(field, grid=field.grid.rename(taken)).fold
-            else:
-                fold = _scalar
             array = fold(quantiles[..., own], ("stage", "level")).assign_attrs(units=emulator.units[name])
             yield label, array, fold(observed[0, columns[own]]), fold(observed[1, columns[own]])
+
+
+class _ConditionalErrors:
+    """An emulator's errors given the observations: one draw at each sample `x` of the posterior, in own units.
+
+    A draw starts as one held-out run's errors. Its misfit to the observations is then regressed out, which is to say
+    that other runs' errors are mixed in. Each run is scaled as if the regression had not seen it.
+    """
+
+    def __init__(self, cost: Cost, target: EmulatedTarget, errors: Errors, x: Tensor, seed: int):
+        random, tensor = torch.Generator().manual_seed(seed + 1), cost.prior.tensor
+        usual = target.predict(x[:: 1 + len(x) // 50, None]).variance.nanmean(dim=0).cpu().numpy()
+        errors = errors._replace(reference=usual, inflation=np.ones(len(target.values)))
+        # The independent variance acts as the regression's ridge, of which few values beside many runs need little.
+        lighter, share = copy(target), min(1, len(target.values) / max(1, len(target.shared)))
+        lighter.independent = target.unseen + share * (target.independent - target.unseen)
+        covariance = MisfitCovariance(lighter, cost.fits, cost.stated, errors, cost.matrices)
+
+        mix = x.new_zeros(len(x), len(target.shared))
+        for start, stop in sorted({(block.start, block.stop) for block, _ in target.held_out_runs.values()}):
+            turn = torch.randperm(len(x), generator=random).to(x.device)[:, None]
+            mix.scatter_(1, start + turn // 2 % (stop - start), (2 * (turn % 2) - 1).to(x) * (stop - start) ** 0.5)
+        observed, shared, unseen = tensor(cost.observed), tensor(target.shared), tensor(np.sqrt(target.unseen))
+        owns = []
+        for rows in torch.arange(len(x), device=x.device).split(max(16, 2**20 // len(observed))):
+            mean, variance = target.predict(x[rows, None])
+            amplitude, sd = covariance.amplitude(variance[None]), variance.sqrt()
+            stretch = covariance.stretch(variance[None], amplitude).sqrt()
+            first = mix[rows] / (1 - covariance.leverage(amplitude)[0])
+            normal = torch.randn(len(rows), 2, len(observed), generator=random).to(mean).transpose(0, 1)
+            own = sd * unseen * normal[0]
+            drawn = mean + first @ shared * sd + own + covariance.observation_errors(normal[1:])
+            pull = covariance.solve((observed - drawn) / stretch, amplitude)
+            mix[rows] = first + (amplitude.sqrt() * pull @ covariance.errors.mT)[0]
+            owns.append((own + stretch * covariance.own * pull)[0])
+        self.target, self.random, self.mix = target, random, mix
+        """`mix` is (draws, rows of the target's `shared`): how much of each held-out run's errors a draw has."""
+        self.own = torch.cat(owns)
+        """(draws, values): the rest of each observed value's error, in its own units."""
+
+    def runs_at(self, site: int, x: Tensor, columns: np.ndarray) -> Tensor:
+        """(draws, columns): what the simulator might give at the draws' parameters, given the observations."""
+        part = self.target.parts[site]
+        mean, variance = moments_at(part.emulator, x, columns)
+        block, runs = self.target.held_out_runs.get(site, (slice(0), None))
+        errors, _ = emulator_errors([(part.emulator, columns)], runs)
+        own = torch.randn(mean.shape, generator=self.random).to(mean) * errors.unseen.sqrt().to(mean) * variance.sqrt()
+        _, here, there = np.intersect1d(columns, part.columns, return_indices=True)
+        own[:, here.tolist()] = self.own[:, self.target.rows(site)[there].tolist()]
+        if runs is not None:
+            own += self.mix[:, block] @ errors.patterns.to(mean) * variance.sqrt()
+        return within_bounds(part.emulator, columns, mean + own)
 
 
 def _simulated(cost: Cost, target: SimulatedTarget, x: tuple[Tensor, Tensor], names: list[str]) -> Iterator[Band]:

@@ -32,6 +32,10 @@ MOST_VARIANCE = 100.0
 WINSORISED = 0.95
 """A Gaussian has the 90 % interval of a scale mixture if its variance is the mixture's mean, capped at this level."""
 
+NEGLIGIBLE = 0.01
+"""Residuals with less than this share of the stated variance, as those of data with no noise, show no correlation."""
+INFLATION = (0.5, 100.0)
+
 
 class Spectrum(NamedTuple):
     """The errors' covariance along one axis, over that of independent errors with the variance that they were given."""
@@ -49,19 +53,17 @@ class Grids:
 
     @cached_property
     def rows(self) -> np.ndarray:
-        return np.concatenate([one.rows for one in self.series])
+        return np.concatenate([series.rows for series in self.series])
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return tuple(np.max([one.shape for one in self.series], axis=0))
+        return tuple(np.max([series.shape for series in self.series], axis=0))
 
     @cached_property
     def places(self) -> tuple[np.ndarray, ...]:
         """Each value's series, and then its position along each axis."""
-        parts = (
-            (np.full(len(one.cells), i), *np.unravel_index(one.cells, one.shape)) for i, one in enumerate(self.series)
-        )
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+        along = np.hstack([np.unravel_index(series.cells, series.shape) for series in self.series])
+        return np.repeat(range(len(self.series)), [len(series.cells) for series in self.series]), *along
 
     def neighbours(self, axis: int) -> tuple[np.ndarray, np.ndarray]:
         """For each value, the one before it along an axis, and the gap between them. The first of a line has gap 0."""
@@ -88,96 +90,6 @@ class Grids:
         grid = np.zeros((len(self.series), *self.shape))
         grid[self.places] = values
         return grid
-
-
-def spectrum(
-    grids: Grids, axis: int, residual: Floats, absorbed: Floats, left: Floats, suspect: bool
-) -> Spectrum | None:
-    """The errors' spectrum along one axis, or None if they may stand as they are.
-
-    Args:
-        grids: Where the values lie.
-        axis: Of the grids.
-        residual: (values,), standardised.
-        absorbed: (values, patterns), likewise: what the parameters and the emulator's shared error may have added.
-        left: The residual, less the emulator's likely error.
-        suspect: Whether the errors' variance was not stated, or has been rejected.
-    """
-    size, count = grids.shape[axis], len(residual)
-    before, gap = grids.neighbours(axis)
-    # An error that outlasts the series is a bias. It cannot be told from the parameters, unless they fail to mimic it.
-    longest = size if np.count_nonzero(gap) >= FEWEST_VALUES - 1 else 1
-    lag_one = LAG_ONE[longest >= (1 + LAG_ONE) / (1 - LAG_ONE)]
-    chance, variance = _posterior(lag_one, np.column_stack([absorbed, residual]), before, gap, suspect)
-    correlations = lag_one[:, None] ** np.arange(size)
-    if stands := not suspect and chance[0].sum() > INDEPENDENT:
-        covariance = correlations[0]
-    else:
-        of_mean = variance * (2 * correlations @ (1 - np.arange(size) / size) - 1)[:, None]
-        cap = np.quantile(of_mean.ravel(), WINSORISED, weights=chance.ravel(), method="inverted_cdf")
-        covariance = (chance * variance * np.minimum(1, cap / of_mean)).sum(axis=1) @ correlations
-    amplitude, correlation = max(1.0, covariance[0]), covariance / covariance[0]
-
-    # The mean is not taken out, as a bias is an error that all the values share.
-    pairs = grids.lagged_sums(np.ones(count), axis).round() / count
-    excess = grids.lagged_sums(left, axis) / count - amplitude * correlation * pairs
-    excess[0] = 0
-    chance_size = amplitude * np.sqrt((2 * correlation @ correlation - 1) / count)  # By Bartlett's formula.
-    runs = np.diff(np.sign(excess), prepend=0).astype(bool).cumsum()
-    clear = np.isin(runs, runs[abs(excess) > stats.norm.isf(FALSE_ALARMS / size / 2) * chance_size])
-    if stands and not clear.any():
-        return None
-    unexplained = _power(clear * excess / pairs.clip(min=0.25) / amplitude).clip(min=0)
-    return Spectrum(_power(correlation) + unexplained, amplitude)
-
-
-def _fourier(grid: Floats, axis: int) -> np.ndarray:
-    """Along one axis, which then comes last. It is padded, so that its ends do not meet."""
-    return fft.rfft(np.moveaxis(grid, axis + 1, -1), 2 * grid.shape[axis + 1])
-
-
-def _power(correlation: Floats) -> Floats:
-    return 2 * fft.rfft(correlation, 2 * len(correlation)).real - correlation[0]
-
-
-def _posterior(
-    lag_one: Floats, columns: Floats, before: np.ndarray, gap: np.ndarray, suspect: bool
-) -> tuple[Floats, Floats]:
-    """The probabilities of some variances at each lag-one correlation, and those variances.
-
-    The last of `columns` is the residual. The others have unknown coefficients, each standard normal.
-    """
-    count, gram, log_determinant = len(columns), np.zeros((len(lag_one), *[columns.shape[1]] * 2)), 0.0
-    for step in np.unique(gap):
-        now, then = columns[gap == step], columns[before[gap == step]]
-        kept = (lag_one**step * (step > 0))[:, None, None]
-        across = now.T @ then
-        gram += (now.T @ now - kept * (across + across.T) + kept**2 * (then.T @ then)) / (1 - kept**2)
-        log_determinant += len(now) * np.log1p(-(kept[:, 0] ** 2))
-    energy, axes = np.linalg.eigh(gram[:, :-1, :-1])
-    energy, along = energy.clip(min=0)[:, None], (gram[:, -1:, :-1] @ axes) ** 2
-
-    def squares(variance: Floats) -> Floats:
-        total = gram[:, -1, -1:]
-        return np.maximum(total - (along / (variance[..., None] + energy)).sum(axis=-1), 1e-12 * total)
-
-    centre = np.ones((len(lag_one), 1))
-    for _ in range(3):
-        freedom = (count - (energy / (centre[..., None] + energy)).sum(axis=-1)).clip(min=1)
-        centre = (squares(centre) / freedom).clip(1e-6, MOST_VARIANCE)
-    spacing = np.sqrt(2 / freedom) / 2
-    variance = np.hstack([np.ones_like(centre), centre * np.exp(spacing * np.arange(-8, 15))])
-    # The variance is uniform in its logarithm, over a factor of 10,000; or it is as stated.
-    prior = np.hstack([np.full_like(centre, not suspect), spacing / np.log(1e4) * (variance[:, 1:] <= MOST_VARIANCE)])
-    prior[1:] /= max(1, len(lag_one) - 1)
-    log_determinant = log_determinant + count * np.log(variance) + np.log1p(energy / variance[..., None]).sum(axis=-1)
-    with np.errstate(divide="ignore"):
-        return special.softmax(np.log(prior) - (squares(variance) / variance + log_determinant) / 2), variance
-
-
-NEGLIGIBLE = 0.01
-"""Residuals with less than this share of the stated variance, as those of data with no noise, show no correlation."""
-INFLATION = (0.5, 100.0)
 
 
 class _ResidualGroup(NamedTuple):
@@ -217,14 +129,14 @@ def checked_variances(cost: Cost, fit: Linearised, checked: bool) -> Errors:
     errors = cost.errors
     if cost.target.shared.size:
         errors = errors._replace(reference=np.where(fit.variance > 0, fit.variance, errors.reference))
-        errors = errors._replace(inflation=_inflation(cost.with_errors(errors), fit))
+        errors = errors._replace(inflation=_variance_inflation(cost.with_errors(errors), fit))
     added, weight = np.zeros(len(cost.observed)), cost.target.values["weight"].to_numpy()
     for group in _groups(cost, fit, errors) if checked else ():
         rows = group.grids.rows
         # A miss in a few scalars may as well be that of a parameter on its bound.
         judged = group.grids.series[0].stem is None or len(rows) >= min(FEWEST_VALUES, fit.slopes.shape[1] + 2)
-        if group.unstated or (judged and _distance(group, group.known) > stats.chi2.isf(FALSE_ALARMS, len(rows))):
-            added[rows] = _missing_variance(group, fit.spread[rows], weight[rows])
+        if group.unstated or (judged and _mahalanobis(group, group.known) > stats.chi2.isf(FALSE_ALARMS, len(rows))):
+            added[rows] = _paule_mandel(group, fit.spread[rows], weight[rows])
         if group.unstated:  # Values with no stated error must keep some, so theirs falls by steps.
             added[rows] = added[rows].clip(min=errors.added[rows] / 20)
     return errors._replace(added=added)
@@ -246,20 +158,20 @@ def checked_correlations(cost: Cost, fit: Linearised) -> Errors:
         if np.mean(left**2) < NEGLIGIBLE or (few_scalars and not suspect):
             continue
         axes = [axis for axis, size in enumerate(grids.shape) if size > 1] or [0]
-        found = {axis: spectrum(grids, axis, residual, np.hstack([slopes, shared]), left, suspect) for axis in axes}
-        if not (spectra := {axis: one for axis, one in found.items() if one}):
+        found = {axis: _spectrum(grids, axis, residual, np.hstack([slopes, shared]), left, suspect) for axis in axes}
+        if not (spectra := {axis: spectrum for axis, spectrum in found.items() if spectrum}):
             continue
         basis = _basis(slopes * np.sqrt(weight[rows])[:, None])
         patterns = np.column_stack([basis, np.full(len(rows), len(rows) ** -0.5)])
-        covariance = patterns.T @ np.column_stack([grids.correlated(one, spectra) for one in patterns.T])
-        covariance *= max(one.variance for one in spectra.values())
+        covariance = patterns.T @ np.column_stack([grids.correlated(pattern, spectra) for pattern in patterns.T])
+        covariance *= max(spectrum.variance for spectrum in spectra.values())
         variance, turn = np.linalg.eigh(covariance[:-1, :-1])
         redundancy[rows] = most = max(1, covariance[-1, -1], *variance)
         directions.append(Directions(rows, basis @ turn, variance / most))
     return errors._replace(redundancy=redundancy, directions=tuple(directions))
 
 
-def _inflation(cost: Cost, fit: Linearised) -> Floats:
+def _variance_inflation(cost: Cost, fit: Linearised) -> Floats:
     """The factor on the emulator's variance with which held-out runs, as truths, would err as far as is claimed.
 
     A likelihood leans on the gaps between the few errors that it knows. Each run is judged by the others alone.
@@ -271,13 +183,13 @@ def _inflation(cost: Cost, fit: Linearised) -> Floats:
     shifts = covariance.errors @ pull.mT
     each, leverage = (shifts @ spread * shifts).sum(dim=-1), covariance.leverage()[:, 0]
     gain = (pull * (spread @ pull)).sum(dim=1, keepdim=True)
-    unseen = (gain * covariance.padded(cost.target.unseen * errors.reference * errors.inflation)).sum(dim=(1, 2))
+    unseen = (gain * covariance.padded(cost.target.unseen * errors.emulated)).sum(dim=(1, 2))
     claimed = each.sum(dim=1) + (gain * covariance.own).sum(dim=(1, 2))
     ratio = ((each / (1 - leverage) ** 2).sum(dim=1) + unseen) / claimed
     return ratio.nan_to_num(1).clamp(*INFLATION).cpu().numpy()[cost.fits.fit]
 
 
-def _distance(group: _ResidualGroup, variance: Floats) -> float:
+def _mahalanobis(group: _ResidualGroup, variance: Floats) -> float:
     """The squared Mahalanobis distance of the residuals, with these variances beside the shared error."""
     residual = group.residual / np.sqrt(variance)
     return float(residual @ _unshared(residual, group.shared / np.sqrt(variance)[:, None]))
@@ -288,7 +200,7 @@ def _unshared(residual: Floats, shared: Floats) -> Floats:
     return residual - shared @ np.linalg.solve(shared.T @ shared + np.eye(shared.shape[1]), shared.T @ residual)
 
 
-def _missing_variance(group: _ResidualGroup, spread: Floats, weight: Floats) -> Floats:
+def _paule_mandel(group: _ResidualGroup, spread: Floats, weight: Floats) -> Floats:
     """The variance with which the squared distance is what it should be (Paule and Mandel 1982).
 
     `spread` is the fit's own variance, which is what fitting took away from the squared residuals.
@@ -298,19 +210,19 @@ def _missing_variance(group: _ResidualGroup, spread: Floats, weight: Floats) -> 
 
     def excess(log_share: float) -> float:
         variance = group.known + np.exp(log_share) * most
-        return _distance(group, variance / weight) + weight @ (spread / (variance + shared) - 1)
+        return _mahalanobis(group, variance / weight) + weight @ (spread / (variance + shared) - 1)
 
     return most * np.exp(optimize.brentq(excess, -25, 0, xtol=0.01)) if most.all() and excess(-25) > 0 else 0 * most
 
 
 def _basis(slopes: Floats) -> Floats:
-    """An orthonormal one, of the standardised slopes that matter."""
+    """An orthonormal basis of the standardised slopes that matter."""
     basis, size, _ = np.linalg.svd(slopes, full_matrices=False)
     return basis[:, size**2 > LEAST_ENERGY]
 
 
 def _groups(cost: Cost, fit: Linearised, errors: Errors) -> list[_ResidualGroup]:
-    target, emulated, groups = cost.target, errors.reference * errors.inflation, []
+    target, emulated, groups = cost.target, errors.emulated, []
     for grids in _grids(cost):
         rows, scalars = grids.rows, grids.series[0].stem is not None
         known = cost.stated[rows] + target.independent[rows] * emulated[rows]
@@ -333,7 +245,92 @@ def _grids(cost: Cost) -> list[Grids]:
     """Within a fit, the sites' series of one stream share their errors' statistics."""
     stream = cost.target.values["stream"].to_numpy()
     groups: dict[tuple[int, object, int], list[Series]] = {}
-    for one in cost.target.series:
-        kind = stream[one.rows[0]] if one.stem is None else one.stem
-        groups.setdefault((cost.fits.fit[one.rows[0]], kind, len(one.shape)), []).append(one)
+    for series in cost.target.series:
+        kind = stream[series.rows[0]] if series.stem is None else series.stem
+        groups.setdefault((cost.fits.fit[series.rows[0]], kind, len(series.shape)), []).append(series)
     return [Grids(series) for series in groups.values()]
+
+
+def _spectrum(
+    grids: Grids, axis: int, residual: Floats, absorbed: Floats, left: Floats, suspect: bool
+) -> Spectrum | None:
+    """The errors' power spectrum along one axis, or None if they may stand as they are.
+
+    Args:
+        grids: Where the values lie.
+        axis: Of the grids.
+        residual: (values,), standardised.
+        absorbed: (values, patterns), likewise: what the parameters and the emulator's shared error may have added.
+        left: The residual, less the emulator's likely error.
+        suspect: Whether the errors' variance was not stated, or has been rejected.
+    """
+    size, count = grids.shape[axis], len(residual)
+    before, gap = grids.neighbours(axis)
+    # An error that outlasts the series is a bias. It cannot be told from the parameters, unless they fail to mimic it.
+    longest = size if np.count_nonzero(gap) >= FEWEST_VALUES - 1 else 1
+    lag_one = LAG_ONE[longest >= (1 + LAG_ONE) / (1 - LAG_ONE)]
+    chance, variance = _ar1_posterior(lag_one, np.column_stack([absorbed, residual]), before, gap, suspect)
+    correlations = lag_one[:, None] ** np.arange(size)
+    if stands := not suspect and chance[0].sum() > INDEPENDENT:
+        covariance = correlations[0]
+    else:
+        of_mean = variance * (2 * correlations @ (1 - np.arange(size) / size) - 1)[:, None]
+        cap = np.quantile(of_mean.ravel(), WINSORISED, weights=chance.ravel(), method="inverted_cdf")
+        covariance = (chance * variance * np.minimum(1, cap / of_mean)).sum(axis=1) @ correlations
+    amplitude, correlation = max(1.0, covariance[0]), covariance / covariance[0]
+
+    # The mean is not taken out, as a bias is an error that all the values share.
+    pairs = grids.lagged_sums(np.ones(count), axis).round() / count
+    excess = grids.lagged_sums(left, axis) / count - amplitude * correlation * pairs
+    excess[0] = 0
+    chance_size = amplitude * np.sqrt((2 * correlation @ correlation - 1) / count)  # By Bartlett's formula.
+    runs = np.diff(np.sign(excess), prepend=0).astype(bool).cumsum()
+    clear = np.isin(runs, runs[abs(excess) > stats.norm.isf(FALSE_ALARMS / size / 2) * chance_size])
+    if stands and not clear.any():
+        return None
+    unexplained = _power(clear * excess / pairs.clip(min=0.25) / amplitude).clip(min=0)
+    return Spectrum(_power(correlation) + unexplained, amplitude)
+
+
+def _fourier(grid: Floats, axis: int) -> np.ndarray:
+    """Along one axis, which then comes last. It is padded, so that its ends do not meet."""
+    return fft.rfft(np.moveaxis(grid, axis + 1, -1), 2 * grid.shape[axis + 1])
+
+
+def _power(correlation: Floats) -> Floats:
+    return 2 * fft.rfft(correlation, 2 * len(correlation)).real - correlation[0]
+
+
+def _ar1_posterior(
+    lag_one: Floats, columns: Floats, before: np.ndarray, gap: np.ndarray, suspect: bool
+) -> tuple[Floats, Floats]:
+    """The posterior of an AR(1) process: the probabilities of some variances at each correlation, and the variances.
+
+    The last of `columns` is the residual. The others have unknown coefficients, each standard normal.
+    """
+    count, gram, log_determinant = len(columns), np.zeros((len(lag_one), *[columns.shape[1]] * 2)), 0.0
+    for step in np.unique(gap):
+        now, then = columns[gap == step], columns[before[gap == step]]
+        kept = (lag_one**step * (step > 0))[:, None, None]
+        across = now.T @ then
+        gram += (now.T @ now - kept * (across + across.T) + kept**2 * (then.T @ then)) / (1 - kept**2)
+        log_determinant += len(now) * np.log1p(-(kept[:, 0] ** 2))
+    energy, axes = np.linalg.eigh(gram[:, :-1, :-1])
+    energy, along = energy.clip(min=0)[:, None], (gram[:, -1:, :-1] @ axes) ** 2
+
+    def squares(variance: Floats) -> Floats:
+        total = gram[:, -1, -1:]
+        return np.maximum(total - (along / (variance[..., None] + energy)).sum(axis=-1), 1e-12 * total)
+
+    centre = np.ones((len(lag_one), 1))
+    for _ in range(3):
+        freedom = (count - (energy / (centre[..., None] + energy)).sum(axis=-1)).clip(min=1)
+        centre = (squares(centre) / freedom).clip(1e-6, MOST_VARIANCE)
+    spacing = np.sqrt(2 / freedom) / 2
+    variance = np.hstack([np.ones_like(centre), centre * np.exp(spacing * np.arange(-8, 15))])
+    # The variance is uniform in its logarithm, over a factor of 10,000; or it is as stated.
+    prior = np.hstack([np.full_like(centre, not suspect), spacing / np.log(1e4) * (variance[:, 1:] <= MOST_VARIANCE)])
+    prior[1:] /= max(1, len(lag_one) - 1)
+    log_determinant = log_determinant + count * np.log(variance) + np.log1p(energy / variance[..., None]).sum(axis=-1)
+    with np.errstate(divide="ignore"):
+        return special.softmax(np.log(prior) - (squares(variance) / variance + log_determinant) / 2), variance

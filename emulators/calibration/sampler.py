@@ -1,4 +1,4 @@
-"""The posterior sampler: sequential Monte Carlo with Gaussian mixture proposals, and its R-hat and ESS.
+"""The posterior sampler: sequential Monte Carlo, then Metropolis-Hastings chains, with Gaussian mixture proposals.
 
 It needs no gradient, and takes all chains of all fits in one batch. docs/calibration.md has the method.
 """
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import fft, special, stats
+from arviz_stats.base import array_stats
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
@@ -23,42 +23,6 @@ from emulators.errors import EmulatorError
 MOST_R_HAT, LEAST_ESS = 1.05, 400
 
 
-def converged(r_hat: Floats, ess: Floats, least: float = LEAST_ESS) -> np.ndarray:
-    return (r_hat < MOST_R_HAT) & (ess >= least)
-
-
-@np.errstate(invalid="ignore", divide="ignore")
-def diagnosed(samples: Floats) -> tuple[Floats, Floats]:
-    """Each input's R-hat and bulk effective sample size, from (chains, draws, inputs)."""
-    half = samples.shape[1] // 2
-    split = np.concatenate([samples[:, :half], samples[:, -half:]])
-    bulk, folded = _normal_scores(split), _normal_scores(abs(split - np.median(split, axis=(0, 1))))
-    ratios = [whole / within for within, whole in map(_variances, (bulk, folded))]
-    return np.sqrt(np.maximum(*ratios)), _effective_size(bulk)
-
-
-def _normal_scores(values: Floats) -> Floats:
-    ranks = stats.rankdata(values.reshape(-1, values.shape[2]), axis=0)
-    return special.ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(values.shape)
-
-
-def _variances(chains: Floats) -> tuple[Floats, Floats]:
-    """Within a chain, and of the posterior, which counts the differences between chains too."""
-    within = chains.var(axis=1, ddof=1).mean(axis=0)
-    return within, within * (1 - 1 / chains.shape[1]) + chains.mean(axis=1).var(axis=0, ddof=1)
-
-
-def _effective_size(chains: Floats) -> Floats:
-    """Autocorrelations are summed in pairs, for as long as those fall and stay positive (Geyer 1992)."""
-    count, draws, inputs = chains.shape
-    within, whole = _variances(chains)
-    power = (abs(fft.rfft(chains - chains.mean(axis=1, keepdims=True), 2 * draws, axis=1)) ** 2).mean(axis=0)
-    correlation = 1 - (within - fft.irfft(power, axis=0)[: draws - draws % 2] / draws) / whole
-    correlation[0] = 1
-    pairs = np.minimum.accumulate(correlation.reshape(-1, 2, inputs).sum(axis=1)).clip(min=0)
-    return count * draws / (2 * pairs.sum(axis=0) - 1).clip(min=1)
-
-
 EDGE = 1e-15
 TRIAL_STEPS = 2
 """Of expectation-maximisation, after which the worse coordinates are dropped."""
@@ -66,9 +30,243 @@ WIDE_SHARE = 0.1
 """The weight of the wider copy of each component, whose tails must outreach the posterior's."""
 
 
+CHAINS = 256
+"""While annealing. There are more with many parameters."""
+KEPT_STEPS = 6
+"""Of each walk, as the particles of the next stage."""
+KEPT_SHARE = 0.3
+"""Each rise in β leaves this share of the particles' effective number."""
+MOST_STAGES, MOST_STEPS, MOST_COMPONENTS = 300, 48, 32
+EFFECTIVE_SAMPLES = 1000
+SAMPLES = 8192
+MOST_EVALUATIONS = 1_000_000
+"""By the chains, after which they are reported as they stand."""
+MOST_POOLED = 5000
+"""Points from which a proposal is learned, unless there are many parameters."""
+HESSIAN_SHARE = 0.05
+
+
+class Walk(NamedTuple):
+    """Some steps of all chains."""
+
+    points: Tensor
+    """(fits, steps, chains, inputs), in the unit cube."""
+    costs: Tensor
+    acceptance: Tensor
+    """(fits,)."""
+
+
+class Sampler:
+    """Sequential Monte Carlo on exp(-cost) in the unit cube. `cost` takes (runs, fits, inputs) to (runs, fits)."""
+
+    def __init__(
+        self, cost: Callable[[Tensor], Tensor], fits: int, inputs: int, device: torch.device, seed: int, chains: int
+    ):
+        self._cost, self.device, self.inputs = cost, device, inputs
+        self.chains = max(chains, chains * inputs // 32)
+        self._random = torch.Generator().manual_seed(seed)
+        self.beta = torch.zeros(fits, 1, dtype=torch.float64, device=device)
+        self._size, self._jumps = torch.full_like(self.beta, 0.7), torch.full_like(self.beta, 0.5)
+        """The size of a local step, and the share of moves that are fresh draws instead."""
+        self._rate = 1.0
+        """About how many independent samples a step of one chain is worth."""
+        self._guess: Tensor | None = None
+        self.points = self._uniform(fits, KEPT_STEPS * self.chains, inputs)
+        """The particles: (fits, particles, inputs)."""
+        self.costs = torch.cat([self._evaluate(part) for part in self.points.split(self.chains, dim=1)], dim=1)
+        if self.costs.isfinite().sum(dim=1).min() <= 2 * inputs:
+            raise EmulatorError("The model gave a finite prediction at hardly any point. Narrow the ranges.")
+
+    def anneal(self) -> "Sampler":
+        """Carry the particles from the uniform distribution to the posterior, through exp(-β cost)."""
+        shares = self._k_means_seeding(self.points, self._distinct)
+        with progress("Annealing", 100) as update:
+            for _ in range(MOST_STAGES):
+                rise = _tempering_step(self.costs, 1 - self.beta)
+                self.beta = self.beta + rise
+                weights = (-rise * self.costs).nan_to_num(-torch.inf).softmax(dim=1)
+                mixture = _fit_mixture(self.points, weights, shares, KEPT_SHARE * self._distinct, 2)
+                self._renew(mixture.with_tails(), weights)
+                shares = mixture.log_parts(mixture.from_cube(self.points)).softmax(dim=1)
+                update(int(100 * (least := float(self.beta.min()))))
+                if least >= 1 - 1e-12:
+                    return self
+        raise EmulatorError("The posterior is too narrow to sample. Give the most exact observations a larger sd.")
+
+    def suggest(self, point: Floats, covariance: Floats) -> None:
+        """Also propose from this Gaussian, whose peak may be too narrow for annealing to have found."""
+        draws = torch.randn(len(point), 20 * self.inputs + 50, self.inputs, generator=self._random).double()
+        draws = torch.tensor(point)[:, None] + draws @ torch.tensor(np.linalg.cholesky(covariance)).mT
+        self._guess = ((draws + 1) % 2 - 1).abs().to(self.device)  # Reflected at the bounds.
+
+    def settled(self) -> Walk:
+        """A few steps of every chain, with no test of convergence."""
+        proposal = self._settle()
+        return self._walk(proposal, *self._resampled(torch.ones_like(self.costs), self.chains), 32, 2, "Sampling")
+
+    def _settle(self) -> "GaussianMixture":
+        """Let the particles move at β = 1 while the proposal learns from them, and return that proposal."""
+        pool = self.points
+        for rounds in (1, 2):
+            proposal = self._learned(pool, rounds * self._distinct)
+            self._renew(proposal, torch.ones_like(self.costs))
+            pool = torch.cat([pool, self.points], dim=1)
+        return proposal
+
+    def sample(self, chains: int | None = None, steps: int | None = None) -> Walk:
+        """Chains with a fixed proposal: for so many `steps`, less a quarter, or else until they have converged."""
+        proposal = self._settle()
+        # A chain must be long enough for R-hat, so where steps are worth little there are fewer chains.
+        chains = chains or int(np.clip(2 ** round(math.log2(400 * self._rate)), 64, min(CHAINS, self.chains)))
+        state = self._resampled(torch.ones_like(self.costs), chains)
+        if steps is not None:
+            warm = self._walk(proposal, *state, steps // 4, max(1, steps // 400), "Warming up")
+            proposal = self._learned(warm.points.flatten(1, 2), 4 * self._distinct) if steps >= 400 else proposal
+            return self._walk(proposal, warm.points[:, -1], warm.costs[:, -1], steps - steps // 4, 1, "Sampling")
+        draws = SAMPLES * min(self.chains, CHAINS) // CHAINS // chains
+        thin = max(1, round(min(24 / self._rate, 400) / draws))
+        whole = self._walk(proposal, *state, thin * draws, thin, "Sampling")
+        while not _has_converged(whole) and whole.costs[0].numel() * thin * 1.5 < MOST_EVALUATIONS:
+            proposal = self._learned(whole.points.flatten(1, 2), 6 * self._distinct)
+            steps = thin * (whole.costs.shape[1] // 2)
+            walk = self._walk(proposal, whole.points[:, -1], whole.costs[:, -1], steps, thin, "Sampling")
+            points, costs = torch.cat([whole.points, walk.points], 1), torch.cat([whole.costs, walk.costs], 1)
+            every = costs.shape[1] // draws
+            whole = Walk(points[:, every - 1 :: every], costs[:, every - 1 :: every], walk.acceptance)
+            thin *= every
+        return whole
+
+    def _learned(self, pool: Tensor, distinct: float) -> "GaussianMixture":
+        pool = pool[:, spread_sample(pool.shape[1], max(MOST_POOLED, 100 * self.inputs)).tolist()]
+        even = pool.new_full(pool.shape[:2], 1 / pool.shape[1])
+        mixture = _fit_mixture(pool, even, self._k_means_seeding(pool, distinct), distinct, 10)
+        if self._guess is not None:
+            guess = mixture.from_cube(self._guess)
+            even = guess.new_full((len(guess), 1, guess.shape[1]), 1 / guess.shape[1])
+            mixture = mixture.joined(_m_step(mixture.probit, guess, even, math.inf), HESSIAN_SHARE)
+        return mixture.with_tails()
+
+    @property
+    def _distinct(self) -> float:
+        """About how many independent points the particles are worth."""
+        return 3.0 * self.chains
+
+    def _renew(self, proposal: "GaussianMixture", weights: Tensor) -> None:
+        """Resample a few particles, and let their chains' steps be the new ones."""
+        thin = math.ceil(min(MOST_STEPS, 1.5 / self._rate) / KEPT_STEPS)
+        walk = self._walk(proposal, *self._resampled(weights, self.chains), thin * KEPT_STEPS, thin)
+        self.points, self.costs = walk.points.flatten(1, 2), walk.costs.flatten(1)
+
+    def _resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        kept = systematic_resampling(weights, count, self._uniform(len(weights), 1))
+        return self.points.take_along_dim(kept[..., None], dim=1), self.costs.gather(1, kept)
+
+    def _walk(
+        self, proposal: "GaussianMixture", unit: Tensor, cost: Tensor, steps: int, thin: int, label: str = ""
+    ) -> Walk:
+        """Metropolis-Hastings steps, each of which leaves the proposal's own distribution as it is.
+
+        A walk with no `label` is not kept as samples, so it may tune the steps as it goes.
+        """
+        y = proposal.from_cube(unit)
+        parts = proposal.log_parts(y)
+        density, points, costs = parts.logsumexp(dim=1), [], []
+        moved, worth = torch.zeros_like(cost), torch.zeros_like(cost)
+        with progress(label or "Moving particles", steps) as update:
+            for step in range(steps):
+                update(step)
+                kind, mark, length, threshold = self._uniform(4, *cost.shape)
+                jump = kind < self._jumps
+                chances = torch.where(jump[:, None], proposal.log_weights[..., None], parts).softmax(dim=1)
+                component = (chances.cumsum(dim=1)[:, :-1] < mark[:, None]).sum(dim=1)
+                size = torch.where(jump, 1, (self._size * 4 ** (length - 0.5)).clamp_max(1))
+                noise = torch.randn(y.shape, generator=self._random).to(y)
+                new_y = proposal.step(y, component, size[..., None], noise)
+                new_unit, new_parts = proposal.to_cube(new_y), proposal.log_parts(new_y)
+                new_cost, new_density = self._evaluate(new_unit), new_parts.logsumexp(dim=1)
+                taken = self.beta * (cost - new_cost) + density - new_density > threshold.log()
+                y, unit = torch.where(taken[..., None], new_y, y), torch.where(taken[..., None], new_unit, unit)
+                cost, density = torch.where(taken, new_cost, cost), torch.where(taken, new_density, density)
+                parts = torch.where(taken[:, None], new_parts, parts)
+                moved += taken
+                if not label:
+                    worth += taken * (1 - (1 - size**2).sqrt())
+                    self._tune(jump, taken)
+                if step % thin == thin - 1:
+                    points.append(unit)
+                    costs.append(cost)
+        if not label:
+            forgotten = float(worth.mean(dim=1).median()) / steps
+            self._rate = max(1e-4, forgotten / (2 - forgotten))
+        return Walk(torch.stack(points, dim=1), torch.stack(costs, dim=1), moved.mean(dim=1) / steps)
+
+    def _tune(self, jump: Tensor, taken: Tensor) -> None:
+        """A third of local steps should be taken. Fresh draws are tried as often as they repay."""
+        jumps, locals_ = ((taken & kind).sum(dim=1) / kind.sum(dim=1).clamp_min(1) for kind in (jump, ~jump))
+        self._size = (self._size * (1.5 * (locals_[:, None] - 1 / 3)).exp()).clamp_max(1)
+        self._jumps = torch.lerp(self._jumps, (2.5 * jumps[:, None].double()).clamp(0.1, 0.85), 0.3)
+
+    def _evaluate(self, unit: Tensor) -> Tensor:
+        """Infinite outside the cube, and where the model fails."""
+        inside = unit.clamp(0, 1)
+        with torch.no_grad():
+            cost = self._cost(inside.transpose(0, 1)).T.nan_to_num(torch.inf, torch.inf, torch.inf)
+        return torch.where((inside - unit).abs_().sum(dim=-1) > 0, torch.inf, cost)
+
+    def _k_means_seeding(self, points: Tensor, distinct: float) -> Tensor:
+        """Each point goes to the nearest of a few that lie far apart: as many as `distinct` points can support."""
+        scaled = (points - points.mean(dim=1, keepdim=True)) / points.std(dim=1, keepdim=True).clamp_min(1e-15)
+        nearest, distances = torch.ones_like(points[..., 0]), []
+        each = max(10 * self.inputs + 10, self.inputs**2 / 2)
+        for _ in range(int(np.clip(distinct / each, 1, MOST_COMPONENTS))):
+            chosen = (nearest / -self._uniform(*nearest.shape).log()).argmax(dim=1)  # As in k-means++.
+            distances.append((scaled - scaled.take_along_dim(chosen[:, None, None], dim=1)).square().sum(dim=-1))
+            nearest = torch.minimum(nearest, distances[-1]) if len(distances) > 1 else distances[0]
+        return (torch.stack(distances, dim=1) == nearest[:, None]).double()
+
+    def _uniform(self, *shape: int) -> Tensor:
+        """Drawn on the CPU, so that every device takes the same steps."""
+        return torch.rand(shape, generator=self._random, dtype=torch.float64).to(self.device)
+
+
+def tempered_weights(costs: Tensor, share: float) -> Tensor:
+    """exp(-β cost) for (fits, points), with β as near 1 as leaves this share of the points' effective number."""
+    return (-_tempering_step(costs, torch.ones_like(costs[:, :1]), share) * costs).softmax(dim=1)
+
+
+def _tempering_step(costs: Tensor, most: Tensor, share: float = KEPT_SHARE) -> Tensor:
+    """(fits, 1): the rise in β that leaves `share` of the finite particles' effective number, by bisection."""
+    excess = costs - costs.amin(dim=1, keepdim=True)
+    least = share * costs.isfinite().sum(dim=1, keepdim=True)
+    exponent = torch.zeros_like(most)
+    for jump in 2.0 ** np.arange(6, -4, -1):
+        weights = (excess * -(most * (0.125 - exponent - jump).exp2())).exp_()
+        too_few = weights.sum(dim=1, keepdim=True) ** 2 < least * weights.square_().sum(dim=1, keepdim=True)
+        exponent += jump * too_few
+    return most * (-exponent).exp2()
+
+
+def systematic_resampling(weights: Tensor, count: int, offset: Tensor | float) -> Tensor:
+    """(fits, count): the points met by even steps through the cumulative weights. `offset` is a share of one step."""
+    marks = (torch.arange(count, dtype=weights.dtype, device=weights.device) + offset) / count
+    total = weights.cumsum(dim=1)
+    return torch.searchsorted(total, marks * total[:, -1:])
+
+
+@np.errstate(invalid="ignore")
+def diagnostics(samples: Floats, least_ess: float = LEAST_ESS) -> tuple[Floats, Floats, np.ndarray]:
+    """R-hat, the bulk effective sample size, and whether both pass, for each input of (chains, draws, inputs)."""
+    r_hat, ess = (measure(samples, chain_axis=0, draw_axis=1) for measure in (array_stats.rhat, array_stats.ess))
+    return r_hat, ess, (r_hat < MOST_R_HAT) & (ess >= least_ess)
+
+
+def _has_converged(walk: Walk) -> bool:
+    return all(diagnostics(chains.transpose(0, 1).cpu().numpy(), EFFECTIVE_SAMPLES)[2].all() for chains in walk.points)
+
+
 @dataclass(frozen=True, eq=False)
 class GaussianMixture:
-    """One mixture for each fit, over the unit cube or over its normal scores. Points are (fits, points, inputs).
+    """A Gaussian mixture for each fit, over the unit cube or over its normal scores. Points are (fits, points, inputs).
 
     A straight ridge is Gaussian in the cube, and a parameter that fills its range is so in normal scores.
     """
@@ -121,8 +319,8 @@ class GaussianMixture:
         return self.joined(replace(self, roots=self.roots * wider), WIDE_SHARE)
 
 
-def fit_mixture(unit: Tensor, weights: Tensor, shares: Tensor, distinct: float, steps: int) -> GaussianMixture:
-    """By expectation-maximisation, in whichever coordinates suit each fit better.
+def _fit_mixture(unit: Tensor, weights: Tensor, shares: Tensor, distinct: float, steps: int) -> GaussianMixture:
+    """A Gaussian mixture by expectation-maximisation, in whichever coordinates suit each fit better.
 
     Args:
         unit: (fits, points, inputs).
@@ -136,17 +334,17 @@ def fit_mixture(unit: Tensor, weights: Tensor, shares: Tensor, distinct: float, 
     y, weights = _coordinates(unit.repeat(2, 1, 1), probit), weights.repeat(2, 1)
     shares = shares.repeat(2, 1, 1)
     for step in range(steps):
-        mixture = maximised(probit, y, shares * weights[:, None], distinct)
+        mixture = _m_step(probit, y, shares * weights[:, None], distinct)
         parts = mixture.log_parts(y)
         shares = (parts - parts.amax(dim=1, keepdim=True)).clamp_min_(-60).softmax(dim=1)  # Denormals are slow.
         if step == TRIAL_STEPS - 1:
             scores = (parts.logsumexp(dim=1) * weights).sum(dim=1).view(2, fits)
             better = scores.argmax(dim=0) * fits + torch.arange(fits, device=unit.device)
-            probit, y, shares, weights = (one[better] for one in (probit, y, shares, weights))
-    return maximised(probit, y, shares * weights[:, None], distinct)
+            probit, y, shares, weights = (part[better] for part in (probit, y, shares, weights))
+    return _m_step(probit, y, shares * weights[:, None], distinct)
 
 
-def maximised(probit: Tensor, y: Tensor, weights: Tensor, distinct: float) -> GaussianMixture:
+def _m_step(probit: Tensor, y: Tensor, weights: Tensor, distinct: float) -> GaussianMixture:
     """The M step, from weights (fits, components, points). Small components borrow the shape of the others."""
     weights = weights + 1e-12 * weights.sum(dim=1, keepdim=True)
     total = weights.sum(dim=2)
@@ -163,231 +361,3 @@ def maximised(probit: Tensor, y: Tensor, weights: Tensor, distinct: float) -> Ga
 
 def _coordinates(unit: Tensor, probit: Tensor) -> Tensor:
     return torch.where(probit, ndtri(unit.clamp(EDGE, 1 - EDGE)), unit)
-
-
-CHAINS = 256
-"""While annealing. There are more with many parameters."""
-KEPT_STEPS = 6
-"""Of each walk, as the particles of the next stage."""
-KEPT_SHARE = 0.3
-"""Each rise in β leaves this share of the particles' effective number."""
-MOST_STAGES, MOST_STEPS, MOST_COMPONENTS = 300, 48, 32
-EFFECTIVE_SAMPLES = 1000
-SAMPLES = 8192
-MOST_EVALUATIONS = 1_000_000
-"""By the chains, after which they are reported as they stand."""
-MOST_POOLED = 5000
-"""Points from which a proposal is learned, unless there are many parameters."""
-HESSIAN_SHARE = 0.05
-
-
-class Walk(NamedTuple):
-    """Some steps of all chains."""
-
-    points: Tensor
-    """(fits, steps, chains, inputs), in the unit cube."""
-    costs: Tensor
-    acceptance: Tensor
-    """(fits,)."""
-
-
-class Sampler:
-    """Samples exp(-cost) in the unit cube. `cost` takes points (runs, fits, inputs) to (runs, fits)."""
-
-    def __init__(
-        self, cost: Callable[[Tensor], Tensor], fits: int, inputs: int, device: torch.device, seed: int, chains: int
-    ):
-        self._cost, self.device, self.inputs = cost, device, inputs
-        self.chains = max(chains, chains * inputs // 32)
-        self._random = torch.Generator().manual_seed(seed)
-        self.beta = torch.zeros(fits, 1, dtype=torch.float64, device=device)
-        self._size, self._jumps = torch.full_like(self.beta, 0.7), torch.full_like(self.beta, 0.5)
-        """The size of a local step, and the share of moves that are fresh draws instead."""
-        self._rate = 1.0
-        """About how many independent samples a step of one chain is worth."""
-        self._guess: Tensor | None = None
-        self.points = self._uniform(fits, KEPT_STEPS * self.chains, inputs)
-        """The particles: (fits, particles, inputs)."""
-        self.costs = torch.cat([self._evaluate(part) for part in self.points.split(self.chains, dim=1)], dim=1)
-        if self.costs.isfinite().sum(dim=1).min() <= 2 * inputs:
-            raise EmulatorError("The model gave a finite prediction at hardly any point. Narrow the ranges.")
-
-    def anneal(self) -> "Sampler":
-        """Carry the particles from the uniform distribution to the posterior, through exp(-β cost)."""
-        shares = self._first_shares(self.points, self._distinct)
-        with progress("Annealing", 100) as update:
-            for _ in range(MOST_STAGES):
-                rise = _rise(self.costs, 1 - self.beta)
-                self.beta = self.beta + rise
-                weights = (-rise * self.costs).nan_to_num(-torch.inf).softmax(dim=1)
-                mixture = fit_mixture(self.points, weights, shares, KEPT_SHARE * self._distinct, 2)
-                self._renew(mixture.with_tails(), weights)
-                shares = mixture.log_parts(mixture.from_cube(self.points)).softmax(dim=1)
-                update(int(100 * (least := float(self.beta.min()))))
-                if least >= 1 - 1e-12:
-                    return self
-        raise EmulatorError("The posterior is too narrow to sample. Give the most exact observations a larger sd.")
-
-    def suggest(self, point: Floats, covariance: Floats) -> None:
-        """Also propose from this Gaussian, whose peak may be too narrow for annealing to have found."""
-        draws = torch.randn(len(point), 20 * self.inputs + 50, self.inputs, generator=self._random).double()
-        draws = torch.tensor(point)[:, None] + draws @ torch.tensor(np.linalg.cholesky(covariance)).mT
-        self._guess = ((draws + 1) % 2 - 1).abs().to(self.device)  # Reflected at the bounds.
-
-    def settled(self) -> Walk:
-        """A few steps of every chain, with no test of convergence."""
-        proposal = self._settle()
-        return self._walk(proposal, *self._resampled(torch.ones_like(self.costs), self.chains), 32, 2, "Sampling")
-
-    def _settle(self) -> GaussianMixture:
-        """Let the particles move at β = 1 while the proposal learns from them, and return that proposal."""
-        pool = self.points
-        for rounds in (1, 2):
-            proposal = self._learned(pool, rounds * self._distinct)
-            self._renew(proposal, torch.ones_like(self.costs))
-            pool = torch.cat([pool, self.points], dim=1)
-        return proposal
-
-    def sample(self, chains: int | None = None, steps: int | None = None) -> Walk:
-        """Chains with a fixed proposal: for so many `steps`, less a quarter, or else until they have converged."""
-        proposal = self._settle()
-        # A chain must be long enough for R-hat, so where steps are worth little there are fewer chains.
-        chains = chains or int(np.clip(2 ** round(math.log2(400 * self._rate)), 64, min(CHAINS, self.chains)))
-        state = self._resampled(torch.ones_like(self.costs), chains)
-        if steps is not None:
-            warm = self._walk(proposal, *state, steps // 4, max(1, steps // 400), "Warming up")
-            proposal = self._learned(warm.points.flatten(1, 2), 4 * self._distinct) if steps >= 400 else proposal
-            return self._walk(proposal, warm.points[:, -1], warm.costs[:, -1], steps - steps // 4, 1, "Sampling")
-        draws = SAMPLES * min(self.chains, CHAINS) // CHAINS // chains
-        thin = max(1, round(min(24 / self._rate, 400) / draws))
-        whole = self._walk(proposal, *state, thin * draws, thin, "Sampling")
-        while not _enough(whole) and whole.costs[0].numel() * thin * 1.5 < MOST_EVALUATIONS:
-            proposal = self._learned(whole.points.flatten(1, 2), 6 * self._distinct)
-            steps = thin * (whole.costs.shape[1] // 2)
-            walk = self._walk(proposal, whole.points[:, -1], whole.costs[:, -1], steps, thin, "Sampling")
-            points, costs = torch.cat([whole.points, walk.points], 1), torch.cat([whole.costs, walk.costs], 1)
-            every = costs.shape[1] // draws
-            whole, thin = (
-                Walk(points[:, every - 1 :: every], costs[:, every - 1 :: every], walk.acceptance),
-                thin * every,
-            )
-        return whole
-
-    def _learned(self, pool: Tensor, distinct: float) -> GaussianMixture:
-        pool = pool[:, spread_sample(pool.shape[1], max(MOST_POOLED, 100 * self.inputs)).tolist()]
-        even = pool.new_full(pool.shape[:2], 1 / pool.shape[1])
-        mixture = fit_mixture(pool, even, self._first_shares(pool, distinct), distinct, 10)
-        if self._guess is not None:
-            guess = mixture.from_cube(self._guess)
-            even = guess.new_full((len(guess), 1, guess.shape[1]), 1 / guess.shape[1])
-            mixture = mixture.joined(maximised(mixture.probit, guess, even, math.inf), HESSIAN_SHARE)
-        return mixture.with_tails()
-
-    @property
-    def _distinct(self) -> float:
-        """About how many independent points the particles are worth."""
-        return 3.0 * self.chains
-
-    def _renew(self, proposal: GaussianMixture, weights: Tensor) -> None:
-        """Resample a few particles, and let their chains' steps be the new ones."""
-        thin = math.ceil(min(MOST_STEPS, 1.5 / self._rate) / KEPT_STEPS)
-        walk = self._walk(proposal, *self._resampled(weights, self.chains), thin * KEPT_STEPS, thin)
-        self.points, self.costs = walk.points.flatten(1, 2), walk.costs.flatten(1)
-
-    def _resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Systematic resampling: even steps through the cumulative weights."""
-        marks = (torch.arange(count, device=self.device) + self._uniform(len(weights), 1)) / count
-        total = weights.cumsum(dim=1)
-        kept = torch.searchsorted(total, marks * total[:, -1:])
-        return self.points.take_along_dim(kept[..., None], dim=1), self.costs.gather(1, kept)
-
-    def _walk(
-        self, proposal: GaussianMixture, unit: Tensor, cost: Tensor, steps: int, thin: int, label: str = ""
-    ) -> Walk:
-        """Metropolis-Hastings steps, each of which leaves the proposal's own distribution as it is.
-
-        A walk with no `label` is not kept as samples, so it may tune the steps as it goes.
-        """
-        y = proposal.from_cube(unit)
-        parts = proposal.log_parts(y)
-        density, points, costs = parts.logsumexp(dim=1), [], []
-        moved, worth = torch.zeros_like(cost), torch.zeros_like(cost)
-        with progress(label or "Moving particles", steps) as update:
-            for step in range(steps):
-                update(step)
-                kind, mark, length, luck = self._uniform(4, *cost.shape)
-                jump = kind < self._jumps
-                chances = torch.where(jump[:, None], proposal.log_weights[..., None], parts).softmax(dim=1)
-                component = (chances.cumsum(dim=1)[:, :-1] < mark[:, None]).sum(dim=1)
-                size = torch.where(jump, 1, (self._size * 4 ** (length - 0.5)).clamp_max(1))
-                noise = torch.randn(y.shape, generator=self._random).to(y)
-                new_y = proposal.step(y, component, size[..., None], noise)
-                new_unit, new_parts = proposal.to_cube(new_y), proposal.log_parts(new_y)
-                new_cost, new_density = self._evaluate(new_unit), new_parts.logsumexp(dim=1)
-                taken = self.beta * (cost - new_cost) + density - new_density > luck.log()
-                y, unit = torch.where(taken[..., None], new_y, y), torch.where(taken[..., None], new_unit, unit)
-                cost, density = torch.where(taken, new_cost, cost), torch.where(taken, new_density, density)
-                parts = torch.where(taken[:, None], new_parts, parts)
-                moved += taken
-                if not label:
-                    worth += taken * (1 - (1 - size**2).sqrt())
-                    self._tune(jump, taken)
-                if step % thin == thin - 1:
-                    points.append(unit)
-                    costs.append(cost)
-        if not label:
-            forgotten = float(worth.mean(dim=1).median()) / steps
-            self._rate = max(1e-4, forgotten / (2 - forgotten))
-        return Walk(torch.stack(points, dim=1), torch.stack(costs, dim=1), moved.mean(dim=1) / steps)
-
-    def _tune(self, jump: Tensor, taken: Tensor) -> None:
-        """A third of local steps should be taken. Fresh draws are tried as often as they repay."""
-        jumps, locals_ = ((taken & kind).sum(dim=1) / kind.sum(dim=1).clamp_min(1) for kind in (jump, ~jump))
-        self._size = (self._size * (1.5 * (locals_[:, None] - 1 / 3)).exp()).clamp_max(1)
-        self._jumps = torch.lerp(self._jumps, (2.5 * jumps[:, None].double()).clamp(0.1, 0.85), 0.3)
-
-    def _evaluate(self, unit: Tensor) -> Tensor:
-        """Infinite outside the cube, and where the model fails."""
-        inside = unit.clamp(0, 1)
-        with torch.no_grad():
-            cost = self._cost(inside.transpose(0, 1)).T.nan_to_num(torch.inf, torch.inf, torch.inf)
-        return torch.where((inside - unit).abs_().sum(dim=-1) > 0, torch.inf, cost)
-
-    def _first_shares(self, points: Tensor, distinct: float) -> Tensor:
-        """Each point goes to the nearest of a few that lie far apart: as many as `distinct` points can support."""
-        scaled = (points - points.mean(dim=1, keepdim=True)) / points.std(dim=1, keepdim=True).clamp_min(1e-15)
-        nearest, distances = torch.ones_like(points[..., 0]), []
-        each = max(10 * self.inputs + 10, self.inputs**2 / 2)
-        for _ in range(int(np.clip(distinct / each, 1, MOST_COMPONENTS))):
-            chosen = (nearest / -self._uniform(*nearest.shape).log()).argmax(dim=1)  # As in k-means++.
-            distances.append((scaled - scaled.take_along_dim(chosen[:, None, None], dim=1)).square().sum(dim=-1))
-            nearest = torch.minimum(nearest, distances[-1]) if len(distances) > 1 else distances[0]
-        return (torch.stack(distances, dim=1) == nearest[:, None]).double()
-
-    def _uniform(self, *shape: int) -> Tensor:
-        """Drawn on the CPU, so that every device takes the same steps."""
-        return torch.rand(shape, generator=self._random, dtype=torch.float64).to(self.device)
-
-
-def tempered_weights(costs: Tensor, share: float) -> Tensor:
-    """exp(-β cost), with β as near 1 as leaves this share of the points' effective number."""
-    rise = _rise(costs[None], costs.new_ones(1, 1), share)[0]
-    return (-rise * costs).softmax(dim=0)
-
-
-def _rise(costs: Tensor, most: Tensor, share: float = KEPT_SHARE) -> Tensor:
-    """(fits, 1): the rise in β that leaves `share` of the finite particles' effective number, by bisection."""
-    excess = costs - costs.amin(dim=1, keepdim=True)
-    least = share * costs.isfinite().sum(dim=1, keepdim=True)
-    exponent = torch.zeros_like(most)
-    for jump in 2.0 ** np.arange(6, -4, -1):
-        weights = (excess * -(most * (0.125 - exponent - jump).exp2())).exp_()
-        too_few = weights.sum(dim=1, keepdim=True) ** 2 < least * weights.square_().sum(dim=1, keepdim=True)
-        exponent += jump * too_few
-    return most * (-exponent).exp2()
-
-
-def _enough(walk: Walk) -> bool:
-    return all(
-        converged(*diagnosed(chains.transpose(0, 1).cpu().numpy()), EFFECTIVE_SAMPLES).all() for chains in walk.points
-    )

@@ -2,9 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,8 +14,9 @@ from torch import Tensor
 
 from emulators.core.types import Floats
 from emulators.data.alignment import aligned
-from emulators.data.io.table import tidy
+from emulators.data.io.table import Source, tidy
 from emulators.data.names import Names
+from emulators.data.observed_fields import as_variables
 from emulators.data.observed_series import Sd, SeriesSource, read_series
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.emulator import Emulator, RangeWatch
@@ -33,6 +33,9 @@ from emulators.validation.error_model import emulator_errors
 FEWEST_VALUES = 8
 """From which to judge a correlation."""
 NUMBER = re.compile(r"[0-9]+")
+
+Simulator: TypeAlias = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+"""From a tensor (runs, 1) for each parameter, to a tensor (runs, rows of the table) for each stream."""
 
 
 class Predicted(NamedTuple):
@@ -69,6 +72,8 @@ class Series:
 
 
 class Target(ABC):
+    """A model lined up with its observations, as one list of values over all sites and streams."""
+
     kind: str
     """`emulator` or `simulator`: whose predictions these are."""
     smooth = True
@@ -87,21 +92,12 @@ class Target(ABC):
     series: list[Series]
     linear: LinearCells | None = None
     """Only with one site, and no value held out."""
-
-    @cached_property
-    def shared(self) -> Floats:
-        """(held-out runs, values): an emulator's errors in its own sds. Their outer products sum to a correlation."""
-        return np.zeros((0, len(self.values)))
-
-    @cached_property
-    def independent(self) -> Floats:
-        """(values,): the further share of an emulator's variance that each value has to itself."""
-        return np.ones(len(self.values))
-
-    @cached_property
-    def unseen(self) -> Floats:
-        """(values,): the part of that which stands for gaps in the held-out runs."""
-        return self.independent
+    shared: Floats
+    """(held-out runs, values): an emulator's errors in its own sds. Their outer products sum to a correlation."""
+    independent: Floats
+    """(values,): the further share of an emulator's variance that each value has to itself."""
+    unseen: Floats
+    """(values,): the part of that which stands for gaps in the held-out runs."""
 
     @abstractmethod
     def predict(self, x: Tensor) -> Predicted:
@@ -115,17 +111,34 @@ class Target(ABC):
         """These columns, which follow `values`, on the grid of each stream that has one."""
         return {}
 
+    def default_run(self, source: Source) -> Floats:
+        """The simulator's own outputs at its defaults, in the order of `values`."""
+        raise EmulatorError("default_run is for an emulator. A simulator makes its own.")
+
     def check_range(self, x: Tensor) -> None:
-        """Warn if a parameter set (1, parameters) is one that the model knows nothing of."""
+        """Warn if any of these parameter sets (runs, parameters) lies outside the training range."""
         return
 
 
-Simulator: TypeAlias = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
-"""From a tensor (runs, 1) for each parameter, to a tensor (runs, rows of the table) for each stream."""
+Calibrated: TypeAlias = Emulator | Mapping[str, Emulator] | Simulator | Sites | Target
+
+
+@torch.inference_mode(False)
+def target_of(model: Calibrated, observations: Any, space: SpaceLike | None, streams: Names | None, sd: Sd) -> Target:
+    """The model lined up with its observations. One that already is comes back as it is."""
+    if isinstance(model, Target):
+        return model
+    if isinstance(model, Emulator | Mapping):
+        if streams is not None or sd is not None:
+            raise EmulatorError("streams and sd are for a simulator. Give an emulator's errors with its observations.")
+        return EmulatedTarget(model, observations, space)
+    if not (isinstance(model, Sites) or callable(model)):
+        raise EmulatorError(f"Give an emulator or a simulator to calibrate, not {type(model).__name__}.")
+    return SimulatedTarget(model, observations, space, streams, sd)
 
 
 class SimulatedTarget(Target):
-    """Its `values` have the further column `row`, which is each value's row of `table`."""
+    """Observed series, predicted by a simulator. `values` has the further column `row`: that of `table`."""
 
     kind = "simulator"
     table: xr.Dataset
@@ -163,6 +176,7 @@ class SimulatedTarget(Target):
         self.values, self.sites = values.assign(site=site, label=labels, weight=1.0), found.tolist()
         self._columns = torch.tensor(values["stream"].to_numpy() * self._rows + rows)
         self._site = torch.tensor(site)
+        self.shared, (self.independent, self.unseen) = np.zeros((0, len(values))), np.ones((2, len(values)))
 
         fitted, steps = self.values[~self.values["held_out"]], steps[rows]
         self.series = [
@@ -206,7 +220,7 @@ class SimulatedTarget(Target):
             raise EmulatorError(
                 "A simulator returns a tensor for each stream, by name. Wrap a function of one tensor in from_function."
             )
-        streams = {name: torch.tensor(one) if isinstance(one, np.ndarray) else one for name, one in streams.items()}
+        streams = {name: torch.tensor(y) if isinstance(y, np.ndarray) else y for name, y in streams.items()}
         for name in self.streams:
             if not isinstance(values := streams[name], Tensor) or values.shape != (len(x), self._rows):
                 found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
@@ -218,6 +232,8 @@ class SimulatedTarget(Target):
 
 
 class EmulatedTarget(Target):
+    """Observed scalars and fields, predicted by one emulator or by one for each site."""
+
     kind = "emulator"
     held_out_runs: dict[int, tuple[slice, np.ndarray | None]]
     """For each site whose emulator has any: their rows of `shared`, and their places among the emulator's."""
@@ -228,8 +244,9 @@ class EmulatedTarget(Target):
         self.space = first.space if space is None else first.space.updated(as_space(space))
         self.device = first.device
         self.sites = list(pairs)
-        self.smooth = not any(isinstance(part, Trees) for one, _ in pairs.values() for part in one.predictor.modules())
         self.parts = [_Site(*pair, self.space) for pair in pairs.values()]
+        modules = (module for part in self.parts for module in part.emulator.predictor.modules())
+        self.smooth = not any(isinstance(module, Trees) for module in modules)
         self.streams = {name: part.emulator.units[name] for part in self.parts for name in part.names}
         self.outputs = list(dict.fromkeys(name for part in self.parts for name in part.emulator.outputs))
         frames = [part.values.assign(site=i) for i, part in enumerate(self.parts)]
@@ -246,17 +263,13 @@ class EmulatedTarget(Target):
         self._take_errors()
 
     def predict(self, x: Tensor) -> Predicted:
-        parts = [
-            part.predict(own) for part, own in zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
-        ]
-        return Predicted(*map(joined, zip(*parts, strict=True)))
+        return Predicted(*map(joined, zip(*(part.predict(own) for part, own in self._each_site(x)), strict=True)))
 
     def collapse_chance(self, x: Tensor) -> Tensor:
-        pairs = zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
-        return torch.stack(
-            [part.collapse.probability(own[:, part.inputs]) if part.collapse else 0 * own[:, 0] for part, own in pairs],
-            dim=1,
-        )
+        return torch.stack([part.collapse_chance(own) for part, own in self._each_site(x)], dim=1)
+
+    def _each_site(self, x: Tensor) -> Iterator[tuple["_Site", Tensor]]:
+        return zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
 
     def _take_errors(self) -> None:
         """Sites whose emulators were fitted to the same runs share their errors, as one emulator's outputs do."""
@@ -264,7 +277,8 @@ class EmulatedTarget(Target):
         for i, part in enumerate(self.parts):
             if held_out := held_out_errors(part.emulator):
                 groups.setdefault(held_out.x.tobytes(), []).append(i)
-        self.independent, self.unseen, self.held_out_runs = np.ones(len(self.values)), np.ones(len(self.values)), {}
+        self.independent, self.unseen = np.ones((2, len(self.values)))
+        self.shared, self.held_out_runs = np.zeros((0, len(self.values))), {}
         for sites in groups.values():
             rows = np.concatenate([self.rows(i) for i in sites])
             errors, runs = emulator_errors([(self.parts[i].emulator, self.parts[i].columns) for i in sites])
@@ -287,25 +301,22 @@ class EmulatedTarget(Target):
                 found[name] = xr.Dataset(dict(zip(columns, maps, strict=True)))
         return found
 
-    def at_values(self, run: xr.Dataset, what: str) -> np.ndarray:
-        """One run's outputs, in the order of `values`."""
+    def default_run(self, source: Source) -> Floats:
+        if (opened := as_variables(source)) is None:
+            raise DataError("default_run must be a NetCDF file or a Dataset, with a variable for each observed output.")
         if len(self.parts) > 1:
-            raise EmulatorError(f"{what} is for one site.")
-        (part,) = self.parts
-        found = np.empty(len(self.values))
-        cells = {term.name: part.emulator.fields[term.name].cells[term.cells] for term in part.terms}
-        for name in part.names:
+            raise EmulatorError("The default run is for one site.")
+        run, emulator, found = opened[0], self.parts[0].emulator, np.empty(len(self.values))
+        cells = {term.name: emulator.fields[term.name].cells[term.cells] for term in self.parts[0].terms}
+        for name in self.streams:
             if name not in run or (name not in cells and run[name].size > 1):
-                raise DataError(f"{what} needs a variable {name!r}, like that of the emulator.")
-            part.emulator.positions([name], [str(run[name].attrs.get("units", ""))])
-            own = (
-                aligned(run[name], part.emulator.fields[name].grid, what, "the emulator")
-                if name in cells
-                else run[name]
-            )
-            found[self.rows(0, name)] = own.to_numpy().ravel()[cells.get(name, 0)]
+                raise DataError(f"The default run needs a variable {name!r}, like that of the emulator.")
+            emulator.positions([name], [str((array := run[name]).attrs.get("units", ""))])
+            if name in cells:
+                array = aligned(array, emulator.fields[name].grid, "The default run", "the emulator")
+            found[self.rows(0, name)] = array.to_numpy().ravel()[cells.get(name, 0)]
         if not np.isfinite(found).all():
-            raise DataError(f"{what} lacks {listing(self.values['label'][~np.isfinite(found)], 3)}.")
+            raise DataError(f"The default run lacks {listing(self.values['label'][~np.isfinite(found)], 3)}.")
         return found
 
     def check_range(self, x: Tensor) -> None:
@@ -321,6 +332,8 @@ class EmulatedTarget(Target):
 
 
 class _Site:
+    """One emulator, lined up with its site's observations."""
+
     def __init__(self, emulator: Emulator, observations: Any, space: Space):
         if differing := sorted(set(emulator.inputs) ^ set(space.names)):
             raise DataError(f"Every site's emulator needs the same inputs, and only some have {listing(differing)}.")
@@ -334,9 +347,7 @@ class _Site:
         collapse = Collapse.of(self.lined_up, 0.05)
         self.collapse = collapse.model if collapse and collapse.ruled_out else None
         scalars = criterion.observations.to_frame().iloc[: self.scalars]
-        frames = [
-            scalars.rename(columns={"name": "stream", "value": "observed"}).assign(label=scalars["name"], weight=1.0)
-        ]
+        frames = [scalars.assign(stream=scalars["name"], label=scalars["name"], observed=scalars["value"], weight=1.0)]
         for term in self.terms:
             weight = emulator.fields[term.name].weights[term.cells]
             columns = {"observed": term.observed, "sd": term.sd, "discrepancy": term.discrepancy, "label": term.labels}
@@ -361,6 +372,9 @@ class _Site:
     def predict(self, x: Tensor) -> Moments:
         return self.lined_up.moments(*self.reduced(x)) if self.terms else self.reduced(x)
 
+    def collapse_chance(self, x: Tensor) -> Tensor:
+        return self.collapse.probability(x[:, self.inputs]) if self.collapse else 0 * x[:, 0]
+
 
 def _scalar_series(emulator: Emulator, names: list[str], rows: np.ndarray) -> list[Series]:
     """Scalars whose names differ only in numbers lie in the order of those. The rest lie in the emulator's order."""
@@ -382,9 +396,7 @@ def _by_site(emulators: Emulator | Mapping[str, Emulator], observations: Any) ->
     if observations is None:
         raise EmulatorError("Give the observations to calibrate against.")
     # A mapping may also be a table's columns, whose values are no tables themselves.
-    by_site = (
-        isinstance(observations, Mapping) and not isinstance(observations, xr.Dataset) and "name" not in observations
-    )
+    by_site = isinstance(observations, Mapping) and not (isinstance(observations, xr.Dataset) or "name" in observations)
     if isinstance(emulators, Emulator):
         if not by_site:
             return {"": (emulators, observations)}

@@ -9,15 +9,44 @@ import numpy as np
 from emulators.core.types import Floats
 from emulators.design.designs import good_lattice_points
 from emulators.errors import EmulatorError
-from emulators.optimisation.state import Cube, History, chebyshev, is_new, shares_for
+from emulators.optimisation.state import Cube, History, chebyshev, chebyshev_weights, is_new
 
 MOST_SHUFFLES, STALLED_SHUFFLES = 30, 5
 TOLERANCE = 1e-4
 """It stops when some shuffles gain less than this share of the first spread, or the points lie this close."""
 
+PATIENCE = 5
+"""It stops when this many searches for each parameter have found nothing better."""
+REPEAT, NUDGE = 1e-3, 0.05
+"""An optimum this close to an earlier run would teach nothing, so it is moved at random by about that much."""
+
+
+class Asmo:
+    """Adaptive surrogate modelling-based optimisation: the next proposals. A failed run counts as the worst one."""
+
+    def __init__(self, cube: Cube, history: History):
+        from emulators.models.mars import Mars
+
+        self.cube, self.history = cube, history
+        self.tried = cube.unit(history.x)
+        # The paper fits the RMSE, not its square.
+        powers = [0.5 if score.of_moments else 1 for stream in history.streams for score in stream.objectives]
+        self.errors = history.losses ** np.array(powers or 1)
+        self.errors[history.failed] = self.errors[~history.failed].max(axis=0)
+        self.splines = Mars().splines(self.tried, self.errors)
+
+    def propose(self, pending: Floats, rng: np.random.Generator) -> Floats:
+        size = self.cube.size
+        number = len(self.tried) + len(pending) - self.history.initial
+        combined = chebyshev(self.errors, chebyshev_weights(number, self.errors.shape[1], rng))
+        point = sce_ua(lambda unit: combined(self.splines.predict(self.cube.snapped(unit))), size, rng)[None]
+        if not is_new(self.cube.snapped(point), np.vstack([self.tried, pending]), REPEAT)[0]:
+            point += NUDGE * rng.standard_normal(size)
+        return self.cube.snapped(point)[0]
+
 
 def sce_ua(f: Callable[[Floats], Floats], size: int, rng: np.random.Generator, complexes: int = 8) -> Floats:
-    """The lowest point found in the unit cube. All complexes evolve in step, so `f` takes many rows at once."""
+    """Shuffled complex evolution in the unit cube. All complexes evolve in step, so `f` takes many rows at once."""
     members = 2 * size + 1
     x = rng.random((complexes * members, size))
     y = f(x)
@@ -58,14 +87,8 @@ def _evolved(f: Callable[[Floats], Floats], x: Floats, y: Floats, rng: np.random
     return x[each[:, None], order], y[each[:, None], order]
 
 
-PATIENCE = 5
-"""It stops when this many searches for each parameter have found nothing better."""
-REPEAT, NUDGE = 1e-3, 0.05
-"""An optimum this close to an earlier run would teach nothing, so it is moved at random by about that much."""
-
-
 def first_size(parameters: int, budget: int) -> int:
-    """The paper's 100 of 133."""
+    """The size of the first design, after the paper's 100 of 133."""
     return max(3, min(15 * parameters, round(0.75 * budget)))
 
 
@@ -77,27 +100,3 @@ def lattice(count: int, size: int, rng: np.random.Generator) -> Floats:
             break
     points = points[np.sort(rng.permutation(total)[:count])][:, rng.permutation(size)]
     return np.where(rng.random(size) < 0.5, points, 1 - points)
-
-
-class Asmo:
-    """The next proposals, given one history. A failed run counts as the worst one."""
-
-    def __init__(self, cube: Cube, history: History):
-        from emulators.models.mars import Mars
-
-        self.cube, self.history = cube, history
-        self.tried = cube.unit(history.x)
-        # The paper fits the RMSE, not its square.
-        powers = [0.5 if one.of_moments else 1 for stream in history.streams for one in stream.objectives]
-        self.errors = history.losses ** np.array(powers or 1)
-        self.errors[history.failed] = self.errors[~history.failed].max(axis=0)
-        self.splines = Mars().splines(self.tried, self.errors)
-
-    def propose(self, pending: Floats, rng: np.random.Generator) -> Floats:
-        size = self.cube.size
-        number = len(self.tried) + len(pending) - self.history.initial
-        combined = chebyshev(self.errors, shares_for(number, self.errors.shape[1], rng))
-        point = sce_ua(lambda unit: combined(self.splines.predict(self.cube.snapped(unit))), size, rng)[None]
-        if not is_new(self.cube.snapped(point), np.vstack([self.tried, pending]), REPEAT)[0]:
-            point += NUDGE * rng.standard_normal(size)
-        return self.cube.snapped(point)[0]

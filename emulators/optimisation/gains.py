@@ -30,56 +30,6 @@ class Period(NamedTuple):
     optimal: xr.Dataset
 
 
-def as_years(given: Any) -> list[int]:
-    """From 2014, [2014, 2015] or 2014:2015."""
-    years: set[int] = set()
-    for item in given if isinstance(given, list | tuple) else [given]:
-        found = re.fullmatch(r"(\d{1,4})(?:\s*[:-]\s*(\d{1,4}))?", str(item).strip())
-        if not found or int(found[1]) > int(found[2] or found[1]):
-            raise EmulatorError(f"Held-out years are written as 2015, [2012,2015] or 2014:2015, not {item!r}.")
-        years.update(range(int(found[1]), int(found[2] or found[1]) + 1))
-    return sorted(years)
-
-
-def split_years(observed: xr.Dataset, years: list[int]) -> tuple[xr.Dataset, xr.Dataset]:
-    """The observations to fit, and those held out. Each has gaps where the other has values."""
-    masks = {}
-    for name, array in observed.items():
-        if (year := _date_part(array, "year")) is None:
-            raise DataError(f"No years can be held out of {name!r}, which has no dates and no coordinate called year.")
-        masks[name] = year.isin(years)
-        seen = np.unique(_spread(year, array)[array.notnull().to_numpy().ravel()])
-        if not (chosen := np.isin(seen, years)).any() or chosen.all():
-            raise DataError(
-                f"{name!r} is observed in {listing((f'{one:g}' for one in seen), 20)}, so holding out {listing(years)} "
-                f"leaves nothing to {'fit' if chosen.any() else 'check'}."
-            )
-    fitted = {name: array.where(~masks[name]) for name, array in observed.items()}
-    held_out = {name: array.where(masks[name]) for name, array in observed.items()}
-    return observed.assign(fitted), observed.assign(held_out)
-
-
-def region_masks(array: xr.DataArray, regions: Regions) -> dict[str, np.ndarray]:
-    """Each region's cells, in the order of the flattened array. By default a `region` or `site` labels them."""
-    if isinstance(regions, Mapping):
-        return {str(name): _box(array, str(name), box) for name, box in regions.items()}
-    if regions is None and (regions := next((one for one in ("region", "site") if one in array.coords), None)) is None:
-        return {}
-    check_choice(f"label of the places of {array.name!r} called", regions, map(str, array.coords))
-    coord = array[regions]
-    labels = _spread(coord, array)
-    flags = np.atleast_1d(coord.attrs.get("flag_values", []))
-    meanings = dict(zip(flags, str(coord.attrs.get("flag_meanings", "")).split(), strict=False))
-    distinct = [one for one in np.unique(coord.to_numpy()[pd.notna(coord.to_numpy())]) if one != ""]
-    if len(distinct) > MOST_REGIONS:
-        raise DataError(
-            f"{regions} has {len(distinct):,} values, and there can be {MOST_REGIONS} regions. Give others."
-        )
-    return {
-        meanings.get(one) or (f"{one:g}" if isinstance(one, float) else str(one)): labels == one for one in distinct
-    }
-
-
 def gains(periods: Mapping[str, Period], objectives: list[str], regions: Regions = None) -> xr.Dataset:
     """The scores of both runs along `comparison`, the mean seasonal `cycle`, and for a map its mean `bias`."""
     rows, cycles = [], {}
@@ -104,7 +54,7 @@ def gains(periods: Mapping[str, Period], objectives: list[str], regions: Regions
                     "have no simulated one, and are left out. Do both cover the same places and times?"
                 )
             month = _date_part(grid, "month")
-            months = None if month is None or not grid.ndim else _spread(month, grid)
+            months = None if month is None or not grid.ndim else _broadcast(month, grid)
             groups = list(_groups(used, region_masks(grid, regions) if grid.ndim else {}, months))
             for objective in goal.objectives:
                 label = next(labels)
@@ -115,9 +65,8 @@ def gains(periods: Mapping[str, Period], objectives: list[str], regions: Regions
                 cycles[names[0], period] = [_mean(values, weights * (used & (months == m))) for m in range(1, 13)]
             if "bias" not in result and (bias := _bias(grid, np.where(used, values, np.nan))) is not None:
                 result["bias"] = bias
-    result = result.assign(
-        {name: ("comparison", list(one)) for name, one in zip(GAIN_COLUMNS, zip(*rows, strict=True), strict=True)}
-    )
+    for name, column in zip(GAIN_COLUMNS, zip(*rows, strict=True), strict=True):
+        result[name] = "comparison", list(column)
     if cycles:
         outputs = list(dict.fromkeys(name for name, _ in cycles))
         absent = np.full((12, len(SOURCES)), np.nan)
@@ -129,6 +78,53 @@ def gains(periods: Mapping[str, Period], objectives: list[str], regions: Regions
     return result
 
 
+def as_years(given: Any) -> list[int]:
+    """From 2014, [2014, 2015] or 2014:2015."""
+    years: set[int] = set()
+    for item in given if isinstance(given, list | tuple) else [given]:
+        found = re.fullmatch(r"(\d{1,4})(?:\s*[:-]\s*(\d{1,4}))?", str(item).strip())
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise EmulatorError(f"Held-out years are written as 2015, [2012,2015] or 2014:2015, not {item!r}.")
+        years.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return sorted(years)
+
+
+def split_years(observed: xr.Dataset, years: list[int]) -> tuple[xr.Dataset, xr.Dataset]:
+    """The observations to fit, and those held out. Each has gaps where the other has values."""
+    masks = {}
+    for name, array in observed.items():
+        if (year := _date_part(array, "year")) is None:
+            raise DataError(f"No years can be held out of {name!r}, which has no dates and no coordinate called year.")
+        masks[name] = year.isin(years)
+        seen = np.unique(_broadcast(year, array)[array.notnull().to_numpy().ravel()])
+        if not (chosen := np.isin(seen, years)).any() or chosen.all():
+            raise DataError(
+                f"{name!r} is observed in {listing(map('{:g}'.format, seen), 20)}, so holding out {listing(years)} "
+                f"leaves nothing to {'fit' if chosen.any() else 'check'}."
+            )
+    fitted = {name: array.where(~masks[name]) for name, array in observed.items()}
+    held_out = {name: array.where(masks[name]) for name, array in observed.items()}
+    return observed.assign(fitted), observed.assign(held_out)
+
+
+def region_masks(array: xr.DataArray, regions: Regions) -> dict[str, np.ndarray]:
+    """Each region's cells, in the order of the flattened array. By default a `region` or `site` labels them."""
+    if isinstance(regions, Mapping):
+        return {str(name): _box(array, str(name), box) for name, box in regions.items()}
+    if regions is None and (regions := next((key for key in ("region", "site") if key in array.coords), None)) is None:
+        return {}
+    check_choice(f"label of the places of {array.name!r} called", regions, map(str, array.coords))
+    coord = array[regions]
+    labels = _broadcast(coord, array)
+    flags = np.atleast_1d(coord.attrs.get("flag_values", []))
+    meanings = dict(zip(flags, str(coord.attrs.get("flag_meanings", "")).split(), strict=False))
+    kept = [code for code in np.unique(coord.to_numpy()[pd.notna(coord.to_numpy())]) if code != ""]
+    if len(kept) > MOST_REGIONS:
+        raise DataError(f"{regions} has {len(kept):,} values, and there can be {MOST_REGIONS} regions. Give others.")
+    names = [meanings.get(code) or (f"{code:g}" if isinstance(code, float) else str(code)) for code in kept]
+    return {name: labels == code for name, code in zip(names, kept, strict=True)}
+
+
 def _date_part(array: xr.DataArray, part: str) -> xr.DataArray | None:
     for coord in array.coords.values():
         if is_time(coord):
@@ -137,7 +133,7 @@ def _date_part(array: xr.DataArray, part: str) -> xr.DataArray | None:
     return named[0] // 1 if named else None
 
 
-def _spread(coord: xr.DataArray, array: xr.DataArray) -> np.ndarray:
+def _broadcast(coord: xr.DataArray, array: xr.DataArray) -> np.ndarray:
     return coord.variable.set_dims(dict(array.sizes)).to_numpy().ravel()
 
 
@@ -156,7 +152,7 @@ def _box(array: xr.DataArray, name: str, box: Any) -> np.ndarray:
     places = [next(filter(test, array.coords.values()), None) for test in (is_latitude, is_longitude)]
     if places[0] is None or places[1] is None:
         raise DataError(f"Boxes need a latitude and a longitude, and {array.name!r} has {listing(array.coords)}.")
-    lat, lon = _spread(places[0], array), _spread(places[1], array)
+    lat, lon = _broadcast(places[0], array), _broadcast(places[1], array)
     inside = (lat >= south) & ((lat < north) | (north == 90)) & ((lon - west) % 360 < ((east - west) % 360 or 360))
     if not inside.any():
         warn(f"The region {name} holds no place of {array.name!r}. A box is [south, north, west, east].")
@@ -180,12 +176,10 @@ def _groups(
 
 def _scores(objective: Objective, values: Floats, weights: Floats) -> tuple[float, float, float]:
     """The default's, the optimum's, and the gain in %: of the error, or of an efficiency's distance from 1."""
-    weights = weights / weights.sum()
-    if objective.fault(values[0], weights):
+    (observed, *runs), weights = values, weights / weights.sum()
+    if objective.fault(observed, weights):
         return np.nan, np.nan, np.nan
-    default, optimal = (
-        np.nan if np.isnan(one).any() else float(objective.score(one, values[0], weights)) for one in values[1:]
-    )
+    default, optimal = (np.nan if np.isnan(y).any() else float(objective.score(y, observed, weights)) for y in runs)
     room = abs(1 - default if objective.name in ("nse", "kge") else default)
     gained = optimal - default if objective.maximise else default - optimal
     return default, optimal, 100 * gained / room if room else np.nan

@@ -38,12 +38,12 @@ def mae(simulated: Floats, observed: Floats, weights: Floats) -> Floats:
 
 
 def nse(simulated: Floats, observed: Floats, weights: Floats) -> Floats:
-    """The efficiency of Nash and Sutcliffe (1970)."""
+    """The Nash-Sutcliffe efficiency (1970)."""
     return 1 - mse(simulated, observed, weights) / mse(observed @ weights, observed, weights)
 
 
 def kge(simulated: Floats, observed: Floats, weights: Floats) -> Floats:
-    """The efficiency of Gupta et al. (2009)."""
+    """The Kling-Gupta efficiency (Gupta et al. 2009)."""
     return 1 - np.sqrt(_kge_misfit(simulated, observed, weights))
 
 
@@ -57,6 +57,8 @@ def _kge_misfit(simulated: Floats, observed: Floats, weights: Floats) -> Floats:
 
 
 class Objective(NamedTuple):
+    """An objective function."""
+
     name: str
     score: Score
     """As people quote it."""
@@ -84,7 +86,7 @@ OBJECTIVES = {
 }
 
 
-def as_objective(given: object, weighted: bool = False, maximise: bool = False) -> Objective:
+def _as_objective(given: object, weighted: bool = False, maximise: bool = False) -> Objective:
     """A name, or a function of (simulated, observed), which may also take `weights`."""
     if not callable(given):
         check_choice("objective", name := str(given).lower(), OBJECTIVES)
@@ -127,11 +129,11 @@ class ObservedOutput(NamedTuple):
 
     def losses(self, simulated: Floats) -> Floats:
         """From (..., cells) to (..., objectives)."""
-        return np.stack([one.loss(simulated, self.observed, self.weights) for one in self.objectives], axis=-1)
+        return np.stack([score.loss(simulated, self.observed, self.weights) for score in self.objectives], axis=-1)
 
 
 class Goal:
-    """Without observations, the simulator returns its own score, or several."""
+    """The objectives and the observations that they score. Without any, the simulator returns its own scores."""
 
     def __init__(self, objective: Any = None, observed: Any = None, weights: Weights = None, maximise: bool = False):
         self.maximise = check_type("maximise", maximise, bool)
@@ -139,6 +141,7 @@ class Goal:
         self.weights: dict[str, xr.DataArray] = {}
         self.objectives: list[Objective] = []
         self._own_names: list[str] = []
+        self._cells: dict[str, np.ndarray] = {}
         if observed is None:
             if objective is not None or weights is not None:
                 raise EmulatorError(
@@ -149,7 +152,7 @@ class Goal:
         given = list(objective) if isinstance(objective, list | tuple) else [objective or "rmse"]
         if maximise and not any(map(callable, given)):
             raise EmulatorError("maximise is for a score of your own. NSE and KGE are maximised as they are.")
-        self.objectives = [as_objective(one, weights is not None, maximise) for one in given]
+        self.objectives = [_as_objective(score, weights is not None, maximise) for score in given]
         self.observed = {name: _observed(name, values) for name, values in _named(observed).items()}
         each = self._each_weight(weights)
         for name, grid in self.observed.items():
@@ -157,11 +160,9 @@ class Goal:
                 weight = weight.to_numpy() if _is_bare(grid) else _along(weight.to_xarray(), grid)
             values = cell_weights(name, grid, weight, (), grid.to_numpy().reshape(1, -1))
             self.weights[name] = xr.DataArray(values, grid.coords, grid.dims)
-        self._cells = {
-            name: one.notnull().values & (self.weights[name].values > 0) for name, one in self.observed.items()
-        }
+            self._cells[name] = grid.notnull().values & (self.weights[name].values > 0)
         # Single numbers have no error of their own to compare, so together they make one series.
-        pooled = all(not one.ndim for one in self.observed.values())
+        pooled = all(not grid.ndim for grid in self.observed.values())
         self._streams = {UNNAMED: list(self.observed)} if pooled else {name: [name] for name in self.observed}
         self._truth = {
             name: [self._joined(part, names) for part in (self.observed, self.weights)]
@@ -177,9 +178,9 @@ class Goal:
 
     def _each_weight(self, weights: Weights) -> Mapping[str, Any]:
         if isinstance(weights, Mapping):
-            return by_name({str(name): one for name, one in weights.items()}, list(self.observed), "observed output")
+            return by_name({str(name): own for name, own in weights.items()}, list(self.observed), "observed output")
         if isinstance(weights, str) and weights == "area":
-            maps = [name for name, one in self.observed.items() if any(map(is_latitude, one.coords.values()))]
+            maps = [name for name, grid in self.observed.items() if any(map(is_latitude, grid.coords.values()))]
             return dict.fromkeys(maps or self.observed, weights)
         return dict.fromkeys(self.observed, weights)
 
@@ -197,7 +198,7 @@ class Goal:
             if name not in names and not alone:
                 raise DataError(unknown("simulated output", name, names))
             array = output[names[0] if alone else name]
-            units = [str(one.attrs.get("units", "")) for one in (array, grid)]
+            units = [str(part.attrs.get("units", "")) for part in (array, grid)]
             if all(units) and units[0].replace(" ", "") != units[1].replace(" ", ""):
                 raise DataError(f"{name!r} is simulated in {units[0]!r} and observed in {units[1]!r}. Convert one.")
             if not (_is_bare(array) or _is_bare(grid) or _other_rows(array, grid)):
@@ -211,7 +212,7 @@ class Goal:
         """All that the objectives need of one run."""
         if self.observed:
             return self._joined(self.aligned(output), list(self.observed))
-        sizes = {str(name): one.size for name, one in output.data_vars.items()}
+        sizes = {str(name): array.size for name, array in output.data_vars.items()}
         if (total := sum(sizes.values())) > MOST_OBJECTIVES:
             raise DataError(
                 f"The simulator returns {total:,} values. Give `observed` to score them, or return one loss "
@@ -221,7 +222,7 @@ class Goal:
         self._own_names = self._own_names or names
         if set(names) != set(self._own_names):
             raise DataError(f"It returned {listing(names)}, where earlier runs gave {listing(self._own_names)}.")
-        values = np.concatenate([one.to_numpy().ravel() for one in output.data_vars.values()])
+        values = np.concatenate([array.to_numpy().ravel() for array in output.data_vars.values()])
         return values[[names.index(name) for name in self._own_names]]
 
     @property
@@ -234,7 +235,7 @@ class Goal:
         """Of the objectives."""
         if not self.observed:
             return ["value" if name == UNNAMED else name for name in self._own_names or [UNNAMED]]
-        own = [one.name for one in self.objectives]
+        own = [objective.name for objective in self.objectives]
         own = [f"{name}_{i}" if own.count(name) > 1 else name for i, name in enumerate(own)]
         return [f"{stream} {name}" if len(self._streams) > 1 else name for stream in self._streams for name in own]
 
@@ -243,7 +244,7 @@ class Goal:
         """Which of the objectives are better when higher."""
         if not self.observed:
             return [self.maximise] * self.width
-        return [one.maximise for one in self.objectives] * len(self._streams)
+        return [objective.maximise for objective in self.objectives] * len(self._streams)
 
     def streams(self, y: Floats, used: np.ndarray) -> list[ObservedOutput]:
         """Views of `y`, whose rows are the `used` cells of each run's `vector`."""
@@ -259,7 +260,7 @@ class Goal:
         if not len(observed):
             raise DataError(f"No run has a value of {name!r} where it is observed.")
         weights = weights / weights.sum()
-        for fault in filter(None, (one.fault(observed, weights) for one in self.objectives)):
+        for fault in filter(None, (objective.fault(observed, weights) for objective in self.objectives)):
             raise DataError(f"{fault}, and those of {name!r} do not serve. Use rmse.")
         return ObservedOutput(simulated, observed, weights, self.objectives)
 
@@ -318,10 +319,10 @@ def _is_bare(array: xr.DataArray) -> bool:
 
 
 class Tally:
-    """All runs are scored on the same cells. One that no run has is a gap; a run that lacks any other has a fault.
+    """The scores of the runs so far, all on the same cells.
 
-    So a run is scored again only when a later one has a cell that none had before.
-    `values` and `losses` are (runs, objectives), with NaN for a run that has a fault.
+    A cell that no run has is a gap, and a run that lacks any other has a fault. So a run is scored again only when a
+    later one has a cell that none had before. `values` and `losses` are (runs, objectives), with NaN for a fault.
     """
 
     def __init__(self, goal: Goal):
@@ -336,7 +337,7 @@ class Tally:
     def add(self, vectors: Sequence[Floats | None]) -> None:
         """From the goal's `vector` of each new run, or None for one that failed."""
         width, runs = self.goal.width, len(self.faults)
-        new = np.array([np.full(width, np.nan) if one is None else one for one in vectors]).reshape(-1, width)
+        new = np.array([np.full(width, np.nan) if row is None else row for row in vectors]).reshape(-1, width)
         # The number of a simulator's own scores is known only once a run has worked.
         before = self._seen if len(self._seen) == width else np.zeros(width, bool)
         self._seen = before | ~np.isnan(new).all(axis=0) | (not self.goal.observed)
@@ -365,12 +366,12 @@ class Tally:
         """Score the runs from `first` on."""
         self.streams = self.goal.streams(y, used)
         lacking = np.isnan(y[first:]).sum(axis=1)
-        pairs = [(stream, one) for stream in self.streams for one in stream.objectives]
+        pairs = [(stream, objective) for stream in self.streams for objective in stream.objectives]
         values, losses = np.full((2, len(lacking), len(pairs)), np.nan)
-        for i, (stream, one) in enumerate(pairs):
+        for i, (stream, objective) in enumerate(pairs):
             arrays = stream.simulated[first:][lacking == 0], stream.observed, stream.weights
             with np.errstate(over="ignore", invalid="ignore"):
-                values[lacking == 0, i], losses[lacking == 0, i] = one.score(*arrays), one.loss(*arrays)
+                values[lacking == 0, i], losses[lacking == 0, i] = objective.score(*arrays), objective.loss(*arrays)
         undefined = ~np.isfinite(losses).all(axis=1)
         values[undefined] = losses[undefined] = np.nan
         self.values = np.vstack([self.values, values]) if first else values

@@ -1,11 +1,12 @@
 """`optimise`: the best parameters of a simulator from few runs, and the screening runs that choose which to move."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from emulators.core.files import PathLike
 from emulators.core.progress import progress
 from emulators.data.joining import Weights
 from emulators.data.names import Names, select
@@ -18,6 +19,8 @@ from emulators.optimisation.state import History, compromise, pareto_set
 from emulators.optimisation.strategy import Search
 from emulators.runs.batches import Run, Runner
 from emulators.sensitivity.screening import reduced_space, screen
+
+RUNS_A_PARAMETER = 10
 
 
 def optimise(
@@ -34,14 +37,21 @@ def optimise(
     batch: int | None = None,
     initial: int | None = None,
     patience: int | None = None,
-    **running: Any,
+    folder: PathLike | None = None,
+    workers: int | None = None,
+    time_limit: float | None = None,
+    slurm: Mapping[str, Any] | None = None,
+    vectorised: bool = False,
+    retry: bool = False,
 ) -> xr.Dataset:
-    """Minimise what `f` returns or, given `observed`, its misfit. The result has `best_value`, `best_x` and every run.
+    """Bayesian optimisation of a simulator: minimise what `f` returns or, given `observed`, its misfit.
 
     Args:
         f: A function of an array of the parameters in the order of `space`, a `Program`, an `Emulator`,
             or None to exchange runs by files.
+        space: The parameters and their ranges, as `Space` takes them. If all have defaults, those are run first.
         budget: The most runs to make, failed ones included.
+        seed: For the first design and the proposals.
         observed: What `f` should return: an array, a Series or a DataArray, or these by name. NaN is a gap.
         objective: `rmse` (the default), `nse`, `kge`, `mae`, or a function of (simulated, observed).
             A list of them, or several observed outputs, give a Pareto set.
@@ -51,21 +61,40 @@ def optimise(
         batch: How many runs are proposed at once. By default, one for each worker.
         initial: The size of the first design.
         patience: Stop when this many runs in a row bring no gain. For `asmo` it is five for each parameter.
-        running: How runs are made and kept, such as `workers` and `folder`. See docs/simulators.md.
+        folder: Where each run is recorded as it ends. The same call resumes from it.
+        workers: How many runs go on at once. By default one, or on Slurm the whole batch.
+        time_limit: Seconds after which a run is stopped, and counts as failed.
+        slurm: Options for submitit, such as `partition`. Each run is then a job.
+        vectorised: Whether `f` takes (runs, parameters), and gives a result for each row.
+        retry: Whether to make the folder's failed runs again.
+
+    Returns:
+        A Dataset with `best_x` over `input`, `best_value`, `best_run` and `default_value`; `x` over (run, input); and
+        `value`, `best_so_far`, `member` and `failure` over `run`. With several objectives, the values have a last
+        dimension `objective`, `pareto` marks the Pareto set, and the best run is the best compromise.
+
+    Raises:
+        DataError: If what `f` returns does not fit `observed`.
+        EmulatorError: If an option is out of range, no run gives a score, or `folder` was made with other settings.
+        Waiting: If `f` is None, and the proposed runs have not been recorded yet.
+
+    Example:
+        >>> result = em.optimise(lambda x: (x[0] - 0.3) ** 2, {"a": (0, 1)}, budget=15)
+        >>> result["best_x"].round(2).item(), result.sizes["run"]
+        (0.3, 15)
     """
     space = as_space(space)
     goal = Goal(objective, observed, weights, maximise)
-    # Faults are found before the runner makes a folder.
-    Search(space, budget, method, seed, initial, patience, 1 if batch is None else batch)
     settings = {"method": method, "seed": seed, "maximise": maximise, "observed": goal.observed}
-    settings |= {"weights": goal.weights, "objective": [one.name for one in goal.objectives]}
-    with Runner(f, space, settings=settings, **running) as runner:
-        search = Search(space, budget, method, seed, initial, patience, batch or runner.workers)
-        record = _Record(search, goal)
-        with progress("Optimising", search.budget) as update:
-            while not (stopped := search.stopped(record.history)):
-                record.add(runner.run(lambda: search.propose(record.history)))
-                update(len(record.runs))
+    settings |= {"weights": goal.weights, "objective": [score.name for score in goal.objectives]}
+    running: dict[str, Any] = {"time_limit": time_limit, "slurm": slurm, "vectorised": vectorised, "retry": retry}
+    runner = Runner(f, space, settings, folder=folder, workers=workers, **running)
+    search = Search(space, budget, method, seed, initial, patience, runner.workers if batch is None else batch)
+    record = _Record(search, goal)
+    with runner, progress("Optimising", search.budget) as update:
+        while not (stopped := search.stopped(record.history)):
+            record.add(runner.run(lambda: search.propose(record.history)))
+            update(len(record.runs))
     result = _result(search, record).assign_attrs(stopped=stopped)
     if (failed := int(record.history.failed.sum())) > len(record.runs) / 2:
         warn(f"{failed:,} of the {len(record.runs):,} runs failed. The first: {next(filter(None, record.faults))}")
@@ -114,7 +143,7 @@ class _Record:
 
 
 def _result(search: Search, record: _Record) -> xr.Dataset:
-    """With several objectives, the best run is the best compromise. With one, that dimension is left out."""
+    """The result of `optimise`. With one objective, that dimension is left out."""
     space, history, goal, values = search.cube.space, record.history, record.goal, record.tally.values
     if history.failed.all():
         raise record.nothing_worked()
@@ -142,16 +171,13 @@ def _result(search: Search, record: _Record) -> xr.Dataset:
         {
             "input": space.names,
             "objective": goal.names,
-            **{name: ("input", [getattr(one, name) for one in space]) for name in ("units", "scale")},
+            **{name: ("input", [getattr(p, name) for p in space]) for name in ("units", "scale")},
         },
         {"section": "optimisation", "method": search.method, "seed": search.seed},
     )
     if len(goal.names) > 1:
         return result
     return result.drop_vars("pareto").isel(objective=0, drop=True).assign_attrs(objective=goal.names[0])
-
-
-RUNS_A_PARAMETER = 10
 
 
 def screened(
@@ -174,7 +200,7 @@ def screened(
     runs = check_count("screen", RUNS_A_PARAMETER * free if runs is None else runs, 2 * free + 5, MOST_RUNS["lattice"])
     if keep is not None:
         check_count("keep", keep, 1, free)
-    if lacking := [one.name for one in space if one.default is None]:
+    if lacking := [p.name for p in space if p.default is None]:
         raise EmulatorError(f"Screening holds parameters at their defaults, and there is none for {listing(lacking)}.")
     with Runner(simulator, space, {"screen": runs}, prefix="screen", **running) as runner:
         default, *others = runner.run(lambda: design(space, runs, "lattice", default_run=True).to_numpy())

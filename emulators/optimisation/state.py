@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 
 from emulators.core.types import Floats
 from emulators.data.space import Space
@@ -21,7 +22,7 @@ AUGMENTATION = 0.02
 
 
 class Cube:
-    """Each parameter is even on its own scale. A switch's values lie at the middles of equal cells."""
+    """The unit cube of the free parameters, each even on its own scale. A switch has the middles of equal cells."""
 
     def __init__(self, space: Space):
         self.space = space
@@ -30,7 +31,7 @@ class Cube:
             raise EmulatorError("Every parameter has equal bounds, so there is nothing to search.")
         self._place = Placer(space, torch.device("cpu"))
         self.size = int(self.free.sum())
-        self.levels = np.array([(one.upper - one.lower + 1) * (one.scale == "switch") for one in space])[self.free]
+        self.levels = np.array([(p.upper - p.lower + 1) * (p.scale == "switch") for p in space])[self.free]
         """How many values each switch has, and 0 for any other parameter."""
 
     def placed(self, unit: Floats) -> Floats:
@@ -55,17 +56,13 @@ class Cube:
         return unit
 
 
-def distances(a: Floats, b: Floats, metric: str = "euclidean") -> Floats:
-    from scipy.spatial.distance import cdist
-
-    return cdist(a, b, metric)
-
-
 def is_new(points: Floats, tried: Floats, tolerance: float = SAME) -> np.ndarray:
-    return distances(points, tried, "chebyshev").min(axis=1, initial=np.inf) > tolerance
+    return cdist(points, tried, "chebyshev").min(axis=1, initial=np.inf) > tolerance
 
 
 class History(NamedTuple):
+    """The finished runs."""
+
     x: Floats
     """(runs, parameters), in the parameters' own units."""
     losses: Floats
@@ -93,7 +90,7 @@ def pareto_set(losses: Floats) -> np.ndarray:
 
 
 def chebyshev(losses: Floats, shares: Floats) -> Callable[[Floats], Floats]:
-    """The loss of ParEGO (Knowles 2006), with each objective in units of its range over the Pareto set."""
+    """The augmented Chebyshev loss of ParEGO (Knowles 2006). Each objective is scaled to its range on the front."""
     if len(shares) == 1:
         return lambda values: values[..., 0]
     front = losses[pareto_set(losses)]
@@ -109,7 +106,7 @@ def chebyshev(losses: Floats, shares: Floats) -> Callable[[Floats], Floats]:
     return loss
 
 
-def shares_for(number: int, objectives: int, rng: np.random.Generator) -> Floats:
+def chebyshev_weights(number: int, objectives: int, rng: np.random.Generator) -> Floats:
     """Weights for one proposal. Every third has one objective alone, so that the set reaches its ends."""
     return np.eye(objectives)[number // 3 % objectives] if number % 3 == 0 else rng.dirichlet(np.ones(objectives))
 

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from emulators.core.devices import numpy_on_one_thread
 from emulators.core.types import Floats
@@ -13,15 +14,22 @@ from emulators.data.space import Parameter, Space
 from emulators.design.designs import maximin_ranks
 from emulators.errors import EmulatorError, check_choice, check_count, counted
 from emulators.optimisation import asmo, trust_region
-from emulators.optimisation.state import FEWEST_SOUND, Cube, History, distances, is_new, pareto_set
+from emulators.optimisation.state import FEWEST_SOUND, Cube, History, is_new, pareto_set
 
 METHODS = ("gp", "asmo")
 MOST_RUNS = 5_000
 ENUMERATED = 4096
 
+Settings = dict[str, Any]
+FEW_VALUES = 16
+"""A logarithmic range of more whole numbers than this is searched as if it were continuous."""
+
 
 class Search:
-    """`initial` is the size of the first design. `patience` is how many later runs may pass without a gain."""
+    """Sequential model-based search, which proposes the next runs from a history and a seed.
+
+    `initial` is the size of the first design. `patience` is how many later runs may pass without a gain.
+    """
 
     def __init__(
         self,
@@ -53,7 +61,7 @@ class Search:
         """The default run, if every free parameter has a default in its range."""
         space = self.cube.space
         x = np.where(self.cube.free, space.defaults, space.lower)
-        x = np.where([one.scale == "switch" for one in space], x.round(), x)
+        x = np.where([p.scale == "switch" for p in space], x.round(), x)
         return x if ((space.lower <= x) & (x <= space.upper)).all() else None
 
     def stopped(self, history: History) -> str:
@@ -80,7 +88,8 @@ class Search:
         pending = np.empty((0, cube.size)) if default is None else cube.unit(default)
         design = iter(() if runs else cube.snapped(self._design(count - len(pending), rng)))
         informed = (~history.failed).sum() >= FEWEST_SOUND and np.ptp(history.losses[~history.failed], axis=0).any()
-        strategy = (asmo.Asmo if self.method == "asmo" else trust_region.Regions)(cube, history) if informed else None
+        proposer = asmo.Asmo if self.method == "asmo" else trust_region.TrustRegions
+        strategy = proposer(cube, history) if informed else None
         while len(pending) < count:
             point = strategy.propose(pending, rng) if strategy else next(design, None)
             taken = np.vstack([tried, pending])
@@ -107,12 +116,7 @@ class Search:
             points = (np.indices(levels.astype(int).tolist()).reshape(len(levels), -1).T + 0.5) / levels
         else:
             points = self.cube.snapped(rng.random((256, len(levels))))
-        return points[distances(points, taken).min(axis=1).argmax()]
-
-
-Settings = dict[str, Any]
-FEW_VALUES = 16
-"""A logarithmic range of more whole numbers than this is searched as if it were continuous."""
+        return points[cdist(points, taken).min(axis=1).argmax()]
 
 
 class Trials(NamedTuple):
@@ -133,9 +137,9 @@ def minimise(
     seed: int = 0,
     start: Mapping[str, Any] | None = None,
 ) -> Trials:
-    """Try up to `budget` settings from ranges as in `Model.ranges`. `start` is tried first, as it stands.
+    """Hyperparameter search: try up to `budget` settings from ranges as in `Model.ranges`.
 
-    A trial fails if it gives NaN or raises an `EmulatorError`.
+    `start` is tried first, as it stands. A trial fails if it gives NaN or raises an `EmulatorError`.
     """
     tried: list[Settings] = []
     losses: list[float] = []
@@ -157,14 +161,14 @@ def minimise(
     axes = [_axis(name, given) for name, given in ranges.items()]
     if start is not None:
         attempt(dict(start))
-    if not any(one.lower < one.upper for one, _ in axes):
-        attempt({one.name: value(one.lower) for one, value in axes})
+    if not any(p.lower < p.upper for p, _ in axes):
+        attempt({p.name: value(p.lower) for p, value in axes})
     elif left:
-        search = Search(Space(one for one, _ in axes), left, seed=seed)
+        search = Search(Space(p for p, _ in axes), left, seed=seed)
         history = History(np.empty((0, len(axes))), np.empty((0, 1)))
         while not search.stopped(history):
             x = search.propose(history)
-            found = [[attempt({one.name: value(at) for (one, value), at in zip(axes, row, strict=True)})] for row in x]
+            found = [[attempt({p.name: value(at) for (p, value), at in zip(axes, row, strict=True)})] for row in x]
             history = History(np.vstack([history.x, x]), np.vstack([history.losses, found]), (), search.initial)
     if np.isnan(losses).all():
         raise EmulatorError(f"No setting that was tried gave a score. {' '.join(reasons[:1])}".strip())

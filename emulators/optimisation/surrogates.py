@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.linalg import helmert
 from torch import Tensor
 
 from emulators.core.types import Floats
@@ -21,9 +22,21 @@ from emulators.optimisation.objectives import ObservedOutput
 
 NUGGET_SD = 4.0
 
+Loss = Callable[[Floats], Floats]
+MOST_COMPONENTS = 8
+LEFT_OUT = 1e-4
+"""Components are dropped while they hold less than this share of the variance, all together."""
+DRAWS = 8
+KNEES = (1e3, 3)
+"""Where a logarithm bends, in units of the median loss above the best. The first is all but straight."""
+TILE = 2**20
+"""About the most emulated cells that are formed at once."""
+TRIED_KERNELS = ("matern52", "rbf")
+"""The runs choose between them. The smooth one follows a curved valley in far fewer runs."""
+
 
 class Hyperprior(NamedTuple):
-    """Of the logarithms. Simulators are mostly free of noise, and the last digits of an optimum need a small nugget."""
+    """A log-normal prior. Simulators are mostly free of noise, and an optimum's last digits need a small nugget."""
 
     length_sd: float
     nugget_mean: float
@@ -38,7 +51,7 @@ FIRM, LOOSE = Hyperprior(1.0, -12.0, 10, 0.3), Hyperprior(2.0, -16.0, 15, 0.1)
 
 
 @dataclass(frozen=True, eq=False)
-class Process:
+class SurrogateGP:
     """One GP for each column of `y`, whose values are standardised."""
 
     kernel: str
@@ -50,8 +63,8 @@ class Process:
     amplitude: Tensor
     centre: Floats
     scale: Floats
-    surprise: Floats
-    """Minus the log probability of each column, in its own units."""
+    negative_log_probability: Floats
+    """Of each column, in its own units."""
 
     @cached_property
     def _predictor(self) -> GPPredictor:
@@ -68,22 +81,22 @@ class Process:
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
         """The mean and standard deviation, without noise, each (points, columns)."""
-        mean, variance = (one.numpy() for one in self._predictor.forward(torch.from_numpy(points - self.origin)))
+        mean, variance = (moment.numpy() for moment in self._predictor.forward(torch.from_numpy(points - self.origin)))
         return self.centre + self.scale * mean, self.scale * np.sqrt((variance - self._noise).clip(min=1e-20))
 
-    def column(self, i: int) -> "Process":
-        names = ("y", "logs", "amplitude", "centre", "scale", "surprise")
+    def column(self, i: int) -> "SurrogateGP":
+        names = ("y", "logs", "amplitude", "centre", "scale", "negative_log_probability")
         return replace(self, **{name: getattr(self, name)[i : i + 1] for name in names})
 
-    def believing(self, points: Floats) -> "Process":
-        """As if these points had given the predicted values (Ginsbourger et al. 2010). Only the variance changes."""
+    def kriging_believer(self, points: Floats) -> "SurrogateGP":
+        """The kriging believer (Ginsbourger et al. 2010): as if these points had given the predicted values."""
         if not len(points):
             return self
         x = torch.from_numpy(points - self.origin)
         return replace(self, x=torch.cat([self.x, x]), y=torch.cat([self.y, self._predictor.mean(x).T], dim=1))
 
 
-def fit_process(points: Floats, values: Floats, kernel: str, prior: Hyperprior = FIRM) -> Process:
+def _fit_gp(points: Floats, values: Floats, kernel: str, prior: Hyperprior = FIRM) -> SurrogateGP:
     """Maximum a posteriori, with length scales whose prior follows the spread of the points."""
     origin, centre, spread = points.mean(axis=0), values.mean(axis=0), values.std(axis=0)
     scale = np.where(spread > 1e-13 * np.abs(centre), spread, 0)
@@ -110,41 +123,27 @@ def fit_process(points: Floats, values: Floats, kernel: str, prior: Hyperprior =
         better = newton.update(rows, loss, found.gradient + offset / sd, found.curvature + torch.diag(sd**-2))
         amplitude[rows] = torch.where(better, found.amplitude, amplitude[rows])
         newton.active[rows] &= ~better | (before - loss > prior.enough)
-    surprise = newton.loss.numpy() + (len(x) - 1) * np.log(np.where(scale > 0, scale, 1))
-    return Process(kernel, x, y, origin, newton.best, amplitude, centre, scale, surprise)
-
-
-Loss = Callable[[Floats], Floats]
-MOST_COMPONENTS = 8
-LEFT_OUT = 1e-4
-"""Components are dropped while they hold less than this share of the variance, all together."""
-DRAWS = 8
-KNEES = (1e3, 3)
-"""Where a logarithm bends, in units of the median loss above the best. The first is all but straight."""
-TILE = 2**20
-"""About the most emulated cells that are formed at once."""
-TRIED_KERNELS = ("matern52", "rbf")
-"""The runs choose between them. The smooth one follows a curved valley in far fewer runs."""
+    negative_log_probability = newton.loss.numpy() + (len(x) - 1) * np.log(np.where(scale > 0, scale, 1))
+    return SurrogateGP(kernel, x, y, origin, newton.best, amplitude, centre, scale, negative_log_probability)
 
 
 @dataclass(frozen=True)
 class Surrogate:
-    process: Process
+    """A surrogate of the loss: a GP of it, or of the values that it is computed from."""
+
+    gp: SurrogateGP
     loss: Loss | None = None
-    """From (..., the process's columns) to (...). Without it, the one column is the loss."""
+    """From (..., the GP's columns) to (...). Without it, the one column is the loss."""
     draws: Floats | None = None
     """Standard normal values (draws, columns), the same for every point, so that the result is smooth."""
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
         """The mean and standard deviation of the loss, or of a rising function of it."""
-        mean, sd = self.process(points)
+        mean, sd = self.gp(points)
         if self.loss is None or self.draws is None:
             return mean[:, 0], sd[:, 0]
         losses = self.loss(mean + sd * self.draws[:, None])
         return losses.mean(axis=0), losses.std(axis=0)
-
-    def believing(self, points: Floats) -> "Surrogate":
-        return replace(self, process=self.process.believing(points))
 
 
 def of_loss(x: Floats, loss: Floats) -> Surrogate:
@@ -154,18 +153,18 @@ def of_loss(x: Floats, loss: Floats) -> Surrogate:
     """
     excess = loss - loss.min()
     if not excess.any():
-        return Surrogate(fit_process(x, excess[:, None], TRIED_KERNELS[0]))
+        return Surrogate(_fit_gp(x, excess[:, None], TRIED_KERNELS[0]))
     knees = np.median(excess[excess > 0]) * np.array(KNEES)
     logs = np.log1p(excess[:, None] / knees)
-    fits = [fit_process(x, knees * logs, kernel, LOOSE) for kernel in TRIED_KERNELS]
-    surprise = np.stack([one.surprise for one in fits]) + logs.sum(axis=0)  # That sum is the Jacobian's part.
-    kernel, knee = divmod(int(surprise.argmin()), len(knees))
+    fits = [_fit_gp(x, knees * logs, kernel, LOOSE) for kernel in TRIED_KERNELS]
+    jacobian = logs.sum(axis=0)
+    kernel, knee = divmod(int(np.argmin([gp.negative_log_probability + jacobian for gp in fits])), len(knees))
     return Surrogate(fits[kernel].column(knee))
 
 
 def of_losses(x: Floats, losses: Floats, combined: Loss, rng: np.random.Generator) -> Surrogate:
     """A GP of each objective, since their combination has kinks."""
-    return Surrogate(_likeliest(x, losses), combined, _draws(losses.shape[1], rng))
+    return Surrogate(_likeliest(x, losses), combined, _antithetic_draws(losses.shape[1], rng))
 
 
 def of_outputs(x: Floats, streams: Sequence[ObservedOutput], combined: Loss, rng: np.random.Generator) -> Surrogate:
@@ -178,23 +177,22 @@ def of_outputs(x: Floats, streams: Sequence[ObservedOutput], combined: Loss, rng
         return combined(np.concatenate(each, axis=-1))
 
     scores = np.hstack([scores for scores, _ in reduced])
-    draws = _draws(scores.shape[1], rng) if is_quick(streams) else np.zeros((1, scores.shape[1]))
+    draws = _antithetic_draws(scores.shape[1], rng) if is_quick(streams) else np.zeros((1, scores.shape[1]))
     return Surrogate(_likeliest(x, scores), loss, draws)
 
 
 def is_quick(streams: Sequence[ObservedOutput]) -> bool:
     """Whether the objectives can be computed without forming every cell."""
-    return all(one.of_moments for stream in streams for one in stream.objectives)
+    return all(objective.of_moments for stream in streams for objective in stream.objectives)
 
 
-def _likeliest(x: Floats, values: Floats) -> Process:
-    return min(
-        (fit_process(x, values, kernel) for kernel in TRIED_KERNELS), key=lambda one: one.surprise[one.scale > 0].sum()
-    )
+def _likeliest(x: Floats, values: Floats) -> SurrogateGP:
+    fits = (_fit_gp(x, values, kernel) for kernel in TRIED_KERNELS)
+    return min(fits, key=lambda gp: gp.negative_log_probability[gp.scale > 0].sum())
 
 
-def _draws(columns: int, rng: np.random.Generator) -> Floats:
-    """In opposite pairs, with unit covariance."""
+def _antithetic_draws(columns: int, rng: np.random.Generator) -> Floats:
+    """Normal draws in opposite pairs, with unit covariance."""
     count = max(DRAWS, columns)
     half = np.linalg.qr(rng.standard_normal((count, columns)))[0] * np.sqrt(count)
     return np.vstack([half, -half])
@@ -212,7 +210,7 @@ def _reduced(stream: ObservedOutput) -> tuple[Floats, Loss]:
     first = misfit / (np.linalg.norm(misfit) or 1)
     along = changes @ first
     changes -= along[:, None] * first
-    variances, vectors = (one[..., ::-1] for one in np.linalg.eigh(changes @ changes.T))
+    variances, vectors = (part[..., ::-1] for part in np.linalg.eigh(changes @ changes.T))
     tails = variances[::-1].cumsum()[::-1]
     count = min(MOST_COMPONENTS - 1, int((tails > LEFT_OUT * (tails[0] + along @ along)).sum()))
     rest = (vectors[:, :count] / np.sqrt(variances[:count])).T @ changes
@@ -232,7 +230,5 @@ def _reduced(stream: ObservedOutput) -> tuple[Floats, Loss]:
 
 def _miniature(series: Floats, root: Floats) -> Floats:
     """Series of a few equal cells that have the same means, variances and covariances as these weighted ones."""
-    from scipy.linalg import helmert
-
     triangle = np.asarray(np.linalg.qr(np.column_stack([root, (series * root).T]), mode="r"))
     return triangle[:, 1:].T @ helmert(len(triangle), full=True) * np.sqrt(len(triangle)) * np.sign(triangle[0, 0])

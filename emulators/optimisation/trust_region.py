@@ -4,51 +4,21 @@ A region's size follows from how closely the runs crowd its centre, so there is 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
+from scipy.special import erfcx, ndtr
 
 from emulators.core.types import Floats
 from emulators.data.space import Space
 from emulators.design.failure_model import FailureModel, fit_failures
 from emulators.optimisation import surrogates
-from emulators.optimisation.state import FEWEST_SOUND, Cube, History, chebyshev, distances, is_new, shares_for
+from emulators.optimisation.state import FEWEST_SOUND, Cube, History, chebyshev, chebyshev_weights, is_new
 
 FIRST_CANDIDATES, CANDIDATES, KEPT, ROUNDS = 384, 96, 16, 8
-
-
-def log_expected_improvement(mean: Floats, sd: Floats, best: float) -> Floats:
-    """In a form that keeps its slope far into the tail (Ament et al. 2023)."""
-    from scipy.special import erfcx, ndtr
-
-    sd = np.maximum(sd, 1e-9 * np.abs(best - mean) + 1e-300)
-    z = (best - mean) / sd
-    low, high = z.clip(-1e4, 0), z.clip(min=0)
-    tail = np.log1p(low * np.sqrt(np.pi / 2) * erfcx(-low / np.sqrt(2))) - z**2 / 2 - np.log(2 * np.pi) / 2
-    head = np.log(np.exp(-(high**2) / 2) / np.sqrt(2 * np.pi) + high * ndtr(high))
-    return np.log(sd) + np.where(z < 0, tail, head)
-
-
-def maximise(
-    worth: Callable[[Floats], Floats], cube: Cube, centre: Floats, low: Floats, high: Floats, rng: np.random.Generator
-) -> tuple[Floats, float]:
-    """Try points at all distances from the centre, and breed from the best. It needs no gradient, so switches are free.
-
-    Steps are random sums of the best points' differences, which turns them along any valley.
-    """
-    reach = np.geomspace(0.01, 4, FIRST_CANDIDATES)[:, None].clip(max=1.1)
-    trials = centre + reach * (rng.uniform(low, high, (FIRST_CANDIDATES, cube.size)) - centre)
-    points, values = np.empty((0, cube.size)), np.empty(0)
-    for _ in range(ROUNDS + 1):
-        trials = cube.snapped(trials.clip(low, high))
-        points, values = np.vstack([points, trials]), np.append(values, np.nan_to_num(worth(trials), nan=-np.inf))
-        best = np.argsort(-values, kind="stable")[:KEPT]
-        points, values = points[best], values[best]
-        steps = rng.standard_normal((CANDIDATES, KEPT)) @ (points - points.mean(axis=0)) / np.sqrt(KEPT)
-        trials = points[rng.integers(KEPT // 4, size=CANDIDATES)] + steps * rng.uniform(0.3, 1.5, (CANDIDATES, 1))
-    return points[0], float(values[0])
-
 
 CYCLE = 5
 """One proposal in this many looks at the whole space."""
@@ -76,8 +46,8 @@ def first_size(parameters: int, budget: int) -> int:
     return max(3, min(2 * parameters + 2, budget // 3))
 
 
-class Regions:
-    """The next proposals, given one history."""
+class TrustRegions:
+    """Trust-region Bayesian optimisation: the next proposals, given one history."""
 
     def __init__(self, cube: Cube, history: History):
         self.cube, self.history = cube, history
@@ -99,7 +69,7 @@ class Regions:
             return point
         if gain > SETTLED * step.gained and not step.has_stalled(best, stretch):
             return point
-        for centre in [one for one in step.basins(stretch)[1:] if not step.has_stalled(one, stretch)][:3]:
+        for centre in [run for run in step.basins(stretch)[1:] if not step.has_stalled(run, stretch)][:3]:
             point, gain, _ = step.around(centre)
             if gain > OTHER_SETTLED * step.gained:
                 return point
@@ -109,7 +79,7 @@ class Regions:
         """The failure model finds the edges. Until it has enough runs, a point shares the fate of its neighbours."""
         if not len(self.failures):
             return 0.0
-        to_sound, to_failed = (distances(points, runs).min(axis=1) ** 4 for runs in (self.x, self.failures))
+        to_sound, to_failed = (cdist(points, runs).min(axis=1) ** 4 for runs in (self.x, self.failures))
         chance = 1 - self._failure_model.probability(torch.from_numpy(points)).numpy()
         return CAUTION * np.log(chance * to_failed / (to_failed + to_sound + 1e-300) + 1e-300)
 
@@ -129,9 +99,9 @@ def _blown_up(history: History) -> np.ndarray:
 class _Proposal:
     """One proposal. With several objectives, each has its own balance of them."""
 
-    def __init__(self, regions: Regions, pending: Floats, number: int, rng: np.random.Generator):
+    def __init__(self, regions: TrustRegions, pending: Floats, number: int, rng: np.random.Generator):
         self.regions, self.pending, self.rng, self.x = regions, pending, rng, regions.x
-        self.combined = chebyshev(regions.losses, shares_for(number, regions.losses.shape[1], rng))
+        self.combined = chebyshev(regions.losses, chebyshev_weights(number, regions.losses.shape[1], rng))
         self.loss = self.combined(regions.losses)
         first = self.loss[: max(3, regions.history.initial)]
         # The first design alone can overstate what matters near the optimum; the median alone can sink to nothing.
@@ -151,12 +121,12 @@ class _Proposal:
     def _near(self, rows: np.ndarray, stretch: Floats) -> np.ndarray:
         """(rows, all runs). A basin reaches farther along the parameters that matter little in it."""
         x = self.x / np.maximum(stretch, 1)
-        return distances(x[rows], x) < BASIN * np.sqrt(x.shape[1])
+        return cdist(x[rows], x) < BASIN * np.sqrt(x.shape[1])
 
     def anywhere(self, centre: int) -> Floats:
         rows = np.argsort(self.loss, kind="stable")
         # A crowd of runs at an optimum tells little about the rest, and would shorten the length scales.
-        crowded = np.tril(distances(self.x[rows], self.x[rows]) < CROWD * np.sqrt(self.x.shape[1]), -1).any(axis=1)
+        crowded = np.tril(cdist(self.x[rows], self.x[rows]) < CROWD * np.sqrt(self.x.shape[1]), -1).any(axis=1)
         rows = rows[~crowded] if (~crowded).sum() > 2 else rows
         if len(rows) > MOST_RUNS:
             rows = rows[np.linspace(0, len(rows) - 1, MOST_RUNS).astype(int)]
@@ -167,11 +137,11 @@ class _Proposal:
     def around(self, centre: int) -> tuple[Floats, float, Floats]:
         """The best point near this run, its expected gain, and how the region is stretched along each parameter."""
         size, levels = self.x.shape[1], self.regions.cube.levels
-        apart = distances(self.x[centre][None], self.x)[0]
+        apart = cdist(self.x[centre][None], self.x)[0]
         apart[centre] = -1
         rows = np.argsort(apart, kind="stable")[: min(MOST_RUNS, 10 + NEIGHBOURS * size)]
         surrogate = self._surrogate(rows, bool(self.regions.history.streams))
-        shape = np.log(surrogate.process.lengths[0])
+        shape = np.log(surrogate.gp.lengths[0])
         grow = GROW_FOR_OUTPUTS if self.regions.history.streams else GROW
         radius = grow * apart[rows[min(size + 1, len(rows) - 1)]] / np.sqrt(size)
         stretch = np.exp((shape - shape.mean()).clip(-1, 1))
@@ -186,7 +156,7 @@ class _Proposal:
         """The first row is the centre."""
         regions = self.regions
         if outputs:
-            streams = [one._replace(simulated=one.simulated[regions.sound[rows]]) for one in regions.history.streams]
+            streams = [own._replace(simulated=own.simulated[regions.sound[rows]]) for own in regions.history.streams]
             return surrogates.of_outputs(self.x[rows], streams, self.combined, self.rng)
         if regions.losses.shape[1] > 1:
             return surrogates.of_losses(self.x[rows], regions.losses[rows], self.combined, self.rng)
@@ -195,14 +165,45 @@ class _Proposal:
     def _best(self, surrogate: surrogates.Surrogate, centre: int, half: Floats) -> tuple[Floats, float]:
         regions, at = self.regions, self.x[centre]
         low, high = (at - half).clip(0, 1), (at + half).clip(0, 1)
-        surrogate = surrogate.believing(self.pending)
+        surrogate = replace(surrogate, gp=surrogate.gp.kriging_believer(self.pending))
         inside = ((self.pending >= low) & (self.pending <= high)).all(axis=1)
         target = float(surrogate(np.vstack([at, self.pending[inside]]))[0].min())
         taken = np.vstack([regions.tried, self.pending])
 
-        def worth(points: Floats) -> Floats:
+        def acquisition(points: Floats) -> Floats:
             value = log_expected_improvement(*surrogate(points), target) + regions.log_success(points)
             return np.where(is_new(points, taken), value, -np.inf)
 
-        point, value = maximise(worth, regions.cube, at, low, high, self.rng)
+        point, value = _maximise(acquisition, regions.cube, at, low, high, self.rng)
         return point, float(np.exp(value - np.max(regions.log_success(at[None]))))
+
+
+def log_expected_improvement(mean: Floats, sd: Floats, best: float) -> Floats:
+    """The log of the expected improvement, in a form that keeps its slope far into the tail (Ament et al. 2023)."""
+    sd = np.maximum(sd, 1e-9 * np.abs(best - mean) + 1e-300)
+    z = (best - mean) / sd
+    low, high = z.clip(-1e4, 0), z.clip(min=0)
+    tail = np.log1p(low * np.sqrt(np.pi / 2) * erfcx(-low / np.sqrt(2))) - z**2 / 2 - np.log(2 * np.pi) / 2
+    head = np.log(np.exp(-(high**2) / 2) / np.sqrt(2 * np.pi) + high * ndtr(high))
+    return np.log(sd) + np.where(z < 0, tail, head)
+
+
+def _maximise(
+    acquire: Callable[[Floats], Floats], cube: Cube, centre: Floats, low: Floats, high: Floats, rng: np.random.Generator
+) -> tuple[Floats, float]:
+    """Maximise an acquisition function by evolution, from points at all distances from the centre.
+
+    It needs no gradient, so switches are free. Steps are random sums of the best points' differences, which turns them
+    along any valley.
+    """
+    reach = np.geomspace(0.01, 4, FIRST_CANDIDATES)[:, None].clip(max=1.1)
+    trials = centre + reach * (rng.uniform(low, high, (FIRST_CANDIDATES, cube.size)) - centre)
+    points, values = np.empty((0, cube.size)), np.empty(0)
+    for _ in range(ROUNDS + 1):
+        trials = cube.snapped(trials.clip(low, high))
+        points, values = np.vstack([points, trials]), np.append(values, np.nan_to_num(acquire(trials), nan=-np.inf))
+        best = np.argsort(-values, kind="stable")[:KEPT]
+        points, values = points[best], values[best]
+        steps = rng.standard_normal((CANDIDATES, KEPT)) @ (points - points.mean(axis=0)) / np.sqrt(KEPT)
+        trials = points[rng.integers(KEPT // 4, size=CANDIDATES)] + steps * rng.uniform(0.3, 1.5, (CANDIDATES, 1))
+    return points[0], float(values[0])

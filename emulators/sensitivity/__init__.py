@@ -1,1 +1,1 @@
-"""Which inputs matter to a prediction, and by how much."""
+"""Sensitivity analysis: which inputs matter to a prediction, and by how much."""

@@ -31,15 +31,32 @@ def fast(
     exact: bool = False,
     seed: int = 0,
 ) -> xr.Dataset:
-    """First-order and total indices by FAST99, laid out as those of `sobol`, whose other arguments it shares.
+    """The extended Fourier amplitude sensitivity test (FAST99): first-order and total indices.
 
     Along each input's curve, that input swings quickly and the others slowly. The variance at the quick frequency's
     harmonics is the input's own, and all the variance above half that frequency is its total.
 
     Args:
+        emulator: Any emulator, or a wrapped function.
         n: Points on each curve, at least 4 × harmonics² × inputs. By default that, or 8,192 if it is more.
         harmonics: The interference factor, M.
         replicates: Sets of curves with other phases and slow frequencies. Their spread gives the intervals.
+        outputs, space, exact: As for `sobol`.
+        tolerance: An output has converged if no interval reaches farther than this from its index.
+        seed: For the phases and the slow frequencies.
+
+    Returns:
+        A Dataset with `first` and `total` over (output, input), and the ends of their 95 % intervals as `first_low`,
+        `first_high` and so on; and `variance`, `error` and `converged` over `output`.
+
+    Raises:
+        DataError: If an output is unknown, or a sampled prediction is not finite.
+        EmulatorError: If `n` is below the least, another option is out of range, or the sample would be too large.
+
+    Example:
+        >>> model = em.from_function(lambda x: x[:, 0] + 2 * x[:, 1], {"a": (0, 1), "b": (0, 1)})
+        >>> em.fast(model)["total"].round(2).values.tolist()
+        [[0.2, 0.8]]
     """
     analysis = SensitivityProblem(emulator, outputs, space, seed)
     inputs, width = len(analysis.space), len(analysis.outputs)
@@ -61,7 +78,7 @@ def fast(
             b = analysis.place(_curve(n, np.array([quick]), np.array([phase])).expand(-1, inputs))
             swaps = swaps or Swaps(analysis, a, b, exact=exact)
             y = analysis.predict(a)
-            pieces = zip(*(one.split(swaps.rows) for one in (a, b, y)), strict=True)
+            pieces = zip(*(rows.split(swaps.rows) for rows in (a, b, y)), strict=True)
             found.append(_spectral_parts(y - y[0], torch.cat([swaps(*piece) for piece in pieces], dim=1), quick))
             analysis.watch(a)
     first, total, variances = (torch.stack(part) for part in zip(*found, strict=True))
@@ -74,7 +91,7 @@ def fast(
 
 
 def curve_points(n: int | None, inputs: int, harmonics: int = HARMONICS) -> int:
-    """With fewer than the least, inputs would share a slow frequency and move in step."""
+    """The points on each curve. With fewer than the least, inputs would share a slow frequency and move in step."""
     least = 4 * harmonics**2 * inputs
     if n is None:
         return max(least, USUAL)
@@ -87,7 +104,7 @@ def curve_points(n: int | None, inputs: int, harmonics: int = HARMONICS) -> int:
 
 
 def _slow_frequencies(highest: int, inputs: int) -> list[int]:
-    """Those to choose from. Primes share no low harmonics; where they are too few, the highest others join them."""
+    """Slow frequencies to choose from: primes, which share no low harmonics, and if too few, the highest others."""
     primes = [k for k in range(7, highest + 1) if all(k % j for j in range(2, math.isqrt(k) + 1))]
     return primes + sorted(set(range(1, highest + 1)) - set(primes), reverse=True)[: max(0, inputs - len(primes))]
 

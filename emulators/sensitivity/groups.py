@@ -1,4 +1,4 @@
-"""Which inputs act together: as the user names them, as the space has them, or by rank correlation."""
+"""Groups of inputs: as the user names them, or clustered by their rank correlation."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real

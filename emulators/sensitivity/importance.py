@@ -3,17 +3,18 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 import xarray as xr
 
 from emulators.core.devices import Device, resolve_device
 from emulators.data.ensemble import Ensemble
-from emulators.data.folds import assign_folds, order_by_inputs, spread_sample
+from emulators.data.fields import Layout
+from emulators.data.folds import order_by_inputs, spread_sample
 from emulators.emulator import Emulator
 from emulators.errors import (
     DataError,
@@ -29,23 +30,9 @@ from emulators.errors import (
 )
 from emulators.models import MODELS
 from emulators.models.gp import GP, MAX_RUNS
-from emulators.sensitivity.estimators import (
-    BY_COEFFICIENTS,
-    FEWEST_RUNS,
-    PAPER,
-    Method,
-    TrainTestSplit,
-    as_shares,
-    as_table,
-    check_names,
-    constant,
-    labelled,
-    rise_in_error,
-    run_trials,
-    scores,
-    splits,
-    trial,
-)
+from emulators.models.scaling import standardise
+from emulators.sensitivity import estimators
+from emulators.sensitivity.estimators import FEWEST_RUNS, PAPER, Measures, Method, TrainTestSplit, as_shares
 from emulators.sensitivity.sobol import FEWEST, MOST
 from emulators.training.tuning import MOST_TRIALS, TRIALS
 from emulators.validation.cross_validation import refits, unseen_runs
@@ -54,36 +41,40 @@ LEAST_MISFIT = 0.05
 """Added to each method's unexplained share, so that small differences between good fits decide nothing."""
 
 
-def of_variance(names: Sequence[str], importance: np.ndarray) -> np.ndarray:
-    """Shares (methods, inputs, columns) that can be compared: coefficients are squared."""
-    pairs = zip(names, importance, strict=True)
-    return np.array([as_shares(one**2) if name in BY_COEFFICIENTS else one for name, one in pairs])
-
-
-def consensus(names: Sequence[str], importance: np.ndarray, r2: np.ndarray) -> dict[str, np.ndarray]:
-    """From shares (methods, inputs, columns) and held-out R² (methods, columns).
-
-    A method's weight is what it explains over what it leaves. One that does no better than the mean has none,
-    and where that is so of all, there is no consensus.
-    """
-    shares = np.nan_to_num(of_variance(names, importance))
-    explained = np.nan_to_num(r2).clip(0, 1)
-    weight = explained / (1 - explained + LEAST_MISFIT) * (shares.sum(axis=1) > 0)
-    weight /= np.where(weight.sum(axis=0) > 0, weight.sum(axis=0), np.nan)
-    mean = np.einsum("mc,mic->ic", weight, shares)
-    ahead = np.array([(mean > one).sum(axis=0) for one in mean])
-    return {
-        "weight": weight,
-        "consensus": mean,
-        "disagreement": np.sqrt(np.einsum("mc,mic->ic", weight, (shares - mean) ** 2)),
-        "rank": np.where(np.isnan(mean), np.nan, 1 + ahead),
-    }
-
-
 MOST_VALUES = 5e8
 TUNED_COLUMNS = 8
 TUNING_FOLDS = 3
 SCORES = ("r2", "p_value", "mse", "mae")
+
+SIZES = (0.125, 0.25, 0.75)
+"""Shares of the ensemble."""
+GOOD_FIT = 0.7
+MOST_OF = 0.9
+"""The share of the outputs that must have enough runs."""
+
+FOLDS = 5
+
+_BY_METHOD, _BY_INPUT = ("method",), ("input",)
+KINDS = {
+    "importance": (("method", "input"), "share of the importance"),
+    "permutation": (("method", "input"), "share of the rise in held-out error when an input is shuffled"),
+    "rise": (("method", "input"), "rise in held-out mean squared error, as a share of the variance"),
+    "r2": (_BY_METHOD, "held-out coefficient of determination"),
+    "p_value": (_BY_METHOD, "chance of so high a correlation with unrelated held-out values"),
+    "mse": (_BY_METHOD, "held-out mean squared error"),
+    "mae": (_BY_METHOD, "held-out mean absolute error"),
+    "weight": (_BY_METHOD, "weight in the consensus"),
+    "change": (_BY_METHOD, "greatest change in a share of the variance, from half the runs to all"),
+    "consensus": (_BY_INPUT, "weighted mean share of the variance"),
+    "disagreement": (_BY_INPUT, "weighted standard deviation of the methods' shares"),
+    "rank": (_BY_INPUT, "rank by consensus"),
+    "first": (_BY_INPUT, "first-order Sobol index"),
+    "total": (_BY_INPUT, "total Sobol index"),
+    "second": (("input", "other_input"), "second-order Sobol index"),
+    "constant": ((), "whether the output is the same in all runs"),
+    "enough": ((), "whether there are enough runs"),
+}
+_DIMS = ("method", "input", "other_input", "runs")
 
 
 def importance(
@@ -100,11 +91,11 @@ def importance(
     workers: int | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Fit each method to each output, and to each cell of a field, and take its own measure of importance.
+    """Feature importance: fit each method to each output, and to each cell of a field, and take its own measure.
 
     Args:
         data: What `read`, `collect` or `read_ampsit` returned.
-        methods: Names of models. By default the paper's seven.
+        methods: Names of models. By default the seven of Di Santo et al.
         folds: Hold out each of this many folds in turn, and average. By default, 70 % train and 30 % test.
         settings: Each method's own, by its name.
         tune: How many settings of each method to try, by cross-validation within the training runs. True is 20.
@@ -116,36 +107,181 @@ def importance(
         seed: For the split, and for the methods that draw random numbers.
 
     Returns:
-        For each output NAME, shares that sum to 1, over (method, input, its own dimensions). Beside it are
-        `NAME.r2`, `.p_value`, `.mse`, `.mae` and `.weight`; `NAME.consensus`, `.disagreement` and `.rank`;
-        `NAME.constant`; and the GP's `NAME.first`, `.total` and `.second`.
+        A Dataset with, for each output NAME, shares that sum to 1 over (method, input). Beside it are `NAME.r2`,
+        `.p_value`, `.mse`, `.mae` and `.weight` over `method`; `NAME.consensus`, `.disagreement` and `.rank` over
+        `input`; `NAME.constant`; the GP's `NAME.first`, `.total` and `.second`; and if asked for, `NAME.permutation`.
+        A field's own dimensions come last in each.
+
+    Raises:
+        DataError: If `data` is not an `Ensemble`, or has fewer than 10 distinct runs.
+        EmulatorError: If a method or a setting is unknown, `tune` is given with `folds`, or the result is too large.
+
+    Example:
+        >>> runs = em.latin_hypercube({"a": (0, 1), "b": (0, 1)}, 40)
+        >>> data = em.read(runs.assign(y=runs["a"] + 2 * runs["b"]), ["a", "b"], ["y"], {"a": (0, 1), "b": (0, 1)})
+        >>> em.importance(data, "bayesian_ridge")["y"].round(2).values.tolist()
+        [[0.2, 0.8]]
     """
     chosen = choose(data, methods, settings, samples, second_order, device, seed)
     budget = check_options(folds, tune, permutation, workers)
-    parts = splits(data, folds, seed)
+    parts = estimators.splits(data, folds, seed)
     if budget:
         chosen = [_tuned(method, data, parts[0].train, budget) for method in chosen]
-    (found,) = run_trials(data, chosen, [parts], permutation, workers)
-    arrays = gathered(chosen, found)
-    flat = constant(data.y)
+    (found,) = estimators.run_trials(data, chosen, [parts], permutation, workers)
+    arrays = _gathered(chosen, found)
+    flat = _constant(data.y)
     unscored = ~flat & np.isnan(arrays["r2"]).all(axis=0) & np.isfinite(arrays["importance"]).any(axis=(0, 1))
     if unscored.any():
         warn(
             f"There is no R² or consensus for {counted(int(unscored.sum()), 'output')}, such as "
             f"{data.layout.names[unscored.argmax()]}, as only the training runs differ. folds=5 tests every run."
         )
-    about: dict[str, Any] = {"runs": len(data), "test_runs": sum(len(one.test) for one in parts), "folds": folds or 0}
-    if indexed := {method.name: one for method, one in zip(chosen, found, strict=True) if "total" in one}:
+    about: dict[str, Any] = {"runs": len(data), "test_runs": sum(len(part.test) for part in parts), "folds": folds or 0}
+    if indexed := {method.name: own for method, own in zip(chosen, found, strict=True) if "total" in own}:
         name = "gp" if "gp" in indexed else next(iter(indexed))
         arrays |= {kind: indexed[name][kind] for kind in ("first", "total", "second") if kind in indexed[name]}
         about |= {"sobol_method": name, "samples": int(indexed[name]["base_rows"].max())}
     about["settings"] = json.dumps({method.name: method.settings for method in chosen}, default=float)
     coords = {"method": [method.name for method in chosen], "input": data.inputs}
-    return labelled(data.layout, data.units, arrays | {"constant": flat}, coords, **about)
+    return _labelled(data.layout, data.units, arrays | {"constant": flat}, coords, **about)
+
+
+def convergence(
+    data: Ensemble,
+    methods: str | Sequence[str] | None = None,
+    sizes: Sequence[int] | None = None,
+    *,
+    tolerance: float = 0.05,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    samples: int | None = None,
+    device: Device = "auto",
+    workers: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Convergence of feature importance with the number of runs: `importance` as smaller ensembles would give it.
+
+    Each trains on 70 % of its size, and all are scored on the same test runs. As half the runs are a part of the
+    whole, their difference is about the whole's own error. The consensus is no guide here, as single trees go on
+    moving long after the answer is known.
+
+    Args:
+        data: What `read`, `collect` or `read_ampsit` returned.
+        methods: Names of models, as for `importance`.
+        sizes: Numbers of runs, to which half and all are added. By default an eighth, a quarter and three quarters.
+        tolerance: An output has enough runs if its best method reaches an R² of 0.7, and moves by at most this.
+        settings, samples, device, workers, seed: As for `importance`.
+
+    Returns:
+        A Dataset with the shares, scores and consensus of `importance` over a first dimension `runs`. `NAME.change`,
+        over `method`, is the most that any share of the variance moves from half the runs to all, and `NAME.enough`
+        says whether the output has enough runs. `attrs["verdict"]` has it all in words.
+
+    Raises:
+        DataError: If `data` is not an `Ensemble`, or has fewer than 19 runs.
+        EmulatorError: If a method or a setting is unknown, or a size is below 10 or above the number of runs.
+
+    Example:
+        >>> runs = em.latin_hypercube({"a": (0, 1), "b": (0, 1)}, 40)
+        >>> data = em.read(runs.assign(y=runs["a"] + 2 * runs["b"]), ["a", "b"], ["y"])
+        >>> result = em.convergence(data, "bayesian_ridge")
+        >>> result["runs"].values.tolist(), result["y.enough"].item()
+        ([10, 20, 30, 40], True)
+    """
+    chosen = choose(data, methods, settings, samples, False, device, seed)
+    check_number("tolerance", tolerance, 1e-6, 1)
+    runs, half = len(data), (len(data) + 1) // 2
+    if half < FEWEST_RUNS:
+        raise DataError(f"Convergence needs at least {2 * FEWEST_RUNS} runs, so that half of them can be fitted.")
+    given = [max(FEWEST_RUNS, round(share * runs)) for share in SIZES] if sizes is None else np.ravel(sizes).tolist()
+    sizes = sorted({half, runs, *(check_count("Each size", size, FEWEST_RUNS, runs) for size in given)})
+    ((train, test),) = estimators.splits(data, None, seed)
+    plans = [[TrainTestSplit(train[: round(len(train) * size / runs)], test)] for size in sizes]
+    each = [_gathered(chosen, found) for found in estimators.run_trials(data, chosen, plans, False, workers)]
+    arrays = {kind: np.stack([measures[kind] for measures in each]) for kind in each[0]}
+
+    names = [method.name for method in chosen]
+    flat = _constant(data.y)
+    before, after = (_of_variance(names, arrays["importance"][i]) for i in (sizes.index(half), -1))
+    change = np.abs(after - before).max(axis=1)
+    r2 = np.nan_to_num(each[-1]["r2"], nan=-np.inf)
+    moved = change[r2.argmax(axis=0), np.arange(len(flat))]
+    fits = r2.max(axis=0) >= GOOD_FIT
+    enough = flat | (fits & (moved <= tolerance))
+    passed = bool(flat.all() or enough[~flat].mean() >= MOST_OF)
+    verdict = _verdict(passed, runs, fits[~flat], moved[~flat], tolerance)
+    moving = change[:, enough & ~flat] > tolerance
+    if slow := [name for name, own in zip(names, moving, strict=True) if 2 * own.sum() > len(own)]:
+        verdict += f" Even where there are enough, the shares by {listing(slow, len(slow))} were mostly still moving."
+    arrays |= {"change": change, "constant": flat, "enough": enough}
+    about = {"verdict": verdict, "enough": int(passed), "tolerance": tolerance, "test_runs": len(test)}
+    return _labelled(data.layout, data.units, arrays, {"runs": sizes, "method": names, "input": data.inputs}, **about)
+
+
+def permutation_importance(
+    emulator: Emulator, data: Ensemble | None = None, *, repeats: int = 10, seed: int = 0
+) -> xr.Dataset:
+    """Permutation importance: the rise in squared error on held-out runs when one input at a time is shuffled.
+
+    Args:
+        emulator: Any emulator, or with `data` a wrapped function.
+        data: Runs that it has not seen. Without them it is refitted in five folds, as its own runs would flatter it.
+        repeats: How often each input is shuffled.
+        seed: For the folds and the shuffles.
+
+    Returns:
+        A Dataset laid out as that of `importance`, with one method: for each output NAME, shares over (method, input),
+        and its scores. `NAME.rise` is the rise as a share of the output's variance. For a perfect emulator of
+        independent inputs, that is twice the total Sobol index.
+
+    Raises:
+        DataError: If fewer than two runs are held out.
+        EmulatorError: If there is no `data`, and the emulator holds no runs to be refitted on.
+
+    Example:
+        >>> model = em.from_function(lambda x: x[:, 0], {"a": (0, 1), "b": (0, 1)})
+        >>> runs = em.latin_hypercube(model.space, 20)
+        >>> data = em.read(runs.assign(y=runs["a"]), ["a", "b"], ["y"])
+        >>> em.permutation_importance(model, data)["y"].values.tolist()
+        [[1.0, 0.0]]
+    """
+    check_type("emulator", emulator, Emulator)
+    repeats, seed = check_count("repeats", repeats, 1, 1000), check_count("seed", seed, 0)
+    if data is None:
+        data = emulator.training_data()
+        layout = emulator.layout
+        tests = refits(emulator, FOLDS, shuffle=True, seed=seed)
+    else:
+        data = unseen_runs(emulator, data)
+        emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
+        layout = emulator.layout.select(data.outputs)
+        tests = iter([(emulator, np.ones(len(data), bool))])
+    _check_names(layout)
+    x, truth = data.columns(emulator.inputs), data.on(layout)
+    predicted = np.full(truth.shape, np.nan)
+    rise = np.zeros((len(emulator.inputs), layout.size))
+    for fitted, held in tests:
+        if held.sum() < 2:
+            raise DataError("Too few runs are held out to shuffle.")
+        rows = np.flatnonzero(held)[order_by_inputs(x[held], emulator.inputs)]
+        names = [name for name in layout.slices if name in fitted.layout.slices]
+        columns = np.array(layout.positions(names), dtype=int)
+        cells = np.ix_(rows, columns)
+        predict = partial(estimators.predicted_means, fitted, fitted.positions(names))
+        predicted[cells], rises = estimators.rise_in_error(predict, x[rows], truth[cells], repeats, seed)
+        rise[:, columns] += rises
+    found = estimators.scores(truth, predicted)
+    centre = np.nansum(truth, axis=0) / (~np.isnan(truth)).sum(axis=0).clip(1)
+    squares = np.nansum(np.square(truth - centre), axis=0)
+    flat = _constant(truth)
+    rise = np.where(flat, 0, rise / np.where(squares > 0, squares, np.nan))
+    rise[:, ~np.isfinite(found["mse"])] = np.nan
+    arrays = {kind: array[None] for kind, array in {"importance": as_shares(rise), "rise": rise, **found}.items()}
+    coords = {"method": [emulator.model], "input": emulator.inputs}
+    return _labelled(layout, emulator.units, arrays | {"constant": flat}, coords, runs=len(data), test_runs=len(data))
 
 
 def check_options(folds: int | None, tune: bool | int, permutation: bool, workers: int | None) -> int:
-    """Returns how many settings of each method to try."""
+    """Check the options of `importance` that need no data, and return how many settings of each method to try."""
     check_type("permutation", permutation, bool)
     if workers is not None:
         check_count("workers", workers, 1)
@@ -166,7 +302,7 @@ def choose(
     """The methods, checked against the data before any is fitted."""
     if not isinstance(data, Ensemble):
         raise DataError(f"Importance takes what emulators.read returns, not a {type(data).__name__}.")
-    check_names(data.layout)
+    _check_names(data.layout)
     names = _method_names(names)
     if not isinstance(settings := settings or {}, Mapping):
         raise EmulatorError(f"settings must be a mapping by method, such as {{svm: {{c: 10}}}}, not {settings!r}.")
@@ -210,10 +346,36 @@ def _check_size(data: Ensemble, methods: Sequence[Method]) -> None:
         )
 
 
-def gathered(methods: Sequence[Method], found: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def _of_variance(names: Sequence[str], importance: np.ndarray) -> np.ndarray:
+    """Shares (methods, inputs, columns) that can be compared: coefficients are squared."""
+    pairs = zip(names, importance, strict=True)
+    return np.array([as_shares(own**2) if name in estimators.BY_COEFFICIENTS else own for name, own in pairs])
+
+
+def consensus(names: Sequence[str], importance: np.ndarray, r2: np.ndarray) -> Measures:
+    """The weighted consensus, from shares (methods, inputs, columns) and held-out R² (methods, columns).
+
+    A method's weight is what it explains over what it leaves. One that does no better than the mean has none,
+    and where that is so of all, there is no consensus.
+    """
+    shares = np.nan_to_num(_of_variance(names, importance))
+    explained = np.nan_to_num(r2).clip(0, 1)
+    weight = explained / (1 - explained + LEAST_MISFIT) * (shares.sum(axis=1) > 0)
+    weight /= np.where(weight.sum(axis=0) > 0, weight.sum(axis=0), np.nan)
+    mean = np.einsum("mc,mic->ic", weight, shares)
+    ahead = np.array([(mean > share).sum(axis=0) for share in mean])
+    return {
+        "weight": weight,
+        "consensus": mean,
+        "disagreement": np.sqrt(np.einsum("mc,mic->ic", weight, (shares - mean) ** 2)),
+        "rank": np.where(np.isnan(mean), np.nan, 1 + ahead),
+    }
+
+
+def _gathered(methods: Sequence[Method], found: Sequence[Measures]) -> Measures:
     """The methods' shares and scores side by side, and their consensus."""
     kinds = [kind for kind in ("importance", "permutation", *SCORES) if kind in found[0]]
-    arrays = {kind: np.stack([one[kind] for one in found]) for kind in kinds}
+    arrays = {kind: np.stack([measures[kind] for measures in found]) for kind in kinds}
     return arrays | consensus([method.name for method in methods], arrays["importance"], arrays["r2"])
 
 
@@ -222,82 +384,19 @@ def _tuned(method: Method, data: Ensemble, train: np.ndarray, budget: int) -> Me
     from emulators.optimisation.strategy import minimise
 
     ranges = {key: span for key, span in method.model.ranges.items() if key not in (*method.settings, "trend")}
-    varying = np.flatnonzero(~constant(data.y))
+    varying = np.flatnonzero(~_constant(data.y))
     if not ranges or not len(varying):
         return method
-    table = as_table(data, varying[spread_sample(len(varying), TUNED_COLUMNS)])
-    fold = assign_folds(pd.factorize(data.groups[train])[0], TUNING_FOLDS)
-    parts = [TrainTestSplit(train[fold != i], train[fold == i]) for i in range(TUNING_FOLDS)]
+    table = estimators.as_table(data, varying[spread_sample(len(varying), TUNED_COLUMNS)])
+    parts = estimators.k_fold_splits(data, train, TUNING_FOLDS)
 
     def loss(settings: Mapping[str, Any]) -> float:
         candidate = replace(method, settings={**method.settings, **settings}, samples=0)
-        found, _ = trial(candidate, table, parts, permute=False)
+        found, _ = estimators.trial(candidate, table, parts, permute=False)
         return float(np.mean(1 - np.nan_to_num(found["r2"])))
 
     best = minimise(loss, ranges, budget, method.seed, start={}).best
     return replace(method, settings={**method.settings, **best})
-
-
-SIZES = (0.125, 0.25, 0.75)
-"""Shares of the ensemble."""
-GOOD_FIT = 0.7
-MOST_OF = 0.9
-"""The share of the outputs that must have enough runs."""
-
-
-def convergence(
-    data: Ensemble,
-    methods: str | Sequence[str] | None = None,
-    sizes: Sequence[int] | None = None,
-    *,
-    tolerance: float = 0.05,
-    settings: Mapping[str, Mapping[str, Any]] | None = None,
-    samples: int | None = None,
-    device: Device = "auto",
-    workers: int | None = None,
-    seed: int = 0,
-) -> xr.Dataset:
-    """`importance` as smaller ensembles would give it, over a first dimension `runs`.
-
-    Each trains on 70 % of its size, and all are scored on the same test runs. Half the runs and all of them are
-    always among the `sizes`. As the half is a part of the whole, their difference is about the whole's own error.
-
-    `NAME.change` is the most that any of a method's shares of the variance moves from half the runs to all. An output
-    has `NAME.enough` runs if its best method reaches an R² of 0.7 and moves by at most `tolerance`. The consensus
-    is no guide here, as single trees go on moving long after the answer is known. `attrs["verdict"]` has it all in
-    words. The other arguments are those of `importance`.
-    """
-    chosen = choose(data, methods, settings, samples, False, device, seed)
-    check_number("tolerance", tolerance, 1e-6, 1)
-    runs, half = len(data), (len(data) + 1) // 2
-    if half < FEWEST_RUNS:
-        raise DataError(f"Convergence needs at least {2 * FEWEST_RUNS} runs, so that half of them can be fitted.")
-    given = [max(FEWEST_RUNS, round(share * runs)) for share in SIZES] if sizes is None else np.ravel(sizes).tolist()
-    sizes = sorted({half, runs, *(check_count("Each size", size, FEWEST_RUNS, runs) for size in given)})
-    ((train, test),) = splits(data, None, seed)
-    plans = [[TrainTestSplit(train[: round(len(train) * size / runs)], test)] for size in sizes]
-    each = [gathered(chosen, found) for found in run_trials(data, chosen, plans, False, workers)]
-    arrays = {kind: np.stack([one[kind] for one in each]) for kind in each[0]}
-
-    names = [method.name for method in chosen]
-    flat = constant(data.y)
-    before, after = (of_variance(names, one["importance"]) for one in (each[sizes.index(half)], each[-1]))
-    change = np.abs(after - before).max(axis=1)
-    r2 = np.nan_to_num(each[-1]["r2"], nan=-np.inf)
-    moved = change[r2.argmax(axis=0), np.arange(len(flat))]
-    fits = r2.max(axis=0) >= GOOD_FIT
-    enough = flat | (fits & (moved <= tolerance))
-    passed = bool(flat.all() or enough[~flat].mean() >= MOST_OF)
-    verdict = _verdict(passed, runs, fits[~flat], moved[~flat], tolerance)
-    if slow := [name for name, own in zip(names, change[:, enough & ~flat], strict=True) if _mostly(own > tolerance)]:
-        verdict += f" Even where there are enough, the shares by {listing(slow, len(slow))} were mostly still moving."
-    arrays |= {"change": change, "constant": flat, "enough": enough}
-    about = {"verdict": verdict, "enough": int(passed), "tolerance": tolerance, "test_runs": len(test)}
-    return labelled(data.layout, data.units, arrays, {"runs": sizes, "method": names, "input": data.inputs}, **about)
-
-
-def _mostly(true: np.ndarray) -> bool:
-    return bool(2 * true.sum() > len(true))
 
 
 def _verdict(passed: bool, runs: int, fits: np.ndarray, moved: np.ndarray, tolerance: float) -> str:
@@ -327,61 +426,42 @@ def _verdict(passed: bool, runs: int, fits: np.ndarray, moved: np.ndarray, toler
     return " ".join(sentences)
 
 
-FOLDS = 5
+def _constant(y: np.ndarray) -> np.ndarray:
+    """Which columns have values, and vary by no more than rounding."""
+    _, _, scale = standardise(torch.tensor(y))
+    return (scale == 0).numpy() & ~np.isnan(y).all(axis=0)
 
 
-def permutation_importance(
-    emulator: Emulator, data: Ensemble | None = None, *, repeats: int = 10, seed: int = 0
+def _check_names(layout: Layout) -> None:
+    """The result's own names must be free."""
+    own = {*_DIMS, *(f"{name}.{kind}" for name in layout.slices for kind in KINDS)}
+    theirs = [name for field in layout.fields.values() for name in (*field.dims, *field.grid.coords)]
+    if taken := [name for name in (*layout.slices, *theirs) if name in own]:
+        raise DataError(f"The result needs the name {taken[0]!r}, so rename that output or dimension.")
+
+
+def _labelled(
+    layout: Layout, units: Mapping[str, str], arrays: Measures, coords: Mapping[str, Sequence[Any]], **attrs: Any
 ) -> xr.Dataset:
-    """The rise in squared error on held-out runs when one input at a time is shuffled among them.
+    """Each output's importance is under its own name, and the rest under `NAME.r2` and so on.
 
-    Without `data`, the emulator is refitted in five folds, as its own runs would flatter it. The result is laid out
-    as that of `importance`, with one method. `NAME.rise` is the rise as a share of the output's variance: for a
-    perfect emulator of independent inputs, twice the total Sobol index.
+    An array with one dimension more than its kind has is over `runs` first.
     """
-    check_type("emulator", emulator, Emulator)
-    repeats, seed = check_count("repeats", repeats, 1, 1000), check_count("seed", seed, 0)
-    if data is None:
-        data = emulator.training_data()
-        layout = emulator.layout
-        tests = refits(emulator, FOLDS, shuffle=True, seed=seed)
-    else:
-        data = unseen_runs(emulator, data)
-        emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
-        layout = emulator.layout.select(data.outputs)
-        tests = iter([(emulator, np.ones(len(data), bool))])
-    check_names(layout)
-    x, truth = data.columns(emulator.inputs), data.on(layout)
-    predicted = np.full(truth.shape, np.nan)
-    rise = np.zeros((len(emulator.inputs), layout.size))
-    for fitted, held in tests:
-        if held.sum() < 2:
-            raise DataError("Too few runs are held out to shuffle.")
-        rows = np.flatnonzero(held)[order_by_inputs(x[held], emulator.inputs)]
-        names = [name for name in layout.slices if name in fitted.layout.slices]
-        columns = np.array(layout.positions(names), dtype=int)
-        cells = np.ix_(rows, columns)
-        predicted[cells], rises = _shuffled(fitted, names, x[rows], truth[cells], repeats, seed)
-        rise[:, columns] += rises
-    found = scores(truth, predicted)
-    centre = np.nansum(truth, axis=0) / (~np.isnan(truth)).sum(axis=0).clip(1)
-    squares = np.nansum(np.square(truth - centre), axis=0)
-    flat = constant(truth)
-    rise = np.where(flat, 0, rise / np.where(squares > 0, squares, np.nan))
-    rise[:, ~np.isfinite(found["mse"])] = np.nan
-    arrays = {kind: one[None] for kind, one in {"importance": as_shares(rise), "rise": rise, **found}.items()}
-    coords = {"method": [emulator.model], "input": emulator.inputs}
-    return labelled(layout, emulator.units, arrays | {"constant": flat}, coords, runs=len(data), test_runs=len(data))
-
-
-@torch.no_grad()
-def _shuffled(
-    emulator: Emulator, names: list[str], x: np.ndarray, y: np.ndarray, repeats: int, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The predictions at `x`, and the rise (inputs, columns) in their squared errors as each input is shuffled."""
-    columns = emulator.positions(names)
-
-    def predict(rows: np.ndarray) -> np.ndarray:
-        return emulator.means(emulator.tensor(rows))[:, columns].cpu().numpy()
-
-    return rise_in_error(predict, x, y, repeats, seed)
+    labels: dict[Any, Any] = {name: list(values) for name, values in coords.items()}
+    variables = {}
+    for kind, values in arrays.items():
+        dims, meaning = KINDS[kind]
+        over_runs = values.ndim > len(dims) + 1
+        folded = layout.fold(values, ("runs", *dims) if over_runs else dims)
+        labels |= folded.coords.variables
+        for name in layout.slices:
+            variable = folded.variables[name]
+            variable.attrs = {"long_name": meaning}
+            if kind == "importance":
+                variable.attrs |= {"measure": kind, "output_units": units.get(name, "")}
+                variables[name] = variable
+            else:
+                variables[f"{name}.{kind}"] = variable
+    if "second" in arrays:
+        labels["other_input"] = labels["input"]
+    return xr.Dataset(variables, labels, {"section": "importance", **attrs})

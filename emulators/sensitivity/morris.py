@@ -26,11 +26,28 @@ def morris(
     exact: bool = False,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Step each input alone from `n` points of a grid with an even number of `levels`, by half of those levels.
+    """Morris's elementary effects: step each input alone from the points of a grid, by half of its levels.
 
-    An effect is the change in the output for the input's whole range, in the output's units. The result has
-    their mean `mu`, their standard deviation `sigma`, and their mean size `mu_star` with its 95 % interval,
-    over (output, input). `n` is rounded up to a multiple of 8. The other arguments are those of `sobol`.
+    An effect is the change in the output for the input's whole range, in the output's units.
+
+    Args:
+        emulator: Any emulator, or a wrapped function.
+        n: How many points to step from, rounded up to a multiple of 8.
+        levels: Of the grid, an even number.
+        outputs, space, exact, seed: As for `sobol`.
+
+    Returns:
+        A Dataset over (output, input) with the effects' mean `mu`, their standard deviation `sigma`, and their mean
+        size `mu_star`, whose 95 % interval is from `mu_star_low` to `mu_star_high`.
+
+    Raises:
+        DataError: If an output is unknown, or a sampled prediction is not finite.
+        EmulatorError: If `levels` is odd, another option is out of range, or the sample would be too large.
+
+    Example:
+        >>> model = em.from_function(lambda x: x[:, 0] + 2 * x[:, 1], {"a": (0, 1), "b": (0, 1)})
+        >>> em.morris(model)["mu_star"].round(3).values.tolist()
+        [[1.0, 2.0]]
     """
     analysis = SensitivityProblem(emulator, outputs, space, seed)
     n = math.ceil(check_count("n", n, 16) / REPLICATES) * REPLICATES
@@ -69,13 +86,27 @@ def one_at_a_time(
     outputs: Names | None = None,
     space: SpaceLike | None = None,
 ) -> xr.Dataset:
-    """Vary each input in even steps on its own scale, as in section 3.1 of McNeall et al.
+    """One-at-a-time sensitivity: vary each input across its range alone, as in section 3.1 of McNeall et al.
 
-    The others are held at their values in `at`, or else at their defaults, or else at the middle of their ranges.
+    Args:
+        emulator: Any emulator, or a wrapped function.
+        points: On each curve, in even steps on the input's own scale.
+        at: Values at which to hold the other inputs. Otherwise each is at its default, or the middle of its range.
+        outputs, space: As for `sobol`.
 
     Returns:
-        `mean` and `sd` over (output, input, step), at the inputs' `value`; and over (output, input), the `variance`
-        of the mean along each curve, and its `share` of the sum of those. `held` is where the inputs were held.
+        A Dataset with `mean` and `sd` over (output, input, step), at the inputs' `value`; and over (output, input),
+        the `variance` of the mean along each curve, and its `share` of the sum of those. `held` is where the inputs
+        were held.
+
+    Raises:
+        DataError: If an output or an input is unknown, or a sampled prediction is not finite.
+        EmulatorError: If `points` is not from 3 to 10,000, or the sample would be too large.
+
+    Example:
+        >>> model = em.from_function(lambda x: x[:, 0] + 2 * x[:, 1], {"a": (0, 1), "b": (0, 1)})
+        >>> em.one_at_a_time(model, points=3)["mean"].sel(output="y", input="b").values.tolist()
+        [0.5, 1.5, 2.5]
     """
     analysis = SensitivityProblem(emulator, outputs, space)
     ranges, points = analysis.space, check_count("points", points, 3, 10_000)
@@ -98,19 +129,17 @@ def one_at_a_time(
     x = emulator.tensor(held).repeat(inputs, points, 1)
     x.diagonal(dim1=0, dim2=2).copy_(values.T)
     with torch.no_grad():
-        mean, sd = (one.unflatten(0, (inputs, points)) for one in analysis.targets.with_sd(x.flatten(0, 1)))
+        mean, sd = (y.unflatten(0, (inputs, points)) for y in analysis.targets.with_sd(x.flatten(0, 1)))
     analysis.refuse_undefined(mean)
     analysis.watch(x.flatten(0, 1))
 
     moves = mean - mean[:, :1]
     variance = (weight * (moves - (weight * moves).sum(dim=1, keepdim=True)).square()).sum(dim=1)
     variance = variance * varies(variance, mean[:, 0]) * (values[:, :1] != values[:, -1:])
-    curves = {"mean": mean, "sd": sd}
-    variables = {
-        name: (("output", "input", "step"), one.permute(2, 0, 1).cpu().numpy()) for name, one in curves.items()
-    }
+    dims = ("output", "input", "step")
+    curves = {name: (dims, y.permute(2, 0, 1).cpu().numpy()) for name, y in (("mean", mean), ("sd", sd))}
     summaries = {"variance": variance, "share": (variance / variance.sum(dim=0)).nan_to_num()}
-    return analysis.result("one_at_a_time", {**variables, **summaries}, samples=points).assign_coords(
+    return analysis.result("one_at_a_time", {**curves, **summaries}, samples=points).assign_coords(
         value=(("input", "step"), values.cpu().numpy()),
         held=("input", held),
         scale=("input", [parameter.scale for parameter in ranges]),

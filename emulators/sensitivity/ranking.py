@@ -22,15 +22,28 @@ SIGNIFICANT = 0.001
 
 
 def rank_inputs(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset], top: int = 10) -> xr.Dataset:
-    """Rank the inputs by each result. Give a mapping to name the columns, as for two sets of outputs.
+    """Rank the inputs by several sensitivity analyses side by side.
 
     Each output's measures are scaled to run from 0 to 1, and their mean over the outputs is an input's `score`.
 
+    Args:
+        results: Of `one_at_a_time`, `fast`, `sobol` without groups, `morris`, `monte_carlo_filter` or
+            `nroy_sensitivity`. A mapping names the analyses, as two results of one method need.
+        top: How many of each analysis's leading inputs are active unless they are negligible.
+
     Returns:
-        `score` and `rank` over (input, analysis), the most important input first; `best_rank`; `largest`, an input's
-        greatest effect on any output by any method, as a share of the variance due to that output's leading input;
-        and `inactive`. That marks an input outside every method's `top` whose `largest` is under 0.1,
-        and any whose `largest` is under 0.001.
+        A Dataset with `score` and `rank` over (input, analysis), the most important input first. Over `input` are
+        `best_rank`; `largest`, its greatest effect on any output by any method, as a share of the variance due to that
+        output's leading input; and `inactive`. That marks an input outside every method's `top` whose `largest` is
+        under 0.1, and any whose `largest` is under 0.001.
+
+    Raises:
+        EmulatorError: If a result is of another kind, their inputs differ, or two unnamed ones share a method.
+
+    Example:
+        >>> model = em.from_function(lambda x: x[:, 0] + 2 * x[:, 1], {"a": (0, 1), "b": (0, 1)})
+        >>> em.rank_inputs([em.sobol(model), em.morris(model)])["best_rank"].to_series().to_dict()
+        {'b': 1, 'a': 2}
     """
     top, named = check_count("top", top, 1), _named(results)
     inputs = next(iter(named.values()))["input"].to_numpy()
@@ -69,17 +82,15 @@ def rank_inputs(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset], top: i
 def _named(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
     results = [results] if isinstance(results, xr.Dataset) else results
     listed = list(results.values() if isinstance(results, Mapping) else results) if np.iterable(results) else []
-    if not listed or not all(
-        isinstance(one, xr.Dataset) and one.attrs.get("method") in MEASURES and {"output", "input"} <= set(one.dims)
-        for one in listed
-    ):
+    methods = [result.attrs.get("method") if isinstance(result, xr.Dataset) else None for result in listed]
+    if not listed or set(methods) - set(MEASURES) or any({"output", "input"} - set(result.dims) for result in listed):
         raise EmulatorError(
             "rank_inputs takes a list of whole results of one_at_a_time, fast, sobol without groups, morris, "
             "monte_carlo_filter or nroy_sensitivity."
         )
-    names = [str(name) for name in results] if isinstance(results, Mapping) else [one.attrs["method"] for one in listed]
+    names = list(map(str, results if isinstance(results, Mapping) else methods))
     if len(set(names)) < len(names):
-        raise EmulatorError("Two results are of the same method. Name them, as in {'modern': one, 'anomaly': other}.")
+        raise EmulatorError("Two results are of the same method. Name them, as in {'modern': this, 'anomaly': that}.")
     return dict(zip(names, listed, strict=True))
 
 

@@ -40,14 +40,30 @@ def monte_carlo_filter(
     space: SpaceLike | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Compare each input's values where the mean is within limits and where it is not (McNeall et al., section 3.4).
+    """Monte Carlo filtering: compare each input's values where the mean is within limits and where it is not.
 
-    `limits` is what `Observations.read` takes. An observation with no limits of its own gets its value ± 2 sd.
+    This is section 3.4 of McNeall et al.
+
+    Args:
+        emulator: Any emulator, or a wrapped function.
+        limits: What `Observations.read` takes. An observation with no limits of its own gets its value ± 2 sd.
+        n: How many points to sample.
+        space, seed: As for `sobol`.
 
     Returns:
-        The two-sample Kolmogorov-Smirnov statistic `ks` and its `p_value` over (output, input), and each output's
-        `within_fraction`. `joint_ks`, `joint_p_value` and `joint_fraction` are for all the limits together.
-        A statistic is NaN if fewer than ten points lie on one side.
+        A Dataset with the two-sample Kolmogorov-Smirnov statistic `ks` and its `p_value` over (output, input), and
+        `within_fraction` over `output`. `joint_ks` and `joint_p_value` over `input`, and `joint_fraction`, are for all
+        the limits together. A statistic is NaN if fewer than ten points lie on one side.
+
+    Raises:
+        DataError: If an output is unknown, or a sampled prediction is not finite.
+        EmulatorError: If `n` is below 100, or the sample would be too large.
+
+    Example:
+        >>> model = em.from_function(lambda x: x[:, 0], {"a": (0, 1), "b": (0, 1)})
+        >>> result = em.monte_carlo_filter(model, {"name": ["y"], "lower": [0], "upper": [0.5]})
+        >>> result["ks"].round(1).values.tolist()
+        [[1.0, 0.0]]
     """
     from scipy.special import kolmogorov
 
@@ -96,7 +112,7 @@ def nroy_sensitivity(
     tolerance: float = 0.05,
     seed: int = 0,
 ) -> xr.Dataset:
-    """The shares of each output's variance over a region that go with each input, laid out as those of `sobol`.
+    """Sensitivity indices within NROY, or any region: the shares of each output's variance that go with each input.
 
     `first` is what would go if the input were known, and includes what it tells of the other inputs.
     `total` is what would stay if all the others were known. With dependent inputs, it can be the smaller.
@@ -107,6 +123,23 @@ def nroy_sensitivity(
         n: The most points to use. `total` takes a quarter of them, or 2,048 if that is more.
         inside: From an array (rows, inputs) to whether each row is in the region. `total` needs it,
             and takes the points to be uniform over the region.
+        outputs: As for `sobol`.
+        tolerance: An output has converged if no interval reaches farther than this from its index.
+        seed: For the choice of points, and the draws of `total`.
+
+    Returns:
+        A Dataset with `first`, and with `inside` also `total`, over (output, input), and the ends of their 95 %
+        intervals as `first_low` and so on; and `variance`, `error` and `converged` over `output`.
+
+    Raises:
+        DataError: If the region has fewer than 200 points, an input is missing, or a prediction is not finite.
+        EmulatorError: If an option is out of range, or the sample would be too large.
+
+    Example:
+        >>> model = em.from_function(lambda x: x[:, 0], {"a": (0, 1), "b": (0, 1)})
+        >>> diagonal = np.linspace([0, 0], [1, 1], 2000)  # Here b tells all that a does.
+        >>> em.nroy_sensitivity(model, diagonal)["first"].round(1).values.tolist()
+        [[1.0, 1.0]]
     """
     check_type("emulator", emulator, Emulator)
     n = check_count("n", n, FEWEST_POINTS)
@@ -134,7 +167,7 @@ def nroy_sensitivity(
         variances = _by_replicate(centred.square())[:, None]
         variance = variances.mean(dim=(0, 1))
         varying = varies(variance, y[0])
-        explained = torch.stack([_explained(column, centred) for column in x.T], dim=1)
+        explained = torch.stack([_first_order(column, centred) for column in x.T], dim=1)
         indices = shares("first", explained, variances, varying)
         if inside is not None:
             some = slice(max(FEWEST_MOVED, n // (4 * REPLICATES) * REPLICATES))
@@ -142,7 +175,7 @@ def nroy_sensitivity(
             with warnings.catch_warnings():
                 # `inside` is asked about many trial points, which are no part of the result.
                 warnings.filterwarnings("ignore", "The emulator extrapolates")
-                left = _left(analysis, x[some], y[some], inside)
+                left = _jansen_total(analysis, x[some], y[some], inside)
             analysis.refuse_undefined(left)
             indices |= shares("total", left, _by_replicate(centred[some].square())[:, None], varying)
     variables = {**indices, "variance": variance * varying, **verdict(indices, tolerance)}
@@ -150,7 +183,7 @@ def nroy_sensitivity(
 
 
 def kolmogorov_smirnov(values: Tensor, within: Tensor) -> Tensor:
-    """The largest gap between the distributions of `values` (rows,) inside and outside each column of `within`."""
+    """The Kolmogorov-Smirnov statistic of `values` (rows,) inside against outside each column of `within`."""
     ordered, order = values.sort()
     inside = within.T[:, order].cumsum(dim=1, dtype=values.dtype)
     outside = torch.arange(1, len(values) + 1, device=values.device) - inside
@@ -163,7 +196,7 @@ def _by_replicate(values: Tensor) -> Tensor:
     return values.unflatten(0, (REPLICATES, -1)).mean(dim=1)
 
 
-def _explained(values: Tensor, y: Tensor) -> Tensor:
+def _first_order(values: Tensor, y: Tensor) -> Tensor:
     """The variance of the centred outputs' mean given one input (replicates, outputs), over bins of equal count.
 
     Each point is multiplied by the mean of the others in its bin, which has none of the bias of squaring that mean.
@@ -181,7 +214,9 @@ def _explained(values: Tensor, y: Tensor) -> Tensor:
     return (spread - spread.mean(dim=0) + products.mean(dim=0)) * (values != values[0]).any()
 
 
-def _left(analysis: SensitivityProblem, x: Tensor, y: Tensor, inside: Callable[[np.ndarray], ArrayLike]) -> Tensor:
+def _jansen_total(
+    analysis: SensitivityProblem, x: Tensor, y: Tensor, inside: Callable[[np.ndarray], ArrayLike]
+) -> Tensor:
     """Jansen's estimator (replicates, inputs, outputs), with each input drawn again until the point is in the region.
 
     A point that finds no such draw stays put. The region is thin there, so little is lost.

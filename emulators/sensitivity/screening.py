@@ -30,6 +30,7 @@ from emulators.models.mars import Mars
 from emulators.models.principal_components import fill_gaps, principal_scores
 from emulators.models.scaling import InputScaler, Output, standardise
 from emulators.models.table import TrainingTable
+from emulators.validation.scores import r_squared
 
 FEWEST_RUNS = 10
 EVIDENCE, STRONG_EVIDENCE = 1.0, 3.0
@@ -56,9 +57,10 @@ def screen(
     settings: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Score each input for each output, and select those to which any output is sensitive.
+    """Parameter screening by MARS: score each input for each output, and select those to which any is sensitive.
 
     Args:
+        data: What `read` or `collect` returned.
         outputs: Names or patterns; by default all. A field counts as one output.
         reference: The name of a member, or an ensemble of one run. Each output is then its RMSE from that run.
         transforms: `log` or `sqrt`, by output name or pattern, for skewed outputs. They come before any RMSE.
@@ -68,8 +70,18 @@ def screen(
         seed: For the folds and shuffles that confirm an effect. The scores draw no random numbers.
 
     Returns:
-        `score`, `evidence` and `sensitive` over (output, input); `selected` and `rank` over input; and each output's
-        held-out `r2` and its number of `runs`.
+        A Dataset with `score`, `evidence` and `sensitive` over (output, input); `selected` and `rank` over `input`;
+        and the held-out `r2` and the number of `runs` over `output`.
+
+    Raises:
+        DataError: If `data` is not an `Ensemble`, a name is unknown, or no output has 10 distinct runs.
+        EmulatorError: If an option is out of range, or a setting or a transform is unknown.
+
+    Example:
+        >>> runs = em.latin_hypercube({"a": (0, 1), "b": (0, 1), "c": (0, 1)}, 40)
+        >>> data = em.read(runs.assign(y=runs["a"] + 2 * runs["c"]), ["a", "b", "c"], ["y"])
+        >>> em.screen(data)["selected"].values.tolist()
+        [True, False, True]
     """
     if not isinstance(data, Ensemble):
         raise DataError(f"screen takes what emulators.read returns, not a {type(data).__name__}.")
@@ -83,7 +95,7 @@ def screen(
     if not (names := data.outputs if outputs is None else select(outputs, data.outputs, "output")):
         raise DataError("There is no output to screen for.")
     if reference is not None:
-        data, reference = _apart(data, reference)
+        data, reference = _split_reference(data, reference)
     transforms = by_name(transforms, data.outputs, "output")
     for transform in filter(None, transforms.values()):
         check_choice("transform for screening", transform, ("log", "sqrt"))
@@ -103,7 +115,7 @@ def screen(
     # The last key decides first, and names settle what is still tied.
     keys = data.inputs, -score.sum(axis=0), -score.max(axis=0), -(score * sensitive).max(axis=0)
     rank = np.lexsort(keys).argsort() + 1
-    if poor := [f"{name} ({one:.2f})" for name, one in zip(columns, r2, strict=True) if one < POOR]:
+    if poor := [f"{name} ({fit:.2f})" for name, fit in zip(columns, r2, strict=True) if fit < POOR]:
         warn(
             f"Screening may have missed parameters, as the held-out R² is low for {listing(poor)}. "
             "More runs would help, or for a skewed output transforms={NAME: log}."
@@ -128,8 +140,21 @@ def screen(
 def reduced_space(space: SpaceLike, sensitive: xr.Dataset | Names) -> Space:
     """The space with all but the `sensitive` parameters held at their defaults.
 
-    `sensitive` is the result of `screen`, or names and patterns. A held parameter stays in the space, with equal
-    bounds, so that designs and simulators still get its value.
+    Args:
+        space: The whole space, as `Space` takes it. A parameter with no default is held at mid-range, with a warning.
+        sensitive: The result of `screen`, or the names and patterns of the parameters to keep free.
+
+    Returns:
+        A `Space` of the same parameters. A held one has equal bounds, so designs and simulators still get its value.
+
+    Raises:
+        DataError: If `sensitive` is of another kind, or names an unknown parameter.
+        EmulatorError: If no parameter would be left free.
+
+    Example:
+        >>> space = em.Space([em.Parameter("a", 0, 1), em.Parameter("b", 0, 1, default=0.25)])
+        >>> em.reduced_space(space, ["a"]).held
+        {'b': 0.25}
     """
     space = as_space(space)
     if isinstance(sensitive, xr.Dataset) and "selected" in sensitive:
@@ -143,9 +168,9 @@ def reduced_space(space: SpaceLike, sensitive: xr.Dataset | Names) -> Space:
     if not free:
         raise EmulatorError("No parameter is sensitive, so a reduced space would have nothing to vary.")
     held = [space[name] for name in space.free if name not in free]
-    if lacking := [one.name for one in held if one.default is None]:
+    if lacking := [p.name for p in held if p.default is None]:
         warn(f"Held at mid-range, for lack of a default: {listing(lacking)}. Give the space a column called default.")
-    return space.holding({one.name: _middle(one) if one.default is None else one.default for one in held})
+    return space.holding({p.name: _middle(p) if p.default is None else p.default for p in held})
 
 
 def _middle(parameter: Parameter) -> float:
@@ -155,17 +180,17 @@ def _middle(parameter: Parameter) -> float:
     return math.floor(middle) if parameter.scale == "switch" else middle
 
 
-def _apart(data: Ensemble, reference: str | Ensemble) -> tuple[Ensemble, Ensemble]:
+def _split_reference(data: Ensemble, reference: str | Ensemble) -> tuple[Ensemble, Ensemble]:
     """The runs to screen, and the one to measure them from."""
     if isinstance(reference, Ensemble):
         if len(reference) != 1:
             raise DataError(f"The reference must be one run, not {counted(len(reference), 'run')}.")
         return data, reference
     if not (chosen := np.array(data.members) == str(reference)).any():
-        if reasons := [one.reason for one in data.findings if one.member == str(reference)]:
+        if reasons := [finding.reason for finding in data.findings if finding.member == str(reference)]:
             raise DataError(f"The reference run {reference!r} was left out: {reasons[0]}.")
         raise DataError(unknown("member", reference, data.members))
-    return _apart(data.take(~chosen), data.take(chosen))
+    return _split_reference(data.take(~chosen), data.take(chosen))
 
 
 def _weights(data: Ensemble, name: str) -> Floats:
@@ -210,12 +235,12 @@ def _measure(model: Mars, data: Ensemble, outputs: list[Floats], seed: int) -> t
     if not len(table.outputs):
         return rise, evidence, np.full(len(outputs), np.nan)
     # A column adds to its own output, in that output's units.
-    owner = np.repeat(np.arange(len(outputs)), [one.shape[1] for one in outputs])[table.outputs.numpy()]
+    owner = np.repeat(np.arange(len(outputs)), [part.shape[1] for part in outputs])[table.outputs.numpy()]
     variances = (scale[table.outputs] * table.y_scale).square().numpy()
     shares = (owner[:, None] == np.arange(len(outputs))) * variances[:, None]
     trials, final = model.cross_fit(table)
     tested = spread_sample(len(table.tests[0]), MOST_TESTED)
-    x, truth, fold = (one.double().numpy()[tested] for one in table.tests)
+    x, truth, fold = (part.double().numpy()[tested] for part in table.tests)
     known = ~np.isnan(truth) @ shares > 0
 
     def squared_errors(x: Floats) -> Floats:
@@ -233,13 +258,13 @@ def _measure(model: Mars, data: Ensemble, outputs: list[Floats], seed: int) -> t
         for order in orders:
             shuffled[:, column] = x[order, column]
             worse += squared_errors(shuffled) - errors
-        evidence[:, inputs[column]] = _standard_errors(worse, known)
+        evidence[:, inputs[column]] = _t_statistic(worse, known)
     total = np.square(np.nan_to_num(truth)).sum(axis=0) @ shares
-    return rise, evidence, 1 - errors.sum(axis=0) / np.where(total > 0, total, np.nan)
+    return rise, evidence, r_squared(errors.sum(axis=0), total)
 
 
-def _standard_errors(values: Floats, known: np.ndarray) -> Floats:
-    """How many of them each column's mean lies above 0."""
+def _t_statistic(values: Floats, known: np.ndarray) -> Floats:
+    """How many standard errors each column's mean lies above 0."""
     count = known.sum(axis=0).clip(2)
     mean = values.sum(axis=0) / count
     error = np.sqrt((np.square(values - mean) * known).sum(axis=0) / (count * (count - 1)))

@@ -22,26 +22,185 @@ from emulators.data.names import Names
 from emulators.data.reading import Rows, as_matrix
 from emulators.design.sampling import latin_hypercube
 from emulators.emulator import Emulator, RangeWatch, chunks, row_labels
-from emulators.errors import (
-    DataError,
-    EmulatorError,
-    check_choice,
-    check_count,
-    check_number,
-    check_type,
-    counted,
-    listing,
-    unknown,
-    warn,
-)
-from emulators.sensitivity.analysis import Response, chosen_outputs
+from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_number, counted, listing, warn
+from emulators.sensitivity.analysis import Response, SensitivityProblem
 from emulators.sensitivity.groups import correlated_groups, partition
+
+if TYPE_CHECKING:
+    import shap
+
 
 ORDERS_EACH = 4
 """A draw is two independent orders and their reverses: the fewest that tell their own variance."""
 
 
+Groups: TypeAlias = Mapping[str, Names] | Literal["correlated"] | None
+
+MOST_BACKGROUND = 10_000
+MOST_VALUES = 50_000_000
+MOST_POINTS = 10**10
+MOST_CORRELATED = 20_000
+"""How many training rows the correlations come from."""
+
+
+@shrinking
+def shapley(
+    emulator: Emulator,
+    rows: Rows,
+    background: Rows | int = 100,
+    groups: Groups = None,
+    *,
+    method: str = "players",
+    outputs: Names | None = None,
+    correlation: float = 0.7,
+    exact_up_to: int = 12,
+    permutations: int = 1000,
+    tolerance: float = 1e-5,
+    seed: int = 0,
+) -> xr.DataArray:
+    """Shapley values (SHAP): each row's prediction, less the background's mean, shared among groups of inputs.
+
+    Args:
+        emulator: Any emulator, or a wrapped function.
+        rows: What to explain, as `predict` takes it.
+        background: Rows to compare with, used whole; or how many to draw from the training rows.
+        groups: Inputs or patterns by group name, or `correlated`. By default, the space's groups.
+            An input in no group is a group of its own.
+        method: `players`, where a group's inputs move together; or `sums` of the values of single inputs.
+        outputs: Names or patterns. By default, all. Of a field, the weighted mean over its cells is explained.
+        correlation: For `correlated`, the least mean absolute rank correlation at which groups merge.
+        exact_up_to: With more players than this, the values are sampled.
+        permutations: The least number of orders to sample for a row. Errors fall with its square root.
+        tolerance: Float32 is used only if it predicts the rows and the background to within this,
+            both in each output's units and as a share of its range. 0 asks for float64.
+        seed: For the drawn background and the sampled orders.
+
+    Returns:
+        A DataArray over (row, group, output) in the outputs' units, which adds up to `prediction - base_value`.
+        Those two, `standard_error` and `feature_value` are coordinates. docs/shapley.md lists them all.
+
+    Raises:
+        DataError: If a name is unknown, an input is in two groups, or there are no rows or too many.
+        EmulatorError: If an option is out of range, or the work would be over 10¹⁰ predictions.
+
+    Example:
+        >>> model = em.from_function(lambda x: 6 * x.prod(dim=1), {"b": (0, 1), "c": (0, 1), "d": (0, 1)})
+        >>> values = em.shapley(model, np.ones((1, 3)), background=np.zeros((1, 3)), groups={"bc": ["b", "c"]})
+        >>> values.sel(output="y").round(6).to_pandas().iloc[0].to_dict()
+        {'bc': 3.0, 'd': 3.0}
+    """
+    means = SensitivityProblem(emulator, outputs).targets
+    exact_up_to, permutations = check_settings(method, exact_up_to, permutations)
+    seed = check_count("seed", seed, 0)
+    check_number("tolerance", tolerance, 0, math.inf)
+    names = means.names
+    x, labels = as_matrix(rows, emulator.inputs)
+    others = _background(emulator, background, seed)
+    members = _groups(emulator, groups, others, correlation)
+    player, group = _players(members, emulator.inputs, method)
+    exact = len(group) <= exact_up_to
+    _check_size(len(x), len(members), len(names))
+
+    with torch.no_grad():
+        others, counts, others_y = _usable(means, others)
+        draws = math.ceil(permutations / (ORDERS_EACH * len(others)))
+        sound = np.asarray(np.isfinite(x).all(axis=1))
+        distinct, back, known = _distinct(x[sound], others)
+        each = 2 ** len(group) - 2 if exact else ORDERS_EACH * draws * (len(group) - 1)
+        _check_work(len(distinct), len(others), each)
+        if exact:
+            player, group = _without_null_players(player, group, np.vstack([distinct, others]))
+        points, background_points = emulator.tensor(distinct), emulator.tensor(others)
+        y = means(points)
+        strict = not _float32_serves(means, torch.cat([points, background_points]), torch.cat([y, others_y]), tolerance)
+        # About a prediction of its own, an output loses no digits to an offset, and a constant one gets zeros.
+        origin = others_y[0]
+        game = Game(
+            views=(lambda rows: rows) if strict else means.views,
+            predict=lambda mixed: (means if strict else means.of_views)(mixed) - origin,
+            tile=tile_size(emulator.device, 8 * (len(emulator.inputs) + len(names))),
+            player=torch.tensor(player, device=emulator.device),
+            group=torch.tensor(group, device=emulator.device),
+            groups=len(members),
+            background=background_points,
+            weights=emulator.tensor(counts / counts.sum()),
+            background_y=others_y - origin,
+        )
+        found = _exact(game, points, y - origin, known) if exact else _sampled(game, points, y - origin, draws, seed)
+        base = (origin + game.weights @ game.background_y).cpu().numpy()
+        _warn_of_range(emulator, x[sound], np.delete(others, known[known >= 0], axis=0))
+
+    values, errors, prediction = (_at_rows(part, back, sound) for part in (*found, y))
+    _blank_undefined(values, errors, names)
+    leads = [inputs[0] for inputs in members.values()]
+    coordinates = {
+        "row": _labels(labels),
+        "group": list(members),
+        "output": names,
+        "units": ("output", emulator.units_of(names)),
+        "base_value": ("output", base),
+        "prediction": (("row", "output"), prediction),
+        "standard_error": (("row", "group", "output"), errors),
+        "inputs": ("group", [", ".join(inputs) for inputs in members.values()]),
+        "feature": ("group", leads),
+        "feature_value": (("row", "group"), x[:, [emulator.inputs.index(name) for name in leads]]),
+    }
+    orders = 0 if exact else ORDERS_EACH * draws * len(others)
+    attrs = {"method": method, "background_rows": int(counts.sum()), "permutations": orders}
+    attrs |= {"fields": listing(means.weights)} if means.weights else {}
+    return xr.DataArray(values, coordinates, ("row", "group", "output"), "shapley", attrs)
+
+
+def to_explanation(values: xr.DataArray, output: str | None = None) -> "shap.Explanation":
+    """Shapley values as the `shap` library's `Explanation`, with the groups as features.
+
+    Args:
+        values: A result of `shapley`, or a selection from one that keeps its dimension `group`.
+        output: The one output to keep. By default, all.
+
+    Returns:
+        An `Explanation` of shape (rows, groups) for one output, which is what shap's plots take, and otherwise
+        (rows, groups, outputs).
+
+    Raises:
+        EmulatorError: If `values` is not such a result, or has no such output.
+
+    Example:
+        >>> model = em.from_function(lambda x: x[:, 0] + 2 * x[:, 1], {"a": (0, 1), "b": (0, 1)})
+        >>> explanation = em.to_explanation(em.shapley(model, np.ones((1, 2)), background=np.zeros((1, 2))))
+        >>> explanation.feature_names, explanation.values.round(6).tolist()
+        (['a', 'b'], [[1.0, 2.0]])
+    """
+    if not isinstance(values, xr.DataArray) or "group" not in values.dims or "base_value" not in values.coords:
+        raise EmulatorError("to_explanation takes a result of shapley, with its dimension of groups.")
+    import shap
+
+    names = [str(name) for name in np.atleast_1d(values["output"])]
+    if output is not None:
+        check_choice("output", output, names)
+    if "output" in values.dims and (output is not None or len(names) == 1):
+        values = values.sel(output=output or names[0])
+    values = values.transpose("row", "group", "output", missing_dims="ignore")
+    base = values["base_value"].broadcast_like(values["prediction"]).to_numpy()
+    return shap.Explanation(
+        values.to_numpy().copy(),
+        base_values=base.copy() if base.ndim else base.item(),
+        data=values["feature_value"].to_numpy().copy(),
+        feature_names=[str(name) for name in values["group"].to_numpy()],
+        output_names=names if "output" in values.dims else None,
+        error_std=values["standard_error"].to_numpy().copy(),
+    )
+
+
+def check_settings(method: str, exact_up_to: int, permutations: int) -> tuple[int, int]:
+    """Check the options of `shapley` that need no emulator, and return the two counts as integers."""
+    check_choice("method", method, ("players", "sums"))
+    return check_count("exact_up_to", exact_up_to, 1, 24), check_count("permutations", permutations, 100, 100_000)
+
+
 class Game(NamedTuple):
+    """The cooperative game whose players are inputs, or groups of them."""
+
     views: Callable[[Tensor], Tensor]
     """From rows to what is mixed, which may hold each input several times: see `Predictor.views`."""
     predict: Callable[[Tensor], Tensor]
@@ -74,8 +233,8 @@ class Game(NamedTuple):
         return sums.index_add_(dim, self.group, values)
 
 
-def enumerated(game: Game, x: Tensor, y: Tensor, *, mirrored: bool = False) -> Tensor:
-    """Exact values (rows, groups, outputs), given the predictions `y` at the rows `x`.
+def _enumerated(game: Game, x: Tensor, y: Tensor, *, mirrored: bool = False) -> Tensor:
+    """Shapley's formula: exact values (rows, groups, outputs), given the predictions `y` at the rows `x`.
 
     If `mirrored`, the rows are the background. The point of rows (i, j) in a coalition is then that of (j, i)
     in its complement, whose Shapley weights are the opposite, so half of the coalitions give all the values.
@@ -104,11 +263,11 @@ def enumerated(game: Game, x: Tensor, y: Tensor, *, mirrored: bool = False) -> T
     return game.by_group(values.transpose(0, 1), 1)
 
 
-def sampled(game: Game, x: Tensor, y: Tensor, draws: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Estimates and their standard errors (rows, groups, outputs), from `draws` for each background row.
+def _sampled(game: Game, x: Tensor, y: Tensor, draws: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Antithetic permutation sampling: values and standard errors (rows, groups, outputs).
 
     The players join one by one, and each is credited with the change that it makes, so every order adds up.
-    An order with its reverse is exact for interactions in pairs. Each background row has orders of its own,
+    An order with its reverse is exact for interactions in pairs. Each background row has `draws` of its own,
     which costs no more than sharing them and averages away far more of the error. All rows use the same ones.
     """
     players = len(game.group)
@@ -147,119 +306,6 @@ def _slices(total: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, total, size)]
 
 
-Groups: TypeAlias = Mapping[str, Names] | Literal["correlated"] | None
-
-MOST_BACKGROUND = 10_000
-MOST_VALUES = 50_000_000
-MOST_POINTS = 10**10
-MOST_CORRELATED = 20_000
-"""How many training rows the correlations come from."""
-
-
-@shrinking
-def shapley(
-    emulator: Emulator,
-    rows: Rows,
-    background: Rows | int = 100,
-    groups: Groups = None,
-    *,
-    method: str = "players",
-    outputs: Names | None = None,
-    correlation: float = 0.7,
-    exact_up_to: int = 12,
-    permutations: int = 1000,
-    tolerance: float = 1e-5,
-    seed: int = 0,
-) -> xr.DataArray:
-    """Share out each row's prediction, less the background's mean prediction, among groups of inputs.
-
-    Args:
-        emulator: Any emulator, or a wrapped function.
-        rows: What to explain, as `predict` takes it.
-        background: Rows to compare with, used whole; or how many to draw from the training rows.
-        groups: Inputs or patterns by group name, or `correlated`. By default, the space's groups.
-            An input in no group is a group of its own.
-        method: `players`, where a group's inputs move together; or `sums` of the values of single inputs.
-        outputs: Names or patterns. By default, all. Of a field, the weighted mean over its cells is explained.
-        correlation: For `correlated`, the least mean absolute rank correlation at which groups merge.
-        exact_up_to: With more players than this, the values are sampled.
-        permutations: The least number of orders to sample for a row. Errors fall with its square root.
-        tolerance: Float32 is used only if it predicts the rows and the background to within this,
-            both in each output's units and as a share of its range. 0 asks for float64.
-        seed: For the drawn background and the sampled orders.
-
-    Returns:
-        Values over (row, group, output) in the outputs' units, which add up to `prediction - base_value`.
-        Those two, `standard_error` and `feature_value` are coordinates. docs/shapley.md lists them all.
-    """
-    check_type("emulator", emulator, Emulator)
-    exact_up_to, permutations = check_settings(method, exact_up_to, permutations)
-    seed = check_count("seed", seed, 0)
-    check_number("tolerance", tolerance, 0, math.inf)
-    names = chosen_outputs(emulator, outputs)
-    means = Response(emulator, names)
-    x, labels = as_matrix(rows, emulator.inputs)
-    others = _background(emulator, background, seed)
-    members = _groups(emulator, groups, others, correlation)
-    player, group = _players(members, emulator.inputs, method)
-    exact = len(group) <= exact_up_to
-    _check_size(len(x), len(members), len(names))
-
-    with torch.no_grad():
-        others, counts, others_y = _usable(means, others)
-        draws = math.ceil(permutations / (ORDERS_EACH * len(others)))
-        sound = np.asarray(np.isfinite(x).all(axis=1))
-        distinct, back, known = _distinct(x[sound], others)
-        each = 2 ** len(group) - 2 if exact else ORDERS_EACH * draws * (len(group) - 1)
-        _check_work(len(distinct), len(others), each)
-        if exact:
-            player, group = _without_idle(player, group, np.vstack([distinct, others]))
-        points, background_points = emulator.tensor(distinct), emulator.tensor(others)
-        y = means(points)
-        strict = not _float32_serves(means, torch.cat([points, background_points]), torch.cat([y, others_y]), tolerance)
-        # About a prediction of its own, an output loses no digits to an offset, and a constant one gets zeros.
-        origin = others_y[0]
-        game = Game(
-            views=(lambda rows: rows) if strict else means.views,
-            predict=lambda mixed: (means if strict else means.of_views)(mixed) - origin,
-            tile=tile_size(emulator.device, 8 * (len(emulator.inputs) + len(names))),
-            player=torch.tensor(player, device=emulator.device),
-            group=torch.tensor(group, device=emulator.device),
-            groups=len(members),
-            background=background_points,
-            weights=emulator.tensor(counts / counts.sum()),
-            background_y=others_y - origin,
-        )
-        found = _exactly(game, points, y - origin, known) if exact else sampled(game, points, y - origin, draws, seed)
-        base = (origin + game.weights @ game.background_y).cpu().numpy()
-        _warn_of_range(emulator, x[sound], np.delete(others, known[known >= 0], axis=0))
-
-    values, errors, prediction = (_at_rows(part, back, sound) for part in (*found, y))
-    _blank_undefined(values, errors, names)
-    leads = [inputs[0] for inputs in members.values()]
-    coordinates = {
-        "row": _labels(labels),
-        "group": list(members),
-        "output": names,
-        "units": ("output", emulator.units_of(names)),
-        "base_value": ("output", base),
-        "prediction": (("row", "output"), prediction),
-        "standard_error": (("row", "group", "output"), errors),
-        "inputs": ("group", [", ".join(inputs) for inputs in members.values()]),
-        "feature": ("group", leads),
-        "feature_value": (("row", "group"), x[:, [emulator.inputs.index(name) for name in leads]]),
-    }
-    orders = 0 if exact else ORDERS_EACH * draws * len(others)
-    attrs = {"method": method, "background_rows": int(counts.sum()), "permutations": orders}
-    attrs |= {"fields": listing(means.weights)} if means.weights else {}
-    return xr.DataArray(values, coordinates, ("row", "group", "output"), "shapley", attrs)
-
-
-def check_settings(method: str, exact_up_to: int, permutations: int) -> tuple[int, int]:
-    check_choice("method", method, ("players", "sums"))
-    return check_count("exact_up_to", exact_up_to, 1, 24), check_count("permutations", permutations, 100, 100_000)
-
-
 def _background(emulator: Emulator, background: Rows | int | None, seed: int) -> Floats:
     if background is None or isinstance(background, Real):
         count = check_count("background", 100 if background is None else background, 1, MOST_BACKGROUND)
@@ -290,11 +336,11 @@ def _players(members: dict[str, list[str]], inputs: Sequence[str], method: str) 
     """Each input's player and each player's group. Players are numbered by name, so columns may come in any order."""
     group = {name: i for i, names in enumerate(members.values()) for name in names}
     first = {name: min(names) if method == "players" else name for names in members.values() for name in names}
-    captains, player = np.unique([first[name] for name in inputs], return_inverse=True)
-    return player, np.array([group[name] for name in captains])
+    leaders, player = np.unique([first[name] for name in inputs], return_inverse=True)
+    return player, np.array([group[name] for name in leaders])
 
 
-def _without_idle(player: np.ndarray, group: np.ndarray, x: Floats) -> tuple[np.ndarray, np.ndarray]:
+def _without_null_players(player: np.ndarray, group: np.ndarray, x: Floats) -> tuple[np.ndarray, np.ndarray]:
     """A player whose inputs never vary is worth nothing. They can ride with any other, which halves the work."""
     active = np.unique(player[np.ptp(x, axis=0) > 0])
     if not len(active):
@@ -324,15 +370,15 @@ def _distinct(x: Floats, background: Floats) -> tuple[Floats, np.ndarray, np.nda
     return distinct, back.ravel(), np.array([place.get(row.tobytes(), -1) for row in distinct], dtype=np.intp)
 
 
-def _exactly(game: Game, x: Tensor, y: Tensor, known: np.ndarray) -> tuple[Tensor, Tensor]:
+def _exact(game: Game, x: Tensor, y: Tensor, known: np.ndarray) -> tuple[Tensor, Tensor]:
     """Values, and errors of zero. If the rows include the whole background, that part takes half the work."""
     shared = torch.tensor(known >= 0, device=x.device)
     if shared.sum() < len(game.background):
-        values = enumerated(game, x, y)
+        values = _enumerated(game, x, y)
     else:
         values = x.new_empty(len(x), game.groups, y.shape[1])
-        values[shared] = enumerated(game, game.background, game.background_y, mirrored=True)[known[known >= 0]]
-        values[~shared] = enumerated(game, x[~shared], y[~shared])
+        values[shared] = _enumerated(game, game.background, game.background_y, mirrored=True)[known[known >= 0]]
+        values[~shared] = _enumerated(game, x[~shared], y[~shared])
     return values, values.new_zeros(()).expand_as(values)
 
 
@@ -390,33 +436,3 @@ def _blank_undefined(values: Floats, errors: Floats, names: Sequence[str]) -> No
 def _labels(labels: pd.Index) -> pd.Index:
     """NetCDF cannot hold the tuples of a MultiIndex."""
     return pd.Index([", ".join(map(str, label)) for label in labels]) if labels.nlevels > 1 else row_labels(labels)
-
-
-if TYPE_CHECKING:
-    import shap
-
-
-def to_explanation(values: xr.DataArray, output: str | None = None) -> "shap.Explanation":
-    """A result of `shapley`, or a selection from one, with the groups as features.
-
-    Its shape is (rows, groups) for one output, which is what shap's plots take, and otherwise (rows, groups, outputs).
-    """
-    if not isinstance(values, xr.DataArray) or "group" not in values.dims or "base_value" not in values.coords:
-        raise EmulatorError("to_explanation takes a result of shapley, with its dimension of groups.")
-    import shap
-
-    names = [str(name) for name in np.atleast_1d(values["output"])]
-    if output is not None and output not in names:
-        raise EmulatorError(unknown("output", output, names))
-    if "output" in values.dims and (output is not None or len(names) == 1):
-        values = values.sel(output=output or names[0])
-    values = values.transpose("row", "group", "output", missing_dims="ignore")
-    base = values["base_value"].broadcast_like(values["prediction"]).to_numpy()
-    return shap.Explanation(
-        values.to_numpy().copy(),
-        base_values=base.copy() if base.ndim else base.item(),
-        data=values["feature_value"].to_numpy().copy(),
-        feature_names=[str(name) for name in values["group"].to_numpy()],
-        output_names=names if "output" in values.dims else None,
-        error_std=values["standard_error"].to_numpy().copy(),
-    )

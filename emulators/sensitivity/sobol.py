@@ -18,8 +18,8 @@ from emulators.sensitivity.groups import partition
 Groups: TypeAlias = Mapping[str, Names] | Literal["space"] | None
 
 FEWEST, MOST = 64, 2**24
-FIRST, MOST_GROWN = 2**12, 2**20
-"""The base rows with which a sample of no given size starts, and at which it stops."""
+MOST_GROWN = 2**20
+"""The base rows at which a sample of no given size stops."""
 MOST_PREDICTED = 10**8
 """It also stops before it has predicted this many values."""
 TOLERANCE, TOLERANCE_GROWN = 0.05, 0.03
@@ -29,10 +29,12 @@ MARGIN = 3
 replicates, which no interval shows, so the first that looks narrow enough is often so by chance."""
 
 
+@shrinking
 def sobol(
     emulator: Emulator,
     n: int | None = None,
     *,
+    initial: int = 4096,
     second_order: bool = False,
     groups: Groups = None,
     outputs: Names | None = None,
@@ -45,9 +47,10 @@ def sobol(
 
     Args:
         emulator: Any emulator, or a wrapped function.
-        n: Base rows, rounded up to a power of two. Each takes inputs + 2 predictions. By default there are
-            4,096, which double for each output that has not converged, up to 2²⁰ rows or 10⁸ predicted values.
+        n: Base rows, rounded up to a power of two. Each takes inputs + 2 predictions. By default they
+            double for each output that has not converged, up to 2²⁰ rows or 10⁸ predicted values.
             A warning names any output that has still not converged.
+        initial: Without `n`, the base rows to start with.
         second_order: Also the indices of pairs. This doubles the cost, and sharpens the other indices.
         groups: Inputs or patterns by group name, or `space` for the space's groups. Groups then take the place
             of inputs, and an input in no group is a group of its own.
@@ -59,41 +62,25 @@ def sobol(
         seed: For the scrambling of the sample.
 
     Returns:
-        `first` and `total` over (output, input), and `second` over (output, input, other), each with the ends of
-        a 95 % interval as `first_low`, `first_high` and so on. For each output: `variance`, `error`, `converged`
-        and `base_rows`, the largest of which is `attrs["samples"]`.
+        A Dataset with `first` and `total` over (output, input), and `second` over (output, input, other), each with
+        the ends of a 95 % interval as `first_low`, `first_high` and so on. Over `output` are `variance`, `error`,
+        `converged` and `base_rows`, the largest of which is `attrs["samples"]`.
+
+    Raises:
+        DataError: If an output or a group's input is unknown, or a sampled prediction is not finite.
+        EmulatorError: If an option is out of range, or the sample would be too large.
 
     Example:
         >>> model = em.from_function(lambda x: x[:, 0] + 2 * x[:, 1], {"a": (0, 1), "b": (0, 1)})
         >>> em.sobol(model)["total"].round(2).values
         array([[0.2, 0.8]])
     """
-    result = sobol_indices(emulator, n, FIRST, second_order, groups, outputs, space, tolerance, exact, seed)
-    if n is None and not result["converged"].all():
-        loose = result["output"][~result["converged"]].to_numpy()
-        warn(not_converged(listing(loose), result, "n (in a command, sensitivity.samples)"))
-    return result
-
-
-@shrinking
-def sobol_indices(
-    emulator: Emulator,
-    n: int | None,
-    first: int,
-    second_order: bool,
-    groups: Groups = None,
-    outputs: Names | None = None,
-    space: SpaceLike | None = None,
-    tolerance: float | None = None,
-    exact: bool = False,
-    seed: int = 0,
-) -> xr.Dataset:
-    """As `sobol`, with no warning. Without `n`, the sample starts with `first` rows."""
     analysis = SensitivityProblem(emulator, outputs, space, seed)
     if tolerance is None:
         tolerance = TOLERANCE_GROWN if n is None else TOLERANCE
     check_number("tolerance", tolerance, 0, 1)
-    rows = 1 << (check_count("n", first if n is None else n, FEWEST, MOST) - 1).bit_length()
+    rows = check_count("initial", initial, FEWEST, MOST) if n is None else check_count("n", n, FEWEST, MOST)
+    rows = 1 << (rows - 1).bit_length()
     members = players(groups, emulator.space)
     count, width = len(members), len(analysis.outputs)
     cost = 2 + count * (2 if check_type("second_order", second_order, bool) else 1)
@@ -122,6 +109,8 @@ def sobol_indices(
     result = analysis.result(method, variables, list(members), **about)
     if groups is not None:
         result = result.assign_coords(members=("input", [", ".join(inputs) for inputs in members.values()]))
+    if n is None and len(unsettled := result["output"][~result["converged"]].to_numpy()):
+        warn(not_converged(listing(unsettled), result, "n (in a command, sensitivity.samples)"))
     return result.assign_coords(other=list(members)) if second_order else result
 
 
@@ -184,11 +173,12 @@ class _Replicates:
         variances = (y - level).square().view(2, replicates, 1, each, width).mean(dim=(0, 3))
         sums = [y.new_zeros(replicates, size, width) for size in (count, count, self._second_order * count**2)]
         size = 1 << (min(n, swaps.rows).bit_length() - 1)
+        estimator = _azzini_rosati if self._second_order else _saltelli_jansen
         for part in chunks(n, size, "Sobol indices"):
             forth = swaps(a[part], b[part], y[0, part])
             other = swaps(b[part], a[part], y[1, part]) if self._second_order else y[1, part] - level
-            pieces = (one.unflatten(-2, (-1, min(size, each))) for one in (forth, other))
-            for total, term in zip(sums, (_both_ways if self._second_order else _one_way)(*pieces), strict=False):
+            pieces = (values.unflatten(-2, (-1, min(size, each))) for values in (forth, other))
+            for total, term in zip(sums, estimator(*pieces), strict=False):
                 total[part.start // each :][: len(term)] += term / each
         analysis.refuse_undefined(variances, *sums[:2])
         return level, dict(zip(("variance", "first", "total", "second"), (variances, *sums), strict=True))
@@ -205,12 +195,12 @@ def players(groups: Groups, space: Space) -> Mapping[str, Sequence[str]]:
     return partition(space.groups, space.names)
 
 
-def _one_way(forth: Tensor, at_b: Tensor) -> tuple[Tensor, ...]:
+def _saltelli_jansen(forth: Tensor, at_b: Tensor) -> tuple[Tensor, ...]:
     """Sums (replicates, groups, outputs) for Saltelli's first-order estimator, and Jansen's total."""
     return (forth * at_b).sum(dim=2).transpose(0, 1), forth.square().sum(dim=2).transpose(0, 1) / 2
 
 
-def _both_ways(forth: Tensor, back: Tensor) -> tuple[Tensor, ...]:
+def _azzini_rosati(forth: Tensor, back: Tensor) -> tuple[Tensor, ...]:
     """The mean product of one input's change from A and another's from B is the variance of their interaction.
 
     For an input with itself it is minus twice its first-order variance, which is Azzini and Rosati's estimator.

@@ -15,8 +15,7 @@ from emulators.data.names import for_netcdf
 from emulators.data.selection import part_of
 from emulators.errors import EmulatorError, counted, listing, warn
 from emulators.report.importance_plots import SCORES, View, views
-from emulators.sensitivity.estimators import KINDS
-from emulators.sensitivity.importance import check_options, choose, convergence, importance
+from emulators.sensitivity.importance import KINDS, check_options, choose, convergence, importance
 from emulators.workflows.config import RunsKeys, as_text, overridden, require_published, typed
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
