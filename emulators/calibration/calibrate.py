@@ -18,11 +18,11 @@ from emulators.calibration.sampler import CHAINS
 from emulators.calibration.targets import Calibrated, target_of
 from emulators.core.devices import numpy_on_one_thread
 from emulators.core.types import Floats
-from emulators.data.covariances import Covariance
 from emulators.data.io.table import Source
 from emulators.data.names import Names
 from emulators.data.observed_series import Sd
 from emulators.data.space import SpaceLike
+from emulators.data.uncertainties import Covariance
 from emulators.errors import EmulatorError, check_choice, check_count, counted, listing, warn
 
 MOST_STARTS = 256

@@ -16,14 +16,13 @@ from emulators.core.types import Floats
 from emulators.data.alignment import aligned
 from emulators.data.io.table import Source, tidy
 from emulators.data.names import Names
-from emulators.data.observed_fields import as_variables
+from emulators.data.observations import as_variables
 from emulators.data.observed_series import Sd, SeriesSource, read_series
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_type, listing
 from emulators.history_matching.failures import Collapse
-from emulators.history_matching.implausibility import Criterion
-from emulators.history_matching.terms import Terms, joined
+from emulators.history_matching.implausibility import Criterion, Terms, joined
 from emulators.models.base import Moments
 from emulators.models.trees.predictor import Trees
 from emulators.simulators.sites import FLUX_SPACE, STREAMS, Sites

@@ -1,5 +1,6 @@
 """An external program as a simulator."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import xarray as xr
@@ -22,6 +24,7 @@ from emulators.design.run_folders import Paths, RunFolders
 from emulators.design.templates import PLACEHOLDER, Slot, filled, template_slots
 from emulators.errors import DataError, EmulatorError, listing
 from emulators.runs.outputs import RunFailed, as_output, read_output
+from emulators.runs.records import CODE, described
 
 PRINTED = "stdout.txt"
 _SCRIPTS = (".py", ".r", ".sh", ".jl", ".m", ".pl", ".jar")
@@ -31,7 +34,9 @@ _SHELL_SYNTAX = re.compile(r"\d?>>?(&\d)?|&>|<|\|\|?|&&?|;")
 
 @dataclass(frozen=True)
 class Program:
-    """A program that is started once for each run, in a folder of its own, and never through a shell.
+    """An external program as the simulator of `optimise`.
+
+    It is started once for each run, in a folder of its own, and never through a shell.
 
     Attributes:
         command: The program and its arguments, which may hold `{{ parameter }}` and `{{ member }}`.
@@ -44,6 +49,14 @@ class Program:
         env: Environment variables to add.
         multipliers: As in `write_runs`.
         ignore: As in `write_runs`.
+
+    Example:
+        This program prints its parameter, which is then the value to minimise.
+
+        >>> echo = em.Program("echo {{ a }}")
+        >>> result = em.optimise(echo, {"a": (1, 2)}, budget=6)
+        >>> 1 <= result["best_value"].item() < 1.5
+        True
     """
 
     command: str | Sequence[PathLike | float]
@@ -67,8 +80,9 @@ class Program:
         files = None
         trial = pd.DataFrame([space.lower, space.upper], columns=space.names).assign(member=["a", "b"])
         if self.template or self.namelist:
-            files = RunFolders.draft(
-                trial, folder, self.template, self.namelist, space, self.multipliers, ignore, placed | {*space.held}
+            elsewhere = placed | {*space.held}
+            files = RunFolders.plan(
+                trial, folder, self.template, self.namelist, space, self.multipliers, ignore, elsewhere, compare=False
             )
         elif lacking := [name for name in space.free if name not in placed]:
             raise DataError(
@@ -96,7 +110,7 @@ class Program:
         if callable(self.output):
             return []
         given = self.output or PRINTED
-        return [os.fspath(one) for one in ([given] if isinstance(given, str | os.PathLike) else given)]
+        return [os.fspath(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
 
     def read(self, folder: Path) -> xr.Dataset:
         """The output of a run that is over."""
@@ -148,8 +162,26 @@ class Launcher:
             raise RunFailed(ending(status))
         return self.program.read(folder)
 
+    def fingerprint(self) -> dict[str, Any]:
+        """What a folder knows the program by. Paths count only by their last part, so that a study may be moved."""
+        program, digest = self.program, hashlib.sha256()
+        words = [word for word, _ in self.arguments]
+        files = dict(self.files.sources) if self.files else {}
+        for i, path in self.resolved.items():
+            if Path(path).is_absolute() and (i or os.sep in words[i]):  # What is on the PATH belongs to the system.
+                files[Path(str(i))] = Path(path).resolve()
+            words[i] = Path(words[i]).name
+        for name, source in sorted(files.items()):
+            if source.is_file() and not source.is_symlink() and "__pycache__" not in name.parts:
+                with source.open("rb") as file:
+                    digest.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
+        keys = ("output", "variables", "stdin", "env", "multipliers")
+        settings = {key: described(getattr(program, key)) for key in keys}
+        return {"simulator": words, **settings, CODE: digest.hexdigest()[:16]}
+
 
 def ending(status: int) -> str:
+    """An exit status in words."""
     if status < 0:
         return f"It was ended by signal {-status} ({signal.strsignal(-status)})."
     return f"It exited with status {status}."

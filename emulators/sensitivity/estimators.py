@@ -18,10 +18,10 @@ from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, counted, listing, warn
 from emulators.models import make_model
 from emulators.models.mars import Mars
-from emulators.models.per_output import Separate
+from emulators.models.per_output import Regressor
 from emulators.models.scaling import InputScaler, Output, standardise
 from emulators.models.table import STEPS
-from emulators.models.trees.forest import RandomForest
+from emulators.models.trees import RandomForest
 from emulators.sensitivity.sobol import not_converged, sobol
 from emulators.training.pipeline import NothingFitted, fit_emulator
 from emulators.validation.scores import r_squared
@@ -92,7 +92,7 @@ class Method:
 
     @property
     def on_arrays(self) -> bool:
-        return isinstance(self.model, Separate | RandomForest | Mars)
+        return isinstance(self.model, Regressor | RandomForest | Mars)
 
     @torch.no_grad()
     def __call__(self, data: Ensemble, train: np.ndarray, test: np.ndarray, repeats: int = 0) -> Measures:
