@@ -50,26 +50,19 @@ class Errors(NamedTuple):
         return self.reference * self.inflation
 
 
-class Fits(NamedTuple):
+class Fits:
     """The fitted values as (fits, width). There is one fit to all sites, or one to each, padded with unused places."""
 
-    rows: np.ndarray
-    used: np.ndarray
-    fit: np.ndarray
-    """(values,): the fit that predicts each, held out or not."""
-    place: np.ndarray
-    """(values,): along the width."""
-
-    @classmethod
-    def of(cls, target: Target, each_site: bool) -> "Fits":
-        values = target.values
-        fit, fitted = values["site"].to_numpy() * each_site, np.flatnonzero(~values["held_out"])
-        place = np.zeros(len(values), dtype=int)
-        place[fitted] = values.iloc[fitted].groupby(fit[fitted]).cumcount()
-        rows = np.zeros((len(target.sites) if each_site else 1, place.max() + 1), dtype=int)
-        used = np.zeros(rows.shape, dtype=bool)
-        rows[fit[fitted], place[fitted]], used[fit[fitted], place[fitted]] = fitted, True
-        return cls(rows, used, fit, place)
+    def __init__(self, target: Target, each_site: bool):
+        values, fitted = target.values, np.flatnonzero(~target.values["held_out"])
+        self.fit = values["site"].to_numpy() * each_site
+        """(values,): the fit that predicts each, held out or not."""
+        self.place = np.zeros(len(values), dtype=int)
+        """(values,): along the width."""
+        self.place[fitted] = values.iloc[fitted].groupby(self.fit[fitted]).cumcount()
+        self.rows = np.zeros((len(target.sites) if each_site else 1, self.place.max() + 1), dtype=int)
+        self.used, at = np.zeros(self.rows.shape, dtype=bool), (self.fit[fitted], self.place[fitted])
+        self.rows[at], self.used[at] = fitted, True
 
 
 class MisfitCovariance:
@@ -184,14 +177,14 @@ class Cost:
     _condensed: tuple[Tensor, Tensor, Tensor, Tensor]
 
     def __init__(self, target: Target, prior: Prior, covariance: Covariance | Mapping[str, Covariance] | None):
-        self.target, self.prior, self.fits = target, prior, Fits.of(target, each_site=False)
+        self.target, self.prior, self.fits = target, prior, Fits(target, each_site=False)
         self.observed = target.values["observed"].to_numpy()
         self.stated = (target.values["sd"] ** 2 + target.values["discrepancy"] ** 2).to_numpy(copy=True)
         self.matrices = [] if covariance is None else self._matrices(covariance)
 
     def for_each_site(self) -> "Cost":
         other = copy(self)
-        other.fits = Fits.of(self.target, each_site=True)
+        other.fits = Fits(self.target, each_site=True)
         return other
 
     def with_errors(self, errors: Errors) -> "Cost":

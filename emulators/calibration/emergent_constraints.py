@@ -137,11 +137,8 @@ def _distribution(line: Line, predictor: ObservedConstraint, ys: Floats) -> xr.D
         return float(low + share * (high - low))
 
     y = np.linspace(quantile(2e-5), quantile(1 - 2e-5), GRID)
-    curves = {"pdf": given.pdf(y[:, None]).mean(axis=1), "cdf": given.cdf(y[:, None]).mean(axis=1)}
-    return xr.Dataset(
-        {key: ("y", curve) for key, curve in curves.items()} | {"quantiles": ("level", list(map(quantile, LEVELS)))},
-        {"y": y},
-    )
+    curves = {"pdf": ("y", given.pdf(y[:, None]).mean(axis=1)), "cdf": ("y", given.cdf(y[:, None]).mean(axis=1))}
+    return xr.Dataset({**curves, "quantiles": ("level", list(map(quantile, LEVELS)))}, {"y": y})
 
 
 def _left_out(xs: Floats, ys: Floats, predictor: ObservedConstraint) -> xr.Dataset:
@@ -171,7 +168,7 @@ def _along_x(line: Line, predictor: ObservedConstraint, xs: Floats, calibration:
     result = xr.Dataset({key: ("x", curve) for key, curve in curves.items()}, {"x": x})
     if calibration is not None:
         result["observed_prior_mean"] = calibration["prior_mean"].item()
-        result["observed_prior_pdf"] = "x", Marginal.of(calibration, "prior_").pdf(x)
+        result["observed_prior_pdf"] = "x", Marginal(calibration, "prior_").pdf(x)
         if "site_best" in calibration:
             result["site_pdf"] = ("x", "site"), density(calibration, x, "site_")
             result.coords["site"] = calibration["site"].to_numpy()
@@ -232,7 +229,7 @@ def _predictor(observed: object, sd: float | None, calibration: xr.Dataset | Non
     if sd is not None and (calibration is not None or _numbers(observed, "observed").size > 1):
         raise EmulatorError("Samples and calibrations carry their own spread. Leave observed_sd out.")
     if calibration is not None and "samples" not in calibration:
-        nodes = Marginal.of(calibration).quantile(levels)
+        nodes = Marginal(calibration).quantile(levels)
         return ObservedConstraint(nodes, nodes.mean(), nodes.var(), "calibration")
     values = _numbers(observed if calibration is None else calibration["samples"], "observed").ravel()
     if not (values.size and np.isfinite(values).all()) or is_fill(values[:, None]).any():

@@ -1,6 +1,5 @@
 """One parameter's marginal distribution in a calibration result."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,29 +14,20 @@ WIDEST = 1e3
 """In ranges. A flat prior is taken to be this wide."""
 
 
-@dataclass(frozen=True)
 class Marginal:
-    """A Gaussian on the parameter's own scale, cut off at its bounds: the prior, or what the Hessian implies.
+    """A truncated Gaussian on each parameter's own scale: the Hessian's, with `site_` each site's, or the `prior_`.
 
-    All is in the parameter's own units. On a log scale, `sd` is `centre` times the sd of the logarithm.
+    All is in the parameters' own units, and the last dimension is `input`. On a log scale, `sd` is `centre` times the
+    sd of the logarithm.
     """
 
-    centre: Any
-    sd: Any
-    lower: Any
-    upper: Any
-    log: Any
-    beyond: Any
-    """In sds. Where a bound holds the optimum, the Gaussian peaks this far above it, or below if negative."""
-
-    @classmethod
-    def of(cls, result: xr.Dataset, prefix: str = "") -> "Marginal":
-        """The Hessian's; or with `site_` each site's, or with `prior_` the prior. The last dimension is `input`."""
+    def __init__(self, result: xr.Dataset, prefix: str = ""):
         width = f"{prefix}hessian_sd" if f"{prefix}hessian_sd" in result else f"{prefix}sd"
         keys = ("prior_mean" if prefix == "prior_" else f"{prefix}best", width, "lower", "upper")
-        centre, sd, lower, upper = (result[key].to_numpy() for key in keys)
-        beyond = np.asarray(result.get(f"{prefix}beyond", 0))
-        return cls(centre, sd, lower, upper, result["scale"].to_numpy() == "log", beyond)
+        self.centre, self.sd, self.lower, self.upper = (result[key].to_numpy() for key in keys)
+        self.log = result["scale"].to_numpy() == "log"
+        self.beyond = np.asarray(result.get(f"{prefix}beyond", 0))
+        """In sds. Where a bound holds the optimum, the Gaussian peaks this far above it, or below if negative."""
 
     def quantile(self, level: ArrayLike) -> Floats:
         straight = self._gaussian().ppf(level)
@@ -63,7 +53,7 @@ def density(own: xr.Dataset, x: Floats, prefix: str = "") -> Floats:
     A stored result that has no samples gives the Hessian's.
     """
     if f"{prefix}samples" not in own:
-        return Marginal.of(own, prefix).pdf(x[:, None] if prefix else x)
+        return Marginal(own, prefix).pdf(x[:, None] if prefix else x)
     samples, bounds = own[f"{prefix}samples"].to_numpy(), np.array([own["lower"].item(), own["upper"].item()])
     slope = np.ones_like(x)
     if own["scale"].item() == "log":

@@ -172,7 +172,7 @@ def posterior(
     )
     result.coords.update({key: ("input", described[key].to_list()) for key in ("lower", "upper", "scale", "units")})
     if fit.optimum.particles is None:
-        first = Marginal.of(result).quantile((np.arange(200)[:, None] + 0.5) / 200)
+        first = Marginal(result).quantile((np.arange(200)[:, None] + 0.5) / 200)
     else:
         first = prior.physical(fit.optimum.particles[:, 0])
     result["shift"] = (result["mean"] - first.mean(axis=0)) / result["sd"]

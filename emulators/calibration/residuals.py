@@ -7,8 +7,6 @@ A model that is wrong leaves residuals that are too large, and alike in neighbou
 them as small and independent would give a posterior far too narrow.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -45,25 +43,16 @@ class Spectrum(NamedTuple):
     variance: float
 
 
-@dataclass(frozen=True)
 class Grids:
     """Series that share their errors' statistics. Arrays have a row for each of their values, series after series."""
 
-    series: list[Series]
-
-    @cached_property
-    def rows(self) -> np.ndarray:
-        return np.concatenate([series.rows for series in self.series])
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(np.max([series.shape for series in self.series], axis=0))
-
-    @cached_property
-    def places(self) -> tuple[np.ndarray, ...]:
+    def __init__(self, members: list[Series]):
+        self.count, self.of_scalars = len(members), members[0].stem is not None
+        self.rows = np.concatenate([series.rows for series in members])
+        self.shape = tuple(np.max([series.shape for series in members], axis=0))
+        along = np.hstack([np.unravel_index(series.cells, series.shape) for series in members])
+        self.places = np.repeat(range(self.count), [len(series.cells) for series in members]), *along
         """Each value's series, and then its position along each axis."""
-        along = np.hstack([np.unravel_index(series.cells, series.shape) for series in self.series])
-        return np.repeat(range(len(self.series)), [len(series.cells) for series in self.series]), *along
 
     def neighbours(self, axis: int) -> tuple[np.ndarray, np.ndarray]:
         """For each value, the one before it along an axis, and the gap between them. The first of a line has gap 0."""
@@ -87,23 +76,25 @@ class Grids:
         return grid[self.places]
 
     def _on_grid(self, values: Floats) -> Floats:
-        grid = np.zeros((len(self.series), *self.shape))
+        grid = np.zeros((self.count, *self.shape))
         grid[self.places] = values
         return grid
 
 
-class _ResidualGroup(NamedTuple):
-    """The values of one stream, or of one run of scalars, with their variances."""
+class _Residuals:
+    """The residuals of one stream, or of one run of scalars, with their variances."""
 
-    grids: Grids
-    residual: Floats
-    known: Floats
-    """All but the emulator's shared part."""
-    shared: Floats
-    """(values, patterns): that part's root."""
-    shape: Floats
-    """Any added variance is a multiple of this."""
-    unstated: bool
+    def __init__(self, cost: Cost, fit: Linearised, errors: Errors, grids: Grids):
+        target, rows, emulated = cost.target, grids.rows, errors.emulated[grids.rows]
+        self.residual = fit.mean[rows] - cost.observed[rows]
+        self.known = cost.stated[rows] + target.independent[rows] * emulated
+        """All but the emulator's shared part."""
+        shared = target.shared.take(rows, axis=1) * np.sqrt(emulated)
+        mixes, energy = principal_mixes(torch.from_numpy(shared / np.sqrt(self.known + errors.added[rows])))
+        self.shared = shared.T @ mixes[:, energy > LEAST_ENERGY].numpy()
+        """(values, patterns): that part's root."""
+        self.shape = cost.stated[rows] + errors.reference[rows] if grids.of_scalars else np.ones(len(rows))
+        """Any added variance is a multiple of this. Scalars have units of their own, so each gains in proportion."""
 
 
 def first_errors(cost: Cost, mean: Floats, variance: Floats, checked: bool) -> Errors:
@@ -131,13 +122,13 @@ def checked_variances(cost: Cost, fit: Linearised, checked: bool) -> Errors:
         errors = errors._replace(reference=np.where(fit.variance > 0, fit.variance, errors.reference))
         errors = errors._replace(inflation=_variance_inflation(cost.with_errors(errors), fit))
     added, weight = np.zeros(len(cost.observed)), cost.target.values["weight"].to_numpy()
-    for group in _groups(cost, fit, errors) if checked else ():
-        rows = group.grids.rows
+    for grids in _grids(cost) if checked else ():
+        rows, group, unstated = grids.rows, _Residuals(cost, fit, errors, grids), _unstated(cost, grids)
         # A miss in a few scalars may as well be that of a parameter on its bound.
-        judged = group.grids.series[0].stem is None or len(rows) >= min(FEWEST_VALUES, fit.slopes.shape[1] + 2)
-        if group.unstated or (judged and _mahalanobis(group, group.known) > stats.chi2.isf(FALSE_ALARMS, len(rows))):
+        judged = not grids.of_scalars or len(rows) >= min(FEWEST_VALUES, fit.slopes.shape[1] + 2)
+        if unstated or (judged and _mahalanobis(group, group.known) > stats.chi2.isf(FALSE_ALARMS, len(rows))):
             added[rows] = _paule_mandel(group, fit.spread[rows], weight[rows])
-        if group.unstated:  # Values with no stated error must keep some, so theirs falls by steps.
+        if unstated:  # Values with no stated error must keep some, so theirs falls by steps.
             added[rows] = added[rows].clip(min=errors.added[rows] / 20)
     return errors._replace(added=added)
 
@@ -149,12 +140,12 @@ def checked_correlations(cost: Cost, fit: Linearised) -> Errors:
     """
     errors, weight = cost.errors, cost.target.values["weight"].to_numpy()
     redundancy, directions = np.ones(len(weight)), []
-    for group in _groups(cost, fit, errors):
-        grids, rows = group.grids, group.grids.rows
+    for grids in _grids(cost):
+        rows, group = grids.rows, _Residuals(cost, fit, errors, grids)
         sd = np.sqrt(group.known + errors.added[rows])
         residual, slopes, shared = group.residual / sd, fit.slopes[rows] / sd[:, None], group.shared / sd[:, None]
         left, suspect = _unshared(residual, shared), bool(errors.added[rows].any())
-        few_scalars = grids.series[0].stem is not None and grids.shape[0] < FEWEST_VALUES
+        few_scalars = grids.of_scalars and grids.shape[0] < FEWEST_VALUES
         if np.mean(left**2) < NEGLIGIBLE or (few_scalars and not suspect):
             continue
         axes = [axis for axis, size in enumerate(grids.shape) if size > 1] or [0]
@@ -189,7 +180,7 @@ def _variance_inflation(cost: Cost, fit: Linearised) -> Floats:
     return ratio.nan_to_num(1).clamp(*INFLATION).cpu().numpy()[cost.fits.fit]
 
 
-def _mahalanobis(group: _ResidualGroup, variance: Floats) -> float:
+def _mahalanobis(group: _Residuals, variance: Floats) -> float:
     """The squared Mahalanobis distance of the residuals, with these variances beside the shared error."""
     residual = group.residual / np.sqrt(variance)
     return float(residual @ _unshared(residual, group.shared / np.sqrt(variance)[:, None]))
@@ -200,7 +191,7 @@ def _unshared(residual: Floats, shared: Floats) -> Floats:
     return residual - shared @ np.linalg.solve(shared.T @ shared + np.eye(shared.shape[1]), shared.T @ residual)
 
 
-def _paule_mandel(group: _ResidualGroup, spread: Floats, weight: Floats) -> Floats:
+def _paule_mandel(group: _Residuals, spread: Floats, weight: Floats) -> Floats:
     """The variance with which the squared distance is what it should be (Paule and Mandel 1982).
 
     `spread` is the fit's own variance, which is what fitting took away from the squared residuals.
@@ -221,24 +212,9 @@ def _basis(slopes: Floats) -> Floats:
     return basis[:, size**2 > LEAST_ENERGY]
 
 
-def _groups(cost: Cost, fit: Linearised, errors: Errors) -> list[_ResidualGroup]:
-    target, emulated, groups = cost.target, errors.emulated, []
-    for grids in _grids(cost):
-        rows, scalars = grids.rows, grids.series[0].stem is not None
-        known = cost.stated[rows] + target.independent[rows] * emulated[rows]
-        shared = target.shared.take(rows, axis=1) * np.sqrt(emulated[rows])
-        mixes, energy = principal_mixes(torch.from_numpy(shared / np.sqrt(known + errors.added[rows])))
-        shared = shared.T @ mixes[:, energy > LEAST_ENERGY].numpy()
-        # Scalars have units of their own, so each gains in proportion to what it has.
-        shape = cost.stated[rows] + errors.reference[rows] if scalars else np.ones(len(rows))
-        residual = fit.mean[rows] - cost.observed[rows]
-        groups.append(_ResidualGroup(grids, residual, known, shared, shape, _unstated(cost, grids)))
-    return groups
-
-
 def _unstated(cost: Cost, grids: Grids) -> bool:
     """A scalar with an sd of 0 is exact."""
-    return grids.series[0].stem is None and not cost.stated[grids.rows].all()
+    return not grids.of_scalars and not cost.stated[grids.rows].all()
 
 
 def _grids(cost: Cost) -> list[Grids]:

@@ -39,8 +39,6 @@ from emulators.validation.cross_validation import refits, unseen_runs
 
 LEAST_MISFIT = 0.05
 """Added to each method's unexplained share, so that small differences between good fits decide nothing."""
-
-
 MOST_VALUES = 5e8
 TUNED_COLUMNS = 8
 TUNING_FOLDS = 3
@@ -53,12 +51,13 @@ MOST_OF = 0.9
 """The share of the outputs that must have enough runs."""
 
 FOLDS = 5
+"""In which `permutation_importance` refits an emulator."""
 
-_BY_METHOD, _BY_INPUT = ("method",), ("input",)
+_BY_METHOD, _BY_INPUT, _BY_BOTH = ("method",), ("input",), ("method", "input")
 KINDS = {
-    "importance": (("method", "input"), "share of the importance"),
-    "permutation": (("method", "input"), "share of the rise in held-out error when an input is shuffled"),
-    "rise": (("method", "input"), "rise in held-out mean squared error, as a share of the variance"),
+    "importance": (_BY_BOTH, "share of the importance"),
+    "permutation": (_BY_BOTH, "share of the rise in held-out error when an input is shuffled"),
+    "rise": (_BY_BOTH, "rise in held-out mean squared error, as a share of the variance"),
     "r2": (_BY_METHOD, "held-out coefficient of determination"),
     "p_value": (_BY_METHOD, "chance of so high a correlation with unrelated held-out values"),
     "mse": (_BY_METHOD, "held-out mean squared error"),

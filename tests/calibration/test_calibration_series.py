@@ -69,7 +69,7 @@ def test_columns_are_found_in_any_case_and_dates_order_the_rows():
 @pytest.mark.long
 def test_particles_check_the_errors_of_each_site_as_the_hessian_does():
     rows = months(correlation=0.7).assign(site=["a"] * 48 + ["b"] * 72)
-    exact, sampled = (em.calibrate(lines(rows), rows, method=one, **OPTIONS) for one in ("hessian", "sampled"))
+    exact, sampled = (em.calibrate(lines(rows), rows, method=how, **OPTIONS) for how in ("hessian", "sampled"))
     for key in ("sd", "site_sd", "added_sd", "independent"):
         np.testing.assert_allclose(sampled[key], exact[key], rtol=0.1)
     assert (abs(sampled["site_best"] - exact["site_best"]) < 0.2 * exact["site_sd"]).all()
@@ -118,7 +118,7 @@ def test_errors_that_cannot_be_found_or_that_swamp_the_values_are_named():
         em.calibrate(lines(rows[:1]), rows[:1], **OPTIONS)
     with pytest.warns(em.EmulatorWarning) as caught:
         em.calibrate(lines(rows), rows.assign(gpp=rows["gpp"] + 273), sd=0.3, **OPTIONS)
-    assert any(str(one.message).startswith("The best fit misses gpp by over twice") for one in caught)
+    assert any(str(warning.message).startswith("The best fit misses gpp by over twice") for warning in caught)
 
 
 def test_a_simulator_may_use_numpy():
@@ -171,7 +171,7 @@ def test_a_fields_emulator_error_is_shared_between_its_cells(transform):
     result = quietly(em.calibrate, emulator, observations, errors="stated", starts=2)
     cost = Cost(EmulatedTarget(emulator, observations, None), Prior(emulator.space, emulator.device), None)
     target, ones, x = cost.target, np.ones(29), torch.tensor([[[0.6, 0.4]]]).double()
-    target.linear, (mean, variance) = None, (one.numpy() for one in target.predict(x))
+    target.linear, (mean, variance) = None, (moment.numpy() for moment in target.predict(x))
     shared, own = target.shared * np.sqrt(variance[0]), target.independent * variance[0]
     covariance = shared.T @ shared + np.diag(own + 0.02**2)
     # Where the errors were taken, the cost is that of a Gaussian with their covariance.

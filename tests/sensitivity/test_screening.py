@@ -214,7 +214,8 @@ def test_a_constant_output_gives_a_report_and_no_space(study, capsys):
     pd.read_csv("runs.csv").assign(et=1.0, gpp=0.0).to_csv("runs.csv", index=False)
     main([*study, "out=out"])
     assert "The same in every run" in capsys.readouterr().out
-    assert Path("out/report.html").exists() and not Path("out/parameters.csv").exists()
+    assert "The same in every run" in Path("out/report.html").read_text(encoding="utf-8")
+    assert not Path("out/parameters.csv").exists()
 
 
 @pytest.mark.filterwarnings("ignore:Screening may have missed")

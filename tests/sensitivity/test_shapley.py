@@ -318,8 +318,8 @@ def test_shap_draws_the_explanation():
         np.testing.assert_array_equal(other.base_values, explanation.base_values)
     shap.plots.beeswarm(explanation, show=False)
     shap.plots.bar(explanation, show=False)
-    for one in (explanation[3], to_explanation(values[3], "z")):
-        shap.plots.waterfall(one, show=False)
+    for row in (explanation[3], to_explanation(values[3], "z")):
+        shap.plots.waterfall(row, show=False)
     pyplot.close("all")
     with pytest.raises(em.EmulatorError, match="no output 'w'"):
         to_explanation(values, "w")
