@@ -15,6 +15,8 @@ NEAR = 0.00505
 """Degrees. LPJ-GUESS prints two decimals."""
 _PER_DEGREE = 10_000
 
+UNKNOWN = "unknown"
+
 
 def degrees(values: np.ndarray) -> Floats:
     """As float64, where a float32 359.95 is 359.95 and not 359.950012."""
@@ -39,7 +41,7 @@ def place_ids(lon: Floats, lat: Floats) -> Ints:
     """One integer for each place, whichever way longitude is counted. It is -1 where a coordinate is missing."""
     turn = 360 * _PER_DEGREE
     with np.errstate(invalid="ignore"):
-        east, north = (np.rint(one * _PER_DEGREE).astype(np.int64) for one in (lon, lat + 90))
+        east, north = (np.rint(angle * _PER_DEGREE).astype(np.int64) for angle in (lon, lat + 90))
     return np.where((np.abs(lat) <= 90) & (np.abs(lon) <= 720), north * turn + east % turn, -1)
 
 
@@ -100,7 +102,7 @@ class Places:
         return distance, np.append(np.flatnonzero(self.ids >= 0), -1)[at[:, 0]]
 
     def take(self, cells: np.ndarray) -> "Places":
-        return Places(self.label, *(None if one is None else one[cells] for one in (self.lon, self.lat, self.names)))
+        return Places(self.label, *(None if own is None else own[cells] for own in (self.lon, self.lat, self.names)))
 
     def plus(self, other: "Places") -> "Places":
         pairs = (self.lon, other.lon), (self.lat, other.lat), (self.names, other.names)
@@ -110,11 +112,8 @@ class Places:
         """`cell`, and where known `lat` and `lon`, from -180 to 180."""
         if self.lon is None or self.lat is None:
             return {"cell": self.ids}
-        return {
-            "cell": self.ids,
-            "lon": np.where(self.lon > 180, (self.lon - 360).round(10), self.lon),
-            "lat": self.lat,
-        }
+        lon = np.where(self.lon > 180, (self.lon - 360).round(10), self.lon)
+        return {"cell": self.ids, "lon": lon, "lat": self.lat}
 
     def words(self) -> np.ndarray:
         """Each cell as messages name it."""
@@ -138,13 +137,12 @@ def row_names(places: Places, cell: Ints, year: Ints | None, scenario: str = "")
     if year is None:
         return names
     codes, distinct = pd.factorize(year)
-    return names + np.array([f" {one}" for one in distinct.tolist()], dtype=object)[codes]
-
-
-UNKNOWN = "unknown"
+    return names + np.array([f" {number}" for number in distinct.tolist()], dtype=object)[codes]
 
 
 class Cells:
+    """All the cells that a join has met, with the biome and the side of the split of each."""
+
     def __init__(self) -> None:
         self._places: Places | None = None
         self._last: tuple[Places, Ints] | None = None
@@ -186,8 +184,8 @@ class Cells:
         """A cell that is given several words has them all, joined by `and`."""
         words, (codes, distinct) = self.known(name), pd.factorize(values)
         for code, word in enumerate(distinct):
-            for one in pd.unique(cell[codes == code]).tolist() if word else ():
-                words[one] = " and ".join(sorted({*filter(None, words[one].split(" and ")), word}))
+            for at in pd.unique(cell[codes == code]).tolist() if word else ():
+                words[at] = " and ".join(sorted({*filter(None, words[at].split(" and ")), word}))
 
     def labels(self) -> dict[str, np.ndarray]:
         """For each cell."""
