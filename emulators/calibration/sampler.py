@@ -21,14 +21,13 @@ from emulators.data.folds import spread_sample
 from emulators.errors import EmulatorError
 
 MOST_R_HAT, LEAST_ESS = 1.05, 400
-
+"""For chains to count as converged."""
 
 EDGE = 1e-15
 TRIAL_STEPS = 2
 """Of expectation-maximisation, after which the worse coordinates are dropped."""
 WIDE_SHARE = 0.1
 """The weight of the wider copy of each component, whose tails must outreach the posterior's."""
-
 
 CHAINS = 256
 """While annealing. There are more with many parameters."""

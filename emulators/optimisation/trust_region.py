@@ -19,6 +19,7 @@ from emulators.optimisation import surrogates
 from emulators.optimisation.state import FEWEST_SOUND, Cube, History, chebyshev, chebyshev_weights, is_new
 
 FIRST_CANDIDATES, CANDIDATES, KEPT, ROUNDS = 384, 96, 16, 8
+"""Of the evolution that maximises the expected improvement."""
 
 CYCLE = 5
 """One proposal in this many looks at the whole space."""
@@ -43,6 +44,7 @@ CAUTION = 12
 
 
 def first_size(parameters: int, budget: int) -> int:
+    """The size of the first design."""
     return max(3, min(2 * parameters + 2, budget // 3))
 
 
