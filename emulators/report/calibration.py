@@ -79,7 +79,7 @@ def parameter_table(result: xr.Dataset) -> pd.DataFrame:
     columns |= {f"q{share:02}": result["quantiles"].sel(level=share / 100) for share in (5, 50, 95)}
     columns |= {key: result[key] for key in ("mean", "narrowing", "hessian_sd", "r_hat", "ess") if key in result}
     if "narrowing" not in result:  # It was stored by version 0.3.0.
-        prior = Marginal.of(result, "prior_").quantile([[0.05], [0.95]])
+        prior = Marginal(result, "prior_").quantile([[0.05], [0.95]])
         columns["narrowing"] = 1 - (columns["q95"] - columns["q05"]) / np.ptp(prior, axis=0)
     return pd.DataFrame({key: column.to_numpy() for key, column in columns.items()})
 
@@ -122,9 +122,9 @@ def distributions(result: xr.Dataset) -> Figure:
         per = x if log else np.ones_like(x)  # So that equal areas on the page are equal probabilities.
         curve = density(parameter, x) * per
         sites = density(parameter, x, "site_") * per[:, None] if "site_best" in parameter else None
-        _draw_densities(axes, x, Marginal.of(parameter, "prior_").pdf(x) * per, sites, curve)
+        _draw_densities(axes, x, Marginal(parameter, "prior_").pdf(x) * per, sites, curve)
         if "hessian_sd" in parameter:
-            axes.plot(x, Marginal.of(parameter).pdf(x) * per, color=BLUE, linewidth=0.8, linestyle=":")
+            axes.plot(x, Marginal(parameter).pdf(x) * per, color=BLUE, linewidth=0.8, linestyle=":")
         axes.axvline(parameter["prior_mean"].item(), color=RED, linestyle="--", linewidth=0.8)
         axes.set(xscale="log" if log else "linear", xlim=x[[0, -1]], ylim=(0, 1.3 * curve.max()), yticks=[])
         axes.set_title(label_of(parameter["input"].item(), parameter["units"].item()), y=1)

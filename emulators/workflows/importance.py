@@ -14,8 +14,7 @@ from emulators.data.reading import read
 from emulators.data.selection import part_of
 from emulators.errors import EmulatorError, counted, listing, warn
 from emulators.report.importance_plots import SCORES, View, views
-from emulators.sensitivity.estimators import KINDS
-from emulators.sensitivity.importance import check_options, choose, convergence, importance
+from emulators.sensitivity.importance import KINDS, check_options, choose, convergence, importance
 from emulators.workflows.config import Names, RunsKeys, Settings, overridden, require_published, with_keys
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results

@@ -13,6 +13,7 @@ from helpers.linear_gaussian import INPUTS, OUTPUTS, SD, WIDE, A, Y, analytic, a
 from scipy import stats
 
 import emulators as em
+from emulators.calibration.laplace import descend
 
 UNIT = dict.fromkeys(INPUTS, (0, 1))
 
@@ -112,7 +113,7 @@ def test_many_starts_find_the_better_optimum_and_name_a_rival():
         assert em.calibrate(model, clear, prior={"a": 0.7}, starts=starts)["best"] == pytest.approx(-1, abs=0.01)
     with pytest.warns(em.EmulatorWarning) as caught:
         result = em.mcmc(model, table([1], 0.05, ["u"]), steps=250)
-    assert any("another optimum" in str(one.message) for one in caught) and not result["identified"]
+    assert any("another optimum" in str(warning.message) for warning in caught) and not result["identified"]
     assert result["covariance"].item() == pytest.approx(1, abs=0.05) and result["hessian_sd"] < 0.03
     assert (result["samples"] > 0).mean() == pytest.approx(0.5, abs=0.1)
 
@@ -171,7 +172,7 @@ def test_the_hessian_of_each_smooth_model_matches_differences(model, observed):
     result = quietly(em.calibrate, as_function(emulator), observed, prior_sd={"*": 0.05}, starts=2)
 
     def cost(x):
-        mean, variance = (one.numpy() for one in emulator.moments(torch.tensor(x)))
+        mean, variance = (moment.numpy() for moment in emulator.moments(torch.tensor(x)))
         total = variance + observed.sd.to_numpy() ** 2
         return ((mean - observed.value.to_numpy()) ** 2 / total + np.log(total)).sum(1) / 2 + ((x - 0.5) ** 2).sum(
             1
@@ -220,7 +221,7 @@ def test_trees_give_the_posterior_that_a_grid_does(model, observed):
     emulator = fit_runs(make_runs(), model, space=UNIT)
     axis = (np.arange(40) + 0.5) / 40
     grid = np.stack(np.meshgrid(axis, axis, axis), axis=-1).reshape(-1, 3)
-    mean, variance = (one.numpy() for one in emulator.moments(torch.tensor(grid)))
+    mean, variance = (moment.numpy() for moment in emulator.moments(torch.tensor(grid)))
     density = stats.norm.pdf(observed.value.to_numpy(), mean, np.sqrt(variance + observed.sd.to_numpy() ** 2)).prod(1)
     density *= stats.norm.pdf(grid, 0.5, 0.4).prod(axis=1)
     centre, sd = np.average(grid, 0, density), np.sqrt(np.cov(grid.T, aweights=density).diagonal())
@@ -281,7 +282,7 @@ def test_mcmc_matches_the_analytic_posterior_and_arviz(tmp_path):
     np.testing.assert_allclose(result["sampled_sd"], np.sqrt(covariance.diagonal()), rtol=0.05)
     assert abs(result["shift"]).max() < 0.08 and abs(result["sd_ratio"] - 1).max() < 0.05
     np.testing.assert_allclose(result["r_hat"], arviz.rhat(result[["samples"]])["samples"])
-    np.testing.assert_allclose(result["ess"], arviz.ess(result[["samples"]])["samples"], rtol=0.03)
+    np.testing.assert_allclose(result["ess"], arviz.ess(result[["samples"]])["samples"])
     result.to_netcdf(tmp_path / "result.nc")
     xr.testing.assert_equal(xr.load_dataset(tmp_path / "result.nc"), result)
 
@@ -333,3 +334,13 @@ def test_a_projection_does_not_warn_of_parameters_that_the_observations_leave_am
     assert [("not identify" in str(w.message), "another optimum" in str(w.message)) for w in caught] == [(1, 0), (0, 1)]
     with warnings.catch_warnings(action="error"):
         em.project(model, observed)
+
+
+def test_a_descent_that_fails_leaves_no_thread_waiting():
+    def evaluate(points):
+        raise ZeroDivisionError
+
+    threads = threading.active_count()
+    with pytest.raises(ZeroDivisionError):
+        descend(evaluate, np.full((3, 2, 2), 0.5))
+    assert threading.active_count() == threads

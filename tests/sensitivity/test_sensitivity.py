@@ -107,8 +107,15 @@ def test_a_grown_sample_reuses_its_rows_and_leaves_easy_outputs_alone(second_ord
     assert grown["base_rows"][0] == 4096 < grown["base_rows"][1] == grown.attrs["samples"]
     for name in ("easy", "hard"):
         given = sobol(emulator, int(grown["base_rows"].sel(output=name)), **options)
-        own, same = (one.drop_vars(["variance", "converged"]).sel(output=name) for one in (grown, given))
+        own, same = (found.drop_vars(["variance", "converged"]).sel(output=name) for found in (grown, given))
         xr.testing.assert_allclose(own, same, atol=1e-3)
+
+
+def test_a_growing_sample_starts_with_its_initial_rows():
+    model = em.from_function(lambda x: x[:, 0] + 2 * x[:, 1], {"a": (0, 1), "b": (0, 1)})
+    assert sobol(model, initial=2000).attrs["samples"] == 2048
+    with pytest.raises(em.EmulatorError, match="initial must be"):
+        sobol(model, initial=1)
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MOST_GROWN", 8192), ("MOST_PREDICTED", 12 * 10_000)])
@@ -157,8 +164,8 @@ def test_intervals_cover_and_a_small_sample_has_not_converged():
     _, first, total = KNOWN["ishigami"]
     results = [sobol(ISHIGAMI, 256, seed=seed).isel(output=0) for seed in range(30)]
     for name, true in {"first": first, "total": total}.items():
-        assert np.mean([(one[f"{name}_low"] <= true) & (one[f"{name}_high"] >= true) for one in results]) > 0.9
-    assert not any(one["converged"] for one in results)
+        assert np.mean([(found[f"{name}_low"] <= true) & (found[f"{name}_high"] >= true) for found in results]) > 0.9
+    assert not any(found["converged"] for found in results)
 
 
 @pytest.mark.parametrize("method", [sobol, fast, morris, one_at_a_time])
