@@ -153,6 +153,8 @@ def _converted(value: Any, kind: Any, key: str) -> Any:
         return [_converted(item, forms[list][0], f"{key}[{i}]") for i, item in enumerate(value)]
     if type(value) in forms:
         return value
+    if value == "" and Path in forms and NoneType in forms:  # As from an unset variable of the shell.
+        return None
     if isinstance(value, float) and int in forms:
         if value.is_integer():
             return int(value)

@@ -59,8 +59,8 @@ def run(keys: DesignKeys) -> None:
 
 def _table(keys: DesignKeys, space: Space | None) -> pd.DataFrame | str:
     if keys.table:
-        if given := [key for key, usual in _FOR_NEW_DESIGNS.items() if getattr(keys, key) != usual]:
-            raise EmulatorError(f"{given[0]} is for a new design, and table= gives one already. Leave one of them out.")
+        if idle := [key for key, usual in _FOR_NEW_DESIGNS.items() if getattr(keys, key) != usual]:
+            raise EmulatorError(f"{idle[0]} is for a new design, and table= gives one already. Leave one of them out.")
         return keys.table
     if space is None:
         raise EmulatorError("Give the parameters' ranges, as in space=parameters.csv, or a design as table=FILE.")

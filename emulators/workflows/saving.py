@@ -1,4 +1,4 @@
-"""Writing results as CSV, NetCDF and a report. `files.publishing` gives the folder to write them in."""
+"""Writing a command's results: its tables, its NetCDF files and its report. `files.publishing` gives the folder to write them in."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -41,6 +41,7 @@ def converted(value, kind):
         (dict[str, float], {"a": "inf"}, {"a": float("inf")}),
         (Path | None, "~/out", Path.home() / "out"),
         (Path | None, None, None),
+        (Path | None, "", None),
     ],
 )
 def test_a_value_keeps_a_form_that_is_allowed_and_else_takes_the_nearest(kind, value, expected):
