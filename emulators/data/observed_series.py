@@ -18,7 +18,7 @@ from emulators.data.alignment import decoded_times, is_time
 from emulators.data.checks import fills_as_nan
 from emulators.data.io.netcdf import observed_names
 from emulators.data.io.sources import read_table
-from emulators.data.io.table import MISSING, Source, Table, tidy
+from emulators.data.io.table import MISSING, Source, Table, tidy, without_foot
 from emulators.data.names import Names, by_name, refuse_repeats, select
 from emulators.data.uncertainties import SD_CURE, Variables, check_units, find_uncertainties, owners, with_known_sd
 from emulators.errors import DataError, check_number, listing, unknown, warn
@@ -253,7 +253,7 @@ def _by_site(source: SeriesSource) -> list[tuple[str | None, Source]]:
 
 def _opened(source: Source, outputs: Sequence[str]) -> Table:
     """`GPP` and `Site` serve for `gpp` and `site`."""
-    table = read_table(source, ("site", "split"), (*outputs, "time", "Time", "TIME", "date"))
+    table = without_foot(read_table(source, ("site", "split"), (*outputs, "time", "Time", "TIME", "date")))
     wanted = [f"{name}{end}" for name in outputs for end in ("", "_sd", "_discrepancy")]
     usual = {name.casefold(): name for name in (*_KEYS, *wanted)}
     renamed = {name: name if name in wanted else usual.get(name.casefold(), name) for name in table.names}

@@ -17,7 +17,7 @@ from emulators.data.checks import is_fill_anywhere
 from emulators.data.io import reading_from
 from emulators.data.io.netcdf import NETCDF, observed_names, open_netcdf
 from emulators.data.io.sources import PARQUET, is_sheet, read_table
-from emulators.data.io.table import MISSING, NUMBER, PRINTED, ROW_NAMES, Table, is_number
+from emulators.data.io.table import MISSING, NUMBER, PRINTED, ROW_NAMES, TYPED, Table
 from emulators.data.io.text import decode
 from emulators.data.names import Names, as_list, select
 from emulators.errors import DataError, listing
@@ -212,8 +212,8 @@ def _is_text(table: Table, name: str) -> bool:
         return False
     cells = pd.Series(table.text(name))
     # With marks between thousands they are numbers too, and will be refused as such.
-    numbers = (is_number(cell) or is_number(re.sub("[.,]", "", cell)) for cell in cells.unique())
-    return not (any(numbers) or cells.str.fullmatch(MISSING).all())
+    numbers = pd.concat([cells, cells.str.replace("[.,]", "", regex=True)]).str.fullmatch(TYPED.pattern)
+    return not (numbers.any() or cells.str.fullmatch(MISSING).all())
 
 
 def _key(table: Table, name: str, as_text: bool = False) -> np.ndarray:

@@ -3,6 +3,7 @@ import pytest
 import xarray as xr
 
 import emulators as em
+from emulators.data.calendars import timeline
 from emulators.data.periods import period_means
 from emulators.design.failure_analysis import failure_analysis
 
@@ -77,3 +78,12 @@ def test_a_run_that_stopped_early_has_no_mean():
 def test_periods_that_cannot_be_had_are_refused(change, periods, message):
     with pytest.raises(em.EmulatorError, match=message):
         em.read(change(monthly()[0]), "k", "npp", periods=periods)
+
+
+@pytest.mark.parametrize(
+    ("calendar", "year", "days"),
+    [("standard", 0, 366), ("standard", 1900, 365), ("julian", 1900, 366), ("noleap", 2000, 365), ("360_day", 4, 360)],
+)
+def test_a_year_is_as_long_as_its_calendar_says(calendar, year, days):
+    attrs = {"units": f"months since {year}-01-01", "calendar": calendar}
+    assert timeline(xr.DataArray(np.arange(12), attrs=attrs), None, "it").years[year].days.sum() == days

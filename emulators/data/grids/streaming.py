@@ -307,7 +307,7 @@ class _Store:
             space = matched_space(self.space, names, x) if first else self.space.select(names)
         train, validation, test = (self._ensemble(sample, space) for sample in samples)
         digest = self.digest.copy()
-        digest.update(repr(rule).encode())
+        digest.update(repr(rule).replace("SplitRule", "Rule", 1).encode())  # Checkpoints and exports record this hash.
         whole: dict[str, Any] = {"findings": self.reader.losses.findings, "filtered": self.reader.filtered}
         whole |= {"sampled_from": samples[TRAIN].count, "whole_hash": digest.hexdigest()}
         return Split(replace(train, stream=Stream(chunks, validation), **whole), validation, test)

@@ -30,7 +30,8 @@ NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eEdD][-+]?\d+)?"
 """A number as Fortran or Python reads it: `12`, `.5`, `1e-3`, `1.0D-3`."""
 PRINTED = rf"(?:[-+]?\d*\.\d+[-+]\d{{3}}|{NUMBER}|[-+]?(?i:nan|inf(?:inity)?))"
 """A number as a program prints it. Fortran drops the letter from a three-digit exponent: `1.0-100`."""
-_IN_ANY_LOCALE = re.compile(PRINTED.replace(r"\.", "[.,]").replace("[-+]?", "[-+−]?"))
+TYPED = re.compile(PRINTED.replace(r"\.", "[.,]").replace("[-+]?", "[-+−]?"))
+"""A number as a table may show it, which is also with a decimal comma or a typeset minus."""
 
 _TOTALS = ("total", "totals", "sum", "somme", "summe", "gesamt", "suma")
 _STATISTICS = ("total", "totals", "sum", "mean", "average", "sd", "std", "stdev", "median", "min", "max")
@@ -198,40 +199,46 @@ def without_summary(table: Table, but: str | None = None, *, of_runs: bool = Tru
     """A text table without its totals: a foot that is named so, and any row with no name among named rows.
 
     Args:
-        table: The rows are named by `but`, by a usual column, or else by the first.
+        table: Its rows are named by `but`, by a usual column, or else by the first.
         but: A column in which the caller itself looks for the names of statistics.
         of_runs: Whether the rows are runs. If not, one may be called `mean` or `sd`, and only a total starts a foot.
     """
-    if not table.from_text or len(table.frame) < 2:
-        return table
     key = but or (table.member_key() if of_runs else named(table.names, ["name"]))
-    cells = table.column(key or table.names[0])
-    if pd.api.types.is_numeric_dtype(cells):
+    table = without_foot(table, key, _FOOT if of_runs else _TOTALS, leave_statistics=bool(but))
+    names = _row_names(table, key)
+    has_name = (names != "").to_numpy()
+    if has_name.all() or 2 * has_name.sum() <= len(names):
         return table
-    names = cells.fillna("").astype(str).str.strip()
-    keep = (names != "").to_numpy(copy=True)
-    if 2 * keep.sum() <= len(keep) or not (key or (names[keep].is_unique and not is_number(names[keep].iloc[0]))):
-        keep[:] = True
-    start = _foot(table.frame, names, _FOOT if of_runs else _TOTALS)
-    foot, nameless = [name for name in names.iloc[start:] if name], np.flatnonzero(~keep) + 1
-    if foot and not (but and all(map(names_statistic, foot))):
-        warn(f"Left out the foot of {table.label} ({listing(foot)}), as totals. If it is data, move it higher.")
-        keep[start:] = False
-    if len(nameless):
-        warn(f"Left out data row {listing(nameless)} of {table.label}, with no {cells.name}. If it is data, name it.")
-    return table if keep.all() else table.take(keep).with_counter()
+    if not key and (is_number(names[has_name].iloc[0]) or not names[has_name].is_unique):
+        return table  # The first column holds values.
+    rows = listing(table.rows[~has_name] + 1)
+    warn(f"Left out data row {rows} of {table.label}, with no {names.name}. If it is data, name it.")
+    return table.take(has_name).with_counter()
 
 
-def _foot(frame: pd.DataFrame, names: pd.Series, openers: Collection[str]) -> int:
-    """The first row that is named by one of the `openers` and has only summaries and notes below it; or the end."""
-    start = len(frame)
-    for row in range(len(frame) - 1, max(0, len(frame) - _LONGEST_FOOT), -1):
+def without_foot(
+    table: Table, key: str | None = None, openers: Collection[str] = _FOOT, *, leave_statistics: bool = False
+) -> Table:
+    """A text table up to the first row that one of the `openers` names, if only summaries and notes lie below it."""
+    names = _row_names(table, key)
+    start = len(names)
+    for row in range(len(names) - 1, max(0, len(names) - _LONGEST_FOOT), -1):
         word = _bare(names.iloc[row])
         if word in openers and (names == names.iloc[row]).sum() == 1:
             start = row
-        elif word and word not in _FOOT and not word.endswith("%") and frame.iloc[row].count() > 1:
+        elif word and word not in _FOOT and not word.endswith("%") and table.frame.iloc[row].count() > 1:
             break
-    return start
+    foot = [name for name in names.iloc[start:] if name]
+    if not foot or (leave_statistics and all(map(names_statistic, foot))):
+        return table
+    warn(f"Left out the foot of {table.label} ({listing(foot)}), as totals. If it is data, move it higher.")
+    return table.take(np.arange(len(names)) < start).with_counter()
+
+
+def _row_names(table: Table, key: str | None) -> pd.Series:
+    """There are none in a column of numbers, or in a source that people do not add rows to by hand."""
+    cells = table.column(key or table.names[0]) if table.from_text else pd.Series(dtype=float)
+    return pd.Series(dtype=str) if pd.api.types.is_numeric_dtype(cells) else cells.fillna("").astype(str).str.strip()
 
 
 def _bare(name: str) -> str:
@@ -246,7 +253,7 @@ def thousands(mark: str) -> str:
 
 def is_number(cell: str) -> bool:
     """Whether a cell holds a number, with a decimal point or a decimal comma."""
-    return _IN_ANY_LOCALE.fullmatch(cell) is not None
+    return TYPED.fullmatch(cell) is not None
 
 
 def as_number(literal: str) -> float:

@@ -5,6 +5,7 @@ import pytest
 from helpers.common import make_runs
 
 import emulators as em
+from emulators.data.observed_series import read_series
 from emulators.data.reading import as_matrix
 from emulators.design.run_folders import read_runs
 
@@ -103,3 +104,10 @@ def test_rows_keep_their_numbers_below_one_with_no_name(saved):
         assert em.read(saved(text), "a", "y").members == ["r1", "r2"]
         with pytest.raises(em.DataError, match="'oops' in data row 4"):
             em.read(saved(text + "r3,3,oops"), "a", "y")
+
+
+def test_a_total_under_an_observed_series_is_no_observation(saved):
+    path = saved("date,gpp\n2004-07-10,1.5\n2004-07-11,2.5\n2004-07-13,3\nTotal,7\n")
+    with pytest.warns(em.EmulatorWarning, match="Left out the foot"):
+        series = read_series(path, ["gpp"], None, 0.1)
+    assert (series.values["observed"].tolist(), series.steps.tolist()) == ([1.5, 2.5, 3], [0, 1, 3])
