@@ -1,8 +1,8 @@
 """The Laplace approximation: the optimum by batched L-BFGS-B, and the Gaussian that the Hessian implies."""
 
 from collections.abc import Callable, Generator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from queue import SimpleQueue
-from threading import Thread
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +23,41 @@ TOLERANCE = 1e-8
 Evaluate = Callable[[Floats], tuple[Floats, Floats]]
 """From points (starts, fits, inputs) of the unit cube to each one's cost and gradient."""
 
+NEWTON_STEPS = 3
+PROBE = 1e-3
+CLOUD = 100
+
+
+class Optimum(NamedTuple):
+    """The posterior's mode, in the unit cube. Each has the fits as its first dimension."""
+
+    point: Floats
+    cost: Floats
+    covariance: Floats
+    pull: Floats
+    """The cost's downward slope in each input that a bound holds, and 0 in the others."""
+    particles: Floats | None = None
+    """(particles, fits, inputs), where the optimum is the best of these, and the covariance is theirs."""
+
+
+class Linearised(NamedTuple):
+    """The predictions of a fit, as a plane across its posterior. Each has the values as its first dimension."""
+
+    mean: Floats
+    """At the optimum."""
+    variance: Floats
+    """The emulator's, around the optimum."""
+    slopes: Floats
+    """(values, inputs), along independent directions of the prior, for a step of one sd."""
+    spread: Floats
+    """The variance that comes from the posterior."""
+
 
 def descend(evaluate: Evaluate, starts: Floats) -> tuple[Floats, Floats]:
-    """The best point found from each start, and its cost, which is infinite if it never had a value."""
+    """Batched L-BFGS-B: the best point from each start, and its cost, which is infinite if it never had a value."""
     points, best = starts.copy(), starts.copy()
     least = np.full(starts.shape[:2], np.inf)
-    searches = {at: _search(starts[at].copy()) for at in np.ndindex(least.shape)}
+    searches = {at: _lbfgsb(starts[at].copy()) for at in np.ndindex(least.shape)}
     try:
         for at, search in searches.items():
             points[at] = next(search)
@@ -56,72 +85,30 @@ def descend(evaluate: Evaluate, starts: Floats) -> tuple[Floats, Floats]:
     return best, least
 
 
-def _search(start: Floats) -> Generator[Floats, tuple[float, Floats], None]:
-    """SciPy's optimiser turned inside out: it yields points, and is sent their cost and gradient.
+def _lbfgsb(start: Floats) -> Generator[Floats, tuple[float, Floats], None]:
+    """SciPy's L-BFGS-B turned inside out: it yields points, and is sent their cost and gradient.
 
     SciPy only calls back, so it waits in a thread. No two threads ever run at once.
     """
-    asked: SimpleQueue[Floats | Exception] = SimpleQueue()
+    asked: SimpleQueue[Floats | None] = SimpleQueue()
     told: SimpleQueue[tuple[float, Floats] | None] = SimpleQueue()
 
     def objective(point: Floats) -> tuple[float, Floats]:
         asked.put(point)
         if (answer := told.get()) is None:
-            raise _Finished
+            raise CancelledError
         return answer
 
-    def work() -> None:
+    settings = {"jac": True, "method": "L-BFGS-B", "bounds": Bounds(0, 1), "options": {"ftol": TOLERANCE, "maxcor": 20}}
+    with ThreadPoolExecutor(1) as thread:
+        run = thread.submit(minimize, objective, start, **settings)
+        run.add_done_callback(lambda _: asked.put(None))
         try:
-            options = {"ftol": TOLERANCE, "maxcor": 20}
-            minimize(objective, start, jac=True, method="L-BFGS-B", bounds=Bounds(0, 1), options=options)
-            asked.put(_Finished())
-        except Exception as error:
-            asked.put(error)
-
-    thread = Thread(target=work, daemon=True)
-    thread.start()
-    try:
-        while not isinstance(point := asked.get(), Exception):
-            told.put((yield point))
-    finally:
-        told.put(None)
-        thread.join()
-    if not isinstance(point, _Finished):
-        raise point
-
-
-class _Finished(Exception):
-    pass
-
-
-NEWTON_STEPS = 3
-PROBE = 1e-3
-CLOUD = 100
-
-
-class Optimum(NamedTuple):
-    """In the unit cube. Each has the fits as its first dimension."""
-
-    point: Floats
-    cost: Floats
-    covariance: Floats
-    pull: Floats
-    """The cost's downward slope in each input that a bound holds, and 0 in the others."""
-    particles: Floats | None = None
-    """(particles, fits, inputs), where the optimum is the best of these, and the covariance is theirs."""
-
-
-class Linearised(NamedTuple):
-    """The predictions of a fit, as a plane across its posterior. Each has the values as its first dimension."""
-
-    mean: Floats
-    """At the optimum."""
-    variance: Floats
-    """The emulator's, around the optimum."""
-    slopes: Floats
-    """(values, inputs), along independent directions of the prior, for a step of one sd."""
-    spread: Floats
-    """The variance that comes from the posterior."""
+            while (point := asked.get()) is not None:
+                told.put((yield point))
+        finally:
+            told.put(None)
+    run.result()  # Raises what SciPy raised.
 
 
 def gradients(cost: Cost, points: Floats) -> tuple[Floats, Floats]:
@@ -154,7 +141,7 @@ def gradient_fault(cost: Cost) -> str | None:
     return f"The model depends on {listing(names)}, but has no gradient for that." if names else None
 
 
-def hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:
+def _hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:
     """The cost, gradient and Hessian at (fits, inputs). A copy of the point for each input gives them in one pass."""
     with torch.enable_grad():
         unit = cost.prior.tensor(point).repeat(point.shape[1], 1, 1).requires_grad_()
@@ -169,7 +156,7 @@ def hessians(cost: Cost, point: Floats) -> tuple[Floats, Floats, Floats]:
 def refine(cost: Cost, point: Floats, steps: int) -> Optimum:
     """Newton steps in the inputs that no bound holds, where they help; and the inverse Hessian at the end."""
     while True:
-        value, gradient, hessian = hessians(cost, point)
+        value, gradient, hessian = _hessians(cost, point)
         precision = _no_wider_than_prior(hessian, cost.prior.floor)
         _check_rounding(precision)
         free = ~(((point <= 0) & (gradient > 0)) | ((point >= 1) & (gradient < 0)))
@@ -188,7 +175,7 @@ def refine(cost: Cost, point: Floats, steps: int) -> Optimum:
 
 
 def linearised(cost: Cost, optimum: Optimum) -> Linearised:
-    """By least squares: through the particles, or through points that lie one conditional sd from the optimum."""
+    """A least-squares plane through the particles, or through points one conditional sd from the optimum."""
     inputs = optimum.point.shape[1]
     if optimum.particles is None:
         steps = np.linalg.inv(optimum.covariance).diagonal(axis1=1, axis2=2) ** -0.5 * np.eye(inputs)[:, None]

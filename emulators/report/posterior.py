@@ -76,7 +76,7 @@ def parameter_table(result: xr.Dataset) -> pd.DataFrame:
     columns |= {f"q{share:02}": result["quantiles"].sel(level=share / 100) for share in (5, 50, 95)}
     columns |= {key: result[key] for key in ("mean", "narrowing", "hessian_sd", "r_hat", "ess") if key in result}
     if "narrowing" not in result:  # It was stored by version 0.3.0.
-        prior = Marginal.of(result, "prior_").quantile([[0.05], [0.95]])
+        prior = Marginal(result, "prior_").quantile([[0.05], [0.95]])
         columns["narrowing"] = 1 - (columns["q95"] - columns["q05"]) / np.ptp(prior, axis=0)
     return pd.DataFrame({key: column.to_numpy() for key, column in columns.items()})
 
@@ -118,9 +118,9 @@ def distributions(result: xr.Dataset) -> Figure:
             x = near
         per = x if log else np.ones_like(x)  # So that equal areas on the page are equal probabilities.
         curve, sites = density(one, x) * per, density(one, x, "site_") * per[:, None] if "site_best" in one else None
-        draw_densities(axes, x, Marginal.of(one, "prior_").pdf(x) * per, sites, curve)
+        draw_densities(axes, x, Marginal(one, "prior_").pdf(x) * per, sites, curve)
         if "hessian_sd" in one:
-            axes.plot(x, Marginal.of(one).pdf(x) * per, color=BLUE, linewidth=0.8, linestyle=":")
+            axes.plot(x, Marginal(one).pdf(x) * per, color=BLUE, linewidth=0.8, linestyle=":")
         axes.axvline(one["prior_mean"].item(), color=RED, linestyle="--", linewidth=0.8)
         axes.set(xscale="log" if log else "linear", xlim=x[[0, -1]], ylim=(0, 1.3 * curve.max()), yticks=[])
         axes.set_title(label_of(one["input"].item(), one["units"].item()), y=1)

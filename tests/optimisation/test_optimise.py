@@ -260,7 +260,7 @@ def test_pareto_set():
 def test_pareto_set_matches_its_definition_among_ties():
     losses = np.random.default_rng(0).integers(5, size=(300, 3)).astype(float)
     losses = losses[losses.sum(axis=1) > 4]
-    dominated = [((losses <= one).all(axis=1) & (losses < one).any(axis=1)).any() for one in losses]
+    dominated = [((losses <= row).all(axis=1) & (losses < row).any(axis=1)).any() for row in losses]
     np.testing.assert_array_equal(~pareto_set(losses), dominated)
 
 
