@@ -51,7 +51,7 @@ def test_a_gap_gives_the_fit_without_those_runs_and_changes_no_other_output(mode
         alone = fit_runs(runs[~missing] if name == "y" else runs, model, name, inputs=inputs)
         for ours, theirs in zip(gappy.predict(at), alone.predict(at), strict=True):
             np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=1e-7)
-        ours, theirs = (em.leave_one_out(one).sel(output=name) for one in (gappy, alone))
+        ours, theirs = (em.leave_one_out(emulator).sel(output=name) for emulator in (gappy, alone))
         for score in ("runs", "rmse", "coverage"):
             np.testing.assert_allclose(ours[score], theirs[score], rtol=1e-6)
     unseen = em.leave_one_out(gappy)["predicted"].sel(output="y")[missing.to_numpy()]
@@ -95,16 +95,16 @@ def test_a_calibration_beyond_the_training_range_says_so(plane, observed):
 @pytest.mark.parametrize(
     "mistaken",
     [
-        lambda one, observed: em.calibrate(one, observed.assign(name=["Y", "z"])),
-        lambda one, observed: em.calibrate(one, observed, prior={"A": 0.5}),
-        lambda one, observed: em.calibrate(one, observed, fixed={"A": 0.5}),
-        lambda one, observed: em.next_wave(one, observed.assign(name=["Y", "z"])),
-        lambda one, _: em.screen(one.data, ["Y"]),
-        lambda one, _: em.reduced_space(one.space, ["A"]),
-        lambda one, _: em.importance(one.data, ["laso"]),
-        lambda one, _: em.sobol(one, outputs=["Y"]),
-        lambda one, _: em.shapley(one, ROWS, groups={"g": ["A", "b"]}),
-        lambda one, _: em.export_emulator(one, "export", "onx"),
+        lambda emulator, observed: em.calibrate(emulator, observed.assign(name=["Y", "z"])),
+        lambda emulator, observed: em.calibrate(emulator, observed, prior={"A": 0.5}),
+        lambda emulator, observed: em.calibrate(emulator, observed, fixed={"A": 0.5}),
+        lambda emulator, observed: em.next_wave(emulator, observed.assign(name=["Y", "z"])),
+        lambda emulator, _: em.screen(emulator.data, ["Y"]),
+        lambda emulator, _: em.reduced_space(emulator.space, ["A"]),
+        lambda emulator, _: em.importance(emulator.data, ["laso"]),
+        lambda emulator, _: em.sobol(emulator, outputs=["Y"]),
+        lambda emulator, _: em.shapley(emulator, ROWS, groups={"g": ["A", "b"]}),
+        lambda emulator, _: em.export_emulator(emulator, "export", "onx"),
     ],
 )
 def test_an_unknown_name_suggests_the_nearest(mistaken, plane, observed):

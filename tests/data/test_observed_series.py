@@ -211,7 +211,7 @@ def test_sites_files_follow_one_another_with_their_own_uncertainties(tmp_path):
     assert target.table["site"].values.tolist() == ["south"] * 5 + ["north"] * 7
     np.testing.assert_array_equal(target.table["time"], whole["time"])
     assert target.values["row"].tolist() == [*range(7), *range(8, 12)] and target.streams == {"Qle_daily": "W/m2"}
-    assert [one.cells.tolist() for one in target.series] == [[0, 1, 3, 4, 5, 6], [0, 1, 2, 3, 4]]
+    assert [entry.cells.tolist() for entry in target.series] == [[0, 1, 3, 4, 5, 6], [0, 1, 2, 3, 4]]
     streams = target.simulate_all(torch.tensor([[1.0], [2.0]], dtype=torch.float64))
     assert list(streams) == ["Qle_daily", "runoff"]
     np.testing.assert_array_equal(streams["runoff"], [-np.arange(12), -2 * np.arange(12)])
@@ -219,7 +219,7 @@ def test_sites_files_follow_one_another_with_their_own_uncertainties(tmp_path):
     cost = {"space": {"a": (-9, 9)}, "prior_sd": {"a": np.inf}, "errors": "stated", "each_site": False}
     with pytest.warns(em.EmulatorWarning) as caught:
         result = em.calibrate(lambda p: {"Qle_daily": p["a"] + 0 * rows}, files, **cost)
-    assert any("Left out Qh_daily" in str(one.message) for one in caught)
+    assert any("Left out Qh_daily" in str(entry.message) for entry in caught)
     weights = whole["Qle_uc_daily"].where(whole["Qle_daily"].notnull(), np.inf) ** -2
     np.testing.assert_allclose(result["best"], whole["Qle_daily"].weighted(weights).mean(), rtol=1e-6)
 

@@ -33,7 +33,7 @@ def read(tmp_path, text, variables=None, encoding="utf-8"):
     ],
 )
 def test_text_as_programs_write_it(tmp_path, text, variables, expected):
-    np.testing.assert_equal({name: one.values for name, one in read(tmp_path, text, variables).items()}, expected)
+    np.testing.assert_equal({name: array.values for name, array in read(tmp_path, text, variables).items()}, expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

@@ -34,7 +34,7 @@ def land_points(dataset):
 
 
 def curvilinear(dataset):
-    lat, lon = (one.to_numpy() for one in xr.broadcast(dataset.lat, dataset.lon))
+    lat, lon = (axis.to_numpy() for axis in xr.broadcast(dataset.lat, dataset.lon))
     bare = dataset.drop_vars(["lat", "lon"]).rename(lat="j", lon="i")
     return bare.assign_coords(
         p=(("j", "i"), lat, {"units": "degrees_north"}), q=(("j", "i"), lon, {"units": "degrees_east"})

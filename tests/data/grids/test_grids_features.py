@@ -19,7 +19,7 @@ def forcing(freq, calendar):
     season = -np.cos(np.arange(len(time)) * 4 * np.pi / len(time))[:, None, None]
     values = {"tas": (275 + 12 * season + 5 * noise[0], "K"), "pr": (5e-5 * noise[1], "kg m-2 s-1")}
     values["rsds"] = 200 * noise[2], "W m-2"
-    variables = {name: (("time", "lat", "lon"), one, {"units": units}) for name, (one, units) in values.items()}
+    variables = {name: (("time", "lat", "lon"), own, {"units": units}) for name, (own, units) in values.items()}
     return xr.Dataset(variables, {"time": time, **PLACES})
 
 
@@ -82,7 +82,7 @@ def test_daily_extremes_are_preferred_and_aggregates_have_units():
     grid["tasmin"] = (grid.tas - 4).assign_attrs(units="K")
     data = em.read_grid([grid, TARGET], ["temp_min", "tas_min", "tas", "temp", "pr_sum", "prec"], ["y"])
     np.testing.assert_allclose(data.x[:, 0::2] - data.x[:, 1::2], [[-277.15, 273.15, 0]] * 4, atol=1e-9)
-    assert [one.units for one in data.space] == ["degC", "K", "K", "degC", "kg m-2/yr", "mm/yr"]
+    assert [own.units for own in data.space] == ["degC", "K", "K", "degC", "kg m-2/yr", "mm/yr"]
 
 
 def test_a_year_with_a_gap_a_fill_value_or_too_few_steps_is_left_out():

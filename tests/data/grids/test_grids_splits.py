@@ -150,7 +150,7 @@ def test_a_stream_keeps_a_shared_past_and_scenarios_in_other_formats(tmp_path):
     runs = {name: pd.concat([past, many_cells(seed=i).query("year >= 2000")]) for i, name in enumerate("pqr", 1)}
     runs["p"].to_parquet(tmp_path / "p.parquet")
     data = em.stream({**runs, "p": tmp_path / "p.parquet"}, *NAMES, chunk_rows=600)
-    train, truth = (em.split_cells(one, held_out_scenarios="p").train for one in (data, em.read_grid(runs, *NAMES)))
+    train, truth = (em.split_cells(rows, held_out_scenarios="p").train for rows in (data, em.read_grid(runs, *NAMES)))
     np.testing.assert_array_equal(ordered(streamed_rows(train)), ordered(truth.to_frame().to_numpy()))
     assert set(train.labels["scenario"]) == {"historical", "q", "r"}
     assert max(len(x) for x, _ in train.stream.chunks(0)) < 600

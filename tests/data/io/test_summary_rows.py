@@ -45,7 +45,7 @@ def test_totals_under_runs_are_left_out(saved, column, name):
     runs = make_runs(12).round(4)
     if column in ("case", "member"):
         runs.insert(0, column, [f"r{i}" for i in range(12)])
-    foot = ",".join(name if one == column else f"{runs[one].sum():.4f}" for one in runs)
+    foot = ",".join(name if heading == column else f"{runs[heading].sum():.4f}" for heading in runs)
     path = saved(runs.to_csv(index=False) + foot)
     with pytest.warns(em.EmulatorWarning, match="Left out the foot" if name else "Left out data row 13") as caught:
         np.testing.assert_array_equal(em.read(path, list("abc"), "y").x, runs[list("abc")])

@@ -128,7 +128,7 @@ def test_collecting_warns_once_for_all_the_files(tmp_path):
             file.renameDimension("member", "depth")
     with pytest.warns(em.EmulatorWarning) as caught:
         data = em.collect(files, pd.DataFrame({"a": [0.1, 0.5, 0.7]}), "v")
-    assert np.nanmax(data.y) == 45 and sum("valid range" in str(one.message) for one in caught) == 1
+    assert np.nanmax(data.y) == 45 and sum("valid range" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
