@@ -39,7 +39,7 @@ def twin_scores(emulator, sd, truths, true, candidates, random, draws=DRAWS):
     table = {"name": emulator.outputs, "value": true[-1] + sd * random.normal(size=len(sd)), "sd": sd}
     rule = Rule.of(emulator, table, RuleOptions())
 
-    cutoffs = rule.twins.calibrated(rule.risk)
+    cutoffs = rule.twins.conformal_cutoffs(rule.risk)
 
     def passes(observed, mean, variance):
         score = cutoffs.score(rule.twins.scaled(observed := torch.tensor(observed)))

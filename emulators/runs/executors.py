@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import netCDF4  # noqa: F401  Loaded once here, and not in every run.
 import xarray as xr
 
 from emulators.core.files import atomic
@@ -62,6 +61,8 @@ class Attempts:
     @staticmethod
     def unpacked(packed: bytes) -> "Attempts":
         """Unpickle with one thread, as OpenMP hangs after a fork once it has started others."""
+        import netCDF4  # noqa: F401  Loaded once here, and not in every run.
+
         sys.path[:], content = pickle.loads(packed)
         before = {name: os.environ[name] for name in _THREADS if name in os.environ}
         os.environ.update(dict.fromkeys(_THREADS, "1"))

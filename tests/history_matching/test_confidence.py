@@ -40,7 +40,7 @@ def fit_curve(x, y):
 def twins(emulator, truths, true, sd, candidates=None, repeats=1):
     """The share of truths that the default rule loses, and the share of the candidates that it leaves."""
     rule, random = Rule.of(emulator, table(emulator, true[0], sd), RuleOptions()), np.random.default_rng(0)
-    cutoffs = rule.twins.calibrated(0.05)
+    cutoffs = rule.twins.conformal_cutoffs(0.05)
 
     def passes(values, mean, variance):
         observed = torch.tensor(values + sd * random.normal(size=len(sd)))
