@@ -14,15 +14,15 @@ import time
 import warnings
 from pathlib import Path
 
-import emulators.matching.waves
-import emulators.waves.matching
 import ensembles
 import numpy as np
 import pandas as pd
 import torch
 
 import emulators as em
+from emulators.history_matching import nroy_sampling
 from emulators.history_matching.rule import Rule, RuleOptions
+from emulators.history_matching.waves import wave
 from emulators.validation.error_model import standardised
 
 REAL = {"JULES": ensembles.jules, "CAM6": ensembles.cam6, "CLM5": ensembles.clm5_leaf_area}
@@ -127,7 +127,7 @@ def synthetic(options):
 def waves(options):
     """Three waves in a study folder. Each seed has its own truth, and takes the next size of study in turn."""
     # Smaller samples of NROY make its volume less precise, and change no cutoff.
-    emulators.waves.matching.POINTS, emulators.matching.waves.FEWEST_CLIMBERS = 600, 1000
+    wave.POINTS, nroy_sampling.LEAST_POPULATION = 600, 1000
     sizes = [(runs, outputs) for runs in options.runs for outputs in (1, 4, 50, 150)]
     for kind in options.kinds:
         rows = []

@@ -15,7 +15,7 @@ from emulators.core.progress import progress
 from emulators.core.types import Floats
 from emulators.data.space import Space
 from emulators.design.run_folders import member_names
-from emulators.errors import EmulatorError, check_count, check_number, counted, listing, unknown
+from emulators.errors import EmulatorError, check_count, check_number, counted, listing
 from emulators.runs.executors import Attempts, SlurmJobs, Workers
 from emulators.runs.function import Function, emulator_fingerprint, function_fingerprint, predicting
 from emulators.runs.outputs import Run
@@ -26,7 +26,6 @@ HOPELESS = 5
 """After this many runs, if all have failed, the fault is not in the parameters."""
 MOST_WORKERS = 1024
 MOST_SECONDS = 2e6
-OPTIONS = ("folder", "workers", "time_limit", "slurm", "vectorised", "retry")
 
 
 class Waiting(EmulatorError):
@@ -80,10 +79,7 @@ class Runner:
         vectorised: bool = False,
         retry: bool = False,
         prefix: str = "run",
-        **misspelt: object,
     ):
-        if misspelt:
-            raise EmulatorError(unknown("option", next(iter(misspelt)), OPTIONS))
         self._most = None if workers is None else check_count("workers", workers, 1, MOST_WORKERS)
         if time_limit is not None:
             check_number("time_limit, in seconds,", time_limit, 0.001, MOST_SECONDS)

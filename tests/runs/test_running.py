@@ -155,7 +155,6 @@ def test_a_second_study_in_one_folder_is_refused(tmp_path):
     [
         ({"workers": 0}, "workers must be"),
         ({"time_limit": "1h"}, "in seconds"),
-        ({"worker": 2}, "Did you mean 'workers'"),
         ({"slurm": {}, "folder": None}, "needs a folder"),
         ({"slurm": {"cluster": "local"}}, "needs a length"),
         ({"slurm": {"cluster": "local", "timeout_min": 1, "partitio": "x"}}, "partitio"),
