@@ -456,7 +456,7 @@ def as_limits(emulator: Emulator, limits: Observations | Observed) -> Observatio
     emulator.positions(limits.names, limits.units)
     if fields := [name for name in limits.names if name in limits.fields or name in emulator.fields]:
         raise DataError(
-            f"Limits are for outputs that are total number a run, and {listing(fields)} is a field. "
+            f"Limits are for outputs that are one number a run, and {listing(fields)} is a field. "
             "Only history_match takes an observed field."
         )
     return limits

@@ -28,7 +28,7 @@ def whole():
 
 @pytest.fixture
 def sampled(whole, tmp_path, monkeypatch):
-    for module in ("storage", "validation.methods"):
+    for module in ("checkpoint.storage", "validation.cross_validation"):
         monkeypatch.setattr(f"emulators.{module}.LARGE_TABLE", ROWS - 1)
     monkeypatch.setattr("emulators.checkpoint.storage.SAMPLED_ROWS", SAMPLED)
     whole.save(tmp_path / "large.safetensors")

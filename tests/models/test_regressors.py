@@ -1,6 +1,7 @@
 """The linear models, CART and XGBoost, against the libraries' own estimators."""
 
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,10 @@ from sklearn.model_selection import PredefinedSplit
 from sklearn.svm import SVR
 
 import emulators as em
-from emulators.models import make_model
+from emulators.errors import check_number
+from emulators.models import MODELS, make_model
+from emulators.models.linear import LinearModel
+from emulators.models.table import setting
 
 SEPARATE = ["lasso", "svm", "bayesian_ridge", "cart", "xgboost"]
 
@@ -96,6 +100,26 @@ def test_a_large_table_has_honest_intervals(model, given):
     emulator = em.fit(train, model, validation=more if given else None)
     test = test.take((np.abs(test.x - 0.5) < 0.49).all(axis=1))
     assert em.holdout(emulator, test)["standardised_rms"].item() == pytest.approx(1, abs=0.1)
+
+
+@dataclass(frozen=True)
+class Ridge(LinearModel):
+    alpha: float = setting(100.0, check_number, 0, 1e3, tuned=[1e-6])
+
+    def coefficients(self, x, y, seed):
+        return np.linalg.solve(x.T @ x + self.alpha * np.eye(x.shape[1]), x.T @ y), 0.0
+
+
+def test_a_new_model_needs_only_its_class_and_its_name(runs, tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS, "ridge", Ridge)
+    data = em.read(runs.assign(y=3 * runs.a - runs.b), "a:c", "y")
+    em.fit(data, "ridge", tune=True).save(tmp_path / "y.safetensors")
+    emulator = em.load(tmp_path / "y.safetensors")
+    assert emulator.settings == {"alpha": 1e-6}
+    assert emulator.predict([0.5, 0.5, 0.5]).mean["y"] == pytest.approx(1, abs=1e-4)
+    assert em.importance(data, "ridge", workers=1)["y"].idxmax("input").item() == "a"
+    with pytest.raises(em.EmulatorError, match="alpha must be a number from 0 to 1000"):
+        em.fit(data, "ridge", alpha=None)
 
 
 def test_xgboost_is_needed_only_to_fit(runs, tmp_path, monkeypatch):

@@ -179,7 +179,7 @@ class Forward:
     def _best(self, rate: Floats) -> tuple[Floats, Floats, Ints, Ints, Ints, NDArray[np.bool_]]:
         """Each fit's best step: its fall in the RSS and its price; its parent, input and knot; and if it adds a pair.
 
-        `rate` is the fall that pays for parents degree of freedom under GCV.
+        `rate` is the fall that pays for one degree of freedom under GCV.
         """
         parents = self.parents
         line_is_new = parents.own[..., :1] > parents.least[..., :1]
