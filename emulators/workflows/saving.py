@@ -1,4 +1,4 @@
-"""Writing a command's results: its tables, its NetCDF files and its report. `files.publishing` gives the folder to write them in."""
+"""Writing a command's results as CSV, NetCDF and a report, in the folder that `files.publishing` gives."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,6 @@ import pandas as pd
 import pyarrow.csv
 import xarray as xr
 
-from emulators.core.folders import write_netcdf
 from emulators.data.io.text import FORMULA
 from emulators.data.names import for_netcdf
 
@@ -27,6 +26,8 @@ def write_results(
     notes: Sequence[str],
 ) -> list[str]:
     """Write NAME.nc for each of `stored`, each table under its file name, and the report. Returns its summary."""
+    # Imported here, as `design` and `compare` need only `write_csv`.
+    from emulators.core.folders import write_netcdf
     from emulators.report.page import write_report
 
     for name, result in stored.items():
