@@ -84,8 +84,8 @@ def _read(keys: ImportanceKeys) -> Ensemble:
         if not path:
             raise EmulatorError("Give the runs as data.path=FILE, or an ML-AMPSIT study as ampsit=configAMPSIT.json.")
         return with_keys(read, keys.data)(path)
-    if given := [key for key, value in vars(keys.data).items() if value is not None and key not in _WITH_AMPSIT]:
-        raise EmulatorError(f"data.{given[0]} does not go with ampsit=, whose config describes the runs.")
+    if idle := [key for key, value in vars(keys.data).items() if value is not None and key not in _WITH_AMPSIT]:
+        raise EmulatorError(f"data.{idle[0]} does not go with ampsit=, whose config describes the runs.")
     if not isinstance(path, str | None):
         raise EmulatorError("With ampsit=, data.path is the one folder or zip that holds its text files.")
     data = read_ampsit(path or keys.ampsit, keys.ampsit if path else None, keep_extremes=keys.data.keep_extremes)
@@ -115,18 +115,18 @@ def _storable(result: xr.Dataset, outputs: list[str]) -> xr.Dataset:
     """Many scalar outputs are stored as one field. An output that needs renaming keeps its name in an attribute."""
     first = views(result)[0]
     if first.scalars and first.data.sizes["output"] > MOST_APART and not {STACKED, "scalar"} & {*result.variables}:
-        apart = [key for name in first.labels("output") for key in _keys(result, name)]
+        apart = [key for name in first.labels("output") for key in _variables(result, name)]
         names = {kind: f"{STACKED}.{kind}" for kind in first.data} | {"importance": STACKED, "output": "scalar"}
         result = result.drop_vars(apart).assign(first.data.rename(names))
         result[STACKED].attrs.pop("output_units", None)
     for name, stored in for_netcdf(outputs).items():
         if name in result:
             result = result.assign({name: result[name].assign_attrs(output=name)})
-            result = result.rename({key: stored + key.removeprefix(name) for key in _keys(result, name)})
+            result = result.rename({key: stored + key.removeprefix(name) for key in _variables(result, name)})
     return result
 
 
-def _keys(result: xr.Dataset, output: str) -> list[str]:
+def _variables(result: xr.Dataset, output: str) -> list[str]:
     return [key for key in (output, *(f"{output}.{kind}" for kind in KINDS)) if key in result]
 
 
