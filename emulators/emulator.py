@@ -23,7 +23,7 @@ from emulators.data.io.table import tidy
 from emulators.data.names import refuse_repeats
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.reading import Rows, as_matrix
-from emulators.data.space import Parameter, Space, SpaceLike, as_space
+from emulators.data.space import Space, SpaceLike, as_space, recorded_parameters
 from emulators.data.sums import WeightedSum, with_sums, without_sums
 from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown, warn
 from emulators.models import MODELS
@@ -464,11 +464,9 @@ def as_limits(emulator: Emulator, limits: Observations | Observed) -> Observatio
 
 def drawn_space(emulator: Emulator, region: object) -> Space:
     """The emulator's space, with the ranges and scales that a history match drew from, if `region` is one."""
-    keys = ("input", "lower", "upper", "scale")
-    if not isinstance(region, xr.Dataset) or not {"points", *keys} <= set(region.variables):
+    if not isinstance(region, xr.Dataset) or not {"points", "input", "lower", "upper", "scale"} <= {*region.variables}:
         return emulator.space
-    rows = zip(*(region[key].to_numpy().tolist() for key in keys), strict=True)
-    drawn = [Parameter(name, low, high, scale=scale) for name, low, high, scale in rows if name in emulator.space]
+    drawn = [parameter for parameter in recorded_parameters(region) if parameter.name in emulator.space]
     return emulator.space.updated(Space(drawn)) if drawn else emulator.space
 
 

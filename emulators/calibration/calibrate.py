@@ -11,10 +11,10 @@ from scipy.stats import qmc
 
 from emulators.calibration import laplace
 from emulators.calibration.cost import Cost
+from emulators.calibration.mcmc import CHAINS
 from emulators.calibration.posterior import ParameterFit, Sampled, annealed_fit, posterior
 from emulators.calibration.priors import Prior
 from emulators.calibration.residuals import FALSE_ALARMS
-from emulators.calibration.sampler import CHAINS
 from emulators.calibration.targets import Calibrated, target_of
 from emulators.core.devices import numpy_on_one_thread
 from emulators.core.types import Floats

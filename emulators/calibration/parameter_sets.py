@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.space import Parameter, Space
+from emulators.data.space import Parameter, Space, recorded_parameters
 from emulators.design.sampling import latin_hypercube
 from emulators.errors import DataError, check_choice, check_count
 
@@ -61,9 +61,5 @@ def space_of(result: xr.Dataset) -> Space:
         )
     if "points" not in result and "prior_samples" not in result:
         raise DataError("That calibration was stored without samples of its prior, so it must be repeated.")
-    rows = zip(*(result[key].to_numpy().tolist() for key in ("input", "lower", "upper", "scale")), strict=True)
     held = result["held_value"].to_series().items() if "held_value" in result else ()
-    return Space(
-        [Parameter(name, low, high, scale=scale) for name, low, high, scale in rows]
-        + [Parameter(str(name), value, value) for name, value in held]
-    )
+    return Space(recorded_parameters(result) + [Parameter(str(name), value, value) for name, value in held])

@@ -13,8 +13,8 @@ from emulators.calibration import laplace
 from emulators.calibration.cost import Cost, Errors
 from emulators.calibration.laplace import Optimum, descend
 from emulators.calibration.marginals import LEVELS, Marginal
+from emulators.calibration.mcmc import Sampler, Walk, diagnostics, systematic_resampling, tempered_weights
 from emulators.calibration.residuals import checked_correlations, checked_variances, first_errors
-from emulators.calibration.sampler import Sampler, Walk, diagnostics, systematic_resampling, tempered_weights
 from emulators.core.types import Floats
 from emulators.data.fields import nested
 from emulators.data.folds import spread_sample

@@ -9,7 +9,7 @@ from scipy import special, stats
 from torch import Tensor
 
 from emulators.calibration.marginals import WIDEST
-from emulators.calibration.sampler import CHAINS, Sampler
+from emulators.calibration.mcmc import CHAINS, Sampler
 from emulators.core.types import Floats
 from emulators.data.names import Names, by_name, select
 from emulators.data.space import Space

@@ -13,7 +13,7 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.core.types import Floats
-from emulators.data.alignment import aligned
+from emulators.data.coordinates import aligned
 from emulators.data.io.table import Source, tidy
 from emulators.data.names import Names
 from emulators.data.observations import as_variables
@@ -21,7 +21,7 @@ from emulators.data.observed_series import Sd, SeriesSource, read_series
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_type, listing
-from emulators.history_matching.failures import Collapse
+from emulators.history_matching.failed_runs import Collapse
 from emulators.history_matching.implausibility import Criterion, Terms, joined
 from emulators.models.base import Moments
 from emulators.models.trees.predictor import Trees

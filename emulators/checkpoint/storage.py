@@ -22,7 +22,7 @@ from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns
 from emulators.data.fields import Field
 from emulators.data.folds import spread_sample
 from emulators.data.held_out import HeldOutErrors
-from emulators.data.io.packing import pack, pack_array, unpack, unpack_array
+from emulators.data.io.serialisation import pack, pack_array, unpack, unpack_array
 from emulators.data.space import Parameter, Space
 from emulators.data.sums import WeightedSum
 from emulators.emulator import Emulator, Validations

@@ -17,6 +17,8 @@ Limits = tuple[float, float]
 P = ParamSpec("P")
 T = TypeVar("T")
 
+GPU_TILE_BYTES = 2**30
+"""With less, a fast GPU finishes most kernels before the host has launched the next."""
 TEMPORARIES = 16
 """About how many tensors of a tile's size are alive at once."""
 MOST_HALVINGS, MOST_GRAPHS = 12, 16
@@ -88,7 +90,7 @@ def shrinking(work: Callable[P, T]) -> Callable[P, T]:
 
 def tile_size(device: torch.device, bytes_each: int) -> int:
     """How many items to work on at once: what stays in a CPU's caches, or what keeps a GPU busy."""
-    budget = 3 * 2**19 * max(2, torch.get_num_threads()) if device.type == "cpu" else 2**28
+    budget = 3 * 2**19 * max(2, torch.get_num_threads()) if device.type == "cpu" else GPU_TILE_BYTES
     return max(1, room(device, budget) // bytes_each)
 
 

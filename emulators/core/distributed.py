@@ -65,9 +65,20 @@ def size() -> int:
 
 @contextmanager
 def together() -> Iterator[int]:
-    """Share fits and candidates with the other processes of a `torchrun` or `srun`, and yield this one's rank.
+    """Share fits and candidates with the other processes of a `torchrun` or `srun`.
 
-    Every rank must make the same calls inside. With no launcher, it changes nothing.
+    Every rank must make the same calls inside, and each gets the whole result. With no launcher, it changes nothing.
+
+    Yields:
+        This process's rank, from 0.
+
+    Raises:
+        EmulatorError: If the ranks cannot meet, or another one stops.
+
+    Example:
+        >>> with em.together() as rank:
+        ...     rank
+        0
     """
     place = launched()
     if place.size == 1 or size() > 1:

@@ -16,12 +16,14 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def reporting(action: str) -> Iterator[None]:
-    """Turn an `OSError` into an `EmulatorError` that reads "Cannot ACTION: the system's reason"."""
+def reporting(verb: str, path: Path | None = None) -> Iterator[None]:
+    """Turn an `OSError` into an `EmulatorError` that reads "Cannot VERB PATH: the system's reason"."""
     try:
         yield
     except OSError as error:
-        raise EmulatorError(f"Cannot {action}: {error.strerror or error}.") from error
+        raise EmulatorError(
+            f"Cannot {verb} {path or error.filename or 'a file'}: {error.strerror or error}."
+        ) from error
 
 
 @contextmanager
@@ -29,7 +31,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only once it is complete."""
     target = Path(path).expanduser()
     scratch = target.parent / f".{uuid.uuid4().hex}.part"
-    with reporting(f"write {target}"):
+    with reporting("write", target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
@@ -49,7 +51,7 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
     """
     if taken := [name for name in owned if (folder / name).is_dir()]:
         raise EmulatorError(f"{folder / taken[0]} is a folder, and this needs the name of a file.")
-    with reporting(f"write in {folder}"):
+    with reporting("write in", folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as name:
             scratch = Path(name)

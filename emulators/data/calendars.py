@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Floats, Ints
-from emulators.data.alignment import decoded_times, has_date_units, is_time
+from emulators.data.coordinates import decoded_times, has_date_units, is_time
 from emulators.errors import DataError, listing, warn
 
 USUAL_CALENDAR = "proleptic_gregorian"

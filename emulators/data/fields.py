@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from emulators.core.types import Floats
-from emulators.data.alignment import aligned, decoded
+from emulators.data.coordinates import aligned, decoded
 from emulators.errors import DataError, unknown
 
 Weight: TypeAlias = str | xr.DataArray | ArrayLike | None

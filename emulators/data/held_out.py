@@ -8,7 +8,7 @@ from emulators.core.types import Arrays, Floats
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Layout
 from emulators.data.folds import spread_sample
-from emulators.data.io.packing import Entry
+from emulators.data.io.serialisation import Entry
 
 MOST_RUNS = 2000
 

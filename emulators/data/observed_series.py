@@ -14,10 +14,10 @@ import xarray as xr
 from pandas.tseries.api import guess_datetime_format
 
 from emulators.core.types import Floats, Mask
-from emulators.data.alignment import decoded_times, is_time
 from emulators.data.checks import fills_as_nan
+from emulators.data.coordinates import decoded_times, is_time
+from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import observed_names
-from emulators.data.io.sources import read_table
 from emulators.data.io.table import MISSING, Source, Table, tidy, without_foot
 from emulators.data.names import Names, by_name, refuse_repeats, select
 from emulators.data.uncertainties import SD_CURE, Variables, check_units, find_uncertainties, owners, with_known_sd

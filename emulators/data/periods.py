@@ -11,12 +11,12 @@ import numpy as np
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.alignment import bounds_name, has_date_units, is_time
 from emulators.data.calendars import Timeline, timeline
 from emulators.data.checks import is_fill_anywhere
+from emulators.data.coordinates import bounds_name, has_date_units, is_time
 from emulators.data.fields import Field
 from emulators.data.io import reading_from
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.io.table import Table, tidy
 from emulators.data.names import refuse_repeats
 from emulators.errors import DataError, listing

@@ -11,11 +11,11 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from emulators.core.types import Floats, Mask
-from emulators.data.alignment import aligned, is_latitude
 from emulators.data.checks import check_with_fields, shared_names
+from emulators.data.coordinates import aligned, is_latitude
 from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns, describe
 from emulators.data.fields import Field, Weight, Weights, on_grid
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.io.table import ROW_NAMES, Source, Table, tidy, without_summary
 from emulators.data.names import Names, by_name, refuse_repeats, select
 from emulators.data.periods import Periods, with_period_means

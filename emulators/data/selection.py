@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from pandas.api.types import is_list_like
 
 from emulators.core.types import Floats, Ints
-from emulators.data.alignment import as_stamps, is_time
+from emulators.data.coordinates import as_stamps, is_time
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Field
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, tidy
 from emulators.data.names import Names, select
 from emulators.data.observations import Observations, Observed, as_observations

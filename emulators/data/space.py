@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.types import Floats
-from emulators.data.io.sources import is_sheet, read_table
+from emulators.data.io.formats import is_sheet, read_table
 from emulators.data.io.table import Source, tidy, without_summary
 from emulators.data.names import refuse_repeats
 from emulators.errors import DataError, unknown
@@ -221,6 +221,12 @@ class Space:
         """The table that `Space.read` takes."""
         return pd.DataFrame([asdict(parameter) for parameter in self])
 
+    def to_coords(self) -> dict[str, Any]:
+        """The coordinates along `input` by which a result records the space that it was drawn from."""
+        numbers = {"lower": self.lower, "upper": self.upper, "default": self.defaults}
+        words = {key: [getattr(parameter, key) for parameter in self] for key in ("scale", "units")}
+        return {"input": self.names} | {key: ("input", values) for key, values in (numbers | words).items()}
+
     def __getitem__(self, name: str) -> Parameter:
         if name not in self._parameters:
             raise DataError(unknown("parameter", name, self._parameters))
@@ -250,6 +256,12 @@ def as_space(space: SpaceLike) -> Space:
     if isinstance(space, Space):
         return space
     return Space(space) if isinstance(space, dict) else Space.read(space)
+
+
+def recorded_parameters(result: Mapping[Any, Any]) -> list[Parameter]:
+    """The ranges and scales in a result's coordinates, as `Space.to_coords` writes them."""
+    rows = zip(*(result[key].to_numpy().tolist() for key in ("input", "lower", "upper", "scale")), strict=True)
+    return [Parameter(name, low, high, scale=scale) for name, low, high, scale in rows]
 
 
 def _parameter(name: str, spec: Sequence[float] | Mapping[str, Any]) -> Parameter:

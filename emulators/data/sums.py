@@ -12,8 +12,8 @@ import xarray as xr
 from pandas.api.types import is_list_like
 
 from emulators.core.types import Floats
-from emulators.data.alignment import decoded, is_latitude, is_longitude, is_time
 from emulators.data.checks import fills_as_nan
+from emulators.data.coordinates import decoded, is_latitude, is_longitude, is_time
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Field, Layout, on_grid
 from emulators.data.io.netcdf import open_netcdf

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from emulators.core.files import PathLike
 from emulators.core.types import Floats
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.io.table import tidy
 from emulators.data.names import refuse_repeats
 from emulators.errors import DataError, counted, listing, unknown, warn

@@ -6,14 +6,14 @@ import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from emulators.core.files import PathLike
-from emulators.data.io.sources import read_table
+from emulators.core.files import PathLike, reporting
+from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, without_summary
 from emulators.data.names import Names, as_list, refuse_repeats, select
 from emulators.data.space import SpaceLike, as_space
@@ -109,7 +109,7 @@ class RunFolders:
         scaling = set(select(multipliers or [], names, "parameter")) - switches
         scaling |= {parameter.name for parameter in space or () if parameter.kind == "multiplier"}
         perhaps_scaling = {parameter.name for parameter in space or () if parameter.default == 1} - scaling - switches
-        with _reported("read"):
+        with reporting("read"):
             sources, namelists = _sources(template, namelist, folder)
             texts = _texts(sources, namelists, names, scaling, perhaps_scaling, as_list(ignore), elsewhere)
             plan = cls(folder, runs, sources, texts)
@@ -122,7 +122,7 @@ class RunFolders:
 
     def write(self) -> list[Path]:
         """Each folder is built under a hidden name, and renamed once it is whole."""
-        with _reported("write"):
+        with reporting("write"):
             self.folder.mkdir(parents=True, exist_ok=True)
             for stale in list(self.folder.glob(f"{_UNFINISHED}*")):
                 # Moved first, so that a command still at work in it fails instead of publishing part of a run.
@@ -282,11 +282,3 @@ def _is_plain(path: Path) -> bool:
 
 def _holds_anything(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
-
-
-@contextmanager
-def _reported(verb: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise EmulatorError(f"Cannot {verb} {error.filename or 'a run'}: {error.strerror or error}.") from error

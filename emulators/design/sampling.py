@@ -37,7 +37,23 @@ class UniformSampler:
 
 
 def latin_hypercube(space: SpaceLike, n: int, seed: int = 0) -> pd.DataFrame:
-    """`n` points, one in each `n`-th of every parameter's range."""
+    """A random Latin hypercube: one point in each `n`-th of every parameter's range, on its own scale.
+
+    Args:
+        space: A `Space`, its file, or a mapping from names to (lower, upper).
+        n: How many points.
+        seed: For the draws.
+
+    Returns:
+        A DataFrame of `n` rows, with a column for each parameter in its own units.
+
+    Raises:
+        EmulatorError: If `n` is not a positive whole number, or `space` cannot be read.
+
+    Example:
+        >>> sorted(em.latin_hypercube({"a": (0, 4)}, 4)["a"].astype(int))
+        [0, 1, 2, 3]
+    """
     from scipy.stats import qmc
 
     space = as_space(space)

@@ -113,7 +113,7 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
 
     with tempfile.TemporaryDirectory(prefix="emulators-export-") as name:
         draft = Path(name)
-        with reporting(f"write in {draft.parent}"):
+        with reporting("write in", draft.parent):
             write(emulator, draft, *([dtype] if single_dtype else []))
         files = {path.name: _digest(path) for path in sorted(draft.iterdir()) if path.is_file()}
         _refuse_others_files(folder, files, earlier)

@@ -32,7 +32,7 @@ from emulators.models.mars import MarsPredictor
 from emulators.models.nets.predictor import MOST_LOG_VARIANCE, NetPredictor
 from emulators.models.principal_components import Expanded
 from emulators.models.scaling import Scaled, hermite_rule
-from emulators.models.table import Constant
+from emulators.models.training_table import Constant
 from emulators.models.trees.predictor import ForestPredictor
 
 WEIGHTS = "emulator.weights"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from emulators.core import distributed
-from emulators.core.devices import room, shrinking
+from emulators.core.devices import GPU_TILE_BYTES, room, shrinking
 from emulators.data.reading import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.design.sampling import UniformSampler
@@ -67,7 +67,7 @@ class Candidates:
     def chunk_rows(self) -> int:
         per_row = 8 * (len(self.space) + len(self.emulator.specs) + 32)
         device = self.emulator.device
-        return max(1, room(device, 2**25 if device.type == "cpu" else 2**28) // per_row)
+        return max(1, room(device, 2**25 if device.type == "cpu" else GPU_TILE_BYTES) // per_row)
 
     def pilot(self) -> Tensor | None:
         """Rows from all over the list to plan shortcuts on, if it is long enough to repay that."""

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +12,13 @@ from emulators.data.fields import nested
 from emulators.data.folds import spread_sample
 from emulators.data.observations import Observations, Observed
 from emulators.data.reading import Rows
-from emulators.data.space import Space, SpaceLike
+from emulators.data.space import SpaceLike
 from emulators.data.uncertainties import Covariance
 from emulators.emulator import Emulator, row_labels
 from emulators.errors import check_count, check_number, warn
 from emulators.history_matching.candidates import Candidates, sift
 from emulators.history_matching.conflicts import find_conflicts
-from emulators.history_matching.failures import LIKELY, failure_map
+from emulators.history_matching.failed_runs import LIKELY, failure_map
 from emulators.history_matching.implausibility import Criterion, Terms
 from emulators.history_matching.rule import Rule, RuleOptions
 from emulators.validation.cross_validation import held_out_errors
@@ -237,7 +236,7 @@ def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Data
         {
             "observation": observed.names,
             "point_row": ("point", numbers, {"long_name": "position among the candidates"}),
-            **input_coords(space),
+            **space.to_coords(),
             **({} if pool.labels is None else {"row": row_labels(pool.labels)}),
         },
         {"candidates": "uniform" if pool.labels is None else "table"},
@@ -247,18 +246,6 @@ def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Data
 def binomial_error(passed: int, count: int) -> float:
     """The binomial standard error of a share. With none or all passing, where that would be 0, it is 1 / count."""
     return math.sqrt(passed / count * (1 - passed / count) / count) or 1 / count
-
-
-def input_coords(space: Space) -> dict[str, Any]:
-    """What plots of points need to know of their space."""
-    return {
-        "input": space.names,
-        "lower": ("input", space.lower),
-        "upper": ("input", space.upper),
-        "default": ("input", space.defaults),
-        "scale": ("input", [parameter.scale for parameter in space]),
-        "units": ("input", [parameter.units for parameter in space]),
-    }
 
 
 def _cell_counts(criterion: Criterion) -> dict[str, tuple[str, list[int], dict[str, str]]]:

@@ -28,8 +28,8 @@ from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.history_matching.candidates import MOST_CANDIDATES, PILOT_ROWS
 from emulators.history_matching.conflicts import find_conflicts
-from emulators.history_matching.failures import failure_map
-from emulators.history_matching.match import TOLERANCE, TRUTH_KEPT, binomial_error, input_coords
+from emulators.history_matching.failed_runs import failure_map
+from emulators.history_matching.match import TOLERANCE, TRUTH_KEPT, binomial_error
 from emulators.history_matching.rule import CHUNK_ROWS, RISK, Region, RuleOptions, as_emulators
 from emulators.models.scaling import InputScaler
 
@@ -246,7 +246,7 @@ def _result(
             "nroy_fraction_error": ((), error, {"long_name": "standard error from sampling"}),
             "cutoffs": ("rung", np.array(cutoffs, dtype=float)),
         },
-        input_coords(region.space),
+        region.space.to_coords(),
         {"method": method, "cutoff": region.cutoff},
     )
 

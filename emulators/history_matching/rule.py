@@ -21,7 +21,7 @@ from emulators.design.sampling import UniformSampler
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_number, check_type, listing
 from emulators.history_matching.conformal_cutoffs import CONFIDENCE, CUTOFF, FARTHEST, Score, Twins
-from emulators.history_matching.failures import Collapse, Extremes, design_space, failure_map
+from emulators.history_matching.failed_runs import Collapse, Extremes, design_space, failure_map
 from emulators.history_matching.implausibility import Criterion, Terms, check_rule
 from emulators.history_matching.sieve import JointSieve, Sieve, Sifted
 from emulators.validation.cross_validation import held_out_errors
@@ -324,10 +324,10 @@ class Region:
 
         return lambda x: torch.cat([chunk(part) for part in x.split(CHUNK_ROWS)])
 
-    def contains(self, x: Tensor) -> Tensor:
-        """Each row's verdict, computed exactly."""
-        with torch.no_grad():
-            return self.judge(self.cutoff, None, None)(x) <= self.cutoff
+    @torch.no_grad()
+    def contains(self, x: Tensor, pilot: Tensor | None = None) -> Tensor:
+        """Each row's verdict. With a `pilot` to plan them on, shortcuts give the same verdicts sooner."""
+        return self.judge(self.cutoff, None, pilot)(x) <= self.cutoff
 
     def inputs_of(self, space: Space, x: Tensor) -> Tensor:
         """The columns of `x` that an emulator of this `space` takes."""

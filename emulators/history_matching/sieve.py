@@ -4,8 +4,8 @@ A predictor may offer shortcuts, which bracket an output. A verdict needs no mor
 one side of the cutoff, and a maximum needs no more from an output that cannot be the largest. What
 stays in doubt ends at the exact float64 value, so the order of work changes the time and not the verdict.
 
-As in `sieve`, each row gets the cheapest evaluation that settles it, and what stays in doubt ends in float64.
-A few telling terms are tried first, since their own distance is a lower bound on that of all.
+At a confidence, all observations are judged together. A few telling terms are tried first, since their own distance
+is a lower bound on that of all.
 """
 
 from collections.abc import Callable, Sequence

@@ -15,7 +15,7 @@ from emulators.data.folds import assign_folds
 from emulators.errors import EmulatorError, check_type, counted, listing
 from emulators.models.base import Bracket, Choice, Fit, HeldOut, Model, Moments, Predictor, Problem, Shortcut
 from emulators.models.gp import GP
-from emulators.models.table import FOLDS, KEPT, SMALL, TableModel, TrainingTable, variance_factors
+from emulators.models.training_table import FOLDS, KEPT, SMALL, TableModel, TrainingTable, variance_factors
 
 MOST_CANDIDATES = 5
 BLEND = "blend"

@@ -123,6 +123,11 @@ class Predictor(nn.Module):
         raise EmulatorError("This model has no closed-form leave-one-out. Use k_fold.")
 
 
+def is_traced() -> bool:
+    """Whether an export is recording `forward`, which may then neither branch on its rows nor use `out=`."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 class _Selected(Predictor):
     def __init__(self, whole: Predictor, outputs: list[int]):
         super().__init__()

@@ -12,7 +12,7 @@ from emulators.data.folds import assign_folds
 from emulators.errors import check_count, check_number
 from emulators.models.base import Moments, Predictor
 from emulators.models.per_output import Learned, Placed, Regressor, joined_buffers
-from emulators.models.table import TrainingTable, setting
+from emulators.models.training_table import TrainingTable, setting
 
 PENALTIES = np.logspace(0, -3, 100)
 """The lasso's choices, as shares of the least penalty that leaves no input. They are those of `LassoCV`."""

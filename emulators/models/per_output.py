@@ -17,7 +17,7 @@ from torch import Tensor
 
 from emulators.core.progress import progress
 from emulators.models.base import Fit, HeldOut, Predictor
-from emulators.models.table import KEPT, TableModel, TrainingTable, variance_factors
+from emulators.models.training_table import KEPT, TableModel, TrainingTable, variance_factors
 
 Placed = Callable[[Tensor], Tensor]
 """Takes values (..., the outputs of some predictors side by side) to (..., fitted outputs)."""

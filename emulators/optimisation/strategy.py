@@ -13,7 +13,7 @@ from emulators.core.types import Floats
 from emulators.data.space import Parameter, Space
 from emulators.design.designs import maximin_ranks
 from emulators.errors import EmulatorError, check_choice, check_count, counted
-from emulators.optimisation import asmo, trust_region
+from emulators.optimisation import asmo, bayesian_optimisation
 from emulators.optimisation.state import FEWEST_SOUND, Cube, History, is_new, pareto_set
 
 METHODS = ("gp", "asmo")
@@ -49,7 +49,7 @@ class Search:
         self.batch = check_count("batch", batch, 1, MOST_RUNS)
         self.combinations = np.prod(self.cube.levels) if self.cube.levels.all() else np.inf
         if initial is None:
-            usual = (asmo if method == "asmo" else trust_region).first_size(self.cube.size, self.budget)
+            usual = (asmo if method == "asmo" else bayesian_optimisation).first_size(self.cube.size, self.budget)
             initial = min(self.budget, math.ceil(usual / self.batch) * self.batch)
         self.initial = check_count("initial", initial, 1, self.budget)
         if patience is None and method == "asmo":
@@ -88,7 +88,7 @@ class Search:
         pending = np.empty((0, cube.size)) if default is None else cube.unit(default)
         design = iter(() if runs else cube.snapped(self._design(count - len(pending), rng)))
         informed = (~history.failed).sum() >= FEWEST_SOUND and np.ptp(history.losses[~history.failed], axis=0).any()
-        proposer = asmo.Asmo if self.method == "asmo" else trust_region.TrustRegions
+        proposer = asmo.Asmo if self.method == "asmo" else bayesian_optimisation.TrustRegions
         strategy = proposer(cube, history) if informed else None
         while len(pending) < count:
             point = strategy.propose(pending, rng) if strategy else next(design, None)

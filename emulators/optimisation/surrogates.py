@@ -14,7 +14,7 @@ from torch import Tensor
 from emulators.core.types import Floats
 from emulators.data.fields import side_by_side
 from emulators.models.gp.kernels import KERNELS
-from emulators.models.gp.likelihood import Newton, restricted_likelihood
+from emulators.models.gp.likelihood import Likelihood, MapEstimate, Newton, restricted_likelihood
 from emulators.models.gp.posterior import JITTER, trend_basis
 from emulators.models.gp.predictor import GPPredictor
 from emulators.optimisation.objectives import ObservedOutput
@@ -67,8 +67,8 @@ class SurrogateGP:
 
     @cached_property
     def _predictor(self) -> GPPredictor:
-        relevance, nugget = (-self.logs[:, :-1]).exp(), self.logs[:, -1].exp()
-        return GPPredictor(self.kernel, "constant", self.x, self.y, relevance, nugget, self.amplitude)
+        inverse_lengths, nugget = (-self.logs[:, :-1]).exp(), self.logs[:, -1].exp()
+        return GPPredictor(self.kernel, "constant", self.x, self.y, inverse_lengths, nugget, self.amplitude)
 
     @cached_property
     def _noise(self) -> Floats:
@@ -107,23 +107,16 @@ def _fit_gp(points: Floats, values: Floats, kernel: str, prior: Hyperprior = FIR
     sd = x.new_tensor([prior.length_sd] * inputs + [NUGGET_SD])
     basis = trend_basis(x, ~y.isnan(), "constant")
 
+    def likelihood(logs: Tensor, rows: Tensor) -> Likelihood:
+        inverse_lengths, nugget = (-logs[rows][:, :-1]).exp(), logs[rows][:, -1].exp()
+        return restricted_likelihood(KERNELS[kernel], x, y[rows], basis[rows], inverse_lengths, nugget)
+
     start = x.new_tensor([reach - 0.5] * inputs + [-8.0]).repeat(columns, 1)
-    newton = Newton(start, torch.from_numpy(scale > 0))
-    amplitude = x.new_zeros(columns)
+    estimate = MapEstimate(Newton(start, torch.from_numpy(scale > 0)), mean, sd, prior.enough)
     for _ in range(prior.most_steps):
-        if not len(rows := newton.active.nonzero()[:, 0]):
-            break
-        trial, before = newton.trial[rows], newton.loss[rows]
-        found = restricted_likelihood(
-            KERNELS[kernel], x, y[rows], basis[rows], (-trial[:, :-1]).exp(), trial[:, -1].exp()
-        )
-        offset = (trial - mean) / sd
-        loss = found.loss + offset.square().sum(dim=1) / 2
-        better = newton.update(rows, loss, found.gradient + offset / sd, found.curvature + torch.diag(sd**-2))
-        amplitude[rows] = torch.where(better, found.amplitude, amplitude[rows])
-        newton.active[rows] &= ~better | (before - loss > prior.enough)
-    negative_log_probability = newton.loss.numpy() + (len(x) - 1) * np.log(np.where(scale > 0, scale, 1))
-    return SurrogateGP(kernel, x, y, origin, newton.best, amplitude, centre, scale, negative_log_probability)
+        estimate.step(likelihood)
+    in_own_units = estimate.loss.numpy() + (len(x) - 1) * np.log(np.where(scale > 0, scale, 1))
+    return SurrogateGP(kernel, x, y, origin, estimate.best, estimate.amplitude, centre, scale, in_own_units)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from emulators.calibration.marginals import Marginal, density
-from emulators.data.alignment import is_longitude
+from emulators.data.coordinates import is_longitude
 from emulators.data.fields import field_results
 from emulators.data.names import observed_coordinate
 from emulators.data.periods import time_dimension

@@ -13,7 +13,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from emulators.data.alignment import is_time
+from emulators.data.coordinates import is_time
 from emulators.report.plots import BLUE, GREY, WIDTH, label_of, panel_grid
 
 SCORES = {"r2": "R²", "mse": "MSE", "mae": "MAE", "p_value": "p-value"}

@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from emulators.data.alignment import is_latitude, is_longitude, is_time
+from emulators.data.coordinates import is_latitude, is_longitude, is_time
 from emulators.report.plots import BLUE, GREY, WIDTH, label_of
 
 MOST_TICKS = 20

@@ -11,7 +11,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from emulators.errors import counted, listing
-from emulators.optimisation.gains import ALL, GAIN_COLUMNS
+from emulators.optimisation.validation import ALL, GAIN_COLUMNS
 from emulators.report import Results
 from emulators.report.plots import BLUE, GREY, MOST_PANELS, RED, WIDTH, label_of
 

@@ -14,8 +14,8 @@ import xarray as xr
 
 from emulators.core.files import PathLike
 from emulators.core.folders import locked
+from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import observed_names
-from emulators.data.io.sources import read_table
 from emulators.data.io.table import Source, Table
 from emulators.data.names import Names, as_list, select
 from emulators.data.space import Space

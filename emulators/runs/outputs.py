@@ -12,11 +12,11 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.alignment import LATITUDE, LONGITUDE, decoded
 from emulators.data.checks import is_fill_anywhere
+from emulators.data.coordinates import LATITUDE, LONGITUDE, decoded
 from emulators.data.io import reading_from
+from emulators.data.io.formats import PARQUET, is_sheet, read_table
 from emulators.data.io.netcdf import NETCDF, observed_names, open_netcdf
-from emulators.data.io.sources import PARQUET, is_sheet, read_table
 from emulators.data.io.table import MISSING, NUMBER, PRINTED, ROW_NAMES, TYPED, Table
 from emulators.data.io.text import decode
 from emulators.data.names import Names, as_list, select

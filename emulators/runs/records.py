@@ -19,7 +19,7 @@ import xarray as xr
 from emulators.core.files import next_folder, read_json, write_json
 from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.core.types import Floats
-from emulators.data.alignment import decoded
+from emulators.data.coordinates import decoded
 from emulators.data.space import Space
 from emulators.errors import DataError, EmulatorError, listing
 from emulators.runs.outputs import Run

@@ -20,7 +20,7 @@ from emulators.models import make_model
 from emulators.models.mars import Mars
 from emulators.models.per_output import Regressor
 from emulators.models.scaling import InputScaler, Output, standardise
-from emulators.models.table import STEPS
+from emulators.models.training_table import STEPS
 from emulators.models.trees import RandomForest
 from emulators.sensitivity.sobol import not_converged, sobol
 from emulators.training.pipeline import NothingFitted, Pipeline

@@ -29,7 +29,7 @@ from emulators.models.base import Problem
 from emulators.models.mars import Mars
 from emulators.models.principal_components import fill_gaps, principal_scores
 from emulators.models.scaling import InputScaler, Output, standardise
-from emulators.models.table import TrainingTable
+from emulators.models.training_table import TrainingTable
 from emulators.validation.scores import r_squared
 
 FEWEST_RUNS = 10

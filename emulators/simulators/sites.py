@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from emulators.core.types import Floats
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source
 from emulators.data.names import Names, as_list
 from emulators.data.uncertainties import owners

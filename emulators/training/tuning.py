@@ -17,7 +17,7 @@ from emulators.data.folds import assign_folds, check_folds
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, check_type, counted, listing
 from emulators.models import MODELS, make_model
-from emulators.models.table import FOLDS, KEPT, SMALL
+from emulators.models.training_table import FOLDS, KEPT, SMALL
 from emulators.training.pipeline import Pipeline
 from emulators.validation.cross_validation import cross_val_predict, fold_fits, record_held_back, scored
 

@@ -21,7 +21,7 @@ from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_co
 from emulators.models import MODELS
 from emulators.models.base import LEAVE_ONE_OUT, HeldOut
 from emulators.models.scaling import InputScaler
-from emulators.models.table import FOLDS
+from emulators.models.training_table import FOLDS
 from emulators.training.pipeline import Pipeline
 from emulators.validation.scores import score
 

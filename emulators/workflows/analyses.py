@@ -1,7 +1,7 @@
 """The analyses that `train` and `evaluate` run on an emulator: which are asked for, their checks, and their tables."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, counted, warn
 from emulators.history_matching.candidates import MOST_CANDIDATES, PILOT_ROWS
 from emulators.history_matching.conflicts import conflicts
-from emulators.history_matching.failures import failure_map
+from emulators.history_matching.failed_runs import failure_map
 from emulators.history_matching.induced_constraints import (
     FEWEST_POINTS,
     POINTS,
@@ -383,8 +383,9 @@ def sensitivity(
                 f"and {FEWEST_NROY} are needed."
             )
         else:
-            uniform = match.attrs.get("candidates") == "uniform"
-            inside = _plausible(emulator, observations, rule) if uniform and observations else None
+            inside = None
+            if observations and match.attrs.get("candidates") == "uniform":
+                inside = partial(_plausible, Region.of(emulator, observations, rule))
             found["nroy"] = nroy_sensitivity(
                 emulator, match, keys.nroy_samples, inside=inside, outputs=keys.outputs, seed=seed
             )
@@ -401,16 +402,9 @@ def _methods(keys: SensitivityKeys) -> list[str]:
     return list(MEASURES) if "all" in named else named
 
 
-def _plausible(emulator: Emulator, observations: Observations, rule: RuleOptions) -> Callable[..., np.ndarray]:
-    """The match's verdict on any rows."""
-    region = Region.of(emulator, observations, rule)
-
-    @torch.no_grad()
-    def inside(rows: np.ndarray) -> np.ndarray:
-        x = emulator.tensor(rows)
-        return (region.judge(region.cutoff, None, x[:: len(x) // PILOT_ROWS + 1])(x) <= region.cutoff).cpu().numpy()
-
-    return inside
+def _plausible(region: Region, rows: np.ndarray) -> np.ndarray:
+    x = torch.tensor(rows, device=region.device)
+    return region.contains(x, x[:: len(x) // PILOT_ROWS + 1]).cpu().numpy()
 
 
 def _wants_shapley(keys: ShapleyKeys) -> bool:

@@ -25,22 +25,8 @@ from emulators.simulators.sites import Sites
 from emulators.training.derived_outputs import derive
 from emulators.training.fit import fit
 from emulators.validation.cross_validation import holdout
-from emulators.workflows.config import (
-    Matrix,
-    ModelChoice,
-    Names,
-    ObservedKeys,
-    PerCell,
-    Ranges,
-    Settings,
-    Sources,
-    as_list,
-    given,
-    imported,
-    named_model,
-    require_published,
-    with_keys,
-)
+from emulators.workflows.config import as_list, given, imported, named_model, require_published, with_keys
+from emulators.workflows.keys import Matrix, ModelChoice, Names, ObservedKeys, PerCell, Ranges, Settings, Sources
 from emulators.workflows.printing import noting, show_summary, table
 from emulators.workflows.saving import write_results
 from emulators.workflows.sweeps import own_path

@@ -10,7 +10,7 @@ from emulators.data.collect.collecting import gather
 from emulators.data.io.netcdf import NETCDF
 from emulators.data.names import for_netcdf
 from emulators.errors import EmulatorError, counted, listing, warn
-from emulators.workflows.config import Names, Paths, Settings, Sources
+from emulators.workflows.keys import Names, Paths, Settings, Sources
 from emulators.workflows.saving import write_csv
 
 Positions = int | str | list[Any] | Settings

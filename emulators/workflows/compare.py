@@ -15,10 +15,11 @@ import xarray as xr
 
 from emulators.checkpoint.file import checksum, read_checkpoint
 from emulators.core.files import publishing
-from emulators.data.io.packing import unpack
+from emulators.data.io.serialisation import unpack
 from emulators.data.names import select
 from emulators.errors import CheckpointError, EmulatorError, check_choice, listing
-from emulators.workflows.config import Names, Paths, matching_paths
+from emulators.workflows.config import matching_paths
+from emulators.workflows.keys import Names, Paths
 from emulators.workflows.printing import table
 from emulators.workflows.saving import write_csv
 from emulators.workflows.sweeps import SWEEP_FILE, read_jobs, shown

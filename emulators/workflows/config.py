@@ -1,4 +1,4 @@
-"""The keys of the commands: the types that they take, how they are checked, and how they reach a function.
+"""Configuration: checking a command's keys, and handing them to a function.
 
 A command's keys are the dataclass that its `run` takes, and their defaults are in `conf/COMMAND.yaml`.
 """
@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import is_dataclass
 from importlib import import_module
 from inspect import signature
 from pathlib import Path
@@ -22,27 +22,9 @@ from omegaconf import BooleanNode, DictConfig, FloatNode, IntegerNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from emulators.errors import EmulatorError, unknown
+from emulators.workflows.keys import ModelChoice, Names, Paths, Settings, Sources
 
 T = TypeVar("T")
-
-Names = str | list[str]
-"""A name or a pattern, or a list of them."""
-Paths = str | list[str]
-"""A path or a pattern, or a list of them."""
-Sources = str | dict[str, Paths] | list[str | dict[str, Paths]]
-"""Paths, which may be given by scenario, site or member."""
-Settings = dict[str, Any]
-"""Values by name, which the function that takes them checks."""
-Ranges = str | Settings
-"""A space: the path of its table, or each parameter's range by name."""
-ModelChoice = str | Settings
-"""A model's name, or its settings with the name among them."""
-CountOrRows = int | str | Settings | list[Any]
-"""How many rows to draw; or a table of them, as a path or written out."""
-PerCell = int | float | str | list[Any] | Settings
-"""Weights or errors: a number, the name of a variable or an array; or these by field."""
-Matrix = str | list[list[float]]
-"""A covariance: the path of its table, or its rows."""
 
 _CASTS: dict[type, Callable[[Any], Any]] = {
     int: IntegerNode().validate_and_convert,
@@ -62,42 +44,6 @@ _WORDS = {
     dict: "a mapping such as {NAME:VALUE}",
     NoneType: "null",
 }
-
-
-@dataclass
-class RunsKeys:
-    """The arguments of `read`."""
-
-    path: Sources | None
-    inputs: Names | None
-    outputs: Names | None
-    space: Ranges | None
-    key: str | None
-    where: str | None
-    units: dict[str, str] | None
-    keep_extremes: bool
-    periods: Settings | None
-
-
-@dataclass
-class WeightedRunsKeys(RunsKeys):
-    weights: PerCell | None
-
-
-@dataclass
-class ObservedKeys:
-    sd: PerCell | None
-    discrepancy: PerCell | None
-
-
-@dataclass
-class RunFolderKeys:
-    """The arguments of `write_runs`."""
-
-    template: Paths | None
-    namelist: Paths | None
-    multipliers: Names | None
-    ignore: Names | None
 
 
 def schema_of(command: str) -> type:

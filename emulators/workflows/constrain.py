@@ -9,8 +9,8 @@ import xarray as xr
 
 from emulators.calibration.emergent_constraints import emergent_constraint
 from emulators.core.files import publishing
+from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import open_netcdf
-from emulators.data.io.sources import read_table
 from emulators.data.io.table import ROW_NAMES, names_statistic, without_summary
 from emulators.errors import EmulatorError, check_choice
 from emulators.workflows.config import overridden, require_published

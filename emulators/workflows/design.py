@@ -10,7 +10,7 @@ from emulators.core.files import atomic
 from emulators.data.space import Space, as_space
 from emulators.design.run_folders import RunFolders, member_names, read_runs
 from emulators.errors import DataError, EmulatorError, counted
-from emulators.workflows.config import Ranges, RunFolderKeys
+from emulators.workflows.keys import Ranges, RunFolderKeys
 from emulators.workflows.saving import write_csv
 
 _FOR_NEW_DESIGNS = {"n": None, "method": "maximin", "seed": 0, "default_run": False, "prefix": "run"}

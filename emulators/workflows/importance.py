@@ -15,7 +15,8 @@ from emulators.data.selection import part_of
 from emulators.errors import EmulatorError, counted, listing, warn
 from emulators.report.importance_plots import SCORES, View, views
 from emulators.sensitivity.importance import KINDS, check_options, choose, convergence, importance
-from emulators.workflows.config import Names, RunsKeys, Settings, overridden, require_published, with_keys
+from emulators.workflows.config import overridden, require_published, with_keys
+from emulators.workflows.keys import Names, RunsKeys, Settings
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
 

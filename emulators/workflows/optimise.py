@@ -13,38 +13,27 @@ import xarray as xr
 from emulators.core.files import atomic, publishing
 from emulators.core.folders import locked
 from emulators.core.types import Floats
-from emulators.data.alignment import is_latitude
+from emulators.data.coordinates import is_latitude
+from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import NETCDF, observed_names
-from emulators.data.io.sources import read_table
 from emulators.data.names import select
 from emulators.data.observations import Observations
 from emulators.data.space import Space, as_space
 from emulators.design.run_folders import write_runs
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_choice, counted, listing, warn
-from emulators.optimisation.gains import Period, as_years, gains, region_masks, split_years
 from emulators.optimisation.objectives import Goal
 from emulators.optimisation.optimise import optimise, screened
 from emulators.optimisation.strategy import Search
+from emulators.optimisation.validation import Period, as_years, gains, region_masks, split_years
 from emulators.report import optimisation as section
 from emulators.runs.batches import Runner, Waiting
 from emulators.runs.by_hand import record_runs
 from emulators.runs.outputs import read_output
 from emulators.runs.program import Program
 from emulators.runs.records import SETTINGS, Records
-from emulators.workflows.config import (
-    Names,
-    Paths,
-    Ranges,
-    RunFolderKeys,
-    Settings,
-    as_list,
-    given,
-    imported,
-    matching_paths,
-    require_published,
-    with_keys,
-)
+from emulators.workflows.config import as_list, given, imported, matching_paths, require_published, with_keys
+from emulators.workflows.keys import Names, Paths, Ranges, RunFolderKeys, Settings
 from emulators.workflows.printing import noting, show_summary, table
 from emulators.workflows.saving import write_csv, write_results
 

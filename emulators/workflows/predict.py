@@ -13,7 +13,8 @@ from emulators.emulator import Emulator, Prediction
 from emulators.errors import EmulatorError, check_choice, counted
 from emulators.training.derived_outputs import derive
 from emulators.validation.grids import predict_grid
-from emulators.workflows.config import Settings, Sources, given, paths
+from emulators.workflows.config import given, paths
+from emulators.workflows.keys import Settings, Sources
 from emulators.workflows.saving import write_csv
 from emulators.workflows.sources import has_cells, is_grid, refuse_keys
 

@@ -17,7 +17,8 @@ from emulators.errors import EmulatorError, check_count
 from emulators.report.calibration import band_table
 from emulators.workflows import calibrate
 from emulators.workflows.calibrate import CalibrateKeys
-from emulators.workflows.config import Names, overridden
+from emulators.workflows.config import overridden
+from emulators.workflows.keys import Names
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
 

@@ -8,7 +8,8 @@ from emulators.data.reading import read
 from emulators.data.space import as_space
 from emulators.errors import EmulatorError, listing
 from emulators.sensitivity.screening import reduced_space, screen
-from emulators.workflows.config import Settings, WeightedRunsKeys, paths, with_keys
+from emulators.workflows.config import paths, with_keys
+from emulators.workflows.keys import Settings, WeightedRunsKeys
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
 

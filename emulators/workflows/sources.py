@@ -8,12 +8,13 @@ from emulators.data.grids.reading import as_trained, read_grid
 from emulators.data.grids.sources import has_cell_years
 from emulators.data.grids.splitting import split_cells
 from emulators.data.grids.streaming import stream
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.reading import read
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError
 from emulators.validation.cross_validation import is_unseen, shared_cells
-from emulators.workflows.config import Sources, given, overridden, paths, with_keys
+from emulators.workflows.config import given, overridden, paths, with_keys
+from emulators.workflows.keys import Sources
 from emulators.workflows.study import DataKeys, SplitKeys, StudyKeys
 
 _FOR_RUNS = ("key", "weights", "periods")

@@ -8,7 +8,8 @@ from typing import Any
 from emulators.core.files import publishing
 from emulators.core.folders import write_netcdf
 from emulators.errors import EmulatorError, check_choice
-from emulators.workflows.config import (
+from emulators.workflows.config import as_keys, overridden
+from emulators.workflows.keys import (
     CountOrRows,
     Matrix,
     ModelChoice,
@@ -18,8 +19,6 @@ from emulators.workflows.config import (
     Settings,
     Sources,
     WeightedRunsKeys,
-    as_keys,
-    overridden,
 )
 from emulators.workflows.saving import write_csv
 

@@ -12,20 +12,8 @@ from emulators.errors import EmulatorError, check_choice, counted, listing
 from emulators.history_matching.waves.study import Study
 from emulators.report.history_matching import status_sentences, wave_table
 from emulators.report.page import write_report
-from emulators.workflows.config import (
-    Matrix,
-    ModelChoice,
-    Names,
-    ObservedKeys,
-    Paths,
-    Ranges,
-    RunFolderKeys,
-    Sources,
-    given,
-    matching_paths,
-    named_model,
-    with_keys,
-)
+from emulators.workflows.config import given, matching_paths, named_model, with_keys
+from emulators.workflows.keys import Matrix, ModelChoice, Names, ObservedKeys, Paths, Ranges, RunFolderKeys, Sources
 from emulators.workflows.saving import write_csv
 
 _FOR_FOLDERS = ("template", "namelist", "multipliers", "ignore", "out")

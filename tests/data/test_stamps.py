@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 import emulators as em
-from emulators.data.alignment import aligned, with_stamps_placed
+from emulators.data.coordinates import aligned, with_stamps_placed
 
 
 def series(start, freq, count=24, later="0h", calendar="standard"):

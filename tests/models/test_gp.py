@@ -91,9 +91,8 @@ def test_closed_form_gradient_matches_autograd_through_gpytorch(kernel, trend):
     contrasts = torch.linalg.svd(terms).U[:, terms.shape[1] :]
     differences = []
     for shorter in (2, 5):
-        model.set_logs(model.start(shorter, 0.05))
         with torch.no_grad():
-            ours = model.evaluate((torch.arange(2),))
+            ours = model.evaluate(model.start(shorter, 0.05), torch.arange(2))
         # The restricted likelihood is the likelihood of the contrasts that the trend cannot touch.
         with gpytorch.settings.fast_computations(False, False, False):
             covariance = contrasts.T @ model.likelihood(model(x)).covariance_matrix @ contrasts

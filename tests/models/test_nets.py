@@ -11,7 +11,7 @@ from helpers.common import fit_runs, inside, make_runs
 import emulators as em
 from emulators.models.nets import NetSettings, members as stack, training
 from emulators.models.nets.soap import Soap
-from emulators.models.table import variance_factors
+from emulators.models.training_table import variance_factors
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")
 

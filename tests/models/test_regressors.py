@@ -16,7 +16,7 @@ import emulators as em
 from emulators.errors import check_number
 from emulators.models import MODELS, make_model
 from emulators.models.linear import LinearModel
-from emulators.models.table import setting
+from emulators.models.training_table import setting
 
 SEPARATE = ["lasso", "svm", "bayesian_ridge", "cart", "xgboost"]
 

@@ -8,11 +8,11 @@ from helpers.manual import blocks
 import emulators as em
 from emulators.optimisation import objectives
 from emulators.optimisation.asmo import sce_ua
+from emulators.optimisation.bayesian_optimisation import log_expected_improvement
 from emulators.optimisation.objectives import Goal, ObservedOutput, Tally
 from emulators.optimisation.state import History, pareto_set
 from emulators.optimisation.strategy import Search
 from emulators.optimisation.surrogates import _reduced
-from emulators.optimisation.trust_region import log_expected_improvement
 
 TIME = np.linspace(0, 10, 60)
 TRUTH = np.array([0.3, 0.2, 0.6])

@@ -12,7 +12,8 @@ from omegaconf import OmegaConf
 import emulators as em
 from emulators.cli import COMMANDS
 from emulators.workflows import calibrate, config, importance, optimise, screen, study, wave
-from emulators.workflows.config import CountOrRows, Matrix, Names, PerCell, Sources, as_keys, schema_of, with_keys
+from emulators.workflows.config import as_keys, schema_of, with_keys
+from emulators.workflows.keys import CountOrRows, Matrix, Names, PerCell, Sources
 
 
 def converted(value, kind):

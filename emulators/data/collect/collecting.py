@@ -19,7 +19,7 @@ from emulators.core.progress import progress
 from emulators.data.collect.extraction import Extraction
 from emulators.data.collect.run_files import FailedRun, Header, RunFiles, joined, opened
 from emulators.data.ensemble import Ensemble, Finding, describe
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, tidy, without_summary
 from emulators.data.names import Names, refuse_repeats, select
 from emulators.data.reading import listed_names, read_unchecked

@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.alignment import LATITUDE, LONGITUDE, as_stamps, decoded_times, is_time, latitude_and_longitude
+from emulators.data.coordinates import LATITUDE, LONGITUDE, as_stamps, decoded_times, is_time, latitude_and_longitude
 from emulators.data.io.netcdf import ValidRangeError, read_variable
 from emulators.errors import DataError, listing
 

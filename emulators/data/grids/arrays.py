@@ -10,7 +10,6 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Ints
-from emulators.data.alignment import bounds_name, has_date_units, is_time, latitude_and_longitude
 from emulators.data.calendars import (
     WHOLE_YEAR,
     Timeline,
@@ -22,6 +21,7 @@ from emulators.data.calendars import (
     whole_years,
 )
 from emulators.data.checks import is_fill_anywhere
+from emulators.data.coordinates import bounds_name, has_date_units, is_time, latitude_and_longitude
 from emulators.data.grids.parts import Origin, Part, Wanted
 from emulators.data.grids.places import CELL, Places, as_words, degrees
 from emulators.data.io import reading_from

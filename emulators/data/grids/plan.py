@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.types import Floats, Ints
-from emulators.data.alignment import LATITUDE, LONGITUDE
+from emulators.data.coordinates import LATITUDE, LONGITUDE
 from emulators.data.grids.parts import AGGREGATES, FEATURES, Keys, Part, Wanted, aggregate, canonical_units
 from emulators.data.io.table import Table
 from emulators.data.names import named, refuse_repeats

@@ -12,14 +12,14 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.files import PathLike
-from emulators.data.alignment import LATITUDE, LONGITUDE
+from emulators.data.coordinates import LATITUDE, LONGITUDE
 from emulators.data.grids.arrays import dataset_parts, place_variables, time_variables
 from emulators.data.grids.parts import Origin, Part
 from emulators.data.grids.places import CELL
 from emulators.data.grids.tables import DATE, YEAR, table_parts
 from emulators.data.io import reading_from
+from emulators.data.io.formats import PARQUET, read_table
 from emulators.data.io.netcdf import NETCDF, open_netcdf, within_valid_ranges
-from emulators.data.io.sources import PARQUET, read_table
 from emulators.data.io.table import MEMBER_KEYS, ROW_NAMES, Table, tidy
 from emulators.data.names import named
 from emulators.errors import DataError

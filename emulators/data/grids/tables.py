@@ -10,9 +10,9 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Floats, Ints
-from emulators.data.alignment import LATITUDE, LONGITUDE
 from emulators.data.calendars import WHOLE_YEAR, check_months, whole_years
 from emulators.data.checks import fills_as_nan
+from emulators.data.coordinates import LATITUDE, LONGITUDE
 from emulators.data.grids.arrays import dataset_parts
 from emulators.data.grids.parts import Keys, Origin, Part, Wanted
 from emulators.data.grids.places import CELL, Places, as_words, degrees, place_ids, row_names

@@ -16,7 +16,7 @@ import xarray as xr
 from xarray.core import indexing
 
 from emulators.core.types import Floats
-from emulators.data.alignment import has_date_units, is_latitude, is_longitude
+from emulators.data.coordinates import has_date_units, is_latitude, is_longitude
 from emulators.data.io import reading_from
 from emulators.errors import DataError, warn
 

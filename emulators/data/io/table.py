@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from emulators.core.files import PathLike
 from emulators.core.types import Floats, Mask
-from emulators.data.alignment import decoded
+from emulators.data.coordinates import decoded
 from emulators.data.io import reading_from
 from emulators.data.names import named, refuse_repeats
 from emulators.errors import DataError, listing, unknown, warn

@@ -1,4 +1,4 @@
-/* The contents of a weights file, in the order that weights.py writes them.
+/* The contents of a weights file, in the order that native.py writes them.
  *
  * Nothing in them is trusted, even under a valid checksum: every size and index that prediction relies on is checked
  * here, and no allocation is more than a fixed multiple of the bytes that remain.

@@ -15,7 +15,7 @@ import xarray as xr
 from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.core.types import Floats
 from emulators.data.checks import is_fill
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, without_summary
 from emulators.data.reading import gather_outputs, join, matched_space, run_keys
 from emulators.data.selection import rows_meeting, words_in

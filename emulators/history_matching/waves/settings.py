@@ -14,7 +14,7 @@ import xarray as xr
 from emulators.core.files import read_json, write_json
 from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.data.fields import Field, Layout, field_results, nested
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.names import Names, by_name, refuse_repeats
 from emulators.data.observations import Observations, Observed, ObservedField, as_observations
 from emulators.data.reading import listed_names

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from emulators.core.devices import Linear
-from emulators.models.tracing import is_traced
+from emulators.models.base import is_traced
 
 LN2 = math.log(2)
 COMPILING_BYTES = 2e11

@@ -1,4 +1,4 @@
-"""The restricted likelihood (REML) with its derivatives in closed form, and the Newton steps that maximise it.
+"""The restricted likelihood (REML) with its derivatives in closed form, and the MAP estimate by Newton steps.
 
 The trend is integrated out and the amplitude is profiled out, which leaves the logarithms of the
 length scales and of the nugget. One Cholesky factor, one inverse and three thin products give all
@@ -6,13 +6,22 @@ derivatives; autograd through the same factorisation costs several times as much
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from emulators.models.gp.kernels import Kernel
-from emulators.models.gp.posterior import JITTER, cholesky, fit_trend, squared_distances, trend_size, with_ones
+from emulators.models.gp.posterior import (
+    JITTER,
+    cholesky,
+    fit_trend,
+    inverse_from_factor,
+    squared_distances,
+    trend_size,
+    with_ones,
+)
 
 TOLERANCE = 0.02
 """Stop when a step promises less than this in log probability: far below the posterior's own width."""
@@ -60,7 +69,7 @@ def restricted_likelihood(
     solved = torch.cholesky_solve(torch.cat([terms, y], dim=-1), factor)
     trend = fit_trend(terms, solved[..., :-1])
     weights = solved[..., -1:] - trend.projection.mT @ (trend.projection @ y)
-    precision = torch.cholesky_inverse(factor).mT.baddbmm_(trend.projection.mT, trend.projection, alpha=-1)
+    precision = inverse_from_factor(factor).baddbmm_(trend.projection.mT, trend.projection, alpha=-1)
     freedom = present.sum(dim=1) - trend_size(basis)
     # Outputs are standardised, so this floor is relative. It acts only where the trend alone fits exactly.
     amplitude = ((weights * y).sum(dim=(1, 2)) / freedom).clamp_min(1e-14)
@@ -95,6 +104,43 @@ def restricted_likelihood(
     curvature += (excess > 0)[:, None, None] * (pull.mT @ pull) / (2 * freedom[:, None, None])
     sound = factorised & (loss + curvature.sum(dim=(1, 2))).isfinite()
     return Likelihood(torch.where(sound, loss, torch.inf), gradient / 2, curvature / 2, amplitude)
+
+
+class MapEstimate:
+    """Maximum a posteriori estimates of each output's log length scales and log nugget, under a Gaussian prior.
+
+    `best` has the most probable values found, over all restarts of `newton`. `loss` is their negative log probability,
+    or 0 for an output that was never active.
+    """
+
+    def __init__(self, newton: "Newton", prior_mean: Tensor, prior_sd: Tensor, least_gain: float = 0.0):
+        """An output also stops after a step that gains no more than `least_gain` in log probability."""
+        self.newton, self._least_gain = newton, least_gain
+        self._mean, self._sd = prior_mean.expand_as(newton.best), prior_sd.expand_as(newton.best)
+        self.best = newton.best.clone()
+        self.loss = torch.where(newton.active, newton.loss, 0)
+        self.amplitude = torch.zeros_like(self.loss)
+
+    def step(self, likelihood: Callable[[Tensor, Tensor], Likelihood]) -> int:
+        """One Newton step for each active output, and how many there were.
+
+        `likelihood` takes the logarithms (outputs, inputs + 1) of all outputs, and the positions of those to evaluate.
+        """
+        newton = self.newton
+        if not len(rows := newton.active.nonzero()[:, 0]):
+            return 0
+        loss, gradient, curvature, amplitude = likelihood(newton.trial, rows)
+        trial, before, sd = newton.trial[rows], newton.loss[rows], self._sd[rows]
+        offset = (trial - self._mean[rows]) / sd
+        loss = loss + offset.square().sum(dim=1) / 2
+        better = newton.update(rows, loss, gradient + offset / sd, curvature + torch.diag_embed(sd**-2))
+        newton.active[rows] &= ~better | (before - loss > self._least_gain)
+
+        record = loss < self.loss[rows]
+        self.best[rows] = torch.where(record[:, None], trial, self.best[rows])
+        self.amplitude[rows] = torch.where(record, amplitude, self.amplitude[rows])
+        self.loss[rows] = torch.where(record, loss, self.loss[rows])
+        return len(rows)
 
 
 def _newton_step(gradient: Tensor, curvature: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from emulators.core.devices import Linear, tile_size
-from emulators.models.base import Bracket, Moments, Predictor, Shortcut
+from emulators.models.base import Bracket, Moments, Predictor, Shortcut, is_traced
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.posterior import (
     ConditionedGP,
@@ -18,7 +18,6 @@ from emulators.models.gp.posterior import (
     with_ones,
 )
 from emulators.models.gp.shortcuts import QuickGPMean, SingleOutputGP, gp_shortcuts
-from emulators.models.tracing import is_traced
 
 LEAST_QUICK_WORK = 2**16
 """In rows times runs."""
@@ -42,7 +41,7 @@ class GPPredictor(Predictor):
         super().__init__(x=x, y=y, relevance=relevance, nugget=nugget, amplitude=amplitude)
         self.kernel, self.kernel_name, self.trend_name = KERNELS[kernel], kernel, trend
         self.row_bytes = 8 * len(x)
-        self._quick: dict[tuple[torch.device, int], QuickGPMean] = {}
+        self._prepared: dict[tuple[torch.device, int], SingleOutputGP] = {}
         for group in self._groups(len(x)):
             part = condition(self.kernel, trend, x, y[group], relevance[group], nugget[group])
             for name, value in part._asdict().items():
@@ -77,16 +76,18 @@ class GPPredictor(Predictor):
         return GPPredictor(self.kernel_name, self.trend_name, self.x, *own)
 
     def quick_mean(self, output: int) -> QuickGPMean:
-        if (key := (self.x.device, output)) not in self._quick:
-            exact = SingleOutputGP(
-                self.kernel, self._posterior(output), self.x, self.nugget[output], self.amplitude[output]
-            )
-            self._quick[key] = QuickGPMean(exact)
-        return self._quick[key]
+        return self._single(output).quick_mean
+
+    def _single(self, output: int) -> SingleOutputGP:
+        """Kept, with its float32 weights and rounding margins, for the next analysis."""
+        if (key := (self.x.device, output)) not in self._prepared:
+            own = self._posterior(output), self.x, self.nugget[output], self.amplitude[output]
+            self._prepared[key] = SingleOutputGP(self.kernel, *own)
+        return self._prepared[key]
 
     def __getstate__(self) -> dict[str, object]:
         """Packed weights cannot be copied or sent to another process."""
-        return super().__getstate__() | {"_quick": {}}
+        return super().__getstate__() | {"_prepared": {}}
 
     def _mean(self, posterior: ConditionedGP, x: Tensor) -> tuple[Tensor, Tensor]:
         """The rows' correlations with the runs, and the mean that follows from them."""
@@ -109,15 +110,7 @@ class GPPredictor(Predictor):
             )
             return ConditionedGP(*(value[0] for value in part))
 
-        return gp_shortcuts(
-            self.kernel,
-            self._posterior(output),
-            self.x,
-            self.y[output],
-            self.nugget[output],
-            self.amplitude[output],
-            on_runs,
-        )
+        return gp_shortcuts(self._single(output), self.y[output], on_runs)
 
     def joint_shortcuts(self, outputs: list[int]) -> list[Shortcut]:
         """The exact step seldom has many rows, so it takes the outputs in batches."""

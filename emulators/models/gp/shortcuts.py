@@ -70,8 +70,13 @@ class SingleOutputGP:
         self.bands = triangular_blocks(self.posterior.whitener)
         self.depth = len(self.bands)
 
+    @cached_property
     def in_float32(self) -> "SingleOutputGP":
         return replace(self, exact=self)
+
+    @cached_property
+    def quick_mean(self) -> "QuickGPMean":
+        return QuickGPMean(self)
 
     def cost(self, depth: int) -> float:
         runs, inputs = self.posterior.anchors.shape
@@ -210,20 +215,13 @@ class SingleOutputGP:
         return [*whole, torch.nn.functional.pad(last, (0, 0, 0, -len(last) % step))]
 
 
-def gp_shortcuts(
-    kernel: Kernel,
-    posterior: ConditionedGP,
-    x: Tensor,
-    y: Tensor,
-    nugget: Tensor,
-    amplitude: Tensor,
-    on_runs: Callable[[Tensor], ConditionedGP],
-) -> list[Shortcut]:
+def gp_shortcuts(whole: SingleOutputGP, y: Tensor, on_runs: Callable[[Tensor], ConditionedGP]) -> list[Shortcut]:
     """Brackets on one output, from the cheapest to the exact. `on_runs` conditions the same GP on some of its runs."""
-    shortcuts = []
+    shortcuts, posterior, x, amplitude = [], whole.posterior, whole.runs, whole.amplitude
     present = (~y.isnan()).nonzero()[:, 0]
     y = y.nan_to_num()
-    for size in (len(present) // 15, len(present) // 5):
+    # On a GPU, preparing and trying GPs on a few runs takes more launches than they save.
+    for size in (len(present) // 15, len(present) // 5) if x.is_cpu else ():
         if size < FEWEST_RUNS:
             continue
         rows = present[torch.arange(size, device=x.device) * len(present) // size]
@@ -231,12 +229,11 @@ def gp_shortcuts(
         # The bound needs these runs to identify every term of the trend.
         if part.projection.any(dim=1).sum() == posterior.projection.any(dim=1).sum():
             unseen = (posterior.weights @ y - part.weights @ y[rows]).clamp_min(0) * 1.01 / amplitude.clamp_min(1e-300)
-            exact = SingleOutputGP(kernel, part, x, nugget, amplitude)
-            for gp in (exact.in_float32(), exact):
+            exact = replace(whole, posterior=part)
+            for gp in (exact.in_float32, exact):
                 shortcuts.append(Shortcut(partial(_from_some_runs, gp, unseen), gp.cost(gp.depth)))
 
-    exact = SingleOutputGP(kernel, posterior, x, nugget, amplitude)
-    for gp in (exact.in_float32(), exact):
+    for gp in (whole.in_float32, whole):
         shortcuts += [Shortcut(partial(gp.bracket, depth), gp.cost(depth)) for depth in sorted({0, 1, gp.depth})]
     return shortcuts
 
@@ -255,7 +252,7 @@ class QuickGPMean:
     """One output's mean in float32; or in float64 where that would round too much, as it can with no nugget."""
 
     def __init__(self, exact: SingleOutputGP):
-        rounded = exact.in_float32()
+        rounded = exact.in_float32
         self.gp = rounded if rounded.mean_error <= MOST_ROUNDING else exact
         self.runs = len(exact.runs)
 

@@ -20,11 +20,11 @@ from emulators.data.folds import assign_folds, with_same_gaps
 from emulators.errors import counted, warn
 from emulators.models.base import LEAVE_ONE_OUT, Fit, HeldOut, Predictor, Problem
 from emulators.models.gp.kernels import KERNELS
-from emulators.models.gp.likelihood import TOLERANCE, Likelihood, Newton, restricted_likelihood
+from emulators.models.gp.likelihood import TOLERANCE, Likelihood, MapEstimate, Newton, restricted_likelihood
 from emulators.models.gp.posterior import ABSENT, JITTER, input_ranges, trend_basis, trend_size
 from emulators.models.gp.predictor import GPPredictor
-from emulators.models.table import FOLDS
 from emulators.models.trainer import run_trainer
+from emulators.models.training_table import FOLDS
 
 FLOORS = {True: 1e-8, False: 2e-9}
 """The least nugget, where one is fitted and where not. With less, the fit to a smooth, noiseless output is so nearly
@@ -125,14 +125,15 @@ class BatchedGP(gpytorch.models.ExactGP):
         logs[:, -1] = 0.0 if self.likelihood.second_noise_covar is None else math.log(nugget)
         return logs
 
-    def evaluate(self, groups: tuple[Tensor, ...]) -> Likelihood:
-        """The restricted likelihood of these groups of outputs, one group in memory at a time."""
+    def evaluate(self, logs: Tensor, rows: Tensor) -> Likelihood:
+        """Set these logarithms, and give the restricted likelihood of the outputs `rows`, a few in memory at a time."""
+        self.set_logs(logs.clone())
         x, y, inverse_lengths, nugget = self.train_inputs[0], self.train_targets, self.inverse_lengths, self.nugget
         parts = [
             restricted_likelihood(
                 self.kernel, x, y[i], self.basis[i], inverse_lengths[i], nugget[i], self.floor, CEILING
             )
-            for i in groups
+            for i in rows.split(tile_size(rows.device, 8 * len(x) ** 2))
         ]
         return Likelihood(*map(torch.cat, zip(*parts, strict=True)))
 
@@ -149,51 +150,33 @@ class GPModule(lightning.LightningModule):
         self.automatic_optimization = False
         self.model = model
         self.on_step = on_step
-        self.prior_mean, self.prior_sd = model.log_priors()
         y = model.train_targets
         self.varies = y.nan_to_num().ne(0).any(dim=1)
         runs = (~y.isnan()).sum(dim=1)
         self.noisy = torch.where(runs <= FEW_RUNS, *NOISY)
         tolerance = torch.where(runs > MANY_RUNS, LEAST_GAIN * runs, TOLERANCE)
-        self.newton = Newton(start, self.varies.clone(), tolerance)
+        self.estimate = MapEstimate(Newton(start, self.varies.clone(), tolerance), *model.log_priors())
         self.restarted = torch.zeros_like(self.varies)
-        self.best = self.newton.best.clone()
-        self.loss = torch.where(self.varies, self.newton.loss, 0)
-        self.amplitude = torch.zeros_like(self.loss)
 
     def configure_optimizers(self) -> None:
         """None of torch's: they share one step length and one stopping rule among all outputs."""
 
     @torch.no_grad()
     def training_step(self, step: int) -> None:
-        newton, model = self.newton, self.model
-        rows = newton.active.nonzero()[:, 0]
-        self.on_step(len(self.varies) - len(rows))
-        if not len(rows):
+        estimate, model = self.estimate, self.model
+        active = estimate.step(model.evaluate)
+        self.on_step(len(self.varies) - active)
+        if not active:
             self.trainer.should_stop = True
             return
-        model.set_logs(newton.trial.clone())
-        runs = model.train_targets.shape[1]
-        loss, gradient, curvature, amplitude = model.evaluate(rows.split(tile_size(rows.device, 8 * runs**2)))
-        trial, sd = newton.trial[rows], self.prior_sd[rows]
-        offset = (trial - self.prior_mean[rows]) / sd
-        loss = loss + offset.square().sum(dim=1) / 2
-        newton.update(rows, loss, gradient + offset / sd, curvature + torch.diag_embed(sd**-2))
-
-        record = loss < self.loss[rows]
-        self.best[rows] = torch.where(record[:, None], trial, self.best[rows])
-        self.amplitude[rows] = torch.where(record, amplitude, self.amplitude[rows])
-        self.loss[rows] = torch.where(record, loss, self.loss[rows])
-
-        model.set_logs(self.best.clone())
-        doubtful = (model.nugget * self.amplitude > self.noisy) | self.loss.isinf()
-        again = self.varies & doubtful & ~newton.active & ~self.restarted
-        newton.restart(again, model.start(shorter=10, nugget=0.002))
+        model.set_logs(estimate.best.clone())
+        doubtful = (model.nugget * estimate.amplitude > self.noisy) | estimate.loss.isinf()
+        again = self.varies & doubtful & ~estimate.newton.active & ~self.restarted
+        estimate.newton.restart(again, model.start(shorter=10, nugget=0.002))
         self.restarted |= again
         if self.logger:
-            self.log_dict(
-                {"loss": self.loss.nan_to_num(posinf=0).sum(), "active_outputs": float(len(rows))}, batch_size=1
-            )
+            loss = estimate.loss.nan_to_num(posinf=0).sum()
+            self.log_dict({"loss": loss, "active_outputs": float(active)}, batch_size=1)
 
 
 @dataclass(frozen=True)
@@ -226,7 +209,7 @@ class _MapSearch:
                 # Chosen by value, and among equals by their inputs, so that order plays no part. Gaps sort last.
                 order = x.sum(dim=1).argsort()
                 rows = order[y[output, order].argsort(stable=True)[1:count:THINNING]]
-                start[output] = self.from_prior(x[rows], y[output, None, rows], steps).best[0]
+                start[output] = self.from_prior(x[rows], y[output, None, rows], steps).estimate.best[0]
         module = GPModule(model, start, on_step)
         run_trainer(module, range(steps), x.device, log_dir)
         return module.to(x.device)  # Lightning leaves it on the CPU.
@@ -234,15 +217,15 @@ class _MapSearch:
     def from_fit(self, x: Tensor, y: Tensor, steps: int, start: Tensor, amplitude: Tensor) -> GPModule:
         """A few steps away from a fit to more runs. The last step is taken on trust."""
         module = GPModule(BatchedGP(x, y, self.kernel, self.trend, self.fit_nugget), start.clone(), lambda _: None)
-        module.restarted[:], module.amplitude = True, amplitude.clone()
+        module.restarted[:], module.estimate.amplitude = True, amplitude.clone()
         if steps:
             run_trainer(module, range(steps), x.device, None)
-        module.to(x.device).model.set_logs(module.newton.trial)
+        module.to(x.device).model.set_logs(module.estimate.newton.trial)
         return module
 
     def frozen(self, module: GPModule, x: Tensor, y: Tensor, outputs: Tensor | slice = slice(None)) -> GPPredictor:
         model = module.model
-        state = (y, model.inverse_lengths.detach(), model.nugget.detach() + model.floor, module.amplitude)
+        state = (y, model.inverse_lengths.detach(), model.nugget.detach() + model.floor, module.estimate.amplitude)
         return GPPredictor(self.kernel, self.trend, x, *(tensor[outputs] for tensor in state))
 
 
@@ -260,9 +243,9 @@ def train(problem: Problem, kernel: str, trend: str, fit_nugget: bool, max_steps
         return Fit(Predictor(), failures)
     with progress("Fitting GPs", len(tried)) as on_step:
         module = search.from_prior(x, y[tried], max_steps, on_step, problem.log_dir)
-    if unfinished := int(module.newton.active.sum()):
+    if unfinished := int(module.estimate.newton.active.sum()):
         warn(f"{counted(unfinished, 'output')} had not converged after {max_steps} steps. Raise max_steps.")
-    fitted = module.loss.isfinite()
+    fitted = module.estimate.loss.isfinite()
     failures |= dict.fromkeys(tried[~fitted].tolist(), "its covariance cannot be factorised; fit a nugget")
     if not fitted.any():
         return Fit(Predictor(), failures)
@@ -271,7 +254,7 @@ def train(problem: Problem, kernel: str, trend: str, fit_nugget: bool, max_steps
     if not problem.refit:
         return Fit(gp, failures, HeldOut(rows, mean, variance, LEAVE_ONE_OUT))
     folds = deal_folds(x, gp.y, problem.groups)
-    refitted = _cross_validated(search, gp, module.best[fitted], folds, max_steps)
+    refitted = _cross_validated(search, gp, module.estimate.best[fitted], folds, max_steps)
     mean, variance = torch.where(refitted.isfinite().all(dim=0), refitted, torch.stack([mean, variance]))
     z, count = (gp.y - mean.T) / variance.T.sqrt(), _hyperparameters(gp)
     gp.amplitude *= variance_factor(z, count)

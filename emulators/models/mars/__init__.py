@@ -17,7 +17,7 @@ from emulators.models.base import Fit, Moments, Predictor
 from emulators.models.mars.forward import Rules
 from emulators.models.mars.splines import Splines, fit_splines
 from emulators.models.per_output import PerOutput, Placed
-from emulators.models.table import STEPS, TrainingTable, setting, variance_factors
+from emulators.models.training_table import STEPS, TrainingTable, setting, variance_factors
 
 MOST_ROWS = 20_000
 """A longer table is sampled. So few terms would learn no more from the rest."""

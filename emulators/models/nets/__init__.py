@@ -11,7 +11,7 @@ from emulators.core.devices import is_out_of_memory
 from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type
 from emulators.models.base import Fit, Predictor
 from emulators.models.nets.predictor import ACTIVATIONS, NetPredictor
-from emulators.models.table import TableModel, TrainingTable
+from emulators.models.training_table import TableModel, TrainingTable
 
 MOST_WEIGHTS = 50_000_000
 FEWEST_ROWS = 64

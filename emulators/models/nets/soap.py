@@ -73,7 +73,8 @@ def _turn(state: dict[str, Tensor]) -> None:
             size = covariance.diagonal(dim1=1, dim2=2).mean(dim=1).clamp_min(1e-30)[:, None, None]
             # Distinct small additions keep the solver from stalling on the equal eigenvalues of dead units.
             floor = torch.linspace(1e-6, 2e-6, covariance.shape[1], device=covariance.device).diag()
-            basis = torch.linalg.eigh((covariance / size + floor).double()).eigenvectors.float()
+            # On the host, since a GPU takes matrices of this size one by one, and is the slower at it.
+            basis = torch.linalg.eigh((covariance / size + floor).double().cpu()).eigenvectors.to(covariance)
             if side in state:
                 changes[-1] = state[side].mT @ basis
             state.setdefault(side, basis).copy_(basis)

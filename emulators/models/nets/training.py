@@ -27,8 +27,8 @@ from emulators.models.nets import NetSettings
 from emulators.models.nets.members import NetStack, misfit
 from emulators.models.nets.predictor import NetPredictor, variance_terms
 from emulators.models.nets.soap import Phase, Soap
-from emulators.models.table import TrainingTable, variance_factors
 from emulators.models.trainer import run_trainer
+from emulators.models.training_table import TrainingTable, variance_factors
 
 SAVE_SECONDS = 2.0
 MOST_WATCHED = 20_000

@@ -17,7 +17,7 @@ from emulators.data.folds import spread_sample, with_same_gaps
 from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type, optional
 from emulators.models.base import Fit, Predictor
 from emulators.models.per_output import Learned, PerOutput, Placed, Regressor, joined_buffers
-from emulators.models.table import SMALL, TrainingTable, setting, variance_factors
+from emulators.models.training_table import SMALL, TrainingTable, setting, variance_factors
 from emulators.models.trees.predictor import ForestPredictor, GrownTree, Trees, frozen_trees
 
 MOST_SEPARATE = 32

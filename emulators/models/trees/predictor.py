@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from emulators.core.devices import tile_size
-from emulators.models.base import Bracket, Moments, Predictor, Shortcut
-from emulators.models.tracing import is_traced
+from emulators.models.base import Bracket, Moments, Predictor, Shortcut, is_traced
 
 LEVELS_AT_ONCE = 4
 """A CPU drops the walkers that have reached a leaf after this many levels. A GPU would have to wait for that."""

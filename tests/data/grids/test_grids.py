@@ -10,7 +10,7 @@ from helpers.grid_data import LAT, YEARS, as_table, dated, tidy_rows, write_out,
 
 import emulators as em
 from emulators.data.grids import arrays, reading
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 
 
 def read(source, inputs=("a", "b"), outputs=("y",), **options):

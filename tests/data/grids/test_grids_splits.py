@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
-from helpers.grid_data import many_cells, tidy_rows
+from helpers.grid_data import many_cells, tidy_rows, yearly
 
 import emulators as em
 from emulators.data.grids import reading, streaming
@@ -209,3 +209,7 @@ def test_a_past_that_only_held_out_scenarios_have_is_not_trained_on(reader):
     assert len(set(members)) == len(members)
     with pytest.warns(em.EmulatorWarning, match="Every row of a1, again is also in another scenario"):
         reader({**runs, "again": runs["a1"]}, *NAMES)
+
+
+def test_a_stream_keeps_the_hash_that_checkpoints_have_recorded():
+    assert em.stream(yearly(), *NAMES).hash == "2bfb27d312da3e5ee61f6e60bc1ac8ef21f2a521971ee6f63069fe34975a6896"

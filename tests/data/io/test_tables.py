@@ -9,7 +9,7 @@ import xarray as xr
 from hypothesis import given, strategies as st
 
 import emulators as em
-from emulators.data.io.sources import read_table
+from emulators.data.io.formats import read_table
 from emulators.data.io.text import decode
 
 CLEAN = "member,a,é b,y\nNA,0.5,1,0.001\n007,1.25,2,-3.5\nr3,2.5,4,12.75\n"

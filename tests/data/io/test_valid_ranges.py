@@ -11,8 +11,8 @@ import xarray as xr
 import emulators as em
 from emulators.data.collect.run_files import opened
 from emulators.data.io import netcdf
+from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import open_netcdf
-from emulators.data.io.sources import read_table
 from emulators.runs.outputs import read_output
 
 RAW = np.arange(10, 50).reshape(4, 10)

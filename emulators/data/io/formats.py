@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.alignment import with_stamps_placed
+from emulators.data.coordinates import with_stamps_placed
 from emulators.data.io import reading_from
 from emulators.data.io.netcdf import NETCDF, open_netcdf, within_valid_ranges
 from emulators.data.io.table import MEMBER_KEYS, Source, Table, tidy

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.alignment import is_latitude, is_longitude, is_time
+from emulators.data.coordinates import is_latitude, is_longitude, is_time
 from emulators.errors import DataError, EmulatorError, check_choice, listing, warn
 from emulators.optimisation.objectives import Goal, Objective
 
