@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 import emulators as em
 from emulators.cli import COMMANDS
-from emulators.workflows import calibrate, config, importance, optimise, screen, study, wave
+from emulators.workflows import calibrate, config, importance, keys, optimise, screen, study, wave
 from emulators.workflows.config import as_keys, schema_of, with_keys
 from emulators.workflows.keys import CountOrRows, Matrix, Names, PerCell, Sources
 
@@ -58,9 +58,9 @@ def test_a_value_keeps_a_form_that_is_allowed_and_else_takes_the_nearest(kind, v
         (bool, "perhaps", "true or false"),
         (Names | None, {"a": 1}, r"text, or a list such as \[A,B\], or null"),
         (dict[str, Names], {"soil": ["clay", ["sand"]]}, r"key\.soil\[1\]: it must be text"),
-        (config.ObservedKeys, 3, "a mapping"),
-        (config.ObservedKeys, {"sd": 1}, r"Give a value for key\.discrepancy"),
-        (config.ObservedKeys, {"sds": 1}, r"Did you mean 'key\.sd'"),
+        (keys.ObservedKeys, 3, "a mapping"),
+        (keys.ObservedKeys, {"sd": 1}, r"Give a value for key\.discrepancy"),
+        (keys.ObservedKeys, {"sds": 1}, r"Did you mean 'key\.sd'"),
     ],
 )
 def test_any_other_value_is_refused_with_the_forms_that_would_do(kind, value, message):
@@ -87,10 +87,10 @@ def test_an_argument_comes_from_the_call_or_else_the_last_key_that_is_not_null()
     def function(sd, discrepancy="default"):
         return sd, discrepancy
 
-    first, last = config.ObservedKeys(1, None), config.ObservedKeys(2, None)
+    first, last = keys.ObservedKeys(1, None), keys.ObservedKeys(2, None)
     assert with_keys(function, first, last)() == (2, "default")
-    assert with_keys(function, config.ObservedKeys(1, 3), last)(0) == (0, 3)
-    assert with_keys(function, config.ObservedKeys(1, 3))(discrepancy=None) == (1, None)
+    assert with_keys(function, keys.ObservedKeys(1, 3), last)(0) == (0, 3)
+    assert with_keys(function, keys.ObservedKeys(1, 3))(discrepancy=None) == (1, None)
 
 
 def names(schema, but=""):
@@ -104,11 +104,11 @@ NOT_OPTIONS = "checkpoint observations observed data model derived simulator flu
 @pytest.mark.parametrize(
     ("function", "keys"),
     [
-        (em.read, names(config.WeightedRunsKeys, "path")),
+        (em.read, names(keys.WeightedRunsKeys, "path")),
         (em.read_grid, names(study.DataKeys, NOT_OF_GRIDS)),
         (em.stream, {"inputs", "outputs", "space", "scratch", "keep_extremes"}),
         (em.split_cells, names(study.SplitKeys)),
-        (em.Observations.read, names(config.ObservedKeys)),
+        (em.Observations.read, names(keys.ObservedKeys)),
         (em.fit, {"seed", "transforms", "bounds", "components", "tune", "device"}),
         (em.history_match, names(study.AnalysisKeys, "conflicts next_wave periods")),
         (em.history_match, {"observation_covariance", "seed"}),
@@ -124,10 +124,10 @@ NOT_OPTIONS = "checkpoint observations observed data model derived simulator flu
         (em.optimise, {"budget", "seed", "method", "batch", "initial", "patience"}),
         (em.Program, names(optimise.ProgramKeys)),
         (em.record_runs, {"key", "variables", "replace"}),
-        (em.write_runs, names(config.RunFolderKeys)),
+        (em.write_runs, names(keys.RunFolderKeys)),
         (em.Study.start, {"folder", "device", *wave.STEPS["start"]}),
         (em.Study.propose, {"n", "method", "risk", "replace"}),
-        (em.Study.write_runs, names(config.RunFolderKeys)),
+        (em.Study.write_runs, names(keys.RunFolderKeys)),
         (em.Study.record, set(wave.STEPS["record"])),
         (em.Study.import_runs, set(wave.STEPS["import"]) - {"results"}),
     ],
