@@ -12,7 +12,7 @@ from scipy.spatial.distance import pdist
 from scipy.stats import qmc
 
 from emulators.data.space import Space
-from emulators.design.designs import make_design
+from emulators.design.space_filling import make_design
 
 
 def best_of_random(runs: int, inputs: int, tries: int) -> np.ndarray:

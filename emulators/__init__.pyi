@@ -17,10 +17,9 @@ from .data.periods import period_means as period_means
 from .data.reading import read as read
 from .data.selection import count_runs as count_runs
 from .data.space import Parameter as Parameter, Space as Space
-from .design.designs import make_design as make_design
 from .design.failure_analysis import failure_analysis as failure_analysis, failure_probability as failure_probability
 from .design.run_folders import write_runs as write_runs
-from .design.sampling import latin_hypercube as latin_hypercube
+from .design.space_filling import latin_hypercube as latin_hypercube, make_design as make_design
 from .emulator import Emulator as Emulator, Prediction as Prediction, from_function as from_function
 from .errors import (
     CheckpointError as CheckpointError,
@@ -39,7 +38,8 @@ from .history_matching.match import (
     implausibility as implausibility,
     within_limits as within_limits,
 )
-from .history_matching.nroy_sampling import next_wave as next_wave, sample_nroy as sample_nroy
+from .history_matching.next_wave import next_wave as next_wave
+from .history_matching.nroy_sampling import sample_nroy as sample_nroy
 from .history_matching.optical_depth import projections as projections
 from .history_matching.waves.study import Study as Study
 from .optimisation.optimise import optimise as optimise

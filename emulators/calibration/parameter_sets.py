@@ -5,7 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from emulators.data.space import Parameter, Space, recorded_parameters
-from emulators.design.sampling import latin_hypercube
+from emulators.design.space_filling import latin_hypercube
 from emulators.errors import DataError, check_choice, check_count
 
 STAGES = ("prior", "constrained")

@@ -14,7 +14,7 @@ from emulators.core import distributed
 from emulators.core.devices import GPU_TILE_BYTES, room, shrinking
 from emulators.data.reading import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.design.sampling import UniformSampler
+from emulators.design.unit_cube import UniformSampler
 from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, check_count, counted, warn
 from emulators.history_matching.rule import Rule

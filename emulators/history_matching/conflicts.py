@@ -14,7 +14,7 @@ from emulators.core.progress import progress
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.uncertainties import Covariance
-from emulators.design.sampling import Placer
+from emulators.design.unit_cube import Placer
 from emulators.emulator import Emulator
 from emulators.errors import counted, listing
 from emulators.history_matching.conformal_cutoffs import Score

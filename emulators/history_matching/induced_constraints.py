@@ -14,7 +14,7 @@ from emulators.data.folds import spread_sample
 from emulators.data.names import by_name, select
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.reading import Rows, as_matrix
-from emulators.design.sampling import UniformSampler
+from emulators.design.unit_cube import UniformSampler
 from emulators.emulator import Emulator, drawn_space
 from emulators.errors import DataError, check_type, listing
 from emulators.validation.error_model import runs_at

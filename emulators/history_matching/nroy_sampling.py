@@ -1,4 +1,4 @@
-"""Sampling the NROY region uniformly, by rejection or by subset simulation, and choosing the next wave.
+"""Sampling the NROY region uniformly, by rejection or by subset simulation.
 
 Subset simulation (Au and Beck 2001) lowers the cutoff level by level. Each level keeps the least implausible points,
 copies them, and moves the copies about within that level's cutoff. The volume is the product of the shares kept.
@@ -7,34 +7,27 @@ Results call this method the `ladder`, and a level a `rung`.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
 
 from emulators.core.progress import progress
-from emulators.data.ensemble import first_with_same_inputs
 from emulators.data.observations import Observations, Observed, as_observations
-from emulators.data.reading import Rows, as_matrix
 from emulators.data.space import SpaceLike
 from emulators.data.uncertainties import Covariance
 from emulators.design.failure_model import FailureModel
-from emulators.design.sampling import Placer, UniformSampler, maximin_subset
+from emulators.design.unit_cube import Placer, UniformSampler, maximin_subset
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, check_count, counted, warn
+from emulators.errors import check_count, counted, warn
 from emulators.history_matching.candidates import MOST_CANDIDATES, PILOT_ROWS
 from emulators.history_matching.conflicts import find_conflicts
-from emulators.history_matching.failed_runs import failure_map
 from emulators.history_matching.match import TOLERANCE, TRUTH_KEPT, binomial_error
-from emulators.history_matching.rule import CHUNK_ROWS, RISK, Region, RuleOptions, as_emulators
-from emulators.models.scaling import InputScaler
+from emulators.history_matching.rule import CHUNK_ROWS, RISK, Region, RuleOptions
 
 MOST_POINTS = 200_000
-MOST_RUNS = 10_000
 CANDIDATES = 100_000
 LEAST_POPULATION = 6000
 DRAWS_PER_POINT = 100
@@ -115,85 +108,6 @@ def sample_nroy(
     if not result.sizes["point"]:
         warn(result.attrs["empty"])
     return result.assign_attrs({"nth": 1} | options.checked(observations).attrs)
-
-
-def next_wave(
-    emulator: Emulator | Sequence[Emulator],
-    observations: Observations | Observed,
-    n: int = 500,
-    *,
-    confidence: float | None = None,
-    cutoff: float | None = None,
-    nth: int | None = None,
-    observation_covariance: Covariance | None = None,
-    space: SpaceLike | None = None,
-    failures: FailureModel | xr.Dataset | None = None,
-    risk: float = RISK,
-    away_from: Rows | None = None,
-    seed: int = 0,
-) -> pd.DataFrame:
-    """Design the next wave: NROY parameter sets that are far from each other and from the emulators' training runs.
-
-    Args:
-        emulator: One, or each wave's in order.
-        observations: `Observations`, or what `Observations.read` takes.
-        n: How many runs, up to 10,000.
-        confidence: The least chance that the true parameters pass all the emulators.
-        cutoff, nth, observation_covariance: With `confidence`, these give the rule, as in `history_match`.
-        space: Other ranges than the first emulator's, for some or all parameters.
-        failures: The result of `failure_analysis`. By default, the last emulator's own failed runs show where to avoid.
-        risk: No run is proposed whose probability of failure is higher.
-        away_from: More rows to keep clear of, such as runs that are still in the queue.
-        seed: For the draws.
-
-    Returns:
-        A row for each run, in the parameters' own units. Its `attrs` has `nroy_fraction` and `nroy_fraction_error`.
-        There are fewer than `n`, with a warning, if the region holds no more new sets.
-
-    Raises:
-        EmulatorError: Nothing is plausible, every plausible set has been run, or an option is out of its range.
-        DataError: The observations, `failures` or `away_from` do not fit the emulators.
-
-    Example:
-        >>> line = em.from_function(lambda x: x, {"a": (0, 1)})
-        >>> observed = {"name": ["y"], "value": [0.5], "sd": [0.05]}
-        >>> design = em.next_wave(line, observed, n=5, cutoff=3)
-        >>> design.shape, bool(design["a"].between(0.35, 0.65).all())
-        ((5, 1), True)
-    """
-    options = RuleOptions(confidence, cutoff, nth, observation_covariance)
-    region = Region.of(emulator, observations, options, space, failures, risk)
-    names, known = region.space.names, []
-    for wave in (wave for wave in as_emulators(emulator) if wave.data and {*names} <= {*wave.inputs}):
-        found, columns = failure_map(wave), [wave.inputs.index(name) for name in names]
-        known.append((found.x if found else wave.training_data().x)[:, columns])
-    if failures is None and region.cuts and region.cuts[-1].emulator.inputs == names:
-        region = replace(region, failures=region.cuts[-1].failures)
-    if away_from is not None:
-        known.append(as_matrix(away_from, names)[0])
-    return design_within(region, n, np.vstack([np.empty((0, len(names))), *known]), seed)
-
-
-def design_within(region: Region, n: int, existing: np.ndarray, seed: int) -> pd.DataFrame:
-    """A maximin choice among uniform points of the region, away from the `existing` rows."""
-    n = check_count("n", n, 1, MOST_RUNS)
-    pool = sample_region(region, max(10 * n, 2000), seed, 1)
-    if not pool.sizes["point"]:
-        raise EmulatorError(f"There is no next wave. {pool.attrs['empty']}")
-    existing = existing[np.isfinite(existing).all(axis=1)]
-    x = np.vstack([existing, pool["points"].to_numpy()])
-    is_first = first_with_same_inputs(x) == np.arange(len(x))
-    x = x[len(existing) :][is_first[len(existing) :]]
-    if not len(x):
-        raise EmulatorError("There is no next wave: every plausible parameter set has been run.")
-    if len(x) < n:
-        warn(f"The plausible region holds only {counted(len(x), 'new parameter set')}, not {n:,}.")
-    scaler = InputScaler(region.space).to(region.device)
-    points, others = (scaler(torch.tensor(rows, device=region.device)) for rows in (x, existing))
-    chosen = maximin_subset(points, min(n, len(x)), others[others.isfinite().all(dim=1)])
-    design = pd.DataFrame(x[chosen.cpu().numpy()], columns=region.space.names)
-    design.attrs = {key: float(pool[key]) for key in ("nroy_fraction", "nroy_fraction_error")}
-    return design
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.design.failure_model import FailureModel
-from emulators.design.sampling import UniformSampler
+from emulators.design.unit_cube import UniformSampler
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_number, check_type, listing
 from emulators.history_matching.conformal_cutoffs import CONFIDENCE, CUTOFF, FARTHEST, Score, Twins

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from emulators.core.types import Floats
-from emulators.design.designs import good_lattice_points
+from emulators.design.space_filling import good_lattice_points
 from emulators.errors import EmulatorError
 from emulators.optimisation.state import Cube, History, chebyshev, chebyshev_weights, is_new
 

@@ -12,7 +12,7 @@ from emulators.data.fields import Weights
 from emulators.data.names import Names, select
 from emulators.data.reading import read
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.design.designs import MOST_RUNS, make_design
+from emulators.design.space_filling import MOST_RUNS, make_design
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, counted, listing, warn
 from emulators.optimisation.objectives import Goal, Tally
 from emulators.optimisation.state import History, compromise, pareto_set

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 from emulators.core.types import Floats
 from emulators.data.space import Space
-from emulators.design.sampling import Placer
+from emulators.design.unit_cube import Placer
 from emulators.errors import EmulatorError
 from emulators.optimisation.objectives import ObservedOutput
 

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from emulators.core.devices import numpy_on_one_thread
 from emulators.core.types import Floats
 from emulators.data.space import Parameter, Space
-from emulators.design.designs import maximin_ranks
+from emulators.design.space_filling import maximin_ranks
 from emulators.errors import EmulatorError, check_choice, check_count, counted
 from emulators.optimisation import asmo, bayesian_optimisation
 from emulators.optimisation.state import FEWEST_SOUND, Cube, History, is_new, pareto_set

@@ -18,7 +18,7 @@ from torch import Tensor
 from emulators.core.devices import tile_size
 from emulators.data.names import Names, select
 from emulators.data.space import SpaceLike, as_space
-from emulators.design.sampling import Placer
+from emulators.design.unit_cube import Placer
 from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
 from emulators.models.principal_components import Expanded

@@ -20,7 +20,7 @@ from emulators.core.devices import shrinking, tile_size
 from emulators.core.types import Floats
 from emulators.data.names import Names
 from emulators.data.reading import Rows, as_matrix
-from emulators.design.sampling import latin_hypercube
+from emulators.design.space_filling import latin_hypercube
 from emulators.emulator import Emulator, RangeWatch, chunks, row_labels
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_number, counted, listing, warn
 from emulators.sensitivity.analysis import Response, SensitivityProblem

@@ -34,7 +34,8 @@ from emulators.history_matching.induced_constraints import (
     rank_observations,
 )
 from emulators.history_matching.match import history_match, within_limits
-from emulators.history_matching.nroy_sampling import MOST_RUNS, next_wave, sample_nroy
+from emulators.history_matching.next_wave import MOST_RUNS, next_wave
+from emulators.history_matching.nroy_sampling import sample_nroy
 from emulators.history_matching.optical_depth import MOST_INPUTS, projections
 from emulators.history_matching.rule import Region, RuleOptions
 from emulators.report.calibration import band_table

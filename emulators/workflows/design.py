@@ -64,7 +64,7 @@ def _table(keys: DesignKeys, space: Space | None) -> pd.DataFrame | str:
         return keys.table
     if space is None:
         raise EmulatorError("Give the parameters' ranges, as in space=parameters.csv, or a design as table=FILE.")
-    from emulators.design.designs import make_design
+    from emulators.design.space_filling import make_design
 
     n = 10 * len(space) if keys.n is None else keys.n
     table = make_design(space, n, keys.method, keys.seed, default_run=keys.default_run)

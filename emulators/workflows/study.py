@@ -194,7 +194,7 @@ def make_synthetic_files(study: StudyKeys) -> None:
     """Run the built-in land model, and write its files to `out/synthetic`, where a study reads them as any others."""
     folder = Path(study.out or "results", "synthetic").expanduser()
     if study.data.synthetic_runs:
-        from emulators.design.sampling import latin_hypercube
+        from emulators.design.space_filling import latin_hypercube
         from emulators.simulators.demo import synthetic_study
         from emulators.simulators.land import SPACE
 

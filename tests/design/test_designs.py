@@ -9,7 +9,7 @@ from scipy.spatial.distance import pdist
 from scipy.stats import qmc
 
 import emulators as em
-from emulators.design.designs import MOST_RUNS, generating_vector, good_lattice_points, make_design
+from emulators.design.space_filling import MOST_RUNS, generating_vector, good_lattice_points, make_design
 
 
 def fills_every_stratum(x):

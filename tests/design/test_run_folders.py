@@ -10,8 +10,8 @@ from helpers.common import contents
 
 import emulators as em
 from emulators.cli import main
-from emulators.design.designs import make_design
 from emulators.design.run_folders import RunFolders, write_runs
+from emulators.design.space_filling import make_design
 
 NAMELIST = """\
 Made-up settings in the style of JULES. It's free text up here, with alpha_io = 9.

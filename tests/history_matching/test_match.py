@@ -9,7 +9,7 @@ from hypothesis import given, strategies as st
 from scipy import stats
 
 import emulators as em
-from emulators.design.sampling import UniformSampler, _splitmix64
+from emulators.design.unit_cube import UniformSampler, _splitmix64
 from emulators.history_matching.candidates import Candidates
 
 pytestmark = pytest.mark.filterwarnings("ignore:The emulator extrapolates")

@@ -13,8 +13,9 @@ from scipy.spatial.distance import cdist, pdist
 
 import emulators as em
 from emulators.design.failure_model import fit_failures
-from emulators.design.sampling import maximin_subset
-from emulators.history_matching.nroy_sampling import next_wave, sample_nroy
+from emulators.design.unit_cube import maximin_subset
+from emulators.history_matching.next_wave import next_wave
+from emulators.history_matching.nroy_sampling import sample_nroy
 
 ZERO = pd.DataFrame({"name": ["y"], "value": [0.0], "sd": [1.0]})
 

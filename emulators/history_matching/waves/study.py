@@ -26,13 +26,14 @@ from emulators.data.names import Names
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
 from emulators.data.uncertainties import Covariance
-from emulators.design.designs import make_design
 from emulators.design.failure_model import fit_failures
 from emulators.design.run_folders import Paths, member_names, write_runs
+from emulators.design.space_filling import make_design
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count, counted, listing, warn
 from emulators.history_matching.induced_constraints import FEWEST_POINTS, induced_constraints
-from emulators.history_matching.nroy_sampling import design_within, sample_region
+from emulators.history_matching.next_wave import design_within
+from emulators.history_matching.nroy_sampling import sample_region
 from emulators.history_matching.rule import RISK, Region, RuleOptions
 from emulators.history_matching.waves.ledger import VERDICTS, Ledger, Recorded, merged, read_batches, with_imported
 from emulators.history_matching.waves.settings import FILE, Settings

@@ -1,4 +1,4 @@
-"""Sampling the unit cube: numbered uniform candidates, Latin hypercubes, and maximin subsets."""
+"""The unit cube: numbered uniform candidates, their values in a space, and maximin subsets."""
 
 import numpy as np
 import pandas as pd
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from emulators.core.devices import tile_size
 from emulators.core.types import Floats
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.space import Space
 from emulators.errors import check_count
 
 
@@ -34,31 +34,6 @@ class UniformSampler:
             unit.copy_(bits.view(torch.int32)[:, : self._size])
             self._place(unit.mul_(2.0**-32).add_(0.5 + 2.0**-33))
         return points
-
-
-def latin_hypercube(space: SpaceLike, n: int, seed: int = 0) -> pd.DataFrame:
-    """A random Latin hypercube: one point in each `n`-th of every parameter's range, on its own scale.
-
-    Args:
-        space: A `Space`, its file, or a mapping from names to (lower, upper).
-        n: How many points.
-        seed: For the draws.
-
-    Returns:
-        A DataFrame of `n` rows, with a column for each parameter in its own units.
-
-    Raises:
-        EmulatorError: If `n` is not a positive whole number, or `space` cannot be read.
-
-    Example:
-        >>> sorted(em.latin_hypercube({"a": (0, 4)}, 4)["a"].astype(int))
-        [0, 1, 2, 3]
-    """
-    from scipy.stats import qmc
-
-    space = as_space(space)
-    unit = qmc.LatinHypercube(len(space), rng=check_count("seed", seed, 0)).random(check_count("n", n, 1))
-    return placed(space, unit)
 
 
 def placed(space: Space, unit: Floats) -> pd.DataFrame:

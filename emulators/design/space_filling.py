@@ -1,4 +1,4 @@
-"""Space-filling designs: maximin Latin hypercubes, Sobol sequences and good lattice points.
+"""Space-filling designs: random and maximin Latin hypercubes, Sobol sequences and good lattice points.
 
 Coordinates and weights are whole numbers, so matrix products are exact and no number of threads changes the design.
 """
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from emulators.core.types import Floats
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.design.sampling import latin_hypercube, placed
+from emulators.design.unit_cube import placed
 from emulators.errors import EmulatorError, check_choice, check_count, listing
 
 Ranks = NDArray[np.intp]
@@ -59,6 +59,31 @@ def make_design(
             unit[:, np.isin(space.names, free)] = _in_unit_cube(space.select(free), n, method, seed)
         table = placed(space, unit)
     return pd.DataFrame(np.vstack([space.defaults, table]), columns=space.names) if default_run else table
+
+
+def latin_hypercube(space: SpaceLike, n: int, seed: int = 0) -> pd.DataFrame:
+    """A random Latin hypercube: one point in each `n`-th of every parameter's range, on its own scale.
+
+    Args:
+        space: A `Space`, its file, or a mapping from names to (lower, upper).
+        n: How many points.
+        seed: For the draws.
+
+    Returns:
+        A DataFrame of `n` rows, with a column for each parameter in its own units.
+
+    Raises:
+        EmulatorError: If `n` is not a positive whole number, or `space` cannot be read.
+
+    Example:
+        >>> sorted(em.latin_hypercube({"a": (0, 4)}, 4)["a"].astype(int))
+        [0, 1, 2, 3]
+    """
+    from scipy.stats import qmc
+
+    space = as_space(space)
+    unit = qmc.LatinHypercube(len(space), rng=check_count("seed", seed, 0)).random(check_count("n", n, 1))
+    return placed(space, unit)
 
 
 def _in_unit_cube(space: Space, n: int, method: str, seed: int) -> Floats:
