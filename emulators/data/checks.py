@@ -114,7 +114,7 @@ def check_runs(
         findings.extend(_listed(members, rows, reason, detail, drop))
         keep[rows], status[rows] = not drop, kind
 
-    summaries = np.array([not member.isdigit() and names_statistic(member) for member in members], dtype=bool)
+    summaries = np.array([not name[-1:].isdigit() and names_statistic(name) for name in members], dtype=bool)
     record(SUMMARY, summaries[:, None], inputs, x, drop=True)
     record("missing an input", ~np.isfinite(x) | is_fill(x), inputs, x, drop=True)
     fill = is_fill(y)
