@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -17,11 +17,10 @@ Limits = tuple[float, float]
 P = ParamSpec("P")
 T = TypeVar("T")
 
-GPU_TILE_BYTES = 2**30
-"""With less, a fast GPU finishes most kernels before the host has launched the next."""
+GPU_TILE_BYTES = 2**28
 TEMPORARIES = 16
 """About how many tensors of a tile's size are alive at once."""
-MOST_HALVINGS, MOST_GRAPHS = 12, 16
+MOST_HALVINGS = 12
 OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED")
 """What torch's allocator and the CUDA runtime say, and what cuBLAS and cuSOLVER say."""
 _halvings = ContextVar("halvings", default=0)
@@ -152,41 +151,6 @@ def _onednn_works() -> bool:
             )
     except (AttributeError, RuntimeError, TypeError):
         return False
-
-
-class GraphedStep:
-    """A step of many small kernels, which is recorded as a CUDA graph and then replayed in one launch.
-
-    `step` must update its state in place, and never wait for the GPU. It gets floats as tensors. There is a
-    graph for each set of shapes and of other arguments, from the second time that it comes.
-    """
-
-    def __init__(self, step: Callable[..., None], device: torch.device):
-        self.step, self.device = step, device
-        self.arguments: dict[tuple, list[Any]] = {}
-        self.graphs: dict[tuple, torch.cuda.CUDAGraph] = {}
-
-    def __call__(self, *given: Any, replay: bool = True) -> None:
-        key = tuple(float if isinstance(value, float) else getattr(value, "shape", value) for value in given)
-        if first := key not in self.arguments:
-            if len(self.arguments) == MOST_GRAPHS:
-                self.arguments, self.graphs = {}, {}
-            self.arguments[key] = [self._slot(value) for value in given]
-        for slot, value in zip(arguments := self.arguments[key], given, strict=True):
-            if isinstance(slot, Tensor):
-                slot.copy_(value) if isinstance(value, Tensor) else slot.fill_(value)
-        if first or not replay:
-            return self.step(*arguments)
-        if key not in self.graphs:
-            self.graphs[key] = graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device), capture_error_mode="thread_local"):
-                self.step(*arguments)
-        return self.graphs[key].replay()
-
-    def _slot(self, value: Any) -> Any:
-        if isinstance(value, float):
-            return torch.empty((), dtype=torch.float32, device=self.device)
-        return torch.empty_like(value) if isinstance(value, Tensor) else value
 
 
 @contextmanager

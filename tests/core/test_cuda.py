@@ -18,7 +18,6 @@ from helpers.grid_data import yearly
 from helpers.maps import fit_maps, make_maps, observed_map
 
 import emulators as em
-from emulators.core.devices import GraphedStep
 from emulators.models import MODELS
 from emulators.models.gp import kernels
 from emulators.models.nets.training import NetModule
@@ -222,17 +221,6 @@ def test_fusing_midway_keeps_the_brackets_and_the_verdicts(model, monkeypatch):
         assert ((bracket.variance_low - 1e-12 <= variance) & (variance <= bracket.variance_high + 1e-12)).all()
     for analysis in ("history_match", "implausibility", "sobol"):
         assert_close(ANALYSES[analysis](emulator), ANALYSES[analysis](on_cpu(model)))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("options", [{}, {"dropout": 0.1}, {"mixed_precision": True}])
-def test_graphs_replay_the_same_steps(options, monkeypatch):
-    def predicted():
-        return fit_runs(RUNS[:203], "deep_ensemble", steps=150, device="cuda", **options).predict(ROWS).mean
-
-    replayed, call = predicted(), GraphedStep.__call__
-    monkeypatch.setattr(GraphedStep, "__call__", lambda *given, replay: call(*given, replay=False))
-    assert_close(replayed, predicted(), tolerance=1e-6)
 
 
 @pytest.mark.cuda

@@ -68,4 +68,4 @@ def test_tiles_fit_the_free_memory(monkeypatch):
     monkeypatch.setattr(devices, "_free_bytes", lambda _: 2**36)
     roomy = devices.tile_size(torch.device("cuda"), 1024)
     monkeypatch.setattr(devices, "_free_bytes", lambda _: 2**26)
-    assert (roomy, devices.tile_size(torch.device("cuda"), 1024)) == (2**20, 2**12)
+    assert (roomy, devices.tile_size(torch.device("cuda"), 1024)) == (2**18, 2**12)

@@ -186,8 +186,8 @@ def test_soap_solves_an_ill_conditioned_problem_that_adam_does_not():
         for step in range(200):
             optimiser.zero_grad()
             (loss := (x @ weight - y).square().mean()).backward()
-            optimiser.param_groups[0]["lr"] = rate = 0.1 * (1 - step / 200)
-            optimiser.update(*optimiser.advance(rate)) if isinstance(optimiser, Soap) else optimiser.step()
+            optimiser.param_groups[0]["lr"] = 0.1 * (1 - step / 200)
+            optimiser.step()
         losses.append(loss.item())
     assert losses[0] < losses[1] / 20
 

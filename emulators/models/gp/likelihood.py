@@ -13,15 +13,7 @@ import torch
 from torch import Tensor
 
 from emulators.models.gp.kernels import Kernel
-from emulators.models.gp.posterior import (
-    JITTER,
-    cholesky,
-    fit_trend,
-    inverse_from_factor,
-    squared_distances,
-    trend_size,
-    with_ones,
-)
+from emulators.models.gp.posterior import JITTER, cholesky, fit_trend, squared_distances, trend_size, with_ones
 
 TOLERANCE = 0.02
 """Stop when a step promises less than this in log probability: far below the posterior's own width."""
@@ -69,7 +61,7 @@ def restricted_likelihood(
     solved = torch.cholesky_solve(torch.cat([terms, y], dim=-1), factor)
     trend = fit_trend(terms, solved[..., :-1])
     weights = solved[..., -1:] - trend.projection.mT @ (trend.projection @ y)
-    precision = inverse_from_factor(factor).baddbmm_(trend.projection.mT, trend.projection, alpha=-1)
+    precision = torch.cholesky_inverse(factor).mT.baddbmm_(trend.projection.mT, trend.projection, alpha=-1)
     freedom = present.sum(dim=1) - trend_size(basis)
     # Outputs are standardised, so this floor is relative. It acts only where the trend alone fits exactly.
     amplitude = ((weights * y).sum(dim=(1, 2)) / freedom).clamp_min(1e-14)

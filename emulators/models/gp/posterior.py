@@ -96,14 +96,6 @@ def invert_lower(factor: Tensor) -> Tensor:
     return inverse
 
 
-def inverse_from_factor(factor: Tensor) -> Tensor:
-    """K⁻¹ from its Cholesky factor. On a GPU, torch's own routine takes several times as long as these two steps."""
-    if factor.is_cpu:
-        return torch.cholesky_inverse(factor).mT
-    whitener = invert_lower(factor)
-    return whitener.mT @ whitener
-
-
 class ConditionedGP(NamedTuple):
     """Each tensor may have a leading dimension of outputs. Variances are in units of the amplitude."""
 

@@ -220,8 +220,7 @@ def gp_shortcuts(whole: SingleOutputGP, y: Tensor, on_runs: Callable[[Tensor], C
     shortcuts, posterior, x, amplitude = [], whole.posterior, whole.runs, whole.amplitude
     present = (~y.isnan()).nonzero()[:, 0]
     y = y.nan_to_num()
-    # On a GPU, preparing and trying GPs on a few runs takes more launches than they save.
-    for size in (len(present) // 15, len(present) // 5) if x.is_cpu else ():
+    for size in (len(present) // 15, len(present) // 5):
         if size < FEWEST_RUNS:
             continue
         rows = present[torch.arange(size, device=x.device) * len(present) // size]

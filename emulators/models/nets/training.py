@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 
 from emulators.core import distributed
-from emulators.core.devices import GraphedStep
 from emulators.core.files import atomic
 from emulators.core.progress import progress
 from emulators.errors import CheckpointError, EmulatorError
@@ -26,7 +25,7 @@ from emulators.models.base import Fit
 from emulators.models.nets import NetSettings
 from emulators.models.nets.members import NetStack, misfit
 from emulators.models.nets.predictor import NetPredictor, variance_terms
-from emulators.models.nets.soap import Phase, Soap
+from emulators.models.nets.soap import Soap
 from emulators.models.trainer import run_trainer
 from emulators.models.training_table import TrainingTable, variance_factors
 
@@ -85,7 +84,6 @@ class NetModule(lightning.LightningModule):
         self.soap = Soap(self.members.weights, refresh=40, one_sided=table.small)
         self.adam = torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)
         self.on_round: Callable[[int], None] = lambda _: None
-        self.graphed: GraphedStep | None = None
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return [self.soap, self.adam]
@@ -110,14 +108,6 @@ class NetModule(lightning.LightningModule):
         # Lightning leaves it on the CPU. Unlike devices may have rounded their steps differently.
         self.best.load_state_dict(distributed.from_first(self.best.state_dict))
         self.to(device)
-
-    def on_train_start(self) -> None:
-        """A step is some 200 small kernels, which take far longer to launch than to run."""
-        if self.table.x.is_cuda and distributed.size() == 1:
-            self.graphed = GraphedStep(self._update, self.table.x.device)
-
-    def on_train_end(self) -> None:
-        self.graphed = None
 
     def training_step(self, number: int) -> None:
         self.on_round(number)
@@ -144,36 +134,18 @@ class NetModule(lightning.LightningModule):
     def _descend(self, step: int, scale: Tensor, x: Tensor, y: Tensor, fold: Tensor) -> None:
         share = step / (self.schedule.rounds * self.schedule.steps)
         dropout = self.members.net.dropout * min(1, max(0, (DROPOUT_ENDS - share) / 0.3))
-        # The penalty comes in slowly. At full strength it would switch units off before they had found a use.
-        ramp, rate = min(1.0, 0.05 + 2 * share), self.schedule.rate(step)
-        soap_rate, phase = self.soap.advance(rate)
-        if self.graphed and not dropout:
-            self.graphed(scale, x, y, fold, ramp, rate, soap_rate, phase, replay=not phase.turns)
-        else:
-            self._update(scale, x, y, fold, ramp, rate, soap_rate, phase, dropout)
-
-    def _update(
-        self,
-        scale: Tensor,
-        x: Tensor,
-        y: Tensor,
-        fold: Tensor,
-        ramp: float | Tensor,
-        rate: float | Tensor,
-        soap_rate: float | Tensor,
-        phase: Phase,
-        dropout: float = 0.0,
-    ) -> None:
         mean, log_variance = self.members(x, dropout, self.random, self.mixed)
         used = ((fold != self.roles.holds_out[:, None])[..., None] & ~y.isnan()).float()
         rows = self.table.training_rows
+        # The penalty comes in slowly. At full strength it would switch units off before they had found a use.
+        ramp = min(1, 0.05 + 2 * share)
         loss = misfit((mean - y.nan_to_num()) / scale, log_variance, used, rows) / ramp
         self.manual_backward(loss.sum())
         self.members.penalise(self.roles.penalty[:, None, None] / rows)
-        self.soap.update(soap_rate, phase)
-        self.adam.param_groups[0].update(lr=rate, capturable=x.is_cuda and torch.cuda.is_current_stream_capturing())
-        self.adam.step()
-        self.members.zero_grad()
+        for optimiser in (self.soap, self.adam):
+            optimiser.param_groups[0]["lr"] = self.schedule.rate(step)
+            optimiser.step()
+            optimiser.zero_grad()
 
     @torch.no_grad()
     def _judge(self, number: int) -> None:
