@@ -54,6 +54,7 @@ def run_trainer(
     """Take one pass over `batches`, under DDP if it is `shared` with other ranks. Logs go to `log_dir/version_N`."""
     chatter = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [logger.level for logger in chatter]
+    current_gpu = torch.cuda.current_device() if device.type == "cuda" else None
     try:
         for logger in chatter:
             logger.setLevel(logging.ERROR)
@@ -61,7 +62,6 @@ def run_trainer(
             warnings.catch_warnings(),
             nullcontext() if shared else distributed.alone(),
             strict_float32(device),  # Lightning also asks for the precision, in a way that fails once TF32 is set.
-            torch.cuda.device(device if device.type == "cuda" else -1),
         ):
             warnings.filterwarnings("ignore", module=r"lightning\.")
             trainer = lightning.Trainer(
@@ -85,5 +85,7 @@ def run_trainer(
     except OSError as error:
         raise EmulatorError(f"Cannot write logs in {log_dir}: {error.strerror or error}.") from error
     finally:
+        if current_gpu is not None:
+            torch.cuda.set_device(current_gpu)
         for logger, level in zip(chatter, levels, strict=True):
             logger.setLevel(level)
