@@ -51,7 +51,7 @@ def test_chunks_shrink_and_the_result_stays(analysis, observed):
 def test_no_room_at_all_is_said_plainly(error, observed, runs, monkeypatch):
     with pytest.raises(em.EmulatorError, match="out of memory, even for the smallest chunks"):
         em.history_match(cramped(0, [], error), observed, 1000)
-    monkeypatch.setattr("emulators.models.nets.training.NetModule._update", Mock(side_effect=error))
+    monkeypatch.setattr("emulators.models.nets.training.NetModule._descend", Mock(side_effect=error))
     with pytest.raises(em.EmulatorError, match="out of memory while training nets"):
         fit_runs(runs, "mlp")
 
