@@ -114,7 +114,8 @@ def _fit_gp(points: Floats, values: Floats, kernel: str, prior: Hyperprior = FIR
     start = x.new_tensor([reach - 0.5] * inputs + [-8.0]).repeat(columns, 1)
     estimate = MapEstimate(Newton(start, torch.from_numpy(scale > 0)), mean, sd, prior.enough)
     for _ in range(prior.most_steps):
-        estimate.step(likelihood)
+        if not estimate.step(likelihood):
+            break
     in_own_units = estimate.loss.numpy() + (len(x) - 1) * np.log(np.where(scale > 0, scale, 1))
     return SurrogateGP(kernel, x, y, origin, estimate.best, estimate.amplitude, centre, scale, in_own_units)
 

@@ -13,7 +13,7 @@ import xarray as xr
 
 from emulators.calibration.projection import project
 from emulators.data.ensemble import Ensemble
-from emulators.data.names import select
+from emulators.data.names import as_list, select
 from emulators.data.observations import Observations
 from emulators.data.reading import read
 from emulators.data.selection import count_runs
@@ -55,7 +55,7 @@ from emulators.sensitivity.shapley import MOST_BACKGROUND, check_settings, shapl
 from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
 from emulators.validation.grids import grid_scores
 from emulators.validation.scores import CHANGE_SCORES, SCORES, confusion
-from emulators.workflows.config import as_list, given, overridden, with_keys
+from emulators.workflows.config import given, overridden, with_keys
 from emulators.workflows.sources import holds_grid
 from emulators.workflows.study import FailuresKeys, LearnKeys, SensitivityKeys, ShapleyKeys, StudyKeys
 

@@ -15,7 +15,7 @@ from emulators.calibration.projection import WITH_RESULT, project
 from emulators.checkpoint.storage import load
 from emulators.core.files import publishing
 from emulators.core.folders import write_netcdf
-from emulators.data.names import for_netcdf
+from emulators.data.names import as_list, for_netcdf
 from emulators.data.observations import Observations
 from emulators.data.reading import read
 from emulators.emulator import Emulator
@@ -25,7 +25,7 @@ from emulators.simulators.sites import Sites
 from emulators.training.derived_outputs import derive
 from emulators.training.fit import fit
 from emulators.validation.cross_validation import holdout
-from emulators.workflows.config import as_list, given, imported, named_model, require_published, with_keys
+from emulators.workflows.config import given, imported, named_model, require_published, with_keys
 from emulators.workflows.keys import Matrix, ModelChoice, Names, ObservedKeys, PerCell, Ranges, Settings, Sources
 from emulators.workflows.printing import noting, show_summary, table
 from emulators.workflows.saving import write_results

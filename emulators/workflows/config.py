@@ -21,8 +21,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import BooleanNode, DictConfig, FloatNode, IntegerNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
+from emulators.data.names import as_list
 from emulators.errors import EmulatorError, unknown
-from emulators.workflows.keys import ModelChoice, Names, Paths, Settings, Sources
+from emulators.workflows.keys import ModelChoice, Paths, Settings, Sources
 
 T = TypeVar("T")
 
@@ -127,11 +128,6 @@ def overridden(*keys: str) -> str | None:
     """The first key on the command line that is one of these, or lies under one."""
     stated = (override.lstrip("+").partition("=")[0] for override in HydraConfig.get().overrides.task)
     return next((key for key in stated if key in keys or key.partition(".")[0] in keys), None)
-
-
-def as_list(value: Names | None) -> list[str]:
-    """From null, one item or a list."""
-    return [value] if isinstance(value, str) else value or []
 
 
 def paths(source: Sources | Paths | None) -> Iterator[str]:

@@ -16,7 +16,7 @@ from emulators.core.types import Floats
 from emulators.data.coordinates import is_latitude
 from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import NETCDF, observed_names
-from emulators.data.names import select
+from emulators.data.names import as_list, select
 from emulators.data.observations import Observations
 from emulators.data.space import Space, as_space
 from emulators.design.run_folders import write_runs
@@ -32,7 +32,7 @@ from emulators.runs.by_hand import record_runs
 from emulators.runs.outputs import read_output
 from emulators.runs.program import Program
 from emulators.runs.records import SETTINGS, Records
-from emulators.workflows.config import as_list, given, imported, matching_paths, require_published, with_keys
+from emulators.workflows.config import given, imported, matching_paths, require_published, with_keys
 from emulators.workflows.keys import Names, Paths, Ranges, RunFolderKeys, Settings
 from emulators.workflows.printing import noting, show_summary, table
 from emulators.workflows.saving import write_csv, write_results
