@@ -6,7 +6,7 @@
   const controls = root.querySelector(".controls");
   const panel = root.querySelector(".panel");
   const CONSENSUS = -1, MOST_ROWS = 40, MOST_PAIRED = 10;
-  const state = { view: null, at: [], along: -1, method: CONSENSUS };
+  const state = { view: null, at: [], along: -1, estimator: CONSENSUS };
   const range = (count) => Array.from({ length: count }, (_, i) => i);
 
   function filled(node, attributes, children) {
@@ -18,7 +18,7 @@
   const svg = (tag, attributes, ...children) =>
     filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-  // Each array is rows (such as method and input) by cells.
+  // Each array is rows (such as estimator and input) by cells.
   function value(measure, row, at = state.at) {
     const array = state.view.arrays[measure];
     array.buffer ??= new DataView(Uint8Array.from(atob(array.bytes), (letter) => letter.charCodeAt(0)).buffer);
@@ -28,9 +28,11 @@
     return code === 255 ? NaN : array.top * (code / 254) ** 2;
   }
   const has = (measure) => measure in state.view.arrays;
-  const share = (method, input, at) =>
-    method === CONSENSUS ? value("consensus", input, at) : value("importance", method * data.inputs.length + input, at);
-  const varies = (at) => data.methods.some((_, method) => !Number.isNaN(value("r2", method, at)));
+  const share = (estimator, input, at) =>
+    estimator === CONSENSUS
+      ? value("consensus", input, at)
+      : value("importance", estimator * data.inputs.length + input, at);
+  const varies = (at) => data.estimators.some((_, estimator) => !Number.isNaN(value("r2", estimator, at)));
   const colour = (input) => state.view.colours[input];
   const percent = (x) => (Number.isNaN(x) ? "–" : `${(100 * x).toFixed(0)}\u00a0%`);
   const number = (x) => (Number.isNaN(x) ? "–" : x !== 0 && Math.abs(x) < 1e-3 ? x.toExponential(1) : x.toPrecision(3));
@@ -64,9 +66,9 @@
   }
 
   function ranking(inputs) {
-    const chosen = state.method, count = data.inputs.length;
+    const chosen = state.estimator, count = data.inputs.length;
     const columns = [
-      ["Spread of methods", chosen === CONSENSUS && data.methods.length > 1, "disagreement", 0],
+      ["Spread of methods", chosen === CONSENSUS && data.estimators.length > 1, "disagreement", 0],
       ["By permutation", chosen !== CONSENSUS, "permutation", chosen * count],
       ["Sobol, first order", true, "first", 0],
       ["Sobol, total", true, "total", 0],
@@ -85,15 +87,15 @@
     );
   }
 
-  function methods(inputs) {
+  function estimators(inputs) {
     const scores = data.scores.filter(([measure]) => has(measure));
     return table(
-      "methods",
-      ["Method", ...scores.map(([, heading]) => heading), ...inputs.map((input) => data.inputs[input])],
-      data.methods.map((name, method) => [
+      "estimators",
+      ["Estimator", ...scores.map(([, heading]) => heading), ...inputs.map((input) => data.inputs[input])],
+      data.estimators.map((name, estimator) => [
         name,
-        ...scores.map(([measure]) => number(value(measure, method))),
-        ...inputs.map((input) => percent(share(method, input))),
+        ...scores.map(([measure]) => number(value(measure, estimator))),
+        ...inputs.map((input) => percent(share(estimator, input))),
       ]),
     );
   }
@@ -125,7 +127,7 @@
     picture.append(text(name, (left + right) / 2, height - 4, "middle"));
     picture.append(svg("path", { d: `M${x(state.at[along])} ${top}V${bottom}`, stroke: "#1d262d", "stroke-dasharray": "4 3" }));
     state.view.order.slice(0, data.drawn).forEach((input, rank) => {
-      const shares = places.map((at) => (varies(at) ? share(state.method, input, at) : NaN));
+      const shares = places.map((at) => (varies(at) ? share(state.estimator, input, at) : NaN));
       const steps = shares.map((one, i) => (Number.isNaN(one) ? "" : `${shares[i - 1] >= 0 ? "L" : "M"}${x(i)} ${y(one)}h0`));
       const look = { fill: "none", stroke: colour(input), "stroke-width": 2, "stroke-linecap": "round" };
       picture.append(svg("path", { class: "line", d: steps.join(""), ...look }));
@@ -145,13 +147,14 @@
 
   function draw() {
     const parts = state.view.dims[state.along]?.labels.length > 1 ? [chart()] : [];
-    const size = (input) => share(state.method, input) || 0;
+    const size = (input) => share(state.estimator, input) || 0;
     const inputs = range(data.inputs.length).sort((one, other) => size(other) - size(one));
     if (!varies(state.at)) {
       parts.push(html("p", {}, "This value is missing, or the same in every run that was held out, so there is nothing to rank."));
     } else {
-      if (Number.isNaN(share(state.method, 0))) parts.push(html("p", {}, "No fit is good enough to give shares here."));
-      parts.push(ranking(inputs.slice(0, MOST_ROWS)), methods(inputs.slice(0, 6)));
+      if (Number.isNaN(share(state.estimator, 0)))
+        parts.push(html("p", {}, "No fit is good enough to give shares here."));
+      parts.push(ranking(inputs.slice(0, MOST_ROWS)), estimators(inputs.slice(0, 6)));
       if (has("second") && inputs.length > 1) parts.push(pairs(inputs.slice(0, MOST_PAIRED)));
     }
     panel.replaceChildren(...parts);
@@ -159,7 +162,7 @@
 
   controls.append(
     menu("variable", data.views.map((view) => view.name), 0, (i) => open(data.views[i])),
-    menu("method", ["consensus", ...data.methods], 0, (i) => (state.method = i - 1)),
+    menu("estimator", ["consensus", ...data.estimators], 0, (i) => (state.estimator = i - 1)),
     html("span", { class: "own" }),
   );
   open(data.views[0]);

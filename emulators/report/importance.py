@@ -90,12 +90,12 @@ def _minor(found: list[View]) -> str:
 
 
 def _fits(found: list[View]) -> str:
-    r2, methods = np.nan_to_num(_together(found, "r2"), nan=-np.inf), found[0].methods
+    r2, names = np.nan_to_num(_together(found, "r2"), nan=-np.inf), found[0].estimators
     if not r2.size:
         return ""
     medians, kind = np.median(r2, axis=1), "median held-out R²" if r2.shape[1] > 1 else "held-out R²"
-    best, worst = (f"{medians[i]:.2f} for {methods[i]}" for i in np.argsort(-medians, kind="stable")[[0, -1]])
-    line = f"The {kind} is {best}." if len(methods) == 1 else f"The {kind} runs from {best} down to {worst}."
+    best, worst = (f"{medians[i]:.2f} for {names[i]}" for i in np.argsort(-medians, kind="stable")[[0, -1]])
+    line = f"The {kind} is {best}." if len(names) == 1 else f"The {kind} runs from {best} down to {worst}."
     if poor := int((r2.max(axis=0) < SOUND_FIT).sum()):
         line += (
             f" No method reaches {SOUND_FIT} for {poor:,} of {counted(r2.shape[1], 'value')}, so distrust those shares."
@@ -164,7 +164,7 @@ def dispute_rows(found: list[View]) -> list[dict[str, Any]]:
             at = np.unravel_index(cell, [view.data.sizes[dim] for dim in view.dims])
             where = view.where(dict(zip(view.dims, map(int, at), strict=True)))
             camps = [
-                f"{view.inputs[i]} ({listing(np.array(view.methods)[leaders[:, cell] == i])})"
+                f"{view.inputs[i]} ({listing(np.array(view.estimators)[leaders[:, cell] == i])})"
                 for i in view.order
                 if i in leaders[:, cell]
             ]
@@ -178,7 +178,7 @@ def explorer(found: list[View]) -> dict[str, Any]:
     first = found[0]
     data = {
         "inputs": first.inputs,
-        "methods": first.methods,
+        "estimators": first.estimators,
         "drawn": len(COLOURS),
         "scores": list(SCORES.items()),
         "views": [_view(view) for view in found],

@@ -25,7 +25,7 @@ TITLES = {
     "lasso": "LASSO", "svm": "SVM", "cart": "CART", "random_forest": "random forest", "xgboost": "XGBoost",
     "gp": "GP", "bayesian_ridge": "Bayesian ridge", "mars": "MARS",
 }  # fmt: skip
-LEADING_DIMS = ("runs", "method", "input", "other_input")
+LEADING_DIMS = ("runs", "estimator", "input", "other_input")
 _TIMES = ("time", "step", "year", "month", "day", "hour")
 _LEVELS = ("lev", "plev", "depth", "height", "layer", "soil", "bottom_top", "altitude")
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#5c4033")
@@ -51,8 +51,8 @@ class View:
         return list(map(str, self.data["input"].to_numpy()))
 
     @property
-    def methods(self) -> list[str]:
-        return [TITLES.get(name, name) for name in map(str, self.data["method"].to_numpy())]
+    def estimators(self) -> list[str]:
+        return [TITLES.get(name, name) for name in map(str, self.data["estimator"].to_numpy())]
 
     @property
     def time(self) -> Hashable | None:
@@ -119,7 +119,7 @@ class View:
     def order(self) -> list[int]:
         """The inputs, the most important first."""
         mean = self.mean.isel(runs=-1, missing_dims="ignore")
-        shares = mean["consensus"].fillna(mean["importance"].mean("method")).fillna(0).to_numpy()
+        shares = mean["consensus"].fillna(mean["importance"].mean("estimator")).fillna(0).to_numpy()
         return np.argsort(-shares, kind="stable").tolist()
 
 
@@ -136,6 +136,8 @@ def first_varying(found: list[View], most: int) -> list[View]:
 
 
 def views(result: xr.Dataset) -> list[View]:
+    if "estimator" not in result.dims:  # A file that release 0.3.0 wrote.
+        result = result.rename(method="estimator")
     # Each of `data_vars` takes a pass over all the variables, and there may be tens of thousands.
     names = [str(name) for name, array in result.variables.items() if array.attrs.get("measure") == "importance"]
 
@@ -162,7 +164,7 @@ def _whole(data: xr.Dataset) -> xr.Dataset:
     """Permutation importance has one method, which is its own consensus where it beats the mean."""
     if "consensus" in data:
         return data
-    return data.assign(consensus=data["importance"].where(data["r2"] > 0).mean("method"))
+    return data.assign(consensus=data["importance"].where(data["r2"] > 0).mean("estimator"))
 
 
 def _panels(count: int, columns: int, height: float, x_label: str, y_label: str) -> tuple[Figure, list[Axes]]:
@@ -198,7 +200,7 @@ def colours(view: View) -> list[str]:
     return [own.get(i, GREY) for i in range(len(view.inputs))]
 
 
-def _method_colour(index: int) -> tuple[float, ...]:
+def _estimator_colour(index: int) -> tuple[float, ...]:
     return colormaps["Dark2"](index % 8)
 
 
@@ -228,9 +230,11 @@ def _shares(axes: Axes, view: View, shares: xr.DataArray, dim: Hashable, upright
 
 
 def _scores(axes: Axes, view: View, scores: xr.DataArray, dim: Hashable, upright: bool = False) -> None:
-    at, values = _along(view, dim, axes, upright), scores.transpose("method", dim).to_numpy()
+    at, values = _along(view, dim, axes, upright), scores.transpose("estimator", dim).to_numpy()
     for i, own in enumerate(values):
-        axes.plot(*(at, own)[:: -1 if upright else 1], ".-" if len(at) < 15 else "-", color=_method_colour(i), lw=1.1)
+        axes.plot(
+            *(at, own)[:: -1 if upright else 1], ".-" if len(at) < 15 else "-", color=_estimator_colour(i), lw=1.1
+        )
     if scores.name == "r2":
         axes.set_ylim(max(-0.25, np.nanmin(values, initial=0.9) - 0.03), 1.02)
 
@@ -261,13 +265,13 @@ def overview(found: list[View]) -> Figure:
         top, (left, bottom, wide, high) = view.order[:bars], axes.get_position().bounds
         axes.set_position((left + max(room, 0), bottom, wide - max(room, 0), high))
         axes.barh(range(bars), np.nan_to_num(view.mean["consensus"].to_numpy()[top]), color=BLUE, alpha=0.3)
-        for i, own in enumerate(view.mean["importance"].transpose("method", "input").to_numpy()):
-            offset = 0.55 * ((i + 0.5) / len(view.methods) - 0.5)
-            axes.plot(own[top], np.arange(bars) + offset, "o", color=_method_colour(i), markersize=3.5)
+        for i, own in enumerate(view.mean["importance"].transpose("estimator", "input").to_numpy()):
+            offset = 0.55 * ((i + 0.5) / len(view.estimators) - 0.5)
+            axes.plot(own[top], np.arange(bars) + offset, "o", color=_estimator_colour(i), markersize=3.5)
         axes.set_yticks(range(bars), [label_of(view.inputs[i], most=16) for i in top])
         axes.set(xlim=(0, None), ylim=(bars - 0.5, -0.5))
         axes.set_title(label_of(view.name), y=1)
-    _legend(figure, panels[0], each[0].methods)
+    _legend(figure, panels[0], each[0].estimators)
     return figure
 
 
@@ -280,12 +284,12 @@ def through_time(view: View) -> Figure:
     return figure
 
 
-def by_method(subject: tuple[View, At, Hashable]) -> Figure:
+def by_estimator(subject: tuple[View, At, Hashable]) -> Figure:
     view, at, dim = subject
-    figure, panels = _panels(len(view.methods), 4, 2.1, str(dim), "share")
+    figure, panels = _panels(len(view.estimators), 4, 2.1, str(dim), "share")
     for i, axes in enumerate(panels):
-        _shares(axes, view, view.data["importance"].isel(at).isel(method=i), dim)
-        axes.set_title(view.methods[i], y=1)
+        _shares(axes, view, view.data["importance"].isel(at).isel(estimator=i), dim)
+        axes.set_title(view.estimators[i], y=1)
         if i:
             axes.sharex(panels[0])
     _legend(figure, panels[0], _leading(view))
@@ -298,7 +302,7 @@ def scores_through_time(view: View) -> Figure:
     for axes, (at, score) in zip(panels, wanted, strict=True):
         _scores(axes, view, view.data[score].isel(at), view.time)
         axes.set_title(label_of(": ".join(filter(None, (SCORES[score], view.where(at)))), most=42), y=1)
-    _legend(figure, panels[0], view.methods)
+    _legend(figure, panels[0], view.estimators)
     return figure
 
 
@@ -323,7 +327,7 @@ def by_level(subject: tuple[View, str]) -> Figure:
         (_shares if measure == "consensus" else _scores)(axes, view, view.data[measure].isel(at), view.level, True)
         axes.set_title(label_of(view.where(at), most=30), y=1, fontsize=8.5)
         axes.locator_params("x", nbins=3)
-    _legend(figure, panels[0], _leading(view) if measure == "consensus" else view.methods)
+    _legend(figure, panels[0], _leading(view) if measure == "consensus" else view.estimators)
     return figure
 
 
@@ -376,5 +380,5 @@ def scores_by_size(view: View) -> Figure:
     for axes, score in zip(panels, ("r2", "mse", "mae"), strict=True):
         _scores(axes, view, view.mean[score], "runs")
         axes.set_title(SCORES[score], y=1)
-    _legend(figure, panels[0], view.methods)
+    _legend(figure, panels[0], view.estimators)
     return figure

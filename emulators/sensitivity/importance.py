@@ -53,17 +53,18 @@ MOST_OF = 0.9
 FOLDS = 5
 """In which `permutation_importance` refits an emulator."""
 
-_BY_METHOD, _BY_INPUT, _BY_BOTH = ("method",), ("input",), ("method", "input")
+# Not "method", which xarray's `sel` takes for an option of its own.
+_BY_ESTIMATOR, _BY_INPUT, _BY_BOTH = ("estimator",), ("input",), ("estimator", "input")
 KINDS = {
     "importance": (_BY_BOTH, "share of the importance"),
     "permutation": (_BY_BOTH, "share of the rise in held-out error when an input is shuffled"),
     "rise": (_BY_BOTH, "rise in held-out mean squared error, as a share of the variance"),
-    "r2": (_BY_METHOD, "held-out coefficient of determination"),
-    "p_value": (_BY_METHOD, "chance of so high a correlation with unrelated held-out values"),
-    "mse": (_BY_METHOD, "held-out mean squared error"),
-    "mae": (_BY_METHOD, "held-out mean absolute error"),
-    "weight": (_BY_METHOD, "weight in the consensus"),
-    "change": (_BY_METHOD, "greatest change in a share of the variance, from half the runs to all"),
+    "r2": (_BY_ESTIMATOR, "held-out coefficient of determination"),
+    "p_value": (_BY_ESTIMATOR, "chance of so high a correlation with unrelated held-out values"),
+    "mse": (_BY_ESTIMATOR, "held-out mean squared error"),
+    "mae": (_BY_ESTIMATOR, "held-out mean absolute error"),
+    "weight": (_BY_ESTIMATOR, "weight in the consensus"),
+    "change": (_BY_ESTIMATOR, "greatest change in a share of the variance, from half the runs to all"),
     "consensus": (_BY_INPUT, "weighted mean share of the variance"),
     "disagreement": (_BY_INPUT, "weighted standard deviation of the methods' shares"),
     "rank": (_BY_INPUT, "rank by consensus"),
@@ -73,7 +74,7 @@ KINDS = {
     "constant": ((), "whether the output is the same in all runs"),
     "enough": ((), "whether there are enough runs"),
 }
-_DIMS = ("method", "input", "other_input", "runs")
+_DIMS = ("estimator", "input", "other_input", "runs")
 
 
 def importance(
@@ -106,10 +107,10 @@ def importance(
         seed: For the split, and for the methods that draw random numbers.
 
     Returns:
-        A Dataset with, for each output NAME, shares that sum to 1 over (method, input). Beside it are `NAME.r2`,
-        `.p_value`, `.mse`, `.mae` and `.weight` over `method`; `NAME.consensus`, `.disagreement` and `.rank` over
-        `input`; `NAME.constant`; the GP's `NAME.first`, `.total` and `.second`; and if asked for, `NAME.permutation`.
-        A field's own dimensions come last in each.
+        A Dataset with, for each output NAME, shares that sum to 1 over (estimator, input), where `estimator` names the
+        methods. Beside it are `NAME.r2`, `.p_value`, `.mse`, `.mae` and `.weight` over `estimator`; `NAME.consensus`,
+        `.disagreement` and `.rank` over `input`; `NAME.constant`; the GP's `NAME.first`, `.total` and `.second`; and
+        if asked for, `NAME.permutation`. A field's own dimensions come last in each.
 
     Raises:
         DataError: If `data` is not an `Ensemble`, or has fewer than 10 distinct runs.
@@ -118,8 +119,8 @@ def importance(
     Example:
         >>> runs = em.latin_hypercube({"a": (0, 1), "b": (0, 1)}, 40)
         >>> data = em.read(runs.assign(y=runs["a"] + 2 * runs["b"]), ["a", "b"], ["y"], {"a": (0, 1), "b": (0, 1)})
-        >>> em.importance(data, "bayesian_ridge")["y"].round(2).values.tolist()
-        [[0.2, 0.8]]
+        >>> em.importance(data, "bayesian_ridge")["y"].sel(estimator="bayesian_ridge").round(2).values.tolist()
+        [0.2, 0.8]
     """
     chosen = choose(data, methods, settings, samples, second_order, device, seed)
     budget = check_options(folds, tune, permutation, workers)
@@ -141,7 +142,7 @@ def importance(
         arrays |= {kind: indexed[name][kind] for kind in ("first", "total", "second") if kind in indexed[name]}
         about |= {"sobol_method": name, "samples": int(indexed[name]["base_rows"].max())}
     about["settings"] = json.dumps({method.name: method.settings for method in chosen}, default=float)
-    coords = {"method": [method.name for method in chosen], "input": data.inputs}
+    coords = {"estimator": [method.name for method in chosen], "input": data.inputs}
     return _labelled(data.layout, data.units, arrays | {"constant": flat}, coords, **about)
 
 
@@ -172,7 +173,7 @@ def convergence(
 
     Returns:
         A Dataset with the shares, scores and consensus of `importance` over a first dimension `runs`. `NAME.change`,
-        over `method`, is the most that any share of the variance moves from half the runs to all, and `NAME.enough`
+        over `estimator`, is the most that any share of the variance moves from half the runs to all, and `NAME.enough`
         says whether the output has enough runs. `attrs["verdict"]` has it all in words.
 
     Raises:
@@ -213,7 +214,8 @@ def convergence(
         verdict += f" Even where there are enough, the shares by {listing(slow, len(slow))} were mostly still moving."
     arrays |= {"change": change, "constant": flat, "enough": enough}
     about = {"verdict": verdict, "enough": int(passed), "tolerance": tolerance, "test_runs": len(test)}
-    return _labelled(data.layout, data.units, arrays, {"runs": sizes, "method": names, "input": data.inputs}, **about)
+    coords = {"runs": sizes, "estimator": names, "input": data.inputs}
+    return _labelled(data.layout, data.units, arrays, coords, **about)
 
 
 def permutation_importance(
@@ -228,9 +230,9 @@ def permutation_importance(
         seed: For the folds and the shuffles.
 
     Returns:
-        A Dataset laid out as that of `importance`, with one method: for each output NAME, shares over (method, input),
-        and its scores. `NAME.rise` is the rise as a share of the output's variance. For a perfect emulator of
-        independent inputs, that is twice the total Sobol index.
+        A Dataset laid out as that of `importance`, with one estimator: for each output NAME, shares over
+        (estimator, input), and its scores. `NAME.rise` is the rise as a share of the output's variance. For a perfect
+        emulator of independent inputs, that is twice the total Sobol index.
 
     Raises:
         DataError: If fewer than two runs are held out.
@@ -275,7 +277,7 @@ def permutation_importance(
     rise = np.where(flat, 0, rise / np.where(squares > 0, squares, np.nan))
     rise[:, ~np.isfinite(found["mse"])] = np.nan
     arrays = {kind: array[None] for kind, array in {"importance": as_shares(rise), "rise": rise, **found}.items()}
-    coords = {"method": [emulator.model], "input": emulator.inputs}
+    coords = {"estimator": [emulator.model], "input": emulator.inputs}
     return _labelled(layout, emulator.units, arrays | {"constant": flat}, coords, runs=len(data), test_runs=len(data))
 
 

@@ -132,7 +132,7 @@ def _variables(result: xr.Dataset, output: str) -> list[str]:
 
 
 def _tables(name: str, result: xr.Dataset) -> dict[str, pd.DataFrame]:
-    """A row for each value and input, with the methods side by side; and one for each value and method."""
+    """A row for each value and input, with the estimators side by side; and one for each value and estimator."""
     found = views(result)
     if sum(view.data["consensus"].size + view.data["r2"].size for view in found) > MOST_CSV_ROWS:
         warn(f"The {name} tables would have over {MOST_CSV_ROWS:,} rows, so there is only {name}.nc.")
@@ -144,11 +144,11 @@ def _tables(name: str, result: xr.Dataset) -> dict[str, pd.DataFrame]:
         for measure, end in (("importance", ""), ("permutation", "_permutation")):
             if measure in data:
                 columns |= {
-                    f"{method}{end}": data[measure].sel({"method": method}, drop=True)
-                    for method in data["method"].to_numpy()
+                    f"{estimator}{end}": data[measure].sel(estimator=estimator, drop=True)
+                    for estimator in data["estimator"].to_numpy()
                 }
         shares.append(_frame(view, columns, "input"))
-        scores.append(_frame(view, {key: data[key] for key in SCORES}, "method"))
+        scores.append(_frame(view, {key: data[key] for key in SCORES}, "estimator"))
     return {f"{name}.csv": _stacked(shares), f"{name}_scores.csv": _stacked(scores)}
 
 
@@ -165,7 +165,7 @@ def _frame(view: View, columns: dict[str, xr.DataArray], last: str) -> pd.DataFr
 
 def _stacked(frames: list[pd.DataFrame]) -> pd.DataFrame:
     """Outputs with different dimensions share a table, with empty cells for those that they lack."""
-    last = [name for name in ("runs", "input", "method") if name in frames[0].index.names]
+    last = [name for name in ("runs", "input", "estimator") if name in frames[0].index.names]
     keys = [*dict.fromkeys(name for frame in frames for name in frame.index.names if name not in last), *last]
     table = pd.concat([frame.reset_index() for frame in frames], ignore_index=True)
     return table.fillna(dict.fromkeys(keys, ""))[[*keys, *frames[0].columns]]

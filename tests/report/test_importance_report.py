@@ -56,6 +56,13 @@ def test_sentences(result):
     )
 
 
+def test_a_file_of_an_earlier_release_gives_the_same_page(result):
+    """Its estimators lie along `method`."""
+    em.write_report("new.html", result)
+    em.write_report("old.html", result.rename(estimator="method"))
+    assert Path("old.html").read_text() == Path("new.html").read_text()
+
+
 def test_only_methods_that_fit_can_dispute(result):
     result = result.copy(deep=True)
     result["total"][1] = [0.1, 0.9, 0]
@@ -110,13 +117,13 @@ def test_the_explorer_in_a_browser(result):
             assert shown == pytest.approx(wanted.to_series().to_dict(), abs=0.01)
 
         check(result["total.consensus"])
-        pick(variable="wind", place=NASTY[0], level="2", time="2015-03-20 18:00", method="LASSO")
+        pick(variable="wind", place=NASTY[0], level="2", time="2015-03-20 18:00", estimator="LASSO")
         cell = result.isel(place=0, level=1, time=3)
         check(cell["wind"][0])
-        assert [float(row[3]) for row in rows("methods")] == pytest.approx(cell["wind.mae"].values, rel=0.05)
+        assert [float(row[3]) for row in rows("estimators")] == pytest.approx(cell["wind.mae"].values, rel=0.05)
         assert len(rows("pairs")) == page.locator("svg .line").count() == 3
-        pick(place="sea", method="GP")
-        check(result["wind"].isel(place=1, level=1, time=3, method=1))
+        pick(place="sea", estimator="GP")
+        check(result["wind"].isel(place=1, level=1, time=3, estimator=1))
         page.locator(".explorer svg").click(position={"x": 50, "y": 100})
         assert page.get_by_label("time", exact=True).input_value() == "0"
         assert "the same in every run" in page.locator(".panel").text_content()
@@ -164,8 +171,9 @@ def test_the_documented_command(runs, capsys):
     assert "enough" in capsys.readouterr().out
     out = Path("results/importance")
     stored, table = xr.load_dataset(out / "importance.nc"), pd.read_csv(out / "importance.csv", index_col=[0, 1])
-    np.testing.assert_allclose(table.loc["z", "gp"], stored["z"].sel({"method": "gp"}))
+    np.testing.assert_allclose(table.loc["z", "gp"], stored["z"].sel(estimator="gp"))
     assert table.loc["y", "rank"].to_dict() == {"a": 1, "b": 2, "c": 3}
+    assert list(pd.read_csv(out / "importance_scores.csv"))[:3] == ["output", "estimator", "r2"]
     assert (
         len(pd.read_csv(out / "convergence_scores.csv"))
         == 2 * 2 * xr.load_dataset(out / "convergence.nc").sizes["runs"]

@@ -40,9 +40,9 @@ def of_plane():
 
 
 def test_each_method_gives_its_own_measure_of_a_plane(of_plane):
-    assert of_plane["y"].dims == ("method", "input")
+    assert of_plane["y"].dims == ("estimator", "input")
     np.testing.assert_allclose(of_plane["y"].sum("input"), 1)
-    for method, shares in of_plane["y"].groupby("method"):
+    for method, shares in of_plane["y"].groupby("estimator"):
         expected = [0.75, 0.25, 0] if method in ("lasso", "svm") else [0.9, 0.1, 0]
         exact = method in ("gp", "kriging", "bayesian_ridge")
         np.testing.assert_allclose(shares[0], expected, atol=0.002 if exact else 0.04, err_msg=method)
@@ -59,8 +59,8 @@ def test_ishigami_has_its_indices_and_discounts_planes():
     np.testing.assert_allclose(result["y.first"], [0.314, 0.442, 0], atol=0.02)
     np.testing.assert_allclose(result["y.total"], [0.558, 0.442, 0.244], atol=0.02)
     assert result["y.second"].sel(input="c", other_input="a") == pytest.approx(0.244, abs=0.02)
-    np.testing.assert_allclose(result["y.consensus"], result["y"].sel({"method": "gp"}), atol=0.03)
-    assert result["y.weight"].sel({"method": "gp"}) > 0.95 and result["y.disagreement"].max() > 0.02
+    np.testing.assert_allclose(result["y.consensus"], result["y"].sel(estimator="gp"), atol=0.03)
+    assert result["y.weight"].sel(estimator="gp") > 0.95 and result["y.disagreement"].max() > 0.02
 
 
 def test_scores_match_other_libraries():
@@ -102,7 +102,7 @@ def test_a_field_keeps_its_dimensions_through_constants_masks_and_gaps(tmp_path)
     with pytest.warns(em.EmulatorWarning):
         data = em.read(runs.assign_coords(place=["sea", "land"], step=[1, 2, 3]), list("abc"), ["v"])
     result = em.importance(data, QUICK)
-    assert result["v"].dims == ("method", "input", "place", "step")
+    assert result["v"].dims == ("estimator", "input", "place", "step")
     leaders = result["v.consensus"].fillna(-1).idxmax("input").where(result["v.rank"].notnull().all("input"), "")
     assert leaders.to_numpy().tolist() == [["a", "b", ""], ["", "c", "a"]]
     flat = result.sel(place="sea", step=3)
@@ -170,8 +170,8 @@ def test_bad_options(runs, options, message):
 def test_bad_data(runs):
     with pytest.raises(em.DataError, match="at least 10 distinct runs"):
         em.importance(read(runs[:9]))
-    with pytest.raises(em.DataError, match="needs the name 'method'"):
-        em.importance(read(runs.rename(columns={"y": "method"}), ["method"]))
+    with pytest.raises(em.DataError, match="needs the name 'estimator'"):
+        em.importance(read(runs.rename(columns={"y": "estimator"}), ["estimator"]))
     with pytest.raises(em.DataError, match="not a DataFrame"):
         em.importance(runs)
 
@@ -179,7 +179,7 @@ def test_bad_data(runs):
 def test_convergence_ends_at_the_importance_and_says_if_there_are_enough():
     data = read(plane(100, noise=0.05), "y")
     result = em.convergence(data, QUICK, [20])
-    assert result["runs"].to_numpy().tolist() == [20, 50, 100] and result["y"].dims == ("runs", "method", "input")
+    assert result["runs"].to_numpy().tolist() == [20, 50, 100] and result["y"].dims == ("runs", "estimator", "input")
     np.testing.assert_allclose(result["y"][-1], em.importance(data, QUICK, second_order=False)["y"])
     assert result["y.enough"] and result.attrs["verdict"].startswith("100 runs are enough")
     noisy = em.convergence(read(plane(40, noise=3), "y"), QUICK)
