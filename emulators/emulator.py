@@ -25,6 +25,7 @@ from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.reading import Rows, as_matrix
 from emulators.data.space import Space, SpaceLike, as_space, recorded_parameters
 from emulators.data.sums import WeightedSum, with_sums, without_sums
+from emulators.data.units import units_conflict
 from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown, warn
 from emulators.models import MODELS
 from emulators.models.auto import Blend
@@ -356,7 +357,7 @@ class Emulator:
             if name not in own_units:
                 raise DataError(unknown("emulated output", name, own_units))
             own = own_units[name]
-            if given and own and given.replace(" ", "") != own.replace(" ", ""):
+            if units_conflict(given, own):
                 raise DataError(
                     f"{name!r} is given in {given!r} but emulated in {own!r}. Convert it, or spell both the same way."
                 )

@@ -21,6 +21,7 @@ from emulators.data.io.netcdf import observed_names
 from emulators.data.io.table import MISSING, Source, Table, tidy, without_foot
 from emulators.data.names import Names, by_name, refuse_repeats, select
 from emulators.data.uncertainties import SD_CURE, Variables, check_units, find_uncertainties, owners, with_known_sd
+from emulators.data.units import units_conflict
 from emulators.errors import DataError, check_number, listing, unknown, warn
 
 _DATES = ("date", "datetime", "timestamp", "timestamp_start", "time")
@@ -380,9 +381,9 @@ def _held_out(table: Table, rows: np.ndarray) -> np.ndarray:
 def _units(tables: list[Table], names: list[str]) -> dict[str, str]:
     found = {}
     for name in names:
-        stated = {unit.replace(" ", ""): (unit, table.label) for table in tables if (unit := table.units.get(name))}
-        if len(stated) > 1:
-            sides = " and ".join(f"{unit!r} in {label}" for unit, label in stated.values())
+        stated = {unit: table.label for table in tables if (unit := table.units.get(name))}
+        found[name] = next(iter(stated), "")
+        if any(units_conflict(found[name], unit) for unit in stated):
+            sides = " and ".join(f"{unit!r} in {label}" for unit, label in stated.items())
             raise DataError(f"{name!r} is in {sides}. Convert it, or spell both the same way.")
-        found[name] = next((unit for unit, _ in stated.values()), "")
     return found

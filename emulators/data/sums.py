@@ -21,6 +21,7 @@ from emulators.data.io.table import tidy
 from emulators.data.periods import counts_time, period_weights
 from emulators.data.reading import cell_weights
 from emulators.data.selection import label_positions, within_box
+from emulators.data.units import units_conflict
 from emulators.errors import DataError, EmulatorError, check_choice, counted, listing, unknown
 
 Definitions: TypeAlias = Mapping[str, Mapping[str, Any]]
@@ -124,11 +125,9 @@ def _read_sum(
                 weights[part] = weights.get(part, 0) + own * inner
     if not (weights := {name: own for name, own in weights.items() if own.any()}):
         raise DataError("It has no weight other than 0.")
-    distinct = {unit.replace(" ", ""): unit for unit in found if unit}
-    if stated is None and len(distinct) > 1:
-        raise DataError(
-            f"It adds {listing(map(repr, distinct.values()))}. If the weights convert them, give its units."
-        )
+    distinct = list(dict.fromkeys(filter(None, found)))
+    if stated is None and any(units_conflict(distinct[0], unit) for unit in distinct):
+        raise DataError(f"It adds {listing(map(repr, distinct))}. If the weights convert them, give its units.")
     return WeightedSum(weights, stated if stated is not None else found[0] if all(found) else "")
 
 

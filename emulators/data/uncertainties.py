@@ -16,6 +16,7 @@ from emulators.core.types import Floats
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import tidy
 from emulators.data.names import refuse_repeats
+from emulators.data.units import units_conflict
 from emulators.errors import DataError, counted, listing, unknown, warn
 
 Covariance: TypeAlias = PathLike | pd.DataFrame | xr.DataArray | ArrayLike
@@ -214,8 +215,7 @@ def _is_standard_error(attrs: Mapping[Any, Any]) -> bool:
 
 
 def _other_units(value: Mapping[Any, Any], error: Mapping[Any, Any]) -> bool:
-    units = [str(attrs.get("units", "")).replace(" ", "") for attrs in (value, error)]
-    return all(units) and units[0] != units[1]
+    return units_conflict(value.get("units"), error.get("units"))
 
 
 def _doubt(name: str, stream: str, variables: Variables) -> str:

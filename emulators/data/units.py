@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections import Counter
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 if TYPE_CHECKING:
     from pint import UnitRegistry
@@ -67,6 +67,12 @@ def same_units(a: str, b: str) -> bool:
     return kind == other_kind and alike and math.isclose(size, other_size, rel_tol=1e-9)
 
 
+def units_conflict(a: object, b: object) -> bool:
+    """Whether both units are stated, and are not the same. None and an empty string state nothing."""
+    first, second = ("" if units is None else str(units).strip() for units in (a, b))
+    return bool(first and second) and not same_units(first, second)
+
+
 def _terms(units: str) -> list[_Term]:
     """The factors of a spelling. There are none if it is no product, or could be read two ways, as `kg/m2 s` can."""
     text = unicodedata.normalize("NFKC", re.sub(r"[⁻⁰¹²³⁴-⁹]+", r"^\g<0>", units)).strip()
@@ -111,7 +117,7 @@ def _meaning(terms: list[_Term]) -> tuple[float, dict[str, float], set[str]]:
             powers[word] += power
         else:
             # Within a product, as in `degC/yr`, a temperature is a difference, and its zero does not count.
-            size *= float(registry.get_root_units(name)[0]) ** power
+            size *= cast(float, registry.get_root_units(name)[0]) ** power
             powers.update({base: power * count for base, count in registry.get_dimensionality(name).items()})
     kind: dict[str, float] = {base: power for base, power in powers.items() if power}
     return size, kind, set() if kind else set(powers)

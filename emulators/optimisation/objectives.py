@@ -18,6 +18,7 @@ from emulators.data.coordinates import aligned, is_latitude, is_time
 from emulators.data.fields import Weights, side_by_side
 from emulators.data.names import by_name
 from emulators.data.reading import cell_weights
+from emulators.data.units import units_conflict
 from emulators.errors import DataError, EmulatorError, check_choice, check_type, counted, listing, unknown
 
 Score = Callable[[Floats, Floats, Floats], Floats]
@@ -199,7 +200,7 @@ class Goal:
                 raise DataError(unknown("simulated output", name, names))
             array = output[names[0] if alone else name]
             units = [str(part.attrs.get("units", "")) for part in (array, grid)]
-            if all(units) and units[0].replace(" ", "") != units[1].replace(" ", ""):
+            if units_conflict(*units):
                 raise DataError(f"{name!r} is simulated in {units[0]!r} and observed in {units[1]!r}. Convert one.")
             if not (_is_bare(array) or _is_bare(grid) or _other_rows(array, grid)):
                 array = aligned(_along(array, grid), grid, f"The simulated {name!r}", "the observed one")

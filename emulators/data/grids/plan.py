@@ -12,10 +12,11 @@ import pandas as pd
 
 from emulators.core.types import Floats, Ints
 from emulators.data.coordinates import LATITUDE, LONGITUDE
-from emulators.data.grids.parts import AGGREGATES, FEATURES, Keys, Part, Wanted, aggregate, canonical_units
+from emulators.data.grids.parts import AGGREGATES, FEATURES, Keys, Part, Wanted, aggregate
 from emulators.data.io.table import Table
 from emulators.data.names import named, refuse_repeats
 from emulators.data.selection import rows_meeting, words_in
+from emulators.data.units import units_conflict
 from emulators.errors import DataError, listing, unknown
 
 Layer = tuple[Part, ...]
@@ -60,7 +61,7 @@ def layer_label(layer: Layer) -> str:
 
 def check_same_units(name: str, units: str, label: str, other: str, other_label: str) -> None:
     """Refuse a column that two sources give in different units."""
-    if units and other and canonical_units(units) != canonical_units(other):
+    if units_conflict(units, other):
         raise DataError(
             f"{name!r} is in {units!r} in {label}, but in {other!r} in {other_label}. Convert it, or if these are "
             "the same, state one spelling with units=."

@@ -20,6 +20,7 @@ from emulators.data.io.table import Source, Table, without_summary
 from emulators.data.reading import gather_outputs, join, matched_space, run_keys
 from emulators.data.selection import rows_meeting, words_in
 from emulators.data.space import Space
+from emulators.data.units import units_conflict
 from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn
 from emulators.history_matching.waves.settings import Settings
 from emulators.models.scaling import InputScaler
@@ -193,7 +194,7 @@ def _batch(
         )
     table.refuse_short_lines((key, *settings.space.names))
     for name, own in settings.units.items():
-        if (given := table.units.get(name, own)).replace(" ", "") != own.replace(" ", ""):
+        if units_conflict(given := table.units.get(name), own):
             raise DataError(f"{name!r} is in {given!r} in {table.label}, but observed in {own!r}.")
     if where:
         table = table.take(rows_meeting(table, where))
