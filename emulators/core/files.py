@@ -5,11 +5,12 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from emulators.core.locks import locked
 from emulators.errors import EmulatorError
 
 PathLike = str | os.PathLike[str]
@@ -43,11 +44,12 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
-def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
+def publishing(folder: Path, owned: Collection[str], displaced: Callable[[], Iterable[str]] = tuple) -> Iterator[Path]:
     """Yield a scratch folder, whose files move into `folder` once all are complete.
 
     If that would change or outdate any file named in `owned`, those first move to `earlier/N/`. They leave in
     that order and arrive in the reverse. So, whenever a kill comes, a manifest named last covers all that is there.
+    The moves are made under the folder's lock. Only then is `displaced` asked for any other files that must leave.
     """
     if taken := [name for name in owned if (folder / name).is_dir()]:
         raise EmulatorError(f"{folder / taken[0]} is a folder, and this needs the name of a file.")
@@ -58,15 +60,20 @@ def publishing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
             yield scratch
             for path in scratch.iterdir():
                 _flush(path)
-            old = [name for name in owned if (folder / name).exists()]
-            if len(filecmp.cmpfiles(folder, scratch, old, shallow=False)[0]) < len(old):
-                earlier = next_folder(folder / "earlier")
-                for name in old:
-                    (folder / name).rename(earlier / name)
-                print(f"Moved the earlier {old[0] if len(old) == 1 else 'results'} to {earlier}")
-            place = {name: number for number, name in enumerate(owned)}
-            for path in sorted(scratch.iterdir(), key=lambda path: -place.get(path.name, len(place))):
-                path.replace(folder / path.name)
+            with locked(folder, required=False):
+                _move_in(scratch, folder, [*dict.fromkeys([*owned, *displaced()])])
+
+
+def _move_in(scratch: Path, folder: Path, owned: list[str]) -> None:
+    old = [name for name in owned if (folder / name).exists()]
+    if len(filecmp.cmpfiles(folder, scratch, old, shallow=False)[0]) < len(old):
+        earlier = next_folder(folder / "earlier")
+        for name in old:
+            (folder / name).rename(earlier / name)
+        print(f"Moved the earlier {old[0] if len(old) == 1 else 'results'} to {earlier}")
+    place = {name: number for number, name in enumerate(owned)}
+    for path in sorted(scratch.iterdir(), key=lambda path: -place.get(path.name, len(place))):
+        path.replace(folder / path.name)
 
 
 def read_json(path: Path, mend: str, newest: int | None = None) -> dict[str, Any]:

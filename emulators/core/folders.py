@@ -1,36 +1,12 @@
-"""The lock on a folder of results, and its NetCDF files."""
+"""The NetCDF files of a folder of results."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import xarray as xr
-from filelock import FileLock, Timeout
 
 from emulators.core.files import atomic
-from emulators.errors import DataError, EmulatorError, warn
-
-
-@contextmanager
-def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """One writer at a time. The system frees the lock of a process that dies."""
-    lock = FileLock(folder / ".lock")
-    try:
-        try:
-            lock.acquire(timeout=5 if wait else 0.5)
-        except Timeout:
-            if not wait:
-                raise EmulatorError(
-                    f"Another process is working in {folder}. Let it finish, or choose another folder."
-                ) from None
-            warn(f"Waiting for another process that is working in {folder}.")
-            lock.acquire()
-    except (OSError, NotImplementedError) as error:
-        raise EmulatorError(f"Cannot lock {folder} for writing: {error}.") from error
-    try:
-        yield
-    finally:
-        lock.release()
+from emulators.errors import DataError, EmulatorError
 
 
 def read_netcdf(path: Path, mend: str, decode_times: bool = True) -> xr.Dataset:

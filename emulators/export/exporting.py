@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from emulators.checkpoint.file import Manifest
 from emulators.core.files import PathLike, publishing, read_json, reporting, write_json
+from emulators.core.locks import locked
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, check_type, listing, optional, warn
 from emulators.export import checking, native, pytorch
@@ -124,7 +125,7 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
             errors, verdict = {}, f"The check did not run: {str(reason).rstrip('.')}."
             doubts = [verdict]
         entry = {"files": files, "dtypes": dtypes, "checked": bool(errors), "errors": errors, "verdict": verdict}
-        _publish(draft, folder, describe(emulator) | {"fingerprint": _fingerprint(emulator)}, format, entry, earlier)
+        _publish(draft, folder, describe(emulator) | {"fingerprint": _fingerprint(emulator)}, format, entry)
     for doubt in doubts:
         warn(doubt)
     if fault and not single_dtype:
@@ -172,14 +173,17 @@ def _refuse_others_files(folder: Path, files: Manifest, earlier: Manifest) -> No
             raise EmulatorError(f"{path} is not from an export, and would be replaced. Export to another folder.")
 
 
-def _publish(draft: Path, folder: Path, manifest: Manifest, format: str, entry: Manifest, earlier: Manifest) -> None:
+def _publish(draft: Path, folder: Path, manifest: Manifest, format: str, entry: Manifest) -> None:
     """Other formats of the same emulator stay. Whatever else the manifest would no longer describe is set aside."""
-    same = earlier["fingerprint"] == manifest["fingerprint"]
-    kept = {name: old for name, old in earlier["exports"].items() if same and name != format}
-    outdated = _files_of({name: old for name, old in earlier["exports"].items() if name not in kept})
-    owned = dict.fromkeys([*entry["files"], *outdated, *([MANIFEST] if outdated else [])])
-    manifest = manifest | {"exports": dict(sorted((kept | {format: entry}).items()))}
-    with publishing(folder, owned) as scratch:
-        for name in entry["files"]:
-            shutil.move(draft / name, scratch)
-        write_json(manifest, scratch / MANIFEST, ensure_ascii=True)
+    with locked(folder, required=False):
+        earlier = _earlier_exports(folder)  # Another export may have come while this one was checked.
+        _refuse_others_files(folder, entry["files"], earlier)
+        same = earlier["fingerprint"] == manifest["fingerprint"]
+        kept = {name: old for name, old in earlier["exports"].items() if same and name != format}
+        outdated = _files_of({name: old for name, old in earlier["exports"].items() if name not in kept})
+        owned = dict.fromkeys([*entry["files"], *outdated, *([MANIFEST] if outdated else [])])
+        manifest = manifest | {"exports": dict(sorted((kept | {format: entry}).items()))}
+        with publishing(folder, owned) as scratch:
+            for name in entry["files"]:
+                shutil.move(draft / name, scratch)
+            write_json(manifest, scratch / MANIFEST, ensure_ascii=True)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.files import PathLike
-from emulators.core.folders import locked
+from emulators.core.locks import locked
 from emulators.core.progress import progress
 from emulators.core.types import Floats
 from emulators.data.space import Space

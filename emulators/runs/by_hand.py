@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from emulators.core.files import PathLike
-from emulators.core.folders import locked
+from emulators.core.locks import locked
 from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import observed_names
 from emulators.data.io.table import Source, Table

@@ -29,7 +29,7 @@ from emulators.workflows.config import given, imported, named_model, require_pub
 from emulators.workflows.keys import Matrix, ModelChoice, Names, ObservedKeys, PerCell, Ranges, Settings, Sources
 from emulators.workflows.printing import noting, show_summary, table
 from emulators.workflows.saving import write_results
-from emulators.workflows.sweeps import own_path
+from emulators.workflows.sweeps import own_path, publishing_results
 
 FILES = (
     *("report.html", "posterior.nc", "chains.nc", "bands.nc"),
@@ -97,7 +97,7 @@ def run(keys: CalibrateKeys) -> None:
             tables["bands.csv"] = band_table(stored["bands"])
 
     validations = model.validation.values() if isinstance(model, Emulator) else ()
-    with publishing(keys.out, FILES) as scratch:
+    with publishing_results(keys.out, FILES) as scratch:
         write_netcdf(_for_arviz(result["samples"]), scratch / "chains.nc")
         title, drawn = keys.title or "Calibration", [*validations, *stored.values()]
         summary = write_results(scratch, title, stored=stored, tables=tables, drawn=drawn, notes=notes)

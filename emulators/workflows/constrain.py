@@ -8,7 +8,6 @@ import pandas as pd
 import xarray as xr
 
 from emulators.calibration.emergent_constraints import emergent_constraint
-from emulators.core.files import publishing
 from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import open_netcdf
 from emulators.data.io.table import ROW_NAMES, names_statistic, without_summary
@@ -16,6 +15,7 @@ from emulators.errors import EmulatorError, check_choice
 from emulators.workflows.config import overridden, require_published
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
+from emulators.workflows.sweeps import publishing_results
 
 TABLES = {
     "distribution.csv": ["y", "pdf", "cdf"],
@@ -24,6 +24,7 @@ TABLES = {
         "member", "member_x", "member_y", "left_out_mean", "left_out_sd", "left_out_p_value", "influence",
     ],
 }  # fmt: skip
+FILES = ("report.html", "constraint.nc", *TABLES)
 
 
 @dataclass
@@ -50,7 +51,7 @@ def run(keys: ConstrainKeys) -> None:
         result = emergent_constraint(*_members(keys, keys.table), *_predictor(keys), input=keys.input)
     title = keys.title or "Emergent constraint"
     tables = {file: pd.DataFrame({key: result[key].to_numpy() for key in columns}) for file, columns in TABLES.items()}
-    with publishing(keys.out, ("report.html", "constraint.nc", *TABLES)) as scratch:
+    with publishing_results(keys.out, FILES) as scratch:
         summary = write_results(
             scratch, title, stored={"constraint": result}, tables=tables, drawn=[result], notes=notes
         )

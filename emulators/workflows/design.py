@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.files import atomic
+from emulators.core.locks import locked
 from emulators.data.space import Space, as_space
 from emulators.design.run_folders import RunFolders, member_names, read_runs
 from emulators.errors import DataError, EmulatorError, counted
@@ -32,11 +33,7 @@ def run(keys: DesignKeys) -> None:
     space = None if keys.space is None else as_space(keys.space)
     table = pd.DataFrame(read_runs(_table(keys, space), space))
     path = keys.out / "design.csv"
-    if path.exists() and not _holds(path, table):
-        raise EmulatorError(
-            f"{path} holds another design, and results may belong to it, so nothing was written. "
-            "Give out= a new folder, or delete that one."
-        )
+    _refuse_another(path, table)
     folders = None
     if keys.template or keys.namelist:
         folders = RunFolders.plan(
@@ -45,12 +42,14 @@ def run(keys: DesignKeys) -> None:
     elif keys.multipliers or keys.ignore or keys.table:
         raise EmulatorError("table, multipliers and ignore are for run folders. Give a template or a namelist.")
     size = f"{counted(len(table), 'run')} of {counted(table.shape[1] - 1, 'parameter')}"
-    if path.exists():
-        print(f"{path} already holds these {size}.")
-    else:
-        with atomic(path) as scratch:
-            write_csv(table, scratch)
-        print(f"Wrote {size} to {path}")
+    with locked(keys.out, required=False):
+        _refuse_another(path, table)  # One may have come while the run folders were planned.
+        if path.exists():
+            print(f"{path} already holds these {size}.")
+        else:
+            with atomic(path) as scratch:
+                write_csv(table, scratch)
+            print(f"Wrote {size} to {path}")
     if folders:
         new = len(folders.missing())
         kept = len(folders.write()) - new
@@ -70,6 +69,14 @@ def _table(keys: DesignKeys, space: Space | None) -> pd.DataFrame | str:
     table = make_design(space, n, keys.method, keys.seed, default_run=keys.default_run)
     members = ["default"] * keys.default_run + member_names(len(table) - keys.default_run, keys.prefix)
     return table.set_axis(pd.Index(members, name="member"))
+
+
+def _refuse_another(path: Path, table: pd.DataFrame) -> None:
+    if path.exists() and not _holds(path, table):
+        raise EmulatorError(
+            f"{path} holds another design, and results may belong to it, so nothing was written. "
+            "Give out= a new folder, or delete that one."
+        )
 
 
 def _holds(path: Path, table: pd.DataFrame) -> bool:

@@ -8,7 +8,6 @@ from omegaconf import DictConfig
 
 from emulators.checkpoint.storage import load
 from emulators.core import distributed
-from emulators.core.files import publishing
 from emulators.data.ensemble import Ensemble
 from emulators.data.sums import with_sums
 from emulators.emulator import Emulator
@@ -23,7 +22,7 @@ from emulators.workflows.printing import noting, show_summary, table
 from emulators.workflows.saving import write_csv, write_results
 from emulators.workflows.sources import read_test
 from emulators.workflows.study import StudyKeys, each_emulator, make_synthetic_files
-from emulators.workflows.sweeps import own_path
+from emulators.workflows.sweeps import own_path, publishing_results
 
 FILES = ("report.html", *analyses.TABLES, *(f"{name}.nc" for name in analyses.RESULTS))
 _TRAINING_KEYS = (
@@ -78,7 +77,7 @@ def evaluate(
         return {}
     out = Path(str(study.out)).expanduser()
     title = study.title or emulator.config.get("title") or f"Emulator of {listing(emulator.outputs, 4)}"
-    with publishing(out, FILES) as scratch:
+    with publishing_results(out, FILES) as scratch:
         with noting() as more:
             results = {**emulator.validation, **of_runs, **analyses.matches(study, emulator, targets)}
             with distributed.alone():
@@ -100,7 +99,7 @@ def compare(study: StudyKeys, tables: dict[str, Tables]) -> None:
     for file in ("scores.csv", "grid_scores.csv"):
         if frames := {name: own[file] for name, own in tables.items() if file in own}:
             together[file] = pd.concat(frames, names=["emulator"]).reset_index("emulator")
-    with publishing(out, FILES) as scratch:
+    with publishing_results(out, FILES) as scratch:
         for file, frame in together.items():
             write_csv(frame, scratch / file)
     scores = together["scores.csv"]

@@ -6,7 +6,6 @@ from pathlib import Path
 import pandas as pd
 import xarray as xr
 
-from emulators.core.files import publishing
 from emulators.data.ensemble import Ensemble
 from emulators.data.io.ampsit import read_ampsit
 from emulators.data.names import for_netcdf
@@ -19,6 +18,7 @@ from emulators.workflows.config import overridden, require_published, with_keys
 from emulators.workflows.keys import Names, RunsKeys, Settings
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
+from emulators.workflows.sweeps import publishing_results
 
 FILES = (
     *("report.html", "checks.csv"),
@@ -67,7 +67,7 @@ def run(keys: ImportanceKeys) -> None:
         whole = _read(keys)
         data = part_of(whole, None, keys.select)
         print(f"Read {data.summary().splitlines()[0]} Each run has {counted(data.layout.size, 'value')} to rank for.")
-        with publishing(keys.out, FILES) as scratch:
+        with publishing_results(keys.out, FILES) as scratch:
             results = _analyse(keys, whole, data)
             title = keys.title or f"What matters for {listing(data.outputs, 4)}"
             stored = {name: _storable(result, data.outputs) for name, result in results.items()}

@@ -60,7 +60,11 @@ IDLE_SECONDS = 30
 
 def launch(command: str, arguments: Sequence[str], conf: Path | None = None) -> None:
     """Run `command` with configs from `conf`, or else the installed ones. Exits non-zero on a user's fault."""
-    conf = conf.resolve() if conf else Path(str(resources.files("emulators.conf")))
+    with Sweep.turn:
+        _launch(command, arguments, conf.resolve() if conf else Path(str(resources.files("emulators.conf"))))
+
+
+def _launch(command: str, arguments: Sequence[str], conf: Path) -> None:
     if command == "train":
         command = next((own for name, own in STUDY_COMMANDS.items() if f"study={name}" in arguments), command)
 

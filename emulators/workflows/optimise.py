@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.core.files import atomic, publishing
-from emulators.core.folders import locked
+from emulators.core.files import atomic
+from emulators.core.locks import locked
 from emulators.core.types import Floats
 from emulators.data.coordinates import is_latitude
 from emulators.data.io.formats import read_table
@@ -36,6 +36,7 @@ from emulators.workflows.config import given, imported, matching_paths, require_
 from emulators.workflows.keys import Names, Paths, Ranges, RunFolderKeys, Settings
 from emulators.workflows.printing import noting, show_summary, table
 from emulators.workflows.saving import write_csv, write_results
+from emulators.workflows.sweeps import publishing_results
 
 SCREENING, SEARCH, DEFAULT = "screening", "search", "default"
 """The folders of runs. Those for held-out years are called check-MEMBER."""
@@ -341,7 +342,7 @@ def _publish(keys: OptimiseKeys, results: list[xr.Dataset], notes: list[str]) ->
         tables["gain.csv"] = section.gains(result)
     title = keys.title or "Parameter optimisation"
     stored = {part.attrs["section"]: part for part in results}
-    with publishing(keys.out, FILES) as scratch:
+    with publishing_results(keys.out, FILES) as scratch:
         summary = write_results(scratch, title, stored=stored, tables=tables, drawn=results, notes=notes)
     varied = tables["best.csv"].query("note != 'held'").drop(columns="units")
     print(table("Parameters", varied.replace({np.nan: None}).to_dict("list")))

@@ -8,7 +8,6 @@ import xarray as xr
 from emulators.calibration.parameter_sets import STAGES, some_sets
 from emulators.calibration.posterior import PRIOR_SAMPLES
 from emulators.calibration.projection import WITH_RESULT
-from emulators.core.files import publishing
 from emulators.data.io.netcdf import open_netcdf
 from emulators.data.names import select
 from emulators.design.run_folders import member_names
@@ -21,6 +20,7 @@ from emulators.workflows.config import overridden
 from emulators.workflows.keys import Names
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
+from emulators.workflows.sweeps import publishing_results
 
 FILES = ("report.html", "bands.nc", "bands.csv", "calibration.nc", *(f"{stage}_sets.csv" for stage in STAGES))
 STORED = ("posterior.nc", "history_match.nc", "calibration.nc")
@@ -54,7 +54,7 @@ def run(keys: ProjectKeys) -> None:
         sets = tables[f"{stage}_sets.csv"] = some_sets(result, stage, keys.sets, keys.seed)
         sets.insert(0, "member", member_names(len(sets), stage), allow_duplicates=True)
     stored = {"bands": bands} | ({} if keys.result else {"calibration": result})
-    with publishing(keys.out, FILES) as scratch:
+    with publishing_results(keys.out, FILES) as scratch:
         title = keys.title or "Constrained projection"
         summary = write_results(scratch, title, stored=stored, tables=tables, drawn=stored.values(), notes=notes)
     show_summary(summary, keys.out)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from emulators.core.files import publishing
 from emulators.data.reading import read
 from emulators.data.space import as_space
 from emulators.errors import EmulatorError, listing
@@ -12,6 +11,7 @@ from emulators.workflows.config import paths, with_keys
 from emulators.workflows.keys import Settings, WeightedRunsKeys
 from emulators.workflows.printing import noting, show_summary
 from emulators.workflows.saving import write_results
+from emulators.workflows.sweeps import publishing_results
 
 SPACE = "parameters.csv"
 FILES = ("report.html", "screening.nc", "screening.csv", "checks.csv", SPACE)
@@ -50,7 +50,7 @@ def run(keys: ScreenKeys) -> None:
             tables[SPACE] = space.to_frame().astype({"default": float})
     title = keys.title or f"Screening for {listing(data.outputs, 4)}"
     drawn = [data.checks(), result]
-    with publishing(keys.out, FILES) as scratch:
+    with publishing_results(keys.out, FILES) as scratch:
         summary = write_results(scratch, title, stored={"screening": result}, tables=tables, drawn=drawn, notes=notes)
     show_summary(summary, keys.out)
     print(f"Reduced space: {keys.out / SPACE}" if selected else f"No parameter was selected, so there is no {SPACE}.")

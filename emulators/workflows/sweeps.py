@@ -2,10 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from emulators.core import distributed
 from emulators.core.files import publishing, read_json, write_json
+from emulators.core.locks import locked
 from emulators.errors import EmulatorError, counted
 
 FORMAT = 1
@@ -34,7 +36,7 @@ MARKS = {
     "project": "prior_sets.csv",
     "constrain": "constraint.nc",
 }
-"""A file that each command always writes, and no other does."""
+"""A file that each command always writes, and no other does. The command's module lists them all as `FILES`."""
 
 
 @dataclass
@@ -103,18 +105,31 @@ def _refuse_others_results(command: str, out: Path) -> None:
             )
 
 
-def note_checkpoint(path: Path) -> None:
-    """Record that the job, if this is one, has saved a checkpoint."""
+def publishing_results(out: Path, files: Collection[str]) -> AbstractContextManager[Path]:
+    """As `publishing`. If another command has filled `out` since this one began, its results are set aside too."""
+
+    def of_others() -> Iterator[str]:
+        for other, mark in MARKS.items():
+            if mark not in files and (out / mark).is_file():
+                yield from import_module(f"emulators.workflows.{other}").FILES
+
+    return publishing(out, files, of_others)
+
+
+def note_checkpoint(path: Path, draft: Path) -> None:
+    """Record that the job, if this is one, publishes `draft` at `path`, where another may soon take its place."""
     from emulators.checkpoint.file import checksum
 
     if running := _running.get():
-        running[0].checkpoints[str(path.absolute())] = checksum(path)
+        running[0].checkpoints[str(path.absolute())] = checksum(draft)
 
 
 class Sweep(Callback):
     """Hydra calls this in the process that starts a sweep. It only warns of a callback's errors, so those exit."""
 
     folder: ClassVar[Path | None] = None
+    turn: ClassVar[ExitStack] = ExitStack()
+    """Held until the sweep ends, as two in one folder would write the same records."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         if distributed.launched().size > 1:
@@ -127,8 +142,10 @@ class Sweep(Callback):
         last = {override.key_or_group: override for override in OverridesParser.create().parse_overrides(words)}
         swept = [key for key, override in last.items() if override.is_sweep_override()]
         folder = Path(hydra.sweep.dir).absolute()
-        earlier = [path.name for path in _job_files(folder)]
         try:
+            # Not the folder's own lock, which a job takes to publish there.
+            self.turn.enter_context(locked(folder, name=".sweep.lock", required=False))
+            earlier = [path.name for path in _job_files(folder)]
             with publishing(folder, [SWEEP_FILE, "multirun.yaml", "optimization_results.yaml", *earlier]) as scratch:
                 write_json({"format": FORMAT, "swept": swept}, scratch / SWEEP_FILE)
         except EmulatorError as error:

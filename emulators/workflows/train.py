@@ -143,7 +143,7 @@ def _train(study: StudyKeys, sides: Sides) -> tuple[Emulator, float]:
         if scratch is None:
             return emulator, mean_score(held_out)
         emulator.save(scratch / checkpoint.name)
-    note_checkpoint(checkpoint)
+        note_checkpoint(checkpoint, scratch / checkpoint.name)
     with suppress(OSError):
         resume_dir.rmdir()
     shown = emulator.validation.get("holdout", held_out)

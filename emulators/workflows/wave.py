@@ -118,15 +118,15 @@ def _propose(study: Study, keys: WaveKeys) -> None:
 def _record(study: Study, keys: WaveKeys) -> None:
     sources = matching_paths(keys.results)
     copy = study.folder / "runs.csv"
-    edited = copy.exists() and not (copy.is_file() and copy.read_bytes() == _recorded_runs(study))
-    counts = with_keys(study.record if keys.step == "record" else study.import_runs, keys)(sources)
-    print(counts.sentence)
+    with study.locked():  # Or the copy could lack the runs that another command records meanwhile.
+        edited = copy.exists() and not (copy.is_file() and copy.read_bytes() == _recorded_runs(study))
+        counts = with_keys(study.record if keys.step == "record" else study.import_runs, keys)(sources)
+        print(counts.sentence)
+        with publishing(study.folder, [copy.name] if edited else []) as scratch:
+            (scratch / copy.name).write_bytes(_recorded_runs(study))
     if counts.without_output:
         failed = counted(counts.without_output, "run")
         print(f"In the whole study, {failed} with no output count as failed, unless values come later.")
-    text = _recorded_runs(study)
-    with study.locked(), publishing(study.folder, [copy.name] if edited else []) as scratch:
-        (scratch / copy.name).write_bytes(text)
 
 
 def _recorded_runs(study: Study) -> bytes:

@@ -1,13 +1,17 @@
-"""No command loses what an earlier one wrote: not by a rerun, a full disk, or being killed."""
+"""No command loses what an earlier one wrote: not by a rerun, a full disk, being killed, or running beside it."""
 
 import io
 import itertools
+import json
 import os
+import pkgutil
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
@@ -16,6 +20,7 @@ from helpers.common import Killed, fit_runs, make_runs
 
 import emulators as em
 from emulators.cli import COMMANDS, main
+from emulators.core.locks import locked
 from emulators.export.checking import CheckNotRun
 from emulators.report import page
 from emulators.workflows.sweeps import MARKS
@@ -161,6 +166,63 @@ def test_a_folder_with_another_commands_results_is_refused_before_any_work(comma
     with pytest.raises(SystemExit, match=f"shared holds the results of {other}"):
         main([*words(command, 0), "out=shared"])
     assert files() == before
+
+
+def copy(source, target):
+    shutil.copytree(source, target, dirs_exist_ok=True)
+
+
+def meanwhile(monkeypatch, step, other):
+    """Run `other` to its end when `step`, given by its full name, is next reached."""
+    usual = pkgutil.resolve_name(step)
+
+    def interrupted(*arguments, **options):
+        monkeypatch.setattr(step, usual)
+        other()
+        return usual(*arguments, **options)
+
+    monkeypatch.setattr(step, interrupted)
+
+
+def test_the_results_of_another_command_that_came_meanwhile_are_set_aside_whole(monkeypatch):
+    for command in ("constrain", "screen"):
+        main([*words(command, 0), f"out={command}"])
+    meanwhile(monkeypatch, "emulators.workflows.screen.write_results", lambda: copy("constrain", "o"))
+    main([*words("screen", 0), "out=o"])
+    for alone, together in (("screen", "o"), ("constrain", "o/earlier/1")):
+        assert {path.name for path in Path(together).glob("*.*")} == {path.name for path in Path(alone).iterdir()}
+    assert all(mark in import_module(f"emulators.workflows.{name}").FILES for name, mark in MARKS.items())
+
+
+@pytest.mark.parametrize(("other", "formats"), [(0, ["native", "torchscript"]), (1, ["native"])])
+def test_an_export_allows_for_one_that_came_meanwhile(other, formats, fitted, monkeypatch):
+    meanwhile(
+        monkeypatch, "emulators.export.checking.check", lambda: em.export_emulator(fitted[other], "o", "torchscript")
+    )
+    main([*words("export", 0), "out=o"])
+    assert list(json.loads(Path("o/manifest.json").read_text())["exports"]) == formats
+    assert Path("o/earlier/1/emulator.pt" if other else "o/emulator.pt").exists()
+
+
+def test_a_design_that_came_meanwhile_is_kept(monkeypatch):
+    Path("model.in").write_text("{{ a }} {{ b }} {{ c }}")
+    main(["design", "space=space.csv", "n=7", "out=other"])
+    meanwhile(monkeypatch, "emulators.design.run_folders.RunFolders.plan", lambda: copy("other", "o"))
+    with pytest.raises(SystemExit, match="holds another design"):
+        main(["design", "space=space.csv", "n=5", "template=model.in", "out=o"])
+    assert len(pd.read_csv("o/design.csv")) == 7 and not Path("o/runs").exists()
+
+
+def test_a_sweep_holds_its_folder_until_it_ends(monkeypatch):
+    def another_sweep():
+        with pytest.raises(em.EmulatorError, match="Another process"), locked(Path("o"), False, name=".sweep.lock"):
+            pass
+        tried.append(True)
+
+    tried = []
+    meanwhile(monkeypatch, "emulators.workflows.launch.conclude", another_sweep)
+    main(["design", "-m", "space=space.csv", "n=5,6", "hydra.sweep.dir=o"])
+    assert tried and not list(Path("o").glob("*.lock"))
 
 
 def test_a_second_design_is_refused():

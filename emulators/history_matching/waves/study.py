@@ -19,7 +19,8 @@ import xarray as xr
 from emulators.checkpoint.storage import load
 from emulators.core.devices import Device, resolve_device
 from emulators.core.files import PathLike
-from emulators.core.folders import locked, read_netcdf, write_netcdf
+from emulators.core.folders import read_netcdf, write_netcdf
+from emulators.core.locks import locked
 from emulators.data.ensemble import SOUND
 from emulators.data.io.table import Source
 from emulators.data.names import Names
