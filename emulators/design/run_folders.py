@@ -45,7 +45,8 @@ def write_runs(
         table: A column for each parameter, and the runs' names in `member`. With none they are run0001 and so on.
         folder: Where to write them.
         template: Files or folders to copy, with each `{{ parameter }}` and `{{ member }}` filled in.
-        namelist: Fortran namelists, or folders with *.nml files, in which each parameter's value is changed.
+        namelist: Fortran namelists, or folders with *.nml files, in which each parameter's value is changed. An
+            array whose values are listed without subscripts is taken to start at 1.
         space: Says which columns are parameters, and which are multipliers or switches.
         multipliers: Names or patterns of further parameters that scale the namelist's values.
         ignore: Patterns of placeholders to leave for another program.
@@ -54,7 +55,8 @@ def write_runs(
         Each run's folder, in the table's order.
 
     Raises:
-        DataError: The table is at fault, a file is missing, or the files have no place for a parameter.
+        DataError: The table is at fault, a file is missing, the files have no place for a parameter, or only the
+            program's declarations could say which of a namelist's values it is.
         EmulatorError: A run's folder exists with other settings, or cannot be written.
 
     Example:
@@ -266,8 +268,10 @@ def _texts(
     placed = {parameter for own in slots.values() for slot in own for parameter in slot.names}
     if lacking := [name for name in names if name not in placed and name not in elsewhere]:
         mend = f"Write {{{{ {lacking[0]} }}}} where its value belongs."
-        if namelists:
-            mend = unknown("namelist variable", lacking[0], variables) if variables else "No &group sets a value."
+        if variables:
+            mend = unknown("namelist variable", lacking[0], variables)
+        elif namelists:
+            mend = f"No &group sets a value. {mend}"
         raise DataError(f"The run files have no place for {listing(lacking)}, which would not vary. {mend}")
     return {name: (texts[name], own) for name, own in slots.items() if own}
 

@@ -54,6 +54,13 @@ def filled(text: str, slots: Sequence[Slot], run: RunValues) -> str:
     return "".join([*pieces, text[position:]])
 
 
+def count_numbers(literal: str) -> int:
+    """How many values a literal becomes: one, unless it is a placeholder such as `{{ k * 0.08, 0.04 }}`."""
+    placeholder = re.fullmatch(PLACEHOLDER, literal)
+    parts = placeholder and _PARTS.fullmatch(tidy(placeholder[1]))
+    return len(re.findall(NUMBER, parts[2])) if parts and parts[2] else 1
+
+
 def written(value: float, like: str = "0") -> str:
     """Every digit of `value`, in the style of the number that it replaces: whole, or with Fortran's d exponent."""
     if value.is_integer() and abs(value) < 1e15 and like.lstrip("+-").isdigit():
