@@ -58,10 +58,11 @@ def check_with_fields(
     keep_extremes: bool,
     fields: Mapping[str, Field],
     collapsed: Mask | None = None,
+    identity: Floats | None = None,
 ) -> Checked:
     """As `check_runs`, where `y` has a column for each cell of the fields. They come back with their masks."""
     if not fields:
-        return check_runs(members, inputs, outputs, x, y, keep_extremes, collapsed)
+        return check_runs(members, inputs, outputs, x, y, keep_extremes, collapsed, identity=identity)
     parts = {name: y[:, part] for name, part in Layout(outputs, fields).slices.items()}
     masked = {name: _masked_field(fields[name], np.where(is_fill(parts[name]), np.nan, parts[name])) for name in fields}
     summary = np.column_stack([masked[name].departure if name in fields else parts[name] for name in outputs])
@@ -93,12 +94,14 @@ def check_runs(
     keep_extremes: bool,
     collapsed: Mask | None = None,
     cells: Mapping[str, Floats] | None = None,
+    identity: Floats | None = None,
 ) -> Checked:
     """Give each row a status, and list what was found. `collapsed` marks those that meet the user's condition.
 
     For a field, `cells` has its values, and `y` each run's distance from the median field.
+    A row repeats another that has the same row of `identity`. For runs that is `x`; cell-years may share their inputs.
     """
-    cells = cells or {}
+    cells, identity = cells or {}, x if identity is None else identity
     keep = np.ones(len(x), dtype=bool)
     status, findings = np.full(len(x), "", dtype=object), list[Finding]()
 
@@ -136,7 +139,7 @@ def check_runs(
                 extreme &= values > 20 * np.nanmedian(values)
             blown[:, j] |= extreme & ~_is_regime(x, values, extreme)
         record(BLOWN_UP, blown, outputs, y, drop=True, kind=BLOWN_UP)
-    findings += _repeats(members, x, np.hstack([clean, *cells.values()]) if cells else clean, keep)
+    findings += _repeats(members, identity, np.hstack([clean, *cells.values()]) if cells else clean, keep)
     record("with fill values, taken as missing", fill, outputs, y, drop=False)
     # An output that no run has is reported once, when it cannot be fitted.
     record("missing some outputs", np.isnan(y) & ~absent[keep].all(axis=0), outputs, y, drop=False)

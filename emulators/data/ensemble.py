@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from emulators.core.types import Floats
+from emulators.core.types import Floats, Ints
 from emulators.data.fields import Field, Layout
 from emulators.data.space import Space
 from emulators.errors import DataError, counted, listing, unknown
@@ -49,10 +49,10 @@ class OtherRuns(NamedTuple):
 class Stream(NamedTuple):
     """Training rows that stay on disk. The ensemble that carries this holds only a sample of them."""
 
-    chunks: Callable[[int], Iterator[tuple[Floats, Floats]]]
-    """Given a seed, one pass over the rows as checked (x, y), each chunk a mix from all over the files."""
-    validation: "Ensemble"
-    """A sample of the rows that `chunks` never yields."""
+    chunks: Callable[[int], Iterator[tuple[Floats, Floats, Ints]]]
+    """Given a seed, one pass over the rows as checked (x, y, cell), each chunk a mix from all over the files."""
+    validation: "Ensemble | None"
+    """A sample of the validation rows, which `chunks` never yields. A stream of cells need have none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +76,7 @@ class Ensemble:
         whole_hash: For the sample in a checkpoint, the hash of the whole.
         derived_with: The `disturbed` and `initial_year` that derived features of gridded data count from.
         others: The runs that failed, blew up or collapsed, if any did.
+        aggregates: `sum` or `mean`, for each monthly or daily variable that `read_grid` made yearly under its own name.
 
     Example:
         >>> data = em.read({"a": [0.1, 0.5, 0.9], "npp": [40, 55, 61]}, inputs=["a"], outputs=["npp"])
@@ -100,6 +101,7 @@ class Ensemble:
     whole_hash: str = ""
     derived_with: dict[str, Any] = field(default_factory=dict)
     others: OtherRuns | None = None
+    aggregates: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def layout(self) -> Layout:
@@ -113,6 +115,11 @@ class Ensemble:
     @property
     def inputs(self) -> list[str]:
         return self.space.names
+
+    @property
+    def noun(self) -> str:
+        """What messages call a row."""
+        return row_noun(self.labels)
 
     @property
     def groups(self) -> NDArray[np.intp]:
@@ -193,7 +200,8 @@ class Ensemble:
             name: ("finding", np.array(column, dtype=kind))
             for name, column, kind in zip(Finding._fields, columns, kinds, strict=True)
         }
-        return xr.Dataset(variables, attrs={"runs": self.sampled_from or len(self), "inputs": len(self.inputs)})
+        attrs = {"runs": self.sampled_from or len(self), "inputs": len(self.inputs), "noun": self.noun}
+        return xr.Dataset(variables, attrs=attrs)
 
     def to_frame(self) -> pd.DataFrame:
         """The runs as a table.
@@ -207,15 +215,15 @@ class Ensemble:
     def summary(self) -> str:
         """The ensemble's size, then each kind of finding with its members."""
         counts = self.sampled_from or len(self), len(self.inputs), len(self.outputs)
-        size = ", ".join(map(counted, counts, ("run", "input", "output")))
+        size = ", ".join(map(counted, counts, (self.noun, "input", "output")))
         filtered = f" ({counted(self.filtered, 'more row')} did not meet the condition)" if self.filtered else ""
-        return "\n".join([f"{size}{filtered}.", *self.notes()])
+        return "\n".join([f"{size}{filtered}.", *describe_aggregates(self.aggregates), *self.notes()])
 
     def notes(self) -> list[str]:
         """What the checks found, in sentences."""
         sparse = ((name, output.sparse) for name, output in self.fields.items() if output.sparse)
         masked = [f"Masked {counted(cells, 'cell')} of {name} that most runs lack." for name, cells in sparse]
-        return [*describe(self.findings), *masked]
+        return [*describe(self.findings, self.noun), *masked]
 
     def __len__(self) -> int:
         return len(self.members)
@@ -224,7 +232,12 @@ class Ensemble:
         return f"Ensemble: {self.summary()}"
 
 
-def describe(findings: list[Finding]) -> list[str]:
+def row_noun(labels: Collection[str]) -> str:
+    """What messages call a row that has these labels."""
+    return "run" if "cell" not in labels else "cell-year" if "year" in labels else "cell"
+
+
+def describe(findings: list[Finding], noun: str = "run") -> list[str]:
     """One sentence for each reason."""
     groups: dict[tuple[bool, str], list[Finding]] = {}
     for finding in findings:
@@ -233,8 +246,15 @@ def describe(findings: list[Finding]) -> list[str]:
     for (left_out, reason), group in groups.items():
         total = sum(finding.rows for finding in group)
         members = listing((f"{run.member} ({run.detail})" if run.detail else run.member for run in group), total=total)
-        sentences.append(f"{'Left out' if left_out else 'Kept'} {counted(total, 'run')}, {reason}: {members}.")
+        sentences.append(f"{'Left out' if left_out else 'Kept'} {counted(total, noun)}, {reason}: {members}.")
     return sentences
+
+
+def describe_aggregates(aggregates: Mapping[str, str]) -> list[str]:
+    """A sentence for the variables that were summed over each year, and one for those that were averaged."""
+    verbs = {"sum": "Summed", "mean": "Averaged"}
+    each = {verb: [name for name in aggregates if aggregates[name] == how] for how, verb in verbs.items()}
+    return [f"{verb} over each year: {', '.join(names)}." for verb, names in each.items() if names]
 
 
 def row_hashes(x: Floats) -> NDArray[np.uint64]:

@@ -15,7 +15,7 @@ from emulators.data.folds import assign_folds
 from emulators.errors import EmulatorError, check_type, counted, listing
 from emulators.models.base import Bracket, Choice, Fit, HeldOut, Model, Moments, Predictor, Problem, Shortcut
 from emulators.models.gp import GP
-from emulators.models.training_table import FOLDS, KEPT, SMALL, TableModel, TrainingTable, variance_factors
+from emulators.models.training_table import FOLDS, SMALL, TableModel, TrainingTable, variance_factors
 
 MOST_CANDIDATES = 5
 BLEND = "blend"
@@ -216,12 +216,12 @@ class _Selection:
 
     def __init__(self, table: TrainingTable):
         self.table, self.entries, self.notes = table, dict[str, _Candidate](), list[str]()
-        self.rows, order = table.rows[table.fold != KEPT].sort()
+        self.rows, order = table.rows[table.tested].sort()
         # Unlike a net's, the time that GPs and forests take grows with the outputs.
         self.repays = min(REPAYS[1], REPAYS[0] * max(1, len(table.outputs) / 4) ** 0.5)
         self.y = table.problem.y[:, table.fitted]
-        self.fold = table.fold[table.fold != KEPT][order]
-        if not table.small:
+        self.fold = table.fold[table.tested][order]
+        if table.folds == 1:
             groups = table.groups[self.rows].cpu().numpy()
             together = groups if np.ptp(groups) else self.rows.cpu().numpy()  # One cell is divided row by row.
             self.fold = self.rows.new_tensor(assign_folds(together, FOLDS))

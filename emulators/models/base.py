@@ -152,11 +152,16 @@ class Problem:
     """Where a long fit keeps its progress."""
     validation: tuple[Tensor, Tensor] | None = None
     """Other rows (x, y), by which to stop and to set the variance. Without them, a model holds back its own."""
-    stream: Callable[[int], Iterator[tuple[Tensor, Tensor]]] | None = None
-    """Given a seed, one pass over all the training rows, of which `x` and `y` are then a sample."""
+    stream: Callable[[int], Iterator[tuple[Tensor, Tensor, Tensor]]] | None = None
+    """Given a seed, one pass over all the training rows, of which `x` and `y` are then a sample.
+
+    A chunk is x, y and groups. A row's group is -1 unless the sample has its cell.
+    """
     streamed_rows: int = 0
     refit: bool = True
     """Whether a model with a closed-form leave-one-out refits in folds all the same, to calibrate its variance."""
+    gridded: bool = False
+    """Whether the groups are the cells of a grid."""
 
 
 class HeldOut(NamedTuple):

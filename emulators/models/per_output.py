@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from emulators.core.progress import progress
+from emulators.data.folds import spread_sample
 from emulators.models.base import Fit, HeldOut, Predictor
-from emulators.models.training_table import KEPT, TableModel, TrainingTable, variance_factors
+from emulators.models.training_table import TableModel, TrainingTable, variance_factors
 
 Placed = Callable[[Tensor], Tensor]
 """Takes values (..., the outputs of some predictors side by side) to (..., fitted outputs)."""
@@ -47,7 +48,7 @@ class PerOutput(TableModel):
         predictor = self.joined([fit.predictor for fit in fits], placed)
         if (last := fits[-1].held_out) is None:
             return Fit(predictor, table.failures)
-        rows = table.rows[table.fold != KEPT].sort().values
+        rows = table.rows[table.tested].sort().values
         mean, variance = placed(torch.cat([_held_out_at(rows, fit, table.problem.x) for fit in fits], dim=2))
         return Fit(predictor, table.failures, HeldOut(rows, mean, variance, last.label))
 
@@ -98,15 +99,16 @@ class Regressor(PerOutput):
             return self.fit_varying(table)
         test_x, test_y, test_fold = table.unscaled_tests()
         x, tested = (rows.float()[:, table.inputs].cpu().numpy() for rows in (table.problem.x[table.rows], test_x))
-        y, fold = table.y[:, 0].double().cpu().numpy(), test_fold.cpu().numpy()
+        y, own_fold, fold = (part.cpu().numpy() for part in (table.y[:, 0].double(), table.fold, test_fold))
 
         def learn(rows: np.ndarray) -> Learned:
-            rows = rows & ~np.isnan(y)
             return self.learn(x[rows], y[rows], table.problem.seed)
 
+        *without_each, every = (np.flatnonzero(~np.isnan(y) & rows) for rows in table.training_sets(own_fold))
+        sets = [rows[spread_sample(len(rows), table.trial_rows(len(every)))] for rows in without_each]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             mapper = pool.map if table.small and x.size >= self.threaded_from else map
-            *trials, final = mapper(learn, table.training_sets(table.fold.cpu().numpy()))
+            *trials, final = mapper(learn, [*sets, every])
         predicted = np.empty((len(tested), 1))
         for i, trial in enumerate(trials or [final]):
             predicted[fold == i, 0] = trial.predict(tested[fold == i])

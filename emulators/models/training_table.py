@@ -4,6 +4,7 @@ These models draw random numbers by position, and a net magnifies rounding. So r
 by their contents, and values are rounded. Other units or another order then give the very same fit.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
@@ -15,13 +16,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.data.folds import assign_folds
+from emulators.data.folds import assign_folds, spread_sample
 from emulators.models.base import Fit, HeldOut, Model, Moments, Predictor, Problem
 
 FOLDS = 5
 SMALL = 5_000
-"""Up to this many rows, a model cross-validates and then learns from them all. With more, it holds some back."""
+"""Up to this many rows, every row is held out in turn. With more, as few folds as will do."""
 HELD_BACK = 0.1
+ENOUGH_CELLS = 20
+"""The errors in one cell go together, so it takes this many held-out cells to set a variance or to stop a net."""
+TRIAL_SHARE, FEWEST_TRIAL_ROWS = 0.5, 2_000
+"""A large table's trials together take about this share of the final fit's work, but each has at least these rows."""
+MOST_TESTED = 20_000
+"""Of the rows of a large table's several folds, unless a tenth of the table is more."""
 FEWEST_VALIDATION = 100
 """Fewer rows than this could not set a variance, so they are only scored."""
 KEPT = -1
@@ -43,8 +50,11 @@ class TrainingTable:
         rows, inputs, outputs: The problem's positions of this table's rows and columns.
         fitted: The problem's outputs that have enough runs, constant ones included. `failures` has the others.
         x, y: (rows, inputs) and (rows, outputs), standardised on the training rows, as float32.
-        fold: (rows,). A `small` table has `folds` of them. A large one has fold 0, or none if validation rows are
-            `given`; its other rows are `KEPT`.
+        fold: (rows,). Trial fits leave out each of the `folds` in turn. Rows that none leaves out are `KEPT`.
+        refits: Whether the final fit learns from every row, after the trials. If not, there are no trials: it leaves
+            out fold 0, a tenth of a large table of runs; or no row, if validation rows are `given`.
+        tested: The positions of the held-out rows that are scored.
+        watched: (rows,), where cells are few: the rows, of every cell, by which a net stops. Otherwise None.
     """
 
     def __init__(self, problem: Problem):
@@ -68,7 +78,7 @@ class TrainingTable:
         self.outputs = self.fitted[y.nan_to_num().ne(0).any(dim=0)[self.fitted]]
         self.rows = present[:, self.outputs if len(self.outputs) else self.fitted].any(dim=1).nonzero()[:, 0]
         self.small = len(self.rows) <= SMALL and problem.stream is None
-        self.folds = needed if self.small else 1
+        self.folds = needed
         if len(self.outputs):
             x = x if len(self.rows) == len(x) else x[self.rows]
             self.inputs = (x.amax(dim=0) > x.amin(dim=0)).nonzero()[:, 0]
@@ -94,13 +104,26 @@ class TrainingTable:
 
     def _divide(self, groups: Tensor) -> None:
         problem, labels = self.problem, groups.cpu().numpy()
-        parts = self.folds if self.small else round(1 / HELD_BACK)
-        self.fold = groups.new_tensor(assign_folds(labels, parts, order=np.arange(len(labels)), seed=problem.seed))
+        rows, cells = len(labels), np.count_nonzero(np.bincount(labels))
+        gridded = problem.gridded and not self.one_cell
         given = 0 if problem.validation is None else len(problem.validation[0])
-        self.given = not self.small and given >= (1 if problem.stream else FEWEST_VALIDATION)
+        self.given = not self.small and given >= (1 if problem.stream and not gridded else FEWEST_VALIDATION)
+        # A tenth of many runs is not missed. A cell, or a run with all its repeats, may be like no other.
+        self.refits = self.small or (not self.given and (gridded or cells < rows / 2))
+        parts = self.folds if self.small or cells * HELD_BACK < ENOUGH_CELLS else round(1 / HELD_BACK)
         if not self.small:
-            self.fold = torch.where((self.fold == 0) & (not self.given), 0, KEPT)
-        self._measure(self.rows if self.small else self.rows[self.fold == KEPT])
+            self.folds = min(parts, math.ceil(ENOUGH_CELLS * parts / cells)) if self.refits else 1
+        fold = groups.new_tensor(assign_folds(labels, parts, order=np.arange(rows), seed=problem.seed))
+        self.fold = torch.where((fold < self.folds) & (not self.given), fold, KEPT)
+        self.tested = (self.fold != KEPT).nonzero()[:, 0]
+        if self.folds > 1:
+            most = max(MOST_TESTED, round(HELD_BACK * rows))
+            self.tested = self.tested[groups.new_tensor(spread_sample(len(self.tested), most))]
+        self.watched = None
+        if gridded and self.refits and cells < min(ENOUGH_CELLS, rows / FOLDS):
+            some = spread_sample(rows, round(HELD_BACK * rows) if rows > SMALL else rows // FOLDS)
+            self.watched = torch.zeros_like(groups, dtype=torch.bool).index_fill_(0, groups.new_tensor(some), True)
+        self._measure(self.rows if self.refits else self.rows[self.fold == KEPT])
         self.x, self.y = (part.index_select(0, self.rows) for part in self.scaled(problem.x, problem.y))
 
     def _measure(self, rows: Tensor) -> None:
@@ -116,7 +139,7 @@ class TrainingTable:
 
     @cached_property
     def tests(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows that some fold holds out: x, y and fold."""
+        """The held-out rows that are scored: x, y and fold."""
         x, y, fold = self.unscaled_tests()
         return *self.scaled(x, y), fold
 
@@ -124,25 +147,37 @@ class TrainingTable:
         """As `tests`, but in the problem's columns and units."""
         if self.given and self.problem.validation:
             return *self.problem.validation, self.fold.new_zeros(len(self.problem.validation[0]))
-        rows = self.rows[held := self.fold != KEPT]
-        return self.problem.x[rows], self.problem.y[rows], self.fold[held]
+        rows = self.rows[self.tested]
+        return self.problem.x[rows], self.problem.y[rows], self.fold[self.tested]
 
     def training_sets(self, fold: _Array) -> list[_Array]:
-        """Masks of the rows for each fit: on a small table, one without each fold; and then that of the final fit."""
-        return [fold != i for i in (*range(self.folds), KEPT)] if self.small else [fold == KEPT]
+        """Masks of the rows for each fit: any trials, one without each fold; and then the final fit."""
+        return [fold != i for i in range(self.folds + 1)] if self.refits else [fold == KEPT]
 
-    def chunks(self, seed: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """One pass over the training rows: x, y and fold."""
+    def trial_rows(self, final: int) -> int:
+        """The most rows for each trial, of a model whose time goes with its rows and whose `final` fit has so many."""
+        return final if self.small else max(FEWEST_TRIAL_ROWS, round(TRIAL_SHARE * final / self.folds))
+
+    def chunks(self, seed: int, *, watched: bool = True) -> Iterator[tuple[Tensor, ...]]:
+        """One pass over the training rows: x, y and fold. Those in memory may be without the `watched` ones."""
         if self.problem.stream is None:
-            yield self._training
+            yield self._training if watched or self.watched is None else self._unwatched
             return
-        for x, y in self.problem.stream(seed):
-            yield *self.scaled(x, y), self.fold.new_full((len(x),), KEPT)
+        # The last place is for the cells that the sample lacks.
+        folds = self.fold.new_full((int(self.groups.max()) + 2,), KEPT)
+        folds[self.groups[self.rows]] = self.fold
+        for x, y, groups in self.problem.stream(seed):
+            yield *self.scaled(x, y), folds[groups]
 
     @cached_property
-    def _training(self) -> tuple[Tensor, Tensor, Tensor]:
-        used = slice(None) if self.small or self.given else self.fold == KEPT
+    def _training(self) -> tuple[Tensor, ...]:
+        used = slice(None) if self.refits or self.given else self.fold == KEPT
         return self.x[used], self.y[used], self.fold[used]
+
+    @cached_property
+    def _unwatched(self) -> tuple[Tensor, ...]:
+        assert self.watched is not None
+        return tuple(part[~self.watched] for part in self._training)
 
     @property
     def training_rows(self) -> int:
@@ -155,7 +190,7 @@ class TrainingTable:
         part = copy(self)
         part.outputs = part.fitted = self.outputs[columns]
         part.y, part.y_centre, part.y_scale = self.y[:, columns], self.y_centre[columns], self.y_scale[columns]
-        for cached in ("tests", "_training"):
+        for cached in ("tests", "_training", "_unwatched"):
             vars(part).pop(cached, None)
         return part
 
@@ -169,14 +204,15 @@ class TrainingTable:
 
     @property
     def label(self) -> str:
-        kind = f"{self.folds}-fold, within the fit" if self.small else "rows held back from the fit"
+        kind = f"rows held back from {'trial fits' if self.refits else 'the fit'}"
+        kind = kind if (self.fold == KEPT).any() else f"{self.folds}-fold, within the fit"
         return kind + (", all from the one cell" if self.one_cell else "")
 
     def held_out(self, mean: Tensor, variance: Tensor, sets: str = "the stopping and the variance") -> HeldOut | None:
         """Predictions of `tests`, in the problem's order and units. The caller scores its own validation rows."""
         if self.given:
             return None
-        rows, order = self.rows[self.fold != KEPT].sort()
+        rows, order = self.rows[self.tested].sort()
         mean, variance = self.placed(mean * self.y_scale + self.y_centre), self.placed(variance * self.y_scale**2)
         return HeldOut(rows, mean[order], variance[order], f"{self.label}; they also set {sets}")
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from emulators.data.ensemble import row_noun
 from emulators.data.fields import field_results
 from emulators.errors import counted, listing
 from emulators.report import Results
@@ -31,7 +32,7 @@ def strictest_first(validations: list[xr.Dataset]) -> list[xr.Dataset]:
 def checks_sentences(found: Results) -> list[str]:
     (checks,) = found["checks"]
     ranked = "validation" not in found and found.keys() & {"importance", "screening"}
-    runs = counted(checks.attrs["runs"], "row" if "grids" in found else "run")
+    runs = counted(checks.attrs["runs"], checks.attrs.get("noun", "run"))
     subject = "The analysis used" if ranked else "The emulator learned from"
     sentence = f"{subject} {runs} of {counted(checks.attrs['inputs'], 'input')}."
     counts = checks.to_dataframe().query("left_out").groupby("reason")["rows"].sum()
@@ -49,13 +50,14 @@ def validation_sentences(found: Results) -> list[str]:
 
 def _accuracy(validation: xr.Dataset) -> Iterator[str]:
     table = validation[["pmae", "r2", "coverage", "runs", "constant"]].to_dataframe()
+    noun = row_noun(validation.coords)
     constant = table.index[table["constant"]]
     table = table[~table["constant"] & table["pmae"].notna()]
     if len(table):
         worst = table["pmae"].idxmax()
         yield (
-            f"On held-out runs ({validation.attrs['label']}), the average error is {table['pmae'].mean():.2f} % of "
-            "the output's range"
+            f"On held-out {noun}s ({validation.attrs['label']}), the average error is {table['pmae'].mean():.2f} % "
+            "of the output's range"
             + (f"; the largest is {table['pmae'][worst]:.2f} %, for {worst}" if len(table) > 1 else "")
             + f". The 95 % intervals hold the true value {100 * table['coverage'].mean():.1f} % of the time."
         )
@@ -70,7 +72,7 @@ def _accuracy(validation: xr.Dataset) -> Iterator[str]:
     if len(overconfident := table.index[table["coverage"] < floor]):
         yield f"The intervals are too narrow for {listing(overconfident)}, so a match may rule out too much."
     if len(constant):
-        yield f"The same in every run, and not counted above: {listing(constant)}."
+        yield f"The same in every {noun}, and not counted above: {listing(constant)}."
 
 
 def predicted_against_true(validation: xr.Dataset) -> Figure:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from emulators.core.devices import Device
 from emulators.core.files import PathLike
@@ -45,7 +46,8 @@ def fit(
         components: How many principal components each field gets, or that by name. By default, held-out error decides.
         tune: Choose the settings that are not given by cross-validation: True, a number of trials, or ranges by name.
         device: `auto`, `cpu` or `cuda`.
-        validation: Other rows, which are scored. On a large table, a net or forest also stops and calibrates by them.
+        validation: Other rows, which are scored. On a large table, a net or forest also stops and calibrates by them,
+            unless they are only a few other cells.
         log_dir: Where Lightning writes its CSV log. By default nothing is written.
         resume_dir: Where a net keeps its progress, so that the same call goes on after an interruption.
         settings: The model's own, such as `kernel="rbf"`.
@@ -80,7 +82,7 @@ def fit(
     emulator, held_out = pipeline.fit(data, validation)
     values = zip(pipeline.specs, (data.y[:, part] for part in data.layout.slices.values()), strict=True)
     if broken := [spec.name for spec, y in values if ((y < spec.bounds[0]) | (y > spec.bounds[1])).any()]:
-        warn(f"Some runs lie outside the bounds given for {listing(broken)}. Predictions will not.")
+        warn(f"Some {data.noun}s lie outside the bounds given for {listing(broken)}. Predictions will not.")
     if emulator.failures:
         warn(describe_failures(emulator.failures))
     record_held_back(emulator, held_out, validation)
@@ -91,7 +93,13 @@ def fit(
 
 
 def _check_apart(data: Ensemble, validation: Ensemble) -> None:
-    first = first_with_same_inputs(np.vstack([data.x, validation.columns(data.inputs)]))[len(data) :]
-    # Two cells can share their inputs by chance, so a few such rows are no sign of a mistake.
+    rows = np.vstack([data.x, validation.columns(data.inputs)])
+    if "cell" in data.labels and "cell" in validation.labels:
+        # Cell-years that share their drivers are still other rows.
+        keys = [name for name in ("cell", "year") if name in data.labels and name in validation.labels]
+        codes = [pd.factorize(np.append(data.labels[name], validation.labels[name]))[0] for name in keys]
+        rows = np.column_stack([rows, *codes, np.nan_to_num(np.vstack([data.y, validation.columns(data.outputs)]))])
+    first = first_with_same_inputs(rows)[len(data) :]
+    # Two runs can share their inputs by chance, so a few such rows are no sign of a mistake.
     if (shared := int((first < len(data)).sum())) > len(validation) / 10:
         raise DataError(f"{shared:,} of the {len(validation):,} validation rows are also training rows.")

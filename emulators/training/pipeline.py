@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from emulators.models import MODELS, make_model
 from emulators.models.base import HeldOut, Problem
 from emulators.models.principal_components import Expanded, Reduction, cell_factors, reduced_outputs
 from emulators.models.scaling import InputScaler, Output, Scaled, standardise, to_latent
+from emulators.models.training_table import ENOUGH_CELLS
 
 Fitted = tuple[Emulator, HeldOut | None]
 
@@ -69,7 +71,9 @@ class Pipeline:
         unlogged = replace(self, log_dir=None, resume_dir=None)
         final = unlogged if distributed.rank() else self
         empty = np.asarray(np.isnan(data.y).all(axis=0))
-        failures = {s.name: "no run has a value of it" for s in specs if empty[data.layout.slices[s.name]].all()}
+        failures = {
+            s.name: f"no {data.noun} has a value of it" for s in specs if empty[data.layout.slices[s.name]].all()
+        }
         while specs := [spec for spec in specs if spec.name not in failures]:
             try:
                 if any(spec.name in data.fields for spec in specs):
@@ -94,12 +98,14 @@ class Pipeline:
         def scaled(x: np.ndarray, y: np.ndarray) -> tuple[Tensor, Tensor]:
             return scaler(tensor(x)), (to_latent(tensor(y), specs) - centre) * torch.where(scale > 0, 1 / scale, 0)
 
-        def stream(seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-            for x, y in data.stream.chunks(seed) if data.stream else ():
-                yield scaled(x, y[:, data.layout.positions(names)])
+        def stream(seed: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+            cells = pd.Index(data.labels.get("cell", [])).unique()  # In the order of `data.groups`.
+            for x, y, cell in data.stream.chunks(seed) if data.stream else ():
+                yield *scaled(x, y[:, data.layout.positions(names)]), tensor(cells.get_indexer(cell))
 
         problem = Problem(scaler(tensor(data.x)), y, tensor(data.groups), self.seed, self.log_dir, self.resume_dir)
-        if validation is not None:
+        problem = replace(problem, gridded="cell" in data.labels)
+        if validation is not None and not _in_few_other_cells(validation, data):
             problem = replace(problem, validation=scaled(validation.columns(data.inputs), validation.columns(names)))
         if data.stream:
             problem = replace(problem, stream=stream, streamed_rows=data.sampled_from)
@@ -114,6 +120,14 @@ class Pipeline:
             held_out = held_out._replace(mean=mean, variance=variance)
         emulator = Emulator(predictor, data.space, specs, self.device, self.model, asdict(model), self.seed, data)
         return replace(emulator, failures=failures, choice=choice), held_out
+
+
+def _in_few_other_cells(validation: Ensemble, data: Ensemble) -> bool:
+    """Such rows are scored, but their errors would be a matter of which cells they are, and cannot guide the fit."""
+    if "cell" not in validation.labels or "cell" not in data.labels:
+        return False
+    cells, own = (pd.unique(rows.labels["cell"]) for rows in (validation, data))
+    return len(cells) < ENOUGH_CELLS and not np.isin(cells, own).any()
 
 
 class NothingFitted(EmulatorError):

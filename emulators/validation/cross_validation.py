@@ -132,7 +132,7 @@ def fold_fits(data: Ensemble, fold: np.ndarray, fit: Callable[[Ensemble], Emulat
             try:
                 without = fit(data.take(fold != i))
             except EmulatorError as error:
-                raise EmulatorError(f"Too few runs are left without fold {i + 1}. {error}") from error
+                raise EmulatorError(f"Too few {data.noun}s are left without fold {i + 1}. {error}") from error
             yield without, fold == i
 
 
@@ -210,7 +210,7 @@ def unseen_runs(emulator: Emulator, data: Ensemble) -> Ensemble:
     """The runs of `data` that the emulator was not trained on, with a warning if any are left out."""
     unseen = is_unseen(check_type("emulator", emulator, Emulator), check_type("data", data, Ensemble))
     if not unseen.any():
-        raise DataError("The emulator was trained on all of these runs, so they cannot test it.")
+        raise DataError(f"The emulator was trained on all of these {data.noun}s, so they cannot test it.")
     if seen := int((~unseen).sum()):
         _report_overlap(emulator.training_data(), seen, len(data))
         data = data.take(unseen)
@@ -225,14 +225,16 @@ def score_unseen(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     if data.outputs != emulator.outputs:
         mean, sd = mean[:, columns], sd[:, columns]
     other_cells = "cell" in data.labels and not shared_cells(emulator, data).any()
-    label = "separate test cells" if other_cells else "separate test runs"
+    label = "separate test cells" if other_cells else f"separate test {data.noun}s"
+    if not other_cells and in_other_scenarios(emulator, data).all():
+        label = "separate test scenarios"
     return scored(emulator, data, data.outputs, mean, sd, "holdout", label)
 
 
 def _report_overlap(trained: Ensemble, seen: int, total: int) -> None:
     """Where only a sample of the training rows is held, each one found stands for many that cannot be."""
     if not trained.sampled_from:
-        warn(f"Left {counted(seen, 'run')} out of the test, since the emulator was trained on them.")
+        warn(f"Left {counted(seen, trained.noun)} out of the test, since the emulator was trained on them.")
         return
     likely = min(total, seen * trained.sampled_from // len(trained))
     found = (
@@ -247,12 +249,27 @@ def _report_overlap(trained: Ensemble, seen: int, total: int) -> None:
 def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
     """Which runs have inputs that no training run has, even if one file was saved with fewer digits.
 
-    A row of another cell is another run, even where the two share their drivers.
+    Gridded rows often share their drivers, so one is also unseen if its cell, its year or its outputs are others.
     """
     unseen = ~shared_cells(emulator, data)
     if not unseen.all():
-        unseen[~unseen] = _has_new_inputs(emulator, data.columns(emulator.inputs)[~unseen])
+        unseen[~unseen] = _are_new(*_coordinates(emulator, data, ~unseen), emulator.training_data().sampled_from)
     return unseen
+
+
+def in_other_scenarios(emulator: Emulator, data: Ensemble) -> np.ndarray:
+    """Which rows are of a scenario that the emulator was not trained on, under that name or any other."""
+    if emulator.data is None or not all("scenario" in rows.labels for rows in (data, emulator.data)):
+        return np.zeros(len(data), dtype=bool)
+    # The shared past of two scenarios need not be that of two others.
+    own, trained = (rows.labels["scenario"] + rows.labels.get("shared_by", "") for rows in (data, emulator.data))
+    other = ~pd.Index(own).isin(trained)
+    if other.any():
+        unseen = is_unseen(emulator, data)
+        # Where only a sample is held, a copy of a training scenario shows in no more than that share of its rows.
+        held = len(emulator.data) / (emulator.data.sampled_from or len(emulator.data))
+        other &= pd.Series(~unseen).groupby(own).transform("mean").to_numpy() < held / 2
+    return other
 
 
 def shared_cells(emulator: Emulator, data: Ensemble) -> np.ndarray:
@@ -265,21 +282,34 @@ def shared_cells(emulator: Emulator, data: Ensemble) -> np.ndarray:
     return np.ones(len(data), dtype=bool)
 
 
-def _has_new_inputs(emulator: Emulator, x: Floats) -> np.ndarray:
+def _coordinates(emulator: Emulator, data: Ensemble, rows: np.ndarray) -> tuple[Floats, Floats]:
+    """What tells rows apart, scaled to a range of about 1: for the training rows, and for these `rows` of `data`."""
     scaler, trained = InputScaler(emulator.space), emulator.training_data()
-    seen = trained.columns(emulator.inputs)
-    if (trained.sampled_from or len(seen)) > LARGE_TABLE:
-        boxes, others = _boxes(scaler, seen), _boxes(scaler, x)
-        return ~np.any([pd.Index(own).isin(known) for own, known in zip(others, boxes, strict=True)], axis=0)
+    inputs = trained.columns(emulator.inputs), data.columns(emulator.inputs)[rows]
+    known, points = (scaler(torch.tensor(x)).numpy() for x in inputs)
+    if "cell" in trained.labels and "cell" in data.labels:
+        outputs = [name for name in data.outputs if name in trained.outputs]
+        own, other = trained.columns(outputs), data.columns(outputs)[rows]
+        span = np.fmax.reduce(own, axis=0) - np.fmin.reduce(own, axis=0)
+        span = np.where(span > 0, span, 1)
+        known, points = np.hstack([known, own / span]), np.hstack([points, other / span])
+        if "year" in trained.labels and "year" in data.labels:
+            known, points = np.c_[known, trained.labels["year"]], np.c_[points, data.labels["year"][rows]]
+    return np.nan_to_num(known, nan=1e3), np.nan_to_num(points, nan=1e3)
+
+
+def _are_new(known: Floats, points: Floats, sampled_from: int) -> np.ndarray:
+    if (sampled_from or len(known)) > LARGE_TABLE:
+        boxes, others = _boxes(known), _boxes(points)
+        return ~np.any([pd.Index(own).isin(seen) for own, seen in zip(others, boxes, strict=True)], axis=0)
     from scipy.spatial import KDTree
 
-    known, points = (scaler(torch.tensor(rows)).nan_to_num(1e9) for rows in (seen, x))
     # So close that a truly new run falls there about once in a thousand times.
-    tolerance = min(1e-3, (1e-3 / len(seen)) ** (1 / seen.shape[1]) / 2)
+    tolerance = min(1e-3, (1e-3 / len(known)) ** (1 / known.shape[1]) / 2)
     return KDTree(known).query(points, p=np.inf, distance_upper_bound=tolerance)[0] > tolerance
 
 
-def _boxes(scaler: InputScaler, x: Floats) -> np.ndarray:
+def _boxes(x: Floats) -> np.ndarray:
     """(3, rows): a hash of the small box that holds each row, on three staggered grids.
 
     A row and its rounded copy share a box on at least one. The boxes are far smaller than the tolerance for
@@ -290,7 +320,7 @@ def _boxes(scaler: InputScaler, x: Floats) -> np.ndarray:
     hashes = np.empty((3, len(x)), dtype=np.int64)
     for start in range(0, len(x), 4096):
         # Thirds of a box, from an origin that no round number falls on.
-        thirds = (scaler(torch.tensor(x[start : start + 4096])).nan_to_num_(1e3) * (3 * boxes) + 0.4142).numpy()
+        thirds = x[start : start + 4096] * (3 * boxes) + 0.4142
         for shift in range(3):
             hashes[shift, start : start + 4096] = np.floor((thirds + shift) * (1 / 3)).astype(np.int64) @ factors
     return hashes

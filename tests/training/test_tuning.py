@@ -100,7 +100,7 @@ def test_a_field_is_scored_in_every_cell_by_fits_without_each_fold():
 
 
 def test_a_net_is_tuned_on_a_streams_sample_and_then_learns_from_the_stream():
-    stream = em.stream(many_cells(20, 10), ["a", "b"], ["y"], sample_rows=100, chunk_rows=100)
+    stream = em.stream(many_cells(20, 10), ["a", "b"], ["y"], sample_rows=100, chunk_rows=100, validation=0.1)
     fixed = {"depth": 1, "width": 8, "steps": 30}
     emulator = em.fit(stream, "mlp", tune={"learning_rate": [1e-8, 0.3]}, **fixed)
     found = em.tune(stream.take(np.arange(len(stream))), "mlp", ranges={"learning_rate": [1e-8, 0.3]}, **fixed)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emulators.core.types import Floats, Ints
-from emulators.data.ensemble import Ensemble, Finding
+from emulators.data.ensemble import Ensemble, Finding, row_noun
 from emulators.data.grids.parts import Keys, Origin, Part
 from emulators.data.grids.places import Cells, Places, row_names
 from emulators.data.grids.plan import BIOME, Catalogue, GridOptions, Layer, Lookup, Plan, check_same_units, layer_label
@@ -66,10 +66,12 @@ def read_grid(
 
     Returns:
         An `Ensemble` with a row for each cell and year. Its `labels` hold each row's `cell`, and where known its `lon`,
-        `lat`, `year`, `scenario`, `biome` and `split`.
+        `lat`, `year`, `scenario`, `biome` and `split`. Its `aggregates`, and its summary, say which monthly or daily
+        variables were summed over each year, and which were averaged.
 
     Raises:
-        DataError: If a source cannot be read, a name is in none of them, their units differ, or no row joins.
+        DataError: If a source cannot be read, a name is in none of them, their units differ, no row joins, or
+            nothing tells whether columns Jan to Dec are to be summed or averaged.
         EmulatorError: If an option has the wrong type.
 
     Example:
@@ -106,7 +108,8 @@ def read_grid(
     members, labels = describe_rows(join, scenarios, scenario, cell, year)
     label = listing((opened.origin.label for opened in sources), 3)
     rows_read = Unchecked(label, members, join.inputs, join.outputs, x, y, join.units, {}, join.filtered, labels=labels)
-    return replace(rows_read.checked(space, keep_extremes, join.losses.findings), derived_with=join.derived_with)
+    data = rows_read.checked(space, keep_extremes, join.losses.findings)
+    return replace(data, derived_with=join.derived_with, aggregates=join.aggregates)
 
 
 def checked_options(given: Mapping[str, Any]) -> GridOptions:
@@ -205,6 +208,8 @@ class Join:
         self.units: dict[str, str] = {}
         self.stated_in: dict[str, str] = {}
         """The source that each column's units come from."""
+        self.aggregates: dict[str, str] = {}
+        """`sum` or `mean`, for each column that was made yearly with no word from the user."""
         self.leads: list[Part] = []
         """The parts that gave the rows. Of a long table, only the first batch is kept."""
         self._initial_years: dict[str, int] = {}
@@ -248,6 +253,7 @@ class Join:
         if self.leads and (self.leads[0].years is None) != (plan.lead[0].years is None):
             raise DataError(f"Only one of {self.leads[0].origin.label} and {layer_label(plan.lead)} has years.")
         self._note_units(plan)
+        self.aggregates |= {name: recipe.aggregate for name, recipe in plan.recipes.items() if recipe.aggregate}
         self._labels.setdefault(catalogue.scenario, layer_label(plan.lead))
         initial = any(recipe.kind == "initial" for recipe in plan.recipes.values())
         self._note_years(plan)
@@ -332,6 +338,11 @@ class Join:
     @property
     def findings(self) -> list[Finding]:
         return self.losses.findings
+
+    @property
+    def noun(self) -> str:
+        """What messages call a row."""
+        return row_noun(["cell"] if self.leads[0].years is None else ["cell", "year"])
 
     @property
     def derived_with(self) -> dict[str, Any]:

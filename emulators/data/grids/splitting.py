@@ -14,6 +14,8 @@ from emulators.data.names import Names, select
 from emulators.data.space import Space
 from emulators.errors import DataError, EmulatorError, check_count, check_type, counted, listing, warn
 
+SHARE = 0.1
+"""The usual one, for validation and for the test."""
 SHARED = "historical"
 SEPARATOR = "\t"
 """Between the scenarios in the label `shared_by`."""
@@ -29,7 +31,7 @@ _SIDES = {
 class Split(NamedTuple):
     """A train, validation and test split by whole cells, as `split_cells` returns it.
 
-    No cell is on two sides. A side that was given no share has no rows.
+    No cell is on two sides, unless the test is of scenarios alone. A side that was given nothing has no rows.
 
     Attributes:
         train: The rows to fit to.
@@ -53,8 +55,8 @@ class Split(NamedTuple):
 def split_cells(
     data: Ensemble,
     *,
-    validation: float = 0.1,
-    test: float = 0.1,
+    validation: float = SHARE,
+    test: float = SHARE,
     held_out_scenarios: Names = (),
     seed: int = 0,
 ) -> Split:
@@ -67,7 +69,7 @@ def split_cells(
         validation: The share of the cells for validation.
         test: The share of the cells for the test.
         held_out_scenarios: Names or patterns of scenarios that training and validation have no row of.
-            The test cells have every scenario.
+            The test cells have every scenario. With `test=0` there are none, and the test is these scenarios' rows.
         seed: For the choice of cells.
 
     Returns:
@@ -97,8 +99,7 @@ def split_cells(
     side = rule.sides({name: values[first] for name, values in data.labels.items()})[data.groups]
     if rule.held_out_scenarios:
         labels = {"scenario": np.full(len(data), "", dtype=object), **data.labels}
-        side[rule.held_out(labels) & (side != TEST)] = UNUSED
-        check_tested(rule, side == TEST)
+        side = with_held_out(side, rule.held_out(labels), bool((side == TEST).any()))
     train, *others = (data.take(np.flatnonzero(side == which)) for which in (TRAIN, VALIDATION, TEST))
     if not len(train):
         raise DataError("The training cells have rows only in the scenarios that are held out.")
@@ -170,10 +171,9 @@ class OnDisk(Protocol):
     def split(self, rule: SplitRule) -> Split: ...
 
 
-def check_tested(rule: SplitRule, tested: np.ndarray) -> None:
-    """Warn if scenarios are held out for a test that has no rows."""
-    if rule.held_out_scenarios and not tested.any():
-        warn("There are no test cells, so the scenarios that are held out go unused.")
+def with_held_out(side: Ints, held_out: np.ndarray, has_test_cells: bool) -> Ints:
+    """Each row's side, from its cell's. Held-out scenarios are tested in the test cells, or else in all the cells."""
+    return np.where(held_out & (side < TEST), UNUSED if has_test_cells else TEST, side)
 
 
 class Scenarios:

@@ -27,7 +27,17 @@ from emulators.data.grids import reading
 from emulators.data.grids.plan import GridOptions
 from emulators.data.grids.reading import Block, Join, Losses, checked_options, describe_rows
 from emulators.data.grids.sources import GridSource, LongTable, Opened, open_sources
-from emulators.data.grids.splitting import TEST, TRAIN, UNUSED, VALIDATION, Scenarios, Split, SplitRule, check_tested
+from emulators.data.grids.splitting import (
+    SHARE,
+    TEST,
+    TRAIN,
+    UNUSED,
+    VALIDATION,
+    Scenarios,
+    Split,
+    SplitRule,
+    with_held_out,
+)
 from emulators.data.grids.tables import has_cells
 from emulators.data.io.table import MEMBER_KEYS
 from emulators.data.names import Names, by_name, named
@@ -48,7 +58,7 @@ def stream(
     outputs: Names | None = None,
     *,
     space: SpaceLike | None = None,
-    validation: float = 0.1,
+    validation: float | None = None,
     seed: int = 0,
     chunk_rows: int = CHUNK_ROWS,
     sample_rows: int = SAMPLE_ROWS,
@@ -66,7 +76,8 @@ def stream(
 
     Args:
         source, inputs, outputs, space: As for `read_grid`. A table need have no cells.
-        validation: The share of the cells, or of the rows if there are no cells, that training never sees.
+        validation: The share of the cells, or of the rows if there are not several cells, that training never sees.
+            By default it sees every cell that no split column keeps out; or else nine tenths of the rows.
         seed: For the choice of those.
         chunk_rows: About how many rows are in memory at a time.
         sample_rows: About how many are kept as a sample, of each side.
@@ -86,16 +97,15 @@ def stream(
         >>> cells = pd.DataFrame({"lon": np.arange(10) + 0.25, "lat": 50.25, "clay": np.arange(10) / 10})
         >>> rows = cells.merge(pd.DataFrame({"year": [2000, 2001], "co2": [370, 372]}), how="cross")
         >>> rows["VegC"] = rows["clay"] * rows["co2"]
-        >>> em.stream(rows, ["clay", "co2"], ["VegC"], validation=0.2).sampled_from
-        16
+        >>> em.stream(rows, ["clay", "co2"], ["VegC"]).sampled_from
+        20
     """
     space, inputs, outputs = requested(space, inputs, outputs)
-    rule = SplitRule.checked(validation, 0, (), seed)
+    rule = SplitRule.checked(validation or 0, 0, (), seed)
     given = checked_options(
         {"units": units, "rename": rename, "where": where, "biome": biome, "split": split}
         | {"disturbed": disturbed, "initial_year": initial_year}
     )
-    _check_validates(rule)
     chunk_rows, sample_rows = check_count("chunk_rows", chunk_rows, 100), check_count("sample_rows", sample_rows, 100)
     with ExitStack() as stack:
         sources = open_sources(source, stack)
@@ -105,12 +115,9 @@ def stream(
         )
         store = _Store(reader, space, chunk_rows, sample_rows, scratch)
     store.check(keep_extremes, listing((opened.origin.label for opened in sources), 3))
+    if validation is None and not store.has_cells:
+        rule = rule._replace(validation=SHARE)
     return store.split(rule, first=True).train
-
-
-def _check_validates(rule: SplitRule) -> None:
-    if not rule.validation:
-        raise EmulatorError("A stream needs a share of validation rows, as a net cannot hold any back from it.")
 
 
 class Buckets:
@@ -178,6 +185,8 @@ class Buckets:
 class _Runs:
     """Long tables with no cells, read as a `Join` is. A row's `cell` is its number."""
 
+    noun = "run"
+
     def __init__(self, sources: Sequence[Opened], inputs: list[str], outputs: list[str], options: GridOptions):
         if unusable := [name for name, value in vars(options).items() if value and name not in ("units", "where")]:
             raise DataError(f"{listing(unusable)} can be given only for rows with cells.")
@@ -192,6 +201,7 @@ class _Runs:
         self.losses = Losses()
         self.filtered = 0
         self.derived_with: dict[str, Any] = {}
+        self.aggregates: dict[str, str] = {}
         self.most_rows = sum(table.rows for table in self.tables)
 
     def blocks(self) -> Iterator[Block]:
@@ -257,7 +267,9 @@ class _Store:
                 records = self._without_copies(np.concatenate([self.buckets[number] for number in group]))
                 x, y = self.x_and_y(records)
                 members = self._described(records)[0].tolist()
-                checked = check_runs(members, reader.inputs, reader.outputs, x, y, keep_extremes)
+                keys = [records[name] for name in ("scenario", "cell", "year")]
+                identity = np.column_stack([*keys, x]) if isinstance(reader, Join) else None
+                checked = check_runs(members, reader.inputs, reader.outputs, x, y, keep_extremes, identity=identity)
                 keep, y, findings = checked.keep, checked.y, checked.findings
                 reader.losses.extend(findings)
                 records["values"][:, self.width :] = y
@@ -269,10 +281,13 @@ class _Store:
                 self.digest.update(records.tobytes())
                 self.rows += len(records)
         self.numbers = [group[0] for group in self.groups]
+        self.has_cells = self.present.sum() > 1
+        """Whether there are several, so that whole cells can be held out."""
+        notes = describe(reader.losses.findings, reader.noun)
         if not self.rows:
-            raise DataError(" ".join([f"There is no usable run in {label}.", *describe(reader.losses.findings)]))
+            raise DataError(" ".join([f"There is no usable {reader.noun} in {label}.", *notes]))
         self.scenarios.warn_of_copies()
-        if notes := describe(reader.losses.findings):
+        if notes:
             warn("\n".join(notes))
 
     def _without_copies(self, records: np.ndarray) -> np.ndarray:
@@ -287,30 +302,35 @@ class _Store:
     def split(self, rule: SplitRule, first: bool = False) -> Split:
         """A pass that counts each side, and takes its sample and its extremes."""
         chunks = _Chunks(self, rule, rule.held_out(self.scenarios.labels()))
-        if isinstance(self.reader, Join):
+        if self.has_cells:
+            assert isinstance(self.reader, Join)
             cells = {name: values[self.present] for name, values in self.reader.cells.labels().items()}
             chunks.cell_sides = np.full(len(self.present), UNUSED, dtype=np.int8)
             chunks.cell_sides[self.present] = rule.sides(cells)
+            if (chunks.cell_sides == TRAIN).sum() == 1:
+                raise DataError("This split leaves one cell to train on, and a stream needs several. Use read_grid.")
+        elif not rule.validation:
+            raise EmulatorError("A stream needs several cells, or a share of validation rows, for a net to stop by.")
         samples = [_Sample(self.buckets.dtype, self.sample_rows) for _ in (TRAIN, VALIDATION, TEST)]
         for number in self.numbers:
             records = self.buckets[number]
             sides = chunks.sides(records)
             for side, sample in enumerate(samples):
                 sample.see(records[sides == side])
-        if not samples[TRAIN].count or not samples[VALIDATION].count:
+        if not samples[TRAIN].count or (rule.validation and not samples[VALIDATION].count):
             raise DataError(f"There are too few rows ({self.rows:,}) for both training and validation.")
-        check_tested(rule, np.array(samples[TEST].count))
         names, x = self.reader.inputs, self.x_and_y(samples[TRAIN].rows())[0]
         if self.space is None:
             space = Space.spanning(names, x, self.reader.units)
         else:
-            space = matched_space(self.space, names, x) if first else self.space.select(names)
+            space = matched_space(self.space, names, x, self.reader.noun) if first else self.space.select(names)
         train, validation, test = (self._ensemble(sample, space) for sample in samples)
         digest = self.digest.copy()
         digest.update(repr(rule).replace("SplitRule", "Rule", 1).encode())  # Checkpoints and exports record this hash.
         whole: dict[str, Any] = {"findings": self.reader.losses.findings, "filtered": self.reader.filtered}
         whole |= {"sampled_from": samples[TRAIN].count, "whole_hash": digest.hexdigest()}
-        return Split(replace(train, stream=Stream(chunks, validation), **whole), validation, test)
+        streamed = Stream(chunks, validation if len(validation) else None)
+        return Split(replace(train, stream=streamed, **whole), validation, test)
 
     def _described(self, records: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         if not isinstance(self.reader, Join):
@@ -332,6 +352,7 @@ class _Store:
             labels=labels,
             sampled_from=whole,
             derived_with=self.reader.derived_with,
+            aggregates=self.reader.aggregates,
         )
 
 
@@ -346,23 +367,26 @@ class _Chunks:
     cell_sides: np.ndarray | None = field(default=None, repr=False)
 
     def sides(self, records: np.ndarray) -> np.ndarray:
-        if self.cell_sides is not None:
+        if self.cell_sides is None:
+            # By the inputs, so that repeats stay together.
+            hashes = row_hashes(records["values"][:, : self.store.width]) + np.uint64(self.rule.seed % 2**63 + 1)
+            draws = _splitmix64(_splitmix64(hashes)) / 2.0**64
+            side = np.select([draws < self.rule.validation, draws >= 1 - self.rule.test], [VALIDATION, TEST], TRAIN)
+        else:
             side = self.cell_sides[records["cell"]]
-            return np.where(self.held_out[records["scenario"]] & (side != TEST), UNUSED, side)
-        # By the inputs, so that repeats stay together.
-        hashes = row_hashes(records["values"][:, : self.store.width]) + np.uint64(self.rule.seed % 2**63 + 1)
-        draws = _splitmix64(_splitmix64(hashes)) / 2.0**64
-        return np.select([draws < self.rule.validation, draws >= 1 - self.rule.test], [VALIDATION, TEST], TRAIN)
+        tested = self.rule.test > 0 if self.cell_sides is None else (self.cell_sides == TEST).any()
+        return with_held_out(side, self.held_out[records["scenario"]], bool(tested))
 
-    def __call__(self, seed: int) -> Iterator[tuple[Floats, Floats]]:
-        random = np.random.default_rng(seed)
+    def __call__(self, seed: int) -> Iterator[tuple[Floats, Floats, Ints]]:
+        random, reader = np.random.default_rng(seed), self.store.reader
         for number in random.permutation(self.store.numbers).tolist():
             records = self.store.buckets[number]
             if len(rows := np.flatnonzero(self.sides(records) == TRAIN)):
-                yield self.store.x_and_y(records.take(random.permutation(rows)))
+                records = records.take(random.permutation(rows))
+                cell = reader.cells.places.ids[records["cell"]] if isinstance(reader, Join) else records["cell"]
+                yield *self.store.x_and_y(records), cell
 
     def split(self, rule: SplitRule) -> Split:
-        _check_validates(rule)
         return self.store.split(rule)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from emulators.core.devices import tile_size
 from emulators.core.progress import progress
+from emulators.data.ensemble import first_with_same_inputs
 from emulators.data.folds import assign_folds, with_same_gaps
 from emulators.errors import counted, warn
 from emulators.models.base import LEAVE_ONE_OUT, Fit, HeldOut, Predictor, Problem
@@ -233,6 +234,10 @@ def train(problem: Problem, kernel: str, trend: str, fit_nugget: bool, max_steps
     """Fit every output, cross-validate, and freeze the outputs that succeed."""
     x, search = problem.x, _MapSearch(kernel, trend, fit_nugget)
     y = (problem.y if fit_nugget else _average_repeats(x, problem.y)).T
+    # Cells may share their values, as deserts do. Each copy would pass for proof that there is no noise.
+    rows = torch.arange(len(x), device=x.device)
+    first = _first_copies(x, problem.y) if problem.gridded else rows.expand_as(y)
+    y = y.where(first == rows, torch.nan)
     enough, available = search.has_enough_runs(x, y), (~y.isnan()).sum(dim=1)
     failures = {
         i: f"a {trend} trend needs at least {search.fewest_runs(x)} distinct runs, and it has {available[i]}"
@@ -249,10 +254,10 @@ def train(problem: Problem, kernel: str, trend: str, fit_nugget: bool, max_steps
     failures |= dict.fromkeys(tried[~fitted].tolist(), "its covariance cannot be factorised; fit a nugget")
     if not fitted.any():
         return Fit(Predictor(), failures)
-    gp, rows = search.frozen(module, x, y[tried], fitted), torch.arange(len(x), device=x.device)
+    gp, first = search.frozen(module, x, y[tried], fitted), first[tried[fitted]].T
     mean, variance = gp.leave_one_out()
     if not problem.refit:
-        return Fit(gp, failures, HeldOut(rows, mean, variance, LEAVE_ONE_OUT))
+        return Fit(gp, failures, HeldOut(rows, mean.gather(0, first), variance.gather(0, first), LEAVE_ONE_OUT))
     folds = deal_folds(x, gp.y, problem.groups)
     refitted = _cross_validated(search, gp, module.estimate.best[fitted], folds, max_steps)
     mean, variance = torch.where(refitted.isfinite().all(dim=0), refitted, torch.stack([mean, variance]))
@@ -260,7 +265,8 @@ def train(problem: Problem, kernel: str, trend: str, fit_nugget: bool, max_steps
     gp.amplitude *= variance_factor(z, count)
     # A fold is scored under the factor that the other folds give.
     factors = torch.stack([variance_factor(z.masked_fill(folds == i, torch.nan), count) for i in range(FOLDS)], dim=1)
-    return Fit(gp, failures, HeldOut(rows, mean, variance * factors.gather(1, folds.clamp_min(0)).T, CROSS_VALIDATED))
+    variance = variance * factors.gather(1, folds.clamp_min(0)).T
+    return Fit(gp, failures, HeldOut(rows, mean.gather(0, first), variance.gather(0, first), CROSS_VALIDATED))
 
 
 def _cross_validated(search: _MapSearch, gp: GPPredictor, logs: Tensor, folds: Tensor, max_steps: int) -> Tensor:
@@ -295,6 +301,13 @@ def _cross_validated(search: _MapSearch, gp: GPPredictor, logs: Tensor, folds: T
 def _hyperparameters(gp: GPPredictor) -> Tensor:
     """For each output: a length scale for each input that varies, the amplitude and the nugget."""
     return gp.relevance.count_nonzero(dim=1) + 2
+
+
+def _first_copies(x: Tensor, y: Tensor) -> Tensor:
+    """(outputs, runs): the first run with the same inputs and the same value of that output."""
+    inputs, values = x.cpu().numpy(), y.cpu().numpy()
+    first = [first_with_same_inputs(np.column_stack([inputs, column])) for column in values.T]
+    return torch.tensor(np.array(first), device=x.device)
 
 
 def _average_repeats(x: Tensor, y: Tensor) -> Tensor:

@@ -84,8 +84,18 @@ class Mars(PerOutput):
         arrays = table.x.double(), table.y.double(), table.fold if folds is None else folds
         x, y, fold = (array.cpu().numpy() for array in arrays)
         subsets = np.stack(table.training_sets(fold))
-        found = self.splines(x, y, subsets, precedence)
-        *trials, final = (found.take(at) for at in np.arange(len(found.gcv)).reshape(len(subsets), -1))
+
+        def fits(rows: Ints | slice, masks: NDArray[np.bool_]) -> list[Splines]:
+            found = self.splines(x[rows], y[rows], masks[:, rows], precedence)
+            return [found.take(at) for at in np.arange(len(found.gcv)).reshape(len(masks), -1)]
+
+        if table.refits and not table.small:
+            rows = min(len(x), MOST_ROWS)
+            some = spread_sample(len(x), table.trial_rows(rows))
+            # Leverage falls in proportion to the rows, and the trials' must be on the scale of the final fit's.
+            trials = [fit._replace(root=fit.root * math.sqrt(len(some) / rows)) for fit in fits(some, subsets[:-1])]
+            return trials, fits(slice(None), subsets[-1:])[0]
+        *trials, final = fits(slice(None), subsets)
         return trials or [final], final
 
     def fit_table(self, table: TrainingTable) -> Fit:

@@ -68,7 +68,7 @@ class NetModule(lightning.LightningModule):
         self.automatic_optimization = False
         self.table, self.roles, self.progress_file = table, roles, progress_file
         self.schedule = net.schedule(table.training_rows, distributed.size())
-        if table.small and roles.errors is None:  # Trials are many, and half the steps rank them as well.
+        if table.refits and roles.errors is None:  # Trials are many, and half the steps rank them as well.
             self.schedule = self.schedule._replace(steps=math.ceil(self.schedule.steps / 2))
         self.random = torch.Generator(table.x.device).manual_seed(table.problem.seed)
         size, outputs = len(roles.pool), table.y.shape[1]
@@ -167,12 +167,15 @@ class NetModule(lightning.LightningModule):
 
     def _held_out_errors(self) -> Tensor:
         """(members, outputs): the mean absolute error of each member's pool."""
-        x, y, fold = self.table.tests
+        table = self.table
+        # What a net gets wrong in a few unseen cells says nothing of how well it has learned the others.
+        in_own_cells = table.watched is not None
+        x, y, fold = (part[table.watched] for part in (table.x, table.y, table.fold)) if in_own_cells else table.tests
         watched = torch.arange(len(x), device=x.device)[:: math.ceil(len(x) / MOST_WATCHED)]
         sums = self.errors.new_zeros(2, *self.errors.shape[1:])
         for rows in watched.split(1024):
             error = (self.average(x[rows])[0] - y[rows]).abs()
-            held = (fold[rows] == self.roles.holds_out[:, None])[..., None] & ~y[rows].isnan()
+            held = ((fold[rows] == self.roles.holds_out[:, None]) != in_own_cells)[..., None] & ~y[rows].isnan()
             sums += torch.stack([torch.where(held, error, 0).sum(dim=1), held.sum(dim=1)])
         total, number = torch.zeros_like(sums).index_add_(1, self.roles.pool, sums)[:, self.roles.pool]
         return torch.where(number > 0, total / number, 0.8)
@@ -185,7 +188,7 @@ class NetModule(lightning.LightningModule):
     def _batches(self) -> Iterator[tuple[Tensor, ...]]:
         random = torch.Generator(self.table.x.device).manual_seed(self.table.problem.seed)
         for number in count(self.table.problem.seed):
-            for chunk in self.table.chunks(number):
+            for chunk in self.table.chunks(number, watched=self.roles.errors is not None):
                 if rows := len(chunk[0]):
                     order = torch.randperm(rows, generator=random, device=random.device)
                     parts = max(1, round(rows / self.schedule.batch_size))
@@ -209,18 +212,23 @@ class NetModule(lightning.LightningModule):
 
 def train(net: NetSettings, table: TrainingTable) -> Fit:
     files = _progress_files(net, table)
-    members, mean, terms = (_cross_validated if table.small else _held_back)(net, table, files)
+    members, mean, terms = (_cross_validated if table.refits else _held_back)(net, table, files)
     factors = variance_factors(mean - table.tests[1], terms)
     predictor = _frozen(members, table, factors * _gain_from_all_rows(members, table, mean))
     for path in filter(None, files):
         path.unlink(missing_ok=True)
-    return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0)))
+    sets = "the stopping and the variance" if table.watched is None else "the variance"
+    return Fit(predictor, table.failures, table.held_out(mean, (factors[:, None] * terms).sum(dim=0), sets))
+
+
+def _penalty(net: NetSettings) -> float:
+    return 1.0 if net.penalty is None else net.penalty
 
 
 def _held_back(net: NetSettings, table: TrainingTable, files: list[Path | None]) -> tuple[NetStack, Tensor, Tensor]:
     """Every member learns from the same rows, and stops by its error on the rest."""
     pool = torch.arange(net.members, device=table.x.device)
-    penalty = table.x.new_full((net.members,), 1.0 if net.penalty is None else net.penalty)
+    penalty = table.x.new_full((net.members,), _penalty(net))
     module = NetModule(net, table, MemberRoles(penalty, torch.zeros_like(pool), pool), files[0])
     module.train_all("Training")
     mean, log_variance = _predicted(_levelled(module.best, table), table.tests[0])
@@ -233,9 +241,10 @@ def _cross_validated(
     """Trial nets leave out each fold under each penalty. The final ones learn from all rows, as the best trials did.
 
     An ensemble takes two neighbouring penalties, so that its trials show how disagreement goes with error.
+    A large table tries only one.
     """
     together = min(2, net.members)
-    penalties = table.x.new_tensor(PENALTIES if net.penalty is None else [net.penalty] * together)
+    penalties = table.x.new_tensor(PENALTIES if net.penalty is None and table.small else [_penalty(net)] * together)
     folds = torch.arange(table.folds, device=table.x.device)
     pool, holds_out = torch.cartesian_prod(torch.arange(len(penalties), device=folds.device), folds).T
     trial = NetModule(net, table, MemberRoles(penalties[pool], holds_out, pool), files[0])
@@ -271,8 +280,9 @@ def _gain_from_all_rows(members: NetStack, table: TrainingTable, held_out: Tenso
 
     Noise does not shrink. Its share is taken to be what the nets leave unexplained in their own rows. And the learning
     curve starts flat: an error variance of 1 / (1 + rows / k) falls in proportion to the share that is explained.
+    Nor is anything taken off where cells are few, as errors in new cells are then too uncertain.
     """
-    if not table.small:
+    if not table.small or table.watched is not None:
         return 1.0
     own, unseen = ((y - table.y).abs().nanmean(dim=0) for y in (_predicted(members, table.x)[0].mean(0), held_out))
     spread = (table.y - table.y.nanmean(dim=0)).square().nanmean(dim=0)

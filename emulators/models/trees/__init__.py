@@ -17,7 +17,7 @@ from emulators.data.folds import spread_sample, with_same_gaps
 from emulators.errors import EmulatorError, check_choice, check_count, check_number, check_type, optional
 from emulators.models.base import Fit, Predictor
 from emulators.models.per_output import Learned, PerOutput, Placed, Regressor, joined_buffers
-from emulators.models.training_table import SMALL, TrainingTable, setting, variance_factors
+from emulators.models.training_table import SMALL, TRIAL_SHARE, TrainingTable, setting, variance_factors
 from emulators.models.trees.predictor import ForestPredictor, GrownTree, Trees, frozen_trees
 
 MOST_SEPARATE = 32
@@ -84,9 +84,11 @@ class RandomForest(TreeModel):
         *without_each, training = table.training_sets(table.fold)
         final = self._grow(table, x, training, self.trees)
         # Out-of-bag errors would come free, but they flatter where runs repeat or share a cell.
-        trials = (self._grow(table, x, rows, min(self.trees, max(30, self.trees // 5))) for rows in without_each)
+        trees = max(30, self.trees // 5)
+        trees = trees if table.small else min(trees, max(10, round(TRIAL_SHARE * self.trees / table.folds)))
+        trials = (self._grow(table, x, rows, min(self.trees, trees)) for rows in without_each)
         mean, spread = x.new_zeros(2, len(test_x), len(table.outputs))
-        for i, trial in enumerate(trials if table.small else [final]):
+        for i, trial in enumerate(trials if table.refits else [final]):
             mean[test_fold == i], spread[test_fold == i] = trial.in_chunks(test_x[test_fold == i])
         terms = torch.stack([torch.ones_like(spread), spread])
         factors = variance_factors(mean - table.tests[1], terms)

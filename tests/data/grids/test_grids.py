@@ -125,7 +125,7 @@ def test_tables_of_cells_and_of_years_broadcast_into_each_scenario(tmp_path):
     np.testing.assert_allclose(rows.clay, rows.lon + rows.lat)
     assert len(rows) == 99 and rows.cell.nunique() == 11 and set(rows.biome) == {"NA"}
     # Where the scenarios differ, no column is picked by guess.
-    with pytest.warns(em.EmulatorWarning, match="33 runs, missing an input"):
+    with pytest.warns(em.EmulatorWarning, match="33 cell-years, missing an input"):
         read([yearly(), tmp_path / "co2_ssp.csv"], ["a", "co2"])
     assert read([yearly(), co2], ["a", "co2"], rename={"ssp585": "co2"}).x[:, 1].max() == 500
 
@@ -166,9 +166,9 @@ def test_rows_that_do_not_join_are_counted_on_both_sides():
     with pytest.warns(em.EmulatorWarning) as caught:
         data = read([drivers, targets])
     assert len(caught) == 1 and len(data) == 43
-    assert "20 runs, with no row in table 1" in str(caught[0].message)
-    assert "3 runs, in table 1 but not in table 2: (-0.7, -10.1) 2000" in str(caught[0].message)
-    with pytest.warns(em.EmulatorWarning, match="Left out 6 runs, in dataset 1 but not in table 2"):
+    assert "20 cell-years, with no row in table 1" in str(caught[0].message)
+    assert "3 cell-years, in table 1 but not in table 2: (-0.7, -10.1) 2000" in str(caught[0].message)
+    with pytest.warns(em.EmulatorWarning, match="Left out 6 cell-years, in dataset 1 but not in table 2"):
         read(
             [
                 yearly()[["a", "b"]],
@@ -182,7 +182,7 @@ def test_rows_that_do_not_join_are_counted_on_both_sides():
 def test_forcing_where_there_are_never_outputs_is_sea():
     targets = as_table(yearly()).drop(columns=["a", "b"]).query("lon > 0")
     assert len(read([targets, yearly()[["a", "b"]]])) == 30
-    with pytest.warns(em.EmulatorWarning, match="36 runs, in dataset 2 but not in table 1"):
+    with pytest.warns(em.EmulatorWarning, match="36 cell-years, in dataset 2 but not in table 1"):
         read([targets, yearly()[["a", "b"]]], ["a"], ["y", "b"])
 
 
@@ -194,7 +194,7 @@ def test_a_row_that_starts_with_a_spreadsheet_error_is_no_comment(tmp_path):
 def test_sea_is_no_loss_but_a_gap_is():
     grid = yearly()
     grid.y[1:3, 1, 1] = np.nan
-    with pytest.warns(em.EmulatorWarning, match=r"Left out 2 runs, with no values.*\(-0.2, -9.6\)"):
+    with pytest.warns(em.EmulatorWarning, match=r"Left out 2 cell-years, with no values.*\(-0.2, -9.6\)"):
         assert len(read(grid)) == 64
 
 
@@ -291,7 +291,7 @@ def test_real_monthly_file(real_data):
 
 def test_real_cells_keep_the_papers_split(real_data):
     path = real_data / "lpj_guess" / "forest_cells.csv"
-    with pytest.warns(em.EmulatorWarning, match="47 runs, missing an input"):
+    with pytest.warns(em.EmulatorWarning, match="47 cells, missing an input"):
         data = read(path, ["temp:sun", "cVeg_init"], ["*_final"])
     table = pd.read_csv(path).dropna(subset=data.inputs)
     assert "year" not in data.labels and len(set(data.labels["biome"])) == 8

@@ -28,7 +28,7 @@ def ordered(rows):
 
 
 def streamed_rows(data, seed=0):
-    return np.vstack([np.hstack(chunk) for chunk in data.stream.chunks(seed)])
+    return np.vstack([np.hstack([x, y]) for x, y, _ in data.stream.chunks(seed)])
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +118,7 @@ def test_a_stream_has_the_rows_that_memory_would(form, tmp_path):
     np.testing.assert_array_equal(ordered(streamed_rows(data.train)), ordered(truth.train.to_frame().to_numpy()))
     assert data.train.space == truth.train.space and data.train.sampled_from == len(truth.train) > 20 * len(data.train)
     assert cells_of(data.validation) == cells_of(truth.validation) and cells_of(data.test) == cells_of(truth.test)
-    for x, _ in data.train.stream.chunks(0):
+    for x, *_ in data.train.stream.chunks(0):
         assert len(x) < 600 and len(set(x[:, 2])) > 25 and len(set(x[:, 3])) == 6
     np.testing.assert_array_equal(streamed_rows(data.train), streamed_rows(data.train))
     assert (streamed_rows(data.train, 1) != streamed_rows(data.train)).any()
@@ -128,10 +128,10 @@ def test_a_stream_has_the_rows_that_memory_would(form, tmp_path):
 def test_a_stream_gets_the_same_checks(keys, tmp_path):
     table = many_cells(100)[[*keys, "a", "b", "y"]].assign(z=lambda f: f.a**2)
     table.loc[5, "a"], table.loc[700, "y"], table.loc[1500, "y"], table.loc[2000, "z"] = np.nan, np.inf, 1e9, -9999
-    table.loc[2900, ["a", "b", "y", "z"]] = table.loc[1, ["a", "b", "y", "z"]]
+    table.loc[2900] = table.loc[1]
     table.to_parquet(tmp_path / "rows.parquet")
     with pytest.warns(em.EmulatorWarning) as caught:
-        data = em.stream(tmp_path / "rows.parquet", ["a", "b"], ["y", "z"], chunk_rows=500)
+        data = em.stream(tmp_path / "rows.parquet", ["a", "b"], ["y", "z"], chunk_rows=500, validation=0.1)
     with pytest.warns(em.EmulatorWarning):
         truth = em.read(table, ["a", "b"], ["y", "z"])
     assert len(caught) == 1 and sorted(f.reason for f in data.findings) == sorted(f.reason for f in truth.findings)
@@ -153,7 +153,7 @@ def test_a_stream_keeps_a_shared_past_and_scenarios_in_other_formats(tmp_path):
     train, truth = (em.split_cells(rows, held_out_scenarios="p").train for rows in (data, em.read_grid(runs, *NAMES)))
     np.testing.assert_array_equal(ordered(streamed_rows(train)), ordered(truth.to_frame().to_numpy()))
     assert set(train.labels["scenario"]) == {"historical", "q", "r"}
-    assert max(len(x) for x, _ in train.stream.chunks(0)) < 600
+    assert max(len(x) for x, *_ in train.stream.chunks(0)) < 600
 
 
 def test_a_stream_holds_little_in_memory_and_leaves_no_files(tmp_path, monkeypatch):
@@ -165,10 +165,10 @@ def test_a_stream_holds_little_in_memory_and_leaves_no_files(tmp_path, monkeypat
     for _ in range(2):  # Either may also pay for an import, or for the growth of one of Python's own tables.
         tracemalloc.start()
         data = em.stream(tmp_path / "rows.nc", *NAMES, chunk_rows=4000, sample_rows=200, scratch=tmp_path / "scratch")
-        rows = sum(len(x) for x, _ in data.stream.chunks(0))
+        rows = sum(len(x) for x, *_ in data.stream.chunks(0))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert rows == 135_000 and min(peaks) < table.memory_usage().sum() / 3
+    assert rows == 150_000 and min(peaks) < table.memory_usage().sum() / 3
     del data
     gc.collect()
     assert not list((tmp_path / "scratch").iterdir())
@@ -186,7 +186,6 @@ def trained_on(reader, runs, held_out):
     return ordered(streamed_rows(train) if train.stream else np.hstack([train.x, train.y]))
 
 
-@pytest.mark.filterwarnings("ignore:Kept 20 runs, a repeat with conflicting")
 @pytest.mark.parametrize("reader", [em.read_grid, partial(em.stream, chunk_rows=500)])
 @pytest.mark.parametrize(
     "change", [lambda d: d.query("lon + lat > 0"), lambda d: d.assign(y=d.y + 1e-3 * (d.lon + d.lat == 0))]
@@ -212,4 +211,52 @@ def test_a_past_that_only_held_out_scenarios_have_is_not_trained_on(reader):
 
 
 def test_a_stream_keeps_the_hash_that_checkpoints_have_recorded():
-    assert em.stream(yearly(), *NAMES).hash == "2bfb27d312da3e5ee61f6e60bc1ac8ef21f2a521971ee6f63069fe34975a6896"
+    data = em.stream(yearly(), *NAMES, validation=0.1)
+    assert data.hash == "2bfb27d312da3e5ee61f6e60bc1ac8ef21f2a521971ee6f63069fe34975a6896"
+
+
+@pytest.mark.parametrize("reader", [em.read_grid, em.stream])
+@pytest.mark.parametrize(("validation", "cells"), [(0, 60), (0.1, 54)])
+def test_a_scenario_can_be_held_out_alone(reader, validation, cells):
+    split = em.split_cells(reader(scenarios(), *NAMES), validation=validation, test=0, held_out_scenarios="mid")
+    assert [len(side) for side in split] == [cells * 60, (60 - cells) * 60, 60 * 30]
+    assert set(split.test.labels["scenario"]) == {"mid"} and len(cells_of(split.train)) == cells
+    assert "mid" not in {*split.train.labels["scenario"], *split.validation.labels["scenario"]}
+
+
+def test_a_stream_has_every_cell_that_no_split_keeps_out():
+    table = many_cells()
+    assert len(streamed_rows(em.stream(table, *NAMES))) == len(table)
+    assert len(streamed_rows(em.stream(table, *NAMES, validation=0.2))) == 48 * 30
+    sides = np.select([table.lat == 0, table.lat == 0.5], ["val", "test"], "train")
+    data = em.stream(table.assign(split=sides), *NAMES)
+    assert len(streamed_rows(data)) == 40 * 30 and (data.stream.validation.labels["lat"] == 0).all()
+
+
+def test_a_stream_of_one_cell_is_divided_by_rows_and_a_split_may_not_leave_one():
+    assert 20 < len(em.stream(many_cells(1, 400), *NAMES).stream.validation) < 60
+    with pytest.raises(em.EmulatorError, match="several cells, or a share of validation rows"):
+        em.stream(many_cells(1, 400), *NAMES, validation=0)
+    with pytest.raises(em.DataError, match="leaves one cell to train on"):
+        em.stream(many_cells(2), *NAMES, validation=0.5)
+
+
+@pytest.mark.parametrize("reader", [em.read_grid, em.stream])
+@pytest.mark.parametrize("years", [5, 0])
+def test_cells_with_equal_values_are_no_repeats(reader, years):
+    table = many_cells(20, max(1, years)).assign(a=lambda f: f.lat, b=1.0, y=lambda f: f.lat * f.lon)
+    data = reader(table if years else table.drop(columns="year"), *NAMES)
+    assert len(data) == len(table) and not data.findings and data.y.sum() == table.y.sum()
+    assert repr(data) == f"Ensemble: {len(table)} {'cell-years' if years else 'cells'}, 2 inputs, 1 output."
+
+
+def test_real_managements_share_their_climate_with_no_warning(real_data):
+    folders = sorted((real_data / "lpj_management").glob("*_rcp[28]*"))
+    runs = {folder.name: [folder / "cpool.out.gz", folder / "seasonality.out.gz"] for folder in folders}
+    data = em.read_grid(runs, ["temp_mean", "prec"], ["VegC"])
+    rows = pd.concat(
+        pd.read_csv(cpool, sep=r"\s+").join(pd.read_csv(climate, sep=r"\s+")[["temp_mean", "prec"]])
+        for cpool, climate in runs.values()
+    )
+    assert len(data) == len(rows.drop_duplicates(["Lon", "Lat", "Year", "temp_mean", "prec", "VegC"]))
+    assert not data.findings
