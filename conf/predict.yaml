@@ -14,4 +14,5 @@ data:
 derived: null # further sums of outputs or cells, as in train
 out: predictions.csv # or .nc, or .parquet
 layout: auto # of a grid: map, or cells for a list of them
+resolution: null # of a grid's cells, in degrees, or [lat, lon]; by default only what the source shows
 device: auto

@@ -10,9 +10,9 @@ defaults:
   - sweep: null
 
 split: # of a grid or a stream
-  validation: 0.1 # shares of the cells, unless a column gives each one's side
-  test: 0.1
-  held_out_scenarios: [] # seen only in the test
+  validation: null # shares of the cells, unless a column gives each one's side; by default 0.1, or 0 of under ten cells
+  test: null
+  held_out_scenarios: [] # seen only in the test; with no test cells, they are the test
   seed: 0
 validation:
   folds: null # refits; by default 5 for model=gp or kriging on a plain table, and otherwise 0

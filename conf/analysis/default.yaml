@@ -7,3 +7,5 @@ space: null # a table of other ranges to draw from
 keep: 1000000 # the most NROY points to store; null stores all
 next_wave: 0 # how many runs to propose within NROY
 periods: 50 # for a grid's scores: a length in years, or [first, last] pairs in a list or by name
+weights: null # for a grid's scores: area, or a file with one variable, such as each cell's land area
+resolution: null # the cells' size in degrees, or [lat, lon]; with weights=area it gives totals

@@ -16,12 +16,15 @@ from emulators.core.files import PathLike
 from emulators.core.types import Floats, Ints
 from emulators.data.checks import is_fill
 from emulators.data.ensemble import Ensemble, describe
+from emulators.data.grids.lattice import Resolution, checked_resolution
 from emulators.data.grids.plan import check_same_units
 from emulators.data.grids.reading import Join, as_trained, checked_options
 from emulators.data.grids.sources import GridSource, open_sources
+from emulators.data.grids.weights import cell_weights
 from emulators.data.grids.writing import write_grid
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, warn
+from emulators.validation.cross_validation import in_other_scenarios
 from emulators.validation.scores import SCORES, error_scores, half_width, prediction_error
 
 ALL = "all"
@@ -30,6 +33,8 @@ MOST_TRAJECTORY_VALUES = 5_000_000
 _MEANINGS = {
     "trajectory_true": "mean of the simulator's cells",
     "trajectory_predicted": "mean of the emulator's cells",
+    "total_true": "sum of the simulator's cells, each times its weight",
+    "total_predicted": "sum of the emulator's cells, each times its weight",
     "map_true": "mean of the true values",
     "map_bias": "mean of predicted - true",
     "map_rmse": "root mean square error",
@@ -38,23 +43,34 @@ _MEANINGS = {
 ScoredPeriods = Mapping[str, Sequence[int]] | Sequence[Sequence[int]] | int
 
 
-def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = PERIOD) -> xr.Dataset:
+def grid_scores(
+    emulator: Emulator,
+    data: Ensemble,
+    *,
+    periods: ScoredPeriods = PERIOD,
+    weights: GridSource | None = None,
+    resolution: Resolution | None = None,
+) -> xr.Dataset:
     """Score gridded rows by scenario, biome and period.
 
     Args:
         emulator: One of scalar outputs.
-        data: Rows from `read_grid`, which should be the test cells of `split_cells`.
+        data: Rows from `read_grid`, which should be the test side of `split_cells`.
         periods: A length in years; or (first, last) pairs, in a list or by name. They may overlap.
+        weights: `area`; or a table or map of one variable, such as each cell's land area. By default all count alike.
+        resolution: For `area`, the cells' size in degrees, or (lat, lon). The areas are then in m², and give totals.
 
     Returns:
         `runs`, `rmse`, `nrmse`, `mae`, `relative_bias`, `r2` and `coverage` over (output, scenario, biome, period).
         Each of the last three begins with `all`. `trajectory_true` and `trajectory_predicted` are means of the cells
         over (output, scenario, biome, year). `map_true`, `map_bias` and `map_rmse` lie over (output, scenario, cell).
+        With a `resolution` or a source of weights, `total_true` and `total_predicted` are the trajectories as weighted
+        sums, in the output's units times `attrs["weight_units"]`; but not for the sample that a stream keeps.
 
     Raises:
-        DataError: If the rows have no cells, their names or units are not the emulator's, a period holds no row, or
-            the emulator's outputs are fields.
-        EmulatorError: If a period is not a first and a last year.
+        DataError: If the rows have no cells, their names or units are not the emulator's, a period holds no row, a
+            cell has no weight, or the emulator's outputs are fields.
+        EmulatorError: If a period is not a first and a last year, or a resolution is given without `area`.
 
     Example:
         >>> emulator = em.from_function(lambda x: 2 * x, {"a": (0, 1)})
@@ -76,7 +92,11 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = 
             warn(f"These rows were read with {name}={own!r}, but the emulator was trained with {name}={used!r}.")
     trained = {} if emulator.data is None else emulator.data.labels
     cell, cells = pd.factorize(labels["cell"])
-    if seen := int(np.isin(cells, trained.get("cell", [])).sum()):
+    first = np.flatnonzero(~pd.Index(cell).duplicated())
+    weight = cell_weights({name: values[first] for name, values in labels.items()}, weights, resolution)
+    familiar = np.isin(cells, trained.get("cell", []))
+    # A test of scenarios alone is in the training cells by design.
+    if seen := len(np.unique(cell[familiar[cell] & ~in_other_scenarios(emulator, data)])):
         warn(f"The emulator was trained on {counted(seen, 'cell')} of these {len(cells):,}, so the scores flatter it.")
     mean, sd = (values[:, columns] for values in emulator.predict_columns(data.columns(emulator.inputs)))
 
@@ -95,11 +115,11 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = 
     place = scenario * len(cells) + cell
     chosen = [np.ones(shape[2], dtype=bool), *((years >= first) & (years <= last) for first, last in spans.values())]
     each = [
-        _grouped_scores(true, mean[:, i], sd[:, i], group, shape, chosen, place, len(cells))
+        _grouped_scores(true, mean[:, i], sd[:, i], weight.values[cell], group, shape, chosen, place, len(cells))
         for i, true in enumerate(data.columns(outputs).T)
     ]
-    last_dims = {"trajectory": ("biome", "year"), "map": ("cell",)}
-    first = np.flatnonzero(~pd.Index(cell).duplicated())
+    last_dims = {"trajectory": ("biome", "year"), "total": ("biome", "year"), "map": ("cell",)}
+    wanted = {"trajectory": len(years), "total": weight.units is not None and not data.sampled_from}
     result = xr.Dataset(
         {
             name: (
@@ -108,7 +128,7 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = 
                 {"long_name": SCORES.get(name) or _MEANINGS[name]},
             )
             for name in each[0]
-            if len(years) or not name.startswith("trajectory")
+            if wanted.get(name.split("_")[0], True)
         },
         {
             "output": outputs,
@@ -122,6 +142,13 @@ def grid_scores(emulator: Emulator, data: Ensemble, *, periods: ScoredPeriods = 
         },
         {"method": "grid_scores", "rows": len(data), "trained_cells": seen},
     )
+    if not len(years):
+        result = result.isel(year=0, missing_dims="ignore")
+    if other := int(familiar.sum()) - seen:
+        result.attrs["cells_trained_in_other_scenarios"] = other
+    if weight.name:
+        result.coords["weight"] = "cell", weight.values
+        result.attrs |= {"weights": weight.name, "weight_units": weight.units or ""}
     known = set(pd.unique(trained["scenario"])) if "scenario" in trained else set(scenarios)
     result.coords["held_out"] = "scenario", [False, *(name not in known for name in scenarios)]
     return result.isel({dim: [0] for dim in ("scenario", "biome") if dim not in labels})
@@ -164,14 +191,15 @@ def _grouped_scores(
     true: Floats,
     mean: Floats,
     sd: Floats,
+    weight: Floats,
     group: Ints,
     shape: tuple[int, int, int],
     periods: list,
     place: Ints,
     cells: int,
 ) -> dict[str, Floats]:
-    scored = ~np.isnan(true + mean + sd)
-    true, mean, sd, group, place = true[scored], mean[scored], sd[scored], group[scored], place[scored]
+    scored = ~np.isnan(true + mean + sd) & (weight > 0)
+    true, mean, sd, weight, group, place = (values[scored] for values in (true, mean, sd, weight, group, place))
     # About a middle value, or the variance of a large stock would be lost to rounding.
     centre = true.mean() if len(true) else 0.0
     error = prediction_error(true, mean)
@@ -192,17 +220,22 @@ def _grouped_scores(
     def mapped(values: Floats | None) -> Floats:
         return _with_all(np.bincount(place, values, shape[0] * cells).reshape(-1, cells), 0, np.add)
 
-    counts, shifts, errors, by_cell = yearly(None), yearly(true - centre), yearly(error), mapped(None)
-    runs = pooled(counts)
-    sums = errors, yearly(np.abs(error)), yearly(error**2), shifts, yearly((true - centre) ** 2)
-    bias, absolute, squared, shift, moment = (pooled(totals) / runs for totals in sums)
+    counts, area, by_cell = yearly(None), yearly(weight), mapped(None)
+    terms = error, np.abs(error), error**2, true - centre, (true - centre) ** 2, inside
+    errors, _, _, shifts, *_ = sums = [yearly(weight * term) for term in terms]
+    bias, absolute, squared, shift, moment, coverage = (pooled(totals) / pooled(area) for totals in sums)
+    # Scenarios are alternatives, so their totals do not add up.
+    whole = np.where(area > 0, area, np.nan)
+    whole[0, :, (counts[1:, 0] > 0).sum(axis=0) > 1] = np.nan
     spread = pooled(yearly(true, np.maximum), np.maximum) + pooled(yearly(-true, np.maximum), np.maximum)
     return {
-        "runs": runs,
+        "runs": pooled(counts),
         **error_scores(bias, absolute, squared, shift + centre, variance=moment - shift**2, spread=spread),
-        "coverage": pooled(yearly(inside)) / runs,
-        "trajectory_true": centre + shifts / counts,
-        "trajectory_predicted": centre + (shifts + errors) / counts,
+        "coverage": coverage,
+        "trajectory_true": centre + shifts / area,
+        "trajectory_predicted": centre + (shifts + errors) / area,
+        "total_true": centre * whole + shifts,
+        "total_predicted": centre * whole + shifts + errors,
         "map_true": mapped(true) / by_cell,
         "map_bias": mapped(error) / by_cell,
         "map_rmse": np.sqrt(mapped(error**2) / by_cell),
@@ -214,7 +247,13 @@ def _with_all(values: np.ndarray, axis: int, how: np.ufunc) -> np.ndarray:
 
 
 def predict_grid(
-    emulator: Emulator, source: GridSource, path: PathLike, *, layout: str = "auto", **options: Any
+    emulator: Emulator,
+    source: GridSource,
+    path: PathLike,
+    *,
+    layout: str = "auto",
+    resolution: Resolution | None = None,
+    **options: Any,
 ) -> int:
     """Predict on a grid, and write `<output>_mean` and `<output>_sd` over (scenario, time, lat, lon) as CF NetCDF.
 
@@ -224,7 +263,10 @@ def predict_grid(
         emulator: One of scalar outputs.
         source: As for `read_grid`. It needs the emulator's inputs, or what they are derived from.
         path: The file to write, whose name ends in `.nc`.
-        layout: `map`; `cells`, for one dimension in place of lat and lon; or `auto`, a map if the cells lie on one.
+        layout: `map`; `cells`, for one dimension in place of lat and lon; or `auto`, a map if the source is one, or
+            if the cells' resolution is known.
+        resolution: The cells' size in degrees, or (lat, lon), for the map and the cell bounds. By default it is known
+            only where the source states its bounds, or enough cells touch.
         options: `units`, `rename`, `where`, `disturbed` and `initial_year`, as for `read_grid`.
             The last two are by default those of the training rows.
 
@@ -232,8 +274,10 @@ def predict_grid(
         The number of rows that were predicted.
 
     Raises:
-        DataError: If the source cannot be read, lacks an input or has it in other units; or the outputs are fields.
-        EmulatorError: If `path` is not a `.nc` file, is one of the sources, or cannot be written.
+        DataError: If the source cannot be read, lacks an input or has it in other units; the outputs are fields;
+            or a map is asked for, and the cells lie on none of known resolution.
+        EmulatorError: If `path` is not a `.nc` file, is one of the sources, or cannot be written; or `resolution`
+            is no size.
 
     Example:
         >>> emulator = em.from_function(lambda x: 2 * x, {"a": (0, 1)})
@@ -245,6 +289,7 @@ def predict_grid(
     """
     _check_scalar(emulator)
     check_choice("layout", layout, ("auto", "map", "cells"))
+    size = checked_resolution(resolution)
     if not isinstance(path, str | os.PathLike):
         raise EmulatorError("predict_grid takes the emulator, the source, and then the path to write.")
     target = Path(path).expanduser()
@@ -282,9 +327,9 @@ def predict_grid(
             raise EmulatorError(f"{target} is one of the sources. Write the predictions to another file.")
         join = Join(sources, emulator.inputs, [], checked_options(as_trained(emulator.data, options)), bounded=True)
         attrs = {"title": "Emulator predictions", "source": f"emulators {version('land-emulators')}, {emulator.model}"}
-        rows = write_grid(join, compute, variables, target, attrs, layout)
+        rows = write_grid(join, compute, variables, target, attrs, layout, size)
     gaps = [f"There is no prediction in {counted(missing, 'row')} with a missing input."] if missing else []
-    if notes := [*describe(join.findings), *gaps]:
+    if notes := [*describe(join.findings, join.noun), *gaps]:
         warn("\n".join(notes))
     watch.warn()
     return rows - missing

@@ -39,6 +39,7 @@ class PredictKeys:
     derived: Settings | None
     out: Path
     layout: str
+    resolution: float | list[float] | None
     device: str
 
 
@@ -58,7 +59,8 @@ def run(keys: PredictKeys) -> None:
 def _write_grid(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
     import netCDF4
 
-    rows = predict_grid(emulator, keys.data.path, path, layout=keys.layout, **given(_FOR_GRIDS, keys.data))
+    options = given(_FOR_GRIDS, keys.data)
+    rows = predict_grid(emulator, keys.data.path, path, layout=keys.layout, resolution=keys.resolution, **options)
     with netCDF4.Dataset(path, "a") as file:
         file.setncatts(_title(emulator))
     return rows
@@ -67,8 +69,8 @@ def _write_grid(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
 def _write_rows(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
     mend = "Add data.grid=true, and give out a name that ends in .nc."
     refuse_keys(keys.data, _FOR_GRIDS, f"is for a grid. {mend}")
-    if isinstance(keys.data.path, list) or keys.layout != "auto":
-        raise EmulatorError(f"Only a grid can have a layout, or several files. {mend}")
+    if isinstance(keys.data.path, list) or keys.layout != "auto" or keys.resolution:
+        raise EmulatorError(f"Only a grid can have a layout, a resolution or several files. {mend}")
     prediction = emulator.predict(str(keys.data.path))
     if path.suffix == ".nc":
         write_netcdf(_as_dataset(emulator, prediction).assign_attrs(_title(emulator)), path)

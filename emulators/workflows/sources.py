@@ -6,13 +6,13 @@ from typing import NamedTuple
 from emulators.data.ensemble import Ensemble
 from emulators.data.grids.reading import as_trained, read_grid
 from emulators.data.grids.sources import has_cell_years
-from emulators.data.grids.splitting import split_cells
+from emulators.data.grids.splitting import SHARE, split_cells
 from emulators.data.grids.streaming import stream
 from emulators.data.io.formats import read_table
 from emulators.data.reading import read
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError
-from emulators.validation.cross_validation import is_unseen, shared_cells
+from emulators.validation.cross_validation import in_other_scenarios, is_unseen, shared_cells
 from emulators.workflows.config import given, overridden, paths, with_keys
 from emulators.workflows.keys import Sources
 from emulators.workflows.study import DataKeys, SplitKeys, StudyKeys
@@ -76,7 +76,11 @@ def read_sides(study: StudyKeys) -> Sides:
 
 
 def _split(rows: Ensemble, split: SplitKeys) -> Sides:
-    train, *others = with_keys(split_cells, split)(rows)
+    # Unasked, no cell is taken from so few that a tenth is less than one. The fit is scored by folds of cells.
+    cells = len(set(rows.labels["cell"].tolist())) if "cell" in rows.labels else 0
+    few = 0 < cells * SHARE < 1 and not (rows.stream and cells == 1)
+    shares = {"validation": 0.0, "test": 0.0} if few else {}
+    train, *others = with_keys(split_cells, split)(rows, **shares | given(shares, split))
     return Sides(train, *(side if len(side) else None for side in others))
 
 
@@ -91,15 +95,18 @@ def read_test(study: StudyKeys, emulator: Emulator) -> Ensemble | None:
         study.failures.collapsed,
     )
     if _learned_from(emulator, rows):
-        # The test cells have every scenario, and these files need not have those that were held out.
-        recorded = emulator.config.get("split", asdict(study.split)) | {"held_out_scenarios": []}
-        test = _split(rows, SplitKeys(**recorded)).test
+        # These files need not have the scenarios that were held out.
+        recorded = SplitKeys(**emulator.config.get("split", asdict(study.split)))
+        test = _split(rows, replace(recorded, held_out_scenarios=None)).test
+        if test is None and (other := in_other_scenarios(emulator, rows)).any():
+            print("The emulator was trained on these cells, so it is scored on the scenarios that it has not seen.")
+            return rows.take(other)
         if test is not None and not _learned_from(emulator, test):
             print("The emulator was trained on part of data.path, so it is scored on the test side of its split.")
             return test
     if is_unseen(emulator, rows).any():
         return rows
-    print("The emulator was trained on all the runs in data.path, so it keeps the scores that it was saved with.")
+    print(f"The emulator was trained on all the {rows.noun}s in data.path, so it keeps the scores it was saved with.")
     return None
 
 

@@ -51,8 +51,8 @@ class TrainerKeys:
 
 @dataclass
 class SplitKeys:
-    validation: float
-    test: float
+    validation: float | None
+    test: float | None
     held_out_scenarios: Names | None
     seed: int
 
@@ -74,6 +74,8 @@ class AnalysisKeys:
     keep: int | None
     next_wave: int
     periods: int | list[list[int]] | dict[str, list[int]]
+    weights: str | None
+    resolution: float | list[float] | None
 
 
 @dataclass

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from emulators.core import distributed
 from emulators.core.files import publishing
 from emulators.data.coordinates import aligned
-from emulators.data.ensemble import Ensemble
+from emulators.data.ensemble import Ensemble, describe_aggregates
 from emulators.data.folds import check_folds
 from emulators.data.names import select
 from emulators.data.sums import read_sums
@@ -56,7 +56,8 @@ def run(keys: StudyKeys) -> float:
             last_read = study.data
             with noting() as notes:
                 sides, targets = read_sides(study), read_targets(study)
-            print(_describe(sides))
+            print(_describe(sides), *(made := describe_aggregates(sides.train.aggregates)), sep="\n")
+            notes += made
         with noting() as more:
             of_runs = _check(study, sides.train, targets)
             emulator, error = _train(study, sides._replace(train=with_other_runs(study, sides.train)))

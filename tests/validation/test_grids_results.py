@@ -211,3 +211,151 @@ def test_the_path_must_be_netcdf(tmp_path):
     with pytest.raises(em.EmulatorError, match=r"ends in \.nc, not p\.csv"):
         em.predict_grid(wrapped(), yearly(), tmp_path / "p.csv")
     assert not list(tmp_path.iterdir())
+
+
+def cells_at(lon, lat):
+    return pd.DataFrame({"lon": lon, "lat": lat}).assign(a=lambda f: np.linspace(0, 1, len(f)), b=0.0)
+
+
+def block(lon, lat):
+    return cells_at(*(axis.ravel() for axis in np.meshgrid(lon, lat)))
+
+
+def written(source, folder, **options):
+    em.predict_grid(wrapped(), source, folder / "out.nc", **options)
+    return xr.load_dataset(folder / "out.nc")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        cells_at([9.75, 13.75, 23.75, 21.75], [49.75, 55.75, 61.75, 39.75]),
+        cells_at([10, 12, 16, 22], [50, 52, 58, 54]),
+        cells_at([10.25], [50.25]),
+        block([11, 13], [51, 53]),
+        block(0.25 + 2 * np.arange(6), 0.25 + 2 * np.arange(6)),
+        block(0.25 + np.arange(6), 0.25 + 0.5 * np.arange(6)),
+    ],
+)
+def test_scattered_or_thinned_cells_are_points_until_their_resolution_is_given(cells, tmp_path):
+    out = written(cells, tmp_path)
+    assert out.y_mean.dims == ("cell",) and "lat_bnds" not in out and set(out.y_mean.coords) == {"lat", "lon"}
+    np.testing.assert_allclose(np.c_[out.lon, out.lat, out.y_mean / 2], cells[["lon", "lat", "a"]], atol=1e-6)
+    with pytest.raises(em.DataError, match="resolution="):
+        written(cells, tmp_path, layout="map")
+    out = written(cells, tmp_path, resolution=0.5)
+    for axis in (out.lat, out.lon):
+        np.testing.assert_allclose(out[axis.bounds], axis.to_numpy()[:, None] + [-0.25, 0.25])
+        np.testing.assert_allclose(np.diff(axis), 0.5)
+    at = out.y_mean.sel(lon=xr.DataArray(cells.lon), lat=xr.DataArray(cells.lat))
+    np.testing.assert_allclose(at, 2 * cells.a, atol=1e-6)
+    assert out.y_mean.count() == len(cells)
+
+
+def test_cells_that_touch_show_their_resolution_even_when_printed_roughly(tmp_path):
+    cells = block((0.9375 + 1.875 * np.arange(8)).round(2), (80.625 + 1.25 * np.arange(8)).round(2))[3:]
+    out = written(cells, tmp_path)
+    assert out.y_mean.shape == (8, 8) and out.lat_bnds.max() <= 90
+    np.testing.assert_allclose(out.lon_bnds, 1.875 * (np.arange(8)[:, None] + [0, 1]), atol=0.01)
+    np.testing.assert_allclose(out.lat_bnds, 80 + 1.25 * (np.arange(8)[:, None] + [0, 1]), atol=0.01)
+
+
+def test_listed_cells_have_four_corners_anticlockwise(tmp_path):
+    out = written(cells_at([10.5, 20.5], [0.25, 5.25]), tmp_path, layout="cells", resolution=[0.5, 1])
+    assert out[out.lon.bounds][0].values.tolist() == [10, 11, 11, 10]
+    assert out[out.lat.bounds][0].values.tolist() == [0, 0, 0.5, 0.5]
+
+
+def test_a_map_keeps_its_own_bounds_and_a_thinned_one_gets_none(tmp_path):
+    grid = block(0.25 + np.arange(12) / 2, 0.25 + np.arange(12) / 2).set_index(["lat", "lon"]).to_xarray()
+    out = written(grid.isel(lat=slice(None, None, -1)), tmp_path)
+    assert out.lat_bnds[0].values.tolist() == [6, 5.5] and out.lon_bnds[0].values.tolist() == [0, 0.5]
+    thinned = grid.isel(lat=slice(None, None, 4), lon=[0, 1, 7])
+    assert not {"lat_bnds", "lon_bnds"} & set(written(thinned, tmp_path))
+    thinned["edges"] = ("lat", "two"), thinned.lat.to_numpy()[:, None] + [-0.25, 0.25]
+    thinned.lat.attrs["bounds"] = "edges"
+    np.testing.assert_array_equal(written(thinned, tmp_path).lat_bnds, thinned.edges)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"resolution": 0}, "resolution"),
+        ({"resolution": [1, 1, 1]}, "lat, lon"),
+        ({"resolution": 0.4, "layout": "map"}, "0.4°"),
+    ],
+)
+def test_a_resolution_that_cannot_be(options, cause, tmp_path):
+    with pytest.raises(em.EmulatorError, match=cause):
+        written(cells_at([0.25, 1.25], [0.25, 1.25]), tmp_path, **options)
+
+
+def test_real_cells_come_out_on_their_half_degree_map(real_data, tmp_path):
+    table = pd.read_csv(real_data / "lpj_guess" / "forest_cells.csv")
+    out = written(cells_at(table.Lon, table.Lat), tmp_path)
+    assert out.y_mean.count() == len(table) and {*np.diff(out.lon_bnds).flat, *np.diff(out.lat_bnds).flat} == {0.5}
+
+
+@pytest.fixture(scope="module")
+def globe():
+    """Every 10° cell of the Earth, in two years."""
+    cells = block(np.arange(5, 360, 10), np.arange(-85, 90, 10)).merge(pd.DataFrame({"year": [1, 2]}), how="cross")
+    return cells.eval("y = 2 * a + lat / 300 + year / 10")
+
+
+def test_scores_weighted_by_area_match_scikit_learn(globe):
+    scores = em.grid_scores(wrapped(), em.read_grid(globe, ["a", "b"], ["y"]), weights="area")
+    got, weight, mean = scores.squeeze(), np.cos(np.radians(globe.lat)), 2 * globe.a
+    expected = {
+        "runs": len(globe),
+        "rmse": metrics.root_mean_squared_error(globe.y, mean, sample_weight=weight),
+        "mae": metrics.mean_absolute_error(globe.y, mean, sample_weight=weight),
+        "r2": metrics.r2_score(globe.y, mean, sample_weight=weight),
+        "relative_bias": 100 * (weight @ mean / (weight @ globe.y) - 1),
+        "coverage": np.average(abs(mean - globe.y) <= 1.959964 * (0.05 + 0.1 * globe.a), weights=weight),
+    }
+    assert {name: got[name].item() for name in expected} == pytest.approx(expected)
+    assert got.trajectory_true[0] == pytest.approx(np.average(globe.y[::2], weights=weight[::2]))
+    assert "total_true" not in scores
+
+
+def test_totals_over_the_globe_are_its_area_times_the_mean(globe, tmp_path):
+    data = em.read_grid({"p": globe.assign(y=3.0), "q": globe.assign(y=4.0)}, ["a", "b"], ["y"])
+    scores = em.grid_scores(wrapped(), data, weights="area", resolution=10)
+    sphere = 4 * np.pi * 6_371_000.0**2
+    np.testing.assert_allclose(scores.total_true.squeeze(), sphere * np.outer([np.nan, 3, 4], [1, 1]))
+    np.testing.assert_allclose(scores.total_predicted[:, 1:], sphere * scores.trajectory_predicted[:, 1:])
+    em.write_report(tmp_path / "page.html", scores)
+    assert "weighted by area" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("keys", [["lon", "lat"], ["site"]])
+def test_weights_are_looked_up_in_a_table(keys):
+    cells = cells_at([350.25, 0.25, 5.25], [1.25, 2.25, 3.25]).assign(site=list("PQR"), y=[1, 2, 4], land=[5, 0, 1])
+    data = em.read_grid(cells[[*keys, "a", "b", "y"]], ["a", "b"], ["y"])
+    scores = em.grid_scores(wrapped(), data, weights=cells[[*keys, "land"]][::-1])
+    assert (scores.total_true.item(), scores.total_predicted.item()) == pytest.approx((9, 2))
+    for options, cause in [
+        ({"weights": cells[[*keys, "land"]][1:]}, "no weight, or a negative one, for 1 cell"),
+        ({"weights": cells[[*keys, "land", "y"]]}, "one variable"),
+        ({"resolution": 0.5}, "needs weights=area"),
+    ]:
+        with pytest.raises(em.EmulatorError, match=cause):
+            em.grid_scores(wrapped(), data, **options)
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_a_scenario_alone_is_a_fair_test_even_with_the_same_drivers(sampled, tmp_path):
+    table = many_cells(12, 1000 if sampled else 10)
+    runs = {name: table.assign(y=table.y + shift) for name, shift in (("kept", 0), ("cut", 0.1), ("felled", 0.3))}
+    train, _, test = em.split_cells(
+        em.read_grid(runs, ["a", "b"], ["y"]), validation=0, test=0, held_out_scenarios="cut"
+    )
+    em.fit(train, "bayesian_ridge").save(tmp_path / "saved.safetensors")
+    emulator = em.load(tmp_path / "saved.safetensors")
+    scores, held = em.grid_scores(emulator, test), em.holdout(emulator, test)
+    assert (scores.trained_cells, scores.cells_trained_in_other_scenarios) == (0, 12)
+    assert (held.label, held.runs.item()) == ("separate test scenarios", len(table))
+    assert held.rmse.item() == pytest.approx(0.05, rel=0.01)
+    with pytest.warns(em.EmulatorWarning, match="trained on 12 cells"):
+        em.grid_scores(emulator, em.read_grid({"another name": table}, ["a", "b"], ["y"]))

@@ -1,5 +1,6 @@
 """The commands on fields, grids and streams, with Shapley values and several emulators."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -90,6 +91,20 @@ def test_shapley_values_are_written_and_drawn(emulator, words, options):
     sizes = pd.read_csv("results/shapley.csv")["mean_absolute_value"]
     np.testing.assert_allclose(sizes, abs(expected).mean("row").T.to_numpy().ravel())
     assert Page(Path("results/report.html")).images[-1] == "Shapley values of each row"
+
+
+@pytest.mark.filterwarnings("ignore:The emulator extrapolates")
+@pytest.mark.parametrize("words", [["split.test=0", "model=lasso"], ["data.where=lat < 50.5", "model=lasso"]])
+def test_a_scenario_alone_is_the_test_if_asked_for_or_if_cells_are_few(words, capsys):
+    weighted = ["analysis.weights=area", "analysis.resolution=0.5"]
+    main([*GRID, "split.held_out_scenarios=[mid]", *words, *weighted, "out=first"])
+    emulator, first = em.load("y.safetensors"), xr.load_dataset("first/grid_scores.nc")
+    few = "split.test=0" not in words
+    assert (len(set(emulator.data.labels["cell"])), first.sizes["cell"]) == ((5, 5) if few else (18, 20))
+    assert first["scenario"].values.tolist() == ["all", "mid"] and first["total_true"].min() > 1e8
+    assert not re.search(r"\bruns?\b", capsys.readouterr().out + Page(Path("first/report.html")).text, re.IGNORECASE)
+    main([*EVALUATE, SCENARIOS, *words[:few], *weighted, "out=again"])
+    xr.testing.assert_allclose(xr.load_dataset("again/grid_scores.nc"), first)
 
 
 @pytest.mark.filterwarnings("ignore:The emulator extrapolates")

@@ -22,6 +22,7 @@ from emulators.data.calendars import (
 )
 from emulators.data.checks import is_fill_anywhere
 from emulators.data.coordinates import bounds_name, has_date_units, is_time, latitude_and_longitude
+from emulators.data.grids.lattice import Axis
 from emulators.data.grids.parts import Origin, Part, Wanted
 from emulators.data.grids.places import CELL, Places, as_words, degrees
 from emulators.data.io import reading_from
@@ -233,7 +234,14 @@ def _timeline(dataset: xr.Dataset, name: str, with_months: bool, label: str) -> 
     return line
 
 
-def _places(dataset: xr.Dataset, label: str) -> tuple[Places | None, Dims, tuple[np.ndarray, np.ndarray] | None]:
+def _axis(dataset: xr.Dataset, name: str) -> Axis:
+    centres, bounds = dataset[name], dataset.variables.get(bounds_name(dataset[name]))
+    if bounds is None or bounds.shape != (centres.size, 2):
+        return Axis(degrees(centres.to_numpy()))
+    return Axis(degrees(centres.to_numpy()), degrees(bounds.to_numpy()))
+
+
+def _places(dataset: xr.Dataset, label: str) -> tuple[Places | None, Dims, tuple[Axis, Axis] | None]:
     """The cells, the dimensions that they lie over, and the axes if those are latitude and longitude."""
     lon, lat, cell = place_variables(dataset)
     if lon is None or lat is None:
@@ -250,7 +258,8 @@ def _places(dataset: xr.Dataset, label: str) -> tuple[Places | None, Dims, tuple
         places = Places(label, east, north, as_words(dataset[cell].to_numpy().ravel()) if has_names else None)
         if (places.ids < 0).all() or (len(dims) == 2 and own[0].ndim == 1 and (places.ids < 0).any()):
             raise DataError(f"{lat!r} in {label} runs from {north.min():g} to {north.max():g}. Is it in degrees?")
-        axes = (own[0].to_numpy(), own[1].to_numpy()) if len(dims) == 2 and own[0].ndim == own[1].ndim == 1 else None
+        regular = len(dims) == 2 and own[0].ndim == own[1].ndim == 1
+        axes = (_axis(dataset, lat), _axis(dataset, lon)) if regular else None
         repeats = pd.Index(places.ids).duplicated() & (places.ids >= 0)
         # A global grid may end with its first meridian again.
         closing = repeats & (east >= np.nanmin(east) + 360)

@@ -11,7 +11,9 @@ import numpy as np
 
 from emulators.core.types import Floats, Ints
 from emulators.data.calendars import USUAL_CALENDAR, YearSteps
+from emulators.data.grids.lattice import Axis
 from emulators.data.grids.places import Places
+from emulators.data.units import same_units
 from emulators.errors import DataError
 
 Reducer = Callable[[Floats, YearSteps], Floats]
@@ -21,7 +23,10 @@ TEMPERATURE = ("tas", "temp", "tmp", "tair", "t2m", "tmean", "tavg", "temperatur
 PRECIPITATION = ("pr", "prec", "precip", "pre", "prcp", "precipitation", "precipitation_flux", "precipitation_amount")
 SHORTWAVE = ("rsds", "insol", "swdown", "dswrf", "fsds", "rad", "surface_downwelling_shortwave_flux_in_air")
 MONTHLY_TOTALS = ("mnpp", "mgpp", "mra", "mrh", "mnee", "maet", "mpet", "mevap", "mrunoff", "mintercep", "miso", "mmon")
-"""The monthly files in which LPJ-GUESS writes amounts, not states."""
+MONTHLY_STATES = ("mlai", "mfpar", "mwcont", "msoiltempdepth", "mtemp")
+"""LPJ-GUESS's names for its monthly amounts, and for its monthly states."""
+INTENSIVE = ("K", "degC", "W/m2", "Pa", "hPa", "kPa", "m2/m2", "m3/m3", "kg/kg", "%", "ppm", "1")
+"""Units that no amount for a month has."""
 COLDEST, HOTTEST = -120, 100
 """In degC. Kelvin taken for degC, or the reverse, lies far outside."""
 
@@ -81,12 +86,14 @@ class Part:
     steps_a_year: int = 1
     partial_years: Sequence[int] = ()
     calendar: str = USUAL_CALENDAR
-    axes: tuple[np.ndarray, np.ndarray] | None = None
+    axes: tuple[Axis, Axis] | None = None
     """Latitudes and longitudes, if the cells are all their pairs."""
     years_first: bool = False
     """Whether a year's cells lie together on disk."""
     masked: bool = True
     """Whether a cell with no values is only sea, or otherwise no part of the run."""
+    unnamed: bool = False
+    """Whether its one variable is the columns Jan to Dec, and has only the name of its file."""
 
     def __post_init__(self) -> None:
         self._found: WeakKeyDictionary[Places, Ints] = WeakKeyDictionary()
@@ -166,15 +173,33 @@ class Part:
         return self.places is None or other.places is None or bool((self.cells_of(other.places) >= 0).any())
 
 
-def aggregate(column: str, how: str, units: str) -> tuple[Reducer, str]:
-    """A reducer and its units. Unless `how` is given, amounts for each month are added up, and all else averaged."""
+def aggregate(how: str, units: str, names: Sequence[str], unnamed_in: str = "") -> tuple[str, Reducer, str]:
+    """Temporal aggregation to years: which of `AGGREGATES` it is, its reducer, and the units of the result.
+
+    Args:
+        how: If it is empty, amounts for each month are summed, and all else is averaged.
+        units: The variable's.
+        names: The variable's own, and the user's for it. Where the units do not tell, an LPJ-GUESS name in these does.
+        unnamed_in: The source, if the variable has only the name of its file. Then nothing is assumed.
+    """
     amount, per = _amount(units)
-    if re.split(r"[\W_]", column.lower())[0] in MONTHLY_TOTALS and per in ("", "yr", "year", "a"):
+    words = {word for name in names for word in re.findall("[a-z]+", name.lower())}
+    total, state = (not words.isdisjoint(known) for known in (MONTHLY_TOTALS, MONTHLY_STATES))
+    # Yearly units may be those of a rate, or those that the user wants for the sum.
+    told = per not in ("", "yr", "year", "a") or any(same_units(units, known) for known in INTENSIVE)
+    if not told and total and not state:
         how, per = how or "sum", ""
-    if how == "sum" or (not how and per.startswith("mon")):
-        return _total(per), f"{amount}/yr" if per else units
+    elif not told and unnamed_in and total == state and (not how or (how == "sum" and per)):
+        raise DataError(
+            f"Nothing tells whether the columns Jan to Dec of {unnamed_in} are amounts, to be summed over the year, or "
+            f"states or rates, to be averaged. Ask for {names[-1]}_sum or {names[-1]}_mean, or state the units of "
+            "one month's value with units=, such as kgC/m2/month or m2/m2."
+        )
+    how = how or ("sum" if per.startswith("mon") else "mean")
+    if how == "sum":
+        return how, _total(per), f"{amount}/yr" if per else units
     extremes: dict[str, Reducer] = {"min": lambda v, _: v.min(axis=0), "max": lambda v, _: v.max(axis=0)}
-    return extremes.get(how, _annual_mean), units
+    return how, extremes.get(how, _annual_mean), units
 
 
 def canonical_units(units: str) -> str:

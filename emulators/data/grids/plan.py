@@ -49,6 +49,8 @@ class Recipe(NamedTuple):
     units: str = ""
     year: int | None = None
     """Of an initial pool, if it was given."""
+    aggregate: str = ""
+    """`sum` or `mean`, if that was chosen for the user."""
 
     def as_text(self) -> "Recipe":
         return self._replace(wanted=(Wanted(self.wanted[0].column, as_text=True),))
@@ -113,12 +115,14 @@ class Catalogue:
             return Recipe("column", found[0], (Wanted(found[1]),), self._units(*found, name))
         if recipe := self._feature(name):
             return recipe
-        base, _, how = (name, "", "") if found else name.rpartition("_")
+        base, _, how = (name, "", "") if found else self._old_names.get(name, name).rpartition("_")
         found = found or (self._column(base) if how in AGGREGATES else None)
         if found and found[0][0].steps_a_year > 1:
-            reduce, units = aggregate(found[1], how, self._units(*found, base))
+            layer, column = found
+            unnamed_in = layer_label(layer) if layer[0].unnamed else ""
+            chosen, reduce, units = aggregate(how, self._units(layer, column, base), (column, base), unnamed_in)
             stated = self.options.units.get(name) if how else None
-            return Recipe("column", found[0], (Wanted(found[1], reduce),), stated or units)
+            return Recipe("column", layer, (Wanted(column, reduce),), stated or units, aggregate="" if how else chosen)
         pool = self.find(named(self.names, [base.casefold()]) or base) if how == "init" else None
         if pool and pool.kind == "column" and pool.layer[0].years is not None:
             years = self.options.initial_year

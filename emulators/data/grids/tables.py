@@ -170,7 +170,7 @@ def _monthly_parts(part: TablePart) -> list[Part]:
         return []
     values = _dense(part.shape, part.slots, part.table.matrix(columns), part.origin.label)
     dataset = xr.Dataset({part.origin.stem: (("cell", "year", "month"), values)}, {"year": part.years})
-    return _over(part.places, dataset, part.origin)
+    return [replace(monthly, unnamed=True) for monthly in _over(part.places, dataset, part.origin)]
 
 
 def _times(table: Table, year: str | None, date: str | None) -> tuple[Ints, xr.Variable]:

@@ -11,7 +11,9 @@ from emulators.core.files import atomic
 from emulators.core.progress import progress
 from emulators.core.types import Floats, Ints
 from emulators.data.calendars import MODEL_CALENDARS, USUAL_CALENDAR
-from emulators.data.grids.places import NEAR, row_names
+from emulators.data.ensemble import describe_aggregates
+from emulators.data.grids.lattice import Axis, Steps, even_step, filled_axis, shown_resolution
+from emulators.data.grids.places import row_names
 from emulators.data.grids.reading import Join
 from emulators.data.grids.streaming import Buckets
 from emulators.errors import DataError, EmulatorError
@@ -23,7 +25,20 @@ _AXES = {
     "lat": {"standard_name": "latitude", "long_name": "latitude", "units": "degrees_north"},
     "lon": {"standard_name": "longitude", "long_name": "longitude", "units": "degrees_east"},
 }
-_TAKEN = ("lat", "lon", "time", "time_bnds", "year", "scenario", "cell", "cell_name", "bnds")
+_TAKEN = (
+    "lat",
+    "lon",
+    "time",
+    "time_bnds",
+    "year",
+    "scenario",
+    "cell",
+    "cell_name",
+    "bnds",
+    "lat_bnds",
+    "lon_bnds",
+    "nv",
+)
 
 
 def write_grid(
@@ -33,6 +48,7 @@ def write_grid(
     path: Path,
     attrs: Mapping[str, str],
     layout: str,
+    resolution: Steps | None,
 ) -> int:
     """`compute` maps inputs (rows, inputs) to a column for each of the `variables`. Returns the number of rows."""
     dtype = np.dtype([("scenario", "i4"), ("cell", "i4"), ("values", "f4", (len(variables),))])
@@ -52,7 +68,10 @@ def write_grid(
                     rows += len(records)
                     dated = block.year is not None
                     update(rows)
-            _write(scratch, join, years, dated, list(scenarios), _layout(join, used, layout), variables, attrs)
+            comment = " ".join(describe_aggregates(join.aggregates))
+            attrs = {**attrs, **({"comment": comment} if comment else {})}
+            cells = _layout(join, used, layout, resolution)
+            _write(scratch, join, years, dated, list(scenarios), cells, variables, attrs)
         except RuntimeError as error:
             if "NetCDF" not in str(error):
                 raise
@@ -66,7 +85,7 @@ class GridLayout(NamedTuple):
     """Where the cells go: on a map, or along a dimension `cell`."""
 
     dims: dict[str, int]
-    coords: dict[str, np.ndarray]
+    coords: dict[str, Axis]
     position: Ints
     """Each of the join's cells, in the flattened dimensions."""
 
@@ -93,10 +112,11 @@ def _write(
             _add(file, "scenario", ["scenario"], np.array(scenarios, dtype=object), {"long_name": "scenario"})
         if dated:
             _add_time(file, np.array(years.numbers), join.leads[0].calendar)
-        for name, values in layout.coords.items():
-            on_map = name in layout.dims and name in _AXES
+        for name, (values, bounds) in layout.coords.items():
+            on_map = name in layout.dims
             axis = {"axis": "Y" if name == "lat" else "X"} if on_map else {}
-            _add(file, name, [name if on_map else "cell"], values, _AXES.get(name, {"long_name": "cell"}) | axis)
+            described = _AXES.get(name, {"long_name": "cell"}) | axis
+            _add(file, name, [name if on_map else "cell"], values, described, bounds)
         auxiliary = " ".join([*["year"] * dated, *(name for name in layout.coords if name not in layout.dims)])
         shape = tuple(layout.dims.values())
         names = _safe_names(list(variables))
@@ -126,10 +146,18 @@ def _write(
                     target[(*where, ...)] = sheet
 
 
-def _add(file: Any, name: str, dims: list[str], values: np.ndarray, attrs: Mapping[str, str]) -> None:
+def _add(
+    file: Any, name: str, dims: list[str], values: np.ndarray, attrs: Mapping[str, str], bounds: Floats | None = None
+) -> None:
     variable = file.createVariable(name, str if values.dtype == object else values.dtype, dims)
     variable.setncatts(attrs)
     variable[:] = values
+    if bounds is not None:
+        vertices = "bnds" if bounds.shape[1] == 2 else "nv"
+        if vertices not in file.dimensions:
+            file.createDimension(vertices, bounds.shape[1])
+        variable.bounds = f"{name}_bnds"
+        _add(file, variable.bounds, [*dims, vertices], bounds, {})
 
 
 def _add_time(file: Any, years: Ints, calendar: str) -> None:
@@ -142,10 +170,8 @@ def _add_time(file: Any, years: Ints, calendar: str) -> None:
     units = f"days since {max(1, years[0]):04d}-01-01 00:00:00"
     ends = [[cftime.datetime(year + later, 1, 1, calendar=calendar) for later in (0, 1)] for year in years.tolist()]
     bounds = np.array(cftime.date2num(np.array(ends), units, calendar)).astype(float)
-    file.createDimension("bnds", 2)
-    attrs = {"standard_name": "time", "axis": "T", "units": units, "calendar": calendar, "bounds": "time_bnds"}
-    _add(file, "time", ["time"], bounds.mean(axis=1), attrs)
-    _add(file, "time_bnds", ["time", "bnds"], bounds, {})
+    attrs = {"standard_name": "time", "axis": "T", "units": units, "calendar": calendar}
+    _add(file, "time", ["time"], bounds.mean(axis=1), attrs, bounds)
     _add(file, "year", ["time"], years.astype(np.int32), {"long_name": "year"})
 
 
@@ -160,41 +186,42 @@ def _safe_names(names: list[str]) -> dict[str, str]:
     return safe
 
 
-def _layout(join: Join, used: np.ndarray, wanted: str) -> GridLayout:
-    """The source's own map, or else the regular one that its cells lie on."""
+def _layout(join: Join, used: np.ndarray, wanted: str, resolution: Steps | None) -> GridLayout:
+    """The source's own map; or a regular one, if the resolution is known; or else a list of the cells."""
     places, position = join.cells.places, np.full(len(used), -1)
     cells = places.take(used)
-    if wanted != "cells" and cells.lon is not None and cells.lat is not None:
-        if (axes := join.leads[0].axes) and join.leads[0].places is places:
-            return GridLayout(
-                {"lat": len(axes[0]), "lon": len(axes[1])}, {"lat": axes[0], "lon": axes[1]}, np.arange(len(used))
-            )
-        lon = cells.lon if np.ptp(cells.lon) <= np.ptp(cells.labels()["lon"]) else cells.labels()["lon"]
-        (north, row), (east, column) = _axis(cells.lat), _axis(lon)
+    names = {} if cells.names is None else {"cell_name": Axis(cells.names)}
+    listed = GridLayout({"cell": len(cells)}, names, np.where(used, np.cumsum(used) - 1, -1))
+    if cells.lon is None or cells.lat is None:
+        if wanted == "map" or resolution:
+            raise DataError(f"{places.label} has no lon and lat, so its cells have no map or resolution.")
+        return listed
+    if wanted != "cells" and (axes := join.leads[0].axes) and join.leads[0].places is places:
+        steps = [even_step(axis.centres) if axis.bounds is None else 0 for axis in axes]
+        return _on_map(_bounded(*axes, resolution or (steps[0], steps[1])), np.arange(len(used)))
+    lon = cells.lon if np.ptp(cells.lon) <= np.ptp(cells.labels()["lon"]) else cells.labels()["lon"]
+    size = resolution or shown_resolution(cells.lat, lon)
+    if wanted != "cells" and size:
         largest = MOST_MAP_CELLS if wanted == "map" else min(MOST_MAP_CELLS, max(SPARSEST * len(cells), 2**18))
-        if 0 < len(north) * len(east) <= largest:
-            position[used] = row * len(east) + column
-            return GridLayout({"lat": len(north), "lon": len(east)}, {"lat": north, "lon": east}, position)
+        north, east = filled_axis(cells.lat, size[0], largest), filled_axis(lon, size[1], largest)
+        if north and east and len(north[0]) * len(east[0]) <= largest:
+            position[used] = north[1] * len(east[0]) + east[1]
+            return _on_map(_bounded(Axis(north[0]), Axis(east[0]), size), position)
     if wanted == "map":
-        raise DataError(f"The cells of {places.label} do not lie on a regular map of lon and lat. Use layout='cells'.")
-    position[used] = np.arange(len(cells))
-    coords = {"lat": cells.lat, "lon": cells.lon, "cell_name": cells.names}
-    return GridLayout({"cell": len(cells)}, {name: own for name, own in coords.items() if own is not None}, position)
+        fault = f"of {size[0]:g}° by {size[1]:g}°" if size else "whose resolution they show. Give it as resolution="
+        raise DataError(f"The cells of {places.label} do not lie on a regular map {fault}. Or use layout='cells'.")
+    coords = {"lat": Axis(cells.lat), "lon": Axis(cells.lon)}
+    if size and all(size):
+        # CF gives a listed cell its four corners, anticlockwise.
+        lats = (cells.lat[:, None] + size[0] / 2 * np.array([-1, -1, 1, 1])).clip(-90, 90)
+        lons = cells.lon[:, None] + size[1] / 2 * np.array([-1, 1, 1, -1])
+        coords = {"lat": Axis(cells.lat, lats.round(8)), "lon": Axis(cells.lon, lons.round(8))}
+    return listed._replace(coords=coords | names)
 
 
-def _axis(values: Floats) -> tuple[Floats, Ints]:
-    """Evenly spaced values that include these, and where each is. It is empty if there are none."""
-    distinct, inverse = np.unique(values, return_inverse=True)
-    gaps = np.diff(distinct)
-    if not len(gaps):
-        return distinct, inverse
-    # A sample may have no two neighbours, and printed coordinates are rounded.
-    for parts in range(1, 9 if len(gaps) < 3 else 5):
-        step = gaps[gaps < 1.3 * gaps.min()].mean() / parts
-        places = np.append(0, np.cumsum(np.rint(gaps / step))).astype(np.int64)
-        if places[-1] < MOST_MAP_CELLS:
-            axis = np.linspace(distinct[0], distinct[-1], places[-1] + 1).round(8)
-            if np.abs(axis[places] - distinct).max() <= min(2 * NEAR, 0.1 * step, 1e-6 if parts > 1 else np.inf):
-                axis[places] = distinct
-                return axis, places[inverse]
-    return distinct[:0], inverse
+def _bounded(lat: Axis, lon: Axis, size: Steps) -> dict[str, Axis]:
+    return {"lat": lat.with_width(size[0], limit=90), "lon": lon.with_width(size[1])}
+
+
+def _on_map(axes: dict[str, Axis], position: Ints) -> GridLayout:
+    return GridLayout({name: len(axis.centres) for name, axis in axes.items()}, axes, position)

@@ -89,11 +89,11 @@ def test_a_year_with_a_gap_a_fill_value_or_too_few_steps_is_left_out():
     for bad in (np.nan, -9999, 1e20):
         grid = forcing("D", "noleap")
         grid.tas[400, 0, 1] = bad
-        with pytest.warns(em.EmulatorWarning, match=r"1 run, missing an input: \(10.75, 60.25\) 2004"):
+        with pytest.warns(em.EmulatorWarning, match=r"1 cell-year, missing an input: \(10.75, 60.25\) 2004"):
             assert len(features(grid, ["gdd0"])) == 3
-    with pytest.warns(em.EmulatorWarning, match="2 runs, with no row in dataset 1"):
+    with pytest.warns(em.EmulatorWarning, match="2 cell-years, with no row in dataset 1"):
         assert len(features(forcing("MS", "noleap").isel(time=slice(-1)))) == 2
-    with pytest.warns(em.EmulatorWarning, match="2 runs, in a year that dataset 1 has only part of: 2004"):
+    with pytest.warns(em.EmulatorWarning, match="2 cell-years, in a year that dataset 1 has only part of: 2004"):
         em.read_grid(forcing("D", "noleap").isel(time=slice(-1)), ["tas"], ["pr"])
 
 
@@ -138,7 +138,7 @@ def test_initial_pools_and_the_timer():
     assert (rows.time_since_disturbance == rows.year - 2002).all() and len(rows) == 44
     check(read(disturbed=1950, initial_year=2000), 2000)
     felled = xr.Dataset({"felled": 2001 + (past.lon > 0) + 0 * past.lat})
-    with pytest.warns(em.EmulatorWarning, match="16 runs, missing an input"):
+    with pytest.warns(em.EmulatorWarning, match="16 cell-years, missing an input"):
         rows = read([runs, felled], disturbed="felled")
     check(rows, (2000 + (rows.lon > 0)).to_xarray())
     with pytest.raises(em.DataError, match="disturbed="):
@@ -193,3 +193,48 @@ def test_impossible_temperatures_are_refused(shift, units, name):
     grid = forcing("MS", "noleap")
     with pytest.raises(em.DataError, match=f"'tas' in dataset 1: its units are '{units}', but it holds .* units="):
         features(grid.assign(tas=(grid.tas + shift).assign_attrs(units=units)), [name])
+
+
+def monthly_table(folder, name):
+    """Every month of the first year holds 1, and of the second 2."""
+    months = dict.fromkeys(pd.date_range("2001", periods=12, freq="MS").strftime("%b"), (1.0, 2.0))
+    table = pd.DataFrame({"Lon": 1.25, "Lat": 2.25, "Year": [2000, 2001], **months})
+    table.to_csv(folder / name, sep=" ", index=False)
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("file", "output", "options", "how"),
+    [
+        ("mnpp.out", "mnpp", {}, "sum"),
+        ("ssp585_mgpp.out", "ssp585_mgpp", {}, "sum"),
+        ("MNPP_run2.out.gz", "MNPP_run2", {}, "sum"),
+        ("run2maet1.out", "ET", {"rename": {"run2maet1": "ET"}}, "sum"),
+        ("mlai.out.gz", "mlai", {}, "mean"),
+        ("base-mwcont_upper.out", "base-mwcont_upper", {}, "mean"),
+        ("copy.out", "mnpp", {"rename": {"copy": "mnpp"}}, "sum"),
+        ("copy.out", "copy", {"units": {"copy": "kgC/m2/month"}}, "sum"),
+        ("copy.out", "copy", {"units": {"copy": "m2 m-2"}}, "mean"),
+        ("mnpp.out", "mnpp", {"units": {"mnpp": "gC/m2/day"}}, "mean"),
+    ],
+)
+def test_months_are_summed_or_averaged_by_what_they_are_and_that_is_stated(tmp_path, file, output, options, how):
+    data = em.read_grid(monthly_table(tmp_path, file), ["year"], [output], **options)
+    np.testing.assert_allclose(data.y[:, 0], [12, 24] if how == "sum" else [1, 2])
+    assert data.aggregates == {output: how}
+    assert f"{'Summed' if how == 'sum' else 'Averaged'} over each year: {output}." in data.summary()
+
+
+@pytest.mark.parametrize("stem", ["copy", "npp", "mnpp_over_mlai", "mnppx"])
+@pytest.mark.parametrize("units", ["", "kgC/m2", "kgC/m2/yr"])
+def test_months_of_an_unknown_kind_are_refused_with_the_cure(tmp_path, stem, units):
+    path = monthly_table(tmp_path, f"{stem}.out")
+    with pytest.raises(em.DataError, match=f"Ask for {stem}_sum or {stem}_mean"):
+        em.read_grid(path, ["year"], [stem], units={stem: units})
+    data = em.read_grid(path, ["year"], ["total", f"{stem}_mean", "Jul"], rename={f"{stem}_sum": "total"})
+    np.testing.assert_allclose(data.y, [[12, 1, 1], [24, 2, 2]])
+
+
+def test_a_sum_of_months_in_yearly_units_is_not_quietly_a_mean(tmp_path):
+    with pytest.raises(em.DataError, match="units of one month's value"):
+        em.read_grid(monthly_table(tmp_path, "copy.out"), ["year"], ["copy_sum"], units={"copy": "kgC/m2/yr"})
