@@ -453,7 +453,7 @@ class FunctionPredictor(Predictor):
 def as_limits(emulator: Emulator, limits: Observations | Observed) -> Observations:
     """Limits on some of an emulator's scalar outputs, in its units."""
     check_type("emulator", emulator, Emulator)
-    limits = as_observations(limits)
+    limits = as_observations(limits).spelt_as(emulator.outputs)
     emulator.positions(limits.names, limits.units)
     if fields := [name for name in limits.names if name in limits.fields or name in emulator.fields]:
         raise DataError(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from emulators.core.types import Floats, Mask
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED, CRASHED, SOUND, Finding, first_with_same_inputs
 from emulators.data.fields import Field, Layout
+from emulators.data.fill_values import is_fill_code
 from emulators.data.io.table import names_statistic
 from emulators.errors import listing
 
@@ -20,10 +21,6 @@ ERRATIC = 30.0
 """A value this many times as far out as its regime's median is not part of it, and most lie within that factor."""
 ABSURD = 1e5
 """In spreads of the ordinary values. A regime may rise this far, but it does not jump there."""
-
-FILL_VALUES = (*(part - 10**n for n in range(2, 7) for part in (1, 0.1, 0.01)), -32767, -32768)
-"""-99, -99.9, -99.99, -999 and so on."""
-HUGE_FILL_VALUES = (1e20, 1e30, 1e35, 1e36, 9.96921e36)
 
 SUMMARY = "a summary row, by its name"
 FAILED = "failed, with no output"
@@ -156,15 +153,7 @@ def shared_names(members: Sequence[str]) -> list[Finding]:
 
 def is_fill(values: Floats) -> Mask:
     """Conventional missing-value codes, where they lie outside the range of their column's other values."""
-    code = np.zeros(values.shape, dtype=bool)
-    suspect = (values <= max(FILL_VALUES)) | (values > 1e19)
-    found = values[suspect]
-    is_code = np.zeros(len(found), dtype=bool)
-    for fill in (*FILL_VALUES, *HUGE_FILL_VALUES):
-        # The tolerances allow for float32 storage, and for 9.97e36 as people type it.
-        tolerance = abs(fill) * (1e-3 if fill == HUGE_FILL_VALUES[-1] else 1e-7)
-        is_code |= np.abs(np.abs(found) - abs(fill)) <= tolerance
-    code[suspect] = is_code
+    code = is_fill_code(values)
     if not code.any():
         return code
     ordinary = ~code & np.isfinite(values)

@@ -1,7 +1,8 @@
 """Choosing columns by name or by pattern."""
 
 import re
-from collections import Counter
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
@@ -77,7 +78,42 @@ def refuse_repeats(names: Iterable[str], what: str) -> None:
         raise DataError(f"{what} must each appear once, but these repeat: {listing(repeated)}.")
 
 
+def folded(name: str) -> str:
+    """A name without what differs from one typist to the next: its case, its line breaks and a comment's `#`."""
+    return " ".join(name.casefold().lstrip("#").split())
+
+
+def respellings(present: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
+    """For each name that is `present` only in another case than is `wanted`, the wanted spelling.
+
+    An exact match always wins, and a name that could be either of two is left as it is.
+    """
+    have, want = set(present), set(wanted)
+    if want <= have:
+        return {}
+    spare, lacking = defaultdict(list), defaultdict(list)
+    for names, groups in ((have - want, spare), (want - have, lacking)):
+        for name in filter(folded, names):
+            groups[folded(name)].append(name)
+    return {spare[key][0]: own[0] for key, own in lacking.items() if len(own) == len(spare[key]) == 1}
+
+
+def names_in(items: Iterable[str]) -> list[str]:
+    """Whatever may be a plain name in what `select` takes."""
+    bare = [str(item).removeprefix("!") for item in items]
+    return [*bare, *(end for item in bare if ":" in item for end in item.split(":", 1))]
+
+
+def refuse_two_spellings(names: Iterable[str], what: str, label: str) -> None:
+    """Raise a `DataError` if two labels differ only as a slip would make them: `Hainich` and `hainich.`."""
+    spellings = defaultdict(list)
+    for name in dict.fromkeys(names):
+        spellings[folded(unicodedata.normalize("NFKC", name)).rstrip(".")].append(name)
+    if alike := [name for own in spellings.values() if len(own) > 1 for name in own]:
+        raise DataError(f"{label} spells a {what} in more than one way: {listing(map(repr, alike), 4)}.")
+
+
 def named(names: Iterable[object], usual: Iterable[str]) -> str | None:
     """The first of the `usual` names that is among `names` in any case, as it is spelt there."""
-    folded = {str(name).casefold(): str(name) for name in names}
-    return next((folded[name] for name in usual if name in folded), None)
+    spelt = {str(name).casefold(): str(name) for name in names}
+    return next((spelt[name] for name in usual if name in spelt), None)

@@ -13,13 +13,14 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from emulators.core.types import Floats
-from emulators.data.checks import fills_as_nan, is_fill
+from emulators.data.checks import fills_as_nan
 from emulators.data.coordinates import decoded, is_latitude, is_longitude, leap_days_left_out, with_stamps_placed
 from emulators.data.fields import Field, on_grid
+from emulators.data.fill_values import fills_in_rows
 from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import NETCDF, observed_names, open_netcdf, within_valid_ranges
 from emulators.data.io.table import Source, Table, tidy, without_summary
-from emulators.data.names import by_name, refuse_repeats
+from emulators.data.names import by_name, refuse_repeats, respellings
 from emulators.data.uncertainties import (
     SD_CURE,
     check_units,
@@ -104,7 +105,8 @@ class Observations:
             The observations that have a value. A warning names any that have none.
 
         Raises:
-            DataError: If a source cannot be read, a name repeats, or an error is missing, negative or infinite.
+            DataError: If a source cannot be read, a name repeats, an error is missing, negative or infinite, or a row
+                contradicts itself.
         """
         sources = list(source) if isinstance(source, list | tuple) else [source]
         if not sources:
@@ -137,12 +139,25 @@ class Observations:
         parts |= {key: [getattr(self, key)[i] for i in kept] for key in ("names", "units")}
         return replace(self, fields={name: own for name, own in self.fields.items() if name in names}, **parts)
 
+    def spelt_as(self, outputs: Collection[str]) -> "Observations":
+        """With these names in place of any that differ from them only in case."""
+        if not (new := respellings(self.names, outputs)):
+            return self
+        return replace(
+            self,
+            names=[new.get(name, name) for name in self.names],
+            fields={new.get(name, name): own for name, own in self.fields.items()},
+            variables=[[new.get(name, name) for name in names] for names in self.variables],
+        )
+
     def predicted(self, outputs: Collection[str], fields: Mapping[str, Field]) -> "Observations":
         """Those that a model with these outputs and fields can be compared with. A warning names what is left out.
 
         Only a variable that came beside one of the outputs is left out, and only if it is not nearly the name of an
         unobserved one. Any other name may be misspelt, and so stays for the caller to refuse.
         """
+        if (spelt := self.spelt_as(outputs)) is not self:
+            return spelt.predicted(outputs, fields)
         beside = {name for names in self.variables if set(names) & set(outputs) for name in names}
         # That both end in `_daily`, as the names that match do, does not make two names alike.
         usual = {part for name in beside.intersection(outputs) for part in name.casefold().split("_")[1:]}
@@ -186,23 +201,32 @@ class Observations:
             warn(advice)
         names = np.array(table.row_names("name"), dtype=object)
         refuse_repeats(names, "Observed outputs")
-        value, sd, discrepancy, lower, upper = (
-            table.numbers(key) if key in table.names else np.full(len(names), np.nan) for key in _NUMBERS
+        given = np.array(
+            [table.numbers(key) if key in table.names else np.full(len(names), np.nan) for key in _NUMBERS]
         )
+        fill = fills_in_rows(given.T).T
+        # With an error of its own, and nothing else to judge it by, -99 may well be what was measured.
+        fill[0] &= (np.abs(given[0]) > 100) | fill[1] | ~(given[1] >= 0) | (given[3] > given[0])
+        value, sd, discrepancy, lower, upper = np.where(fill, np.nan, given)
 
         def refuse(rows: np.ndarray, fault: str) -> None:
             if rows.any():
                 raise DataError(f"In {table.label}, the observation of {listing(names[rows])} {fault}.")
 
         limited = ~np.isnan(lower) & ~np.isnan(upper)
-        refuse(np.isnan(lower) != np.isnan(upper), "needs both limits (write inf or -inf for an open end)")
+        one_sided, cure = np.isnan(lower) != np.isnan(upper), "(write inf or -inf for an open end)"
+        refuse(one_sided & fill[3:].any(axis=0), f"has a fill value for a limit {cure}")
+        refuse(one_sided, f"needs both limits {cure}")
         refuse(lower >= upper, "needs its lower limit below its upper limit")
-        value = np.where(is_fill(value[None])[0] & (np.abs(value) > 100), np.nan, value)
         refuse(np.isinf(value) | np.isinf(sd) | np.isinf(discrepancy), "is not finite")
+        refuse((value < lower) | (value > upper), "has a value outside its own limits")
+        refuse(sd > upper - lower, "has an sd that is larger than the whole range of its limits")
         width = np.where(np.isinf(upper - lower), np.nan, upper - lower)
         value = np.where(np.isnan(value), lower + width / 2, value)
         sd = np.where(np.isnan(sd), width / SDS_IN_LIMITS, sd)
         discrepancy = np.where(np.isnan(discrepancy), 0.0, discrepancy)
+        refuse(~np.isnan(value) & fill[2], "has a fill value for its discrepancy (write 0 if there is none)")
+        refuse(~np.isnan(value) & np.isnan(sd) & fill[1], "has a fill value for its sd (write 0 if it is exact)")
         refuse(~np.isnan(value) & np.isnan(sd), "has no sd (write 0 if it is exact)")
         known = ~np.isnan(value) | limited
         refuse(known & ((sd < 0) | (discrepancy < 0)), "has a negative standard deviation")

@@ -18,8 +18,8 @@ from emulators.data.checks import fills_as_nan
 from emulators.data.coordinates import decoded_times, is_time
 from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import observed_names
-from emulators.data.io.table import MISSING, Source, Table, tidy, without_foot
-from emulators.data.names import Names, by_name, refuse_repeats, select
+from emulators.data.io.table import MISSING, Source, Table, tidy, without_dashes, without_foot
+from emulators.data.names import Names, by_name, refuse_repeats, refuse_two_spellings, select
 from emulators.data.uncertainties import SD_CURE, Variables, check_units, find_uncertainties, owners, with_known_sd
 from emulators.data.units import units_conflict
 from emulators.errors import DataError, check_number, listing, unknown, warn
@@ -87,6 +87,7 @@ def read_series(source: SeriesSource, outputs: Sequence[str], chosen: Names | No
 
     distinct = [name for own in sites for name in sorted(set(own))]
     refuse_repeats((name.casefold() for name in distinct), f"Whatever their case, the sites of {label}")
+    refuse_two_spellings(distinct, "site", label)
     values = pd.concat(frames).sort_values(["stream", "row"], ignore_index=True)
     if idle := [repr(name) for i, name in enumerate(names) if i not in values["stream"][~values["held_out"]].array]:
         raise DataError(f"{label} has no value to fit for the stream {listing(idle)}.")
@@ -254,7 +255,8 @@ def _by_site(source: SeriesSource) -> list[tuple[str | None, Source]]:
 
 def _opened(source: Source, outputs: Sequence[str]) -> Table:
     """`GPP` and `Site` serve for `gpp` and `site`."""
-    table = without_foot(read_table(source, ("site", "split"), (*outputs, "time", "Time", "TIME", "date")))
+    table = read_table(source, ("site", "split"), (*outputs, "time", "Time", "TIME", "date"))
+    table = without_foot(without_dashes(table))
     wanted = [f"{name}{end}" for name in outputs for end in ("", "_sd", "_discrepancy")]
     usual = {name.casefold(): name for name in (*_KEYS, *wanted)}
     renamed = {name: name if name in wanted else usual.get(name.casefold(), name) for name in table.names}
@@ -366,6 +368,8 @@ def _sites(table: Table, site: str | None) -> np.ndarray:
     own = table.text("site") if "site" in table.names else [""] * len(table.frame)
     if site is not None and len(distinct := set(own) - {""}) > 1:
         raise DataError(f"{table.label} is given for the site {site!r}, but holds {listing(sorted(distinct))}.")
+    if site is None and any(own):
+        table.row_names("site")  # Refuses merged cells, which name a site in its first row alone.
     return np.array(own if site is None else [site] * len(own), dtype=str)
 
 

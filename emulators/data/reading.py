@@ -1,6 +1,5 @@
 """`read`: from tables and fields, joined by their member key, to a checked `Ensemble`; and rows to predict at."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import NamedTuple, TypeAlias
@@ -13,11 +12,12 @@ from numpy.typing import ArrayLike
 from emulators.core.types import Floats, Mask
 from emulators.data.checks import check_with_fields, shared_names
 from emulators.data.coordinates import aligned, is_latitude
-from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns, describe
+from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns, describe, row_noun
 from emulators.data.fields import Field, Weight, Weights, on_grid
 from emulators.data.io.formats import read_table
-from emulators.data.io.table import ROW_NAMES, Source, Table, tidy, without_summary
-from emulators.data.names import Names, by_name, refuse_repeats, select
+from emulators.data.io.table import Source, Table, tidy, without_dashes, without_summary
+from emulators.data.joining import join, run_keys, spelt_alike, with_series
+from emulators.data.names import Names, by_name, names_in, select
 from emulators.data.periods import Periods, with_period_means
 from emulators.data.selection import rows_meeting, words_in
 from emulators.data.space import Space, SpaceLike, as_space
@@ -46,8 +46,9 @@ def read(
 
     Args:
         source: A path, DataFrame or Dataset; or a list of them, put together by the member key.
+            Beside a design, a bare matrix with the years in its first row and a run in each other is one output.
         inputs: Names, patterns (`k_*`), ranges (`first:last`) or exclusions (`!name`).
-            By default, the parameters of `space`.
+            By default, the parameters of `space`. A heading that differs only in case takes the name given here.
         outputs: Likewise. Patterns pass over the inputs and the key.
             A NetCDF variable with dimensions besides that of the runs is a field.
         space: The parameters' ranges. By default, the range of the runs.
@@ -100,7 +101,11 @@ class Unchecked(NamedTuple):
     def checked(self, space: Space | None, keep_extremes: bool, found: Sequence[Finding] = ()) -> Ensemble:
         """The rows that pass the checks. One warning lists the others, after any that were `found` wanting earlier."""
         source, members, inputs, outputs, x, y, units, fields, *_ = self
-        checked = check_with_fields(members.tolist(), inputs, outputs, x, y, keep_extremes, fields, self.collapsed)
+        # A grid has one row for each cell and year, so none repeats another, whatever values they share.
+        noun, identity = row_noun(self.labels), np.arange(len(x))[:, None] if self.labels else None
+        checked = check_with_fields(
+            members.tolist(), inputs, outputs, x, y, keep_extremes, fields, self.collapsed, identity
+        )
         keep, y, others = checked.keep, checked.y, None
         # The rows of a grid are no design, so where they fail says nothing of any parameter.
         if not self.labels and len(x) <= LARGE_TABLE and (bad := ~keep & (checked.status != "")).any():
@@ -108,9 +113,9 @@ class Unchecked(NamedTuple):
         kept = members[keep].tolist()
         findings = [*found, *checked.findings, *(shared_names(kept) if self.named else ())]
         if not keep.any():
-            raise DataError(" ".join([f"There is no usable run in {source}.", *describe(findings)]))
+            raise DataError(" ".join([f"There is no usable {noun} in {source}.", *describe(findings, noun)]))
         x, y = np.ascontiguousarray(x[keep]), np.ascontiguousarray(y[keep])
-        space = Space.spanning(inputs, x, units) if space is None else matched_space(space, inputs, x)
+        space = Space.spanning(inputs, x, units) if space is None else matched_space(space, inputs, x, noun)
         units = {name: units[name] for name in outputs if name in units}
         labels = {name: values[keep] for name, values in self.labels.items()}
         ensemble = Ensemble(
@@ -141,8 +146,11 @@ def read_unchecked(
     sources = source if isinstance(source, list | tuple) else [source]
     words = words_in(f"{where} {collapsed}")
     along = [key, *inputs, *outputs]
-    tables = [read_table(item, as_text=[key, *words], along=along) for item in sources]
-    tables = [without_summary(table, but=key or table.member_key()) for table in tables]
+    series = [_without_period(item, periods) for item in outputs]
+    tables = [read_table(item, as_text=[key, *words], along=along, or_years=True) for item in sources]
+    tables = spelt_alike(tables, names_in([*inputs, *outputs, *series]), key)
+    tables = [without_summary(table, but=key if key in table.names else table.member_key()) for table in tables]
+    tables = with_series(tables, series, key)
     if periods is not None:
         wanted = [*(["*"] if outputs[0].startswith("!") else outputs), *inputs, *words]
         tables, renamed = with_period_means(tables, periods, wanted, along)
@@ -182,7 +190,7 @@ def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
     if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
         rows = pd.DataFrame(rows)
     if isinstance(rows, str | PathLike | pd.DataFrame | xr.Dataset | Mapping):
-        table = without_summary(read_table(rows, along=inputs))
+        table = without_summary(without_dashes(read_table(rows, along=inputs).spelt_as(inputs)))
         table.refuse_short_lines(inputs)
         key = table.member_key() if isinstance(rows, str | PathLike) else None
         return table.matrix(inputs), pd.Index(table.text(key)) if key else table.frame.index
@@ -234,17 +242,17 @@ def chosen_columns(inputs: list[str], outputs: list[str], available: list[str]) 
     return input_names, output_names
 
 
-def matched_space(space: Space, names: list[str], x: np.ndarray) -> Space:
+def matched_space(space: Space, names: list[str], x: np.ndarray, noun: str = "run") -> Space:
     """The parameters that are inputs, checked against the runs."""
-    space = space.select(names)
+    space = space.spelt_as(names).select(names)
     for parameter, column in zip(space, x.T, strict=True):
         if parameter.scale == "log" and (column <= 0).any():
-            raise DataError(f"Parameter {parameter.name!r} has a log scale, but a run sets it to {column.min():g}.")
+            raise DataError(f"Parameter {parameter.name!r} has a log scale, but a {noun} sets it to {column.min():g}.")
     slack = 0.01 * (space.upper - space.lower)
     outside = (x < space.lower - slack) | (x > space.upper + slack)
     if outside.any():
         warn(
-            f"Kept {counted(int(outside.any(axis=1).sum()), 'run')} outside the bounds given for "
+            f"Kept {counted(int(outside.any(axis=1).sum()), noun)} outside the bounds given for "
             f"{listing(np.array(names)[outside.any(axis=0)])}. Check that both use the same units."
         )
     return space
@@ -256,60 +264,10 @@ def _with_periods(item: str, renamed: Mapping[str, list[str]]) -> list[str]:
     return [sign + name for name in renamed.get(item.removeprefix("!"), [item.removeprefix("!")])]
 
 
-def join(tables: list[Table], key: str) -> Table:
-    """Tables may add columns, runs or both. A run that one of them lacks is kept, for the checks to name.
-
-    With an empty `key`, each table's usual member column serves, and the result's is `member`.
-    """
-    if not tables:
-        raise DataError("The list of sources is empty.")
-    joined = pd.DataFrame()
-    spelling: dict[str, str] = {}
-    fields: dict[str, tuple[str, ...]] = {}
-    for table in tables:
-        own = key or table.member_key()
-        if not len(table.frame):
-            raise DataError(f"{table.label} has no rows.")
-        if own is None or (own == table.counter and (not key or own != ROW_NAMES)):
-            raise DataError(
-                f"{table.label} has no column that names each run, and row positions could pair the wrong runs. "
-                "Add one, and give its name as key= unless it is member, run or id."
-            )
-        labels = table.text(own)
-        keys = run_keys(table, key)
-        refuse_repeats(keys, f"The values of {own!r} in {table.label}")
-        spelling = dict(zip(keys, labels, strict=True)) | spelling
-        frame = table.frame.drop(columns=[own, ROW_NAMES], errors="ignore").set_axis(keys)
-        new_fields = frame.columns.empty and not table.fields.keys() <= fields.keys()
-        joined = frame if table is tables[0] else _merged(joined, frame, table.label, new_fields)
-        fields |= table.fields
-    return Table(
-        joined.assign(**{key or "member": joined.index.map(spelling)}),
-        " + ".join(table.label for table in tables),
-        units={name: unit for table in tables for name, unit in table.units.items()},
-        fields=fields,
-        decimal_comma=any(table.decimal_comma for table in tables),
-        cut_short={place: name for table in tables for place, name in table.cut_short.items()},
-    )
-
-
-def run_keys(table: Table, key: str) -> list[str]:
-    """One program writes run 7 as 007, another as 7.0."""
-    return [re.sub(r"^0*(\d+)(\.0*)?$", r"\1", label) for label in table.text(key or str(table.member_key()))]
-
-
-def _merged(earlier: pd.DataFrame, frame: pd.DataFrame, label: str, new_fields: bool) -> pd.DataFrame:
-    runs, shared = earlier.index.intersection(frame.index), earlier.columns.intersection(frame.columns)
-    if runs.empty and (len(shared) < len(frame.columns) or new_fields):
-        raise DataError(
-            f"{label} and the files before it have no member in common: it has {listing(frame.index, 2)}, "
-            f"and they have {listing(earlier.index, 2)}."
-        )
-    known, other = earlier.loc[runs, shared], frame.loc[runs, shared]
-    if len(differ := shared[(known.ne(other) & known.notna() & other.notna()).any()]):
-        raise DataError(f"{label} and an earlier file give different values of {listing(differ)} for the same member.")
-    index, columns = earlier.index.union(frame.index, sort=False), earlier.columns.union(frame.columns, sort=False)
-    return earlier.combine_first(frame).reindex(index=index, columns=columns)
+def _without_period(item: str, periods: Periods | None) -> str:
+    """The time series that `npp_anom` is made from."""
+    ends = [f"_{label}" for label in periods if item.endswith(f"_{label}")] if isinstance(periods, Mapping) else []
+    return item.removesuffix(max(ends, key=len, default=""))
 
 
 def gather_outputs(

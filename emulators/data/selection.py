@@ -21,7 +21,7 @@ from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Field
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, tidy
-from emulators.data.names import Names, select
+from emulators.data.names import Names, respellings, select
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.errors import DataError, check_choice, check_count, check_number, check_type, listing
 
@@ -83,7 +83,8 @@ def count_runs(source: Source, stages: Mapping[str, str], limits: Observations |
     counts = {"runs": ("stage", np.sum(chosen, axis=1))}
     if limits is not None:
         limits = as_observations(limits)
-        counts["within_limits"] = ("stage", np.sum(chosen & limits.within(table.matrix(limits.names)), axis=1))
+        within = limits.within(table.spelt_as(limits.names).matrix(limits.names))
+        counts["within_limits"] = ("stage", np.sum(chosen & within, axis=1))
     coords = {"stage": list(map(str, stages)), "condition": ("stage", list(stages.values()))}
     return xr.Dataset(counts, coords, {"section": "learned", "kind": "stages"})
 
@@ -114,6 +115,7 @@ def rows_meeting(table: Table, condition: str, *, or_none: bool = False) -> NDAr
                 return float(name.lower() == "true")
             case ast.Name(name):
                 name = quoted.get(name, name)
+                name = next(iter(respellings(table.names, [name])), name)
                 return np.array(table.text(name)) if as_text else table.numbers(name)
             case ast.List(items) | ast.Tuple(items):
                 return [value(item, as_text) for item in items]

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.types import Floats
+from emulators.data.fill_values import fills_in_rows
 from emulators.data.io.formats import is_sheet, read_table
 from emulators.data.io.table import Source, tidy, without_summary
-from emulators.data.names import refuse_repeats
+from emulators.data.names import refuse_repeats, respellings
 from emulators.errors import DataError, unknown
 
 SCALES = ("linear", "log", "switch")
@@ -121,7 +122,7 @@ class Space:
             The parameters, in the order of the rows.
 
         Raises:
-            DataError: If a column is missing or misspelt, or a range is not valid.
+            DataError: If a column is missing or misspelt, a range is not valid, or a default is outside it.
         """
         words = ("name", "scale", "units", "group", "kind")
         table = without_summary(read_table(source, words), of_runs=False)
@@ -141,10 +142,23 @@ class Space:
                 "Write plain numbers, such as 30, or text, such as ±0.5."
             )
         needed = () if "percent" in table.names else ("lower", "upper")
-        for key in ("lower", "upper", "default", "percent", "base"):
-            if key in (*table.names, *needed):
-                columns[key] = [None if math.isnan(value) else value for value in table.numbers(key)]
-        return cls(_ranged(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+        keys = [key for key in ("lower", "upper", "default", "percent", "base") if key in (*table.names, *needed)]
+        numbers = table.matrix(keys)
+        for key, values, fill in zip(keys, numbers.T, fills_in_rows(numbers).T, strict=True):
+            if key != "default" and fill.any():
+                name, value = columns["name"][fill.argmax()], values[fill.argmax()]
+                raise DataError(
+                    f"In {table.label}, {name!r} has the fill value {value:g} as its {key}. Give a real one."
+                )
+            columns[key] = [None if math.isnan(value) else value for value in np.where(fill, np.nan, values)]
+        space = cls(_ranged(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+        defaults = columns.get("default", [None] * len(space))
+        if stray := [own for own, stated in zip(space, defaults, strict=True) if _is_stray(stated, own)]:
+            raise DataError(
+                f"In {table.label}, the default of {stray[0].name!r}, {stray[0].default:g}, is outside its bounds, "
+                f"{stray[0].lower:g} to {stray[0].upper:g}. Correct one of them, or leave the default empty."
+            )
+        return space
 
     @classmethod
     def spanning(cls, names: Sequence[str], x: Floats, units: Mapping[str, str]) -> "Space":
@@ -202,9 +216,15 @@ class Space:
 
     def updated(self, other: "Space") -> "Space":
         """This space with `other`'s bounds. A log scale or a switch stays one, as the emulator learned it so."""
+        other = other.spelt_as(self.names)
         moved = {new.name: replace(self[new.name], lower=new.lower, upper=new.upper) for new in other}
         rescaled = {new.name: replace(moved[new.name], scale=new.scale) for new in other if new.scale != "linear"}
         return Space((self._parameters | moved | rescaled).values())
+
+    def spelt_as(self, names: Iterable[str]) -> "Space":
+        """With these names in place of any that differ from them only in case."""
+        new = respellings(self.names, names)
+        return Space(replace(own, name=new.get(own.name, own.name)) for own in self) if new else self
 
     def select(self, names: Iterable[str]) -> "Space":
         """Keep some of the parameters.
@@ -262,6 +282,13 @@ def recorded_parameters(result: Mapping[Any, Any]) -> list[Parameter]:
     """The ranges and scales in a result's coordinates, as `Space.to_coords` writes them."""
     rows = zip(*(result[key].to_numpy().tolist() for key in ("input", "lower", "upper", "scale")), strict=True)
     return [Parameter(name, low, high, scale=scale) for name, low, high, scale in rows]
+
+
+def _is_stray(default: float | None, parameter: Parameter) -> bool:
+    """Whether a stated default is out of range. A parameter may be held away from it, and factors need not span 1."""
+    if default is None or default != parameter.default or parameter.kind == "multiplier":
+        return False
+    return parameter.lower < parameter.upper and not parameter.lower <= default <= parameter.upper
 
 
 def _parameter(name: str, spec: Sequence[float] | Mapping[str, Any]) -> Parameter:

@@ -15,7 +15,7 @@ from emulators.core.files import PathLike
 from emulators.core.types import Floats
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import tidy
-from emulators.data.names import refuse_repeats
+from emulators.data.names import refuse_repeats, respellings
 from emulators.data.units import units_conflict
 from emulators.errors import DataError, counted, listing, unknown, warn
 
@@ -64,6 +64,7 @@ def read_covariance(source: Covariance, names: Sequence[str], what: str) -> Floa
         source = source.to_pandas()
     if isinstance(source, pd.DataFrame) and not isinstance(source.columns, pd.RangeIndex):
         source = source.rename(index=tidy, columns=tidy)
+        source = source.rename(index=respellings(source.index, names), columns=respellings(source.columns, names))
         for side, labels in (("row", source.index), ("column", source.columns)):
             refuse_repeats(labels, f"The {side}s of {what}")
             if missing := [name for name in names if name not in labels]:

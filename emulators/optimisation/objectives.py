@@ -16,7 +16,7 @@ from emulators.core.types import Floats
 from emulators.data.checks import is_fill
 from emulators.data.coordinates import aligned, is_latitude, is_time
 from emulators.data.fields import Weights, side_by_side
-from emulators.data.names import by_name
+from emulators.data.names import by_name, respellings
 from emulators.data.reading import cell_weights
 from emulators.data.units import units_conflict
 from emulators.errors import DataError, EmulatorError, check_choice, check_type, counted, listing, unknown
@@ -190,6 +190,7 @@ class Goal:
 
     def aligned(self, output: xr.Dataset) -> dict[str, xr.DataArray]:
         """Each observed output of one run, on the grid of its observations. Bare arrays go by position."""
+        output = output.rename(respellings(map(str, output.data_vars), self.observed))
         names = [str(name) for name in output.data_vars]
         found = {}
         for name, grid in self.observed.items():

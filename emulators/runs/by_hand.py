@@ -16,8 +16,8 @@ from emulators.core.files import PathLike
 from emulators.core.locks import locked
 from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import observed_names
-from emulators.data.io.table import Source, Table
-from emulators.data.names import Names, as_list, select
+from emulators.data.io.table import Source, Table, without_foot
+from emulators.data.names import Names, as_list, names_in, select
 from emulators.data.space import Space
 from emulators.errors import DataError, EmulatorError
 from emulators.history_matching.waves.ledger import Batch, Ledger, Recorded, clashes, refuse_conflicts, rows_of
@@ -146,7 +146,10 @@ def _results(
         rows_of(ledger, Batch(str(paths[0]), [member], x, ledger.y), space)
         yield member, output.drop_vars(echoed)
     for source in shared:
-        yield from _of_many(read_table(source, [key or "", *NAMED], [key or ""]), ledger, space, key, variables)
+        table = read_table(source, [key or "", *NAMED], [key or ""]).spelt_as([key or ""])
+        if variables is not None:  # Otherwise `A` beside a parameter `a` may be an output.
+            table = table.spelt_as([*names_in(as_list(variables)), *space.names])
+        yield from _of_many(without_foot(table, key or table.member_key()), ledger, space, key, variables)
 
 
 def _named_in(path: Path, members: set[str]) -> str | None:

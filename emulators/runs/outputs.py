@@ -18,8 +18,9 @@ from emulators.data.io import reading_from
 from emulators.data.io.formats import PARQUET, is_sheet, read_table
 from emulators.data.io.netcdf import NETCDF, observed_names, open_netcdf
 from emulators.data.io.table import MISSING, NUMBER, PRINTED, ROW_NAMES, TYPED, Table
-from emulators.data.io.text import decode
-from emulators.data.names import Names, as_list, select
+from emulators.data.io.text import read_text
+from emulators.data.io.truncation import refuse_truncated
+from emulators.data.names import Names, as_list, names_in, refuse_two_spellings, respellings, select
 from emulators.errors import DataError, listing
 
 UNNAMED = "output"
@@ -37,6 +38,8 @@ _VALUE = rf"(?:{PRINTED}|\*{{3,}})"
 """Fortran prints stars for a number that does not fit."""
 _ONLY_NUMBERS = re.compile(rf"{_VALUE}(?:[\s,;]+{_VALUE})*[,;]?", re.IGNORECASE)
 _PAIR = re.compile(rf"([^\W\d][^=:,;]*?)\s*[=:]\s*({_VALUE})(?:\s.*)?", re.IGNORECASE)
+_COMMA_PAIR = re.compile(_PAIR.pattern.replace(r"\.", "[.,]"), re.IGNORECASE)
+"""With a decimal comma. Beside decimal points, `10,20` is a list."""
 
 
 class Run(NamedTuple):
@@ -74,6 +77,7 @@ def read_output(paths: Sequence[Path], variables: Names | None = None) -> xr.Dat
         except ValueError as error:
             raise DataError(f"{listing(paths, 3)} do not fit together: {error}") from error
         if variables is not None:
+            dataset = _spelt_as(dataset, variables)
             dataset = dataset[select(variables, list(map(str, dataset)), f"variable in {listing(paths, 2)} called")]
     return without_fills(dataset)
 
@@ -96,6 +100,7 @@ def as_output(returned: object) -> xr.Dataset:
 
 def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
     """A table as a Dataset. Columns of text, or with a usual name for a time, place or level, become coordinates."""
+    table = table.spelt_as(names_in(as_list(variables)))
     table.refuse_short_lines()
     if table.frame.empty:
         raise DataError(f"{table.label} has no rows.")
@@ -116,7 +121,8 @@ def as_dataset(table: Table, variables: Names | None = None) -> xr.Dataset:
         single = len(frame) == 1
         return xr.Dataset({name: table.numbers(name)[0] if single else ("row", table.numbers(name)) for name in names})
     for dim in dims:
-        _refuse_two_spellings(frame[dim], table.label)
+        if pd.api.types.is_string_dtype(frame[dim]):
+            refuse_two_spellings(frame[dim], dim, table.label)
     axes = [_unbroken(pd.Index(frame[dim].unique()).sort_values(), dim) for dim in dims]
     codes = tuple(axis.get_indexer(frame[dim]) for dim, axis in zip(dims, axes, strict=True))
     if math.prod(shape := [len(axis) for axis in axes]) > MOST_CELLS:
@@ -198,12 +204,8 @@ def _unbroken(axis: pd.Index, name: str) -> pd.Index:
     return axis.append(pd.Index(axis[0] + step * gaps, axis.dtype)).sort_values()
 
 
-def _refuse_two_spellings(column: pd.Series, label: str) -> None:
-    if pd.api.types.is_string_dtype(column):
-        names = column.drop_duplicates()
-        folded = names.str.normalize("NFKC").str.casefold().str.rstrip(".")
-        if len(alike := names[folded.duplicated(keep=False)]):
-            raise DataError(f"{label} spells a {column.name} in more than one way: {listing(map(repr, alike), 4)}.")
+def _spelt_as(dataset: xr.Dataset, variables: Names | None) -> xr.Dataset:
+    return dataset.rename(respellings(map(str, dataset), names_in(as_list(variables))))
 
 
 def _is_text(table: Table, name: str) -> bool:
@@ -262,7 +264,8 @@ def _dimensions(frame: pd.DataFrame, words: Sequence[str], label: str) -> tuple[
 
 def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr.Dataset:
     if path.suffix.lower() in NETCDF:
-        with open_netcdf(path) as dataset:
+        with open_netcdf(path) as opened:
+            dataset = opened if among_others else _spelt_as(opened, variables)
             names = observed_names(dataset)
             if variables is not None:
                 wanted = as_list(variables)
@@ -273,7 +276,7 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
             with reading_from(path):
                 return decoded(dataset[names].load())
     variables = None if among_others else variables
-    is_text = path.suffix.lower() not in (*PARQUET, ".gz") and not is_sheet(path)
+    is_text = path.suffix.lower() not in PARQUET and not is_sheet(path)
     if is_text and (plain := _without_headings(path, variables)):
         return plain
     return as_dataset(read_table(path, NAMED), variables)
@@ -282,23 +285,33 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
 def _without_headings(path: Path, variables: Names | None) -> xr.Dataset | None:
     """Bare numbers, or lines of `name = value` among any others. None for a table."""
     with reading_from(path):
-        every = [line.strip() for line in decode(path.read_bytes()).splitlines() if line.strip()]
+        text = read_text(path)
+    every = [line.strip() for line in text.replace("−", "-").splitlines() if line.strip()]
     if not (lines := [line for line in every if not line.startswith(("#", "!"))]):
         raise DataError(f"{path} is empty.")
     if all(map(_ONLY_NUMBERS.fullmatch, lines)):
-        rows = [re.split(r"[\s,;]+", line.rstrip(",;")) for line in lines]
+        # Semicolons part the numbers where commas mark their decimals.
+        commas = all(";" in line.rstrip(";") and "." not in line for line in lines)
+        rows = [_cells(line.replace(",", ".") if commas else line) for line in lines]
         above = every[every.index(lines[0]) - 1]
-        if above.startswith("#") and len(re.split(r"[\s,;]+", above.lstrip("# "))) == len(rows[0]) > 1:
+        if above.startswith("#") and len(_cells(above.lstrip("# "))) == len(rows[0]) > 1:
             return None  # numpy.savetxt writes its headings as a comment.
+        refuse_truncated(text, str(path), _cells)
         return _bare(rows, str(path), None if variables is None else as_list(variables))
     pairs = {found[1]: [found[2]] for line in lines if (found := _PAIR.fullmatch(line))}
-    named = variables is not None and set(as_list(variables)) <= set(pairs)
-    ends_in_row = not _PAIR.fullmatch(lines[-1]) and re.search(rf"(^|[,;\s]){NUMBER}[,;]?$", lines[-1])
+    if not re.search(r"\d\.\d", text):
+        pairs |= {found[1]: [found[2]] for line in lines if (found := _COMMA_PAIR.fullmatch(line))}
+    table = Table(pd.DataFrame(pairs), str(path)).spelt_as(names_in(as_list(variables)))
+    named = variables is not None and set(as_list(variables)) <= set(table.names)
+    ends_in_row = not _COMMA_PAIR.fullmatch(lines[-1]) and re.search(rf"(^|[,;\s]){NUMBER}[,;]?$", lines[-1])
     if not pairs or (ends_in_row and not named):
         return None  # Settings may stand above a table.
-    table = Table(pd.DataFrame(pairs), str(path))
     names = table.names if variables is None else select(variables, table.names, f"value in {path} called")
     return xr.Dataset({name: table.numbers(name)[0] for name in names})
+
+
+def _cells(line: str) -> list[str]:
+    return re.split(r"[\s,;]+", line.strip().rstrip(",;"))
 
 
 def _bare(rows: list[list[str]], label: str, names: Sequence[str] | None) -> xr.Dataset:

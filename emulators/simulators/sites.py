@@ -83,7 +83,7 @@ class Sites:
 def _read(source: Source, only: Names | None) -> pd.DataFrame:
     """Whole years of weather, in order of site and time."""
     words = ("site", "igbp", "split")
-    table = read_table(source, words)
+    table = read_table(source, words).spelt_as([*words, "year", "month", "lat", *DRIVERS, *STREAMS])
     numbers = ["year", "month", *DRIVERS, *STREAMS, *(["lat"] if "lat" in table.names else [])]
     # Calibration decides which of these are the streams' standard deviations, and names the rest.
     belonging = owners({name: {} for name in table.names})

@@ -59,7 +59,7 @@ def run(keys: ConstrainKeys) -> None:
 
 
 def _members(keys: ConstrainKeys, path: str) -> tuple[xr.DataArray, xr.DataArray]:
-    table = read_table(path, ["model"], [keys.x])
+    table = read_table(path, ["model"], [keys.x]).spelt_as([keys.x, keys.y])
     names, units = keys.names or {}, keys.units or {}
     for axis in (*names, *units):
         check_choice("axis", axis, "xy")
@@ -90,7 +90,7 @@ def _predictor(keys: ConstrainKeys) -> tuple[Any, float | None]:
         with open_netcdf(path / "posterior.nc" if path.is_dir() else path) as calibration:
             return calibration.load(), keys.observed_sd
     if keys.samples is not None:
-        table = without_summary(read_table(keys.samples))
+        table = without_summary(read_table(keys.samples).spelt_as([keys.x]))
         columns = [name for name in table.names if name != ROW_NAMES]
         return table.numbers(columns[0] if len(columns) == 1 else keys.x), keys.observed_sd
     return keys.observed, keys.observed_sd

@@ -95,10 +95,10 @@ def test_a_calibration_beyond_the_training_range_says_so(plane, observed):
 @pytest.mark.parametrize(
     "mistaken",
     [
-        lambda emulator, observed: em.calibrate(emulator, observed.assign(name=["Y", "z"])),
+        lambda emulator, observed: em.calibrate(emulator, observed.assign(name=["yy", "z"])),
         lambda emulator, observed: em.calibrate(emulator, observed, prior={"A": 0.5}),
         lambda emulator, observed: em.calibrate(emulator, observed, fixed={"A": 0.5}),
-        lambda emulator, observed: em.next_wave(emulator, observed.assign(name=["Y", "z"])),
+        lambda emulator, observed: em.next_wave(emulator, observed.assign(name=["yy", "z"])),
         lambda emulator, _: em.screen(emulator.data, ["Y"]),
         lambda emulator, _: em.reduced_space(emulator.space, ["A"]),
         lambda emulator, _: em.importance(emulator.data, ["laso"]),

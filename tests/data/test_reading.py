@@ -25,7 +25,7 @@ def test_output_patterns_pass_over_inputs_and_key(runs):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"outputs": ["Y"]}, "Did you mean 'y'"),
+        ({"outputs": ["yy"]}, "Did you mean 'y'"),
         ({"outputs": ["a"]}, "both an input and an output"),
         ({"outputs": "c:y"}, "both an input and an output"),
         ({"inputs": ["a", "y*"], "outputs": ["z", "y*"]}, "both an input and an output"),

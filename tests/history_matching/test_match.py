@@ -110,7 +110,7 @@ def test_nothing_plausible_names_the_observation():
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        ({"name": ["y", "Z"]}, {}, "Did you mean 'z'"),
+        ({"name": ["y", "zz"]}, {}, "Did you mean 'z'"),
         ({}, {"nth": 3}, "from 1 to 2"),
         ({}, {"cutoff": -1}, "above 0"),
         ({}, {"candidates": [[0, 0, 0]], "space": {"a": (0, 1)}}, "cannot go with a table"),

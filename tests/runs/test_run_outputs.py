@@ -1,5 +1,7 @@
 """Reading what a program wrote."""
 
+import gzip
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,6 +27,10 @@ def read(tmp_path, text, variables=None, encoding="utf-8"):
         ("Starting\nrmse = 9\nstep: 2\nrmse = 1.0-100 mm\nDone\n", "rmse", {"rmse": 1e-100}),
         ("a = 1\nb: -99\n", None, {"a": 1, "b": -99}),
         ("year,depth\n2002,0.3\n2001,0.5\n", "depth", {"depth": [0.5, 0.3]}),
+        ("RMSE = 1,5\nbias = −2\n", ["rmse", "bias"], {"rmse": 1.5, "bias": -2}),
+        ("grid = 10,20\nrmse = 1.5\n", None, {"rmse": 1.5}),
+        ("1,5;2,25\n", ["npp", "et"], {"npp": 1.5, "et": 2.25}),
+        ("NPP,ET\n1,2\n", "et", {"et": 2}),
         ("npp,et\n1,2\n", None, {"npp": 1, "et": 2}),
         ("et\n1\nNA\n", None, {"et": [1, np.nan]}),
         ("npp;et\r\n1,5;2,5\r\n", "et", {"et": 2.5}),
@@ -76,7 +82,8 @@ def test_history_files_are_joined_in_time(tmp_path):
     np.testing.assert_equal(found["et"].values, [[15, np.nan], [45, np.nan]])
     assert found["time"].dt.month.values.tolist() == [1, 2]
     with pytest.raises(em.DataError, match="Did you mean 'et'"):
-        read_output(sorted(tmp_path.glob("*.nc")), "ET")
+        read_output(sorted(tmp_path.glob("*.nc")), "ett")
+    assert list(read_output(sorted(tmp_path.glob("*.nc")), "ET")) == ["ET"]
 
 
 def test_a_table_of_cells_becomes_a_map(tmp_path):
@@ -101,7 +108,8 @@ def test_a_row_that_is_left_out_is_a_gap(tmp_path, keys):
     np.testing.assert_equal(found["et"].values, [1, 2, np.nan, 4])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_result_file_in_any_encoding(tmp_path, encoding):
-    (tmp_path / "out.txt").write_bytes("rmse = 1.5\r\ndurée = 2.0-100\r\n".encode(encoding))
-    assert read_output([tmp_path / "out.txt"]).to_pandas().to_dict() == {"rmse": 1.5, "durée": 2e-100}
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(("name", "packed"), [("out.txt", bytes), ("out.txt.gz", gzip.compress)])
+def test_a_result_file_in_any_encoding(tmp_path, encoding, name, packed):
+    (tmp_path / name).write_bytes(packed("rmse = 1.5\r\ndurée = 2.0-100\r\n".encode(encoding)))
+    assert read_output([tmp_path / name]).to_pandas().to_dict() == {"rmse": 1.5, "durée": 2e-100}

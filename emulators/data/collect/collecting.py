@@ -21,7 +21,7 @@ from emulators.data.collect.run_files import FailedRun, Header, RunFiles, joined
 from emulators.data.ensemble import Ensemble, Finding, describe
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, tidy, without_summary
-from emulators.data.names import Names, refuse_repeats, select
+from emulators.data.names import Names, as_list, names_in, refuse_repeats, select
 from emulators.data.reading import listed_names, read_unchecked
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.errors import DataError, counted, listing, unknown, warn
@@ -293,7 +293,8 @@ def _warning_once() -> Iterator[None]:
 
 
 def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Dataset:
-    table = without_summary(read_table(design, [key or ""], [key or ""]))
+    table = read_table(design, [key or ""], [key or ""])
+    table = without_summary(table.spelt_as([key or "", *names_in(as_list(inputs))]))
     table.refuse_short_lines()
     if not len(table.frame):
         raise DataError("The design is empty.")

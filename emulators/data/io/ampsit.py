@@ -22,6 +22,7 @@ from emulators.data.ensemble import Ensemble
 from emulators.data.io import reading_from
 from emulators.data.io.table import Table, tidy
 from emulators.data.io.text import decode
+from emulators.data.io.truncation import refuse_truncated
 from emulators.data.names import refuse_repeats
 from emulators.data.space import Space
 from emulators.errors import DataError, check_count, counted, listing, warn
@@ -143,14 +144,19 @@ def _texts(path: Path) -> Iterator[Texts]:
             yield {short: partial(text, short, partial(archive.open, name)) for short, name in beside.items()}
 
 
-def _rows(text: str) -> list[list[str]]:
+def _rows(text: str, label: str) -> list[list[str]]:
     """Commas part the values, unless something else does. Then they are decimal marks."""
     lines = [line.strip(" ") for line in text.replace('"', "").splitlines()]
     lines = [line for line in lines if line.strip(",;| \t") and not re.match(r"#(?!N/A|[A-Z/0]+[!?])", line)]
     body = "\n".join(lines)
     mark = next((mark for mark in ";|\t" if mark in body), None)
     mark = mark or ("," if "," in body and not re.search(r"\d,\d\S* +[-+]?\d", body) else None)
-    return [[cell.strip() for cell in line.removesuffix(mark or "").split(mark)] for line in lines]
+
+    def cells(line: str) -> list[str]:
+        return [cell.strip() for cell in line.removesuffix(mark or "").split(mark)]
+
+    refuse_truncated(text, label, cells)
+    return list(map(cells, lines))
 
 
 def _numbers(cells: list[str], label: str, column: str) -> Floats:
@@ -170,7 +176,7 @@ def _names(settings: dict[str, Any], key: str) -> list[str]:
 
 def _design(texts: Texts, settings: dict[str, Any]) -> tuple[pd.DataFrame, int]:
     """The first `totalsim` runs, and the number that there are."""
-    rows = _rows(texts[DESIGN]())
+    rows = _rows(texts[DESIGN](), DESIGN)
     names = _names(settings, "parameter_names")
     headed = bool(rows) and all(re.match(r"(?i)(?!nan?$)[^\W\d]", cell) for cell in rows[0])
     header = list(map(tidy, rows.pop(0))) if headed else names
@@ -248,7 +254,7 @@ def _axis(settings: dict[str, Any], keys: tuple[str, ...], present: set[int]) ->
 
 
 def _values(texts: Texts, name: str, rows: int, runs: int) -> Floats:
-    lines = _rows(texts[name]())
+    lines = _rows(texts[name](), name)
     cells = [cell for line in lines for cell in line]
     if len(cells) not in (rows, runs) or (len(lines) > 1 and len(cells) > len(lines)):
         raise DataError(

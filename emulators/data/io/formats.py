@@ -1,7 +1,7 @@
 """`read_table`: text files, workbooks, Parquet, NetCDF, DataFrames and Datasets as a `Table`."""
 
-import gzip
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,24 +10,28 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.coordinates import with_stamps_placed
+from emulators.data.coordinates import is_time, with_stamps_placed
 from emulators.data.io import reading_from
 from emulators.data.io.netcdf import NETCDF, open_netcdf, within_valid_ranges
-from emulators.data.io.table import MEMBER_KEYS, Source, Table, tidy
-from emulators.data.io.text import decode, parse_text
-from emulators.data.names import refuse_repeats
+from emulators.data.io.table import MEMBER_KEYS, RUN_DIMENSIONS, Source, Table, tidy
+from emulators.data.io.text import parse_text, read_text
+from emulators.data.names import folded, named, refuse_repeats, respellings
 from emulators.errors import DataError, listing, unknown
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 PARQUET = (".parquet", ".pq")
+_AXES = r"[xyz]|(time|year|month|day|step|lat|lon|lev|layer|depth|pft|cell|site|region|land)\w*"
 
 
-def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[str] = ()) -> Table:
+def read_table(
+    source: Source, as_text: Collection[str] = (), along: Sequence[str] = (), *, or_years: bool = False
+) -> Table:
     """Read any supported source.
 
     Columns in `as_text` keep their spelling (`007`, `NA`). In a Dataset, rows run along the
-    dimension of the first variable or dimension of `along` that it has.
+    dimension of the first variable or dimension of `along` that it has. With `or_years`, a text or a sheet may
+    have a row of years in place of its column names.
     """
     if isinstance(source, xr.Dataset):
         return _from_dataset(with_stamps_placed(within_valid_ranges(source, "the dataset")), "the dataset", along)
@@ -42,7 +46,7 @@ def read_table(source: Source, as_text: Collection[str] = (), along: Sequence[st
         raise DataError(f"Expected a path, a DataFrame or a Dataset, not {type(source).__name__}.")
     path = Path(source).expanduser()
     with reading_from(path):
-        return _from_file(path, {name.casefold() for name in (*as_text, *MEMBER_KEYS)}, along)
+        return _from_file(path, set(map(folded, (*as_text, *MEMBER_KEYS))), along, or_years)
 
 
 def is_sheet(path: Path) -> bool:
@@ -73,10 +77,10 @@ def _sheet_text(path: Path) -> str:
     if name is not None and name not in sheets:
         raise DataError(f"{book}: {unknown('sheet', name, sheets)}")
     cells = sheets[name or next(iter(filled or sheets))].map(as_text).replace(r"[\t\r\n]+", " ", regex=True)
-    return cells.loc[:, cells.ne("").any()].to_csv(sep="\t", header=False, index=False)
+    return cells.loc[:, cells.ne("").any()].to_csv(sep="\t", header=False, index=False, lineterminator="\n")
 
 
-def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Table:
+def _from_file(path: Path, as_text: Collection[str], along: Sequence[str], or_years: bool) -> Table:
     suffix = path.suffix.lower()
     if suffix in NETCDF:
         with open_netcdf(path) as dataset:
@@ -84,13 +88,8 @@ def _from_file(path: Path, as_text: Collection[str], along: Sequence[str]) -> Ta
             return replace(_from_dataset(placed, str(path), along), dataset=placed, on_disk=True)
     if suffix in PARQUET:
         return _tidied(Table(pd.read_parquet(path), str(path)))
-    if is_sheet(path):
-        text = _sheet_text(path)
-    else:
-        text = decode(gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes())
-    if "\0" in text:
-        raise DataError(f"{path} is not a text table. Name NetCDF files .nc and Parquet files .parquet.")
-    return _tidied(parse_text(text, str(path), as_text)).with_counter()
+    text = _sheet_text(path) if is_sheet(path) else read_text(path)
+    return _tidied(parse_text(text, str(path), as_text, or_years)).with_counter()
 
 
 def _tidied(table: Table) -> Table:
@@ -104,14 +103,7 @@ def _tidied(table: Table) -> Table:
 
 def _from_dataset(dataset: xr.Dataset, label: str, along: Sequence[str]) -> Table:
     variables = {tidy(name): variable for name, variable in dataset.variables.items()}
-    dims = [str(v.dims[0]) for name, v in variables.items() if v.ndim == 1 and name not in dataset.dims]
-    hinted = [str(variables[name].dims[0]) for name in along if name in variables and variables[name].ndim == 1]
-    hinted += [name for name in (*along, *MEMBER_KEYS) if name in dataset.dims]
-    if not hinted and len(set(dims)) != 1:
-        raise DataError(
-            f"Cannot tell which dimension of {label} counts the runs ({listing(dataset.dims)}). Name it with key=."
-        )
-    dim = (hinted or dims)[0]
+    dim = _row_dimension(dataset, label, along)
     columns: dict[str, np.ndarray] = {dim: np.arange(dataset.sizes[dim])}
     fields = {}
     for name, variable in variables.items():
@@ -129,4 +121,29 @@ def _from_dataset(dataset: xr.Dataset, label: str, along: Sequence[str]) -> Tabl
         fields,
         counter=None if dim in variables else dim,
         dataset=dataset,
+        dim=dim,
     )
+
+
+def _row_dimension(dataset: xr.Dataset, label: str, along: Sequence[str]) -> str:
+    """That of the first name in `along`; or one that is named for runs; or else the only one that could be."""
+    single = {tidy(name): str(variable.dims[0]) for name, variable in dataset.variables.items() if variable.ndim == 1}
+    dims = list(map(str, dataset.dims))
+    stored = {new: old for old, new in respellings([*map(tidy, dataset.variables), *dims], along).items()}
+    along = [stored.get(name, name) for name in along]
+    hinted = [*(single[name] for name in along if name in single), *(name for name in along if name in dims)]
+    hinted += filter(None, [named(dims, (*MEMBER_KEYS, *RUN_DIMENSIONS))])
+    hinted += [
+        dim for name, dim in single.items() if dataset.get(name, dataset).attrs.get("standard_name") == "realization"
+    ]
+    possible = {dim for name, dim in single.items() if name not in dims}
+    possible = possible or {dim for dim in dims if dim in single and not _is_axis(dataset[dim])}
+    if not hinted and len(possible) != 1:
+        raise DataError(f"Cannot tell which dimension of {label} counts the runs ({listing(dims)}). Name it with key=.")
+    return hinted[0] if hinted else possible.pop()
+
+
+def _is_axis(coord: xr.DataArray) -> bool:
+    """Whether it measures time or space. Runs have names or whole numbers, and no units."""
+    measured = coord.dtype.kind not in "iuOUS" or is_time(coord) or {"units", "axis"} & coord.attrs.keys()
+    return bool(measured or re.fullmatch(_AXES, str(coord.name).casefold()))

@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -17,7 +17,7 @@ from emulators.core.files import PathLike
 from emulators.core.types import Floats, Mask
 from emulators.data.coordinates import decoded
 from emulators.data.io import reading_from
-from emulators.data.names import named, refuse_repeats
+from emulators.data.names import named, refuse_repeats, respellings
 from emulators.errors import DataError, listing, unknown, warn
 
 Source: TypeAlias = PathLike | pd.DataFrame | xr.Dataset | Mapping[str, Any]
@@ -25,6 +25,8 @@ Source: TypeAlias = PathLike | pd.DataFrame | xr.Dataset | Mapping[str, Any]
 ROW_NAMES = "row name"
 """What a first column with no heading is called: R's row names, or a pandas index."""
 MEMBER_KEYS = ("member", "run", "member_id", "run_id", "realization", "id", ROW_NAMES)
+RUN_DIMENSIONS = ("ens", "ensemble", "ensemble_member", "realisation", "members", "runs", "sample", "simulation")
+"""What else files call the dimension of their runs."""
 MISSING = r"(?i)|na|n/a|#n/a|<na>|[-+]?nan|null|none|missing|-|--|\*+"
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eEdD][-+]?\d+)?"
 """A number as Fortran or Python reads it: `12`, `.5`, `1e-3`, `1.0D-3`."""
@@ -64,6 +66,10 @@ class Table:
     """If these are only some of the source's rows, their positions in it."""
     from_text: bool = False
     """Whether it is a text file or a sheet, where people add rows by hand."""
+    over_years: bool = False
+    """Whether it is a bare matrix, with a row of years in place of column names."""
+    dim: str | None = None
+    """The dataset's dimension along which the rows run."""
 
     @property
     def names(self) -> list[str]:
@@ -143,6 +149,30 @@ class Table:
                     f"{line} has too few cells, so its values may be under the wrong headings. "
                     "Is the file still being written?"
                 )
+
+    def spelt_as(self, names: Iterable[str]) -> "Table":
+        """With these names in place of any headings that differ from them only in case."""
+        if not (new := respellings((*self.names, *self.fields), names)):
+            return self
+
+        def spelt(name: Any) -> Any:
+            return new.get(name, name)
+
+        dataset = self.dataset
+        if self.dataset is not None:
+            stored = {*self.dataset.variables, *self.dataset.dims}
+            dataset = self.dataset.rename({key: new[tidy(key)] for key in stored if tidy(key) in new})
+            dataset.set_close(self.dataset.close)
+        return replace(
+            self,
+            frame=self.frame.rename(columns=new),
+            units={spelt(name): units for name, units in self.units.items()},
+            fields={spelt(name): tuple(map(spelt, dims)) for name, dims in self.fields.items()},
+            cut_short={line: spelt(name) for line, name in self.cut_short.items()},
+            counter=spelt(self.counter),
+            dim=spelt(self.dim),
+            dataset=dataset,
+        )
 
     def take(self, rows: Mask) -> "Table":
         return replace(self, frame=self.frame[rows], taken=self.rows[rows])
@@ -233,6 +263,14 @@ def without_foot(
         return table
     warn(f"Left out the foot of {table.label} ({listing(foot)}), as totals. If it is data, move it higher.")
     return table.take(np.arange(len(names)) < start).with_counter()
+
+
+def without_dashes(table: Table) -> Table:
+    """A text table without a first row of dashes, which is a row of units for quantities that have none."""
+    first = table.frame.iloc[:1].stack().dropna() if table.from_text else pd.Series()
+    if len(first) < 2 or not (first.astype(str).str.strip() == "-").all():
+        return table
+    return replace(table, frame=table.frame.iloc[1:].reset_index(drop=True), taken=table.rows[1:])
 
 
 def _row_names(table: Table, key: str | None) -> pd.Series:

@@ -17,7 +17,8 @@ from emulators.core.types import Floats
 from emulators.data.checks import is_fill
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, without_summary
-from emulators.data.reading import gather_outputs, join, matched_space, run_keys
+from emulators.data.joining import join, run_keys
+from emulators.data.reading import gather_outputs, matched_space
 from emulators.data.selection import rows_meeting, words_in
 from emulators.data.space import Space
 from emulators.data.units import units_conflict
@@ -135,7 +136,7 @@ def read_batches(
     as_text, along = [key or "", *words_in(where or "")], [key or "", *settings.space.names, *settings.outputs]
     tables, empty = [], []
     for given in sources:
-        table = None if _is_blank(given) else without_summary(read_table(given, as_text, along))
+        table = None if _is_blank(given) else without_summary(read_table(given, as_text, along).spelt_as(along))
         if table is None or (table.from_text and not len(table.frame)):
             empty.append(str(given))
         else:
