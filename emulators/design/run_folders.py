@@ -82,8 +82,9 @@ class RunFolders:
     runs: list[RunValues]
     sources: dict[Path, Path]
     """Where each file, link and subfolder of a run comes from. A folder is before its contents."""
+    namelists: set[Path]
     texts: dict[Path, tuple[str, list[Slot]]]
-    """Those of them that differ from run to run."""
+    """The files that differ from run to run."""
 
     @classmethod
     def plan(
@@ -112,9 +113,9 @@ class RunFolders:
         scaling |= {parameter.name for parameter in space or () if parameter.kind == "multiplier"}
         perhaps_scaling = {parameter.name for parameter in space or () if parameter.default == 1} - scaling - switches
         with reporting("read"):
-            sources, namelists = _sources(template, namelist, folder)
+            sources, namelists = run_sources(template, namelist, folder)
             texts = _texts(sources, namelists, names, scaling, perhaps_scaling, as_list(ignore), elsewhere)
-            plan = cls(folder, runs, sources, texts)
+            plan = cls(folder, runs, sources, namelists, texts)
             if compare:
                 plan._compare()
         return plan
@@ -187,8 +188,8 @@ class RunFolders:
 
 def read_runs(source: Source, space: SpaceLike | None = None) -> list[RunValues]:
     """Each row's member and parameters, with switches rounded."""
-    table = without_summary(read_table(source))
     space = None if space is None else as_space(space)
+    table = without_summary(read_table(source).spelt_as(space.names if space else []))
     key = table.member_key()
     names = space.names if space else [name for name in table.names if name not in (key, table.counter)]
     if "member" in names:
@@ -211,7 +212,7 @@ def read_runs(source: Source, space: SpaceLike | None = None) -> list[RunValues]
     ]
 
 
-def _sources(template: Paths, namelist: Paths, out: Path) -> tuple[dict[Path, Path], set[Path]]:
+def run_sources(template: Paths, namelist: Paths, out: Path) -> tuple[dict[Path, Path], set[Path]]:
     """Each source by its name in a run folder, and which are namelists. One inside a template keeps its place."""
     sources: dict[Path, Path] = {}
     namelists = set()
@@ -229,7 +230,7 @@ def _sources(template: Paths, namelist: Paths, out: Path) -> tuple[dict[Path, Pa
                 earlier = sources.setdefault(name, source)
                 if earlier.resolve() != source.resolve() and not (earlier.is_dir() and source.is_dir()):
                     raise DataError(f"{earlier} and {source} would have the same name in a run folder.")
-                if kind == "namelist" and source.is_file() and (root.is_file() or _is_namelist(name)):
+                if kind == "namelist" and source.is_file() and (root.is_file() or is_namelist(name)):
                     namelists.add(name)
     if not sources:
         raise EmulatorError("Run folders need a template or a namelist, with at least one file.")
@@ -276,7 +277,7 @@ def _texts(
     return {name: (texts[name], own) for name, own in slots.items() if own}
 
 
-def _is_namelist(name: Path) -> bool:
+def is_namelist(name: Path) -> bool:
     return name.suffix.lower() in (".nml", ".nl", ".namelist") or name.name.lower().startswith("namelist")
 
 

@@ -118,6 +118,7 @@ def _learned_from(emulator: Emulator, rows: Ensemble) -> bool:
 
 
 def _present(data: DataKeys, emulator: Emulator) -> list[str]:
-    tables = [read_table(path, along=[data.key or "", *emulator.inputs]) for path in paths(data.path)]
+    tables = [read_table(path, along=[data.key or "", *emulator.inputs], or_years=True) for path in paths(data.path)]
+    tables = [table.spelt_as([*emulator.inputs, *emulator.outputs]) for table in tables]
     columns = {name for table in tables for name in (*table.names, *table.fields)}
     return [name for name in emulator.outputs if name in columns]

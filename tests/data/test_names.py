@@ -71,3 +71,10 @@ def test_rows_observations_limits_and_bounds_meet_an_emulator():
 def test_a_covariance():
     matrix = pd.DataFrame([[4, 1], [1, 9]], ["NPP", "Lai"], ["NPP", "Lai"])
     assert read_covariance(matrix, ["lai", "npp"], "it").tolist() == [[9, 1], [1, 4]]
+
+
+def test_a_grid():
+    table = pd.DataFrame({"LON": 1.25, "LAT": 2.25, "YEAR": [2000, 2001], "CLAY": [1, 2], "VEGC": [3, 4]})
+    data = em.read_grid(table, ["clay"], ["*"], units={"clay": "%"})
+    assert (data.inputs, data.outputs, data.x.ravel().tolist()) == (["clay"], ["VEGC"], [1, 2])
+    assert em.read_grid(table, ["year"], ["VegC"], where="clay > 1").y.tolist() == [[4]]

@@ -14,7 +14,7 @@ from emulators.core.types import Floats, Ints
 from emulators.data.coordinates import LATITUDE, LONGITUDE
 from emulators.data.grids.parts import AGGREGATES, FEATURES, Keys, Part, Wanted, aggregate
 from emulators.data.io.table import Table
-from emulators.data.names import named, refuse_repeats
+from emulators.data.names import named, refuse_repeats, respellings
 from emulators.data.selection import rows_meeting, words_in
 from emulators.data.units import units_conflict
 from emulators.errors import DataError, listing, unknown
@@ -330,7 +330,9 @@ class Lookup:
         known: dict[str, np.ndarray] = {"scenario": np.full(len(self), catalogue.scenario, dtype=object)}
         # The other names are there only to be suggested for a misspelt one.
         words = set(words_in(condition)) - {"scenario"}
-        unused = [name for name in (*catalogue.names, "lon", "lat", "year") if name not in words]
+        names = [*catalogue.names, "lon", "lat", "year"]
+        words |= {name for word in words for name in respellings(names, [word])}
+        unused = [name for name in names if name not in words]
         known |= dict.fromkeys(unused, np.zeros(len(self), bool))
         for word in words:
             recipe = self.plan.biome if word == "biome" else catalogue.find(word)

@@ -18,7 +18,7 @@ from emulators.data.grids.sources import GridSource, LongTable, Opened, open_sou
 from emulators.data.grids.splitting import Scenarios
 from emulators.data.grids.tables import DATE, WITHIN_YEAR, YEAR, has_cells, table_parts
 from emulators.data.io.table import Table, tidy
-from emulators.data.names import Names, named, select
+from emulators.data.names import Names, named, names_in, respellings, select
 from emulators.data.reading import Unchecked, chosen_columns, requested
 from emulators.data.space import SpaceLike
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, listing
@@ -202,6 +202,10 @@ class Join:
         self._declared = [source.origin.scenario for source in sources if not _has_scenarios(source)]
         batch = next(self._batches())
         first = next(self._catalogues(batch))
+        spelt = respellings(first.names, names_in([*inputs, *outputs]))
+        if spelt := {old: new for old, new in spelt.items() if old in first.holders and not first.find(new)}:
+            self.options = replace(options, rename={**options.rename, **spelt})
+            first = next(self._catalogues(batch))
         self.inputs, self.outputs = _chosen(first, inputs, outputs) if outputs else (inputs, [])
         if batch and not _leads(batch, Plan(first, self.inputs, self.outputs, batch)):
             self._long, self._parts = [], [part for source in sources for part in source.parts()]
