@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress, nullcontext, suppress
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -202,8 +202,7 @@ class Join:
         self._declared = [source.origin.scenario for source in sources if not _has_scenarios(source)]
         batch = next(self._batches())
         first = next(self._catalogues(batch))
-        spelt = respellings(first.names, names_in([*inputs, *outputs]))
-        if spelt := {old: new for old, new in spelt.items() if old in first.holders and not first.find(new)}:
+        if spelt := _in_other_case(first, [*inputs, *outputs]):
             self.options = replace(options, rename={**options.rename, **spelt})
             first = next(self._catalogues(batch))
         self.inputs, self.outputs = _chosen(first, inputs, outputs) if outputs else (inputs, [])
@@ -484,6 +483,18 @@ def _to_batch(sources: Sequence[Opened]) -> list[Opened]:
     alike = [pair for pair in tables if set(pair[1].names) == names]
     alone = len(alike) == len(sources) or named(names, YEAR)
     return [source for source, _ in alike] if alone and sum(table.rows for _, table in alike) > BLOCK_ROWS else []
+
+
+def _in_other_case(catalogue: Catalogue, wanted: list[str]) -> dict[str, str]:
+    """The wanted name of each column that differs only in case. A feature that can be derived comes first."""
+    spelt = {
+        old: new for old, new in respellings(catalogue.names, names_in(wanted)).items() if old in catalogue.holders
+    }
+    for old, new in list(spelt.items()):
+        with suppress(DataError):
+            if catalogue.find(new):
+                del spelt[old]
+    return spelt
 
 
 def _chosen(catalogue: Catalogue, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
