@@ -80,7 +80,7 @@ def refuse_repeats(names: Iterable[str], what: str) -> None:
 
 def folded(name: str) -> str:
     """A name without what differs from one typist to the next: its case, its line breaks and a comment's `#`."""
-    return " ".join(name.casefold().lstrip("#").split())
+    return " ".join(str(name).casefold().lstrip("#").split())
 
 
 def respellings(present: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
@@ -91,10 +91,14 @@ def respellings(present: Iterable[str], wanted: Iterable[str]) -> dict[str, str]
     have, want = set(present), set(wanted)
     if want <= have:
         return {}
-    spare, lacking = defaultdict(list), defaultdict(list)
-    for names, groups in ((have - want, spare), (want - have, lacking)):
+
+    def grouped(names: set[str]) -> dict[str, list[str]]:
+        groups = defaultdict(list)
         for name in filter(folded, names):
             groups[folded(name)].append(name)
+        return groups
+
+    spare, lacking = grouped(have - want), grouped(want - have)
     return {spare[key][0]: own[0] for key, own in lacking.items() if len(own) == len(spare[key]) == 1}
 
 
@@ -107,7 +111,7 @@ def names_in(items: Iterable[str]) -> list[str]:
 def refuse_two_spellings(names: Iterable[str], what: str, label: str) -> None:
     """Raise a `DataError` if two labels differ only as a slip would make them: `Hainich` and `hainich.`."""
     spellings = defaultdict(list)
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(map(str, names)):
         spellings[folded(unicodedata.normalize("NFKC", name)).rstrip(".")].append(name)
     if alike := [name for own in spellings.values() if len(own) > 1 for name in own]:
         raise DataError(f"{label} spells a {what} in more than one way: {listing(map(repr, alike), 4)}.")

@@ -178,11 +178,11 @@ def _of_many(
             yield member, without_fills(output)
         return
     values = with_changes(table, frame=table.frame.drop(columns=[key, *space.names], errors="ignore"))
-    rows = defaultdict(list)
+    rows, places = defaultdict(list), table.rows
     for row, member in enumerate(members):
         rows[member].append(row)
     for member, at in rows.items():
-        own = with_changes(values, frame=values.frame.iloc[at], label=f"{table.label}, for {member},")
+        own = with_changes(values, frame=values.frame.iloc[at], taken=places[at], label=f"{table.label}, for {member},")
         own = own.take(~own.frame.duplicated().to_numpy()) if len(own.frame.drop_duplicates()) == 1 else own
         if "row" in (output := as_dataset(own, variables)).dims:
             raise DataError(f"{own.label} has more than one row. A series needs a column such as time, year or site.")

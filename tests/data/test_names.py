@@ -74,7 +74,7 @@ def test_a_covariance():
 
 
 def test_a_grid():
-    table = pd.DataFrame({"LON": 1.25, "LAT": 2.25, "YEAR": [2000, 2001], "CLAY": [1, 2], "VEGC": [3, 4]})
-    data = em.read_grid(table, ["clay"], ["*"], units={"clay": "%"})
-    assert (data.inputs, data.outputs, data.x.ravel().tolist()) == (["clay"], ["VEGC"], [1, 2])
-    assert em.read_grid(table, ["year"], ["VegC"], where="clay > 1").y.tolist() == [[4]]
+    table = pd.DataFrame({"LON": 1.25, "LAT": 2.25, "YEAR": [2000, 2001], "PREC": [1, 2], "VEGC": [3, 4]})
+    data = em.read_grid(table, ["prec"], ["*"])
+    assert (data.inputs, data.outputs, data.x.ravel().tolist()) == (["prec"], ["VEGC"], [1, 2])
+    assert em.read_grid(table, ["year"], ["VegC"], where="Prec > 1").y.tolist() == [[4]]

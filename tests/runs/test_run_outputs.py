@@ -113,3 +113,13 @@ def test_a_row_that_is_left_out_is_a_gap(tmp_path, keys):
 def test_a_result_file_in_any_encoding(tmp_path, encoding, name, packed):
     (tmp_path / name).write_bytes(packed("rmse = 1.5\r\ndurée = 2.0-100\r\n".encode(encoding)))
     assert read_output([tmp_path / name]).to_pandas().to_dict() == {"rmse": 1.5, "durée": 2e-100}
+
+
+def test_results_from_a_spreadsheet_in_capitals_with_a_total(tmp_path):
+    with pytest.raises(em.Waiting) as waiting:
+        em.optimise(None, {"a": (0, 1)}, budget=12, folder=tmp_path / "study")
+    first, second = waiting.value.table.reset_index()["member"][:2]
+    (tmp_path / "results.csv").write_text(f"MEMBER,RMSE\n{first},1.5\n{second},2\nTotal,3.5\n")
+    with pytest.warns(em.EmulatorWarning, match="Left out the foot"):
+        assert em.record_runs(tmp_path / "study", tmp_path / "results.csv", variables="rmse").new == 2
+    assert xr.load_dataset(tmp_path / "study/records" / f"{first}.nc")["rmse"] == 1.5

@@ -38,8 +38,9 @@ def masked(text: str, separator: str) -> Masked:
         return Masked(text)
     gaps = " \t" if separator == WHITESPACE else separator
     # What needs no judgement: a mark within a cell, as in 5", and a quotation that ends on its own line.
-    plain = re.compile(rf'(?:[^"]++|(?<=[^{gaps}\n ])"|"(?![{gaps}])(?:[^"\n]++|"")*+"(?![^\W_]))*+')
+    plain = re.compile(rf'(?:[^"]++|(?<=[^{gaps}\n ])"|"(?![{gaps}])(?:[^"\n]++|"")*+")*+')
     quotation = re.compile(rf'"((?:[^"]++|"")*+)"(?= *(?:[{gaps}\n]|\Z))')
+    gap = re.compile(r"[ \t]+" if separator == WHITESPACE else re.escape(separator))
     parts: list[str] = []
     start, breaks, doubtful = 0, 0, None
     above = before = ""
@@ -61,21 +62,24 @@ def masked(text: str, separator: str) -> Masked:
         if opens and (found := quotation.match(text, at)):
             end = text.find("\n", found.end())
             row = cells_of(f'{before}""{text[found.end() : None if end < 0 else end]}', separator)
-            inside = re.split(rf"[{gaps}\n]" + "+" * (separator == WHITESPACE), found[1])
-            alone = not inside[0].strip()
-            if "\n" not in found[1]:
-                encloses = inside[-1].strip() != "" or len(row) >= len(cells_of(above, separator))
-            elif alone and not inside[-1].strip() and len(inside) > found[1].count("\n") + 1:
-                encloses = False
-            elif not (encloses := not _holds_row(inside, found[1].count("\n"), row)) and not alone and len(row) > 1:
+            inside = [[cell.strip() for cell in gap.split(line)] for line in found[1].split("\n")]
+            if _is_one_cell(inside, row, len(cells_of(above, separator))):
+                piece, start, breaks = found[0].replace("\n", _BREAK), found.end(), breaks + len(inside) - 1
+            elif inside[0][0] and len(row) > 1:  # Neither a ditto mark nor a title.
                 doubtful = doubtful or (text.count("\n", 0, at) + 1, text.count("\n", 0, found.end()) + 1)
-            if encloses:
-                piece, start, breaks = found[0].replace("\n", _BREAK), found.end(), breaks + found[1].count("\n")
         parts.append(piece)
         before += piece
 
 
-def _holds_row(inside: list[str], breaks: int, row: list[str]) -> bool:
-    """Whether a quotation has the cells of a whole row in it, with values much as the row around it has."""
-    values = sum(is_number(cell.strip()) or bool(re.fullmatch(MISSING, cell.strip())) for cell in inside[1:-1])
-    return len(inside) - breaks >= max(len(row), 2) and 2 * values >= max(1, sum(map(is_number, row)))
+def _is_one_cell(inside: list[list[str]], row: list[str], width_above: int) -> bool:
+    """Whether a quotation is one cell of `row`. `inside` has the cells that each of its lines would be if it is not."""
+    two_dittos = not inside[0][0] and not inside[-1][-1] and any(len(line) > 1 for line in inside)
+    if len(inside) == 1:
+        return not (two_dittos and len(row) < width_above)
+    # Between two marks in one column lie the end of one row and the start of another, and any whole rows.
+    widest = max([len(inside[0]) + len(inside[-1]) - 1, *map(len, inside[1:-1])])
+    cells = [cell for line in inside if line != [""] for cell in line]
+    between = cells[inside[0] != [""] : len(cells) - (inside[-1] != [""])]
+    values = sum(is_number(cell) or bool(re.fullmatch(MISSING, cell)) for cell in between)
+    holds_row = widest >= max(len(row), 2) and 2 * values >= max(1, sum(map(is_number, row)))
+    return not (two_dittos or holds_row)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from emulators.data.io.quoting import UNMASKED, WHITESPACE, cells_of, masked
-from emulators.data.io.table import ROW_NAMES, TYPED, Table, is_number, thousands
+from emulators.data.io.table import MISSING, ROW_NAMES, TYPED, Table, is_number, thousands
 from emulators.data.io.truncation import refuse_truncated
 from emulators.data.names import folded
 from emulators.errors import DataError
@@ -41,6 +41,7 @@ def read_text(path: Path) -> str:
     text = decode(gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes())
     if "\0" in text:
         raise DataError(f"{path} is not a text table. Name NetCDF files .nc and Parquet files .parquet.")
+    text = text.removesuffix("\x1a")  # Windows' `copy a+b` leaves this at the end.
     # Each copy of a large text takes as long as a fifth of its parsing.
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
@@ -119,7 +120,8 @@ def _without_remarks(body: str, first: int, separator: str, width: int, label: s
     def is_row(line: str) -> bool:
         cells = cells_of(rest := line.lstrip()[1:], separator)
         fits = len(cells) == width if separator == WHITESPACE else len(cells) >= max(2, width - 1)
-        return any(map(is_number, cells)) and (fits or (len(cells) > 1 and not rest.startswith((" ", "#"))))
+        has_values = any(is_number(cell) or re.fullmatch(MISSING, cell) for cell in cells if cell.strip("-*"))
+        return has_values and (fits or (len(cells) > 1 and not rest.startswith((" ", "#"))))
 
     def kept(line: re.Match[str]) -> str:
         if not is_row(line[0]):

@@ -83,6 +83,11 @@ def test_cells_that_a_csv_writer_quoted_read_as_they_were(notes, separator, quot
     assert (table.text("note"), table.numbers("a").tolist()) == (notes, list(range(len(notes))))
 
 
+@pytest.mark.parametrize("note", ["notes:\n1, first\n2, second", "wet,\n\ncold\n", "\nspun up, 300 years", ",", "a, b"])
+def test_notes_with_numbers_and_separators_stay_one_cell(note):
+    assert parsed(f'a,y,note\n1,2,"{note}"\n3,4,x\n').text("note") == [note.strip(), "x"]
+
+
 def test_lines_keep_their_numbers_below_a_cell_with_a_break():
     table = parsed('a,note,y\n1,"two\nlines",2\n3,x,4\n5,x\n6,x,7\n')
     assert list(table.cut_short) == ["Line 5 of the file"]
@@ -97,7 +102,7 @@ def test_a_heading_with_a_line_break(tmp_path, asked, end, title):
     assert (data.outputs, data.x.tolist(), data.y.tolist()) == ([asked], [[1], [4]], [[2], [5]])
 
 
-@pytest.mark.parametrize("row", ["#layers,1,5", "# b,1,5", "  #b,1,5", "#b,1"])
+@pytest.mark.parametrize("row", ["#layers,1,5", "# b,1,5", "  #b,1,5", "#b,1", "#b,NA,NA"])
 @pytest.mark.parametrize("form", ["name,lower,upper\n{}\na,0,1\n", "# name,lower,upper\na,0,1\n{}\n"])
 def test_a_row_that_starts_with_a_hash_is_neither_dropped_nor_guessed_at(form, row):
     with pytest.raises(em.DataError, match=r"Line [23] of the file starts with #.*delete it.*in quotes"):

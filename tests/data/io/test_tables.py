@@ -28,6 +28,7 @@ VARIANTS = {
     "header as a comment": "# made by a script\n# " + SPACED,
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
+    "end-of-file mark": CLEAN + "\x1a",
     "no final newline": CLEAN.strip(),
     "blank rows": "\n" + CLEAN.replace("\n007", "\n\n,,,\n007") + "\n\n",
     "title": "Wave 1 of my ensemble\n\n" + CLEAN,
