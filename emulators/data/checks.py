@@ -55,7 +55,7 @@ def check_with_fields(
     keep_extremes: bool,
     fields: Mapping[str, Field],
     collapsed: Mask | None = None,
-    identity: Floats | None = None,
+    identity: np.ndarray | None = None,
 ) -> Checked:
     """As `check_runs`, where `y` has a column for each cell of the fields. They come back with their masks."""
     if not fields:
@@ -91,7 +91,7 @@ def check_runs(
     keep_extremes: bool,
     collapsed: Mask | None = None,
     cells: Mapping[str, Floats] | None = None,
-    identity: Floats | None = None,
+    identity: np.ndarray | None = None,
 ) -> Checked:
     """Give each row a status, and list what was found. `collapsed` marks those that meet the user's condition.
 

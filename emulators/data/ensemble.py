@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -232,7 +232,7 @@ class Ensemble:
         return f"Ensemble: {self.summary()}"
 
 
-def row_noun(labels: Collection[str]) -> str:
+def row_noun(labels: Collection[Hashable]) -> str:
     """What messages call a row that has these labels."""
     return "run" if "cell" not in labels else "cell-year" if "year" in labels else "cell"
 

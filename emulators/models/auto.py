@@ -87,7 +87,7 @@ class Auto(TableModel):
         if self.candidates or (FEW_RUNS <= rows <= SMALL and not problem.stream):
             return super().fit(replace(problem, validation=None))
         if rows < FEW_RUNS and not problem.stream:
-            name, why = "gp", f"{counted(rows, 'run')} are too few for a net"
+            name, why = "gp", f"{counted(rows, problem.noun)} are too few for a net"
         else:
             name = "deep_ensemble" if rows <= MOST_ENSEMBLE_ROWS and not problem.stream else "mlp"
             why = f"{rows:,} rows are too many for a GP" if rows > SMALL else "the rows are streamed"

@@ -163,6 +163,11 @@ class Problem:
     gridded: bool = False
     """Whether the groups are the cells of a grid."""
 
+    @property
+    def noun(self) -> str:
+        """What messages call a row."""
+        return "row" if self.gridded else "run"
+
 
 class HeldOut(NamedTuple):
     """Predictions of some training rows by parts of the model that did not learn from them."""

@@ -70,8 +70,9 @@ class TrainingTable:
         self.groups = groups
         present = ~y.isnan()
         runs = y.new_zeros(int(groups.max()) + 1, y.shape[1]).index_add_(0, groups, present.to(y)).count_nonzero(dim=0)
+        kind = "cells" if problem.gridded and not self.one_cell else f"{problem.noun}s"
         self.failures = {
-            i: f"this model needs at least {needed} distinct runs or cells, and it has {runs[i]}"
+            i: f"this model needs at least {needed} distinct {kind}, and it has {runs[i]}"
             for i in (runs < needed).nonzero()[:, 0].tolist()
         }
         self.fitted = (runs >= needed).nonzero()[:, 0]

@@ -96,7 +96,8 @@ def leave_one_out(emulator: Emulator) -> xr.Dataset:
     """
     data = check_type("emulator", emulator, Emulator).training_data()
     if MODELS[emulator.chosen_model].closed_form and not (emulator.fields or data.sampled_from):
-        _record(emulator, data, *_on_host(*emulator.predictor.leave_one_out()), "leave_one_out", LEAVE_ONE_OUT)
+        label = LEAVE_ONE_OUT.replace("run", data.noun)
+        _record(emulator, data, *_on_host(*emulator.predictor.leave_one_out()), "leave_one_out", label)
     return emulator.validation["leave_one_out"]
 
 
@@ -209,6 +210,7 @@ def _record(emulator: Emulator, data: Ensemble, mean: Floats, sd: Floats, method
 def unseen_runs(emulator: Emulator, data: Ensemble) -> Ensemble:
     """The runs of `data` that the emulator was not trained on, with a warning if any are left out."""
     unseen = is_unseen(check_type("emulator", emulator, Emulator), check_type("data", data, Ensemble))
+    unseen |= in_other_scenarios(emulator, data)
     if not unseen.any():
         raise DataError(f"The emulator was trained on all of these {data.noun}s, so they cannot test it.")
     if seen := int((~unseen).sum()):

@@ -31,6 +31,8 @@ ALL = "all"
 PERIOD = 50
 MOST_TRAJECTORY_VALUES = 5_000_000
 _MEANINGS = {
+    "runs": "rows scored",
+    "coverage": "share of rows inside the 95 % interval",
     "trajectory_true": "mean of the simulator's cells",
     "trajectory_predicted": "mean of the emulator's cells",
     "total_true": "sum of the simulator's cells, each times its weight",
@@ -93,10 +95,10 @@ def grid_scores(
     trained = {} if emulator.data is None else emulator.data.labels
     cell, cells = pd.factorize(labels["cell"])
     first = np.flatnonzero(~pd.Index(cell).duplicated())
-    weight = cell_weights({name: values[first] for name, values in labels.items()}, weights, resolution)
-    familiar = np.isin(cells, trained.get("cell", []))
+    weight = cell_weights(data, weights, resolution)
+    familiar, held_out = np.isin(cells, trained.get("cell", [])), in_other_scenarios(emulator, data)
     # A test of scenarios alone is in the training cells by design.
-    if seen := len(np.unique(cell[familiar[cell] & ~in_other_scenarios(emulator, data)])):
+    if seen := len(np.unique(cell[familiar[cell] & ~held_out])):
         warn(f"The emulator was trained on {counted(seen, 'cell')} of these {len(cells):,}, so the scores flatter it.")
     mean, sd = (values[:, columns] for values in emulator.predict_columns(data.columns(emulator.inputs)))
 
@@ -125,7 +127,7 @@ def grid_scores(
             name: (
                 ("output", "scenario", *last_dims.get(name.split("_")[0], ("biome", "period"))),
                 np.array([scores[name] for scores in each]),
-                {"long_name": SCORES.get(name) or _MEANINGS[name]},
+                {"long_name": _MEANINGS.get(name) or SCORES[name]},
             )
             for name in each[0]
             if wanted.get(name.split("_")[0], True)
@@ -149,8 +151,7 @@ def grid_scores(
     if weight.name:
         result.coords["weight"] = "cell", weight.values
         result.attrs |= {"weights": weight.name, "weight_units": weight.units or ""}
-    known = set(pd.unique(trained["scenario"])) if "scenario" in trained else set(scenarios)
-    result.coords["held_out"] = "scenario", [False, *(name not in known for name in scenarios)]
+    result.coords["held_out"] = "scenario", [False, *(np.bincount(scenario, ~held_out, len(scenarios)) == 0)]
     return result.isel({dim: [0] for dim in ("scenario", "biome") if dim not in labels})
 
 
@@ -199,7 +200,8 @@ def _grouped_scores(
     cells: int,
 ) -> dict[str, Floats]:
     scored = ~np.isnan(true + mean + sd) & (weight > 0)
-    true, mean, sd, weight, group, place = (values[scored] for values in (true, mean, sd, weight, group, place))
+    true, mean, sd, weight = (values[scored] for values in (true, mean, sd, weight))
+    group, place = group[scored], place[scored]
     # About a middle value, or the variance of a large stock would be lost to rounding.
     centre = true.mean() if len(true) else 0.0
     error = prediction_error(true, mean)

@@ -23,7 +23,7 @@ def run(keys: InspectKeys) -> None:
         print(json.dumps(manifest, indent=1))
         return
     data = manifest["data"]
-    runs = data["sampled_from"] or len(data["members"])
+    size = counted(data["sampled_from"] or len(data["members"]), "row" if "labels" in data else "run")
     left_out = sum(rows for *_, dropped, rows in data["findings"] if dropped)
     if title := manifest["config"].get("title"):
         print(title)
@@ -31,7 +31,7 @@ def run(keys: InspectKeys) -> None:
     print(f"Model: {manifest['model']}" + (f" ({settings})" if settings else ""))
     if "choice" in manifest:
         print(manifest["choice"]["reason"])
-    print(f"Data: {counted(runs, 'run')}, and {left_out} left out; SHA-256 {data['hash'][:16]}…")
+    print(f"Data: {size}, and {left_out} left out; SHA-256 {data['hash'][:16]}…")
     print(
         f"Format {manifest['format']}, saved with {', '.join(' '.join(item) for item in manifest['versions'].items())}"
     )

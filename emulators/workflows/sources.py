@@ -3,11 +3,12 @@
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from emulators.data.ensemble import Ensemble
+from emulators.data.ensemble import Ensemble, describe_aggregates
 from emulators.data.grids.reading import as_trained, read_grid
 from emulators.data.grids.sources import has_cell_years
 from emulators.data.grids.splitting import SHARE, split_cells
 from emulators.data.grids.streaming import stream
+from emulators.data.grids.weights import cell_weights
 from emulators.data.io.formats import read_table
 from emulators.data.reading import read
 from emulators.emulator import Emulator
@@ -84,6 +85,17 @@ def _split(rows: Ensemble, split: SplitKeys) -> Sides:
     return Sides(train, *(side if len(side) else None for side in others))
 
 
+def check_weights(study: StudyKeys, test: Ensemble | None) -> None:
+    """Refuse before a long fit the weights that could not be used after it."""
+    if keys := list(given(("weights", "resolution"), study.analysis)):
+        if test is None or "cell" not in test.labels:
+            raise EmulatorError(
+                f"analysis.{keys[0]} is for the scores of a grid's test rows, and there are none. "
+                "Give split.test or split.held_out_scenarios. For a field, use data.weights."
+            )
+        with_keys(cell_weights, study.analysis)(test)
+
+
 def read_test(study: StudyKeys, emulator: Emulator) -> Ensemble | None:
     """The rows of `data.path` to score on. Of the grid that the emulator learned from, those are its test cells."""
     grid = is_grid(study.data.path, study.data.grid, has_cells(emulator))
@@ -94,6 +106,8 @@ def read_test(study: StudyKeys, emulator: Emulator) -> Ensemble | None:
         replace(data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid),
         study.failures.collapsed,
     )
+    for sentence in describe_aggregates(rows.aggregates):
+        print(sentence)
     if _learned_from(emulator, rows):
         # These files need not have the scenarios that were held out.
         recorded = SplitKeys(**emulator.config.get("split", asdict(study.split)))

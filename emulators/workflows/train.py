@@ -30,7 +30,7 @@ from emulators.workflows.compare import mean_score
 from emulators.workflows.config import named_model, paths, require_published, typed, with_keys
 from emulators.workflows.evaluate import compare, evaluate
 from emulators.workflows.printing import noting, score_table, table
-from emulators.workflows.sources import Sides, read_sides
+from emulators.workflows.sources import Sides, check_weights, read_sides
 from emulators.workflows.study import StudyKeys, each_emulator, make_synthetic_files
 from emulators.workflows.sweeps import note_checkpoint, own_path
 
@@ -60,6 +60,7 @@ def run(keys: StudyKeys) -> float:
             notes += made
         with noting() as more:
             of_runs = _check(study, sides.train, targets)
+            check_weights(study, sides.test)
             emulator, error = _train(study, sides._replace(train=with_other_runs(study, sides.train)))
             errors.append(error)
             if study.out:

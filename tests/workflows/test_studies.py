@@ -325,6 +325,8 @@ def test_lpj_guess_study_keeps_the_published_split(real_data, monkeypatch):
         ([*GRID, "split.held_out_scenarios=[mud]"], "Did you mean 'mid'"),
         ([*GRID, "data.weights=area"], "not for a grid"),
         ([*GRID, "data.grid=false"], "only a grid has"),
+        ([*GRID, "split.test=0", "analysis.weights=area"], "test rows, and there are none"),
+        ([*GRID, "analysis.weights=low.nc"], "one variable over cells"),
         ([*GRID, "data.stream=true", "model=gp"], "needs all its rows in memory"),
         (["train", "study=forest_carbon", "model.trees=1"], "trees must be"),
         (["train", "study=forest_carbon", "emulators.flux_net.model.steps=9"], "add it with +"),

@@ -1,7 +1,7 @@
 """Regular latitude-longitude grids: the resolution that cells' centres show, and the axes and bounds that follow."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def checked_resolution(resolution: Resolution | None) -> Steps | None:
     """The user's resolution, as a height and a width."""
     if resolution is None:
         return None
-    pair = list(resolution) if isinstance(resolution, list | tuple) else [resolution] * 2
+    pair: list[Any] = list(resolution) if isinstance(resolution, list | tuple) else [resolution] * 2
     if len(pair) != 2:
         raise EmulatorError(f"resolution is a cell's size in degrees, or [lat, lon], not {resolution!r}.")
     for step in pair:

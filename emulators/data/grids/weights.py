@@ -9,6 +9,7 @@ import pandas as pd
 from emulators.core.types import Floats
 from emulators.data.areas import cell_areas
 from emulators.data.checks import fills_as_nan
+from emulators.data.ensemble import Ensemble
 from emulators.data.grids.lattice import Resolution, checked_resolution, square_metres
 from emulators.data.grids.parts import Keys, Wanted
 from emulators.data.grids.places import Places
@@ -27,9 +28,11 @@ class CellWeights(NamedTuple):
 
 
 def cell_weights(
-    cells: dict[str, np.ndarray], weights: GridSource | None, resolution: Resolution | None
+    data: Ensemble, weights: GridSource | None = None, resolution: Resolution | None = None
 ) -> CellWeights:
-    """For cells with these labels. `grid_scores` describes the options."""
+    """For the cells of these rows, as they first come. `grid_scores` describes the options."""
+    first = ~pd.Index(data.labels["cell"]).duplicated()
+    cells = {name: values[first] for name, values in data.labels.items()}
     size, by_area = checked_resolution(resolution), isinstance(weights, str) and weights == "area"
     if size and not by_area:
         raise EmulatorError("resolution gives the cells' areas, so it needs weights=area.")

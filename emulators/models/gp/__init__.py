@@ -40,12 +40,13 @@ class GP(Model):
         runs, outputs = problem.y.shape
         if runs > MAX_RUNS:
             raise EmulatorError(
-                f"An exact GP takes at most {MAX_RUNS:,} runs, and this ensemble has {runs:,}. "
+                f"An exact GP takes at most {MAX_RUNS:,} {problem.noun}s, and this ensemble has {runs:,}. "
                 "Use model=mlp for a table this large."
             )
         if 8 * outputs * runs**2 > MAX_FACTOR_BYTES:
             raise EmulatorError(
-                f"Exact GPs of {outputs:,} outputs on {runs:,} runs would need {8e-9 * outputs * runs**2:.0f} GB. "
+                f"Exact GPs of {outputs:,} outputs on {runs:,} {problem.noun}s would need "
+                f"{8e-9 * outputs * runs**2:.0f} GB. "
                 f"Fit at most {int(MAX_FACTOR_BYTES / 8 / runs**2):,} outputs at a time."
             )
         return self._fit_across_ranks(problem) if distributed.size() > 1 else self._fit_outputs(problem, range(outputs))

@@ -240,7 +240,7 @@ def train(problem: Problem, kernel: str, trend: str, fit_nugget: bool, max_steps
     y = y.where(first == rows, torch.nan)
     enough, available = search.has_enough_runs(x, y), (~y.isnan()).sum(dim=1)
     failures = {
-        i: f"a {trend} trend needs at least {search.fewest_runs(x)} distinct runs, and it has {available[i]}"
+        i: f"a {trend} trend needs at least {search.fewest_runs(x)} distinct {problem.noun}s, and it has {available[i]}"
         for i in (~enough).nonzero()[:, 0].tolist()
     }
     tried = enough.nonzero()[:, 0]

@@ -22,7 +22,7 @@ from emulators.core.files import atomic
 from emulators.core.progress import progress
 from emulators.errors import CheckpointError, EmulatorError
 from emulators.models.base import Fit
-from emulators.models.nets import NetSettings
+from emulators.models.nets import FEWEST_ROWS, NetSettings
 from emulators.models.nets.members import NetStack, misfit
 from emulators.models.nets.predictor import NetPredictor, variance_terms
 from emulators.models.nets.soap import Soap
@@ -69,7 +69,9 @@ class NetModule(lightning.LightningModule):
         self.table, self.roles, self.progress_file = table, roles, progress_file
         self.schedule = net.schedule(table.training_rows, distributed.size())
         if table.refits and roles.errors is None:  # Trials are many, and half the steps rank them as well.
-            self.schedule = self.schedule._replace(steps=math.ceil(self.schedule.steps / 2))
+            steps, size = math.ceil(self.schedule.steps / 2), self.schedule.batch_size
+            size = size if table.small else max(min(size, FEWEST_ROWS), size // table.folds)
+            self.schedule = self.schedule._replace(steps=steps, batch_size=size)
         self.random = torch.Generator(table.x.device).manual_seed(table.problem.seed)
         size, outputs = len(roles.pool), table.y.shape[1]
         self.members = NetStack(net, size, table.x, outputs, self.random)
