@@ -13,7 +13,7 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.core.types import Floats
-from emulators.data.coordinates import aligned
+from emulators.data.alignment import aligned
 from emulators.data.io.table import Source, tidy
 from emulators.data.names import Names
 from emulators.data.observations import as_variables

@@ -13,7 +13,8 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from emulators.core.types import Floats
-from emulators.data.coordinates import aligned, decoded
+from emulators.data.alignment import aligned
+from emulators.data.coordinates import decoded
 from emulators.errors import DataError, unknown
 
 Weight: TypeAlias = str | xr.DataArray | ArrayLike | None

@@ -13,14 +13,16 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from emulators.core.types import Floats
+from emulators.data.alignment import leap_days_left_out
 from emulators.data.checks import fills_as_nan
-from emulators.data.coordinates import decoded, is_latitude, is_longitude, leap_days_left_out, with_stamps_placed
+from emulators.data.coordinates import decoded, is_latitude, is_longitude
 from emulators.data.fields import Field, on_grid
 from emulators.data.fill_values import fills_in_rows
 from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import NETCDF, observed_names, open_netcdf, within_valid_ranges
 from emulators.data.io.table import Source, Table, tidy, without_summary
 from emulators.data.names import by_name, refuse_repeats, respellings
+from emulators.data.time_bounds import with_stamps_placed
 from emulators.data.uncertainties import (
     SD_CURE,
     check_units,

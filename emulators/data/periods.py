@@ -13,12 +13,13 @@ import xarray as xr
 from emulators.core.types import Floats
 from emulators.data.calendars import Timeline, timeline
 from emulators.data.checks import is_fill_anywhere
-from emulators.data.coordinates import bounds_name, has_date_units, is_time
+from emulators.data.coordinates import counts_time, is_time, time_variables
 from emulators.data.fields import Field
 from emulators.data.io import reading_from
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Table, tidy
 from emulators.data.names import refuse_repeats
+from emulators.data.time_bounds import find_bounds, time_bounds
 from emulators.errors import DataError, listing
 
 Periods: TypeAlias = Mapping[str, Any]
@@ -34,7 +35,8 @@ WINDOW = 1 / 8
 def period_means(series: xr.DataArray | xr.Dataset, periods: Periods, dim: str | None = None) -> xr.Dataset:
     """Average time series over periods of whole years, or take anomalies between two periods.
 
-    Each step counts by its length in the calendar. A run that lacks any step of a period has no mean for it.
+    Each step counts by its days within the period, as its time bounds or else the calendar give them. A run that lacks
+    any step of a period has no mean for it.
 
     Args:
         series: The time series, with any other dimensions.
@@ -97,23 +99,17 @@ def with_period_means(
 
 def period_weights(time: xr.DataArray, period: Any, label: str) -> list[Floats]:
     """Each step's weight in the mean of a period; and for an anomaly, also in that of its reference period."""
-    line, found = timeline(time, None, label), []
+    line, found = timeline(time, time_bounds(time, time.name), label), []
     for span in _parsed({"": period})[""]:
         steps, shares = _steps(line, span, label)
         found.append(np.bincount(steps, shares, time.size).astype(float))
     return found
 
 
-def counts_time(axis: xr.DataArray) -> bool:
-    """Whether an axis is time, by its name, its CF attributes or its dates."""
-    named = str(axis.name).lower() in ("time", "year", "years") or axis.attrs.get("axis") == "T"
-    return named or has_date_units(axis) or (axis.size > 0 and is_time(axis))
-
-
 def time_dimension(grid: xr.DataArray) -> Hashable | None:
     """The dimension of more than one step that holds dates or durations, is marked as CF time, or is named so."""
     dims = [dim for dim in grid.dims if grid.sizes[dim] > 1]
-    plain = [dim for dim in dims if counts_time(grid[dim]) or grid[dim].dtype.kind == "m"]
+    plain = [dim for dim in dims if counts_time(dim, grid[dim]) or grid[dim].dtype.kind == "m"]
     named = [dim for name in STEP_NAMES for dim in dims if str(dim).casefold() in (name, f"{name}s")]
     return next(iter(plain + named), None)
 
@@ -179,8 +175,12 @@ def _parsed(periods: Periods) -> dict[str, list[range]]:
 
 def _time_series(dataset: xr.Dataset, dim: str | None) -> dict[Hashable, Hashable]:
     """The time dimension of each numeric variable that has one."""
-    times = [dim] if dim else [name for name in dataset.dims if counts_time(dataset[name])]
-    bounds = {_bounds_name(dataset, name) for name in times if name in dataset.dims}
+    dated = time_variables(dataset.variables, dataset.coords)
+    times = [dim] if dim else [name for name in dataset.dims if name in dated or counts_time(name, dataset[name])]
+    bounds = {
+        *dated.values(),
+        *(find_bounds(dataset.variables, name) for name in dataset.variables if name in (*times, *dated.values())),
+    }
     return {
         name: own[0]
         for name, variable in dataset.items()
@@ -188,20 +188,14 @@ def _time_series(dataset: xr.Dataset, dim: str | None) -> dict[Hashable, Hashabl
     }
 
 
-def _bounds_name(dataset: xr.Dataset, dim: Hashable) -> Hashable | None:
-    names = (bounds_name(dataset[dim]), f"{dim}_bnds", f"{dim}_bounds")
-    return next((name for name in names if name in dataset.variables), None)
-
-
 def _averaged(
     dataset: xr.Dataset, along: Mapping[Hashable, Hashable], periods: Mapping[str, list[range]], label: str
 ) -> xr.Dataset:
-    lines = {}
+    lines, dated = {}, time_variables(dataset.variables, dataset.coords)
     for dim in set(along.values()):
-        if dim not in dataset.coords:
+        if (time := dated.get(dim, dim)) not in dataset.variables:
             raise DataError(f"{dim!r} in {label} has no coordinate, so its years are unknown. Give it dates or years.")
-        bounds = _bounds_name(dataset, dim)
-        lines[dim] = timeline(dataset[dim], None if bounds is None else dataset[bounds], label)
+        lines[dim] = timeline(dataset[time], time_bounds(dataset, time), label)
     means = []
     for name, dim in along.items():
         distinct = {span for spans in periods.values() for span in spans}
@@ -224,7 +218,14 @@ def _steps(line: Timeline, span: range, label: str) -> tuple[np.ndarray, Floats]
             f"Its whole years run from {min(line.years)} to {max(line.years)}."
         )
     steps, days = (np.concatenate([getattr(line.years[year], part) for year in span]) for part in ("steps", "days"))
-    if len(steps) == len(span):
+    if line.spans is not None:
+        start, end = line.spans[steps].T
+        if (cut := (end - start > 1.01) & ((start < span.start) | (end > span.stop))).any():
+            raise DataError(
+                f"The period {span[0]}-{span[-1]} takes only part of a step of {label}, which by its time bounds runs "
+                f"from {start[cut][0]:.6g} to {end[cut][0]:.6g}. Choose a period of whole steps."
+            )
+    if len(set(steps.tolist())) == len(steps) == len(span):
         days = np.ones(len(span))  # Plain years have no calendar, and dated ones must give the same mean.
     return steps, days / days.sum()
 

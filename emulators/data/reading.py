@@ -1,6 +1,7 @@
 """`read`: from tables and fields, joined by their member key, to a checked `Ensemble`; and rows to predict at."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from os import PathLike
 from typing import NamedTuple, TypeAlias
 
@@ -10,10 +11,12 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from emulators.core.types import Floats, Mask
+from emulators.data.alignment import aligned
+from emulators.data.areas import area_weights
 from emulators.data.checks import check_with_fields, shared_names
-from emulators.data.coordinates import aligned, is_latitude
 from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns, describe, row_noun
 from emulators.data.fields import Field, Weight, Weights, on_grid
+from emulators.data.io import reading_from
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, tidy, without_dashes, without_summary
 from emulators.data.joining import join, run_keys, spelt_alike, with_series
@@ -285,8 +288,8 @@ def gather_outputs(
         grid, values[name] = _gather(name, tables, chosen, key)
         weight = each.get(name)
         # One setting for all the fields passes over a time series among maps.
-        lacks_area = isinstance(weight, str) and weight == "area" and _latitude(grid) is None
-        if lacks_area and not isinstance(weights, Mapping) and any(_has_latitude(tables, output) for output in wanted):
+        lacks_area = isinstance(weights, str) and weights == "area" and _areas(name, tables) is None
+        if lacks_area and any(_areas(output, tables) is not None for output in wanted):
             weight = None
         fields[name] = Field(grid.copy(data=cell_weights(name, grid, weight, tables, values[name])))
     _refuse_clashes(fields, names)
@@ -318,12 +321,13 @@ def _gather(name: str, tables: Sequence[Table], chosen: Table, key: str) -> tupl
     return grid, values
 
 
-def _latitude(array: xr.DataArray) -> xr.DataArray | None:
-    return next((coord for coord in array.coords.values() if is_latitude(coord) and coord.ndim), None)
-
-
-def _has_latitude(tables: Sequence[Table], name: str) -> bool:
-    return any(_latitude(table.dataset[name]) is not None for table in tables if name in table.fields and table.dataset)
+def _areas(name: str, tables: Sequence[Table]) -> xr.DataArray | None:
+    """By what the first file that has the field says of its cells."""
+    for table in tables:
+        if table.dataset is not None and name in table.fields:
+            with reading_from(table.label), table.dataset if table.on_disk else nullcontext():
+                return area_weights(table.dataset, table.variable(name), table.fields[name][0])
+    return None
 
 
 def cell_weights(name: str, grid: xr.DataArray, weight: Weight, tables: Sequence[Table], values: Floats) -> Floats:
@@ -340,16 +344,18 @@ def cell_weights(name: str, grid: xr.DataArray, weight: Weight, tables: Sequence
 
 
 def _named_weights(name: str, grid: xr.DataArray, weight: str, tables: Sequence[Table]) -> xr.DataArray:
-    for table in tables:
-        if table.dataset is not None and weight in table.dataset.variables:
-            return table.array(weight)
+    holder = next((table for table in tables if table.dataset is not None and weight in table.dataset.variables), None)
+    if weight == "area" and (holder is None or name in holder.fields):
+        areas = _areas(name, tables) if tables else area_weights(grid.to_dataset(name=name), name)
+        if areas is not None:
+            return areas
+    if holder is not None:
+        return holder.array(weight)
     if weight != "area":
         raise DataError(f"There is no variable {weight!r} to weight {name!r} by. Name one, or give 'area' or an array.")
-    if (latitude := _latitude(grid)) is None or float(abs(latitude).max()) > 90:
-        raise DataError(
-            f"Area weights need a latitude in degrees, but {name!r} has only {listing(grid.coords or grid.dims)}."
-        )
-    return latitude.copy(data=np.cos(np.deg2rad(latitude.to_numpy().astype(float))).clip(min=0)).rename(None)
+    raise DataError(
+        f"Area weights need a latitude in degrees, but {name!r} has only {listing(grid.coords or grid.dims)}."
+    )
 
 
 def _refuse_clashes(fields: Mapping[str, Field], outputs: Sequence[str]) -> None:

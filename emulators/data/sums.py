@@ -13,12 +13,12 @@ from pandas.api.types import is_list_like
 
 from emulators.core.types import Floats
 from emulators.data.checks import fills_as_nan
-from emulators.data.coordinates import decoded, is_latitude, is_longitude, is_time
+from emulators.data.coordinates import counts_time, decoded, is_latitude, is_longitude, is_time
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import Field, Layout, on_grid
 from emulators.data.io.netcdf import open_netcdf
 from emulators.data.io.table import tidy
-from emulators.data.periods import counts_time, period_weights
+from emulators.data.periods import period_weights
 from emulators.data.reading import cell_weights
 from emulators.data.selection import label_positions, within_box
 from emulators.data.units import units_conflict
@@ -153,8 +153,12 @@ def _field_term(name: str, field: Field, term: object) -> tuple[Floats, str]:
         return fills_as_nan(on_grid(array, grid, f"The {key} of {name!r}").ravel()[field.cells])
 
     weights, per = field.weights if is_mean else np.ones(len(field)), ""
-    if isinstance(given := term.get("weights"), str) and given == "area":
-        weights = cell_weights(name, grid, given, [], np.ones((1, grid.size))).ravel()[field.cells]
+    given = term.get("weights")
+    if given is None and is_mean and (weights == 1).all() and any(map(is_latitude, grid.coords.values())):
+        given = "area"
+    if isinstance(given, str) and given in ("area", "equal"):
+        weights = cell_weights(name, grid, given if given == "area" else None, [], np.ones((1, grid.size)))
+        weights = weights.ravel()[field.cells]
     elif given is not None:
         array = _array("weights", given)
         weights, per = on_cells("weights", array), str(array.attrs.get("units", ""))
@@ -221,7 +225,7 @@ def _shares(grid: xr.DataArray, key: Hashable, wanted: Any) -> list[np.ndarray]:
         wanted = {end: value for end, value in wanted.items() if value is not None}
         # A bare year would be taken for a position.
         wanted |= {end: str(wanted[end]) for end in ("first", "last") if end in wanted and is_time(coord)}
-    elif coord.ndim == 1 and counts_time(coord):
+    elif coord.ndim == 1 and counts_time(key, coord):
         try:
             return period_weights(coord, wanted, "the field")
         except DataError as error:

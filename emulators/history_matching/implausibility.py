@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from emulators.core.devices import tile_size
-from emulators.data.coordinates import aligned
+from emulators.data.alignment import aligned
 from emulators.data.fields import side_by_side
 from emulators.data.folds import order_by_inputs
 from emulators.data.held_out import HeldOutErrors

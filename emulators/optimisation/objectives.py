@@ -13,8 +13,9 @@ import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Floats
+from emulators.data.alignment import aligned
 from emulators.data.checks import is_fill
-from emulators.data.coordinates import aligned, is_latitude, is_time
+from emulators.data.coordinates import is_latitude, is_time
 from emulators.data.fields import Weights, side_by_side
 from emulators.data.names import by_name, respellings
 from emulators.data.reading import cell_weights

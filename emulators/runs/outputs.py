@@ -21,6 +21,7 @@ from emulators.data.io.table import MISSING, NUMBER, PRINTED, ROW_NAMES, TYPED, 
 from emulators.data.io.text import read_text
 from emulators.data.io.truncation import refuse_truncated
 from emulators.data.names import Names, as_list, names_in, refuse_two_spellings, respellings, select
+from emulators.data.time_bounds import with_stamps_placed
 from emulators.errors import DataError, listing
 
 UNNAMED = "output"
@@ -274,7 +275,7 @@ def _read(path: Path, variables: Names | None, among_others: bool = False) -> xr
             if not names and not among_others:
                 raise DataError(f"{path} has no variable of numbers.")
             with reading_from(path):
-                return decoded(dataset[names].load())
+                return decoded(with_stamps_placed(dataset)[names].load())
     variables = None if among_others else variables
     is_text = path.suffix.lower() not in PARQUET and not is_sheet(path)
     if is_text and (plain := _without_headings(path, variables)):

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from emulators.core import distributed
 from emulators.core.files import publishing
-from emulators.data.coordinates import aligned
+from emulators.data.alignment import aligned
 from emulators.data.ensemble import Ensemble, describe_aggregates
 from emulators.data.folds import check_folds
 from emulators.data.names import select

@@ -6,7 +6,8 @@ import pytest
 import xarray as xr
 
 import emulators as em
-from emulators.data.coordinates import aligned, with_stamps_placed
+from emulators.data.alignment import aligned
+from emulators.data.time_bounds import with_stamps_placed
 
 
 def series(start, freq, count=24, later="0h", calendar="standard"):
@@ -71,8 +72,27 @@ def test_bounds_keep_a_stamp_at_the_end_in_its_own_step(freq, later):
 def test_stamps_that_may_be_at_the_end_are_not_passed_in_silence():
     with pytest.raises(em.DataError, match="may mark the end of each step"):
         on(series("2001", "MS", later="14D"), series("2001-02", "MS"))
-    with pytest.warns(em.EmulatorWarning, match="has no bounds"):
-        on(series("2001", "MS"), with_stamps_placed(bounded("2001", "MS", 1))["y"])
+    ends = with_stamps_placed(bounded("2001", "MS", 1))["y"]
+    with pytest.raises(em.DataError, match="may mark the end of each step or its start"):
+        on(series("2001-07", "MS", 3), ends)
+    for first in ("2001-01", "2001-02"):  # Whole years, if stamped at the start and at the end.
+        np.testing.assert_array_equal(on(series(first, "MS", 12), ends)[:12], np.arange(12))
+
+
+def test_a_variable_taken_from_its_file_keeps_its_months():
+    """Its time still names the bounds that were left behind."""
+    ends, middles = bounded("2001", "MS", 1)["y"], series("2001", "MS", later="14D")
+    np.testing.assert_array_equal(on(ends, middles), np.arange(24))
+    np.testing.assert_array_equal(on(ends[5:8], ends)[5:8], [5, 6, 7])
+    with pytest.raises(em.DataError, match="may mark the end"):
+        on(ends.sel(time="2002"), middles)
+
+
+def test_coordinates_meet_by_what_they_are_and_not_by_name():
+    grid = series("2001", "D", 3) * xr.DataArray([1.0, 10], {"lat": [0.0, 30]})
+    observed = grid.rename(time="valid_time", lat="j").isel(j=[1, 0])
+    observed["j"].attrs["units"] = "degreesN"
+    np.testing.assert_array_equal(on(observed, grid), grid)
 
 
 def test_a_checkpoint_remembers_that_its_runs_were_stamped_at_the_end(tmp_path):

@@ -24,6 +24,7 @@ from emulators.data.io.table import Source, Table, tidy, without_summary
 from emulators.data.names import Names, as_list, names_in, refuse_repeats, select
 from emulators.data.reading import listed_names, read_unchecked
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.units import same_units
 from emulators.errors import DataError, counted, listing, unknown, warn
 
 Files: TypeAlias = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]]
@@ -117,11 +118,14 @@ def gather(
     runs = _survey(paths, names, failed)
     headers = {member: run.header for member, run in runs.items()}
     _refuse_if_none(members, failed)
-    reference = runs[_reference(headers, failed)]
+    moves = any(header.cells.moves for header in headers.values())
+    reference = runs[_reference(headers, failed, moves)]
     with opened(next(iter(reference.parts))) as file:
-        plan = Extraction.plan(file, reference, names, places, levels, times)
+        plan = Extraction.plan(file, reference, names, places, levels, times, moves)
     taken = {str(name) for grid in plan.grids.values() for name in (*grid.dims, *grid.coords)}
-    refuse_repeats(["member", *parameters, *names, *taken], "The names of parameters, variables and dimensions")
+    refuse_repeats(
+        ["member", *parameters, *names, *taken, *plan.areas], "The names of parameters, variables and dimensions"
+    )
     if (size := len(members) * sum(grid.size for grid in plan.grids.values())) > MOST_VALUES:
         raise DataError(f"That is {size:,} values, and the limit is {MOST_VALUES:,}. Choose places, levels or times.")
     values = {name: np.full((len(members), *grid.shape), np.nan) for name, grid in plan.grids.items()}
@@ -143,7 +147,7 @@ def gather(
     for name, grid in plan.grids.items():
         values[name][[member in failed for member in members]] = np.nan
         dataset[name] = xr.DataArray(values[name], grid.coords, ("member", *grid.dims), attrs=grid.attrs)
-    return Collected(dataset, parameters, names, [*_failures(members, failed), *notes])
+    return Collected(dataset.assign(plan.areas), parameters, names, [*_failures(members, failed), *notes])
 
 
 def pair_files(files: Files, members: Sequence[str]) -> dict[str, list[Path]]:
@@ -355,19 +359,26 @@ def _survey(paths: Mapping[str, list[Path]], variables: list[str], failed: dict[
     return runs
 
 
-def _reference(headers: Mapping[str, Header], failed: dict[str, Any]) -> str:
-    """A run on the usual grid, with the longest series of times that another shares. Runs on other grids fail."""
-    shapes, grid = Counter(header[:2] for header in headers.values()).most_common(1)[0][0]
+def _reference(headers: Mapping[str, Header], failed: dict[str, Any], moves: bool) -> str:
+    """A run on the usual grid, with the longest series of times that another shares. Runs on other grids fail.
+
+    A nest that moves may take another way in each run.
+    """
+    forms = {
+        member: (header.shapes, header.levels, moves or header.cells.at_start) for member, header in headers.items()
+    }
+    form = Counter(forms.values()).most_common(1)[0][0]
+    usual = next(headers[member] for member in forms if forms[member] == form)
     for member, header in headers.items():
-        for own, usual in zip(header.shapes, shapes, strict=True):
-            if own.units != usual.units:
-                failed[member] = "failed, with other units than most runs", f"{own.units}, not {usual.units}"
-        if header[:2] != (shapes, grid):
+        for own, other in zip(header.shapes, usual.shapes, strict=True):
+            if not same_units(own.units, other.units):
+                failed[member] = "failed, with other units than most runs", f"{own.units}, not {other.units}"
+        if not header.has_form_of(usual) or forms[member][2] != form[2]:
             failed.setdefault(member, ("failed, on another grid than most runs", ""))
     shared = Counter(header.stamps for member, header in headers.items() if member not in failed)
     # Runs that stop at once all have the first time, and that is no agreement.
     stamps = max(shared, key=lambda times: (shared[times] > 1 and len(times) > 1, len(set(times)), shared[times]))
-    return next(member for member, header in headers.items() if header[:3] == (shapes, grid, stamps))
+    return next(member for member, header in headers.items() if header.stamps == stamps and member not in failed)
 
 
 def _compare_cells(
@@ -382,7 +393,10 @@ def _compare_cells(
             last = counts[name][rows].take(-1, 1 + grid.dims.index("time")).reshape(len(rows), -1).any(axis=1)
             for row in np.array(rows)[~last & (last.mean() >= 0.5)]:
                 failed.setdefault(members[row], ("failed, with a short file", f"{name} is blank at {plan.stamps[-1]}"))
-        if plan.windows:
+        if plan.places and "place" in grid.dims:
+            reached = counts[name][rows].any(axis=(0, *range(2, grid.ndim + 1)))
+            if plan.moves and not reached.all():
+                raise DataError(f"Place {list(plan.places)[reached.argmin()]!r} is never within the moving grid.")
             fewer = ((own > 0) & (own < np.median(own, axis=0))).any(axis=1)
             reason = "with means over fewer cells than most runs"
             notes += [Finding(members[row], reason, name, False) for row in np.array(rows)[fewer]]

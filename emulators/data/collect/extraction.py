@@ -2,81 +2,95 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
-from pandas.api.types import is_list_like
 
 from emulators.core.types import Floats, Ints
 from emulators.data.checks import fills_as_nan
+from emulators.data.collect.places import Window, horizontal, window
 from emulators.data.collect.run_files import STAGGERED, FailedRun, RunFile, RunFiles, opened
 from emulators.data.io.table import tidy
-from emulators.data.selection import RANGE_KEYS, box_edges, ends_of, positions, within_box
-from emulators.errors import DataError, EmulatorError, check_choice, check_count, counted, listing, unknown
+from emulators.data.selection import RANGE_KEYS, positions
+from emulators.errors import DataError, check_choice, counted, listing
 
 BLOCK = 2**21
 """About how many values are read at once."""
 _SHORTER = {"bottom_top": "level"}
-
-PLACE_KEYS = ("x", "y", "lat", "lon", "size", "mask", "equals")
-
-
-class Window(NamedTuple):
-    """A box of cells, and each one's weight in the mean."""
-
-    box: dict[str, slice]
-    weights: Floats
 
 
 @dataclass(frozen=True)
 class Extraction:
     """What to take from every file, worked out from one of them."""
 
-    windows: dict[str, Window]
+    places: dict[str, Any]
     levels: dict[str, Ints]
     stamps: list[str]
     grids: dict[str, xr.DataArray]
     """The dimensions, coordinates and attributes of each variable's result."""
+    areas: dict[str, xr.Variable]
+    """Those of the cells, if the results keep their cells and the file states them."""
+    moves: bool
+    """Whether the grid moves in any run."""
+    _known: dict[tuple[str, Any], list[Window]] = field(default_factory=dict)
 
     @classmethod
-    def plan(cls, file: RunFile, run: RunFiles, variables: list[str], places: Any, levels: Any, times: Any) -> Self:
+    def plan(
+        cls, file: RunFile, run: RunFiles, variables: list[str], places: Any, levels: Any, times: Any, moves: bool
+    ) -> Self:
         """From a run and the first of its files."""
-        time, stamps = run.time_axis(), run.header.stamps
         if places is not None and not (isinstance(places, Mapping) and places):
             raise DataError("Give places by name, as in {land: {x: 100, y: 105}}.")
-        windows = {tidy(name): _window(str(name), place, file) for name, place in (places or {}).items()}
+        if places and not file.plane:
+            raise DataError("The files have no horizontal grid, so leave places out.")
+        places = {tidy(name): place for name, place in (places or {}).items()}
+        time, stamps = run.time_coordinates(), run.header.stamps
         timed = any(file.time_dim in file.dims(name) for name in variables)
         if times is not None and not timed:
             raise DataError("None of the variables has times.")
         steps = positions("times", times, len(stamps), stamps) if timed else np.arange(0)
-        chosen = _level_positions(levels, file, variables)
-        grids = {}
+        across = {name: horizontal(file, name) if places else () for name in variables}
+        others = {name: [dim for dim in file.others(name) if dim not in across[name]] for name in variables}
+        chosen = _level_positions(levels, file, [dim for dims in others.values() for dim in dims])
+        grids, areas = {}, dict[str, xr.Variable]()
         for name in variables:
             coords = {}
             own = file.dims(name)
             flat = [dim for dim in file.plane if dim in own]
-            if windows and flat and len(flat) < len(file.plane):
+            if places and flat and len(flat) < len(file.plane):
                 raise DataError(f"{name} is over ({listing(own)}), so it has no value at a place.")
-            if windows and flat:
-                coords["place"] = xr.Variable("place", list(windows))
-            for dim in file.others(name):
+            if across[name]:
+                coords["place"] = xr.Variable("place", list(places))
+            for dim in others[name]:
                 axis, short = file.axis(dim)[chosen[dim]], _SHORTER.get(dim, dim)
                 coords[short] = xr.Variable(short, axis.to_numpy(), axis.attrs)
-            if file.time_dim in own:
-                coords["time"] = time[steps]
-            coords |= {} if windows else {dim: file.axis(dim) for dim in flat}
+            dated = {key: axis[steps] for key, axis in time.items()} if file.time_dim in own else {}
+            coords |= {"time": dated["time"]} if dated else {}
+            coords |= {} if places else {dim: file.axis(dim) for dim in flat}
             blank = np.broadcast_to(np.nan, [coord.size for coord in coords.values()])
             attrs = {key: str(value) for key, value in file.attrs(name).items() if key in ("units", "long_name")}
-            grids[name] = xr.DataArray(blank, coords, list(coords), attrs=attrs)
-            if not windows and flat and len(flat) == len(file.plane):
-                for key, degrees in zip(("lat", "lon"), file.lat_lon, strict=False):
+            grids[name] = xr.DataArray(blank, coords | dated, list(coords), attrs=attrs)
+            # The cells of a moving grid have no one place.
+            if not (places or moves) and flat and len(flat) == len(file.plane):
+                for key, degrees in zip(("lat", "lon"), file.lat_lon(), strict=False):
                     if not (degrees.ndim == 1 and len(flat) == 2) and key not in own:
                         grids[name].coords[key] = degrees
-        return cls(windows, chosen, [stamps[i] for i in steps], grids)
+                if not areas and "cell_area" not in variables and (stated := file.geometry().stated(name)) is not None:
+                    areas["cell_area"] = stated
+        plan = cls(places, chosen, [stamps[i] for i in steps], grids, areas, moves)
+        for name in variables:
+            if across[name]:
+                plan._windows(file, name, 0)
+        return plan
+
+    def _windows(self, file: RunFile, name: str, step: int) -> list[Window]:
+        """One for each place. They are found again only where the grid has moved."""
+        if (key := (name, self.moves and file.track.get(step))) not in self._known:
+            self._known[key] = [window(*place, file, name, step, self.moves) for place in self.places.items()]
+        return self._known[key]
 
     def take(self, run: RunFiles) -> dict[str, tuple[Floats, np.ndarray]]:
         """Each variable's values, and the number of cells in each one's mean."""
@@ -105,18 +119,28 @@ class Extraction:
         steps = np.array([at[stamp] for stamp in stamps], dtype=int)
         found = {}
         for name, grid in self.grids.items():
-            if "place" in grid.dims and self.windows:
-                each = [self._part(file, name, steps, place) for place in self.windows.values()]
-                means, counts = zip(*each, strict=True)
-                found[name] = np.stack(means), np.stack(counts)
-            else:
+            if not (self.places and "place" in grid.dims):
                 found[name] = self._part(file, name, steps, None)
+                continue
+            timed, pieces = "time" in grid.dims, []
+            moved = [file.track.get(i) != file.track.get(j) for i, j in pairwise(steps.tolist())] if self.moves else []
+            for still in np.split(steps, np.flatnonzero(moved) + 1) if timed else [steps[:0]]:
+                windows = self._windows(file, name, int(still[0]) if timed else 0)
+                pieces.append(
+                    [
+                        np.stack(own)
+                        for own in zip(*(self._part(file, name, still, place) for place in windows), strict=True)
+                    ]
+                )
+            means, counts = (np.concatenate(own, axis=-1) for own in zip(*pieces, strict=True))
+            found[name] = means, counts
         return found
 
     def _part(self, file: RunFile, name: str, steps: Ints, place: Window | None) -> tuple[Floats, np.ndarray]:
         """Over (levels, time), and then the plane if there is no place."""
-        dims, others, time = file.dims(name), file.others(name), file.time_dim
-        box = {dim: slice(0, file.size(dim)) for dim in file.plane if dim in dims} | (place.box if place else {})
+        dims, time = file.dims(name), file.time_dim
+        box = dict(place.box) if place else {dim: slice(0, file.size(dim)) for dim in file.plane if dim in dims}
+        others = [dim for dim in file.others(name) if dim not in box]
         order = [dims.index(dim) for dim in (*others, time, *box) if dim in dims]
         box |= {dim: slice(int(self.levels[dim][0]), int(self.levels[dim][-1]) + 1) for dim in others}
         width = math.prod(part.stop - part.start for part in box.values())
@@ -160,115 +184,9 @@ def _at_centres(file: RunFile, name: str, box: list[slice]) -> Floats:
     return values
 
 
-def _window(name: str, place: Any, file: RunFile) -> Window:
-    try:
-        weights = _weights(place, file)
-        if not weights.any():
-            raise DataError("it holds no cell of the grid.")
-    except EmulatorError as error:
-        raise DataError(f"Place {name!r}: {error}") from error
-    box = tuple(slice(int(at.min()), int(at.max()) + 1) for at in np.nonzero(weights))
-    return Window(dict(zip(file.plane, box, strict=True)), weights[box])
-
-
-def _weights(place: Any, file: RunFile) -> Floats:
-    if not isinstance(place, Mapping):
-        raise DataError(f"give it as {{x: 100, y: 105}} or {{lat: 47, lon: 11}}, not {place!r}.")
-    for key in place:
-        check_choice("key", key, PLACE_KEYS)
-    if not file.plane:
-        raise DataError("the files have no horizontal grid, so leave places out.")
-    sizes = {dim: file.size(dim) for dim in file.plane}
-    by_index, by_degrees = place.keys() & {"x", "y"}, place.keys() & {"lat", "lon"}
-    if by_index and by_degrees:
-        raise DataError("give either x and y, or lat and lon.")
-    given = [place[key] for key in by_index | by_degrees]
-    point = bool(given) and not any(map(is_list_like, given))
-    if point and len(given) != (2 if by_degrees else len(sizes)):
-        raise DataError("a point needs both x and y, or both lat and lon. On a list of land points, x alone.")
-    if "size" in place and not point:
-        raise DataError("size is for the neighbourhood of a point.")
-    chosen = np.zeros(tuple(sizes.values()), dtype=bool)
-    if by_degrees and not point:
-        chosen = within_box(place, *_lat_lon(file, sizes))
-    else:
-        spans = _nearest(place, *_lat_lon(file, sizes)) if by_degrees else _spans(place, list(sizes.values()))
-        chosen[_widened(spans, place.get("size", 1), chosen.shape)] = True
-    if "mask" in place or "equals" in place:
-        chosen &= _mask(place, file)
-    # Cells between meridians narrow towards the poles. Those of a projected grid are about equal.
-    between_meridians = file.lat_lon and file.lat_lon[0].ndim == 1 and len(sizes) == 2
-    return chosen * (np.cos(np.deg2rad(_lat_lon(file, sizes)[0])) if between_meridians else 1.0)
-
-
-def _spans(place: Mapping[str, Any], sizes: list[int]) -> list[tuple[int, int]]:
-    if len(sizes) == 1 and "y" in place:
-        raise DataError("the files have a list of land points, so give x alone.")
-    spans = []
-    for key, size in zip("yx"[-len(sizes) :], sizes, strict=True):
-        first, last = ends_of(key, place.get(key, (0, size - 1)))
-        first = check_count(key, first, 0, size - 1)
-        spans.append((first, check_count(key, last, first, size - 1)))
-    return spans
-
-
-def _widened(spans: list[tuple[int, int]], size: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:
-    widths = [check_count("size", width, 1) for width in ends_of("size", size)][::-1]
-    if not all(width % 2 for width in widths):
-        raise DataError(f"size must be odd, so that the point is in the middle; not {size!r}.")
-    if len(shape) == 1 and widths != [1, 1]:
-        raise DataError("a list of land points has no neighbourhoods. Give ranges of lat and lon.")
-    box = tuple(slice(a - width // 2, b + width // 2 + 1) for (a, b), width in zip(spans, widths, strict=False))
-    if any(part.start < 0 or part.stop > length for part, length in zip(box, shape, strict=True)):
-        raise DataError(f"its neighbourhood goes past the edge of the grid of {shape[1]} × {shape[0]} cells.")
-    return box
-
-
-def _lat_lon(file: RunFile, sizes: dict[str, int]) -> tuple[Floats, Floats]:
-    if not file.lat_lon:
-        raise DataError("the files have no latitude and longitude, so give x and y.")
-    lat, lon = (coord.set_dims(sizes).transpose(*sizes).to_numpy() for coord in file.lat_lon)
-    if lat.size > 1 and np.ptp(lat) == np.ptp(lon) == 0:
-        raise DataError("all cells have the same latitude and longitude, as in an idealised run, so give x and y.")
-    return lat, lon
-
-
-def _nearest(place: Mapping[str, Any], lat: Floats, lon: Floats) -> list[tuple[int, int]]:
-    def distances(north: float, east: float) -> Floats:
-        """Great-circle distances in degrees, by the haversine formula."""
-        up, along = np.deg2rad(lat - north), np.deg2rad(lon - east)
-        haversine = np.sin(up / 2) ** 2 + np.cos(np.deg2rad(lat)) * np.cos(np.deg2rad(north)) * np.sin(along / 2) ** 2
-        return np.nan_to_num(np.rad2deg(2 * np.arcsin(np.sqrt(haversine.clip(0, 1)))), nan=np.inf)
-
-    north, _, east, _ = box_edges(place)
-    away = distances(north, east)
-    at = np.unravel_index(away.argmin(), away.shape)
-    around = distances(lat[at], lon[at])
-    if 1 in (lat.ndim, *lat.shape):
-        spacing = np.sort(around[around > 0])[:3].max(initial=0) or 1.0
-    else:
-        spacing = around[tuple(slice(max(i - 1, 0), i + 2) for i in at)].max()
-    if away[at] > 0.75 * spacing:
-        raise DataError(
-            f"lat {north:g}, lon {east:g} is outside the grid. The nearest cell is {111.2 * away[at]:,.0f} km away, "
-            f"at lat {lat[at]:.4g}, lon {lon[at]:.4g}."
-        )
-    return [(int(i), int(i)) for i in at]
-
-
-def _mask(place: Mapping[str, Any], file: RunFile) -> NDArray[np.bool_]:
-    if (name := place.get("mask")) not in file.numeric:
-        raise DataError(unknown("mask", name, file.numeric) if name else "equals needs a mask, as in mask: LU_INDEX.")
-    mask = file.at_start(name)
-    if mask.sizes != {dim: file.size(dim) for dim in file.plane}:
-        raise DataError(f"a mask needs one value for each cell, and {name} is over ({listing(mask.dims)}).")
-    values = mask.transpose(*file.plane).to_numpy()
-    return np.isin(values, place["equals"]) if "equals" in place else values > 0
-
-
-def _level_positions(levels: Any, file: RunFile, variables: Sequence[str]) -> dict[str, Ints]:
+def _level_positions(levels: Any, file: RunFile, others: Sequence[str]) -> dict[str, Ints]:
     """Positions along each dimension that is neither time nor horizontal."""
-    dims = list(dict.fromkeys(dim for name in variables for dim in file.others(name)))
+    dims = list(dict.fromkeys(others))
     if isinstance(levels, Mapping) and not levels.keys() & set(RANGE_KEYS):
         for dim in levels:
             check_choice("dimension of levels called", dim, dims)

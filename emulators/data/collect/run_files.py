@@ -1,10 +1,10 @@
 """One run's NetCDF files, whole or split in time: times, grid and variables, in WRF's form or CF's."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +14,22 @@ import numpy as np
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.coordinates import LATITUDE, LONGITUDE, as_stamps, decoded_times, is_time, latitude_and_longitude
+from emulators.data.areas import Geometry
+from emulators.data.coordinates import (
+    LATITUDE,
+    LONGITUDE,
+    as_stamps,
+    coordinate_names,
+    decoded_times,
+    in_degrees,
+    is_time,
+    latitude_and_longitude,
+    plane_axes,
+    time_variables,
+)
 from emulators.data.io.netcdf import ValidRangeError, read_variable
+from emulators.data.time_bounds import bounds_name, find_bounds
+from emulators.data.units import same_units
 from emulators.errors import DataError, listing
 
 STAGGERED = {f"{dim}_stag": dim for dim in ("west_east", "south_north", "bottom_top")}
@@ -35,6 +49,17 @@ class Shape(NamedTuple):
     sizes: tuple[int, ...]
     """0 for time, whose length may differ between runs."""
     units: str
+
+    def same_as(self, other: "Shape") -> bool:
+        return self[:2] == other[:2] and same_units(self.units, other.units)
+
+
+class Declaration(NamedTuple):
+    """A variable, as the header of its file describes it."""
+
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    attrs: dict[str, Any]
 
 
 class TimeAxis(NamedTuple):
@@ -89,8 +114,9 @@ class RunFile:
     dataset: netCDF4.Dataset
 
     def attrs(self, name: str) -> dict[str, Any]:
-        own = vars(self.dataset.variables[name]) if name in self.dataset.variables else {}
-        found = {key: own[key] for key in ("units", "long_name", "calendar", "axis", "positive") if key in own}
+        own = self.numeric[name].attrs if name in self.numeric else {}
+        kept = ("units", "long_name", "standard_name", "calendar", "axis", "positive")
+        found = {key: own[key] for key in kept if key in own}
         return ({"long_name": own["description"]} if "description" in own else {}) | found
 
     def dims(self, name: str) -> tuple[str, ...]:
@@ -107,16 +133,22 @@ class RunFile:
         return Shape(variable.dimensions, tuple(sizes), str(self.attrs(name).get("units", "")).strip())
 
     @cached_property
-    def numeric(self) -> list[str]:
-        return [name for name, variable in self.dataset.variables.items() if np.dtype(variable.dtype).kind in "biuf"]
+    def numeric(self) -> dict[str, Declaration]:
+        sizes = {dim: len(own) for dim, own in self.dataset.dimensions.items()}
+        return {
+            name: Declaration(dims := own.dimensions, tuple(sizes[dim] for dim in dims), vars(own))
+            for name, own in self.dataset.variables.items()
+            if np.dtype(own.dtype).kind in "biuf"
+        }
 
     def read(self, name: str, index: Any = ...) -> Floats:
         """Unpacked, with NaN for what is missing or was never written."""
         return read_variable(self.dataset.variables[name], index, "the runs' files")
 
-    def at_start(self, name: str) -> xr.Variable:
+    def at(self, step: int, name: str) -> xr.Variable:
+        """A variable at one position on the time axis."""
         dims = self.dims(name)
-        index = tuple(0 if dim == self.time_dim else slice(None) for dim in dims)
+        index = tuple(step if dim == self.time_dim else slice(None) for dim in dims)
         return xr.Variable([dim for dim in dims if dim != self.time_dim], self.read(name, index or ...))
 
     def axis(self, dim: str) -> xr.Variable:
@@ -130,10 +162,10 @@ class RunFile:
         """The variable that holds the times."""
         if "Times" in self.dataset.variables and self.dims("Times"):
             return "Times"
-        dated = [n for n in self.numeric if len(self.dims(n)) == 1 and " since " in str(self.attrs(n).get("units"))]
-        named = [name for name in self.numeric if name.casefold() == "time" and len(self.dims(name)) == 1]
-        axes = [name for name in dated if self.dims(name) == (name,)]
-        return next(iter([*named, *axes, *(n for n in dated if self.dims(n)[0].casefold() == "time")]), None)
+        # A dimension of years keeps its name, as one of levels does.
+        others = {name: own for name, own in self.numeric.items() if name.casefold() not in ("year", "years")}
+        names = time_variables(others, coordinate_names(others)).values()
+        return min(names, key=lambda name: (name.casefold() != "time", self.dims(name) != (name,)), default=None)
 
     @cached_property
     def time_dim(self) -> str | None:
@@ -142,22 +174,38 @@ class RunFile:
         return next((dim for dim in self.dataset.dimensions if dim.casefold() == "time"), None)
 
     @cached_property
-    def times(self) -> TimeAxis:
-        values: np.ndarray = np.arange(self.size(self.time_dim) if self.time_dim else 0)
-        attrs, name, variables = {}, self._time_variable, self.dataset.variables
+    def _stored_times(self) -> tuple[np.ndarray, dict[str, Any]]:
+        """Over (step, 1), or (step, 2) if there are bounds; and the attributes by which to read them."""
+        name = self._time_variable
         if name in self.numeric:
-            values, attrs = self.read(name), self.attrs(name)
-            bounds = vars(variables[name]).get("bounds")
-            if bounds in self.numeric and variables[bounds].shape == (len(values), 2):
-                own_units = self.attrs(bounds).get("units", "")
-                values = self.read(bounds).mean(axis=1)
-                attrs |= {"units": own_units} if " since " in own_units else {}
-        elif name:
-            values, attrs = _from_stamps(variables[name][:])
+            attrs, bounds = self.attrs(name), find_bounds(self.numeric, name)
+            if bounds and self.numeric[str(bounds)].shape == (*self.numeric[name].shape, 2):
+                own_units = self.attrs(str(bounds)).get("units", "")
+                return np.sort(self.read(str(bounds))), attrs | ({"units": own_units} if " since " in own_units else {})
+            lost = bounds_name(self.numeric[name])
+            return self.read(name)[:, None], attrs | ({"bounds": lost} if lost else {})
+        if name and (stamped := _from_stamps(self.dataset.variables[name][:])):
+            return stamped[0][:, None], stamped[1]
+        return np.arange(self.size(self.time_dim) if self.time_dim else 0)[:, None], {}
+
+    def _axis_of(self, values: Floats) -> tuple[xr.DataArray, tuple[str, ...]]:
+        name = self._time_variable
+        single = name is not None and self.dataset.variables[name].dtype == np.float32
+        labels = tuple((key, str(value)) for key, value in self._stored_times[1].items())
+        return _time_axis(tuple(values.tolist()), labels, single)
+
+    @cached_property
+    def times(self) -> TimeAxis:
+        stored = self._stored_times[0]
+        values = stored.mean(axis=1) if stored.shape[1] == 2 else stored[:, 0]
         written = np.flatnonzero(np.isfinite(values))
-        single = name is not None and variables[name].dtype == np.float32
-        labels = tuple((key, str(value)) for key, value in attrs.items())
-        return TimeAxis(written.tolist(), *_time_axis(tuple(values[written].tolist()), labels, single))
+        return TimeAxis(written.tolist(), *self._axis_of(values[written]))
+
+    def time_coordinates(self) -> dict[str, xr.DataArray]:
+        """The times, and with bounds their starts and ends."""
+        ends = self._stored_times[0][self.times.positions].T
+        named = zip(("time_start", "time_end"), ends, strict=True) if len(ends) == 2 else ()
+        return {"time": self.times.values} | {name: self._axis_of(values)[0] for name, values in named}
 
     @property
     def clock(self) -> str:
@@ -168,9 +216,9 @@ class RunFile:
         return "standard" if time.dtype != object or "gregorian" in time.dt.calendar else time.dt.calendar
 
     @cached_property
-    def _degrees(self) -> tuple[str, str] | None:
-        names = (name for name in self.numeric if not re.search(r"bnds|bounds|vert|^r(lat|lon)$|^XL.*_[UV]$", name))
-        return latitude_and_longitude({name: self.attrs(name) for name in names})
+    def _degrees(self) -> tuple[str, ...]:
+        lat, lon = latitude_and_longitude(self.numeric)
+        return (lat, lon) if lat and lon else ()
 
     @cached_property
     def plane(self) -> tuple[str, ...]:
@@ -179,21 +227,40 @@ class RunFile:
             dims = (dim for name in self._degrees for dim in self.dims(name) if dim != self.time_dim)
             return tuple(dict.fromkeys(dims))
         have = {STAGGERED.get(dim, dim) for dim in self.dataset.dimensions}
-        return next((pair for pair in _PLANES if have.issuperset(pair)), ())
+        return next(
+            (pair for pair in (*_PLANES, plane_axes(self.numeric)) if have.issuperset(pair) and len(pair) == 2), ()
+        )
+
+    def lat_lon(self, step: int = 0) -> tuple[xr.Variable, ...]:
+        """In degrees. Empty if the file has none."""
+        return tuple(in_degrees(self.at(step, name), self.attrs(name)) for name in self._degrees)
+
+    def geometry(self, step: int = 0) -> Geometry:
+        return Geometry(self.numeric, partial(self.at, step), self.plane, *(self._degrees or (None, None)))
 
     @cached_property
-    def lat_lon(self) -> tuple[xr.Variable, ...]:
-        """Empty if the file has none."""
-        return tuple(self.at_start(name) for name in self._degrees or ())
+    def track(self) -> dict[int, tuple[float, ...]]:
+        """By step, the latitude and longitude of the first cell, if they are stored for each. A nest may move."""
+        if not (self.plane and self._degrees and all(self.time_dim in self.dims(name) for name in self._degrees)):
+            return {}
+        corner = [
+            self.read(name, tuple(slice(None) if dim == self.time_dim else 0 for dim in self.dims(name)))
+            for name in self._degrees
+        ]
+        places = np.nan_to_num(np.transpose(corner)).astype(np.float32).tolist()
+        return {step: tuple(places[step]) for step in self.times.positions}
 
     def others(self, name: str) -> list[str]:
         """A variable's dimensions besides time and the plane, such as levels."""
         return [dim for dim in self.dims(name) if dim not in (self.time_dim, *self.plane)]
 
-    def grid(self, variables: Sequence[str]) -> int:
-        """The same for files whose cells and levels are in the same places."""
-        axes = [self.axis(dim) for name in variables for dim in self.others(name)]
-        return hash(tuple(coord.to_numpy().astype(np.float32).tobytes() for coord in (*self.lat_lon, *axes)))
+    def levels(self, variables: Sequence[str]) -> int:
+        """The same for files whose levels are in the same places."""
+        return _hashed(self.axis(dim) for name in variables for dim in self.others(name))
+
+
+def _hashed(coordinates: Iterable[xr.Variable]) -> int:
+    return hash(tuple(coord.to_numpy().astype(np.float32).tobytes() for coord in coordinates))
 
 
 @lru_cache(maxsize=64)
@@ -203,15 +270,18 @@ def _time_axis(
     """Times, and the same as text. Runs mostly share them, and decoding takes far longer than opening a file."""
     time = decoded_times(np.array(values), dict(attrs) if values else {})
     if len(time) and is_time(time):
-        time = time.assign_coords(time=time.dt.round("s"))["time"]
+        rounded = time["time"].variable.copy(data=time.dt.round("s").to_numpy())
+        time = time.assign_coords(time=rounded)["time"]
         return time, tuple(as_stamps(time).tolist())
     # No more digits than were stored, but enough to tell 20010101.5 from the next day.
     return time, tuple(format(value, ".7g" if single else ".12g") for value in values)
 
 
-def _from_stamps(raw: np.ndarray) -> tuple[Floats, dict[str, Any]]:
-    """WRF's text, such as 2015-03-20_18:00:00, as seconds. Idealised runs are in the year 1."""
+def _from_stamps(raw: np.ndarray) -> tuple[Floats, dict[str, Any]] | None:
+    """WRF's text, such as 2015-03-20_18:00:00, as seconds. Idealised runs are in the year 1; geogrid has no date."""
     rows = [row.tobytes().decode("ascii", "replace") if raw.ndim > 1 else str(row) for row in np.ma.getdata(raw)]
+    if rows and all(row.startswith("0000-00-00") for row in rows):
+        return None
     texts = ["{}T{}:{}:{}".format(*found.groups()) if (found := _STAMP.search(row)) else "NaT" for row in rows]
     try:
         seconds = (np.array(texts, dtype="M8[s]") - np.datetime64("1970-01-01")) / np.timedelta64(1, "s")
@@ -220,11 +290,35 @@ def _from_stamps(raw: np.ndarray) -> tuple[Floats, dict[str, Any]]:
     return seconds, {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
 
 
+class Cells(NamedTuple):
+    """Where a file's cells are."""
+
+    at_start: int
+    """The same for files whose cells start in the same places."""
+    track: tuple[tuple[float, ...], ...]
+    """The places that the first cell takes, in order. Empty if the coordinates have no time."""
+    reach: float
+    """The grid's extent in degrees."""
+
+    @property
+    def moves(self) -> bool:
+        return len(set(self.track)) > 1
+
+    def leads_to(self, later: "Cells") -> bool:
+        """A nest that has moved between two files still covers some of the same ground."""
+        if not (self.track and later.track):
+            return self.at_start == later.at_start
+        north, east = np.subtract(later.track[0], self.track[-1])
+        step = max(abs(north), abs((east + 180) % 360 - 180))
+        return bool(step < self.reach) if step or self.moves else self.at_start == later.at_start
+
+
 class Header(NamedTuple):
     """What is compared between files before their values are read."""
 
     shapes: tuple[Shape, ...]
-    grid: int
+    levels: int
+    cells: Cells
     stamps: tuple[str, ...]
     clock: str
 
@@ -232,26 +326,43 @@ class Header(NamedTuple):
     def of(cls, file: RunFile, variables: Sequence[str], where: str) -> "Header":
         if lacking := [name for name in variables if name not in file.numeric]:
             raise FailedRun("failed, with a variable missing", listing(lacking) + where)
-        return cls(tuple(map(file.shape, variables)), file.grid(variables), file.times.stamps, file.clock)
+        lat_lon = file.lat_lon()
+        reach = max((float(np.ptp(coord.to_numpy())) for coord in lat_lon), default=0.0)
+        cells = Cells(_hashed(lat_lon), tuple(file.track.values()), reach)
+        return cls(tuple(map(file.shape, variables)), file.levels(variables), cells, file.times.stamps, file.clock)
+
+    def has_form_of(self, other: "Header") -> bool:
+        """The same dimensions, units and levels."""
+        return self.levels == other.levels and all(map(Shape.same_as, self.shapes, other.shapes))
 
 
 class RunFiles(NamedTuple):
     """The files of one run."""
 
     header: Header
-    """With the times of all the files."""
+    """With the times and the track of all the files."""
     parts: dict[Path, int]
     """The files in the order of time, and how many of each one's times count, from its first."""
 
-    def time_axis(self) -> xr.Variable:
-        axes = []
+    def time_coordinates(self) -> dict[str, xr.Variable]:
+        """Those that all the files have."""
+        each = []
         for path, kept in self.parts.items():
             with opened(path) as file:
-                axes.append(file.times.values[:kept])
-        # A run to 2300 passes the last date that NumPy holds.
-        if calendar := next((axis.dt.calendar for axis in axes if axis.dtype == object), None):
-            axes = [axis.convert_calendar(calendar, use_cftime=True) if axis.dtype != object else axis for axis in axes]
-        return xr.Variable.concat([axis["time"].variable.to_base_variable() for axis in axes], "time")
+                each.append({name: axis[:kept] for name, axis in file.time_coordinates().items()})
+        return {
+            name: _joined_times([own[name] for own in each]) for name in each[0] if all(name in own for own in each)
+        }
+
+
+def _joined_times(axes: list[xr.DataArray]) -> xr.Variable:
+    first = axes[0]
+    # A run to 2300 passes the last date that NumPy holds.
+    if calendar := next((axis.dt.calendar for axis in axes if axis.dtype == object), None):
+        axes = [axis.convert_calendar(calendar, use_cftime=True) if axis.dtype != object else axis for axis in axes]
+    # Where bounds were lost, the origin of the units helps to tell which edge the stamps are on.
+    encoding = first.encoding | {"dtype": "f8"} if bounds_name(first) else {}
+    return xr.Variable("time", np.concatenate([axis["time"].to_numpy() for axis in axes]), first.attrs, encoding)
 
 
 def joined(member: str, headers: dict[Path, Header]) -> RunFiles:
@@ -272,7 +383,7 @@ def joined(member: str, headers: dict[Path, Header]) -> RunFiles:
         earlier, later = headers[first], headers[other]
         if not earlier.stamps:
             raise refuse(first, other, "do not both have times")
-        if earlier[:2] != later[:2]:
+        if not (earlier.has_form_of(later) and earlier.cells.leads_to(later.cells)):
             raise refuse(first, other, "differ in their grids or units")
         if earlier.clock != later.clock:
             raise refuse(first, other, f"count time differently ({earlier.clock}; {later.clock})")
@@ -281,7 +392,8 @@ def joined(member: str, headers: dict[Path, Header]) -> RunFiles:
         if not kept or earlier.stamps[kept:] != later.stamps[: len(earlier.stamps) - kept]:
             raise refuse(first, other, "overlap in time")
     stamps = tuple(stamp for path, kept in parts.items() for stamp in headers[path].stamps[:kept])
-    return RunFiles(headers[paths[0]]._replace(stamps=stamps), parts)
+    header, track = headers[paths[0]], tuple(place for path in paths for place in headers[path].cells.track)
+    return RunFiles(header._replace(stamps=stamps, cells=header.cells._replace(track=track)), parts)
 
 
 def _moment(stamp: str) -> tuple[float, ...]:

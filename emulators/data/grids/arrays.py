@@ -21,13 +21,14 @@ from emulators.data.calendars import (
     whole_years,
 )
 from emulators.data.checks import is_fill_anywhere
-from emulators.data.coordinates import bounds_name, has_date_units, is_time, latitude_and_longitude
+from emulators.data.coordinates import in_degrees, latitude_and_longitude, shared_along, time_variables
 from emulators.data.grids.lattice import Axis
 from emulators.data.grids.parts import Origin, Part, Wanted
 from emulators.data.grids.places import CELL, Places, as_words, degrees
 from emulators.data.io import reading_from
 from emulators.data.io.table import tidy
 from emulators.data.names import named
+from emulators.data.time_bounds import bounds_name, time_bounds
 from emulators.errors import DataError, listing
 
 SLAB = 2**22
@@ -47,10 +48,10 @@ def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
         each = (dataset.drop_vars(name).isel(dict.fromkeys(dims, i)) for i in range(len(words)))
         origins = (origin._replace(scenario=word if len(words) > 1 else origin.scenario or word) for word in words)
         return [part for pair in zip(each, origins, strict=True) for part in dataset_parts(*pair)]
-    if (name := named(dataset.coords, ["time", "year"])) and not dataset[name].ndim and not time_variables(dataset):
+    if (name := named(dataset.coords, ["time", "year"])) and not dataset[name].ndim and not time_dims(dataset):
         dataset = dataset.expand_dims(name)
     places, space, axes = _places(dataset, origin.label)
-    times = {dim: name for dim, name in time_variables(dataset).items() if dim not in space}
+    times = {dim: name for dim, name in time_dims(dataset).items() if dim not in space}
     if places is None and not times:
         raise DataError(
             f"{origin.label} has no longitude and latitude, cell, time or year. Its dimensions are "
@@ -103,21 +104,14 @@ def dataset_parts(dataset: xr.Dataset, origin: Origin) -> list[Part]:
 
 def place_variables(dataset: xr.Dataset) -> tuple[str | None, str | None, str | None]:
     """The names of the longitude, the latitude and the cells' own names, where there are such."""
-    attrs = {name: own.attrs for name, own in dataset.variables.items() if not str(name).endswith(("bnds", "bounds"))}
-    lat, lon = latitude_and_longitude(attrs) or (None, None)
+    lat, lon = latitude_and_longitude(dataset.variables)
+    lat, lon = (lat, lon) if lat and lon else (None, None)
     return lon, lat, named([*dataset.variables, *dataset.dims], CELL)
 
 
-def time_variables(dataset: xr.Dataset) -> dict[Hashable, str]:
+def time_dims(dataset: xr.Dataset) -> dict[Hashable, str]:
     """For each dimension that is time, the variable that dates it."""
-    found: dict[Hashable, str] = {}
-    for name in sorted(dataset.variables, key=lambda name: name not in dataset.dims):
-        variable = dataset.variables[name]
-        if variable.ndim == 1 and variable.size:
-            dated = name in dataset.coords and (has_date_units(variable) or is_time(dataset[name]))
-            if dated or str(name).casefold() in ("time", "year", "years"):
-                found.setdefault(variable.dims[0], str(name))
-    return found
+    return time_variables(dataset.variables, dataset.coords)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -228,7 +222,7 @@ def _timeline(dataset: xr.Dataset, name: str, with_months: bool, label: str) -> 
     month = named(dataset.coords, ["month"])
     if month and set(dataset[month].dims) <= set(time.dims) and dataset[month].dtype.kind in "iuf":
         check_months(dataset[month].to_numpy(), f"{month!r} in {label}")
-    bounds = dataset[bounds_name(time)] if bounds_name(time) in dataset.variables else None
+    bounds = time_bounds(dataset, name)
     line = timeline(time, bounds, label)
     check_covers_years(line, time, bounds, label)
     return line
@@ -241,6 +235,14 @@ def _axis(dataset: xr.Dataset, name: str) -> Axis:
     return Axis(degrees(centres.to_numpy()), degrees(bounds.to_numpy()))
 
 
+def _at_rest(dataset: xr.Dataset, name: str, label: str) -> xr.Variable:
+    """A latitude or longitude in degrees. WRF, and files that were concatenated, repeat them at every time."""
+    variable = dataset.variables[name]
+    times = time_dims(dataset) if variable.ndim > 1 else {}
+    angle = in_degrees(shared_along(variable, times, f"{name!r} in {label}"), variable.attrs)
+    return xr.Variable(angle.dims, degrees(angle.to_numpy()))
+
+
 def _places(dataset: xr.Dataset, label: str) -> tuple[Places | None, Dims, tuple[Axis, Axis] | None]:
     """The cells, the dimensions that they lie over, and the axes if those are latitude and longitude."""
     lon, lat, cell = place_variables(dataset)
@@ -250,7 +252,7 @@ def _places(dataset: xr.Dataset, label: str) -> tuple[Places | None, Dims, tuple
         places, dims = Places(label, names=as_words(dataset[cell].to_numpy().ravel())), dataset[cell].dims
         repeats, axes = pd.Index(places.names).duplicated(), None
     else:
-        own = [xr.Variable(dataset[name].dims, degrees(dataset[name].to_numpy())) for name in (lat, lon)]
+        own = [_at_rest(dataset, name, label) for name in (lat, lon)]
         sizes = {dim: size for axis in own for dim, size in axis.sizes.items()}
         north, east = (axis.set_dims(sizes).to_numpy().ravel() for axis in own)
         dims = tuple(sizes)

@@ -217,7 +217,7 @@ def _annual_mean(values: Floats, year: YearSteps) -> Floats:
 
 def _monthly_means(values: Floats, year: YearSteps) -> Floats:
     starts = np.flatnonzero(np.diff(year.months, prepend=-1))
-    return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))[:, None]
+    return np.add.reduceat(values * year.days[:, None], starts) / np.add.reduceat(year.days, starts)[:, None]
 
 
 def _growing_degree_days(celsius: Floats, year: YearSteps, base: float) -> Floats:

@@ -13,7 +13,7 @@ import xarray as xr
 
 from emulators.core.files import PathLike
 from emulators.data.coordinates import LATITUDE, LONGITUDE
-from emulators.data.grids.arrays import dataset_parts, place_variables, time_variables
+from emulators.data.grids.arrays import dataset_parts, place_variables, time_dims
 from emulators.data.grids.parts import Origin, Part
 from emulators.data.grids.places import CELL
 from emulators.data.grids.tables import DATE, YEAR, table_parts
@@ -163,9 +163,15 @@ def _long_dataset(dataset: xr.Dataset, label: str) -> LongTable | None:
     if len(dims) != 1 or len(only := dims.pop()) != 1:
         return None
     placed = any(name and dataset[name].dims == only for name in place_variables(dataset))
-    if placed != (only[0] in time_variables(dataset)):
+    if placed != (only[0] in time_dims(dataset)):
         return None
     rows = dataset.sizes[only[0]]
+    # A table's columns are known by their names alone.
+    lon, lat, _ = place_variables(dataset)
+    found = ((lon, LONGITUDE), (lat, LATITUDE), (time_dims(dataset).get(only[0]), (*DATE, *YEAR)))
+    dataset = dataset.rename_vars(
+        {name: usual[0] for name, usual in found if name and not named(dataset.variables, usual)}
+    )
 
     def batches(most: int) -> Iterator[Table]:
         with reading_from(label):
@@ -178,7 +184,7 @@ def _long_dataset(dataset: xr.Dataset, label: str) -> LongTable | None:
 
 def _repeats(content: xr.Dataset | Table | LongTable) -> bool:
     if isinstance(content, xr.Dataset):
-        return bool(_grid_dims(content) & {dim for dim in time_variables(content) if content.sizes[dim] > 1})
+        return bool(_grid_dims(content) & {dim for dim in time_dims(content) if content.sizes[dim] > 1})
     lon, lat, time = (named(content.names, usual) for usual in (LONGITUDE, LATITUDE, (*YEAR, *DATE)))
     if not (lon and lat and time) or named(content.names, _KEYS):
         return False
@@ -192,7 +198,7 @@ def _grid_dims(dataset: xr.Dataset) -> set[object]:
     if lon is None or lat is None or named(dataset.dims, _KEYS):
         return set()
     space = {*dataset[lon].dims, *dataset[lat].dims}
-    known = {*space, *time_variables(dataset), named(dataset.dims, ["scenario"]), named(dataset.dims, ["month"])}
+    known = {*space, *time_dims(dataset), named(dataset.dims, ["scenario"]), named(dataset.dims, ["month"])}
     shapes = [{dim for dim, size in array.sizes.items() if size > 1 or dim in space} for array in dataset.values()]
     if not space or any(len(dims) == 1 and not dims <= known for dims in shapes):
         return set()

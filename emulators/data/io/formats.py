@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.coordinates import is_time, with_stamps_placed
+from emulators.data.coordinates import is_time
 from emulators.data.io import reading_from
 from emulators.data.io.netcdf import NETCDF, open_netcdf, within_valid_ranges
 from emulators.data.io.table import MEMBER_KEYS, RUN_DIMENSIONS, Source, Table, tidy
 from emulators.data.io.text import parse_text, read_text
 from emulators.data.names import folded, named, refuse_repeats, respellings
+from emulators.data.time_bounds import with_stamps_placed
 from emulators.errors import DataError, listing, unknown
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")

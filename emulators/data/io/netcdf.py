@@ -1,7 +1,8 @@
 """The CF NetCDF reader: masks, packing and valid ranges, applied as written and only to the parts that are read.
 
-xarray and netCDF4 apply the masks and the packing. xarray knows no valid range, and netCDF4 passes over a range or a
-`missing_value` that is not of its variable's type, so those two are compared with the unpacked values here.
+xarray and netCDF4 apply the masks and the packing. xarray knows no valid range and no default fill value, and netCDF4
+passes over a range or a `missing_value` that is not of its variable's type, so those are compared with the unpacked
+values here.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ import xarray as xr
 from xarray.core import indexing
 
 from emulators.core.types import Floats
-from emulators.data.coordinates import has_date_units, is_latitude, is_longitude
+from emulators.data.coordinates import axis_of, has_date_units
 from emulators.data.io import reading_from
 from emulators.errors import DataError, warn
 
@@ -40,7 +41,10 @@ def open_netcdf(path: Path, engine: str = "netcdf4", **options: Any) -> xr.Datas
 
 
 def within_valid_ranges(dataset: xr.Dataset, label: str) -> xr.Dataset:
-    """NaN for values outside their range. What was computed from a file's variable has lost its encoding, and stays."""
+    """NaN for values that are outside their range, or were never written.
+
+    What was computed from a file's variable has lost its encoding, and stays.
+    """
     changed = {}
     for name in dataset:
         variable = dataset.variables[name]
@@ -48,12 +52,12 @@ def within_valid_ranges(dataset: xr.Dataset, label: str) -> xr.Dataset:
         if variable.dtype.kind not in "iuf" or "dtype" not in variable.encoding or variable.attrs.keys() & _PACKING:
             continue
         attrs, stored = variable.encoding | variable.attrs, np.dtype(variable.encoding["dtype"])
-        if not _needs_masking(attrs, stored):
+        if not _needs_masking(attrs, stored) and _unwritten(attrs, stored) is None:
             continue
         dtype = np.promote_types(variable.dtype, np.float32)
         masked = _Masked(str(name), label, attrs, stored, variable.shape, dtype, variable.__getitem__)
         # Whole numbers that name runs or cells must not become floats for nothing.
-        if variable.dtype.kind == "f" or variable.ndim > 1 or masked.outside(variable.to_numpy()).any():
+        if variable.dtype.kind == "f" or variable.ndim > 1 or masked.masks_any():
             attrs = {key: value for key, value in variable.attrs.items() if key not in _RANGE}
             encoding = {key: value for key, value in variable.encoding.items() if key != "dtype"}
             changed[name] = xr.Variable(variable.dims, indexing.LazilyIndexedArray(masked), attrs, encoding)
@@ -87,7 +91,7 @@ def observed_names(dataset: xr.Dataset) -> list[str]:
 
 @dataclass
 class _Masked(xr.backends.BackendArray):
-    """A lazy array of a variable's unpacked values, with NaN for those outside its valid range."""
+    """A lazy array of a variable's unpacked values, with NaN for those that are missing or outside its valid range."""
 
     name: str
     label: str
@@ -101,11 +105,19 @@ class _Masked(xr.backends.BackendArray):
     def __getitem__(self, key: Any) -> Any:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self.read)
 
-    def read(self, index: Any) -> np.ndarray:
+    def _written(self, index: Any) -> np.ndarray:
         values = np.asarray(self.unpacked(index), self.dtype)
         if len(codes := _miscast_codes(self.attrs, self.stored)):
             values = np.where(np.isin(values, codes), np.nan, values)
-        if not (outside := self.outside(values)).any():
+        if (unwritten := _unwritten(self.attrs, self.stored)) is not None:
+            low, high = unwritten
+            if (blank := (values >= low) & (values <= high)).any():
+                values = np.where(blank, np.nan, values)
+        return values
+
+    def read(self, index: Any) -> np.ndarray:
+        values = self._written(index)
+        if not self.attrs.keys() & _RANGE or not (outside := self.outside(values)).any():
             return values
         what = f"{self.name!r} in {self.label}"
         span = "{:.4g} to {:.4g}".format(*self._range)
@@ -122,6 +134,10 @@ class _Masked(xr.backends.BackendArray):
             )
         return np.where(outside, np.nan, values)
 
+    def masks_any(self) -> bool:
+        values = self._written(...)
+        return bool((np.isnan(values) | self.outside(values)).any())
+
     def outside(self, values: np.ndarray) -> np.ndarray:
         low, high = self._range
         return (values < low) | (values > high)
@@ -129,8 +145,7 @@ class _Masked(xr.backends.BackendArray):
     @cached_property
     def _range(self) -> list[float]:
         """Places and times have none: their ranges often outlive a shift of longitude or a change of units."""
-        bare = xr.DataArray(0, name=self.name, attrs=self.attrs)
-        if not (is_latitude(bare) or is_longitude(bare) or has_date_units(bare)):
+        if not (axis_of(self.name, self.attrs) or has_date_units(xr.Variable((), 0, self.attrs))):
             with suppress(ValueError):  # A range in words.
                 return _unpacked_range(self.attrs, self.stored).tolist()
         return [-np.inf, np.inf]
@@ -142,12 +157,27 @@ class _Masked(xr.backends.BackendArray):
         for size in reversed(self.shape):
             index.append(slice(None, None, -(-size // room)))
             room = max(room // size, 1)
-        distinct = np.unique(np.asarray(self.unpacked(tuple(index[::-1]))))
+        distinct = np.unique(self._written(tuple(index[::-1])))
         return bool(2 * self.outside(distinct).sum() > np.count_nonzero(distinct == distinct) > 1)
 
 
 def _needs_masking(attrs: Mapping[Any, Any], stored: np.dtype) -> bool:
     return bool(attrs.keys() & _RANGE or len(_miscast_codes(attrs, stored)))
+
+
+def _unwritten(attrs: Mapping[Any, Any], stored: np.dtype) -> Floats | None:
+    """The least and greatest that NetCDF's default fill value may unpack to.
+
+    It marks what was never written, unless the variable has a fill value of its own. Bytes have none.
+    """
+    from netCDF4 import default_fillvals
+
+    code = default_fillvals.get(stored.str[1:])
+    if code is None or stored.itemsize == 1 or attrs.get("_FillValue") is not None or "_Unsigned" in attrs:
+        return None
+    scale, offset = float(attrs.get("scale_factor", 1)), float(attrs.get("add_offset", 0))
+    rounding = 1e-6 * float(code) if stored.kind == "f" else 0.5
+    return np.sort((float(code) + np.array([-rounding, rounding])) * scale + offset)
 
 
 def _miscast_codes(attrs: Mapping[Any, Any], stored: np.dtype) -> np.ndarray:
@@ -176,13 +206,10 @@ def _unpacked_range(attrs: Mapping[Any, Any], stored: np.dtype) -> Floats:
 
 def _unpacked(variable: Any, index: Any) -> Floats:
     """By xarray, since netCDF4 would also apply the valid range, in silence."""
-    from netCDF4 import default_fillvals
-
     variable.set_auto_maskandscale(False)
     raw, attrs = np.asarray(variable[index]), vars(variable).copy()
     variable.set_auto_maskandscale(True)
-    fill = attrs.pop("_FillValue", default_fillvals[raw.dtype.str[1:]] if raw.itemsize > 1 else [])
-    missing = np.isin(raw, np.append(fill, attrs.pop("missing_value", [])).astype(raw.dtype))
+    missing = np.isin(raw, np.append(attrs.pop("_FillValue", []), attrs.pop("missing_value", [])).astype(raw.dtype))
     packed = xr.Dataset({"values": ("cell", raw.ravel(), attrs)})
     values = xr.decode_cf(packed, decode_coords=False, **_NO_DATES)["values"]
     return np.where(missing, np.nan, values.to_numpy().astype(float).reshape(raw.shape))

@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from emulators.core.files import PathLike
 from emulators.core.types import Floats, Mask
-from emulators.data.coordinates import decoded
+from emulators.data.coordinates import decoded, with_places
 from emulators.data.io import reading_from
 from emulators.data.names import named, refuse_repeats, respellings
+from emulators.data.time_bounds import with_time_bounds
 from emulators.errors import DataError, listing, unknown, warn
 
 Source: TypeAlias = PathLike | pd.DataFrame | xr.Dataset | Mapping[str, Any]
@@ -90,11 +91,17 @@ class Table:
             raise DataError(f"{self.label}: {unknown('column', name, self.names)}")
         return self.frame[name]
 
+    def variable(self, name: str) -> Hashable:
+        """What the dataset calls a column or a field."""
+        assert self.dataset is not None
+        return next(key for key in self.dataset.variables if tidy(key) == name)
+
     def array(self, name: str) -> xr.DataArray:
         """A variable of the dataset, for all its rows. Dates in a file are decoded, as xarray would."""
         assert self.dataset is not None
         with reading_from(f"{name!r} from {self.label}"), self.dataset if self.on_disk else nullcontext():
-            array = self.dataset[next(key for key in self.dataset.variables if tidy(key) == name)].compute()
+            array = self.dataset[self.variable(name)].compute()
+            array = with_time_bounds(with_places(array, self.dataset), self.dataset)
         array = array.transpose(*self.fields.get(name, ()))
         return decoded(array) if self.on_disk else array
 

@@ -41,16 +41,22 @@ def close(found, wanted):
     np.testing.assert_allclose(found, wanted.broadcast_like(found).transpose(*found.dims), rtol=1e-6, atol=1e-6)
 
 
+def centroid(ys, xs):
+    """The cells are as wide as each other in degrees, so their areas go with the cosine of their latitudes."""
+    y, x = np.meshgrid(ys, xs)
+    return tuple(np.average(at, weights=np.cos(np.deg2rad(46 + 0.1 * y + 0.01 * x))) for at in (y, x))
+
+
 @pytest.mark.parametrize(
     ("place", "y", "x"),
     [
         ({"x": 7, "y": 6}, 6, 7),
         ({"x": 0, "y": 1, "size": [1, 3]}, 1, 0),
         ({"lat": 46.23, "lon": 10.31, "size": 3}, 2, 3),
-        ({"x": [2, 5], "y": 0}, 0, 3.5),
-        ({"lon": [10.1, 10.2]}, 3, 1.5),
-        ({"mask": "LANDMASK"}, 5, 3.5),
-        ({"mask": "LANDMASK", "equals": 0, "x": [0, 1]}, 1.5, 0.5),
+        ({"x": [2, 5], "y": 0}, *centroid([0], range(2, 6))),
+        ({"lon": [10.1, 10.2]}, *centroid(range(7), [1, 2])),
+        ({"mask": "LANDMASK"}, *centroid(range(4, 7), range(8))),
+        ({"mask": "LANDMASK", "equals": 0, "x": [0, 1]}, *centroid(range(4), [0, 1])),
     ],
 )
 def test_staggered_winds_come_to_the_centre_of_each_kind_of_place(paths, place, y, x):

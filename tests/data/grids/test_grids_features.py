@@ -171,8 +171,9 @@ def test_steps_that_do_not_cover_the_year_are_refused(tmp_path):
         with pytest.raises(em.DataError, match=cause):
             features(source, ["temp"], units={"tas": "K"})
     years, seasons = grid.isel(time=[0, 12]), grid.isel(time=slice(0, None, 3))
-    for source in (years, with_bounds(years, 12), with_bounds(twice, 6), seasons):
-        expected = source.tas.groupby("time.year").mean().transpose("lon", ...) - 273.15
+    halves = xr.DataArray(np.tile([181, 184], 2) / 182.5, dims="time")
+    for source, weights in ((years, 1), (with_bounds(years, 12), 1), (with_bounds(twice, 6), halves), (seasons, 1)):
+        expected = (source.tas * weights).groupby("time.year").mean().transpose("lon", ...) - 273.15
         np.testing.assert_allclose(features(source, ["temp"]).temp, expected.to_numpy().ravel())
 
 
