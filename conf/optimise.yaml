@@ -49,6 +49,7 @@ workers: null # runs at once; by default one, or on Slurm the whole batch
 time_limit: null # seconds for one run
 slurm: null # options for each run's job, as {partition: short, mem_gb: 8}
 retry: false # make the failed runs again
+accept_changes: false # keep the runs in out although the simulator has changed since it made them
 
 step: run # or propose and record in turn, to make the runs yourself
 results: null # for record: tables with a member column, or files with a run's name in their path

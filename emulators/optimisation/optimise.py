@@ -44,6 +44,7 @@ def optimise(
     slurm: Mapping[str, Any] | None = None,
     vectorised: bool = False,
     retry: bool = False,
+    accept_changes: bool = False,
 ) -> xr.Dataset:
     """Bayesian optimisation of a simulator: minimise what `f` returns or, given `observed`, its misfit.
 
@@ -68,6 +69,7 @@ def optimise(
         slurm: Options for submitit, such as `partition`. Each run is then a job.
         vectorised: Whether `f` takes (runs, parameters), and gives a result for each row.
         retry: Whether to make the folder's failed runs again.
+        accept_changes: Whether to keep the folder's runs although the simulator has changed since it made them.
 
     Returns:
         A Dataset with `best_x` over `input`, `best_value`, `best_run` and `default_value`; `x` over (run, input); and
@@ -76,7 +78,8 @@ def optimise(
 
     Raises:
         DataError: If what `f` returns does not fit `observed`.
-        EmulatorError: If an option is out of range, no run gives a score, or `folder` was made with other settings.
+        EmulatorError: If an option is out of range, no run gives a score, or `folder` was made with other settings or
+            another simulator.
         Waiting: If `f` is None, and the proposed runs have not been recorded yet.
 
     Example:
@@ -89,7 +92,7 @@ def optimise(
     settings = {"method": method, "seed": seed, "maximise": maximise, "observed": goal.observed}
     settings |= {"weights": goal.weights, "objective": [score.name for score in goal.objectives]}
     running: dict[str, Any] = {"time_limit": time_limit, "slurm": slurm, "vectorised": vectorised, "retry": retry}
-    runner = Runner(f, space, settings, folder=folder, workers=workers, **running)
+    runner = Runner(f, space, settings, folder=folder, workers=workers, accept_changes=accept_changes, **running)
     search = Search(space, budget, method, seed, initial, patience, runner.workers if batch is None else batch)
     record = _Record(search, goal)
     with runner, progress("Optimising", search.budget) as update:

@@ -15,12 +15,14 @@ from emulators.core.progress import progress
 from emulators.core.types import Floats
 from emulators.data.space import Space
 from emulators.design.run_folders import member_names
-from emulators.errors import EmulatorError, check_count, check_number, counted, listing
+from emulators.errors import EmulatorError, check_count, check_number, check_type, counted, listing
+from emulators.runs import migration
 from emulators.runs.executors import Attempts, SlurmJobs, Workers
-from emulators.runs.function import Function, emulator_fingerprint, function_fingerprint, predicting
+from emulators.runs.fingerprint import Fingerprint, refuse_changes
+from emulators.runs.function import Function, predicting
 from emulators.runs.outputs import Run
 from emulators.runs.program import Launcher, Program
-from emulators.runs.records import BY_FILES, Records, described
+from emulators.runs.records import FINGERPRINT, Records, described, differences
 
 HOPELESS = 5
 """After this many runs, if all have failed, the fault is not in the parameters."""
@@ -63,6 +65,7 @@ class Runner:
         slurm: Options for submitit, such as `partition`. Each run is then a job.
         vectorised: The function takes (runs, parameters), and gives a result for each row.
         retry: Make the folder's failed runs again.
+        accept_changes: Keep the folder's runs although the simulator has changed since it made them.
         prefix: The runs are PREFIX0001, PREFIX0002 and so on.
     """
 
@@ -78,6 +81,7 @@ class Runner:
         slurm: Mapping[str, Any] | None = None,
         vectorised: bool = False,
         retry: bool = False,
+        accept_changes: bool = False,
         prefix: str = "run",
     ):
         self._most = None if workers is None else check_count("workers", workers, 1, MOST_WORKERS)
@@ -90,7 +94,8 @@ class Runner:
         self._simulator, self._space, self._settings = simulator, space, settings or {}
         self._time_limit, self._slurm, self._vectorised, self._retry = time_limit, slurm, vectorised, retry
         self._folder = None if folder is None else Path(folder).expanduser().absolute()
-        self._prefix = prefix
+        self._prefix, self._accept_changes = prefix, check_type("accept_changes", accept_changes, bool)
+        self._fingerprint: Fingerprint | None = None
         self._records: Records | None = None
         self._executor: Workers | SlurmJobs | None = None
         self._switches = np.array([parameter.scale == "switch" for parameter in space])
@@ -104,12 +109,13 @@ class Runner:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
             self._records = None if folder is None else Records(folder)
             self._simulate = self._prepared()
-            if self._records is not None:
-                if self._apart and self._simulate is not None:
-                    self._executor = self._executor_of(Attempts(self._simulate, self._records, self._time_limit))
-                settings = {**self._fingerprint(), "space": self._space, **self._settings}
-                stack.enter_context(locked(self._records.folder, wait=False))
-                self._records.begin(described(settings))
+            if self._records is not None and self._apart and self._simulate is not None:
+                self._executor = self._executor_of(Attempts(self._simulate, self._records, self._time_limit))
+            if self._folder is not None:
+                stack.enter_context(locked(self._folder, wait=False))
+                self._fingerprint = self._begin(Records(self._folder))
+                if self._fingerprint.reach and self._executor is None:
+                    stack.callback(self._fingerprint.reach.note_state)
             if self._executor is not None:
                 stack.callback(self._executor.close)
             self._stack = stack.pop_all()
@@ -135,6 +141,8 @@ class Runner:
                 for run in self._make(due):
                     done[run.member] = run
                     update(len(done))
+            if self._records and self._fingerprint and self._fingerprint.touched():
+                self._check_again(self._records.folder)
         runs = [done[member] for member in batch]
         self._past += [run._replace(output=None) for run in runs]
         if len(self._past) >= HOPELESS and all(run.failure for run in self._past):
@@ -166,12 +174,32 @@ class Runner:
         self._apart = False
         return predicting(self._simulator, self._space)
 
-    def _fingerprint(self) -> dict[str, Any]:
-        if self._simulate is None:
-            return {"simulator": BY_FILES}
-        if isinstance(self._simulate, Launcher):
-            return self._simulate.fingerprint()
-        return (function_fingerprint if callable(self._simulator) else emulator_fingerprint)(self._simulator)
+    def _begin(self, records: Records) -> Fingerprint:
+        """Start a study, or check that the folder holds this one, and that this simulator made its runs."""
+        simulator = self._simulate if isinstance(self._simulate, Launcher) else self._simulator
+        fingerprint, folder = Fingerprint.of(simulator), records.folder
+        settings = described({"space": self._space, **self._settings})
+        stored = records.resumed(settings, apart_from=("simulator", *migration.KEYS))
+        known = stored is not None and (folder / FINGERPRINT).exists()
+        if stored is None:
+            changes = []
+        elif not known:
+            changes = migration.changes_in_settings(stored, simulator, fingerprint.name)
+        elif changes := fingerprint.changes(folder):
+            changes[:0] = differences({"simulator": stored.get("simulator")}, {"simulator": fingerprint.name})
+        refuse_changes(changes, folder, self._accept_changes)
+        if changes or not known:
+            fingerprint.save(folder)
+        if stored != (settings := {"simulator": fingerprint.name, **settings}):
+            records.save_settings(settings)
+        return fingerprint
+
+    def _check_again(self, folder: Path) -> None:
+        """A program may be rebuilt, or its files edited, while its study runs."""
+        self._fingerprint = Fingerprint.of(self._simulate)
+        if changes := self._fingerprint.changes(folder):
+            refuse_changes(changes, folder, self._accept_changes)
+            self._fingerprint.save(folder)
 
     def _executor_of(self, attempts: Attempts) -> Workers | SlurmJobs:
         return Workers(attempts, self.workers) if self._slurm is None else SlurmJobs(attempts, self._most, self._slurm)

@@ -1,12 +1,8 @@
-"""A Python function or an emulator as a simulator, and the fingerprint by which a folder knows it again."""
+"""A Python function or an emulator as a simulator."""
 
-import dis
-import hashlib
-import inspect
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +16,6 @@ from emulators.core.types import Floats
 from emulators.data.space import Space
 from emulators.errors import DataError, listing, unknown
 from emulators.runs.outputs import Run, RunFailed, as_output, each_row
-from emulators.runs.records import CODE, described, digest_of
 
 if TYPE_CHECKING:
     from emulators.emulator import Emulator
@@ -79,37 +74,3 @@ def predicting(emulator: "Emulator", space: Space) -> Function:
     if lacking := [name for name, default in rest.items() if default is None]:
         raise DataError(f"The space leaves out {listing(lacking)}, for which the emulator has no default.")
     return Function(lambda x: emulator.predict(pd.DataFrame(x, columns=space.names).assign(**rest)).mean, True)
-
-
-def emulator_fingerprint(emulator: "Emulator") -> dict[str, Any]:
-    weights = (tensor.cpu().numpy() for tensor in emulator.predictor.state_dict().values())
-    return {"simulator": "an emulator", "weights of the emulator": digest_of(*weights)}
-
-
-def function_fingerprint(function: Any) -> dict[str, Any]:
-    """Its name, and a digest of its bytecode."""
-    settings = {"simulator": described(function)}
-    while isinstance(function, partial):
-        function = function.func
-    own = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)
-    if hasattr(own, "__code__"):
-        text = repr(_instructions(own.__code__)) + "".join(map(repr, _bound(own)))
-        settings[CODE] = hashlib.sha256(text.encode()).hexdigest()[:16]
-    return settings
-
-
-def _bound(function: Any) -> list[Any]:
-    """The numbers and words in its defaults and its closure, which tell apart functions made in a loop or a factory."""
-    counters = {step.argval for step in dis.get_instructions(function.__code__) if step.opname == "STORE_DEREF"}
-    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # A cell may be empty.
-            values += [] if name in counters else [cell.cell_contents]
-    return [described(value) for value in values if isinstance(value, int | float | str | np.number)]
-
-
-def _instructions(code: Any) -> Any:
-    """What a function does, whatever its comments, its layout and its place in a file."""
-    if inspect.iscode(code):
-        return code.co_code, code.co_names, list(map(_instructions, code.co_consts))
-    return sorted(map(repr, code)) if isinstance(code, frozenset) else code

@@ -1,6 +1,5 @@
 """An external program as a simulator."""
 
-import hashlib
 import os
 import re
 import shlex
@@ -11,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import xarray as xr
@@ -24,11 +22,10 @@ from emulators.design.run_folders import Paths, RunFolders
 from emulators.design.templates import PLACEHOLDER, Slot, filled, template_slots
 from emulators.errors import DataError, EmulatorError, listing
 from emulators.runs.outputs import RunFailed, as_output, read_output
-from emulators.runs.records import CODE, described
 
 PRINTED = "stdout.txt"
 _SCRIPTS = (".py", ".r", ".sh", ".jl", ".m", ".pl", ".jar")
-_SHELLS = re.compile(r"(ba|da|z|k|c|tc|fi|a)?sh")
+SHELLS = r"(ba|da|z|k|c|tc|fi|a)?sh"
 _SHELL_SYNTAX = re.compile(r"\d?>>?(&\d)?|&>|<|\|\|?|&&?|;")
 
 
@@ -162,23 +159,6 @@ class Launcher:
             raise RunFailed(ending(status))
         return self.program.read(folder)
 
-    def fingerprint(self) -> dict[str, Any]:
-        """What a folder knows the program by. Paths count only by their last part, so that a study may be moved."""
-        program, digest = self.program, hashlib.sha256()
-        words = [word for word, _ in self.arguments]
-        files = dict(self.files.sources) if self.files else {}
-        for i, path in self.resolved.items():
-            if Path(path).is_absolute() and (i or os.sep in words[i]):  # What is on the PATH belongs to the system.
-                files[Path(str(i))] = Path(path).resolve()
-            words[i] = Path(words[i]).name
-        for name, source in sorted(files.items()):
-            if source.is_file() and not source.is_symlink() and "__pycache__" not in name.parts:
-                with source.open("rb") as file:
-                    digest.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
-        keys = ("output", "variables", "stdin", "env", "multipliers")
-        settings = {key: described(getattr(program, key)) for key in keys}
-        return {"simulator": words, **settings, CODE: digest.hexdigest()[:16]}
-
 
 def ending(status: int) -> str:
     """An exit status in words."""
@@ -208,7 +188,7 @@ def _refuse_shell(words: list[str], slots: list[list[Slot]]) -> None:
             f"The command has {syntax}, but no shell reads it. What the program prints is kept, and stdin gives it "
             "a file to read. For more, put a script in the template."
         )
-    shells = [i for i, word in enumerate(words) if _SHELLS.fullmatch(Path(word).name)]
+    shells = [i for i, word in enumerate(words) if re.fullmatch(SHELLS, Path(word).name)]
     scripts = [i + 1 for i, word in enumerate(words[:-1]) if shells and i > shells[0] and re.fullmatch(r"-\w*c", word)]
     if slots[0] or any(slots[i] for i in scripts[:1]):
         raise EmulatorError(

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,8 @@ from emulators.runs.outputs import Run
 
 FORMAT = 1
 SETTINGS = "settings.json"
+FINGERPRINT = "simulator.json"
 BY_FILES = "files"
-CODE = "code of the simulator"
 _RESTORE = "Restore it from a copy."
 _SCORING = ("observed", "weights", "objective", "maximise")
 """A first design does not depend on these, so a fault found in them when it is over costs no run."""
@@ -60,25 +60,28 @@ class Records:
     def space(self) -> Space:
         return Space(self.settings()["space"])
 
-    def begin(self, settings: Mapping[str, Any]) -> None:
-        """Start a study, or check that this is the one that the folder holds."""
-        path = self.folder / SETTINGS
-        if path.exists():
-            old = self.settings()
-            if self.batch(2) is None:
-                old |= {key: settings[key] for key in _SCORING if key in settings}
-            if self._fruitless(old):
-                self._set_aside()
-            elif changed := _changes({CODE: settings.get(CODE)} | old, settings):
-                mend = "Restore the settings, or choose another folder."
-                if changed == [CODE]:
-                    mend += f' If the edit cannot change any result, delete the line "{CODE}" from {path}.'
-                raise EmulatorError(f"{self.folder} holds runs made with other settings: {listing(changed, 4)}. {mend}")
-            elif self.settings() == settings:
-                return
-        elif taken := [name for name in _PARTS[:-1] if (self.folder / name).exists()]:
-            raise EmulatorError(f"{self.folder} has {taken[0]} but no {SETTINGS}. Choose another folder.")
-        write_json({**settings, "format": FORMAT}, path)
+    def resumed(self, settings: Mapping[str, Any], apart_from: Collection[str]) -> dict[str, Any] | None:
+        """The stored settings, which must match these `apart_from` some keys; or None if a study starts here."""
+        if not (self.folder / SETTINGS).exists():
+            if taken := [name for name in _PARTS[:-1] if (self.folder / name).exists()]:
+                raise EmulatorError(f"{self.folder} has {taken[0]} but no {SETTINGS}. Choose another folder.")
+            return None
+        stored = self.settings()
+        if self._fruitless(stored):
+            self._set_aside()
+            return None
+        old = {key: value for key, value in stored.items() if key not in apart_from}
+        if self.batch(2) is None:
+            old |= {key: settings[key] for key in _SCORING if key in settings}
+        if changed := differences(old, settings):
+            raise EmulatorError(
+                f"{self.folder} holds runs made with other settings: {listing(changed, 4)}. "
+                "Restore the settings, or choose another folder."
+            )
+        return stored
+
+    def save_settings(self, settings: Mapping[str, Any]) -> None:
+        write_json({**settings, "format": FORMAT}, self.folder / SETTINGS)
 
     def batch(self, number: int) -> dict[str, Floats] | None:
         """Each member's parameters, if this batch has been proposed."""
@@ -150,7 +153,7 @@ class Records:
     def _set_aside(self) -> None:
         if left := [self.folder / name for name in _PARTS[1:] if (self.folder / name).exists()]:
             earlier = self._earlier("failed-")
-            for path in (*left, self.folder / SETTINGS):
+            for path in (*left, *self.folder.glob(FINGERPRINT), self.folder / SETTINGS):
                 path.rename(earlier / path.name)
 
     def _earlier(self, prefix: str) -> Path:
@@ -199,13 +202,14 @@ def digest_of(*arrays: np.ndarray) -> str:
     return f"digest {digest.hexdigest()[:16]}"
 
 
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any], within: str = "") -> list[str]:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], within: str = "") -> list[str]:
+    """Between two sets of settings, in words."""
     changes = []
     for key in dict.fromkeys([*old, *new]):
         was, now = old.get(key), new.get(key)
         if isinstance(was, dict) and isinstance(now, dict):
-            changes += _changes(was, now, f"{within}{key}.") or [f"the order of {key}"] * (list(was) != list(now))
+            changes += differences(was, now, f"{within}{key}.") or [f"the order of {key}"] * (list(was) != list(now))
         elif was != now:
-            plain = key != CODE and "digest" not in f"{was}{now}" and len(f"{was}{now}") < 120
+            plain = "digest" not in f"{was}{now}" and len(f"{was}{now}") < 120
             changes.append(f"{within}{key} was {was}, and is now {now}" if plain else f"{within}{key}")
     return changes

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.core.files import atomic
+from emulators.core.files import atomic, reporting
 from emulators.core.locks import locked
 from emulators.core.types import Floats
 from emulators.data.coordinates import is_latitude
@@ -19,7 +19,7 @@ from emulators.data.io.netcdf import NETCDF, observed_names
 from emulators.data.names import as_list, select
 from emulators.data.observations import Observations
 from emulators.data.space import Space, as_space
-from emulators.design.run_folders import write_runs
+from emulators.design.run_folders import run_sources, write_runs
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_choice, counted, listing, warn
 from emulators.optimisation.objectives import Goal
@@ -29,9 +29,10 @@ from emulators.optimisation.validation import Period, as_years, gains, region_ma
 from emulators.report import optimisation as section
 from emulators.runs.batches import Runner, Waiting
 from emulators.runs.by_hand import record_runs
+from emulators.runs.fingerprint import Fingerprint, refuse_changes
 from emulators.runs.outputs import read_output
 from emulators.runs.program import Program
-from emulators.runs.records import SETTINGS, Records
+from emulators.runs.records import FINGERPRINT, SETTINGS, Records
 from emulators.workflows.config import given, imported, matching_paths, require_published, with_keys
 from emulators.workflows.keys import Names, Paths, Ranges, RunFolderKeys, Settings
 from emulators.workflows.printing import noting, show_summary, table
@@ -43,7 +44,7 @@ SCREENING, SEARCH, DEFAULT = "screening", "search", "default"
 FILES = ("optimisation.nc", "screening.nc", "best.csv", "runs.csv", "pareto.csv", "gain.csv", "report.html")
 _FOR_RECORD = ("results", "key", "failed", "replace")
 _NEED_OBSERVATIONS = ("outputs", "objective", "weights", "held_out", "regions")
-_RUNNING = ("workers", "time_limit", "slurm", "vectorised", "retry")
+_RUNNING = ("workers", "time_limit", "slurm", "vectorised", "retry", "accept_changes")
 
 
 @dataclass
@@ -92,6 +93,7 @@ class OptimiseKeys:
     time_limit: float | None
     slurm: Settings | None
     retry: bool
+    accept_changes: bool
     step: str
     results: Paths | None
     key: str | None
@@ -121,6 +123,8 @@ def run(keys: OptimiseKeys) -> float | None:
             print(f"Resuming {keys.out}, which has {counted(done, 'finished run')}.", flush=True)
         try:
             with noting() as more:
+                if keys.step == "propose":
+                    _check_run_files(keys)
                 results = _solve(keys, task)
         except Waiting as waiting:
             _propose(keys, task.space, waiting)
@@ -347,6 +351,17 @@ def _publish(keys: OptimiseKeys, results: list[xr.Dataset], notes: list[str]) ->
     varied = tables["best.csv"].query("note != 'held'").drop(columns="units")
     print(table("Parameters", varied.replace({np.nan: None}).to_dict("list")))
     show_summary(summary, keys.out)
+
+
+def _check_run_files(keys: OptimiseKeys) -> None:
+    """The templates and namelists are all that can be seen of a simulator that is run by hand."""
+    program, runs = keys.program, keys.out / "runs"
+    if program.template or program.namelist:
+        with reporting("read"):
+            fingerprint = Fingerprint.of_files(*run_sources(program.template, program.namelist, runs))
+        begun = (keys.out / FINGERPRINT).exists() and (runs.exists() or any(keys.out.glob("*/records/*.nc")))
+        refuse_changes(fingerprint.changes(keys.out) if begun else [], keys.out, keys.accept_changes)
+        fingerprint.save(keys.out)
 
 
 def _propose(keys: OptimiseKeys, space: Space, waiting: Waiting) -> None:

@@ -75,7 +75,7 @@ def test_a_program_gets_its_values_in_files_and_arguments_and_no_shell_sees_them
     assert crashed.failure == "It exited with status 3. Its log ends: bad luck"
     assert silent.failure == "It wrote no *.csv."
     (template / "input").write_text("{{ a * 2 }}\n")
-    with pytest.raises(em.EmulatorError, match="code of the simulator"):
+    with pytest.raises(em.EmulatorError, match="differs: the file input"):
         batches(program, space=space, folder=tmp_path / "study")
 
 

@@ -112,10 +112,11 @@ def test_other_settings_are_refused_by_name(tmp_path):
 def test_an_edited_function_is_refused_until_the_user_vouches_for_it(tmp_path):
     batches(lambda x: x[0], rows(1), folder=tmp_path)
     assert len(batches(lambda x: x[0], None, folder=tmp_path)) == 1
-    edited, path = partial(batches, lambda x: x[0] + 0, None, folder=tmp_path), tmp_path / "settings.json"
-    with pytest.raises(em.EmulatorError, match='delete the line "code of the simulator"'):
+    edited = partial(batches, lambda x: x[0] + 0, None, folder=tmp_path)
+    with pytest.raises(em.EmulatorError, match=r"code of the simulator.*another folder.*accept_changes=True"):
         edited()
-    path.write_text("".join(line for line in path.open() if "code of the" not in line))
+    with pytest.warns(em.EmulatorWarning, match="are kept, although the simulator has changed"):
+        edited(accept_changes=True)
     assert float(edited()[0].output["output"]) == 1
 
 
@@ -134,13 +135,14 @@ def test_when_every_run_fails_the_study_stops_and_may_start_afresh(tmp_path):
 
 
 def test_failed_runs_are_made_again_only_when_asked(tmp_path):
-    broken = [True]
+    broken = tmp_path / "the disk is full"
+    broken.touch()
 
     def flaky(x):
-        return None if broken and x[0] else 1.0
+        return None if broken.exists() and x[0] else 1.0
 
     batches(flaky, rows(0, 1), folder=tmp_path)
-    broken.clear()
+    broken.unlink()
     assert batches(flaky, None, folder=tmp_path)[1].failure
     assert not batches(flaky, None, folder=tmp_path, retry=True)[1].failure
 
