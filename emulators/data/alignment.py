@@ -33,8 +33,8 @@ def aligned(
     for dim in grid.dims:
         if dim in array.indexes and dim in grid.indexes:
             takes[dim] = _positions(array[dim], grid[dim], what, other)
-        elif array.sizes[dim] != grid.sizes[dim] or (
-            grid.sizes[dim] > 1 and (dim in array.indexes) != (dim in grid.indexes)
+        elif array.sizes[dim] != grid.sizes[dim] or not (
+            _goes_by_position(array, dim) and _goes_by_position(grid, dim)
         ):
             raise DataError(
                 f"{what} cannot be lined up with {other} along {dim!r}: they have {array.sizes[dim]:,} and "
@@ -52,6 +52,12 @@ def aligned(
     for dim, at in takes.items():
         array = array.where(xr.DataArray(at >= 0, dims=[dim])) if (at < 0).any() else array
     return xr.DataArray(array.variable.transpose(..., *grid.dims), grid.coords)
+
+
+def _goes_by_position(array: xr.DataArray, dim: Hashable) -> bool:
+    """Whether a dimension has no coordinate, or one that says no more than each value's position does."""
+    index = array.get_index(dim)
+    return len(index) == 1 or (index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index))))
 
 
 def leap_days_left_out(array: xr.DataArray, grid: xr.DataArray) -> int:

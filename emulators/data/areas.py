@@ -205,7 +205,7 @@ def cell_areas(lat: ArrayLike, lon: ArrayLike) -> Floats:
     areas /= np.median(areas[inner] / cosine[inner])
     # Steps that differ only by the rounding of the coordinates are equal.
     if np.allclose(areas[inner], cosine[inner], rtol=0.005, atol=0):
-        areas[inner] = cosine[inner]
+        return np.nan_to_num(cosine)
     # A cell beside a hole in the coordinates has no size of its own.
     return np.where(sized, areas, np.median(areas[sized])) * known
 

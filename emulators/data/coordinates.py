@@ -82,19 +82,18 @@ def latitude_and_longitude(variables: Variables) -> tuple[str | None, str | None
     return min(lat, key=rank, default=None), min(lon, key=rank, default=None)
 
 
-def with_places(array: xr.DataArray, dataset: xr.Dataset) -> xr.DataArray:
+def with_places(array: xr.DataArray, dataset: xr.Dataset, runs: Hashable = None) -> xr.DataArray:
     """One of a dataset's variables, with the latitude and longitude of its cells among its coordinates.
 
-    JULES does not always list them as such. A pair that runs along time alone is a track, and no place of a cell.
+    JULES does not always list them as such. A pair that runs along time alone, or differs between `runs`, is a track.
     """
-    times = {*time_variables(dataset.variables, dataset.coords)}
-    own = {
-        name: other
-        for name, other in dataset.variables.items()
-        if {*other.dims} < {*array.dims} and {*other.dims} - times
-    }
-    names = latitude_and_longitude(own)
-    return array.assign_coords({name: own[name].compute() for name in names if all(names) and name not in array.coords})
+    along = {runs, *time_variables(dataset.variables, dataset.coords)}
+    own = {name: other for name, other in dataset.variables.items() if name != array.name and {*other.dims} - along}
+    lat, lon = latitude_and_longitude({name: other for name, other in own.items() if {*other.dims} <= {*array.dims}})
+    if lat and lon:
+        with suppress(DataError):
+            return array.assign_coords({name: shared_along(own[name], [runs], name).compute() for name in (lat, lon)})
+    return array
 
 
 def plane_axes(variables: Variables) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from emulators.core.types import Floats
 from emulators.data.alignment import leap_days_left_out
 from emulators.data.checks import fills_as_nan
-from emulators.data.coordinates import decoded, is_latitude, is_longitude
+from emulators.data.coordinates import decoded, is_latitude, is_longitude, with_places
 from emulators.data.fields import Field, on_grid
 from emulators.data.fill_values import fills_in_rows
 from emulators.data.io.formats import read_table
@@ -289,9 +289,9 @@ def _read_variables(
     Those that are `meant` are observations, even if they are named like uncertainties.
     """
     named, structural = ({own for own in errors.values() if isinstance(own, str)} for errors in (sds, discrepancies))
-    variables = {
-        str(name): array.attrs for name, array in dataset.items() if name not in structural and not _is_one_place(array)
-    }
+    places = {name for name, array in dataset.items() if _is_one_place(array)}
+    places |= {name for array in dataset.values() for name in with_places(array, dataset).coords} - {*meant}
+    variables = {str(name): array.attrs for name, array in dataset.items() if name not in structural | places}
     belonging = owners(variables)
 
     def is_observed(name: str) -> bool:
@@ -334,7 +334,7 @@ def _each_error(errors: Errors, names: list[str]) -> dict[str, Error]:
 
 
 def _checked(dataset: xr.Dataset, name: str, label: str, sd: Error, discrepancy: Error) -> ObservedField:
-    array = decoded(dataset[name])
+    array = decoded(with_places(dataset[name], dataset))
     what = f"{name!r} in {label}"
     value = fills_as_nan(array.to_numpy().astype(float))
     errors = []

@@ -141,6 +141,7 @@ class Goal:
         self.maximise = check_type("maximise", maximise, bool)
         self.observed: dict[str, xr.DataArray] = {}
         self.weights: dict[str, xr.DataArray] = {}
+        self.recorded_weights: dict[str, xr.DataArray] = {}
         self.objectives: list[Objective] = []
         self._own_names: list[str] = []
         self._cells: dict[str, np.ndarray] = {}
@@ -162,6 +163,7 @@ class Goal:
                 weight = weight.to_numpy() if _is_bare(grid) else _along(weight.to_xarray(), grid)
             values = cell_weights(name, grid, weight, (), grid.to_numpy().reshape(1, -1))
             self.weights[name] = xr.DataArray(values, grid.coords, grid.dims)
+            self.recorded_weights[name] = _as_recorded(self.weights[name], weight)
             self._cells[name] = grid.notnull().values & (self.weights[name].values > 0)
         # Single numbers have no error of their own to compare, so together they make one series.
         pooled = all(not grid.ndim for grid in self.observed.values())
@@ -315,6 +317,15 @@ def _along(array: xr.DataArray, grid: xr.DataArray) -> xr.DataArray:
         if "index" in (own, theirs) or (is_time(array[own]) and is_time(grid[theirs])):
             return array.rename({own: theirs}) if own != theirs else array
     return array
+
+
+def _as_recorded(weights: xr.DataArray, given: object) -> xr.DataArray:
+    """An optimisation folder knows area weights by the cosine of their latitudes, whatever the layout of the grid."""
+    if not (isinstance(given, str) and given == "area"):
+        return weights
+    latitude = next(coord for coord in weights.coords.values() if is_latitude(coord) and coord.ndim)
+    cosine = np.cos(np.deg2rad(latitude.variable.to_base_variable().astype(float))).clip(min=0).fillna(0)
+    return weights.copy(data=cosine.set_dims(weights.sizes).transpose(*weights.dims).to_numpy())
 
 
 def _is_bare(array: xr.DataArray) -> bool:

@@ -90,7 +90,7 @@ def optimise(
     space = as_space(space)
     goal = Goal(objective, observed, weights, maximise)
     settings = {"method": method, "seed": seed, "maximise": maximise, "observed": goal.observed}
-    settings |= {"weights": goal.weights, "objective": [score.name for score in goal.objectives]}
+    settings |= {"weights": goal.recorded_weights, "objective": [score.name for score in goal.objectives]}
     running: dict[str, Any] = {"time_limit": time_limit, "slurm": slurm, "vectorised": vectorised, "retry": retry}
     runner = Runner(f, space, settings, folder=folder, workers=workers, accept_changes=accept_changes, **running)
     search = Search(space, budget, method, seed, initial, patience, runner.workers if batch is None else batch)

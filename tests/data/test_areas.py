@@ -33,7 +33,7 @@ def test_a_regular_grid_has_the_cosine_of_its_latitude(lon):
 
 
 def test_polar_caps_and_gaussian_latitudes():
-    lat, lon = mesh(np.linspace(-90, 90, 7), [0, 120, 240])
+    lat, lon = mesh([-90, -60, -40, 0, 40, 60, 90], [0, 120, 240])
     assert cell_areas(lat, lon)[0].sum() / cell_areas(lat, lon).sum() == pytest.approx((1 - np.sin(np.deg2rad(75))) / 2)
     sines, weights = np.polynomial.legendre.leggauss(48)
     alike(cell_areas(*mesh(np.rad2deg(np.arcsin(sines)), [0, 180]))[1:-1, 0], weights[1:-1], 0.01)

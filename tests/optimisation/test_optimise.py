@@ -376,3 +376,19 @@ def test_half_the_runs_of_asmo_calibrate_et_as_well(real_data, monkeypatch):
         searches = evapotranspiration(real_data, range(10))
     medians = {name: np.median(runs["best"]) for name, runs in searches.items()}
     assert max(medians["gp, from the RMSE"], medians["gp, from the series"]) <= medians["asmo"]
+
+
+def test_a_folder_knows_area_weights_by_the_cosine_of_their_latitudes(tmp_path):
+    observed = xr.DataArray(np.ones((4, 2)), {"lat": [0.0, 10, 30, 70], "lon": [0.0, 10]}, name="y")
+    cosine = np.cos(np.deg2rad(observed["lat"]))
+
+    def simulate(x):
+        return observed * x[0] * observed["lat"] / 30
+
+    options = {"observed": observed, "folder": tmp_path, "budget": 6}
+    by_cosine = em.optimise(simulate, {"a": (0, 2)}, weights=cosine, **options)
+    by_area = em.optimise(simulate, {"a": (0, 2)}, weights="area", **options)
+    areas = np.diff(np.sin(np.deg2rad([-5, 5, 20, 50, 90])))
+    error = by_area["best_x"].item() * observed["lat"] / 30 - 1
+    assert by_area.sizes["run"] == by_cosine.sizes["run"] == 6
+    assert by_area["best_value"].item() == pytest.approx(np.sqrt(np.average(error**2, weights=areas)))

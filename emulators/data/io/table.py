@@ -101,7 +101,8 @@ class Table:
         assert self.dataset is not None
         with reading_from(f"{name!r} from {self.label}"), self.dataset if self.on_disk else nullcontext():
             array = self.dataset[self.variable(name)].compute()
-            array = with_time_bounds(with_places(array, self.dataset), self.dataset)
+            runs = next(iter(self.fields.get(name, ())), None)
+            array = with_time_bounds(with_places(array, self.dataset, runs), self.dataset)
         array = array.transpose(*self.fields.get(name, ()))
         return decoded(array) if self.on_disk else array
 

@@ -125,6 +125,24 @@ def test_coordinates_under_any_names_beside_rotated_axes(attrs):
     assert sorted(data.x[:, 0]) == sorted([*NORTH.ravel()] * 2)
 
 
+@pytest.mark.parametrize("concatenated", [False, True])
+def test_observed_land_points_meet_the_runs_and_not_in_another_order(concatenated):
+    def jules(a):
+        variables = {"gpp": a * (1 + VALUES), "latitude": NORTH, "longitude": EAST}
+        return xr.Dataset({name: (("y", "x"), values.reshape(1, -1)) for name, values in variables.items()})
+
+    design = pd.DataFrame({"member": range(1, 13), "a": np.linspace(1, 2, 12)})
+    for member, a in design.itertuples(index=False):
+        jules(a).to_netcdf(f"{member}.nc")
+    together = xr.concat([jules(a).assign(a=a) for a in design.a], "member", data_vars="all")
+    data = em.read(together, "a", "gpp") if concatenated else em.collect("{member}.nc", design, "gpp")
+    emulator, rows = em.fit(data, "bayesian_ridge"), {"a": [1.5, 1.9]}
+    found = em.implausibility(emulator, em.Observations.read(jules(1.5), sd=1), rows)
+    assert found[0] < 0.01 and found[1] > 3
+    with pytest.raises(em.DataError, match="in another order"):
+        em.implausibility(emulator, em.Observations.read(jules(1.5).isel(x=slice(None, None, -1)), sd=1), rows)
+
+
 def test_a_long_table_of_cell_years_under_any_names():
     columns = {
         "phi": ("record", NORTH.ravel(), {"units": "degrees_north"}),
