@@ -53,7 +53,7 @@ def test_scores_are_those_of_all_the_rows(whole, sampled, tmp_path, capsys):
     sampled.save(tmp_path / "again.safetensors")
     assert em.load(tmp_path / "again.safetensors").data.hash == whole.data.hash
     main(["inspect", str(tmp_path / "again.safetensors")])
-    assert f"{ROWS} runs" in capsys.readouterr().out
+    assert f"{ROWS} rows" in capsys.readouterr().out
 
 
 def test_a_sample_is_neither_refitted_nor_scored_as_the_whole(whole, sampled):
