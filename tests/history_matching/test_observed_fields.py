@@ -194,6 +194,6 @@ def test_a_spare_variable_is_left_out_but_a_misspelt_one_is_refused():
         found = em.induced_constraints(emulator, spare, em.history_match(emulator, spare, 2000, cutoff=3))
     assert found["observed"].values.tolist() == [True, False, False]
     assert {one.filename for one in caught} == {__file__}
-    for name in ("cveg", "cVge"):
+    for name in ("cvegg", "cVge"):
         with pytest.raises(em.DataError, match="Did you mean 'cVeg'"):
             em.history_match(emulator, em.Observations.read(xr.Dataset({"Qle_daily": 0.5, name: 0.5}), sd=0.1), 100)

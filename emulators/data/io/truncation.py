@@ -41,7 +41,7 @@ def refuse_truncated(text: str, label: str, split: Callable[[str], list[str]]) -
     lines, rows = zip(*pairs, strict=True)
     columns = [[row[i] for row in rows if is_number(row[i])] for i in range(len(cells))]
     narrow = len(cells) == len(rows[-1]) and _lacks_width(last, lines, columns[-1])
-    if narrow or _lacks_decimals(cells[-1], columns) or _lacks_precision(cells, columns):
+    if narrow or _lacks_decimals(cells, columns) or _lacks_precision(cells, columns):
         raise DataError(
             f"{label} seems to be cut short within its last number: it stops at {cells[-1]!r}, below numbers such as "
             f"{columns[-1][-1]!r}. Copy it again once it has been written. If it is whole, end its last line."
@@ -60,22 +60,28 @@ def _enough(column: Sequence[str]) -> bool:
     return len(column) >= (1 if decimals >= 6 else 2 if decimals >= 4 else 3 if decimals == 3 else 7)
 
 
-def _lacks_decimals(cell: str, columns: Sequence[Sequence[str]]) -> bool:
+def _lacks_decimals(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
     """Below a fixed number of decimals, as from `%.3f` or `%.6e`."""
+    cell = cells[-1]
     own, formats = _format(cell), set(map(_format, columns[-1]))
     usual = min(formats)
     if len({form.decimals for form in formats}) > 1 or not usual.decimals or not _enough(columns[-1]):
         return False
-    fixed = {cell for column in columns if len(set(map(_format, column))) == 1 for cell in column}
-    fixed = {cell for cell in fixed if _format(cell).decimals}
-    # A writer that drops trailing zeros, as spreadsheets do, ends one number in ten early. One that pads never does.
-    padded = any(re.search(r"[.,]\d+0(\D.*)?$", cell) for cell in fixed)
+    regular = [i for i, column in enumerate(columns) if len(set(map(_format, column))) == 1]
+    regular = [i for i in regular if _format(columns[i][0]).decimals]
+    fixed = {number for i in regular for number in columns[i]}
+    padded = any(re.search(r"[.,]\d+0(\D.*)?$", number) for number in fixed)
+    # A last row that is short elsewhere too was typed, or rounded.
+    earlier = [i for i in regular if i < len(cells) - 1 and is_number(cells[i])]
+    if any(_format(cells[i]).decimals < _format(columns[i][0]).decimals for i in earlier):
+        return False
     if usual.exponent:
         begun = own.decimals == usual.decimals if own.exponent else own.decimals <= usual.decimals
         return begun and own.exponent < usual.exponent and usual.exponent > 1 and bool(re.match(r"\D?\d?(\D|$)", cell))
     lost = usual.decimals - own.decimals
     if own.exponent or lost <= 0:
         return False
+    # A writer that drops trailing zeros, as spreadsheets do, ends one number in ten early. One that pads never does.
     padded = padded or (not own.decimals and any(re.search(r"[.,]0$", cell) for cell in columns[-1]))
     return padded or 0.9 ** len(fixed) * 0.1 ** (lost if len(columns[-1]) >= 7 else 1) < _CHANCE
 

@@ -67,6 +67,10 @@ def test_a_typed_table_needs_no_last_line_end(column, separator):
     assert last_value(text) == float(column.split()[-1])
 
 
+def test_a_last_row_that_is_short_throughout_was_typed():
+    assert last_value("a,y\n0.001,0.010\n0.002,0.050\n0.005,0.100\n0,1") == 1
+
+
 def test_ending_the_line_says_that_it_is_whole():
     assert last_value("a,y\n1,2.5000\n2,3.2500\n3,4.1250\n4,5\n") == 5
 

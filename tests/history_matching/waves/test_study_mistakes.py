@@ -66,12 +66,18 @@ def test_a_rerun_replaces_a_fill_value(tmp_path):
 
 
 def test_a_mistyped_observation_is_named_and_can_be_mended(tmp_path):
-    results = simulate(start(tmp_path, "Y", outputs=["other"]).propose(12)).assign(other=1.0)
-    with pytest.raises(em.DataError, match="has 'y'"):
-        em.Study(tmp_path).record(results)
+    results = simulate(start(tmp_path, "Npp", outputs=["other"]).propose(12)).assign(other=1.0)
+    with pytest.raises(em.DataError, match="has '(npp|NPP)'"):
+        em.Study(tmp_path).record(results.assign(npp=1.0, NPP=2.0))
     study = start(tmp_path, replace=True)
     study.record(results)
     assert list(study.runs()) == ["member", "a", "k", "y"]
+
+
+def test_results_in_another_case_keep_the_studys_names(tmp_path):
+    study = start(tmp_path, "Y")
+    study.record(simulate(study.propose(12)))
+    assert list(study.runs()) == ["member", "a", "k", "Y"]
 
 
 def test_a_discarded_designs_folders_are_moved_aside(tmp_path):
