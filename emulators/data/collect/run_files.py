@@ -290,7 +290,7 @@ def _from_stamps(raw: np.ndarray) -> tuple[Floats, dict[str, Any]] | None:
     return seconds, {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
 
 
-class Cells(NamedTuple):
+class Footprint(NamedTuple):
     """Where a file's cells are."""
 
     at_start: int
@@ -304,7 +304,7 @@ class Cells(NamedTuple):
     def moves(self) -> bool:
         return len(set(self.track)) > 1
 
-    def leads_to(self, later: "Cells") -> bool:
+    def leads_to(self, later: "Footprint") -> bool:
         """A nest that has moved between two files still covers some of the same ground."""
         if not (self.track and later.track):
             return self.at_start == later.at_start
@@ -318,7 +318,7 @@ class Header(NamedTuple):
 
     shapes: tuple[Shape, ...]
     levels: int
-    cells: Cells
+    cells: Footprint
     stamps: tuple[str, ...]
     clock: str
 
@@ -328,7 +328,7 @@ class Header(NamedTuple):
             raise FailedRun("failed, with a variable missing", listing(lacking) + where)
         lat_lon = file.lat_lon()
         reach = max((float(np.ptp(coord.to_numpy())) for coord in lat_lon), default=0.0)
-        cells = Cells(_hashed(lat_lon), tuple(file.track.values()), reach)
+        cells = Footprint(_hashed(lat_lon), tuple(file.track.values()), reach)
         return cls(tuple(map(file.shape, variables)), file.levels(variables), cells, file.times.stamps, file.clock)
 
     def has_form_of(self, other: "Header") -> bool:
