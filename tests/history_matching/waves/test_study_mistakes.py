@@ -67,7 +67,7 @@ def test_a_rerun_replaces_a_fill_value(tmp_path):
 
 def test_a_mistyped_observation_is_named_and_can_be_mended(tmp_path):
     results = simulate(start(tmp_path, "Npp", outputs=["other"]).propose(12)).assign(other=1.0)
-    with pytest.raises(em.DataError, match="has '(npp|NPP)'"):
+    with pytest.raises(em.DataError, match=r"has '(npp|NPP)'"):
         em.Study(tmp_path).record(results.assign(npp=1.0, NPP=2.0))
     study = start(tmp_path, replace=True)
     study.record(results)
