@@ -15,7 +15,7 @@ import os
 import re
 import sys
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -45,6 +45,7 @@ _ANY_GLOBAL = {"globals", "eval", "exec"}
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _NO_PART_OF_A_RESULT = ("__eq__", "__hash__", "__repr__")
 _ABSENT = "absent"
+"""Stands for a builtin, or for a name or key that has no value yet."""
 
 Explain = Callable[[], object]
 """Adds the code that made a value, for an object that cannot be looked into."""
@@ -90,10 +91,12 @@ class Reach:
         self.parts: dict[str, Any] = {}
         self._bindings: dict[str, _Binding] = {}
         self._labels: dict[tuple[int, object], str] = {}
+        self._namesakes: Counter[str] = Counter()
         self._met: dict[int, tuple[object, str]] = {}
         self._due: deque[tuple[str, Explain]] = deque()
         self._members: list[_Members] = []
         self._attributes: dict[str, set[Any]] = {}
+        self._classes: set[type] = set()
         self._constructed: set[type] = set()
         for label, value in roots.items():
             self._bind(label, roots, label, value, lambda: None)
@@ -104,7 +107,7 @@ class Reach:
             for members in self._members:
                 self._follow_members(members)
         for members in self._members:
-            label, names = f"the attributes of {members.label}", list(self._relevant(members))
+            label, names = self._unique(f"the attributes of {members.label}"), list(self._relevant(members))
             self.parts[label], self._bindings[label] = names, _Binding(members.owner, "__dict__", names)
 
     @property
@@ -134,11 +137,14 @@ class Reach:
     def _bind(self, label: str, owner: object, name: object, value: Any, explain: Explain) -> str:
         """Make a named value a part, once. Returns its label."""
         if (id(owner), name) not in self._labels:
-            while label in self._bindings:
-                label += "'"
+            label = self._unique(label)
             self._labels[id(owner), name], self._bindings[label] = label, _Binding(owner, name, value)
             self._due.append((label, explain))
         return self._labels[id(owner), name]
+
+    def _unique(self, label: str) -> str:
+        self._namesakes[label] += 1
+        return f"{label} ({self._namesakes[label]})" if self._namesakes[label] > 1 else label
 
     def _follow(self, label: str, binding: _Binding, uses: set[Any], explain: Explain) -> list[str]:
         """Bind as much of a value as is read: nothing of a log, and only the keys that are asked of a dict."""
@@ -297,10 +303,9 @@ class Reach:
         return module.__name__
 
     def _class(self, kind: type, explain: Explain) -> list[str]:
-        own = [base for base in kind.__mro__ if self._is_own(base)]
-        known = {id(members.owner) for members in self._members if isinstance(members.owner, type)}
-        for base in own:
-            if id(base) not in known:
+        for base in kind.__mro__:
+            if base not in self._classes and self._is_own(base):
+                self._classes.add(base)
                 self._members.append(_Members(base.__qualname__, base, vars(base), explain, self._is_adapter(kind)))
         return [base.__qualname__ for base in kind.__mro__]
 
