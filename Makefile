@@ -42,6 +42,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/main_job.py --peers $(PEERS)/python
 	$(BIN)/python benchmarks/truth.py --peers $(PEERS)/python
 	$(BIN)/python benchmarks/everything.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/forest_carbon.py --epochs 2
 	$(BIN)/python benchmarks/shapley.py
 	$(BIN)/python benchmarks/accuracy.py

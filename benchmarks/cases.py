@@ -1,4 +1,4 @@
-"""The synthetic ensembles that everything.py times."""
+"""The synthetic ensembles that everything.py times, and whose memory memory.py measures."""
 
 from functools import cached_property
 from pathlib import Path
@@ -30,15 +30,16 @@ SHAPES = {
     "rows": Shape(1_000_000, 10, 3, 10_000_000, "mlp"),
 }
 MOST_SCALARS = 100
-"""More outputs than this are one field."""
+"""More outputs than this are one field, unless a case says otherwise."""
 
 
 class Case:
     """A synthetic ensemble of one shape, as arrays and as files in the current folder."""
 
-    def __init__(self, shape):
+    def __init__(self, shape, is_field=None):
         self.shape, rng = shape, np.random.default_rng(0)
-        self.names, self.is_field = [f"x{i}" for i in range(shape.inputs)], shape.outputs > MOST_SCALARS
+        self.names = [f"x{i}" for i in range(shape.inputs)]
+        self.is_field = shape.outputs > MOST_SCALARS if is_field is None else is_field
         self.weights = rng.normal(size=(shape.inputs, shape.outputs)) / np.arange(1, shape.inputs + 1)[:, None]
         self.x, self.rows = rng.random((shape.runs, shape.inputs)), rng.uniform(0.05, 0.95, (shape.rows, shape.inputs))
         self.y = self.simulate(self.x) + 0.01 * rng.normal(size=(shape.runs, shape.outputs))

@@ -13,7 +13,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from emulators.core.devices import Device, resolve_device, shrinking
+from emulators.core.devices import Device, gathered, resolve_device, shrinking
 from emulators.core.files import PathLike
 from emulators.core.progress import progress
 from emulators.data.ensemble import LARGE_TABLE, Ensemble
@@ -29,12 +29,13 @@ from emulators.data.units import units_conflict
 from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown, warn
 from emulators.models import MODELS
 from emulators.models.auto import Blend
-from emulators.models.base import Choice, Moments, Predictor
+from emulators.models.base import CHUNK_BYTES, Choice, Moments, Predictor
 from emulators.models.derived import Summed
 from emulators.models.principal_components import Basis, Expanded, reduced_columns, reduced_outputs
 from emulators.models.scaling import Output
 
 MOST_FIELD_BYTES = 16e9
+LEAST_CHUNK_BYTES = 24 * 2**20
 
 
 class Prediction(NamedTuple):
@@ -63,6 +64,14 @@ class Prediction(NamedTuple):
         pairs = np.empty((len(mean), 2 * mean.shape[1]), order="F")  # A frame's own layout.
         pairs[:, ::2], pairs[:, 1::2] = mean, sd
         return pd.DataFrame(pairs, mean.index, [f"{name}_{kind}" for name in mean for kind in self._fields], copy=False)
+
+
+class Block(NamedTuple):
+    """The means and sds (rows, columns) of some of the rows to predict."""
+
+    rows: slice
+    mean: np.ndarray
+    sd: np.ndarray
 
 
 class Validations(UserDict[str, Any]):
@@ -261,25 +270,45 @@ class Emulator:
             )
         return Prediction(*(self._dataset(values, labels) for values in self.predict_columns(x)))
 
-    @shrinking
     def predict_columns(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `predict`, from a float64 array (rows, inputs) to the mean and sd as arrays (rows, columns)."""
-        if self.fields:
-            mean, sd = np.empty((2, len(x), self.layout.size))
-        else:  # Each output's values lie together.
-            mean, sd = np.empty((2, self.layout.size, len(x))).transpose(0, 2, 1)
-        watch = RangeWatch(self)
+        ((_, mean, sd),) = self.predict_blocks(x, max(1, len(x)))
+        return mean, sd
+
+    def predict_blocks(self, x: np.ndarray, size: int) -> Iterator[Block]:
+        """As `predict_columns`, for `size` rows at a time. The warnings come after the last block."""
+        watch, missing = RangeWatch(self), 0
         watch.see_array(x)
         evaluate = self.predictor.rough if len(x) > LARGE_TABLE else self.predictor
-        with torch.no_grad():
-            for part in chunks(len(x), self.chunk_rows, "Predicting"):
+        # Larger chunks are quicker for a large field, but the work should not outweigh its result.
+        memory = int(np.clip(4 * len(x) * self.layout.size, LEAST_CHUNK_BYTES, CHUNK_BYTES))
+
+        @shrinking
+        @torch.no_grad()
+        def block(rows: slice, update: Callable[[int], None]) -> Block:
+            own, step = x[rows], self.predictor.chunk_rows(self.device, memory)
+            if self.fields:
+                mean, sd = np.empty((2, len(own), self.layout.size))
+            else:  # Each output's values lie together.
+                mean, sd = np.empty((2, self.layout.size, len(own))).transpose(0, 2, 1)
+            for start in range(0, len(own), step):
+                update(rows.start + start)
+                part = slice(start, start + step)
                 # A table is stored by column. Turning it would take as long as a small net does, so it stays so.
-                moments = evaluate(torch.from_numpy(x[part].copy(order="K")).to(self.device, torch.float64))
+                moments = evaluate(torch.from_numpy(own[part].copy(order="K")).to(self.device, torch.float64))
                 mean[part], sd[part] = moments[0].cpu().numpy(), moments[1].sqrt().cpu().numpy()
+                del moments  # Or they would be held while the next are made.
+            return Block(rows, mean, sd)
+
+        with progress("Predicting", len(x)) as update:
+            for start in range(0, max(1, len(x)), size):
+                found = block(slice(start, min(start + size, len(x))), update)
+                if np.isnan(found.mean.sum()):
+                    missing += int(np.isnan(found.mean).any(axis=1).sum())
+                yield found
         watch.warn()
-        if np.isnan(mean.sum()) and (missing := int(np.isnan(mean).any(axis=1).sum())):
+        if missing:
             warn(f"The prediction is NaN in {counted(missing, 'row')}. Look for missing inputs.")
-        return mean, sd
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint: one safetensors file, which appears only once it is whole. `load` opens it.
@@ -330,7 +359,8 @@ class Emulator:
         Raises:
             DataError: If `x` is not a tensor of that shape.
         """
-        return torch.cat([self.predictor.mean(part, exact=exact) for part in self._checked(x).split(self.chunk_rows)])
+        parts = self._checked(x).split(self.chunk_rows)
+        return gathered(([self.predictor.mean(part, exact=exact)] for part in parts), len(x))[0]
 
     def _checked(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.shape[1:] != (len(self.space),):
@@ -374,14 +404,23 @@ class Emulator:
         recorded = (self.validation[method] for method in methods if method in self.validation)
         return next((result for result in recorded if set(outputs) <= set(result["output"].values)), None)
 
-    def _dataset(self, values: np.ndarray, labels: pd.Index) -> xr.Dataset:
+    @cached_property
+    def row_dim(self) -> str:
+        """A prediction's first dimension: `row`, unless an output has taken that name."""
         dim = "row"
         while dim in self.outputs or any(dim in (*own.dims, *own.grid.coords) for own in self.fields.values()):
             dim += "_"
-        dataset = self.layout.fold(values, [dim], {dim: row_labels(labels)})
-        for name, units in self.units.items():
-            own = self.fields[name].grid.attrs if name in self.fields else {}
-            dataset.variables[name].attrs = {**own, "units": units} if units else own
+        return dim
+
+    def attrs_of(self, spec: Output) -> dict[str, Any]:
+        """The attributes of an output's predictions."""
+        own = self.fields[spec.name].grid.attrs if spec.name in self.fields else {}
+        return own | ({"units": spec.units} if spec.units else {})
+
+    def _dataset(self, values: np.ndarray, labels: pd.Index) -> xr.Dataset:
+        dataset = self.layout.fold(values, [self.row_dim], {self.row_dim: row_labels(labels)})
+        for spec in self.specs:
+            dataset.variables[spec.name].attrs = self.attrs_of(spec)
         return dataset
 
     def __repr__(self) -> str:

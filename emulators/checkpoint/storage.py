@@ -120,7 +120,9 @@ def load(path: PathLike, device: Device = "auto") -> Emulator:
 def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulator:
     space = Space(Parameter(**entry) for entry in manifest["inputs"])
     specs = [Output(**entry) for entry in manifest["outputs"]]
-    state = {name: torch.tensor(value, device=device) for name, value in _under("predictor/", arrays).items()}
+    # The other arrays are kept for validation results, and a large forest should not be held twice.
+    names = list(_under("predictor/", arrays))
+    state = {name: torch.tensor(arrays.pop(f"predictor/{name}"), device=device) for name in names}
     results = {name: partial(unpack, entry, arrays) for name, entry in manifest["validation"].items()}
     sums = {name: _unpack_sum(i, entry, arrays) for i, (name, entry) in enumerate(manifest.get("derived", {}).items())}
     emulator = Emulator(

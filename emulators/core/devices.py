@@ -1,6 +1,6 @@
 """Where tensors live, how much work to hand over at once, and the fastest exact product there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
@@ -91,6 +91,24 @@ def tile_size(device: torch.device, bytes_each: int) -> int:
     """How many items to work on at once: what stays in a CPU's caches, or what keeps a GPU busy."""
     budget = 3 * 2**19 * max(2, torch.get_num_threads()) if device.type == "cpu" else GPU_TILE_BYTES
     return max(1, room(device, budget) // bytes_each)
+
+
+def gathered(pieces: Iterable[Sequence[Tensor]], length: int) -> list[Tensor]:
+    """As `torch.cat` of each piece's first tensor, of its second and so on. `length` is that of the results.
+
+    Each piece goes to its place as it comes. Kept for joining, pieces would take twice the memory, and would
+    strand the freed temporaries that lie between them on the heap.
+    """
+    rest, start = iter(pieces), 0
+    piece = next(rest)
+    if len(piece[0]) == length or any(part.requires_grad for part in piece):
+        return [torch.cat(parts) for parts in zip(piece, *rest, strict=True)]
+    wholes = [part.new_empty(length, *part.shape[1:]) for part in piece]
+    while piece:
+        for whole, part in zip(wholes, piece, strict=True):
+            whole[start : start + len(part)] = part
+        start, piece = start + len(piece[0]), next(rest, ())
+    return wholes
 
 
 class Linear:

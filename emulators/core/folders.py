@@ -1,6 +1,7 @@
 """The NetCDF files of a folder of results."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import xarray as xr
@@ -22,10 +23,16 @@ def write_netcdf(data: xr.Dataset | xr.DataArray | xr.DataTree, path: Path, atom
 
     Write `atomically` unless `path` is the scratch of `files.atomic` or `files.publishing`, which report an `OSError`.
     """
-    with atomic(path) if atomically else nullcontext(path) as target:
-        try:
-            data.to_netcdf(target, engine="netcdf4")
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise DataError(f"NetCDF cannot hold {path.name}: {error}") from error
-        except RuntimeError as error:  # How the NetCDF library reports a full disk.
-            raise OSError(str(error)) from error
+    with atomic(path) if atomically else nullcontext(path) as target, netcdf_errors(path):
+        data.to_netcdf(target, engine="netcdf4")
+
+
+@contextmanager
+def netcdf_errors(path: Path) -> Iterator[None]:
+    """For writing `path`: what NetCDF cannot hold raises a `DataError`, and a full disk an `OSError`."""
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise DataError(f"NetCDF cannot hold {path.name}: {error}") from error
+    except RuntimeError as error:
+        raise OSError(str(error)) from error

@@ -20,6 +20,7 @@ from emulators.errors import EmulatorError, check_choice, check_type, listing, o
 from emulators.export import checking, native, pytorch
 from emulators.export.checking import TOLERANCES, Artefact, CheckNotRun
 from emulators.export.manifest import FORMAT, MANIFEST, describe
+from emulators.models.gp.predictor import GPPredictor
 
 
 class ExportFormat(NamedTuple):
@@ -103,6 +104,9 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
     folder = Path(folder).expanduser()
     if emulator.device.type != "cpu":
         emulator = replace(emulator, predictor=deepcopy(emulator.predictor)).to("cpu")
+    for part in emulator.predictor.modules():
+        if isinstance(part, GPPredictor):
+            part.keep_whiteners()
     earlier = _earlier_exports(folder)
     checking.refuse_overflow(emulator)
     write, load, single_dtype = FORMATS[format]

@@ -1,7 +1,8 @@
 """Conflicts among observations: the sets that cannot be met together, and the discrepancy that would settle them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import combinations
 from statistics import NormalDist
 
@@ -10,6 +11,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from emulators.core.devices import gathered
 from emulators.core.progress import progress
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike, as_space
@@ -19,6 +21,7 @@ from emulators.emulator import Emulator
 from emulators.errors import counted, listing
 from emulators.history_matching.conformal_cutoffs import Score
 from emulators.history_matching.rule import Rule, RuleOptions
+from emulators.models.base import CHUNK_BYTES
 from emulators.models.scaling import InputScaler
 from emulators.validation.error_model import standardised
 
@@ -160,14 +163,20 @@ class _SubsetSearch:
         if isinstance(extra, Tensor) and self.rule.risk is not None:
             return self.rule.score_of(self.terms_of(subset), self.rule.twins.with_variance(extra))
         if subset not in self._scores:
-            if sum(len(scored) ** 2 for scored in self._scores) > 2e7:  # Each holds a square matrix.
+            if sum(len(scored) ** 2 for scored in (*self._scores, subset)) > 2e7:  # Each holds square matrices.
                 self._scores.clear()
             self._scores[subset] = self.rule.score_of(self.terms_of(subset))
         return self._scores[subset]
 
-    def misfits(self, rows: Tensor | slice | int = slice(None), extra: Tensor | float = 0.0) -> Tensor:
+    def misfits(self, rows: Tensor | slice | int, extra: Tensor | float = 0.0) -> Tensor:
         """Of the points tried so far. `extra` is a further variance for each term."""
         return standardised(self.error[rows], self.variance[rows] + extra)
+
+    def of_points(self, measure: Callable[[Tensor], Tensor], extra: Tensor | float = 0.0) -> Tensor:
+        """A measure of the misfits of each point tried so far, from a few points at a time."""
+        count, size = len(self.unit), max(1, CHUNK_BYTES // (64 * len(self.terms)))
+        parts = ([measure(self.misfits(slice(start, start + size), extra))] for start in range(0, count, size))
+        return gathered(parts, count)[0]
 
     def by_observation(self, misfit: Tensor) -> Tensor:
         """(..., observations): the size of each one's misfit, which for a whole field is the RMS."""
@@ -191,15 +200,16 @@ class _SubsetSearch:
         score, terms = self.score(subset, extra), self.terms_of(subset)
         if score.cutoff == torch.inf:
             return 0, 0.0
-        values = score(self.misfits(extra=extra)[:, terms]) / score.cutoff
+        scored = partial(self.of_points, lambda misfit: score(misfit[:, terms]) / score.cutoff, extra)
+        values = scored()
         if values.min() > enough:
             self._descend(values.topk(STARTS, largest=False).indices, score, terms, enough, extra)
-            values = score(self.misfits(extra=extra)[:, terms]) / score.cutoff
+            values = scored()
         if enough >= 1 and enough < values.min() < NEAR_MISS:
             # The best points so far may all lie in one hollow, so these starts are from the first, uniform ones.
             starts = values[: self._drawn].topk(3 * STARTS, largest=False).indices
             self._descend(starts, score, terms, enough, extra)
-            values = score(self.misfits(extra=extra)[:, terms]) / score.cutoff
+            values = scored()
         return int(values.argmin()), float(values.min())
 
     def point(self, row: int) -> np.ndarray:
@@ -328,7 +338,7 @@ def _conflicts(search: _SubsetSearch) -> tuple[list[Subset], Subset, bool]:
 
 def _suspects(search: _SubsetSearch, size: int) -> list[Subset]:
     """The sets of this size that no point so far plainly meets, the farthest from it first."""
-    sizes = search.by_observation(search.misfits()).float().T.contiguous()
+    sizes = search.of_points(lambda misfit: search.by_observation(misfit).float()).T.contiguous()
     sets = torch.tensor(list(combinations(_by_name(search), size)))
     least = torch.cat([sizes[some].amax(dim=1).amin(dim=1) for some in sets.split(256)])
     least, order = least.sort(descending=True, stable=True)
@@ -440,21 +450,25 @@ def _tension(search: _SubsetSearch, compatible: Subset) -> tuple[np.ndarray, int
         return tension, search.best(search.all, enough=math.inf)[0]
     members, row = sorted(compatible), search.best(compatible)[0]
     precision = _precision(search, members)
-    pull = (_signed(search, members)[row] @ precision).abs() / precision.diagonal().sqrt()
+    pull = (_signed(search, members, search.misfits(row)) @ precision).abs() / precision.diagonal().sqrt()
     for i in pull.topk(min(SUSPECTS, len(members) - 1)).indices.tolist():
         search.best(compatible - {members[i]})
-    misfits = _signed(search, members)
-    pull = misfits @ precision
-    squares = (pull * misfits).sum(dim=1, keepdim=True)
-    added = squares.min() - (squares - pull**2 / precision.diagonal()).amin(dim=0)
-    tension[members] = added.clamp_min(0).sqrt().numpy()
+
+    def squares(misfit: Tensor) -> Tensor:
+        """The squared misfit of all the members, and then without each."""
+        signed = _signed(search, members, misfit)
+        pull = signed @ precision
+        whole = (pull * signed).sum(dim=1, keepdim=True)
+        return torch.cat([whole, whole - pull**2 / precision.diagonal()], dim=1)
+
+    least = search.of_points(squares).amin(dim=0)
+    tension[members] = (least[0] - least[1:]).clamp_min(0).sqrt().numpy()
     return tension, row
 
 
-def _signed(search: _SubsetSearch, members: list[int]) -> Tensor:
-    """Signed misfits (points, members). A whole field stands as its RMS misfit."""
-    misfits = search.misfits()
-    return (misfits if len(search.units) == misfits.shape[1] else search.by_observation(misfits))[:, members]
+def _signed(search: _SubsetSearch, members: list[int], misfit: Tensor) -> Tensor:
+    """From misfits (..., terms) to (..., members), with their signs. A whole field stands as its RMS misfit."""
+    return (misfit if len(search.units) == misfit.shape[-1] else search.by_observation(misfit))[..., members]
 
 
 def _precision(search: _SubsetSearch, members: list[int]) -> Tensor:

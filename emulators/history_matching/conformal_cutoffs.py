@@ -95,8 +95,10 @@ class _Metrics(NamedTuple):
         root = (signal - centre) / len(signal) ** 0.5
         root = torch.linalg.qr(root, mode="r").R if len(root) > root.shape[1] else root
         at_truth = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
-        elsewhere = torch.cholesky_inverse(torch.linalg.cholesky(covariance + 2 * root.T @ root))
-        return cls(at_truth - (1 - LACK_OF_FIT) * elsewhere, centre, elsewhere @ root.T)
+        covariance += 2 * root.T @ root  # In place from here, as each matrix takes the square of the terms.
+        elsewhere = torch.cholesky_inverse(torch.linalg.cholesky(covariance), out=covariance)
+        outward = elsewhere @ root.T
+        return cls(at_truth.sub_(elsewhere.mul_(1 - LACK_OF_FIT)), centre, outward)
 
     def novelty(self, observed: Tensor) -> Tensor:
         """The logarithm of how far out observed values lie among the runs."""
@@ -229,6 +231,7 @@ class Twins:
             metrics, misfits = _Metrics.of(self.errors.of_runs(rest), self.signal[rest]), self.misfits[:, held]
             found[0][:, held] = (misfits @ metrics.joint).mul_(misfits).sum(dim=-1).clamp_min(0).sqrt()
             found[1][:, held] = metrics.novelty(torch.addcmul(self.signal[held], misfits, self.stretch[held]))
+            del metrics  # Or it would be held while the next is made.
         return found
 
 

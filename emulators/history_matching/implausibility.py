@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emulators.core.devices import tile_size
+from emulators.core.devices import gathered, tile_size
 from emulators.data.alignment import aligned
 from emulators.data.fields import side_by_side
 from emulators.data.folds import order_by_inputs
@@ -23,7 +23,7 @@ from emulators.data.observations import Observations, Observed, ObservedField, a
 from emulators.data.uncertainties import Covariance, is_labelled, read_covariance
 from emulators.emulator import Emulator, as_limits
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
-from emulators.models.base import Bracket, Moments, Shortcut
+from emulators.models.base import CHUNK_BYTES, Bracket, Moments, Shortcut
 from emulators.models.principal_components import Expanded
 from emulators.validation.error_model import TINY, standardised
 
@@ -418,12 +418,15 @@ class Terms:
 
     def at(self, x: Tensor) -> Moments:
         """The terms' predicted means and variances at any number of rows."""
-        parts = []
-        for rows in x.split(max(64, 2**27 // self.row_bytes)):
+
+        def moments(rows: Tensor) -> Moments:
             mean, variance = self.reduced.moments(rows)
-            parts.append(self.moments(mean[:, self.columns], variance[:, self.columns]))
-        means, variances = zip(*parts, strict=True)
-        return torch.cat(means), torch.cat(variances)
+            return self.moments(mean[:, self.columns], variance[:, self.columns])
+
+        # The outputs that are not observed take room too.
+        size = max(64, CHUNK_BYTES // (self.row_bytes + 16 * len(self.reduced.specs)))
+        mean, variance = gathered(map(moments, x.split(size)), len(x))
+        return mean, variance
 
     def misfit(self, mean: Tensor, variance: Tensor) -> Tensor:
         """Observed minus predicted, in standard deviations of the two together."""

@@ -21,6 +21,7 @@ from emulators.validation.error_model import runs_at
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 POINTS, FEWEST_POINTS, MOST_TRUTHS = 4000, 50, 2000
+SORTED_OUTPUTS = 256
 USUAL_ERROR = 0.1
 """An observation with no stated error gets this share of the output's standard deviation over the whole space."""
 
@@ -63,7 +64,13 @@ def induced_constraints(
     emulator.positions(observations.names, observations.units)
     regions = (_whole_space(emulator, nroy, seed), _points(emulator, nroy))
     levels = emulator.tensor(np.array(QUANTILES))
-    quantiles = torch.stack([_runs_at(emulator, x, names, seed).nanquantile(levels, dim=0) for x in regions])
+
+    def quantiles_at(x: Tensor) -> Tensor:
+        """A few outputs at a time, as sorting takes several copies."""
+        parts = _runs_at(emulator, x, names, seed).split(SORTED_OUTPUTS, dim=1)
+        return torch.cat([part.nanquantile(levels, dim=0) for part in parts], dim=1)
+
+    quantiles = torch.stack(list(map(quantiles_at, regions)))
     whole, narrowed = (quantiles[:, -1] - quantiles[:, 0]).cpu().numpy()
     result = xr.Dataset(
         {

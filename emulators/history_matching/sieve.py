@@ -22,7 +22,7 @@ from emulators.core.devices import tile_size
 from emulators.emulator import Emulator
 from emulators.history_matching.conformal_cutoffs import Score
 from emulators.history_matching.implausibility import FIELD_ROWS, Criterion, LinearTerms, Terms, settled
-from emulators.models.base import Bracket, Shortcut
+from emulators.models.base import CHUNK_BYTES, Bracket, Shortcut
 
 
 class _Costed(Protocol):
@@ -197,6 +197,8 @@ TERM_COST = 2000
 FEWEST_ROWS = 200
 """Fewer go straight to the exact step, as a shortcut has a cost for each call too."""
 FEW_TERMS = (1, 2, 4, 8, 16, 32)
+MANY_TERMS = 500
+"""Past this many, the joint distance, whose cost is their square, is most of the work."""
 
 
 class _Bounds(NamedTuple):
@@ -269,11 +271,12 @@ class JointSieve:
                 continue
             row_bytes = self.terms.row_bytes if step is None else 32 * len(step.terms.value)
             doubts = [undefined[:0]]
-            for tile in rows.split(max(2048, tile_size(x.device, row_bytes // 2))) if len(rows) else ():
+            size = max(min(2048, CHUNK_BYTES // 2 // row_bytes), tile_size(x.device, row_bytes // 2))
+            for tile in rows.split(size) if len(rows) else ():
                 chosen, own = x.index_select(0, tile), place[tile]
                 if step is None:
                     misfit = self.terms.misfit(*self._exact(chosen))
-                    values[tile], undefined[tile] = self.score(misfit), misfit.isnan().any(dim=1)
+                    values[tile], undefined[tile] = self._scored(misfit), misfit.isnan().any(dim=1)
                 else:
                     misfit, reach, values[tile], doubt = step.bounds(
                         step.shortcut.bracket(chosen), self.level, self.tolerance
@@ -283,6 +286,14 @@ class JointSieve:
                     misfits[own] = misfit
             rows = rows if step is None else rows[torch.cat(doubts)]
         return Sifted(values.masked_fill_(undefined, torch.inf), undefined, *self._audit(misfits[:-1]))
+
+    def _scored(self, misfit: Tensor) -> Tensor:
+        """For a verdict alone, rows that one of many terms rules out are spared the joint distance."""
+        if self.tolerance is not None or len(self.terms) <= MANY_TERMS:
+            return self.score(misfit)
+        values = self.score.largest(misfit)
+        rows = (~(values > self.level)).nonzero()[:, 0]
+        return values.index_copy_(0, rows, self.score(misfit[rows]))
 
     def _exact(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.terms.moments(*self.plan[-1].shortcut.bracket(x)[::2]) if self.plan else self.terms.at(x)

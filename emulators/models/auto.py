@@ -13,7 +13,18 @@ from torch import Tensor, nn
 
 from emulators.data.folds import assign_folds
 from emulators.errors import EmulatorError, check_type, counted, listing
-from emulators.models.base import Bracket, Choice, Fit, HeldOut, Model, Moments, Predictor, Problem, Shortcut
+from emulators.models.base import (
+    OUTPUT_BYTES,
+    Bracket,
+    Choice,
+    Fit,
+    HeldOut,
+    Model,
+    Moments,
+    Predictor,
+    Problem,
+    Shortcut,
+)
 from emulators.models.gp import GP
 from emulators.models.training_table import FOLDS, SMALL, TableModel, TrainingTable, variance_factors
 
@@ -137,7 +148,7 @@ class Blend(Predictor):
     def __init__(self, parts: Mapping[str, Predictor], **state: Tensor):
         super().__init__(**state)
         self.parts, self._parts = nn.ModuleDict(parts), list(parts.values())
-        self.row_bytes = max(part.row_bytes for part in parts.values())
+        self.row_bytes = max(OUTPUT_BYTES * self.weights.numel(), *(part.row_bytes for part in parts.values()))
 
     def forward(self, x: Tensor) -> Moments:
         return self._blended([part(x) for part in self._parts])

@@ -10,11 +10,14 @@ from typing import ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from emulators.core.devices import room, tile_size
+from emulators.core.devices import gathered, room, tile_size
 from emulators.errors import EmulatorError
 
 Moments = tuple[Tensor, Tensor]
 LEAVE_ONE_OUT = "leave-one-out, with hyperparameters from all runs"
+CHUNK_BYTES = 2**27
+OUTPUT_BYTES = 48
+"""A row's working memory for each output: both moments, as a model gives them, rescaled, and one step between."""
 
 
 class Bracket(NamedTuple):
@@ -48,7 +51,7 @@ class Predictor(nn.Module):
     """A frozen map from float64 inputs (rows, inputs) to a mean and a variance (rows, outputs)."""
 
     row_bytes: int = 1024
-    """Working memory for each row, which sets the chunk size."""
+    """Working memory for each row, its outputs included, which sets the chunk size."""
     separable: bool = False
     """Whether the outputs share no work, so that each has a `quick_mean` of its own."""
 
@@ -86,14 +89,14 @@ class Predictor(nn.Module):
     def from_quick_means(self, means: Tensor) -> Tensor:
         return means
 
-    def chunk_rows(self, device: torch.device) -> int:
-        """Enough rows for fast products, unless even those would take too much memory, as with a large field."""
-        return max(min(512, room(device, 2**27) // self.row_bytes), tile_size(device, self.row_bytes))
+    def chunk_rows(self, device: torch.device, memory: int = CHUNK_BYTES) -> int:
+        """Enough rows for fast products, unless even those would take too much `memory`, as with many outputs."""
+        return max(min(512, room(device, memory) // self.row_bytes), tile_size(device, self.row_bytes))
 
     def in_chunks(self, x: Tensor, evaluate: Callable[[Tensor], Moments] | None = None) -> Moments:
         """The moments at any number of rows, from `forward` or from `evaluate`."""
-        means, variances = zip(*map(evaluate or self, x.split(self.chunk_rows(x.device))), strict=True)
-        return torch.cat(means), torch.cat(variances)
+        mean, variance = gathered(map(evaluate or self, x.split(self.chunk_rows(x.device))), len(x))
+        return mean, variance
 
     def selected(self, outputs: list[int]) -> "Predictor":
         """A predictor of these outputs alone, which can cost far less."""

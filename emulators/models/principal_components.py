@@ -47,8 +47,7 @@ class Basis(nn.Module):
             self.register_buffer(name, value)
         self.register_buffer("squares", loadings.square() * gain, persistent=False)
         self.register_buffer("constants", centre.new_tensor([*spec.frame, *spec.bounds]), persistent=False)
-        # Undoing a logit takes 48 nodes for each cell.
-        self.row_bytes = 8 * len(centre) * (4 if spec.transform is None else 160 if spec.transform == "logit" else 8)
+        self.row_bytes = len(centre) * (32 + (TRANSFORMS[spec.transform].cell_bytes if spec.transform else 0))
 
     def forward(self, mean: Tensor, variance: Tensor) -> Moments:
         return self.physical(*self.latent(mean, variance))

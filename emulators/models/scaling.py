@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from emulators.data.space import Space
 from emulators.errors import DataError, check_choice
-from emulators.models.base import Bracket, Moments, Predictor, QuickMean, Shortcut
+from emulators.models.base import OUTPUT_BYTES, Bracket, Moments, Predictor, QuickMean, Shortcut
+
+NODES = 48
 
 
 def _lognormal(mean: Tensor, variance: Tensor) -> Moments:
@@ -28,7 +30,7 @@ def _squared_normal(mean: Tensor, variance: Tensor) -> Moments:
 @cache
 def hermite_rule() -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights for a mean over a standard normal."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(48)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(NODES)
     return nodes, weights / weights.sum()
 
 
@@ -45,12 +47,14 @@ class Transform(NamedTuple):
     domain: str
     monotone: bool
     """Whether both physical moments rise with both latent ones, so that bounds carry over."""
+    cell_bytes: int = 32
+    """The working memory of undoing it, for each value."""
 
 
 TRANSFORMS = {
     "log": Transform(torch.log, _lognormal, "above its lower bound (0 unless given)", True),
     "sqrt": Transform(torch.sqrt, _squared_normal, "at or above its lower bound (0 unless given)", True),
-    "logit": Transform(torch.logit, _logit_normal, "strictly between its bounds", False),
+    "logit": Transform(torch.logit, _logit_normal, "strictly between its bounds", False, 26 * NODES),
 }
 
 
@@ -151,8 +155,9 @@ class Scaled(Predictor):
         super().__init__()
         self.inner, self.space, self.specs = inner, space, outputs
         self.inputs = InputScaler(space)
-        self.row_bytes = inner.row_bytes
         self.transforms = [output.transform for output in outputs]
+        undoing = sum(TRANSFORMS[name].cell_bytes for name in self.transforms if name)
+        self.row_bytes = max(inner.row_bytes, OUTPUT_BYTES * len(outputs) + undoing)
         self.separable = inner.separable and not any(self.transforms)
         self.bounded = any(output.lower is not None or output.upper is not None for output in outputs)
         self.register_buffer("centre", centre)

@@ -214,7 +214,7 @@ def convergence(
         verdict += f" Even where there are enough, the shares by {listing(slow, len(slow))} were mostly still moving."
     arrays |= {"change": change, "constant": flat, "enough": enough}
     about = {"verdict": verdict, "enough": int(passed), "tolerance": tolerance, "test_runs": len(test)}
-    coords = {"runs": sizes, "estimator": names, "input": data.inputs}
+    coords: dict[str, Sequence[Any]] = {"runs": sizes, "estimator": names, "input": data.inputs}
     return _labelled(data.layout, data.units, arrays, coords, **about)
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 import xarray as xr
-from scipy import stats
 
 from emulators.core.types import Floats
 from emulators.data.fields import Layout
@@ -97,6 +96,8 @@ def _held_out(name: str, definition: WeightedSum, errors: HeldOutErrors, layout:
         factor = float(len(columns))  # The Cauchy-Schwarz bound.
     else:
         # Student's t, as a mean square of few errors can be small by chance.
+        from scipy import stats  # It takes 60 MB, which a prediction can do without.
+
         allowance = (stats.t.ppf(0.975, count) / stats.norm.ppf(0.975)) ** 2
         factor = float(allowance * np.mean((total**2 + unexplained)[known] / independent[known]))
     return factor, np.stack([errors.true[:, columns] @ weights, total, np.sqrt(factor * independent)])

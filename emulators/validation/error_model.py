@@ -168,7 +168,7 @@ class ErrorModel:
         shared = ledoit_wolf(self.limited)
         own = self.unseen + LEAST_VARIANCE
         if self.correlation is None:
-            return shared + torch.diag(own + self.observed.square().mean(dim=0))
+            return shared.add_(torch.diag(own + self.observed.square().mean(dim=0)))
         return shared + torch.diag(own) + self.correlation * (self.observed.T @ self.observed) / len(self)
 
     def choose(self, count: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -178,7 +178,7 @@ class ErrorModel:
 
     def sample(self, runs: Tensor, factors: Tensor, random: torch.Generator) -> Tensor:
         """(draws, terms): the emulator's errors in these runs, times their factors, and with the unknown part drawn."""
-        errors = self.error[runs] * factors[:, None]
+        errors = self.error[runs].mul_(factors[:, None])
         if self.unknown.any():
             errors.addcmul_(torch.randn(errors.shape, generator=random).double(), self.unknown[runs])
         return errors
@@ -228,10 +228,10 @@ def ledoit_wolf(z: Tensor) -> Tensor:
     moments = z.T @ z / len(z)
     scale = moments.diagonal().clamp_min(TINY).rsqrt()
     squares = (z * scale).square()
-    found = (moments * scale * scale[:, None]).square().sum() - squares.mean(dim=0).square().sum()
+    found = (moments * scale).mul_(scale[:, None]).square_().sum() - squares.mean(dim=0).square().sum()
     by_chance = ((squares.sum(dim=1).square() - squares.square().sum(dim=1)).mean() - found) / len(z)
     intensity = (by_chance / found).nan_to_num(1).clamp(z.shape[1] / sum(z.shape) / 2, 1)
-    return torch.lerp(moments, torch.diag(moments.diagonal()), intensity)
+    return moments.lerp_(torch.diag(moments.diagonal()), intensity)
 
 
 def _filled(z: Tensor, emulated: Tensor) -> tuple[Tensor, Tensor]:
@@ -248,11 +248,12 @@ def _filled(z: Tensor, emulated: Tensor) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def runs_at(emulator: Emulator, x: Tensor, columns: np.ndarray, seed: int, repeats: int = 1) -> Tensor:
     """(repeats * rows, columns): what the simulator might give."""
-    mean, variance = (part.repeat(repeats, 1) for part in emulator.predictor.selected(columns.tolist()).in_chunks(x))
+    mean, variance = emulator.predictor.selected(columns.tolist()).in_chunks(x)
     random = torch.Generator().manual_seed(check_count("seed", seed, 0))
     errors, _ = emulator_errors([(emulator, columns)])
-    z = errors.sample(*errors.choose(len(mean), random), random).to(mean)
-    return within_bounds(emulator, columns, mean + variance.sqrt() * z)
+    z = errors.sample(*errors.choose(repeats * len(x), random), random).to(mean)
+    z.unflatten(0, (repeats, len(x))).mul_(variance.sqrt_()).add_(mean)
+    return within_bounds(emulator, columns, z)
 
 
 def within_bounds(emulator: Emulator, columns: np.ndarray, values: Tensor) -> Tensor:

@@ -3,19 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import xarray as xr
-
 from emulators.checkpoint.storage import load
 from emulators.core.files import publishing
-from emulators.core.folders import write_netcdf
 from emulators.data.grids.sources import has_map
-from emulators.emulator import Emulator, Prediction
+from emulators.data.reading import as_matrix
+from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, counted
 from emulators.training.derived_outputs import derive
 from emulators.validation.grids import predict_grid
 from emulators.workflows.config import given, paths
 from emulators.workflows.keys import Settings, Sources
-from emulators.workflows.saving import write_csv
+from emulators.workflows.prediction_files import write_predictions
 from emulators.workflows.sources import has_cells, is_grid, refuse_keys
 
 _FOR_GRIDS = ("where", "units", "rename", "disturbed", "initial_year")
@@ -53,17 +51,14 @@ def run(keys: PredictKeys) -> None:
     write = _write_grid if is_grid(keys.data.path, keys.data.grid, likely) else _write_rows
     with publishing(keys.out.parent, [keys.out.name]) as scratch:
         rows = write(keys, emulator, scratch / keys.out.name)
+        if keys.out.suffix == ".nc":
+            _add_title(emulator, scratch / keys.out.name)
     print(f"Wrote {counted(rows, 'row')} to {keys.out}")
 
 
 def _write_grid(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
-    import netCDF4
-
     options = given(_FOR_GRIDS, keys.data)
-    rows = predict_grid(emulator, keys.data.path, path, layout=keys.layout, resolution=keys.resolution, **options)
-    with netCDF4.Dataset(path, "a") as file:
-        file.setncatts(_title(emulator))
-    return rows
+    return predict_grid(emulator, keys.data.path, path, layout=keys.layout, resolution=keys.resolution, **options)
 
 
 def _write_rows(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
@@ -71,33 +66,15 @@ def _write_rows(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
     refuse_keys(keys.data, _FOR_GRIDS, f"is for a grid. {mend}")
     if isinstance(keys.data.path, list) or keys.layout != "auto" or keys.resolution:
         raise EmulatorError(f"Only a grid can have a layout, a resolution or several files. {mend}")
-    prediction = emulator.predict(str(keys.data.path))
-    if path.suffix == ".nc":
-        write_netcdf(_as_dataset(emulator, prediction).assign_attrs(_title(emulator)), path)
-    elif path.suffix == ".parquet":
-        prediction.to_frame().reset_index().to_parquet(path, use_dictionary=False)
-    else:
-        write_csv(prediction.to_frame().reset_index(), path)
-    return len(prediction.mean[emulator.outputs[0]])
+    x, labels = as_matrix(str(keys.data.path), emulator.inputs)
+    write_predictions(emulator, x, labels, path)
+    return len(x)
 
 
-def _as_dataset(emulator: Emulator, prediction: Prediction) -> xr.Dataset:
-    """The names of scalars are values of a coordinate, since NetCDF restricts the names of variables."""
-    scalars = [name for name in emulator.outputs if name not in emulator.fields]
-    dataset = xr.Dataset()
-    for kind, part in prediction._asdict().items():
-        if scalars:
-            dataset[kind] = part[scalars].to_dataarray("output").T.drop_attrs()
-            dataset.coords["units"] = "output", emulator.units_of(scalars)
-        dataset.update({f"{name}_{kind}": part[name] for name in emulator.fields})
-    for name in emulator.fields:
-        dataset[f"{name}_mean"].attrs["ancillary_variables"] = f"{name}_sd"
-        if standard := dataset[f"{name}_sd"].attrs.get("standard_name"):
-            dataset[f"{name}_sd"].attrs["standard_name"] = f"{standard} standard_error"
-    return dataset
-
-
-def _title(emulator: Emulator) -> dict[str, str]:
+def _add_title(emulator: Emulator, path: Path) -> None:
     """That of the study, which says so if its data are synthetic."""
-    title = emulator.config.get("title")
-    return {"title": f"Emulator predictions. {title}"} if title else {}
+    import netCDF4
+
+    if title := emulator.config.get("title"):
+        with netCDF4.Dataset(path, "a") as file:
+            file.title = f"Emulator predictions. {title}"

@@ -39,12 +39,13 @@ def write_results(
     return write_report(folder / "report.html", *drawn, title=title, notes=notes)
 
 
-def write_csv(frame: pd.DataFrame, path: Path | BinaryIO) -> None:
+def as_text(cell: object) -> str:
     """A leading quote stops a spreadsheet from running a name such as `=1+1` as a formula."""
+    return _FORMULA.sub("'", str(cell))
 
-    def as_text(cell: object) -> str:
-        return _FORMULA.sub("'", str(cell))
 
+def write_csv(frame: pd.DataFrame, path: Path | BinaryIO) -> None:
+    """Write a table without its index, and its text `as_text`."""
     words = [name for name in frame if not pd.api.types.is_numeric_dtype(frame[name])]
     frame = frame.assign(**{name: frame[name].map(as_text) for name in words}).rename(columns=as_text)
     pyarrow.csv.write_csv(pyarrow.Table.from_pandas(frame, preserve_index=False), path)

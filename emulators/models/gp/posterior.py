@@ -125,9 +125,7 @@ def condition(
     """Condition on `y` of shape (outputs, runs), by dense Cholesky whatever the number of runs."""
     present = ~y.isnan()
     y = y.nan_to_num()[..., None]
-    stretch = (inverse_lengths * kernel.stretch**0.5)[:, None]
-    z = x * stretch
-    factor, _ = cholesky(kernel.correlation(squared_distances(z, kernel.limits), x.new_zeros(())), nugget, present)
+    stretch, z, factor = _factorised(kernel, x, present, inverse_lengths, nugget)
     basis = trend_basis(x, present, trend)
     terms = with_ones(x) @ basis
     root, projection = fit_trend(terms, torch.cholesky_solve(terms, factor))
@@ -138,10 +136,30 @@ def condition(
         anchors=torch.cat([with_ones(-2 * z * stretch), z.square().sum(dim=-1, keepdim=True)], dim=-1),
         weights=weights[..., 0] * present,
         trend=(basis @ coefficients)[..., 0],
-        whitener=invert_lower(factor).mul_(present[:, None]).mul_(present[..., None]),
+        whitener=_inverted(factor, present),
         trend_root=root @ basis.mT,
         projection=projection * present[:, None],
     )
+
+
+def whitener_of(kernel: Kernel, x: Tensor, y: Tensor, inverse_lengths: Tensor, nugget: Tensor) -> Tensor:
+    """That of `condition`, alone."""
+    present = ~y.isnan()
+    return _inverted(_factorised(kernel, x, present, inverse_lengths, nugget)[2], present)
+
+
+def _factorised(
+    kernel: Kernel, x: Tensor, present: Tensor, inverse_lengths: Tensor, nugget: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each input's stretch, the stretched runs, and the Cholesky factor of their covariance."""
+    stretch = (inverse_lengths * kernel.stretch**0.5)[:, None]
+    z = x * stretch
+    factor, _ = cholesky(kernel.correlation(squared_distances(z, kernel.limits), x.new_zeros(())), nugget, present)
+    return stretch, z, factor
+
+
+def _inverted(factor: Tensor, present: Tensor) -> Tensor:
+    return invert_lower(factor).mul_(present[:, None]).mul_(present[..., None])
 
 
 def triangular_blocks(whitener: Tensor) -> list[Tensor]:

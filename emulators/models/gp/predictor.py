@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from emulators.core.devices import Linear, tile_size
-from emulators.models.base import Bracket, Moments, Predictor, Shortcut, is_traced
+from emulators.core.devices import Linear, gathered, tile_size
+from emulators.models.base import OUTPUT_BYTES, Bracket, Moments, Predictor, Shortcut, is_traced
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.posterior import (
     ConditionedGP,
@@ -15,6 +15,7 @@ from emulators.models.gp.posterior import (
     extend,
     predictive_variance,
     triangular_blocks,
+    whitener_of,
     with_ones,
 )
 from emulators.models.gp.shortcuts import QuickGPMean, SingleOutputGP, gp_shortcuts
@@ -22,6 +23,10 @@ from emulators.models.gp.shortcuts import QuickGPMean, SingleOutputGP, gp_shortc
 LEAST_QUICK_WORK = 2**16
 """In rows times runs."""
 TRACED_ROWS, MOST_TRACED_GROUPS = 256, 8
+MANY_OUTPUTS = 256
+"""Past this many, a predictor starts without its whiteners, which take the square of the runs for each output."""
+MOST_SIFTED_OUTPUTS = 1024
+"""Rough brackets hold some hundred kilobytes for each output, so more than this are judged together only exactly."""
 
 
 class GPPredictor(Predictor):
@@ -34,42 +39,72 @@ class GPPredictor(Predictor):
     """(outputs, inputs): the inverse length scales, under the name that checkpoints store."""
     nugget: Tensor
     amplitude: Tensor
+    whitener: Tensor
+    """Empty while each is made afresh where it is needed."""
 
     def __init__(
         self, kernel: str, trend: str, x: Tensor, y: Tensor, relevance: Tensor, nugget: Tensor, amplitude: Tensor
     ):
         super().__init__(x=x, y=y, relevance=relevance, nugget=nugget, amplitude=amplitude)
         self.kernel, self.kernel_name, self.trend_name = KERNELS[kernel], kernel, trend
-        self.row_bytes = 8 * len(x)
+        self.row_bytes = max(8 * len(x), OUTPUT_BYTES * len(y))
         self._prepared: dict[tuple[torch.device, int], SingleOutputGP] = {}
+        self._rows_served = 0
         for group in self._groups(len(x)):
             part = condition(self.kernel, trend, x, y[group], relevance[group], nugget[group])
+            if len(y) > MANY_OUTPUTS:
+                part = part._replace(whitener=part.whitener[:, :0])
             for name, value in part._asdict().items():
                 if group.start == 0:
                     self.register_buffer(name, value.new_empty(len(y), *value.shape[1:]), persistent=False)
                 self.get_buffer(name)[group] = value
 
     def forward(self, x: Tensor) -> Moments:
-        return self._moments(x, self._traced_groups() if is_traced() else self._groups(len(x)))
+        return self._moments(x, self._traced_groups() if is_traced() else self._groups(len(x)), len(self.y))
 
-    def _moments(self, x: Tensor, groups: Sequence[slice | Tensor]) -> Moments:
-        means, variances = [], []
-        for group in groups:
+    def _moments(self, x: Tensor, groups: Sequence[slice | Tensor], outputs: int) -> Moments:
+        if not (self.whitener.numel() or is_traced()):
+            self._keep_if_busy(len(x))
+
+        def moments(group: slice | Tensor) -> Moments:
             posterior = self._posterior(group)
             correlations, mean = self._mean(posterior, x)
             gap = with_ones(x) @ posterior.trend_root.mT - correlations @ posterior.projection.mT
-            blocks = [Linear(block) for block in triangular_blocks(posterior.whitener)]
+            whitener = posterior.whitener if posterior.whitener.numel() else self._whitener(group)
+            blocks = [Linear(block) for block in triangular_blocks(whitener)]
             removed = explained(correlations, blocks) - gap.square().sum(dim=-1)
-            means.append(mean)
-            variances.append(self.amplitude[group, None] * predictive_variance(removed, self.nugget[group, None]))
-        return torch.cat(means).T, torch.cat(variances).T
+            return mean, self.amplitude[group, None] * predictive_variance(removed, self.nugget[group, None])
+
+        if is_traced():
+            means, variances = zip(*map(moments, groups), strict=True)
+            return torch.cat(means).T, torch.cat(variances).T
+        mean, variance = gathered(map(moments, groups), outputs)
+        return mean.T, variance.T
 
     def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
         # Outputs are taken one by one in float32, which repays only where each has enough work.
         if not exact and len(x) * len(self.x) >= LEAST_QUICK_WORK:
             with torch.no_grad():
-                return torch.stack([self.quick_mean(output)(x) for output in range(len(self.y))]).T
-        return torch.cat([self._mean(self._posterior(group), x)[1] for group in self._groups(len(x))]).T
+                return gathered(([self.quick_mean(i)(x)[None]] for i in range(len(self.y))), len(self.y))[0].T
+        return gathered((self._mean(self._posterior(own), x)[1:] for own in self._groups(len(x))), len(self.y))[0].T
+
+    @torch.inference_mode(False)
+    def keep_whiteners(self) -> None:
+        """Hold every output's whitener from now on, as a GP of few outputs does from the start."""
+        if not self.whitener.numel():
+            (self.whitener,) = gathered(([self._whitener(own)] for own in self._groups(len(self.x))), len(self.y))
+
+    def _keep_if_busy(self, rows: int) -> None:
+        """Once the results so far dwarf the whiteners; or after a few calls with too few rows to repay making them."""
+        runs = len(self.x)
+        self._rows_served += rows if 2 * rows >= runs else runs**2
+        if self._rows_served > 4 * runs**2:
+            self.keep_whiteners()
+
+    def _whitener(self, outputs: slice | Tensor) -> Tensor:
+        if self.whitener.numel():
+            return self.whitener[outputs]
+        return whitener_of(self.kernel, self.x, self.y[outputs], self.relevance[outputs], self.nugget[outputs])
 
     def selected(self, outputs: list[int]) -> Predictor:
         own = (tensor[outputs] for tensor in (self.y, self.relevance, self.nugget, self.amplitude))
@@ -81,6 +116,7 @@ class GPPredictor(Predictor):
     def _single(self, output: int) -> SingleOutputGP:
         """Kept, with its float32 weights and rounding margins, for the next analysis."""
         if (key := (self.x.device, output)) not in self._prepared:
+            self.keep_whiteners()
             own = self._posterior(output), self.x, self.nugget[output], self.amplitude[output]
             self._prepared[key] = SingleOutputGP(self.kernel, *own)
         return self._prepared[key]
@@ -98,7 +134,8 @@ class GPPredictor(Predictor):
     def leave_one_out(self) -> Moments:
         """Dubrule's identities. The trend is estimated again without each run; the hyperparameters are not."""
         posterior = self._posterior(slice(None))
-        precision = torch.linalg.vector_norm(posterior.whitener, dim=1) ** 2 - posterior.projection.square().sum(dim=1)
+        lengths = ([torch.linalg.vector_norm(self._whitener(own), dim=1)] for own in self._groups(len(self.x)))
+        precision = gathered(lengths, len(self.y))[0] ** 2 - posterior.projection.square().sum(dim=1)
         precision = torch.where(precision > 0, precision, torch.nan)
         return (self.y - posterior.weights / precision).T, (self.amplitude[:, None] / precision).T
 
@@ -114,15 +151,17 @@ class GPPredictor(Predictor):
 
     def joint_shortcuts(self, outputs: list[int]) -> list[Shortcut]:
         """The exact step seldom has many rows, so it takes the outputs in batches."""
-        *rough, exact = super().joint_shortcuts(outputs)
         chosen = torch.tensor(outputs, device=self.x.device)
 
         def exactly(x: Tensor) -> Bracket:
             mean, variance = self.in_chunks(
-                x, lambda rows: self._moments(rows, chosen.split(self._groups(len(rows))[0].stop))
+                x, lambda rows: self._moments(rows, chosen.split(self._groups(len(rows))[0].stop), len(chosen))
             )
             return Bracket(mean, mean, variance, variance)
 
+        if len(outputs) > MOST_SIFTED_OUTPUTS:
+            return [Shortcut(exactly, len(outputs) * self.shortcuts(outputs[0])[-1].cost)]
+        *rough, exact = super().joint_shortcuts(outputs)
         return [*rough, exact._replace(bracket=exactly)]
 
     def _posterior(self, outputs: int | slice | Tensor) -> ConditionedGP:
@@ -133,5 +172,7 @@ class GPPredictor(Predictor):
         return self._groups(TRACED_ROWS, least=-(-len(self.y) // MOST_TRACED_GROUPS))
 
     def _groups(self, rows: int, least: int = 1) -> list[slice]:
-        size = max(least, tile_size(self.x.device, max(1, rows) * self.row_bytes))
+        if len(self.y) > MANY_OUTPUTS:  # A group's whiteners, when made or picked out, take as much as so many rows.
+            rows = max(rows, len(self.x))
+        size = max(least, tile_size(self.x.device, max(1, rows) * 8 * len(self.x)))
         return [slice(start, start + size) for start in range(0, len(self.y), size)]

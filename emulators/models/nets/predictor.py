@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from emulators.core.devices import Linear, strict_float32
-from emulators.models.base import Bracket, Moments, Predictor, Shortcut
+from emulators.models.base import OUTPUT_BYTES, Bracket, Moments, Predictor, Shortcut
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
@@ -72,7 +72,8 @@ class NetPredictor(Predictor):
         self.activation = activation
         self.depth = sum(name.startswith("weight") for name in state)
         self.outputs = self.factors.shape[1]
-        self.row_bytes = 4 * max(weight[:, 0].numel() for weight in self._named("weight"))
+        widest = max(weight[:, 0].numel() for weight in self._named("weight"))
+        self.row_bytes = max(4 * widest, OUTPUT_BYTES * len(self._named("weight")[0]) * self.outputs)
         self._quick_layers: dict[torch.device, list[list[Layer]]] = {}
 
     def forward(self, x: Tensor) -> Moments:

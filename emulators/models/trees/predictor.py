@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from emulators.core.devices import tile_size
-from emulators.models.base import Bracket, Moments, Predictor, Shortcut, is_traced
+from emulators.models.base import OUTPUT_BYTES, Bracket, Moments, Predictor, Shortcut, is_traced
 
 LEVELS_AT_ONCE = 4
 """A CPU drops the walkers that have reached a leaf after this many levels. A GPU would have to wait for that."""
@@ -41,7 +41,7 @@ class Trees(Predictor):
         super().__init__(**state)
         self.register_buffer("leaf", self.threshold.isinf().cumsum(0, dtype=torch.int32) - 1, persistent=False)
         self.levels, self.places = int(self.depth), self.order.tolist()
-        self.row_bytes = 1024 + 32 * len(self.order)
+        self.row_bytes = 1024 + 2 * OUTPUT_BYTES * len(self.order)
 
     @classmethod
     def side_by_side(cls, forests: Sequence["Trees"]) -> "Trees":
