@@ -50,8 +50,8 @@ class _Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Search:
-    """The search for one parameter's values.
+class Lookup:
+    """The lookup for one parameter's values.
 
     Attributes:
         name: The parameter.

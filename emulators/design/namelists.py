@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from emulators.data.io.table import NUMBER, as_number
-from emulators.design.namelist_elements import LOGICAL, Item, Search, Selection
+from emulators.design.namelist_elements import LOGICAL, Item, Lookup, Selection
 from emulators.design.namelist_syntax import Assignment, Designator, Value, assignments
 from emulators.design.templates import RunValues, Slot, as_switch, written
 from emulators.errors import DataError, listing, warn
@@ -25,8 +25,8 @@ def namelist_slots(
     designators = {name: found for name in names if (found := Designator.of(name.split(".", 1)[-1]))}
     setters: dict[Value, dict[str, set[int]]] = {}
     for name, wanted in designators.items():
-        if search := _search(name, wanted, given, list(designators.values())):
-            for value, offset in _chosen(search, name in multipliers):
+        if lookup := _lookup(name, wanted, given, list(designators.values())):
+            for value, offset in _chosen(lookup, name in multipliers):
                 setters.setdefault(value, {}).setdefault(name, set()).add(offset)
     unlike_one = (v for v in sorted(setters) if re.fullmatch(NUMBER, v.literal) and as_number(v.literal) != 1)
     if odd := dict.fromkeys(name for value in unlike_one for name in setters[value] if name in suspects):
@@ -40,7 +40,7 @@ def namelist_slots(
     return slots, list(dict.fromkeys("%".join(assignment.designator.path) for assignment in given))
 
 
-def _search(name: str, wanted: Designator, given: list[Assignment], named: list[Designator]) -> Search | None:
+def _lookup(name: str, wanted: Designator, given: list[Assignment], named: list[Designator]) -> Lookup | None:
     """In the one group that gives the parameter's variable a value, if any does."""
     group = name.rpartition(".")[0].strip().lower()
     places = {
@@ -60,20 +60,20 @@ def _search(name: str, wanted: Designator, given: list[Assignment], named: list[
         for assignment in given
         if (assignment.group, assignment.file) in places and assignment.designator.path[0] == wanted.path[0]
     ]
-    return Search(name, wanted, own, [other for other in named if other.path[0] == wanted.path[0]]) if own else None
+    return Lookup(name, wanted, own, [other for other in named if other.path[0] == wanted.path[0]]) if own else None
 
 
-def _chosen(search: Search, multiplies: bool) -> set[Item]:
+def _chosen(lookup: Lookup, multiplies: bool) -> set[Item]:
     """The values that a parameter sets.
 
     `a(1) = 1., 2.` either fills the components of `a(1)` or runs on into `a(2)`, so both readings are tried.
     """
-    name, lists = search.name, search.ambiguous()
-    running_on = _checked(name, search.select(), multiplies)
+    name, lists = lookup.name, lookup.ambiguous()
+    running_on = _checked(name, lookup.select(), multiplies)
     if not lists:
         return running_on.items
     try:
-        filling = _checked(name, replace(search, runs_on=False).select(), multiplies)
+        filling = _checked(name, replace(lookup, runs_on=False).select(), multiplies)
     except DataError:
         filling = None
     if filling and filling.effective == running_on.effective:
