@@ -207,8 +207,6 @@ class Observations:
             [table.numbers(key) if key in table.names else np.full(len(names), np.nan) for key in _NUMBERS]
         )
         fill = fills_in_rows(given.T).T
-        # With an error of its own, and nothing else to judge it by, -99 may well be what was measured.
-        fill[0] &= (np.abs(given[0]) > 100) | fill[1] | ~(given[1] >= 0) | (given[3] > given[0])
         value, sd, discrepancy, lower, upper = np.where(fill, np.nan, given)
 
         def refuse(rows: np.ndarray, fault: str) -> None:

@@ -64,7 +64,7 @@ def test_a_row_that_contradicts_itself_is_refused(saved, read, text, cause):
 
 
 def test_rows_that_only_look_odd(saved):
-    observed = em.Observations.read(saved("name,value,sd,lower,upper y,2,0.5,1,2 z,5,0.01,0,100 lw,-99,2,,"))
-    assert observed.value.tolist() == [2, 5, -99]
+    observed = em.Observations.read(saved("name,value,sd,lower,upper y,2,0.5,1,2 z,5,0.01,0,100 lw,-99.001,2,,"))
+    assert observed.value.tolist() == [2, 5, -99.001]
     space = em.Space.read(saved("name,lower,upper,default,kind held,2,2,1,value more,1.5,2,,multiplier"))
     assert em.Space.read(space.to_frame()) == space
