@@ -10,6 +10,8 @@ observations: null # a table of name, value, sd [, discrepancy]; a NetCDF file; 
 observed: # the errors of observed fields, or the sd of a simulator's streams: a number or a variable's name, or these by name
   sd: null # 0 leaves it to be found from the residuals
   discrepancy: null
+  output: null # for a table whose rows are cells: their field,
+  along: null # and the columns of their coordinates
 default_run: null # a NetCDF file of the simulator's outputs at its defaults, to measure the gain from
 data: # runs to fit an emulator to first, in place of a checkpoint
   path: null

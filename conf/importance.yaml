@@ -13,6 +13,7 @@ data: # as for train
   units: null
   keep_extremes: false
   periods: null
+  first_run: null
 ampsit: null # in place of data: a configAMPSIT.json, or the folder or zip of its text files
 select: null # part of each field, by coordinate, as {region: land, level: [1, 2], step: {first: 10, last: 30, every: 2}}
 methods: null # by default lasso, svm, cart, random_forest, xgboost, gp and bayesian_ridge

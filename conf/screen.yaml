@@ -14,6 +14,7 @@ data: # as for train; give a space with defaults, as those that are not sensitiv
   keep_extremes: false
   weights: null
   periods: null
+  first_run: null
 reference: null # a member, such as default: screen each output's RMSE from that run
 transforms: null # for skewed outputs, as {cVeg: log}
 threshold: 0.01 # the least score of a sensitive parameter

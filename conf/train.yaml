@@ -49,6 +49,8 @@ observations: null # a table of name, value, sd [, discrepancy] or name, lower, 
 observed: # the errors of observed fields: a number or a variable's name, or these by field
   sd: null
   discrepancy: null
+  output: null # for a table whose rows are cells: their field,
+  along: null # and the columns of their coordinates
 observation_covariance: null # a table with the observations' names down its first column and across its top
 limits: null # a table of name, lower, upper to test the predicted mean against
 out: null # the folder for results and the report; by default results

@@ -13,6 +13,8 @@ outputs: null # to record and emulate besides the observed ones
 observed: # the errors of observed fields: a number or a variable's name, or these by field
   sd: null
   discrepancy: null
+  output: null # for a table whose rows are cells: their field,
+  along: null # and the columns of their coordinates
 observation_covariance: null # a table with the observations' names down its first column and across its top
 confidence: null # 0.95: the least chance that the true parameters pass every wave
 cutoff: null # the papers' rule instead, usually 3

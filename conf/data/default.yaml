@@ -8,6 +8,7 @@ units: null # by name, as {npp: GtC/yr}
 keep_extremes: false # keep finite values however far out they lie
 weights: null # for the cells of a field: area, or the name of a variable; or these by field
 periods: null # means of time series, as {modern: 1995-2014, anom: 1995-2014 minus 1850-1869}
+first_run: null # in a NetCDF file whose runs have no names, the position of the design's first, from 0
 grid: null # rows are cells; by default, if there are scenarios or places that repeat over years
 stream: false # leave the rows on disk, for model=mlp
 scratch: null # the folder for a stream's shuffled copy

@@ -13,7 +13,7 @@ from emulators.data.io.formats import read_table
 from emulators.data.io.table import MEMBER_KEYS, ROW_NAMES, RUN_DIMENSIONS, Table
 from emulators.data.names import folded, named, refuse_repeats, respellings
 from emulators.data.units import units_conflict
-from emulators.errors import DataError, counted, listing
+from emulators.errors import DataError, check_count, counted, listing
 
 
 def join(tables: list[Table], key: str) -> Table:
@@ -39,6 +39,7 @@ def join(tables: list[Table], key: str) -> Table:
             raise DataError(
                 f"{table.label} has no column that names each run, and row positions could pair the wrong runs. "
                 "Add one, and give its name as key= unless it is member, run or id."
+                + (" If its runs are in the design's order, give first_run=0." if table.dim else "")
             )
         labels = table.text(own)
         keys = run_keys(table, key)
@@ -95,8 +96,7 @@ def spelt_alike(tables: Sequence[Table], names: Sequence[str], key: str) -> list
 def with_series(tables: Sequence[Table], outputs: Sequence[str], key: str) -> list[Table]:
     """The tables, with each bare matrix as one output over `year`.
 
-    Its rows have no names, so they are the runs of the design, in order. A design that has none either is given a
-    column `member` that counts from 0.
+    Its rows have no names, so they are the runs of the design, in order.
     """
     matrices = [table for table in tables if table.over_years]
     if not matrices:
@@ -107,9 +107,7 @@ def with_series(tables: Sequence[Table], outputs: Sequence[str], key: str) -> li
             f"{matrices[0].label} has years in place of column names. If each row is a run's series, list the "
             "design beside it. If not, add a row of column names."
         )
-    if len(others) == 1 and not key and run_column(design := others[0], "") in (None, design.counter):
-        frame = design.frame.drop(columns=design.counter or []).assign(member=range(len(design.frame)))
-        others = [replace(design, frame=frame, counter=None)]
+    others = _with_members(others, key)
     present = {name for table in others for name in (*table.names, *table.fields)}
     lacking = [name for name in dict.fromkeys(outputs) if name not in present and not re.search(r"^!|[*?:]", name)]
     names = [_output_name(matrix, lacking, len(matrices) == 1) for matrix in matrices]
@@ -132,24 +130,55 @@ def _series(matrix: Table, name: str, others: Sequence[Table], key: str) -> Tabl
     if ROW_NAMES in matrix.names and not matrix.counter:
         members = matrix.row_names(ROW_NAMES)
     else:
-        orders = {tuple(run_keys(table, key)): table for table in others if run_column(table, key)}
-        if len(orders) != 1:
-            raise DataError(
-                f"The rows of {matrix.label} have no names, and {listing(table.label for table in others)} do not "
-                "give one order of runs to pair them with. List one design beside it."
-            )
-        ((members, design),) = ((list(order), table) for order, table in orders.items())
-        if len(members) != len(matrix.frame):
-            raise DataError(
-                f"{matrix.label} has {counted(len(matrix.frame), 'row')} below its years, and {design.label} has "
-                f"{counted(len(members), 'run')}, so they cannot be paired. Write nan for a run that failed."
-            )
+        members = _paired(matrix.label, len(matrix.frame), "below its years", others, key)
     years = [heading for heading in matrix.names if heading != ROW_NAMES]
     if odd := [heading for heading in years if not heading.isdigit()]:
         raise DataError(f"The {odd[0]} of {matrix.label} has values, but no year above them.")
     coords = {"member": members, "year": np.array(years, dtype=int)}
     series = xr.Dataset({name: (("member", "year"), matrix.matrix(years))}, coords)
     return replace(read_table(series), label=matrix.label)
+
+
+def in_design_order(tables: Sequence[Table], first_run: int, key: str) -> list[Table]:
+    """The tables, with the design's members as the runs of each dataset that names none, from position `first_run`."""
+    first = check_count("first_run", first_run, 0)
+    nameless = [table for table in tables if table.dim and run_column(table, key) == table.counter]
+    if not nameless:
+        raise DataError("first_run is for a NetCDF file whose runs have no names, and there is none. Leave it out.")
+    others = _with_members([table for table in tables if all(table is not own for own in nameless)], key)
+    found = list(others)
+    for table in nameless:
+        assert table.dataset is not None
+        members = _paired(table.label, max(len(table.frame) - first, 0), f"from position {first}", others, key)
+        dataset = table.dataset.isel({table.dim: slice(first, None)}).assign_coords({table.dim: members})
+        dataset.set_close(table.dataset.close)
+        found.append(replace(read_table(dataset, along=[str(table.dim)]), label=table.label, on_disk=table.on_disk))
+    return found
+
+
+def _with_members(others: list[Table], key: str) -> list[Table]:
+    """A lone design whose runs have no names is given a column `member` that counts from 0."""
+    if len(others) == 1 and not key and run_column(design := others[0], "") in (None, design.counter):
+        frame = design.frame.drop(columns=design.counter or []).assign(member=range(len(design.frame)))
+        return [replace(design, frame=frame, counter=None)]
+    return others
+
+
+def _paired(label: str, rows: int, where: str, others: Sequence[Table], key: str) -> list[str]:
+    """The names of a source's nameless rows, which are the runs of the design beside it, in order."""
+    orders = {tuple(run_keys(table, key)): table for table in others if run_column(table, key)}
+    if len(orders) != 1:
+        raise DataError(
+            f"The rows of {label} have no names, and {listing(table.label for table in others)} do not "
+            "give one order of runs to pair them with. List one design beside it."
+        )
+    ((members, design),) = orders.items()
+    if len(members) != rows:
+        raise DataError(
+            f"{label} has {counted(rows, 'row')} {where}, and {design.label} has "
+            f"{counted(len(members), 'run')}, so they cannot be paired. Write nan for a run that failed."
+        )
+    return list(members)
 
 
 def _units(tables: Sequence[Table]) -> dict[str, str]:

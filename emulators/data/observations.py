@@ -21,7 +21,7 @@ from emulators.data.fill_values import fills_in_rows
 from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import NETCDF, observed_names, open_netcdf, within_valid_ranges
 from emulators.data.io.table import Source, Table, tidy, without_summary
-from emulators.data.names import by_name, refuse_repeats, respellings
+from emulators.data.names import Names, as_list, by_name, refuse_repeats, respellings
 from emulators.data.time_bounds import with_stamps_placed
 from emulators.data.uncertainties import (
     SD_CURE,
@@ -93,7 +93,15 @@ class Observations:
     variables: list[list[str]] = field(default_factory=list)
 
     @classmethod
-    def read(cls, source: Observed, *, sd: Errors = None, discrepancy: Errors = None) -> "Observations":
+    def read(
+        cls,
+        source: Observed,
+        *,
+        sd: Errors = None,
+        discrepancy: Errors = None,
+        output: str | None = None,
+        along: Names | None = None,
+    ) -> "Observations":
         """Read a table, observed fields, or a list of these.
 
         Args:
@@ -102,6 +110,8 @@ class Observations:
             sd: For fields: a number, an array or the name of a variable; or these by field name.
                 By default, the variable `NAME_sd`, or another that plainly is its uncertainty, such as `NAME_uc`.
             discrepancy: Likewise. By default `NAME_discrepancy`, or else 0.
+            output: For a table whose rows are cells of a field, and so have no names: the field.
+            along: With `output`, the columns that hold each row's coordinates, named as the field's dimensions.
 
         Returns:
             The observations that have a value. A warning names any that have none.
@@ -113,11 +123,16 @@ class Observations:
         sources = list(source) if isinstance(source, list | tuple) else [source]
         if not sources:
             raise DataError("The list of observations is empty.")
+        if output is not None or along is not None:
+            if not (output and along and len(sources) == 1):
+                raise DataError("For one table of a field's cells, give both output and along, as in TLAI and pxb.")
+            sources = [cls._as_field(sources[0], output, as_list(along))]
         opened = [as_variables(item) for item in sources]
         names = [name for dataset, _ in filter(None, opened) for name in observed_names(dataset)]
         if not names and (sd is not None or discrepancy is not None):
             raise DataError("sd and discrepancy are for observed fields. A table gives them in its own columns.")
-        parts = [cls._from_table(item) for item, found in zip(sources, opened, strict=True) if not found]
+        tables = [read_table(item, ("name", "units")) for item, own in zip(sources, opened, strict=True) if not own]
+        parts = [cls._from_table(without_summary(table, of_runs=False)) for table in tables]
         errors = _each_error(sd, names), _each_error(discrepancy, names)
         meant = list(sd) if isinstance(sd, Mapping) else []
         read = [_read_variables(*found, *errors, meant) for found in filter(None, opened)]
@@ -191,8 +206,28 @@ class Observations:
         return cls([name], value, sd, discrepancy, value - reach, value + reach, units, False, [], fields)
 
     @classmethod
-    def _from_table(cls, source: Source) -> "Observations":
-        table, advice = _with_sd(without_summary(read_table(source, ("name", "units")), of_runs=False))
+    def _as_field(cls, source: Source, output: str, along: list[str]) -> xr.Dataset:
+        """A table of cells as a field with its errors. Each row is checked as a scalar's is."""
+        table = without_summary(read_table(source, ["units"]).spelt_as(along), of_runs=False)
+        cells = pd.MultiIndex.from_arrays([table.column(dim) for dim in along])
+        labels = [",".join(f"{dim}={label}" for dim, label in zip(along, cell, strict=True)) for cell in cells]
+        if blank := [dim for dim in along if table.column(dim).isna().any()]:
+            raise DataError(f"A row of {table.label} has no {blank[0]}. Fill it in, or remove the row.")
+        # Other columns, such as a plant type's name, only describe the cell.
+        kept = [name for name in table.names if name.casefold() in (*_NUMBERS, "units") or is_uncertainty(name)]
+        frame = table.frame[kept].assign(name=[f"{output}[{label}]" for label in labels])
+        rows = cls._from_table(replace(table, frame=frame))
+        if len(units := set(rows.units) - {""}) > 1:
+            raise DataError(f"The cells of {output} in {table.label} have different units: {listing(sorted(units))}.")
+        columns = {output: rows.value, f"{output}_sd": rows.sd, f"{output}_discrepancy": rows.discrepancy}
+        index = cells[frame["name"].isin(rows.names).to_numpy()]
+        dataset = pd.DataFrame(columns, index if len(along) > 1 else index.get_level_values(0)).to_xarray()
+        dataset[output].attrs = {"units": units.pop()} if units else {}
+        return dataset
+
+    @classmethod
+    def _from_table(cls, table: Table) -> "Observations":
+        table, advice = _with_sd(table)
         table = table.with_columns(("name", "units", *_NUMBERS))
         if not ({"value", "sd"} <= set(table.names) or {"lower", "upper"} <= set(table.names)):
             raise DataError(

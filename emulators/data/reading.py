@@ -19,7 +19,7 @@ from emulators.data.fields import Field, Weight, Weights, on_grid
 from emulators.data.io import reading_from
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, tidy, without_dashes, without_summary
-from emulators.data.joining import join, run_keys, spelt_alike, with_series
+from emulators.data.joining import in_design_order, join, run_keys, spelt_alike, with_series
 from emulators.data.names import Names, by_name, names_in, select
 from emulators.data.periods import Periods, with_period_means
 from emulators.data.selection import rows_meeting, words_in
@@ -42,6 +42,7 @@ def read(
     keep_extremes: bool = False,
     weights: Weights = None,
     periods: Periods | None = None,
+    first_run: int | None = None,
 ) -> Ensemble:
     """Read an ensemble of simulator runs from tables or NetCDF files, and check it.
 
@@ -65,6 +66,8 @@ def read(
             or these by field name. By default, all count the same.
         periods: Turn each time series `NAME` into outputs `NAME_LABEL`, as `period_means` does:
             `{"modern": "1995-2014", "anom": "1995-2014 minus 1850-1869"}`.
+        first_run: For a NetCDF file whose runs have no names: the position, from 0, of the design's first run.
+            The others follow in the design's order, and any before it are passed over.
 
     Returns:
         The runs that passed the checks. Its `left_out` names the others.
@@ -79,7 +82,7 @@ def read(
         (['p', 'q'], [[40.0], [55.0]])
     """
     space = None if space is None else as_space(space)
-    runs = read_unchecked(source, inputs, outputs, space, key, where, units, weights, periods, collapsed)
+    runs = read_unchecked(source, inputs, outputs, space, key, where, units, weights, periods, collapsed, first_run)
     return runs.checked(space, keep_extremes)
 
 
@@ -140,6 +143,7 @@ def read_unchecked(
     weights: Weights = None,
     periods: Periods | None = None,
     collapsed: str | None = None,
+    first_run: int | None = None,
 ) -> Unchecked:
     """As `read`, short of the checks."""
     space, inputs, outputs = requested(space, inputs, outputs)
@@ -153,7 +157,7 @@ def read_unchecked(
     tables = [read_table(item, as_text=[key, *words], along=along, or_years=True) for item in sources]
     tables = spelt_alike(tables, names_in([*inputs, *outputs, *series]), key)
     tables = [without_summary(table, but=key if key in table.names else table.member_key()) for table in tables]
-    tables = with_series(tables, series, key)
+    tables = with_series(tables if first_run is None else in_design_order(tables, first_run, key), series, key)
     if periods is not None:
         wanted = [*(["*"] if outputs[0].startswith("!") else outputs), *inputs, *words]
         tables, renamed = with_period_means(tables, periods, wanted, along)

@@ -32,13 +32,14 @@ def failure_analysis(
     key: str | None = None,
     keep_extremes: bool = False,
     periods: Periods | None = None,
+    first_run: int | None = None,
     folds: int = 5,
     seed: int = 0,
 ) -> xr.Dataset:
     """Each run's `status`, the rules that explain the bad ones, and a cross-validated model of their probability.
 
     Args:
-        source, outputs, space, where, key, keep_extremes, periods: As in `read`, whose checks decide each status.
+        source, outputs, space, where, key, keep_extremes, periods, first_run: As in `read`, which gives each status.
         inputs: As in `read`; or a `Space`, in the place of `space`.
         collapsed: A condition met by runs that finished but are of no use, such as `"npp < 1"`.
         folds: For the cross-validation of the model.
@@ -68,7 +69,9 @@ def failure_analysis(
     inputs, space = (None, inputs) if isinstance(inputs, Space) else (inputs, space)
     space = None if space is None else as_space(space)
     folds, seed = check_count("folds", folds, 2), check_count("seed", seed, 0)
-    runs = read_unchecked(source, inputs, outputs, space, key, where, periods=periods, collapsed=collapsed)
+    runs = read_unchecked(
+        source, inputs, outputs, space, key, where, periods=periods, collapsed=collapsed, first_run=first_run
+    )
     if len(runs.x) > MOST_RUNS:
         raise DataError(f"Failure analysis takes up to {MOST_RUNS:,} runs, not {len(runs.x):,}. Choose some by where=.")
     status, usable = _statuses(runs, keep_extremes)

@@ -100,12 +100,12 @@ def wants_analysis(study: StudyKeys) -> bool:
 
 
 def read_targets(study: StudyKeys) -> Constraints:
-    errors = given(("sd", "discrepancy"), study.observed)
+    errors = given(vars(study.observed), study.observed)
     observations = None
     if study.observations:
         observations = Observations.read(study.observations, **errors)
     elif errors:
-        raise EmulatorError("observed.sd and observed.discrepancy need a field to go with, as observations=FILE.")
+        raise EmulatorError(f"observed.{next(iter(errors))} needs a field to go with, as observations=FILE.")
     if study.observation_covariance is not None and not observations:
         raise EmulatorError("observation_covariance needs observations=FILE.")
     if study.limits:
@@ -144,7 +144,7 @@ def with_other_runs(study: StudyKeys, trained: Ensemble) -> Ensemble:
     """The training runs, with all the others that the `failures` keys look at, for a match to take account of."""
     if not _wants_failures(study.failures):
         return trained
-    options = given(("key", "where", "collapsed", "keep_extremes", "periods"), study.data, study.failures)
+    options = given(("key", "where", "collapsed", "keep_extremes", "periods", "first_run"), study.data, study.failures)
     with warnings.catch_warnings(action="ignore", category=EmulatorWarning):  # The failure analysis says it all.
         seen = read(study.data.path or [], trained.inputs, trained.outputs, **options)
     return trained.beside(seen)

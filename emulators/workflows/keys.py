@@ -36,6 +36,7 @@ class RunsKeys:
     units: dict[str, str] | None
     keep_extremes: bool
     periods: Settings | None
+    first_run: int | None
 
 
 @dataclass
@@ -47,6 +48,8 @@ class WeightedRunsKeys(RunsKeys):
 class ObservedKeys:
     sd: PerCell | None
     discrepancy: PerCell | None
+    output: str | None
+    along: Names | None
 
 
 @dataclass

@@ -18,7 +18,7 @@ from emulators.workflows.config import given, overridden, paths, with_keys
 from emulators.workflows.keys import Sources
 from emulators.workflows.study import DataKeys, SplitKeys, StudyKeys
 
-_FOR_RUNS = ("key", "weights", "periods")
+_FOR_RUNS = ("key", "weights", "periods", "first_run")
 _FOR_GRIDS = ("rename", "disturbed", "initial_year", "biome", "split")
 
 

@@ -96,7 +96,7 @@ def _check_keys(keys: WaveKeys) -> None:
         if key not in STEPS[keys.step]:
             steps = " or ".join(step for step, names in STEPS.items() if key in names)
             raise EmulatorError(f"{key} is for step={steps}, not step={keys.step}.")
-    if keys.step != "start" and keys.observed != ObservedKeys(None, None):
+    if keys.step != "start" and given(vars(keys.observed), keys.observed):
         raise EmulatorError(f"observed is for step=start, not step={keys.step}.")
     if missing := [key for key in STEPS[keys.step] if key in _NEEDED and getattr(keys, key) is None]:
         raise EmulatorError(f"step={keys.step} needs {' and '.join(missing)}, as in {missing[0]}=PATH.")

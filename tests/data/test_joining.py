@@ -104,3 +104,19 @@ def test_the_published_jules_series(real_data):
     carbon = np.loadtxt(files[1])[1:]
     np.testing.assert_array_equal(data.x, np.loadtxt(files[0], skiprows=1))
     np.testing.assert_allclose(data.y[:, 0], carbon[:, -20:].mean(axis=1) - carbon[:, :20].mean(axis=1), atol=10)
+
+
+def test_nameless_runs_follow_the_design_from_a_given_position(tmp_path):
+    design = pd.DataFrame({"member": ["LHC3", "LHC1", "LHC2"], "a": [0.3, 0.1, 0.2]})
+    lai = xr.DataArray(np.outer([1, 2], [9, 3, 1, 2]), {"pxb": [12, 15]}, ("pxb", "ens"), "lai")
+    lai.to_dataset().assign(total=lai.sum("pxb")).to_netcdf(tmp_path / "lai.nc")
+    sources = [design, tmp_path / "lai.nc"]
+    data = em.read(sources, "a", ["total", "lai"], first_run=1)
+    assert data.members == design.member.tolist()
+    np.testing.assert_allclose(data.y, 10 * data.x * [3, 1, 2])
+    with pytest.raises(em.DataError, match="give first_run=0"):
+        em.read(sources, "a", "lai")
+    with pytest.raises(em.DataError, match=r"4 rows from position 0, and .* 3 runs"):
+        em.read(sources, "a", "lai", first_run=0)
+    with pytest.raises(em.DataError, match="there is none"):
+        em.read(design.assign(y=1), "a", "y", first_run=1)

@@ -197,3 +197,17 @@ def test_a_spare_variable_is_left_out_but_a_misspelt_one_is_refused():
     for name in ("cvegg", "cVge"):
         with pytest.raises(em.DataError, match="Did you mean 'cVeg'"):
             em.history_match(emulator, em.Observations.read(xr.Dataset({"Qle_daily": 0.5, name: 0.5}), sd=0.1), 100)
+
+
+def test_a_table_of_cells_is_an_observed_field():
+    table = {"lat": [0, 30, 30], "lon": [5, 5, 15], "site": list("abc"), "value": [1, 2, -9999], "sd": [0.1, 0.2, 0.3]}
+    with pytest.warns(em.EmulatorWarning, match=r"Skipped 1 observation with no value: gpp\[lat=30,lon=15\]"):
+        observed = em.Observations.read(table | {"units": ["g"] * 3}, output="gpp", along=["lat", "lon"])
+    value, sd, _ = observed.fields["gpp"]
+    assert observed.units == ["g"] and value.sel(lon=5).values.tolist() == [1, 2] and sd.sel(lat=30, lon=5) == 0.2
+    limits = em.Observations.read({"pft": [3, 1], "lower": [0, 2], "upper": [4, 10]}, output="lai", along="pft")
+    assert limits.fields["lai"].sd.to_series().to_dict() == {3: 1, 1: 2}
+    with pytest.raises(em.DataError, match=r"repeat.*gpp\[lat=30\]"):
+        em.Observations.read(table, output="gpp", along="lat")
+    with pytest.raises(em.DataError, match="both output and along"):
+        em.Observations.read(table, along="lat")

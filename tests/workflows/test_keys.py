@@ -87,7 +87,7 @@ def test_an_argument_comes_from_the_call_or_else_the_last_key_that_is_not_null()
     def function(sd, discrepancy="default"):
         return sd, discrepancy
 
-    first, last = keys.ObservedKeys(1, None), keys.ObservedKeys(2, None)
+    first, last = keys.ObservedKeys(1, None, None, None), keys.ObservedKeys(2, None, None, None)
     assert with_keys(function, first, last)() == (2, "default")
     assert with_keys(function, keys.ObservedKeys(1, 3), last)(0) == (0, 3)
     assert with_keys(function, keys.ObservedKeys(1, 3))(discrepancy=None) == (1, None)

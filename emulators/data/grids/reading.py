@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
