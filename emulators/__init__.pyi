@@ -59,6 +59,7 @@ from .sensitivity.regional import monte_carlo_filter as monte_carlo_filter, nroy
 from .sensitivity.screening import reduced_space as reduced_space, screen as screen
 from .sensitivity.shapley import shapley as shapley, to_explanation as to_explanation
 from .sensitivity.sobol import sobol as sobol
+from .training.combining import combine as combine, free as free
 from .training.derived_outputs import derive as derive
 from .training.fit import fit as fit
 from .training.tuning import tune as tune

@@ -1,7 +1,7 @@
 """`Emulator`: the one class between users' named, physical values and a predictor's tensors."""
 
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import zip_longest
@@ -34,6 +34,8 @@ from emulators.models.derived import Summed
 from emulators.models.principal_components import Basis, Expanded, reduced_columns, reduced_outputs
 from emulators.models.scaling import Output
 
+COMBINED, FREED = "combined", "freed"
+"""The `model` of an emulator that is made of others."""
 MOST_FIELD_BYTES = 16e9
 LEAST_CHUNK_BYTES = 24 * 2**20
 
@@ -66,12 +68,39 @@ class Prediction(NamedTuple):
         return pd.DataFrame(pairs, mean.index, [f"{name}_{kind}" for name in mean for kind in self._fields], copy=False)
 
 
-class Block(NamedTuple):
+class PredictedRows(NamedTuple):
     """The means and sds (rows, columns) of some of the rows to predict."""
 
     rows: slice
     mean: np.ndarray
     sd: np.ndarray
+
+
+class Block(NamedTuple):
+    """Some of an emulator's columns, and all the inputs that they depend on. An input of several blocks is shared.
+
+    Attributes:
+        label: Such as `pft=3`; or, for a part of a combined emulator, its first output.
+        inputs: Positions in `Emulator.inputs`. For a freed emulator, they are in the order of the tied one's inputs.
+        columns: Positions among the columns of `Emulator.moments`, in ascending order.
+    """
+
+    label: str
+    inputs: list[int]
+    columns: list[int]
+
+
+class Component(NamedTuple):
+    """Another emulator's part in a combined or freed one."""
+
+    label: str
+    emulator: "Emulator"
+    inputs: list[int]
+    """The position of each of its inputs among those of the whole."""
+    own: list[int]
+    """Its columns that are used."""
+    columns: list[int]
+    """Their positions among those of the whole."""
 
 
 class Validations(UserDict[str, Any]):
@@ -89,25 +118,28 @@ class Validations(UserDict[str, Any]):
 class Emulator:
     """A fast stand-in for a simulator: from named inputs to a mean and a standard deviation of each output.
 
-    Make one with `fit`, `load` or `from_function`. `predict` works with names; `moments` and `means` with tensors
-    of shape (rows, inputs) and (rows, columns). There is a column for each scalar output and for each unmasked
-    cell of a field. All values are in physical units.
+    Make one with `fit`, `load`, `from_function`, `combine` or `free`. `predict` works with names; `moments` and
+    `means` with tensors of shape (rows, inputs) and (rows, columns). There is a column for each scalar output and
+    for each unmasked cell of a field. All values are in physical units.
 
     Attributes:
         predictor: The frozen `torch` module, from float64 (rows, inputs) to a mean and a variance (rows, columns).
         space: The inputs' ranges, scales and units. `inputs` has their names, in order.
         specs: The outputs' units, transforms and bounds. `outputs` has their names, and `layout` their columns.
         device: Where it predicts. `to` moves it.
-        model: The model's name, such as `gp`; or `function`.
+        model: The model's name, such as `gp`; or `function`, `combined` or `freed`.
         settings: The model's settings.
         seed: That of the fit.
-        data: The training runs, of which a large table's checkpoint keeps a sample. A wrapped function has None.
+        data: The training runs, of which a large table's checkpoint keeps a sample. A wrapped function has None,
+            and so has a combination of emulators that were fitted to different runs.
         failures: The outputs that could not be fitted, and why.
         validation: Held-out predictions and scores, by method, each as `k_fold` returns them. They are saved too.
         config: The resolved configuration of the command that trained it.
         given_components: The number of principal components, for the fields where the user chose it.
         choice: Which `model` was chosen by `auto`, and the `reason`.
         held_out: The fit's errors (runs, columns) on runs that it had not seen, from which the error model is made.
+        parts: The emulators that a combined or freed one is made of. `blocks` has the structure that they give it.
+        grids: The fields of such an emulator, which may have no `data` to hold them.
 
     Example:
         >>> runs = pd.DataFrame({"a": np.linspace(0, 1, 20)}).eval("y = 2 * a")
@@ -132,6 +164,8 @@ class Emulator:
     given_components: Mapping[str, int] = field(default_factory=dict)
     choice: Choice | None = None
     held_out: HeldOutErrors | None = None
+    parts: Sequence[Component] = ()
+    grids: Mapping[str, Field] = field(default_factory=dict)
 
     @property
     def chosen_model(self) -> str:
@@ -157,7 +191,7 @@ class Emulator:
     @cached_property
     def layout(self) -> Layout:
         """The predictor's columns. `layout.names` names them, and `layout.fold` gives each output its dimensions."""
-        return Layout(self.outputs, {} if self.data is None else self.data.fields)
+        return Layout(self.outputs, self.grids if self.data is None else self.data.fields)
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -180,7 +214,75 @@ class Emulator:
         if not isinstance(self.predictor, Expanded):
             return self
         specs = reduced_outputs(self.specs, {name: 2 * count for name, count in self.components.items()})
-        return replace(self, predictor=self.predictor.reduced, specs=specs)
+        return replace(self, predictor=self.predictor.reduced, specs=specs, parts=())
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Which inputs each column depends on. Every column is in one block, and a fitted emulator has only one.
+
+        A derived output joins the block that has all its terms, or else makes one that reads all their inputs.
+        """
+        if not self.parts:
+            return [Block("", list(range(len(self.space))), list(range(self.layout.size)))]
+        found: dict[str, Block] = {}
+
+        def add(label: str, inputs: Iterable[int], columns: Iterable[int]) -> None:
+            old = found.get(label, Block(label, [], []))
+            found[label] = Block(label, list(dict.fromkeys([*old.inputs, *inputs])), sorted([*old.columns, *columns]))
+
+        for part in self.parts:
+            if self.model == FREED:
+                add(part.label, part.inputs, part.columns)
+                continue
+            for label, inputs, columns in part.emulator.blocks:
+                add(label or part.label, (part.inputs[i] for i in inputs), (part.columns[i] for i in columns))
+        for name, total in self.derived.items():
+            terms = set(total.on(self.layout)[0].tolist())
+            used = [block for block in found.values() if terms.intersection(block.columns)]
+            inputs = [i for block in used for i in block.inputs]
+            add(used[0].label if len(used) == 1 else name, inputs, self.positions([name]))
+        return list(found.values())
+
+    @shrinking
+    def block_moments(self, block: Block, x: Tensor) -> Moments:
+        """As `moments`, for one block alone and at its own cost.
+
+        Args:
+            block: One of `blocks`.
+            x: (rows, the block's inputs), in the order of `block.inputs`.
+
+        Returns:
+            The mean and the variance, each (rows, the block's columns).
+
+        Raises:
+            DataError: If `x` is not a tensor of that shape.
+        """
+        x = self._checked(x, len(block.inputs))
+        if (key := (self.device, *block.columns)) not in self._selections:
+            rest = self.tensor((self.space.lower + self.space.upper) / 2)
+            self._selections[key] = self.predictor.selected(block.columns), rest, self.tensor(np.array(block.inputs))
+        predictor, rest, inputs = self._selections[key]
+        return predictor.in_chunks(
+            x, lambda own: predictor(rest.expand(len(own), -1).index_copy(1, inputs.long(), own))
+        )
+
+    @cached_property
+    def _selections(self) -> dict[tuple, tuple[Predictor, Tensor, Tensor]]:
+        return {}
+
+    @property
+    def tied(self) -> "Emulator | None":
+        """The emulator that `free` was given. Any other has None, as has one to which `derive` has since added.
+
+        One evaluation of it gives every block's outputs: for each block, `moments(x)[:, block.columns]` is
+        `tied.moments(x[:, block.inputs])[:, tied_columns[block.columns]]`.
+        """
+        return self.parts[0].emulator if self.model == FREED and self.parts and not self.derived else None
+
+    @property
+    def tied_columns(self) -> np.ndarray:
+        """For each column of a freed emulator, the column of `tied` that it comes from."""
+        return np.sort(np.concatenate([part.own for part in self.parts]))
 
     @property
     def derived(self) -> dict[str, WeightedSum]:
@@ -247,6 +349,8 @@ class Emulator:
         """
         self.device = resolve_device(device)
         self.predictor.to(self.device)
+        for part in self.parts:
+            part.emulator.to(self.device)
         return self
 
     def predict(self, rows: Rows) -> Prediction:
@@ -275,7 +379,7 @@ class Emulator:
         ((_, mean, sd),) = self.predict_blocks(x, max(1, len(x)))
         return mean, sd
 
-    def predict_blocks(self, x: np.ndarray, size: int) -> Iterator[Block]:
+    def predict_blocks(self, x: np.ndarray, size: int) -> Iterator[PredictedRows]:
         """As `predict_columns`, for `size` rows at a time. The warnings come after the last block."""
         watch, missing = RangeWatch(self), 0
         watch.see_array(x)
@@ -285,7 +389,7 @@ class Emulator:
 
         @shrinking
         @torch.no_grad()
-        def block(rows: slice, update: Callable[[int], None]) -> Block:
+        def block(rows: slice, update: Callable[[int], None]) -> PredictedRows:
             own, step = x[rows], self.predictor.chunk_rows(self.device, memory)
             if self.fields:
                 mean, sd = np.empty((2, len(own), self.layout.size))
@@ -298,7 +402,7 @@ class Emulator:
                 moments = evaluate(torch.from_numpy(own[part].copy(order="K")).to(self.device, torch.float64))
                 mean[part], sd[part] = moments[0].cpu().numpy(), moments[1].sqrt().cpu().numpy()
                 del moments  # Or they would be held while the next are made.
-            return Block(rows, mean, sd)
+            return PredictedRows(rows, mean, sd)
 
         with progress("Predicting", len(x)) as update:
             for start in range(0, max(1, len(x)), size):
@@ -362,9 +466,10 @@ class Emulator:
         parts = self._checked(x).split(self.chunk_rows)
         return gathered(([self.predictor.mean(part, exact=exact)] for part in parts), len(x))[0]
 
-    def _checked(self, x: Tensor) -> Tensor:
-        if not isinstance(x, Tensor) or x.shape[1:] != (len(self.space),):
-            raise DataError(f"Expected a tensor of shape (rows, {len(self.space)}). predict takes other forms.")
+    def _checked(self, x: Tensor, inputs: int | None = None) -> Tensor:
+        inputs = len(self.space) if inputs is None else inputs
+        if not isinstance(x, Tensor) or x.shape[1:] != (inputs,):
+            raise DataError(f"Expected a tensor of shape (rows, {inputs}). predict takes other forms.")
         return x.to(self.device, torch.float64)
 
     def positions(self, names: Sequence[str], units: Sequence[str] = ()) -> list[int]:
@@ -393,7 +498,16 @@ class Emulator:
                 )
         return self.layout.positions(names)
 
+    def sample_inputs(self) -> np.ndarray:
+        """(rows, inputs): the training runs' inputs, or points that stand for those of parts with different runs."""
+        return self.held_out.x if self.data is None and self.held_out else self.training_data().x
+
     def training_data(self) -> Ensemble:
+        if self.data is None and self.held_out:
+            raise EmulatorError(
+                "This emulator combines parts that were not all fitted to the same runs, so it has no training runs "
+                "of its own. Use one of the parts."
+            )
         if self.data is None:
             raise EmulatorError("This emulator wraps a function: it has no training runs, and cannot be saved.")
         return self.data
@@ -527,9 +641,7 @@ class RangeWatch:
 
     def __init__(self, emulator: Emulator):
         self.names = np.array(emulator.inputs, dtype=object)
-        low, high = np.full(len(self.names), -np.inf), np.full(len(self.names), np.inf)
-        if emulator.data is not None:
-            low, high = _supported_range(emulator.space, emulator.data)
+        low, high = _supported_range(emulator)
         self.low, self.high = emulator.tensor(low), emulator.tensor(high)
         self.rows = torch.zeros((), dtype=torch.int64, device=emulator.device)
         self.inputs = torch.zeros_like(self.low, dtype=torch.bool)
@@ -557,8 +669,15 @@ class RangeWatch:
             warn(f"The emulator extrapolates in {counted(rows, 'row')}: outside the training range of {names}.")
 
 
-def _supported_range(space: Space, data: Ensemble) -> tuple[np.ndarray, np.ndarray]:
+def _supported_range(emulator: Emulator) -> tuple[np.ndarray, np.ndarray]:
     """The runs' range. No design touches its bounds, so a gap of a few runs' spacing up to them is included."""
+    space, data = emulator.space, emulator.data
+    if emulator.parts or data is None:
+        low, high = np.full(len(space), -np.inf), np.full(len(space), np.inf)
+        for part in emulator.parts:
+            least, most = _supported_range(part.emulator)
+            low[part.inputs], high[part.inputs] = np.fmax(low[part.inputs], least), np.fmin(high[part.inputs], most)
+        return low, high
     low, high = data.extent
     share = min(0.1, 5 / (data.sampled_from or len(data)))
     below, above = low - share * (high - low), high + share * (high - low)

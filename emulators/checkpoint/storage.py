@@ -43,6 +43,8 @@ T = TypeVar("T")
 
 
 def save(emulator: Emulator, path: PathLike) -> None:
+    if emulator.parts:
+        raise EmulatorError("A combined or freed emulator cannot be saved yet. Save its parts.")
     fitted = emulator.underived
     data = _sample(fitted.training_data())
     arrays = {f"predictor/{name}": value.cpu().numpy() for name, value in fitted.predictor.state_dict().items()}

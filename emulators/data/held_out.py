@@ -18,6 +18,7 @@ class HeldOutErrors:
     """Arrays of shape (runs, columns), with a column for each scalar and each cell. NaN marks a missing value."""
 
     members: list[str]
+    """Empty if the runs are synthetic: see `real`."""
     x: Floats
     true: Floats
     unit: Floats
@@ -34,7 +35,18 @@ class HeldOutErrors:
             rows = spread_sample(len(runs), MOST_RUNS)
             runs, true, mean, sd = runs.take(rows), true[rows], mean[rows], sd[rows]
         with np.errstate(over="ignore", invalid="ignore"):
-            return cls(runs.members, runs.x, true, *_as_float32(true - mean, sd), label)
+            return cls.from_errors(runs.members, runs.x, true, true - mean, sd, label)
+
+    @classmethod
+    def from_errors(
+        cls, members: list[str], x: Floats, true: Floats, error: Floats, sd: Floats, label: str
+    ) -> "HeldOutErrors":
+        return cls(members, x, true, *_as_float32(error, sd), label)
+
+    @property
+    def real(self) -> bool:
+        """Whether the simulator made these runs. Those of emulators combined from different runs are synthetic."""
+        return bool(self.members)
 
     def beside(self, true: Floats, error: Floats, sd: Floats) -> "HeldOutErrors":
         """With further columns."""

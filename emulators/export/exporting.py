@@ -94,6 +94,8 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
     check_type("emulator", emulator, Emulator)
     check_choice("export format", format, FORMATS)
     check_choice("dtype", dtype, TOLERANCES)
+    if emulator.parts:
+        raise EmulatorError("A combined or freed emulator cannot be exported yet. Export its parts.")
     if emulator.data is None:
         raise EmulatorError("This emulator wraps a Python function, which no other language can run. Fit one to runs.")
     if emulator.derived and format == "native":

@@ -182,7 +182,7 @@ def meets(rule: Rule, true: Tensor, variance: Tensor) -> Tensor:
 def _held_out_check(rule: Rule) -> xr.Dataset:
     """Judge each training run twice: by its true outputs, and by its prediction when it was held out."""
     emulator, terms = rule.emulator, rule.terms
-    if (held_out := held_out_errors(emulator)) is None:
+    if (held_out := held_out_errors(emulator)) is None or not held_out.real:
         return xr.Dataset()
     true, error, variance = terms.held_out(held_out)
     variance = variance * terms.inflation

@@ -114,6 +114,10 @@ class Summed(Predictor):
     def leave_one_out(self) -> Moments:
         return self._extended(*self.base.leave_one_out())
 
+    def selected(self, outputs: list[int]) -> Predictor:
+        columns = [source for output in outputs if isinstance(source := self._source(output), int)]
+        return self.base.selected(columns) if len(columns) == len(outputs) else super().selected(outputs)
+
     def prepare(self, x: Tensor) -> Tensor:
         return self.base.prepare(x)
 

@@ -119,8 +119,11 @@ class Expanded(Predictor):
         names = [self.scalar_names[i] for i in needed]
         for basis, scores in self.parts.values():
             if len(cells := wanted[(wanted >= start) & (wanted < start + len(basis.centre))]):
-                bases.append(basis.at(cells - start))
-                needed += range(scores.start, scores.stop)
+                own = basis.at(cells - start)
+                # A freed field's cells load only on their own block's scores.
+                used = own.loadings.any(dim=1) | ~own.loadings.any()
+                bases.append(Basis(own.spec, own.centre, own.loadings[used], own.gain, own.residual))
+                needed += (scores.start + used.nonzero()[:, 0]).tolist()
             start += len(basis.centre)
         chosen = Expanded(self.reduced.selected(needed), names + [basis.spec.name for basis in bases], bases)
         chosen.order, chosen.in_order = order, torch.equal(wanted, places)

@@ -95,7 +95,7 @@ def leave_one_out(emulator: Emulator) -> xr.Dataset:
         (1.0, '5-fold, within the fit; they also set the variance')
     """
     data = check_type("emulator", emulator, Emulator).training_data()
-    if MODELS[emulator.chosen_model].closed_form and not (emulator.fields or data.sampled_from):
+    if not (emulator.parts or emulator.fields or data.sampled_from) and MODELS[emulator.chosen_model].closed_form:
         label = LEAVE_ONE_OUT.replace("run", data.noun)
         _record(emulator, data, *_on_host(*emulator.predictor.leave_one_out()), "leave_one_out", label)
     return emulator.validation["leave_one_out"]
@@ -140,6 +140,8 @@ def fold_fits(data: Ensemble, fold: np.ndarray, fit: Callable[[Ensemble], Emulat
 def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int, refit: bool = True) -> FoldFits:
     """For each fold, the emulator as it would be without it. `refit` is the pipeline's."""
     own, sums = emulator.underived, emulator.derived
+    if own.parts:
+        raise EmulatorError("A combined or freed emulator cannot be refitted. Cross-validate its parts.")
     data = own.training_data()
     if data.sampled_from:
         raise EmulatorError(

@@ -11,7 +11,7 @@ import xarray as xr
 
 from emulators.core.folders import netcdf_errors, write_netcdf
 from emulators.data.names import for_netcdf
-from emulators.emulator import Block, Emulator, Prediction, row_labels
+from emulators.emulator import Emulator, PredictedRows, Prediction, row_labels
 from emulators.workflows.saving import as_text
 
 BLOCK_BYTES, MOST_BLOCK_BYTES = 2**23, 2**28
@@ -29,7 +29,7 @@ def write_predictions(emulator: Emulator, x: np.ndarray, labels: pd.Index, path:
     write(emulator, emulator.predict_blocks(x, rows), row_labels(labels), path)
 
 
-def _write_table(emulator: Emulator, blocks: Iterator[Block], labels: pd.Index, path: Path) -> None:
+def _write_table(emulator: Emulator, blocks: Iterator[PredictedRows], labels: pd.Index, path: Path) -> None:
     """The columns of `Prediction.to_frame`, after that of the rows' labels."""
     names = [emulator.row_dim, *(f"{name}_{kind}" for name in emulator.layout.names for kind in Prediction._fields)]
     if is_csv := path.suffix == ".csv":
@@ -51,7 +51,7 @@ def _write_table(emulator: Emulator, blocks: Iterator[Block], labels: pd.Index, 
             writer.write_table(pyarrow.table([first[rows], *columns], schema=schema))
 
 
-def _write_netcdf(emulator: Emulator, blocks: Iterator[Block], labels: pd.Index, path: Path) -> None:
+def _write_netcdf(emulator: Emulator, blocks: Iterator[PredictedRows], labels: pd.Index, path: Path) -> None:
     """The names of scalars are values of a coordinate, since NetCDF restricts the names of variables."""
     import netCDF4
 

@@ -136,7 +136,7 @@ def as_trained(trained: Ensemble | None, given: Mapping[str, Any]) -> dict[str, 
     return {**given, **{name: value for name, value in recorded.items() if given.get(name) is None}}
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Some joined rows of one scenario."""
 
     scenario: str
@@ -237,7 +237,7 @@ class Join:
                 rows += sum(map(len, Plan(catalogue, self.inputs, self.outputs).lead))
         return rows
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[RowBlock]:
         """One pass. The counts and findings are complete at its end."""
         done = set()
         for batch in self._batches() if self._long else ():
@@ -249,7 +249,7 @@ class Join:
                 yield from self._scenario(catalogue, [])
         self._finish()
 
-    def _scenario(self, catalogue: Catalogue, batch: list[Part]) -> Iterator[Block]:
+    def _scenario(self, catalogue: Catalogue, batch: list[Part]) -> Iterator[RowBlock]:
         plan = Plan(catalogue, self.inputs, self.outputs, batch)
         if batch and not _leads(batch, plan):
             raise DataError(f"{batch[0].origin.label} is read in batches, so it must give the rows of every scenario.")
@@ -265,7 +265,7 @@ class Join:
                 self.leads.append(part)
             yield from self._blocks_of(plan, part, self._history if initial else [])
 
-    def _blocks_of(self, plan: Plan, part: Part, history: Sequence[Part]) -> Iterator[Block]:
+    def _blocks_of(self, plan: Plan, part: Part, history: Sequence[Part]) -> Iterator[RowBlock]:
         scenario = plan.catalogue.scenario
         empty, present = np.zeros(part.shape[0], dtype=np.int64), np.zeros(part.shape[0], dtype=bool)
         last_empty = np.zeros(part.shape[0], dtype=np.int64)
@@ -296,10 +296,10 @@ class Join:
         reason = "with no values, in a cell that has some in other years"
         self.losses.add(reason, part.keys(last_empty[present & (empty > 0)]), scenario, int(empty[present].sum()))
 
-    def _block(self, plan: Plan, rows: Lookup) -> Block:
+    def _block(self, plan: Plan, rows: Lookup) -> RowBlock:
         places, cell, year = rows.keys
         values = rows.values(list(plan.recipes.values()))
-        block = Block(plan.catalogue.scenario, self.cells.positions(places)[cell], year, values)
+        block = RowBlock(plan.catalogue.scenario, self.cells.positions(places)[cell], year, values)
         self._joined[block.scenario] += len(rows)
         if plan.split and self.outputs:
             self.cells.note_all("split", block.cell, rows.values([plan.split])[0])
@@ -511,7 +511,7 @@ def _chosen(catalogue: Catalogue, inputs: list[str], outputs: list[str]) -> tupl
     return chosen_columns(inputs, outputs, names)
 
 
-def _stacked(blocks: list[Block], columns: slice) -> Floats:
+def _stacked(blocks: list[RowBlock], columns: slice) -> Floats:
     values = np.empty((sum(len(block.cell) for block in blocks), len(blocks[0].columns[columns])))
     done = 0
     for block in blocks:

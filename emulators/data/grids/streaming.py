@@ -25,7 +25,7 @@ from emulators.data.checks import check_runs
 from emulators.data.ensemble import Ensemble, Stream, describe, row_hashes
 from emulators.data.grids import reading
 from emulators.data.grids.plan import GridOptions
-from emulators.data.grids.reading import Block, Join, Losses, checked_options, describe_rows
+from emulators.data.grids.reading import Join, Losses, RowBlock, checked_options, describe_rows
 from emulators.data.grids.sources import GridSource, LongTable, Opened, open_sources
 from emulators.data.grids.splitting import (
     SHARE,
@@ -204,14 +204,14 @@ class _Runs:
         self.aggregates: dict[str, str] = {}
         self.most_rows = sum(table.rows for table in self.tables)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[RowBlock]:
         start = 0
         for table in (batch for long in self.tables for batch in long.batches(reading.BLOCK_ROWS)):
             rows = np.arange(len(table.frame))
             rows = rows[rows_meeting(table, self.where, or_none=True)] if self.where else rows
             if len(rows):
                 columns = [table.numbers(name)[rows] for name in (*self.inputs, *self.outputs)]
-                yield Block("", start + rows, None, columns)
+                yield RowBlock("", start + rows, None, columns)
             start += len(table.frame)
             self.filtered += len(table.frame) - len(rows)
         if self.filtered == start:
