@@ -23,7 +23,7 @@ from emulators.data.io.table import tidy
 from emulators.data.names import refuse_repeats
 from emulators.data.observations import Observations, Observed, as_observations
 from emulators.data.reading import Rows, as_matrix
-from emulators.data.space import Space, SpaceLike, as_space, recorded_parameters
+from emulators.data.space import Space, SpaceLike, as_space, recorded_space
 from emulators.data.sums import WeightedSum, with_sums, without_sums
 from emulators.data.units import units_conflict
 from emulators.errors import DataError, EmulatorError, check_type, counted, listing, unknown, warn
@@ -620,8 +620,9 @@ def drawn_space(emulator: Emulator, region: object) -> Space:
     """The emulator's space, with the ranges and scales that a history match drew from, if `region` is one."""
     if not isinstance(region, xr.Dataset) or not {"points", "input", "lower", "upper", "scale"} <= {*region.variables}:
         return emulator.space
-    drawn = [parameter for parameter in recorded_parameters(region) if parameter.name in emulator.space]
-    return emulator.space.updated(Space(drawn)) if drawn else emulator.space
+    drawn = recorded_space(region)
+    shared = [name for name in drawn.names if name in emulator.space]
+    return emulator.space.updated(drawn.select(shared)) if shared else emulator.space
 
 
 def row_labels(labels: pd.Index) -> pd.Index:

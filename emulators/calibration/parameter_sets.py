@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from emulators.data.space import Parameter, Space, recorded_parameters
+from emulators.data.space import Parameter, Space, recorded_space
 from emulators.design.space_filling import latin_hypercube
 from emulators.errors import DataError, check_choice, check_count
 
@@ -62,4 +62,5 @@ def space_of(result: xr.Dataset) -> Space:
     if "points" not in result and "prior_samples" not in result:
         raise DataError("That calibration was stored without samples of its prior, so it must be repeated.")
     held = result["held_value"].to_series().items() if "held_value" in result else ()
-    return Space(recorded_parameters(result) + [Parameter(str(name), value, value) for name, value in held])
+    drawn = recorded_space(result)
+    return Space([*drawn, *(Parameter(str(name), value, value) for name, value in held)], drawn.constraints)

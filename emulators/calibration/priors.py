@@ -37,6 +37,8 @@ class Prior:
         sd: Mapping[str, float] | None = None,
         covariance: Covariance | None = None,
     ):
+        if whole.constraints or any(parameter.distribution for parameter in whole):
+            raise EmulatorError("A calibration cannot use distributions or constraints.")
         self.held = _held(whole, inputs, fixed)
         if len(self.held) == len(whole):
             raise EmulatorError("No parameter is left to calibrate. Switches, and those with no range, are held.")

@@ -23,7 +23,7 @@ from emulators.data.fields import Field
 from emulators.data.folds import spread_sample
 from emulators.data.held_out import HeldOutErrors
 from emulators.data.io.serialisation import pack, pack_array, unpack, unpack_array
-from emulators.data.space import Parameter, Space
+from emulators.data.space import Space
 from emulators.data.sums import WeightedSum
 from emulators.emulator import Emulator, Validations
 from emulators.errors import CheckpointError, EmulatorError
@@ -54,7 +54,7 @@ def save(emulator: Emulator, path: PathLike) -> None:
         "model": emulator.model,
         "settings": emulator.settings,
         "seed": emulator.seed,
-        "inputs": [asdict(parameter) for parameter in emulator.space],
+        "inputs": emulator.space.to_records(),
         "outputs": [asdict(spec) for spec in fitted.specs],
         **({"derived": _pack_sums(emulator.derived, arrays)} if emulator.derived else {}),
         "failures": emulator.failures,
@@ -120,7 +120,7 @@ def load(path: PathLike, device: Device = "auto") -> Emulator:
 
 
 def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulator:
-    space = Space(Parameter(**entry) for entry in manifest["inputs"])
+    space = Space.from_records(manifest["inputs"])
     specs = [Output(**entry) for entry in manifest["outputs"]]
     # The other arrays are kept for validation results, and a large forest should not be held twice.
     names = list(_under("predictor/", arrays))

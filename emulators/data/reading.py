@@ -14,6 +14,7 @@ from emulators.core.types import Floats, Mask
 from emulators.data.alignment import aligned
 from emulators.data.areas import area_weights
 from emulators.data.checks import check_with_fields, shared_names
+from emulators.data.conditions import words_in
 from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns, describe, row_noun
 from emulators.data.fields import Field, Weight, Weights, on_grid
 from emulators.data.io import reading_from
@@ -22,7 +23,7 @@ from emulators.data.io.table import Source, Table, tidy, without_dashes, without
 from emulators.data.joining import in_design_order, join, run_keys, spelt_alike, with_series
 from emulators.data.names import Names, by_name, names_in, select
 from emulators.data.periods import Periods, with_period_means
-from emulators.data.selection import rows_meeting, words_in
+from emulators.data.selection import rows_meeting
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.errors import DataError, check_type, counted, listing, warn
 

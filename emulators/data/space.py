@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.types import Floats
+from emulators.data.conditions import substituted, written
+from emulators.data.constraints import Constraint, LinearConstraint, connected, listed_constraints, without
+from emulators.data.distributions import ARGUMENTS, as_distribution, mass_between
 from emulators.data.fill_values import fills_in_rows
 from emulators.data.io.formats import is_sheet, read_table
 from emulators.data.io.table import Source, tidy, without_summary
@@ -18,6 +21,10 @@ from emulators.errors import DataError, unknown
 
 SCALES = ("linear", "log", "switch")
 KINDS = ("value", "multiplier")
+CONSTRAINTS = "constraints"
+"""The key, column or coordinate that holds a space's constraints."""
+_CONSTRAINT_KEYS = (CONSTRAINTS, "constraint")
+LEAST_MASS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,9 @@ class Parameter:
         group: The name of a group of parameters that it belongs to.
         kind: `value`; or `multiplier`, which scales the simulator's standard value, or a whole array of them, and so
             has a default of 1.
+        distribution: What is known of its value, cut off at the bounds: `normal(mean, sd)`, `lognormal(mu, sigma)`,
+            `beta(alpha, beta)`, `triangular(mode)` or `uniform`; or a frozen one of those from `scipy.stats`. It is
+            kept as text. With none, the parameter is drawn uniformly on its scale.
 
     Raises:
         DataError: If it has no name, its scale or kind is unknown, or its bounds do not suit them.
@@ -52,6 +62,7 @@ class Parameter:
     units: str = ""
     group: str = ""
     kind: str = "value"
+    distribution: str = ""
 
     def __post_init__(self) -> None:
         for key in ("lower", "upper", "default"):
@@ -59,7 +70,7 @@ class Parameter:
                 object.__setattr__(self, key, float(getattr(self, key)))
         if self.kind == "multiplier" and self.default is None:
             object.__setattr__(self, "default", 1.0)
-        if fault := self._fault():
+        if fault := self._fault() or self._distribution_fault():
             raise DataError(f"Parameter {self.name!r}: {fault}")
 
     def _fault(self) -> str | None:
@@ -81,6 +92,31 @@ class Parameter:
             return f"its default {self.default:g} is not a multiplier in its range. Give a standard value as `base`."
         return None
 
+    def _distribution_fault(self) -> str | None:
+        """It is put in its full form on the way."""
+        try:
+            given = self.distribution if self.lower < self.upper else ""
+            object.__setattr__(self, "distribution", as_distribution(given, self.lower, self.upper))
+        except ValueError as error:
+            return str(error)
+        if not self.is_uniform and self.scale == "switch":
+            return "the values of a switch are equally likely, so it takes no distribution."
+        if not (self.is_uniform or mass_between(self.distribution, self.lower, self.upper) > LEAST_MASS):
+            return f"{self.distribution} lies outside its bounds, {self.lower:g} to {self.upper:g}. Check the units."
+        return None
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether it is drawn uniformly on its scale."""
+        return self.distribution in ("", "uniform")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its fields. Those that few parameters use are left out where unused, so that fingerprints do not change."""
+        return {key: value for key, value in asdict(self).items() if key != "distribution" or value}
+
+    def __repr__(self) -> str:
+        return f"Parameter({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
+
 
 class Space:
     """A parameter space: the simulator's parameters and their ranges, in order.
@@ -89,9 +125,12 @@ class Space:
 
     Args:
         parameters: By name, `(lower, upper)` or a dict with the columns that `Space.read` takes; or `Parameter`s.
+        constraints: Conditions that every point must meet, such as `t_low < t_upp` or `f1 + f2 + f3 == 1`. A dict of
+            parameters may also list them under the key `constraints`.
 
     Raises:
-        DataError: If there is no parameter, a name repeats, or a range is not valid.
+        DataError: If there is no parameter, a name repeats, a range is not valid, or a constraint cannot be understood
+            or cannot hold within the bounds.
 
     Example:
         >>> space = em.Space({"a": (0, 1), "b": {"lower": 0.1, "upper": 10, "scale": "log"}})
@@ -99,9 +138,15 @@ class Space:
         (['a', 'b'], 10.0)
     """
 
-    def __init__(self, parameters: Mapping[str, Sequence[float] | Mapping[str, Any]] | Iterable[Parameter]):
+    def __init__(
+        self,
+        parameters: Mapping[str, Sequence[float] | Mapping[str, Any]] | Iterable[Parameter],
+        constraints: str | Iterable[str] = (),
+    ):
+        texts = listed_constraints(constraints)
         if isinstance(parameters, Mapping):
-            parameters = [_parameter(tidy(name), spec) for name, spec in parameters.items()]
+            specs, own = _split(parameters)
+            parameters, texts = [_parameter(tidy(name), spec) for name, spec in specs.items()], own + texts
         listed = list(parameters)
         if not listed or not all(isinstance(parameter, Parameter) for parameter in listed):
             raise DataError(
@@ -109,14 +154,38 @@ class Space:
             )
         refuse_repeats((parameter.name for parameter in listed), "Parameters")
         self._parameters = {parameter.name: parameter for parameter in listed}
+        self._constraints = [self._checked(text) for text in dict.fromkeys(texts)]
+
+    def _checked(self, text: str) -> Constraint:
+        constraint = Constraint(_renamed(text, respellings(Constraint(text).names, self.names)))
+        if strange := [name for name in constraint.names if name not in self]:
+            raise DataError(f"In the constraint {text!r}: {unknown('parameter', strange[0], self.names)}")
+        bounds = {name: (self[name].lower, self[name].upper) for name in constraint.names}
+        constraint.holds({name: np.array(ends) for name, ends in bounds.items()})
+        if not bounds or not all(row.can_hold(bounds) for row in constraint.rows):
+            ranges = "; ".join(f"{name} from {low:g} to {high:g}" for name, (low, high) in bounds.items())
+            raise DataError(
+                f"The constraint {text!r} cannot hold with {ranges or 'no parameter'}. Correct one of them."
+            )
+        return constraint
 
     @classmethod
-    def read(cls, source: Source) -> "Space":
+    def from_records(cls, records: Iterable[Mapping[str, Any]]) -> "Space":
+        """The inverse of `to_records`."""
+        rows = [dict(record) for record in records]
+        constraints = [row.pop(CONSTRAINTS, "") for row in rows]
+        return cls((Parameter(**row) for row in rows), constraints)
+
+    @classmethod
+    def read(cls, source: Source, constraints: str | Iterable[str] = ()) -> "Space":
         """Read a table of parameters.
 
         Args:
             source: A path or a table, with the columns `name`, and `lower` and `upper` or `percent`; and any of
                 `default`, `scale`, `units`, `group`, `kind` and `base`, which is a multiplier's standard value.
+                A `distribution` has its arguments in brackets, or in columns such as `mean` and `sd`. The column
+                `constraints` may have some in any row, with semicolons between them.
+            constraints: More of them.
 
         Returns:
             The parameters, in the order of the rows.
@@ -124,16 +193,21 @@ class Space:
         Raises:
             DataError: If a column is missing or misspelt, a range is not valid, or a default is outside it.
         """
-        words = ("name", "scale", "units", "group", "kind")
+        words = ("name", "scale", "units", "group", "kind", "distribution", *_CONSTRAINT_KEYS)
         table = without_summary(read_table(source, words), of_runs=False)
-        table = table.with_columns([*(f.name for f in fields(Parameter)), "percent", "base"])
+        headings = [name.casefold() for name in table.names]
+        extras = [*_CONSTRAINT_KEYS, *(("distribution", *ARGUMENTS) if "distribution" in headings else ())]
+        # These count only where they are spelt exactly, so that a column such as `distribution_source` is no mistake.
+        usual = [*(f.name for f in fields(Parameter) if f.name not in extras), "percent", "base"]
+        table = table.with_columns([*usual, *(key for key in extras if key in headings)])
         columns: dict[str, Any] = {key: table.text(key) for key in words if key in table.names}
         columns["name"] = table.row_names("name")
         if not columns["name"]:
             raise DataError(f"{table.label} has headings, but no parameter below them.")
-        for key, usual in (("scale", "linear"), ("kind", "value")):
+        texts = [text for key in _CONSTRAINT_KEYS for text in columns.pop(key, [])] + listed_constraints(constraints)
+        for key, blank in (("scale", "linear"), ("kind", "value")):
             if key in columns:
-                columns[key] = [word.lower() or usual for word in columns[key]]
+                columns[key] = [word.lower() or blank for word in columns[key]]
         if "percent" in table.names and not pd.api.types.is_numeric_dtype(table.frame["percent"]):
             table = replace(table, frame=table.frame.assign(percent=[c.strip("±+/-% ") for c in table.text("percent")]))
         elif "percent" in table.names and is_sheet(Path(table.label)) and (table.numbers("percent") <= 1).any():
@@ -143,6 +217,7 @@ class Space:
             )
         needed = () if "percent" in table.names else ("lower", "upper")
         keys = [key for key in ("lower", "upper", "default", "percent", "base") if key in (*table.names, *needed)]
+        keys += [key for key in ARGUMENTS if key in extras and key in headings]
         numbers = table.matrix(keys)
         for key, values, fill in zip(keys, numbers.T, fills_in_rows(numbers).T, strict=True):
             if key != "default" and fill.any():
@@ -151,7 +226,8 @@ class Space:
                     f"In {table.label}, {name!r} has the fill value {value:g} as its {key}. Give a real one."
                 )
             columns[key] = [None if math.isnan(value) else value for value in np.where(fill, np.nan, values)]
-        space = cls(_ranged(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        space = cls((_ranged(**row) for row in rows), texts)
         defaults = columns.get("default", [None] * len(space))
         if stray := [own for own, stated in zip(space, defaults, strict=True) if _is_stray(stated, own)]:
             raise DataError(
@@ -179,6 +255,10 @@ class Space:
         return np.array([parameter.upper for parameter in self])
 
     @property
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        return {parameter.name: (parameter.lower, parameter.upper) for parameter in self}
+
+    @property
     def defaults(self) -> Floats:
         """NaN where a parameter has no default."""
         return np.array([parameter.default for parameter in self], dtype=float)
@@ -202,6 +282,54 @@ class Space:
         """The value of each parameter whose bounds are equal."""
         return {parameter.name: parameter.lower for parameter in self if parameter.lower == parameter.upper}
 
+    @property
+    def constraints(self) -> tuple[str, ...]:
+        """The conditions that every point must meet."""
+        return tuple(constraint.text for constraint in self._constraints)
+
+    @property
+    def linear_constraints(self) -> list[LinearConstraint]:
+        rows = [row for constraint in self._constraints for row in constraint.rows]
+        return [row for i, row in enumerate(rows) if row not in rows[:i]]
+
+    @property
+    def dependent(self) -> bool:
+        """Whether a constraint ties parameters that vary to one another."""
+        return any(len(part.free) > 1 for part in self.constrained_parts())
+
+    def constrained_parts(self) -> list["Space"]:
+        """The space of each group of parameters that constraints tie together. The groups are independent."""
+        parts = []
+        for group in connected(self._constraints, self.free):
+            names = {name for constraint in group for name in constraint.names}
+            texts = [constraint.text for constraint in self._constraints if constraint in group]
+            parts.append(Space((parameter for parameter in self if parameter.name in names), texts))
+        return parts
+
+    def allows(self, x: Any) -> Any:
+        """Which points meet every constraint. The bounds are not checked.
+
+        Args:
+            x: An array or a tensor (..., parameters), or a table with a column for each parameter.
+
+        Returns:
+            A boolean array, or a tensor on the same device, with one dimension fewer.
+
+        Example:
+            >>> em.Space({"a": (0, 1), "b": (0, 1)}, ["a < b"]).allows([[0.2, 0.7], [0.7, 0.2]]).tolist()
+            [True, False]
+        """
+        if isinstance(x, pd.DataFrame | Mapping):
+            x = read_table(x).spelt_as(self.names).matrix(self.names)
+        x = x if hasattr(x, "new_ones") else np.asarray(x, dtype=float)
+        if x.shape[-1:] != (len(self),):
+            raise DataError(f"Points of this space have {len(self)} columns, and these have the shape {(*x.shape,)}.")
+        verdict = np.ones(x.shape[:-1], bool) if isinstance(x, np.ndarray) else x.new_ones(x.shape[:-1]).bool()
+        positions = {name: i for i, name in enumerate(self._parameters)}
+        for constraint in self._constraints:
+            verdict &= constraint.holds({name: x[..., positions[name]] for name in constraint.names})
+        return verdict
+
     def holding(self, values: Mapping[str, float]) -> "Space":
         """Hold some parameters fixed.
 
@@ -212,19 +340,29 @@ class Space:
             A space in which their bounds are equal. They stay in it, so every run is given them.
         """
         held = {name: replace(self[name], lower=value, upper=value, default=value) for name, value in values.items()}
-        return Space((self._parameters | held).values())
+        return Space((self._parameters | held).values(), self.constraints)
 
     def updated(self, other: "Space") -> "Space":
-        """This space with `other`'s bounds. A log scale or a switch stays one, as the emulator learned it so."""
-        other = other.spelt_as(self.names)
-        moved = {new.name: replace(self[new.name], lower=new.lower, upper=new.upper) for new in other}
-        rescaled = {new.name: replace(moved[new.name], scale=new.scale) for new in other if new.scale != "linear"}
-        return Space((self._parameters | moved | rescaled).values())
+        """This space with `other`'s bounds, any distributions that it states, and the constraints of both.
+
+        A log scale or a switch stays one, as the emulator learned it so.
+        """
+        other, parameters = other.spelt_as(self.names), dict(self._parameters)
+        for new in other:
+            own = self[new.name]
+            scale = own.scale if new.scale == "linear" else new.scale
+            shape = new.distribution or own.distribution
+            parameters[new.name] = replace(own, lower=new.lower, upper=new.upper, scale=scale, distribution=shape)
+        return Space(parameters.values(), self.constraints + other.constraints)
 
     def spelt_as(self, names: Iterable[str]) -> "Space":
         """With these names in place of any that differ from them only in case."""
-        new = respellings(self.names, names)
-        return Space(replace(own, name=new.get(own.name, own.name)) for own in self) if new else self
+        return self.renamed(new) if (new := respellings(self.names, names)) else self
+
+    def renamed(self, new: Mapping[str, str]) -> "Space":
+        """With new names in place of some, in the constraints too."""
+        parameters = (replace(own, name=new.get(own.name, own.name)) for own in self)
+        return Space(parameters, [_renamed(text, new) for text in self.constraints])
 
     def select(self, names: Iterable[str]) -> "Space":
         """Keep some of the parameters.
@@ -233,18 +371,44 @@ class Space:
             names: Their names.
 
         Returns:
-            A space of those, in the order given.
+            A space of those, in the order given, with what the constraints require of them. So without `f3`,
+            `f1 + f2 + f3 == 1` becomes `f1 + f2 <= 1`.
+
+        Raises:
+            DataError: If a name is unknown, or a nonlinear constraint ties one of them to one that is left out.
         """
-        return Space(self[name] for name in names)
+        kept = [self[name] for name in names]
+        chosen = {parameter.name for parameter in kept}
+        groups = connected(self._constraints, self.free)
+        reached = [own for group in groups if any(chosen & {*own.names} for own in group) for own in group]
+        constraints = [own for own in self._constraints if own in reached]
+        if left_out := {name for own in constraints for name in own.names} - chosen:
+            for name in (name for name in (*self.held, *self.free) if name in left_out):
+                constraints = without(constraints, name, self.bounds)
+        return Space(kept, [own.text for own in constraints])
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A dict for each parameter, to store as JSON. A constraint goes with the first parameter that it names."""
+        cells = zip(self, self._constraint_cells(), strict=True)
+        return [parameter.to_dict() | ({CONSTRAINTS: cell} if cell else {}) for parameter, cell in cells]
+
+    def _constraint_cells(self) -> list[str]:
+        return ["; ".join(own.text for own in self._constraints if own.names[0] == name) for name in self._parameters]
+
+    def _rare_columns(self) -> dict[str, list[str]]:
+        columns = {"distribution": [own.distribution for own in self], CONSTRAINTS: self._constraint_cells()}
+        return {key: cells for key, cells in columns.items() if any(cells)}
 
     def to_frame(self) -> pd.DataFrame:
         """The table that `Space.read` takes."""
-        return pd.DataFrame([asdict(parameter) for parameter in self])
+        return pd.DataFrame([parameter.to_dict() for parameter in self]).assign(**self._rare_columns())
 
     def to_coords(self) -> dict[str, Any]:
         """The coordinates along `input` by which a result records the space that it was drawn from."""
         numbers = {"lower": self.lower, "upper": self.upper, "default": self.defaults}
-        words = {key: [getattr(parameter, key) for parameter in self] for key in ("scale", "units")}
+        words = {
+            key: [getattr(parameter, key) for parameter in self] for key in ("scale", "units")
+        } | self._rare_columns()
         return {"input": self.names} | {key: ("input", values) for key, values in (numbers | words).items()}
 
     def __getitem__(self, name: str) -> Parameter:
@@ -262,7 +426,7 @@ class Space:
         return len(self._parameters)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Space) and list(self) == list(other)
+        return isinstance(other, Space) and (list(self), {*self.constraints}) == (list(other), {*other.constraints})
 
     def __repr__(self) -> str:
         return self.to_frame().to_string(index=False)
@@ -278,10 +442,29 @@ def as_space(space: SpaceLike) -> Space:
     return Space(space) if isinstance(space, dict) else Space.read(space)
 
 
-def recorded_parameters(result: Mapping[Any, Any]) -> list[Parameter]:
-    """The ranges and scales in a result's coordinates, as `Space.to_coords` writes them."""
-    rows = zip(*(result[key].to_numpy().tolist() for key in ("input", "lower", "upper", "scale")), strict=True)
-    return [Parameter(name, low, high, scale=scale) for name, low, high, scale in rows]
+def recorded_space(result: Mapping[Any, Any]) -> Space:
+    """The space in a result's coordinates, as `Space.to_coords` writes it."""
+    keys = [key for key in ("input", "lower", "upper", "scale", "distribution", CONSTRAINTS) if key in result]
+    rows = zip(*(result[key].to_numpy().tolist() for key in keys), strict=True)
+    return Space.from_records(dict(zip(["name", *keys[1:]], row, strict=True)) for row in rows)
+
+
+def _renamed(constraint: str, new: Mapping[str, str]) -> str:
+    return substituted(constraint, {old: written(name) for old, name in new.items()})
+
+
+def _split(specs: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The parameters of a dict, and the constraints that it has beside them or among their keys."""
+    parameters, constraints = {}, []
+    for name, spec in specs.items():
+        if isinstance(spec, Mapping):
+            constraints += [text for key in _CONSTRAINT_KEYS for text in listed_constraints(spec.get(key))]
+            parameters[name] = {key: value for key, value in spec.items() if key not in _CONSTRAINT_KEYS}
+        elif name in _CONSTRAINT_KEYS and all(isinstance(text, str) for text in spec or ()):
+            constraints += listed_constraints(spec)
+        else:
+            parameters[name] = spec
+    return parameters, constraints
 
 
 def _is_stray(default: float | None, parameter: Parameter) -> bool:
@@ -298,7 +481,7 @@ def _parameter(name: str, spec: Sequence[float] | Mapping[str, Any]) -> Paramete
     except (TypeError, ValueError) as error:
         raise DataError(
             f"Parameter {name!r} needs (lower, upper), or a dict with those keys or percent, and any of default, "
-            f"scale, units, group, kind and base; not {spec!r}."
+            f"scale, units, group, kind, base and distribution; not {spec!r}."
         ) from error
 
 
@@ -311,6 +494,9 @@ def _ranged(
     **rest: Any,
 ) -> Parameter:
     """± percent is a pair of multipliers, and multipliers of a known standard value are plain bounds."""
+    distribution = _with_arguments(rest.pop("distribution", ""), {key: rest.pop(key, None) for key in ARGUMENTS}, name)
+    if distribution and base is not None and percent is None:
+        raise DataError(f"Parameter {name!r}: with a distribution, give its bounds as values, and no base.")
     if percent is not None:
         if lower is not None or upper is not None or not percent >= 0:
             raise DataError(f"Parameter {name!r}: give either lower and upper, or a percent of at least 0.")
@@ -319,8 +505,17 @@ def _ranged(
         lower, upper, rest["kind"] = (100 - percent) / 100, (100 + percent) / 100, "multiplier"
     parameter = Parameter(name, math.nan if lower is None else lower, math.nan if upper is None else upper, **rest)
     if base is None:
-        return parameter
+        return replace(parameter, distribution=distribution) if distribution else parameter
     if parameter.kind != "multiplier" or base == 0:
         raise DataError(f"Parameter {name!r}: only multipliers and percents have a standard value, and it cannot be 0.")
     low, high = sorted((base * parameter.lower, base * parameter.upper))
-    return replace(parameter, lower=low, upper=high, default=base * (parameter.default or 0), kind="value")
+    default = base * (parameter.default or 0)
+    return replace(parameter, lower=low, upper=high, default=default, kind="value", distribution=distribution)
+
+
+def _with_arguments(distribution: Any, arguments: Mapping[str, Any], name: str) -> Any:
+    """A distribution together with any arguments that stand beside it."""
+    stated = {key: value for key, value in arguments.items() if value is not None}
+    if stated and not distribution:
+        raise DataError(f"Parameter {name!r} has a {next(iter(stated))} but no distribution. Name one, such as normal.")
+    return {"name": distribution, **stated} if stated else distribution

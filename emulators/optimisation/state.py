@@ -25,6 +25,8 @@ class Cube:
     """The unit cube of the free parameters, each even on its own scale. A switch has the middles of equal cells."""
 
     def __init__(self, space: Space):
+        if space.constraints or any(parameter.distribution for parameter in space):
+            raise EmulatorError("A search cannot use distributions or constraints.")
         self.space = space
         self.free = space.lower < space.upper
         if not self.free.any():

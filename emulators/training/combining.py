@@ -62,7 +62,7 @@ def combine(emulators: Sequence[Emulator]) -> Emulator:
         )
     if len({emulator.device for emulator in emulators}) > 1:
         raise EmulatorError("The emulators are on different devices. Move them to one with `to`.")
-    space = Space(parameters.values())
+    space = Space(parameters.values(), [text for own in emulators for text in own.space.constraints])
     uses = [
         Use(own.outputs[0], own, [space.names.index(name) for name in own.inputs], list(range(own.layout.size)))
         for own in emulators
@@ -134,11 +134,12 @@ def free(
     if not kept:
         raise DataError("`labels` must keep at least one.")
     names = {label: {name: _element(name, f"{dim}={label}") for name in freed} for label in kept}
-    space = Space(
+    elements = (
         replace(parameter, name=name)
         for parameter in emulator.space
         for name in dict.fromkeys(own.get(parameter.name, parameter.name) for own in names.values())
     )
+    space = Space(elements, [text for own in names.values() for text in emulator.space.renamed(own).constraints])
     place = {name: i for i, name in enumerate(space.names)}
     uses = [
         Use(

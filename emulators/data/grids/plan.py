@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.types import Floats, Ints
+from emulators.data.conditions import words_in
 from emulators.data.coordinates import LATITUDE, LONGITUDE
 from emulators.data.grids.parts import AGGREGATES, FEATURES, Keys, Part, Wanted, aggregate
 from emulators.data.io.table import Table
 from emulators.data.names import named, refuse_repeats, respellings
-from emulators.data.selection import rows_meeting, words_in
+from emulators.data.selection import rows_meeting
 from emulators.data.units import units_conflict
 from emulators.errors import DataError, listing, unknown
 

@@ -15,11 +15,12 @@ import xarray as xr
 from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.core.types import Floats
 from emulators.data.checks import is_fill
+from emulators.data.conditions import words_in
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, without_summary
 from emulators.data.joining import join, run_keys
 from emulators.data.reading import gather_outputs, matched_space
-from emulators.data.selection import rows_meeting, words_in
+from emulators.data.selection import rows_meeting
 from emulators.data.space import Space
 from emulators.data.units import units_conflict
 from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from emulators.data.names import Names, by_name, refuse_repeats
 from emulators.data.observations import Observations, Observed, ObservedField, as_observations
 from emulators.data.reading import listed_names
 from emulators.data.selection import rows_meeting
-from emulators.data.space import Parameter, Space, SpaceLike, as_space
+from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.errors import DataError, EmulatorError, check_count, check_type
 from emulators.history_matching.rule import RuleOptions
@@ -133,7 +133,7 @@ class Settings:
             Output(name, transform=transform)
         rows = observations.to_frame()[["name", "value", "sd", "discrepancy", "units"]].sort_values("name")
         settings = cls(
-            [asdict(parameter) for parameter in space],
+            space.to_records(),
             names,
             rows[~rows["name"].isin(observations.fields)].to_dict("records"),
             rule.cutoff,
@@ -185,7 +185,7 @@ class Settings:
 
     @cached_property
     def space(self) -> Space:
-        return Space(Parameter(**entry) for entry in self.parameters)
+        return Space.from_records(self.parameters)
 
     @cached_property
     def observations(self) -> Observations:
