@@ -89,15 +89,15 @@ def test_an_argument_comes_from_the_call_or_else_the_last_key_that_is_not_null()
 
     first, last = keys.ObservedKeys(1, None, None, None), keys.ObservedKeys(2, None, None, None)
     assert with_keys(function, first, last)() == (2, "default")
-    assert with_keys(function, keys.ObservedKeys(1, 3), last)(0) == (0, 3)
-    assert with_keys(function, keys.ObservedKeys(1, 3))(discrepancy=None) == (1, None)
+    assert with_keys(function, keys.ObservedKeys(1, 3, None, None), last)(0) == (0, 3)
+    assert with_keys(function, keys.ObservedKeys(1, 3, None, None))(discrepancy=None) == (1, None)
 
 
 def names(schema, but=""):
     return {field.name for field in fields(schema)} - set(but.split())
 
 
-NOT_OF_GRIDS = "path key periods weights grid stream scratch synthetic_runs synthetic_cells"
+NOT_OF_GRIDS = "path key periods first_run weights grid stream scratch synthetic_runs synthetic_cells"
 NOT_OPTIONS = "checkpoint observations observed data model derived simulator flux_table sites mcmc out title device"
 
 
