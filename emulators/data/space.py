@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.types import Floats
+from emulators.data.categories import SEPARATOR, are_words, as_words, positions_of, words_at
 from emulators.data.conditions import substituted, written
 from emulators.data.constraints import Constraint, LinearConstraint, connected, listed_constraints, without
 from emulators.data.distributions import ARGUMENTS, as_distribution, mass_between
@@ -45,6 +46,8 @@ class Parameter:
         distribution: What is known of its value, cut off at the bounds: `normal(mean, sd)`, `lognormal(mu, sigma)`,
             `beta(alpha, beta)`, `triangular(mode)` or `uniform`; or a frozen one of those from `scipy.stats`. It is
             kept as text. With none, the parameter is drawn uniformly on its scale.
+        categories: The names of unordered options, in place of bounds. It is then a switch over their positions,
+            which arrays and tensors hold, while tables hold the names. Its default may be given by name.
 
     Raises:
         DataError: If it has no name, its scale or kind is unknown, or its bounds do not suit them.
@@ -55,16 +58,23 @@ class Parameter:
     """
 
     name: str
-    lower: float
-    upper: float
+    lower: float = math.nan
+    upper: float = math.nan
     default: float | None = None
     scale: str = "linear"
     units: str = ""
     group: str = ""
     kind: str = "value"
     distribution: str = ""
+    categories: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "categories", as_words(self.categories))
+        if self.categories and math.isnan(self.lower) and math.isnan(self.upper):
+            default = None if self.default is None else self.position(self.default)
+            for key, value in {"lower": 0, "upper": len(self.categories) - 1, "default": default}.items():
+                object.__setattr__(self, key, value)
+            object.__setattr__(self, "scale", "switch" if self.scale == "linear" else self.scale)
         for key in ("lower", "upper", "default"):
             if getattr(self, key) is not None:
                 object.__setattr__(self, key, float(getattr(self, key)))
@@ -82,6 +92,8 @@ class Parameter:
             return unknown("kind", self.kind, KINDS)
         if not (math.isfinite(self.lower) and math.isfinite(self.upper)):
             return "it needs a finite lower and upper bound."
+        if self.categories and (fault := self._category_fault()):
+            return fault
         if self.lower > self.upper:
             return f"its lower bound {self.lower:g} is above its upper bound {self.upper:g}."
         if self.scale == "log" and self.lower <= 0:
@@ -91,6 +103,23 @@ class Parameter:
         if self.kind == "multiplier" and self.default != 1 and not self.lower <= (self.default or 0) <= self.upper:
             return f"its default {self.default:g} is not a multiplier in its range. Give a standard value as `base`."
         return None
+
+    def _category_fault(self) -> str | None:
+        count = len(self.categories)
+        if len(set(self.categories) - {""}) < count or any(SEPARATOR in name for name in self.categories):
+            return f"each of its categories needs a name of its own, with no {SEPARATOR} in it."
+        whole, held = (self.lower, self.upper) == (0, count - 1), 0 <= self.lower == self.upper < count
+        if self.scale != "switch" or self.kind != "value" or not (whole or held):
+            return "categories have no order, so they take no bounds, scale or kind."
+        return None
+
+    def position(self, category: object) -> float:
+        """The number that stands for a category in arrays and tensors."""
+        return float(positions_of(self.name, self.categories, [category])[0])
+
+    def shown(self, values: Any) -> Any:
+        """Values as a table holds them: the names of categories in place of their positions."""
+        return words_at(self.categories, values) if self.categories else values
 
     def _distribution_fault(self) -> str | None:
         """It is put in its full form on the way."""
@@ -112,7 +141,7 @@ class Parameter:
 
     def to_dict(self) -> dict[str, Any]:
         """Its fields. Those that few parameters use are left out where unused, so that fingerprints do not change."""
-        return {key: value for key, value in asdict(self).items() if key != "distribution" or value}
+        return {key: value for key, value in asdict(self).items() if key not in ("distribution", "categories") or value}
 
     def __repr__(self) -> str:
         return f"Parameter({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
@@ -124,7 +153,8 @@ class Space:
     Iterate over it for each `Parameter`, or look one up by name. `Space.read` makes one from a file.
 
     Args:
-        parameters: By name, `(lower, upper)` or a dict with the columns that `Space.read` takes; or `Parameter`s.
+        parameters: By name, `(lower, upper)`, a list of categories, or a dict with the columns that `Space.read`
+            takes; or `Parameter`s.
         constraints: Conditions that every point must meet, such as `t_low < t_upp` or `f1 + f2 + f3 == 1`. A dict of
             parameters may also list them under the key `constraints`.
 
@@ -140,7 +170,7 @@ class Space:
 
     def __init__(
         self,
-        parameters: Mapping[str, Sequence[float] | Mapping[str, Any]] | Iterable[Parameter],
+        parameters: Mapping[str, Sequence[Any] | Mapping[str, Any]] | Iterable[Parameter],
         constraints: str | Iterable[str] = (),
     ):
         texts = listed_constraints(constraints)
@@ -185,6 +215,7 @@ class Space:
                 `default`, `scale`, `units`, `group`, `kind` and `base`, which is a multiplier's standard value.
                 A `distribution` has its arguments in brackets, or in columns such as `mean` and `sd`. The column
                 `constraints` may have some in any row, with semicolons between them.
+                A row with `categories`, such as `medlyn|ball_berry`, has no bounds.
             constraints: More of them.
 
         Returns:
@@ -193,10 +224,11 @@ class Space:
         Raises:
             DataError: If a column is missing or misspelt, a range is not valid, or a default is outside it.
         """
-        words = ("name", "scale", "units", "group", "kind", "distribution", *_CONSTRAINT_KEYS)
+        words = ("name", "scale", "units", "group", "kind", "distribution", "categories", *_CONSTRAINT_KEYS)
         table = without_summary(read_table(source, words), of_runs=False)
         headings = [name.casefold() for name in table.names]
-        extras = [*_CONSTRAINT_KEYS, *(("distribution", *ARGUMENTS) if "distribution" in headings else ())]
+        shapes = ("distribution", *ARGUMENTS) if "distribution" in headings else ()
+        extras = [*_CONSTRAINT_KEYS, "categories", *shapes]
         # These count only where they are spelt exactly, so that a column such as `distribution_source` is no mistake.
         usual = [*(f.name for f in fields(Parameter) if f.name not in extras), "percent", "base"]
         table = table.with_columns([*usual, *(key for key in extras if key in headings)])
@@ -215,7 +247,11 @@ class Space:
                 f"{table.label} has a percent of 1 or less, and a workbook stores a cell that shows 30% as 0.3. "
                 "Write plain numbers, such as 30, or text, such as ±0.5."
             )
-        needed = () if "percent" in table.names else ("lower", "upper")
+        choices = [bool(cell) for cell in columns.get("categories", [""] * len(table.frame))]
+        named = table.text("default") if any(choices) and "default" in table.names else []
+        if named:
+            table = replace(table, frame=table.frame.assign(default=table.frame["default"].mask(np.array(choices))))
+        needed = () if "percent" in table.names or all(choices) else ("lower", "upper")
         keys = [key for key in ("lower", "upper", "default", "percent", "base") if key in (*table.names, *needed)]
         keys += [key for key in ARGUMENTS if key in extras and key in headings]
         numbers = table.matrix(keys)
@@ -226,6 +262,8 @@ class Space:
                     f"In {table.label}, {name!r} has the fill value {value:g} as its {key}. Give a real one."
                 )
             columns[key] = [None if math.isnan(value) else value for value in np.where(fill, np.nan, values)]
+        for row in np.flatnonzero(choices) if named else ():
+            columns["default"][row] = named[row] or None
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         space = cls((_ranged(**row) for row in rows), texts)
         defaults = columns.get("default", [None] * len(space))
@@ -330,6 +368,18 @@ class Space:
             verdict &= constraint.holds({name: x[..., positions[name]] for name in constraint.names})
         return verdict
 
+    @property
+    def categories(self) -> dict[str, tuple[str, ...]]:
+        """The categories of each parameter that has them."""
+        return {parameter.name: parameter.categories for parameter in self if parameter.categories}
+
+    def table(self, x: Floats) -> pd.DataFrame:
+        """Points (rows, parameters) as the table that a user is given, in which categories have their names."""
+        table = pd.DataFrame(x, columns=self.names)
+        for name in self.categories:
+            table[name] = self[name].shown(table[name])
+        return table
+
     def holding(self, values: Mapping[str, float]) -> "Space":
         """Hold some parameters fixed.
 
@@ -401,7 +451,7 @@ class Space:
 
     def to_frame(self) -> pd.DataFrame:
         """The table that `Space.read` takes."""
-        return pd.DataFrame([parameter.to_dict() for parameter in self]).assign(**self._rare_columns())
+        return pd.DataFrame([_row(parameter) for parameter in self]).assign(**self._rare_columns())
 
     def to_coords(self) -> dict[str, Any]:
         """The coordinates along `input` by which a result records the space that it was drawn from."""
@@ -467,6 +517,17 @@ def _split(specs: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return parameters, constraints
 
 
+def _row(parameter: Parameter) -> dict[str, Any]:
+    """A parameter's row in a table. Categories have no bounds there, and one that is held is listed alone."""
+    row = parameter.to_dict()
+    if parameter.categories:
+        names = parameter.categories[int(parameter.lower) : int(parameter.upper) + 1]
+        default = None if parameter.default is None else parameter.categories[int(parameter.default)]
+        cell = SEPARATOR.join(names) + SEPARATOR * (len(names) == 1)
+        row |= {"lower": None, "upper": None, "default": default if default in names else None, "categories": cell}
+    return row
+
+
 def _is_stray(default: float | None, parameter: Parameter) -> bool:
     """Whether a stated default is out of range. A parameter may be held away from it, and factors need not span 1."""
     if default is None or default != parameter.default or parameter.kind == "multiplier":
@@ -474,14 +535,16 @@ def _is_stray(default: float | None, parameter: Parameter) -> bool:
     return parameter.lower < parameter.upper and not parameter.lower <= default <= parameter.upper
 
 
-def _parameter(name: str, spec: Sequence[float] | Mapping[str, Any]) -> Parameter:
+def _parameter(name: str, spec: Sequence[Any] | Mapping[str, Any]) -> Parameter:
     try:
+        spec = {"categories": spec} if are_words(spec) else spec
         keys = spec if isinstance(spec, Mapping) else dict(zip(("lower", "upper"), spec, strict=True))
         return _ranged(name, **keys)
     except (TypeError, ValueError) as error:
         raise DataError(
             f"Parameter {name!r} needs (lower, upper), or a dict with those keys or percent, and any of default, "
-            f"scale, units, group, kind, base and distribution; not {spec!r}."
+            f"scale, units, group, kind, base and distribution; or a list of words, or a dict with categories; "
+            f"not {spec!r}."
         ) from error
 
 
