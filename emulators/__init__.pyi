@@ -58,6 +58,7 @@ from .sensitivity.ranking import rank_inputs as rank_inputs
 from .sensitivity.regional import monte_carlo_filter as monte_carlo_filter, nroy_sensitivity as nroy_sensitivity
 from .sensitivity.screening import reduced_space as reduced_space, screen as screen
 from .sensitivity.shapley import shapley as shapley, to_explanation as to_explanation
+from .sensitivity.shapley_effects import shapley_effects as shapley_effects
 from .sensitivity.sobol import sobol as sobol
 from .training.combining import combine as combine, free as free
 from .training.derived_outputs import derive as derive

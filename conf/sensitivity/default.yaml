@@ -1,4 +1,4 @@
-methods: [] # all, or any of one_at_a_time, fast, sobol, morris, filtering, nroy
+methods: [] # all, or any of one_at_a_time, fast, sobol, morris, filtering, nroy, shapley_effects
 outputs: null # names or patterns; null takes all
 space: null # a table of other ranges to vary the inputs over
 samples: null # base rows for Sobol indices; null doubles them from 4096 until the indices converge

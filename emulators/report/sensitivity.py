@@ -21,6 +21,7 @@ TITLES = {
     "fast": "FAST",
     "sobol": "Sobol",
     "sobol_groups": "Sobol, by group",
+    "shapley_effects": "Shapley effects",
     "morris": "Morris",
     "filtering": "Monte Carlo filtering",
     "nroy": "Within NROY",
@@ -28,6 +29,7 @@ TITLES = {
 _MAPPED = {
     "one_at_a_time": {"share": "share of the curves' variance"},
     "morris": {"mu_star": "μ*, as a share of the largest"},
+    "shapley_effects": {"effect": "share of the variance"},
     "filtering": {"ks": "KS statistic"},
 }
 _INDICES = {"first": "first order", "total": "total"}
@@ -61,7 +63,7 @@ def analyses(results: list[xr.Dataset]) -> list[xr.Dataset]:
 
 
 def convergence(result: xr.Dataset) -> str:
-    error, tolerance = float(result["error"].max()), result.attrs["tolerance"]
+    error, tolerance = float(result["error"].fillna(1).max()), result.attrs["tolerance"]
     if result["converged"].all():
         return f"The indices have converged: every 95 % interval is within ±{error:.2g}."
     loose = listing(result["output"][~result["converged"]].to_numpy())
@@ -155,8 +157,8 @@ def bars(result: xr.Dataset) -> Figure:
         output = result.isel(output=[i])
         output = output.isel(input=_leading(output, lines), output=0)
         for name, colour, shift in zip(measures, (BLUE, GREY), (-0.2, 0.2), strict=False):
-            reach = (output[f"{name}_high"] - output[name]).to_numpy()
-            places = np.arange(lines) + shift
+            reach = np.abs([output[f"{name}_{end}"] - output[name] for end in ("low", "high")])
+            places = np.arange(lines) + shift * (len(measures) > 1)
             axes.barh(places, output[name], 0.4, color=colour, xerr=reach, error_kw={"linewidth": 0.7})
         box, pane = axes.get_position(), 1 / min(count, 3)
         axes.set_position((i % 3 * pane + gutter + 0.05 * pane, box.y0, 0.9 * pane - gutter, box.height))

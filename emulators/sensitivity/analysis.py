@@ -17,7 +17,7 @@ from torch import Tensor
 
 from emulators.core.devices import tile_size
 from emulators.data.names import Names, select
-from emulators.data.space import SpaceLike, as_space
+from emulators.data.space import Space, SpaceLike, as_space
 from emulators.design.unit_cube import Placer
 from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
@@ -125,6 +125,15 @@ PROBES = 64
 ROUNDING = 1e-3
 """The RMS error allowed to a quick prediction, as a share of the output's standard deviation."""
 CHUNK = 8192
+
+
+def refuse_dependent(space: Space, method: str) -> None:
+    """For methods that move one input without the others."""
+    if space.dependent:
+        raise DataError(
+            f"{method} takes the inputs to be independent, but these must meet {listing(space.constraints)}. Use "
+            "em.shapley_effects on a sample of the space (in a command, sensitivity.methods=shapley_effects)."
+        )
 
 
 class SensitivityProblem:

@@ -12,7 +12,15 @@ from emulators.data.names import Names
 from emulators.data.space import SpaceLike
 from emulators.emulator import Emulator, chunks
 from emulators.errors import EmulatorError, check_count, check_number, counted
-from emulators.sensitivity.analysis import REPLICATES, SensitivityProblem, Swaps, shares, varies, verdict
+from emulators.sensitivity.analysis import (
+    REPLICATES,
+    SensitivityProblem,
+    Swaps,
+    refuse_dependent,
+    shares,
+    varies,
+    verdict,
+)
 
 HARMONICS = 6
 USUAL = 8192
@@ -50,7 +58,7 @@ def fast(
         `first_high` and so on; and `variance`, `error` and `converged` over `output`.
 
     Raises:
-        DataError: If an output is unknown, or a sampled prediction is not finite.
+        DataError: If constraints tie inputs together, an output is unknown, or a sampled prediction is not finite.
         EmulatorError: If `n` is below the least, another option is out of range, or the sample would be too large.
 
     Example:
@@ -59,6 +67,7 @@ def fast(
         [[0.2, 0.8]]
     """
     analysis = SensitivityProblem(emulator, outputs, space, seed)
+    refuse_dependent(analysis.space, "fast")
     inputs, width = len(analysis.space), len(analysis.outputs)
     harmonics, replicates = check_count("harmonics", harmonics, 2, 64), check_count("replicates", replicates, 2, 1000)
     check_number("tolerance", tolerance, 0, 1)

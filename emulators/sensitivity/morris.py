@@ -12,7 +12,7 @@ from emulators.data.names import Names, by_name
 from emulators.data.space import SpaceLike
 from emulators.emulator import Emulator, chunks
 from emulators.errors import EmulatorError, check_count, check_number
-from emulators.sensitivity.analysis import REPLICATES, SensitivityProblem, Swaps, shares, varies
+from emulators.sensitivity.analysis import REPLICATES, SensitivityProblem, Swaps, refuse_dependent, shares, varies
 
 
 @shrinking
@@ -41,7 +41,7 @@ def morris(
         size `mu_star`, whose 95 % interval is from `mu_star_low` to `mu_star_high`.
 
     Raises:
-        DataError: If an output is unknown, or a sampled prediction is not finite.
+        DataError: If constraints tie inputs together, an output is unknown, or a sampled prediction is not finite.
         EmulatorError: If `levels` is odd, another option is out of range, or the sample would be too large.
 
     Example:
@@ -50,6 +50,7 @@ def morris(
         [[1.0, 2.0]]
     """
     analysis = SensitivityProblem(emulator, outputs, space, seed)
+    refuse_dependent(analysis.space, "morris")
     n = math.ceil(check_count("n", n, 16) / REPLICATES) * REPLICATES
     if (levels := check_count("levels", levels, 2, 1000)) % 2:
         raise EmulatorError(f"levels must be even, so that every level is visited as often, not {levels}.")
@@ -100,7 +101,7 @@ def one_at_a_time(
         were held.
 
     Raises:
-        DataError: If an output or an input is unknown, or a sampled prediction is not finite.
+        DataError: If constraints tie inputs together, a name is unknown, or a sampled prediction is not finite.
         EmulatorError: If `points` is not from 3 to 10,000, or the sample would be too large.
 
     Example:
@@ -109,6 +110,7 @@ def one_at_a_time(
         [0.5, 1.5, 2.5]
     """
     analysis = SensitivityProblem(emulator, outputs, space)
+    refuse_dependent(analysis.space, "one_at_a_time")
     ranges, points = analysis.space, check_count("points", points, 3, 10_000)
     inputs = len(ranges)
     analysis.check_size(points * inputs, points * inputs * (inputs + 2 * len(analysis.outputs)))

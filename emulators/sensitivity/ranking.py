@@ -15,6 +15,7 @@ MEASURES = {
     "morris": ("mu_star", 2),
     "filtering": ("ks", 2),
     "nroy": ("first", 1),
+    "shapley_effects": ("effect", 1),
 }
 """What each method ranks by, and the power that makes it grow as a variance does."""
 SMALL, NEGLIGIBLE = 0.1, 0.001
@@ -27,8 +28,8 @@ def rank_inputs(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset], top: i
     Each output's measures are scaled to run from 0 to 1, and their mean over the outputs is an input's `score`.
 
     Args:
-        results: Of `one_at_a_time`, `fast`, `sobol` without groups, `morris`, `monte_carlo_filter` or
-            `nroy_sensitivity`. A mapping names the analyses, as two results of one method need.
+        results: Of `one_at_a_time`, `fast`, `sobol` without groups, `morris`, `monte_carlo_filter`,
+            `nroy_sensitivity` or `shapley_effects`. A mapping names the analyses, as two results of one method need.
         top: How many of each analysis's leading inputs are active unless they are negligible.
 
     Returns:
@@ -86,7 +87,7 @@ def _named(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset]) -> dict[str
     if not listed or set(methods) - set(MEASURES) or any({"output", "input"} - set(result.dims) for result in listed):
         raise EmulatorError(
             "rank_inputs takes a list of whole results of one_at_a_time, fast, sobol without groups, morris, "
-            "monte_carlo_filter or nroy_sensitivity."
+            "monte_carlo_filter, nroy_sensitivity or shapley_effects."
         )
     names = list(map(str, results if isinstance(results, Mapping) else methods))
     if len(set(names)) < len(names):
@@ -95,9 +96,9 @@ def _named(results: Iterable[xr.Dataset] | Mapping[str, xr.Dataset]) -> dict[str
 
 
 def _beyond_noise(result: xr.Dataset) -> xr.DataArray | bool:
-    """Two of the methods give an input with no effect a small measure by chance."""
+    """Three of the methods give an input with no effect a small measure by chance."""
     if result.attrs["method"] == "filtering":
         return result["p_value"] < SIGNIFICANT
     if result.attrs["method"] == "nroy":
         return result["first"] > 3 * (result["first_high"] - result["first"])
-    return True
+    return result["effect_low"] > 0 if "effect" in result else True

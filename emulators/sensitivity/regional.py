@@ -8,12 +8,14 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from emulators.core.devices import shrinking
+from emulators.core.types import Floats
 from emulators.data.names import Names
 from emulators.data.observations import Observations, Observed
 from emulators.data.reading import Rows, as_matrix
@@ -144,16 +146,8 @@ def nroy_sensitivity(
     check_type("emulator", emulator, Emulator)
     n = check_count("n", n, FEWEST_POINTS)
     check_number("tolerance", tolerance, 0, 1)
-    match = region if isinstance(region, xr.Dataset) and "points" in region and "input" in region.dims else None
-    points, _ = as_matrix(region if match is None else match["points"], emulator.inputs)
-    if len(points) < FEWEST_POINTS:
-        raise DataError(
-            f"Sensitivity within a region needs at least {FEWEST_POINTS} of its points, and there "
-            f"{'is' if len(points) == 1 else 'are'} {len(points)}. Judge more candidates, or keep more of them."
-        )
-    if missing := int((~np.isfinite(points)).any(axis=1).sum()):
-        raise DataError(f"An input is missing in {counted(missing, 'point')} of the region.")
-    analysis = SensitivityProblem(emulator, outputs, drawn_space(emulator, match), seed)
+    points = points_of(emulator, region)
+    analysis = SensitivityProblem(emulator, outputs, drawn_space(emulator, region), seed)
     n = min(n, len(points)) // REPLICATES * REPLICATES
     analysis.check_size(n, n * (len(emulator.inputs) + len(analysis.outputs)))
     x = emulator.tensor(points[analysis.rng.choice(len(points), n, replace=False)])
@@ -180,6 +174,25 @@ def nroy_sensitivity(
             indices |= shares("total", left, _by_replicate(centred[some].square())[:, None], varying)
     variables = {**indices, "variance": variance * varying, **verdict(indices, tolerance)}
     return analysis.result("nroy", variables, samples=n, tolerance=tolerance)
+
+
+def points_of(emulator: Emulator, region: xr.Dataset | Rows) -> Floats:
+    """(points, inputs): those of a match, the samples of a calibration chain after chain, or else the rows given."""
+    if isinstance(region, xr.Dataset) and "input" in region.dims and "points" in region:
+        region = region["points"]
+    elif isinstance(region, xr.Dataset) and "input" in region.dims and "samples" in region:
+        samples = region["samples"].transpose(..., "input").to_numpy().reshape(-1, region.sizes["input"])
+        held = region["held_value"].to_series().to_dict() if "held_value" in region else {}
+        region = pd.DataFrame(samples, columns=region["input"].to_numpy()).assign(**held)
+    points, _ = as_matrix(region, emulator.inputs)
+    if len(points) < FEWEST_POINTS:
+        raise DataError(
+            f"Sensitivity within a region needs at least {FEWEST_POINTS} of its points, and there "
+            f"{'is' if len(points) == 1 else 'are'} {len(points)}. Judge more candidates, or keep more of them."
+        )
+    if missing := int((~np.isfinite(points)).any(axis=1).sum()):
+        raise DataError(f"An input is missing in {counted(missing, 'point')} of the region.")
+    return points
 
 
 def kolmogorov_smirnov(values: Tensor, within: Tensor) -> Tensor:

@@ -12,7 +12,16 @@ from emulators.data.names import Names
 from emulators.data.space import Space, SpaceLike
 from emulators.emulator import Emulator, chunks
 from emulators.errors import DataError, check_count, check_number, check_type, listing, warn
-from emulators.sensitivity.analysis import MOST_VALUES, REPLICATES, SensitivityProblem, Swaps, shares, varies, verdict
+from emulators.sensitivity.analysis import (
+    MOST_VALUES,
+    REPLICATES,
+    SensitivityProblem,
+    Swaps,
+    refuse_dependent,
+    shares,
+    varies,
+    verdict,
+)
 from emulators.sensitivity.groups import partition
 
 Groups: TypeAlias = Mapping[str, Names] | Literal["space"] | None
@@ -67,7 +76,8 @@ def sobol(
         `converged` and `base_rows`, the largest of which is `attrs["samples"]`.
 
     Raises:
-        DataError: If an output or a group's input is unknown, or a sampled prediction is not finite.
+        DataError: If constraints tie inputs together, for which see `shapley_effects`; if an output or a group's
+            input is unknown; or if a sampled prediction is not finite.
         EmulatorError: If an option is out of range, or the sample would be too large.
 
     Example:
@@ -76,6 +86,7 @@ def sobol(
         array([[0.2, 0.8]])
     """
     analysis = SensitivityProblem(emulator, outputs, space, seed)
+    refuse_dependent(analysis.space, "sobol")
     if tolerance is None:
         tolerance = TOLERANCE_GROWN if n is None else TOLERANCE
     check_number("tolerance", tolerance, 0, 1)

@@ -17,10 +17,11 @@ from emulators.data.names import as_list, select
 from emulators.data.observations import Observations
 from emulators.data.reading import read
 from emulators.data.selection import count_runs
-from emulators.data.space import as_space
+from emulators.data.space import Space, as_space
 from emulators.data.sums import WeightedSum, with_sums
 from emulators.design.failure_analysis import failure_analysis
 from emulators.design.run_folders import member_names
+from emulators.design.unit_cube import UniformSampler
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, EmulatorWarning, check_choice, check_count, counted, warn
 from emulators.history_matching.candidates import MOST_CANDIDATES, PILOT_ROWS
@@ -41,6 +42,7 @@ from emulators.history_matching.rule import Region, RuleOptions
 from emulators.report.calibration import band_table
 from emulators.report.shapley import importance
 from emulators.report.validation import STRICTEST_FIRST
+from emulators.sensitivity.analysis import refuse_dependent
 from emulators.sensitivity.fast import curve_points, fast
 from emulators.sensitivity.groups import partition
 from emulators.sensitivity.morris import morris, one_at_a_time
@@ -52,6 +54,7 @@ from emulators.sensitivity.regional import (
     nroy_sensitivity,
 )
 from emulators.sensitivity.shapley import MOST_BACKGROUND, check_settings, shapley
+from emulators.sensitivity.shapley_effects import ROWS, shapley_effects
 from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
 from emulators.validation.grids import grid_scores
 from emulators.validation.scores import CHANGE_SCORES, SCORES, confusion
@@ -62,6 +65,7 @@ from emulators.workflows.study import FailuresKeys, LearnKeys, SensitivityKeys, 
 CSV_POINTS = 10_000
 SHAPLEY_ROWS = 500
 """As many as Natel et al. explain."""
+INDEPENDENT_METHODS = ("one_at_a_time", "fast", "sobol", "morris")
 SENSITIVITY_RESULTS = tuple(f"sensitivity_{name}" for name in (*MEASURES, "sobol_groups", "ranks"))
 SENSITIVITY_TABLES = tuple(f"{stem}.csv" for stem in (*SENSITIVITY_RESULTS, "sensitivity_curves", "sensitivity_pairs"))
 RESULTS = (
@@ -315,7 +319,7 @@ def _learning(study: StudyKeys, emulator: Emulator, targets: Constraints, nroy: 
 
 def check_sensitivity(keys: SensitivityKeys, data: Ensemble, targets: Constraints) -> None:
     """`all` leaves out a method that lacks what it needs. One asked for by name is refused."""
-    methods = _methods(keys)
+    methods = _methods(keys, data.space)
     if "sobol" not in methods and (keys.groups is not None or keys.second_order):
         warn("sensitivity.groups and sensitivity.second_order do nothing without sobol among sensitivity.methods.")
     if not methods:
@@ -327,8 +331,6 @@ def check_sensitivity(keys: SensitivityKeys, data: Ensemble, targets: Constraint
     check_count("sensitivity.nroy_samples", keys.nroy_samples, FEWEST_NROY)
     check_count("sensitivity.top", keys.top, 1)
     players(keys.groups, data.space)  # type: ignore[arg-type]  # It refuses any other text.
-    if keys.space is not None:
-        data.space.updated(as_space(keys.space))
     if "fast" in methods:
         curve_points(keys.fast_samples, len(data.inputs))
     if "filtering" in as_list(keys.methods) and not any(targets):
@@ -360,7 +362,7 @@ def sensitivity(
     rule: RuleOptions,
 ) -> Results:
     """Each sensitivity method that is asked for. `match` is the history match of the observations, by `rule`."""
-    methods = _methods(keys)
+    methods = _methods(keys, emulator.space)
     found = {}
     where: dict[str, Any] = {"outputs": keys.outputs, "space": keys.space}
     observations, limits = targets.observations, targets.limits or targets.observations
@@ -373,6 +375,10 @@ def sensitivity(
         found["sobol"] = sobol_indices(emulator, keys.samples, groups=None)
         if keys.groups is not None:
             found["sobol_groups"] = sobol_indices(emulator, keys.samples)
+    if "shapley_effects" in methods:
+        sample = UniformSampler(_varied(keys, emulator.space), seed, emulator.device)
+        rows = sample(torch.arange(max(keys.samples or 0, ROWS), device=emulator.device))
+        found["shapley_effects"] = shapley_effects(emulator, rows, len(rows), outputs=keys.outputs, seed=seed)
     if "morris" in methods:
         found["morris"] = morris(emulator, seed=seed, **where)
     if "filtering" in methods and limits and (not limits.fields or "filtering" in as_list(keys.methods)):
@@ -396,11 +402,21 @@ def sensitivity(
     return {f"sensitivity_{name}": result for name, result in found.items()}
 
 
-def _methods(keys: SensitivityKeys) -> list[str]:
-    named = as_list(keys.methods)
+def _varied(keys: SensitivityKeys, space: Space) -> Space:
+    return space if keys.space is None else space.updated(as_space(keys.space))
+
+
+def _methods(keys: SensitivityKeys, space: Space) -> list[str]:
+    """Under constraints, `all` has Shapley effects in place of the methods that need independent inputs."""
+    if not (named := as_list(keys.methods)):
+        return []
+    space = _varied(keys, space)
     for name in named:
         check_choice("sensitivity method", name, ("all", *MEASURES))
-    return list(MEASURES) if "all" in named else named
+        if name in INDEPENDENT_METHODS:
+            refuse_dependent(space, name)
+    left_out = INDEPENDENT_METHODS if space.dependent else ("shapley_effects",)
+    return [name for name in MEASURES if name in named or ("all" in named and name not in left_out)]
 
 
 def _plausible(region: Region, rows: np.ndarray) -> np.ndarray:

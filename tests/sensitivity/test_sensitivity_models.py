@@ -96,7 +96,9 @@ def test_keys_give_results_tables_and_a_page_that_keeps_names_as_text(observed, 
     odd = "<b>$a_{$"
     emulator = fit_runs(make_runs(noise=0.02).rename(columns={"a": odd}), inputs=(odd, "b", "c"))
     observations = em.Observations.read(observed)
-    asked = keys(methods="all", second_order=True, groups={"both": ["b", "c"]}, samples=64, fast_samples=512)
+    asked = keys(
+        methods=["all", "shapley_effects"], second_order=True, groups={"both": ["b", "c"]}, samples=64, fast_samples=512
+    )
     analyses.check_sensitivity(asked, emulator.data, analyses.Constraints(observations, None))
     match = em.history_match(emulator, observations, 5000)
     results = analyses.sensitivity(asked, emulator, analyses.Constraints(observations, None), match, 0, RuleOptions())
@@ -106,7 +108,7 @@ def test_keys_give_results_tables_and_a_page_that_keeps_names_as_text(observed, 
         result.to_netcdf(tmp_path / f"{stem}.nc")
     summary = em.write_report(tmp_path / "page.html", *(xr.load_dataset(tmp_path / f"{stem}.nc") for stem in results))
     page = (tmp_path / "page.html").read_text()
-    assert odd not in page and "&lt;b&gt;$a_{$" in page and page.count("<img") == 10
+    assert odd not in page and "&lt;b&gt;$a_{$" in page and page.count("<img") == 12
     assert "Inactive inputs: none" in summary[0] and any("have not converged" in line for line in summary)
 
 
@@ -122,6 +124,16 @@ def test_keys_give_results_tables_and_a_page_that_keeps_names_as_text(observed, 
 def test_keys_are_refused_before_the_fit(emulator, given, message):
     with pytest.raises(em.EmulatorError, match=message):
         analyses.check_sensitivity(keys(**given), emulator.data, NO_TARGETS)
+
+
+def test_under_constraints_shapley_effects_take_the_place_of_sobol(tmp_path):
+    model = em.from_function(lambda x: x[:, 0], em.Space({"a": (0, 1), "b": (0, 1)}, constraints=["a < b"]))
+    found = analyses.sensitivity(keys(methods="all"), model, NO_TARGETS, None, 0, RuleOptions())
+    assert set(found) == {"sensitivity_shapley_effects", "sensitivity_ranks"}
+    table = analyses.sensitivity_tables(found)["sensitivity_shapley_effects.csv"]
+    np.testing.assert_allclose(table["effect"], [7 / 8, 1 / 8], atol=0.01)
+    with pytest.raises(em.EmulatorError, match="methods=shapley_effects"):
+        analyses.sensitivity(keys(methods="sobol"), model, NO_TARGETS, None, 0, RuleOptions())
 
 
 def test_a_method_that_lacks_observations_is_left_out_of_all_and_refused_by_name(emulator):
