@@ -9,13 +9,14 @@ import pandas as pd
 import torch
 
 from emulators.core.types import Floats
-from emulators.data.ensemble import Ensemble
+from emulators.data.ensemble import SOUND, Ensemble, OtherRuns
 from emulators.data.fields import Field, Layout
 from emulators.data.space import Space
 from emulators.emulator import Component, Emulator
 from emulators.models.base import Predictor
 from emulators.models.combined import Combined, Piece
 from emulators.models.principal_components import Basis, Expanded, reduced_columns
+from emulators.models.scaling import Output
 
 LEAST_OVERLAP = 0.5
 """Two sets of runs count as the same if they have more than this share of the smaller in common."""
@@ -36,27 +37,44 @@ def compose(model: str, space: Space, uses: Sequence[Use]) -> Emulator:
     Uses that name the same field are of one emulator, and have different cells. Each has scores of its own.
     """
     sources = list(dict.fromkeys(use.emulator for use in uses))
-    specs, fields, components = [], {}, {}
+    specs: list[Output] = []
+    fields: dict[str, Field] = {}
+    places, width = {}, 0
     for source in sources:
-        own = [use for use in uses if use.emulator is source]
         kept = np.zeros(source.layout.size, dtype=bool)
-        kept[np.concatenate([use.columns for use in own])] = True
-        places = sum(len(fields[spec.name]) if spec.name in fields else 1 for spec in specs) + kept.cumsum() - 1
-        components |= {id(use): Component(*use, places[use.columns].tolist()) for use in own}
-        specs += [spec for spec in source.specs if kept[source.layout.slices[spec.name]].any()]
-        fields |= {name: _masked(field, kept[source.layout.slices[name]]) for name, field in source.fields.items()}
-    layout, parts = Layout([spec.name for spec in specs], fields), [components[id(use)] for use in uses]
+        kept[np.concatenate([use.columns for use in uses if use.emulator is source])] = True
+        places[source], width = width + kept.cumsum() - 1, width + kept.sum()
+        own = {name: kept[columns] for name, columns in source.layout.slices.items() if kept[columns].any()}
+        specs += [spec for spec in source.specs if spec.name in own]
+        fields |= {name: _masked(field, own[name]) for name, field in source.fields.items() if name in own}
+    layout = Layout([spec.name for spec in specs], fields)
+    parts = [Component(*use, places[use.emulator][use.columns].tolist()) for use in uses]
     return Emulator(
         _predictor(parts, layout),
         space,
         specs,
         sources[0].device,
         model,
-        data=_common_runs(parts, space, layout),
         failures={name: why for own in sources for name, why in own.failures.items() if name not in layout.slices},
         parts=parts,
         grids=layout.fields,
     )
+
+
+def fitted_parts(emulator: Emulator) -> list[Component]:
+    """The fitted emulators and wrapped functions that it is made of, however deep. One of those is its own part."""
+    if not emulator.parts:
+        columns = list(range(emulator.layout.size))
+        return [Component("", emulator, list(range(len(emulator.space))), columns, columns)]
+    found = []
+    for part in emulator.parts:
+        places = dict(zip(part.own, part.columns, strict=True))
+        for inner in fitted_parts(part.emulator):
+            used = {own: places[at] for own, at in zip(inner.own, inner.columns, strict=True) if at in places}
+            if used:
+                inputs = [part.inputs[i] for i in inner.inputs]
+                found.append(Component(part.label, inner.emulator, inputs, list(used), list(used.values())))
+    return found
 
 
 def _masked(field: Field, kept: np.ndarray) -> Field:
@@ -125,7 +143,9 @@ def same_runs(parts: Sequence[Component], runs: Mapping[int, tuple[list[str], Fl
         own.x[:, parts[i].inputs] = x
         for g, group in enumerate(groups):
             found = _matches(group, own)
-            if len(here := np.flatnonzero(found >= 0)) > LEAST_OVERLAP * min(len(x), len(group.x)):
+            # With no input in common, a few names that agree are no sign that one set is part of the other.
+            size = (max if np.isnan(group.x[0] + own.x[0]).all() else min)(len(x), len(group.x))
+            if len(here := np.flatnonzero(found >= 0)) > LEAST_OVERLAP * size:
                 rows = {part: at[here] for part, at in group.rows.items()} | {i: found[here]}
                 groups[g] = Runs(group.members[here], np.fmax(group.x[here], own.x[found[here]]), rows)
                 break
@@ -145,36 +165,42 @@ def _matches(runs: Runs, others: Runs) -> np.ndarray:
     return keys[1].get_indexer(keys[0]) if keys[1].is_unique else np.full(len(runs.x), -1)
 
 
-def _common_runs(parts: Sequence[Component], space: Space, layout: Layout) -> Ensemble | None:
-    """The training runs of the whole, if every part was fitted to the same ones."""
-    each = [part.emulator.data for part in parts if part.emulator.data is not None]
-    groups = (
-        same_runs(parts, {i: (data.members, data.x) for i, data in enumerate(each)}, len(space))
-        if (len(each) == len(parts))
-        else []
-    )
-    if len(groups) != 1:
-        return None
-    (runs,), first = groups, each[0]
-    y = np.empty((len(runs.x), layout.size))
-    for i, (part, data) in enumerate(zip(parts, each, strict=True)):
-        y[:, part.columns] = data.columns(part.emulator.outputs)[np.ix_(runs.rows[i], part.own)]
-    others = None
-    if first.others and all(data is first for data in each):
-        x, values = np.empty((len(first.others.x), len(space))), np.empty((len(first.others.x), layout.size))
-        for part in parts:
-            x[:, part.inputs] = first.others.x
-            values[:, part.columns] = first.others.y[:, first.layout.positions(part.emulator.outputs)][:, part.own]
-        others = first.others._replace(x=x, y=values)
-    return replace(
-        first.take(runs.rows[0]),
-        space=space,
-        outputs=list(layout.slices),
+def with_common_runs(whole: Emulator) -> Emulator:
+    """With the runs that all its parts were fitted to, if they have such, and those of them that went wrong."""
+    each = [part.emulator.data for part in whole.parts if part.emulator.data is not None]
+    if len(each) < len(whole.parts) or (sound := _joined(whole, each)) is None:
+        return whole
+    (runs, y), others = sound, None
+    lost = [data.others for data in each if data.others]
+    if len(lost) == len(each) and (bad := _joined(whole, lost)):
+        rows = bad[0].rows
+        # The simulator's run went wrong if any part's outputs say so.
+        status = np.stack([own.status[rows[i]] for i, own in enumerate(lost)])
+        status = status[(status != SOUND).argmax(axis=0), np.arange(status.shape[1])]
+        extreme = sorted({name for own in lost for name in own.extreme if name in whole.outputs})
+        others = OtherRuns(bad[0].members.tolist(), bad[0].x, bad[1], status, extreme)
+    data = replace(
+        each[0].take(runs.rows[0]),
+        space=whole.space,
+        outputs=whole.outputs,
         x=runs.x,
         y=y,
-        units={name: unit for data in each for name, unit in data.units.items() if name in layout.slices},
-        fields=layout.fields,
+        units={name: units for name, units in whole.units.items() if units},
+        fields=whole.fields,
         findings=list(dict.fromkeys(finding for data in each for finding in data.findings)),
         sampled_from=max(data.sampled_from for data in each),
         others=others,
     )
+    return replace(whole, data=data)
+
+
+def _joined(whole: Emulator, each: Sequence[Ensemble | OtherRuns]) -> tuple[Runs, Floats] | None:
+    """The runs that all the parts have, with the whole's columns."""
+    groups = same_runs(whole.parts, {i: (own.members, own.x) for i, own in enumerate(each)}, len(whole.space))
+    if len(groups) > 1:
+        return None
+    y = np.empty((len(groups[0].x), whole.layout.size))
+    for i, part in enumerate(whole.parts):
+        columns = np.array(part.emulator.training_data().layout.positions(part.emulator.outputs))
+        y[:, part.columns] = each[i].y[np.ix_(groups[0].rows[i], columns[part.own])]
+    return groups[0], y

@@ -498,9 +498,17 @@ class Emulator:
                 )
         return self.layout.positions(names)
 
-    def sample_inputs(self) -> np.ndarray:
-        """(rows, inputs): the training runs' inputs, or points that stand for those of parts with different runs."""
-        return self.held_out.x if self.data is None and self.held_out else self.training_data().x
+    @property
+    def typical_runs(self) -> Ensemble:
+        """Rows with the spread of each input and each output: the training runs, unless it is made of others.
+
+        Then each input is shuffled by itself, as tied runs cover only a diagonal. So `y` is not what `x` gives.
+        """
+        if not self.parts or self.held_out is None:
+            return self.training_data()
+        x, y = (self.data.x, self.data.columns(self.outputs)) if self.data else (self.held_out.x, self.held_out.true)
+        x = np.random.default_rng(0).permuted(x, axis=0)
+        return Ensemble(self.space, self.outputs, [""] * len(x), x, y, fields=self.fields)
 
     def training_data(self) -> Ensemble:
         if self.data is None and self.held_out:
@@ -670,15 +678,22 @@ class RangeWatch:
             warn(f"The emulator extrapolates in {counted(rows, 'row')}: outside the training range of {names}.")
 
 
+def common_range(
+    parts: Sequence[Component], inputs: int, range_of: Callable[[Emulator], tuple[np.ndarray, np.ndarray]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each input, the overlap of the ranges of the parts that have it."""
+    low, high = np.full(inputs, -np.inf), np.full(inputs, np.inf)
+    for part in parts:
+        least, most = range_of(part.emulator)
+        low[part.inputs], high[part.inputs] = np.fmax(low[part.inputs], least), np.fmin(high[part.inputs], most)
+    return low, np.maximum(low, high)
+
+
 def _supported_range(emulator: Emulator) -> tuple[np.ndarray, np.ndarray]:
     """The runs' range. No design touches its bounds, so a gap of a few runs' spacing up to them is included."""
     space, data = emulator.space, emulator.data
     if emulator.parts or data is None:
-        low, high = np.full(len(space), -np.inf), np.full(len(space), np.inf)
-        for part in emulator.parts:
-            least, most = _supported_range(part.emulator)
-            low[part.inputs], high[part.inputs] = np.fmax(low[part.inputs], least), np.fmin(high[part.inputs], most)
-        return low, high
+        return common_range(emulator.parts, len(space), _supported_range)
     low, high = data.extent
     share = min(0.1, 5 / (data.sampled_from or len(data)))
     below, above = low - share * (high - low), high + share * (high - low)

@@ -15,7 +15,8 @@ from emulators.core.types import Arrays
 from emulators.errors import CheckpointError
 
 FORMAT = 2
-"""Format 2 adds to format 1 the held-out errors, the runs that went wrong, derived outputs, and `auto`'s choice."""
+"""Format 2 adds to format 1 the held-out errors, the runs that went wrong, derived outputs, `auto`'s choice, and
+combined and freed emulators."""
 
 Manifest = dict[str, Any]
 

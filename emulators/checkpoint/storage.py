@@ -15,6 +15,7 @@ import xarray as xr
 from torch import Tensor
 
 from emulators.checkpoint.file import Manifest, read_checkpoint, write_checkpoint
+from emulators.composition import Use, compose
 from emulators.core.devices import Device, resolve_device
 from emulators.core.files import PathLike
 from emulators.core.types import Arrays
@@ -43,14 +44,22 @@ T = TypeVar("T")
 
 
 def save(emulator: Emulator, path: PathLike) -> None:
-    if emulator.parts:
-        raise EmulatorError("A combined or freed emulator cannot be saved yet. Save its parts.")
-    fitted = emulator.underived
-    data = _sample(fitted.training_data())
-    arrays = {f"predictor/{name}": value.cpu().numpy() for name, value in fitted.predictor.state_dict().items()}
-    rows = probe_rows(data)
+    arrays: Arrays = {}
+    manifest = _pack(emulator, arrays)
+    rows = probe_rows(emulator.typical_runs)
     mean, sd = _predict(emulator, rows)
-    manifest = {
+    probe = {"rows": rows.tolist(), "mean": mean.tolist(), "sd": sd.tolist()}
+    write_checkpoint(path, manifest | {"probe": probe, "versions": _versions()}, arrays)
+
+
+def _pack(emulator: Emulator, arrays: Arrays) -> Manifest:
+    fitted = emulator.underived
+    if fitted.parts:
+        data, structure = fitted.data and _sample(fitted.data), _pack_parts(fitted, arrays)
+    else:
+        data, structure = _sample(fitted.training_data()), {}
+        arrays |= {f"predictor/{name}": value.cpu().numpy() for name, value in fitted.predictor.state_dict().items()}
+    return {
         "model": emulator.model,
         "settings": emulator.settings,
         "seed": emulator.seed,
@@ -58,19 +67,31 @@ def save(emulator: Emulator, path: PathLike) -> None:
         "outputs": [asdict(spec) for spec in fitted.specs],
         **({"derived": _pack_sums(emulator.derived, arrays)} if emulator.derived else {}),
         "failures": emulator.failures,
-        **({"components": emulator.components, "given_components": emulator.given_components} if data.fields else {}),
-        "data": _pack_data(data, arrays),
+        **({"components": emulator.components, "given_components": emulator.given_components} if fitted.fields else {}),
+        **structure,
+        "data": data and _pack_data(data, arrays),
         "validation": {
             name: pack(_thinned(result, data), f"validation/{name}", arrays)
             for name, result in emulator.validation.items()
         },
         **({"choice": emulator.choice._asdict()} if emulator.choice else {}),
         **({"held_out": emulator.held_out.pack(data, arrays)} if emulator.held_out else {}),
-        "probe": {"rows": rows.tolist(), "mean": mean.tolist(), "sd": sd.tolist()},
         "config": emulator.config,
-        "versions": _versions(),
     }
-    write_checkpoint(path, manifest, arrays)
+
+
+def _pack_parts(emulator: Emulator, arrays: Arrays) -> Manifest:
+    """Each emulator that it is made of is stored once, as a checkpoint of its own would hold it."""
+    sources, entries = list(dict.fromkeys(part.emulator for part in emulator.parts)), []
+    for i, source in enumerate(sources):
+        own: Arrays = {}
+        entries.append(_pack(source, own))
+        arrays |= {f"sources/{i}/{name}": array for name, array in own.items()}
+    arrays |= {f"parts/{i}": np.array(part.own) for i, part in enumerate(emulator.parts)}
+    parts = [
+        {"label": part.label, "source": sources.index(part.emulator), "inputs": part.inputs} for part in emulator.parts
+    ]
+    return {"sources": entries, "parts": parts}
 
 
 def probe_rows(data: Ensemble) -> np.ndarray:
@@ -108,8 +129,7 @@ def load(path: PathLike, device: Device = "auto") -> Emulator:
         found = _predict(emulator, probe["rows"])
     except (EmulatorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"{path} holds an emulator that this version cannot build: {error}") from error
-    data = emulator.training_data()
-    y = np.asfortranarray(data.columns(emulator.outputs)[:, _probed(emulator)])
+    y = np.asfortranarray(emulator.typical_runs.columns(emulator.outputs)[:, _probed(emulator)])
     tolerance = PROBE_TOLERANCE * (np.nanmax(y, axis=0) - np.nanmin(y, axis=0))
     for values, key in zip(found, ("mean", "sd"), strict=True):
         if not np.allclose(values, probe[key], rtol=1e-9, atol=tolerance, equal_nan=True):
@@ -123,24 +143,31 @@ def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulat
     space = Space.from_records(manifest["inputs"])
     specs = [Output(**entry) for entry in manifest["outputs"]]
     # The other arrays are kept for validation results, and a large forest should not be held twice.
-    names = list(_under("predictor/", arrays))
-    state = {name: torch.tensor(arrays.pop(f"predictor/{name}"), device=device) for name in names}
+    state = {name: torch.tensor(array, device=device) for name, array in _taken("predictor/", arrays).items()}
     results = {name: partial(unpack, entry, arrays) for name, entry in manifest["validation"].items()}
     sums = {name: _unpack_sum(i, entry, arrays) for i, (name, entry) in enumerate(manifest.get("derived", {}).items())}
-    emulator = Emulator(
-        _predictor(manifest, state, space, specs),
-        space,
-        specs,
-        device,
-        data=_unpack_data(manifest["data"], arrays, space),
+    emulator = replace(
+        _composed(manifest, arrays, space, device)
+        if "parts" in manifest
+        else Emulator(_predictor(manifest, state, space, specs), space, specs, device),
+        data=manifest["data"] and _unpack_data(manifest["data"], arrays, space),
         validation=Validations(results),
         choice=Choice(**manifest["choice"]) if "choice" in manifest else None,
         given_components=manifest.get("given_components", {}),
         **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
     ).with_sums(sums)
     if held_out := manifest.get("held_out"):
-        emulator.held_out = HeldOutErrors.unpack(held_out, arrays, emulator.training_data(), emulator.outputs)
+        emulator.held_out = HeldOutErrors.unpack(held_out, arrays, emulator.data, emulator.outputs)
     return emulator
+
+
+def _composed(manifest: Manifest, arrays: Arrays, space: Space, device: torch.device) -> Emulator:
+    sources = [_rebuild(entry, _taken(f"sources/{i}/", arrays), device) for i, entry in enumerate(manifest["sources"])]
+    uses = [
+        Use(part["label"], sources[part["source"]], part["inputs"], arrays[f"parts/{i}"].tolist())
+        for i, part in enumerate(manifest["parts"])
+    ]
+    return compose(manifest["model"], space, uses)
 
 
 def _pack_sums(sums: Mapping[str, WeightedSum], arrays: Arrays) -> Manifest:
@@ -176,6 +203,10 @@ def _under(prefix: str, values: Mapping[str, T]) -> dict[str, T]:
     return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
 
 
+def _taken(prefix: str, arrays: Arrays) -> Arrays:
+    return {name: arrays.pop(prefix + name) for name in _under(prefix, arrays)}
+
+
 def _sample(data: Ensemble) -> Ensemble:
     """Rows from all over a large table, with each column's extremes, so that the ranges stay what they were."""
     if len(data) <= LARGE_TABLE:
@@ -188,10 +219,10 @@ def _sample(data: Ensemble) -> Ensemble:
     return replace(data.take(np.unique(np.hstack(rows))), findings=data.findings, filtered=data.filtered, **whole)
 
 
-def _thinned(result: xr.Dataset, data: Ensemble) -> xr.Dataset:
+def _thinned(result: xr.Dataset, data: Ensemble | None) -> xr.Dataset:
     """All the scores, but a sample of the rows of a large table."""
     rows = result.sizes.get("member", 0)
-    if rows <= SAMPLED_ROWS or not (data.sampled_from or rows > LARGE_TABLE):
+    if rows <= SAMPLED_ROWS or not ((data and data.sampled_from) or rows > LARGE_TABLE):
         return result
     return result.isel(member=spread_sample(rows, SAMPLED_ROWS)).assign_attrs(sampled_from=rows)
 

@@ -18,7 +18,7 @@ class HeldOutErrors:
     """Arrays of shape (runs, columns), with a column for each scalar and each cell. NaN marks a missing value."""
 
     members: list[str]
-    """Empty if the runs are synthetic: see `real`."""
+    """Synthetic runs have empty names."""
     x: Floats
     true: Floats
     unit: Floats
@@ -46,7 +46,7 @@ class HeldOutErrors:
     @property
     def real(self) -> bool:
         """Whether the simulator made these runs. Those of emulators combined from different runs are synthetic."""
-        return bool(self.members)
+        return any(self.members)
 
     def beside(self, true: Floats, error: Floats, sd: Floats) -> "HeldOutErrors":
         """With further columns."""
@@ -62,18 +62,18 @@ class HeldOutErrors:
         error, sd = self.scaled[..., columns] * self.unit[columns]
         return error, sd
 
-    def pack(self, data: Ensemble, arrays: Arrays) -> Entry:
+    def pack(self, data: Ensemble | None, arrays: Arrays) -> Entry:
         """Runs that are just the training runs, `data`, are not stored again."""
         arrays |= {"held_out/unit": self.unit, "held_out/scaled": self.scaled}
-        if self.members == data.members and np.array_equal(self.x, data.x):
+        if data and self.members == data.members and np.array_equal(self.x, data.x):
             return {"label": self.label}
         arrays |= {"held_out/x": self.x, "held_out/true": self.true}
         return {"label": self.label, "members": self.members}
 
     @classmethod
-    def unpack(cls, entry: Entry, arrays: Arrays, data: Ensemble, outputs: list[str]) -> "HeldOutErrors":
+    def unpack(cls, entry: Entry, arrays: Arrays, data: Ensemble | None, outputs: list[str]) -> "HeldOutErrors":
         rest = arrays["held_out/unit"], arrays["held_out/scaled"], entry["label"]
-        if "members" in entry:
+        if "members" in entry or data is None:
             return cls(entry["members"], arrays["held_out/x"], arrays["held_out/true"], *rest)
         return cls(data.members, data.x, data.columns(outputs), *rest)
 

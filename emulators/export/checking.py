@@ -43,7 +43,7 @@ def check(emulator: Emulator, run: Artefact, dtypes: Sequence[str]) -> tuple[dic
 
 def checked_rows(emulator: Emulator) -> np.ndarray:
     """The checkpoint's probe rows, then others between the runs."""
-    data = emulator.training_data()
+    data = emulator.typical_runs
     rng = np.random.default_rng(0)
     first, second = data.x[rng.integers(len(data), size=(2, MORE_ROWS))]
     return np.vstack([probe_rows(data), first + rng.random(first.shape) * (second - first)])
@@ -57,7 +57,7 @@ def expected(emulator: Emulator, x: np.ndarray) -> np.ndarray:
 
 def spreads(emulator: Emulator) -> np.ndarray:
     """Each column's sd over the runs. All the cells of a field have that of the one that varies most."""
-    y = emulator.training_data().columns(emulator.outputs)
+    y = emulator.typical_runs.columns(emulator.outputs)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         spread = np.nan_to_num(np.nanstd(y - np.nanmin(y, axis=0), axis=0))
     for part in emulator.layout.slices.values():
@@ -81,7 +81,7 @@ def refuse_overflow(emulator: Emulator) -> None:
 def beyond_float32(emulator: Emulator) -> str:
     """Names the outputs that float32 cannot hold to its tolerance, and the inputs that it can hardly tell apart."""
     narrow = np.finfo(np.float32)
-    low, high = emulator.training_data().extent
+    low, high = emulator.typical_runs.extent
     size = np.abs(expected(emulator, checked_rows(emulator))).max(axis=(0, 1))
 
     def lost(size: np.ndarray, spread: np.ndarray) -> np.ndarray:
@@ -122,6 +122,6 @@ def _errors(emulator: Emulator, run: Artefact, dtype: str) -> np.ndarray:
 
 def _own_rounding(emulator: Emulator, rows: np.ndarray) -> np.ndarray:
     """(2, 1, columns): how far the last bits of the inputs move the prediction. A noiseless GP magnifies them."""
-    low, high = emulator.training_data().extent
+    low, high = emulator.typical_runs.extent
     nudged = np.nextafter(rows + 2**-51 * (high - low), np.inf)
     return np.abs(expected(emulator, nudged) - expected(emulator, rows)).max(axis=1, keepdims=True)

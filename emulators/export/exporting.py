@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from emulators.checkpoint.file import Manifest
+from emulators.composition import fitted_parts
 from emulators.core.files import PathLike, publishing, read_json, reporting, write_json
 from emulators.core.locks import locked
 from emulators.emulator import Emulator
@@ -70,7 +71,7 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
     Other formats of the same emulator stay in the folder. An export of another emulator moves to `earlier/N/`.
 
     Args:
-        emulator: One that was fitted to runs.
+        emulator: One that was fitted to runs, or is combined or freed from such.
         folder: Where to write the files and `manifest.json`.
         format: `native` (weights, with C and Fortran sources), `onnx`, `torchscript` or `pt2`.
         dtype: What an ONNX file takes and gives, `float64` or `float32`. The other formats take both.
@@ -94,18 +95,17 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
     check_type("emulator", emulator, Emulator)
     check_choice("export format", format, FORMATS)
     check_choice("dtype", dtype, TOLERANCES)
-    if emulator.parts:
-        raise EmulatorError("A combined or freed emulator cannot be exported yet. Export its parts.")
-    if emulator.data is None:
+    if any(part.emulator.data is None for part in fitted_parts(emulator)):
         raise EmulatorError("This emulator wraps a Python function, which no other language can run. Fit one to runs.")
-    if emulator.derived and format == "native":
+    if format == "native" and (derived := [name for name in emulator.outputs if name not in _fitted(emulator)]):
         raise EmulatorError(
-            f"The native runtime has no derived outputs, such as {listing(emulator.derived, 3)}. Choose another "
+            f"The native runtime has no derived outputs, such as {listing(derived, 3)}. Choose another "
             "format, or leave them out: export emulator.underived, or train with derived=null."
         )
     folder = Path(folder).expanduser()
     if emulator.device.type != "cpu":
-        emulator = replace(emulator, predictor=deepcopy(emulator.predictor)).to("cpu")
+        predictor, own_parts = deepcopy((emulator.predictor, emulator.parts))
+        emulator = replace(emulator, predictor=predictor, parts=own_parts).to("cpu")
     for part in emulator.predictor.modules():
         if isinstance(part, GPPredictor):
             part.keep_whiteners()
@@ -137,6 +137,12 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
     if fault and not single_dtype:
         warn(f"{fault} Call this export in float64.")
     return Export(folder, [folder / name for name in (*files, MANIFEST)], errors, verdict)
+
+
+def _fitted(emulator: Emulator) -> set[str]:
+    """The outputs that are not derived, whether in this emulator or in one that it is made of."""
+    names = set().union(*(_fitted(part.emulator) for part in emulator.parts)) if emulator.parts else emulator.outputs
+    return (set(names) & set(emulator.outputs)) - set(emulator.derived)
 
 
 def _fingerprint(emulator: Emulator) -> str:

@@ -8,8 +8,9 @@ import numpy as np
 import xarray as xr
 
 from emulators.checkpoint.file import Manifest
+from emulators.composition import fitted_parts
 from emulators.data.fields import Field
-from emulators.emulator import Emulator, RangeWatch
+from emulators.emulator import Emulator, RangeWatch, common_range
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -17,8 +18,9 @@ MANIFEST = "manifest.json"
 
 def describe(emulator: Emulator) -> Manifest:
     """Inputs and outputs are listed in the order of the columns, which count from 0."""
-    data, watch = emulator.training_data(), RangeWatch(emulator)
-    trained = np.column_stack(data.extent).tolist()
+    watch, parts = RangeWatch(emulator), fitted_parts(emulator)
+    trained = np.column_stack(common_range(parts, len(emulator.space), lambda own: own.training_data().extent)).tolist()
+    runs = {data.hash: data.sampled_from or len(data) for data in (part.emulator.training_data() for part in parts)}
     supported = np.column_stack([watch.low.cpu(), watch.high.cpu()]).tolist()
     inputs = [
         {
@@ -49,8 +51,8 @@ def describe(emulator: Emulator) -> Manifest:
         "written_by": f"land-emulators {version('land-emulators')}",
         "title": emulator.config.get("title"),
         "model": emulator.model,
-        "training_runs": data.sampled_from or len(data),
-        "data_hash": data.hash,
+        "training_runs": min(runs.values()),
+        "data_hash": " ".join(runs),
         "input_columns": len(inputs),
         "output_columns": emulator.layout.size,
         "inputs": inputs,

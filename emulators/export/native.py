@@ -8,6 +8,7 @@ import struct
 import subprocess
 import tempfile
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import count
@@ -19,6 +20,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from emulators.composition import fitted_parts
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import EmulatorError
 from emulators.export.checking import CheckNotRun
@@ -30,7 +32,7 @@ from emulators.models.gp.predictor import GPPredictor
 from emulators.models.linear import LinearPredictor
 from emulators.models.mars import MarsPredictor
 from emulators.models.nets.predictor import MOST_LOG_VARIANCE, NetPredictor
-from emulators.models.principal_components import Expanded
+from emulators.models.principal_components import Expanded, reduced_columns
 from emulators.models.scaling import Scaled, hermite_rule
 from emulators.models.training_table import Constant
 from emulators.models.trees.predictor import ForestPredictor
@@ -39,7 +41,8 @@ WEIGHTS = "emulator.weights"
 RUNTIME = Path(__file__).parent / "runtime"
 FLAGS = ("-std=c99", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 """Those of `runtime/CMakeLists.txt`."""
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds combined emulators. Weights that need nothing of it are written as format 1."""
 SIGNATURE = b"\x89EMU\r\n\x1a\n"
 """A copy that changes line ends, or drops the eighth bit, changes this."""
 BAND = 32
@@ -106,22 +109,26 @@ def _built(compiler: str, sources: tuple[tuple[str, bytes], ...]) -> ctypes.CDLL
     return runtime
 
 
-def header(checksum: int, length: int) -> bytes:
-    return SIGNATURE + struct.pack("<IIQ", FORMAT, checksum, length)
+def header(checksum: int, length: int, format: int = 1) -> bytes:
+    return SIGNATURE + struct.pack("<IIQ", format, checksum, length)
 
 
 def write_weights(emulator: Emulator, path: Path) -> None:
     with path.open("wb") as file:
         file.write(header(0, 0))
         out = _Writer(file)
-        _emulator(out, emulator)
+        _inputs(out, emulator)
+        if emulator.parts:
+            _combined(out, emulator)
+        else:
+            _fitted(out, emulator)
         file.seek(0)
-        file.write(header(out.checksum, out.length))
+        file.write(header(out.checksum, out.length, out.format))
 
 
 class _Writer:
     def __init__(self, file: BinaryIO):
-        self.file, self.checksum, self.length = file, 0, 0
+        self.file, self.checksum, self.length, self.format = file, 0, 0, 1
 
     def _put(self, values: ArrayLike, dtype: str) -> None:
         data = np.ascontiguousarray(np.asarray(values), dtype).ravel().data
@@ -162,15 +169,53 @@ class _Writer:
             self.layer(band, None if offsets is None else offsets[columns])
 
 
-def _emulator(out: _Writer, emulator: Emulator) -> None:
-    scaled, watch = emulator.reduced.predictor, RangeWatch(emulator)
-    assert isinstance(scaled, Scaled)
+def _inputs(out: _Writer, emulator: Emulator) -> None:
+    watch = RangeWatch(emulator)
     out.text(emulator.model)
     out.whole(len(emulator.space))
     for parameter, low, high in zip(emulator.space, watch.low, watch.high, strict=True):
         out.text(parameter.name)
         out.text(parameter.units)
         out.number(low, high)
+
+
+def _combined(out: _Writer, emulator: Emulator) -> None:
+    """Its fitted sources, its outputs as some of theirs, and then where each part's inputs and columns lie."""
+    out.format, parts = FORMAT, fitted_parts(emulator)
+    # Parts that use the same outputs, as the PFTs of one field do, share a source. The rest cost only their own.
+    keys = [(part.emulator, tuple(_outputs_at(part.emulator, part.own))) for part in parts]
+    sources = list(dict.fromkeys(keys))
+    out.whole(0, len(sources))
+    for source, names in sources:
+        _inputs(out, source)
+        _fitted(out, source.underived, names)
+    out.whole(len(emulator.outputs))
+    for name in emulator.outputs:
+        i = next(i for i, (_, names) in enumerate(sources) if name in names)
+        cells = emulator.fields[name].cells if name in emulator.fields else [0]
+        out.whole(i, sources[i][0].outputs.index(name), len(cells))
+        out.indices(cells)
+    out.whole(len(parts))
+    for part, key in zip(parts, keys, strict=True):
+        places = np.zeros(part.emulator.layout.size - len(part.emulator.derived), dtype=int)
+        places[part.own] = np.add(part.columns, 1)
+        out.whole(sources.index(key))
+        out.indices(part.inputs)
+        out.indices(places)
+
+
+def _outputs_at(emulator: Emulator, columns: list[int]) -> list[str]:
+    chosen = np.isin(np.arange(emulator.layout.size), columns)
+    return [name for name, part in emulator.layout.slices.items() if chosen[part].any()]
+
+
+def _fitted(out: _Writer, emulator: Emulator, outputs: Sequence[str] | None = None) -> None:
+    """With `outputs`, only those need be right."""
+    scaled = emulator.reduced.predictor
+    assert isinstance(scaled, Scaled)
+    needed = scaled.scale > 0
+    for name, (_, values) in reduced_columns(emulator.outputs, emulator.bases).items():
+        needed[values] &= outputs is None or name in outputs
     out.indices([_SCALES.index(parameter.scale) for parameter in emulator.space])
     out.array(scaled.inputs.centre)
     out.array(scaled.inputs.gain)
@@ -182,7 +227,7 @@ def _emulator(out: _Writer, emulator: Emulator) -> None:
     out.array(nodes)
     out.array(weights)
     _outputs(out, emulator)
-    _part(out, scaled.inner, len(emulator.space), scaled.scale > 0)
+    _part(out, scaled.inner, len(emulator.space), needed)
 
 
 def _outputs(out: _Writer, emulator: Emulator) -> None:
@@ -243,6 +288,7 @@ def _linear(out: _Writer, slopes: Tensor, intercept: Tensor, variance: Tensor) -
 
 
 def _gp(out: _Writer, gp: GPPredictor, outputs: list[int]) -> None:
+    gp.keep_whiteners()
     kernel = next(name for name, known in KERNELS.items() if known == gp.kernel)
     out.whole(_PARTS.index("gp"), _FUNCTIONS.index(kernel), len(gp.x), len(outputs))
     for j in outputs:

@@ -85,7 +85,7 @@ class FieldTerm:
     @cached_property
     def typical(self) -> Tensor:
         """The scores' variances between runs."""
-        x = self.emulator.sample_inputs()
+        x = self.emulator.typical_runs.x
         x = x[order_by_inputs(x, self.emulator.inputs)[:: 1 + len(x) // 64]]
         return self.emulator.reduced.moments(self.emulator.tensor((x + x[::-1]) / 2))[1][:, self.scores].mean(dim=0)
 

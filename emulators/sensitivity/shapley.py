@@ -310,7 +310,7 @@ def _background(emulator: Emulator, background: Rows | int | None, seed: int) ->
     if background is None or isinstance(background, Real):
         count = check_count("background", 100 if background is None else background, 1, MOST_BACKGROUND)
         if emulator.data is not None:
-            return _sample(emulator.data.x, count, seed)
+            return _sample(emulator.typical_runs.x, count, seed)
         background = latin_hypercube(emulator.space.select(sorted(emulator.inputs)), count, seed=seed)
     others = as_matrix(background, emulator.inputs)[0]
     if len(others) > MOST_BACKGROUND:
@@ -327,7 +327,7 @@ def _sample(x: Floats, count: int, seed: int) -> Floats:
 
 def _groups(emulator: Emulator, groups: Groups, background: Floats, correlation: float) -> dict[str, list[str]]:
     if isinstance(groups, str) and groups == "correlated":
-        x = background if emulator.data is None else _sample(emulator.data.x, MOST_CORRELATED, 0)
+        x = background if emulator.data is None else _sample(emulator.typical_runs.x, MOST_CORRELATED, 0)
         groups = correlated_groups(x[np.isfinite(x).all(axis=1)], emulator.inputs, correlation)
     return partition(emulator.space.groups if groups is None else groups, emulator.inputs)
 

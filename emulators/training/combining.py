@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from emulators.composition import Use, compose
+from emulators.composition import Use, compose, with_common_runs
 from emulators.data.io.table import tidy
 from emulators.data.names import Names, select
 from emulators.data.space import Parameter, Space
@@ -67,7 +67,18 @@ def combine(emulators: Sequence[Emulator]) -> Emulator:
         Use(own.outputs[0], own, [space.names.index(name) for name in own.inputs], list(range(own.layout.size)))
         for own in emulators
     ]
-    return with_held_out_errors(compose(COMBINED, space, uses))
+    return _composed(COMBINED, space, uses)
+
+
+def _composed(model: str, space: Space, uses: Sequence[Use]) -> Emulator:
+    whole = with_held_out_errors(with_common_runs(compose(model, space, uses)))
+    lost = [use.label for use in uses if use.emulator.data and use.emulator.data.others]
+    if lost and not (whole.data and whole.data.others):
+        warn(
+            f"Some runs failed, blew up or collapsed for {listing(lost)}, and the other emulators do not have those "
+            "runs. So a match or a next wave of the combination does not keep away from where that happens."
+        )
+    return whole
 
 
 def _shared(first: Parameter, second: Parameter) -> Parameter:
@@ -150,7 +161,7 @@ def free(
         )
         for label, own in names.items()
     ]
-    return with_held_out_errors(compose(FREED, space, uses))
+    return _composed(FREED, space, uses)
 
 
 def _owners(emulator: Emulator, by: str | Mapping[str, Mapping[str, Any]]) -> tuple[str, np.ndarray]:

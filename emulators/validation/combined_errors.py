@@ -23,7 +23,8 @@ def with_held_out_errors(whole: Emulator) -> Emulator:
     label = "; ".join(dict.fromkeys(errors.label for errors in each.values()))
     found = [_errors(whole, group, each) for group in groups]
     if len(groups[0].rows) == len(whole.parts) and all(errors.real for errors in each.values()):
-        errors = HeldOutErrors.from_errors(groups[0].members.tolist(), groups[0].x, *found[0], label)
+        true, error, sd = found[0]
+        errors = HeldOutErrors.from_errors(groups[0].members.tolist(), groups[0].x, true, error, sd, label)
     else:
         errors = replace(_paired(whole, groups, found), label=label)
     real = [i for i, group in enumerate(groups) if all(each[part].real for part in group.rows)]
@@ -58,5 +59,5 @@ def _paired(whole: Emulator, groups: list[Runs], found: list[np.ndarray]) -> Hel
     for group, (_, error, own_sd) in zip(groups, found, strict=True):
         rows = order_by_inputs(np.nan_to_num(group.x), whole.inputs)[random.permutation(count) % len(group.x)]
         columns = [column for i in group.rows for column in whole.parts[i].columns]
-        z[:, columns] = (error / np.where(own_sd > 0, own_sd, np.inf))[np.ix_(rows, columns)]
-    return HeldOutErrors.from_errors([], x.cpu().numpy(), mean + z * sd, z * sd, sd, "")
+        z[:, columns] = (error / np.where(own_sd > 0, own_sd, np.inf))[rows][:, columns]
+    return HeldOutErrors.from_errors([""] * count, x.cpu().numpy(), mean + z * sd, z * sd, sd, "")

@@ -216,7 +216,7 @@ def unseen_runs(emulator: Emulator, data: Ensemble) -> Ensemble:
     if not unseen.any():
         raise DataError(f"The emulator was trained on all of these {data.noun}s, so they cannot test it.")
     if seen := int((~unseen).sum()):
-        _report_overlap(emulator.training_data(), seen, len(data))
+        _report_overlap(emulator.data or data, seen, len(data))
         data = data.take(unseen)
     return data
 
@@ -255,6 +255,10 @@ def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
 
     Gridded rows often share their drivers, so one is also unseen if its cell, its year or its outputs are others.
     """
+    if emulator.parts:
+        x = data.columns(emulator.inputs)
+        each = ((part.emulator, x[:, part.inputs]) for part in emulator.parts)
+        return np.all([is_unseen(own, replace(data, space=own.space, x=x)) for own, x in each], axis=0)
     unseen = ~shared_cells(emulator, data)
     if not unseen.all():
         unseen[~unseen] = _are_new(*_coordinates(emulator, data, ~unseen), emulator.training_data().sampled_from)

@@ -22,23 +22,30 @@ def run(keys: InspectKeys) -> None:
     if keys.json:
         print(json.dumps(manifest, indent=1))
         return
-    data = manifest["data"]
-    size = counted(data["sampled_from"] or len(data["members"]), "row" if "labels" in data else "run")
-    left_out = sum(rows for *_, dropped, rows in data["findings"] if dropped)
     if title := manifest["config"].get("title"):
         print(title)
     settings = ", ".join(f"{key}={value}" for key, value in manifest["settings"].items() if value is not None)
     print(f"Model: {manifest['model']}" + (f" ({settings})" if settings else ""))
     if "choice" in manifest:
         print(manifest["choice"]["reason"])
-    print(f"Data: {size}, and {left_out} left out; SHA-256 {data['hash'][:16]}…")
+    print(f"Data: {_data(manifest)}")
     print(
         f"Format {manifest['format']}, saved with {', '.join(' '.join(item) for item in manifest['versions'].items())}"
     )
     for side in ("inputs", "outputs"):
         columns = {key: [entry[key] for entry in manifest[side]] for key in manifest[side][0]}
         print(table(side.capitalize(), columns))
-    if manifest.get("components"):
+    if parts := manifest.get("parts"):
+        sources = [manifest["sources"][part["source"]] for part in parts]
+        columns = {
+            "label": [part["label"] for part in parts],
+            "model": [source["model"] for source in sources],
+            "inputs": [str(len(part["inputs"])) for part in parts],
+            "columns": [f"{len(arrays[f'parts/{i}']):,}" for i in range(len(parts))],
+            "data": [_data(source) for source in sources],
+        }
+        print(table("Parts", columns))
+    if manifest.get("components") and manifest["data"]:
         print(_fields(manifest, arrays))
     if sums := manifest.get("derived"):
         parts, units = zip(*((", ".join(entry["parts"]), entry["units"]) for entry in sums.values()), strict=True)
@@ -47,6 +54,14 @@ def run(keys: InspectKeys) -> None:
         print(f"Not fitted: {name} ({reason})")
     for result in manifest["validation"].values():
         print(score_table(result))
+
+
+def _data(manifest: Manifest) -> str:
+    if not (data := manifest["data"]):
+        return "different runs for different parts"
+    size = counted(data["sampled_from"] or len(data["members"]), "row" if "labels" in data else "run")
+    left_out = sum(rows for *_, dropped, rows in data["findings"] if dropped)
+    return f"{size}, and {left_out} left out; SHA-256 {data['hash'][:16]}…"
 
 
 def _fields(manifest: Manifest, arrays: Arrays) -> str:

@@ -128,7 +128,7 @@ def test_the_stored_file_of_format_1_still_runs(tmp_path):
         (lambda whole: whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:], "damaged or incomplete"),
         (lambda whole: whole.replace(b"\n", b"\r\n"), "damaged or incomplete"),
         (lambda whole: header(zlib.crc32(whole[24:-8]), len(whole) - 32) + whole[24:-8], "damaged or incomplete"),
-        (lambda whole: whole[:8] + struct.pack("<I", 2) + whole[12:], "another format"),
+        (lambda whole: whole[:8] + struct.pack("<I", native.FORMAT + 1) + whole[12:], "another format"),
         (lambda whole: (HERE / "checkpoints" / "format-1-gp.safetensors").read_bytes(), "not a weights file"),
     ],
 )

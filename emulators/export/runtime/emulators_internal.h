@@ -146,6 +146,13 @@ typedef struct {
     void (*member[2])(const net_part *, const member *, size_t rows, const double *x, double *raw);
 } kernels;
 
+/* A combined or freed emulator runs each of its sources on some of its inputs, for some of its columns. */
+typedef struct {
+    const emulator *source;
+    int32_t *inputs;  /* For each of the source's, its position in the whole. */
+    int32_t *columns; /* Likewise, or -1 for one that is not used. */
+} component;
+
 struct emulator {
     const kernels *run;
     void *allocations; /* Each starts with the address of the one before. */
@@ -158,6 +165,8 @@ struct emulator {
     emulator_output *output;
     recipe *recipes;
     part predictor;
+    size_t components; /* With any, it has no scaling, recipes or predictor of its own. */
+    component *component;
 };
 
 /* x is scaled, with its rows padded as floats would be. mean and variance are (values, rows). variance may be NULL. */

@@ -9,7 +9,7 @@
 
 /* The header is the signature, the format (4 bytes), the contents' CRC-32 (4) and their length (8). */
 static const unsigned char SIGNATURE[8] = {0x89, 'E', 'M', 'U', '\r', '\n', 0x1a, '\n'};
-enum { FORMAT = 1, HEADER_BYTES = 24 };
+enum { FORMAT = 2, HEADER_BYTES = 24 };
 
 /* As zlib's, eight bytes at a time. */
 static uint32_t crc32_of(const unsigned char *bytes, size_t size)
@@ -36,7 +36,7 @@ static int check_header(const unsigned char *header, size_t size)
 {
     if (memcmp(header, SIGNATURE, size < 4 ? size : 4)) return EMULATOR_NOT_WEIGHTS;
     if (size < HEADER_BYTES || memcmp(header, SIGNATURE, sizeof SIGNATURE)) return EMULATOR_DAMAGED;
-    if (word_at(header + 8) != FORMAT) return EMULATOR_OTHER_VERSION;
+    if (word_at(header + 8) < 1 || word_at(header + 8) > FORMAT) return EMULATOR_OTHER_VERSION;
     return long_word_at(header + 16) == size - HEADER_BYTES ? EMULATOR_OK : EMULATOR_DAMAGED;
 }
 

@@ -14,7 +14,7 @@
 typedef struct {
     const unsigned char *at;
     size_t left;
-    emulator *model;
+    emulator *owner, *model; /* The whole, and the source of it that is being read. */
     jmp_buf escape;
 } reader;
 
@@ -28,8 +28,8 @@ static void *allocate(reader *in, uint64_t count, size_t size)
 {
     void **block = count < (SIZE_MAX - 2 * LINE_BYTES) / size ? calloc((size_t)count * size + 2 * LINE_BYTES, 1) : NULL;
     if (!block) longjmp(in->escape, EMULATOR_NO_MEMORY);
-    *block = in->model->allocations;
-    in->model->allocations = block;
+    *block = in->owner->allocations;
+    in->owner->allocations = block;
     return ALIGNED(block + 1);
 }
 
@@ -298,20 +298,28 @@ static void read_inputs(reader *in, emulator *model)
         one->lower = number(in, -DBL_MAX, DBL_MAX);
         one->upper = number(in, one->lower, DBL_MAX);
     }
-    model->scales = indices(in, model->inputs, SWITCH_SCALE + 1);
-    model->input_centre = numbers(in, model->inputs, -DBL_MAX);
-    model->input_gain = numbers(in, model->inputs, 0);
+}
+
+static void read_cells(reader *in, emulator_output *output, size_t cells)
+{
+    uint64_t size = 1;
+    for (int32_t i = 0; i < output->rank; i++) require(in, (size *= (uint64_t)output->shape[i]) <= INT32_MAX);
+    output->columns = (int32_t)cells;
+    output->cells = indices(in, cells, size);
+    for (size_t i = 1; i < cells; i++) require(in, output->cells[i] > output->cells[i - 1]);
+}
+
+static void add_columns(reader *in, emulator *model, emulator_output *output)
+{
+    output->first_column = (int32_t)model->columns;
+    require(in, (model->columns += (size_t)output->columns) <= INT32_MAX);
 }
 
 static void read_field(reader *in, emulator_output *output, recipe *own)
 {
-    uint64_t size = 1;
     output->shape = indices(in, (uint64_t)output->rank, INT32_MAX);
-    for (int32_t i = 0; i < output->rank; i++) require(in, (size *= (uint64_t)output->shape[i]) <= INT32_MAX);
     const size_t cells = how_many(in, 1), scores = whole(in, 1, in->model->values - own->first_value);
-    output->columns = (int32_t)cells;
-    output->cells = indices(in, cells, size);
-    for (size_t i = 1; i < cells; i++) require(in, output->cells[i] > output->cells[i - 1]);
+    read_cells(in, output, cells);
     own->mean = matrix(in, scores, cells);
     own->variance = layer(in, scores, cells, 0, 0);
 }
@@ -336,10 +344,12 @@ static void read_output(reader *in, emulator_output *output, recipe *own)
     if (output->rank) read_field(in, output, own);
 }
 
-static void read_emulator(reader *in, emulator *model)
+static void read_fitted(reader *in, emulator *model)
 {
-    model->name = text(in);
-    read_inputs(in, model);
+    in->model = model;
+    model->scales = indices(in, model->inputs, SWITCH_SCALE + 1);
+    model->input_centre = numbers(in, model->inputs, -DBL_MAX);
+    model->input_gain = numbers(in, model->inputs, 0);
     model->values = how_many(in, 1);
     model->centre = numbers(in, model->values, -DBL_MAX);
     model->scale = numbers(in, model->values, 0);
@@ -351,23 +361,67 @@ static void read_emulator(reader *in, emulator *model)
     model->recipes = allocate(in, model->outputs, sizeof *model->recipes);
     for (size_t j = 0; j < model->outputs; j++) {
         read_output(in, model->output + j, model->recipes + j);
-        model->output[j].first_column = (int32_t)model->columns;
-        require(in, (model->columns += (size_t)model->output[j].columns) <= INT32_MAX);
+        add_columns(in, model, model->output + j);
         model->needs_variance |= model->recipes[j].transform != NO_TRANSFORM;
     }
     const uint64_t predicting = read_part(in, &model->predictor, BLEND_PART);
     const uint64_t expanding = 2 * (uint64_t)model->values + 3 * CELLS_AT_ONCE, padding = 4 * LINE(float);
     const uint64_t doubles = model->inputs + 2 * (uint64_t)model->values + padding;
     const uint64_t row_bytes = (doubles + (predicting > expanding ? predicting : expanding)) * sizeof(double);
-    require(in, !in->left);
     if (row_bytes > EMULATOR_MOST_STACK) longjmp(in->escape, EMULATOR_TOO_LARGE);
     const size_t rows = (size_t)(TILE_BYTES / row_bytes);
     model->tile_rows = rows > TILE_ROWS ? TILE_ROWS : rows > BLOCK_ROWS ? rows - rows % BLOCK_ROWS : rows ? rows : 1;
 }
 
+/* Each output is described as one of a source's, and every column must be filled just once. */
+static void read_combined(reader *in, emulator *model)
+{
+    const size_t count = how_many(in, 1);
+    emulator *sources = allocate(in, count, sizeof *sources);
+    model->tile_rows = TILE_ROWS;
+    for (emulator *source = sources; source < sources + count; source++) {
+        source->name = text(in);
+        read_inputs(in, source);
+        read_fitted(in, source);
+        if (source->tile_rows < model->tile_rows) model->tile_rows = source->tile_rows;
+    }
+    model->outputs = how_many(in, 1);
+    model->output = allocate(in, model->outputs, sizeof *model->output);
+    for (emulator_output *output = model->output; output < model->output + model->outputs; output++) {
+        const emulator *source = sources + whole(in, 0, count - 1);
+        *output = source->output[whole(in, 0, source->outputs - 1)];
+        read_cells(in, output, how_many(in, 1));
+        add_columns(in, model, output);
+    }
+    unsigned char *filled = allocate(in, model->columns, 1);
+    model->components = how_many(in, 1);
+    model->component = allocate(in, model->components, sizeof *model->component);
+    for (component *own = model->component; own < model->component + model->components; own++) {
+        own->source = sources + whole(in, 0, count - 1);
+        own->inputs = indices(in, own->source->inputs, model->inputs);
+        own->columns = indices(in, own->source->columns, model->columns + 1); /* Stored from 1. */
+        for (size_t j = 0; j < own->source->columns; j++)
+            if (--own->columns[j] >= 0) require(in, !filled[own->columns[j]]++);
+    }
+    require(in, !memchr(filled, 0, model->columns));
+}
+
+static void read_emulator(reader *in, emulator *model)
+{
+    model->name = text(in);
+    read_inputs(in, model);
+    /* A combined one has no scales: their array is empty. */
+    if (in->left >= 4 && !word_at(in->at)) {
+        take(in, 1, 4);
+        read_combined(in, model);
+    } else
+        read_fitted(in, model);
+    require(in, !in->left);
+}
+
 int emulator_parse(const unsigned char *contents, size_t size, emulator *model)
 {
-    reader in = {.at = contents, .left = size, .model = model};
+    reader in = {.at = contents, .left = size, .owner = model};
     switch (setjmp(in.escape)) {
     case 0: read_emulator(&in, model); return EMULATOR_OK;
     case EMULATOR_NO_MEMORY: return EMULATOR_NO_MEMORY;

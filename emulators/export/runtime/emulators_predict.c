@@ -10,6 +10,7 @@
 typedef struct {
     emulator_array x, mean, sd;
     int flags[TILE_ROWS], unusable[TILE_ROWS];
+    const component *places; /* While a source is run: where its inputs and columns are in those arrays. */
 } batch;
 
 static char *address(const emulator_array *array, size_t row, size_t column)
@@ -52,7 +53,7 @@ static void scale_inputs(tile at, batch *host, double *restrict x)
         const double lower = at.in_float ? (float)model->input[i].lower : model->input[i].lower;
         const double upper = at.in_float ? (float)model->input[i].upper : model->input[i].upper;
         const double centre = model->input_centre[i], gain = model->input_gain[i];
-        get_column(at, &host->x, i, values);
+        get_column(at, &host->x, host->places ? (size_t)host->places->inputs[i] : i, values);
         for (size_t r = 0; r < at.rows; r++) outside[r] = values[r] < lower || values[r] > upper ? 1 : outside[r];
         if (model->scales[i] == LOG_SCALE)
             for (size_t r = 0; r < at.rows; r++) values[r] = values[r] > 0 ? log(values[r]) : NAN;
@@ -65,7 +66,7 @@ static void scale_inputs(tile at, batch *host, double *restrict x)
         }
     }
     for (size_t r = 0; r < at.rows; r++) {
-        host->flags[r] = outside[r] ? EMULATOR_OUTSIDE_RANGE : EMULATOR_OK;
+        host->flags[r] |= outside[r] ? EMULATOR_OUTSIDE_RANGE : EMULATOR_OK;
         host->unusable[r] = nothing[r] != 0;
     }
 }
@@ -99,6 +100,8 @@ static void logit_normal(const emulator *model, double *mean, double *variance)
 /* Undoes one column's transform, bounds its mean, and hands it to the host. */
 static void finish(tile at, batch *host, size_t output, size_t column, double *mean, double *variance)
 {
+    if (host->places && host->places->columns[column] < 0) return;
+    if (host->places) column = (size_t)host->places->columns[column];
     const recipe *own = at.model->recipes + output;
     const double lower = at.in_float ? own->float_lower : at.model->output[output].lower;
     const double upper = at.in_float ? own->float_upper : at.model->output[output].upper;
@@ -185,13 +188,19 @@ int emulator_predict_arrays(const emulator *model, int real_size, const emulator
     fenv_t environment;
     feholdexcept(&environment);
     batch host;
-    host.x = *x, host.mean = *mean, host.sd = sd ? *sd : *mean;
+    host.x = *x, host.mean = *mean, host.sd = sd ? *sd : *mean, host.places = NULL;
     int status = EMULATOR_OK;
     for (size_t first = 0, total = (size_t)x->rows; first < total; first += model->tile_rows) {
         const size_t rows = total - first < model->tile_rows ? total - first : model->tile_rows;
         host.x.data = address(x, first, 0), host.mean.data = address(mean, first, 0);
         host.sd.data = sd ? address(sd, first, 0) : NULL;
-        predict_tile(model, in_float, rows, &host);
+        memset(host.flags, 0, sizeof host.flags);
+        if (!model->components) predict_tile(model, in_float, rows, &host);
+        for (size_t i = 0; i < model->components; i++) {
+            emulator source = *model->component[i].source;
+            source.run = model->run, host.places = model->component + i;
+            predict_tile(&source, in_float, rows, &host);
+        }
         for (size_t r = 0; r < rows; r++) {
             status |= host.flags[r];
             if (flags) *(int *)address(flags, first + r, 0) = host.flags[r];
