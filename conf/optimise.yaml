@@ -16,7 +16,12 @@ program:
   variables: null # which of their variables to keep
   stdin: null # a file of the run's folder to give it as input
   env: null # environment variables to add
+  netcdf: null # this and the rest are as in design
+  json: null
+  ranges: null
   multipliers: null
+  append: null
+  leave_out: null
   ignore: null
 sites: null # a table of flux sites, at which to run the built-in land model
 

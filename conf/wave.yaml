@@ -28,9 +28,14 @@ seed: null # 0
 n: null # ten runs for each parameter
 method: null # of the first wave: maximin, sobol, lattice or latin_hypercube
 risk: null # 0.5: no run is proposed whose probability of failure is higher
-template: null # these four write a folder for each run, as in design
+template: null # these write a folder for each run, as in design
 namelist: null
+netcdf: null
+json: null
+ranges: null
 multipliers: null
+append: null
+leave_out: null
 ignore: null
 
 # record and import

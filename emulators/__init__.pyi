@@ -18,6 +18,8 @@ from .data.reading import read as read
 from .data.selection import count_runs as count_runs
 from .data.space import Parameter as Parameter, Space as Space
 from .design.failure_analysis import failure_analysis as failure_analysis, failure_probability as failure_probability
+from .design.ranges import Ranges as Ranges
+from .design.reading_back import read_design as read_design
 from .design.run_folders import write_runs as write_runs
 from .design.space_filling import latin_hypercube as latin_hypercube, make_design as make_design
 from .emulator import Emulator as Emulator, Prediction as Prediction, from_function as from_function

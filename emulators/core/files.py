@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,12 @@ from emulators.core.locks import locked
 from emulators.errors import EmulatorError
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike] | None
+
+
+def as_paths(given: Paths) -> list[Path]:
+    """One path, several or none, as a list."""
+    return [Path(path).expanduser() for path in ([given] if isinstance(given, str | os.PathLike) else given or [])]
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class _Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lookup:
+class ValueLookup:
     """The lookup for one parameter's values.
 
     Attributes:

@@ -1,7 +1,11 @@
-"""The syntax of Fortran namelists: a file's assignments, and where in its text each value stands."""
+"""The syntax of Fortran namelists: a file's assignments, and where in its text each value stands.
+
+Two kinds of file list assignments with no &group: CIME's `user_nl_clm` and its like, and Rose's `rose-app.conf`.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import NamedTuple
 
 from emulators.design.templates import PLACEHOLDER, count_numbers
@@ -21,6 +25,11 @@ _TOKEN = re.compile(
     |(?:(?P<count>\d+)\*)?(?P<value>'(?:[^']|'')*'|"(?:[^"]|"")*"|\([^()]*\)|(?:{PLACEHOLDER}|[^\s,/!&$='"*])+)""",
     re.IGNORECASE | re.VERBOSE,
 )
+_SECTION = re.compile(r"^\[[ \t]*(?P<off>!*)(?P<group>[^\r\n]*?)[ \t]*\][ \t]*\r?$", re.MULTILINE)
+_ROSE_UNREAD = re.compile(r"^!.*(?:\n(?:[ \t#].*|\r?$))*|^[ \t]*#.*|^[ \t]+=", re.MULTILINE)
+"""An ignored setting with its further lines, a comment, and the = that may start a continuation line."""
+_OPAQUE = re.compile(rf"(?P<value>(?:{PLACEHOLDER}|[^\s,])+)|(?P<end>)(?P<comma>)(?P<target>)(?P<nulls>)(?P<count>)")
+"""A value that only the workflow can read, such as `$DATA/file`, with the groups of a `_TOKEN`."""
 _DISPUTED = re.compile(r"[,=][ \t]*!|\A(?![ \t]*![^,]*,[^,]*\Z).*[\r\n][ \t]*,", re.DOTALL)
 """Separators in which gfortran counts other null values than the standard does: a comment straight after a comma or
 the =, and a comma that starts a line, unless a value and a comment end the line above."""
@@ -87,16 +96,42 @@ class Assignment(NamedTuple):
         return self.values[-1].offsets.stop
 
 
+class _NamelistGroup(NamedTuple):
+    name: str
+    start: int
+    tokens: list[re.Match[str]]
+
+
+def is_user_nl(file: str) -> bool:
+    return PurePath(file).name.startswith("user_nl_")
+
+
+def is_rose(file: str) -> bool:
+    return PurePath(file).match("rose-app*.conf")
+
+
 def assignments(file: str, text: str) -> list[Assignment]:
-    """Those that give any value, in the file's order."""
+    """Those that give any value, in the file's order. Rose's ignored settings and sections are left out."""
+    if is_rose(file):
+        text = _ROSE_UNREAD.sub(lambda unread: re.sub(r"[^\r\n]", " ", unread[0]), text)
+        return _assignments(file, text, _sections(text))
+    groups = list(_groups(file, text))
+    if is_user_nl(file) and not groups:
+        groups = [
+            _NamelistGroup(PurePath(file).name.lower(), 0, _tokens(text, int(text.startswith("\ufeff")), len(text)))
+        ]
+    return _assignments(file, text, groups)
+
+
+def _assignments(file: str, text: str, groups: Iterable[_NamelistGroup]) -> list[Assignment]:
     found: list[Assignment] = []
-    for group, tokens in _groups(file, text):
+    for group, start, tokens in groups:
         offset, gap_start, expected, disputed = 0, 0, False, False
         for token in tokens:
             if token["target"]:
                 if not (designator := Designator.of(token["target"])):
                     raise _unreadable(file, text, group, token.start())
-                found.append(Assignment(file, group["group"].lower(), group.start(), token["target"], designator, []))
+                found.append(Assignment(file, group, start, token["target"], designator, []))
                 offset, gap_start, expected, disputed = 0, token.end() - 1, True, False
             elif token["comma"]:
                 offset += expected  # Two commas pass over an element.
@@ -117,35 +152,60 @@ def assignments(file: str, text: str) -> list[Assignment]:
 def meaning(file: str, text: str) -> list[object]:
     """What a program can read from the text, whatever its comments and its layout."""
     between, position = [], 0
-    for group, tokens in _groups(file, text):
-        between += [text[position : group.start()], f"&{group['group'].lower()}"]
+    groups = list(_groups(file, text))
+    for group, start, tokens in groups:
+        between += [text[position:start], f"&{group}"]
         position = tokens[-1].end()
     lines = (line.strip() for piece in (*between, text[position:]) for line in piece.splitlines())
     return [
         *(line for line in lines if line and line[0] not in "!#"),
-        *((given.group, given.designator, [value[2:] for value in given.values]) for given in assignments(file, text)),
+        *(
+            (given.group, given.designator, [value[2:] for value in given.values])
+            for given in _assignments(file, text, groups)
+        ),
     ]
 
 
-def _groups(file: str, text: str) -> Iterator[tuple[re.Match[str], list[re.Match[str]]]]:
-    """Each group's opening and its tokens. It opens at the start of a line, or straight after another group."""
+def _groups(file: str, text: str) -> Iterator[_NamelistGroup]:
+    """A group opens at the start of a line, or straight after another group."""
     position = 0
     while group := _NEXT_GROUP.match(text, position) or _GROUP.search(text, position):
         tokens: list[re.Match[str]] = []
         position = group.end()
         while not (tokens and tokens[-1]["end"]):
             if not (token := _TOKEN.match(text, position)):
-                raise _unreadable(file, text, group, position)
+                raise _unreadable(file, text, group["group"], position)
             tokens.append(token)
             position = token.end()
-        yield group, tokens
+        yield _NamelistGroup(group["group"].lower(), group.start(), tokens)
 
 
-def _unreadable(file: str, text: str, group: re.Match[str], position: int) -> DataError:
+def _sections(text: str) -> Iterator[_NamelistGroup]:
+    """Rose writes a group for each section such as `[namelist:jules_soil]` or `[namelist:jules_output_profile(1)]`."""
+    headings = list(_SECTION.finditer(text))
+    for heading, end in zip(headings, [*(later.start() for later in headings[1:]), len(text)], strict=False):
+        kind, _, name = heading["group"].partition(":")
+        if kind == "namelist" and not heading["off"]:
+            yield _NamelistGroup(name.lower(), heading.start(), _tokens(text, heading.end(), end))
+
+
+def _tokens(text: str, position: int, end: int) -> list[re.Match[str]]:
+    """Of assignments with nothing to close them."""
+    tokens = []
+    while position < end:
+        token = _TOKEN.match(text, position, end)
+        token = token if token and not token["end"] else _OPAQUE.match(text, position, end)
+        assert token
+        tokens.append(token)
+        position = max(token.end(), position + 1)
+    return tokens
+
+
+def _unreadable(file: str, text: str, group: str, position: int) -> DataError:
     fault = "it does not end with /"
     if position < len(text) and not _NEXT_GROUP.match(text, position):
         fault = f"line {len(text[: position + 1].splitlines())} has {text[position:].split(maxsplit=1)[0][:30]!r}"
-    return DataError(f"Cannot read the group &{group['group']} of {file}: {fault}.")
+    return DataError(f"Cannot read the group &{group} of {file}: {fault}.")
 
 
 def _subscript(text: str) -> int | Triplet:

@@ -3,31 +3,36 @@
 import itertools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from emulators.data.io.table import NUMBER, as_number
-from emulators.design.namelist_elements import LOGICAL, Item, Lookup, Selection
+from emulators.design.namelist_elements import LOGICAL, Item, Selection, ValueLookup
 from emulators.design.namelist_syntax import Assignment, Designator, Value, assignments
-from emulators.design.templates import RunValues, Slot, as_switch, written
+from emulators.design.templates import RunValues, Slot, as_switch, quoted, written
 from emulators.errors import DataError, listing, warn
 
 
 def namelist_slots(
-    texts: Mapping[str, str], names: Sequence[str], multipliers: Collection[str], suspects: Collection[str]
+    texts: Mapping[str, str],
+    names: Sequence[str],
+    multipliers: Collection[str],
+    suspects: Collection[str],
+    words: Collection[str],
 ) -> tuple[dict[str, list[Slot]], list[str]]:
     """Each file's slots for the parameters that it has, and the names of all the files' variables.
 
     A parameter is a designator, such as `k`, `depth(1:3)` or `pft(2)%lai`, after `group.` if several groups have it.
-    `suspects` have a default of 1, so they are probably multipliers if the namelist has another value.
+    `suspects` have a default of 1, so they are probably multipliers if the namelist has another value. `words` are the
+    parameters whose values are not numbers.
     """
     given = [assignment for file, text in texts.items() for assignment in assignments(file, text)]
-    designators = {name: found for name in names if (found := Designator.of(name.split(".", 1)[-1]))}
     setters: dict[Value, dict[str, set[int]]] = {}
-    for name, wanted in designators.items():
-        if lookup := _lookup(name, wanted, given, list(designators.values())):
-            for value, offset in _chosen(lookup, name in multipliers):
-                setters.setdefault(value, {}).setdefault(name, set()).add(offset)
+    for name, items in located(given, names, multipliers, words).items():
+        if name in words and len(literals := {value.literal for value, _ in items}) > 1:
+            raise DataError(f"{name} has several values ({listing(sorted(literals), 4)}). Name one, as in a(1).")
+        for value, offset in items:
+            setters.setdefault(value, {}).setdefault(name, set()).add(offset)
     unlike_one = (v for v in sorted(setters) if re.fullmatch(NUMBER, v.literal) and as_number(v.literal) != 1)
     if odd := dict.fromkeys(name for value in unlike_one for name in setters[value] if name in suspects):
         warn(
@@ -40,7 +45,38 @@ def namelist_slots(
     return slots, list(dict.fromkeys("%".join(assignment.designator.path) for assignment in given))
 
 
-def _lookup(name: str, wanted: Designator, given: list[Assignment], named: list[Designator]) -> Lookup | None:
+def located(
+    given: list[Assignment], names: Sequence[str], multipliers: Collection[str], words: Collection[str]
+) -> dict[str, set[Item]]:
+    """The values that each parameter sets, for those that the assignments have."""
+    designators = {name: found for name in names if (found := Designator.of(name.split(".", 1)[-1]))}
+    lookups = {name: _lookup(name, wanted, given, list(designators.values())) for name, wanted in designators.items()}
+    return {
+        name: _chosen(lookup, "word" if name in words else "multiplier" if name in multipliers else "value")
+        for name, lookup in lookups.items()
+        if lookup
+    }
+
+
+def appended(text: str, fills: Mapping[str, Callable[[RunValues], str]]) -> Slot:
+    """A slot at the end of a `user_nl_clm`, with a line for each variable that it does not yet list."""
+    newline = "\r\n" if "\r\n" in text else "\n"
+    start = newline if text and not text.endswith("\n") else ""
+
+    def fill(run: RunValues) -> str:
+        return start + "".join(f"{name} = {literal(run)}{newline}" for name, literal in fills.items())
+
+    return Slot(len(text), len(text), tuple(fills), fill)
+
+
+def new_literal(name: str, run: RunValues) -> str:
+    """A value where no old one shows its type. A word is a string, unless it is a number, `.true.` or `.false.`."""
+    if not isinstance(value := run[name], str):
+        return written(value)
+    return value if re.fullmatch(rf"{NUMBER}|\.(true|false)\.", value, re.IGNORECASE) else quoted(value)
+
+
+def _lookup(name: str, wanted: Designator, given: list[Assignment], named: list[Designator]) -> ValueLookup | None:
     """In the one group that gives the parameter's variable a value, if any does."""
     group = name.rpartition(".")[0].strip().lower()
     places = {
@@ -60,20 +96,22 @@ def _lookup(name: str, wanted: Designator, given: list[Assignment], named: list[
         for assignment in given
         if (assignment.group, assignment.file) in places and assignment.designator.path[0] == wanted.path[0]
     ]
-    return Lookup(name, wanted, own, [other for other in named if other.path[0] == wanted.path[0]]) if own else None
+    return (
+        ValueLookup(name, wanted, own, [other for other in named if other.path[0] == wanted.path[0]]) if own else None
+    )
 
 
-def _chosen(lookup: Lookup, multiplies: bool) -> set[Item]:
+def _chosen(lookup: ValueLookup, kind: str) -> set[Item]:
     """The values that a parameter sets.
 
     `a(1) = 1., 2.` either fills the components of `a(1)` or runs on into `a(2)`, so both readings are tried.
     """
     name, lists = lookup.name, lookup.ambiguous()
-    running_on = _checked(name, lookup.select(), multiplies)
+    running_on = _checked(name, lookup.select(), kind)
     if not lists:
         return running_on.items
     try:
-        filling = _checked(name, replace(lookup, runs_on=False).select(), multiplies)
+        filling = _checked(name, replace(lookup, runs_on=False).select(), kind)
     except DataError:
         filling = None
     if filling and filling.effective == running_on.effective:
@@ -101,13 +139,16 @@ def _starts_within(first: Assignment, second: Assignment) -> bool:
     return (parents, rest) == (others, other_rest) and start < other < start + first.length
 
 
-def _checked(name: str, selection: Selection, multiplies: bool) -> Selection:
+def _checked(name: str, selection: Selection, kind: str) -> Selection:
     """Without the placeholders, and only if the parameter can set the rest."""
     effective = {item for item in selection.effective if not item[0].is_placeholder}
     if not effective:
         return Selection(set(), set())
     values = sorted({value for value, _ in effective})
     file, literals = values[0].file, [value.literal for value in values]
+    if kind == "word":
+        return Selection({item for item in selection.items if not item[0].is_placeholder}, effective)
+    multiplies = kind == "multiplier"
     if odd := [literal for literal in literals if not _can_be_set(literal)]:
         raise DataError(f"{name} in {file} is {odd[0]}, which is not a number, true or false.")
     numbers = [as_number(literal) for literal in literals if not LOGICAL.fullmatch(literal)]
@@ -139,6 +180,12 @@ def _slot(value: Value, setters: Mapping[str, Collection[int]], multipliers: Col
     def literal(names: tuple[str, ...], run: RunValues) -> str:
         if not names:
             return value.literal
+        if isinstance(word := run[names[0]], str):
+            if not _can_be_set(value.literal):
+                return quoted(word, value.literal)
+            if not (LOGICAL.fullmatch(word) if logical else re.fullmatch(NUMBER, word)):
+                raise DataError(f"{names[0]} in {value.file} is {value.literal}, so it cannot take the word {word!r}.")
+            return word
         if logical:
             on = as_switch(names[0], run[names[0]], value.file)
             return value.literal if on == (logical[1][0] in "tT") else ".true." if on else ".false."

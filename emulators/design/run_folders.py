@@ -5,28 +5,25 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from emulators.core.files import PathLike, reporting
+from emulators.core.files import PathLike, Paths, reporting
+from emulators.core.types import Floats
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, without_summary
-from emulators.data.names import Names, as_list, refuse_repeats, select
+from emulators.data.names import Names, refuse_repeats
 from emulators.data.space import SpaceLike, as_space
-from emulators.design.namelists import namelist_slots
-from emulators.design.templates import RunValues, Slot, filled, template_slots
-from emulators.errors import DataError, EmulatorError, counted, listing, unknown, warn
+from emulators.design.placement import CODEC, Placement, is_plain
+from emulators.design.run_sources import RangesLike, RunSettings
+from emulators.design.templates import RunValues, filled
+from emulators.errors import DataError, EmulatorError, counted, listing, warn
 
-Paths = PathLike | Sequence[PathLike] | None
-LARGEST_TEXT = 2**25
-"""A file of more bytes is copied without a search for placeholders."""
 _UNFINISHED = ".unfinished-run-"
-_CODEC = ("utf-8", "surrogateescape")
-"""Gives back the very bytes of a file in any 8-bit encoding."""
 
 
 def write_runs(
@@ -35,8 +32,13 @@ def write_runs(
     template: Paths = None,
     namelist: Paths = None,
     *,
+    netcdf: Paths = None,
+    json: Paths = None,
+    ranges: RangesLike | None = None,
     space: SpaceLike | None = None,
     multipliers: Names | None = None,
+    append: Names | None = None,
+    leave_out: Names | None = None,
     ignore: Names | None = None,
 ) -> list[Path]:
     """Write a run folder, `folder/MEMBER/`, for each row of `table`. A repeat adds only those missing.
@@ -45,18 +47,26 @@ def write_runs(
         table: A column for each parameter, and the runs' names in `member`. With none they are run0001 and so on.
         folder: Where to write them.
         template: Files or folders to copy, with each `{{ parameter }}` and `{{ member }}` filled in.
-        namelist: Fortran namelists, or folders with *.nml files, in which each parameter's value is changed. An
-            array whose values are listed without subscripts is taken to start at 1.
+        namelist: Fortran namelists, folders with *.nml files, `user_nl_clm` or `rose-app.conf`, in which each
+            parameter's value is changed. An array whose values are listed without subscripts is taken to start at 1.
+        netcdf: Base parameter files to copy, in which a parameter is a variable, such as `fff`, or some of its
+            elements, such as `slatop[pft=3]`. The label is a name or a coordinate's value, or else counts from 0.
+        json: The same for FATES's JSON parameter file.
+        ranges: What 0 and 1 mean, if the table holds coordinates on [0, 1]: a `Ranges`, the path of its table, or a
+            dict of the arguments of `Ranges.read`.
         space: Says which columns are parameters, and which are multipliers or switches.
-        multipliers: Names or patterns of further parameters that scale the namelist's values.
+        multipliers: Names or patterns of further parameters that scale the files' values.
+        append: Parameters to add to `user_nl_clm`. Where there is no parameter file, it takes all that it lacks.
+        leave_out: Parameters to write nowhere.
         ignore: Patterns of placeholders to leave for another program.
 
     Returns:
         Each run's folder, in the table's order.
 
     Raises:
-        DataError: The table is at fault, a file is missing, the files have no place for a parameter, or only the
-            program's declarations could say which of a namelist's values it is.
+        DataError: The table is at fault, a file is missing, the files have no place for a parameter, a
+            variable's type cannot hold its value, or only the program's declarations could say which of a namelist's
+            values it is. Nothing is written then.
         EmulatorError: A run's folder exists with other settings, or cannot be written.
 
     Example:
@@ -66,7 +76,18 @@ def write_runs(
         >>> folders[1].name, (folders[1] / "soil.cfg").read_text()
         ('run0002', 'depth = 2.5')
     """
-    return RunFolders.plan(table, folder, template, namelist, space, multipliers, ignore).write()
+    files = RunSettings(
+        template=template,
+        namelist=namelist,
+        netcdf=netcdf,
+        json=json,
+        ranges=ranges,
+        multipliers=multipliers,
+        append=append,
+        leave_out=leave_out,
+        ignore=ignore,
+    )
+    return RunFolders.plan(table, folder, files, space).write()
 
 
 def member_names(count: int, prefix: str = "run", first: int = 1) -> list[str]:
@@ -80,22 +101,15 @@ class RunFolders:
 
     folder: Path
     runs: list[RunValues]
-    sources: dict[Path, Path]
-    """Where each file, link and subfolder of a run comes from. A folder is before its contents."""
-    namelists: set[Path]
-    texts: dict[Path, tuple[str, list[Slot]]]
-    """The files that differ from run to run."""
+    places: Placement
 
     @classmethod
     def plan(
         cls,
         table: Source,
         folder: PathLike,
-        template: Paths,
-        namelist: Paths,
+        files: RunSettings,
         space: SpaceLike | None,
-        multipliers: Names | None,
-        ignore: Names | None,
         elsewhere: Collection[str] = (),
         compare: bool = True,
     ) -> "RunFolders":
@@ -107,15 +121,10 @@ class RunFolders:
         folder = Path(folder).expanduser()
         space = None if space is None else as_space(space)
         runs = read_runs(table, space)
-        names = [name for name in runs[0] if name != "member"]
-        switches = {parameter.name for parameter in space or () if parameter.scale == "switch"}
-        scaling = set(select(multipliers or [], names, "parameter")) - switches
-        scaling |= {parameter.name for parameter in space or () if parameter.kind == "multiplier"}
-        perhaps_scaling = {parameter.name for parameter in space or () if parameter.default == 1} - scaling - switches
         with reporting("read"):
-            sources, namelists = run_sources(template, namelist, folder)
-            texts = _texts(sources, namelists, names, scaling, perhaps_scaling, as_list(ignore), elsewhere)
-            plan = cls(folder, runs, sources, namelists, texts)
+            plan = cls(folder, runs, Placement.of(files, runs[0], space, folder, elsewhere))
+            for run in runs:
+                plan._contents(run)
             if compare:
                 plan._compare()
         return plan
@@ -143,17 +152,25 @@ class RunFolders:
     def _scratch(self) -> Path:
         return self.folder / f"{_UNFINISHED}{uuid.uuid4().hex}"
 
-    def _content(self, name: Path, run: RunValues) -> bytes:
-        return filled(*self.texts[name], run).encode(*_CODEC)
+    def _contents(self, run: RunValues) -> tuple[dict[Path, bytes], dict[Path, dict[str, Floats]]]:
+        """The bytes of each text that differs from run to run, and the changed variables of each parameter file."""
+        run = self.places.physical(run)
+        texts = {name: filled(*text, run).encode(*CODEC) for name, text in self.places.texts.items()}
+        edits = self.places.edits
+        return texts, {name: {edit.variable.name: edit.values(run) for edit in edits[name]} for name in edits}
 
     def build(self, run: RunValues, folder: Path) -> None:
+        texts, arrays = self._contents(run)
+        sources = self.places.sources.paths
         folder.mkdir()
-        for name, source in self.sources.items():
-            if name in self.texts:
-                (folder / name).write_bytes(self._content(name, run))
+        for name, source in sources.items():
+            if name in arrays:
+                self.places.bases[name].write(folder / name, arrays[name])
+            elif name in texts:
+                (folder / name).write_bytes(texts[name])
                 shutil.copymode(source, folder / name)
             elif source.is_symlink():
-                inside = Path(os.path.normpath(name.parent / source.readlink())) in self.sources
+                inside = Path(os.path.normpath(name.parent / source.readlink())) in sources
                 (folder / name).symlink_to(source.readlink() if inside else source.resolve())
             elif source.is_dir():
                 (folder / name).mkdir()
@@ -161,16 +178,22 @@ class RunFolders:
                 shutil.copy(source, folder / name)
 
     def _compare(self) -> None:
-        copies = {name: source for name, source in self.sources.items() if name not in self.texts and _is_plain(source)}
+        places = self.places
+        own_to_each = {*places.texts, *places.bases}
+        copies = {
+            name: path for name, path in places.sources.paths.items() if name not in own_to_each and is_plain(path)
+        }
         other, changed = [], []
         for run in self.runs:
-            contents = {name: self._content(name, run) for name in self.texts}
             own = self.folder / run["member"]
             if _holds_anything(own):
+                texts, arrays = self._contents(run)
                 other += [
                     own / name
-                    for name, content in contents.items()
-                    if not (own / name).is_file() or (own / name).read_bytes() != content
+                    for name in (*texts, *arrays)
+                    if not (own / name).is_file()
+                    or (name in texts and (own / name).read_bytes() != texts[name])
+                    or (name in arrays and not places.bases[name].matches(own / name, arrays[name]))
                 ][:1]
                 changed += [
                     own / name
@@ -210,79 +233,6 @@ def read_runs(source: Source, space: SpaceLike | None = None) -> list[RunValues]
         {"member": member, **dict(zip(names, row, strict=True))}
         for member, row in zip(members, x.tolist(), strict=True)
     ]
-
-
-def run_sources(template: Paths, namelist: Paths, out: Path) -> tuple[dict[Path, Path], set[Path]]:
-    """Each source by its name in a run folder, and which are namelists. One inside a template keeps its place."""
-    sources: dict[Path, Path] = {}
-    namelists = set()
-    for kind, given in (("template", template), ("namelist", namelist)):
-        for path in [given] if isinstance(given, str | os.PathLike) else given or []:
-            root = Path(path).expanduser()
-            if not root.exists():
-                raise DataError(f"There is no {kind} {root}.")
-            if out.resolve().is_relative_to(root.resolve()):
-                raise EmulatorError(f"{out} is inside the {kind} {root}, which each run copies. Choose another folder.")
-            found = dict(_contents(root.resolve(), Path())) if root.is_dir() else {Path(root.name): root.resolve()}
-            placed = {source.resolve(): name for name, source in sources.items()}
-            for name, source in found.items():
-                name = placed.get(source.resolve(), name)
-                earlier = sources.setdefault(name, source)
-                if earlier.resolve() != source.resolve() and not (earlier.is_dir() and source.is_dir()):
-                    raise DataError(f"{earlier} and {source} would have the same name in a run folder.")
-                if kind == "namelist" and source.is_file() and (root.is_file() or is_namelist(name)):
-                    namelists.add(name)
-    if not sources:
-        raise EmulatorError("Run folders need a template or a namelist, with at least one file.")
-    return sources, namelists
-
-
-def _contents(folder: Path, name: Path) -> Iterator[tuple[Path, Path]]:
-    for path in sorted(folder.iterdir()):
-        if path.name not in (".git", ".svn"):
-            yield name / path.name, path
-            if path.is_dir() and not path.is_symlink():
-                yield from _contents(path, name / path.name)
-
-
-def _texts(
-    sources: dict[Path, Path],
-    namelists: set[Path],
-    names: list[str],
-    scaling: Collection[str],
-    perhaps_scaling: Collection[str],
-    ignore: list[str],
-    elsewhere: Collection[str],
-) -> dict[Path, tuple[str, list[Slot]]]:
-    texts = {}
-    for name, source in sources.items():
-        if name in namelists or (_is_plain(source) and source.stat().st_size <= LARGEST_TEXT):
-            if b"\0" not in (content := source.read_bytes()):
-                texts[name] = content.decode(*_CODEC)
-            elif name in namelists or content[:2] in (b"\xff\xfe", b"\xfe\xff"):
-                raise DataError(f"{source} is not plain text. Save it as UTF-8.")
-    slots = {name: template_slots(text, str(name), names, ignore) for name, text in texts.items()}
-    labelled = {str(name): text for name, text in texts.items() if name in namelists}
-    found, variables = namelist_slots(labelled, names, scaling, perhaps_scaling)
-    for label, own in found.items():
-        slots[Path(label)] = sorted([*slots[Path(label)], *own], key=lambda slot: slot.start)
-    placed = {parameter for own in slots.values() for slot in own for parameter in slot.names}
-    if lacking := [name for name in names if name not in placed and name not in elsewhere]:
-        mend = f"Write {{{{ {lacking[0]} }}}} where its value belongs."
-        if variables:
-            mend = unknown("namelist variable", lacking[0], variables)
-        elif namelists:
-            mend = f"No &group sets a value. {mend}"
-        raise DataError(f"The run files have no place for {listing(lacking)}, which would not vary. {mend}")
-    return {name: (texts[name], own) for name, own in slots.items() if own}
-
-
-def is_namelist(name: Path) -> bool:
-    return name.suffix.lower() in (".nml", ".nl", ".namelist") or name.name.lower().startswith("namelist")
-
-
-def _is_plain(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink()
 
 
 def _holds_anything(path: Path) -> bool:

@@ -9,7 +9,7 @@ from emulators.data.io.table import NUMBER, as_number, tidy
 from emulators.errors import DataError, unknown
 
 RunValues = Mapping[str, Any]
-"""A run's value of each parameter, and its `member`."""
+"""A run's value of each parameter, which is a number or a word, and its `member`."""
 
 PLACEHOLDER = r"\{\{(?!\{)([^{}\r\n]*)\}\}"
 _PARTS = re.compile(rf"(.*?)(?:\s*\*\s*({NUMBER}(?:[\s,]+{NUMBER})*))?(?:\s*:([^:()]+))?")
@@ -73,6 +73,12 @@ def written(value: float, like: str = "0") -> str:
     return f"{digits}{letter}{exponent or '0'}" if letter else digits
 
 
+def quoted(word: str, like: str = "'") -> str:
+    """As a Fortran string, in the quotation marks of the one that it replaces."""
+    mark = '"' if like.startswith('"') else "'"
+    return mark + word.replace(mark, 2 * mark) + mark
+
+
 def _slot(found: re.Match[str], name: str, standard: str | None, style: str | None, place: str) -> Slot:
     def shown(value: float, like: str = "0") -> str:
         if style in ("logical", "bool"):
@@ -84,7 +90,9 @@ def _slot(found: re.Match[str], name: str, standard: str | None, style: str | No
 
     def fill(run: RunValues) -> str:
         try:
-            if name == "member":
+            if isinstance(run[name], str):
+                if standard:
+                    raise DataError(f"{place}: {name} is a word, so it cannot scale {standard}.")
                 return format(run[name], style or "")
             if standard:
                 return re.sub(NUMBER, lambda number: shown(run[name] * as_number(number[0]), number[0]), standard)

@@ -162,7 +162,7 @@ class Runner:
             return None
         if isinstance(self._simulator, Program):
             assert self._records is not None
-            return self._simulator.prepared(self._space, self._records.folder)
+            return self._simulator.prepared(self._space, self._records.workplace(""))
         if callable(self._simulator):
             return Function(self._simulator, self._vectorised)
         from emulators.emulator import Emulator

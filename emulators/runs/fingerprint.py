@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from emulators.core.files import read_json, reporting, write_json
-from emulators.design.run_folders import LARGEST_TEXT, is_namelist
+from emulators.design.placement import LARGEST_TEXT
+from emulators.design.run_sources import RunSources, is_namelist
 from emulators.errors import EmulatorError, listing, warn
 from emulators.runs.program import SHELLS, Launcher
 from emulators.runs.reach import Location, Reach
@@ -52,12 +53,12 @@ class Fingerprint:
         return cls(getattr(simulator, "__qualname__", type(simulator).__qualname__), reach.at_first(), reach)
 
     @classmethod
-    def of_files(
-        cls, sources: Mapping[Path, Path], namelists: set[Path], texts: Mapping[Path, str] | None = None
-    ) -> "Fingerprint":
+    def of_files(cls, given: RunSources, texts: Mapping[Path, str] | None = None) -> "Fingerprint":
         """Of the files that each run's folder gets. `texts` are those that have been read already."""
-        sources = {name: path for name, path in sources.items() if not any(map(_LITTER.fullmatch, name.parts))}
-        fingerprint = cls(BY_FILES, {"the list of its files": sorted(map(str, sources))})
+        sources = {name: path for name, path in given.paths.items() if not any(map(_LITTER.fullmatch, name.parts))}
+        # The keys of the settings are listed too, as a part that only one of two fingerprints has is not compared.
+        fingerprint = cls(BY_FILES, {"the list of its files": [*sorted(map(str, sources)), *given.settings]})
+        fingerprint.parts |= {f"its {key}": value for key, value in given.settings.items()}
         for name, path in sources.items():
             label = f"the file {name}"
             part = [Location(str(path.resolve()))] if path.is_symlink() else []
@@ -66,7 +67,7 @@ class Fingerprint:
             elif path.is_symlink() and path.stat().st_size > LARGEST_TEXT and not os.access(path, os.X_OK):
                 fingerprint.parts[label] = [part, path.stat().st_size]  # Forcing, which may be vast.
             else:
-                fingerprint.parts[label] = file_digest(path, name in namelists, (texts or {}).get(name))
+                fingerprint.parts[label] = file_digest(path, name in given.namelists, (texts or {}).get(name))
                 if name not in (texts or {}) and not path.is_symlink():
                     fingerprint.stamps[path] = _stamp(path)
         return fingerprint
@@ -74,10 +75,10 @@ class Fingerprint:
     @classmethod
     def _of_program(cls, launcher: Launcher) -> "Fingerprint":
         program, files = launcher.program, launcher.files
-        fingerprint = cls.of_files({}, set())
+        fingerprint = cls.of_files(RunSources())
         if files:
-            texts = {name: text for name, (text, _) in files.texts.items()}
-            fingerprint = cls.of_files(files.sources, files.namelists, texts)
+            texts = {name: text for name, (text, _) in files.places.texts.items()}
+            fingerprint = cls.of_files(files.places.sources, texts)
         words = [Path(word).name if i in launcher.resolved else word for i, (word, _) in enumerate(launcher.arguments)]
         settings = {key: getattr(program, key) for key in ("output", "variables", "stdin", "multipliers", "ignore")}
         settings["env"] = sorted((str(key), str(value)) for key, value in (program.env or {}).items())
@@ -141,7 +142,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 def _named_files(launcher: Launcher) -> Iterator[tuple[str, Path]]:
     """The programs, scripts and files of settings in a command, and the local modules that Python would import."""
     words = [word for word, _ in launcher.arguments]
-    copied = launcher.files.sources if launcher.files else {}
+    copied = launcher.files.places.sources.paths if launcher.files else {}
     search = str((launcher.program.env or {}).get("PYTHONPATH", os.environ.get("PYTHONPATH", "")))
     folders = [Path(folder) for folder in search.split(os.pathsep) if folder]
     modules = []

@@ -49,7 +49,7 @@ def _description(simulator: Any) -> dict[str, Any]:
 def _of_program(launcher: Launcher) -> dict[str, Any]:
     program, digest = launcher.program, hashlib.sha256()
     words = [word for word, _ in launcher.arguments]
-    files = dict(launcher.files.sources) if launcher.files else {}
+    files = dict(launcher.files.places.sources.paths) if launcher.files else {}
     for i, path in launcher.resolved.items():
         if Path(path).is_absolute() and (i or os.sep in words[i]):  # What is on the PATH belongs to the system.
             files[Path(str(i))] = Path(path).resolve()

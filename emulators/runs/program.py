@@ -1,5 +1,6 @@
 """An external program as a simulator."""
 
+import math
 import os
 import re
 import shlex
@@ -14,11 +15,12 @@ from pathlib import Path
 import pandas as pd
 import xarray as xr
 
-from emulators.core.files import PathLike
+from emulators.core.files import PathLike, Paths
 from emulators.core.types import Floats
 from emulators.data.names import Names, as_list
 from emulators.data.space import Space
-from emulators.design.run_folders import Paths, RunFolders
+from emulators.design.run_folders import RunFolders
+from emulators.design.run_sources import RunSettings
 from emulators.design.templates import PLACEHOLDER, Slot, filled, template_slots
 from emulators.errors import DataError, EmulatorError, listing
 from emulators.runs.outputs import RunFailed, as_output, read_output
@@ -30,7 +32,7 @@ _SHELL_SYNTAX = re.compile(r"\d?>>?(&\d)?|&>|<|\|\|?|&&?|;")
 
 
 @dataclass(frozen=True)
-class Program:
+class Program(RunSettings):
     """An external program as the simulator of `optimise`.
 
     It is started once for each run, in a folder of its own, and never through a shell.
@@ -44,8 +46,7 @@ class Program:
         variables: Which of the output's variables to keep, or the names of columns that have no headings.
         stdin: A file of the run's folder to give it as its input.
         env: Environment variables to add.
-        multipliers: As in `write_runs`.
-        ignore: As in `write_runs`.
+        netcdf, json, ranges, multipliers, append, leave_out, ignore: As in `write_runs`.
 
     Example:
         This program prints its parameter, which is then the value to minimise.
@@ -58,14 +59,10 @@ class Program:
 
     command: str | Sequence[PathLike | float]
     _: KW_ONLY
-    template: Paths = None
-    namelist: Paths = None
     output: Paths | Callable[[Path], object] = None
     variables: Names | None = None
     stdin: str | None = None
     env: Mapping[str, object] | None = None
-    multipliers: Names | None = None
-    ignore: Names | None = None
 
     def prepared(self, space: Space, folder: Path) -> "Launcher":
         """Check everything that can be checked before a run. The runs' folders will be in `folder`."""
@@ -75,12 +72,13 @@ class Program:
         _refuse_shell(words, slots)
         placed = {name for own in slots for slot in own for name in slot.names}
         files = None
-        trial = pd.DataFrame([space.lower, space.upper], columns=space.names).assign(member=["a", "b"])
-        if self.template or self.namelist:
-            elsewhere = placed | {*space.held}
-            files = RunFolders.plan(
-                trial, folder, self.template, self.namelist, space, self.multipliers, ignore, elsewhere, compare=False
-            )
+        if placed - {"member"} and self.ranges:
+            raise EmulatorError("With ranges, the values go in the files. Take the parameters out of the command.")
+        # The last is not a whole number, so it shows a variable that can hold no others.
+        corners = [space.lower, space.upper, space.lower + (space.upper - space.lower) / math.pi]
+        trial = pd.DataFrame(corners, columns=space.names).assign(member=["lower", "upper", "between"])
+        if self.has_files:
+            files = RunFolders.plan(trial, folder, self, space, placed | {*space.held}, compare=False)
         elif lacking := [name for name in space.free if name not in placed]:
             raise DataError(
                 f"The program has no place for {listing(lacking)}, which would not vary. Give it a template or a "
@@ -88,9 +86,9 @@ class Program:
             )
         arguments = list(zip(words, slots, strict=True))
         for run in trial.to_dict("records"):
-            for text, places in [*(files.texts.values() if files else ()), *arguments]:
+            for text, places in arguments:
                 filled(text, places, run)  # A format that cannot be met raises here.
-        copied = set(files.sources if files else ())
+        copied = set(files.places.sources.paths if files else ())
         if self.stdin and Path(self.stdin) not in copied:
             raise EmulatorError(f"stdin is {self.stdin}, which is not among the files that each run copies.")
         for pattern in self.patterns():

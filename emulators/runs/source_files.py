@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from emulators.design.namelist_syntax import meaning
-from emulators.design.run_folders import LARGEST_TEXT
+from emulators.design.placement import LARGEST_TEXT
 from emulators.errors import DataError
 
 _INSTALLED = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])

@@ -1,6 +1,6 @@
 """`emulators design`: a table of parameter sets, and a run folder for each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,9 @@ from emulators.core.files import atomic
 from emulators.core.locks import locked
 from emulators.data.space import Space, as_space
 from emulators.design.run_folders import RunFolders, member_names, read_runs
+from emulators.design.run_sources import RunSettings
 from emulators.errors import DataError, EmulatorError, counted
+from emulators.workflows.config import given, with_keys
 from emulators.workflows.keys import Ranges, RunFolderKeys
 from emulators.workflows.saving import write_csv
 
@@ -30,17 +32,17 @@ class DesignKeys(RunFolderKeys):
 
 
 def run(keys: DesignKeys) -> None:
-    space = None if keys.space is None else as_space(keys.space)
+    files = with_keys(RunSettings, keys)()
+    ranges = files.read_ranges()
+    space = as_space(keys.space) if keys.space is not None else ranges.space if ranges and not keys.table else None
     table = pd.DataFrame(read_runs(_table(keys, space), space))
     path = keys.out / "design.csv"
     _refuse_another(path, table)
     folders = None
-    if keys.template or keys.namelist:
-        folders = RunFolders.plan(
-            table, keys.out / "runs", keys.template, keys.namelist, space, keys.multipliers, keys.ignore
-        )
-    elif keys.multipliers or keys.ignore or keys.table:
-        raise EmulatorError("table, multipliers and ignore are for run folders. Give a template or a namelist.")
+    if files.has_files:
+        folders = RunFolders.plan(table, keys.out / "runs", replace(files, ranges=ranges), space)
+    elif idle := given(("table", *vars(files)), keys):
+        raise EmulatorError(f"{next(iter(idle))} is for run folders. Give a template, a namelist or a parameter file.")
     size = f"{counted(len(table), 'run')} of {counted(table.shape[1] - 1, 'parameter')}"
     with locked(keys.out, required=False):
         _refuse_another(path, table)  # One may have come while the run folders were planned.

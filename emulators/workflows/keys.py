@@ -58,5 +58,10 @@ class RunFolderKeys:
 
     template: Paths | None
     namelist: Paths | None
+    netcdf: Paths | None
+    json: Paths | None
+    ranges: str | Settings | None
     multipliers: Names | None
+    append: Names | None
+    leave_out: Names | None
     ignore: Names | None

@@ -19,7 +19,8 @@ from emulators.data.io.netcdf import NETCDF, observed_names
 from emulators.data.names import as_list, select
 from emulators.data.observations import Observations
 from emulators.data.space import Space, as_space
-from emulators.design.run_folders import run_sources, write_runs
+from emulators.design.run_folders import write_runs
+from emulators.design.run_sources import RunSettings
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, check_choice, counted, listing, warn
 from emulators.optimisation.objectives import Goal
@@ -355,10 +356,10 @@ def _publish(keys: OptimiseKeys, results: list[xr.Dataset], notes: list[str]) ->
 
 def _check_run_files(keys: OptimiseKeys) -> None:
     """The templates and namelists are all that can be seen of a simulator that is run by hand."""
-    program, runs = keys.program, keys.out / "runs"
-    if program.template or program.namelist:
+    files, runs = with_keys(RunSettings, keys.program)(), keys.out / "runs"
+    if files.has_files:
         with reporting("read"):
-            fingerprint = Fingerprint.of_files(*run_sources(program.template, program.namelist, runs))
+            fingerprint = Fingerprint.of_files(files.sources(runs))
         begun = (keys.out / FINGERPRINT).exists() and (runs.exists() or any(keys.out.glob("*/records/*.nc")))
         refuse_changes(fingerprint.changes(keys.out) if begun else [], keys.out, keys.accept_changes)
         fingerprint.save(keys.out)
@@ -370,7 +371,7 @@ def _propose(keys: OptimiseKeys, space: Space, waiting: Waiting) -> None:
     members = runs["member"].tolist()
     path = keys.out / "proposed" / f"{members[0]}-{members[-1]}.csv"
     program = keys.program
-    if folders := program.template or program.namelist:
+    if folders := with_keys(RunSettings, program)().has_files:
         with_keys(write_runs, program)(runs, keys.out / "runs", space=space)
     if not path.exists():
         with atomic(path) as scratch:

@@ -8,6 +8,7 @@ import xarray as xr
 
 from emulators.core.files import publishing
 from emulators.data.observations import Observations
+from emulators.design.run_sources import RunSettings
 from emulators.errors import EmulatorError, check_choice, counted, listing
 from emulators.history_matching.waves.study import Study
 from emulators.report.history_matching import status_sentences, wave_table
@@ -16,7 +17,7 @@ from emulators.workflows.config import given, matching_paths, named_model, with_
 from emulators.workflows.keys import Matrix, ModelChoice, Names, ObservedKeys, Paths, Ranges, RunFolderKeys, Sources
 from emulators.workflows.saving import write_csv
 
-_FOR_FOLDERS = ("template", "namelist", "multipliers", "ignore", "out")
+_FOR_FOLDERS = (*vars(RunSettings()), "out")
 _FOR_RESULTS = ("results", "key", "where", "replace")
 STEPS = {
     "start": (
@@ -100,8 +101,10 @@ def _check_keys(keys: WaveKeys) -> None:
         raise EmulatorError(f"observed is for step=start, not step={keys.step}.")
     if missing := [key for key in STEPS[keys.step] if key in _NEEDED and getattr(keys, key) is None]:
         raise EmulatorError(f"step={keys.step} needs {' and '.join(missing)}, as in {missing[0]}=PATH.")
-    if keys.step == "propose" and not (keys.template or keys.namelist) and (idle := given(_FOR_FOLDERS, keys)):
-        raise EmulatorError(f"{next(iter(idle))} is for run folders, which need a template or a namelist.")
+    if keys.step == "propose" and not with_keys(RunSettings, keys)().has_files and (idle := given(_FOR_FOLDERS, keys)):
+        raise EmulatorError(
+            f"{next(iter(idle))} is for run folders, which need a template, a namelist or a parameter file."
+        )
 
 
 def _propose(study: Study, keys: WaveKeys) -> None:
@@ -111,7 +114,7 @@ def _propose(study: Study, keys: WaveKeys) -> None:
     with study.locked(), publishing(path.parent, [path.name]) as scratch:  # The user may have added results to it.
         write_csv(design, scratch / path.name)
     print(f"Wave {wave} has {counted(len(design), 'run')}: {path}")
-    if keys.template or keys.namelist:
+    if with_keys(RunSettings, keys)().has_files:
         print(f"Their folders are in {with_keys(study.write_runs, keys)(folder=keys.out)[0].parent}")
 
 

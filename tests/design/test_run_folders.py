@@ -199,7 +199,7 @@ def test_results_are_never_touched(here):
         ([], "space=parameters.csv"),
         (["space=space.csv", "n=2", "namelist=absent.nml"], "no namelist absent.nml"),
         (["space={k:[0,1]}", "namelist=pft.nml"], "no place for k"),
-        (["space=space.csv", "n=2", "multipliers=alpha_io"], "Give a template or a namelist"),
+        (["space=space.csv", "n=2", "multipliers=alpha_io"], "Give a template, a namelist or"),
         (["table=space.csv", "n=4"], "n is for a new design"),
         (["space=space.csv", "n=2", "prefix=a/b"], "names its folder"),
     ],

@@ -18,7 +18,7 @@ import xarray as xr
 
 from emulators.checkpoint.storage import load
 from emulators.core.devices import Device, resolve_device
-from emulators.core.files import PathLike
+from emulators.core.files import PathLike, Paths
 from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.core.locks import locked
 from emulators.data.ensemble import SOUND
@@ -28,7 +28,8 @@ from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
 from emulators.data.uncertainties import Covariance
 from emulators.design.failure_model import fit_failures
-from emulators.design.run_folders import Paths, member_names, write_runs
+from emulators.design.run_folders import member_names, write_runs
+from emulators.design.run_sources import RangesLike
 from emulators.design.space_filling import make_design
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count, counted, listing, warn
@@ -186,13 +187,18 @@ class Study:
         namelist: Paths = None,
         *,
         folder: PathLike | None = None,
+        netcdf: Paths = None,
+        json: Paths = None,
+        ranges: RangesLike | None = None,
         multipliers: Names | None = None,
+        append: Names | None = None,
+        leave_out: Names | None = None,
         ignore: Names | None = None,
     ) -> list[Path]:
         """Write the latest wave's run folders, by default in `wave-N/runs/`. A repeat adds only those missing.
 
         Args:
-            template, namelist, multipliers, ignore: As in `em.write_runs`.
+            template, namelist, netcdf, json, ranges, multipliers, append, leave_out, ignore: As in `em.write_runs`.
             folder: Another place for them.
 
         Returns:
@@ -205,7 +211,18 @@ class Study:
             table = _design(ledger, settings, ledger.waves - 1)
             folder = self._of_wave(ledger.waves - 1) / "runs" if folder is None else folder
             return write_runs(
-                table, folder, template, namelist, space=settings.space, multipliers=multipliers, ignore=ignore
+                table,
+                folder,
+                template,
+                namelist,
+                netcdf=netcdf,
+                json=json,
+                ranges=ranges,
+                space=settings.space,
+                multipliers=multipliers,
+                append=append,
+                leave_out=leave_out,
+                ignore=ignore,
             )
 
     def record(
