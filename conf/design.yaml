@@ -4,7 +4,7 @@ defaults:
 
 space: null # a table of name, and lower and upper or percent
 n: null # how many runs; by default, ten for each parameter
-method: maximin # or sobol, lattice, latin_hypercube
+method: maximin # or sobol, lattice, latin_hypercube, one_at_a_time
 seed: 0
 default_run: false # add a member called default, with every parameter at its default
 prefix: run # members are run0001, run0002 and so on

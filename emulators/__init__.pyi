@@ -56,6 +56,7 @@ from .sensitivity.importance import (
     permutation_importance as permutation_importance,
 )
 from .sensitivity.morris import morris as morris, one_at_a_time as one_at_a_time
+from .sensitivity.one_at_a_time_runs import rank_one_at_a_time as rank_one_at_a_time
 from .sensitivity.ranking import rank_inputs as rank_inputs
 from .sensitivity.regional import monte_carlo_filter as monte_carlo_filter, nroy_sensitivity as nroy_sensitivity
 from .sensitivity.screening import reduced_space as reduced_space, screen as screen

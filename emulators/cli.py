@@ -30,6 +30,8 @@ usage: emulators COMMAND [KEY=VALUE ...]
 
   importance  rank the parameters by several methods, for every output, place and time
                 data.path=runs.csv 'data.inputs=[a,b]' 'data.outputs=[y]'
+  rank        rank the parameters straight from one-at-a-time runs, with no emulator
+                data.path=runs.csv 'data.inputs=[a,b]' 'data.outputs=[y]'
   screen      find the few parameters that matter, and hold the rest at their defaults
                 data.path=runs.csv data.space=parameters.csv 'data.outputs=[y]'
   optimise    find the best parameters of a simulator, from few runs of it

@@ -12,25 +12,28 @@ from numpy.typing import NDArray
 
 from emulators.core.types import Floats
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.design.one_at_a_time import one_at_a_time_design
 from emulators.design.unit_cube import placed
 from emulators.errors import EmulatorError, check_choice, check_count, listing
 
 Ranks = NDArray[np.intp]
 MOST_RUNS = {"maximin": 5_000, "sobol": 2**20, "lattice": 20_000, "latin_hypercube": 2**20}
+ONE_AT_A_TIME = "one_at_a_time"
 MOST_TRIED = 512
 PUSHES, EXCHANGES, TRIED_AT_ONCE, MOST_STARTS = 120, 1500, 32, 30
 
 
 def make_design(
-    space: SpaceLike, n: int, method: str = "maximin", seed: int = 0, *, default_run: bool = False
+    space: SpaceLike, n: int | None = None, method: str = "maximin", seed: int = 0, *, default_run: bool = False
 ) -> pd.DataFrame:
     """A space-filling design, spread evenly on each parameter's own scale.
 
     Args:
         space: The parameters and their ranges: a `Space`, or what makes one.
-        n: How many runs.
+        n: How many runs. By default, ten for each parameter.
         method: `maximin`, a Latin hypercube whose points lie far apart; `sobol`, the start of a scrambled Sobol
-            sequence; `lattice`, good lattice points, which need no seed; or `latin_hypercube`, a random one.
+            sequence; `lattice`, good lattice points, which need no seed; `latin_hypercube`, a random one; or
+            `one_at_a_time`, the default run and each parameter at its minimum and maximum, which takes no `n`.
         seed: For the random choices.
         default_run: Put one more row first, with every parameter at its default.
 
@@ -46,7 +49,12 @@ def make_design(
         [1.0, 3.0, 5.0, 7.0]
     """
     space = as_space(space)
-    check_choice("design method", method, MOST_RUNS)
+    check_choice("design method", method, [*MOST_RUNS, ONE_AT_A_TIME])
+    if method == ONE_AT_A_TIME:
+        if n is not None:
+            raise EmulatorError("A one-at-a-time design has two runs for each parameter, so leave n out.")
+        return one_at_a_time_design(space)
+    n = 10 * len(space) if n is None else n
     n = check_count(f"n for a {method} design", n, 1, MOST_RUNS[method])
     seed = check_count("seed", seed, 0)
     if default_run and (lacking := [parameter.name for parameter in space if parameter.default is None]):

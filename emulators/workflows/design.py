@@ -67,8 +67,9 @@ def _table(keys: DesignKeys, space: Space | None) -> pd.DataFrame | str:
         raise EmulatorError("Give the parameters' ranges, as in space=parameters.csv, or a design as table=FILE.")
     from emulators.design.space_filling import make_design
 
-    n = 10 * len(space) if keys.n is None else keys.n
-    table = make_design(space, n, keys.method, keys.seed, default_run=keys.default_run)
+    table = make_design(space, keys.n, keys.method, keys.seed, default_run=keys.default_run)
+    if table.index.name == "member":
+        return table
     members = ["default"] * keys.default_run + member_names(len(table) - keys.default_run, keys.prefix)
     return table.set_axis(pd.Index(members, name="member"))
 
