@@ -38,7 +38,7 @@ def locked(folder: Path, wait: bool = True, *, name: str = ".lock", required: bo
             lock.acquire()
     except (OSError, NotImplementedError) as error:
         if required or getattr(error, "errno", None) not in _NO_LOCKS:
-            raise EmulatorError(f"Cannot lock {folder} for writing: {error}.") from error
+            raise EmulatorError(f"Cannot write in {folder}, as its lock cannot be taken: {error}.") from error
         warn(f"The file system of {folder} has no locks, so let only one command at a time write there.")
     token = _held.set(_held.get() | {path})
     try:

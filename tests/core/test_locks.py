@@ -91,5 +91,5 @@ def test_a_file_system_without_locks_costs_no_finished_result(tmp_path, monkeypa
     with pytest.warns(em.EmulatorWarning, match="has no locks"):
         publish(tmp_path, "new", "a")
     assert results(tmp_path) == [[("a", "new")]]
-    with pytest.raises(em.EmulatorError, match="Cannot lock"), locked(tmp_path):
+    with pytest.raises(em.EmulatorError, match="lock cannot be taken"), locked(tmp_path):
         pass
