@@ -33,7 +33,7 @@ def show(key):
 atexit.register(show, "VmHWM")
 """
 COMMAND = "from emulators.cli import main; main(sys.argv[1:])"
-PYTHON = "import emulators as em; emulator = em.load(sys.argv[1]); show('VmRSS'); emulator.predict('rows.parquet')"
+PYTHON = "import emulators as em; emulator = em.load(sys.argv[1]); show('VmRSS'); emulator.predict('rows.csv')"
 
 
 def megabytes(script, *arguments):
@@ -51,10 +51,11 @@ def megabytes(script, *arguments):
 
 
 def predict(case, checkpoint, _):
+    pd.DataFrame(case.rows, columns=case.names).to_csv("rows.csv", index=False)
     loaded, peak = megabytes(PYTHON, checkpoint)
     found = {"result": 16e-6 * case.shape.rows * case.shape.outputs, "Python": peak, "rise": peak - loaded}
     for ending in ("csv", "nc"):
-        found[ending] = megabytes(COMMAND, "predict", checkpoint, "data.path=rows.parquet", f"out=p.{ending}")[0]
+        found[ending] = megabytes(COMMAND, "predict", checkpoint, "data.path=rows.csv", f"out=p.{ending}")[0]
         Path(f"p.{ending}").unlink()
     return found
 

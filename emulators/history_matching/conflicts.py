@@ -163,7 +163,7 @@ class _SubsetSearch:
         if isinstance(extra, Tensor) and self.rule.risk is not None:
             return self.rule.score_of(self.terms_of(subset), self.rule.twins.with_variance(extra))
         if subset not in self._scores:
-            if sum(len(scored) ** 2 for scored in (*self._scores, subset)) > 2e7:  # Each holds square matrices.
+            if sum(len(scored) ** 2 for scored in (*self._scores, subset)) > 1e7:  # Each holds square matrices.
                 self._scores.clear()
             self._scores[subset] = self.rule.score_of(self.terms_of(subset))
         return self._scores[subset]
@@ -219,13 +219,13 @@ class _SubsetSearch:
         """Observed minus predicted, and the variance of that, for each term."""
         rule, x = self.rule, self.placer(unit.clone().to(self.rule.emulator.device))
         mean, variance = self.terms.at(x)
-        error, variance = self.terms.value - mean, variance + self.terms.variance
+        error, variance = mean.neg_().add_(self.terms.value), variance.add_(self.terms.variance)
         if rule.extremes:
             error.masked_fill_(rule.extremes(x)[:, None] & rule.extremes.terms, 0)
         if rule.collapse:
             error[rule.collapse(x)] = torch.nan if rule.collapse.ruled_out else 0
         lost = (error + variance).isnan()
-        variance = torch.where(lost, self.terms.variance, variance).cpu().clamp_max(self._most_variance)
+        variance = torch.where(lost, self.terms.variance, variance).cpu().clamp_max_(self._most_variance)
         return error.masked_fill_(lost, FAR).cpu(), variance
 
     def _descend(self, rows: Tensor, score: Score, terms: Tensor, enough: float, extra: Tensor | float) -> None:
