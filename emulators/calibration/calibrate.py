@@ -71,7 +71,8 @@ def calibrate(
         inputs: The parameters to calibrate, as names or patterns. The others stay at their defaults.
         fixed: Values at which to hold parameters.
         prior: Prior means by name. Otherwise each is the default, or the middle of the range.
-        prior_sd: By name, in the parameter's units; `inf` is flat. Otherwise 40 % of the range.
+        prior_sd: By name, in the parameter's units; `inf` is flat. Otherwise 40 % of the range. A parameter that is in
+            neither has the `distribution` that its space states, if it states one.
         prior_covariance: The matrix B, in place of `prior_sd`.
         observation_covariance: The matrix R, in place of the observations' sd; or one for each site by name.
         streams: Which of a simulator's streams to fit. By default, all that the table has.
@@ -112,7 +113,8 @@ def calibrate(
     with numpy_on_one_thread():
         points = None
         if _by_gradient(cost, method):
-            points = np.vstack([background.mean, qmc.LatinHypercube(size, rng=seed).random(starts - 1)])[:, None]
+            others = background.filled(qmc.LatinHypercube(size, rng=seed).random(starts - 1))
+            points = np.vstack([background.mean, others])[:, None]
         chains = CHAINS if target.kind == "emulator" else 2 * FEW_CHAINS
         fit, sampler = annealed_fit(cost, points, checked, seed, chains)
         joint = Sampled(fit, sampler.sample(walkers, steps))
@@ -223,6 +225,7 @@ def _faults(result: xr.Dataset, fit: ParameterFit) -> list[str]:
 def _rivals(fit: ParameterFit) -> np.ndarray:
     """Which starts ended in another optimum that is nearly as good."""
     offset = fit.ends[:, 0] - fit.optimum.point
+    offset[:, fit.cost.prior.region.unused] = 0
     distance = (offset * np.linalg.lstsq(fit.optimum.covariance[0], offset.T)[0].T).sum(axis=1)
     return (fit.costs[:, 0] < fit.optimum.cost + RIVAL_COST) & (distance > RIVAL_DISTANCE**2)
 

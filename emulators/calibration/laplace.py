@@ -11,6 +11,7 @@ from scipy.optimize import Bounds, minimize
 from torch import Tensor
 
 from emulators.calibration.cost import Cost
+from emulators.calibration.priors import Prior
 from emulators.core.progress import progress
 from emulators.core.types import Floats
 from emulators.data.folds import spread_sample
@@ -23,6 +24,8 @@ TOLERANCE = 1e-8
 Evaluate = Callable[[Floats], tuple[Floats, Floats]]
 """From points (starts, fits, inputs) of the unit cube to each one's cost and gradient."""
 
+CLEARANCE = 1e-9
+"""Between the optimum and a constraint, which may be strict."""
 NEWTON_STEPS = 3
 PROBE = 1e-3
 CLOUD = 100
@@ -53,11 +56,16 @@ class Linearised(NamedTuple):
     """The variance that comes from the posterior."""
 
 
-def descend(evaluate: Evaluate, starts: Floats) -> tuple[Floats, Floats]:
-    """Batched L-BFGS-B: the best point from each start, and its cost, which is infinite if it never had a value."""
+def descend(evaluate: Evaluate, starts: Floats, prior: Prior | None = None) -> tuple[Floats, Floats]:
+    """Batched L-BFGS-B: the best point from each start, and its cost, which is infinite if it never had a value.
+
+    If the `prior` has constraints, it is sequential quadratic programming, which can slide along them. Beyond one,
+    the cost is continued in a straight line from the edge, so the model is never run there.
+    """
+    margins = prior.region.margins if prior and prior.space.constraints else None
     points, best = starts.copy(), starts.copy()
     least = np.full(starts.shape[:2], np.inf)
-    searches = {at: _lbfgsb(starts[at].copy()) for at in np.ndindex(least.shape)}
+    searches = {at: _lbfgsb(starts[at].copy(), margins) for at in np.ndindex(least.shape)}
     try:
         for at, search in searches.items():
             points[at] = next(search)
@@ -67,10 +75,12 @@ def descend(evaluate: Evaluate, starts: Floats) -> tuple[Floats, Floats]:
                 if not (active := sorted({start for start, _ in searches})):
                     break
                 costs, gradients = np.full_like(least, np.nan), np.zeros_like(points)
-                costs[active], gradients[active] = evaluate(points[active])
+                inside = points if prior is None else prior.retracted(points)
+                costs[active], gradients[active] = evaluate(inside[active])
                 sound = np.isfinite(costs) & np.isfinite(gradients).all(axis=-1)
                 better = sound & (costs < least)
-                best[better], least[better] = points[better], costs[better]
+                best[better], least[better] = inside[better], costs[better]
+                costs += (gradients * (points - inside)).sum(axis=-1)
                 # Where the model fails, a flat and higher cost makes the line search step back.
                 costs = np.where(sound, costs, np.nan_to_num(least + abs(least) + 1))
                 gradients[~sound] = 0
@@ -85,21 +95,30 @@ def descend(evaluate: Evaluate, starts: Floats) -> tuple[Floats, Floats]:
     return best, least
 
 
-def _lbfgsb(start: Floats) -> Generator[Floats, tuple[float, Floats], None]:
+def _lbfgsb(
+    start: Floats, margins: Callable[[Floats], Floats] | None = None
+) -> Generator[Floats, tuple[float, Floats], None]:
     """SciPy's L-BFGS-B turned inside out: it yields points, and is sent their cost and gradient.
 
     SciPy only calls back, so it waits in a thread. No two threads ever run at once.
     """
     asked: SimpleQueue[Floats | None] = SimpleQueue()
     told: SimpleQueue[tuple[float, Floats] | None] = SimpleQueue()
+    scale = 0.0 if margins else 1.0
 
     def objective(point: Floats) -> tuple[float, Floats]:
+        nonlocal scale
         asked.put(point)
         if (answer := told.get()) is None:
             raise CancelledError
-        return answer
+        # SLSQP's first step is the gradient itself, and it gives up if that is far too long.
+        scale = scale or 1 / max(1, np.abs(answer[1]).max())
+        return answer[0] * scale, answer[1] * scale
 
     settings = {"jac": True, "method": "L-BFGS-B", "bounds": Bounds(0, 1), "options": {"ftol": TOLERANCE, "maxcor": 20}}
+    if margins:
+        inside = {"type": "ineq", "fun": lambda point: margins(point) - CLEARANCE}
+        settings |= {"method": "SLSQP", "constraints": inside, "options": {"ftol": 1e-16, "maxiter": MOST_EVALUATIONS}}
     with ThreadPoolExecutor(1) as thread:
         run = thread.submit(minimize, objective, start, **settings)
         run.add_done_callback(lambda _: asked.put(None))
@@ -124,7 +143,7 @@ def gradient_fault(cost: Cost) -> str | None:
     if not cost.target.smooth:
         return "This emulator holds trees, which have no gradient."
     inputs = len(cost.prior.mean)
-    points = cost.prior.tensor(np.random.default_rng(0).uniform(0.3, 0.7, (3, 1, inputs)))
+    points = cost.prior.tensor(cost.prior.filled(np.random.default_rng(0).uniform(0.3, 0.7, (3, inputs)))[:, None])
     steps = cost.prior.tensor(PROBE * np.stack([np.eye(inputs), -np.eye(inputs)])[:, :, None, None])
     with torch.no_grad():
         above, below = cost.predict((points + steps).flatten(0, 2)).mean.unflatten(0, (2, inputs, 3))
@@ -182,7 +201,7 @@ def linearised(cost: Cost, optimum: Optimum) -> Linearised:
         cloud = (optimum.point + np.concatenate([steps, -steps])).clip(0, 1)
     else:
         cloud = optimum.particles[spread_sample(len(optimum.particles), CLOUD + 4 * inputs)]
-    cloud = np.concatenate([optimum.point[None], cloud])
+    cloud = np.concatenate([optimum.point[None], cost.prior.retracted(cloud)])
     with torch.no_grad():
         mean, variance = map(_array, cost.predict(cost.prior.tensor(cloud)))
     slopes, spread = np.empty((mean.shape[1], inputs)), np.empty(mean.shape[1])

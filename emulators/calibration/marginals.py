@@ -64,6 +64,13 @@ def density(own: xr.Dataset, x: Floats, prefix: str = "") -> Floats:
     return _kernel_density(samples.ravel(), x, bounds) / slope
 
 
+def prior_density(own: xr.Dataset, x: Floats) -> Floats:
+    """The prior density of one parameter at `x`. Where it need not be Gaussian, that is estimated from its samples."""
+    if "constraints" in own.coords or np.asarray(own.coords.get("distribution", "")).item() not in ("", "uniform"):
+        return density(own.assign(samples=own["prior_samples"]), x)
+    return Marginal(own, "prior_").pdf(x)
+
+
 def _kernel_density(samples: Floats, x: Floats, bounds: Floats) -> Floats:
     """A kernel density estimate, reflected at the bounds."""
     margin = np.ptp(samples) / 10 + 1e-12 * np.ptp(bounds)

@@ -59,8 +59,16 @@ class Sampler:
     """Sequential Monte Carlo on exp(-cost) in the unit cube. `cost` takes (runs, fits, inputs) to (runs, fits)."""
 
     def __init__(
-        self, cost: Callable[[Tensor], Tensor], fits: int, inputs: int, device: torch.device, seed: int, chains: int
+        self,
+        cost: Callable[[Tensor], Tensor],
+        fits: int,
+        inputs: int,
+        device: torch.device,
+        seed: int,
+        chains: int,
+        filled: Callable[[Tensor], Tensor] = lambda unit: unit,
     ):
+        """`filled` turns uniform points of the cube into uniform points of the part where the cost can be finite."""
         self._cost, self.device, self.inputs = cost, device, inputs
         self.chains = max(chains, chains * inputs // 32)
         self._random = torch.Generator().manual_seed(seed)
@@ -70,7 +78,7 @@ class Sampler:
         self._rate = 1.0
         """About how many independent samples a step of one chain is worth."""
         self._guess: Tensor | None = None
-        self.points = self._uniform(fits, KEPT_STEPS * self.chains, inputs)
+        self.points = filled(self._uniform(fits * KEPT_STEPS * self.chains, inputs)).view(fits, -1, inputs)
         """The particles: (fits, particles, inputs)."""
         self.costs = torch.cat([self._evaluate(part) for part in self.points.split(self.chains, dim=1)], dim=1)
         if self.costs.isfinite().sum(dim=1).min() <= 2 * inputs:

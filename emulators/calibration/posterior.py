@@ -30,6 +30,8 @@ MISSED = 1.0
 """If a particle's cost is this far below the optimum's, the search missed a better one."""
 
 PRIOR_SAMPLES = 4000
+ON_BOUND = 1e-6
+"""As a share of the range. A search within constraints stops just short of a bound."""
 HALF_NORMAL = 1.32
 """How many sds the mean lies from a bound, for a Gaussian that peaks there."""
 BORNE_OUT = 0.15
@@ -69,7 +71,10 @@ def annealed_fit(
     samplers = []
 
     def anneal(cost: Cost) -> ParameterFit:
-        samplers.append(Sampler(cost, len(cost.fits.rows), len(cost.prior.mean), cost.prior.device, seed, chains))
+        prior = cost.prior
+        samplers.append(
+            Sampler(cost, len(cost.fits.rows), len(prior.mean), prior.device, seed, chains, prior.region.filled)
+        )
         sampler = samplers[-1].anneal()
         return _best_particle(cost, sampler.points.cpu().numpy(), sampler.costs.cpu().numpy())
 
@@ -124,7 +129,9 @@ def importance_resampling(points: Floats, draws: int, cost: Cost, starts: Floats
 
 def _descend(cost: Cost, starts: Floats, rough: bool) -> ParameterFit:
     size = max(1, MOST_SEARCHES // starts.shape[1])
-    parts = [descend(partial(laplace.gradients, cost), starts[i : i + size]) for i in range(0, len(starts), size)]
+    parts = [
+        descend(partial(laplace.gradients, cost), starts[i : i + size], cost.prior) for i in range(0, len(starts), size)
+    ]
     ends, costs = (np.concatenate(part) for part in zip(*parts, strict=True))
     if not np.isfinite(costs).any(axis=0).all():
         raise EmulatorError("The model gave no finite prediction and gradient at any start. Narrow the ranges.")
@@ -145,7 +152,7 @@ def posterior(
     """The result of `calibrate`, from the fit to all sites and, if there is one, the fit to each."""
     fit = joint.fit
     prior, target = fit.cost.prior, fit.cost.target
-    described, before = prior.space.to_frame(), prior.sample(PRIOR_SAMPLES, seed)
+    before = prior.sample(PRIOR_SAMPLES, seed)
     chains = prior.physical(joint.walk.points[0].transpose(0, 1).cpu().numpy())
     r_hat, ess, converged = diagnostics(chains)
     result = _parameters(joint, before).isel(site=0)
@@ -170,7 +177,7 @@ def posterior(
         chain=range(chains.shape[0]),
         draw=range(chains.shape[1]),
     )
-    result.coords.update({key: ("input", described[key].to_list()) for key in ("lower", "upper", "scale", "units")})
+    result.coords.update({key: values for key, values in prior.space.to_coords().items() if key != "default"})
     if fit.optimum.particles is None:
         first = Marginal(result).quantile((np.arange(200)[:, None] + 0.5) / 200)
     else:
@@ -195,11 +202,15 @@ def posterior(
 def _parameters(sampled: Sampled, before: Floats) -> xr.Dataset:
     """What the samples say of each parameter, beside those of the prior; and what the optimum does."""
     prior, optimum, unit = sampled.fit.cost.prior, sampled.fit.optimum, sampled.points
-    x, slope = prior.physical(unit), prior.slope(optimum.point)
+    x, jacobian = prior.physical(unit), prior.jacobian(optimum.point)
+    unit, before = prior.resolved(unit), prior.resolved(before)
     spread, matrices = _covariance(unit), {"covariance": _covariance(x)}
     variance = spread.diagonal(axis1=1, axis2=2)
     # For a Gaussian, the covariance is S (B' + H) S, with B' the prior's precision and H the misfit's.
-    share = (spread @ np.linalg.solve(_covariance(before[:, None]), spread)).diagonal(axis1=1, axis2=2) / variance
+    # An equation leaves one direction with no spread at all.
+    share = (spread @ np.linalg.pinv(_covariance(before[:, None]), 1e-12) @ spread).diagonal(
+        axis1=1, axis2=2
+    ) / variance
     width, prior_width = (np.ptp(np.quantile(draws, [0.05, 0.95], axis=0), axis=0) for draws in (unit, before))
     columns = {
         "best": prior.physical(optimum.point),
@@ -212,8 +223,13 @@ def _parameters(sampled: Sampled, before: Floats) -> xr.Dataset:
     }
     if optimum.particles is None:
         sd, sampled_sd = np.sqrt(optimum.covariance.diagonal(axis1=1, axis2=2)), columns["sd"]
-        columns |= {"hessian_sd": slope * sd, "beyond": optimum.pull * sd, "on_bound": abs(optimum.point - 0.5) >= 0.5}
-        hessian = matrices["hessian_covariance"] = optimum.covariance * slope[:, None] * slope[..., None]
+        hessian = matrices["hessian_covariance"] = jacobian @ optimum.covariance @ jacobian.mT
+        on_bound = abs(prior.resolved(optimum.point) - 0.5) >= 0.5 - ON_BOUND * bool(prior.space.constraints)
+        columns |= {
+            "hessian_sd": np.sqrt(hessian.diagonal(axis1=1, axis2=2)),
+            "beyond": optimum.pull * sd,
+            "on_bound": on_bound,
+        }
         margin = max(BORNE_OUT, 8 / np.sqrt(len(x))) * sampled_sd[:, None] * sampled_sd[..., None]
         borne_out = (abs(hessian - matrices["covariance"]) < margin).all(axis=(1, 2), keepdims=True)
         matrices["covariance"] = np.where(borne_out, hessian, matrices["covariance"])

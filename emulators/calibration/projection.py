@@ -91,7 +91,9 @@ def project(
             result = calibrate(target, **options)
         space = space_of(result).select(target.space.names)
     else:  # Switches vary among a match's points, like any other parameter.
-        space = Space(replace(p, scale="linear") if p.scale == "switch" else p for p in target.space)
+        space = Space(
+            (replace(p, scale="linear") if p.scale == "switch" else p for p in target.space), target.space.constraints
+        )
     cost = Cost(target, Prior(space, target.device, sd={"*": np.inf}), options.get("observation_covariance"))
     checked = is_checked(cost, options.get("errors", "checked"))
     return _bands(cost, result, names, checked, check_count("seed", options.get("seed", 0), 0))

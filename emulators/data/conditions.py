@@ -33,7 +33,18 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.And: operator.and_,
     ast.Or: operator.or_,
+    ast.Not: operator.invert,
 }
+_MARGINS: dict[type, Callable[..., Any]] = {
+    **dict.fromkeys((ast.Lt, ast.LtE), lambda left, right: right - left),
+    **dict.fromkeys((ast.Gt, ast.GtE), operator.sub),
+    **{
+        test: lambda *sides, test=test: np.where(_OPERATORS[test](*sides), 1e6, -1e6)
+        for test in (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
+    },
+    **{ast.And: np.minimum, ast.Or: np.maximum, ast.Not: operator.neg},
+}
+"""In place of true and false: by how much a condition holds or fails. An equality has no slope to follow."""
 _SYMBOLS = {"&": " and ", "|": " or ", "~": " not "}
 _TEXT = r"""'[^']*'|"[^"]*\""""
 _QUOTED_NAME = r"`[^`]*`|\w+(?:\[\w+=[^\]]*\])+"
@@ -42,15 +53,19 @@ _PIECES = re.compile(rf"{_TEXT}|({_QUOTED_NAME})|&&?|\|\|?|~")
 _WORDS = re.compile(rf"{_TEXT}|({_QUOTED_NAME}|\w+)")
 
 
-def evaluate(condition: str, column: Callable[[str, bool], Any], example: str) -> Any:
-    """Whether each row meets a condition.
+def evaluate(condition: str, column: Callable[[str, bool], Any], example: str, margin: bool = False) -> Any:
+    """Whether each row meets a condition; or the `margin` by which it does, which is negative where it does not.
 
     `column(name, as_text)` gives an array or a tensor. It is asked for text where it is compared with quoted text.
     `example` shows the user how to write a condition that can be understood.
     """
 
+    operators = _OPERATORS | _MARGINS if margin else _OPERATORS
+
     def truth(node: ast.expr) -> Any:
         values = value(node)
+        if margin:
+            return values
         if isinstance(values, np.ndarray | np.generic | list | str):
             values = np.asarray(values)
             if not np.isin(values[values == values], (0, 1)).all():
@@ -70,15 +85,17 @@ def evaluate(condition: str, column: Callable[[str, bool], Any], example: str) -
             case ast.List(items) | ast.Tuple(items):
                 return [value(item, as_text) for item in items]
             case ast.BoolOp(join, parts):
-                return reduce(_OPERATORS[type(join)], map(truth, parts))
+                return reduce(operators[type(join)], map(truth, parts))
             case ast.UnaryOp(sign, part):
-                return ~truth(part) if isinstance(sign, ast.Not) else _OPERATORS[type(sign)](value(part))
+                return operators[type(sign)](truth(part) if isinstance(sign, ast.Not) else value(part))
             case ast.BinOp(left, sign, right):
-                return _OPERATORS[type(sign)](value(left), value(right))
+                return operators[type(sign)](value(left), value(right))
             case ast.Compare(first, tests, others):
                 as_text = any(isinstance(getattr(inner, "value", None), str) for inner in ast.walk(node))
                 pairs = pairwise(value(side, as_text) for side in (first, *others))
-                return reduce(operator.and_, (_OPERATORS[type(t)](*pair) for t, pair in zip(tests, pairs, strict=True)))
+                return reduce(
+                    operators[ast.And], (operators[type(t)](*pair) for t, pair in zip(tests, pairs, strict=True))
+                )
         raise SyntaxError
 
     try:

@@ -1,6 +1,7 @@
 """Constraints between parameters, such as `t_low < t_upp` or `f1 + f2 + f3 == 1`."""
 
 import ast
+import math
 from collections.abc import Iterable, Mapping
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -54,6 +55,20 @@ class LinearConstraint(NamedTuple):
     def always_holds(self, bounds: Bounds) -> bool:
         return all(self.holds(self.corner(bounds, side)) for side in (False, True))
 
+    def range_of(
+        self, name: str, others: Mapping[str, float], lower: float, upper: float, whole: bool
+    ) -> tuple[float, float]:
+        """What it leaves of one parameter's range, given the `others`. A switch takes only `whole` numbers."""
+        if not (weight := self.weights.get(name)):
+            return lower, upper
+        edge = (self.limit - sum(w * others[other] for other, w in self.weights.items() if other != name)) / weight
+        if self.sign == "==":
+            return (min(max(edge, lower), upper),) * 2
+        edge = math.nextafter(edge, -weight * math.inf) if self.sign == "<" else edge
+        if weight > 0:
+            return lower, min(upper, math.floor(edge) if whole else edge)
+        return max(lower, math.ceil(edge) if whole else edge), upper
+
     def __str__(self) -> str:
         terms = (f"{w:.15g} * ".removeprefix("1 * ") + written(name) for name, w in self.weights.items())
         return f"{' + '.join(terms) or 0} {self.sign} {self.limit:.15g}".replace("-1 * ", "-").replace("+ -", "- ")
@@ -66,6 +81,8 @@ class Constraint:
         self.text = text
         try:
             tree = parsed(text)
+            if any(isinstance(node, ast.Call) for node in ast.walk(tree)):
+                raise SyntaxError
         except (SyntaxError, ValueError) as error:
             raise DataError(f"Cannot understand the constraint {text!r}. Write {EXAMPLE}.") from error
         names = sorted((node.col_offset, node.id) for node in ast.walk(tree) if isinstance(node, ast.Name))
@@ -83,6 +100,13 @@ class Constraint:
         for row in self.rows[1:]:
             verdict = verdict & row.holds(columns)
         return verdict
+
+    def margins(self, point: Mapping[str, Any]) -> list[float]:
+        """By how much one point meets each of its inequalities."""
+        if not self.rows:
+            return [float(evaluate(self.text, lambda name, as_text: point[name], EXAMPLE, margin=True))]
+        inequalities = (row for row in self.rows if row.sign != "==")
+        return [row.limit - sum(w * point[name] for name, w in row.weights.items()) for row in inequalities]
 
 
 def listed_constraints(given: object) -> list[str]:

@@ -20,6 +20,7 @@ FAMILIES = {
 """Each one's arguments. With ends of their own, the last two are truncated and not squeezed when bounds narrow."""
 ARGUMENTS = ("mean", "sd", "std", "mu", "sigma", "meanlog", "sdlog", "median", "alpha", "beta", "a", "b", "mode")
 """The keys or columns that may stand beside `distribution`."""
+EDGE = 1e-12
 _SYNONYMS = {
     **dict.fromkeys(("norm", "gaussian", "truncnorm", "truncatednormal"), "normal"),
     **dict.fromkeys(("triang", "triangle"), "triangular"),
@@ -77,6 +78,30 @@ def frozen(distribution: str) -> Any:
         case _, numbers:
             lower, mode, upper = map(float, numbers)
             return stats.triang((mode - lower) / (upper - lower), lower, upper - lower)
+
+
+def support(distribution: str) -> tuple[float, float]:
+    """The least and greatest values that it can give, before any truncation."""
+    family, numbers, _ = _parts(distribution)
+    arguments = dict(zip(FAMILIES.get(family, ()), map(float, numbers), strict=True))
+    return arguments.get("lower", 0 if family == "lognormal" else -math.inf), arguments.get("upper", math.inf)
+
+
+def negative_log_density(distribution: str, x: Any) -> Any:
+    """Of a tensor, but for a constant. Gradients flow, and it stays finite at the ends."""
+    family, numbers, _ = _parts(distribution)
+    match family, [*map(float, numbers)]:
+        case "normal", [mean, sd]:
+            return ((x - mean) / sd) ** 2 / 2
+        case "lognormal", [mu, sigma]:
+            logarithm = x.clamp_min(EDGE * math.exp(mu - 3 * sigma)).log()
+            return ((logarithm - mu) / sigma) ** 2 / 2 + logarithm - mu
+        case "beta", [alpha, beta, lower, upper]:
+            share = ((x - lower) / (upper - lower)).clamp(EDGE, 1 - EDGE)
+            return (1 - alpha) * share.log() + (1 - beta) * (1 - share).log()
+        case _, [lower, mode, upper]:
+            slopes = [(x - end) / (mode - end) for end in (lower, upper) if end != mode]
+            return -slopes[0].minimum(slopes[-1]).clamp_min(EDGE).log()
 
 
 def mass_between(distribution: str, lower: float, upper: float) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -379,6 +380,27 @@ class Space:
         for name in self.categories:
             table[name] = self[name].shown(table[name])
         return table
+
+    def margins(self, x: Floats) -> list[float]:
+        """By how much one point meets each inequality. A margin is negative where it does not."""
+        point = dict(zip(self.names, x, strict=True))
+        return [margin for constraint in self._constraints for margin in constraint.margins(point)]
+
+    def narrowed(self) -> "Space":
+        """The same region, with bounds in place of each linear constraint in which only one parameter varies."""
+        parameters, kept, held = dict(self._parameters), [], self.held
+        for constraint in self._constraints:
+            free = [name for name in constraint.names if name not in held]
+            if len(free) > 1 or not constraint.rows:
+                kept.append(constraint.text)
+                continue
+            for name, row in product(free, constraint.rows):
+                own = parameters[name]
+                lower, upper = row.range_of(name, held, own.lower, own.upper, whole=own.scale == "switch")
+                parameters[name] = replace(own, lower=lower, upper=upper)
+        if len(kept) == len(self._constraints):
+            return self
+        return Space(parameters.values(), kept).narrowed()
 
     def holding(self, values: Mapping[str, float]) -> "Space":
         """Hold some parameters fixed.

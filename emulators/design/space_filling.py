@@ -8,10 +8,12 @@ import math
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 
 from emulators.core.types import Floats
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.design.cube_map import solved_equations
 from emulators.design.one_at_a_time import one_at_a_time_design
 from emulators.design.unit_cube import placed
 from emulators.errors import EmulatorError, check_choice, check_count, listing
@@ -59,12 +61,15 @@ def make_design(
     seed = check_count("seed", seed, 0)
     if default_run and (lacking := [parameter.name for parameter in space if parameter.default is None]):
         raise EmulatorError(f"The default run needs a default for {listing(lacking)}.")
+    if default_run and not space.allows(space.defaults):
+        raise EmulatorError(f"The default run does not meet {listing(space.constraints)}. Correct the defaults.")
     if method == "latin_hypercube":
         table = latin_hypercube(space, n, seed)
     else:
         unit = np.full((n, len(space)), 0.5)
-        if free := space.free:
-            unit[:, np.isin(space.names, free)] = _in_unit_cube(space.select(free), n, method, seed)
+        solved = [space.names[equation.column] for equation in solved_equations(space, torch.device("cpu"))]
+        if free := [space[name] for name in space.free if name not in solved]:
+            unit[:, [own in free for own in space]] = _in_unit_cube(Space(free), n, method, seed)
         table = placed(space, unit)
     return pd.DataFrame(np.vstack([space.defaults, table]), columns=space.names) if default_run else table
 

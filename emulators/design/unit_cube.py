@@ -1,6 +1,7 @@
 """The unit cube: numbered uniform candidates, their values in a space, and maximin subsets."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -50,7 +51,7 @@ class Placer(CubeMap):
     """Moves uniform points of the unit cube, in place, to points that follow a space's distributions and constraints.
 
     A point that breaks a constraint is drawn again. A walk within the cube should instead start from points that are
-    `redrawn`, refuse the steps that are not `allowed`, and `transform` its points.
+    `redrawn`, take only the steps that are `passing`, and `transform` its points.
     """
 
     def __init__(self, space: Space, device: torch.device):
@@ -65,6 +66,15 @@ class Placer(CubeMap):
         for group in self._groups:
             unit[:, group.columns] = group(unit[:, group.columns])
         return unit
+
+    def passing(self, unit: Tensor, test: Callable[[Tensor], Tensor]) -> Tensor:
+        """Which points of the cube are allowed, and pass a test of their values, which sees only allowed ones."""
+        if not self._groups:
+            return test(self.transform(unit.clone()))
+        allowed, spare = self.allowed(unit), unit.clone()
+        for group in self._groups:
+            spare[:, group.columns] = group.spares[0]
+        return allowed & test(self.transform(torch.where(allowed[:, None], unit, spare)))
 
 
 class _Rejection:

@@ -16,13 +16,12 @@ from emulators.core.progress import progress
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.uncertainties import Covariance
-from emulators.design.unit_cube import Placer
+from emulators.design.allowed_region import AllowedRegion
 from emulators.emulator import Emulator
 from emulators.errors import counted, listing
 from emulators.history_matching.conformal_cutoffs import Score
 from emulators.history_matching.rule import Rule, RuleOptions
 from emulators.models.base import CHUNK_BYTES
-from emulators.models.scaling import InputScaler
 from emulators.validation.error_model import standardised
 
 Subset = frozenset[int]
@@ -142,13 +141,17 @@ class _SubsetSearch:
         self.names, self.units = _units(rule)
         """The observations, and each one's terms."""
         self.all = frozenset(range(len(self.names)))
-        self.placer, self.random = Placer(space, rule.emulator.device), torch.Generator().manual_seed(0)
+        self.region, self.random = AllowedRegion(space, torch.device("cpu")), torch.Generator().manual_seed(0)
         self.descents, self.settled = 0, False
         self._scores: dict[Subset, Score] = {}
         self._searched: set[Subset] = set()
         count = int(np.clip(2e7 // len(self.terms), 64, POINTS))
-        unit = torch.rand(count, len(space), generator=self.random, dtype=torch.float64)
-        self.unit = unit if starts is None else torch.cat([_in_unit_cube(space, starts), unit])
+        unit = self.region.filled(torch.rand(count, len(space), generator=self.random, dtype=torch.float64))
+        self.unit = (
+            unit
+            if starts is None
+            else torch.cat([self.region.inverse(torch.tensor(starts)).clamp(1e-9, 1 - 1e-9), unit])
+        )
         self._drawn = len(self.unit)
         self._most_variance = torch.tensor(torch.inf, dtype=torch.float64)
         self.error, self.variance = self._evaluate(self.unit)
@@ -213,11 +216,14 @@ class _SubsetSearch:
         return int(values.argmin()), float(values.min())
 
     def point(self, row: int) -> np.ndarray:
-        return self.placer(self.unit[[row]].to(self.rule.emulator.device))[0].cpu().numpy()
+        return self._placed(self.unit[[row]])[0].numpy()
+
+    def _placed(self, unit: Tensor) -> Tensor:
+        return self.region.transform(self.region.retracted(unit).clone())
 
     def _evaluate(self, unit: Tensor) -> tuple[Tensor, Tensor]:
         """Observed minus predicted, and the variance of that, for each term."""
-        rule, x = self.rule, self.placer(unit.clone().to(self.rule.emulator.device))
+        rule, x = self.rule, self._placed(unit).to(self.rule.emulator.device)
         mean, variance = self.terms.at(x)
         error, variance = mean.neg_().add_(self.terms.value), variance.add_(self.terms.variance)
         if rule.extremes:
@@ -303,10 +309,6 @@ def _units(rule: Rule) -> tuple[list[str], list[Tensor]]:
     if rule.risk is not None and len(terms) == len(terms.cells) <= MOST_NAMED:
         return terms.labels, list(torch.arange(len(terms))[:, None])
     return rule.observations.names, [torch.arange(part.start, part.stop) for part in terms.slices.values()]
-
-
-def _in_unit_cube(space: Space, x: np.ndarray) -> Tensor:
-    return (InputScaler(space)(torch.tensor(x)) + 0.5).nan_to_num(0.5).clamp(1e-9, 1 - 1e-9)
 
 
 def _conflicts(search: _SubsetSearch) -> tuple[list[Subset], Subset, bool]:

@@ -79,12 +79,13 @@ def design_space(emulator: Emulator) -> Space:
     if (found := failure_map(emulator)) is None:
         return emulator.space
     ends = zip(emulator.space, *emulator.training_data().extent, found.x.min(axis=0), found.x.max(axis=0), strict=True)
-    return Space(
+    parameters = (
         replace(parameter, lower=float(lowest), upper=float(highest))
         if (parameter.lower, parameter.upper, parameter.scale) == (low, high, "linear")
         else parameter
         for parameter, low, high, lowest, highest in ends
     )
+    return Space(parameters, emulator.space.constraints)
 
 
 @dataclass(frozen=True, eq=False)

@@ -201,14 +201,15 @@ def _subset_simulation(region: Region, count: int, seed: int) -> _Subsets:
     placer, moves = Placer(region.space, region.device), _MetropolisMoves(len(region.space), generator)
 
     def place(unit: Tensor) -> Tensor:
-        return placer(unit.clone())
+        return placer.transform(unit.clone())
 
     def mixed(unit: Tensor, level: float) -> Tensor:
         judge = region.judge(level, None, place(unit[:: len(unit) // PILOT_ROWS + 1]))
         rounds, renewed = (30, 0.99) if level == region.cutoff else (8, 0.8)
-        return moves.mix(unit, lambda points: judge(place(points)) <= level, rounds, renewed)
+        return moves.mix(unit, lambda points: placer.passing(points, lambda x: judge(x) <= level), rounds, renewed)
 
     unit = torch.rand(count, len(region.space), generator=generator, dtype=torch.float64, device=region.device)
+    unit = placer.redrawn(unit)
     ancestors = numbers = torch.arange(count, device=region.device)
     fraction, cutoffs = 1.0, list[float]()
     with progress("Lowering the cutoff", MOST_LEVELS) as update:

@@ -88,7 +88,7 @@ def projections(
             depth[i, j], least[i, j] = share.reshape(bins, bins), lowest.reshape(bins, bins)
             depth[j, i], least[j, i] = depth[i, j].T, least[i, j].T
         density = np.array([np.bincount(cell, passes, bins) for cell in cells]) * bins / passes.sum()
-    shown = pool.space.select(emulator.inputs[i] for i in chosen)
+    shown = Space(pool.space[emulator.inputs[i]] for i in chosen)
     dims = ("row", "column", "row_bin", "column_bin")
     return xr.Dataset(
         {

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 from emulators.core.types import Floats
 from emulators.data.space import Space
-from emulators.design.unit_cube import Placer
+from emulators.design.allowed_region import AllowedRegion
 from emulators.errors import EmulatorError
 from emulators.optimisation.objectives import ObservedOutput
 
@@ -22,40 +22,52 @@ AUGMENTATION = 0.02
 
 
 class Cube:
-    """The unit cube of the free parameters, each even on its own scale. A switch has the middles of equal cells."""
+    """The unit cube of the free parameters, each even on its own scale. A switch has the middles of equal cells.
+
+    A parameter that an equation gives from the others is not free.
+    """
 
     def __init__(self, space: Space):
-        if space.constraints or any(parameter.distribution for parameter in space):
-            raise EmulatorError("A search cannot use distributions or constraints.")
-        self.space = space
-        self.free = space.lower < space.upper
+        self.space, self.region = space, AllowedRegion(space.narrowed(), torch.device("cpu"))
+        self.free = self.region.space.lower < self.region.space.upper
+        self.free[self.region.unused] = False
         if not self.free.any():
             raise EmulatorError("Every parameter has equal bounds, so there is nothing to search.")
-        self._place = Placer(space, torch.device("cpu"))
         self.size = int(self.free.sum())
-        self.levels = np.array([(p.upper - p.lower + 1) * (p.scale == "switch") for p in space])[self.free]
+        self.levels = np.array([(p.upper - p.lower + 1) * (p.scale == "switch") for p in self.region.space])[self.free]
         """How many values each switch has, and 0 for any other parameter."""
 
     def placed(self, unit: Floats) -> Floats:
         """To the parameters' own units, fixed ones included."""
-        whole = np.zeros((len(unit), len(self.space)))
-        whole[:, self.free] = unit
-        return self._place(torch.from_numpy(whole)).numpy().clip(self.space.lower, self.space.upper)
+        return self.region.transform(self._whole(unit)).numpy().clip(self.space.lower, self.space.upper)
 
     def unit(self, x: Floats) -> Floats:
-        place = self._place
         x = np.array(x, dtype=float).reshape(-1, len(self.space))
-        x[:, place.logs] = np.log(x[:, place.logs])
-        x[:, place.switches] += 0.5
-        return (x - place.start.numpy())[:, self.free] / place.width.numpy()[self.free]
+        return self.region.inverse(torch.from_numpy(x)).numpy()[:, self.free]
+
+    def drawn(self, unit: Floats) -> Floats:
+        """Uniform points that can be run, from uniform points of the whole cube."""
+        if self.region.space.constraints:
+            return self.snapped(self.region.filled(self._whole(unit)).numpy()[:, self.free])
+        return self.snapped(unit)
+
+    def allowed(self, unit: Floats) -> np.ndarray:
+        return self.region.allowed(self._whole(unit)).numpy()
 
     def snapped(self, unit: Floats) -> Floats:
-        """The nearest points that can be run."""
+        """Nearby points that can be run."""
         unit, switches = unit.clip(0, 1), self.levels > 0
+        if self.region.space.constraints:
+            unit = self.region.retracted(self._whole(unit)).numpy()[:, self.free]
         if switches.any():
             levels = self.levels[switches]
             unit[:, switches] = (np.minimum(np.floor(unit[:, switches] * levels), levels - 1) + 0.5) / levels
         return unit
+
+    def _whole(self, unit: Floats) -> torch.Tensor:
+        whole = np.zeros((len(unit), len(self.space)))
+        whole[:, self.free] = unit
+        return torch.from_numpy(whole)
 
 
 def is_new(points: Floats, tried: Floats, tolerance: float = SAME) -> np.ndarray:

@@ -18,7 +18,7 @@ from emulators.optimisation.state import FEWEST_SOUND, Cube, History, is_new, pa
 
 METHODS = ("gp", "asmo")
 MOST_RUNS = 5_000
-ENUMERATED = 4096
+ENUMERATED, MOST_COUNTED = 4096, 2**20
 
 Settings = dict[str, Any]
 FEW_VALUES = 16
@@ -48,6 +48,8 @@ class Search:
         self.budget = check_count("budget", budget, 1, MOST_RUNS)
         self.batch = check_count("batch", batch, 1, MOST_RUNS)
         self.combinations = np.prod(self.cube.levels) if self.cube.levels.all() else np.inf
+        if space.constraints and self.combinations <= MOST_COUNTED:
+            self.combinations = len(self._enumerated())
         if initial is None:
             usual = (asmo if method == "asmo" else bayesian_optimisation).first_size(self.cube.size, self.budget)
             initial = min(self.budget, math.ceil(usual / self.batch) * self.batch)
@@ -58,11 +60,11 @@ class Search:
 
     @property
     def default(self) -> Floats | None:
-        """The default run, if every free parameter has a default in its range."""
+        """The default run, if every free parameter has a default in its range, and those meet the constraints."""
         space = self.cube.space
-        x = np.where(self.cube.free, space.defaults, space.lower)
+        x = np.where(space.lower < space.upper, space.defaults, space.lower)
         x = np.where([p.scale == "switch" for p in space], x.round(), x)
-        return x if ((space.lower <= x) & (x <= space.upper)).all() else None
+        return x if ((space.lower <= x) & (x <= space.upper)).all() and space.allows(x) else None
 
     def stopped(self, history: History) -> str:
         """Why there is nothing more to propose, or else an empty string."""
@@ -86,7 +88,7 @@ class Search:
         count = int(min(self.batch if runs else self.initial, min(self.budget, self.combinations) - runs))
         default = None if runs else self.default
         pending = np.empty((0, cube.size)) if default is None else cube.unit(default)
-        design = iter(() if runs else cube.snapped(self._design(count - len(pending), rng)))
+        design = iter(() if runs else cube.drawn(self._design(count - len(pending), rng)))
         informed = (~history.failed).sum() >= FEWEST_SOUND and np.ptp(history.losses[~history.failed], axis=0).any()
         proposer = asmo.Asmo if self.method == "asmo" else bayesian_optimisation.TrustRegions
         strategy = proposer(cube, history) if informed else None
@@ -111,12 +113,17 @@ class Search:
 
     def _farthest(self, taken: Floats, rng: np.random.Generator) -> Floats:
         """A point far from all the others."""
-        levels = self.cube.levels
         if self.combinations <= ENUMERATED + len(taken):
-            points = (np.indices(levels.astype(int).tolist()).reshape(len(levels), -1).T + 0.5) / levels
+            points = self._enumerated()
         else:
-            points = self.cube.snapped(rng.random((256, len(levels))))
+            points = self.cube.drawn(rng.random((256, self.cube.size)))
         return points[cdist(points, taken).min(axis=1).argmax()]
+
+    def _enumerated(self) -> Floats:
+        """Every allowed combination of switches."""
+        levels = self.cube.levels
+        points = (np.indices(levels.astype(int).tolist()).reshape(len(levels), -1).T + 0.5) / levels
+        return points[self.cube.allowed(points)]
 
 
 class Trials(NamedTuple):

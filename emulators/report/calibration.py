@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import stats
 
-from emulators.calibration.marginals import Marginal, density
+from emulators.calibration.marginals import Marginal, density, prior_density
 from emulators.data.coordinates import is_longitude
 from emulators.data.fields import field_results
 from emulators.data.names import observed_coordinate
@@ -122,7 +122,7 @@ def distributions(result: xr.Dataset) -> Figure:
         per = x if log else np.ones_like(x)  # So that equal areas on the page are equal probabilities.
         curve = density(parameter, x) * per
         sites = density(parameter, x, "site_") * per[:, None] if "site_best" in parameter else None
-        _draw_densities(axes, x, Marginal(parameter, "prior_").pdf(x) * per, sites, curve)
+        _draw_densities(axes, x, prior_density(parameter, x) * per, sites, curve)
         if "hessian_sd" in parameter:
             axes.plot(x, Marginal(parameter).pdf(x) * per, color=BLUE, linewidth=0.8, linestyle=":")
         axes.axvline(parameter["prior_mean"].item(), color=RED, linestyle="--", linewidth=0.8)

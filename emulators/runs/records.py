@@ -24,7 +24,8 @@ from emulators.data.space import Space
 from emulators.errors import DataError, EmulatorError, listing
 from emulators.runs.outputs import Run
 
-FORMAT = 1
+FORMAT = 2
+"""Settings whose space has only ranges are still written as format 1."""
 SETTINGS = "settings.json"
 FINGERPRINT = "simulator.json"
 BY_FILES = "files"
@@ -32,6 +33,7 @@ _RESTORE = "Restore it from a copy."
 _SCORING = ("observed", "weights", "objective", "maximise")
 """A first design does not depend on these, so a fault found in them when it is over costs no run."""
 _RANGE = ("lower", "upper", "default", "scale", "kind")
+_LABELS = ("name", "units", "group")
 _PARTS = (SETTINGS, "batches", "records", "logs", "runs", "jobs")
 _NETCDF_NAME = re.compile(r"\w[^/\x00-\x1f]*(?<!\s)")
 """Any other, such as `ET (mm/day)`, is stored under a stand-in."""
@@ -81,7 +83,8 @@ class Records:
         return stored
 
     def save_settings(self, settings: Mapping[str, Any]) -> None:
-        write_json({**settings, "format": FORMAT}, self.folder / SETTINGS)
+        plain = all(entry.keys() <= {*_RANGE} for entry in settings.get("space", {}).values())
+        write_json({**settings, "format": 1 if plain else FORMAT}, self.folder / SETTINGS)
 
     def batch(self, number: int) -> dict[str, Floats] | None:
         """Each member's parameters, if this batch has been proposed."""
@@ -173,7 +176,7 @@ def described(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Space):
-        return {parameter.name: {key: getattr(parameter, key) for key in _RANGE} for parameter in value}
+        return {row["name"]: {key: row[key] for key in row if key not in _LABELS} for row in value.to_records()}
     if isinstance(value, pd.Series | pd.DataFrame):
         value = value.to_xarray()
     if isinstance(value, xr.DataArray):

@@ -9,10 +9,12 @@ import torch
 import xarray as xr
 
 from emulators.core.types import Floats
+from emulators.data.distributions import truncated_quantiles
 from emulators.data.ensemble import Ensemble
 from emulators.data.folds import spread_sample
 from emulators.data.names import Names, by_name, select
 from emulators.data.space import Parameter, Space, SpaceLike, as_space
+from emulators.design.allowed_region import AllowedRegion
 from emulators.errors import (
     DataError,
     EmulatorError,
@@ -146,6 +148,7 @@ def reduced_space(space: SpaceLike, sensitive: xr.Dataset | Names) -> Space:
 
     Returns:
         A `Space` of the same parameters. A held one has equal bounds, so designs and simulators still get its value.
+        One that a constraint ties to a sensitive parameter stays free.
 
     Raises:
         DataError: If `sensitive` is of another kind, or names an unknown parameter.
@@ -167,13 +170,23 @@ def reduced_space(space: SpaceLike, sensitive: xr.Dataset | Names) -> Space:
         raise DataError("reduced_space takes the whole result of screen, or a list of the parameters to keep free.")
     if not free:
         raise EmulatorError("No parameter is sensitive, so a reduced space would have nothing to vary.")
+    parts = space.constrained_parts()
+    # To hold one of the parameters that a constraint ties together would take part of the others' range away.
+    free = [*free, *(name for part in parts if {*part.free} & {*free} for name in part.free)]
     held = [space[name] for name in space.free if name not in free]
     if lacking := [p.name for p in held if p.default is None]:
         warn(f"Held at mid-range, for lack of a default: {listing(lacking)}. Give the space a column called default.")
-    return space.holding({p.name: _middle(p) if p.default is None else p.default for p in held})
+    values = space.held | {p.name: _middle(p) if p.default is None else p.default for p in held}
+    for part in parts:
+        if {*part.names} <= {*values} and not part.allows([values[name] for name in part.names]):
+            region = AllowedRegion(part, torch.device("cpu"))
+            values |= zip(part.names, region.transform(region.centre[None].clone())[0].tolist(), strict=True)
+    return space.holding({p.name: values[p.name] for p in held})
 
 
 def _middle(parameter: Parameter) -> float:
+    if not parameter.is_uniform:
+        return float(truncated_quantiles(parameter.distribution, parameter.lower, parameter.upper, np.array(0.5)))
     if parameter.scale == "log":
         return math.sqrt(parameter.lower) * math.sqrt(parameter.upper)
     middle = (parameter.lower + parameter.upper) / 2

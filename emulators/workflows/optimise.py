@@ -321,7 +321,7 @@ def _gains(task: OptimisationTask, result: xr.Dataset, out: Path, running: dict[
             warn(f"{failed.member} in {out / folder} failed, so the comparison lacks it. {failed.failure}")
         return [run.output for run in runs]
 
-    defaults = [space.defaults] if np.isfinite(space.defaults).all() else []
+    defaults = [space.defaults] if np.isfinite(space.defaults).all() and space.allows(space.defaults) else []
     optimal = output(best)
     default = None
     if defaults and np.allclose(first["x"], defaults[0], rtol=1e-12, atol=0):

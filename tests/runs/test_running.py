@@ -239,8 +239,8 @@ def test_a_stored_folder_of_format_1_opens_unchanged(tmp_path):
     first, failed, later = batches(None, None, None, folder=folder, settings={"observed": xr.DataArray([1.0, np.nan])})
     assert first.output["et"].sel(time="2001-02").item() == 2 and later.x.tolist() == [3, 1]
     assert failed.failure == "It was reported as failed."
-    (folder / "settings.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(em.EmulatorError, match="has format 2"):
+    (folder / "settings.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(em.EmulatorError, match="has format 3"):
         batches(None, folder=folder)
 
 
