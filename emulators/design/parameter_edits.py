@@ -39,10 +39,11 @@ class VariableEdit:
                 multipliers[name] = chosen & present
                 continue
             if name == variable.name and len(distinct := np.unique(given)) > 1:
+                dim = variable.dims[-1]
                 raise DataError(
                     f"{name} has several values in {file.path} ({listing((f'{v:g}' for v in distinct), 4)}), and one "
                     f"number would replace them all. Make it a multiplier, give it ranges, name an element as in "
-                    f"{name}[{variable.dims[-1]}=1], or call it {name}[:] to set them all."
+                    f"{name}[{dim}={file.labels(variable, dim)[-1]}], or call it {name}[:] to set them all."
                 )
             setters[name] = chosen & present if given.size else chosen
         for name, chosen in multipliers.items():

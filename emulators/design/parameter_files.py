@@ -104,8 +104,9 @@ class ParameterFile:
         return type(self).read(self.path).variables
 
     def labels(self, variable: FileVariable, dim: str) -> list[str]:
-        """The number of each element: that of the coordinate variable, or else its position from 0."""
-        numbers = self.numbers.get(dim, range(variable.values.shape[variable.dims.index(dim)]))
+        """The number of each element: that of the coordinate variable, or else its position as the model counts."""
+        first = int(dim.startswith("fates_"))
+        numbers = self.numbers.get(dim, first + np.arange(variable.values.shape[variable.dims.index(dim)]))
         return [f"{number:.7g}" for number in numbers]
 
     def position(self, variable: FileVariable, dim: str, label: str) -> int | None:

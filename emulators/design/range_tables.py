@@ -18,7 +18,8 @@ _HEADINGS = {
     "name": ("name", "param", "parameter"),
     "min": ("min", "lower"),
     "max": ("max", "upper"),
-    **{key: (key,) for key in ("loc", "scale", "pft_mins", "pft_maxs")},
+    "loc": ("loc", "location"),
+    **{key: (key,) for key in ("scale", "pft_mins", "pft_maxs")},
 }
 _NOTICEABLE = 1e-3
 """The part of a range by which two tables may differ through rounding."""

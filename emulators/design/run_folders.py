@@ -11,19 +11,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from emulators.core.files import PathLike, Paths, reporting
 from emulators.core.types import Floats
+from emulators.data.categories import positions_of
 from emulators.data.io.formats import read_table
-from emulators.data.io.table import Source, without_summary
+from emulators.data.io.table import Source, Table, is_number, without_summary
 from emulators.data.names import Names, refuse_repeats
-from emulators.data.space import SpaceLike, as_space
+from emulators.data.space import Parameter, SpaceLike, as_space
 from emulators.design.placement import CODEC, Placement, is_plain
 from emulators.design.run_sources import RangesLike, RunSettings
 from emulators.design.templates import RunValues, filled
 from emulators.errors import DataError, EmulatorError, counted, listing, warn
 
 _UNFINISHED = ".unfinished-run-"
+_NOT_A_WORD = re.compile(r"(?i)|na|n/a|#n/a|<na>|\.?(true|false)\.?")
 
 
 def write_runs(
@@ -50,11 +53,12 @@ def write_runs(
         namelist: Fortran namelists, folders with *.nml files, `user_nl_clm` or `rose-app.conf`, in which each
             parameter's value is changed. An array whose values are listed without subscripts is taken to start at 1.
         netcdf: Base parameter files to copy, in which a parameter is a variable, such as `fff`, or some of its
-            elements, such as `slatop[pft=3]`. The label is a name or a coordinate's value, or else counts from 0.
+            elements, such as `slatop[pft=3]`. The label is a name or a coordinate's value, or else counts from 0
+            (along the dimensions of FATES, from 1).
         json: The same for FATES's JSON parameter file.
         ranges: What 0 and 1 mean, if the table holds coordinates on [0, 1]: a `Ranges`, the path of its table, or a
             dict of the arguments of `Ranges.read`.
-        space: Says which columns are parameters, and which are multipliers or switches.
+        space: Says which columns are parameters, and which are multipliers, switches or categories.
         multipliers: Names or patterns of further parameters that scale the files' values.
         append: Parameters to add to `user_nl_clm`. Where there is no parameter file, it takes all that it lacks.
         leave_out: Parameters to write nowhere.
@@ -224,15 +228,28 @@ def read_runs(source: Source, space: SpaceLike | None = None) -> list[RunValues]
     if odd := [repr(member) for member in members if not re.fullmatch(r"\w([\w.+ -]{0,200}\w)?", member)]:
         raise DataError(f"A member names its folder, so it takes letters, digits, _ and -; not {listing(odd, 3)}.")
     refuse_repeats((member.casefold() for member in members), "Members")
-    x = table.matrix(names)
-    for row, column in np.argwhere(~np.isfinite(x))[:1]:
-        raise DataError(f"Member {members[row]} has no finite value of {names[column]} in {table.label}.")
-    switches = np.flatnonzero([parameter.scale == "switch" for parameter in space or ()])
-    x[:, switches] = x[:, switches].round()
-    return [
-        {"member": member, **dict(zip(names, row, strict=True))}
-        for member, row in zip(members, x.tolist(), strict=True)
-    ]
+    columns = {name: _values(table, name, space[name] if space else None, members) for name in names}
+    return [dict(zip(("member", *names), row, strict=True)) for row in zip(members, *columns.values(), strict=True)]
+
+
+def run_values(parameter: Parameter, numbers: Floats) -> list[float] | list[str]:
+    """As a run's files take them: switches rounded, and a category's word in place of its position."""
+    shown = parameter.shown(numbers.round() if parameter.scale == "switch" else numbers)
+    return [value if isinstance(value, str) else float(value) for value in shown]
+
+
+def _values(table: Table, name: str, parameter: Parameter | None, members: list[str]) -> list[float] | list[str]:
+    """With no parameter to say so, a column holds words only if nothing in it reads as a number."""
+    is_text = not (parameter or pd.api.types.is_numeric_dtype(table.column(name)))
+    if is_text and not any(is_number(cell) or _NOT_A_WORD.fullmatch(cell) for cell in table.text(name)):
+        return table.text(name)
+    if parameter and parameter.categories:
+        numbers = positions_of(name, parameter.categories, table.text(name))
+    else:
+        numbers = table.numbers(name)
+    for row in np.flatnonzero(~np.isfinite(numbers))[:1]:
+        raise DataError(f"Member {members[row]} has no finite value of {name} in {table.label}.")
+    return run_values(parameter, numbers) if parameter else numbers.tolist()
 
 
 def _holds_anything(path: Path) -> bool:

@@ -12,14 +12,14 @@ from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
-import pandas as pd
+import numpy as np
 import xarray as xr
 
 from emulators.core.files import PathLike, Paths
 from emulators.core.types import Floats
 from emulators.data.names import Names, as_list
 from emulators.data.space import Space
-from emulators.design.run_folders import RunFolders
+from emulators.design.run_folders import RunFolders, read_runs, run_values
 from emulators.design.run_sources import RunSettings
 from emulators.design.templates import PLACEHOLDER, Slot, filled, template_slots
 from emulators.errors import DataError, EmulatorError, listing
@@ -76,7 +76,7 @@ class Program(RunSettings):
             raise EmulatorError("With ranges, the values go in the files. Take the parameters out of the command.")
         # The last is not a whole number, so it shows a variable that can hold no others.
         corners = [space.lower, space.upper, space.lower + (space.upper - space.lower) / math.pi]
-        trial = pd.DataFrame(corners, columns=space.names).assign(member=["lower", "upper", "between"])
+        trial = space.table(np.array(corners)).assign(member=["lower", "upper", "between"])
         if self.has_files:
             files = RunFolders.plan(trial, folder, self, space, placed | {*space.held}, compare=False)
         elif lacking := [name for name in space.free if name not in placed]:
@@ -85,7 +85,7 @@ class Program(RunSettings):
                 f"namelist, or write {{{{ {lacking[0]} }}}} among its arguments."
             )
         arguments = list(zip(words, slots, strict=True))
-        for run in trial.to_dict("records"):
+        for run in read_runs(trial, space):
             for text, places in arguments:
                 filled(text, places, run)  # A format that cannot be met raises here.
         copied = set(files.places.sources.paths if files else ())
@@ -99,7 +99,7 @@ class Program(RunSettings):
                 raise EmulatorError(f"The output {pattern!r} names no file. Give a name or a pattern, such as out.csv.")
             if stale := [name for name in copied if name.match(pattern) and len(name.parts) == depth]:
                 raise EmulatorError(f"The template holds {stale[0]}, which could pass for a run's output. Remove it.")
-        return Launcher(self, space.names, arguments, _resolved(words, copied), files)
+        return Launcher(self, space, arguments, _resolved(words, copied), files)
 
     def patterns(self) -> list[str]:
         if callable(self.output):
@@ -128,7 +128,7 @@ class Launcher:
     """A program that has been checked against the parameters."""
 
     program: Program
-    names: list[str]
+    space: Space
     arguments: list[tuple[str, list[Slot]]]
     resolved: dict[int, str]
     """Where the program is, and any argument that is a script or another program, by position."""
@@ -136,7 +136,7 @@ class Launcher:
 
     def __call__(self, x: Floats, folder: Path) -> xr.Dataset:
         """Build the run's folder, run the program in it, and read the output. It inherits this process's log."""
-        run = {"member": folder.name, **dict(zip(self.names, x.tolist(), strict=True))}
+        run = {"member": folder.name, **{own.name: run_values(own, x[[i]])[0] for i, own in enumerate(self.space)}}
         folder.parent.mkdir(exist_ok=True)
         if self.files:
             self.files.build(run, folder)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from emulators.core.files import atomic
 from emulators.core.locks import locked
-from emulators.data.space import Space, as_space
+from emulators.data.space import Parameter, Space, as_space
 from emulators.design.run_folders import RunFolders, member_names, read_runs
 from emulators.design.run_sources import RunSettings
 from emulators.errors import DataError, EmulatorError, counted
@@ -85,9 +85,14 @@ def _refuse_another(path: Path, table: pd.DataFrame) -> None:
 def _holds(path: Path, table: pd.DataFrame) -> bool:
     """The user may since have added results as columns, sorted the rows, or saved it from a spreadsheet."""
     wanted = table.set_index("member").sort_index()
+    words = list(wanted.select_dtypes(exclude="number"))
+    space = Space(
+        Parameter(name, np.nan, np.nan, categories=tuple(own.unique())) if name in words else Parameter(name, 0, 1)
+        for name, own in wanted.items()
+    )
     try:
-        found = read_runs(path, Space.spanning(list(wanted), wanted.to_numpy(), {}))
+        saved = pd.DataFrame(read_runs(path, space)).set_index("member").sort_index()
     except DataError:
         return False
-    saved = pd.DataFrame(found).set_index("member").sort_index()
-    return saved.index.equals(wanted.index) and np.allclose(saved, wanted, rtol=1e-8, atol=0)
+    numbers = (own.drop(columns=words) for own in (saved, wanted))
+    return saved[words].equals(wanted[words]) and np.allclose(*numbers, rtol=1e-8, atol=0)
