@@ -1,5 +1,6 @@
 """Candidates, drawn on the device or given, and one pass of the sieve over them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Real
@@ -20,6 +21,7 @@ from emulators.errors import DataError, check_count, counted, warn
 from emulators.history_matching.rule import Rule
 
 MOST_CANDIDATES = 2_000_000_000
+TOLERANCE = 1e-3
 FEW_ROWS = 4096
 """Up to here, exact evaluation costs little more than planning shortcuts would."""
 PILOT_ROWS = 512
@@ -138,6 +140,11 @@ def sift(
     if whole.undefined and not quiet:
         warn(f"The prediction is NaN in {counted(whole.undefined, 'row')}, which cannot be plausible.")
     return whole
+
+
+def binomial_error(passed: int, count: int) -> float:
+    """The binomial standard error of a share. With none or all passing, where that would be 0, it is 1 / count."""
+    return math.sqrt(passed / count * (1 - passed / count) / count) or 1 / count
 
 
 def _outline(pool: Candidates, rule: Rule) -> list[object]:

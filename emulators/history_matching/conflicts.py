@@ -126,6 +126,9 @@ def find_conflicts(rule: Rule, space: Space, starts: np.ndarray | None = None) -
     )
     relative = needed / np.array([float(search.variance[row, terms].mean()) + 1e-300 for terms in search.units])
     responsible = search.names[np.lexsort([relative, flags[1:].sum(axis=0), ~flags[0]])[-1]]
+    if rule.emulator.parts and rule.criterion.nth == 1:
+        labels = {term: block.label for block in rule.blocks for term in block.terms.tolist()}
+        result["in_block"] = ("observation", [labels[int(terms[0])] for terms in search.units])
     return result.assign_attrs(responsible=responsible if found else "", conflicts=_sentences(result, cures))
 
 
@@ -164,7 +167,7 @@ class _SubsetSearch:
     def score(self, subset: Subset, extra: Tensor | float = 0.0) -> Score:
         """The rule that a match of these observations alone would use, with any `extra` variance for each term."""
         if isinstance(extra, Tensor) and self.rule.risk is not None:
-            return self.rule.score_of(self.terms_of(subset), self.rule.twins.with_variance(extra))
+            return self.rule.score_of(self.terms_of(subset), extra=extra)
         if subset not in self._scores:
             if sum(len(scored) ** 2 for scored in (*self._scores, subset)) > 1e7:  # Each holds square matrices.
                 self._scores.clear()
@@ -226,10 +229,12 @@ class _SubsetSearch:
         rule, x = self.rule, self._placed(unit).to(self.rule.emulator.device)
         mean, variance = self.terms.at(x)
         error, variance = mean.neg_().add_(self.terms.value), variance.add_(self.terms.variance)
-        if rule.extremes:
-            error.masked_fill_(rule.extremes(x)[:, None] & rule.extremes.terms, 0)
-        if rule.collapse:
-            error[rule.collapse(x)] = torch.nan if rule.collapse.ruled_out else 0
+        for _, own, inputs, terms in rule.blocks:
+            if own.extremes:
+                rows = own.extremes(x[:, inputs]).nonzero()
+                error[rows, terms[own.extremes.terms]] = 0
+            if own.collapse:
+                error[own.collapse(x[:, inputs]).nonzero(), terms] = torch.nan if own.collapse.ruled_out else 0
         lost = (error + variance).isnan()
         variance = torch.where(lost, self.terms.variance, variance).cpu().clamp_max_(self._most_variance)
         return error.masked_fill_(lost, FAR).cpu(), variance
@@ -281,7 +286,7 @@ def _counted(score: Score, misfit: Tensor) -> Tensor:
 
 
 def _loss(score: Score, misfit: Tensor, power: int) -> Tensor:
-    parts = torch.cat([_counted(score, misfit), score.joint(misfit)[..., None]], dim=-1)
+    parts = torch.cat([_counted(score, misfit), score.distances(misfit)], dim=-1)
     largest = parts.amax(dim=-1, keepdim=True).clamp_min(1e-12)
     return largest[..., 0] * torch.linalg.vector_norm(parts / largest, power, dim=-1)
 
@@ -293,7 +298,8 @@ def _newton_steps(score: Score, unit: Tensor, misfit: Tensor, slopes: Tensor, po
     weights = weights if score.gains is None else weights * score.gains**2
     weighted = slopes * (weights if score.shares is None else weights @ score.shares.T)[:, None]
     if score.metric is not None:
-        weighted += slopes @ score.metric * (score.joint(misfit)[:, None, None] / scale[..., None]) ** (power - 2)
+        pulls = (score.distances(misfit) / scale) ** (power - 2)
+        weighted += slopes @ score.metric * (pulls if score.blocks is None else pulls @ score.blocks.T)[:, None]
     gradient = (weighted @ misfit[..., None])[..., 0]
     free = ~(((unit < 1e-6) & (gradient > 0)) | ((unit > 1 - 1e-6) & (gradient < 0)))
     curvature = weighted @ slopes.mT * free[:, None] * free[..., None]
@@ -308,7 +314,12 @@ def _units(rule: Rule) -> tuple[list[str], list[Tensor]]:
     terms = rule.terms
     if rule.risk is not None and len(terms) == len(terms.cells) <= MOST_NAMED:
         return terms.labels, list(torch.arange(len(terms))[:, None])
-    return rule.observations.names, [torch.arange(part.start, part.stop) for part in terms.slices.values()]
+    units = {}
+    for i, name in enumerate(terms.slices):
+        each = {block.label: block.terms.cpu()[terms.owner[block.terms.cpu()] == i] for block in rule.blocks}
+        each = {label: own.sort().values for label, own in each.items() if len(own)}
+        units |= {f"{name}[{label}]" if len(each) > 1 else name: own for label, own in each.items()}
+    return list(units), list(units.values())
 
 
 def _conflicts(search: _SubsetSearch) -> tuple[list[Subset], Subset, bool]:
@@ -437,8 +448,8 @@ def _needed_variance(search: _SubsetSearch, loose: Subset, firm: Subset) -> np.n
 def _stated_discrepancy(search: _SubsetSearch) -> np.ndarray:
     criterion = search.rule.criterion
     stated = criterion.observations.discrepancy
-    if len(stated) == len(search.names):
-        return stated
+    if len(search.names) < len(search.terms.cells):
+        return stated[[int(search.terms.owner[terms[0]]) for terms in search.units]]
     return np.concatenate([stated[: len(criterion.outputs)], *(term.discrepancy for term in criterion.fields)])
 
 
@@ -499,6 +510,12 @@ def _sentences(result: xr.Dataset, cured: np.ndarray) -> str:
     if together := [_and(quoted) for quoted in sets if quoted[1:]]:
         more = [f"and {counted(len(together) - 3, 'more such set')}"] if len(together) > 3 else []
         lines.append(f"These observations cannot be met together: {'; '.join([*together[:3], *more])}.")
+    if sets and "in_block" in result:
+        blocks = [sorted({*result["in_block"].to_numpy()[row].tolist()}) for row in result["conflicting"].to_numpy()]
+        if empty := listing(dict.fromkeys(repr(own[0]) for own in blocks if len(own) == 1), 5):
+            lines.append(f"Whatever the shared inputs, nothing is plausible in the block {empty}.")
+        if rivals := next((own for own in blocks if len(own) > 1), None):
+            lines.append(f"The blocks {_and(list(map(repr, rivals)))} need different values of the shared inputs.")
     if sets:
         left_out = np.flatnonzero(~result["compatible"].to_numpy())
         cures = listing((f"{needed[i]:.3g} for {str(names[i])!r}" for i in np.flatnonzero(cured)), 4)

@@ -4,6 +4,7 @@ Each held-out run plays the truth and is observed with noise. The cutoffs are th
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
@@ -52,6 +53,24 @@ class Score:
     """The estimated chance that the true parameters pass."""
     gains: Tensor | None = None
     """(terms,): above 1 for a term that is held to a lower cutoff of its own."""
+    blocks: Tensor | None = None
+    """(terms, blocks): 1 where a term is in a block. Each block then has a joint distance of its own."""
+
+    @classmethod
+    def of_blocks(cls, scores: Sequence["Score"], places: Sequence[Tensor]) -> "Score":
+        """The largest of several blocks' scores, on the scale of the highest cutoff. `places` are of their terms."""
+        cutoff, order = max(score.cutoff for score in scores), torch.cat(list(places)).argsort()
+        shares, whitening, gains, blocks = [], [], [], []
+        for score, own in zip(scores, places, strict=True):
+            ones, ratio = torch.ones(len(own), dtype=torch.float64), cutoff / score.cutoff
+            shares.append(ones.diag() if score.shares is None else score.shares)
+            whitening.append(0 * ones.diag() if score.whitening is None else ratio * score.whitening)
+            gains.append(ratio * (ones if score.gains is None else score.gains))
+            blocks.append(ones[:, None])
+        if any(score.shares is not None for score in scores):
+            return cls(cutoff, shares=torch.block_diag(*shares)[order])
+        joint, members = torch.block_diag(*whitening)[order][:, order], torch.block_diag(*blocks)[order]
+        return cls(cutoff, whitening=joint, gains=torch.cat(gains)[order], blocks=members)
 
     def each(self, misfit: Tensor) -> Tensor:
         if self.shares is not None:
@@ -62,10 +81,16 @@ class Score:
         each = self.each(misfit)
         return each.amax(dim=-1) if self.nth == 1 else each.topk(self.nth, dim=-1).values[..., -1]
 
-    def joint(self, misfit: Tensor) -> Tensor:
+    def distances(self, misfit: Tensor) -> Tensor:
+        """(..., blocks): each one's joint distance."""
         if self.whitening is None:
-            return misfit.new_zeros(misfit.shape[:-1])
-        return torch.linalg.vector_norm(misfit @ self.whitening, dim=-1)
+            return misfit.new_zeros(*misfit.shape[:-1], 1)
+        if self.blocks is None:
+            return torch.linalg.vector_norm(misfit @ self.whitening, dim=-1, keepdim=True)
+        return ((misfit @ self.whitening).square_().clamp_max_(1e300) @ self.blocks).sqrt()
+
+    def joint(self, misfit: Tensor) -> Tensor:
+        return self.distances(misfit).amax(dim=-1)
 
     def __call__(self, misfit: Tensor) -> Tensor:
         """A NaN is infinitely implausible."""
@@ -76,7 +101,7 @@ class Score:
         return None if self.whitening is None else self.whitening @ self.whitening.T
 
     def to(self, device: torch.device) -> "Score":
-        tensors = {key: getattr(self, key) for key in ("shares", "whitening", "gains")}
+        tensors = {key: getattr(self, key) for key in ("shares", "whitening", "gains", "blocks")}
         return replace(self, **{key: tensor.to(device) for key, tensor in tensors.items() if tensor is not None})
 
 
@@ -153,32 +178,33 @@ class Twins:
     """(runs, terms): each run's prediction."""
     stretch: Tensor
     """(runs, terms): each run's total sd."""
+    draws: int = 0
+    """How many a small risk needs, if that is more than the usual."""
 
     @cached_property
     def misfits(self) -> Tensor:
         """(1 + repeats, runs, terms): each run's own errors, and then those with noise."""
-        return torch.cat([self.errors.error[None], self.errors.draw()])
+        return torch.cat([self.errors.error[None], self.errors.draw(self.draws)])
 
     def scaled(self, values: Tensor) -> Tensor:
         return ((values - self.centre) / self.typical).clamp(-FARTHEST, FARTHEST)
 
     def of_terms(self, terms: Tensor) -> "Twins":
         parts = (part[..., terms] for part in (self.centre, self.typical, self.signal, self.stretch))
-        return Twins(self.errors.of_terms(terms), *parts)
+        return Twins(self.errors.of_terms(terms), *parts, self.draws)
 
     def with_variance(self, extra: Tensor) -> "Twins":
         """The twins as they would be if each observation had this much more variance."""
         total, typical = self.stretch * self.typical, (self.typical**2 + extra).sqrt()
         errors = self.errors.with_noise((extra.sqrt() / total).clamp_max(1e100))
-        return Twins(
-            errors, self.centre, typical, self.signal * self.typical / typical, (total**2 + extra).sqrt() / typical
-        )
+        signal, stretch = self.signal * self.typical / typical, (total**2 + extra).sqrt() / typical
+        return Twins(errors, self.centre, typical, signal, stretch, self.draws)
 
     def without_emulator(self, variance: Tensor) -> "Twins":
         """The twins as they would be with a perfect emulator, and observations of this variance."""
         sd = variance.clamp_min(TINY).sqrt()
         signal = (self.signal * self.typical / sd).clamp(-FARTHEST, FARTHEST)
-        return Twins(self.errors.without_emulator(), self.centre, sd, signal, torch.ones_like(signal))
+        return Twins(self.errors.without_emulator(), self.centre, sd, signal, torch.ones_like(signal), self.draws)
 
     def tested(self, score: Score) -> Score:
         """A given rule, with its chance of keeping the truth."""

@@ -5,6 +5,7 @@ one vector, for the rule at a stated confidence.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -287,7 +288,11 @@ class _FieldTerms:
     weights: Tensor | None = None
 
     def __len__(self) -> int:
-        return len(self.term.cells) if self.group is None else MOST_CELLS
+        return self._count
+
+    @cached_property
+    def _count(self) -> int:
+        return len(self.term.cells) if self.group is None else int(self.group.max()) + 1
 
     def pool(self, values: Tensor, power: int = 1) -> Tensor:
         """From (..., cells) to (..., terms). A `power` of 2 gives the variance of a mean of independent errors."""
@@ -338,18 +343,19 @@ class LinearTerms(NamedTuple):
 class Terms:
     """The observed values as one vector: each scalar, and then each observed cell of each field.
 
-    If `pooled`, the terms of a large field are its superobservations.
+    If `pooled`, the terms of a large field are its superobservations. A list gives each field's groups and weights.
     """
 
-    def __init__(self, emulator: Emulator, criterion: Criterion, pooled: bool):
+    def __init__(self, emulator: Emulator, criterion: Criterion, pooled: bool | Sequence[tuple[Tensor, ...]]):
         self.emulator, self.reduced, self.criterion = emulator, emulator.reduced, criterion
         self.scalars = len(criterion.outputs)
         self.columns = [*criterion.outputs, *(i for term in criterion.fields for i in term.columns)]
         """Those of `emulator.reduced` that the terms need."""
         places = side_by_side({"": self.scalars} | {term.name: len(term.columns) for term in criterion.fields})
+        if isinstance(pooled, bool):
+            pooled = [_superobservations(term) if pooled else () for term in criterion.fields]
         self.fields = [
-            _FieldTerms(term, places[term.name], *(_superobservations(term) if pooled else ()))
-            for term in criterion.fields
+            _FieldTerms(term, places[term.name], *pool) for term, pool in zip(criterion.fields, pooled, strict=True)
         ]
         names = criterion.observations.names
         self.slices = side_by_side(dict(zip(names, [1] * self.scalars + list(map(len, self.fields)), strict=True)))
@@ -386,6 +392,17 @@ class Terms:
         starts = [self.emulator.layout.slices[name].start for name in self.slices]
         fields = (start + cells.term.cells for start, cells in zip(starts[self.scalars :], self.fields, strict=True))
         return np.concatenate([np.array(starts[: self.scalars], dtype=int), *fields])
+
+    @cached_property
+    def pools(self) -> tuple[Tensor, Tensor]:
+        """For each of `cells`, its term and its weight there."""
+        numbers = torch.arange(len(self), device=self.value.device)
+        groups, weights = [numbers[: self.scalars]], [self.value.new_ones(self.scalars)]
+        for cells in self.fields:
+            own = numbers[self.slices[cells.term.name]]
+            groups.append(own if cells.group is None else own[cells.group])
+            weights.append(self.value.new_ones(len(own)) if cells.weights is None else cells.weights)
+        return torch.cat(groups), torch.cat(weights)
 
     @property
     def labels(self) -> list[str]:

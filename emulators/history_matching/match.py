@@ -16,21 +16,24 @@ from emulators.data.space import SpaceLike
 from emulators.data.uncertainties import Covariance
 from emulators.emulator import Emulator, row_labels
 from emulators.errors import check_count, check_number, warn
-from emulators.history_matching.candidates import Candidates, sift
+from emulators.history_matching.candidates import TOLERANCE, Candidates, binomial_error, sift
 from emulators.history_matching.conflicts import find_conflicts
 from emulators.history_matching.failed_runs import LIKELY, failure_map
 from emulators.history_matching.implausibility import Criterion, Terms
-from emulators.history_matching.rule import Rule, RuleOptions
+from emulators.history_matching.nroy_sampling import sample_region
+from emulators.history_matching.rule import TRUTH_KEPT, BlockRule, Region, Rule, RuleOptions
 from emulators.validation.cross_validation import held_out_errors
 
-TOLERANCE = 1e-3
-TRUTH_KEPT = "estimated chance that the true parameters are not ruled out"
 AUDITED = (50_000, 20_000)
 """How many candidates every observation judges, at a cutoff and at a confidence. The rest go once ruled out."""
 SHOWN = 200
 """How many NROY points each misfit is averaged over."""
 SEARCHED = (1000, 50_000)
 """An empty match looks for conflicts if it had the first many candidates, and for its closest among the second."""
+SAMPLED, FEWEST_PASSING = 2000, 0.01
+"""A match of blocks samples this many points, if fewer of its candidates would pass, and less than that share."""
+BLOCK_ROWS = 4000
+"""How many candidates each block's own fraction comes from."""
 
 
 def implausibility(
@@ -45,7 +48,8 @@ def implausibility(
     """Implausibility: each row's largest distance from an observation, in standard deviations.
 
     For one observation that is |observed - predicted| / √(emulator variance + sd² + discrepancy²). An observed field
-    counts as one observation, by the root mean square over its cells.
+    counts as one observation, by the root mean square over its cells; or, if it is freed and `nth` is 1, as one for
+    each block.
 
     Args:
         emulator: It must predict every observed output.
@@ -69,7 +73,7 @@ def implausibility(
         [0.0, 2.0, 8.0]
     """
     check_number("tolerance", tolerance, 0, math.inf)
-    rule = Rule(emulator, Criterion.implausibility(emulator, observations, cutoff, nth), None)
+    rule = Rule.by(emulator, Criterion.implausibility(emulator, observations, cutoff, nth), None)
     candidates = Candidates.from_rows(emulator, rows)
     values, *_ = sift(candidates, rule, tolerance, 0, "Implausibility")
     return xr.DataArray(values, {"row": row_labels(candidates.labels)}, "row", "implausibility")
@@ -93,7 +97,8 @@ def history_match(
     Args:
         emulator: It must predict every observed output.
         observations: `Observations`, or what `Observations.read` takes.
-        candidates: How many uniform points to draw, or rows as `predict` takes them.
+        candidates: How many uniform points to draw, or rows as `predict` takes them. If hardly any drawn ones would
+            pass all the blocks of a combined or freed emulator, 2,000 uniform points of NROY take their place.
         confidence: The least chance that the true parameters are kept: 0.95 unless a cutoff or `nth` is given.
         cutoff: The papers' rule instead: a candidate is ruled out if its `implausibility` is above this.
         nth: Likewise, by the n-th largest implausibility, so that n - 1 observations may disagree.
@@ -122,17 +127,32 @@ def history_match(
     options = RuleOptions(confidence, cutoff, nth, observation_covariance)
     rule = Rule.of(emulator, observations, options)
     pool = Candidates.of(emulator, candidates, space, seed, rule.space)
+    sampled = bool(emulator.parts) and pool.labels is None and _few_would_pass(pool, rule)
+    pool = replace(pool, count=min(pool.count, AUDITED[1])) if sampled else pool
     result = _match(pool, rule, keep, "nroy").assign(truth_kept=((), rule.truth_kept, {"long_name": TRUTH_KEPT}))
     result.attrs |= options.checked(rule.observations).attrs | {"cutoff": rule.cutoff, "nth": rule.criterion.nth}
+    rows, closest = pool, None
+    if sampled:
+        sample = sample_region(Region(pool.space, [rule], emulator.device), SAMPLED, seed, 1)
+        if sample.sizes["point"]:
+            result = _with_sample(result, sample, keep)
+            rows = Candidates.from_rows(emulator, sample["points"].to_numpy())
+        else:
+            closest = sample["closest"].to_numpy()[None]
     verdicts = result["nroy"].to_numpy()
     with torch.no_grad():
         if verdicts.any():
             passed = _first_true(verdicts, min(int(result["nroy_count"]), AUDITED[0]))
-            points = pool.gather(passed[spread_sample(len(passed), SHOWN)])
+            points = rows.gather(passed[spread_sample(len(passed), SHOWN)])
         else:
-            result = _explain_empty(result, pool, rule)
+            result = _explain_empty(result, pool, rule, closest)
             points = result["closest"].to_numpy()[None]
-        parts = _misfits(rule, points), _failures(pool, rule, verdicts), _held_out_check(rule)
+        parts = (
+            _misfits(rule, points),
+            _failures(pool, rows, rule, result),
+            _held_out_check(rule),
+            _by_block(pool, rule),
+        )
     return xr.merge([result, *parts], compat="no_conflicts", join="outer", combine_attrs="no_conflicts")
 
 
@@ -187,8 +207,7 @@ def _held_out_check(rule: Rule) -> xr.Dataset:
     true, error, variance = terms.held_out(held_out)
     variance = variance * terms.inflation
     meeting = meets(rule, true, variance) & ~error.isnan().any(dim=1)
-    values = rule.score(terms.misfit(true - error, variance))
-    values = rule.amended(emulator.tensor(held_out.x), values, ~meeting)
+    values = rule.judged(emulator.tensor(held_out.x), terms.misfit(true - error, variance), ~meeting)
     lost = (meeting & (values > rule.cutoff)).cpu().numpy()
     return xr.Dataset(
         {
@@ -243,9 +262,35 @@ def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Data
     )
 
 
-def binomial_error(passed: int, count: int) -> float:
-    """The binomial standard error of a share. With none or all passing, where that would be 0, it is 1 / count."""
-    return math.sqrt(passed / count * (1 - passed / count) / count) or 1 / count
+def _with_sample(result: xr.Dataset, sample: xr.Dataset, keep: int | None) -> xr.Dataset:
+    """A match whose rows are a sample of NROY. What each observation rules out is still of uniform candidates."""
+    count, points = sample.sizes["point"], sample["points"][:keep]
+    measures = sample[[name for name in ("nroy_fraction", "nroy_fraction_error", "effective_points") if name in sample]]
+    result = result.drop_dims(["row", "point"]).assign(measures.data_vars)
+    result = result.assign(nroy=("row", np.ones(count, dtype=bool)), nroy_count=count, points=points.variable)
+    numbers = ("point", np.arange(len(points)), {"long_name": "position among the candidates"})
+    return result.assign_coords(point_row=numbers).assign_attrs(candidates="sampled")
+
+
+def _few_would_pass(pool: Candidates, rule: Rule) -> bool:
+    some = replace(pool, count=min(pool.count, AUDITED[1]))
+    share = sift(some, rule, None, 0, "Trying candidates", quiet=True).answers.mean()
+    return bool(share < min(FEWEST_PASSING, SAMPLED / pool.count))
+
+
+def _by_block(pool: Candidates, rule: Rule) -> xr.Dataset:
+    """Each block's cutoff, and the share of the candidates that it would keep by itself."""
+    if not isinstance(rule, BlockRule):
+        return xr.Dataset()
+    x = pool.at(torch.from_numpy(spread_sample(pool.count, BLOCK_ROWS)).to(pool.emulator.device))
+    fractions = [float(Region.of_rule(own).contains(x[:, inputs]).double().mean()) for _, own, inputs, _ in rule.blocks]
+    return xr.Dataset(
+        {
+            "block_fraction": ("block", fractions, {"long_name": "share of candidates that this block alone keeps"}),
+            "block_cutoff": ("block", [block.rule.cutoff for block in rule.blocks]),
+        },
+        {"block": [block.label for block in rule.blocks]},
+    )
 
 
 def _cell_counts(criterion: Criterion) -> dict[str, tuple[str, list[int], dict[str, str]]]:
@@ -287,23 +332,27 @@ def _misfits(rule: Rule, points: np.ndarray) -> xr.Dataset:
     return xr.merge([xr.Dataset({"misfit": ("observation", each, meaning)}), *maps], compat="no_conflicts")
 
 
-def _failures(pool: Candidates, rule: Rule, verdicts: np.ndarray) -> xr.Dataset:
-    """The NROY candidates whose runs are likely to fail, and the share that is ruled out by runs that collapsed."""
-    if failure_map(pool.emulator) is None:
+def _failures(pool: Candidates, rows: Candidates, rule: Rule, result: xr.Dataset) -> xr.Dataset:
+    """The result's NROY `rows` whose runs are likely to fail, and the share of the pool that collapses rule out."""
+    if not any(failure_map(block.rule.emulator) for block in rule.blocks):
         return xr.Dataset()
+    verdicts = result["nroy"].to_numpy()
     failing, collapsing = np.zeros_like(verdicts), 0.0
     if model := rule.failures:
-        for start in range(0, pool.count, pool.chunk_rows):
-            numbers = start + np.flatnonzero(verdicts[start : start + pool.chunk_rows])
-            x = pool.at(torch.from_numpy(numbers).to(pool.emulator.device))
+        for start in range(0, rows.count, rows.chunk_rows):
+            numbers = start + np.flatnonzero(verdicts[start : start + rows.chunk_rows])
+            x = rows.at(torch.from_numpy(numbers).to(pool.emulator.device))
             failing[numbers] = (model.probability(x) > LIKELY).cpu().numpy()
-    if rule.collapse and rule.collapse.ruled_out:
+    if found := [
+        (own.collapse, inputs) for _, own, inputs, _ in rule.blocks if own.collapse and own.collapse.ruled_out
+    ]:
         x = pool.at(torch.from_numpy(spread_sample(pool.count, AUDITED[0])).to(pool.emulator.device))
-        collapsing = float(rule.collapse(x).double().mean())
+        collapsing = float(torch.stack([collapse(x[:, inputs]) for collapse, inputs in found]).any(0).double().mean())
+    share = 1.0 if rows is pool else float(result["nroy_fraction"])
     return xr.Dataset(
         {
             "likely_to_fail": ("row", failing, {"long_name": "not ruled out, but a run there is likely to fail"}),
-            "likely_to_fail_fraction": np.count_nonzero(failing) / pool.count,
+            "likely_to_fail_fraction": share * np.count_nonzero(failing) / rows.count,
             "collapsed_fraction": ((), collapsing, {"long_name": "share ruled out because runs collapse there"}),
         }
     )
@@ -314,19 +363,21 @@ def _size(implausibility: float) -> str:
     return f"{implausibility:.3g}" if implausibility < 1e100 else "infinite"
 
 
-def _explain_empty(result: xr.Dataset, pool: Candidates, rule: Rule) -> xr.Dataset:
-    """Find the candidate that came closest, and the observations that stand in the way."""
-    some = pool if pool.labels is not None else replace(pool, count=min(pool.count, SEARCHED[1]))
-    values, *_ = sift(some, rule, 10 * TOLERANCE, 0, "Finding the closest candidate", quiet=True)
-    closest = pool.gather(np.array([values.argmin()]))
+def _explain_empty(result: xr.Dataset, pool: Candidates, rule: Rule, closest: np.ndarray | None) -> xr.Dataset:
+    """Find the observations that stand in the way, and the `closest` candidate unless a search has given one."""
+    searched = closest is not None or pool.count >= SEARCHED[0]
+    if closest is None:
+        some = pool if pool.labels is not None else replace(pool, count=min(pool.count, SEARCHED[1]))
+        values, *_ = sift(some, rule, 10 * TOLERANCE, 0, "Finding the closest candidate", quiet=True)
+        closest = pool.gather(np.array([values.argmin()]))
     x = pool.emulator.tensor(closest)
     misfit = rule.terms.misfit(*rule.terms.at(x))
-    least = float(rule.amended(x, rule.score(misfit), misfit.isnan().any(dim=1)))
+    least = float(rule.judged(x, misfit, misfit.isnan().any(dim=1)))
     # The one that rules out most; among equals, the one that the closest candidate misses most.
     each = rule.criterion.at(pool.emulator.reduced, x)[0].nan_to_num(torch.inf).cpu().numpy()
     name = rule.observations.names[np.lexsort([each, result["ruled_out"].to_numpy()])[-1]]
     why = ""
-    if pool.count >= SEARCHED[0] and math.isfinite(least):
+    if searched and math.isfinite(least):
         found = find_conflicts(rule, pool.space, closest)
         if found.sizes["conflict"]:
             name, why = found.attrs["responsible"], found.attrs["conflicts"]

@@ -97,7 +97,13 @@ def design_within(region: Region, n: int, existing: np.ndarray, seed: int) -> pd
     if len(x) < n:
         warn(f"The plausible region holds only {counted(len(x), 'new parameter set')}, not {n:,}.")
     scaler = InputScaler(region.space).to(region.device)
-    points, others = (scaler(torch.tensor(rows, device=region.device)) for rows in (x, existing))
+    # Distances add up over the blocks, so that a few shared inputs are not lost among all the others.
+    readers = np.zeros(len(region.space))
+    for cut in region.cuts[-1:]:
+        for block in cut.blocks:
+            readers[[region.space.names.index(cut.emulator.inputs[i]) for i in block.inputs]] += 1
+    weights = torch.tensor(readers.clip(1) ** 0.5, device=region.device)
+    points, others = (scaler(torch.tensor(rows, device=region.device)) * weights for rows in (x, existing))
     chosen = maximin_subset(points, min(n, len(x)), others[others.isfinite().all(dim=1)])
     design = pd.DataFrame(x[chosen.cpu().numpy()], columns=region.space.names)
     design.attrs = {key: float(pool[key]) for key in ("nroy_fraction", "nroy_fraction_error")}

@@ -22,10 +22,10 @@ from emulators.design.failure_model import FailureModel
 from emulators.design.unit_cube import Placer, UniformSampler, maximin_subset
 from emulators.emulator import Emulator
 from emulators.errors import check_count, counted, warn
-from emulators.history_matching.candidates import MOST_CANDIDATES, PILOT_ROWS
+from emulators.history_matching.block_sampling import sample_blocks
+from emulators.history_matching.candidates import MOST_CANDIDATES, PILOT_ROWS, TOLERANCE, binomial_error
 from emulators.history_matching.conflicts import find_conflicts
-from emulators.history_matching.match import TOLERANCE, TRUTH_KEPT, binomial_error
-from emulators.history_matching.rule import CHUNK_ROWS, RISK, Region, RuleOptions
+from emulators.history_matching.rule import CHUNK_ROWS, RISK, TRUTH_KEPT, Region, RuleOptions
 
 MOST_POINTS = 200_000
 CANDIDATES = 100_000
@@ -72,6 +72,7 @@ def sample_nroy(
     """Sample the NROY region uniformly, and estimate its volume.
 
     Points come by rejection or, from a small region, by subset simulation, which reaches volumes of about 1e-24.
+    A combined or freed emulator is sampled block by block, given the shared inputs, and has no such limit.
 
     Args:
         emulator: One, or each wave's in order. A point must pass them all, each on the observations that it predicts.
@@ -87,7 +88,8 @@ def sample_nroy(
 
     Returns:
         A Dataset with `points` over (point, input), `nroy_fraction`, `nroy_fraction_error`, `truth_kept`, and the
-        `cutoffs` that led there, over `rung`. If nothing is plausible there is a warning and no point, and
+        `cutoffs` that led there, over `rung`. A sample of blocks has `effective_points` too: how many independent
+        points it is worth. If nothing is plausible there is a warning and no point, and
         `responsible`, `least_implausibility` and `closest` say why.
 
     Raises:
@@ -117,12 +119,20 @@ def sample_region(region: Region, n: int, seed: int, candidates: int = CANDIDATE
     population = max(n, LEAST_POPULATION)
     least = check_count("candidates", candidates, 1, MOST_CANDIDATES)
     points, passed, drawn = _reject(region, n, seed, least, DRAWS_PER_POINT * population)
+    if len(points) < n and (found := sample_blocks(region, n, seed)):
+        cutoffs = [level * region.cutoff for level in found.levels]
+        if found.effective:
+            result = _result(region, found.points, found.fraction, found.error, cutoffs, "blocks")
+            return result.assign(effective_points=found.effective)
+        # Unless observations conflict, the region may only be too thin for those proposals.
+        if not passed and found.least > 1 and (blame := _responsible(region, found.points))[1]:
+            return _empty(region, _Subsets(found.points, False, 0, 0, cutoffs, found.least * region.cutoff), *blame)
     if len(points) < n:
         subsets = _subset_simulation(region, population, seed)
         if subsets.reached:
             return _result(region, subsets.points[:n], subsets.fraction, subsets.error, subsets.cutoffs, "ladder")
         if not passed:
-            return _empty(region, subsets)
+            return _empty(region, subsets, *_responsible(region, subsets.points))
         # The implausibility gave subset simulation no slope to follow, but the region is there.
         points, passed, drawn = _reject(region, n, seed, max(drawn, DRAWS_PER_POINT * population), 0)
         warn(f"Found only {counted(len(points), 'plausible point')} among {drawn:,} candidates.")
@@ -165,8 +175,7 @@ def _result(
     )
 
 
-def _empty(region: Region, subsets: _Subsets) -> xr.Dataset:
-    name, why = _responsible(region, subsets.points)
+def _empty(region: Region, subsets: _Subsets, name: str, why: str) -> xr.Dataset:
     if math.isfinite(subsets.least):
         why = why or f"At the closest, the observation of {name!r} is missed by most."
         why += f" The least implausibility found is {subsets.least:.3g}, against a cutoff of {region.cutoff:.3g}."

@@ -1,8 +1,9 @@
 """The rule of a wave, at a stated confidence or at the papers' cutoff, and the NROY region that all waves leave."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -18,12 +19,13 @@ from emulators.data.space import Space, SpaceLike, as_space
 from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.design.failure_model import FailureModel
 from emulators.design.unit_cube import UniformSampler
-from emulators.emulator import Emulator
+from emulators.emulator import Component, Emulator
 from emulators.errors import DataError, EmulatorError, check_number, check_type, listing
+from emulators.history_matching.blocks import BlockFailures, joined_terms, observed_blocks
 from emulators.history_matching.conformal_cutoffs import CONFIDENCE, CUTOFF, FARTHEST, Score, Twins
 from emulators.history_matching.failed_runs import Collapse, Extremes, design_space, failure_map
 from emulators.history_matching.implausibility import Criterion, Terms, check_rule
-from emulators.history_matching.sieve import JointSieve, Sieve, Sifted
+from emulators.history_matching.sieve import BlockSieve, JointSieve, Sieve, Sifted, sift_blocks
 from emulators.validation.cross_validation import held_out_errors
 from emulators.validation.error_model import TINY, ErrorModel, jackknifed
 
@@ -32,6 +34,9 @@ PROBES = 256
 """A wrapped function has no runs, so this many points show its variance, and how its outputs move together."""
 FEWEST_INSIDE = 30
 """With this many held-out runs inside the region that earlier waves left, those alone set a wave's cutoffs."""
+LOST_TWINS = 100
+"""Twins are drawn until about this many would be lost at a rule's risk."""
+TRUTH_KEPT = "estimated chance that the true parameters are not ruled out"
 CHUNK_ROWS = 32_768
 RISK = 0.5
 """By default, a point is kept out if its run is more likely to fail than not."""
@@ -67,6 +72,15 @@ class RuleOptions(NamedTuple):
         return {key: value for key in ("confidence", "cutoff", "nth") if (value := getattr(self, key)) is not None}
 
 
+class BlockCut(NamedTuple):
+    """One block's own rule, with the positions of its inputs and of its terms among those of the whole."""
+
+    label: str
+    rule: "Rule"
+    inputs: list[int]
+    terms: Tensor
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     """How one emulator rules parameters out.
@@ -96,14 +110,21 @@ class Rule:
         criterion = Criterion.implausibility(emulator, observations, CUTOFF, 1, options.observation_covariance)
         confidence, cutoff, nth, _ = options.checked(criterion.observations)
         if confidence is None:
-            return cls(emulator, replace(criterion, cutoff=cutoff or CUTOFF, nth=nth or 1), None)
-        rule = cls(emulator, criterion, (1 - confidence) * share, inside)
+            return cls.by(emulator, replace(criterion, cutoff=cutoff or CUTOFF, nth=nth or 1), None)
+        rule = cls.by(emulator, criterion, (1 - confidence) * share, inside)
         if len(rule.terms) > MOST_TERMS:
             raise EmulatorError(
                 f"A match at a stated confidence takes up to {MOST_TERMS:,} observed values, not {len(rule.terms):,}. "
                 "Emulate them as a field, or give a cutoff."
             )
         return rule
+
+    @staticmethod
+    def by(
+        emulator: Emulator, criterion: Criterion, risk: float | None, inside: Callable[[Tensor], Tensor] | None = None
+    ) -> "Rule":
+        """Block by block, where there are blocks. That any n - 1 observations may disagree would tie them together."""
+        return (BlockRule if emulator.parts and criterion.nth == 1 else Rule)(emulator, criterion, risk, inside)
 
     @property
     def observations(self) -> Observations:
@@ -124,6 +145,12 @@ class Rule:
         return Terms(self.emulator, self.criterion, pooled=self.risk is not None)
 
     @cached_property
+    def blocks(self) -> list[BlockCut]:
+        """The rules that a candidate must all pass."""
+        terms = torch.arange(len(self.terms), device=self.emulator.device)
+        return [BlockCut("", self, list(range(len(self.emulator.space))), terms)]
+
+    @cached_property
     def score(self) -> Score:
         return self._score.to(self.emulator.device)
 
@@ -142,7 +169,7 @@ class Rule:
         return (COLLAPSED,) * collapsed + (BLOWN_UP,) * bool(self.extremes and self.extremes.promising)
 
     @property
-    def failures(self) -> FailureModel | None:
+    def failures(self) -> FailureModel | BlockFailures | None:
         """Where the emulator's own runs went wrong, unless that was by chance."""
         found = failure_map(self.emulator)
         return found.failing(self.harmless) if found else None
@@ -173,7 +200,8 @@ class Rule:
         mean, total = mean[runs].cpu(), (variance[runs] + terms.variance).clamp_min(TINY).sqrt().cpu()
         centre, typical = (part.nanmedian(dim=0).values.nan_to_num(1.0) for part in (mean, total))
         signal, stretch = ((part / typical).clamp(-FARTHEST, FARTHEST) for part in (mean - centre, total))
-        return Twins(errors, centre, typical, signal.nan_to_num(0.0), stretch.nan_to_num(1.0))
+        draws = int(LOST_TWINS / self.risk) if self.risk else 0
+        return Twins(errors, centre, typical, signal.nan_to_num(0.0), stretch.nan_to_num(1.0), draws)
 
     def _calibrating_runs(self, x: Tensor, mean: Tensor, error: Tensor | None) -> Tensor:
         """The positions of the runs that set the cutoffs, in an order that their inputs settle."""
@@ -188,10 +216,11 @@ class Rule:
     def _score(self) -> Score:
         return self.recorded or self.score_of(None)
 
-    def score_of(self, chosen: Tensor | None, twins: Twins | None = None) -> Score:
-        """On the CPU: the rule as it would be with only the `chosen` terms, or with other errors."""
+    def score_of(self, chosen: Tensor | None, twins: Twins | None = None, extra: Tensor | None = None) -> Score:
+        """On the CPU: the rule as it would be with only the `chosen` terms, other errors, or `extra` variances."""
         if self.risk is not None:
             twins, value = twins or self.twins, self.terms.value.cpu()
+            twins = twins if extra is None else twins.with_variance(extra)
             twins, value = (twins, value) if chosen is None else (twins.of_terms(chosen), value[chosen])
             left = self.risk - (self.collapse.risk if self.collapse else 0)
             return twins.conformal_cutoffs(left).score(twins.scaled(value))
@@ -220,6 +249,10 @@ class Rule:
 
         return judged
 
+    def judged(self, x: Tensor, misfit: Tensor, undefined: Tensor) -> Tensor:
+        """The implausibility of rows that have these misfits."""
+        return self.amended(x, self.score(misfit), undefined)
+
     def amended(self, x: Tensor, values: Tensor, undefined: Tensor) -> Tensor:
         """The emulator's implausibilities, but for where the runs that it lacks know better."""
         if self.extremes and len(rows := (self.extremes(x) & ~undefined).nonzero()[:, 0]):
@@ -230,6 +263,106 @@ class Rule:
         return values
 
 
+class BlockRule(Rule):
+    """The rule of a combined or freed emulator: a candidate must pass the rule of every block that is observed.
+
+    The blocks take equal shares of the risk. So by Bonferroni's inequality the confidence holds however their errors
+    are related, which tied runs could not show for a point that is not tied. Implausibilities are on the scale of the
+    highest cutoff.
+    """
+
+    @cached_property
+    def _rules(self) -> list[tuple[Component, Rule, Tensor]]:
+        found = list(observed_blocks(self.emulator, self.criterion))
+        risk = self.risk and self.risk / len(found)
+        return [(part, Rule(part.emulator, criterion, risk), cells) for part, criterion, cells in found]
+
+    @cached_property
+    def terms(self) -> Terms:
+        return joined_terms(self.emulator, self.criterion, [(rule.terms, cells) for _, rule, cells in self._rules])
+
+    @cached_property
+    def blocks(self) -> list[BlockCut]:
+        blocks = []
+        for part, rule, cells in self._rules:
+            terms = cells.new_empty(len(rule.terms)).index_put_((rule.terms.pools[0],), self.terms.pools[0][cells])
+            blocks.append(BlockCut(part.label, rule, part.inputs, terms))
+        return blocks
+
+    @property
+    def cutoff(self) -> float:
+        return max(block.rule.cutoff for block in self.blocks)
+
+    @property
+    def truth_kept(self) -> float:
+        return math.prod(block.rule.truth_kept for block in self.blocks)
+
+    @property
+    def failures(self) -> BlockFailures | None:
+        models = [(rule.failures, inputs) for _, rule, inputs, _ in self.blocks]
+        found = [(model, inputs) for model, inputs in models if isinstance(model, FailureModel)]
+        return BlockFailures(found) if found else None
+
+    def score_of(self, chosen: Tensor | None, twins: Twins | None = None, extra: Tensor | None = None) -> Score:
+        """Each block keeps its share of the risk, however few are chosen."""
+        assert twins is None
+        chosen = torch.arange(len(self.terms)) if chosen is None else chosen
+        place = torch.full((len(self.terms),), -1).index_put_((chosen,), torch.arange(len(chosen)))
+        scores, places = [], []
+        for _, rule, _, terms in self.blocks:
+            at, more = place[terms.cpu()], None if extra is None else extra[terms.cpu()]
+            if len(own := (at >= 0).nonzero()[:, 0]):
+                as_it_is = len(own) == len(at) and (more is None or not more.any())
+                scores.append(rule._score if as_it_is else rule.score_of(own, extra=more))
+                places.append(at[own])
+        return Score.of_blocks(scores, places)
+
+    def sieve(self, level: float, tolerance: float | None, pilot: Tensor | None) -> Callable[[Tensor, Tensor], Sifted]:
+        sieves, names = [], self.observations.names
+        for _, rule, inputs, _ in self.blocks:
+            ratio = self.cutoff / rule.cutoff
+            own = rule.sieve(
+                level / ratio, tolerance and tolerance / ratio, None if pilot is None else pilot[:, inputs]
+            )
+            sieves.append(BlockSieve(own, inputs, [names.index(name) for name in rule.observations.names], ratio))
+        return partial(sift_blocks, sieves, len(names), level, tolerance)
+
+    def judged(self, x: Tensor, misfit: Tensor, undefined: Tensor) -> Tensor:
+        each = [
+            rule.judged(x[:, inputs], misfit[:, terms], undefined) * (self.cutoff / rule.cutoff)
+            for _, rule, inputs, terms in self.blocks
+        ]
+        return torch.stack(each).amax(dim=0)
+
+
+class Factor(NamedTuple):
+    """A condition on some of a region's inputs."""
+
+    inputs: list[int]
+    judge: Callable[[float | None, Tensor], Callable[[Tensor], Tensor]]
+    """From a tolerance and pilot rows, a function from rows of those inputs to values that pass up to 1."""
+    cost: float = 0.0
+    """Of a row, in the units of a shortcut's cost, where that is known."""
+
+    @classmethod
+    def of_rule(cls, inputs: list[int], rule: Rule) -> "Factor":
+        def judge(tolerance: float | None, pilot: Tensor) -> Callable[[Tensor], Tensor]:
+            own = Region.of_rule(rule).judge(rule.cutoff, tolerance, pilot)
+            return lambda x: own(x) / rule.cutoff
+
+        return cls(inputs, judge, sum(step.cost for step in rule.terms.shortcuts(rule.terms.columns)[-1:]))
+
+    @classmethod
+    def of_failures(cls, inputs: list[int], model: FailureModel, risk: float) -> "Factor":
+        used = model.weights.any(axis=1)
+        model = replace(model, weights=model.weights[used], logs=model.logs[used])
+
+        def values(x: Tensor) -> Tensor:
+            return x.new_zeros(len(x)).masked_fill_(model.probability(x) > risk, torch.inf)
+
+        return cls([i for i, is_used in zip(inputs, used, strict=True) if is_used], lambda *_: values)
+
+
 @dataclass(frozen=True)
 class Region:
     """The NROY region: the part of a space that passes every wave, and where runs are not likely to fail."""
@@ -238,12 +371,12 @@ class Region:
     cuts: Sequence[Rule]
     """Each wave's rule."""
     device: torch.device
-    failures: FailureModel | None = None
+    failures: FailureModel | BlockFailures | None = None
     risk: float = RISK
 
     def __post_init__(self) -> None:
         check_number("risk", self.risk, 0, 1)
-        if self.failures is not None:
+        if not isinstance(self.failures, BlockFailures | None):
             size = len(check_type("failures", self.failures, FailureModel).weights)
             if size != len(self.space):
                 raise DataError(f"The failure model has {size} parameters, and the emulator has {len(self.space)}.")
@@ -277,6 +410,10 @@ class Region:
         for wave, share in zip(emulators, [*shares, 1 - sum(shares)], strict=True):
             region = region.cut_by(wave, observations.select(wave.outputs), options, share)
         return replace(region, failures=failures, risk=risk)
+
+    @classmethod
+    def of_rule(cls, rule: Rule) -> "Region":
+        return cls(rule.emulator.space, [rule], rule.emulator.device)
 
     def cut_by(self, emulator: Emulator, observations: Observations, options: RuleOptions, share: float) -> "Region":
         """What one more emulator leaves of this region. Fewer observations than the rule's `nth` make no cut."""
@@ -328,6 +465,16 @@ class Region:
     def contains(self, x: Tensor, pilot: Tensor | None = None) -> Tensor:
         """Each row's verdict. With a `pilot` to plan them on, shortcuts give the same verdicts sooner."""
         return self.judge(self.cutoff, None, pilot)(x) <= self.cutoff
+
+    def factors(self) -> list[Factor]:
+        """The conditions that make the region: one for each block of each wave, and any on failures."""
+        factors, names = [], self.space.names
+        for cut in self.cuts:
+            places = [names.index(name) for name in cut.emulator.inputs]
+            factors += [Factor.of_rule([places[i] for i in block.inputs], block.rule) for block in cut.blocks]
+        models = [(self.failures, list(range(len(names))))] if isinstance(self.failures, FailureModel) else []
+        models = self.failures.models if isinstance(self.failures, BlockFailures) else models
+        return factors + [Factor.of_failures(inputs, model, self.risk) for model, inputs in models]
 
     def inputs_of(self, space: Space, x: Tensor) -> Tensor:
         """The columns of `x` that an emulator of this `space` takes."""

@@ -359,3 +359,34 @@ def _most_telling(misfit: Tensor, covariance: Tensor, level: float, count: int) 
         taken.index_fill_(0, best, True)
         order.append(best)
     return torch.cat(order)
+
+
+class BlockSieve(NamedTuple):
+    """One block's sieve, the positions of its inputs and observations, and the factor to the scale of the whole."""
+
+    sieve: Callable[[Tensor, Tensor], Sifted]
+    inputs: list[int]
+    observations: list[int]
+    ratio: float
+
+
+def sift_blocks(
+    blocks: Sequence[BlockSieve], observations: int, level: float, tolerance: float | None, x: Tensor, audited: Tensor
+) -> Sifted:
+    """Each row's largest implausibility over the blocks. For a verdict alone, it leaves once one rules it out."""
+    values, undefined = x.new_zeros(len(x)), ~x.sum(dim=1).isfinite()
+    is_audited = torch.zeros_like(undefined).index_fill_(0, audited, True)
+    rules_out = undefined.new_zeros(len(audited), observations)
+    mended = torch.ones_like(rules_out)
+    for sieve, inputs, own, ratio in blocks:
+        if not len(rows := ((values <= level) | is_audited | (tolerance is not None)).nonzero()[:, 0]):
+            break
+        sifted = sieve(x[:, inputs][rows], torch.searchsorted(rows, audited))
+        found = sifted.implausibility * ratio
+        values[rows], undefined[rows] = values[rows].maximum(found), undefined[rows] | sifted.undefined
+        rules_out[:, own] |= sifted.rules_out
+        passes = (found[is_audited[rows]] <= level)[:, None].repeat(1, observations)
+        passes[:, own] |= sifted.decisive
+        mended &= passes
+    values.masked_fill_(undefined, torch.inf)
+    return Sifted(values, undefined, rules_out, mended & (values[audited, None] > level))

@@ -183,10 +183,10 @@ class ErrorModel:
             errors.addcmul_(torch.randn(errors.shape, generator=random).double(), self.unknown[runs])
         return errors
 
-    def draw(self) -> Tensor:
+    def draw(self, wanted: int = 0) -> Tensor:
         """(repeats, runs, terms): the standardised misfit, were each run the truth and observed afresh each time."""
         runs, terms = self.error.shape
-        repeats = max(1, round(int(np.clip(VALUES / terms, *DRAWS)) / runs))
+        repeats = max(1, round(int(np.clip(VALUES / terms, DRAWS[0], max(DRAWS[1], wanted))) / runs))
         random, by_name = torch.Generator().manual_seed(0), self.order.argsort()
 
         def normal() -> Tensor:
