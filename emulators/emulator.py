@@ -259,7 +259,7 @@ class Emulator:
         """
         x = self._checked(x, len(block.inputs))
         if (key := (self.device, *block.columns)) not in self._selections:
-            rest = self.tensor((self.space.lower + self.space.upper) / 2)
+            rest = self.tensor(self.space.lower)
             self._selections[key] = self.predictor.selected(block.columns), rest, self.tensor(np.array(block.inputs))
         predictor, rest, inputs = self._selections[key]
         return predictor.in_chunks(
@@ -366,7 +366,7 @@ class Emulator:
             DataError: If the rows cannot be read, or lack an input.
             EmulatorError: If the fields of so many rows would take more than 16 GB.
         """
-        x, labels = as_matrix(rows, self.inputs)
+        x, labels = as_matrix(rows, self.space)
         if len(x) * (each := 16 * sum(own.grid.size for own in self.fields.values())) > MOST_FIELD_BYTES:
             raise EmulatorError(
                 f"The fields of {counted(len(x), 'row')} would take {len(x) * each / 1e9:,.0f} GB. "

@@ -97,7 +97,7 @@ def _pack_parts(emulator: Emulator, arrays: Arrays) -> Manifest:
 def probe_rows(data: Ensemble) -> np.ndarray:
     """Between runs, where the prediction depends on the hyperparameters as well as on the data."""
     x = _sample(data).x
-    return (x[:3] + x[-3:]) / 2
+    return data.space.between(x[:3], x[-3:])
 
 
 def load(path: PathLike, device: Device = "auto") -> Emulator:

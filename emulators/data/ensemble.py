@@ -13,9 +13,10 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from emulators.core.types import Floats, Ints
+from emulators.data.categories import with_words
 from emulators.data.fields import Field, Layout
-from emulators.data.space import Space
-from emulators.errors import DataError, counted, listing, unknown
+from emulators.data.space import Parameter, Space
+from emulators.errors import DataError, counted, listing, unknown, warn
 
 LARGE_TABLE = 20_000
 """A checkpoint keeps only a sample of more rows than this."""
@@ -45,6 +46,10 @@ class OtherRuns(NamedTuple):
     extreme: list[str]
     """The outputs that blew up in any of them."""
 
+    def take(self, rows: NDArray[np.bool_]) -> "OtherRuns":
+        members = np.array(self.members, dtype=object)[rows].tolist()
+        return OtherRuns(members, self.x[rows], self.y[rows], self.status[rows], self.extreme)
+
 
 class Stream(NamedTuple):
     """Training rows that stay on disk. The ensemble that carries this holds only a sample of them."""
@@ -63,7 +68,7 @@ class Ensemble:
         space: The inputs and their ranges. `inputs` lists their names.
         outputs: The outputs' names.
         members: The runs' names.
-        x: The inputs, of shape (runs, inputs).
+        x: The inputs, of shape (runs, inputs). A category is its position in `space.categories`.
         y: The outputs, of shape (runs, columns), with NaN where a value is missing. A scalar has one column, and a
             field one for each unmasked cell. `layout` says which are whose.
         units: Those of the outputs that have any, by name.
@@ -137,7 +142,7 @@ class Ensemble:
         """SHA-256 of the names and numbers."""
         if self.whole_hash:
             return self.whole_hash
-        digest = hashlib.sha256(json.dumps([self.inputs, self.outputs]).encode())
+        digest = hashlib.sha256(json.dumps([self.inputs, self.outputs, *self.space.categories.values()]).encode())
         for values in (self.x, self.y, *(output.grid.to_numpy() for output in self.fields.values())):
             digest.update(np.where(np.isnan(values), np.nan, values).astype("<f8").tobytes())
         return digest.hexdigest()
@@ -152,6 +157,30 @@ class Ensemble:
             if name not in parts:
                 raise DataError(unknown("column", name, parts))
         return np.hstack([self.x[:, :0], *(parts[name] for name in names)])
+
+    def inputs_in(self, space: Space) -> Floats:
+        """The inputs of another space, such as an emulator's. Categories are matched by name."""
+        x = self.columns(space.names)
+        if not (space.categories or self.space.categories):
+            return x
+        own = (self.space[name] if name in self.space else Parameter(name, 0, 0) for name in space.names)
+        return np.column_stack([old.recoded(values, new) for old, values, new in zip(own, x.T, space, strict=True)])
+
+    def with_seen_categories(self) -> "Ensemble":
+        """Without the categories that no sound run has, of which an emulator could learn nothing."""
+        parameters, others = list(self.space), self.others
+        for i, own in enumerate(parameters):
+            if own.categories and len(seen := np.unique(self.x[:, i]).astype(int)) < len(own.categories):
+                kept = tuple(own.categories[position] for position in seen)
+                lost = listing(name for name in own.categories if name not in kept)
+                warn(f"Left {lost} out of the categories of {own.name!r}, for lack of a sound {self.noun}.")
+                default = own.categories[int(own.default)] if own.default in seen else None
+                parameters[i] = replace(own, lower=np.nan, upper=np.nan, default=default, categories=kept)  # type: ignore[arg-type]
+                others = others and others.take(np.isin(others.x[:, i], seen))
+        if (space := Space(parameters, self.space.constraints)) == self.space:
+            return self
+        others = others._replace(x=replace(self, x=others.x).inputs_in(space)) if others and others.members else None
+        return replace(self, space=space, x=self.inputs_in(space), others=others)
 
     def on(self, layout: Layout) -> Floats:
         """The values of another layout's outputs and cells. Fields are lined up by their coordinates."""
@@ -178,7 +207,8 @@ class Ensemble:
         """With every further run of `seen`, sound or not, among its `others`. Both have the same inputs and outputs."""
         parts = [(self, self.others), (seen, seen.others)]
         parts.append((seen, OtherRuns(seen.members, seen.x, seen.y, np.full(len(seen), SOUND, dtype=object), [])))
-        runs = [own._replace(y=replace(whose, x=own.x, y=own.y).on(self.layout)) for whose, own in parts if own]
+        each = [(own, replace(whose, x=own.x, y=own.y)) for whose, own in parts if own]
+        runs = [own._replace(x=rows.inputs_in(self.space), y=rows.on(self.layout)) for own, rows in each]
         members, x, y, status = (np.concatenate([group[i] for group in runs]) for i in range(4))
         first = first_with_same_inputs(np.vstack([self.x, x]))
         new = (first == np.arange(len(first)))[len(self) :]
@@ -210,7 +240,8 @@ class Ensemble:
             A DataFrame indexed by `member`, with a column for each input, scalar output and unmasked cell.
         """
         index = pd.Index(self.members, name="member")
-        return pd.DataFrame(np.hstack([self.x, self.y]), index=index, columns=[*self.inputs, *self.layout.names])
+        table = pd.DataFrame(np.hstack([self.x, self.y]), index=index, columns=[*self.inputs, *self.layout.names])
+        return with_words(table, self.space.categories)
 
     def summary(self) -> str:
         """The ensemble's size, then each kind of finding with its members."""

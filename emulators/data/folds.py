@@ -1,11 +1,10 @@
 """Cross-validation folds, the canonical order of rows, and stratified samples of them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from emulators.data.space import Space
 from emulators.errors import check_count
 
 
@@ -35,9 +34,9 @@ def check_folds(folds: object, groups: NDArray[np.intp]) -> int:
     return check_count("folds", folds, 2, len(np.unique(groups)))
 
 
-def order_by_inputs(x: NDArray[np.float64], names: Sequence[str]) -> NDArray[np.intp]:
+def order_by_inputs(x: NDArray[np.float64], space: Space) -> NDArray[np.intp]:
     """The canonical row order: lexicographic, with inputs taken by name, so no order of rows or columns changes it."""
-    return np.lexsort(x[:, np.argsort(names)].T)
+    return np.lexsort(space.canonical(x)[:, np.argsort(space.names)].T)
 
 
 def with_same_gaps(known: np.ndarray) -> list[np.ndarray]:

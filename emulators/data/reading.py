@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from os import PathLike
-from typing import NamedTuple, TypeAlias
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,15 @@ from numpy.typing import ArrayLike
 from emulators.core.types import Floats, Mask
 from emulators.data.alignment import aligned
 from emulators.data.areas import area_weights
+from emulators.data.categories import (
+    Categories,
+    as_words,
+    found_categories,
+    holds_words,
+    input_matrix,
+    points_table,
+    spelt,
+)
 from emulators.data.checks import check_with_fields, shared_names
 from emulators.data.conditions import words_in
 from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns, describe, row_noun
@@ -54,6 +64,7 @@ def read(
             Beside a design, a bare matrix with the years in its first row and a run in each other is one output.
         inputs: Names, patterns (`k_*`), ranges (`first:last`) or exclusions (`!name`).
             By default, the parameters of `space`. A heading that differs only in case takes the name given here.
+            A column of text, with no number in it, holds unordered categories.
         outputs: Likewise. Patterns pass over the inputs and the key.
             A NetCDF variable with dimensions besides that of the runs is a field.
         space: The parameters' ranges. By default, the range of the runs.
@@ -84,7 +95,7 @@ def read(
     """
     space = None if space is None else as_space(space)
     runs = read_unchecked(source, inputs, outputs, space, key, where, units, weights, periods, collapsed, first_run)
-    return runs.checked(space, keep_extremes)
+    return runs.checked(space, keep_extremes).with_seen_categories()
 
 
 class Unchecked(NamedTuple):
@@ -104,6 +115,13 @@ class Unchecked(NamedTuple):
     """Whether the members are the user's names, and not the numbers of rows."""
     collapsed: Mask | None = None
     labels: Mapping[str, np.ndarray] = {}
+    categories: Categories = MappingProxyType({})
+
+    def space_of(self, x: Floats, space: Space | None) -> Space:
+        """The given space, checked against these of the rows; or else the one that they span."""
+        if space is None:
+            return Space.spanning(self.inputs, x, self.units, self.categories)
+        return matched_space(space, self.inputs, x, row_noun(self.labels))
 
     def checked(self, space: Space | None, keep_extremes: bool, found: Sequence[Finding] = ()) -> Ensemble:
         """The rows that pass the checks. One warning lists the others, after any that were `found` wanting earlier."""
@@ -122,7 +140,7 @@ class Unchecked(NamedTuple):
         if not keep.any():
             raise DataError(" ".join([f"There is no usable {noun} in {source}.", *describe(findings, noun)]))
         x, y = np.ascontiguousarray(x[keep]), np.ascontiguousarray(y[keep])
-        space = Space.spanning(inputs, x, units) if space is None else matched_space(space, inputs, x, noun)
+        space = self.space_of(x, space)
         units = {name: units[name] for name in outputs if name in units}
         labels = {name: values[keep] for name, values in self.labels.items()}
         ensemble = Ensemble(
@@ -155,7 +173,10 @@ def read_unchecked(
     words = words_in(f"{where} {collapsed}")
     along = [key, *inputs, *outputs]
     series = [_without_period(item, periods) for item in outputs]
-    tables = [read_table(item, as_text=[key, *words], along=along, or_years=True) for item in sources]
+    tables = [
+        read_table(item, as_text=[key, *words, *(space.categories if space else ())], along=along, or_years=True)
+        for item in sources
+    ]
     tables = spelt_alike(tables, names_in([*inputs, *outputs, *series]), key)
     tables = [without_summary(table, but=key if key in table.names else table.member_key()) for table in tables]
     tables = with_series(tables if first_run is None else in_design_order(tables, first_run, key), series, key)
@@ -175,19 +196,40 @@ def read_unchecked(
     if where:
         table = table.take(rows_meeting(table, where))
     members = np.array(table.labels(key) if key else list(map(str, table.frame.index)), dtype=object)
-    x = table.matrix(input_names)
+    categories = space.spelt_as(input_names).categories if space else _categories_in(table, input_names)
+    x = input_matrix(table, input_names, categories)
     y, fields = gather_outputs(output_names, tables, table, given_key, weights)
     all_units = table.units | by_name(units, available, "column")
     named = key not in (None, table.counter)
     met = rows_meeting(table, collapsed, or_none=True) if collapsed else None
     filtered = total - len(members)
-    return Unchecked(table.label, members, input_names, output_names, x, y, all_units, fields, filtered, named, met)
+    runs = Unchecked(table.label, members, input_names, output_names, x, y, all_units, fields, filtered, named, met)
+    return runs._replace(categories=categories)
 
 
-def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
-    """An array of shape (rows, inputs), and the rows' labels. Labelled columns are matched by name."""
+def _categories_in(table: Table, names: Sequence[str]) -> Categories:
+    """Those of each column of text."""
+    texts = (name for name in names if holds_words(table.column(name)))
+    found = {name: found_categories(name, set(as_words(table.column(name).to_numpy()))) for name in texts}
+    for name in (name for name, own in found.items() if len(own) == len(table.frame) > 2):
+        raise DataError(
+            f"The input {name!r} holds another text in each row of {table.label}, such as {found[name][0]!r}, so it is "
+            "neither numbers nor categories. Correct it, or leave it out."
+        )
+    return found
+
+
+def as_matrix(rows: Rows, space: Space | Sequence[str]) -> tuple[Floats, pd.Index]:
+    """An array of shape (rows, inputs), and the rows' labels. Labelled columns are matched by name.
+
+    Categories become their positions in the space. Inputs that are given only by name hold numbers.
+    """
+    space = space if isinstance(space, Space) else Space(dict.fromkeys(space, (0, 0)))
+    inputs, categories = space.names, space.categories
     if isinstance(rows, Ensemble):
-        return rows.columns(inputs), pd.Index(rows.members)
+        return rows.inputs_in(space), pd.Index(rows.members)
+    if isinstance(rows, xr.DataArray) and "categories" in rows.coords and "input" in rows.dims:
+        rows = points_table(rows.expand_dims("row") if rows.ndim == 1 else rows.transpose(..., "input"))
     if isinstance(rows, xr.DataArray):
         named = [dim for dim, index in rows.indexes.items() if index.isin(inputs).any()]
         rows = rows.transpose(..., named[0]).to_pandas() if named and rows.ndim <= 2 else rows.to_numpy()
@@ -197,16 +239,41 @@ def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
         rows = rows.expand_dims("row").reset_coords()
     if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
         rows = pd.DataFrame(rows)
+    if categories and isinstance(rows, list | tuple | np.ndarray):
+        rows = _array_as_table(rows, space)
     if isinstance(rows, str | PathLike | pd.DataFrame | xr.Dataset | Mapping):
-        table = without_summary(without_dashes(read_table(rows, along=inputs).spelt_as(inputs)))
+        table = without_summary(without_dashes(read_table(rows, categories, inputs).spelt_as(inputs)))
         table.refuse_short_lines(inputs)
         key = table.member_key() if isinstance(rows, str | PathLike) else None
-        return table.matrix(inputs), pd.Index(table.text(key)) if key else table.frame.index
+        return input_matrix(table, inputs, categories), pd.Index(table.text(key)) if key else table.frame.index
     try:
         array = rows.detach().cpu().numpy() if hasattr(rows, "detach") else rows
         x = np.ma.asarray(array, dtype=np.float64).filled(np.nan)
     except (TypeError, ValueError) as error:
         raise DataError(f"The rows are not an array of numbers: {error}.") from error
+    x = _two_dimensional(x, inputs)
+    for name, own in categories.items():
+        column = x[:, inputs.index(name)]
+        if len(bad := column[~np.isin(column, np.arange(len(own))) & ~np.isnan(column)]):
+            codes = listing((f"{i} for {text}" for i, text in enumerate(own)), 30)
+            raise DataError(f"{name!r} has no category at position {bad[0]:g}. An array holds {codes}.")
+    return x, pd.RangeIndex(len(x))
+
+
+def _array_as_table(rows: Any, space: Space) -> Any:
+    """An array with words in it is a table with no headings. One of numbers holds positions, and stays as it is."""
+    if np.asarray(rows).dtype.kind in "OUS":
+        return pd.DataFrame(_two_dimensional(np.array(rows, dtype=object), space.names), columns=space.names)
+    for name, own in space.categories.items():
+        if (options := spelt(own)).dtype != object and (options != np.arange(len(own))).any():
+            raise DataError(
+                f"An array does not say whether it holds the options of {name!r} ({listing(own)}) or their positions. "
+                "Give a table of the options, or a tensor of the positions."
+            )
+    return rows
+
+
+def _two_dimensional(x: np.ndarray, inputs: Sequence[str]) -> np.ndarray:
     if x.ndim == 1:
         x = x[:, None] if len(inputs) == 1 else x[None, :]
     if x.ndim != 2 or x.shape[1] != len(inputs):
@@ -214,7 +281,7 @@ def as_matrix(rows: Rows, inputs: Sequence[str]) -> tuple[Floats, pd.Index]:
             f"An array of rows needs one column for each of {listing(inputs)} ({len(inputs)} in all), "
             f"but this one has shape {x.shape}."
         )
-    return x, pd.RangeIndex(len(x))
+    return x
 
 
 def requested(

@@ -11,7 +11,18 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.types import Floats
-from emulators.data.categories import SEPARATOR, are_words, as_words, positions_of, words_at
+from emulators.data.categories import (
+    SEPARATOR,
+    Categories,
+    alphabetical,
+    are_words,
+    category_coords,
+    input_matrix,
+    listed_words,
+    positions_of,
+    with_words,
+    words_at,
+)
 from emulators.data.conditions import substituted, written
 from emulators.data.constraints import Constraint, LinearConstraint, connected, listed_constraints, without
 from emulators.data.distributions import ARGUMENTS, as_distribution, mass_between
@@ -19,7 +30,7 @@ from emulators.data.fill_values import fills_in_rows
 from emulators.data.io.formats import is_sheet, read_table
 from emulators.data.io.table import Source, tidy, without_summary
 from emulators.data.names import refuse_repeats, respellings
-from emulators.errors import DataError, unknown
+from emulators.errors import DataError, listing, unknown
 
 SCALES = ("linear", "log", "switch")
 KINDS = ("value", "multiplier")
@@ -70,7 +81,7 @@ class Parameter:
     categories: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "categories", as_words(self.categories))
+        object.__setattr__(self, "categories", listed_words(self.categories))
         if self.categories and math.isnan(self.lower) and math.isnan(self.upper):
             default = None if self.default is None else self.position(self.default)
             for key, value in {"lower": 0, "upper": len(self.categories) - 1, "default": default}.items():
@@ -117,6 +128,33 @@ class Parameter:
     def position(self, category: object) -> float:
         """The number that stands for a category in arrays and tensors."""
         return float(positions_of(self.name, self.categories, [category])[0])
+
+    def number(self, value: Any) -> Any:
+        """A value that a user gave, with a category turned to its position."""
+        return self.position(value) if self.categories else value
+
+    def recoded(self, values: Floats, other: "Parameter") -> Floats:
+        """Values of this parameter as those of `other`, whose categories may be listed in another way."""
+        if self.categories == other.categories:
+            return values
+        if not other.categories and self.shown([0]).dtype == object:
+            raise DataError(
+                f"{self.name!r} holds categories, such as {self.categories[0]!r}, where numbers are needed."
+            )
+        shown = self.shown(values)
+        return positions_of(other.name, other.categories, shown) if other.categories else shown.astype(float)
+
+    def restricted_to(self, other: "Parameter") -> "Parameter":
+        """With the categories that `other` allows, which must be all of them or one."""
+        if not (self.categories and other.categories):
+            raise DataError(f"{self.name!r} has categories in one space, and bounds in the other. Give it the same.")
+        allowed = {self.position(name) for name in other.categories[int(other.lower) : int(other.upper) + 1]}
+        if 1 < len(allowed) < len(self.categories):
+            raise DataError(
+                f"A space may hold {self.name!r} at one category, or keep all of {listing(self.categories, 30)}. "
+                "To use only some, fit to those runs alone, which `where` can choose."
+            )
+        return replace(self, lower=min(allowed), upper=max(allowed))
 
     def shown(self, values: Any) -> Any:
         """Values as a table holds them: the names of categories in place of their positions."""
@@ -191,6 +229,8 @@ class Space:
         constraint = Constraint(_renamed(text, respellings(Constraint(text).names, self.names)))
         if strange := [name for name in constraint.names if name not in self]:
             raise DataError(f"In the constraint {text!r}: {unknown('parameter', strange[0], self.names)}")
+        if unordered := [name for name in constraint.names if self[name].categories]:
+            raise DataError(f"The constraint {text!r} names {unordered[0]!r}, and only numbers can be constrained.")
         bounds = {name: (self[name].lower, self[name].upper) for name in constraint.names}
         constraint.holds({name: np.array(ends) for name, ends in bounds.items()})
         if not bounds or not all(row.can_hold(bounds) for row in constraint.rows):
@@ -276,10 +316,17 @@ class Space:
         return space
 
     @classmethod
-    def spanning(cls, names: Sequence[str], x: Floats, units: Mapping[str, str]) -> "Space":
-        """The smallest box that holds the rows of `x`."""
+    def spanning(
+        cls, names: Sequence[str], x: Floats, units: Mapping[str, str], categories: Categories | None = None
+    ) -> "Space":
+        """The smallest box that holds the rows of `x`, with all of any `categories`."""
         bounds = zip(names, x.min(axis=0), x.max(axis=0), strict=True)
-        return cls(Parameter(name, low, high, units=units.get(name, "")) for name, low, high in bounds)
+        return cls(
+            Parameter(name, categories=categories[name])
+            if categories and name in categories
+            else Parameter(name, low, high, units=units.get(name, ""))
+            for name, low, high in bounds
+        )
 
     @property
     def names(self) -> list[str]:
@@ -359,7 +406,7 @@ class Space:
             [True, False]
         """
         if isinstance(x, pd.DataFrame | Mapping):
-            x = read_table(x).spelt_as(self.names).matrix(self.names)
+            x = input_matrix(read_table(x).spelt_as(self.names), self.names, self.categories)
         x = x if hasattr(x, "new_ones") else np.asarray(x, dtype=float)
         if x.shape[-1:] != (len(self),):
             raise DataError(f"Points of this space have {len(self)} columns, and these have the shape {(*x.shape,)}.")
@@ -376,10 +423,7 @@ class Space:
 
     def table(self, x: Floats) -> pd.DataFrame:
         """Points (rows, parameters) as the table that a user is given, in which categories have their names."""
-        table = pd.DataFrame(x, columns=self.names)
-        for name in self.categories:
-            table[name] = self[name].shown(table[name])
-        return table
+        return with_words(pd.DataFrame(x, columns=self.names), self.categories)
 
     def margins(self, x: Floats) -> list[float]:
         """By how much one point meets each inequality. A margin is negative where it does not."""
@@ -402,7 +446,20 @@ class Space:
             return self
         return Space(parameters.values(), kept).narrowed()
 
-    def holding(self, values: Mapping[str, float]) -> "Space":
+    def between(self, first: Floats, second: Floats, share: Floats | None = None) -> Floats:
+        """Points half way, or that share of the way, from each to its pair. They keep the first's categories."""
+        x = (first + second) / 2 if share is None else first + share * (second - first)
+        return np.where([bool(parameter.categories) for parameter in self], first, x)
+
+    def canonical(self, x: Floats) -> Floats:
+        """Points with each category's alphabetical rank, which does not depend on how the categories were listed."""
+        x = x.copy() if self.categories else x
+        for name, categories in self.categories.items():
+            column = x[:, self.names.index(name)]
+            column[:] = alphabetical(categories).argsort()[np.nan_to_num(column).astype(np.intp)]
+        return x
+
+    def holding(self, values: Mapping[str, Any]) -> "Space":
         """Hold some parameters fixed.
 
         Args:
@@ -411,6 +468,7 @@ class Space:
         Returns:
             A space in which their bounds are equal. They stay in it, so every run is given them.
         """
+        values = {name: self[name].number(value) for name, value in values.items()}
         held = {name: replace(self[name], lower=value, upper=value, default=value) for name, value in values.items()}
         return Space((self._parameters | held).values(), self.constraints)
 
@@ -422,6 +480,7 @@ class Space:
         other, parameters = other.spelt_as(self.names), dict(self._parameters)
         for new in other:
             own = self[new.name]
+            new = own.restricted_to(new) if own.categories or new.categories else new
             scale = own.scale if new.scale == "linear" else new.scale
             shape = new.distribution or own.distribution
             parameters[new.name] = replace(own, lower=new.lower, upper=new.upper, scale=scale, distribution=shape)
@@ -481,7 +540,8 @@ class Space:
         words = {
             key: [getattr(parameter, key) for parameter in self] for key in ("scale", "units")
         } | self._rare_columns()
-        return {"input": self.names} | {key: ("input", values) for key, values in (numbers | words).items()}
+        coords = {key: ("input", values) for key, values in (numbers | words).items()}
+        return {"input": self.names} | coords | category_coords(self.categories, self.names)
 
     def __getitem__(self, name: str) -> Parameter:
         if name not in self._parameters:
@@ -516,7 +576,9 @@ def as_space(space: SpaceLike) -> Space:
 
 def recorded_space(result: Mapping[Any, Any]) -> Space:
     """The space in a result's coordinates, as `Space.to_coords` writes it."""
-    keys = [key for key in ("input", "lower", "upper", "scale", "distribution", CONSTRAINTS) if key in result]
+    keys = [
+        key for key in ("input", "lower", "upper", "scale", "distribution", "categories", CONSTRAINTS) if key in result
+    ]
     rows = zip(*(result[key].to_numpy().tolist() for key in keys), strict=True)
     return Space.from_records(dict(zip(["name", *keys[1:]], row, strict=True)) for row in rows)
 

@@ -46,7 +46,7 @@ def checked_rows(emulator: Emulator) -> np.ndarray:
     data = emulator.typical_runs
     rng = np.random.default_rng(0)
     first, second = data.x[rng.integers(len(data), size=(2, MORE_ROWS))]
-    return np.vstack([probe_rows(data), first + rng.random(first.shape) * (second - first)])
+    return np.vstack([probe_rows(data), data.space.between(first, second, rng.random(first.shape))])
 
 
 def expected(emulator: Emulator, x: np.ndarray) -> np.ndarray:

@@ -54,7 +54,7 @@ class Candidates:
 
     @classmethod
     def from_rows(cls, emulator: Emulator, rows: Rows) -> "Candidates":
-        x, labels = as_matrix(rows, emulator.inputs)
+        x, labels = as_matrix(rows, emulator.space)
         if not len(x):
             raise DataError("The table of candidates has no rows.")
 

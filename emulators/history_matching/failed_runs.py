@@ -18,7 +18,7 @@ from emulators.data.space import Space
 from emulators.design.failure_model import FailureModel, cross_validated, fit_failures
 from emulators.emulator import Emulator
 from emulators.history_matching.implausibility import Terms
-from emulators.models.scaling import InputScaler
+from emulators.models.scaling import InputEncoder
 
 LIKELY = 0.5
 COLLAPSE_SHARE = 0.25
@@ -32,7 +32,7 @@ class FailureMap:
         assert data.others
         self.space, self.others = data.space, data.others
         x, status = np.vstack([data.x, self.others.x]), np.append([SOUND] * len(data), self.others.status)
-        order = order_by_inputs(x, data.inputs)  # So that the order of the runs changes no fold.
+        order = order_by_inputs(x, data.space)  # So that the order of the runs changes no fold.
         self.x, self.status = x[order], status[order]
         self._failing: dict[tuple[str, ...], FailureModel | None] = {}
 
@@ -127,7 +127,7 @@ class Extremes:
     terms: Tensor
     """(terms,): whether each is of such an output."""
     model: FailureModel | None
-    scaler: InputScaler
+    scaler: InputEncoder
     sound: Tensor
     lone: Tensor
     """The scaled inputs of left-out runs that lie on the observations' side of all the `sound` ones."""
@@ -148,7 +148,7 @@ class Extremes:
         low, high = _extent(sound)
         reach = 3 * terms.variance.sqrt() + (high - low) / 2
         beyond = ((terms.value > high + reach) & (values > high)) | ((terms.value < low - reach) & (values < low))
-        scaler = InputScaler(emulator.space).to(emulator.device)
+        scaler = InputEncoder(emulator.space).to(emulator.device)
         lone = scaler(emulator.tensor(found.others.x[blown]))[(beyond & silenced).any(dim=1)]
         if found.blow_up is None and not len(lone):
             return None

@@ -87,8 +87,9 @@ class FieldTerm:
     def typical(self) -> Tensor:
         """The scores' variances between runs."""
         x = self.emulator.typical_runs.x
-        x = x[order_by_inputs(x, self.emulator.inputs)[:: 1 + len(x) // 64]]
-        return self.emulator.reduced.moments(self.emulator.tensor((x + x[::-1]) / 2))[1][:, self.scores].mean(dim=0)
+        x = x[order_by_inputs(x, self.emulator.space)[:: 1 + len(x) // 64]]
+        x = self.emulator.space.between(x, x[::-1])
+        return self.emulator.reduced.moments(self.emulator.tensor(x))[1][:, self.scores].mean(dim=0)
 
     def of_cells(self, mean: Tensor, variance: Tensor) -> Tensor:
         """The implausibility from the moments of the observed cells."""

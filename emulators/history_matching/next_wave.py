@@ -20,7 +20,7 @@ from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.history_matching.failed_runs import failure_map
 from emulators.history_matching.nroy_sampling import sample_region
 from emulators.history_matching.rule import RISK, Region, RuleOptions, as_emulators
-from emulators.models.scaling import InputScaler
+from emulators.models.scaling import InputEncoder
 
 MOST_RUNS = 10_000
 
@@ -78,7 +78,7 @@ def next_wave(
     if failures is None and region.cuts and region.cuts[-1].emulator.inputs == names:
         region = replace(region, failures=region.cuts[-1].failures)
     if away_from is not None:
-        known.append(as_matrix(away_from, names)[0])
+        known.append(as_matrix(away_from, region.space)[0])
     return design_within(region, n, np.vstack([np.empty((0, len(names))), *known]), seed)
 
 
@@ -96,15 +96,15 @@ def design_within(region: Region, n: int, existing: np.ndarray, seed: int) -> pd
         raise EmulatorError("There is no next wave: every plausible parameter set has been run.")
     if len(x) < n:
         warn(f"The plausible region holds only {counted(len(x), 'new parameter set')}, not {n:,}.")
-    scaler = InputScaler(region.space).to(region.device)
+    scaler = InputEncoder(region.space).to(region.device)
     # Distances add up over the blocks, so that a few shared inputs are not lost among all the others.
     readers = np.zeros(len(region.space))
     for cut in region.cuts[-1:]:
         for block in cut.blocks:
             readers[[region.space.names.index(cut.emulator.inputs[i]) for i in block.inputs]] += 1
-    weights = torch.tensor(readers.clip(1) ** 0.5, device=region.device)
+    weights = torch.tensor(readers.clip(1)[scaler.owners] ** 0.5, device=region.device)
     points, others = (scaler(torch.tensor(rows, device=region.device)) * weights for rows in (x, existing))
     chosen = maximin_subset(points, min(n, len(x)), others[others.isfinite().all(dim=1)])
-    design = pd.DataFrame(x[chosen.cpu().numpy()], columns=region.space.names)
+    design = region.space.table(x[chosen.cpu().numpy()])
     design.attrs = {key: float(pool[key]) for key in ("nroy_fraction", "nroy_fraction_error")}
     return design

@@ -208,7 +208,7 @@ class Rule:
         usable = mean.isfinite().all(dim=1) if error is None else ~error.isnan().all(dim=1)
         if self.inside is not None and (inside := usable & self.inside(x)).sum() >= FEWEST_INSIDE:
             usable = inside
-        order = order_by_inputs(x.cpu().numpy(), self.emulator.inputs)
+        order = order_by_inputs(x.cpu().numpy(), self.emulator.space)
         rows = torch.tensor(order, device=x.device)
         return rows[usable[rows]] if usable.any() else rows
 

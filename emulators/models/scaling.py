@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from emulators.data.categories import alphabetical
 from emulators.data.space import Space
 from emulators.errors import DataError, check_choice
 from emulators.models.base import OUTPUT_BYTES, Bracket, Moments, Predictor, QuickMean, Shortcut
@@ -127,6 +128,41 @@ class InputScaler(nn.Module):
         return (self._straighten(x) - self.centre).mul_(self.gain)
 
 
+class InputEncoder(InputScaler):
+    """Scales the inputs, and gives categories a one-hot coding, in which each is as far from every other.
+
+    Their columns are in alphabetical order, and two categories share one. A number that is no position gives NaN.
+
+    Attributes:
+        owners: The input that each column comes from.
+        codes: The position that each column marks, or -1 for an input with no categories.
+    """
+
+    source: Tensor
+    marked: Tensor
+    last: Tensor
+
+    def __init__(self, space: Space):
+        super().__init__(space)
+        self.encodes = bool(space.categories)
+        each = [alphabetical(p.categories)[len(p.categories) == 2 :].tolist() or [-1] for p in space]
+        self.owners = np.repeat(np.arange(len(space)), list(map(len, each)))
+        self.codes = np.concatenate(each)
+        if self.encodes:
+            last = np.array([len(parameter.categories) - 1.0 for parameter in space])[self.owners]
+            for name, values in (("source", self.owners), ("marked", self.codes.astype(float)), ("last", last)):
+                self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.encodes:
+            return super().forward(x)
+        scaled, given = super().forward(x).index_select(-1, self.source), x.index_select(-1, self.source)
+        whole = given.round()
+        valid = ((given - whole).abs() < 2.0**-20) & (whole >= 0) & (whole <= self.last)
+        marks = torch.where(valid, (whole == self.marked).to(scaled.dtype) - 0.5, self.marked * math.nan)
+        return torch.where(self.marked < 0, scaled, marks)
+
+
 def to_latent(y: Tensor, outputs: Sequence[Output]) -> Tensor:
     return torch.stack([output.to_latent(column) for output, column in zip(outputs, y.T, strict=True)], dim=1)
 
@@ -154,11 +190,13 @@ class Scaled(Predictor):
     def __init__(self, inner: Predictor, space: Space, outputs: Sequence[Output], centre: Tensor, scale: Tensor):
         super().__init__()
         self.inner, self.space, self.specs = inner, space, outputs
-        self.inputs = InputScaler(space)
+        self.inputs = InputEncoder(space)
         self.transforms = [output.transform for output in outputs]
         undoing = sum(TRANSFORMS[name].cell_bytes for name in self.transforms if name)
         self.row_bytes = max(inner.row_bytes, OUTPUT_BYTES * len(outputs) + undoing)
-        self.separable = inner.separable and not any(self.transforms)
+        # Views take each input alone, and have the same number of columns for each.
+        self.shares_views = not (any(self.transforms) or self.inputs.encodes)
+        self.separable = inner.separable and self.shares_views
         self.bounded = any(output.lower is not None or output.upper is not None for output in outputs)
         self.register_buffer("centre", centre)
         self.register_buffer("scale", scale)
@@ -178,10 +216,12 @@ class Scaled(Predictor):
         return self.from_quick_means(self.inner.mean(self.inputs(x), exact=exact))
 
     def views(self, x: Tensor) -> Tensor:
-        return x if any(self.transforms) else self.inner.views(self.inputs(x))
+        return self.inner.views(self.inputs(x)) if self.shares_views else x
 
     def mean_of_views(self, views: Tensor) -> Tensor:
-        return self.rough(views)[0] if any(self.transforms) else self.from_quick_means(self.inner.mean_of_views(views))
+        if not self.shares_views:
+            return self.mean(views, exact=False)
+        return self.from_quick_means(self.inner.mean_of_views(views))
 
     def quick_mean(self, output: int) -> QuickMean:
         return self.inner.quick_mean(output)

@@ -171,7 +171,7 @@ def _uniform_variances(data: Ensemble) -> np.ndarray:
 
 def splits(data: Ensemble, folds: int | None, seed: int) -> list[TrainTestSplit]:
     """70 % to train and 30 % to test, or else each fold in turn. The order of the runs changes nothing."""
-    order = order_by_inputs(data.x, data.inputs)
+    order = order_by_inputs(data.x, data.space)
     order = order[np.random.default_rng(seed).permutation(len(order))]
     if (distinct := len(np.unique(data.groups))) < FEWEST_RUNS:
         raise DataError(f"Importance needs at least {FEWEST_RUNS} distinct runs, and there are {distinct}.")

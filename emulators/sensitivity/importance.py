@@ -257,13 +257,13 @@ def permutation_importance(
         layout = emulator.layout.select(data.outputs)
         tests = iter([(emulator, np.ones(len(data), bool))])
     _check_names(layout)
-    x, truth = data.columns(emulator.inputs), data.on(layout)
+    x, truth = data.inputs_in(emulator.space), data.on(layout)
     predicted = np.full(truth.shape, np.nan)
     rise = np.zeros((len(emulator.inputs), layout.size))
     for fitted, held in tests:
         if held.sum() < 2:
             raise DataError("Too few runs are held out to shuffle.")
-        rows = np.flatnonzero(held)[order_by_inputs(x[held], emulator.inputs)]
+        rows = np.flatnonzero(held)[order_by_inputs(x[held], emulator.space)]
         names = [name for name in layout.slices if name in fitted.layout.slices]
         columns = np.array(layout.positions(names), dtype=int)
         cells = np.ix_(rows, columns)

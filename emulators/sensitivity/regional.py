@@ -184,7 +184,7 @@ def points_of(emulator: Emulator, region: xr.Dataset | Rows) -> Floats:
         samples = region["samples"].transpose(..., "input").to_numpy().reshape(-1, region.sizes["input"])
         held = region["held_value"].to_series().to_dict() if "held_value" in region else {}
         region = pd.DataFrame(samples, columns=region["input"].to_numpy()).assign(**held)
-    points, _ = as_matrix(region, emulator.inputs)
+    points, _ = as_matrix(region, emulator.space)
     if len(points) < FEWEST_POINTS:
         raise DataError(
             f"Sensitivity within a region needs at least {FEWEST_POINTS} of its points, and there "

@@ -30,7 +30,7 @@ from emulators.models import make_model
 from emulators.models.base import Problem
 from emulators.models.mars import Mars
 from emulators.models.principal_components import fill_gaps, principal_scores
-from emulators.models.scaling import InputScaler, Output, standardise
+from emulators.models.scaling import InputEncoder, Output, standardise
 from emulators.models.training_table import TrainingTable
 from emulators.validation.scores import r_squared
 
@@ -243,7 +243,7 @@ def _components(y: Floats, weights: Floats) -> Floats:
 def _measure(model: Mars, data: Ensemble, outputs: list[Floats], seed: int) -> tuple[Floats, Floats, Floats]:
     """Each input's rise in GCV and its evidence (outputs, inputs); and the held-out R², NaN for a constant output."""
     y, _, scale = standardise(torch.tensor(np.hstack(outputs)))
-    table = TrainingTable(Problem(InputScaler(data.space)(torch.tensor(data.x)), y, torch.tensor(data.groups), seed))
+    table = TrainingTable(Problem(InputEncoder(data.space)(torch.tensor(data.x)), y, torch.tensor(data.groups), seed))
     rise, evidence = np.zeros((2, len(outputs), len(data.inputs)))
     if not len(table.outputs):
         return rise, evidence, np.full(len(outputs), np.nan)

@@ -94,7 +94,7 @@ def shapley(
     seed = check_count("seed", seed, 0)
     check_number("tolerance", tolerance, 0, math.inf)
     names = means.names
-    x, labels = as_matrix(rows, emulator.inputs)
+    x, labels = as_matrix(rows, emulator.space)
     others = _background(emulator, background, seed)
     members = _groups(emulator, groups, others, correlation)
     player, group = _players(members, emulator.inputs, method)
@@ -312,7 +312,7 @@ def _background(emulator: Emulator, background: Rows | int | None, seed: int) ->
         if emulator.data is not None:
             return _sample(emulator.typical_runs.x, count, seed)
         background = latin_hypercube(emulator.space.select(sorted(emulator.inputs)), count, seed=seed)
-    others = as_matrix(background, emulator.inputs)[0]
+    others = as_matrix(background, emulator.space)[0]
     if len(others) > MOST_BACKGROUND:
         raise DataError(
             f"The background has {len(others):,} rows, and the limit is {MOST_BACKGROUND:,}. "

@@ -71,6 +71,7 @@ def fit(
         raise DataError(unknown("option", key, ("transforms", "bounds", "tune")))
     model = default_model(settings, tune is not None and tune is not False) if model is None else model
     pipeline = Pipeline.checked(data, model, settings, seed, device, transforms, bounds, components)
+    _refuse_untried(data)
     if validation is not None:
         _check_apart(data, check_type("validation", validation, Ensemble))
     elif data.stream:
@@ -92,8 +93,20 @@ def fit(
     return emulator
 
 
+def _refuse_untried(data: Ensemble) -> None:
+    """No model can tell what a category does from the others."""
+    for name in data.space.categories:
+        column, parameter = data.inputs.index(name), data.space[name]
+        tried = np.union1d(data.x[:, column], data.others.x[:, column] if data.others else [])
+        if len(untried := np.setdiff1d(np.arange(parameter.lower, parameter.upper + 1), tried)):
+            raise DataError(
+                f"No training {data.noun} has {listing(parameter.shown(untried))} as its {name}, so the emulator could "
+                "not predict it. Train on some, or leave it out with `where`, and out of the space."
+            )
+
+
 def _check_apart(data: Ensemble, validation: Ensemble) -> None:
-    rows = np.vstack([data.x, validation.columns(data.inputs)])
+    rows = np.vstack([data.x, validation.inputs_in(data.space)])
     if "cell" in data.labels and "cell" in validation.labels:
         # Cell-years that share their drivers are still other rows.
         keys = [name for name in ("cell", "year") if name in data.labels and name in validation.labels]

@@ -23,7 +23,7 @@ from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_co
 from emulators.models import MODELS, make_model
 from emulators.models.base import HeldOut, Problem
 from emulators.models.principal_components import Expanded, Reduction, cell_factors, reduced_outputs
-from emulators.models.scaling import InputScaler, Output, Scaled, standardise, to_latent
+from emulators.models.scaling import InputEncoder, Output, Scaled, standardise, to_latent
 from emulators.models.training_table import ENOUGH_CELLS
 
 Fitted = tuple[Emulator, HeldOut | None]
@@ -92,7 +92,7 @@ class Pipeline:
     def fit_scalars(self, data: Ensemble, specs: Sequence[Output], validation: Ensemble | None) -> Fitted:
         """Scale the inputs and these outputs, fit the model, and wrap its predictor in that scaling."""
         model, names = make_model(self.model, self.settings), [spec.name for spec in specs]
-        scaler, tensor = InputScaler(data.space).to(self.device), partial(torch.tensor, device=self.device)
+        scaler, tensor = InputEncoder(data.space).to(self.device), partial(torch.tensor, device=self.device)
         y, centre, scale = standardise(to_latent(tensor(data.columns(names)), specs))
 
         def scaled(x: np.ndarray, y: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -106,7 +106,7 @@ class Pipeline:
         problem = Problem(scaler(tensor(data.x)), y, tensor(data.groups), self.seed, self.log_dir, self.resume_dir)
         problem = replace(problem, gridded="cell" in data.labels)
         if validation is not None and not _in_few_other_cells(validation, data):
-            problem = replace(problem, validation=scaled(validation.columns(data.inputs), validation.columns(names)))
+            problem = replace(problem, validation=scaled(validation.inputs_in(data.space), validation.columns(names)))
         if data.stream:
             problem = replace(problem, stream=stream, streamed_rows=data.sampled_from)
         inner, failed, held_out, choice = model.fit(replace(problem, refit=self.refit))
@@ -217,7 +217,7 @@ class _Fields:
         draft = expand([reduction.basis(views[name]) for name, reduction in self.reductions.items()])
 
         bases, cells = [], []
-        tested = None if table is None or held_out else reduced.moments(self.tensor(table.columns(reduced.inputs)))
+        tested = None if table is None or held_out else reduced.moments(self.tensor(table.inputs_in(reduced.space)))
         for name, (basis, part) in draft.parts.items():
             reduction = self.reductions[name]
             if held_out:

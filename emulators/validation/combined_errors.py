@@ -57,7 +57,7 @@ def _paired(whole: Emulator, groups: list[Runs], found: list[np.ndarray]) -> Hel
     mean, variance = (moment.cpu().numpy() for moment in whole.moments(x))
     z, sd = random.standard_normal(mean.shape), np.sqrt(variance)
     for group, (_, error, own_sd) in zip(groups, found, strict=True):
-        rows = order_by_inputs(np.nan_to_num(group.x), whole.inputs)[random.permutation(count) % len(group.x)]
+        rows = order_by_inputs(np.nan_to_num(group.x), whole.space)[random.permutation(count) % len(group.x)]
         columns = [column for i in group.rows for column in whole.parts[i].columns]
         z[:, columns] = (error / np.where(own_sd > 0, own_sd, np.inf))[rows][:, columns]
     return HeldOutErrors.from_errors([""] * count, x.cpu().numpy(), mean + z * sd, z * sd, sd, "")

@@ -148,7 +148,7 @@ def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int, refit: b
             f"This emulator holds only {len(data):,} of its {data.sampled_from:,} training rows, so it cannot be "
             "refitted. Test it on other rows with holdout."
         )
-    order, shuffling = (order_by_inputs(data.x, data.inputs), check_count("seed", seed, 0)) if shuffle else (None, None)
+    order, shuffling = (order_by_inputs(data.x, data.space), check_count("seed", seed, 0)) if shuffle else (None, None)
     fold = assign_folds(data.groups, check_folds(folds, data.groups), order=order, seed=shuffling)
     pipeline = Pipeline(own.specs, own.model, own.settings, own.seed, own.device, own.given_components, refit)
     return fold_fits(data, fold, lambda rest: pipeline.fit(rest)[0].with_sums(sums), "Cross-validating")
@@ -177,7 +177,7 @@ def record_held_back(emulator: Emulator, held_out: HeldOut | None, validation: E
         if validation is None or method == "leave_one_out":
             _record(emulator, rows, *moments, method, held_out.label)
     if validation is not None:
-        label, x = "validation rows, which may have guided the fit", validation.columns(emulator.inputs)
+        label, x = "validation rows, which may have guided the fit", validation.inputs_in(emulator.space)
         moments = _predicted(emulator, x)
         _record(emulator, validation, *moments, "held_back", label)
         if not held_out:
@@ -225,7 +225,7 @@ def score_unseen(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     """As `holdout`, for rows that a split has already set apart."""
     data = with_sums(data, emulator.derived, emulator.layout)
     columns = emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
-    mean, sd = emulator.predict_columns(data.columns(emulator.inputs))
+    mean, sd = emulator.predict_columns(data.inputs_in(emulator.space))
     if data.outputs != emulator.outputs:
         mean, sd = mean[:, columns], sd[:, columns]
     other_cells = "cell" in data.labels and not shared_cells(emulator, data).any()
@@ -256,7 +256,7 @@ def is_unseen(emulator: Emulator, data: Ensemble) -> np.ndarray:
     Gridded rows often share their drivers, so one is also unseen if its cell, its year or its outputs are others.
     """
     if emulator.parts:
-        x = data.columns(emulator.inputs)
+        x = data.inputs_in(emulator.space)
         each = ((part.emulator, x[:, part.inputs]) for part in emulator.parts)
         return np.all([is_unseen(own, replace(data, space=own.space, x=x)) for own, x in each], axis=0)
     unseen = ~shared_cells(emulator, data)
@@ -293,7 +293,7 @@ def shared_cells(emulator: Emulator, data: Ensemble) -> np.ndarray:
 def _coordinates(emulator: Emulator, data: Ensemble, rows: np.ndarray) -> tuple[Floats, Floats]:
     """What tells rows apart, scaled to a range of about 1: for the training rows, and for these `rows` of `data`."""
     scaler, trained = InputScaler(emulator.space), emulator.training_data()
-    inputs = trained.columns(emulator.inputs), data.columns(emulator.inputs)[rows]
+    inputs = trained.inputs_in(emulator.space), data.inputs_in(emulator.space)[rows]
     known, points = (scaler(torch.tensor(x)).numpy() for x in inputs)
     if "cell" in trained.labels and "cell" in data.labels:
         outputs = [name for name in data.outputs if name in trained.outputs]

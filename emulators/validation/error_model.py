@@ -58,7 +58,7 @@ def draw(emulator: Emulator, rows: Rows, n: int = 100, *, outputs: Names | None 
     """
     names = check_type("emulator", emulator, Emulator).outputs
     names = names if outputs is None else select(outputs, names, "emulated output")
-    (x, labels), columns = as_matrix(rows, emulator.inputs), np.array(emulator.positions(names))
+    (x, labels), columns = as_matrix(rows, emulator.space), np.array(emulator.positions(names))
     if (size := 32 * check_count("n", n, 1) * len(x) * len(columns)) > MOST_FIELD_BYTES:
         raise EmulatorError(f"These draws would take {size / 1e9:,.0f} GB. Take fewer draws, rows or outputs.")
     watch = RangeWatch(emulator)
@@ -278,7 +278,7 @@ def emulator_errors(
         return ErrorModel.of(None, 1 + exact[None], exact, order), None
     error, sd = np.concatenate([own.held_out.at(columns) for own, columns in parts if own.held_out], axis=-1)
     if runs is None:
-        runs = order_by_inputs(held_out.x, first.inputs)
+        runs = order_by_inputs(held_out.x, first.space)
         runs = runs[usable] if (usable := ~np.isnan(error[runs]).all(axis=1)).any() else runs
         runs = runs[spread_sample(len(runs), max(FEWEST_RUNS, MOST_ERRORS // count))]
     errors, variance = torch.tensor(error[runs]), torch.tensor(sd[runs] ** 2)

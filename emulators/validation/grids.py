@@ -100,7 +100,7 @@ def grid_scores(
     # A test of scenarios alone is in the training cells by design.
     if seen := len(np.unique(cell[familiar[cell] & ~held_out])):
         warn(f"The emulator was trained on {counted(seen, 'cell')} of these {len(cells):,}, so the scores flatter it.")
-    mean, sd = (values[:, columns] for values in emulator.predict_columns(data.columns(emulator.inputs)))
+    mean, sd = (values[:, columns] for values in emulator.predict_columns(data.inputs_in(emulator.space)))
 
     scenario, scenarios = _coded(data, "scenario", sort=False)
     biome, biomes = _coded(data, "biome", sort=True)
@@ -327,7 +327,8 @@ def predict_grid(
         sources = open_sources(source, stack)
         if any(Path(opened.origin.label).resolve() == target.resolve() for opened in sources):
             raise EmulatorError(f"{target} is one of the sources. Write the predictions to another file.")
-        join = Join(sources, emulator.inputs, [], checked_options(as_trained(emulator.data, options)), bounded=True)
+        trained = checked_options(as_trained(emulator.data, options))
+        join = Join(sources, emulator.inputs, [], trained, emulator.space, bounded=True)
         attrs = {"title": "Emulator predictions", "source": f"emulators {version('land-emulators')}, {emulator.model}"}
         rows = write_grid(join, compute, variables, target, attrs, layout, size)
     gaps = [f"There is no prediction in {counted(missing, 'row')} with a missing input."] if missing else []

@@ -66,7 +66,7 @@ def _write_rows(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
     refuse_keys(keys.data, _FOR_GRIDS, f"is for a grid. {mend}")
     if isinstance(keys.data.path, list) or keys.layout != "auto" or keys.resolution:
         raise EmulatorError(f"Only a grid can have a layout, a resolution or several files. {mend}")
-    x, labels = as_matrix(str(keys.data.path), emulator.inputs)
+    x, labels = as_matrix(str(keys.data.path), emulator.space)
     write_predictions(emulator, x, labels, path)
     return len(x)
 

@@ -102,7 +102,7 @@ class Collected(NamedTuple):
         failed = {finding.member for finding in self.findings if finding.left_out}
         ran = self.dataset.drop_sel(member=list(failed))
         runs = read_unchecked(ran, self.inputs, self.outputs, space, "member")
-        return runs._replace(source=source).checked(space, keep_extremes, self.findings)
+        return runs._replace(source=source).checked(space, keep_extremes, self.findings).with_seen_categories()
 
 
 def gather(

@@ -20,11 +20,12 @@ from emulators.data.calendars import (
     timeline,
     whole_years,
 )
+from emulators.data.categories import as_words, holds_words
 from emulators.data.checks import is_fill_anywhere
 from emulators.data.coordinates import in_degrees, latitude_and_longitude, shared_along, time_variables
 from emulators.data.grids.lattice import Axis
 from emulators.data.grids.parts import Origin, Part, Wanted
-from emulators.data.grids.places import CELL, Places, as_words, degrees
+from emulators.data.grids.places import CELL, Places, degrees
 from emulators.data.io import reading_from
 from emulators.data.io.table import tidy
 from emulators.data.names import named
@@ -134,6 +135,10 @@ class ArrayPart(Part):
                 for (_, result), yearly in zip(asked, reduced, strict=True):
                     result[rows] = yearly.ravel()[place]
         return results
+
+    def holds_words(self, column: str) -> bool:
+        variable = self.variables[column]
+        return variable.dtype.kind in "OUS" and holds_words(variable.to_numpy().ravel())
 
     def filled(self, column: str) -> np.ndarray:
         values = self._slab(column, self.steps[0].steps[:1], np.arange(self.shape[0]))[0]

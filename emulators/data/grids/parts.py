@@ -150,6 +150,9 @@ class Part:
         """The values in these rows."""
         return []
 
+    def holds_words(self, column: str) -> bool:
+        return False
+
     def filled(self, column: str) -> np.ndarray:
         """Which cells have values."""
         return np.ones(self.shape[0], dtype=bool)

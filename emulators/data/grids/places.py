@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.types import Floats, Ints
-from emulators.data.io.table import tidy
 from emulators.errors import DataError
 
 CELL = ("cell", "cell_id", "gridcell", "grid_cell", "site", "site_id")
@@ -24,17 +23,6 @@ def degrees(values: np.ndarray) -> Floats:
         return values.astype(float)
     codes, distinct = pd.factorize(values.ravel(), use_na_sentinel=False)
     return distinct.astype(str).astype(float)[codes].reshape(values.shape)
-
-
-def as_words(values: np.ndarray) -> np.ndarray:
-    """Labels as text: a code of 3.0 is "3", and a missing one is empty."""
-
-    def word(value: object) -> str:
-        value = value.decode(errors="replace") if isinstance(value, bytes) else value
-        return tidy(int(value) if isinstance(value, float | np.floating) and value.is_integer() else value)
-
-    codes, distinct = pd.factorize(values)
-    return np.array([*map(word, distinct), ""], dtype=object)[codes]
 
 
 def place_ids(lon: Floats, lat: Floats) -> Ints:

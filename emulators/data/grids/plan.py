@@ -1,7 +1,7 @@
 """The plan of a join: what each name means in a scenario, and which source gives its rows."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
     """How to get one value for each row."""
 
     kind: str
-    """`column`; `agreed`, where several columns are equal; `initial`; `timer`; or `lon`, `lat` or `year`."""
+    """`column`; `agreed`, where several columns are equal; `initial`; `timer`; `lon`, `lat`, `year` or `scenario`."""
     layer: Layer = ()
     wanted: tuple[Wanted, ...] = ()
     units: str = ""
@@ -54,7 +54,12 @@ class Recipe(NamedTuple):
     """`sum` or `mean`, if that was chosen for the user."""
 
     def as_text(self) -> "Recipe":
-        return self._replace(wanted=(Wanted(self.wanted[0].column, as_text=True),))
+        return self._replace(wanted=(Wanted(self.wanted[0].column, as_text=True),)) if self.wanted else self
+
+    @property
+    def holds_words(self) -> bool:
+        stored = self.kind == "column" and self.wanted[0].reduce is None
+        return self.kind == "scenario" or (stored and self.layer[0].holds_words(self.wanted[0].column))
 
 
 def layer_label(layer: Layer) -> str:
@@ -134,6 +139,7 @@ class Catalogue:
                 raise DataError(f"No source has {TIMER}. To derive it, give the year of the disturbance as disturbed=.")
             return Recipe("timer", units="yr")
         keys = {**dict.fromkeys(LONGITUDE, "lon"), **dict.fromkeys(LATITUDE, "lat"), "year": "year"}
+        keys |= {"scenario": "scenario"} if self.scenario else {}
         return Recipe(keys[name.casefold()]) if name.casefold() in keys else self._by_scenario(name)
 
     def _column(self, name: str) -> tuple[Layer, str] | None:
@@ -225,11 +231,17 @@ class Plan:
     """A recipe for each input and output of one scenario, and the layer, `lead`, that gives the rows."""
 
     def __init__(
-        self, catalogue: Catalogue, inputs: Sequence[str], outputs: Sequence[str], batched: Sequence[Part] = ()
+        self,
+        catalogue: Catalogue,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        batched: Sequence[Part] = (),
+        text: Container[str] = (),
     ):
-        """If some parts are only a batch of a long table, the rows must be theirs."""
+        """If some parts are only a batch of a long table, the rows must be theirs. Inputs in `text` hold words."""
         self.catalogue, self.options = catalogue, catalogue.options
         self.recipes = {name: catalogue.recipe(name) for name in (*inputs, *outputs)}
+        self.recipes |= {name: self.recipes[name].as_text() for name in inputs if name in text}
         self.biome = catalogue.label(self.options.biome, BIOME)
         self.split = catalogue.label(self.options.split, ["split"])
         direct = [self.recipes[name].layer for name in (*outputs, *inputs) if self.recipes[name].kind != "initial"]
@@ -242,7 +254,8 @@ class Plan:
         if outputs and (fixed := [name for name in outputs if not self._varies_as_rows(self.recipes[name])]):
             raise DataError(f"The output {listing(fixed)} must have a value for each cell and year, as the inputs do.")
         placed = [layer for layer in self.layers if layer[0].places is self.lead[0].places]
-        self.defining = list(outputs) or [name for name in inputs if self.recipes[name].layer in placed[:1]]
+        numeric = [name for name in inputs if name not in text]
+        self.defining = list(outputs) or [name for name in numeric if self.recipes[name].layer in placed[:1]]
         """The columns that are empty at sea."""
 
     @cached_property
@@ -349,6 +362,8 @@ class Lookup:
         places, cell, year = self.keys
         if recipe.kind == "initial":
             return self._initial(recipe)
+        if recipe.kind == "scenario":
+            return np.full(len(self), self.plan.catalogue.scenario, dtype=object)
         if recipe.kind in ("lon", "lat"):
             if places.lon is None:
                 raise DataError(f"{places.label} has no lon and lat.")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emulators.core.types import Floats, Ints
+from emulators.data.categories import Vocabulary
 from emulators.data.ensemble import Ensemble, Finding, row_noun
 from emulators.data.grids.parts import Keys, Origin, Part
 from emulators.data.grids.places import Cells, Places, row_names
@@ -20,7 +21,7 @@ from emulators.data.grids.tables import DATE, WITHIN_YEAR, YEAR, has_cells, tabl
 from emulators.data.io.table import Table, tidy
 from emulators.data.names import Names, named, names_in, respellings, select
 from emulators.data.reading import Unchecked, chosen_columns, requested
-from emulators.data.space import SpaceLike
+from emulators.data.space import Space, SpaceLike
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, listing
 
 MOST_NAMED = 8
@@ -52,6 +53,7 @@ def read_grid(
             A list may hold such a mapping beside the sources that all scenarios share.
         inputs: Names or patterns, as for `read`. A name that two files have is `stem.name`.
             Features such as `gdd0`, `vegc_init` and `tas_max` are derived if no source has them.
+            A column of text holds unordered categories, and so does `scenario`.
         outputs: Likewise.
         space: The inputs' ranges. By default, those of the rows.
         units: Units by name or pattern, in place of those that the sources state.
@@ -88,7 +90,7 @@ def read_grid(
     )
     with ExitStack() as stack:
         sources = open_sources(source, stack)
-        join = Join(sources, inputs, outputs, options)
+        join = Join(sources, inputs, outputs, options, space)
         blocks = list(join.blocks())
     scenarios = Scenarios(list(dict.fromkeys(block.scenario for block in blocks)))
     scenario = np.concatenate([np.full(len(block.cell), scenarios.names.index(block.scenario)) for block in blocks])
@@ -96,6 +98,7 @@ def read_grid(
     year = None if blocks[0].year is None else np.concatenate([np.asarray(block.year) for block in blocks])
     x, y = _stacked(blocks, slice(len(join.inputs))), _stacked(blocks, slice(len(join.inputs), None))
     del blocks
+    join.words.settle(x, join.inputs)
 
     if year is not None:
         rows = np.flatnonzero(scenarios.without_copies(scenario, cell, year, x, y))
@@ -108,8 +111,8 @@ def read_grid(
     members, labels = describe_rows(join, scenarios, scenario, cell, year)
     label = listing((opened.origin.label for opened in sources), 3)
     rows_read = Unchecked(label, members, join.inputs, join.outputs, x, y, join.units, {}, join.filtered, labels=labels)
-    data = rows_read.checked(space, keep_extremes, join.losses.findings)
-    return replace(data, derived_with=join.derived_with, aggregates=join.aggregates)
+    data = rows_read._replace(categories=join.words.categories).checked(space, keep_extremes, join.losses.findings)
+    return replace(data.with_seen_categories(), derived_with=join.derived_with, aggregates=join.aggregates)
 
 
 def checked_options(given: Mapping[str, Any]) -> GridOptions:
@@ -190,6 +193,7 @@ class Join:
         inputs: list[str],
         outputs: list[str],
         options: GridOptions,
+        space: Space | None = None,
         *,
         bounded: bool = False,
     ):
@@ -206,6 +210,13 @@ class Join:
             self.options = replace(options, rename={**options.rename, **spelt})
             first = next(self._catalogues(batch))
         self.inputs, self.outputs = _chosen(first, inputs, outputs) if outputs else (inputs, [])
+        self.words = Vocabulary(space.spelt_as(self.inputs).categories if space else {})
+        for name in self.inputs:
+            if name not in self.words and (recipe := first.recipe(name)).holds_words:
+                if space is None:
+                    self.words.add(name)
+                elif recipe.kind == "scenario":
+                    raise DataError(f"The space gives bounds for {name!r}. List its categories instead.")
         if batch and not _leads(batch, Plan(first, self.inputs, self.outputs, batch)):
             self._long, self._parts = [], [part for source in sources for part in source.parts()]
         self.units: dict[str, str] = {}
@@ -250,7 +261,7 @@ class Join:
         self._finish()
 
     def _scenario(self, catalogue: Catalogue, batch: list[Part]) -> Iterator[RowBlock]:
-        plan = Plan(catalogue, self.inputs, self.outputs, batch)
+        plan = Plan(catalogue, self.inputs, self.outputs, batch, self.words)
         if batch and not _leads(batch, plan):
             raise DataError(f"{batch[0].origin.label} is read in batches, so it must give the rows of every scenario.")
         if self.leads and (self.leads[0].years is None) != (plan.lead[0].years is None):
@@ -298,7 +309,8 @@ class Join:
 
     def _block(self, plan: Plan, rows: Lookup) -> RowBlock:
         places, cell, year = rows.keys
-        values = rows.values(list(plan.recipes.values()))
+        read = zip(plan.recipes, rows.values(list(plan.recipes.values())), strict=True)
+        values = [self.words.numbers(name, column) if name in self.words else column for name, column in read]
         block = RowBlock(plan.catalogue.scenario, self.cells.positions(places)[cell], year, values)
         self._joined[block.scenario] += len(rows)
         if plan.split and self.outputs:

@@ -105,8 +105,8 @@ def split_cells(
         raise DataError("The training cells have rows only in the scenarios that are held out.")
     units = {parameter.name: parameter.units for parameter in data.space}
     # Ranges that came from the rows must come from the training rows alone, as they scale the inputs.
-    spanned = data.space == Space.spanning(data.inputs, np.array(data.extent), units)
-    space = Space.spanning(data.inputs, train.x, units) if spanned else data.space
+    spanned = data.space == Space.spanning(data.inputs, np.array(data.extent), units, data.space.categories)
+    space = Space.spanning(data.inputs, train.x, units, data.space.categories) if spanned else data.space
     train = replace(train, space=space, findings=data.findings, filtered=data.filtered)
     return Split(train, *others)
 

@@ -21,6 +21,7 @@ import xarray as xr
 from emulators.core.files import PathLike
 from emulators.core.progress import progress
 from emulators.core.types import Floats, Ints
+from emulators.data.categories import Vocabulary, holds_words
 from emulators.data.checks import check_runs
 from emulators.data.ensemble import Ensemble, Stream, describe, row_hashes
 from emulators.data.grids import reading
@@ -50,6 +51,8 @@ MOST_HELD_BYTES = 2**26
 
 CHUNK_ROWS = 2**18
 SAMPLE_ROWS = 100_000
+EXAMINED = 4096
+"""The first rows of a table, which show whether a column is text."""
 
 
 def stream(
@@ -111,7 +114,9 @@ def stream(
         sources = open_sources(source, stack)
         plain = not any(isinstance(opened.content, xr.Dataset) or has_cells(opened.content.names) for opened in sources)
         reader = (
-            _Runs(sources, inputs, outputs, given) if plain else Join(sources, inputs, outputs, given, bounded=True)
+            _Runs(sources, inputs, outputs, given, space)
+            if plain
+            else Join(sources, inputs, outputs, given, space, bounded=True)
         )
         store = _Store(reader, space, chunk_rows, sample_rows, scratch)
     store.check(keep_extremes, listing((opened.origin.label for opened in sources), 3))
@@ -187,16 +192,26 @@ class _Runs:
 
     noun = "run"
 
-    def __init__(self, sources: Sequence[Opened], inputs: list[str], outputs: list[str], options: GridOptions):
+    def __init__(
+        self,
+        sources: Sequence[Opened],
+        inputs: list[str],
+        outputs: list[str],
+        options: GridOptions,
+        space: Space | None,
+    ):
         if unusable := [name for name, value in vars(options).items() if value and name not in ("units", "where")]:
             raise DataError(f"{listing(unusable)} can be given only for rows with cells.")
         if small := [source.origin.label for source in sources if not isinstance(source.content, LongTable)]:
             raise DataError(f"To stream {small[0]}, which has no cells, save it as Parquet, NetCDF or Zarr.")
         self.tables = [source.content for source in sources if isinstance(source.content, LongTable)]
-        first, key = next(self.tables[0].batches(1)), named(self.tables[0].names, MEMBER_KEYS)
+        first, key = next(self.tables[0].batches(EXAMINED)), named(self.tables[0].names, MEMBER_KEYS)
         available = [name for name in first.names if name not in (key, first.counter) or name in inputs]
         self.inputs, self.outputs = chosen_columns(inputs, outputs, available)
         self.units = first.units | by_name(options.units, available, "column")
+        self.words = Vocabulary(space.categories if space else {})
+        for name in (name for name in self.inputs if space is None and holds_words(first.column(name))):
+            self.words.add(name)
         self.where = options.where
         self.losses = Losses()
         self.filtered = 0
@@ -210,7 +225,12 @@ class _Runs:
             rows = np.arange(len(table.frame))
             rows = rows[rows_meeting(table, self.where, or_none=True)] if self.where else rows
             if len(rows):
-                columns = [table.numbers(name)[rows] for name in (*self.inputs, *self.outputs)]
+                columns = [
+                    self.words.numbers(name, table.column(name).to_numpy()[rows])
+                    if name in self.words
+                    else table.numbers(name)[rows]
+                    for name in (*self.inputs, *self.outputs)
+                ]
                 yield RowBlock("", start + rows, None, columns)
             start += len(table.frame)
             self.filtered += len(table.frame) - len(rows)
@@ -258,13 +278,14 @@ class _Store:
 
     def check(self, keep_extremes: bool, label: str) -> None:
         reader = self.reader
-        self.digest = hashlib.sha256(repr([reader.inputs, reader.outputs]).encode())
+        self.digest = hashlib.sha256(repr([reader.inputs, reader.outputs, *reader.words.categories.values()]).encode())
         self.present = np.zeros(len(reader.cells.places) if isinstance(reader, Join) else 0, dtype=bool)
         self.rows = 0
         with progress("Checking", len(self.groups)) as update:
             for done, group in enumerate(self.groups):
                 update(done)
                 records = self._without_copies(np.concatenate([self.buckets[number] for number in group]))
+                reader.words.settle(records["values"], reader.inputs)
                 x, y = self.x_and_y(records)
                 members = self._described(records)[0].tolist()
                 keys = [records[name] for name in ("scenario", "cell", "year")]
@@ -311,7 +332,8 @@ class _Store:
                 raise DataError("This split leaves one cell to train on, and a stream needs several. Use read_grid.")
         elif not rule.validation:
             raise EmulatorError("A stream needs several cells, or a share of validation rows, for a net to stop by.")
-        samples = [_Sample(self.buckets.dtype, self.sample_rows) for _ in (TRAIN, VALIDATION, TEST)]
+        coded = [i for i, name in enumerate(self.reader.inputs) if name in self.reader.words]
+        samples = [_Sample(self.buckets.dtype, self.sample_rows, coded) for _ in (TRAIN, VALIDATION, TEST)]
         for number in self.numbers:
             records = self.buckets[number]
             sides = chunks.sides(records)
@@ -321,7 +343,7 @@ class _Store:
             raise DataError(f"There are too few rows ({self.rows:,}) for both training and validation.")
         names, x = self.reader.inputs, self.x_and_y(samples[TRAIN].rows())[0]
         if self.space is None:
-            space = Space.spanning(names, x, self.reader.units)
+            space = Space.spanning(names, x, self.reader.units, self.reader.words.categories)
         else:
             space = matched_space(self.space, names, x, self.reader.noun) if first else self.space.select(names)
         train, validation, test = (self._ensemble(sample, space) for sample in samples)
@@ -391,10 +413,10 @@ class _Chunks:
 
 
 class _Sample:
-    """The first rows seen, which are a fair sample, and those with each column's extremes."""
+    """The first rows seen, which are a fair sample, and those with each column's extremes and each category."""
 
-    def __init__(self, dtype: np.dtype, size: int):
-        self.size, self.count = size, 0
+    def __init__(self, dtype: np.dtype, size: int, coded: list[int]):
+        self.size, self.count, self._coded = size, 0, coded
         self._first, self._extremes = np.empty(0, dtype), np.empty(0, dtype)
 
     def see(self, records: np.ndarray) -> None:
@@ -403,17 +425,18 @@ class _Sample:
             records = records.take(np.random.default_rng(0).permutation(len(records)))
             self._first, records = np.concatenate([self._first, records[:room]]), records[room:]
         if len(records):
-            self._extremes = _extremes(np.concatenate([self._extremes, _extremes(records)]))
+            self._extremes = _extremes(np.concatenate([self._extremes, _extremes(records, self._coded)]), self._coded)
 
     def rows(self) -> np.ndarray:
         rows = np.concatenate([self._first, self._extremes])
         return rows.take(np.lexsort((rows["year"], rows["cell"], rows["scenario"])))
 
 
-def _extremes(records: np.ndarray) -> np.ndarray:
+def _extremes(records: np.ndarray, coded: list[int]) -> np.ndarray:
     values = records["values"]
     ends = (how.reduce(values, axis=0) for how in (np.fmin, np.fmax))
-    return records[np.unique([(values == end).argmax(axis=0) for end in ends])]
+    firsts = (np.unique(values[:, i], return_index=True)[1] for i in coded)
+    return records[np.unique(np.concatenate([*((values == end).argmax(axis=0) for end in ends), *firsts]))]
 
 
 def _splitmix64(hashes: np.ndarray) -> np.ndarray:

@@ -11,11 +11,12 @@ import xarray as xr
 
 from emulators.core.types import Floats, Ints
 from emulators.data.calendars import WHOLE_YEAR, check_months, whole_years
+from emulators.data.categories import as_words, holds_words
 from emulators.data.checks import fills_as_nan
 from emulators.data.coordinates import LATITUDE, LONGITUDE
 from emulators.data.grids.arrays import dataset_parts
 from emulators.data.grids.parts import Keys, Origin, Part, Wanted
-from emulators.data.grids.places import CELL, Places, as_words, degrees, place_ids, row_names
+from emulators.data.grids.places import CELL, Places, degrees, place_ids, row_names
 from emulators.data.io.table import ROW_NAMES, Table
 from emulators.data.names import named
 from emulators.errors import DataError, listing
@@ -44,7 +45,7 @@ def table_parts(table: Table, origin: Origin) -> list[Part]:
     year, date = named(table.names, YEAR), named(table.names, DATE)
     if not year and date and pd.api.types.is_numeric_dtype(table.column(date)) and table.numbers(date).min() >= 800:
         year, date = date, None
-    if places is None and not year and not date:
+    if places is None and not year and not date and not (origin.scenario and len(table.frame) == 1):
         raise DataError(
             f"{origin.label} has no columns lon and lat, cell, or year to join by. It has {listing(table.names)}."
         )
@@ -116,6 +117,9 @@ class TablePart(Part):
         if wanted.reduce is None:
             return values
         return wanted.reduce(fills_as_nan(values)[None], WHOLE_YEAR)
+
+    def holds_words(self, column: str) -> bool:
+        return holds_words(self.table.column(column))
 
     def mark_used(self, at: Ints) -> None:
         self._seen[at] = True

@@ -214,7 +214,7 @@ def test_sea_is_no_loss_but_a_gap_is():
         (lambda d: as_table(d).assign(year=np.nan), "not a year"),
         (lambda d: as_table(d).assign(lat=200), "no place"),
         (lambda d: as_table(d).iloc[:0], "no rows"),
-        (lambda d: as_table(d).assign(a="x"), "not a number"),
+        (lambda d: as_table(d).astype({"a": object}).assign(a=lambda t: ["x", *t["a"][1:]]), "not a number"),
         (lambda d: as_table(d).assign(cell=range(66)).drop(columns=["lon", "lat"]), "only gives their lon and lat"),
         (lambda d: d.rename(a="aa"), "no column 'a'. Did you mean 'aa'"),
         (lambda d: "absent.out", "Cannot read absent.out"),
