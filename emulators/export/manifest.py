@@ -17,7 +17,7 @@ MANIFEST = "manifest.json"
 
 
 def describe(emulator: Emulator) -> Manifest:
-    """Inputs and outputs are listed in the order of the columns, which count from 0."""
+    """Inputs and outputs are listed in the order of the columns, which count from 0, as categories do."""
     watch, parts = RangeWatch(emulator), fitted_parts(emulator)
     trained = np.column_stack(common_range(parts, len(emulator.space), lambda own: own.training_data().extent)).tolist()
     runs = {data.hash: data.sampled_from or len(data) for data in (part.emulator.training_data() for part in parts)}
@@ -30,6 +30,7 @@ def describe(emulator: Emulator) -> Manifest:
             "scale": parameter.scale,
             "training_range": trained[i],
             "supported_range": supported[i],
+            **({"scale": "category", "categories": parameter.categories} if parameter.categories else {}),
         }
         for i, parameter in enumerate(emulator.space)
     ]

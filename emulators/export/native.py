@@ -42,14 +42,14 @@ RUNTIME = Path(__file__).parent / "runtime"
 FLAGS = ("-std=c99", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 """Those of `runtime/CMakeLists.txt`."""
 FORMAT = 2
-"""Format 2 adds combined emulators. Weights that need nothing of it are written as format 1."""
+"""Format 2 adds categories and combined emulators. Weights that need nothing of it are written as format 1."""
 SIGNATURE = b"\x89EMU\r\n\x1a\n"
 """A copy that changes line ends, or drops the eighth bit, changes this."""
 BAND = 32
 
 # A name's position is its number in the file.
 _FUNCTIONS = ("silu", "tanh", "relu", "matern52", "matern32", "rbf")
-_SCALES = ("linear", "log", "switch")
+_SCALES = ("linear", "log", "switch", "category")
 _TRANSFORMS = (None, "log", "sqrt", "logit")
 _PARTS = ("linear", "gp", "net", "trees", "mars", "blend")
 
@@ -216,7 +216,7 @@ def _fitted(out: _Writer, emulator: Emulator, outputs: Sequence[str] | None = No
     needed = scaled.scale > 0
     for name, (_, values) in reduced_columns(emulator.outputs, emulator.bases).items():
         needed[values] &= outputs is None or name in outputs
-    out.indices([_SCALES.index(parameter.scale) for parameter in emulator.space])
+    _scales(out, scaled)
     out.array(scaled.inputs.centre)
     out.array(scaled.inputs.gain)
     out.whole(len(scaled.centre))
@@ -227,7 +227,19 @@ def _fitted(out: _Writer, emulator: Emulator, outputs: Sequence[str] | None = No
     out.array(nodes)
     out.array(weights)
     _outputs(out, emulator)
-    _part(out, scaled.inner, len(emulator.space), needed)
+    _part(out, scaled.inner, len(scaled.inputs.owners), needed)
+
+
+def _scales(out: _Writer, scaled: Scaled) -> None:
+    """Each input's scale; then for each with categories, their names and those that its one-hot columns mark."""
+    out.indices([_SCALES.index("category" if parameter.categories else parameter.scale) for parameter in scaled.space])
+    for name, categories in scaled.space.categories.items():
+        out.format, marked = FORMAT, scaled.inputs.codes[scaled.inputs.owners == scaled.space.names.index(name)]
+        out.whole(len(categories))
+        for category in categories:
+            out.text(category)
+        out.whole(len(marked))
+        out.indices(marked)
 
 
 def _outputs(out: _Writer, emulator: Emulator) -> None:

@@ -59,6 +59,7 @@ def write(emulator: Emulator, folder: Path, dtype: str) -> None:
     model.graph.CopyFrom(_in_passes(model.graph, filler, emulator.layout.size, pass_rows(emulator)))
     # Java and C++ have no JSON reader of their own.
     names = {"input_names": "\n".join(emulator.inputs), "output_names": "\n".join(emulator.layout.names)}
+    names |= {f"categories/{name}": "\n".join(own) for name, own in emulator.space.categories.items()}
     helper.set_model_props(model, {MANIFEST: embedded(emulator), **names})
     save_model(model, folder / FILE)
 

@@ -34,6 +34,7 @@ module emulators
   contains
     procedure :: load, load_bytes, free, limit_vectors
     procedure :: input_count, output_count, column_count, find_input, find_output, input, output
+    procedure :: category_code
     procedure, private :: predict_rows64, predict_rows32, predict_row64, predict_row32
     generic :: predict => predict_rows64, predict_rows32, predict_row64, predict_row32
   end type
@@ -105,6 +106,12 @@ module emulators
       import
       type(c_ptr), value :: model, x, mean, sd, flags
       integer(c_int), value :: real_size
+    end function
+    pure integer(c_int) function c_category_code(model, position, category) bind(c, name="emulator_category_code")
+      import
+      type(c_ptr), value :: model
+      integer(c_int), value :: position
+      character(kind=c_char), intent(in) :: category(*)
     end function
     type(c_ptr) function c_message(status) bind(c, name="emulator_message")
       import
@@ -186,6 +193,14 @@ contains
     class(emulator), intent(in) :: self
     character(*), intent(in) :: name
     find_output = c_find_output(self%handle, trim(name) // c_null_char) + 1
+  end function
+
+  ! The value to give an input for one of its categories, or -1 if it has none of that name. Codes start at 0.
+  pure integer function category_code(self, position, category)
+    class(emulator), intent(in) :: self
+    integer, intent(in) :: position
+    character(*), intent(in) :: category
+    category_code = c_category_code(self%handle, int(position - 1, c_int), trim(category) // c_null_char)
   end function
 
   ! The name is empty where there is no such position, as for `output`.

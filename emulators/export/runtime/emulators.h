@@ -18,7 +18,7 @@ extern "C" {
 enum {
     EMULATOR_OK = 0,
     EMULATOR_OUTSIDE_RANGE = 1, /* An input is outside the training range. The row is predicted all the same. */
-    EMULATOR_NOT_FINITE = 2,    /* An input is NaN, infinite or off its log scale, or a result overflows. */
+    EMULATOR_NOT_FINITE = 2,    /* An input is not finite, off its log scale or no category, or a result overflows. */
     EMULATOR_CANNOT_READ = -1,
     EMULATOR_NOT_WEIGHTS = -2,
     EMULATOR_OTHER_VERSION = -3,
@@ -80,6 +80,8 @@ const emulator_input *emulator_input_at(const emulator *model, int position);
 const emulator_output *emulator_output_at(const emulator *model, int position);
 int emulator_find_input(const emulator *model, const char *name);
 int emulator_find_output(const emulator *model, const char *name);
+/* The value to give the input at this position for one of its categories, or -1 if it has none of that name. */
+int emulator_category_code(const emulator *model, int position, const char *category);
 
 /* Loading picks the widest vectors that this CPU has. This picks again, with at most `bits`, and returns the width:
  * 128, 256 or 512. Call it before other threads use the model. */

@@ -37,7 +37,7 @@ static inline uint64_t long_word_at(const unsigned char *bytes)
 
 /* These numbers are part of the weights format. */
 enum { SILU, TANH, RELU, MATERN52, MATERN32, RBF, EXPONENTIAL, SIGMOID };
-enum { LINEAR_SCALE, LOG_SCALE, SWITCH_SCALE };
+enum { LINEAR_SCALE, LOG_SCALE, SWITCH_SCALE, CATEGORY_SCALE };
 enum { NO_TRANSFORM, LOG_TRANSFORM, SQRT_TRANSFORM, LOGIT_TRANSFORM };
 enum { LINEAR_PART, GP_PART, NET_PART, TREES_PART, MARS_PART, BLEND_PART };
 
@@ -153,6 +153,13 @@ typedef struct {
     int32_t *columns; /* Likewise, or -1 for one that is not used. */
 } component;
 
+/* An input's categories, by their codes. The predictor has a feature for each of those that are `marked`. */
+typedef struct {
+    size_t count, features;
+    const char **names;
+    int32_t *marked;
+} category_list;
+
 struct emulator {
     const kernels *run;
     void *allocations; /* Each starts with the address of the one before. */
@@ -161,6 +168,8 @@ struct emulator {
     int needs_variance;
     emulator_input *input;
     int32_t *scales;
+    category_list *categories; /* (inputs) */
+    size_t features;           /* What the predictor takes: the inputs, with categories in a one-hot coding. */
     double *input_centre, *input_gain, *centre, *scale, *node_places, *node_weights;
     emulator_output *output;
     recipe *recipes;

@@ -6,7 +6,7 @@
 
 enum { WALKERS = 16 };
 
-static size_t input_step(tile at) { return PADDED(float, at.model->inputs); }
+static size_t input_step(tile at) { return PADDED(float, at.model->features); }
 
 static double clamped(double x, double low, double high) { return x < low ? low : x > high ? high : x; }
 
@@ -52,7 +52,7 @@ static void linear(const linear_part *own, tile at)
 /* Always in double precision: a nearly noiseless GP's weights are huge, and cancel. */
 static void gp(const gp_part *own, tile at)
 {
-    const size_t inputs = at.model->inputs, step = PADDED(double, own->runs + inputs);
+    const size_t inputs = at.model->features, step = PADDED(double, own->runs + inputs);
     double extended[at.rows][inputs + 1], explained[TILE_ROWS], trend[TILE_ROWS];
     ON_STACK(double, features, at.rows * step);
     clear(at);

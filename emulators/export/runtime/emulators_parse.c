@@ -141,14 +141,14 @@ static squares read_squares(reader *in, size_t most_inputs)
 
 static size_t read_linear(reader *in, linear_part *own)
 {
-    own->mean = matrix(in, in->model->inputs, in->model->values);
+    own->mean = matrix(in, in->model->features, in->model->values);
     own->variance = numbers(in, in->model->values, 0);
     return in->model->values;
 }
 
 static size_t read_gp(reader *in, gp_part *own)
 {
-    const size_t inputs = in->model->inputs;
+    const size_t inputs = in->model->features;
     own->kernel = (int)whole(in, MATERN52, RBF);
     own->runs = how_many(in, 1);
     own->count = whole(in, 0, in->model->values);
@@ -183,7 +183,7 @@ static void read_member(reader *in, const net_part *net, const int32_t *widths, 
 static uint64_t read_net(reader *in, net_part *own)
 {
     const size_t values = in->model->values;
-    own->inputs = own->widest = in->model->inputs;
+    own->inputs = own->widest = in->model->features;
     own->activation = (int)whole(in, SILU, RELU);
     own->count = how_many(in, 1);
     own->depth = how_many(in, 1);
@@ -213,7 +213,7 @@ static size_t read_nodes(reader *in, trees_part *own, size_t count)
     for (size_t i = 0; i < count; i++) {
         const uint32_t feature = word_at(features + 4 * i), left = word_at(lefts + 4 * i);
         const float threshold = float_at(in, thresholds + 4 * i, INFINITY);
-        require(in, feature < in->model->inputs && (isinf(threshold) ? left == i : left > i && left < count - 1));
+        require(in, feature < in->model->features && (isinf(threshold) ? left == i : left > i && left < count - 1));
         own->nodes[i] = (node){threshold, (int32_t)feature, (int32_t)left, leaves};
         leaves += left == i;
     }
@@ -232,11 +232,11 @@ static uint64_t read_trees(reader *in, trees_part *own)
     for (size_t i = 0; i < count; i++) own->values[i] = float_at(in, bytes + 4 * i, FLT_MAX);
     own->roots = indices(in, (uint64_t)own->forests * own->trees, nodes);
     own->places = indices(in, values, (uint64_t)own->forests * own->width);
-    own->trend = matrix(in, in->model->inputs, values);
+    own->trend = matrix(in, in->model->features, values);
     own->scale = numbers(in, values, 0);
     own->floor = numbers(in, values, 0);
     own->factor = numbers(in, values, 0);
-    return 3 * (uint64_t)values + in->model->inputs;
+    return 3 * (uint64_t)values + in->model->features;
 }
 
 static size_t read_mars(reader *in, mars_part *own)
@@ -245,7 +245,7 @@ static size_t read_mars(reader *in, mars_part *own)
     own->terms = whole(in, 1, in->left / values);
     own->degree = whole(in, 1, in->left / values / own->terms);
     const size_t factors = values * own->terms * own->degree;
-    own->inputs = indices(in, factors, in->model->inputs);
+    own->inputs = indices(in, factors, in->model->features);
     own->hinged = indices(in, factors, 2);
     own->slopes = numbers(in, factors, -DBL_MAX);
     own->offsets = numbers(in, factors, -DBL_MAX);
@@ -344,10 +344,28 @@ static void read_output(reader *in, emulator_output *output, recipe *own)
     if (output->rank) read_field(in, output, own);
 }
 
+static void read_categories(reader *in, emulator *model)
+{
+    model->categories = allocate(in, model->inputs, sizeof *model->categories);
+    for (size_t i = 0; i < model->inputs; i++) {
+        category_list *own = model->categories + i;
+        own->features = 1;
+        if (model->scales[i] == CATEGORY_SCALE) {
+            own->count = how_many(in, 1);
+            own->names = allocate(in, own->count, sizeof *own->names);
+            for (size_t k = 0; k < own->count; k++) own->names[k] = text(in);
+            own->features = whole(in, 1, own->count);
+            own->marked = indices(in, own->features, own->count);
+        }
+        model->features += own->features;
+    }
+}
+
 static void read_fitted(reader *in, emulator *model)
 {
     in->model = model;
-    model->scales = indices(in, model->inputs, SWITCH_SCALE + 1);
+    model->scales = indices(in, model->inputs, CATEGORY_SCALE + 1);
+    read_categories(in, model);
     model->input_centre = numbers(in, model->inputs, -DBL_MAX);
     model->input_gain = numbers(in, model->inputs, 0);
     model->values = how_many(in, 1);
@@ -366,7 +384,7 @@ static void read_fitted(reader *in, emulator *model)
     }
     const uint64_t predicting = read_part(in, &model->predictor, BLEND_PART);
     const uint64_t expanding = 2 * (uint64_t)model->values + 3 * CELLS_AT_ONCE, padding = 4 * LINE(float);
-    const uint64_t doubles = model->inputs + 2 * (uint64_t)model->values + padding;
+    const uint64_t doubles = model->features + 2 * (uint64_t)model->values + padding;
     const uint64_t row_bytes = (doubles + (predicting > expanding ? predicting : expanding)) * sizeof(double);
     if (row_bytes > EMULATOR_MOST_STACK) longjmp(in->escape, EMULATOR_TOO_LARGE);
     const size_t rows = (size_t)(TILE_BYTES / row_bytes);

@@ -40,28 +40,42 @@ static void put_column(tile at, batch *host, emulator_array array, size_t column
         for (size_t r = 0; r < at.rows; r++) *(double *)address(&array, r, column) = values[r];
 }
 
+/* The one-hot coding of a column. A value that is no category's code leaves NaN in `nothing`. */
+static void mark_categories(tile at, const category_list *own, const double *values, double *x, double *nothing)
+{
+    for (size_t r = 0; r < at.rows; r++, x += PADDED(float, at.model->features)) {
+        const double code = rint(values[r]);
+        if (!(fabs(values[r] - code) < 0x1p-20 && code >= 0 && code < (double)own->count)) nothing[r] = NAN;
+        for (size_t k = 0; k < own->features; k++) x[k] = code == own->marked[k] ? 0.5 : -0.5;
+    }
+}
+
 static void scale_inputs(tile at, batch *host, double *restrict x)
 {
     const emulator *model = at.model;
-    const size_t step = PADDED(float, model->inputs);
+    const size_t step = PADDED(float, model->features);
     /* As numbers, so that the loops vectorise. 0 times a value is NaN unless the value is finite. */
     double values[TILE_ROWS], outside[TILE_ROWS], nothing[TILE_ROWS];
     memset(x, 0, at.rows * step * sizeof *x);
     for (size_t r = 0; r < at.rows; r++) outside[r] = nothing[r] = 0;
-    for (size_t i = 0; i < model->inputs; i++) {
+    for (size_t i = 0, feature = 0; i < model->inputs; feature += model->categories[i++].features) {
         /* A training value that the host has rounded to a float is still in range. */
         const double lower = at.in_float ? (float)model->input[i].lower : model->input[i].lower;
         const double upper = at.in_float ? (float)model->input[i].upper : model->input[i].upper;
         const double centre = model->input_centre[i], gain = model->input_gain[i];
         get_column(at, &host->x, host->places ? (size_t)host->places->inputs[i] : i, values);
         for (size_t r = 0; r < at.rows; r++) outside[r] = values[r] < lower || values[r] > upper ? 1 : outside[r];
+        if (model->scales[i] == CATEGORY_SCALE) {
+            mark_categories(at, model->categories + i, values, x + feature, nothing);
+            continue;
+        }
         if (model->scales[i] == LOG_SCALE)
             for (size_t r = 0; r < at.rows; r++) values[r] = values[r] > 0 ? log(values[r]) : NAN;
         if (model->scales[i] == SWITCH_SCALE)
             for (size_t r = 0; r < at.rows; r++) values[r] = rint(values[r]);
         for (size_t r = 0; r < at.rows; r++) {
             const double scaled = (values[r] - centre) * gain;
-            x[r * step + i] = scaled;
+            x[r * step + feature] = scaled;
             nothing[r] += 0 * scaled;
         }
     }
@@ -150,7 +164,7 @@ static void finish_field(tile at, batch *host, size_t output)
 static void predict_tile(const emulator *model, int in_float, size_t rows, batch *host)
 {
     double mean[model->values * rows], variance[model->values * rows];
-    ON_STACK(double, x, rows * PADDED(float, model->inputs));
+    ON_STACK(double, x, rows * PADDED(float, model->features));
     /* Once a transform is undone, the mean depends on the variance. */
     const tile at = {model, in_float, rows, x, mean, host->sd.data || model->needs_variance ? variance : NULL};
     scale_inputs(at, host, x);

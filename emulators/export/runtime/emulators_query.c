@@ -8,7 +8,8 @@ const char *emulator_message(int status)
     switch (status) {
     case EMULATOR_OK: return "All is well.";
     case EMULATOR_OUTSIDE_RANGE: return "An input is outside the training range, so the emulator extrapolates.";
-    case EMULATOR_NOT_FINITE: return "An input is NaN, infinite or off its log scale, or a result overflows.";
+    case EMULATOR_NOT_FINITE:
+        return "An input is NaN, infinite, off its log scale or no category's code, or a result overflows.";
     case EMULATOR_OUTSIDE_RANGE | EMULATOR_NOT_FINITE:
         return "An input is outside the training range, and a result is not finite.";
     case EMULATOR_CANNOT_READ: return "The weights file is missing or cannot be read.";
@@ -48,6 +49,19 @@ int emulator_find_input(const emulator *model, const char *name)
 {
     for (int i = 0; name && i < emulator_input_count(model); i++)
         if (!strcmp(model->input[i].name, name)) return i;
+    return -1;
+}
+
+int emulator_category_code(const emulator *model, int position, const char *category)
+{
+    if (!category || !emulator_input_at(model, position)) return -1;
+    for (size_t j = 0; j < model->components; j++) {
+        const component *own = model->component + j;
+        for (size_t i = 0; i < own->source->inputs; i++)
+            if (own->inputs[i] == position) return emulator_category_code(own->source, (int)i, category);
+    }
+    for (size_t k = 0; model->categories && k < model->categories[position].count; k++)
+        if (!strcmp(model->categories[position].names[k], category)) return (int)k;
     return -1;
 }
 
