@@ -61,15 +61,18 @@ def compose(model: str, space: Space, uses: Sequence[Use]) -> Emulator:
     )
 
 
-def fitted_parts(emulator: Emulator) -> list[Component]:
-    """The fitted emulators and wrapped functions that it is made of, however deep. One of those is its own part."""
-    if not emulator.parts:
+def fitted_parts(emulator: Emulator, or_derived: bool = False) -> list[Component]:
+    """The fitted emulators and wrapped functions that it is made of, however deep. One of those is its own part.
+
+    Their columns lack what was derived from a combination, unless such a one counts as a part: `or_derived`.
+    """
+    if not emulator.parts or (or_derived and emulator.derived):
         columns = list(range(emulator.layout.size))
         return [Component("", emulator, list(range(len(emulator.space))), columns, columns)]
     found = []
     for part in emulator.parts:
         places = dict(zip(part.own, part.columns, strict=True))
-        for inner in fitted_parts(part.emulator):
+        for inner in fitted_parts(part.emulator, or_derived):
             used = {own: places[at] for own, at in zip(inner.own, inner.columns, strict=True) if at in places}
             if used:
                 inputs = [part.inputs[i] for i in inner.inputs]

@@ -1,6 +1,7 @@
 """An emulator's held-out errors: what every fit keeps of the runs that it predicted without having seen them."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -44,9 +45,16 @@ class HeldOutErrors:
         return cls(members, x, true, *_as_float32(error, sd), label)
 
     @property
-    def real(self) -> bool:
-        """Whether the simulator made these runs. Those of emulators combined from different runs are synthetic."""
-        return any(self.members)
+    def real(self) -> np.ndarray:
+        """(runs,): which of them the simulator made. A combined or freed emulator also has synthetic ones."""
+        return np.array(self.members) != ""
+
+    def take(self, runs: np.ndarray) -> "HeldOutErrors":
+        """The runs that a mask marks."""
+        if runs.all():
+            return self
+        members = list(compress(self.members, runs))
+        return replace(self, members=members, x=self.x[runs], true=self.true[runs], scaled=self.scaled[:, runs])
 
     def beside(self, true: Floats, error: Floats, sd: Floats) -> "HeldOutErrors":
         """With further columns."""

@@ -202,8 +202,9 @@ def meets(rule: Rule, true: Tensor, variance: Tensor) -> Tensor:
 def _held_out_check(rule: Rule) -> xr.Dataset:
     """Judge each training run twice: by its true outputs, and by its prediction when it was held out."""
     emulator, terms = rule.emulator, rule.terms
-    if (held_out := held_out_errors(emulator)) is None or not held_out.real:
+    if (held_out := held_out_errors(emulator)) is None or not held_out.real.any():
         return xr.Dataset()
+    held_out = held_out.take(held_out.real)
     true, error, variance = terms.held_out(held_out)
     variance = variance * terms.inflation
     meeting = meets(rule, true, variance) & ~error.isnan().any(dim=1)

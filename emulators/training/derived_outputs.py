@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import torch
@@ -67,7 +68,9 @@ def derive(emulator: Emulator, definitions: Definitions | None) -> Emulator:
         sums[name] = replace(total, factor=factor)
         columns.append(found)
     true, error, sd = np.stack(columns, axis=-1)
-    own = score(true, true - error, sd, errors.members, list(sums), [total.units for total in sums.values()])
+    shown = errors.real if errors.real.any() else ~errors.real
+    members, units = list(compress(errors.members, shown)), [total.units for total in sums.values()]
+    own = score(true[shown], (true - error)[shown], sd[shown], members, list(sums), units)
     if poor := own["output"].to_numpy()[(own["r2"] < LEAST_R2) & ~own["constant"]].tolist():
         warn(
             f"The emulator explains little of {listing(poor)} in held-out runs (R² below {LEAST_R2}). A small "
@@ -99,7 +102,9 @@ def _held_out(name: str, definition: WeightedSum, errors: HeldOutErrors, layout:
         from scipy import stats  # It takes 60 MB, which a prediction can do without.
 
         allowance = (stats.t.ppf(0.975, count) / stats.norm.ppf(0.975)) ** 2
-        factor = float(allowance * np.mean((total**2 + unexplained)[known] / independent[known]))
+        # A freed emulator's PFTs err together in its real runs and apart in its synthetic ones. The larger counts.
+        kinds = [runs for runs in (known & errors.real, known & ~errors.real) if runs.any()]
+        factor = float(allowance * max(np.mean((total**2 + unexplained)[runs] / independent[runs]) for runs in kinds))
     return factor, np.stack([errors.true[:, columns] @ weights, total, np.sqrt(factor * independent)])
 
 
