@@ -40,6 +40,7 @@ learn:
 
 transforms: null # by output, as {cVeg: log}
 bounds: null # by output, as {cVeg: [0, null]}
+budgets: null # equations that every prediction closes, as ["Total = VegC + SoilC"]; see docs/budgets.md
 components: null # for each field, or by name; by default held-out error decides
 tune: null # true, a number of trials, or ranges by setting, as {depth: [2, 4]}; see docs/tuning.md
 derived: null # sums of outputs or cells by name, as {change: {late: 1, early: -1}}; see docs/derived.md

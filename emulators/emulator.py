@@ -30,6 +30,7 @@ from emulators.errors import DataError, EmulatorError, check_type, counted, list
 from emulators.models import MODELS
 from emulators.models.auto import Blend
 from emulators.models.base import CHUNK_BYTES, Choice, Moments, Predictor
+from emulators.models.budgets import Budgeted, Projection
 from emulators.models.derived import Summed
 from emulators.models.principal_components import Basis, Expanded, reduced_columns, reduced_outputs
 from emulators.models.scaling import Output
@@ -328,9 +329,49 @@ class Emulator:
         return replace(self, predictor=predictor, specs=specs)
 
     @property
+    def budgeted(self) -> Budgeted | None:
+        """The part of a fitted emulator's predictor that closes its budgets, if it has any."""
+        predictor = self.predictor.reduced if isinstance(self.predictor, Expanded) else self.predictor
+        predictor = predictor.base if isinstance(predictor, Summed) else predictor
+        return predictor if isinstance(predictor, Budgeted) else None
+
+    @property
+    def budgets(self) -> list[str]:
+        """Those that were given to `fit`, and hold in every prediction."""
+        return [budget.text for budget in self.budgeted.projection.budgets] if self.budgeted else []
+
+    @cached_property
+    def projections(self) -> list[tuple[Projection, list[int], list[int]]]:
+        """Those onto its own budgets or its parts', each with the places of its inputs and of its `columns` here."""
+        if self.budgeted:
+            projection = self.budgeted.projection
+            scalars = self.positions([name for name in self.outputs if name not in self.fields])
+            return [(projection, list(range(len(self.space))), [scalars[i] for i in projection.used])]
+        found = []
+        for part in self.parts:
+            places = dict(zip(part.own, part.columns, strict=True))
+            for projection, inputs, columns in part.emulator.projections:
+                if places.keys() >= set(columns):
+                    found.append((projection, [part.inputs[i] for i in inputs], [places[i] for i in columns]))
+        return found
+
+    @property
+    def unbudgeted(self) -> "Emulator":
+        """With the model's own predictions: no budgets, and no derived outputs. Its scores are not of those."""
+        return self.underived._reducing_to(self.budgeted.base) if self.budgeted else self.underived
+
+    def with_budgets(self, projection: Projection, factor: Tensor) -> "Emulator":
+        """With its scalars projected, as `Budgeted` does. This comes before any derived outputs."""
+        return self._reducing_to(Budgeted(self.reduced.predictor, projection, factor, self.training_data().x))
+
+    def _reducing_to(self, reduced: Predictor) -> "Emulator":
+        bases = list(self.bases.values())
+        return replace(self, predictor=Expanded(reduced, self.outputs, bases) if bases else reduced)
+
+    @property
     def blend(self) -> pd.DataFrame:
         """Each model's share of each output, or of each score of a field. Only `auto` has more than one."""
-        reduced = self._summing({}).reduced
+        reduced = self.unbudgeted.reduced
         if not isinstance(inner := getattr(reduced.predictor, "inner", None), Blend):
             return pd.DataFrame({self.chosen_model: 1.0}, reduced.outputs)
         return pd.DataFrame(inner.weights.T.cpu().numpy(), reduced.outputs, list(inner.parts))
@@ -381,7 +422,7 @@ class Emulator:
 
     def predict_blocks(self, x: np.ndarray, size: int) -> Iterator[PredictedRows]:
         """As `predict_columns`, for `size` rows at a time. The warnings come after the last block."""
-        watch, missing = RangeWatch(self), 0
+        watch, missing, unclosed = RangeWatch(self), 0, 0
         watch.see_array(x)
         evaluate = self.predictor.rough if len(x) > LARGE_TABLE else self.predictor
         # Larger chunks are quicker for a large field, but the work should not outweigh its result.
@@ -409,10 +450,21 @@ class Emulator:
                 found = block(slice(start, min(start + size, len(x))), update)
                 if np.isnan(found.mean.sum()):
                     missing += int(np.isnan(found.mean).any(axis=1).sum())
+                unclosed += self._unclosed(x[found.rows], found.mean)
                 yield found
         watch.warn()
+        if unclosed:
+            warn(f"In {counted(unclosed, 'row')} the inputs leave no way to close a budget within the outputs' bounds.")
         if missing:
             warn(f"The prediction is NaN in {counted(missing, 'row')}. Look for missing inputs.")
+
+    def _unclosed(self, x: np.ndarray, mean: np.ndarray) -> int:
+        each = [
+            projection.is_open(self.tensor(x[:, inputs]), self.tensor(mean[:, columns]))
+            for projection, inputs, columns in self.projections
+            if projection.reads_inputs
+        ]
+        return int(torch.stack(each).any(dim=0).sum()) if each else 0
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint: one safetensors file, which appears only once it is whole. `load` opens it.

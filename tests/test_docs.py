@@ -112,6 +112,14 @@ def test_the_pages_on_designs_sensitivity_and_shapley_values(files):
 
 
 @pytest.mark.long
+def test_the_pages_on_budgets_and_combining(capsys):
+    for page in ("docs/budgets.md", "docs/combining.md"):
+        exec("\n".join(blocks(page, "python")), {})
+    closed, *inputs = capsys.readouterr().out.splitlines()
+    assert float(closed) == pytest.approx(1.5, abs=1e-12)
+    assert inputs == ["['q10', 'height', 'sla']", "['q10', 'sla[pft=7]', 'sla[pft=13]']"]
+
+
 def test_the_page_on_waves(files):
     for words in commands("docs/waves.md"):
         if "step=record" in words:

@@ -19,6 +19,7 @@ from emulators.composition import Use, compose
 from emulators.core.devices import Device, resolve_device
 from emulators.core.files import PathLike
 from emulators.core.types import Arrays
+from emulators.data.budgets import Budget
 from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns
 from emulators.data.fields import Field
 from emulators.data.folds import spread_sample
@@ -31,6 +32,7 @@ from emulators.errors import CheckpointError, EmulatorError
 from emulators.models import make_model
 from emulators.models.auto import BLEND, Auto
 from emulators.models.base import Choice, Predictor
+from emulators.models.budgets import Budgeted, Projection
 from emulators.models.principal_components import Basis, Expanded, reduced_outputs
 from emulators.models.scaling import Output, Scaled
 
@@ -53,7 +55,7 @@ def save(emulator: Emulator, path: PathLike) -> None:
 
 
 def _pack(emulator: Emulator, arrays: Arrays) -> Manifest:
-    fitted = emulator.underived
+    fitted = emulator.unbudgeted
     if fitted.parts:
         data, structure = fitted.data and _sample(fitted.data), _pack_parts(fitted, arrays)
     else:
@@ -66,6 +68,7 @@ def _pack(emulator: Emulator, arrays: Arrays) -> Manifest:
         "inputs": emulator.space.to_records(),
         "outputs": [asdict(spec) for spec in fitted.specs],
         **({"derived": _pack_sums(emulator.derived, arrays)} if emulator.derived else {}),
+        **({"budgets": _pack_budgets(emulator.budgeted)} if emulator.budgeted else {}),
         "failures": emulator.failures,
         **({"components": emulator.components, "given_components": emulator.given_components} if fitted.fields else {}),
         **structure,
@@ -155,7 +158,8 @@ def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulat
         choice=Choice(**manifest["choice"]) if "choice" in manifest else None,
         given_components=manifest.get("given_components", {}),
         **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
-    ).with_sums(sums)
+    )
+    emulator = _with_budgets(emulator, manifest.get("budgets")).with_sums(sums)
     if held_out := manifest.get("held_out"):
         emulator.held_out = HeldOutErrors.unpack(held_out, arrays, emulator.data, emulator.outputs)
     return emulator
@@ -168,6 +172,19 @@ def _composed(manifest: Manifest, arrays: Arrays, space: Space, device: torch.de
         for i, part in enumerate(manifest["parts"])
     ]
     return compose(manifest["model"], space, uses)
+
+
+def _pack_budgets(budgeted: Budgeted) -> Manifest:
+    texts = [budget.text for budget in budgeted.projection.budgets]
+    return {"texts": texts, "sd": budgeted.projection.sd.tolist(), "factor": budgeted.factor.tolist()}
+
+
+def _with_budgets(emulator: Emulator, entry: Manifest | None) -> Emulator:
+    if not entry:
+        return emulator
+    scalars = [spec for spec in emulator.specs if spec.name not in emulator.fields]
+    projection = Projection([*map(Budget.parse, entry["texts"])], emulator.inputs, scalars, entry["sd"])
+    return emulator.with_budgets(projection, emulator.tensor(np.array(entry["factor"])))
 
 
 def _pack_sums(sums: Mapping[str, WeightedSum], arrays: Arrays) -> Manifest:

@@ -47,10 +47,10 @@ _MARGINS: dict[type, Callable[..., Any]] = {
 """In place of true and false: by how much a condition holds or fails. An equality has no slope to follow."""
 _SYMBOLS = {"&": " and ", "|": " or ", "~": " not "}
 _TEXT = r"""'[^']*'|"[^"]*\""""
-_QUOTED_NAME = r"`[^`]*`|\w+(?:\[\w+=[^\]]*\])+"
+QUOTED_NAME = r"`[^`]*`|\w+(?:\[\w+=[^\]]*\])+"
 """A name in backticks, or one such as `slatop[pft=3]`."""
-_PIECES = re.compile(rf"{_TEXT}|({_QUOTED_NAME})|&&?|\|\|?|~")
-_WORDS = re.compile(rf"{_TEXT}|({_QUOTED_NAME}|\w+)")
+_PIECES = re.compile(rf"{_TEXT}|({QUOTED_NAME})|&&?|\|\|?|~")
+_WORDS = re.compile(rf"{_TEXT}|({QUOTED_NAME}|\w+)")
 
 
 def evaluate(condition: str, column: Callable[[str, bool], Any], example: str, margin: bool = False) -> Any:
@@ -125,7 +125,7 @@ def parsed(condition: str) -> ast.expr:
 
 def words_in(condition: str) -> list[str]:
     """Whatever may be a column's name. Those columns must be read as text, in case they are compared with text."""
-    return [word.strip("`") for word in re.findall(rf"{_QUOTED_NAME}|\w+", condition)]
+    return [word.strip("`") for word in re.findall(rf"{QUOTED_NAME}|\w+", condition)]
 
 
 def substituted(condition: str, new: Mapping[str, str]) -> str:
@@ -135,7 +135,7 @@ def substituted(condition: str, new: Mapping[str, str]) -> str:
 
 def written(name: str) -> str:
     """A name as a condition must spell it."""
-    return name if re.fullmatch(rf"[^\W\d]\w*|{_QUOTED_NAME}", name) and not iskeyword(name) else f"`{name}`"
+    return name if re.fullmatch(rf"[^\W\d]\w*|{QUOTED_NAME}", name) and not iskeyword(name) else f"`{name}`"
 
 
 def _is_in(values: Any, options: Any) -> Any:

@@ -88,7 +88,7 @@ class Constraint:
         names = sorted((node.col_offset, node.id) for node in ast.walk(tree) if isinstance(node, ast.Name))
         self.names = list(dict.fromkeys(name for _, name in names))
         try:
-            self.rows = _comparisons(tree)
+            self.rows = comparisons(tree)
         except (TypeError, KeyError, ZeroDivisionError):
             self.rows = []
 
@@ -150,10 +150,11 @@ def without(constraints: list[Constraint], name: str, bounds: Bounds) -> list[Co
     return [constraint for constraint in constraints if constraint not in own] + [*map(Constraint, texts)]
 
 
-def _comparisons(node: ast.expr) -> list[LinearConstraint]:
+def comparisons(node: ast.expr) -> list[LinearConstraint]:
+    """Each as left less right. What is not linear raises a TypeError, and another test a KeyError."""
     match node:
         case ast.BoolOp(ast.And(), parts):
-            return [row for part in parts for row in _comparisons(part)]
+            return [row for part in parts for row in comparisons(part)]
         case ast.Compare(first, tests, others):
             rows = []
             for test, (left, right) in zip(tests, pairwise(map(_sum, (first, *others))), strict=True):
@@ -170,8 +171,8 @@ def _sum(node: ast.expr) -> LinearConstraint:
             return LinearConstraint({}, limit=-float(number))
         case ast.Name(name):
             return LinearConstraint({name: 1.0})
-        case ast.UnaryOp(ast.USub(), part):
-            return LinearConstraint({}).plus(-1, _sum(part))
+        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, part):
+            return LinearConstraint({}).plus(1 if isinstance(sign, ast.UAdd) else -1, _sum(part))
         case ast.BinOp(left, ast.Add() | ast.Sub() as sign, right):
             return _sum(left).plus(1 if isinstance(sign, ast.Add) else -1, _sum(right))
         case ast.BinOp(left, ast.Mult(), right):

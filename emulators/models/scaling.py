@@ -89,6 +89,11 @@ class Output:
         origin = low if self.transform and math.isfinite(low) else 0.0
         return origin, high - low if self.transform == "logit" else 1.0
 
+    @property
+    def support(self) -> tuple[float, float]:
+        """Its bounds, but an output with a transform cannot fall below that transform's origin either."""
+        return self.frame[0] if self.transform else self.bounds[0], self.bounds[1]
+
     def to_latent(self, values: Tensor) -> Tensor:
         if self.transform is None:
             return values

@@ -161,7 +161,14 @@ def free(
         )
         for label, own in names.items()
     ]
+    _warn_of_split_budgets(emulator, np.where(np.isin(owners, kept), owners, ""))
     return _composed(FREED, space, uses)
+
+
+def _warn_of_split_budgets(emulator: Emulator, owners: np.ndarray) -> None:
+    for budget in (budget for projection, _, _ in emulator.projections for budget in projection.budgets):
+        if len(set(owners[emulator.positions([name for name in budget.names if name in emulator.outputs])])) > 1:
+            warn(f"The budget {budget.text!r} no longer holds, as its outputs do not all have the same label.")
 
 
 def _owners(emulator: Emulator, by: str | Mapping[str, Mapping[str, Any]]) -> tuple[str, np.ndarray]:

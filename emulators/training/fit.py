@@ -10,6 +10,7 @@ import pandas as pd
 
 from emulators.core.devices import Device
 from emulators.core.files import PathLike
+from emulators.data.budgets import read_budgets
 from emulators.data.ensemble import Ensemble, first_with_same_inputs
 from emulators.emulator import Emulator
 from emulators.errors import DataError, check_type, listing, unknown, warn
@@ -26,6 +27,7 @@ def fit(
     *,
     transforms: Mapping[str, str | None] | None = None,
     bounds: Mapping[str, Sequence[float | None]] | None = None,
+    budgets: str | Sequence[str] | None = None,
     components: int | Mapping[str, int | None] | None = None,
     tune: bool | int | Mapping[str, Any] | None = None,
     device: Device = "auto",
@@ -43,6 +45,8 @@ def fit(
         seed: For models that draw random numbers. The GPs draw none.
         transforms: `log`, `sqrt` or `logit`, by output name or pattern.
         bounds: (lower, upper) by output name or pattern, with None for an open end.
+        budgets: Linear equations in the outputs and inputs, such as `"Total = VegC + LitterC + SoilC"`. Every
+            prediction and export closes them exactly, within the bounds. docs/budgets.md has the forms.
         components: How many principal components each field gets, or that by name. By default, held-out error decides.
         tune: Choose the settings that are not given by cross-validation: True, a number of trials, or ranges by name.
         device: `auto`, `cpu` or `cuda`.
@@ -57,7 +61,7 @@ def fit(
 
     Raises:
         DataError: If `data` is no `Ensemble`; a transform, bound or number of components does not suit its output;
-            or the validation rows are training rows.
+            the training data break a budget; or the validation rows are training rows.
         EmulatorError: If the model, a setting or the device is unknown or out of range; the table is too large for
             the model; or no output can be fitted.
 
@@ -67,11 +71,12 @@ def fit(
         >>> round(emulator.predict({"a": [0.5]}).mean["y"].item(), 2)
         0.25
     """
-    for key in settings.keys() & {"transform", "bound", "tuning"}:
-        raise DataError(unknown("option", key, ("transforms", "bounds", "tune")))
+    for key in settings.keys() & {"transform", "bound", "budget", "tuning"}:
+        raise DataError(unknown("option", key, ("transforms", "bounds", "budgets", "tune")))
     model = default_model(settings, tune is not None and tune is not False) if model is None else model
     pipeline = Pipeline.checked(data, model, settings, seed, device, transforms, bounds, components)
     _refuse_untried(data)
+    pipeline = replace(pipeline, budgets=read_budgets(budgets, data))
     if validation is not None:
         _check_apart(data, check_type("validation", validation, Ensemble))
     elif data.stream:

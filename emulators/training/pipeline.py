@@ -15,6 +15,7 @@ from torch import Tensor
 
 from emulators.core import distributed
 from emulators.core.devices import Device, resolve_device
+from emulators.data.budgets import Budget
 from emulators.data.ensemble import Ensemble
 from emulators.data.fields import side_by_side
 from emulators.data.names import by_name
@@ -25,6 +26,7 @@ from emulators.models.base import HeldOut, Problem
 from emulators.models.principal_components import Expanded, Reduction, cell_factors, reduced_outputs
 from emulators.models.scaling import InputEncoder, Output, Scaled, standardise, to_latent
 from emulators.models.training_table import ENOUGH_CELLS
+from emulators.training.conservation import conserving
 
 Fitted = tuple[Emulator, HeldOut | None]
 
@@ -44,6 +46,7 @@ class Pipeline:
     """If not, a GP's held-out predictions are its closed-form leave-one-out, and its variance is not calibrated."""
     log_dir: Path | None = None
     resume_dir: Path | None = None
+    budgets: Sequence[Budget] = ()
 
     @classmethod
     def checked(
@@ -86,7 +89,7 @@ class Pipeline:
                 failures |= error.failures
             else:
                 emulator = replace(emulator, failures=failures | emulator.failures, given_components=self.components)
-                return emulator, held_out
+                return conserving(emulator, self.budgets, held_out, validation)
         raise NothingFitted(failures)
 
     def fit_scalars(self, data: Ensemble, specs: Sequence[Output], validation: Ensemble | None) -> Fitted:

@@ -21,7 +21,7 @@ from emulators.validation.scores import score
 
 
 def with_held_out_errors(whole: Emulator) -> Emulator:
-    """With the real runs that all its parts held out, and any synthetic runs that it needs. Only real ones are scored."""
+    """With the real runs that all its parts held out, which are scored, and any synthetic runs that it needs."""
     parts = fitted_parts(whole, or_derived=True)
     each = {i: errors for i, part in enumerate(parts) if (errors := held_out_errors(part.emulator))}
     if not each:
@@ -41,7 +41,9 @@ def with_held_out_errors(whole: Emulator) -> Emulator:
         rows.append(([""] * len(x), x, values))
     names, points, found = zip(*rows, strict=True)
     true, error, sd = np.concatenate(found, axis=1)
-    errors = HeldOutErrors.from_errors([name for own in names for name in own], np.vstack(points), true, error, sd, label)
+    errors = HeldOutErrors.from_errors(
+        [name for own in names for name in own], np.vstack(points), true, error, sd, label
+    )
     return replace(whole, held_out=errors, validation=results)
 
 

@@ -151,6 +151,7 @@ def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int, refit: b
     order, shuffling = (order_by_inputs(data.x, data.space), check_count("seed", seed, 0)) if shuffle else (None, None)
     fold = assign_folds(data.groups, check_folds(folds, data.groups), order=order, seed=shuffling)
     pipeline = Pipeline(own.specs, own.model, own.settings, own.seed, own.device, own.given_components, refit)
+    pipeline = replace(pipeline, budgets=own.budgeted.projection.budgets if own.budgeted else ())
     return fold_fits(data, fold, lambda rest: pipeline.fit(rest)[0].with_sums(sums), "Cross-validating")
 
 

@@ -247,18 +247,25 @@ def _filled(z: Tensor, emulated: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def runs_at(emulator: Emulator, x: Tensor, columns: np.ndarray, seed: int, repeats: int = 1) -> Tensor:
-    """(repeats * rows, columns): what the simulator might give."""
-    mean, variance = emulator.predictor.selected(columns.tolist()).in_chunks(x)
+    """(repeats * rows, columns): what the simulator might give. Each draw closes the budgets."""
+    wanted = columns.tolist()
+    budgets = [(projection, inputs, own) for projection, inputs, own in emulator.projections if set(own) & set(wanted)]
+    drawn = wanted + sorted({i for *_, own in budgets for i in own} - set(wanted))
+    columns = np.array(drawn)
+    mean, variance = emulator.predictor.selected(drawn).in_chunks(x)
     random = torch.Generator().manual_seed(check_count("seed", seed, 0))
     errors, _ = emulator_errors([(emulator, columns)])
     z = errors.sample(*errors.choose(repeats * len(x), random), random).to(mean)
     z.unflatten(0, (repeats, len(x))).mul_(variance.sqrt_()).add_(mean)
-    return within_bounds(emulator, columns, z)
+    z = within_bounds(emulator, columns, z)
+    for projection, inputs, own in budgets:
+        places = [drawn.index(i) for i in own]
+        z[:, places] = projection.closed(x[:, inputs].repeat(repeats, 1), z[:, places])
+    return z[:, : len(wanted)]
 
 
 def within_bounds(emulator: Emulator, columns: np.ndarray, values: Tensor) -> Tensor:
-    """An output with a transform cannot fall below that transform's origin either."""
-    ends = [(spec.frame[0] if spec.transform else spec.bounds[0], spec.bounds[1]) for spec in emulator.specs]
+    ends = [spec.support for spec in emulator.specs]
     widths = [part.stop - part.start for part in emulator.layout.slices.values()]
     return values.clamp(*emulator.tensor(np.repeat(ends, widths, axis=0)[columns].T))
 

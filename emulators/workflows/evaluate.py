@@ -26,7 +26,7 @@ from emulators.workflows.sweeps import own_path, publishing_results
 
 FILES = ("report.html", *analyses.TABLES, *(f"{name}.nc" for name in analyses.RESULTS))
 _TRAINING_KEYS = (
-    *("model", "trainer", "validation", "split", "transforms", "bounds", "components", "tune"),
+    *("model", "trainer", "validation", "split", "transforms", "bounds", "budgets", "components", "tune"),
     *("data.inputs", "data.space", "data.weights"),
 )
 

@@ -50,6 +50,8 @@ def run(keys: InspectKeys) -> None:
     if sums := manifest.get("derived"):
         parts, units = zip(*((", ".join(entry["parts"]), entry["units"]) for entry in sums.values()), strict=True)
         print(table("Derived outputs", {"name": list(sums), "units": units, "from": parts}))
+    for text in manifest.get("budgets", {}).get("texts", ()):
+        print(f"Budget: {text}")
     for name, reason in manifest["failures"].items():
         print(f"Not fitted: {name} ({reason})")
     for result in manifest["validation"].values():

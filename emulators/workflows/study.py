@@ -23,7 +23,7 @@ from emulators.workflows.keys import (
 from emulators.workflows.saving import write_csv
 
 SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
-OWN_KEYS = ("outputs", "model", "transforms", "bounds", "components", "tune", "derived")
+OWN_KEYS = ("outputs", "model", "transforms", "bounds", "budgets", "components", "tune", "derived")
 """What each of a study's emulators may set for itself."""
 
 
@@ -137,6 +137,7 @@ class StudyKeys:
     sensitivity: SensitivityKeys
     transforms: dict[str, str | None] | None
     bounds: dict[str, list[int | float | None] | None] | None
+    budgets: str | list[str] | None
     components: int | dict[str, int | None] | None
     tune: bool | int | Settings | None
     derived: Settings | None

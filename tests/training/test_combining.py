@@ -1,6 +1,7 @@
 """`combine` and `free`: predictions, blocks, refusals, held-out errors, checkpoints and exports."""
 
 import shutil
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -186,6 +187,28 @@ def test_errors_are_correlated_only_between_parts_of_the_same_runs(seed, correla
     total = em.derive(both, {"total": {"y": 1, "z": 1}}).predict(row).sd["total"].item()
     assert total == pytest.approx(0.1 * (2 + 2 * correlation) ** 0.5, rel=0.15)
     np.testing.assert_allclose(both.validation["held_back"]["rmse"], 0.1, rtol=0.15)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_sum_over_freed_pfts_is_covered_whether_they_are_tied_or_not(sign):
+    """A linear model misses the same ripple in both. While they are tied, it doubles in a sum and cancels in a gap."""
+    random = np.random.default_rng(0)
+
+    def leaves(a, b):
+        return a + b + 0.1 * np.sin(40 * b)
+
+    runs = pd.DataFrame(random.random((200, 2)), columns=["a", "b"])
+    runs = runs.assign(oak=leaves(runs.a, runs.b), grass=1 + leaves(runs.a, runs.b))
+    freed = em.free(fit_runs(runs, "bayesian_ridge", ["oak", "grass"], inputs=["a", "b"]), "b", BY_NAME)
+    assert freed.validation["held_back"].sizes["member"] == 200
+    with warnings.catch_warnings(action="ignore", category=em.EmulatorWarning):  # The tied gap is a constant.
+        whole = em.derive(freed, {"sum": {"oak": 1, "grass": sign}})
+    a, oak, grass = random.uniform(0.05, 0.95, (3, 1000))
+    for other in (oak, grass):
+        mean, sd = (part["sum"] for part in whole.predict(np.c_[a, oak, other]))
+        assert (abs(leaves(a, oak) + sign * (1 + leaves(a, other)) - mean) < 1.96 * sd).mean() > 0.92
+    draws = em.draw(freed, [[0.5, 0.2, 0.7]], 2000)
+    assert (draws["oak"] - draws["grass"]).std() > 0.05
 
 
 @pytest.mark.filterwarnings("ignore:No candidate is plausible")
