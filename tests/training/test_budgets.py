@@ -54,7 +54,7 @@ def test_the_grammar(text, weights, limit):
         (3, "list of text"),
         (
             "Total = VegC + SoilC",
-            r"break the budget .* of 80 runs\. The residual, left side less right, reaches 0\.593",
+            r"in 52 of 80 runs\. The residual, left side less right, reaches 0\.593",
         ),
     ],
 )
@@ -121,8 +121,9 @@ def test_transforms_constants_and_gaps():
     runs.loc[::5, "VegC"] = np.nan
     emulator, rows = fit_pools("gp", runs, transforms={"SoilC": "log"}, bounds=None), far_rows()[:150]
     mean = emulator.predict(rows).mean
-    assert np.abs(mean["Total"] - mean["VegC"] - mean["SoilC"]).max() < 1e-9 and mean["SoilC"].min() >= 0
-    assert np.abs(mean["LitterC"]).max() < 1e-12
+    size = sum(abs(mean[name]) for name in POOLS)  # The logarithm's trend takes it to 1e11.
+    assert (abs(mean["Total"] - sum(mean[name] for name in POOLS)) < 1e-15 * size).all() and mean["SoilC"].min() >= 0
+    assert (abs(mean["LitterC"]) < 1e-12 * size).all()
     for result in (em.leave_one_out(emulator), em.k_fold(emulator, 2)):
         assert result["runs"].values.tolist() == [40, 50, 50, 50, 50, 50]
         assert np.abs(result["predicted"].to_pandas().eval("Total - VegC - SoilC")).max() < 1e-9

@@ -220,8 +220,9 @@ def test_the_truth_is_kept_as_often_as_stated(seed):
         (a, y_in, z_in), noise = random.uniform(0.1, 0.9, 3), random.normal(size=3) * [0.1, 0.1, 0.2]
         value = [a + y_in, a + z_in, a] + noise[[0, seed, 2]] + 0.02 * random.normal(size=3)
         observed = pd.DataFrame({"name": ["y", "z", "w"], "value": value, "sd": 0.02})
-        kept += em.history_match(whole, observed, [[a, y_in, z_in]], confidence=0.8)["nroy"].item()
-    assert 70 <= kept <= 92
+        match = em.history_match(whole, observed, [[a, y_in, z_in]], confidence=0.8)
+        kept += match["nroy"].item()
+    assert match["truth_kept"] >= 0.8 and kept == pytest.approx(100 * match["truth_kept"].item(), abs=6)
 
 
 def test_runs_that_went_wrong_come_along_or_are_said_to_be_lost(forest):
