@@ -9,7 +9,7 @@ from dataclasses import replace
 from emulators.data.io.table import NUMBER, as_number
 from emulators.design.namelist_elements import LOGICAL, Item, Selection, ValueLookup
 from emulators.design.namelist_syntax import Assignment, Designator, Value, assignments
-from emulators.design.templates import RunValues, Slot, as_switch, quoted, written
+from emulators.design.templates import RunValues, Slot, Unmoved, as_switch, quoted, written
 from emulators.errors import DataError, listing, warn
 
 
@@ -64,7 +64,8 @@ def appended(text: str, fills: Mapping[str, Callable[[RunValues], str]]) -> Slot
     start = newline if text and not text.endswith("\n") else ""
 
     def fill(run: RunValues) -> str:
-        return start + "".join(f"{name} = {literal(run)}{newline}" for name, literal in fills.items())
+        moved = [name for name in fills if not isinstance(run.get(name), Unmoved)]
+        return start + "".join(f"{name} = {fills[name](run)}{newline}" for name in moved)
 
     return Slot(len(text), len(text), tuple(fills), fill)
 
@@ -178,7 +179,7 @@ def _slot(value: Value, setters: Mapping[str, Collection[int]], multipliers: Col
             raise DataError(f"{' and '.join(names)} set the same value in {value.file}. Only multipliers can.")
 
     def literal(names: tuple[str, ...], run: RunValues) -> str:
-        if not names:
+        if not names or isinstance(run[names[0]], Unmoved):
             return value.literal
         if isinstance(word := run[names[0]], str):
             if not _can_be_set(value.literal):

@@ -1,6 +1,7 @@
 """The one-at-a-time design: the default run, and each parameter at its minimum and its maximum."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -27,10 +28,21 @@ def one_at_a_time_design(space: Space) -> pd.DataFrame:
         if not moves and parameter.name in space.free:
             raise EmulatorError(f"The constraints let {parameter.name} move only with others, and not one at a time.")
         for label, run in moves.items():
-            member = re.sub(r"[\W_]+", "_", f"{parameter.name}_{label}").strip("_")
+            member = _member(f"{parameter.name}_{label}")
             taken = member.casefold() in map(str.casefold, runs)
             runs[f"{member}_{len(runs)}" if taken else member] = run
     return space.table(np.array(list(runs.values()))).set_axis(pd.Index(list(runs), name="member"))
+
+
+def left_alone(member: str, names: Sequence[str]) -> list[str]:
+    """The parameters that a run does not move, if it is named as in a one-at-a-time design. Otherwise none."""
+    own = [name for name in names if member.startswith(f"{_member(name)}_")]
+    moved = max(own, key=len, default=None)
+    return [name for name in names if name != moved] if own or member == "default" else []
+
+
+def _member(text: str) -> str:
+    return re.sub(r"[\W_]+", "_", text).strip("_")
 
 
 def _default(parameter: Parameter) -> float:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from emulators.core.types import Floats, Mask
 from emulators.data.io.table import NUMBER, as_number
 from emulators.design.parameter_files import FileVariable, ParameterFile, variable_of
-from emulators.design.templates import RunValues
+from emulators.design.templates import RunValues, Unmoved
 from emulators.errors import DataError, listing
 
 
@@ -55,9 +55,15 @@ class VariableEdit:
     def names(self) -> list[str]:
         return [*self.setters, *self.multipliers]
 
+    def taken(self, values: Floats) -> dict[str, list[float]]:
+        """Each parameter's elements, out of the whole variable."""
+        masks = {name: self.owners == i for i, name in enumerate(self.setters)} | self.multipliers
+        return {name: values[chosen].tolist() for name, chosen in masks.items()}
+
     def values(self, run: RunValues) -> Floats:
         """The whole variable in a run's file. Raises a `DataError` if its type cannot hold that."""
-        variable, changed = self.variable, np.array(self.owners >= 0)
+        moved = np.array([*(not isinstance(run[name], Unmoved) for name in self.setters), False])
+        variable, changed = self.variable, np.array(moved[self.owners])
         given = np.array([*(_number(run, name) for name in self.setters), np.nan])
         values = np.where(changed, given[self.owners], variable.values)
         for name, chosen in self.multipliers.items():

@@ -1,5 +1,6 @@
 """The place of each parameter in a run's files: placeholders, namelists' values and parameter files' elements."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,11 +13,12 @@ from emulators.data.names import Names, as_list, select
 from emulators.data.space import Space
 from emulators.design.namelist_syntax import Designator, assignments, is_rose, is_user_nl
 from emulators.design.namelists import appended, namelist_slots, new_literal
+from emulators.design.one_at_a_time import left_alone
 from emulators.design.parameter_edits import VariableEdit, file_edits
 from emulators.design.parameter_files import ParameterFile, variable_of
 from emulators.design.ranges import Interpolation
 from emulators.design.run_sources import RunSettings, RunSources
-from emulators.design.templates import RunValues, Slot, quoted, template_slots
+from emulators.design.templates import RunValues, Slot, Unmoved, quoted, template_slots
 from emulators.errors import DataError, listing, unknown
 
 LARGEST_TEXT = 2**25
@@ -97,10 +99,16 @@ class Placement:
         return replace(places, texts={name: (texts[name], own) for name, own in ordered.items()})
 
     def physical(self, run: RunValues) -> RunValues:
-        if not self.line:
+        """No one coordinate need give the base file's values, so a one-at-a-time run leaves the rest unwritten."""
+        line, ranges = self.line, self.sources.ranges
+        if not (line and ranges):
             return run
-        values = self.line.physical(np.array([[run[name] for name in self.line.coordinates]]))[0]
-        return {**run, **dict(zip(self.line.names, values.tolist(), strict=True))}
+        values = line.physical(np.array([[run[name] for name in line.coordinates]]))[0].tolist()
+        others = {*left_alone(run["member"], [name for name in run if name != "member"])} & {*line.coordinates}
+        if all(run[name] == 0.5 or math.isclose(run[name], ranges.resting(name)) for name in others):
+            for i in np.flatnonzero(np.array([name in others for name in line.coordinates], bool)[line.follows]):
+                values[i] = Unmoved(values[i] if np.isnan(line.base[i]) else line.base[i])
+        return {**run, **dict(zip(line.names, values, strict=True))}
 
     def _no_place(self, lacking: list[str], variables: list[str]) -> DataError:
         first, user_nl = lacking[0], _land_namelist(self.sources)

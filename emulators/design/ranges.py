@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ class Interpolation(NamedTuple):
     lower: Floats
     upper: Floats
     log: Mask
+    base: Floats
+    """The base file's values, or NaN."""
 
     def physical(self, unit: Floats) -> Floats:
         """From (runs, coordinates) to (runs, names). The ends give the bounds exactly."""
@@ -127,7 +130,7 @@ class Ranges:
     @property
     def space(self) -> Space:
         """The tied coordinates, each on [0, 1]. The default is where the base file lies, if that is one point."""
-        return Space({name: {"lower": 0, "upper": 1, "default": self._default(name)} for name in self.bounds})
+        return Space({name: {"lower": 0, "upper": 1, "default": default} for name, default in self._defaults.items()})
 
     def to_physical(self, design: Source) -> pd.DataFrame:
         """Map coordinates on [0, 1] to physical values.
@@ -183,10 +186,19 @@ class Ranges:
             for bounds in self.bounds[row]:
                 grouped.setdefault(bounds.variable.name, {})[name] = bounds if name == row else bounds.within(name)
         columns = [column for own in grouped.values() for column in _columns(own)]
-        names, owners, lower, upper, log = zip(*columns, strict=True) if columns else [()] * 5
+        names, owners, *numbers = zip(*columns, strict=True) if columns else [()] * 6
         position = {name: i for i, name in enumerate(coordinates)}
         follows = np.array([position[name] for name in owners], dtype=np.intp)
-        return Interpolation([*coordinates], [*names], follows, np.array(lower), np.array(upper), np.array(log, bool))
+        lower, upper, log, base = np.array(numbers, dtype=float)
+        return Interpolation([*coordinates], [*names], follows, lower, upper, log.astype(bool), base)
+
+    def resting(self, name: str) -> float:
+        """Where a one-at-a-time design has a coordinate that it does not move: its default, or else the middle."""
+        return 0.5 if (default := self._defaults.get(name)) is None else default
+
+    @cached_property
+    def _defaults(self) -> dict[str, float | None]:
+        return {name: self._default(name) for name in self.bounds}
 
     def _coordinates(self, given: pd.DataFrame) -> list[str]:
         names, known = [], set()
@@ -213,7 +225,7 @@ class Ranges:
             (own.variable.values, own.lower, own.upper, np.full(own.lower.shape, own.log)) for own in self.bounds[name]
         ]
         base, lower, upper, log = (np.concatenate([part.ravel() for part in own]) for own in zip(*parts, strict=True))
-        line = Interpolation([name], [], np.where(np.isnan(lower), -1, 0), lower, upper, log)
+        line = Interpolation([name], [], np.where(np.isnan(lower), -1, 0), lower, upper, log, base)
         unit, disagree = line.unit(base[None])
         return unit.item() if not disagree and 0 <= unit.item() <= 1 else None
 
@@ -221,8 +233,8 @@ class Ranges:
         return f"Ranges of {listing(self.bounds)}"
 
 
-def _columns(coordinates: Mapping[str, ElementBounds]) -> list[tuple[str, str, float, float, bool]]:
-    """One variable's physical columns, each with its coordinate, its bounds and its scale.
+def _columns(coordinates: Mapping[str, ElementBounds]) -> list[tuple[str, str, float, float, bool, float]]:
+    """One variable's physical columns, each with its coordinate, its bounds, its scale and its base value.
 
     A name leaves out each dimension along which nothing differs.
     """
@@ -235,12 +247,13 @@ def _columns(coordinates: Mapping[str, ElementBounds]) -> list[tuple[str, str, f
     arrays = (owners, lower, upper, np.nan_to_num(variable.values))
     axes = [axis for axis in range(owners.ndim) if any(np.ptp(array, axis).any() for array in arrays)]
     labels = {axis: file.labels(variable, variable.dims[axis]) for axis in axes if file}
-    columns = []
+    columns, present = [], variable.present
     for index in np.ndindex(*(size if axis in axes else 1 for axis, size in enumerate(owners.shape))):
         if (owner := owners[index]) >= 0:
             place = ",".join(f"{variable.dims[axis]}={labels[axis][index[axis]]}" for axis in axes)
             name = f"{variable.name}[{place}]" if place else variable.name
-            columns.append((name, names[owner], lower.item(index), upper.item(index), bounds[owner].log))
+            base = variable.values.item(index) if present[index] else np.nan
+            columns.append((name, names[owner], lower.item(index), upper.item(index), bounds[owner].log, base))
     return columns
 
 

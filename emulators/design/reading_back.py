@@ -16,6 +16,7 @@ from emulators.data.space import Space
 from emulators.design.namelist_elements import LOGICAL, Item
 from emulators.design.namelist_syntax import assignments
 from emulators.design.namelists import located
+from emulators.design.one_at_a_time import left_alone
 from emulators.design.placement import CODEC, Placement
 from emulators.design.ranges import ROUNDING
 from emulators.design.run_sources import RangesLike, RunSettings
@@ -69,6 +70,8 @@ def read_design(
             raise DataError(f"There are no run folders in {folder}.")
         places = Placement.in_parameter_files(files, dict.fromkeys(names, 0.0), space)
         base = _in_namelists(places, places.sources.paths)
+        for edit in (edit for edits in places.edits.values() for edit in edits):
+            base |= edit.taken(edit.variable.values)
         rows = [_read(places, run, base) for run in runs]
     table = pd.DataFrame(rows, pd.Index([run.name for run in runs], name="member"), places.names)
     return places.sources.ranges.to_unit(table, names) if places.sources.ranges else table
@@ -81,11 +84,10 @@ def _read(places: Placement, run: Path, base: dict[str, list[Any]]) -> dict[str,
         for edit in edits:
             if (own := variables.get(edit.variable.name)) is None or own.values.shape != edit.variable.values.shape:
                 raise DataError(f"{run / file} has no {edit.variable.name} like that of the base file.")
-            found |= {setter: own.values[edit.owners == i].tolist() for i, setter in enumerate(edit.setters)}
-            for multiplier, chosen in edit.multipliers.items():
-                found[multiplier], base[multiplier] = own.values[chosen].tolist(), edit.variable.values[chosen].tolist()
+            found |= edit.taken(own.values)
             if (sum(chosen.astype(int) for chosen in edit.multipliers.values()) > np.array(1)).any():
                 raise _entangled(list(edit.multipliers))
+    found |= _at_rest(places, run.name, found, base)
     if absent := [name for name in places.names if not found.get(name)]:
         raise DataError(f"{run} has no value of {listing(absent)} in a parameter file or a namelist.")
     for name in places.scaling & {*places.names}:
@@ -96,6 +98,19 @@ def _read(places: Placement, run: Path, base: dict[str, list[Any]]) -> dict[str,
         if len({*values}) > 1 and (str in map(type, values) or not np.allclose(values, values[0], ROUNDING, 0)):
             raise DataError(f"The elements of {name} in {run} do not come from one value. Name them separately.")
     return {name: found[name][0] for name in places.names}
+
+
+def _at_rest(
+    places: Placement, member: str, found: dict[str, list[Any]], base: dict[str, list[Any]]
+) -> dict[str, list[float]]:
+    """For the coordinates that a one-at-a-time run left as in the base files, the values at their place of rest."""
+    line, ranges = places.line, places.sources.ranges
+    if not (line and ranges and (others := {*left_alone(member, line.coordinates)})):
+        return {}
+    owners = {name: line.coordinates[i] for name, i in zip(line.names, line.follows, strict=True)}
+    others -= {owner for name, owner in owners.items() if found.get(name) != base.get(name)}
+    values = line.physical(np.array([[*map(ranges.resting, line.coordinates)]]))[0].tolist()
+    return {name: [value] for name, value in zip(line.names, values, strict=True) if owners[name] in others}
 
 
 def _in_namelists(places: Placement, paths: Mapping[Path, Path]) -> dict[str, list[Any]]:

@@ -15,6 +15,10 @@ PLACEHOLDER = r"\{\{(?!\{)([^{}\r\n]*)\}\}"
 _PARTS = re.compile(rf"(.*?)(?:\s*\*\s*({NUMBER}(?:[\s,]+{NUMBER})*))?(?:\s*:([^:()]+))?")
 
 
+class Unmoved(float):
+    """A run's value that leaves the user's own in place. Only a placeholder, which has none, takes the number."""
+
+
 class Slot(NamedTuple):
     """A span of a file's text that each run fills in."""
 

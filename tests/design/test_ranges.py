@@ -148,3 +148,24 @@ def test_a_freed_clm5_design_is_read_back_and_nothing_else_changes():
     )
     assert all((old[name][..., [0, *range(15, 79)]] == new[name][..., [0, *range(15, 79)]]).all() for name in freed)
     assert f"paramfile = '{folders[-1].resolve() / BASE.name}'" in (folders[-1] / "user_nl_clm").read_text()
+
+
+def test_one_at_a_time_runs_leave_the_rest_as_in_the_base_files(tmp_path):
+    """No coordinate gives the base file's `sla`, its `kn` is out of range, and `user_nl_clm` has no `new`."""
+    rows = [("sla", 5, 30), ("kn", 1, 2), ("psi", "10%", "30%"), ("old", 2, 3), ("new", 2, 3)]
+    files = {"namelist": "user_nl_clm", "ranges": ranges_of(rows), "append": "new"}
+    (tmp_path / "user_nl_clm").write_text("old = 1d0\n")
+    (tmp_path / "note").write_text("{{ kn }}")
+    design = em.make_design(files["ranges"].space, method="one_at_a_time")
+    old, changes = stored("base.nc"), {}
+    for folder in em.write_runs(design.round(12), "runs", "note", **files):
+        new, lines = stored(folder / "base.nc"), (folder / "user_nl_clm").read_text().splitlines()
+        changes[folder.name] = [name for name in old if not np.array_equal(old[name], new[name])]
+        changes[folder.name] += [line[:3] for line in lines[:-1] if line != "old = 1d0"]
+        assert float((folder / "note").read_text()) == new["kn"]
+    assert changes == {"default": []} | {f"{row[0]}_{end}": [row[0]] for row in rows for end in ("min", "max")}
+    assert stored("runs/sla_max/base.nc")["sla"].tolist() == [30] * 3
+    pd.testing.assert_frame_equal(em.read_design("runs", list(design), **files), design.sort_index())
+    alone, renamed = em.write_runs(design.loc[["kn_max", "kn_min"]].rename({"kn_min": "other"}), "some", **files)
+    assert stored(alone / "base.nc")["sla"].tolist() == [0, 10, 20]
+    assert stored(renamed / "base.nc")["sla"].tolist() == [17.5] * 3
