@@ -49,13 +49,18 @@ def located(
     given: list[Assignment], names: Sequence[str], multipliers: Collection[str], words: Collection[str]
 ) -> dict[str, set[Item]]:
     """The values that each parameter sets, for those that the assignments have."""
-    designators = {name: found for name in names if (found := Designator.of(name.split(".", 1)[-1]))}
+    designators = {name: found for name in names if (found := _designator(name))}
     lookups = {name: _lookup(name, wanted, given, list(designators.values())) for name, wanted in designators.items()}
     return {
         name: _chosen(lookup, "word" if name in words else "multiplier" if name in multipliers else "value")
         for name, lookup in lookups.items()
         if lookup
     }
+
+
+def _designator(name: str) -> Designator | None:
+    """What a parameter names in a namelist. The freed input `knl_io[pft=2]` is `knl_io(2)`."""
+    return Designator.of(re.sub(r"\[[^=,\]]+=\s*(\d+)\s*\]$", r"(\1)", name.split(".", 1)[-1]))
 
 
 def appended(text: str, fills: Mapping[str, Callable[[RunValues], str]]) -> Slot:

@@ -122,6 +122,7 @@ class ParameterFile:
         index: dict[str, int] = {}
         found = _ELEMENT.fullmatch(name)
         for dim, label in re.findall(r"\s*([^=,]+?)\s*=\s*([^,]*[^,\s])", found[2] if found else ""):
+            dim = f"fates_{dim}" if f"fates_{dim}" in variable.dims else dim
             if dim not in variable.dims or dim in index:
                 raise DataError(
                     f"{name}: {variable.name} in {self.path} has the dimensions ({listing(variable.dims)})."

@@ -61,9 +61,12 @@ class Placement:
         if ranges := sources.ranges:
             if scaling:
                 raise DataError(f"With ranges, {listing(sorted(scaling))} cannot be a multiplier. Give it percentages.")
-            line = ranges.interpolation([name for name in names if name not in words])
-            names = [*line.names, *(name for name in names if name in words)]
-            append |= {own.variable.name for name in ranges.in_namelist for own in ranges.bounds[name]}
+            choices = [name for name in names if name in words or (space and name in space.categories)]
+            line = ranges.interpolation([name for name in names if name not in choices])
+            names = [*line.names, *choices]
+            listed = {*ranges.in_namelist, *append}
+            owners = zip(line.names, line.owners, strict=True)
+            append |= {name for name, owner in owners if {owner, ranges.row_of(owner)} & listed}
         in_bases = [name for name in names if name not in append]
         wanted = set(map(variable_of, in_bases))
         bases = {name: kind.read(sources.paths[name], wanted) for name, kind in sources.bases.items()}
@@ -106,7 +109,7 @@ class Placement:
         values = line.physical(np.array([[run[name] for name in line.coordinates]]))[0].tolist()
         others = {*left_alone(run["member"], [name for name in run if name != "member"])} & {*line.coordinates}
         if all(run[name] == 0.5 or math.isclose(run[name], ranges.resting(name)) for name in others):
-            for i in np.flatnonzero(np.array([name in others for name in line.coordinates], bool)[line.follows]):
+            for i in np.flatnonzero([owner in others for owner in line.owners]):
                 values[i] = Unmoved(values[i] if np.isnan(line.base[i]) else line.base[i])
         return {**run, **dict(zip(line.names, values, strict=True))}
 

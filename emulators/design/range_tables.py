@@ -19,7 +19,9 @@ _HEADINGS = {
     "min": ("min", "lower"),
     "max": ("max", "upper"),
     "loc": ("loc", "location"),
-    **{key: (key,) for key in ("scale", "pft_mins", "pft_maxs")},
+    "scale": ("scale",),
+    "pft_mins": ("pft_mins", "pft mins"),
+    "pft_maxs": ("pft_maxs", "pft maxs"),
 }
 _NOTICEABLE = 1e-3
 """The part of a range by which two tables may differ through rounding."""
@@ -39,7 +41,8 @@ class ElementBounds:
     def within(self, name: str) -> "ElementBounds":
         """For only the elements that a name such as `slatop[pft=3]` selects."""
         if not self.file:
-            raise DataError(f"{name} names an element, but {self.variable.name} is not in a base file.")
+            element = variable_of(self.variable.name) + name.removeprefix(variable_of(name))
+            return replace(self, variable=replace(self.variable, name=element))
         chosen = self.file.elements(self.variable, name) & ~np.isnan(self.lower)
         if not chosen.any():
             raise DataError(f"{name} has no bounds, or is missing in {self.file.path}.")
@@ -57,8 +60,9 @@ def read_bounds(
     """The attributes of `Ranges`, from the arguments of `Ranges.read`."""
     rows = {} if table is None else _rows(table)
     lows, highs = ({} if source is None else _by_label(source) for source in (lower, upper))
-    if {name: set(row) for name, row in lows.items()} != {name: set(row) for name, row in highs.items()}:
-        raise DataError("The tables `lower` and `upper` must both be given, with the same cells filled in.")
+    cells = [{f"{name} under {label}" for name, row in own.items() for label in row} for own in (lows, highs)]
+    if odd := sorted(cells[0] ^ cells[1]):
+        raise DataError(f"Only one of the tables `lower` and `upper` has a bound for {listing(odd, 3)}. Give both.")
     rows |= {name: dict.fromkeys(_HEADINGS, "") | {"loc": "P"} for name in lows if name not in rows}
     if not rows:
         raise DataError("Ranges need a table with at least one parameter.")
@@ -88,6 +92,8 @@ def read_bounds(
                 continue
             own = _from_row(name, row, target if holders or name in variables else name, next(iter(holders), None))
             own = _overridden(name, own, lows[name], highs[name], notes) if name in lows else own
+            if np.isinf([own.lower, own.upper]).any():
+                raise DataError(f"{name} has an infinite bound. Give it finite ones.")
             if own.log and ((own.lower <= 0) | (own.upper <= 0))[own.lower != own.upper].any():
                 raise DataError(f"{name} has a log scale, which needs bounds above zero.")
             bounds[name].append(own.within(name) if own.file else own)
@@ -133,6 +139,7 @@ def _by_label(source: Source) -> dict[str, dict[str, float]]:
     return {
         name: {label: value for label, value in zip(labels, row, strict=True) if not np.isnan(value)}
         for name, row in zip(names, table.matrix(labels), strict=True)
+        if not np.isnan(row).all()
     }
 
 

@@ -36,6 +36,11 @@ class Interpolation(NamedTuple):
     base: Floats
     """The base file's values, or NaN."""
 
+    @property
+    def owners(self) -> list[str]:
+        """The coordinate of each value."""
+        return [self.coordinates[i] for i in self.follows]
+
     def physical(self, unit: Floats) -> Floats:
         """From (runs, coordinates) to (runs, names). The ends give the bounds exactly."""
         for row, column in np.argwhere(~((unit >= 0) & (unit <= 1)))[:1]:
@@ -173,7 +178,7 @@ class Ranges:
 
     def interpolation(self, coordinates: Sequence[str]) -> Interpolation:
         """The values that these coordinates set."""
-        rows = {name: name if name in self.bounds else variable_of(name) for name in coordinates}
+        rows = {name: self.row_of(name) for name in coordinates}
         if strange := [name for name, row in rows.items() if row not in self.bounds]:
             raise DataError(f"There are no ranges for {listing(strange)}. {unknown('range', strange[0], self.bounds)}")
         if lacking := [row for row in self.lacking if row in rows.values()]:
@@ -184,13 +189,19 @@ class Ranges:
         grouped: dict[str, dict[str, ElementBounds]] = {}
         for name, row in rows.items():
             for bounds in self.bounds[row]:
-                grouped.setdefault(bounds.variable.name, {})[name] = bounds if name == row else bounds.within(name)
+                chosen = bounds if name == row else bounds.within(name)
+                grouped.setdefault(chosen.variable.name, {})[name] = chosen
         columns = [column for own in grouped.values() for column in _columns(own)]
         names, owners, *numbers = zip(*columns, strict=True) if columns else [()] * 6
         position = {name: i for i, name in enumerate(coordinates)}
         follows = np.array([position[name] for name in owners], dtype=np.intp)
         lower, upper, log, base = np.array(numbers, dtype=float)
         return Interpolation([*coordinates], [*names], follows, lower, upper, log.astype(bool), base)
+
+    def row_of(self, name: str) -> str:
+        """The parameter whose ranges a coordinate would have: itself, or the one that it was freed from."""
+        wider = (name, f"{name.rpartition(',')[0]}]")
+        return next((own for own in wider if own in self.bounds), variable_of(name))
 
     def resting(self, name: str) -> float:
         """Where a one-at-a-time design has a coordinate that it does not move: its default, or else the middle."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -68,13 +69,18 @@ def read_design(
         runs = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
         if not runs:
             raise DataError(f"There are no run folders in {folder}.")
-        places = Placement.in_parameter_files(files, dict.fromkeys(names, 0.0), space)
+        ranges = files.read_ranges()
+        # Beside ranges, only a category holds its own value.
+        trial = {name: "" if ranges and ranges.row_of(name) not in ranges.bounds else 0.0 for name in names}
+        places = Placement.in_parameter_files(replace(files, ranges=ranges), trial, space)
         base = _in_namelists(places, places.sources.paths)
         for edit in (edit for edits in places.edits.values() for edit in edits):
             base |= edit.taken(edit.variable.values)
         rows = [_read(places, run, base) for run in runs]
     table = pd.DataFrame(rows, pd.Index([run.name for run in runs], name="member"), places.names)
-    return places.sources.ranges.to_unit(table, names) if places.sources.ranges else table
+    if ranges and (line := places.line):
+        table = table.drop(columns=line.names).join(ranges.to_unit(table[line.names], line.coordinates))
+    return table[names]
 
 
 def _read(places: Placement, run: Path, base: dict[str, list[Any]]) -> dict[str, Any]:
@@ -105,9 +111,10 @@ def _at_rest(
 ) -> dict[str, list[float]]:
     """For the coordinates that a one-at-a-time run left as in the base files, the values at their place of rest."""
     line, ranges = places.line, places.sources.ranges
-    if not (line and ranges and (others := {*left_alone(member, line.coordinates)})):
+    if not (line and ranges and line.coordinates):
         return {}
-    owners = {name: line.coordinates[i] for name, i in zip(line.names, line.follows, strict=True)}
+    others = {*left_alone(member, [*line.coordinates, *({*places.names} - {*line.names})])}
+    owners = dict(zip(line.names, line.owners, strict=True))
     others -= {owner for name, owner in owners.items() if found.get(name) != base.get(name)}
     values = line.physical(np.array([[*map(ranges.resting, line.coordinates)]]))[0].tolist()
     return {name: [value] for name, value in zip(line.names, values, strict=True) if owners[name] in others}

@@ -51,7 +51,7 @@ def write_runs(
         folder: Where to write them.
         template: Files or folders to copy, with each `{{ parameter }}` and `{{ member }}` filled in.
         namelist: Fortran namelists, folders with *.nml files, `user_nl_clm` or `rose-app.conf`, in which each
-            parameter's value is changed. An array whose values are listed without subscripts is taken to start at 1.
+            parameter's value is changed. `a[pft=2]` is `a(2)`. An array listed without subscripts starts at 1.
         netcdf: Base parameter files to copy, in which a parameter is a variable, such as `fff`, or some of its
             elements, such as `slatop[pft=3]`. The label is a name or a coordinate's value, or else counts from 0
             (along the dimensions of FATES, from 1).

@@ -252,3 +252,36 @@ def test_a_program_reads_its_own_file_and_is_known_by_its_ranges():
         search(30)
     with pytest.raises(em.DataError, match="int16, cannot hold"):
         em.optimise(em.Program("true", netcdf="params.nc"), {"mxmat[pft=1]": (100, 200)}, budget=4)
+
+
+def test_freed_inputs_reach_every_kind_of_file():
+    rows = {"kmax[segment=1]": (10, 20), "fates_nitr": ("50%", "50%"), "knl_io": (1, 2), "fff": (3, 4)}
+    files = {"netcdf": "params.nc", "json": "fates.json", "namelist": "rose-app.conf"}
+    files["ranges"] = {"table": pd.DataFrame(rows, ["min", "max"]).T.reset_index(names="name")}
+    tied = em.from_function(lambda x: x[:, :2], dict.fromkeys(rows, (0, 1)), ["tree", "grass"])
+    freed = em.free(tied, list(rows)[:3], {"pft": {"tree": 1, "grass": 2}})
+    run = {name: 1.0 if "pft=2" in name else 0.0 for name in freed.inputs}
+    (folder,) = em.write_runs(run, "runs", **files)
+    assert described(folder / "params.nc")[1]["kmax"] == [[1, 2, 3], [4, 10, 20]]
+    assert json.loads((folder / "fates.json").read_text())["parameters"]["fates_nitr"]["data"][1] == [2, 7.5, 6]
+    assert "knl_io=1.0, 2.0, 4*0.2\n" in (folder / "rose-app.conf").read_text()
+    assert em.read_design("runs", freed.inputs, **files).to_dict("records") == [run]
+
+
+def test_categories_stand_beside_ranges():
+    ranges = em.Ranges.read({"name": ["fff"], "min": [1], "max": [3]}, "params.nc")
+    space = em.Space({"fff": (0, 1), "scheme": ["medlyn", "none"], "mxmat[pft=0]": {"categories": [60, 90]}})
+    design = em.make_design(space, method="one_at_a_time")
+    em.write_runs(design, "runs", namelist="rose-app.conf", ranges=ranges, space=space)
+    assert "scheme='none'" in Path("runs/scheme_none/rose-app.conf").read_text()
+    new = described("runs/mxmat_pft_0_90/params.nc")[1]
+    assert (new["mxmat"], new["fff"]) == ([90, 150, 150], 0.5)
+    back = em.read_design("runs", space, "rose-app.conf", ranges=ranges)
+    pd.testing.assert_frame_equal(back, design.sort_index(), check_dtype=False)
+
+
+def test_a_program_is_given_its_category_as_a_word():
+    Path("model.py").write_text("import sys\nprint(len(sys.argv[1]) + open('user_nl_clm').read().count('\\'long\\''))")
+    program = em.Program([sys.executable, "model.py", "{{ a }}"], namelist="user_nl_clm")
+    result = em.optimise(program, {"a": ["four", "to"], "b": ["long", "short"]}, budget=4)
+    assert result["best_value"].item() == 2

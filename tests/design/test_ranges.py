@@ -6,8 +6,10 @@ import pandas as pd
 import pytest
 import xarray as xr
 from helpers.common import DATA
+from helpers.manual import blocks, commands
 
 import emulators as em
+from emulators.cli import main
 
 CLM = DATA / "clm5_ppe"
 BASE = CLM / "ctsm51_params.c210217_kwo.c210222.nc"
@@ -82,6 +84,8 @@ def test_tables_by_pft_keep_the_direction_of_the_first_table():
     assert ranges.to_physical({"psi": [0.0]}).iloc[0].tolist() == [-0.5, -1, -2]
     alone = em.Ranges.read(netcdf="base.nc", lower=lower, upper=upper)
     assert alone.to_physical({"psi": [0.0]}).to_dict("list") == {"psi[pft=1]": [-3]}
+    with pytest.raises(em.DataError, match=r"Only one of the tables .* for psi under grass"):
+        em.Ranges.read(netcdf="base.nc", lower=lower.assign(grass=-5.0), upper=upper)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +93,7 @@ def test_tables_by_pft_keep_the_direction_of_the_first_table():
     [
         (("sla", "1,2,3,4", 5), {}, "list of 4 bounds"),
         (("sla", "low", 5), {}, "min of sla is 'low'"),
+        (("sla", 0, "1e999"), {}, "infinite bound"),
         (("sla", "pft", "pft"), {}, "sla has no bounds"),
         (("sla", 0, 1), {"sla": [1.5]}, "from 0 to 1, but sla has 1.5"),
         (("sla", 0, 1), {"slat": [0.5]}, "no ranges for slat.*Did you mean 'sla'"),
@@ -137,12 +142,15 @@ def test_a_freed_clm5_design_is_read_back_and_nothing_else_changes():
     freed = pd.read_csv(tables["lower"], index_col=0).index
     shared = [name for name in ranges.space.names if name not in freed]
     names = [*shared, *(f"{name}[pft={pft}]" for name in freed for pft in range(1, 15))]
-    design = pd.DataFrame(np.random.default_rng(0).random((5, 188)), columns=names)
+    design = pd.DataFrame(np.random.default_rng(0).random((100, 188)), columns=names)
     folders = em.write_runs(design, "runs", namelist=CLM / "user_nl_clm", ranges=ranges)
     back = em.read_design("runs", names, CLM / "user_nl_clm", ranges=ranges)
     design[[f"stem_leaf[pft={pft}]" for pft in (12, 13, 14)]] = np.nan  # Grasses have no stems.
     np.testing.assert_allclose(back, design, atol=1e-12)
     old, new = stored(BASE), stored(folders[-1] / BASE.name)
+    with netCDF4.Dataset(BASE) as base, netCDF4.Dataset(folders[-1] / BASE.name) as copy:
+        assert repr(base) == repr(copy)
+        assert [repr(own) for own in base.variables.values()] == [repr(own) for own in copy.variables.values()]
     assert {name for name in old if not np.array_equal(old[name], new[name], old[name].dtype.kind == "f")} == (
         {*ranges.space.names, *KCN} - {"KCN", "jmaxb1"}
     )
@@ -169,3 +177,17 @@ def test_one_at_a_time_runs_leave_the_rest_as_in_the_base_files(tmp_path):
     alone, renamed = em.write_runs(design.loc[["kn_max", "kn_min"]].rename({"kn_min": "other"}), "some", **files)
     assert stored(alone / "base.nc")["sla"].tolist() == [0, 10, 20]
     assert stored(renamed / "base.nc")["sla"].tolist() == [17.5] * 3
+
+
+@real
+def test_the_page_on_parameter_files(tmp_path):
+    page = "docs/parameter-files.md"
+    (tmp_path / "params.nc").symlink_to(BASE)
+    (tmp_path / "user_nl_clm").touch()
+    (tmp_path / "ranges.csv").write_text(*blocks(page, "csv"))
+    exec("\n".join(blocks(page, "python")), names := {"em": em})
+    assert names["back"].to_dict("list") == names["table"]
+    pd.testing.assert_frame_equal(names["unit"], names["design"])
+    main(*commands(page))
+    for folder in ("wave0/run0020", "design/runs/run0020"):
+        assert stored(f"{folder}/params.nc")["leafcn"][1] == names["physical"]["leafcn[pft=1]"].iloc[-1]
