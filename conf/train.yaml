@@ -37,6 +37,21 @@ learn:
   bands: true # the constrained projection: of all outputs, of those named, or false
   projection: null # an output to be narrowed, by which to rank further observations
   candidates: null # those observations: names, or their sd by name; by default all other outputs
+free: # match again with some inputs freed for each PFT, and draw the next wave from that; see docs/clm.md
+  inputs: null # names or patterns
+  by: null # the outputs' coordinate that gives each cell's PFT, or labels by output, as {pft: {oak_lai: 7}}
+  labels: null # the PFTs to keep; by default all
+runs: # a folder for each run of analysis.next_wave; these are the keys of `emulators design`
+  folder: null # by default OUT/runs
+  template: null
+  namelist: null
+  netcdf: null
+  json: null
+  ranges: null
+  multipliers: null
+  append: null
+  leave_out: null
+  ignore: null
 
 transforms: null # by output, as {cVeg: log}
 bounds: null # by output, as {cVeg: [0, null]}

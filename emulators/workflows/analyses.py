@@ -132,6 +132,10 @@ def check_analyses(study: StudyKeys, runs: Ensemble, sums: dict[str, WeightedSum
         check_count("analysis.keep", study.analysis.keep, 0)
     if check_count("analysis.next_wave", study.analysis.next_wave, 0, MOST_RUNS) and not study.observations:
         raise EmulatorError("analysis.next_wave needs observations=FILE.")
+    if given(vars(study.free), study.free):
+        if not (study.free.inputs and study.free.by and study.observations):
+            raise EmulatorError("Freeing inputs needs free.inputs, free.by and observations=FILE.")
+        select(study.free.inputs, runs.inputs, "input")
     if study.learn.stages:
         if not isinstance(study.data.path, str):
             raise EmulatorError("learn.stages counts the rows of one table, which data.path must name.")
@@ -176,7 +180,7 @@ def analyse(
     nroy = _enough_points(study, emulator, targets.observations, match)
     results |= _learning(study, emulator, targets, nroy)
     results |= sensitivity(study.sensitivity, emulator, targets, nroy, study.seed, RuleOptions.among(study.rule))
-    if study.analysis.next_wave and targets.observations:
+    if study.analysis.next_wave and targets.observations and not study.free.inputs:
         results |= _next_wave(study, emulator, targets.observations, results.get("failures"))
     if _wants_shapley(study.shapley):
         results["shapley"] = _shapley(study, emulator, test)

@@ -16,6 +16,7 @@ from emulators.workflows.keys import (
     Names,
     ObservedKeys,
     Ranges,
+    RunFolderKeys,
     Settings,
     Sources,
     WeightedRunsKeys,
@@ -122,6 +123,20 @@ class SensitivityKeys:
 
 
 @dataclass
+class FreeKeys:
+    """The arguments of `free`."""
+
+    inputs: Names | None
+    by: str | dict[str, Settings] | None
+    labels: list[int | float | str] | None
+
+
+@dataclass
+class NextWaveKeys(RunFolderKeys):
+    folder: str | None
+
+
+@dataclass
 class StudyKeys:
     """`train` and `evaluate` share their keys, so that one study file serves both."""
 
@@ -135,6 +150,8 @@ class StudyKeys:
     learn: LearnKeys
     failures: FailuresKeys
     sensitivity: SensitivityKeys
+    free: FreeKeys
+    runs: NextWaveKeys
     transforms: dict[str, str | None] | None
     bounds: dict[str, list[int | float | None] | None] | None
     budgets: str | list[str] | None

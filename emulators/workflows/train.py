@@ -28,7 +28,7 @@ from emulators.validation.cross_validation import k_fold, score_unseen
 from emulators.workflows.analyses import Constraints, check_analyses, read_targets, wants_analysis, with_other_runs
 from emulators.workflows.compare import mean_score
 from emulators.workflows.config import named_model, paths, require_published, typed, with_keys
-from emulators.workflows.evaluate import compare, evaluate
+from emulators.workflows.evaluate import compare, evaluate, read_run_settings
 from emulators.workflows.printing import noting, score_table, table
 from emulators.workflows.sources import Sides, check_weights, read_sides
 from emulators.workflows.study import StudyKeys, each_emulator, make_synthetic_files
@@ -60,11 +60,12 @@ def run(keys: StudyKeys) -> float:
             notes += made
         with noting() as more:
             of_runs = _check(study, sides.train, targets)
+            files = read_run_settings(study, sides.train.space)
             check_weights(study, sides.test)
             emulator, error = _train(study, sides._replace(train=with_other_runs(study, sides.train)))
             errors.append(error)
             if study.out:
-                tables[name] = evaluate(study, emulator, targets, sides.test, [*notes, *more], of_runs)
+                tables[name] = evaluate(study, emulator, targets, sides.test, [*notes, *more], of_runs, files)
     if keys.emulators and keys.out and distributed.rank() == 0:
         compare(keys, tables)
     return float(np.mean(errors))
