@@ -15,7 +15,7 @@ def parameter_sets(result: xr.Dataset, n: int = 100, *, stage: str = "constraine
     """An ensemble of parameter sets to run, as `write_runs` and `predict` take it.
 
     Args:
-        result: Of `calibrate` or `mcmc`; or of `history_match` or `sample_nroy`, whose prior is uniform.
+        result: Of `calibrate` or `mcmc`; or of `history_match` or `sample_nroy`, whose prior is their space.
         n: How many sets.
         stage: `constrained` (or `posterior`), for draws of the posterior or of NROY; or `prior`.
         seed: For the choice.

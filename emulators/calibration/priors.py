@@ -12,9 +12,9 @@ from torch import Tensor
 from emulators.calibration.marginals import WIDEST
 from emulators.calibration.mcmc import CHAINS, Sampler
 from emulators.core.types import Floats
-from emulators.data.distributions import negative_log_density, support, truncated_quantiles
+from emulators.data.distributions import negative_log_density, truncated_quantiles
 from emulators.data.names import Names, by_name, select
-from emulators.data.space import Parameter, Space
+from emulators.data.space import Space
 from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.design.allowed_region import AllowedRegion
 from emulators.errors import EmulatorError, check_number
@@ -55,7 +55,7 @@ class Prior:
         shaped = [name for name in names if covariance is None and name not in means | sds]
         calibrated = whole.holding(self.held).select(names)
         parameters = (
-            _within_support(own) if own.name in shaped else replace(own, distribution="") for own in calibrated
+            own.within_support() if own.name in shaped else replace(own, distribution="") for own in calibrated
         )
         self.whole, self.space = whole, Space(parameters, calibrated.constraints)
         self.device, self.region = device, AllowedRegion(self.space, device)
@@ -200,11 +200,6 @@ class Prior:
 
     def _straight(self, x: Floats) -> Floats:
         return np.log(x, out=x.copy(), where=self.logs)
-
-
-def _within_support(parameter: Parameter) -> Parameter:
-    lower, upper = support(parameter.distribution)
-    return replace(parameter, lower=max(lower, parameter.lower), upper=min(upper, parameter.upper))
 
 
 def _held(space: Space, inputs: Names | None, fixed: Mapping[str, float] | None) -> dict[str, float]:

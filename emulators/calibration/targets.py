@@ -19,6 +19,7 @@ from emulators.data.names import Names
 from emulators.data.observations import as_variables
 from emulators.data.observed_series import Sd, SeriesSource, read_series
 from emulators.data.space import Space, SpaceLike, as_space
+from emulators.design.allowed_region import standard_point
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_type, listing
 from emulators.history_matching.failed_runs import Collapse
@@ -156,12 +157,12 @@ class SimulatedTarget(Target):
             if observations is not None:
                 raise EmulatorError("Sites holds its own observations. Leave them out.")
             observations = simulator.months
-            space = FLUX_SPACE if space is None else FLUX_SPACE.updated(as_space(space))
+            space = FLUX_SPACE if space is None else FLUX_SPACE.updated(space)
         if observations is None or space is None:
             raise EmulatorError("A simulator needs a table of observations, and its parameters' ranges as space.")
         self.space = as_space(space)
         self.streams = {}  # One run tells which there are.
-        middle = torch.tensor((self.space.lower + self.space.upper) / 2)
+        middle = torch.tensor(standard_point(self.space))
         self.table, steps, values, units = read_series(
             observations, list(self._simulate(middle[None, None])), streams, sd
         )
@@ -240,7 +241,7 @@ class EmulatedTarget(Target):
     def __init__(self, emulators: Emulator | Mapping[str, Emulator], observations: Any, space: SpaceLike | None):
         pairs = _by_site(emulators, observations)
         first = next(iter(pairs.values()))[0]
-        self.space = first.space if space is None else first.space.updated(as_space(space))
+        self.space = first.space if space is None else first.space.updated(space)
         self.device = first.device
         self.sites = list(pairs)
         self.parts = [_Site(*pair, self.space) for pair in pairs.values()]

@@ -34,7 +34,7 @@ from emulators.data.joining import in_design_order, join, run_keys, spelt_alike,
 from emulators.data.names import Names, by_name, names_in, select
 from emulators.data.periods import Periods, with_period_means
 from emulators.data.selection import rows_meeting
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.space import Space, SpaceLike, as_space, warn_of_breaches
 from emulators.errors import DataError, check_type, counted, listing, warn
 
 Rows: TypeAlias = Source | Ensemble | pd.Series | xr.DataArray | ArrayLike
@@ -330,6 +330,7 @@ def matched_space(space: Space, names: list[str], x: np.ndarray, noun: str = "ru
             f"Kept {counted(int(outside.any(axis=1).sum()), noun)} outside the bounds given for "
             f"{listing(np.array(names)[outside.any(axis=0)])}. Check that both use the same units."
         )
+    warn_of_breaches(space, x, noun)
     return space
 
 

@@ -25,12 +25,12 @@ from emulators.data.categories import (
 )
 from emulators.data.conditions import substituted, written
 from emulators.data.constraints import Constraint, LinearConstraint, connected, listed_constraints, without
-from emulators.data.distributions import ARGUMENTS, as_distribution, mass_between
+from emulators.data.distributions import ARGUMENTS, as_distribution, mass_between, support
 from emulators.data.fill_values import fills_in_rows
 from emulators.data.io.formats import is_sheet, read_table
 from emulators.data.io.table import Source, tidy, without_summary
 from emulators.data.names import refuse_repeats, respellings
-from emulators.errors import DataError, listing, unknown
+from emulators.errors import DataError, counted, listing, unknown, warn
 
 SCALES = ("linear", "log", "switch")
 KINDS = ("value", "multiplier")
@@ -177,6 +177,11 @@ class Parameter:
     def is_uniform(self) -> bool:
         """Whether it is drawn uniformly on its scale."""
         return self.distribution in ("", "uniform")
+
+    def within_support(self) -> "Parameter":
+        """Without any part of its range that its distribution never gives."""
+        lower, upper = support(self.distribution)
+        return replace(self, lower=max(lower, self.lower), upper=min(upper, self.upper))
 
     def to_dict(self) -> dict[str, Any]:
         """Its fields. Those that few parameters use are left out where unused, so that fingerprints do not change."""
@@ -431,8 +436,8 @@ class Space:
         return [margin for constraint in self._constraints for margin in constraint.margins(point)]
 
     def narrowed(self) -> "Space":
-        """The same region, with bounds in place of each linear constraint in which only one parameter varies."""
-        parameters, kept, held = dict(self._parameters), [], self.held
+        """The same region in tighter bounds: each distribution's ends, and each linear constraint on one parameter."""
+        parameters, kept, held = {own.name: own.within_support() for own in self}, [], self.held
         for constraint in self._constraints:
             free = [name for name in constraint.names if name not in held]
             if len(free) > 1 or not constraint.rows:
@@ -442,7 +447,7 @@ class Space:
                 own = parameters[name]
                 lower, upper = row.range_of(name, held, own.lower, own.upper, whole=own.scale == "switch")
                 parameters[name] = replace(own, lower=lower, upper=upper)
-        if len(kept) == len(self._constraints):
+        if len(kept) == len(self._constraints) and parameters == self._parameters:
             return self
         return Space(parameters.values(), kept).narrowed()
 
@@ -472,11 +477,26 @@ class Space:
         held = {name: replace(self[name], lower=value, upper=value, default=value) for name, value in values.items()}
         return Space((self._parameters | held).values(), self.constraints)
 
-    def updated(self, other: "Space") -> "Space":
+    def updated(self, other: "SpaceLike") -> "Space":
         """This space with `other`'s bounds, any distributions that it states, and the constraints of both.
 
-        A log scale or a switch stays one, as the emulator learned it so.
+        A log scale or a switch stays one, as the emulator learned it so. A dict may give a parameter a distribution
+        and no bounds, and constraints on parameters that it does not list.
         """
+        if not isinstance(other, dict):
+            return self._with_ranges(as_space(other))
+        specs, constraints = _split(other)
+        table = _table_in(specs)
+        space = self if table is None else self._with_ranges(Space.read(table))
+        names = respellings(list(specs), self.names)
+        for name, spec in specs.items():
+            if isinstance(spec, Mapping) and not {"percent", "categories"} & {*spec}:
+                own = space[names.get(name, name)]
+                specs[name] = {"lower": own.lower, "upper": own.upper, **spec}
+        space = space._with_ranges(Space(specs)) if specs else space
+        return Space(space, [*space.constraints, *constraints])
+
+    def _with_ranges(self, other: "Space") -> "Space":
         other, parameters = other.spelt_as(self.names), dict(self._parameters)
         for new in other:
             own = self[new.name]
@@ -568,10 +588,26 @@ SpaceLike: TypeAlias = Space | Source
 
 
 def as_space(space: SpaceLike) -> Space:
-    """Accept what `Space` or `Space.read` would."""
-    if isinstance(space, Space):
-        return space
-    return Space(space) if isinstance(space, dict) else Space.read(space)
+    """Accept what `Space` or `Space.read` would; or a dict with the path of a `table`, and changes to it."""
+    if not isinstance(space, dict):
+        return space if isinstance(space, Space) else Space.read(space)
+    table = _table_in(changes := dict(space))
+    return Space(space) if table is None else Space.read(table).updated(changes)
+
+
+def _table_in(specs: dict[str, Any]) -> str | Path | None:
+    """Take out the path of a table. A parameter that is called `table` has a range, and stays."""
+    return specs.pop("table") if isinstance(specs.get("table"), str | Path) else None
+
+
+def warn_of_breaches(space: Space, x: Floats, noun: str) -> None:
+    """For rows that the user gave, which are used as they are."""
+    if space.constraints and (broken := ~space.allows(x) & np.isfinite(x).all(axis=1)).any():
+        unmet = [text for text in space.constraints if not Space(space, text).allows(x[broken]).all()]
+        warn(
+            f"The constraints {listing(unmet)} do not hold in {counted(int(broken.sum()), noun)}. To leave those out, "
+            "keep the rows where space.allows(rows) is true. An equation needs values with seven digits."
+        )
 
 
 def recorded_space(result: Mapping[Any, Any]) -> Space:

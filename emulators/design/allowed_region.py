@@ -1,5 +1,6 @@
 """The part of a space's box that its constraints allow, in the plain coordinates that a search needs."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from emulators.core.types import Floats
-from emulators.data.space import Space
+from emulators.data.distributions import truncated_quantiles
+from emulators.data.space import Parameter, Space
 from emulators.design.cube_map import CubeMap
 from emulators.design.unit_cube import Placer
+from emulators.errors import DataError
 
 CENTRE_DRAWS = 1024
 SECTIONS, REFINEMENTS = 32, 5
@@ -68,3 +71,35 @@ class AllowedRegion(CubeMap):
         x = self._unbounded(torch.tensor(unit[None], device=self.start.device))[0].cpu().numpy()
         solved = (x - self.space.lower)[self.unused] / (self.space.upper - self.space.lower)[self.unused]
         return np.array([*self.space.margins(x), *solved, *(1 - solved)])
+
+
+def standard_point(space: Space, defaults: Floats | None = None) -> Floats:
+    """Each parameter at its default, or else its median; moved to where the constraints hold, if they do not there.
+
+    `defaults` has NaN for a parameter with none. Those that it gives stay, unless they leave no allowed point.
+    """
+    defaults = np.full(len(space), np.nan) if defaults is None else defaults
+    given = {name: value for name, value in zip(space.names, defaults, strict=True) if not np.isnan(value)}
+    values = {own.name: _median(own) for own in space} | given | space.held
+    for part in space.constrained_parts():
+        if not part.allows([values[name] for name in part.names]):
+            try:
+                centre = _centre(part.holding({name: given[name] for name in part.free if name in given}).narrowed())
+            except DataError:
+                centre = _centre(part)
+            values |= centre
+    return np.array(list(values.values()), dtype=float)
+
+
+def _centre(space: Space) -> dict[str, float]:
+    region = AllowedRegion(space, torch.device("cpu"))
+    return dict(zip(space.names, region.transform(region.centre[None].clone())[0].tolist(), strict=True))
+
+
+def _median(parameter: Parameter) -> float:
+    if not parameter.is_uniform:
+        return float(truncated_quantiles(parameter.distribution, parameter.lower, parameter.upper, np.array(0.5)))
+    if parameter.scale == "log":
+        return math.sqrt(parameter.lower) * math.sqrt(parameter.upper)
+    middle = (parameter.lower + parameter.upper) / 2
+    return math.floor(middle) if parameter.scale == "switch" else middle

@@ -61,6 +61,14 @@ class CubeMap:
             unit[:, simplex.columns] = simplex.inverse(x[:, simplex.columns])
         return unit.nan_to_num(0.5)
 
+    def evened(self, x: Tensor) -> Tensor:
+        """With each distribution stretched to be even over its range, so that distance counts probability."""
+        x = x.clone()
+        for column, quantiles in self.quantiles.items():
+            straight = self.start[column] + quantiles.levels(x[:, column]) * self.width[column]
+            x[:, column] = straight.exp() if column in self.logs else straight
+        return x
+
     def _unbounded(self, unit: Tensor) -> Tensor:
         shaped = [(column, quantiles(unit[:, column])) for column, quantiles in self.quantiles.items()]
         broken = [(simplex.columns, simplex(unit[:, simplex.columns])) for simplex in self.simplices]

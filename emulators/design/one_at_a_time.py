@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from emulators.core.types import Floats
-from emulators.data.space import Parameter, Space
+from emulators.data.constraints import ROUNDING, LinearConstraint
+from emulators.data.space import Space
+from emulators.design.allowed_region import standard_point
 from emulators.errors import EmulatorError
 
 SHORTENINGS = 1000
@@ -16,11 +18,11 @@ SHORTENINGS = 1000
 
 def one_at_a_time_design(space: Space) -> pd.DataFrame:
     """The runs, by member: `default`, and then such as `fff_min` and `fff_max`."""
-    default = np.array([_default(parameter) for parameter in space])
-    if not space.allows(default):
+    default = standard_point(space, space.defaults)
+    if ((abs(default - space.defaults) > 0) & (space.lower < space.upper)).any() or not space.allows(default):
         raise EmulatorError("The default run breaks a constraint. Give the parameters defaults that meet them all.")
     runs = {"default": default}
-    for i, parameter in enumerate(space):
+    for i, parameter in enumerate(own.within_support() for own in space):
         ends = {"min": parameter.lower, "max": parameter.upper}
         if parameter.categories:
             ends = {parameter.categories[k]: k for k in range(int(parameter.lower), int(parameter.upper) + 1)}
@@ -45,20 +47,32 @@ def _member(text: str) -> str:
     return re.sub(r"[\W_]+", "_", text).strip("_")
 
 
-def _default(parameter: Parameter) -> float:
-    """Or else the middle of its range, on its own scale."""
-    low, high = parameter.lower, parameter.upper
-    if parameter.default is not None and low < high:
-        return parameter.default
-    middle = np.sqrt(low * high) if parameter.scale == "log" and low < high else (low + high) / 2
-    return np.floor(middle) if parameter.scale == "switch" else middle
-
-
 def _moved(space: Space, default: Floats, i: int, end: float) -> Floats | None:
     """With one parameter as near to `end` as the constraints allow, or None if that is its default."""
     parameter = space[space.names[i]]
     values = np.linspace(end, default[i], 1 if parameter.categories else SHORTENINGS, endpoint=False)
     runs = np.tile(default, (len(values), 1))
     runs[:, i] = values.round() if parameter.scale == "switch" else values
+    for equation in space.linear_constraints:
+        if equation.sign == "==" and parameter.name in equation.weights:
+            runs = _balanced(space, equation, runs, i)
     allowed = runs[space.allows(runs) & (runs[:, i] != default[i])]
     return allowed[0] if len(allowed) else None
+
+
+def _balanced(space: Space, equation: LinearConstraint, runs: Floats, i: int) -> Floats:
+    """The Cox direction: the other terms of an equation make up for a move, and so fractions keep their ratios.
+
+    Each takes a share by how far it is from the bound where its term is least. One that meets a bound stays there.
+    """
+    weights = np.array([equation.weights.get(name, 0) for name in space.names])
+    least = np.where(weights > 0, space.lower, space.upper)
+    partners = (weights != 0) & (np.arange(len(space)) != i) & [own.scale != "switch" for own in space]
+    for _ in range(partners.sum()):
+        gap = equation.limit - runs @ weights[:, None]
+        has_room = partners & (runs != np.where(gap * weights > 0, space.upper, space.lower))
+        shares = (runs - least) * weights * has_room
+        shares = np.where(shares.any(axis=1, keepdims=True), shares, has_room)
+        steps = gap * shares / np.where(shares > 0, shares.sum(axis=1, keepdims=True) * weights, 1)
+        runs = np.where(partners, (runs + steps).clip(space.lower, space.upper), runs)
+    return runs[abs(runs @ weights - equation.limit) <= ROUNDING * (abs(runs) @ abs(weights))]

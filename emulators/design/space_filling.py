@@ -28,7 +28,7 @@ PUSHES, EXCHANGES, TRIED_AT_ONCE, MOST_STARTS = 120, 1500, 32, 30
 def make_design(
     space: SpaceLike, n: int | None = None, method: str = "maximin", seed: int = 0, *, default_run: bool = False
 ) -> pd.DataFrame:
-    """A space-filling design, spread evenly on each parameter's own scale.
+    """A space-filling design, spread evenly in each parameter's scale or distribution, within any constraints.
 
     Args:
         space: The parameters and their ranges: a `Space`, or what makes one.
@@ -63,6 +63,7 @@ def make_design(
         raise EmulatorError(f"The default run needs a default for {listing(lacking)}.")
     if default_run and not space.allows(space.defaults):
         raise EmulatorError(f"The default run does not meet {listing(space.constraints)}. Correct the defaults.")
+    space = space.narrowed()
     if method == "latin_hypercube":
         table = latin_hypercube(space, n, seed)
     else:

@@ -14,7 +14,7 @@ from torch import Tensor
 from emulators.core import distributed
 from emulators.core.devices import GPU_TILE_BYTES, room, shrinking
 from emulators.data.reading import Rows, as_matrix
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.space import Space, SpaceLike, warn_of_breaches
 from emulators.design.unit_cube import UniformSampler
 from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, check_count, counted, warn
@@ -48,7 +48,7 @@ class Candidates:
                 raise DataError("A space says where to draw candidates, so it cannot go with a table of them.")
             return cls.from_rows(emulator, candidates)
         base = base or emulator.space
-        space = base if space is None else base.updated(as_space(space))
+        space = base if space is None else base.updated(space)
         count = check_count("candidates", candidates, 1, MOST_CANDIDATES)
         return cls(emulator, space, count, UniformSampler(space, seed, emulator.device))
 
@@ -57,6 +57,7 @@ class Candidates:
         x, labels = as_matrix(rows, emulator.space)
         if not len(x):
             raise DataError("The table of candidates has no rows.")
+        warn_of_breaches(emulator.space, x, "row")
 
         def at(index: Tensor) -> Tensor:
             numbers = index.cpu().numpy()

@@ -14,7 +14,7 @@ from torch import Tensor
 from emulators.core.devices import gathered
 from emulators.core.progress import progress
 from emulators.data.observations import Observations, Observed
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.space import Space, SpaceLike
 from emulators.data.uncertainties import Covariance
 from emulators.design.allowed_region import AllowedRegion
 from emulators.emulator import Emulator
@@ -85,7 +85,7 @@ def conflicts(
         [[True, True, False]]
     """
     rule = Rule.of(emulator, observations, RuleOptions(confidence, cutoff, nth, observation_covariance))
-    return find_conflicts(rule, rule.space if space is None else rule.space.updated(as_space(space)))
+    return find_conflicts(rule, rule.space if space is None else rule.space.updated(space))
 
 
 @torch.no_grad()

@@ -124,5 +124,6 @@ def _positions(space: Space, x: np.ndarray, jitter: np.ndarray) -> np.ndarray:
 def _leading(values: np.ndarray, cells: np.ndarray, cutoff: float) -> list[int]:
     """The inputs along which the NROY share varies most. If few points pass, the best twentieth stand in for them."""
     best = values <= max(cutoff, np.quantile(np.minimum(values, 1e30), 0.05))
-    spread = [np.std(np.bincount(cell, best) / np.bincount(cell).clip(1)) for cell in cells]
+    # Each candidate counts once, so a cell that a distribution leaves almost empty counts for almost nothing.
+    spread = [np.std((np.bincount(cell, best) / np.bincount(cell).clip(1))[cell]) for cell in cells]
     return np.argsort(np.negative(spread), kind="stable")[:USUAL_INPUTS].tolist()

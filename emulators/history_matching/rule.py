@@ -15,7 +15,7 @@ from emulators.core.devices import shrinking
 from emulators.data.ensemble import BLOWN_UP, COLLAPSED
 from emulators.data.folds import order_by_inputs
 from emulators.data.observations import Observations, Observed, as_observations
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.space import Space, SpaceLike
 from emulators.data.uncertainties import Covariance, read_covariance
 from emulators.design.failure_model import FailureModel
 from emulators.design.unit_cube import UniformSampler
@@ -403,7 +403,7 @@ class Region:
         options = labelled(options.checked(observations), observations)
         emulators[-1].positions([name for name in observations.names if all(name not in e.outputs for e in emulators)])
         own = design_space(emulators[0]) if options.confidence else emulators[0].space
-        own = own if space is None else own.updated(as_space(space))
+        own = own if space is None else own.updated(space)
         if isinstance(failures, xr.Dataset):
             failures = FailureModel.of(failures, own)
         region, shares = cls(own, [], emulators[0].device), [risk_share(i) for i in range(len(emulators) - 1)]

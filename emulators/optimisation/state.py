@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 from emulators.core.types import Floats
 from emulators.data.space import Space
 from emulators.design.allowed_region import AllowedRegion
+from emulators.design.unit_cube import Placer
 from emulators.errors import EmulatorError
 from emulators.optimisation.objectives import ObservedOutput
 
@@ -28,7 +29,8 @@ class Cube:
     """
 
     def __init__(self, space: Space):
-        self.space, self.region = space, AllowedRegion(space.narrowed(), torch.device("cpu"))
+        narrowed, device = space.narrowed(), torch.device("cpu")
+        self.space, self.region, self._placer = space, AllowedRegion(narrowed, device), Placer(narrowed, device)
         self.free = self.region.space.lower < self.region.space.upper
         self.free[self.region.unused] = False
         if not self.free.any():
@@ -46,9 +48,9 @@ class Cube:
         return self.region.inverse(torch.from_numpy(x)).numpy()[:, self.free]
 
     def drawn(self, unit: Floats) -> Floats:
-        """Uniform points that can be run, from uniform points of the whole cube."""
-        if self.region.space.constraints:
-            return self.snapped(self.region.filled(self._whole(unit)).numpy()[:, self.free])
+        """Points that follow the distributions and can be run, from uniform points of the whole cube."""
+        if self.region.space.constraints or self._placer.quantiles:
+            unit = self.unit(self._placer(self._whole(unit)).numpy())
         return self.snapped(unit)
 
     def allowed(self, unit: Floats) -> np.ndarray:

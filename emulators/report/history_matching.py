@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from emulators.data.fields import field_results
+from emulators.data.space import CONSTRAINTS, recorded_space
+from emulators.design.unit_cube import UniformSampler
 from emulators.errors import counted, listing
 from emulators.report import Results
 from emulators.report.maps import MOST_FIELDS, draw_line, draw_map, split_dimensions
 from emulators.report.plots import BLUE, MOST_PANELS, RED, WIDTH, label_of, mark_default, panel_grid, percent
 
+FEWEST_DRAWN = 30
 MOST_POINTS = 200_000
 MOST_PAIRED = 40
 MOST_CONFLICTS = 50
@@ -27,7 +31,7 @@ SMALLEST_SHARE = 1e-3
 
 @dataclass
 class Densities:
-    """Histograms of a match's points. For uniform candidates, values are the share of each cell that is NROY."""
+    """Histograms of a match's points. For drawn candidates, values are the share of those in each cell that is NROY."""
 
     match: xr.Dataset
 
@@ -43,11 +47,18 @@ class Densities:
         fixed = self.upper <= self.lower
         self.levels = np.where(self.scales == "switch", np.minimum(self.upper - self.lower + 1, self.bins), self.bins)
         self.levels = np.where(fixed, 1, self.levels).astype(int)
-        self.cells = [
+        self.cells, self.drawn = self._cells(points), None
+        """The cells of the NROY points; and of the candidates, unless those fill all cells evenly."""
+        if self.uniform and {"distribution", CONSTRAINTS} & {*self.match.coords}:
+            sampler = UniformSampler(recorded_space(self.match), 0, torch.device("cpu"))
+            self.drawn = self._cells(sampler(torch.arange(MOST_POINTS)).numpy())
+        self.gain = float(self.match["nroy_fraction"]) if self.uniform else 1.0
+
+    def _cells(self, points: np.ndarray) -> list[np.ndarray]:
+        return [
             np.clip(self.position(i, column) * self.levels[i], 0, self.levels[i] - 1).astype(np.intp)
             for i, column in enumerate(points.T)
         ]
-        self.gain = float(self.match["nroy_fraction"]) if self.uniform else 1.0
 
     def position(self, i: int, values: np.ndarray) -> np.ndarray:
         """From an input's own units to [0, 1] along its axis."""
@@ -59,23 +70,37 @@ class Densities:
         return (values - low) / (high - low) if high > low else np.zeros_like(values) + 0.5
 
     def marginal(self, i: int) -> np.ndarray:
-        counts = np.bincount(self.cells[i], minlength=self.levels[i])
-        return self.gain * counts / counts.mean()
+        return self._values(i)
 
     def pair(self, row: int, column: int) -> np.ndarray:
-        shape = self.levels[row], self.levels[column]
-        counts = np.bincount(self.cells[row] * shape[1] + self.cells[column], minlength=shape[0] * shape[1])
-        return self.gain * counts.reshape(shape) / counts.mean()
+        return self._values(row, column)
+
+    def _values(self, *inputs: int) -> np.ndarray:
+        """NaN in a cell with too few candidates to tell."""
+        kept, drawn = self._shares(*inputs)
+        if self.drawn is None:
+            return self.gain * kept / drawn
+        return (self.gain * kept / np.where(drawn * MOST_POINTS >= FEWEST_DRAWN, drawn, np.nan)).clip(max=1)
+
+    def _shares(self, *inputs: int) -> tuple[np.ndarray, np.ndarray]:
+        """The share of the NROY points that lies in each cell, and the share of the candidates."""
+        shape = self.levels[list(inputs)]
+
+        def histogram(cells: list[np.ndarray]) -> np.ndarray:
+            flat = np.ravel_multi_index([cells[i] for i in inputs], shape)
+            return np.bincount(flat, minlength=shape.prod()).reshape(shape) / len(flat)
+
+        return histogram(self.cells), np.full(shape, 1 / shape.prod()) if self.drawn is None else histogram(self.drawn)
 
     @cached_property
     def constraint(self) -> np.ndarray:
-        """How far each input is from uniform, beyond sampling noise: alone, or jointly with its strongest partner."""
-        alone = np.array([self._divergence(self.marginal(i)) for i in range(len(self.names))])
+        """How far each input is from its prior, beyond sampling noise: alone, or jointly with its strongest partner."""
+        alone = np.array([self._divergence(i) for i in range(len(self.names))])
         joint = np.zeros_like(alone)
         leading = np.argsort(-alone, kind="stable")[:MOST_PAIRED]
         for position, i in enumerate(leading):
             for j in leading[:position]:
-                shared = (self._divergence(self.pair(i, j)) - alone[i] - alone[j]) / 2
+                shared = (self._divergence(i, j) - alone[i] - alone[j]) / 2
                 joint[[i, j]] = np.maximum(joint[[i, j]], shared)
         return alone + joint
 
@@ -83,10 +108,11 @@ class Densities:
     def ranked(self) -> list[int]:
         return np.argsort(-self.constraint, kind="stable").tolist()
 
-    def _divergence(self, histogram: np.ndarray) -> float:
-        ratio = histogram[histogram > 0] / self.gain
-        noise = (histogram.size - 1 + 3 * (2 * (histogram.size - 1)) ** 0.5) / (2 * len(self.cells[0]))
-        return max(0.0, float((ratio * np.log(ratio)).sum() / histogram.size - noise))
+    def _divergence(self, *inputs: int) -> float:
+        kept, drawn = self._shares(*inputs)
+        seen, samples = (kept > 0) & (drawn > 0), [cells[0] for cells in (self.cells, self.drawn) if cells]
+        noise = (kept.size - 1 + 3 * (2 * (kept.size - 1)) ** 0.5) / 2 * sum(1 / len(own) for own in samples)
+        return max(0.0, float((kept[seen] * np.log(kept[seen] / drawn[seen])).sum() - noise))
 
 
 def match_densities(found: Results) -> Densities | None:
@@ -181,10 +207,10 @@ def misfit_map(misfit: xr.DataArray) -> Figure:
 def marginals(densities: Densities) -> Figure:
     shown = densities.ranked[:MOST_PANELS]
     figure, panels = panel_grid(len(shown), 7, 1.45, "", _measure(densities))
-    top = max(densities.marginal(i).max() for i in shown)
+    top = max(np.nanmax(densities.marginal(i)) for i in shown)
     for position, (axes, i) in enumerate(zip(panels, shown, strict=True)):
         values = densities.marginal(i)
-        axes.stairs(values, np.linspace(0, 1, len(values) + 1), fill=True, color=BLUE)
+        axes.stairs(np.nan_to_num(values), np.linspace(0, 1, len(values) + 1), fill=True, color=BLUE)
         axes.axvline(_default(densities, i), color=RED, linewidth=1.2)
         axes.set_title(label_of(densities.names[i], most=18), y=1)
         axes.set(xlim=(0, 1), ylim=(0, 1.03 * top))
@@ -207,7 +233,7 @@ def pairs(densities: Densities, count: int = 6) -> Figure:
     cells = {
         (row, column): densities.pair(shown[row + 1], shown[column]) for row in range(size) for column in range(row + 1)
     }
-    top = _top(densities, max(values.max() for values in cells.values()))
+    top = _top(densities, max(np.nanmax(values) for values in cells.values()))
     for (row, column), values in cells.items():
         i, j = shown[row + 1], shown[column]
         axes = figure.add_subplot(grid[row, column])

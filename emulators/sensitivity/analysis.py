@@ -17,7 +17,7 @@ from torch import Tensor
 
 from emulators.core.devices import tile_size
 from emulators.data.names import Names, select
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.space import Space, SpaceLike
 from emulators.design.unit_cube import Placer
 from emulators.emulator import Emulator, RangeWatch, chunks
 from emulators.errors import DataError, EmulatorError, check_count, check_type, listing
@@ -137,13 +137,13 @@ def refuse_dependent(space: Space, method: str) -> None:
 
 
 class SensitivityProblem:
-    """Some outputs of an emulator, with its inputs uniform on their own scales."""
+    """Some outputs of an emulator, with its inputs drawn as its space says."""
 
     def __init__(self, emulator: Emulator, outputs: Names | None, space: SpaceLike | None = None, seed: int = 0):
         self.emulator = check_type("emulator", emulator, Emulator)
         self.targets = Response(emulator, chosen_outputs(emulator, outputs))
         self.outputs, self.device = self.targets.names, emulator.device
-        self.space = emulator.space if space is None else emulator.space.updated(as_space(space))
+        self.space = (emulator.space if space is None else emulator.space.updated(space)).narrowed()
         self.rng = np.random.default_rng(check_count("seed", seed, 0))
         self.by_name = np.argsort(np.argsort(self.space.names))
         """Random numbers go to the inputs in the order of their names, so that the order of columns changes nothing."""
@@ -161,6 +161,14 @@ class SensitivityProblem:
     def place(self, unit: Tensor) -> Tensor:
         """From the unit cube to the inputs' own units."""
         return self._place(unit.to(self.device, torch.float64, copy=True))
+
+    def grid(self, steps: Tensor, count: int) -> Tensor:
+        """Levels (..., inputs) of the unit cube: from end to end, or the middles of equally likely parts.
+
+        An input with a distribution has the latter, as its bounds may be too unlikely to count as much as the rest.
+        """
+        shaped = torch.tensor([not parameter.is_uniform for parameter in self.space], device=steps.device)
+        return torch.where(shaped, (steps + 0.5) / count, steps / (count - 1))
 
     def sequence(self, n: int, copies: int = 1) -> list[Tensor]:
         """Independent samples (n, inputs) of the unit cube, from one scrambled Sobol sequence."""

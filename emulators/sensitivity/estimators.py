@@ -14,6 +14,8 @@ from emulators.core.progress import progress
 from emulators.data.ensemble import Ensemble
 from emulators.data.folds import assign_folds, check_folds, order_by_inputs
 from emulators.data.space import Parameter, Space
+from emulators.design.space_filling import latin_hypercube
+from emulators.design.unit_cube import UniformSampler
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, counted, listing, warn
 from emulators.models import make_model
@@ -22,6 +24,7 @@ from emulators.models.per_output import Regressor
 from emulators.models.scaling import InputScaler, Output, standardise
 from emulators.models.training_table import STEPS
 from emulators.models.trees import RandomForest
+from emulators.sensitivity.shapley_effects import ROWS, shapley_effects
 from emulators.sensitivity.sobol import not_converged, sobol
 from emulators.training.pipeline import NothingFitted, Pipeline
 from emulators.validation.scores import r_squared
@@ -105,7 +108,7 @@ class Method:
         enough, inputs = (~np.isnan(y)).sum(axis=0) >= FEWEST_TRAINING, len(data.inputs)
         blank = np.tile(np.where(enough & (scale == 0), 0.0, np.nan), (inputs, 1))
         found = {"importance": blank.copy(), "rises": blank.copy(), "predicted": np.tile(blank[0], (len(test), 1))}
-        if not self.on_arrays and self.samples != 0:
+        if not self.on_arrays and self.samples != 0 and not data.space.dependent:
             found |= {"first": blank.copy(), "total": found["importance"], "base_rows": np.zeros(len(enough))}
             if self.second_order:
                 found["second"] = np.where(np.eye(inputs, dtype=bool)[..., None], np.nan, blank)
@@ -136,7 +139,7 @@ class Method:
                 means, rise = rise_in_error(learned.predict, at, tests.y[:, [i]], tests.repeats, self.seed)
                 importance[order, i], predicted[:, i], rises[order, i] = learned.importance, means[:, 0], rise[:, 0]
                 if self.name == "bayesian_ridge":  # The Sobol indices of a plane need no samples.
-                    importance[order, i] = learned.state[0] ** 2 * _uniform_variances(data)[order]
+                    importance[order, i] = learned.state[0] ** 2 * _variances(data.space)[order]
         return slice(None), {"importance": importance, "predicted": predicted, "rises": rises}
 
     def _of_emulator(self, data: Ensemble, train: np.ndarray, y: np.ndarray, tests: _Tests) -> tuple[list, Measures]:
@@ -151,10 +154,15 @@ class Method:
         fitted, predict = [int(name) for name in emulator.outputs], partial(predicted_means, emulator, slice(None))
         predicted, rises = rise_in_error(predict, tests.x, tests.y[:, fitted], tests.repeats, self.seed)
         # Only ranges beyond all the runs deserve a warning, not those beyond this share of them.
-        indices = {} if self.samples == 0 else self._sobol_indices(replace(emulator, data=data))
+        indices = {} if self.samples == 0 else self._variance_shares(replace(emulator, data=data))
         return fitted, {"predicted": predicted, "rises": rises, **indices}
 
-    def _sobol_indices(self, emulator: Emulator) -> Measures:
+    def _variance_shares(self, emulator: Emulator) -> Measures:
+        """Sobol indices; or Shapley effects, where constraints tie inputs together."""
+        if emulator.space.dependent:
+            rows = latin_hypercube(emulator.space, max(self.samples or 0, ROWS), self.seed)
+            effects = shapley_effects(emulator, rows, len(rows), seed=self.seed)["effect"]
+            return {"importance": effects.transpose(..., "output").to_numpy().clip(0)}
         with warnings.catch_warnings():  # Its own warning would name the outputs by their numbers.
             warnings.filterwarnings("ignore", "The Sobol indices of .* have not converged")
             found = sobol(emulator, self.samples, initial=FIRST_SAMPLES, second_order=self.second_order, seed=self.seed)
@@ -164,9 +172,11 @@ class Method:
         return {kind: found[kind].transpose(..., "output").to_numpy() for kind in kinds}
 
 
-def _uniform_variances(data: Ensemble) -> np.ndarray:
-    """Of the scaled inputs, each uniform over its range."""
-    return np.array([(p.lower < p.upper) / (4 if p.scale == "switch" else 12) for p in data.space])
+def _variances(space: Space) -> np.ndarray:
+    """Of the scaled inputs, as the space draws them."""
+    if space.constraints or not all(p.is_uniform for p in space):
+        return InputScaler(space)(UniformSampler(space, 0, torch.device("cpu"))(torch.arange(ROWS))).var(dim=0).numpy()
+    return np.array([(p.lower < p.upper) / (4 if p.scale == "switch" else 12) for p in space])
 
 
 def splits(data: Ensemble, folds: int | None, seed: int) -> list[TrainTestSplit]:
@@ -317,4 +327,8 @@ def _covered(data: Ensemble) -> Space:
     moved = np.abs(near - far) > WIDEST_GAP * (near[1] - near[0]) / len(data)
     edges = np.where([p.scale == "switch" for p in data.space], edges.round(), edges)
     ends = np.sort(np.where(moved, edges, bounds), axis=0).T
-    return Space(Parameter(p.name, low, high, scale=p.scale) for p, (low, high) in zip(data.space, ends, strict=True))
+    parameters = (
+        Parameter(p.name, low, high, scale=p.scale, distribution=p.distribution)
+        for p, (low, high) in zip(data.space, ends, strict=True)
+    )
+    return Space(parameters, data.space.constraints)

@@ -1,6 +1,6 @@
 """Groups of inputs: as the user names them, or clustered by their rank correlation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 
 import numpy as np
@@ -38,6 +38,15 @@ def partition(groups: Mapping[str, Names], inputs: Sequence[str]) -> dict[str, l
     for member, name in owner.items():
         found.setdefault(name, []).append(member)
     return found
+
+
+def joined(groups: Mapping[str, list[str]], tied: Iterable[Sequence[str]]) -> dict[str, list[str]]:
+    """With one group in place of any that share a set of `tied` inputs. It is named after them."""
+    merged = dict(groups)
+    for names in tied:
+        if len(sharing := [name for name, members in merged.items() if {*members} & {*names}]) > 1:
+            merged[" + ".join(sharing)] = [member for name in sharing for member in merged.pop(name)]
+    return merged
 
 
 def correlated_groups(x: Floats, inputs: Sequence[str], correlation: float) -> dict[str, list[str]]:

@@ -28,7 +28,8 @@ def morris(
 ) -> xr.Dataset:
     """Morris's elementary effects: step each input alone from the points of a grid, by half of its levels.
 
-    An effect is the change in the output for the input's whole range, in the output's units.
+    An effect is the change in the output for the input's whole range, in the output's units. An input with a
+    distribution steps between its quantiles, and its effect is the change for each unit of probability.
 
     Args:
         emulator: Any emulator, or a wrapped function.
@@ -59,7 +60,7 @@ def morris(
 
     with torch.no_grad():
         start = (analysis.sequence(n)[0] * levels).floor().clamp_max(levels - 1)
-        ends = torch.stack([start, (start + levels // 2) % levels]) / (levels - 1)
+        ends = analysis.grid(torch.stack([start, (start + levels // 2) % levels]), levels)
         a, b = map(analysis.place, ends)
         # A switch steps by whole settings, and so by a different share of its range.
         switch = torch.tensor([p.scale == "switch" for p in analysis.space], device=a.device)
@@ -91,7 +92,7 @@ def one_at_a_time(
 
     Args:
         emulator: Any emulator, or a wrapped function.
-        points: On each curve, in even steps on the input's own scale.
+        points: On each curve, in even steps on the input's own scale, or between the quantiles of its distribution.
         at: Values at which to hold the other inputs. Otherwise each is at its default, or the middle of its range.
         outputs, space: As for `sobol`.
 
@@ -120,9 +121,9 @@ def one_at_a_time(
         check_number(f"The value of {name!r} in at", value, -math.inf, math.inf)
         held[ranges.names.index(name)] = value
 
-    values = analysis.place(torch.linspace(0, 1, points, dtype=torch.float64)[:, None].expand(-1, inputs)).T
+    values = analysis.place(analysis.grid(torch.arange(points, dtype=torch.float64)[:, None], points)).T
     weights = np.ones((inputs, points))
-    weights[:, [0, -1]] = 0.5
+    weights[np.ix_([parameter.is_uniform for parameter in ranges], [0, -1])] = 0.5
     for i, parameter in enumerate(ranges):
         if parameter.scale == "switch":  # Each setting counts once.
             _, setting, counts = np.unique(values[i].cpu().numpy(), return_inverse=True, return_counts=True)

@@ -1,5 +1,7 @@
 """Ranking parameters straight from one-at-a-time runs, with no emulator."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -7,6 +9,8 @@ import xarray as xr
 from emulators.core.types import Floats, Ints
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import Names, select
+from emulators.data.space import Space
+from emulators.design.allowed_region import standard_point
 from emulators.errors import DataError, check_type, listing, warn
 
 
@@ -42,20 +46,32 @@ def rank_one_at_a_time(data: Ensemble, outputs: Names | None = None) -> xr.Datas
         x, y, members = np.vstack([x, others.x]), np.vstack([y, others.y]), [*members, *others.members]
     y = np.where(np.isfinite(y), y, np.nan)
     default = np.array([_usual(column) for column in x.T])
+    equations = [row for row in data.space.linear_constraints if row.sign == "=="]
+    weights = np.array([[row.weights.get(name, 0) for name in data.inputs] for row in equations])
+    if equations:
+        summed = weights.any(axis=0)
+        default[summed] = _default_run(x, members, data.space)[summed]
     moved = ~np.isclose(x, default, rtol=1e-9, atol=0)
-    if (several := moved.sum(axis=1) > 1).any():
+    several = moved.sum(axis=1) > 1
+    for terms in weights:
+        # The others make up for the term that moves most. Of just two, neither can be told from the other.
+        changes, within = abs((x - default) * terms), ~moved[:, terms == 0].any(axis=1)
+        moved[within] &= (changes >= (1 - 1e-6) * changes.max(axis=1, keepdims=True))[within]
+        several &= ~within
+    if several.any():
         raise DataError(
             f"These are not one-at-a-time runs: {members[several.argmax()]} moves "
-            f"{listing(np.array(data.inputs)[moved[several.argmax()]], 4)}. For any other design, use importance."
+            f"{listing(np.array(data.inputs)[moved[several.argmax()]], 4)}. For any other design, use importance. "
+            "If those are fractions of a whole, give the space with that constraint."
         )
     standard = np.flatnonzero(~moved.any(axis=1) & ~np.isnan(y).all(axis=1))[:1]
     runs = [np.flatnonzero(column & ~np.isnan(y).all(axis=1)) for column in moved.T]
     found = np.full((3, len(names), len(data.inputs)), np.nan)
     for i, name in enumerate(names):
         values = y[:, data.layout.slices[name]]
-        weights = data.fields[name].weights if name in data.fields else np.ones(1)
+        areas = data.fields[name].weights if name in data.fields else np.ones(1)
         for j, own in enumerate(runs):
-            found[:, i, j] = _measures(values, weights, own, standard, x[:, j] - default[j])
+            found[:, i, j] = _measures(values, areas, own, standard, x[:, j] - default[j])
     if lacking := [
         name for name, own, column in zip(data.inputs, runs, moved.T, strict=True) if len(own) < column.sum()
     ]:
@@ -73,6 +89,11 @@ def rank_one_at_a_time(data: Ensemble, outputs: Names | None = None) -> xr.Datas
         {"output": names, "input": data.inputs, "units": ("output", [data.units.get(name, "") for name in names])},
     )
     return result.isel(input=np.argsort(-score.fillna(-1).to_numpy(), kind="stable"))
+
+
+def _default_run(x: Floats, members: Sequence[str], space: Space) -> Floats:
+    """For fractions of a whole, which move together, so that no value need be the usual one."""
+    return x[list(members).index("default")] if "default" in members else standard_point(space, space.defaults)
 
 
 def _usual(column: Floats) -> float:

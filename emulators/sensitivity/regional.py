@@ -19,7 +19,8 @@ from emulators.core.types import Floats
 from emulators.data.names import Names
 from emulators.data.observations import Observations, Observed
 from emulators.data.reading import Rows, as_matrix
-from emulators.data.space import SpaceLike
+from emulators.data.space import Space, SpaceLike
+from emulators.design.cube_map import CubeMap
 from emulators.emulator import Emulator, as_limits, drawn_space
 from emulators.errors import DataError, check_count, check_number, check_type, counted, listing, warn
 from emulators.sensitivity.analysis import REPLICATES, SensitivityProblem, shares, varies, verdict
@@ -124,7 +125,7 @@ def nroy_sensitivity(
         region: A result of `history_match` or `within_limits`, or the points as rows.
         n: The most points to use. `total` takes a quarter of them, or 2,048 if that is more.
         inside: From an array (rows, inputs) to whether each row is in the region. `total` needs it,
-            and takes the points to be uniform over the region.
+            and takes the points to follow the space's distributions within the region.
         outputs: As for `sobol`.
         tolerance: An output has converged if no interval reaches farther than this from its index.
         seed: For the choice of points, and the draws of `total`.
@@ -236,11 +237,15 @@ def _jansen_total(
     """
     n, inputs = x.shape
     drawn, everyone = x.clone(memory_format=torch.contiguous_format), torch.arange(n * inputs, device=x.device)
-    waiting = everyone
-    for _ in range(MOST_TRIES):
-        trials = analysis.place(torch.from_numpy(analysis.rng.random((n, inputs))[:, analysis.by_name]))
+    space = analysis.space
+    # An equation leaves no room to any of its parameters, once the others are known.
+    summed = {name for row in space.linear_constraints if row.sign == "==" for name in row.weights}
+    waiting = everyone[torch.tensor([name not in summed for name in space.names], device=x.device).repeat(n)]
+    unconstrained = CubeMap(Space(space), x.device)
+    for _ in range(MOST_TRIES if len(waiting) else 0):
+        trials = unconstrained.transform(torch.tensor(analysis.rng.random((n, inputs))[:, analysis.by_name]).to(x))
         parts = waiting.split(max(1, TRIAL_VALUES // inputs))
-        kept = torch.cat([_judged(inside, _moved(x, trials, part)) for part in parts])
+        kept = torch.cat([_judged(inside, space, _moved(x, trials, part)) for part in parts])
         drawn.view(-1)[waiting[kept]] = trials.flatten()[waiting[kept]]
         if not len(waiting := waiting[~kept]):
             break
@@ -260,8 +265,11 @@ def _moved(x: Tensor, values: Tensor, places: Tensor) -> Tensor:
     return x[places // inputs].scatter_(1, places[:, None] % inputs, values.flatten()[places, None])
 
 
-def _judged(inside: Callable[[np.ndarray], ArrayLike], rows: Tensor) -> Tensor:
+def _judged(inside: Callable[[np.ndarray], ArrayLike], space: Space, rows: Tensor) -> Tensor:
+    """`inside` is asked only about rows that meet the constraints."""
+    if not len(rows := rows[allowed := space.allows(rows)]):
+        return allowed
     verdicts = np.asarray(inside(rows.cpu().numpy()))
     if verdicts.shape != (len(rows),) or verdicts.dtype != bool:
         raise DataError("inside must return true or false for each row that it is given.")
-    return torch.tensor(verdicts, device=rows.device)
+    return allowed.masked_scatter(allowed, torch.tensor(verdicts, device=rows.device))

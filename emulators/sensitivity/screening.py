@@ -1,6 +1,5 @@
 """Screening by MARS (section 2.2.2 of the CLM4 study): which parameters matter, and a space of those alone."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +8,11 @@ import torch
 import xarray as xr
 
 from emulators.core.types import Floats
-from emulators.data.distributions import truncated_quantiles
 from emulators.data.ensemble import Ensemble
 from emulators.data.folds import spread_sample
 from emulators.data.names import Names, by_name, select
-from emulators.data.space import Parameter, Space, SpaceLike, as_space
-from emulators.design.allowed_region import AllowedRegion
+from emulators.data.space import Space, SpaceLike, as_space
+from emulators.design.allowed_region import standard_point
 from emulators.errors import (
     DataError,
     EmulatorError,
@@ -176,21 +174,8 @@ def reduced_space(space: SpaceLike, sensitive: xr.Dataset | Names) -> Space:
     held = [space[name] for name in space.free if name not in free]
     if lacking := [p.name for p in held if p.default is None]:
         warn(f"Held at mid-range, for lack of a default: {listing(lacking)}. Give the space a column called default.")
-    values = space.held | {p.name: _middle(p) if p.default is None else p.default for p in held}
-    for part in parts:
-        if {*part.names} <= {*values} and not part.allows([values[name] for name in part.names]):
-            region = AllowedRegion(part, torch.device("cpu"))
-            values |= zip(part.names, region.transform(region.centre[None].clone())[0].tolist(), strict=True)
+    values = dict(zip(space.names, standard_point(space, space.defaults), strict=True))
     return space.holding({p.name: values[p.name] for p in held})
-
-
-def _middle(parameter: Parameter) -> float:
-    if not parameter.is_uniform:
-        return float(truncated_quantiles(parameter.distribution, parameter.lower, parameter.upper, np.array(0.5)))
-    if parameter.scale == "log":
-        return math.sqrt(parameter.lower) * math.sqrt(parameter.upper)
-    middle = (parameter.lower + parameter.upper) / 2
-    return math.floor(middle) if parameter.scale == "switch" else middle
 
 
 def _split_reference(data: Ensemble, reference: str | Ensemble) -> tuple[Ensemble, Ensemble]:

@@ -24,7 +24,7 @@ from emulators.design.space_filling import latin_hypercube
 from emulators.emulator import Emulator, RangeWatch, chunks, row_labels
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_number, counted, listing, warn
 from emulators.sensitivity.analysis import Response, SensitivityProblem
-from emulators.sensitivity.groups import correlated_groups, partition
+from emulators.sensitivity.groups import correlated_groups, joined, partition
 
 if TYPE_CHECKING:
     import shap
@@ -63,9 +63,10 @@ def shapley(
     Args:
         emulator: Any emulator, or a wrapped function.
         rows: What to explain, as `predict` takes it.
-        background: Rows to compare with, used whole; or how many to draw from the training rows.
+        background: Rows to compare with, used whole; or how many to draw from the training rows, or from the
+            space if that has distributions.
         groups: Inputs or patterns by group name, or `correlated`. By default, the space's groups.
-            An input in no group is a group of its own.
+            An input in no group is a group of its own. Groups that a constraint ties together become one.
         method: `players`, where a group's inputs move together; or `sums` of the values of single inputs.
         outputs: Names or patterns. By default, all. Of a field, the weighted mean over its cells is explained.
         correlation: For `correlated`, the least mean absolute rank correlation at which groups merge.
@@ -93,6 +94,11 @@ def shapley(
     exact_up_to, permutations = check_settings(method, exact_up_to, permutations)
     seed = check_count("seed", seed, 0)
     check_number("tolerance", tolerance, 0, math.inf)
+    if method == "sums" and emulator.space.dependent:
+        raise DataError(
+            f"method='sums' moves each input alone, which would break {listing(emulator.space.constraints)}. "
+            "Use method='players', where the inputs of a constraint move together."
+        )
     names = means.names
     x, labels = as_matrix(rows, emulator.space)
     others = _background(emulator, background, seed)
@@ -309,8 +315,10 @@ def _slices(total: int, size: int) -> list[slice]:
 def _background(emulator: Emulator, background: Rows | int | None, seed: int) -> Floats:
     if background is None or isinstance(background, Real):
         count = check_count("background", 100 if background is None else background, 1, MOST_BACKGROUND)
-        if emulator.data is not None:
-            return _sample(emulator.typical_runs.x, count, seed)
+        if emulator.data is not None and all(parameter.is_uniform for parameter in emulator.space):
+            x = emulator.typical_runs.x
+            if len(x := x[emulator.space.allows(x)] if emulator.space.constraints else x):
+                return _sample(x, count, seed)
         background = latin_hypercube(emulator.space.select(sorted(emulator.inputs)), count, seed=seed)
     others = as_matrix(background, emulator.space)[0]
     if len(others) > MOST_BACKGROUND:
@@ -329,7 +337,8 @@ def _groups(emulator: Emulator, groups: Groups, background: Floats, correlation:
     if isinstance(groups, str) and groups == "correlated":
         x = background if emulator.data is None else _sample(emulator.typical_runs.x, MOST_CORRELATED, 0)
         groups = correlated_groups(x[np.isfinite(x).all(axis=1)], emulator.inputs, correlation)
-    return partition(emulator.space.groups if groups is None else groups, emulator.inputs)
+    named = partition(emulator.space.groups if groups is None else groups, emulator.inputs)
+    return joined(named, [part.free for part in emulator.space.constrained_parts()])
 
 
 def _players(members: dict[str, list[str]], inputs: Sequence[str], method: str) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,7 @@ from emulators.data.names import as_list, select
 from emulators.data.observations import Observations
 from emulators.data.reading import read
 from emulators.data.selection import count_runs
-from emulators.data.space import Space, as_space
+from emulators.data.space import Space
 from emulators.data.sums import WeightedSum, with_sums
 from emulators.design.failure_analysis import failure_analysis
 from emulators.design.run_folders import member_names
@@ -407,7 +407,7 @@ def sensitivity(
 
 
 def _varied(keys: SensitivityKeys, space: Space) -> Space:
-    return space if keys.space is None else space.updated(as_space(keys.space))
+    return space if keys.space is None else space.updated(keys.space)
 
 
 def _methods(keys: SensitivityKeys, space: Space) -> list[str]:

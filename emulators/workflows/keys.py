@@ -12,7 +12,7 @@ Sources = str | dict[str, Paths] | list[str | dict[str, Paths]]
 Settings = dict[str, Any]
 """Values by name, which the function that takes them checks."""
 Ranges = str | Settings
-"""A space: the path of its table, or each parameter's range by name."""
+"""A space: the path of its table; or each parameter's range by name, with any `constraints` and a `table` to change."""
 ModelChoice = str | Settings
 """A model's name, or its settings with the name among them."""
 CountOrRows = int | str | Settings | list[Any]

@@ -34,7 +34,8 @@ def run(keys: ScreenKeys) -> None:
     if not keys.data.path:
         raise EmulatorError("Give the runs as data.path=FILE, and the parameters as data.space=FILE.")
     results = [(keys.out / name).resolve() for name in FILES]
-    for given in (keys.data.space, *paths(keys.data.path)):
+    table = keys.data.space.get("table") if isinstance(keys.data.space, dict) else keys.data.space
+    for given in (table, *paths(keys.data.path)):
         if isinstance(given, str) and Path(given).expanduser().resolve() in results:
             raise EmulatorError(f"A result would take the place of {given}. Give out= another folder.")
     with noting() as notes:
