@@ -19,7 +19,7 @@ from emulators.data.categories import positions_of
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, is_number, without_summary
 from emulators.data.names import Names, refuse_repeats
-from emulators.data.space import Parameter, SpaceLike, as_space
+from emulators.data.space import Parameter, SpaceLike, as_space, warn_of_breaches
 from emulators.design.placement import CODEC, Placement, is_plain
 from emulators.design.run_sources import RangesLike, RunSettings
 from emulators.design.templates import RunValues, filled
@@ -125,6 +125,9 @@ class RunFolders:
         folder = Path(folder).expanduser()
         space = None if space is None else as_space(space)
         runs = read_runs(table, space)
+        if compare and space is not None and space.constraints:
+            tied = space.select(name for name in space.names if name not in space.categories)
+            warn_of_breaches(tied, np.array([[run[name] for name in tied.names] for run in runs], dtype=float), "run")
         with reporting("read"):
             plan = cls(folder, runs, Placement.of(files, runs[0], space, folder, elsewhere))
             for run in runs:

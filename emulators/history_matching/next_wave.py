@@ -13,6 +13,7 @@ from emulators.data.observations import Observations, Observed
 from emulators.data.reading import Rows, as_matrix
 from emulators.data.space import SpaceLike
 from emulators.data.uncertainties import Covariance
+from emulators.design.cube_map import CubeMap
 from emulators.design.failure_model import FailureModel
 from emulators.design.unit_cube import maximin_subset
 from emulators.emulator import Emulator
@@ -103,7 +104,8 @@ def design_within(region: Region, n: int, existing: np.ndarray, seed: int) -> pd
         for block in cut.blocks:
             readers[[region.space.names.index(cut.emulator.inputs[i]) for i in block.inputs]] += 1
     weights = torch.tensor(readers.clip(1)[scaler.owners] ** 0.5, device=region.device)
-    points, others = (scaler(torch.tensor(rows, device=region.device)) * weights for rows in (x, existing))
+    evened = CubeMap(region.space, region.device).evened
+    points, others = (scaler(evened(torch.tensor(rows, device=region.device))) * weights for rows in (x, existing))
     chosen = maximin_subset(points, min(n, len(x)), others[others.isfinite().all(dim=1)])
     design = region.space.table(x[chosen.cpu().numpy()])
     design.attrs = {key: float(pool[key]) for key in ("nroy_fraction", "nroy_fraction_error")}

@@ -7,9 +7,11 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from helpers.manual import blocks, commands
 from scipy import stats
 
 import emulators as em
+from emulators.cli import main
 from emulators.design.unit_cube import Placer, UniformSampler
 
 CPU = torch.device("cpu")
@@ -221,3 +223,43 @@ def test_a_search_of_switches_stops_when_the_allowed_ones_are_run():
     space = em.Space([em.Parameter(name, 0, 2, scale="switch") for name in "ab"], "a < b")
     runs = pd.DataFrame(em.optimise(lambda x: float(x.sum()), space, budget=9)["x"].values)
     assert sorted(map(tuple, runs.values)) == [(0, 1), (0, 2), (1, 2)]
+
+
+def test_the_users_own_rows_are_named_if_they_break_one(tmp_path):
+    space, rows = em.Space({"a": (0, 1), "b": (0, 1)}, ["a < b", "a < 0.95"]), np.random.default_rng(0).random((9, 2))
+    table = pd.DataFrame(np.sort(rows) * 0.9, columns=["a", "b"]).eval("y = a + b")
+    table.loc[0, "a"] = 0.92
+    (template := tmp_path / "input.txt").write_text("{{ a }} {{ b }}")
+    for use in (
+        lambda: em.read(table, outputs=["y"], space=space),
+        lambda: em.history_match(
+            em.from_function(lambda x: x[:, :1], space), {"name": ["y"], "value": [0], "sd": [9]}, table
+        ),
+        lambda: em.write_runs(table, tmp_path / "runs", template=template, space=space),
+    ):
+        with pytest.warns(em.EmulatorWarning, match="constraints a < b do not hold in 1 r"):
+            use()
+
+
+@pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
+def test_a_simulator_is_never_tried_beyond_them():
+    def simulate(x):
+        check(torch.cat([x[name] for name in SPACE.names], dim=1).detach())
+        return {"gap": (x["upp"] - x["low"]).expand(-1, 3)}
+
+    result = em.calibrate(simulate, pd.DataFrame({"gap": [0.5] * 3, "gap_sd": 0.05}), space=SPACE, errors="stated")
+    assert float(result["best"][1] - result["best"][0]) == pytest.approx(0.5, abs=0.01)
+
+
+def test_the_manuals_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "parameters.csv").write_text(blocks("docs/spaces.md", "csv")[0])
+    for words in commands("docs/spaces.md"):
+        main(words)
+    first, second = (pd.read_csv(f"{folder}/design.csv") for folder in ("wave0", "wave0b"))
+    for design in (first, second):
+        assert (design.t_low < design.t_upp).all() and np.allclose(design.leaf + design.stem + design.root, 1)
+    assert (first.leaf > first.root).any() and (second.leaf < second.root).all()
+    assert [first.q10.mean(), second.q10.mean()] == pytest.approx([2, 1 + 4 / 7], abs=0.01)
+    exec(blocks("docs/spaces.md", "python")[0], names := {})
+    assert names["design"].eval("t_low < t_upp").all()

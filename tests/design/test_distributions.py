@@ -5,12 +5,14 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from helpers.page import Page
 from SALib.analyze import sobol as their_sobol
 from SALib.sample import sobol as sobol_sampler
 from scipy import stats
 
 import emulators as em
 from emulators.design.unit_cube import UniformSampler
+from emulators.report.history_matching import Densities
 
 SHAPES = {
     "normal(2, 0.5)": stats.norm(2, 0.5),
@@ -139,3 +141,24 @@ def test_a_prior_given_to_calibrate_takes_the_distributions_place():
     assert result["best"].item() == pytest.approx(4.8)
     flat = em.calibrate(model, observed, space={"a": {"lower": 0, "upper": 9, "distribution": "uniform"}})
     assert flat["best"].item() == pytest.approx(5)
+
+
+def test_a_next_wave_and_a_searchs_first_design_follow_the_distribution():
+    space = em.Space({"a": {"lower": -9, "upper": 9, "distribution": "normal(0, 1)"}, "b": (0, 1)})
+    observed = {"name": ["y"], "value": [0.5], "sd": [0.1]}
+    wave = em.next_wave(em.from_function(lambda x: x[:, 1:], space), observed, 200, cutoff=3)
+    assert stats.kstest(wave["a"], "norm").statistic < 0.06
+    first = em.optimise(lambda x: float(x[0] ** 2), space, budget=20, initial=20)["x"][:, 0]
+    np.testing.assert_allclose(np.sort(stats.norm.cdf(first)), (np.arange(20) + 0.5) / 20, atol=1e-5)
+
+
+def test_the_report_does_not_take_a_priors_shape_for_something_learned(tmp_path):
+    space = em.Space({**dict.fromkeys("abcd", (0, 1)), "constraints": "b < c"})
+    model = em.from_function(lambda x: x[:, 3:], space.updated({"a": {"distribution": "beta(2, 9)"}}))
+    match = em.history_match(model, {"name": ["y"], "value": [0.5], "sd": [0.1]}, 200_000, cutoff=3)
+    densities = Densities(match)
+    assert densities.constraint[3] > 0.4 and densities.constraint[:3].max() < 0.01
+    np.testing.assert_allclose(densities.marginal(0)[:8], 0.6, atol=0.03)
+    assert np.isnan(densities.pair(1, 2)[-1, 0]) and np.nanmedian(densities.pair(1, 2)) == pytest.approx(0.6, abs=0.02)
+    em.write_report(tmp_path / "report.html", match)
+    assert "The most constrained inputs are d." in Page(tmp_path / "report.html").text

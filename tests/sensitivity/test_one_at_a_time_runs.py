@@ -36,7 +36,29 @@ def test_constraints_and_categories():
     assert (design.low < design.high).all() and design.low["low_max"] == pytest.approx(7, abs=0.01)
     assert design.scheme.value_counts().to_dict() == {"new": 5, "old": 1, "other": 1}
     with pytest.raises(em.EmulatorError, match="only with others"):
-        em.make_design(em.Space({"f": (0, 1), "g": (0, 1)}, ["f + g == 1"]), method="one_at_a_time")
+        em.make_design(em.Space(dict.fromkeys("fgh", (0, 1)), ["f == g", "g == h"]), method="one_at_a_time")
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_other_fractions_make_up_for_the_one_that_moves(labelled):
+    ranges = {"f": (0, 1, 0.5), "g": (0, 0.5, 0.3), "h": (0, 1, 0.2), "k": (0, 1, 0.5)}
+    space = em.Space([em.Parameter(name, *own) for name, own in ranges.items()], "f + g + h == 1")
+    design = em.make_design(space, method="one_at_a_time")
+    wanted = {"f_min": [0, 0.5, 0.5], "f_max": [1, 0, 0], "g_min": [5 / 7, 0, 2 / 7], "h_min": [5 / 8, 3 / 8, 0]}
+    np.testing.assert_allclose(design.loc[[*wanted], [*"fgh"]], [*wanted.values()], atol=1e-12)
+    runs = design.eval("y = 10 * g + k").iloc[::-1].reset_index(drop=not labelled)
+    ranking = em.rank_one_at_a_time(em.read(runs, outputs=["y"], space=space)).sel(output="y")
+    assert ranking["effect"].to_series().to_dict() == pytest.approx({"f": 5, "g": 5, "h": 3.75, "k": 1})
+    assert (ranking["runs"] == 2).all()
+
+
+def test_without_defaults_the_default_run_is_a_median_or_an_allowed_centre():
+    skewed = {"lower": 0, "upper": 90, "distribution": "lognormal(0, 0.5)"}
+    space = em.Space({"a": skewed, "low": (0, 10), "upp": {"lower": 0, "upper": 10, "default": 2}}, "low < upp")
+    design = em.make_design(space, method="one_at_a_time")
+    assert design.loc["default"].tolist() == pytest.approx([1, 1, 2], abs=0.05) and space.allows(design).all()
+    with pytest.raises(em.EmulatorError, match="default run breaks"):
+        em.make_design(em.Space([em.Parameter(name, 0, 1, 0.5) for name in "ab"], "a < b"), method="one_at_a_time")
 
 
 def test_effects_are_ranges_whatever_the_order_of_the_runs():
