@@ -16,7 +16,7 @@ from emulators.errors import CheckpointError
 
 FORMAT = 2
 """Format 2 adds to format 1 the held-out errors, the runs that went wrong, derived outputs, `auto`'s choice, and
-combined and freed emulators."""
+combined and freed emulators, and budgets."""
 
 Manifest = dict[str, Any]
 

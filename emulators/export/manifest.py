@@ -58,6 +58,7 @@ def describe(emulator: Emulator) -> Manifest:
         "output_columns": emulator.layout.size,
         "inputs": inputs,
         "outputs": outputs,
+        **({"budgets": emulator.budgets} if emulator.budgets else {}),
         "not_fitted": emulator.failures,
     }
     # Strict JSON has no NaN or infinity.

@@ -26,6 +26,7 @@ from emulators.errors import EmulatorError
 from emulators.export.checking import CheckNotRun
 from emulators.models.auto import Blend
 from emulators.models.base import Predictor
+from emulators.models.budgets import Budgeted, Clip
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.posterior import JITTER, ConditionedGP
 from emulators.models.gp.predictor import GPPredictor
@@ -42,7 +43,7 @@ RUNTIME = Path(__file__).parent / "runtime"
 FLAGS = ("-std=c99", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 """Those of `runtime/CMakeLists.txt`."""
 FORMAT = 2
-"""Format 2 adds categories and combined emulators. Weights that need nothing of it are written as format 1."""
+"""Format 2 adds categories, budgets and combined emulators. Weights that need nothing of it are written as format 1."""
 SIGNATURE = b"\x89EMU\r\n\x1a\n"
 """A copy that changes line ends, or drops the eighth bit, changes this."""
 BAND = 32
@@ -52,6 +53,7 @@ _FUNCTIONS = ("silu", "tanh", "relu", "matern52", "matern32", "rbf")
 _SCALES = ("linear", "log", "switch", "category")
 _TRANSFORMS = (None, "log", "sqrt", "logit")
 _PARTS = ("linear", "gp", "net", "trees", "mars", "blend")
+_BUDGETS_MARK = 64
 
 
 def write(emulator: Emulator, folder: Path) -> None:
@@ -211,11 +213,13 @@ def _outputs_at(emulator: Emulator, columns: list[int]) -> list[str]:
 
 def _fitted(out: _Writer, emulator: Emulator, outputs: Sequence[str] | None = None) -> None:
     """With `outputs`, only those need be right."""
-    scaled = emulator.reduced.predictor
+    scaled, budgeted = emulator.unbudgeted.reduced.predictor, emulator.budgeted
     assert isinstance(scaled, Scaled)
-    needed = scaled.scale > 0
+    needed = torch.zeros_like(scaled.scale, dtype=torch.bool)
     for name, (_, values) in reduced_columns(emulator.outputs, emulator.bases).items():
-        needed[values] &= outputs is None or name in outputs
+        needed[values] = outputs is None or name in outputs
+    if budgeted:
+        needed[budgeted.projection.used] = bool(needed[budgeted.projection.used].any())
     _scales(out, scaled)
     out.array(scaled.inputs.centre)
     out.array(scaled.inputs.gain)
@@ -227,7 +231,26 @@ def _fitted(out: _Writer, emulator: Emulator, outputs: Sequence[str] | None = No
     out.array(nodes)
     out.array(weights)
     _outputs(out, emulator)
-    _part(out, scaled.inner, len(scaled.inputs.owners), needed)
+    if budgeted:
+        _budgets(out, budgeted)
+    _part(out, scaled.inner, len(scaled.inputs.owners), needed & (scaled.scale > 0))
+
+
+def _budgets(out: _Writer, budgeted: Budgeted) -> None:
+    own, count, out.format = budgeted.projection, len(budgeted.factor), FORMAT
+    out.whole(_BUDGETS_MARK, count, len(own.inputs), len(own.clips))
+    out.indices(own.columns)
+    out.indices(own.inputs)
+    out.number(*own.bounds.T.ravel())
+    out.layer(own.first.weights[:, :count], own.first.offsets[:count])
+    out.layer(own.last.weights, own.last.offsets)
+    out.layer(budgeted.mixing)
+    for clip in own.clips:
+        assert isinstance(clip, Clip)
+        out.whole(clip.place, clip.lows + clip.highs)
+        out.layer(clip.limits.weights, clip.limits.offsets)
+        out.whole(clip.lows)
+        out.array(clip.direction[:count])
 
 
 def _scales(out: _Writer, scaled: Scaled) -> None:

@@ -40,6 +40,7 @@ enum { SILU, TANH, RELU, MATERN52, MATERN32, RBF, EXPONENTIAL, SIGMOID };
 enum { LINEAR_SCALE, LOG_SCALE, SWITCH_SCALE, CATEGORY_SCALE };
 enum { NO_TRANSFORM, LOG_TRANSFORM, SQRT_TRANSFORM, LOGIT_TRANSFORM };
 enum { LINEAR_PART, GP_PART, NET_PART, TREES_PART, MARS_PART, BLEND_PART };
+enum { BUDGETS_MARK = 64 }; /* In place of a part's kind: budgets come first, and then the part. */
 
 /* y = x W + b. Each panel holds one line of outputs: first b, then a row of W for each input. */
 typedef struct {
@@ -137,6 +138,28 @@ typedef struct {
     dense mean, variance;
 } recipe;
 
+/* A small y = x W + b, as (1 + inputs, outputs) with b first. */
+typedef struct {
+    size_t inputs, outputs;
+    const double *weights;
+} affine;
+
+/* Keeps one value above the first `lows` of its limits and below the rest. Later values move along `direction`. */
+typedef struct {
+    size_t place, lows;
+    affine limits;
+    double *direction;
+} clip;
+
+/* The forms take `count` of the predictor's values, in physical units, and then some of the host's inputs. */
+typedef struct {
+    size_t count, inputs, clips;
+    int32_t *value, *input;
+    double *lower, *upper;
+    affine first, last, mixing;
+    clip *clip;
+} budgets;
+
 /* The arithmetic, compiled once for each width of vector. Steps count elements. */
 typedef struct {
     int bits;
@@ -174,6 +197,7 @@ struct emulator {
     emulator_output *output;
     recipe *recipes;
     part predictor;
+    budgets budgets;
     size_t components; /* With any, it has no scaling, recipes or predictor of its own. */
     component *component;
 };
@@ -190,6 +214,8 @@ typedef struct {
 /* Builds an emulator from the contents that follow the header. After an error, `model` must still be freed. */
 int emulator_parse(const unsigned char *contents, size_t size, emulator *model);
 void emulator_evaluate(const part *predictor, tile at);
+/* Projects the tile's values, once their transforms are undone. `given` has the budgets' inputs, as (inputs, rows). */
+void emulator_close_budgets(tile at, const double *given);
 /* A product into (outputs, rows). */
 void emulator_product(tile at, const dense *layer, const double *x, size_t x_step, double *result);
 

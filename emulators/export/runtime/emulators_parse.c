@@ -361,6 +361,41 @@ static void read_categories(reader *in, emulator *model)
     }
 }
 
+static affine read_affine(reader *in, size_t inputs, size_t outputs, double least)
+{
+    return (affine){inputs, outputs, numbers(in, (uint64_t)(inputs + 1) * outputs, least)};
+}
+
+/* Returns how many doubles they put on the stack for each row. */
+static uint64_t read_budgets(reader *in, budgets *own)
+{
+    if (in->left < 4 || word_at(in->at) != BUDGETS_MARK) return 0;
+    take(in, 1, 4);
+    own->count = whole(in, 1, in->model->values);
+    own->inputs = whole(in, 0, in->model->inputs);
+    own->clips = whole(in, 0, own->count);
+    own->value = indices(in, own->count, in->model->values);
+    own->input = indices(in, own->inputs, in->model->inputs);
+    own->lower = allocate(in, own->count, sizeof(double));
+    own->upper = allocate(in, own->count, sizeof(double));
+    for (size_t k = 0; k < own->count; k++) {
+        own->lower[k] = number(in, -INFINITY, DBL_MAX);
+        own->upper[k] = number(in, own->lower[k], INFINITY);
+    }
+    const size_t size = own->count + own->inputs;
+    own->first = read_affine(in, size, own->count, -DBL_MAX);
+    own->last = read_affine(in, size, own->count, -DBL_MAX);
+    own->mixing = read_affine(in, own->count, own->count, 0);
+    own->clip = allocate(in, own->clips, sizeof *own->clip);
+    for (clip *one = own->clip; one < own->clip + own->clips; one++) {
+        one->place = whole(in, 0, own->count - 1);
+        one->limits = read_affine(in, size, how_many(in, 1), -DBL_MAX);
+        one->lows = whole(in, 0, one->limits.outputs);
+        one->direction = numbers(in, own->count, -DBL_MAX);
+    }
+    return 3 * (uint64_t)size;
+}
+
 static void read_fitted(reader *in, emulator *model)
 {
     in->model = model;
@@ -382,9 +417,10 @@ static void read_fitted(reader *in, emulator *model)
         add_columns(in, model, model->output + j);
         model->needs_variance |= model->recipes[j].transform != NO_TRANSFORM;
     }
+    const uint64_t closing = read_budgets(in, &model->budgets);
     const uint64_t predicting = read_part(in, &model->predictor, BLEND_PART);
     const uint64_t expanding = 2 * (uint64_t)model->values + 3 * CELLS_AT_ONCE, padding = 4 * LINE(float);
-    const uint64_t doubles = model->features + 2 * (uint64_t)model->values + padding;
+    const uint64_t doubles = model->features + 2 * (uint64_t)model->values + closing + padding;
     const uint64_t row_bytes = (doubles + (predicting > expanding ? predicting : expanding)) * sizeof(double);
     if (row_bytes > EMULATOR_MOST_STACK) longjmp(in->escape, EMULATOR_TOO_LARGE);
     const size_t rows = (size_t)(TILE_BYTES / row_bytes);

@@ -111,14 +111,8 @@ static void logit_normal(const emulator *model, double *mean, double *variance)
     *mean = first, *variance = second;
 }
 
-/* Undoes one column's transform, bounds its mean, and hands it to the host. */
-static void finish(tile at, batch *host, size_t output, size_t column, double *mean, double *variance)
+static void undo_transform(tile at, const recipe *own, double *mean, double *variance)
 {
-    if (host->places && host->places->columns[column] < 0) return;
-    if (host->places) column = (size_t)host->places->columns[column];
-    const recipe *own = at.model->recipes + output;
-    const double lower = at.in_float ? own->float_lower : at.model->output[output].lower;
-    const double upper = at.in_float ? own->float_upper : at.model->output[output].upper;
     for (size_t r = 0; own->transform != NO_TRANSFORM && r < at.rows; r++) {
         if (own->transform == LOG_TRANSFORM) lognormal(mean + r, variance + r);
         if (own->transform == SQRT_TRANSFORM) squared_normal(mean + r, variance + r);
@@ -126,6 +120,17 @@ static void finish(tile at, batch *host, size_t output, size_t column, double *m
         mean[r] = own->origin + own->unit * mean[r];
         variance[r] *= own->unit * own->unit;
     }
+}
+
+/* Bounds one column's mean, and hands it to the host. A scalar's transform is undone already. */
+static void finish(tile at, batch *host, size_t output, size_t column, double *mean, double *variance)
+{
+    if (host->places && host->places->columns[column] < 0) return;
+    if (host->places) column = (size_t)host->places->columns[column];
+    const recipe *own = at.model->recipes + output;
+    const double lower = at.in_float ? own->float_lower : at.model->output[output].lower;
+    const double upper = at.in_float ? own->float_upper : at.model->output[output].upper;
+    if (at.model->output[output].rank) undo_transform(at, own, mean, variance);
     for (size_t r = 0; r < at.rows; r++) mean[r] = mean[r] < lower ? lower : mean[r] > upper ? upper : mean[r];
     put_column(at, host, host->mean, column, mean);
     if (!host->sd.data) return;
@@ -161,6 +166,17 @@ static void finish_field(tile at, batch *host, size_t output)
     }
 }
 
+static void close_budgets(tile at, const batch *host)
+{
+    const budgets *own = &at.model->budgets;
+    double given[1 + own->inputs * at.rows];
+    for (size_t k = 0; k < own->inputs; k++) {
+        const int32_t input = host->places ? host->places->inputs[own->input[k]] : own->input[k];
+        get_column(at, &host->x, (size_t)input, given + k * at.rows);
+    }
+    emulator_close_budgets(at, given);
+}
+
 static void predict_tile(const emulator *model, int in_float, size_t rows, batch *host)
 {
     double mean[model->values * rows], variance[model->values * rows];
@@ -174,6 +190,11 @@ static void predict_tile(const emulator *model, int in_float, size_t rows, batch
         for (size_t i = j * rows; i < (j + 1) * rows; i++) mean[i] = centre + mean[i] * scale;
         for (size_t i = j * rows; at.variance && i < (j + 1) * rows; i++) variance[i] *= scale * scale;
     }
+    for (size_t j = 0; j < model->outputs; j++) {
+        const size_t first = model->recipes[j].first_value * rows;
+        if (!model->output[j].rank) undo_transform(at, model->recipes + j, mean + first, variance + first);
+    }
+    if (model->budgets.count) close_budgets(at, host);
     for (size_t j = 0; j < model->outputs; j++) {
         const size_t first = model->recipes[j].first_value * rows;
         if (model->output[j].rank)
