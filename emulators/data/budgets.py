@@ -1,10 +1,8 @@
 """Budgets such as `Total = VegC + LitterC + SoilC`: their grammar, and whether the training data close them."""
 
-import ast
 import math
 import re
 from collections.abc import Iterable, Mapping
-from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +17,11 @@ EXAMPLE = "a linear equation, such as Total = VegC + LitterC + SoilC, or change(
 MOST_DIGITS = 12
 COARSE = 0.01
 """A step of more than this share of a column's size, or of the terms' spread, is too large to pass for rounding."""
+_SIGNS = {"=": "==", "\N{MINUS SIGN}": "-", "\n": " "}
+_SPELLING = re.compile(
+    rf"{QUOTED_NAME}|\b(?P<kind>previous|change)\(\s*(?P<name>{QUOTED_NAME}|\w+)\s*\)|==|{'|'.join(_SIGNS)}"
+)
+_WITHIN = re.compile(r"\s+within\s+(?=[\d.][\d.eE+-]*$)")
 
 
 class Budget(NamedTuple):
@@ -31,10 +34,9 @@ class Budget(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Budget":
-        equation, within = re.fullmatch(r"(?s)(.*?)(?:\s+within\s+([\d.][\d.eE+-]*))?\s*", text).groups("0")  # type: ignore[union-attr]
-        equation = re.sub(rf"({QUOTED_NAME})|==?", lambda found: found[1] or "==", " ".join(equation.splitlines()))
+        equation, within, *_ = *_WITHIN.split(text), "0"
         try:
-            rows = comparisons(_StateTerms().visit(deepcopy(parsed(equation.replace("\N{MINUS SIGN}", "-")))))
+            rows = comparisons(parsed(_SPELLING.sub(_as_condition, equation)))
             numbers = [float(within), *(n for row in rows for n in (row.limit, *row.weights.values()))]
             if any(row.sign != "==" or not row.weights for row in rows) or not all(map(math.isfinite, numbers)):
                 raise ValueError
@@ -49,15 +51,12 @@ class Budget(NamedTuple):
         return list(dict.fromkeys(name for row in self.equations for name in row.weights))
 
 
-class _StateTerms(ast.NodeTransformer):
+def _as_condition(found: re.Match[str]) -> str:
     """`previous(X)` is the name of an input, and `change(X)` is X less that."""
-
-    def visit_Call(self, node: ast.Call) -> ast.expr:
-        match node:
-            case ast.Call(ast.Name("previous" | "change" as kind), [ast.Name(name) as now], []):
-                before = ast.Name(f"previous({name})")
-                return before if kind == "previous" else ast.BinOp(now, ast.Sub(), before)
-        return node
+    if not found["kind"]:
+        return _SIGNS.get(found[0], found[0])
+    before = f"`previous({found['name'].strip('`')})`"
+    return before if found["kind"] == "previous" else f"({found['name']} - {before})"
 
 
 def read_budgets(given: str | Iterable[str] | None, data: Ensemble) -> list[Budget]:
