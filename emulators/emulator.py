@@ -34,6 +34,7 @@ from emulators.models.budgets import Budgeted, Projection
 from emulators.models.derived import Summed
 from emulators.models.principal_components import Basis, Expanded, reduced_columns, reduced_outputs
 from emulators.models.scaling import Output
+from emulators.models.stepped import Dynamics
 
 COMBINED, FREED = "combined", "freed"
 """The `model` of an emulator that is made of others."""
@@ -141,6 +142,7 @@ class Emulator:
         held_out: The fit's errors (runs, columns) on runs that it had not seen, from which the error model is made.
         parts: The emulators that a combined or freed one is made of. `blocks` has the structure that they give it.
         grids: The fields of such an emulator, which may have no `data` to hold them.
+        dynamics: For an emulator with state, how `rollout` steps it. `state` lists the outputs that feed the next step.
 
     Example:
         >>> runs = pd.DataFrame({"a": np.linspace(0, 1, 20)}).eval("y = 2 * a")
@@ -167,6 +169,12 @@ class Emulator:
     held_out: HeldOutErrors | None = None
     parts: Sequence[Component] = ()
     grids: Mapping[str, Field] = field(default_factory=dict)
+    dynamics: Dynamics | None = None
+
+    @property
+    def state(self) -> list[str]:
+        """The outputs that feed the next step. Each has an input such as `previous(VegC)`."""
+        return list(self.dynamics.state) if self.dynamics else []
 
     @property
     def chosen_model(self) -> str:
@@ -413,7 +421,7 @@ class Emulator:
                 f"The fields of {counted(len(x), 'row')} would take {len(x) * each / 1e9:,.0f} GB. "
                 f"Predict at most {int(MOST_FIELD_BYTES / each):,} rows at a time."
             )
-        return Prediction(*(self._dataset(values, labels) for values in self.predict_columns(x)))
+        return Prediction(*(self.labelled(values, labels) for values in self.predict_columns(x)))
 
     def predict_columns(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `predict`, from a float64 array (rows, inputs) to the mean and sd as arrays (rows, columns)."""
@@ -591,7 +599,8 @@ class Emulator:
         own = self.fields[spec.name].grid.attrs if spec.name in self.fields else {}
         return own | ({"units": spec.units} if spec.units else {})
 
-    def _dataset(self, values: np.ndarray, labels: pd.Index) -> xr.Dataset:
+    def labelled(self, values: np.ndarray, labels: pd.Index) -> xr.Dataset:
+        """An array (rows, columns) as one part of a `Prediction`."""
         dataset = self.layout.fold(values, [self.row_dim], {self.row_dim: row_labels(labels)})
         for spec in self.specs:
             dataset.variables[spec.name].attrs = self.attrs_of(spec)

@@ -23,6 +23,7 @@ from emulators.data.budgets import Budget
 from emulators.data.ensemble import LARGE_TABLE, Ensemble, Finding, OtherRuns
 from emulators.data.fields import Field
 from emulators.data.folds import spread_sample
+from emulators.data.grids.chains import Lagged
 from emulators.data.held_out import HeldOutErrors
 from emulators.data.io.serialisation import pack, pack_array, unpack, unpack_array
 from emulators.data.space import Space
@@ -35,6 +36,7 @@ from emulators.models.base import Choice, Predictor
 from emulators.models.budgets import Budgeted, Projection
 from emulators.models.principal_components import Basis, Expanded, reduced_outputs
 from emulators.models.scaling import Output, Scaled
+from emulators.models.stepped import Dynamics, Stepped, as_changes
 
 PROBE_TOLERANCE = 1e-3
 """As a share of each output's range. Another machine's rounding stays far below it."""
@@ -69,6 +71,7 @@ def _pack(emulator: Emulator, arrays: Arrays) -> Manifest:
         "outputs": [asdict(spec) for spec in fitted.specs],
         **({"derived": _pack_sums(emulator.derived, arrays)} if emulator.derived else {}),
         **({"budgets": _pack_budgets(emulator.budgeted)} if emulator.budgeted else {}),
+        **(_pack_dynamics(emulator.dynamics, arrays) if emulator.dynamics else {}),
         "failures": emulator.failures,
         **({"components": emulator.components, "given_components": emulator.given_components} if fitted.fields else {}),
         **structure,
@@ -157,6 +160,7 @@ def _rebuild(manifest: Manifest, arrays: Arrays, device: torch.device) -> Emulat
         validation=Validations(results),
         choice=Choice(**manifest["choice"]) if "choice" in manifest else None,
         given_components=manifest.get("given_components", {}),
+        dynamics=_unpack_dynamics(manifest, arrays) if "state" in manifest else None,
         **{key: manifest[key] for key in ("model", "settings", "seed", "failures", "config")},
     )
     emulator = _with_budgets(emulator, manifest.get("budgets")).with_sums(sums)
@@ -187,6 +191,17 @@ def _with_budgets(emulator: Emulator, entry: Manifest | None) -> Emulator:
     return emulator.with_budgets(projection, emulator.tensor(np.array(entry["factor"])))
 
 
+def _pack_dynamics(dynamics: Dynamics, arrays: Arrays) -> Manifest:
+    bands = None if dynamics.bands is None else pack(dynamics.bands, "bands", arrays)
+    lagged = [lag._asdict() for lag in dynamics.lagged]
+    return {"state": dynamics.state, "step": dynamics.step, "lagged": lagged, "bands": bands}
+
+
+def _unpack_dynamics(manifest: Manifest, arrays: Arrays) -> Dynamics:
+    bands = manifest["bands"] and unpack(manifest["bands"], arrays)
+    return Dynamics(manifest["state"], manifest["step"], [Lagged(**entry) for entry in manifest["lagged"]], bands)
+
+
 def _pack_sums(sums: Mapping[str, WeightedSum], arrays: Arrays) -> Manifest:
     entries = {}
     for i, (name, total) in enumerate(sums.items()):
@@ -208,6 +223,8 @@ def _predictor(manifest: Manifest, state: dict[str, Tensor], space: Space, specs
     def scaled(state: dict[str, Tensor], specs: list[Output]) -> Scaled:
         return Scaled(model.restore(_under("inner.", state)), space, specs, state["centre"], state["scale"])
 
+    if names := manifest.get("state"):
+        return Stepped(scaled(_under("changes.", state), as_changes(specs, names)), specs, names)
     fields = [spec for spec in specs if spec.name in manifest["data"].get("fields", ())]
     if not fields:
         return scaled(state, specs)

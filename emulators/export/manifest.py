@@ -10,6 +10,7 @@ import xarray as xr
 from emulators.checkpoint.file import Manifest
 from emulators.composition import fitted_parts
 from emulators.data.fields import Field
+from emulators.data.grids.chains import previous
 from emulators.emulator import Emulator, RangeWatch, common_range
 
 FORMAT = 1
@@ -59,6 +60,7 @@ def describe(emulator: Emulator) -> Manifest:
         "inputs": inputs,
         "outputs": outputs,
         **({"budgets": emulator.budgets} if emulator.budgets else {}),
+        **_dynamics(emulator),
         "not_fitted": emulator.failures,
     }
     # Strict JSON has no NaN or infinity.
@@ -68,6 +70,23 @@ def describe(emulator: Emulator) -> Manifest:
 def embedded(emulator: Emulator) -> str:
     """The copy that an artefact carries inside, so that it can travel alone."""
     return json.dumps(describe(emulator))
+
+
+def _dynamics(emulator: Emulator) -> Manifest:
+    """A host copies each state's output column to its input column, and keeps the lagged inputs up to date."""
+    if (dynamics := emulator.dynamics) is None:
+        return {}
+    state, inputs = dynamics.state, emulator.inputs
+    return {
+        "state": state,
+        "state_input_columns": [inputs.index(previous(name)) for name in state],
+        "state_output_columns": emulator.positions(state),
+        "step_years": dynamics.step,
+        "lagged_inputs": [
+            {"name": lag.name, "mean_of": inputs[lag.source], "steps_ago": [lag.nearest, lag.furthest]}
+            for lag in dynamics.lagged
+        ],
+    }
 
 
 def _field(field: Field) -> dict[str, Any]:

@@ -12,10 +12,12 @@ from emulators.core.devices import Device
 from emulators.core.files import PathLike
 from emulators.data.budgets import read_budgets
 from emulators.data.ensemble import Ensemble, first_with_same_inputs
+from emulators.data.names import Names
 from emulators.emulator import Emulator
 from emulators.errors import DataError, check_type, listing, unknown, warn
 from emulators.models import default_model
 from emulators.training.pipeline import Pipeline, describe_failures
+from emulators.training.state import Lags, StepTable, fit_state
 from emulators.training.tuning import Tuner
 from emulators.validation.cross_validation import leave_one_out, record_held_back
 
@@ -28,6 +30,9 @@ def fit(
     transforms: Mapping[str, str | None] | None = None,
     bounds: Mapping[str, Sequence[float | None]] | None = None,
     budgets: str | Sequence[str] | None = None,
+    state: Names | None = None,
+    lags: Lags | None = None,
+    running_means: Lags | None = None,
     components: int | Mapping[str, int | None] | None = None,
     tune: bool | int | Mapping[str, Any] | None = None,
     device: Device = "auto",
@@ -47,6 +52,10 @@ def fit(
         bounds: (lower, upper) by output name or pattern, with None for an open end.
         budgets: Linear equations in the outputs and inputs, such as `"Total = VegC + LitterC + SoilC"`. Every
             prediction and export closes them exactly, within the bounds. docs/budgets.md has the forms.
+        state: Outputs of gridded rows that feed the next step. The emulator then takes one step, from inputs such as
+            `previous(VegC)`, and `rollout` takes many. Its default model is `deep_ensemble`. See docs/state.md.
+        lags: With `state`, further inputs: those of so many steps before, as in `{"temp": [1, 2]}`.
+        running_means: With `state`, further inputs: means over so many steps, as in `{"prec": 10}`.
         components: How many principal components each field gets, or that by name. By default, held-out error decides.
         tune: Choose the settings that are not given by cross-validation: True, a number of trials, or ranges by name.
         device: `auto`, `cpu` or `cuda`.
@@ -73,26 +82,34 @@ def fit(
     """
     for key in settings.keys() & {"transform", "bound", "budget", "tuning"}:
         raise DataError(unknown("option", key, ("transforms", "bounds", "budgets", "tune")))
+    if state is not None:
+        model = "deep_ensemble" if model in (None, "auto") else model
+    elif lags or running_means:
+        raise DataError("Lags and running means are for an emulator with state. Name that in `state`.")
     model = default_model(settings, tune is not None and tune is not False) if model is None else model
     pipeline = Pipeline.checked(data, model, settings, seed, device, transforms, bounds, components)
     _refuse_untried(data)
-    pipeline = replace(pipeline, budgets=read_budgets(budgets, data))
+    steps = None if state is None else StepTable.of(data, state, lags, running_means)
+    pipeline = replace(pipeline, budgets=read_budgets(budgets, steps.data if steps else data))
     if validation is not None:
         _check_apart(data, check_type("validation", validation, Ensemble))
     elif data.stream:
         validation = data.stream.validation
     tuner = None if tune is None or (np.isscalar(tune) and tune == 0) else Tuner.checked(pipeline, tune)
+    if tuner and steps:
+        raise DataError("An emulator with state cannot be tuned. Fit it with each setting, and compare the rollouts.")
     tuning = tuner.tune(data) if tuner else None
     logs, progress = (None if folder is None else Path(folder).expanduser() for folder in (log_dir, resume_dir))
     pipeline = replace(pipeline, settings=tuning.settings if tuning else settings, log_dir=logs, resume_dir=progress)
-    emulator, held_out = pipeline.fit(data, validation)
+    emulator, held_out = (fit_state(pipeline, steps, validation), None) if steps else pipeline.fit(data, validation)
     values = zip(pipeline.specs, (data.y[:, part] for part in data.layout.slices.values()), strict=True)
     if broken := [spec.name for spec, y in values if ((y < spec.bounds[0]) | (y > spec.bounds[1])).any()]:
         warn(f"Some {data.noun}s lie outside the bounds given for {listing(broken)}. Predictions will not.")
     if emulator.failures:
         warn(describe_failures(emulator.failures))
-    record_held_back(emulator, held_out, validation)
-    leave_one_out(emulator)
+    if not steps:
+        record_held_back(emulator, held_out, validation)
+        leave_one_out(emulator)
     if tuner and tuning:
         tuner.record(emulator, tuning, nested=validation is None)
     return emulator

@@ -95,7 +95,8 @@ def leave_one_out(emulator: Emulator) -> xr.Dataset:
         (1.0, '5-fold, within the fit; they also set the variance')
     """
     data = check_type("emulator", emulator, Emulator).training_data()
-    if not (emulator.parts or emulator.fields or data.sampled_from) and MODELS[emulator.chosen_model].closed_form:
+    plain = not (emulator.parts or emulator.fields or emulator.state or data.sampled_from)
+    if plain and MODELS[emulator.chosen_model].closed_form:
         label = LEAVE_ONE_OUT.replace("run", data.noun)
         _record(emulator, data, *_on_host(*emulator.predictor.leave_one_out()), "leave_one_out", label)
     return emulator.validation["leave_one_out"]
@@ -142,6 +143,11 @@ def refits(emulator: Emulator, folds: int, *, shuffle: bool, seed: int, refit: b
     own, sums = emulator.underived, emulator.derived
     if own.parts:
         raise EmulatorError("A combined or freed emulator cannot be refitted. Cross-validate its parts.")
+    if own.state:
+        raise EmulatorError(
+            "An emulator with state is cross-validated as it is fitted: see emulator.validation['rollout']. "
+            "Test it on other rows with rollout_scores."
+        )
     data = own.training_data()
     if data.sampled_from:
         raise EmulatorError(

@@ -91,14 +91,7 @@ def read_grid(
     with ExitStack() as stack:
         sources = open_sources(source, stack)
         join = Join(sources, inputs, outputs, options, space)
-        blocks = list(join.blocks())
-    scenarios = Scenarios(list(dict.fromkeys(block.scenario for block in blocks)))
-    scenario = np.concatenate([np.full(len(block.cell), scenarios.names.index(block.scenario)) for block in blocks])
-    cell = np.concatenate([block.cell for block in blocks])
-    year = None if blocks[0].year is None else np.concatenate([np.asarray(block.year) for block in blocks])
-    x, y = _stacked(blocks, slice(len(join.inputs))), _stacked(blocks, slice(len(join.inputs), None))
-    del blocks
-    join.words.settle(x, join.inputs)
+        scenarios, scenario, cell, year, x, y = joined_rows(join)
 
     if year is not None:
         rows = np.flatnonzero(scenarios.without_copies(scenario, cell, year, x, y))
@@ -113,6 +106,19 @@ def read_grid(
     rows_read = Unchecked(label, members, join.inputs, join.outputs, x, y, join.units, {}, join.filtered, labels=labels)
     data = rows_read._replace(categories=join.words.categories).checked(space, keep_extremes, join.losses.findings)
     return replace(data.with_seen_categories(), derived_with=join.derived_with, aggregates=join.aggregates)
+
+
+def joined_rows(join: "Join") -> tuple[Scenarios, Ints, Ints, Ints | None, Floats, Floats]:
+    """All its rows: the scenarios, and each row's scenario, cell, year, inputs and outputs."""
+    blocks = list(join.blocks())
+    scenarios = Scenarios(list(dict.fromkeys(block.scenario for block in blocks)))
+    scenario = np.concatenate([np.full(len(block.cell), scenarios.names.index(block.scenario)) for block in blocks])
+    cell = np.concatenate([block.cell for block in blocks])
+    year = None if blocks[0].year is None else np.concatenate([np.asarray(block.year) for block in blocks])
+    x, y = _stacked(blocks, slice(len(join.inputs))), _stacked(blocks, slice(len(join.inputs), None))
+    del blocks
+    join.words.settle(x, join.inputs)
+    return scenarios, scenario, cell, year, x, y
 
 
 def checked_options(given: Mapping[str, Any]) -> GridOptions:

@@ -1,0 +1,314 @@
+"""Rollouts: an emulator with state, fed its own predictions step after step; and their scores by lead time."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+
+from emulators.core.progress import progress
+from emulators.core.types import Floats, Ints
+from emulators.data.ensemble import LARGE_TABLE, Ensemble
+from emulators.data.grids.chains import Chains, Steps, first_of_each, previous
+from emulators.data.grids.forcing import Drivers, Initial, InitialState
+from emulators.data.grids.sources import GridSource
+from emulators.data.sums import with_sums
+from emulators.emulator import Emulator, Prediction, RangeWatch
+from emulators.errors import DataError, EmulatorError, check_count, check_type, counted, listing, warn
+from emulators.models.stepped import Dynamics
+from emulators.validation.bands import LEVEL, band_sd
+from emulators.validation.scores import SCORES, error_scores, half_width, prediction_error
+
+BLOCK_ROWS = {"cpu": 2**18, "cuda": 2**22}
+"""Whole cells are rolled out together, about so many rows at a time."""
+_LABELS = ("cell", "lon", "lat", "year", "scenario")
+
+
+def rollout(
+    emulator: Emulator,
+    grid: Ensemble | GridSource,
+    *,
+    initial: Initial | None = None,
+    start: int | None = None,
+    exact: bool | None = None,
+    **options: Any,
+) -> Prediction:
+    """Roll an emulator with state out: step each cell and scenario through its forcing, from its own last state.
+
+    A gap in the years is never bridged. The rollout starts again after it, from the next state that the grid has.
+    Warnings count such starts, the rows that no start reaches, and those outside the training range.
+
+    Args:
+        emulator: One that was fitted with `state`.
+        grid: Rows from `read_grid`; or its sources, which then need only the forcing.
+        initial: The state one step before each cell's first row: a number for each name, or a source with a row for
+            each cell. By default, the grid's own state in each cell's first year.
+        start: The year whose state to start from. Earlier rows only give the lagged inputs.
+        exact: Whether a net works in float64. By default it does for up to 20,000 rows, as in `predict`.
+        options: `units`, `rename`, `where`, `disturbed` and `initial_year`, for reading sources as `read_grid` does.
+
+    Returns:
+        A `Prediction` with a row for each of the grid's. The rows are labelled with `cell`, `year`, and where known
+        `lon`, `lat` and `scenario`; `lead`, the steps since the start; and `outside`, whether the state has left the
+        training range. A row whose lead is 0 has the grid's own values and an sd of 0, or NaN if it has none.
+
+    Raises:
+        DataError: If the grid has no years, lacks an input or has it in other units, has another step than the
+            training rows, or has no state to start from.
+        EmulatorError: If the emulator has no state.
+
+    Example:
+        >>> rows = pd.DataFrame([(cell, year) for cell in range(8) for year in range(20)], columns=["cell", "year"])
+        >>> rows = rows.eval("rain = cell / 8").eval("C = 10 * rain * (1 - 0.9 ** year)")
+        >>> grid = em.read_grid(rows, ["rain"], ["C"])
+        >>> emulator = em.fit(grid, "bayesian_ridge", state=["C"])
+        >>> century = pd.DataFrame({"cell": 1, "year": range(100), "rain": 0.5})
+        >>> round(em.rollout(emulator, century, initial={"C": 0}).mean["C"][-1].item(), 2)
+        5.0
+    """
+    drivers = read_drivers(emulator, grid, initial is None, options)
+    rolled = roll_grid(emulator, drivers, initial, start, exact)
+    labels = {name: drivers.labels[name] for name in _LABELS if name in drivers.labels}
+    labels |= {"lead": rolled.lead, "outside": rolled.outside.any(axis=1)}
+    coords = {name: (emulator.row_dim, values) for name, values in labels.items() if name not in emulator.outputs}
+    members = pd.Index(drivers.members, dtype=object)
+    return Prediction(*(emulator.labelled(values, members).assign_coords(coords) for values in rolled[:2]))
+
+
+def rollout_scores(emulator: Emulator, grid: Ensemble, *, start: int | None = None) -> xr.Dataset:
+    """Score rollouts by lead time, beside persistence: the forecast that nothing changes from the start.
+
+    Args:
+        emulator: One that was fitted with `state`.
+        grid: Rows from `read_grid` that it was not trained on, with the forcing, the state and any other outputs.
+        start: The year whose state to start from. By default, each cell's first.
+
+    Returns:
+        Over (output, lead): `runs`, `rmse`, `nrmse`, `mae`, `bias`, `r2`, `persistence_rmse`, `coverage` (of the 90 %
+        band), the means `true`, `predicted` and `sd`, and `outside`, the share of states outside the training range.
+        `lead` counts steps, and `years` their length. `is_state` is over output.
+
+    Raises:
+        DataError: As `rollout` does.
+        EmulatorError: If the emulator has no state.
+
+    Example:
+        >>> rows = pd.DataFrame([(cell, year) for cell in range(8) for year in range(20)], columns=["cell", "year"])
+        >>> rows = rows.eval("rain = cell / 8").eval("C = 10 * rain * (1 - 0.9 ** year)")
+        >>> train, _, test = em.split_cells(em.read_grid(rows, ["rain"], ["C"]), validation=0, test=0.25)
+        >>> scores = em.rollout_scores(em.fit(train, "bayesian_ridge", state=["C"]), test).sel(output="C", lead=19)
+        >>> bool(scores["rmse"] < 0.01 * scores["persistence_rmse"])
+        True
+    """
+    drivers = read_drivers(emulator, check_type("grid", grid, Ensemble), True, {})
+    rolled = roll_grid(emulator, drivers, None, start, None)
+    return by_lead(emulator, rolled, drivers.y, drivers.y[rolled.origin], "separate test rollouts")
+
+
+def dynamics_of(emulator: Emulator) -> Dynamics:
+    if (dynamics := check_type("emulator", emulator, Emulator).dynamics) is None:
+        raise EmulatorError("This emulator has no state to roll out. Fit one with state=[...], or use predict.")
+    return dynamics
+
+
+def read_drivers(emulator: Emulator, grid: Ensemble | GridSource, state: bool, options: Mapping[str, Any]) -> Drivers:
+    """The emulator's forcing, and those of its outputs that the grid has. Sources are asked only for the `state`."""
+    dynamics = dynamics_of(emulator)
+    forcing = [*emulator.space][: len(emulator.space) - len(dynamics.lagged) - len(dynamics.state)]
+    if not isinstance(grid, Ensemble):
+        wanted = dynamics.state if state else []
+        return Drivers.read(grid, forcing, emulator.units, wanted, emulator.training_data(), options)
+    if options:
+        raise EmulatorError(f"These rows have been read already, so give {listing(options)} to read_grid.")
+    sums = {name: total for name, total in emulator.derived.items() if total.weights.keys() <= set(grid.outputs)}
+    return Drivers.of(with_sums(grid, sums, emulator.layout), forcing, emulator.units)
+
+
+class Rolled(NamedTuple):
+    """Rollouts, with a row for each of a grid's."""
+
+    mean: Floats
+    sd: Floats
+    lead: Ints
+    origin: Ints
+    """The row that it started from. It means nothing where the initial state was given."""
+    outside: np.ndarray
+    """(rows, outputs): whether a state is outside the training range."""
+
+
+def roll_grid(
+    emulator: Emulator, drivers: Drivers, initial: Initial | None, start: int | None, exact: bool | None
+) -> Rolled:
+    """Where scenarios share a row but not its past, the row has the longest of their rollouts."""
+    dynamics, count = dynamics_of(emulator), len(drivers.x)
+    exact = count <= LARGE_TABLE if exact is None else check_type("exact", exact, bool)
+    mean, (lead, origin) = drivers.y.copy(), np.zeros((2, count), dtype=np.int64)
+    sd, watch, restarts = np.abs(0 * mean), RangeWatch(emulator), 0
+    for rows, chains, steps in steps_by_block(emulator, drivers, initial, start):
+        own, at = steps.chains, first_of_each(steps.chains.rows)
+        restarts += np.count_nonzero(~own.follows[1:] & (np.diff(own.run) == 0))
+        # The state is judged once it is known, and the forcing here.
+        watch.see_array(np.where(np.arange(len(emulator.space)) < drivers.x.shape[1], steps.x, np.nan))
+        moments = roll(emulator, steps.x, own, exact=exact)
+        chosen = np.lexsort((-at, own.lead[at]))
+        at, target = at[chosen], rows[steps.rows[chosen]]
+        lead[target], origin[target] = own.lead[at] + 1, rows[chains.rows[steps.entries[own.first[at]] - 1]]
+        mean[target], variance = moments.at(at)
+        sd[target] = band_sd(emulator, lead[target], variance)
+    if not lead.any():
+        raise DataError(
+            f"Nothing can be rolled out: no row comes {counted(dynamics.step, 'year')} after one that has "
+            f"{listing(dynamics.state)}{'' if start is None else f', from {start} on'}. Give forcing with the step "
+            "of the training rows, and a state in the grid or as `initial`."
+        )
+    rolled = Rolled(mean, sd, lead, origin, outside_range(emulator, mean) & (lead > 0)[:, None])
+    _warn(emulator, rolled, drivers.labels["year"], start, restarts)
+    watch.warn()
+    return rolled
+
+
+def steps_by_block(
+    emulator: Emulator, drivers: Drivers, initial: Initial | None, start: int | None
+) -> Iterator[tuple[Ints, Chains, Steps]]:
+    """For some whole cells at a time: their rows of the grid, their chains, and the steps to take."""
+    dynamics = dynamics_of(emulator)
+    Chains.check(drivers.labels)
+    start = None if start is None else check_count("start", start, -1_000_000, 1_000_000)
+    units = dict(zip(dynamics.state, emulator.units_of(dynamics.state), strict=True))
+    given = None if initial is None else InitialState.read(initial, units)
+    cell = pd.factorize(drivers.labels["cell"])[0]
+    block = (np.bincount(cell).cumsum() // BLOCK_ROWS.get(emulator.device.type, BLOCK_ROWS["cpu"]))[cell]
+    groups = pd.Series(block).groupby(block).indices.values()
+    with progress("Rolling out", len(groups)) as update:
+        for number, rows in enumerate(groups):
+            update(number)
+            labels = {name: values[rows] for name, values in drivers.labels.items()}
+            chains = Chains.of(labels, dynamics.step)
+            # A row with no forcing is a gap.
+            chains = chains.take(np.flatnonzero(np.isfinite(drivers.x[rows]).all(axis=1)[chains.rows]))
+            before = chains.before(drivers.y[np.ix_(rows, emulator.positions(dynamics.state))])
+            due = np.full(len(chains), True) if start is None else labels["year"][chains.rows] - chains.step >= start
+            before[~due] = np.nan
+            if given is not None:
+                first = np.flatnonzero(due)[np.diff(chains.run[due], prepend=-1) != 0]
+                before[first] = given.before(chains, first, labels)
+            if len((steps := Steps.of(chains, drivers.x[rows], before, dynamics.lagged)).x):
+                yield rows, chains, steps
+
+
+class Trajectories(NamedTuple):
+    """What `roll` found at each distinct step, as (steps, outputs); and which of those each entry is."""
+
+    mean: Floats
+    variance: Floats
+    """That of one step. For a state, its mean over the steps so far."""
+    step: Ints
+
+    def at(self, entries: Ints | slice = slice(None)) -> tuple[Floats, Floats]:
+        return self.mean[self.step[entries]], self.variance[self.step[entries]]
+
+
+@torch.inference_mode()
+def roll(emulator: Emulator, x: Floats, chains: Chains, *, exact: bool) -> Trajectories:
+    """Step along chains whose `rows` are those of `x`. Only the first of each takes its previous state from there.
+
+    All chains take a step together, on the device. A past that they share is stepped once.
+    """
+    number = pd.factorize(chains.past)[0]
+    entries = first_of_each(number)
+    order = np.argsort(chains.lead[entries], kind="stable")
+    step, entries = np.argsort(order)[number], entries[order]
+    sizes, states = np.bincount(chains.lead[entries]).tolist(), len(emulator.state)
+    inputs = torch.from_numpy(x[chains.rows[entries]]).to(emulator.device)
+    parents = torch.from_numpy(step[entries - 1]).to(emulator.device)
+    columns = torch.tensor(emulator.positions(emulator.state), device=emulator.device)
+    mean, variance = inputs.new_empty(2, len(inputs), emulator.layout.size)
+    memory = inputs.new_zeros(emulator.layout.size).index_fill_(0, columns, 1)
+    predictor, most = emulator.predictor, emulator.chunk_rows
+    evaluate = predictor.forward if exact else predictor.rough
+    levels = zip(*(values.split(sizes) for values in (inputs, parents, mean, variance)), strict=True)
+    for lead, (own, parent, new, spread) in enumerate(levels):
+        if lead:
+            own[:, -states:] = mean.index_select(0, parent).index_select(1, columns)
+        moments = evaluate(own) if len(own) <= most else predictor.in_chunks(own, evaluate)
+        new.copy_(moments[0])
+        spread.copy_(
+            moments[1].lerp(variance.index_select(0, parent), memory * (lead / (lead + 1))) if lead else moments[1]
+        )
+    return Trajectories(mean.cpu().numpy(), variance.cpu().numpy(), step)
+
+
+def outside_range(emulator: Emulator, mean: Floats) -> np.ndarray:
+    """(rows, outputs): the states that the emulator was never trained on, either before a step or after one."""
+    watch, outside = RangeWatch(emulator), np.zeros(mean.shape, dtype=bool)
+    for name in emulator.state:
+        i, j, seen = emulator.inputs.index(previous(name)), emulator.outputs.index(name), emulator.training_data()
+        after = seen.columns([name])
+        low, high = min(float(watch.low[i]), np.nanmin(after)), max(float(watch.high[i]), np.nanmax(after))
+        outside[:, j] = ~((mean[:, j] >= low) & (mean[:, j] <= high))
+    return outside
+
+
+def _warn(emulator: Emulator, rolled: Rolled, year: Ints, start: int | None, restarts: int) -> None:
+    notes = []
+    if restarts:
+        notes.append(f"The rollout starts again from the grid's own state after {counted(restarts, 'gap')}.")
+    lost = np.isnan(rolled.mean[:, emulator.positions(emulator.state)]).any(axis=1) & (rolled.lead == 0)
+    if count := int((lost if start is None else lost & (year > start)).sum()):
+        notes.append(f"There is no prediction in {counted(count, 'row')}, for want of forcing or of a state before it.")
+    if (outside := rolled.outside.any(axis=1)).any():
+        names = [name for name, left in zip(emulator.outputs, rolled.outside.any(axis=0), strict=True) if left]
+        notes.append(
+            f"The state leaves the training range of {listing(names)} in {counted(int(outside.sum()), 'row')}, "
+            f"first after {counted(int(rolled.lead[outside].min()), 'step')}."
+        )
+    bands = dynamics_of(emulator).bands
+    if bands is not None and rolled.lead.max() > bands.attrs["longest"]:
+        notes.append(f"The bands are extrapolated past {bands.attrs['longest']:,} steps, the longest held-out rollout.")
+    if notes:
+        warn("\n".join(notes))
+
+
+def by_lead(emulator: Emulator, rolled: Rolled, true: Floats, persisted: Floats, label: str) -> xr.Dataset:
+    """The result of `rollout_scores`, from the true values and those at the start, each (rows, outputs)."""
+    known = np.isfinite(true) & (rolled.lead > 0)[:, None]
+    columns, leads = np.flatnonzero(known.any(axis=0)), np.arange(1, rolled.lead.max() + 1)
+
+    def each(values: np.ndarray, how: str = "mean", **options: Any) -> Floats:
+        groups = pd.DataFrame(np.where(known, values, np.nan)[:, columns]).groupby(rolled.lead)
+        return groups.agg(how, **options).reindex(leads).to_numpy().T
+
+    # A rollout that has blown up is no missing value.
+    error = np.nan_to_num(prediction_error(true, rolled.mean), nan=np.inf, posinf=np.inf, neginf=-np.inf)
+    spread, variance = each(true, "max") - each(true, "min"), each(true, "var", ddof=0)
+    scores = error_scores(
+        each(error), each(np.abs(error)), each(error**2), each(true), variance=variance, spread=spread
+    )
+    found = {
+        "runs": (np.nan_to_num(each(true, "count")).astype(int), "rollouts scored"),
+        **{name: (scores[name], SCORES[name]) for name in ("rmse", "nrmse", "mae", "r2")},
+        "bias": (each(error), "mean of predicted - true"),
+        "persistence_rmse": (
+            np.sqrt(each((persisted - true) ** 2)),
+            "root mean square error of the value at the start",
+        ),
+        "coverage": (each(np.abs(error) <= half_width(LEVEL) * rolled.sd), "share inside the 90 % band"),
+        "true": (each(true), "mean true value"),
+        "predicted": (each(rolled.mean), "mean predicted value"),
+        "sd": (each(rolled.sd), "mean predicted standard deviation"),
+        "outside": (each(rolled.outside), "share of states outside the training range"),
+    }
+    names = [emulator.outputs[i] for i in columns]
+    return xr.Dataset(
+        {name: (("output", "lead"), values, {"long_name": meaning}) for name, (values, meaning) in found.items()},
+        {
+            "output": names,
+            "units": ("output", emulator.units_of(names)),
+            "is_state": ("output", np.isin(names, emulator.state)),
+            "lead": leads,
+            "years": ("lead", leads * dynamics_of(emulator).step),
+        },
+        {"method": "rollout", "label": label, "level": LEVEL},
+    )
