@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from emulators.core.types import Floats
 from emulators.data.space import Space, SpaceLike, as_space
-from emulators.design.cube_map import solved_equations
+from emulators.design.cube_map import CubeMap, solved_equations
 from emulators.design.one_at_a_time import one_at_a_time_design
 from emulators.design.unit_cube import placed
 from emulators.errors import EmulatorError, check_choice, check_count, listing
@@ -22,6 +22,7 @@ Ranks = NDArray[np.intp]
 MOST_RUNS = {"maximin": 5_000, "sobol": 2**20, "lattice": 20_000, "latin_hypercube": 2**20}
 ONE_AT_A_TIME = "one_at_a_time"
 MOST_TRIED = 512
+SIFTED_AT_ONCE, MOST_SIFTED = 2**12, 2**20
 PUSHES, EXCHANGES, TRIED_AT_ONCE, MOST_STARTS = 120, 1500, 32, 30
 
 
@@ -71,6 +72,9 @@ def make_design(
         solved = [space.names[equation.column] for equation in solved_equations(space, torch.device("cpu"))]
         if free := [space[name] for name in space.free if name not in solved]:
             unit[:, [own in free for own in space]] = _in_unit_cube(Space(free), n, method, seed)
+        for part in space.constrained_parts() if method == "maximin" else ():
+            columns = [space.names.index(name) for name in part.names]
+            unit[:, columns] = _within(part, unit[:, columns], seed)
         table = placed(space, unit)
     return pd.DataFrame(np.vstack([space.defaults, table]), columns=space.names) if default_run else table
 
@@ -111,6 +115,25 @@ def _in_unit_cube(space: Space, n: int, method: str, seed: int) -> Floats:
     steps = np.where([parameter.scale == "switch" for parameter in space], space.upper - space.lower + 1, n).clip(max=n)
     levels = np.floor((np.floor((np.arange(n)[:, None] + 0.5) * steps / n) + 0.5) * n / steps)
     return (maximin_ranks(levels, np.random.default_rng(seed)) + 0.5) / n
+
+
+def _within(part: Space, unit: Floats, seed: int) -> Floats:
+    """If any point breaks a constraint, as many allowed points of a Sobol sequence, each paired with a near one."""
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+    from scipy.stats import qmc
+
+    cube, used = CubeMap(part, torch.device("cpu")), np.ptp(unit, axis=0) > 0
+    if cube.allowed(torch.from_numpy(unit)).all() or not used.any():
+        return unit
+    sequence, found = qmc.Sobol(int(used.sum()), rng=seed), np.empty((0, len(part)))
+    while len(found) < len(unit):
+        if sequence.num_generated >= MOST_SIFTED:
+            return unit  # So little is allowed that random draws must serve.
+        points = np.full((SIFTED_AT_ONCE, len(part)), 0.5)
+        points[:, used] = sequence.random(SIFTED_AT_ONCE)
+        found = np.vstack([found, points[cube.allowed(torch.from_numpy(points)).numpy()]])
+    return found[linear_sum_assignment(cdist(unit, found[: len(unit)], "sqeuclidean"))[1]]
 
 
 def maximin_ranks(levels: Floats, rng: np.random.Generator) -> Ranks:

@@ -33,7 +33,8 @@ def run(keys: InspectKeys) -> None:
         f"Format {manifest['format']}, saved with {', '.join(' '.join(item) for item in manifest['versions'].items())}"
     )
     for side in ("inputs", "outputs"):
-        columns = {key: [entry[key] for entry in manifest[side]] for key in manifest[side][0]}
+        headings = dict.fromkeys(key for entry in manifest[side] for key in entry)
+        columns = {key: [entry.get(key, "") for entry in manifest[side]] for key in headings}
         print(table(side.capitalize(), columns))
     if parts := manifest.get("parts"):
         sources = [manifest["sources"][part["source"]] for part in parts]

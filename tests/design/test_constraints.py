@@ -54,6 +54,14 @@ def test_designs_meet_the_constraints(method):
     check(em.make_design(SPACE, 40, method, default_run=True))
 
 
+def test_a_maximin_design_is_more_even_than_random_draws():
+    """At this size, random draws are typically 0.06 from the true distribution."""
+    design = em.make_design(em.Space(dict.fromkeys("abcd", (0, 1)), "a < b < c"), 200)
+    assert design.eval("a < b < c").all()
+    distances = [stats.kstest(design[name], stats.beta(k, 4 - k).cdf).statistic for k, name in enumerate("abc", 1)]
+    assert max(distances) < 0.04
+
+
 @pytest.mark.parametrize(
     ("bounds", "constraints", "meets"),
     [
@@ -130,12 +138,14 @@ def test_constraints_survive_changes_to_the_space(tmp_path):
     assert em.reduced_space(SPACE, ["f1"]).free == ["f1", "f2", "f3"]
 
 
-def test_a_checkpoint_keeps_them_and_freed_inputs_inherit_them(tmp_path):
+def test_a_checkpoint_keeps_them_and_freed_inputs_inherit_them(tmp_path, capsys):
     design = em.make_design(SPACE, 30)
     runs = design.assign(gap=design["upp"] - design["low"], mix=design["f1"])
     em.fit(em.read(runs, SPACE.names, ["gap", "mix"], SPACE), "bayesian_ridge").save(tmp_path / "e.safetensors")
     tied = em.load(tmp_path / "e.safetensors")
     assert tied.space == SPACE
+    main(["inspect", f"checkpoint={tmp_path / 'e.safetensors'}"])
+    assert "normal(1.5, 1)" in (shown := capsys.readouterr().out) and "f1 + f2 + f3 == 1" in shown
     freed = em.free(tied, ["low", "upp"], {"pft": {"gap": 1, "mix": 2}}).space
     assert {*freed.constraints} == {"low[pft=1] < upp[pft=1]", "low[pft=2] < upp[pft=2]", "f1 + f2 + f3 == 1"}
     assert freed["upp[pft=2]"].distribution == "normal(1.5, 1)"
