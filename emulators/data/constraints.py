@@ -111,7 +111,7 @@ class Constraint:
 
 def listed_constraints(given: object) -> list[str]:
     """From one text or several, any of which may hold more than one."""
-    texts = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
+    texts: list[Any] = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
     if given is not None and (isinstance(given, Mapping) or not all(isinstance(text, str) for text in texts)):
         raise DataError(f"Give constraints as a list of text: {EXAMPLE}; not {given!r}.")
     return [part.strip() for text in texts if text for part in text.split(SEPARATOR) if part.strip()]

@@ -25,6 +25,7 @@ TOLERANCE = 1e-3
 FEW_ROWS = 4096
 """Up to here, exact evaluation costs little more than planning shortcuts would."""
 PILOT_ROWS = 512
+PRIOR_POINTS = 50_000
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -98,6 +99,14 @@ class Candidates:
         for part in chunks(len(numbers), self.chunk_rows, "Collecting points"):
             torch.from_numpy(points[part]).copy_(self.at(torch.from_numpy(numbers[part]).to(self.emulator.device)))
         return points
+
+
+def prior_points(space: Space) -> dict[str, tuple[tuple[str, str], np.ndarray]]:
+    """For a result whose candidates do not fill their box evenly: a sample of them, to compare NROY with."""
+    if not space.constraints and all(parameter.is_uniform for parameter in space):
+        return {}
+    points = UniformSampler(space, 0, torch.device("cpu"))(torch.arange(PRIOR_POINTS))
+    return {"prior_points": (("prior_point", "input"), points.numpy())}
 
 
 class Sifting(NamedTuple):

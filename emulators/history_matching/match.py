@@ -16,7 +16,7 @@ from emulators.data.space import SpaceLike
 from emulators.data.uncertainties import Covariance
 from emulators.emulator import Emulator, row_labels
 from emulators.errors import check_count, check_number, warn
-from emulators.history_matching.candidates import TOLERANCE, Candidates, binomial_error, sift
+from emulators.history_matching.candidates import TOLERANCE, Candidates, binomial_error, prior_points, sift
 from emulators.history_matching.conflicts import find_conflicts
 from emulators.history_matching.failed_runs import LIKELY, failure_map
 from emulators.history_matching.implausibility import Criterion, Terms
@@ -252,6 +252,7 @@ def _match(pool: Candidates, rule: Rule, keep: int | None, name: str) -> xr.Data
                 for key in ("value", "sd", "discrepancy", "lower", "upper")
             },
             **_cell_counts(rule.criterion),
+            **(prior_points(space) if pool.labels is None else {}),
         },
         {
             "observation": observed.names,

@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from emulators.data.fields import field_results
-from emulators.data.space import CONSTRAINTS, recorded_space
-from emulators.design.unit_cube import UniformSampler
 from emulators.errors import counted, listing
 from emulators.report import Results
 from emulators.report.maps import MOST_FIELDS, draw_line, draw_map, split_dimensions
@@ -49,9 +46,8 @@ class Densities:
         self.levels = np.where(fixed, 1, self.levels).astype(int)
         self.cells, self.drawn = self._cells(points), None
         """The cells of the NROY points; and of the candidates, unless those fill all cells evenly."""
-        if self.uniform and {"distribution", CONSTRAINTS} & {*self.match.coords}:
-            sampler = UniformSampler(recorded_space(self.match), 0, torch.device("cpu"))
-            self.drawn = self._cells(sampler(torch.arange(MOST_POINTS)).numpy())
+        if self.uniform and "prior_points" in self.match:
+            self.drawn = self._cells(self.match["prior_points"].to_numpy())
         self.gain = float(self.match["nroy_fraction"]) if self.uniform else 1.0
 
     def _cells(self, points: np.ndarray) -> list[np.ndarray]:
@@ -80,7 +76,7 @@ class Densities:
         kept, drawn = self._shares(*inputs)
         if self.drawn is None:
             return self.gain * kept / drawn
-        return (self.gain * kept / np.where(drawn * MOST_POINTS >= FEWEST_DRAWN, drawn, np.nan)).clip(max=1)
+        return (self.gain * kept / np.where(drawn * len(self.drawn[0]) >= FEWEST_DRAWN, drawn, np.nan)).clip(max=1)
 
     def _shares(self, *inputs: int) -> tuple[np.ndarray, np.ndarray]:
         """The share of the NROY points that lies in each cell, and the share of the candidates."""
@@ -356,7 +352,7 @@ def wave_densities(status: xr.Dataset) -> Densities | None:
     if not status.sizes.get("point"):
         return None
     fraction = float(status["nroy_fraction"].dropna("wave")[-1])
-    match = status[["points"]].assign(nroy_fraction=fraction)
+    match = status[[name for name in ("points", "prior_points") if name in status]].assign(nroy_fraction=fraction)
     return Densities(match.assign_attrs(candidates="uniform" if fraction >= SMALLEST_SHARE else "ladder"))
 
 

@@ -13,6 +13,7 @@ from emulators.data.observations import Observations
 from emulators.data.reading import Unchecked
 from emulators.emulator import Emulator
 from emulators.errors import DataError, counted, listing, warn
+from emulators.history_matching.candidates import prior_points
 from emulators.history_matching.conformal_cutoffs import Score
 from emulators.history_matching.match import meets
 from emulators.history_matching.nroy_sampling import sample_region
@@ -240,6 +241,7 @@ def status(ledger: Ledger, verdicts: list[xr.Dataset], settings: Settings) -> xr
         {
             **checks.assign_coords(matched_wave=np.arange(len(verdicts))).data_vars,
             "points": last["points"],
+            **prior_points(settings.space),
             "meeting": count(meeting, ledger.positions(last["member"].to_numpy())),
             "wrongly_ruled_out": ("lost_run", last["member"].to_numpy()[lost].astype(str)),
             "another_wave_helps": helps,
