@@ -45,7 +45,7 @@ def calibrate(
     *,
     space: SpaceLike | None = None,
     inputs: Names | None = None,
-    fixed: Mapping[str, float] | None = None,
+    fixed: Mapping[str, float | str] | None = None,
     prior: Mapping[str, float] | None = None,
     prior_sd: Mapping[str, float] | None = None,
     prior_covariance: Covariance | None = None,
@@ -69,7 +69,7 @@ def calibrate(
             a table or NetCDF file with a column for each stream, or one for each site by name.
         space: A simulator's parameters; or other bounds for an emulator's.
         inputs: The parameters to calibrate, as names or patterns. The others stay at their defaults.
-        fixed: Values at which to hold parameters.
+        fixed: Values at which to hold parameters. One with categories is always held, by default at its default.
         prior: Prior means by name. Otherwise each is the default, or the middle of the range.
         prior_sd: By name, in the parameter's units; `inf` is flat. Otherwise 40 % of the range. A parameter that is in
             neither has the `distribution` that its space states, if it states one.

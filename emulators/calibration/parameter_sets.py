@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from emulators.data.categories import HELD_CATEGORIES, recorded_categories, with_words
 from emulators.data.space import Parameter, Space, recorded_space
 from emulators.design.space_filling import latin_hypercube
 from emulators.errors import DataError, check_choice, check_count
@@ -50,7 +51,7 @@ def some_sets(result: xr.Dataset, stage: str, most: int, seed: int) -> pd.DataFr
     edges = np.unique(np.arange(most + 1) * len(x) // most)
     chosen = random.permutation(random.integers(edges[:-1], edges[1:]))
     sets = pd.DataFrame(x[chosen], columns=result["input"].to_numpy().tolist())
-    return sets.assign(**{p.name: p.lower for p in space if p.name not in sets})
+    return with_words(sets.assign(**{p.name: p.lower for p in space if p.name not in sets}), space.categories)
 
 
 def space_of(result: xr.Dataset) -> Space:
@@ -63,4 +64,7 @@ def space_of(result: xr.Dataset) -> Space:
         raise DataError("That calibration was stored without samples of its prior, so it must be repeated.")
     held = result["held_value"].to_series().items() if "held_value" in result else ()
     drawn = recorded_space(result)
-    return Space([*drawn, *(Parameter(str(name), value, value) for name, value in held)], drawn.constraints)
+    categories = recorded_categories(result, HELD_CATEGORIES)
+    kinds = {name: {"scale": "switch", "categories": own} for name, own in categories.items()}
+    fixed = (Parameter(str(name), value, value, **kinds.get(str(name), {})) for name, value in held)  # type: ignore[arg-type]
+    return Space([*drawn, *fixed], drawn.constraints)

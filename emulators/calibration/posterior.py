@@ -16,6 +16,7 @@ from emulators.calibration.marginals import LEVELS, Marginal
 from emulators.calibration.mcmc import Sampler, Walk, diagnostics, systematic_resampling, tempered_weights
 from emulators.calibration.residuals import checked_correlations, checked_variances, first_errors
 from emulators.core.types import Floats
+from emulators.data.categories import HELD_CATEGORIES, category_coords
 from emulators.data.fields import nested
 from emulators.data.folds import spread_sample
 from emulators.errors import EmulatorError
@@ -178,6 +179,7 @@ def posterior(
         draw=range(chains.shape[1]),
     )
     result.coords.update({key: values for key, values in prior.space.to_coords().items() if key != "default"})
+    result.coords.update(category_coords(prior.whole.categories, list(prior.held), "held", HELD_CATEGORIES))
     if fit.optimum.particles is None:
         first = Marginal(result).quantile((np.arange(200)[:, None] + 0.5) / 200)
     else:

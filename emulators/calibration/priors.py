@@ -40,20 +40,20 @@ class Prior:
         whole: Space,
         device: torch.device,
         inputs: Names | None = None,
-        fixed: Mapping[str, float] | None = None,
+        fixed: Mapping[str, float | str] | None = None,
         mean: Mapping[str, float] | None = None,
         sd: Mapping[str, float] | None = None,
         covariance: Covariance | None = None,
     ):
         self.held = _held(whole, inputs, fixed)
-        conditional = whole.holding(self.held)
+        conditional = whole.held_at(self.held)
         self.held |= conditional.narrowed().held
         if len(self.held) == len(whole):
             raise EmulatorError("No parameter is left to calibrate. Switches, and those with no range, are held.")
         names = [name for name in whole.names if name not in self.held]
         means, sds = (by_name(given, names, "calibrated parameter") for given in (mean, sd))
         shaped = [name for name in names if covariance is None and name not in means | sds]
-        calibrated = whole.holding(self.held).select(names)
+        calibrated = whole.held_at(self.held).select(names)
         parameters = (
             own.within_support() if own.name in shaped else replace(own, distribution="") for own in calibrated
         )
@@ -202,8 +202,8 @@ class Prior:
         return np.log(x, out=x.copy(), where=self.logs)
 
 
-def _held(space: Space, inputs: Names | None, fixed: Mapping[str, float] | None) -> dict[str, float]:
-    given = by_name(fixed, space.names, "parameter")
+def _held(space: Space, inputs: Names | None, fixed: Mapping[str, float | str] | None) -> dict[str, float]:
+    given = {name: space[name].number(value) for name, value in by_name(fixed, space.names, "parameter").items()}
     for name, value in given.items():
         check_number(f"The fixed value of {name!r}", value, space[name].lower, space[name].upper)
     chosen = space.names if inputs is None else select(inputs, space.names, "parameter")
@@ -215,7 +215,8 @@ def _held(space: Space, inputs: Names | None, fixed: Mapping[str, float] | None)
             held[name] = float(round(value) if switch else value)
         elif name not in chosen or switch:
             if parameter.default is None:
-                why = "is a switch, which has no gradient" if name in chosen else "is not among the inputs"
+                kind = "has categories, which have" if parameter.categories else "is a switch, which has"
+                why = f"{kind} no gradient" if name in chosen else "is not among the inputs"
                 raise EmulatorError(f"{name!r} {why}, and has no default to be held at. Give its value in fixed.")
             held[name] = parameter.default
     return held

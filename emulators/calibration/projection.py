@@ -92,7 +92,8 @@ def project(
         space = space_of(result).select(target.space.names)
     else:  # Switches vary among a match's points, like any other parameter.
         space = Space(
-            (replace(p, scale="linear") if p.scale == "switch" else p for p in target.space), target.space.constraints
+            (replace(p, scale="linear", categories=()) if p.scale == "switch" else p for p in target.space),
+            target.space.constraints,
         )
     cost = Cost(target, Prior(space, target.device, sd={"*": np.inf}), options.get("observation_covariance"))
     checked = is_checked(cost, options.get("errors", "checked"))
@@ -118,7 +119,7 @@ def _bands(cost: Cost, result: xr.Dataset, names: list[str], checked: bool, seed
     draws = int(np.clip(MOST_VALUES // size, FEWEST_DRAWS, DRAWS))
 
     def sets(stage: str, most: int) -> Floats:
-        return some_sets(result, stage, most, seed)[target.space.names].to_numpy()
+        return target.space.matrix(some_sets(result, stage, most, seed))
 
     if "points" in result:
         _check_match(cost, result)

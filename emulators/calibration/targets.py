@@ -337,6 +337,8 @@ class _Site:
     def __init__(self, emulator: Emulator, observations: Any, space: Space):
         if differing := sorted(set(emulator.inputs) ^ set(space.names)):
             raise DataError(f"Every site's emulator needs the same inputs, and only some have {listing(differing)}.")
+        if differing := [name for name in space.names if emulator.space[name].categories != space[name].categories]:
+            raise DataError(f"Every site's emulator needs the same categories of {listing(differing)}, in one order.")
         # A history match lines the observations up with the outputs in the same way. Its cutoff has no part here.
         criterion = Criterion.implausibility(emulator, observations, 3, 1)
         self.lined_up = Terms(emulator, criterion, pooled=False)

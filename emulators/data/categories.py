@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,8 @@ Categories: TypeAlias = Mapping[str, tuple[str, ...]]
 """Those of each input that has any."""
 
 SEPARATOR = "|"
+HELD_CATEGORIES = "held_categories"
+"""A calibration's coordinate for the categories of its held parameters."""
 MOST_FOUND = 100
 """A column with more distinct words is taken for names, dates or notes, unless a space lists them."""
 _QUANTITY = re.compile(rf"[<>~±]?\s*({TYPED.pattern}|\d[\d.,]*)(\s.*|%)?")
@@ -122,23 +124,55 @@ def with_words(table: pd.DataFrame, categories: Categories) -> pd.DataFrame:
     return table.assign(**{name: words_at(own, table[name]) for name, own in categories.items() if name in table})
 
 
-def category_coords(categories: Categories, names: Sequence[str], dim: str = "input") -> dict[str, Any]:
+def category_coords(
+    categories: Categories, names: Sequence[str], dim: str = "input", key: str = "categories"
+) -> dict[str, Any]:
     """The coordinate by which a result records the categories of these inputs, if they have any."""
     cells = ["".join(text + SEPARATOR for text in categories.get(name, ())) for name in names]
-    return {"categories": (dim, cells)} if any(cells) else {}
+    return {key: (dim, cells)} if any(cells) else {}
 
 
-def recorded_categories(result: xr.Dataset | xr.DataArray) -> dict[str, tuple[str, ...]]:
+def recorded_categories(result: xr.Dataset | xr.DataArray, key: str = "categories") -> dict[str, tuple[str, ...]]:
     """The inverse of `category_coords`."""
-    if "categories" not in result.coords:
+    if key not in result.coords:
         return {}
-    cells = result["categories"].to_series()
+    cells = result[key].to_series()
     return {name: listed_words(cell) for name, cell in cells.items() if cell}
+
+
+def named_values(values: xr.DataArray, key: str = "categories") -> pd.Series:
+    """A result's value for each input, with words for its categories."""
+    series, categories = values.to_series(), recorded_categories(values, key)
+    shown = [words_at(categories[name], [own])[0] if name in categories else own for name, own in series.items()]
+    return pd.Series(shown, series.index, object) if categories else series
 
 
 def points_table(points: xr.DataArray) -> pd.DataFrame:
     """A result's points (rows, input) as a table, with words for its categories."""
     return with_words(pd.DataFrame(points.to_pandas()), recorded_categories(points))
+
+
+class OneHot(NamedTuple):
+    """A one-hot coding: a column for each category, in alphabetical order. Two categories share one."""
+
+    owners: NDArray[np.intp]
+    """The input that each column comes from."""
+    codes: NDArray[np.intp]
+    """The position that each column marks, or -1 for an input with no categories, which is kept as it is."""
+
+    @classmethod
+    def of(cls, categories: Iterable[Sequence[str]]) -> "OneHot":
+        """From those of each input in turn."""
+        each = [alphabetical(own)[len(own) == 2 :].tolist() or [-1] for own in categories]
+        return cls(np.repeat(np.arange(len(each)), list(map(len, each))), np.concatenate(each))
+
+    def __call__(self, x: Floats) -> Floats:
+        values = x.take(self.owners, axis=1)
+        return np.where((self.codes < 0) | np.isnan(values), values, values == self.codes)
+
+    def summed(self, values: Floats) -> Floats:
+        """From (columns, ...) to (inputs, ...)."""
+        return np.add.reduceat(values, np.unique(self.owners, return_index=True)[1])
 
 
 class Vocabulary:

@@ -172,8 +172,8 @@ class Ensemble:
         for i, own in enumerate(parameters):
             if own.categories and len(seen := np.unique(self.x[:, i]).astype(int)) < len(own.categories):
                 kept = tuple(own.categories[position] for position in seen)
-                lost = listing(name for name in own.categories if name not in kept)
-                warn(f"Left {lost} out of the categories of {own.name!r}, for lack of a sound {self.noun}.")
+                if lost := listing(name for name in own.allowed_categories if name not in kept):
+                    warn(f"Left {lost} out of the categories of {own.name!r}, for lack of a sound {self.noun}.")
                 default = own.categories[int(own.default)] if own.default in seen else None
                 parameters[i] = replace(own, lower=np.nan, upper=np.nan, default=default, categories=kept)  # type: ignore[arg-type]
                 others = others and others.take(np.isin(others.x[:, i], seen))

@@ -14,6 +14,7 @@ from emulators.core.types import Floats
 from emulators.data.categories import (
     SEPARATOR,
     Categories,
+    OneHot,
     alphabetical,
     are_words,
     category_coords,
@@ -125,6 +126,11 @@ class Parameter:
             return "categories have no order, so they take no bounds, scale or kind."
         return None
 
+    @property
+    def allowed_categories(self) -> tuple[str, ...]:
+        """All of them, or the one at which it is held."""
+        return self.categories[int(self.lower) : int(self.upper) + 1]
+
     def position(self, category: object) -> float:
         """The number that stands for a category in arrays and tensors."""
         return float(positions_of(self.name, self.categories, [category])[0])
@@ -148,7 +154,7 @@ class Parameter:
         """With the categories that `other` allows, which must be all of them or one."""
         if not (self.categories and other.categories):
             raise DataError(f"{self.name!r} has categories in one space, and bounds in the other. Give it the same.")
-        allowed = {self.position(name) for name in other.categories[int(other.lower) : int(other.upper) + 1]}
+        allowed = {self.position(name) for name in other.allowed_categories}
         if 1 < len(allowed) < len(self.categories):
             raise DataError(
                 f"A space may hold {self.name!r} at one category, or keep all of {listing(self.categories, 30)}. "
@@ -426,6 +432,18 @@ class Space:
         """The categories of each parameter that has them."""
         return {parameter.name: parameter.categories for parameter in self if parameter.categories}
 
+    @property
+    def one_hot(self) -> OneHot:
+        return OneHot.of(parameter.categories for parameter in self)
+
+    def matrix(self, table: pd.DataFrame) -> Floats:
+        """The inverse of `table`."""
+        return (
+            table[self.names].to_numpy()
+            if not self.categories
+            else input_matrix(read_table(table), self.names, self.categories)
+        )
+
     def table(self, x: Floats) -> pd.DataFrame:
         """Points (rows, parameters) as the table that a user is given, in which categories have their names."""
         return with_words(pd.DataFrame(x, columns=self.names), self.categories)
@@ -468,12 +486,15 @@ class Space:
         """Hold some parameters fixed.
 
         Args:
-            values: The value of each, by name.
+            values: The value or category of each, by name.
 
         Returns:
             A space in which their bounds are equal. They stay in it, so every run is given them.
         """
-        values = {name: self[name].number(value) for name, value in values.items()}
+        return self.held_at({name: self[name].number(value) for name, value in values.items()})
+
+    def held_at(self, values: Mapping[str, float]) -> "Space":
+        """As `holding`, with positions for categories."""
         held = {name: replace(self[name], lower=value, upper=value, default=value) for name, value in values.items()}
         return Space((self._parameters | held).values(), self.constraints)
 
@@ -641,7 +662,7 @@ def _row(parameter: Parameter) -> dict[str, Any]:
     """A parameter's row in a table. Categories have no bounds there, and one that is held is listed alone."""
     row = parameter.to_dict()
     if parameter.categories:
-        names = parameter.categories[int(parameter.lower) : int(parameter.upper) + 1]
+        names = parameter.allowed_categories
         default = None if parameter.default is None else parameter.categories[int(parameter.default)]
         cell = SEPARATOR.join(names) + SEPARATOR * (len(names) == 1)
         row |= {"lower": None, "upper": None, "default": default if default in names else None, "categories": cell}

@@ -84,7 +84,7 @@ def standard_point(space: Space, defaults: Floats | None = None) -> Floats:
     for part in space.constrained_parts():
         if not part.allows([values[name] for name in part.names]):
             try:
-                centre = _centre(part.holding({name: given[name] for name in part.free if name in given}).narrowed())
+                centre = _centre(part.held_at({name: given[name] for name in part.free if name in given}).narrowed())
             except DataError:
                 centre = _centre(part)
             values |= centre

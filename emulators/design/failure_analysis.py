@@ -1,19 +1,22 @@
 """Failure analysis: which runs failed, blew up or collapsed, the thresholds that explain it, and a forecast."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 
 from emulators.core.types import Floats, Mask
+from emulators.data.categories import category_coords, points_table, recorded_categories, word
 from emulators.data.checks import check_with_fields
 from emulators.data.ensemble import STATUSES, Ensemble, first_with_same_inputs
 from emulators.data.io.table import Source
 from emulators.data.names import Names
 from emulators.data.periods import Periods
-from emulators.data.reading import Rows, Unchecked, as_matrix, matched_space, read_unchecked
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.reading import Rows, Unchecked, as_matrix, read_unchecked
+from emulators.data.space import Parameter, Space, SpaceLike, as_space
 from emulators.design.failure_model import FailureModel, FailureRule, cross_validated, find_rules, fit_failures, meets
 from emulators.errors import DataError, EmulatorError, check_count, counted, listing, warn
 
@@ -51,7 +54,8 @@ def failure_analysis(
         and how many it `adds` to earlier rules; with its limits `above` and `below` over (rule, input), and `outcomes`
         over (rule, outcome). Also `count` over outcome; `points` over (member, input); `separation` over input, the
         Kolmogorov–Smirnov distance between bad runs and sound ones; the held-out `auc`, `brier`, `skill` and
-        `accuracy`; and the `model_` variables that `failure_probability` reads.
+        `accuracy`; and the `model_` variables that `failure_probability` reads. Each category is an input of 0 or 1,
+        such as `scheme=medlyn`.
 
     Raises:
         DataError: If `read` would refuse the source; it is an `Ensemble`, which has lost its failed runs; or it has
@@ -76,7 +80,7 @@ def failure_analysis(
         raise DataError(f"Failure analysis takes up to {MOST_RUNS:,} runs, not {len(runs.x):,}. Choose some by where=.")
     status, usable = _statuses(runs, keep_extremes)
     members, x, status = runs.members[usable].tolist(), runs.x[usable], status[usable]
-    space = Space.spanning(runs.inputs, x, runs.units) if space is None else matched_space(space, runs.inputs, x)
+    space, x, coded = _with_indicators(runs.space_of(x, space), x)
     bad = status != "sound"
     rules = find_rules(x, bad)
     model = fit_failures(space, x, bad, rules)
@@ -88,14 +92,16 @@ def failure_analysis(
         "held_out_probability": ("member", held_out),
         "count": ("outcome", [int((status == outcome).sum()) for outcome in STATUSES]),
         "separation": ("input", _separation(x, bad)),
-        **_rule_variables(rules, space, x, status),
+        **_rule_variables(rules, space, x, status, coded),
         **_scores(held_out, bad),
         **{f"model_{name}": (dims, np.array(getattr(model, name), float, order="C")) for name, dims in _STATE.items()},
     }
     about = {"lower": space.lower, "upper": space.upper, "default": space.defaults, "scale": [p.scale for p in space]}
     coords = {name: ("input", values) for name, values in about.items()}
     labels = {"member": np.array(members, dtype=str), "input": space.names, "outcome": list(STATUSES)}
-    return xr.Dataset(variables, labels | coords, {"section": "failures", "folds": folds, "collapsed": collapsed or ""})
+    return xr.Dataset(
+        variables, labels | coords | coded, {"section": "failures", "folds": folds, "collapsed": collapsed or ""}
+    )
 
 
 def failure_probability(analysis: xr.Dataset, rows: Rows) -> xr.DataArray:
@@ -119,11 +125,42 @@ def failure_probability(analysis: xr.Dataset, rows: Rows) -> xr.DataArray:
     """
     if not isinstance(analysis, xr.Dataset) or "model_weights" not in analysis:
         raise EmulatorError("failure_probability takes the result of failure_analysis first, and then the rows.")
-    names = analysis["input"].to_numpy().tolist()
-    x, index = as_matrix(rows, names)
-    space = Space.spanning(names, analysis["points"].to_numpy(), {})
+    points = _points(analysis)
+    space = Space.spanning(
+        points[points.dims[1]].to_numpy().tolist(), points.to_numpy(), {}, recorded_categories(points)
+    )
+    x, index = as_matrix(rows, space)
     model = FailureModel.of(analysis, space)
     return xr.DataArray(model.probability(torch.tensor(x)).numpy(), {"row": index.to_numpy()}, "row", "probability")
+
+
+def analysed_runs(analysis: xr.Dataset, space: Space) -> pd.DataFrame:
+    """The parameters of its runs, but for those of a category that `space` lacks."""
+    table = points_table(_points(analysis))
+    for name, own in space.categories.items():
+        table = table[table[name].map(word).isin(own)]
+    return table
+
+
+def _points(analysis: xr.Dataset) -> xr.DataArray:
+    return analysis.get("parameter_values", analysis["points"])
+
+
+def _with_indicators(space: Space, x: Floats) -> tuple[Space, Floats, dict[str, Any]]:
+    """With a switch such as `scheme=medlyn` for each category; and the coordinates that lead back from those."""
+    if not space.categories:
+        return space, x, {}
+    owners = [space[space.names[i]] for i in space.one_hot.owners]
+    marks = [own.categories[code] if code >= 0 else "" for own, code in zip(owners, space.one_hot.codes, strict=True)]
+    pairs = zip(owners, marks, strict=True)
+    wide = Space(Parameter(f"{own.name}={text}", 0, 1, scale="switch") if text else own for own, text in pairs)
+    coords = {
+        "parameter": space.names,
+        "parameter_values": (("member", "parameter"), x),
+        "owner": ("input", [own.name for own in owners]),
+        "marks": ("input", marks),
+    }
+    return wide, space.one_hot(x), coords | category_coords(space.categories, space.names, "parameter")
 
 
 def _statuses(runs: Unchecked, keep_extremes: bool) -> tuple[np.ndarray, Mask]:
@@ -144,16 +181,19 @@ def _statuses(runs: Unchecked, keep_extremes: bool) -> tuple[np.ndarray, Mask]:
     return status, usable
 
 
-def _rule_variables(rules: list[FailureRule], space: Space, x: Floats, status: np.ndarray) -> dict[str, tuple]:
+def _rule_variables(
+    rules: list[FailureRule], space: Space, x: Floats, status: np.ndarray, coded: dict[str, Any]
+) -> dict[str, tuple]:
     """A rule holds where each input is above its `above` and at most its `below`. NaN sets no limit."""
     inside = np.array([meets(rule, x) for rule in rules], dtype=bool).reshape(len(rules), len(x))
     limits = np.full((2, len(rules), len(space)), np.nan)
     for i, rule in enumerate(rules):
         for column, above, threshold in rule:
             limits[int(above), i, column] = (np.fmax if above else np.fmin)(limits[int(above), i, column], threshold)
+    names, marks = (coded["owner"][1], coded["marks"][1]) if coded else (space.names, [""] * len(space))
     bad, first = status != "sound", inside & (inside.cumsum(axis=0) == 1)
     return {
-        "rule": ("rule", np.array([_in_words(rule, space.names) for rule in rules], dtype=str)),
+        "rule": ("rule", np.array([_in_words(rule, names, marks) for rule in rules], dtype=str)),
         "below": (("rule", "input"), limits[0]),
         "above": (("rule", "input"), limits[1]),
         "covers": ("rule", inside.sum(axis=1)),
@@ -164,10 +204,15 @@ def _rule_variables(rules: list[FailureRule], space: Space, x: Floats, status: n
     }
 
 
-def _in_words(rule: FailureRule, names: list[str]) -> str:
+def _in_words(rule: FailureRule, names: list[str], marks: list[str]) -> str:
     """In the form that `where` takes."""
     quoted = [name if name.isidentifier() else f"`{name}`" for name in names]
-    return " and ".join(f"{quoted[column]} {'>' if above else '<='} {value!r}" for column, above, value in rule)
+    return " and ".join(
+        f"{quoted[column]} {'==' if above else '!='} {marks[column]!r}"
+        if marks[column]
+        else f"{quoted[column]} {'>' if above else '<='} {value!r}"
+        for column, above, value in rule
+    )
 
 
 def _separation(x: Floats, bad: Mask) -> Floats:

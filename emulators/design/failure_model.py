@@ -17,6 +17,7 @@ from torch import Tensor
 
 from emulators.core.devices import numpy_on_one_thread, tile_size
 from emulators.core.types import Floats, Mask
+from emulators.data.categories import OneHot
 from emulators.data.ensemble import first_with_same_inputs
 from emulators.data.folds import assign_folds
 from emulators.data.space import Space
@@ -160,16 +161,33 @@ class FailureModel:
     """A noisy-OR of causes, each a product of logistic edges."""
 
     weights: Floats
-    """(inputs, edges), for the inputs in their own units, or the logarithms of those marked in `logs`."""
+    """(columns, edges), for the inputs in their own units, or the logarithms of those marked in `logs`."""
     bias: Floats
     causes: Floats
     """(edges, causes): 1 where an edge belongs to a cause."""
     logs: Mask
+    coding: OneHot
+    """Where each of those columns comes from. A category has one of 0 and 1."""
+
+    @property
+    def inputs(self) -> int:
+        return int(self.coding.owners.max(initial=-1)) + 1
+
+    def reduced(self) -> tuple[list[int], "FailureModel"]:
+        """The inputs that it uses, and the model for rows of those alone."""
+        used = self.weights.any(axis=1)
+        inputs, owners = np.unique(self.coding.owners[used], return_inverse=True)
+        coding = OneHot(owners, self.coding.codes[used])
+        return inputs.tolist(), FailureModel(self.weights[used], self.bias, self.causes, self.logs[used], coding)
 
     def probability(self, x: Tensor) -> Tensor:
         """From (rows, inputs) in the parameters' own units to (rows,), on the same device."""
         used = np.flatnonzero(self.weights.any(axis=1))
-        columns, logs = (torch.as_tensor(at, device=x.device) for at in (used, np.flatnonzero(self.logs[used])))
+        columns, logs = (
+            torch.as_tensor(at, device=x.device) for at in (self.coding.owners[used], np.flatnonzero(self.logs[used]))
+        )
+        codes = torch.as_tensor(self.coding.codes[used, None], device=x.device)
+        marked = (self.coding.codes[used] >= 0).any()
         weights, bias, causes = (
             torch.tensor(array, dtype=torch.float64, device=x.device)
             for array in (self.weights[used].T, self.bias[:, None], self.causes.T)
@@ -177,6 +195,8 @@ class FailureModel:
         parts = []
         for rows in x.split(tile_size(x.device, 24 * (len(used) + len(bias)))):
             inputs = rows.T[columns].double()
+            if marked:
+                inputs = torch.where(codes < 0, inputs, (inputs == codes).double())
             if len(logs):
                 inputs[logs] = inputs[logs].clamp(min=1e-300).log()
             strikes = (causes @ torch.addmm(bias, weights, inputs).clamp(min=-100).sigmoid().log()).exp()
@@ -190,13 +210,21 @@ class FailureModel:
             raise DataError(
                 f"Expected the result of failure_analysis, not a {type(analysis).__name__} of other things."
             )
-        if differ := set(analysis["input"].to_numpy().tolist()) ^ set(space.names):
+        names = analysis.get("owner", analysis["input"]).to_numpy().tolist()
+        if differ := set(names) ^ set(space.names):
             raise DataError(
                 f"The failure analysis and the emulator differ in their parameters: {listing(sorted(differ))}."
             )
-        ordered = analysis.sel(input=space.names)
-        weights, bias, causes, logs = (ordered[f"model_{name}"].to_numpy() for name in cls.__dataclass_fields__)
-        return cls(weights, bias, causes, logs > 0)
+        marks = analysis["marks"].to_numpy().tolist() if "marks" in analysis else [""] * len(names)
+        # A category that the space lacks gets a position that no row has.
+        codes = [
+            (*space[name].categories, text).index(text) if text else -1 for name, text in zip(names, marks, strict=True)
+        ]
+        coding = OneHot(np.array(list(map(space.names.index, names))), np.array(codes))
+        weights, bias, causes, logs = (
+            analysis[f"model_{name}"].to_numpy() for name in ("weights", "bias", "causes", "logs")
+        )
+        return cls(weights, bias, causes, logs > 0, coding)
 
 
 @numpy_on_one_thread()
@@ -205,13 +233,15 @@ def fit_failures(space: Space, x: ArrayLike, failed: ArrayLike, rules: list[Fail
     x, failed = np.array(x, dtype=float), np.asarray(failed, dtype=bool)
     if x.shape != (len(failed), len(space)) or not len(x) or not np.isfinite(x).all():
         raise DataError(f"A failure model needs finite values of {len(space)} parameters, and a verdict, for each run.")
+    coding = space.one_hot
+    x = coding(x)
     rules = find_rules(x, failed) if rules is None else rules
-    logs = np.array([parameter.scale == "log" for parameter in space]) & (x > 0).all(axis=0)
+    logs = np.array([parameter.scale == "log" for parameter in space])[coding.owners] & (x > 0).all(axis=0)
     x[:, logs] = np.log(x[:, logs])
     centre, spread = x.mean(axis=0), np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf)
 
     conditions = [condition for rule in rules for condition in rule]
-    start = np.zeros((len(space) + 1, len(conditions) + 1))
+    start = np.zeros((x.shape[1] + 1, len(conditions) + 1))
     start[-1, -1] = math.log((failed.sum() + 0.5) / ((~failed).sum() + 0.5)) - 2 * bool(rules)
     for edge, (column, above, threshold) in enumerate(conditions):
         at = ((math.log(threshold) if logs[column] else threshold) - centre[column]) / spread[column]
@@ -219,7 +249,7 @@ def fit_failures(space: Space, x: ArrayLike, failed: ArrayLike, rules: list[Fail
     causes = np.repeat(np.eye(len(rules) + 1), [*map(len, rules), 1], axis=0)
     fitted = _Likelihood(np.column_stack([(x - centre) / spread, np.ones(len(x))]), failed, causes).grown(start)
     weights = fitted[:-1] / spread[:, None]
-    return FailureModel(weights, fitted[-1] - centre @ weights, causes, logs)
+    return FailureModel(weights, fitted[-1] - centre @ weights, causes, logs, coding)
 
 
 def cross_validated(space: Space, x: Floats, bad: Mask, folds: int = 5, seed: int = 0) -> Floats:

@@ -76,7 +76,7 @@ def make_design(
             columns = [space.names.index(name) for name in part.names]
             unit[:, columns] = _within(part, unit[:, columns], seed)
         table = placed(space, unit)
-    return pd.DataFrame(np.vstack([space.defaults, table]), columns=space.names) if default_run else table
+    return space.table(np.vstack([space.defaults, space.matrix(table)])) if default_run else table
 
 
 def latin_hypercube(space: SpaceLike, n: int, seed: int = 0) -> pd.DataFrame:

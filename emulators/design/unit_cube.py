@@ -44,7 +44,7 @@ class UniformSampler:
 
 def placed(space: Space, unit: Floats) -> pd.DataFrame:
     """Points of the unit cube, which are overwritten, as a table in the parameters' own units."""
-    return pd.DataFrame(Placer(space, torch.device("cpu"))(torch.from_numpy(unit)).numpy(), columns=space.names)
+    return space.table(Placer(space, torch.device("cpu"))(torch.from_numpy(unit)).numpy())
 
 
 class Placer(CubeMap):

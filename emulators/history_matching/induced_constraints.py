@@ -207,7 +207,7 @@ def _runs_at(emulator: Emulator, x: Tensor, names: list[str], seed: int) -> Tens
 
 def _points(emulator: Emulator, nroy: NroyPoints) -> Tensor:
     if isinstance(nroy, xr.Dataset) and "points" in nroy:
-        nroy = nroy["points"].isel(point=spread_sample(nroy.sizes["point"], POINTS)).to_pandas()
+        nroy = nroy["points"].isel(point=spread_sample(nroy.sizes["point"], POINTS))
     x, _ = as_matrix(nroy, emulator.space)
     if len(x) < FEWEST_POINTS:
         raise DataError(f"This needs at least {FEWEST_POINTS} NROY points, not {len(x)}. sample_nroy finds more.")

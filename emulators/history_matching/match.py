@@ -136,7 +136,7 @@ def history_match(
         sample = sample_region(Region(pool.space, [rule], emulator.device), SAMPLED, seed, 1)
         if sample.sizes["point"]:
             result = _with_sample(result, sample, keep)
-            rows = Candidates.from_rows(emulator, sample["points"].to_numpy())
+            rows = Candidates.from_rows(emulator, sample["points"])
         else:
             closest = sample["closest"].to_numpy()[None]
     verdicts = result["nroy"].to_numpy()

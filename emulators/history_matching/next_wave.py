@@ -20,7 +20,7 @@ from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_count, counted, warn
 from emulators.history_matching.failed_runs import failure_map
 from emulators.history_matching.nroy_sampling import sample_region
-from emulators.history_matching.rule import RISK, Region, RuleOptions, as_emulators
+from emulators.history_matching.rule import RISK, Region, RuleOptions, as_emulators, inputs_for
 from emulators.models.scaling import InputEncoder
 
 MOST_RUNS = 10_000
@@ -74,9 +74,11 @@ def next_wave(
     region = Region.of(emulator, observations, options, space, failures, risk)
     names, known = region.space.names, []
     for wave in (wave for wave in as_emulators(emulator) if wave.data and {*names} <= {*wave.inputs}):
-        found, columns = failure_map(wave), [wave.inputs.index(name) for name in names]
-        known.append((found.x if found else wave.training_data().x)[:, columns])
-    if failures is None and region.cuts and region.cuts[-1].emulator.inputs == names:
+        found = failure_map(wave)
+        known.append(
+            inputs_for(region.space, wave.space, torch.tensor(found.x if found else wave.training_data().x)).numpy()
+        )
+    if failures is None and region.cuts and region.has_inputs_of(region.cuts[-1].emulator):
         region = replace(region, failures=region.cuts[-1].failures)
     if away_from is not None:
         known.append(as_matrix(away_from, region.space)[0])

@@ -354,13 +354,12 @@ class Factor(NamedTuple):
 
     @classmethod
     def of_failures(cls, inputs: list[int], model: FailureModel, risk: float) -> "Factor":
-        used = model.weights.any(axis=1)
-        model = replace(model, weights=model.weights[used], logs=model.logs[used])
+        used, model = model.reduced()
 
         def values(x: Tensor) -> Tensor:
             return x.new_zeros(len(x)).masked_fill_(model.probability(x) > risk, torch.inf)
 
-        return cls([i for i, is_used in zip(inputs, used, strict=True) if is_used], lambda *_: values)
+        return cls([inputs[i] for i in used], lambda *_: values)
 
 
 @dataclass(frozen=True)
@@ -377,7 +376,7 @@ class Region:
     def __post_init__(self) -> None:
         check_number("risk", self.risk, 0, 1)
         if not isinstance(self.failures, BlockFailures | None):
-            size = len(check_type("failures", self.failures, FailureModel).weights)
+            size = check_type("failures", self.failures, FailureModel).inputs
             if size != len(self.space):
                 raise DataError(f"The failure model has {size} parameters, and the emulator has {len(self.space)}.")
         if extra := {name for cut in self.cuts for name in cut.emulator.inputs if name not in self.space}:
@@ -421,8 +420,7 @@ class Region:
             return self
         inside = None
         if self.cuts and set(emulator.inputs) == set(self.space.names):
-            columns = [emulator.inputs.index(name) for name in self.space.names]
-            inside = lambda x: self.contains(x[:, columns])  # noqa: E731
+            inside = lambda x: self.contains(inputs_for(self.space, emulator.space, x))  # noqa: E731
         return replace(self, cuts=[*self.cuts, Rule.of(emulator, observations, options, share, inside)])
 
     @property
@@ -444,7 +442,9 @@ class Region:
         sieves = []
         for cut in reversed(self.cuts):
             space, ratio = cut.emulator.space, cut.cutoff / self.cutoff
-            own = cut.sieve(level * ratio, tolerance, None if pilot is None else self.inputs_of(space, pilot))
+            own = cut.sieve(
+                level * ratio, tolerance, None if pilot is None else self.inputs_of(space, pilot).nan_to_num()
+            )
             sieves.append((own, space, ratio))
 
         @shrinking
@@ -454,6 +454,9 @@ class Region:
                 values.masked_fill_(self.failures.probability(x) > self.risk, torch.inf)
             for sieve, space, ratio in sieves:
                 rows = (values <= level if tolerance is None else values.isfinite()).nonzero()[:, 0]
+                if not space.categories.items() <= self.space.categories.items():
+                    # A wave with no runs of a category has no say on it.
+                    rows = rows[self.inputs_of(space, x[rows].nan_to_num()).isfinite().all(dim=1)]
                 if len(rows):
                     found = sieve(self.inputs_of(space, x[rows]), rows[:0]).implausibility
                     values[rows] = torch.maximum(values[rows], found / ratio)
@@ -470,6 +473,8 @@ class Region:
         """The conditions that make the region: one for each block of each wave, and any on failures."""
         factors, names = [], self.space.names
         for cut in self.cuts:
+            if not cut.emulator.space.categories.items() <= self.space.categories.items():
+                raise DataError("Waves of combined emulators need the same categories, in the same order.")
             places = [names.index(name) for name in cut.emulator.inputs]
             factors += [Factor.of_rule([places[i] for i in block.inputs], block.rule) for block in cut.blocks]
         models = [(self.failures, list(range(len(names))))] if isinstance(self.failures, FailureModel) else []
@@ -478,8 +483,24 @@ class Region:
 
     def inputs_of(self, space: Space, x: Tensor) -> Tensor:
         """The columns of `x` that an emulator of this `space` takes."""
-        names = self.space.names
-        return x if space.names == names else x[:, [names.index(name) for name in space.names]]
+        return inputs_for(space, self.space, x)
+
+    def has_inputs_of(self, emulator: Emulator) -> bool:
+        return (emulator.inputs, emulator.space.categories) == (self.space.names, self.space.categories)
+
+
+def inputs_for(space: Space, given: Space, x: Tensor) -> Tensor:
+    """Rows of the `given` space as those of another. A category that it lacks becomes NaN."""
+    names = given.names
+    x = x if space.names == names else x[:, [names.index(name) for name in space.names]]
+    for name, own in space.categories.items():
+        if (theirs := given[name].categories) != own:
+            if not theirs:
+                raise DataError(f"{name!r} has categories in one emulator, and numbers in another.")
+            codes = x.new_tensor([own.index(text) if text in own else torch.nan for text in theirs] + [torch.nan])
+            i = space.names.index(name)
+            x = x.select_scatter(codes[x[:, i].nan_to_num(-1).long()], 1, i)
+    return x
 
 
 def as_emulators(emulator: Emulator | Sequence[Emulator]) -> list[Emulator]:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from emulators.data.categories import alphabetical
 from emulators.data.space import Space
 from emulators.errors import DataError, check_choice
 from emulators.models.base import OUTPUT_BYTES, Bracket, Moments, Predictor, QuickMean, Shortcut
@@ -136,11 +135,7 @@ class InputScaler(nn.Module):
 class InputEncoder(InputScaler):
     """Scales the inputs, and gives categories a one-hot coding, in which each is as far from every other.
 
-    Their columns are in alphabetical order, and two categories share one. A number that is no position gives NaN.
-
-    Attributes:
-        owners: The input that each column comes from.
-        codes: The position that each column marks, or -1 for an input with no categories.
+    `owners` and `codes` are as in `OneHot`. A number that is no category's position gives NaN.
     """
 
     source: Tensor
@@ -150,9 +145,7 @@ class InputEncoder(InputScaler):
     def __init__(self, space: Space):
         super().__init__(space)
         self.encodes = bool(space.categories)
-        each = [alphabetical(p.categories)[len(p.categories) == 2 :].tolist() or [-1] for p in space]
-        self.owners = np.repeat(np.arange(len(space)), list(map(len, each)))
-        self.codes = np.concatenate(each)
+        self.owners, self.codes = space.one_hot
         if self.encodes:
             last = np.array([len(parameter.categories) - 1.0 for parameter in space])[self.owners]
             for name, values in (("source", self.owners), ("marked", self.codes.astype(float)), ("last", last)):

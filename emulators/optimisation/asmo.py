@@ -33,13 +33,15 @@ class Asmo:
         powers = [0.5 if score.of_moments else 1 for stream in history.streams for score in stream.objectives]
         self.errors = history.losses ** np.array(powers or 1)
         self.errors[history.failed] = self.errors[~history.failed].max(axis=0)
-        self.splines = Mars().splines(self.tried, self.errors)
+        self.splines = Mars().splines(cube.features(self.tried), self.errors)
 
     def propose(self, pending: Floats, rng: np.random.Generator) -> Floats:
         size = self.cube.size
         number = len(self.tried) + len(pending) - self.history.initial
         combined = chebyshev(self.errors, chebyshev_weights(number, self.errors.shape[1], rng))
-        point = sce_ua(lambda unit: combined(self.splines.predict(self.cube.snapped(unit))), size, rng)[None]
+        point = sce_ua(
+            lambda unit: combined(self.splines.predict(self.cube.features(self.cube.snapped(unit)))), size, rng
+        )[None]
         if not is_new(self.cube.snapped(point), np.vstack([self.tried, pending]), REPEAT)[0]:
             point += NUDGE * rng.standard_normal(size)
         return self.cube.snapped(point)[0]

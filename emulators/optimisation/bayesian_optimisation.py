@@ -56,8 +56,9 @@ class TrustRegions:
         self.tried = cube.unit(history.x)
         self.failed = history.failed | _blown_up(history)
         self.sound = np.flatnonzero(~self.failed)
-        self.x, self.losses = self.tried[self.sound], history.losses[self.sound]
-        self.failures = self.tried[self.failed]
+        self.features = cube.features(self.tried)
+        self.x, self.losses = self.features[self.sound], history.losses[self.sound]
+        self.failures = self.features[self.failed]
 
     def propose(self, pending: Floats, rng: np.random.Generator) -> Floats:
         number = len(self.tried) + len(pending) - self.history.initial
@@ -81,13 +82,14 @@ class TrustRegions:
         """The failure model finds the edges. Until it has enough runs, a point shares the fate of its neighbours."""
         if not len(self.failures):
             return 0.0
+        points = self.cube.features(points)
         to_sound, to_failed = (cdist(points, runs).min(axis=1) ** 4 for runs in (self.x, self.failures))
         chance = 1 - self._failure_model.probability(torch.from_numpy(points)).numpy()
         return CAUTION * np.log(chance * to_failed / (to_failed + to_sound + 1e-300) + 1e-300)
 
     @cached_property
     def _failure_model(self) -> FailureModel:
-        return fit_failures(Space({f"x{i}": (0, 1) for i in range(self.cube.size)}), self.tried, self.failed)
+        return fit_failures(Space({f"x{i}": (0, 1) for i in range(self.x.shape[1])}), self.features, self.failed)
 
 
 def _blown_up(history: History) -> np.ndarray:
@@ -134,11 +136,11 @@ class _Proposal:
             rows = rows[np.linspace(0, len(rows) - 1, MOST_RUNS).astype(int)]
         streams = self.regions.history.streams
         surrogate = self._surrogate(rows, bool(streams) and surrogates.is_quick(streams))
-        return self._best(surrogate, centre, np.ones(self.x.shape[1]))[0]
+        return self._best(surrogate, centre, np.ones(self.regions.cube.size))[0]
 
     def around(self, centre: int) -> tuple[Floats, float, Floats]:
         """The best point near this run, its expected gain, and how the region is stretched along each parameter."""
-        size, levels = self.x.shape[1], self.regions.cube.levels
+        size, cube = self.x.shape[1], self.regions.cube
         apart = cdist(self.x[centre][None], self.x)[0]
         apart[centre] = -1
         rows = np.argsort(apart, kind="stable")[: min(MOST_RUNS, 10 + NEIGHBOURS * size)]
@@ -150,7 +152,9 @@ class _Proposal:
         half = min(radius, WIDEST) * stretch
         if self.regions.losses.shape[1] > 1:  # The next run may belong anywhere along the Pareto set.
             half = np.full(size, 2 * WIDEST)
-        switch_step = (levels > 0) / levels.clip(min=1)
+        # Any category is a neighbour of any other.
+        half = np.where(cube.coding.codes < 0, half, 1)[np.unique(cube.coding.owners, return_index=True)[1]]
+        switch_step = (cube.levels > 0) / cube.levels.clip(min=1)
         point, gain = self._best(surrogate, centre, np.maximum(half, switch_step))
         return point, gain, stretch
 
@@ -165,15 +169,16 @@ class _Proposal:
         return surrogates.of_loss(self.x[rows], self.loss[rows])
 
     def _best(self, surrogate: surrogates.Surrogate, centre: int, half: Floats) -> tuple[Floats, float]:
-        regions, at = self.regions, self.x[centre]
+        regions, features = self.regions, self.regions.cube.features
+        at = regions.tried[regions.sound[centre]]
         low, high = (at - half).clip(0, 1), (at + half).clip(0, 1)
-        surrogate = replace(surrogate, gp=surrogate.gp.kriging_believer(self.pending))
+        surrogate = replace(surrogate, gp=surrogate.gp.kriging_believer(features(self.pending)))
         inside = ((self.pending >= low) & (self.pending <= high)).all(axis=1)
-        target = float(surrogate(np.vstack([at, self.pending[inside]]))[0].min())
+        target = float(surrogate(features(np.vstack([at, self.pending[inside]])))[0].min())
         taken = np.vstack([regions.tried, self.pending])
 
         def acquisition(points: Floats) -> Floats:
-            value = log_expected_improvement(*surrogate(points), target) + regions.log_success(points)
+            value = log_expected_improvement(*surrogate(features(points)), target) + regions.log_success(points)
             return np.where(is_new(points, taken), value, -np.inf)
 
         point, value = _maximise(acquisition, regions.cube, at, low, high, self.rng)

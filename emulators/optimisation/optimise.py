@@ -8,6 +8,7 @@ import xarray as xr
 
 from emulators.core.files import PathLike
 from emulators.core.progress import progress
+from emulators.data.categories import category_coords
 from emulators.data.fields import Weights
 from emulators.data.names import Names, select
 from emulators.data.reading import read
@@ -176,6 +177,7 @@ def _result(search: Search, record: _Record) -> xr.Dataset:
             "input": space.names,
             "objective": goal.names,
             **{name: ("input", [getattr(p, name) for p in space]) for name in ("units", "scale")},
+            **category_coords(space.categories, space.names),
         },
         {"section": "optimisation", "method": search.method, "seed": search.seed},
     )
@@ -207,7 +209,7 @@ def screened(
     if lacking := [p.name for p in space if p.default is None]:
         raise EmulatorError(f"Screening holds parameters at their defaults, and there is none for {listing(lacking)}.")
     with Runner(simulator, space, {"screen": runs}, prefix="screen", **running) as runner:
-        default, *others = runner.run(lambda: make_design(space, runs, "lattice", default_run=True).to_numpy())
+        default, *others = runner.run(lambda: space.matrix(make_design(space, runs, "lattice", default_run=True)))
     if default.output is None:
         raise EmulatorError(f"Screening needs the default run, {default.member}, which failed. {default.failure}")
     goal.vector(default.output)  # Outputs that do not fit the observations are refused before more runs are spent.
@@ -221,7 +223,7 @@ def screened(
         [run.output[names] for run in whole if run.output is not None], "member", coords="minimal", compat="override"
     )
     ensemble = ensemble.assign_coords(member=[run.member for run in whole])
-    ensemble = ensemble.assign({name: ("member", x[:, i]) for i, name in enumerate(space.names)})
+    ensemble = ensemble.assign({name: ("member", space[name].shown(x[:, i])) for i, name in enumerate(space.names)})
     reference = default.member if by == "rmse" else None
     options: dict[str, Any] = {} if keep is None else {"most": keep, "threshold": 0}
     result = screen(read(ensemble, space.names, names, space), reference=reference, **options)

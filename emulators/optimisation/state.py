@@ -8,6 +8,7 @@ import torch
 from scipy.spatial.distance import cdist
 
 from emulators.core.types import Floats
+from emulators.data.categories import OneHot
 from emulators.data.space import Space
 from emulators.design.allowed_region import AllowedRegion
 from emulators.design.unit_cube import Placer
@@ -38,6 +39,13 @@ class Cube:
         self.size = int(self.free.sum())
         self.levels = np.array([(p.upper - p.lower + 1) * (p.scale == "switch") for p in self.region.space])[self.free]
         """How many values each switch has, and 0 for any other parameter."""
+        self.coding = OneHot.of(p.categories for p, free in zip(space, self.free, strict=True) if free)
+
+    def features(self, unit: Floats) -> Floats:
+        """What surrogates and distances see, in which each category is as far from every other."""
+        if not (marked := self.coding.codes >= 0).any():
+            return unit
+        return np.where(marked, self.coding(np.floor(unit * self.levels)) / 2, unit[:, self.coding.owners])
 
     def placed(self, unit: Floats) -> Floats:
         """To the parameters' own units, fixed ones included."""

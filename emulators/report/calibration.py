@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from emulators.calibration.marginals import Marginal, density, prior_density
+from emulators.data.categories import HELD_CATEGORIES, named_values
 from emulators.data.coordinates import is_longitude
 from emulators.data.fields import field_results
 from emulators.data.names import observed_coordinate
@@ -71,6 +72,10 @@ def _gains(result: xr.Dataset) -> Iterator[str]:
         )
     if result.attrs["predicted_by"] == "emulator":
         yield "The calibrated fit is the emulator's prediction. Run the simulator there to confirm it."
+
+
+def held_values(result: xr.Dataset) -> pd.Series:
+    return named_values(result["held_value"], HELD_CATEGORIES)
 
 
 def parameter_table(result: xr.Dataset) -> pd.DataFrame:

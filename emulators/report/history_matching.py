@@ -12,6 +12,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from emulators.data.categories import recorded_categories
 from emulators.data.fields import field_results
 from emulators.errors import counted, listing
 from emulators.report import Results
@@ -43,6 +44,8 @@ class Densities:
         self.bins = int(np.clip((len(points) / 60) ** 0.5, 5, 20))
         fixed = self.upper <= self.lower
         self.levels = np.where(self.scales == "switch", np.minimum(self.upper - self.lower + 1, self.bins), self.bins)
+        self.categories = recorded_categories(self.match)
+        self.levels = np.where(np.isin(self.names, list(self.categories)), self.upper - self.lower + 1, self.levels)
         self.levels = np.where(fixed, 1, self.levels).astype(int)
         self.cells, self.drawn = self._cells(points), None
         """The cells of the NROY points; and of the candidates, unless those fill all cells evenly."""
@@ -288,6 +291,10 @@ def _default(densities: Densities, i: int) -> float:
 def _ticks(densities: Densities, i: int) -> tuple[np.ndarray, list[str]]:
     """Two round values well inside the range, so that neighbouring panels' labels do not touch."""
     low, high = densities.lower[i], densities.upper[i]
+    if categories := densities.categories.get(densities.names[i]):
+        values = np.arange(low, high + 1)
+        most = max(3, 24 // len(values))
+        return densities.position(i, values), [label_of(categories[int(value)], most=most) for value in values]
     if densities.scales[i] == "switch" or low == high:
         values = np.array([low, high])
     elif densities.scales[i] == "log":

@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
+from emulators.data.categories import named_values, points_table, recorded_categories
 from emulators.errors import counted, listing
 from emulators.optimisation.validation import ALL, GAIN_COLUMNS
 from emulators.report import Results
@@ -39,12 +40,15 @@ def parameters(result: xr.Dataset) -> pd.DataFrame:
         "at its lower bound": varied & (place < NEAR_BOUND),
         "at its upper bound": varied & (place > 1 - NEAR_BOUND),
     }
+    if categories := list(recorded_categories(result)):
+        table = table.assign(default=named_values(result["default"]), optimal=named_values(result["best_x"]))
+        table.loc[categories, ["lower", "upper"]] = np.nan
     return table.assign(note=np.select(list(notes.values()), list(notes), "")).rename_axis("name").reset_index()
 
 
 def runs(result: xr.Dataset) -> pd.DataFrame:
     """A row for each run: its parameters, its scores, and why it failed."""
-    columns = {str(name): result["x"].sel(input=name).to_numpy() for name in result["input"].to_numpy()}
+    columns = {str(name): column.to_numpy() for name, column in points_table(result["x"]).items()}
     columns = {name + "_" * (name in columns): result[name].to_numpy() for name in ("member", "batch")} | columns
     scores = {objective.attrs["objective"]: objective["value"].to_numpy() for objective in objectives(result)}
     rest = {name: result[name].to_numpy() for name in ("pareto", "failure") if name in result}

@@ -87,7 +87,7 @@ def write_report(
     environment.filters |= {
         "percent": plots.percent,
         "rows": _rows,
-        "number": lambda value: f"{value:.4g}" if value == value else "–",
+        "number": lambda value: value if isinstance(value, str) else f"{value:.4g}" if value == value else "–",
     }
     environment.globals |= {"plots": plots, "picture": _picture, "most_rows": MOST_TABLE_ROWS}
     template = environment.get_template("page.html.jinja")

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
+from emulators.data.categories import recorded_categories
 from emulators.errors import counted, listing
 from emulators.report import Results
 from emulators.report.plots import BLUE, GREY, LETTER, RED, WIDTH, label_of, panel_grid
@@ -137,7 +138,10 @@ def curves(result: xr.Dataset) -> Figure:
         axes.set_xticks([])
         if row == 0:
             axes.set_title(label_of(result["input"].to_numpy()[column], most=17), y=1, fontsize=8.5)
-        if row == rows - 1:
+        if row == rows - 1 and (categories := recorded_categories(result).get(result["input"][column].item())):
+            most = max(3, 30 // len(categories))
+            axes.set_xticks(range(len(categories)), [label_of(text, most=most) for text in categories], fontsize=7)
+        elif row == rows - 1:
             _end_ticks(axes, place(x[[0, -1]]), x[[0, -1]])
         if column == 0:
             axes.set_ylabel(label_of(result["output"].to_numpy()[row], result["units"].to_numpy()[row], 17))

@@ -222,7 +222,7 @@ class Runner:
             return
         assert records is not None
         if self._executor is None:
-            table = pd.DataFrame(list(due.values()), columns=self._space.names)
+            table = self._space.table(np.array(list(due.values())))
             table.insert(0, "member", list(due))
             raise Waiting(table, records.folder, self._batches)
         cancelled = []

@@ -14,6 +14,7 @@ import xarray as xr
 
 from emulators.core.files import PathLike
 from emulators.core.locks import locked
+from emulators.data.categories import input_matrix
 from emulators.data.io.formats import read_table
 from emulators.data.io.netcdf import observed_names
 from emulators.data.io.table import Source, Table, without_foot
@@ -142,7 +143,7 @@ def _results(
             shared += paths
             continue
         echoed = [name for name in space.names if name in output and output[name].size == 1]
-        x = np.array([[output[name].item() if name in echoed else np.nan for name in space.names]])
+        x = np.array([[own.number(output[own.name].item()) if own.name in echoed else np.nan for own in space]])
         rows_of(ledger, Batch(str(paths[0]), [member], x, ledger.y), space)
         yield member, output.drop_vars(echoed)
     for source in shared:
@@ -167,7 +168,9 @@ def _of_many(
             f"A file for one run has that run's name in its path, as in {ledger.members[-1]}/output.csv."
         )
     members, absent = table.text(key), np.full(len(table.frame), np.nan)
-    x = np.column_stack([table.numbers(name) if name in table.names else absent for name in space.names])
+    x = np.column_stack(
+        [input_matrix(table, [name], space.categories) if name in table.names else absent for name in space.names]
+    )
     rows_of(ledger, Batch(table.label, members, x, ledger.y), space)
     if table.dataset is not None:
         names = [name for name in observed_names(table.dataset) if name in (*table.names, *table.fields)]

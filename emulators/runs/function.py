@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from emulators.core.types import Floats
@@ -73,4 +72,5 @@ def predicting(emulator: "Emulator", space: Space) -> Function:
     rest = {parameter.name: parameter.default for parameter in emulator.space if parameter.name not in space}
     if lacking := [name for name, default in rest.items() if default is None]:
         raise DataError(f"The space leaves out {listing(lacking)}, for which the emulator has no default.")
-    return Function(lambda x: emulator.predict(pd.DataFrame(x, columns=space.names).assign(**rest)).mean, True)
+    rest = {name: emulator.space[name].shown([default])[0] for name, default in rest.items()}
+    return Function(lambda x: emulator.predict(space.table(x).assign(**rest)).mean, True)

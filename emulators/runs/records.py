@@ -176,7 +176,9 @@ def described(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Space):
-        return {row["name"]: {key: row[key] for key in row if key not in _LABELS} for row in value.to_records()}
+        return {
+            row["name"]: {key: described(row[key]) for key in row if key not in _LABELS} for row in value.to_records()
+        }
     if isinstance(value, pd.Series | pd.DataFrame):
         value = value.to_xarray()
     if isinstance(value, xr.DataArray):

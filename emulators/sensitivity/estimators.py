@@ -20,8 +20,8 @@ from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, counted, listing, warn
 from emulators.models import make_model
 from emulators.models.mars import Mars
-from emulators.models.per_output import Regressor
-from emulators.models.scaling import InputScaler, Output, standardise
+from emulators.models.per_output import Learned, Regressor
+from emulators.models.scaling import InputEncoder, InputScaler, Output, standardise
 from emulators.models.training_table import STEPS
 from emulators.models.trees import RandomForest
 from emulators.sensitivity.shapley_effects import ROWS, shapley_effects
@@ -123,24 +123,37 @@ class Method:
     def _of_arrays(self, data: Ensemble, train: np.ndarray, y: np.ndarray, tests: _Tests) -> tuple[slice, Measures]:
         # Rounded values are the same in any units, so that a tree breaks its ties in the same way.
         y = np.round(y * STEPS) / STEPS
-        scaler = InputScaler(data.space)
         # In the order of their names, so that the order of the user's columns changes nothing.
         order = np.argsort(data.inputs)
-        x, at = (np.ascontiguousarray(scaler(torch.tensor(x)).float()[:, order]) for x in (data.x[train], tests.x))
+        space = data.space.select(sorted(data.inputs))
+        encoder, coding = InputEncoder(space), space.one_hot
+        x, at = (np.ascontiguousarray(encoder(torch.tensor(x[:, order])).float()) for x in (data.x[train], tests.x))
         (importance, rises), predicted = np.empty((2, len(order), y.shape[1])), np.empty(tests.y.shape)
+        shuffling = tests.repeats, self.seed, coding.owners
         if isinstance(self.model, Mars):
             splines = self.model.splines(x, y)
-            importance[order] = splines.importance
-            predicted, rises[order] = rise_in_error(splines.predict, at, tests.y, tests.repeats, self.seed)
+            importance[order] = coding.summed(splines.importance)
+            predicted, rises[order] = rise_in_error(splines.predict, at, tests.y, *shuffling)
         else:
             for i, column in enumerate(y.T):
                 known = ~np.isnan(column)
                 learned = self.model.learn(x[known], column[known], self.seed)
-                means, rise = rise_in_error(learned.predict, at, tests.y[:, [i]], tests.repeats, self.seed)
-                importance[order, i], predicted[:, i], rises[order, i] = learned.importance, means[:, 0], rise[:, 0]
-                if self.name == "bayesian_ridge":  # The Sobol indices of a plane need no samples.
-                    importance[order, i] = learned.state[0] ** 2 * _variances(data.space)[order]
+                means, rise = rise_in_error(learned.predict, at, tests.y[:, [i]], *shuffling)
+                predicted[:, i], rises[order, i] = means[:, 0], rise[:, 0]
+                importance[order, i] = self._measure(learned, space, x[known])
         return slice(None), {"importance": importance, "predicted": predicted, "rises": rises}
+
+    def _measure(self, learned: Learned, space: Space, x: np.ndarray) -> np.ndarray:
+        """Each input's importance, from that of its columns in `x`."""
+        if self.name == "bayesian_ridge":  # The Sobol indices of a plane need no samples.
+            return _plane_variances(learned.state[0], space)
+        coding = space.one_hot
+        importance = coding.summed(learned.importance.astype(float))
+        for name in space.categories if self.name in BY_COEFFICIENTS else ():
+            # A standardised coefficient is the standard deviation of its term.
+            own = coding.owners == (i := space.names.index(name))
+            importance[i] = (x[:, own] @ learned.state[0][own]).std()
+        return importance
 
     def _of_emulator(self, data: Ensemble, train: np.ndarray, y: np.ndarray, tests: _Tests) -> tuple[list, Measures]:
         table = replace(data.take(train), outputs=[str(i) for i in range(y.shape[1])], y=y)
@@ -177,6 +190,15 @@ def _variances(space: Space) -> np.ndarray:
     if space.constraints or not all(p.is_uniform for p in space):
         return InputScaler(space)(UniformSampler(space, 0, torch.device("cpu"))(torch.arange(ROWS))).var(dim=0).numpy()
     return np.array([(p.lower < p.upper) / (4 if p.scale == "switch" else 12) for p in space])
+
+
+def _plane_variances(slopes: np.ndarray, space: Space) -> np.ndarray:
+    """What each input gives a plane, from the slopes of its one-hot columns or else its own variance."""
+    owners, variances, terms = space.one_hot.owners, _variances(space), []
+    for i, own in enumerate(space):
+        effects = np.append(slopes[owners == i], 0.0)  # Of two categories, one has no column.
+        terms.append(effects[: len(own.allowed_categories)].var() if own.categories else effects[0] ** 2 * variances[i])
+    return np.array(terms)
 
 
 def splits(data: Ensemble, folds: int | None, seed: int) -> list[TrainTestSplit]:
@@ -252,15 +274,21 @@ def trial(method: Method, data: Ensemble, parts: Sequence[TrainTestSplit], permu
 
 
 def rise_in_error(
-    predict: Callable[[np.ndarray], np.ndarray], x: np.ndarray, y: np.ndarray, repeats: int, seed: int
+    predict: Callable[[np.ndarray], np.ndarray],
+    x: np.ndarray,
+    y: np.ndarray,
+    repeats: int,
+    seed: int,
+    owners: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Permutation importance: the predictions of `y` (rows, columns) at `x`, and the rise in their squared errors.
 
     Each input is shuffled `repeats` times, so that no row keeps its own value. The rise (inputs, columns) is summed
-    over the rows, and is 0 with no repeats.
+    over the rows, and is 0 with no repeats. Columns with the same one of `owners` are one input.
     """
     base = predict(x).reshape(y.shape)
-    rises = np.zeros((x.shape[1], y.shape[1]))
+    owners = np.arange(x.shape[1]) if owners is None else owners
+    rises = np.zeros((owners[-1] + 1, y.shape[1]))
     if not repeats:
         return base, rises
     random = np.random.default_rng(seed)
@@ -269,11 +297,12 @@ def rise_in_error(
         cycle = random.permutation(len(x))
         donor[cycle] = np.roll(cycle, 1)
     copies, errors = np.tile(x, (repeats, 1)), np.square(base - y)
-    for i, column in enumerate(x.T):
-        copies[:, i] = column[donors.ravel()]
+    for i in range(len(rises)):
+        own = x[:, owners == i]
+        copies[:, owners == i] = own[donors.ravel()]
         shuffled = np.square(predict(copies).reshape(repeats, *y.shape) - y)
         rises[i] = np.nansum(shuffled - errors, axis=(0, 1)) / repeats
-        copies[:, i] = np.tile(column, repeats)
+        copies[:, owners == i] = np.tile(own, (repeats, 1))
     return base, rises
 
 
@@ -328,7 +357,7 @@ def _covered(data: Ensemble) -> Space:
     edges = np.where([p.scale == "switch" for p in data.space], edges.round(), edges)
     ends = np.sort(np.where(moved, edges, bounds), axis=0).T
     parameters = (
-        Parameter(p.name, low, high, scale=p.scale, distribution=p.distribution)
+        p if p.categories else Parameter(p.name, low, high, scale=p.scale, distribution=p.distribution)
         for p, (low, high) in zip(data.space, ends, strict=True)
     )
     return Space(parameters, data.space.constraints)

@@ -8,6 +8,7 @@ import torch
 import xarray as xr
 
 from emulators.core.devices import shrinking
+from emulators.data.categories import category_coords
 from emulators.data.names import Names, by_name
 from emulators.data.space import SpaceLike
 from emulators.emulator import Emulator, chunks
@@ -59,13 +60,21 @@ def morris(
     analysis.check_size(n * (inputs + 1), n * inputs * (2 + len(analysis.outputs)))
 
     with torch.no_grad():
-        start = (analysis.sequence(n)[0] * levels).floor().clamp_max(levels - 1)
+        unit = analysis.sequence(n)[0]
+        start = (unit * levels).floor().clamp_max(levels - 1)
         ends = analysis.grid(torch.stack([start, (start + levels // 2) % levels]), levels)
         a, b = map(analysis.place, ends)
         # A switch steps by whole settings, and so by a different share of its range.
         switch = torch.tensor([p.scale == "switch" for p in analysis.space], device=a.device)
         step = torch.where(switch, (b - a) / analysis.emulator.tensor(analysis.space.upper - analysis.space.lower), 0)
         step = torch.where(switch & (a != b), step, ends[1] - ends[0])
+        unordered = [i for i, p in enumerate(analysis.space) if len(p.allowed_categories) > 1]
+        for i in unordered:
+            # Each pair of categories is as likely, and a whole range apart.
+            count = len(analysis.space[analysis.space.names[i]].categories)
+            pair = (unit[:, i] * count * (count - 1)).floor().clamp_max(count * (count - 1) - 1)
+            a[:, i], step[:, i] = pair // (count - 1), 1
+            b[:, i] = (a[:, i] + 1 + pair % (count - 1)) % count
         swaps = Swaps(analysis, a, b, exact=exact)
         y = analysis.predict(a)
         changes = torch.cat([swaps(a[part], b[part], y[part]) for part in chunks(n, swaps.rows, "Morris")], dim=1)
@@ -75,6 +84,7 @@ def morris(
     effects = changes / step.T[..., None] * varying
     sizes = effects.abs().unflatten(1, (REPLICATES, -1)).mean(dim=2).transpose(0, 1)
     variables = {"mu": effects.mean(dim=1), "sigma": effects.std(dim=1)}
+    variables["mu"][unordered] = torch.nan
     variables |= shares("mu_star", sizes, torch.ones_like(sizes), varying)
     return analysis.result("morris", variables, samples=n, predictions=n * (inputs + 1), levels=levels)
 
@@ -84,7 +94,7 @@ def one_at_a_time(
     emulator: Emulator,
     points: int = 33,
     *,
-    at: Mapping[str, float] | None = None,
+    at: Mapping[str, float | str] | None = None,
     outputs: Names | None = None,
     space: SpaceLike | None = None,
 ) -> xr.Dataset:
@@ -113,11 +123,12 @@ def one_at_a_time(
     analysis = SensitivityProblem(emulator, outputs, space)
     refuse_dependent(analysis.space, "one_at_a_time")
     ranges, points = analysis.space, check_count("points", points, 3, 10_000)
-    inputs = len(ranges)
+    points, inputs = max([points, *map(len, ranges.categories.values())]), len(ranges)
     analysis.check_size(points * inputs, points * inputs * (inputs + 2 * len(analysis.outputs)))
     held = analysis.place(torch.full((1, inputs), 0.5))[0].cpu().numpy()
     held = np.where(np.isnan(ranges.defaults), held, ranges.defaults.clip(ranges.lower, ranges.upper))
     for name, value in by_name(at, ranges.names, "input").items():
+        value = ranges[name].number(value)
         check_number(f"The value of {name!r} in at", value, -math.inf, math.inf)
         held[ranges.names.index(name)] = value
 
@@ -146,4 +157,5 @@ def one_at_a_time(
         value=(("input", "step"), values.cpu().numpy()),
         held=("input", held),
         scale=("input", [parameter.scale for parameter in ranges]),
+        **category_coords(ranges.categories, ranges.names),
     )

@@ -72,6 +72,7 @@ def rank_one_at_a_time(data: Ensemble, outputs: Names | None = None) -> xr.Datas
         areas = data.fields[name].weights if name in data.fields else np.ones(1)
         for j, own in enumerate(runs):
             found[:, i, j] = _measures(values, areas, own, standard, x[:, j] - default[j])
+    found[1:, :, [bool(parameter.categories) for parameter in data.space]] = np.nan  # They have no low or high.
     if lacking := [
         name for name, own, column in zip(data.inputs, runs, moved.T, strict=True) if len(own) < column.sum()
     ]:

@@ -6,6 +6,7 @@ serve, and nothing is predicted outside it.
 
 import warnings
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from emulators.core.devices import shrinking
 from emulators.core.types import Floats
+from emulators.data.categories import HELD_CATEGORIES, named_values
 from emulators.data.names import Names
 from emulators.data.observations import Observations, Observed
 from emulators.data.reading import Rows, as_matrix
@@ -83,16 +85,20 @@ def monte_carlo_filter(
     analysis.watch(x)
     within = (y >= emulator.tensor(limits.lower)) & (y <= emulator.tensor(limits.upper))
     within = torch.column_stack([within, within.all(dim=1)])
+    unordered = {i: len(own.categories) for i, own in enumerate(analysis.space) if own.categories}
+    counts = {i: _counts(x[:, i], size, within) for i, size in unordered.items()}
     ks = torch.stack([kolmogorov_smirnov(column, within) for column in x.T]).cpu().numpy().T
     passed = within.sum(dim=0).cpu().numpy()
     one_sided = np.minimum(passed, n - passed) < FEWEST_EACH_SIDE
-    ks[one_sided] = np.nan
     if names := np.array(limits.names)[one_sided[:-1]].tolist():
         warn(
             f"Monte Carlo filtering says nothing of {listing(names)}: "
             "all or nearly all points fall on one side of the limits."
         )
     p_value = kolmogorov(ks * np.sqrt(passed * (1 - passed / n))[:, None])
+    for i, column in product(counts, np.flatnonzero(~one_sided).tolist()):
+        ks[column, i], p_value[column, i] = _total_variation(counts[i][column])
+    ks[one_sided] = p_value[one_sided] = np.nan
     variables = {
         "ks": (("output", "input"), ks[:-1]),
         "p_value": (("output", "input"), p_value[:-1]),
@@ -162,7 +168,13 @@ def nroy_sensitivity(
         variances = _by_replicate(centred.square())[:, None]
         variance = variances.mean(dim=(0, 1))
         varying = varies(variance, y[0])
-        explained = torch.stack([_first_order(column, centred) for column in x.T], dim=1)
+        explained = torch.stack(
+            [
+                _first_order(column, centred, len(own.categories))
+                for column, own in zip(x.T, analysis.space, strict=True)
+            ],
+            dim=1,
+        )
         indices = shares("first", explained, variances, varying)
         if inside is not None:
             some = slice(max(FEWEST_MOVED, n // (4 * REPLICATES) * REPLICATES))
@@ -183,7 +195,7 @@ def points_of(emulator: Emulator, region: xr.Dataset | Rows) -> Floats:
         region = region["points"]
     elif isinstance(region, xr.Dataset) and "input" in region.dims and "samples" in region:
         samples = region["samples"].transpose(..., "input").to_numpy().reshape(-1, region.sizes["input"])
-        held = region["held_value"].to_series().to_dict() if "held_value" in region else {}
+        held = named_values(region["held_value"], HELD_CATEGORIES).to_dict() if "held_value" in region else {}
         region = pd.DataFrame(samples, columns=region["input"].to_numpy()).assign(**held)
     points, _ = as_matrix(region, emulator.space)
     if len(points) < FEWEST_POINTS:
@@ -206,11 +218,25 @@ def kolmogorov_smirnov(values: Tensor, within: Tensor) -> Tensor:
     return (gaps[:, :-1] * (ordered.diff() > 0)).amax(dim=1)
 
 
+def _counts(positions: Tensor, categories: int, within: Tensor) -> Floats:
+    """(columns of `within`, 2, categories): how many points lie inside, and outside."""
+    sides = torch.stack([within.T, ~within.T], dim=1).to(positions)
+    return sides.new_zeros(*sides.shape[:2], categories).index_add_(2, positions.long(), sides).cpu().numpy()
+
+
+def _total_variation(counts: Floats) -> tuple[float, float]:
+    """The largest Kolmogorov-Smirnov statistic that any order of the categories gives; and a χ² test's p-value."""
+    from scipy.stats import chi2_contingency
+
+    inside, outside = counts / counts.sum(axis=1, keepdims=True)
+    return np.abs(inside - outside).sum() / 2, chi2_contingency(counts[:, counts.any(axis=0)]).pvalue
+
+
 def _by_replicate(values: Tensor) -> Tensor:
     return values.unflatten(0, (REPLICATES, -1)).mean(dim=1)
 
 
-def _first_order(values: Tensor, y: Tensor) -> Tensor:
+def _first_order(values: Tensor, y: Tensor, categories: int) -> Tensor:
     """The variance of the centred outputs' mean given one input (replicates, outputs), over bins of equal count.
 
     Each point is multiplied by the mean of the others in its bin, which has none of the bias of squaring that mean.
@@ -219,6 +245,8 @@ def _first_order(values: Tensor, y: Tensor) -> Tensor:
     bins = min(64, int(n**0.5 / 2))
     # Equal values share a bin.
     place = torch.searchsorted(values.sort().values, values.contiguous()) * bins // n
+    if categories:
+        bins, place = categories, values.long()
     sums = y.new_zeros(bins, y.shape[1]).index_add_(0, place, y)
     counts = y.new_zeros(bins).index_add_(0, place, torch.ones_like(values))[place, None]
     products = _by_replicate(y * (sums[place] - y) / (counts - 1).clamp_min(1)) + y.square().mean(dim=0) / (n - 1)

@@ -175,7 +175,7 @@ def reduced_space(space: SpaceLike, sensitive: xr.Dataset | Names) -> Space:
     if lacking := [p.name for p in held if p.default is None]:
         warn(f"Held at mid-range, for lack of a default: {listing(lacking)}. Give the space a column called default.")
     values = dict(zip(space.names, standard_point(space, space.defaults), strict=True))
-    return space.holding({p.name: values[p.name] for p in held})
+    return space.held_at({p.name: values[p.name] for p in held})
 
 
 def _split_reference(data: Ensemble, reference: str | Ensemble) -> tuple[Ensemble, Ensemble]:
@@ -248,15 +248,15 @@ def _measure(model: Mars, data: Ensemble, outputs: list[Floats], seed: int) -> t
         return np.square(np.nan_to_num(errors)) @ shares
 
     errors = squared_errors(x)
-    inputs = table.inputs.numpy()
-    rise[:, inputs] = (final.importance @ shares).T
+    inputs = data.space.one_hot.owners[table.inputs.numpy()]
+    np.add.at(rise.T, inputs, final.importance @ shares)
     orders = np.random.default_rng(seed).random((SHUFFLES, len(x))).argsort(axis=1)
-    for column in np.flatnonzero(final.importance.any(axis=1)):
+    for used in np.unique(inputs[final.importance.any(axis=1)]):
         shuffled, worse = x.copy(), np.zeros(errors.shape)
         for order in orders:
-            shuffled[:, column] = x[order, column]
+            shuffled[:, inputs == used] = x[order][:, inputs == used]
             worse += squared_errors(shuffled) - errors
-        evidence[:, inputs[column]] = _t_statistic(worse, known)
+        evidence[:, used] = _t_statistic(worse, known)
     total = np.square(np.nan_to_num(truth)).sum(axis=0) @ shares
     return rise, evidence, r_squared(errors.sum(axis=0), total)
 

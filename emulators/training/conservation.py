@@ -24,7 +24,7 @@ def conserving(
         return emulator, held_out
     data = emulator.training_data()
     runs = data.take(held_out.rows.cpu().numpy()) if held_out else validation or data
-    x = emulator.tensor(runs.columns(emulator.inputs))
+    x = emulator.tensor(runs.inputs_in(emulator.space))
     mean, variance = filled(held_out[1:3], emulator.predictor, x) if held_out else emulator.moments(x)
     specs = [spec for spec in emulator.specs if spec.name not in emulator.fields]
     scalars = emulator.positions([spec.name for spec in specs])

@@ -12,6 +12,7 @@ import torch
 import xarray as xr
 
 from emulators.calibration.projection import project
+from emulators.data.categories import category_coords, points_table, recorded_categories, words_at
 from emulators.data.ensemble import Ensemble
 from emulators.data.names import as_list, select
 from emulators.data.observations import Observations
@@ -19,7 +20,7 @@ from emulators.data.reading import read
 from emulators.data.selection import count_runs
 from emulators.data.space import Space
 from emulators.data.sums import WeightedSum, with_sums
-from emulators.design.failure_analysis import failure_analysis
+from emulators.design.failure_analysis import analysed_runs, failure_analysis
 from emulators.design.run_folders import member_names
 from emulators.design.unit_cube import UniformSampler
 from emulators.emulator import Emulator
@@ -198,7 +199,7 @@ def result_tables(results: Results, checks: xr.Dataset) -> Tables:
         frame = grid[[name for name in SCORES if name in grid]].to_dataframe(["output", "scenario", "biome", "period"])
         tables["grid_scores.csv"] = frame[frame["runs"] > 0].reset_index()
     if (match := results.get("history_match")) is not None:
-        tables["nroy_sample.csv"] = match["points"][:CSV_POINTS].to_pandas()
+        tables["nroy_sample.csv"] = points_table(match["points"][:CSV_POINTS])
         if "row" in match.coords:
             tables["verdicts.csv"] = _columns(match, "nroy", "likely_to_fail")
     if (found := results.get("conflicts", match)) is not None and "conflicting" in found:
@@ -211,7 +212,7 @@ def result_tables(results: Results, checks: xr.Dataset) -> Tables:
         tables["failure_rules.csv"] = _columns(failures, "covers", "explains", "adds")
         tables["failure_runs.csv"] = _columns(failures, "status", "in_rule", "held_out_probability")
     if "next_wave" in results:
-        tables["next_wave.csv"] = results["next_wave"]["points"].to_pandas().reset_index()
+        tables["next_wave.csv"] = points_table(results["next_wave"]["points"]).reset_index()
     if "bands" in results:
         tables["bands.csv"] = band_table(results["bands"])
     tables |= {file: _long(results[name], dim) for file, (name, dim) in _ALONG.items() if name in results}
@@ -228,10 +229,19 @@ def sensitivity_tables(results: Results) -> Tables:
             continue
         found[f"{stem}.csv"] = _long(result, "output", "input")
         if "step" in result.dims:
-            found["sensitivity_curves.csv"] = _long(result, "output", "input", "step")
+            found["sensitivity_curves.csv"] = _curves(result)
         if "other" in result.dims and stem == "sensitivity_sobol":
             found["sensitivity_pairs.csv"] = _long(result, "output", "input", "other").dropna(subset="second")
     return found
+
+
+def _curves(result: xr.Dataset) -> pd.DataFrame:
+    table = _long(result, "output", "input", "step")
+    for name, own in recorded_categories(result).items():
+        for key in ("value", "held"):
+            table[key] = table[key].astype(object)
+            table.loc[table["input"] == name, key] = words_at(own, table.loc[table["input"] == name, key])
+    return table.drop(columns="categories", errors="ignore")
 
 
 def _columns(result: xr.Dataset, *names: str) -> pd.DataFrame:
@@ -252,7 +262,7 @@ def _next_wave(
 ) -> Results:
     options = study.rule
     if failures is not None:
-        options |= {"failures": failures, "away_from": failures["points"].to_pandas()}
+        options |= {"failures": failures, "away_from": analysed_runs(failures, emulator.space)}
     try:
         design = next_wave(emulator, observations, study.analysis.next_wave, seed=study.seed, **options)
     except EmulatorError as error:  # The match and its report say why, and are worth keeping.
@@ -260,8 +270,9 @@ def _next_wave(
         return {}
     avoided = bool((own := failure_map(emulator)) and own.failing())
     labels = {"member": member_names(len(design), "next"), "input": list(design)}
+    labels |= category_coords(emulator.space.categories, list(design))
     attrs = {"section": "learned", "kind": "next_wave", "avoids_failures": int(failures is not None or avoided)}
-    return {"next_wave": xr.Dataset({"points": (("member", "input"), design.to_numpy())}, labels, attrs)}
+    return {"next_wave": xr.Dataset({"points": (("member", "input"), emulator.space.matrix(design))}, labels, attrs)}
 
 
 def _check_learning(keys: LearnKeys, data: Ensemble) -> None:

@@ -15,6 +15,7 @@ from emulators.calibration.projection import WITH_RESULT, project
 from emulators.checkpoint.storage import load
 from emulators.core.files import publishing
 from emulators.core.folders import write_netcdf
+from emulators.data.categories import HELD_CATEGORIES, named_values
 from emulators.data.names import as_list, for_netcdf
 from emulators.data.observations import Observations
 from emulators.data.reading import read
@@ -70,7 +71,7 @@ class CalibrateKeys:
     streams: Names | None
     space: Ranges | None
     inputs: Names | None
-    fixed: dict[str, float] | None
+    fixed: Settings | None
     prior: dict[str, float] | None
     prior_sd: dict[str, float] | None
     prior_covariance: Matrix | None
@@ -200,7 +201,7 @@ def _for_arviz(samples: xr.DataArray) -> xr.DataTree:
 
 def _tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
     """`best.csv` is a design of one run, with every parameter, as `predict` and `design` take."""
-    best = pd.concat([result["best"].to_series(), result["held_value"].to_series()])
+    best = pd.concat([result["best"].to_series(), named_values(result["held_value"], HELD_CATEGORIES)])
     tables = {
         "posterior.csv": parameter_table(result),
         "best.csv": pd.DataFrame({"member": ["calibrated"], **best}),

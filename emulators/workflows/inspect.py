@@ -33,8 +33,9 @@ def run(keys: InspectKeys) -> None:
         f"Format {manifest['format']}, saved with {', '.join(' '.join(item) for item in manifest['versions'].items())}"
     )
     for side in ("inputs", "outputs"):
-        headings = dict.fromkeys(key for entry in manifest[side] for key in entry)
-        columns = {key: [entry.get(key, "") for entry in manifest[side]] for key in headings}
+        entries = list(map(_with_words, manifest[side]))
+        keys = dict.fromkeys(key for entry in entries for key in entry)
+        columns = {key: [entry.get(key, "") for entry in entries] for key in keys}
         print(table(side.capitalize(), columns))
     if parts := manifest.get("parts"):
         sources = [manifest["sources"][part["source"]] for part in parts]
@@ -57,6 +58,14 @@ def run(keys: InspectKeys) -> None:
         print(f"Not fitted: {name} ({reason})")
     for result in manifest["validation"].values():
         print(score_table(result))
+
+
+def _with_words(entry: Manifest) -> Manifest:
+    """An input with categories has those in place of its bounds."""
+    if not (categories := entry.get("categories")):
+        return entry
+    default = None if entry["default"] is None else categories[int(entry["default"])]
+    return entry | {"lower": None, "upper": None, "default": default, "scale": "", "categories": ", ".join(categories)}
 
 
 def _data(manifest: Manifest) -> str:

@@ -14,6 +14,7 @@ import xarray as xr
 
 from emulators.core.folders import read_netcdf, write_netcdf
 from emulators.core.types import Floats
+from emulators.data.categories import positions_of, with_words
 from emulators.data.checks import is_fill
 from emulators.data.conditions import words_in
 from emulators.data.io.formats import read_table
@@ -94,7 +95,7 @@ class Ledger:
     def to_frame(self, settings: Settings) -> pd.DataFrame:
         frame = pd.DataFrame(np.hstack([self.x, self.y]), columns=settings.columns)
         frame.insert(0, "member", self.members)
-        return frame
+        return with_words(frame, settings.space.categories)
 
 
 class Batch(NamedTuple):
@@ -134,7 +135,8 @@ def read_batches(
     sources = source if isinstance(source, list | tuple) else [source]
     if not sources:
         raise DataError("The list of results is empty.")
-    as_text, along = [key or "", *words_in(where or "")], [key or "", *settings.space.names, *settings.outputs]
+    as_text = [key or "", *words_in(where or ""), *settings.space.categories]
+    along = [key or "", *settings.space.names, *settings.outputs]
     tables, empty = [], []
     for given in sources:
         table = None if _is_blank(given) else without_summary(read_table(given, as_text, along).spelt_as(along))
@@ -202,9 +204,13 @@ def _batch(
         table = table.take(rows_meeting(table, where))
     members = table.row_names(key) if key else [f"row{label}" for label in table.frame.index]
 
+    def column(name: str) -> Floats:
+        categories = settings.space.categories.get(name)
+        return positions_of(name, categories, table.column(name)) if categories else table.numbers(name)
+
     def matrix(names: Sequence[str], needed: bool) -> Floats:
         absent = np.full(len(members), np.nan)
-        return np.column_stack([table.numbers(name) if needed or name in present else absent for name in names])
+        return np.column_stack([column(name) if needed or name in present else absent for name in names])
 
     def output(name: str) -> Floats:
         if (observed := settings.layout.fields.get(name)) is None:
@@ -284,9 +290,10 @@ def rows_of(ledger: Ledger, batch: Batch, space: Space) -> np.ndarray:
     scaler = InputScaler(space)
     gap = (scaler(torch.tensor(batch.x)) - scaler(torch.tensor(ledger.x[rows]))).abs().numpy()
     if (moved := ~(gap <= SAME_INPUT) & clashes(ledger.x[rows], batch.x)).any():
+        shown = (space.table(x).to_numpy() for x in (ledger.x[rows], batch.x))
         raise DataError(
             f"The parameters in {batch.label} are not those of the design, so nothing was recorded: "
-            f"{listing(_described(ledger.members[rows], space.names, ledger.x[rows], batch.x, moved), 5)}. "
+            f"{listing(_described(ledger.members[rows], space.names, *shown, moved), 5)}. "
             "Other runs need other member names. To correct imported ones, import them with replace=true."
         )
     return rows
@@ -307,4 +314,8 @@ def clashes(old: Floats, new: Floats) -> np.ndarray:
 def _described(members: np.ndarray, names: Sequence[str], old: Floats, new: Floats, flags: np.ndarray) -> list[str]:
     """Each flagged run, with its first flagged value."""
     firsts = ((row, int(flags[row].argmax())) for row in np.flatnonzero(flags.any(axis=1)).tolist())
-    return [f"{members[i]} ({names[j]} = {old[i, j]:.7g}, then {new[i, j]:.7g})" for i, j in firsts]
+
+    def text(value: float | str) -> str:
+        return value if isinstance(value, str) else f"{value:.7g}"
+
+    return [f"{members[i]} ({names[j]} = {text(old[i, j])}, then {text(new[i, j])})" for i, j in firsts]

@@ -13,6 +13,7 @@ import xarray as xr
 
 from emulators.core.files import read_json, write_json
 from emulators.core.folders import read_netcdf, write_netcdf
+from emulators.data.categories import with_words
 from emulators.data.fields import Field, Layout, field_results, nested
 from emulators.data.io.formats import read_table
 from emulators.data.names import Names, by_name, refuse_repeats
@@ -147,7 +148,7 @@ class Settings:
             attachments.file,
             attachments,
         )
-        settings.has_collapsed(np.ones((1, len(settings.columns))))
+        settings.try_collapsed()
         return settings
 
     @classmethod
@@ -160,7 +161,7 @@ class Settings:
             attached = stored.get("attached")
             settings = cls(**stored, attachments=Attachments.read(folder / attached) if attached else Attachments())
             settings.rule.checked(settings.observations)
-            settings.has_collapsed(np.ones((1, len(settings.columns))))
+            settings.try_collapsed()
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise EmulatorError(f"{path} is damaged ({error}). Restore it from a copy.") from error
         return settings
@@ -215,10 +216,14 @@ class Settings:
     def columns(self) -> Sequence[str]:
         return [*self.space.names, *self.recorded]
 
+    def try_collapsed(self) -> None:
+        """Refuses a condition that cannot be read."""
+        self.has_collapsed(np.append(self.space.upper, np.ones(len(self.recorded)))[None])
+
     def has_collapsed(self, values: np.ndarray) -> np.ndarray:
         """Which rows of `columns` meet the user's condition, which may name the parameters and the scalars."""
         if not self.collapsed:
             return np.zeros(len(values), dtype=bool)
         named = [name for name in (*self.space.names, *self.outputs) if name not in self.layout.fields]
-        table = read_table(pd.DataFrame(values, columns=self.columns)[named])
+        table = read_table(with_words(pd.DataFrame(values, columns=self.columns)[named], self.space.categories))
         return rows_meeting(table, self.collapsed, or_none=True)

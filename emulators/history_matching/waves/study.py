@@ -169,9 +169,9 @@ class Study:
                 return _design(old, settings, wave)
             n = RUNS_PER_PARAMETER * len(settings.space) if n is None else n
             if wave:
-                x = self._next_design(settings, kept, verdicts, n, risk).to_numpy()
+                x = settings.space.matrix(self._next_design(settings, kept, verdicts, n, risk))
             else:
-                x = make_design(settings.space, n, method, settings.seed).to_numpy()
+                x = settings.space.matrix(make_design(settings.space, n, method, settings.seed))
             if not np.array_equal(x, old.x):
                 if len(old) and (folder := self._of_wave(wave) / "runs").exists():
                     # Left among the new ones, they would be submitted too.
