@@ -82,7 +82,7 @@ def test_a_study_proposes_and_records_words(tmp_path):
 
 def test_a_calibration_holds_a_category(runs, tmp_path):
     emulator = fitted(runs)
-    result = em.calibrate(emulator, OBSERVED, fixed={"scheme": "jarvis"})
+    result = em.calibrate(emulator, OBSERVED, fixed={"scheme": "jarvis", "b": 0.5})
     assert result["mean"].sel(input="a").item() == pytest.approx(0.375, abs=0.01)
     assert set(em.parameter_sets(result, 10)["scheme"]) == {"jarvis"}
     assert em.project(emulator, OBSERVED, result=result)["y"].sel(stage="constrained").median() == pytest.approx(
@@ -90,7 +90,7 @@ def test_a_calibration_holds_a_category(runs, tmp_path):
     )
     em.write_report(tmp_path / "report.html", result)
     assert "scheme = jarvis" in (tmp_path / "report.html").read_text()
-    with pytest.raises(em.EmulatorError, match="has categories.*fixed"):
+    with pytest.raises(em.EmulatorError, match=r"has categories.*fixed"):
         em.calibrate(fitted(runs, None), OBSERVED)
 
 
