@@ -17,10 +17,10 @@ from emulators.composition import fitted_parts
 from emulators.core.files import PathLike, publishing, read_json, reporting, write_json
 from emulators.core.locks import locked
 from emulators.emulator import Emulator
-from emulators.errors import EmulatorError, check_choice, check_type, listing, optional, warn
+from emulators.errors import EmulatorError, check_choice, check_type, optional, warn
 from emulators.export import checking, native, pytorch
 from emulators.export.checking import TOLERANCES, Artefact, CheckNotRun
-from emulators.export.manifest import FORMAT, MANIFEST, describe
+from emulators.export.manifest import FORMAT, MANIFEST, describe, fingerprint
 from emulators.models.gp.predictor import GPPredictor
 
 
@@ -97,11 +97,6 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
     check_choice("dtype", dtype, TOLERANCES)
     if any(part.emulator.data is None for part in fitted_parts(emulator)):
         raise EmulatorError("This emulator wraps a Python function, which no other language can run. Fit one to runs.")
-    if format == "native" and (derived := [name for name in emulator.outputs if name not in _fitted(emulator)]):
-        raise EmulatorError(
-            f"The native runtime has no derived outputs, such as {listing(derived, 3)}. Choose another "
-            "format, or leave them out: export emulator.underived, or train with derived=null."
-        )
     folder = Path(folder).expanduser()
     if emulator.device.type != "cpu":
         predictor, own_parts = deepcopy((emulator.predictor, emulator.parts))
@@ -131,26 +126,12 @@ def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native"
             errors, verdict = {}, f"The check did not run: {str(reason).rstrip('.')}."
             doubts = [verdict]
         entry = {"files": files, "dtypes": dtypes, "checked": bool(errors), "errors": errors, "verdict": verdict}
-        _publish(draft, folder, describe(emulator) | {"fingerprint": _fingerprint(emulator)}, format, entry)
+        _publish(draft, folder, describe(emulator) | {"fingerprint": fingerprint(emulator)}, format, entry)
     for doubt in doubts:
         warn(doubt)
     if fault and not single_dtype:
         warn(f"{fault} Call this export in float64.")
     return Export(folder, [folder / name for name in (*files, MANIFEST)], errors, verdict)
-
-
-def _fitted(emulator: Emulator) -> set[str]:
-    """The outputs that are not derived, whether in this emulator or in one that it is made of."""
-    names = set().union(*(_fitted(part.emulator) for part in emulator.parts)) if emulator.parts else emulator.outputs
-    return (set(names) & set(emulator.outputs)) - set(emulator.derived)
-
-
-def _fingerprint(emulator: Emulator) -> str:
-    """Tells one trained emulator from another."""
-    digest = hashlib.sha256(repr((emulator.model, emulator.settings, emulator.specs, list(emulator.space))).encode())
-    for _, value in sorted(emulator.predictor.state_dict().items()):
-        digest.update(value.numpy().tobytes())
-    return digest.hexdigest()
 
 
 def _digest(path: Path) -> str:

@@ -1,5 +1,6 @@
 """An export's manifest: names, order, units, training ranges and where each field's cells lie."""
 
+import hashlib
 import json
 from importlib.metadata import version
 from typing import Any
@@ -65,6 +66,14 @@ def describe(emulator: Emulator) -> Manifest:
     }
     # Strict JSON has no NaN or infinity.
     return json.loads(json.dumps(manifest, default=_plain), parse_constant=lambda _: None)
+
+
+def fingerprint(emulator: Emulator) -> str:
+    """Tells one trained emulator from another."""
+    digest = hashlib.sha256(repr((emulator.model, emulator.settings, emulator.specs, list(emulator.space))).encode())
+    for _, value in sorted(emulator.predictor.state_dict().items()):
+        digest.update(value.numpy().tobytes())
+    return digest.hexdigest()
 
 
 def embedded(emulator: Emulator) -> str:

@@ -8,10 +8,11 @@ import struct
 import subprocess
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
-from itertools import count
+from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,21 +21,26 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from emulators.composition import fitted_parts
+from emulators.data.grids.chains import previous
+from emulators.data.space import Parameter, Space
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import EmulatorError
 from emulators.export.checking import CheckNotRun
+from emulators.export.manifest import fingerprint
 from emulators.models.auto import Blend
-from emulators.models.base import Predictor
+from emulators.models.base import Predictor, Selected
 from emulators.models.budgets import Budgeted, Clip
+from emulators.models.combined import Combined, Piece
+from emulators.models.derived import CellSum, Summed
 from emulators.models.gp.kernels import KERNELS
 from emulators.models.gp.posterior import JITTER, ConditionedGP
 from emulators.models.gp.predictor import GPPredictor
 from emulators.models.linear import LinearPredictor
 from emulators.models.mars import MarsPredictor
 from emulators.models.nets.predictor import MOST_LOG_VARIANCE, NetPredictor
-from emulators.models.principal_components import Expanded, reduced_columns
-from emulators.models.scaling import Scaled, hermite_rule
+from emulators.models.principal_components import Basis, reduced_columns
+from emulators.models.scaling import Output, Scaled, hermite_rule
+from emulators.models.stepped import Stepped
 from emulators.models.training_table import Constant
 from emulators.models.trees.predictor import ForestPredictor
 
@@ -43,7 +49,6 @@ RUNTIME = Path(__file__).parent / "runtime"
 FLAGS = ("-std=c99", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 """Those of `runtime/CMakeLists.txt`."""
 FORMAT = 2
-"""Format 2 adds categories, budgets and combined emulators. Weights that need nothing of it are written as format 1."""
 SIGNATURE = b"\x89EMU\r\n\x1a\n"
 """A copy that changes line ends, or drops the eighth bit, changes this."""
 BAND = 32
@@ -52,8 +57,7 @@ BAND = 32
 _FUNCTIONS = ("silu", "tanh", "relu", "matern52", "matern32", "rbf")
 _SCALES = ("linear", "log", "switch", "category")
 _TRANSFORMS = (None, "log", "sqrt", "logit")
-_PARTS = ("linear", "gp", "net", "trees", "mars", "blend")
-_BUDGETS_MARK = 64
+_PARTS = ("linear", "gp", "net", "trees", "mars", "blend", "scaled", "combined", "summed", "stepped", "budgeted")
 
 
 def write(emulator: Emulator, folder: Path) -> None:
@@ -64,24 +68,31 @@ def write(emulator: Emulator, folder: Path) -> None:
 
 def run(folder: Path, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and sd in the precision of `x`, from the folder's weights and the runtime built from its sources."""
-    sources = tuple((name, (folder / name).read_bytes()) for name in sorted(path.name for path in RUNTIME.iterdir()))
-    runtime = _built(os.environ.get("CC") or "cc", sources)
-    model = ctypes.c_void_p()
-
-    def checked(status: int) -> None:
-        if status < 0:
-            raise EmulatorError(f"The native runtime refused: {runtime.emulator_message(status).decode()}")
-
-    checked(runtime.emulator_load(os.fsencode(folder / WEIGHTS), ctypes.byref(model)))
-    try:
+    with loaded(folder) as (runtime, model):
         x = np.ascontiguousarray(x)
         columns = runtime.emulator_column_count(model)
         mean, sd = np.empty((2, len(x), columns), x.dtype)
         predict = {"float64": runtime.emulator_predict, "float32": runtime.emulator_predict_float}[x.dtype.name]
-        checked(predict(model, ctypes.c_size_t(len(x)), x.shape[1], x.ctypes, columns, mean.ctypes, sd.ctypes, None))
+        status = predict(model, ctypes.c_size_t(len(x)), x.shape[1], x.ctypes, columns, mean.ctypes, sd.ctypes, None)
+        _refuse_error(runtime, status)
+    return mean, sd
+
+
+@contextmanager
+def loaded(folder: Path) -> Iterator[tuple[ctypes.CDLL, ctypes.c_void_p]]:
+    """The runtime, built from the folder's sources, and its handle on the folder's weights."""
+    sources = tuple((name, (folder / name).read_bytes()) for name in sorted(path.name for path in RUNTIME.iterdir()))
+    runtime, model = _built(os.environ.get("CC") or "cc", sources), ctypes.c_void_p()
+    _refuse_error(runtime, runtime.emulator_load(os.fsencode(folder / WEIGHTS), ctypes.byref(model)))
+    try:
+        yield runtime, model
     finally:
         runtime.emulator_free(model)
-    return mean, sd
+
+
+def _refuse_error(runtime: ctypes.CDLL, status: int) -> None:
+    if status < 0:
+        raise EmulatorError(f"The native runtime refused: {runtime.emulator_message(status).decode()}")
 
 
 @cache
@@ -107,33 +118,38 @@ def _built(compiler: str, sources: tuple[tuple[str, bytes], ...]) -> ctypes.CDLL
             raise CheckNotRun(f"{compiler} could not build the runtime. {error.stderr.strip()[:600]}") from error
         except OSError as error:
             raise CheckNotRun(f"the runtime could not be built and loaded here: {error}") from error
-    runtime.emulator_message.restype = ctypes.c_char_p
+    runtime.emulator_message.restype = runtime.emulator_fingerprint.restype = ctypes.c_char_p
     return runtime
 
 
-def header(checksum: int, length: int, format: int = 1) -> bytes:
-    return SIGNATURE + struct.pack("<IIQ", format, checksum, length)
+def header(checksum: int, length: int) -> bytes:
+    return SIGNATURE + struct.pack("<IIQ", FORMAT, checksum, length)
 
 
 def write_weights(emulator: Emulator, path: Path) -> None:
+    reduced = emulator.reduced
     with path.open("wb") as file:
         file.write(header(0, 0))
         out = _Writer(file)
         _inputs(out, emulator)
-        if emulator.parts:
-            _combined(out, emulator)
-        else:
-            _fitted(out, emulator)
+        out.text(fingerprint(emulator))
+        _scales(out, emulator.space)
+        out.whole(len(reduced.specs))
+        _outputs(out, emulator)
+        _state(out, emulator)
+        _part(out, reduced.predictor, len(emulator.space), torch.ones(len(reduced.specs), dtype=torch.bool))
         file.seek(0)
-        file.write(header(out.checksum, out.length, out.format))
+        file.write(header(out.checksum, out.length))
 
 
 class _Writer:
     def __init__(self, file: BinaryIO):
-        self.file, self.checksum, self.length, self.format = file, 0, 0, 1
+        self.file, self.checksum, self.length = file, 0, 0
 
     def _put(self, values: ArrayLike, dtype: str) -> None:
-        data = np.ascontiguousarray(np.asarray(values), dtype).ravel().data
+        self.raw(np.ascontiguousarray(np.asarray(values), dtype).ravel().data)
+
+    def raw(self, data: bytes | memoryview) -> None:
         self.checksum = zlib.crc32(data, self.checksum)
         self.length += self.file.write(data)
 
@@ -181,119 +197,67 @@ def _inputs(out: _Writer, emulator: Emulator) -> None:
         out.number(low, high)
 
 
-def _combined(out: _Writer, emulator: Emulator) -> None:
-    """Its fitted sources, its outputs as some of theirs, and then where each part's inputs and columns lie."""
-    out.format, parts = FORMAT, fitted_parts(emulator)
-    # Parts that use the same outputs, as the PFTs of one field do, share a source. The rest cost only their own.
-    keys = [(part.emulator, tuple(_outputs_at(part.emulator, part.own))) for part in parts]
-    sources = list(dict.fromkeys(keys))
-    out.whole(0, len(sources))
-    for source, names in sources:
-        _inputs(out, source)
-        _fitted(out, source.underived, names)
-    out.whole(len(emulator.outputs))
-    for name in emulator.outputs:
-        i = next(i for i, (_, names) in enumerate(sources) if name in names)
-        cells = emulator.fields[name].cells if name in emulator.fields else [0]
-        out.whole(i, sources[i][0].outputs.index(name), len(cells))
-        out.indices(cells)
-    out.whole(len(parts))
-    for part, key in zip(parts, keys, strict=True):
-        places = np.zeros(part.emulator.layout.size - len(part.emulator.derived), dtype=int)
-        places[part.own] = np.add(part.columns, 1)
-        out.whole(sources.index(key))
-        out.indices(part.inputs)
-        out.indices(places)
+def _scale(parameter: Parameter) -> int:
+    return _SCALES.index("category" if parameter.categories else parameter.scale)
 
 
-def _outputs_at(emulator: Emulator, columns: list[int]) -> list[str]:
-    chosen = np.isin(np.arange(emulator.layout.size), columns)
-    return [name for name, part in emulator.layout.slices.items() if chosen[part].any()]
-
-
-def _fitted(out: _Writer, emulator: Emulator, outputs: Sequence[str] | None = None) -> None:
-    """With `outputs`, only those need be right."""
-    scaled, budgeted = emulator.unbudgeted.reduced.predictor, emulator.budgeted
-    assert isinstance(scaled, Scaled)
-    needed = torch.zeros_like(scaled.scale, dtype=torch.bool)
-    for name, (_, values) in reduced_columns(emulator.outputs, emulator.bases).items():
-        needed[values] = outputs is None or name in outputs
-    if budgeted:
-        needed[budgeted.projection.used] = bool(needed[budgeted.projection.used].any())
-    _scales(out, scaled)
-    out.array(scaled.inputs.centre)
-    out.array(scaled.inputs.gain)
-    out.whole(len(scaled.centre))
-    out.array(scaled.centre)
-    out.array(scaled.scale)
-    nodes, weights = hermite_rule()
-    out.whole(len(nodes))
-    out.array(nodes)
-    out.array(weights)
-    _outputs(out, emulator)
-    if budgeted:
-        _budgets(out, budgeted)
-    _part(out, scaled.inner, len(scaled.inputs.owners), needed & (scaled.scale > 0))
-
-
-def _budgets(out: _Writer, budgeted: Budgeted) -> None:
-    own, count, out.format = budgeted.projection, len(budgeted.factor), FORMAT
-    out.whole(_BUDGETS_MARK, count, len(own.inputs), len(own.clips))
-    out.indices(own.columns)
-    out.indices(own.inputs)
-    out.number(*own.bounds.T.ravel())
-    out.layer(own.first.weights[:, :count], own.first.offsets[:count])
-    out.layer(own.last.weights, own.last.offsets)
-    out.layer(budgeted.mixing)
-    for clip in own.clips:
-        assert isinstance(clip, Clip)
-        out.whole(clip.place, clip.lows + clip.highs)
-        out.layer(clip.limits.weights, clip.limits.offsets)
-        out.whole(clip.lows)
-        out.array(clip.direction[:count])
-
-
-def _scales(out: _Writer, scaled: Scaled) -> None:
-    """Each input's scale; then for each with categories, their names and those that its one-hot columns mark."""
-    out.indices([_SCALES.index("category" if parameter.categories else parameter.scale) for parameter in scaled.space])
-    for name, categories in scaled.space.categories.items():
-        out.format, marked = FORMAT, scaled.inputs.codes[scaled.inputs.owners == scaled.space.names.index(name)]
+def _scales(out: _Writer, space: Space) -> None:
+    """Each input's scale, and then the names of any categories."""
+    out.indices([_scale(parameter) for parameter in space])
+    for categories in space.categories.values():
         out.whole(len(categories))
         for category in categories:
             out.text(category)
-        out.whole(len(marked))
-        out.indices(marked)
+
+
+def _undoing(out: _Writer, spec: Output) -> None:
+    out.number(*spec.bounds)
+    out.whole(_TRANSFORMS.index(spec.transform))
+    out.number(*spec.frame)
+
+
+def _loadings(out: _Writer, basis: Basis) -> None:
+    out.layer(basis.loadings, basis.centre)
+    out.layer(basis.squares, basis.residual)
 
 
 def _outputs(out: _Writer, emulator: Emulator) -> None:
     """The predictor's values are the scalars, and then each field's scores."""
-    fields = emulator.predictor.parts if isinstance(emulator.predictor, Expanded) else {}
-    scalars = count()
+    nodes, weights = hermite_rule()
+    out.whole(len(nodes))
+    out.array(nodes)
+    out.array(weights)
     out.whole(len(emulator.specs))
+    places = reduced_columns(emulator.outputs, emulator.bases)
     for spec in emulator.specs:
+        basis, values = places[spec.name]
         out.text(spec.name)
         out.text(spec.units)
-        out.number(*spec.bounds)
-        out.whole(_TRANSFORMS.index(spec.transform))
-        out.number(*spec.frame)
-        if spec.name not in fields:
-            out.whole(next(scalars), 0)
+        _undoing(out, spec)
+        if basis is None:
+            out.whole(values.start, 0)
             continue
-        basis, scores = fields[spec.name]
         field = emulator.fields[spec.name]
-        out.whole(scores.start, field.grid.ndim)
+        out.whole(values.start, field.grid.ndim)
         out.indices(field.grid.shape)
         out.whole(len(field), len(basis.loadings))
         out.indices(field.cells)
-        out.layer(basis.loadings, basis.centre)
-        out.layer(basis.squares, basis.residual)
+        _loadings(out, basis)
+
+
+def _state(out: _Writer, emulator: Emulator) -> None:
+    """The state's outputs; then its inputs, and the others in their order."""
+    own = [emulator.inputs.index(previous(name)) for name in emulator.state]
+    out.whole(len(own))
+    out.indices([emulator.outputs.index(name) for name in emulator.state])
+    out.indices(own + [i for i in range(len(emulator.space)) if i not in own])
 
 
 def _part(out: _Writer, part: Predictor, inputs: int, needed: Tensor) -> None:
-    """`needed` marks the outputs whose values count. The others may be given as 0."""
-    zeros = torch.zeros(inputs + 1, len(needed), dtype=torch.float64)
+    """`needed` marks the values that count. The others may be given as 0."""
     match part:
         case _ if isinstance(part, Constant) or not needed.any():
+            zeros = torch.zeros(inputs + 1, len(needed), dtype=torch.float64)
             _linear(out, zeros[1:], zeros[0], zeros[0])
         case LinearPredictor():
             _linear(out, part.slopes, part.intercept, part.variance)
@@ -306,14 +270,120 @@ def _part(out: _Writer, part: Predictor, inputs: int, needed: Tensor) -> None:
         case MarsPredictor():
             _mars(out, part)
         case Blend():
-            out.whole(_PARTS.index("blend"), len(part.parts))
-            out.array(part.weights)
-            out.array(part.factor)
-            for member, shares in zip(part.parts.values(), part.weights, strict=True):
-                assert isinstance(member, Predictor)
-                _part(out, member, inputs, needed & (shares > 0))
+            _blend(out, part, inputs, needed)
+        case Scaled():
+            _scaled(out, part, needed)
+        case Combined():
+            _combined(out, part.pieces, needed)
+        case Selected():
+            _combined(out, [Piece(part, list(range(inputs)), list(range(len(needed))))], needed)
+        case Summed():
+            _summed(out, part, inputs, needed)
+        case Stepped():
+            _stepped(out, part, inputs, needed)
+        case Budgeted():
+            _budgeted(out, part, inputs, needed)
         case _:
             raise EmulatorError(f"The native runtime cannot run a {type(part).__name__}.")
+
+
+def _blend(out: _Writer, blend: Blend, inputs: int, needed: Tensor) -> None:
+    out.whole(_PARTS.index("blend"), len(blend.parts))
+    out.array(blend.weights)
+    out.array(blend.factor)
+    for member, shares in zip(blend.parts.values(), blend.weights, strict=True):
+        assert isinstance(member, Predictor)
+        _part(out, member, inputs, needed & (shares > 0))
+
+
+def _scaled(out: _Writer, scaled: Scaled, needed: Tensor) -> None:
+    """A category's column is whether the input has its code, less a half."""
+    own, parameters = scaled.inputs, list(scaled.space)
+    out.whole(_PARTS.index("scaled"), len(own.owners))
+    out.indices(own.owners)
+    out.indices(own.codes.clip(0))
+    out.indices([max(0, len(parameters[i].categories) - 1) for i in own.owners])
+    out.indices([_scale(parameters[i]) for i in own.owners])
+    out.array(np.where(own.codes < 0, own.centre.numpy()[own.owners], 0.5))
+    out.array(np.where(own.codes < 0, own.gain.numpy()[own.owners], 1))
+    out.array(scaled.centre)
+    out.array(scaled.scale)
+    for spec in scaled.specs:
+        _undoing(out, spec)
+    _part(out, scaled.inner, len(own.owners), needed & (scaled.scale > 0))
+
+
+def _combined(out: _Writer, pieces: Sequence[Piece], needed: Tensor) -> None:
+    """Pieces with the same weights, as the PFTs of one field have, share a source."""
+    sources: dict[bytes, int] = {}
+    uses = []
+    for predictor, inputs, places in pieces:
+        source, taken, width = predictor, list(range(len(places))), len(places)
+        if isinstance(predictor, Selected):
+            source, taken = predictor.whole, predictor.columns
+            width = source(torch.ones(1, len(inputs), dtype=torch.float64))[0].shape[1]
+        wanted = torch.zeros(width, dtype=torch.bool)
+        wanted[torch.tensor(taken)[needed[places]]] = True
+        own = _Writer(contents := BytesIO())
+        own.whole(len(inputs), width)
+        _part(own, source, len(inputs), wanted)
+        uses.append((sources.setdefault(contents.getvalue(), len(sources)), inputs, taken, places))
+    out.whole(_PARTS.index("combined"), len(sources))
+    for written in sources:
+        out.raw(written)
+    out.whole(len(uses))
+    for position, inputs, taken, places in uses:
+        out.whole(position, len(places))
+        for indices in (inputs, taken, places):
+            out.indices(indices)
+
+
+def _summed(out: _Writer, summed: Summed, inputs: int, needed: Tensor) -> None:
+    sums = slice(summed.scalars, summed.scalars + len(summed.totals))
+    inner = torch.cat([needed[: sums.start], needed[sums.stop :]])
+    out.whole(_PARTS.index("summed"), len(summed.totals), summed.scalars)
+    for total, counts in zip(summed.totals, needed[sums], strict=True):
+        inner[total.used] |= counts
+        out.whole(len(total.used))
+        out.indices(total.used)
+        out.array(total.slopes)
+        out.number(*total.constants)
+        out.whole(len(total.cells))
+        for cells in total.cells:
+            assert isinstance(cells, CellSum)
+            inner[cells.scores] |= counts
+            _undoing(out, cells.basis.spec)
+            out.whole(cells.scores.start, *reversed(cells.basis.loadings.shape))
+            _loadings(out, cells.basis)
+            out.array(cells.weights[0])
+    _part(out, summed.base, inputs, inner)
+
+
+def _stepped(out: _Writer, stepped: Stepped, inputs: int, needed: Tensor) -> None:
+    out.whole(_PARTS.index("stepped"), len(stepped.state_inputs))
+    out.indices(stepped.state_inputs)
+    out.indices(stepped.state_outputs)
+    out.number(*stepped.bounds.T[stepped.state_outputs].ravel())
+    _part(out, stepped.changes, inputs, needed)
+
+
+def _budgeted(out: _Writer, budgeted: Budgeted, inputs: int, needed: Tensor) -> None:
+    own, count, inner = budgeted.projection, len(budgeted.factor), needed.clone()
+    out.whole(_PARTS.index("budgeted"), count, len(own.inputs), len(own.clips))
+    out.indices(own.columns)
+    out.indices(own.inputs)
+    out.number(*own.bounds.T.ravel())
+    out.layer(own.first.weights[:, :count], own.first.offsets[:count])
+    out.layer(own.last.weights, own.last.offsets)
+    out.layer(budgeted.mixing)
+    for clip in own.clips:
+        assert isinstance(clip, Clip)
+        out.whole(clip.place, clip.lows + clip.highs)
+        out.layer(clip.limits.weights, clip.limits.offsets)
+        out.whole(clip.lows)
+        out.array(clip.direction[:count])
+    inner[own.used] = needed[own.used].any()
+    _part(out, budgeted.base, inputs, inner)
 
 
 def _linear(out: _Writer, slopes: Tensor, intercept: Tensor, variance: Tensor) -> None:

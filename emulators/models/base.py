@@ -100,7 +100,7 @@ class Predictor(nn.Module):
 
     def selected(self, outputs: list[int]) -> "Predictor":
         """A predictor of these outputs alone, which can cost far less."""
-        return _Selected(self, outputs)
+        return Selected(self, outputs)
 
     def prepare(self, x: Tensor) -> Tensor:
         """The rows as the shortcuts take them. All outputs' shortcuts share this work."""
@@ -131,7 +131,9 @@ def is_traced() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-class _Selected(Predictor):
+class Selected(Predictor):
+    """Some columns of a predictor that has no cheaper way to give them."""
+
     def __init__(self, whole: Predictor, outputs: list[int]):
         super().__init__()
         self.whole, self.row_bytes, self.columns = whole, whole.row_bytes, outputs

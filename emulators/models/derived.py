@@ -15,7 +15,7 @@ Parts = Mapping[str, tuple[Basis | None, slice]]
 """As `reduced_columns` gives them."""
 
 
-class _CellSum(nn.Module):
+class CellSum(nn.Module):
     """A sum over cells of a transformed or bounded field. Each of them has to be predicted."""
 
     weights: Tensor
@@ -53,7 +53,7 @@ class _Sum(nn.Module):
                 slopes.append(torch.stack([basis.loadings @ weights, basis.squares @ weights**2]))
                 constants[:2] += torch.stack([basis.centre @ weights, basis.residual @ weights**2])
             else:
-                cells.append(_CellSum(basis, place, weights))
+                cells.append(CellSum(basis, place, weights))
                 continue
             self.used += range(place.start, place.stop)
         self.cells = nn.ModuleList(cells)
@@ -94,10 +94,10 @@ class Summed(Predictor):
         super().__init__()
         self.base, self.sums = base, dict(sums)
         self.scalars = sum(basis is None for basis, _ in parts.values())
-        self._each = [_Sum(definition, parts, device) for definition in sums.values()]
-        self.each = nn.ModuleList(self._each)
-        self.linear = not any(total.cells for total in self._each)
-        self.row_bytes = base.row_bytes + 32 * len(sums) + max(total.row_bytes for total in self._each)
+        self.totals = [_Sum(definition, parts, device) for definition in sums.values()]
+        self.each = nn.ModuleList(self.totals)
+        self.linear = not any(total.cells for total in self.totals)
+        self.row_bytes = base.row_bytes + 32 * len(sums) + max(total.row_bytes for total in self.totals)
 
     def forward(self, x: Tensor) -> Moments:
         return self._extended(*self.base(x))
@@ -109,7 +109,7 @@ class Summed(Predictor):
         if not self.linear:
             return (self(x) if exact else self.rough(x))[0]
         mean = self.base.mean(x, exact=exact)
-        return self._joined(mean, [total.mean(mean) for total in self._each])
+        return self._joined(mean, [total.mean(mean) for total in self.totals])
 
     def leave_one_out(self) -> Moments:
         return self._extended(*self.base.leave_one_out())
@@ -154,7 +154,7 @@ class Summed(Predictor):
         """A column of `base`, or a sum."""
         if output < self.scalars:
             return output
-        return self._each[i] if (i := output - self.scalars) < len(self._each) else output - len(self._each)
+        return self.totals[i] if (i := output - self.scalars) < len(self.totals) else output - len(self.totals)
 
     def _extended(self, mean: Tensor, variance: Tensor) -> Moments:
         means, variances = zip(*(total(mean, variance) for total in self.each), strict=True)

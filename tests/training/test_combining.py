@@ -2,7 +2,6 @@
 
 import shutil
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -293,16 +292,18 @@ def test_every_export_agrees_with_python(nested, format, tmp_path):
     assert export.errors["float64"] < 1e-9 and export.errors.get("float32", 0) < 1e-3
 
 
-def test_the_native_runtime_refuses_a_derived_output_of_a_part(freed, forest, tmp_path):
-    with pytest.raises(em.EmulatorError, match="no derived outputs, such as total"):
-        em.export_emulator(em.combine([freed, em.derive(forest, {"total": {"y": 1, "z": 1}})]), tmp_path)
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_native_runtime_has_the_derived_outputs_of_a_part(freed, forest, tmp_path):
+    whole = em.combine([freed, em.derive(forest, {"total": {"y": 1, "z": 1}})])
+    assert em.export_emulator(whole, tmp_path).errors["float64"] < 1e-9
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-@pytest.mark.parametrize("change", [{"inputs": [0, 1, -1]}, {"columns": [0, 0]}, {"columns": [1, 99]}])
-def test_native_parts_that_do_not_fit_together_are_refused(freed, change, tmp_path):
-    first, second, third = freed.parts
-    native.write(replace(freed, parts=[first, second._replace(**change), third]), tmp_path)
+@pytest.mark.parametrize(("key", "value"), [("inputs", -1), ("inputs", 99), ("columns", 0)])
+def test_native_parts_that_do_not_fit_together_are_refused(freed, key, value, tmp_path, monkeypatch):
+    *others, last = (combined := freed.reduced.predictor).pieces
+    monkeypatch.setattr(combined, "pieces", [*others, last._replace(**{key: [*getattr(last, key)[:-1], value]})])
+    native.write(freed, tmp_path)
     with pytest.raises(em.EmulatorError, match="damaged"):
         native.run(tmp_path, points(freed).numpy())
 

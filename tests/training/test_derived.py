@@ -279,7 +279,9 @@ def test_a_checkpoint_of_format_1():
     assert errors.true.shape[1] == old.layout.size + 1 and 0.7 < np.mean((error / sd) ** 2) < 1
 
 
-@pytest.mark.parametrize("format", ["torchscript", *(pytest.param(f, marks=pytest.mark.long) for f in ("onnx", "pt2"))])
+@pytest.mark.parametrize(
+    "format", ["native", "torchscript", *(pytest.param(f, marks=pytest.mark.long) for f in ("onnx", "pt2"))]
+)
 @pytest.mark.parametrize("transform", [None, "sqrt"])
 def test_exports(format, transform, tmp_path):
     runs = make_maps(20)
@@ -288,8 +290,6 @@ def test_exports(format, transform, tmp_path):
     )
     emulator = em.derive(fitted, SUMS)
     assert em.export_emulator(emulator, tmp_path, format).errors["float64"] < 1e-6
-    with pytest.raises(em.EmulatorError, match="underived"):
-        em.export_emulator(emulator, tmp_path, "native")
 
 
 def test_the_commands_and_the_page(tmp_path, monkeypatch, capsys):

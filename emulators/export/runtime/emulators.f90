@@ -1,7 +1,7 @@
 ! Runs an exported emulator from Fortran: physical values in, physical means and standard deviations out.
 !
-! Nothing here prints or stops. `predict` allocates nothing, even for array sections, and any number of threads may
-! call it at once. Positions count from 1. emulators.h says what each status means.
+! Nothing here prints or stops. Predictions, steps and derivatives allocate nothing, even for array sections, and any
+! number of threads may make them at once. Positions count from 1. emulators.h says what each status means.
 module emulators
   use, intrinsic :: iso_c_binding
   implicit none
@@ -11,7 +11,8 @@ module emulators
   integer, parameter, public :: EMULATOR_OK = 0, EMULATOR_OUTSIDE_RANGE = 1, EMULATOR_NOT_FINITE = 2, &
     EMULATOR_CANNOT_READ = -1, EMULATOR_NOT_WEIGHTS = -2, EMULATOR_OTHER_VERSION = -3, EMULATOR_DAMAGED = -4, &
     EMULATOR_NO_MEMORY = -5, EMULATOR_TOO_LARGE = -6, EMULATOR_NOT_LOADED = -7, EMULATOR_WRONG_SHAPE = -8, &
-    EMULATOR_FAST_MATH = -9
+    EMULATOR_FAST_MATH = -9, EMULATOR_NOT_DIFFERENTIABLE = -10, EMULATOR_NO_STATE = -11
+  integer, parameter :: PLAIN = 0, TANGENT = 1, ADJOINT = 2
 
   ! A value outside lower and upper flags its row.
   type, public :: emulator_input
@@ -34,9 +35,20 @@ module emulators
   contains
     procedure :: load, load_bytes, free, limit_vectors
     procedure :: input_count, output_count, column_count, find_input, find_output, input, output
-    procedure :: category_code
+    procedure :: category_code, fingerprint, is_differentiable
+    procedure :: state_count, forcing_count, state_output, forcing_input, find_state, find_forcing
     procedure, private :: predict_rows64, predict_rows32, predict_row64, predict_row32
     generic :: predict => predict_rows64, predict_rows32, predict_row64, predict_row32
+    procedure, private :: jvp_rows64, jvp_rows32, jvp_row64, jvp_row32
+    generic :: jvp => jvp_rows64, jvp_rows32, jvp_row64, jvp_row32
+    procedure, private :: vjp_rows64, vjp_rows32, vjp_row64, vjp_row32
+    generic :: vjp => vjp_rows64, vjp_rows32, vjp_row64, vjp_row32
+    procedure, private :: step_rows64, step_rows32, step_row64, step_row32
+    generic :: step => step_rows64, step_rows32, step_row64, step_row32
+    procedure, private :: tangent_rows64, tangent_rows32, tangent_row64, tangent_row32
+    generic :: step_tangent => tangent_rows64, tangent_rows32, tangent_row64, tangent_row32
+    procedure, private :: adjoint_rows64, adjoint_rows32, adjoint_row64, adjoint_row32
+    generic :: step_adjoint => adjoint_rows64, adjoint_rows32, adjoint_row64, adjoint_row32
   end type
 
   type, bind(c) :: c_input
@@ -57,12 +69,23 @@ module emulators
     integer(c_int64_t) :: rows = -1, columns = -1, row_step = 0, column_step = 0
   end type
 
+  ! Those of emulator_arrays, in their order.
+  type :: call_arrays
+    type(c_array) :: x = c_array(), dx = c_array(), state = c_array(), dstate = c_array(), mean = c_array(), &
+      dmean = c_array(), sd = c_array(), flags = c_array(), input_flags = c_array()
+  end type
+
   abstract interface
     pure integer(c_int) function c_count(model) bind(c)
       import
       type(c_ptr), value :: model
     end function
     type(c_ptr) function c_at(model, position) bind(c)
+      import
+      type(c_ptr), value :: model
+      integer(c_int), value :: position
+    end function
+    pure integer(c_int) function c_position(model, position) bind(c)
       import
       type(c_ptr), value :: model
       integer(c_int), value :: position
@@ -80,6 +103,13 @@ module emulators
   procedure(c_at), bind(c, name="emulator_output_at") :: c_output_at
   procedure(c_find), bind(c, name="emulator_find_input") :: c_find_input
   procedure(c_find), bind(c, name="emulator_find_output") :: c_find_output
+  procedure(c_count), bind(c, name="emulator_is_differentiable") :: c_is_differentiable
+  procedure(c_count), bind(c, name="emulator_state_count") :: c_state_count
+  procedure(c_count), bind(c, name="emulator_forcing_count") :: c_forcing_count
+  procedure(c_position), bind(c, name="emulator_state_output") :: c_state_output
+  procedure(c_position), bind(c, name="emulator_forcing_input") :: c_forcing_input
+  procedure(c_find), bind(c, name="emulator_find_state") :: c_find_state
+  procedure(c_find), bind(c, name="emulator_find_forcing") :: c_find_forcing
 
   interface
     integer(c_int) function c_load(path, model) bind(c, name="emulator_load")
@@ -102,10 +132,15 @@ module emulators
       type(c_ptr), value :: model
       integer(c_int), value :: bits
     end function
-    integer(c_int) function c_predict(model, real_size, x, mean, sd, flags) bind(c, name="emulator_predict_arrays")
+    integer(c_int) function c_call(model, pass, real_size, arrays) bind(c, name="emulator_call")
       import
-      type(c_ptr), value :: model, x, mean, sd, flags
-      integer(c_int), value :: real_size
+      type(c_ptr), value :: model
+      integer(c_int), value :: pass, real_size
+      type(c_ptr), intent(in) :: arrays(9)
+    end function
+    type(c_ptr) function c_fingerprint(model) bind(c, name="emulator_fingerprint")
+      import
+      type(c_ptr), value :: model
     end function
     pure integer(c_int) function c_category_code(model, position, category) bind(c, name="emulator_category_code")
       import
@@ -203,6 +238,57 @@ contains
     category_code = c_category_code(self%handle, int(position - 1, c_int), trim(category) // c_null_char)
   end function
 
+  ! That of the manifest. Keep it in a restart file, to know that a run goes on with the same emulator.
+  recursive function fingerprint(self)
+    class(emulator), intent(in) :: self
+    character(64) :: fingerprint
+    character(:), allocatable :: text
+    call copy_text(c_fingerprint(self%handle), text)
+    fingerprint = text
+  end function
+
+  pure logical function is_differentiable(self)
+    class(emulator), intent(in) :: self
+    is_differentiable = c_is_differentiable(self%handle) /= 0
+  end function
+
+  pure integer function state_count(self)
+    class(emulator), intent(in) :: self
+    state_count = c_state_count(self%handle)
+  end function
+
+  pure integer function forcing_count(self)
+    class(emulator), intent(in) :: self
+    forcing_count = c_forcing_count(self%handle)
+  end function
+
+  ! The output that a column of the state is, or 0.
+  pure integer function state_output(self, position)
+    class(emulator), intent(in) :: self
+    integer, intent(in) :: position
+    state_output = c_state_output(self%handle, int(position - 1, c_int)) + 1
+  end function
+
+  ! The input that a column of the forcing is, or 0.
+  pure integer function forcing_input(self, position)
+    class(emulator), intent(in) :: self
+    integer, intent(in) :: position
+    forcing_input = c_forcing_input(self%handle, int(position - 1, c_int)) + 1
+  end function
+
+  ! A column of the state, by its output's name, or 0.
+  pure integer function find_state(self, name)
+    class(emulator), intent(in) :: self
+    character(*), intent(in) :: name
+    find_state = c_find_state(self%handle, trim(name) // c_null_char) + 1
+  end function
+
+  pure integer function find_forcing(self, name)
+    class(emulator), intent(in) :: self
+    character(*), intent(in) :: name
+    find_forcing = c_find_forcing(self%handle, trim(name) // c_null_char) + 1
+  end function
+
   ! The name is empty where there is no such position, as for `output`.
   recursive type(emulator_input) function input(self, position) result(found)
     class(emulator), intent(in) :: self
@@ -249,64 +335,317 @@ contains
     text(:) = transfer(letters, text)
   end subroutine
 
-  ! x is (rows, inputs), and mean and sd are (rows, columns). With `transposed`, all three have their rows last.
-  recursive subroutine predict_rows64(self, x, mean, sd, status, flags, transposed)
+  ! x is (rows, inputs), and mean and sd are (rows, columns). input_flags is like x, and says which values are at fault.
+  ! With `transposed`, all of them have their rows last.
+  recursive subroutine predict_rows64(self, x, mean, sd, status, flags, transposed, input_flags)
     class(emulator), intent(in) :: self
     real(c_double), intent(in), target :: x(:, :)
     real(c_double), intent(inout), target :: mean(:, :)
     real(c_double), intent(inout), target, optional :: sd(:, :)
     integer, intent(out) :: status
-    integer(c_int), intent(inout), target, optional :: flags(:)
+    integer(c_int), intent(inout), target, optional :: flags(:), input_flags(:, :)
     logical, intent(in), optional :: transposed
-    status = predicted(self, 8, view_rows64(x), view_rows64(mean), view_rows64(sd), view_flags(flags), transposed)
+    status = called(self, PLAIN, 8, transposed, call_arrays(x=view_rows64(x), mean=view_rows64(mean), &
+      sd=view_rows64(sd), flags=view_flags(flags), input_flags=view_input_flags(input_flags)))
   end subroutine
 
-  recursive subroutine predict_rows32(self, x, mean, sd, status, flags, transposed)
+  recursive subroutine predict_rows32(self, x, mean, sd, status, flags, transposed, input_flags)
     class(emulator), intent(in) :: self
     real(c_float), intent(in), target :: x(:, :)
     real(c_float), intent(inout), target :: mean(:, :)
     real(c_float), intent(inout), target, optional :: sd(:, :)
     integer, intent(out) :: status
-    integer(c_int), intent(inout), target, optional :: flags(:)
+    integer(c_int), intent(inout), target, optional :: flags(:), input_flags(:, :)
     logical, intent(in), optional :: transposed
-    status = predicted(self, 4, view_rows32(x), view_rows32(mean), view_rows32(sd), view_flags(flags), transposed)
+    status = called(self, PLAIN, 4, transposed, call_arrays(x=view_rows32(x), mean=view_rows32(mean), &
+      sd=view_rows32(sd), flags=view_flags(flags), input_flags=view_input_flags(input_flags)))
   end subroutine
 
-  recursive subroutine predict_row64(self, x, mean, sd, status)
+  recursive subroutine predict_row64(self, x, mean, sd, status, input_flags)
     class(emulator), intent(in) :: self
     real(c_double), intent(in), target :: x(:)
     real(c_double), intent(inout), target :: mean(:)
     real(c_double), intent(inout), target, optional :: sd(:)
     integer, intent(out) :: status
-    status = predicted(self, 8, view_row64(x), view_row64(mean), view_row64(sd), c_array(), .true.)
+    integer(c_int), intent(inout), target, optional :: input_flags(:)
+    status = called(self, PLAIN, 8, .true., call_arrays(x=view_row64(x), mean=view_row64(mean), sd=view_row64(sd), &
+      input_flags=view_flags(input_flags)))
   end subroutine
 
-  recursive subroutine predict_row32(self, x, mean, sd, status)
+  recursive subroutine predict_row32(self, x, mean, sd, status, input_flags)
     class(emulator), intent(in) :: self
     real(c_float), intent(in), target :: x(:)
     real(c_float), intent(inout), target :: mean(:)
     real(c_float), intent(inout), target, optional :: sd(:)
     integer, intent(out) :: status
-    status = predicted(self, 4, view_row32(x), view_row32(mean), view_row32(sd), c_array(), .true.)
+    integer(c_int), intent(inout), target, optional :: input_flags(:)
+    status = called(self, PLAIN, 4, .true., call_arrays(x=view_row32(x), mean=view_row32(mean), sd=view_row32(sd), &
+      input_flags=view_flags(input_flags)))
   end subroutine
 
-  recursive integer function predicted(self, real_size, x, mean, sd, flags, transposed) result(status)
+  ! The Jacobian-vector product: dmean is set to J dx, where J is the Jacobian of the mean at x.
+  recursive subroutine jvp_rows64(self, x, dx, dmean, status, mean, flags, transposed)
     class(emulator), intent(in) :: self
-    integer, intent(in) :: real_size
-    type(c_array), intent(in) :: x, mean, sd, flags
+    real(c_double), intent(in), target :: x(:, :), dx(:, :)
+    real(c_double), intent(inout), target :: dmean(:, :)
+    real(c_double), intent(inout), target, optional :: mean(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:)
     logical, intent(in), optional :: transposed
-    type(c_array), target :: arrays(4)
-    type(c_ptr) :: at(4)
+    status = called(self, TANGENT, 8, transposed, call_arrays(x=view_rows64(x), dx=view_rows64(dx), &
+      dmean=view_rows64(dmean), mean=view_rows64(mean), flags=view_flags(flags)))
+  end subroutine
+
+  recursive subroutine jvp_rows32(self, x, dx, dmean, status, mean, flags, transposed)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: x(:, :), dx(:, :)
+    real(c_float), intent(inout), target :: dmean(:, :)
+    real(c_float), intent(inout), target, optional :: mean(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:)
+    logical, intent(in), optional :: transposed
+    status = called(self, TANGENT, 4, transposed, call_arrays(x=view_rows32(x), dx=view_rows32(dx), &
+      dmean=view_rows32(dmean), mean=view_rows32(mean), flags=view_flags(flags)))
+  end subroutine
+
+  recursive subroutine jvp_row64(self, x, dx, dmean, status, mean)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(in), target :: x(:), dx(:)
+    real(c_double), intent(inout), target :: dmean(:)
+    real(c_double), intent(inout), target, optional :: mean(:)
+    integer, intent(out) :: status
+    status = called(self, TANGENT, 8, .true., call_arrays(x=view_row64(x), dx=view_row64(dx), dmean=view_row64(dmean), &
+      mean=view_row64(mean)))
+  end subroutine
+
+  recursive subroutine jvp_row32(self, x, dx, dmean, status, mean)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: x(:), dx(:)
+    real(c_float), intent(inout), target :: dmean(:)
+    real(c_float), intent(inout), target, optional :: mean(:)
+    integer, intent(out) :: status
+    status = called(self, TANGENT, 4, .true., call_arrays(x=view_row32(x), dx=view_row32(dx), dmean=view_row32(dmean), &
+      mean=view_row32(mean)))
+  end subroutine
+
+  ! The vector-Jacobian product: dx is set to J' dmean.
+  recursive subroutine vjp_rows64(self, x, dx, dmean, status, mean, flags, transposed)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(in), target :: x(:, :), dmean(:, :)
+    real(c_double), intent(inout), target :: dx(:, :)
+    real(c_double), intent(inout), target, optional :: mean(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:)
+    logical, intent(in), optional :: transposed
+    status = called(self, ADJOINT, 8, transposed, call_arrays(x=view_rows64(x), dx=view_rows64(dx), &
+      dmean=view_rows64(dmean), mean=view_rows64(mean), flags=view_flags(flags)))
+  end subroutine
+
+  recursive subroutine vjp_rows32(self, x, dx, dmean, status, mean, flags, transposed)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: x(:, :), dmean(:, :)
+    real(c_float), intent(inout), target :: dx(:, :)
+    real(c_float), intent(inout), target, optional :: mean(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:)
+    logical, intent(in), optional :: transposed
+    status = called(self, ADJOINT, 4, transposed, call_arrays(x=view_rows32(x), dx=view_rows32(dx), &
+      dmean=view_rows32(dmean), mean=view_rows32(mean), flags=view_flags(flags)))
+  end subroutine
+
+  recursive subroutine vjp_row64(self, x, dx, dmean, status, mean)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(in), target :: x(:), dmean(:)
+    real(c_double), intent(inout), target :: dx(:)
+    real(c_double), intent(inout), target, optional :: mean(:)
+    integer, intent(out) :: status
+    status = called(self, ADJOINT, 8, .true., call_arrays(x=view_row64(x), dx=view_row64(dx), dmean=view_row64(dmean), &
+      mean=view_row64(mean)))
+  end subroutine
+
+  recursive subroutine vjp_row32(self, x, dx, dmean, status, mean)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: x(:), dmean(:)
+    real(c_float), intent(inout), target :: dx(:)
+    real(c_float), intent(inout), target, optional :: mean(:)
+    integer, intent(out) :: status
+    status = called(self, ADJOINT, 4, .true., call_arrays(x=view_row32(x), dx=view_row32(dx), dmean=view_row32(dmean), &
+      mean=view_row32(mean)))
+  end subroutine
+
+  ! Advances state (rows, states) in place, under forcing (rows, forcings). mean and sd have all the step's outputs.
+  recursive subroutine step_rows64(self, state, forcing, status, mean, sd, flags, transposed, input_flags)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(in), target :: forcing(:, :)
+    real(c_double), intent(inout), target :: state(:, :)
+    real(c_double), intent(inout), target, optional :: mean(:, :), sd(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:), input_flags(:, :)
+    logical, intent(in), optional :: transposed
+    status = called(self, PLAIN, 8, transposed, call_arrays(state=view_rows64(state), x=view_rows64(forcing), &
+      mean=view_rows64(mean), sd=view_rows64(sd), flags=view_flags(flags), input_flags=view_input_flags(input_flags)))
+  end subroutine
+
+  recursive subroutine step_rows32(self, state, forcing, status, mean, sd, flags, transposed, input_flags)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: forcing(:, :)
+    real(c_float), intent(inout), target :: state(:, :)
+    real(c_float), intent(inout), target, optional :: mean(:, :), sd(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:), input_flags(:, :)
+    logical, intent(in), optional :: transposed
+    status = called(self, PLAIN, 4, transposed, call_arrays(state=view_rows32(state), x=view_rows32(forcing), &
+      mean=view_rows32(mean), sd=view_rows32(sd), flags=view_flags(flags), input_flags=view_input_flags(input_flags)))
+  end subroutine
+
+  recursive subroutine step_row64(self, state, forcing, status, mean, sd, input_flags)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(in), target :: forcing(:)
+    real(c_double), intent(inout), target :: state(:)
+    real(c_double), intent(inout), target, optional :: mean(:), sd(:)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: input_flags(:)
+    status = called(self, PLAIN, 8, .true., call_arrays(state=view_row64(state), x=view_row64(forcing), &
+      mean=view_row64(mean), sd=view_row64(sd), input_flags=view_flags(input_flags)))
+  end subroutine
+
+  recursive subroutine step_row32(self, state, forcing, status, mean, sd, input_flags)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: forcing(:)
+    real(c_float), intent(inout), target :: state(:)
+    real(c_float), intent(inout), target, optional :: mean(:), sd(:)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: input_flags(:)
+    status = called(self, PLAIN, 4, .true., call_arrays(state=view_row32(state), x=view_row32(forcing), &
+      mean=view_row32(mean), sd=view_row32(sd), input_flags=view_flags(input_flags)))
+  end subroutine
+
+  ! The tangent linear step advances both state and dstate.
+  recursive subroutine tangent_rows64(self, state, dstate, forcing, status, dforcing, dmean, mean, flags, transposed)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(in), target :: forcing(:, :)
+    real(c_double), intent(inout), target :: state(:, :), dstate(:, :)
+    real(c_double), intent(in), target, optional :: dforcing(:, :)
+    real(c_double), intent(inout), target, optional :: dmean(:, :), mean(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:)
+    logical, intent(in), optional :: transposed
+    status = called(self, TANGENT, 8, transposed, call_arrays(state=view_rows64(state), dstate=view_rows64(dstate), &
+      x=view_rows64(forcing), dx=view_rows64(dforcing), dmean=view_rows64(dmean), mean=view_rows64(mean), &
+      flags=view_flags(flags)))
+  end subroutine
+
+  recursive subroutine tangent_rows32(self, state, dstate, forcing, status, dforcing, dmean, mean, flags, transposed)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: forcing(:, :)
+    real(c_float), intent(inout), target :: state(:, :), dstate(:, :)
+    real(c_float), intent(in), target, optional :: dforcing(:, :)
+    real(c_float), intent(inout), target, optional :: dmean(:, :), mean(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:)
+    logical, intent(in), optional :: transposed
+    status = called(self, TANGENT, 4, transposed, call_arrays(state=view_rows32(state), dstate=view_rows32(dstate), &
+      x=view_rows32(forcing), dx=view_rows32(dforcing), dmean=view_rows32(dmean), mean=view_rows32(mean), &
+      flags=view_flags(flags)))
+  end subroutine
+
+  recursive subroutine tangent_row64(self, state, dstate, forcing, status, dforcing, dmean, mean)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(in), target :: forcing(:)
+    real(c_double), intent(inout), target :: state(:), dstate(:)
+    real(c_double), intent(in), target, optional :: dforcing(:)
+    real(c_double), intent(inout), target, optional :: dmean(:), mean(:)
+    integer, intent(out) :: status
+    status = called(self, TANGENT, 8, .true., call_arrays(state=view_row64(state), dstate=view_row64(dstate), &
+      x=view_row64(forcing), dx=view_row64(dforcing), dmean=view_row64(dmean), mean=view_row64(mean)))
+  end subroutine
+
+  recursive subroutine tangent_row32(self, state, dstate, forcing, status, dforcing, dmean, mean)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: forcing(:)
+    real(c_float), intent(inout), target :: state(:), dstate(:)
+    real(c_float), intent(in), target, optional :: dforcing(:)
+    real(c_float), intent(inout), target, optional :: dmean(:), mean(:)
+    integer, intent(out) :: status
+    status = called(self, TANGENT, 4, .true., call_arrays(state=view_row32(state), dstate=view_row32(dstate), &
+      x=view_row32(forcing), dx=view_row32(dforcing), dmean=view_row32(dmean), mean=view_row32(mean)))
+  end subroutine
+
+  ! The adjoint step takes the state from before the step, and carries the gradient dstate back over it.
+  recursive subroutine adjoint_rows64(self, state, dstate, forcing, status, dforcing, dmean, mean, flags, transposed)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(in), target :: state(:, :), forcing(:, :)
+    real(c_double), intent(inout), target :: dstate(:, :)
+    real(c_double), intent(in), target, optional :: dmean(:, :)
+    real(c_double), intent(inout), target, optional :: dforcing(:, :), mean(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:)
+    logical, intent(in), optional :: transposed
+    status = called(self, ADJOINT, 8, transposed, call_arrays(state=view_rows64(state), dstate=view_rows64(dstate), &
+      x=view_rows64(forcing), dx=view_rows64(dforcing), dmean=view_rows64(dmean), mean=view_rows64(mean), &
+      flags=view_flags(flags)))
+  end subroutine
+
+  recursive subroutine adjoint_rows32(self, state, dstate, forcing, status, dforcing, dmean, mean, flags, transposed)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: state(:, :), forcing(:, :)
+    real(c_float), intent(inout), target :: dstate(:, :)
+    real(c_float), intent(in), target, optional :: dmean(:, :)
+    real(c_float), intent(inout), target, optional :: dforcing(:, :), mean(:, :)
+    integer, intent(out) :: status
+    integer(c_int), intent(inout), target, optional :: flags(:)
+    logical, intent(in), optional :: transposed
+    status = called(self, ADJOINT, 4, transposed, call_arrays(state=view_rows32(state), dstate=view_rows32(dstate), &
+      x=view_rows32(forcing), dx=view_rows32(dforcing), dmean=view_rows32(dmean), mean=view_rows32(mean), &
+      flags=view_flags(flags)))
+  end subroutine
+
+  recursive subroutine adjoint_row64(self, state, dstate, forcing, status, dforcing, dmean, mean)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(in), target :: state(:), forcing(:)
+    real(c_double), intent(inout), target :: dstate(:)
+    real(c_double), intent(in), target, optional :: dmean(:)
+    real(c_double), intent(inout), target, optional :: dforcing(:), mean(:)
+    integer, intent(out) :: status
+    status = called(self, ADJOINT, 8, .true., call_arrays(state=view_row64(state), dstate=view_row64(dstate), &
+      x=view_row64(forcing), dx=view_row64(dforcing), dmean=view_row64(dmean), mean=view_row64(mean)))
+  end subroutine
+
+  recursive subroutine adjoint_row32(self, state, dstate, forcing, status, dforcing, dmean, mean)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(in), target :: state(:), forcing(:)
+    real(c_float), intent(inout), target :: dstate(:)
+    real(c_float), intent(in), target, optional :: dmean(:)
+    real(c_float), intent(inout), target, optional :: dforcing(:), mean(:)
+    integer, intent(out) :: status
+    status = called(self, ADJOINT, 4, .true., call_arrays(state=view_row32(state), dstate=view_row32(dstate), &
+      x=view_row32(forcing), dx=view_row32(dforcing), dmean=view_row32(dmean), mean=view_row32(mean)))
+  end subroutine
+
+  recursive integer function called(self, pass, real_size, transposed, given) result(status)
+    class(emulator), intent(in) :: self
+    integer, intent(in) :: pass, real_size
+    logical, intent(in), optional :: transposed
+    type(call_arrays), intent(in) :: given
+    type(c_array), target :: arrays(9)
+    type(c_ptr) :: at(9)
     integer :: i
-    arrays(1) = turned(x, transposed)
-    arrays(2) = turned(mean, transposed)
-    arrays(3) = turned(sd, transposed)
-    arrays(4) = flags
-    do i = 1, 4
+    arrays(1) = given%x
+    arrays(2) = given%dx
+    arrays(3) = given%state
+    arrays(4) = given%dstate
+    arrays(5) = given%mean
+    arrays(6) = given%dmean
+    arrays(7) = given%sd
+    arrays(8) = given%flags
+    arrays(9) = given%input_flags
+    do i = 1, 9
       at(i) = c_null_ptr
-      if (arrays(i)%rows >= 0) at(i) = c_loc(arrays(i))
+      if (arrays(i)%rows < 0) cycle
+      if (i /= 8) arrays(i) = turned(arrays(i), transposed)
+      at(i) = c_loc(arrays(i))
     end do
-    status = c_predict(self%handle, int(real_size, c_int), at(1), at(2), at(3), at(4))
+    status = c_call(self%handle, int(pass, c_int), int(real_size, c_int), at)
   end function
 
   recursive type(c_array) function turned(view, transposed)
@@ -353,6 +692,14 @@ contains
     view = c_array()
     if (present(a)) view = c_array(c_null_ptr, size(a), 1)
     if (view%rows > 0) call locate(view, c_loc(a(1)), c_loc(a(min(2, size(a)))), c_loc(a(1)))
+  end function
+
+  recursive type(c_array) function view_input_flags(a) result(view)
+    integer(c_int), intent(in), target, optional :: a(:, :)
+    view = c_array()
+    if (present(a)) view = c_array(c_null_ptr, size(a, 1), size(a, 2))
+    if (min(view%rows, view%columns) < 1) return
+    call locate(view, c_loc(a(1, 1)), c_loc(a(min(2, size(a, 1)), 1)), c_loc(a(1, min(2, size(a, 2)))))
   end function
 
   recursive subroutine locate(view, first, next_row, next_column)

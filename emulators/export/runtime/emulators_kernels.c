@@ -35,7 +35,8 @@ static const double POWERS_double[] = {
 #define JOINED(name, type, bits) name##_##type##_##bits
 #define EXPANDED(name, type, bits) JOINED(name, type, bits)
 #define OWN(name) EXPANDED(name, real, BITS)
-#define KERNELS(bits) {bits, product_double_##bits, map_double_##bits, {member_double_##bits, member_float_##bits}}
+#define BOTH(name, bits) {name##_double_##bits, name##_float_##bits}
+#define KERNELS(bits) {bits, product_double_##bits, map_double_##bits, BOTH(member, bits), BOTH(carry_member, bits)}
 
 /* BLOCK_ROWS rows of BLOCK_VECTORS sums fill most of the vector registers. */
 #define BITS 128

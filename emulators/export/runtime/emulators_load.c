@@ -44,7 +44,7 @@ static int check_header(const unsigned char *header, size_t size)
 static int check_arithmetic(const kernels *run)
 {
     double values[LINE(double)] = {1};
-    run->map(EXPONENTIAL, LINE(double), values);
+    run->map(EXPONENTIAL, LINE(double), values, NULL);
     return fabs(values[0] - 2.718281828459045) < 1e-9 ? EMULATOR_OK : EMULATOR_FAST_MATH;
 }
 
@@ -56,7 +56,8 @@ int emulator_load_bytes(const void *bytes, size_t size, emulator **model)
     int status = check_header(bytes, size);
     if (status) return status;
     const unsigned char *header = bytes, *contents = header + HEADER_BYTES;
-    if (crc32_of(contents, size - HEADER_BYTES) != word_at(header + 12)) return EMULATOR_DAMAGED;
+    const uint32_t checksum = word_at(header + 12);
+    if (crc32_of(contents, size - HEADER_BYTES) != checksum) return EMULATOR_DAMAGED;
 
     emulator *made = calloc(1, sizeof *made);
     if (!made) return EMULATOR_NO_MEMORY;
@@ -64,7 +65,7 @@ int emulator_load_bytes(const void *bytes, size_t size, emulator **model)
     feholdexcept(&environment);
     emulator_limit_vectors(made, 512);
     status = check_arithmetic(made->run);
-    if (!status) status = emulator_parse(contents, size - HEADER_BYTES, made);
+    if (!status) status = emulator_parse(contents, size - HEADER_BYTES, (int)word_at(header + 8), checksum, made);
     fesetenv(&environment);
     if (status) {
         emulator_free(made);

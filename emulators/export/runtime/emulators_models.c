@@ -1,4 +1,4 @@
-/* Each kind of predictor, from a tile of scaled inputs to standardised means and variances. */
+/* Each kind of model, from a tile of scaled inputs to standardised means and variances, and its linear pass. */
 #include <math.h>
 #include <string.h>
 
@@ -6,26 +6,25 @@
 
 enum { WALKERS = 16 };
 
-static size_t input_step(tile at) { return PADDED(float, at.model->features); }
-
-static double clamped(double x, double low, double high) { return x < low ? low : x > high ? high : x; }
-
-static void clear(tile at)
-{
-    memset(at.mean, 0, at.model->values * at.rows * sizeof(double));
-    if (at.variance) memset(at.variance, 0, at.model->values * at.rows * sizeof(double));
-}
-
-void emulator_product(tile at, const dense *layer, const double *x, size_t x_step, double *result)
+void emulator_product(const emulator *model, size_t rows, const dense *layer, const double *x, size_t x_step,
+                      double *result)
 {
     const size_t step = PADDED(double, layer->outputs);
-    ON_STACK(double, y, at.rows * step);
-    at.model->run->product(layer, at.rows, x, x_step, y, step);
+    ON_STACK(double, y, rows * step);
+    model->run->product(layer, rows, x, x_step, y, step);
     for (size_t j = 0; j < layer->outputs; j++)
-        for (size_t r = 0; r < at.rows; r++) result[j * at.rows + r] = y[r * step + j];
+        for (size_t r = 0; r < rows; r++) result[j * rows + r] = y[r * step + j];
 }
 
-static void sum_of_squares(tile at, const squares *form, const double *x, size_t x_step, double start, double *result)
+void emulator_by_rows(size_t count, size_t rows, const double *values, double *result)
+{
+    for (size_t j = 0; j < count; j++)
+        for (size_t r = 0; r < rows; r++) result[r * count + j] = values[j * rows + r];
+}
+
+/* Unless it is NULL, `gradient` has `factor` times that of the sum added to it. Its rows are padded, like x's. */
+static void sum_of_squares(tile at, const squares *form, const double *x, size_t x_step, double start, double *result,
+                           double factor, double *gradient)
 {
     double sums[TILE_ROWS][LINE(double)];
     ON_STACK(double, y, TILE_ROWS * BAND);
@@ -35,6 +34,11 @@ static void sum_of_squares(tile at, const squares *form, const double *x, size_t
         for (size_t r = 0; r < at.rows; r++)
             for (size_t j = 0; j < band->outputs; j += LINE(double))
                 for (size_t i = 0; i < LINE(double); i++) sums[r][i] += y[r * BAND + j + i] * y[r * BAND + j + i];
+        if (!gradient) continue;
+        for (size_t r = 0; r < at.rows; r++)
+            for (size_t j = 0; j < band->outputs; j++) y[r * BAND + j] *= 2 * factor;
+        const dense back = starting(*band->transposed, FROM_RESULT);
+        at.model->run->product(&back, at.rows, y, BAND, gradient, x_step);
     }
     for (size_t r = 0; r < at.rows; r++) {
         result[r] = start;
@@ -44,18 +48,66 @@ static void sum_of_squares(tile at, const squares *form, const double *x, size_t
 
 static void linear(const linear_part *own, tile at)
 {
-    emulator_product(at, &own->mean, at.x, input_step(at), at.mean);
-    for (size_t j = 0; at.variance && j < at.model->values; j++)
+    emulator_product(at.model, at.rows, &own->mean, at.x, input_step(at), at.mean);
+    for (size_t j = 0; at.variance && j < at.values; j++)
         for (size_t r = 0; r < at.rows; r++) at.variance[j * at.rows + r] = own->variance[j];
+}
+
+static void carry_linear(const linear_part *own, flow at)
+{
+    const dense layer = at.adjoint ? *own->mean.transposed : starting(own->mean, FROM_ZERO);
+    const size_t step = PADDED(double, layer.outputs);
+    double given[at.rows * layer.inputs], *end = at.adjoint ? at.dx : at.dmean;
+    ON_STACK(double, y, at.rows * step);
+    emulator_by_rows(layer.inputs, at.rows, at.adjoint ? at.dmean : at.dx, given);
+    at.model->run->product(&layer, at.rows, given, layer.inputs, y, step);
+    for (size_t j = 0; j < layer.outputs; j++)
+        for (size_t r = 0; r < at.rows; r++) end[j * at.rows + r] += y[r * step + j];
+}
+
+/* Where each output is a model of its own, the tape starts with the Jacobian: (values, 1 or 2, inputs, rows). This is
+ * the gradient of one value's mean, which that of its variance follows. */
+static double *gradient_of(tile at, size_t value)
+{
+    return at.tape + value * (at.variance ? 2 : 1) * at.inputs * at.rows;
+}
+
+static void carry_jacobian(flow at)
+{
+    const double *slopes = at.tape;
+    for (size_t j = 0; j < at.values * at.rows; j += at.rows)
+        for (int moment = 0; moment < (at.dvariance ? 2 : 1); moment++)
+            for (size_t i = 0; i < at.inputs; i++, slopes += at.rows)
+                couple(at, at.dx + i * at.rows, slopes, (moment ? at.dvariance : at.dmean) + j);
+}
+
+/* From a gradient in a GP's features, with `given_step` between its rows, to one in the inputs. `work` may be it. */
+static void gp_gradient(const process *one, tile at, const double *given, size_t given_step, const double *slopes,
+                        double *work, double *gradient)
+{
+    const size_t runs = one->distances.outputs, step = PADDED(double, runs + at.inputs);
+    double extended[(at.inputs + 1) * at.rows], *length = extended + at.inputs * at.rows;
+    for (size_t r = 0; r < at.rows; r++)
+        for (size_t n = 0; n < runs; n++) work[r * step + n] = given[r * given_step + n] * slopes[r * step + n];
+    emulator_product(at.model, at.rows, one->distances.transposed, work, step, extended);
+    for (size_t i = 0; i < at.inputs; i++)
+        for (size_t r = 0; r < at.rows; r++) {
+            const double by_length = 2 * at.x[r * input_step(at) + i] * one->metric[i] * length[r];
+            gradient[i * at.rows + r] = extended[i * at.rows + r] + by_length + given[r * given_step + runs + i];
+        }
 }
 
 /* Always in double precision: a nearly noiseless GP's weights are huge, and cancel. */
 static void gp(const gp_part *own, tile at)
 {
-    const size_t inputs = at.model->features, step = PADDED(double, own->runs + inputs);
+    const size_t inputs = at.inputs, step = PADDED(double, own->runs + inputs);
     double extended[at.rows][inputs + 1], explained[TILE_ROWS], trend[TILE_ROWS];
+    /* After the Jacobian, the tape has room for the kernel's slopes, and for a gradient in its features. */
+    double *slopes = at.tape ? ALIGNED(gradient_of(at, at.values)) : NULL;
+    double *work = at.tape ? slopes + at.rows * step : NULL;
     ON_STACK(double, features, at.rows * step);
-    clear(at);
+    zeroed(at.mean, at.values * at.rows), zeroed(at.variance, at.values * at.rows);
+    if (at.tape && own->count < at.values) zeroed(at.tape, (size_t)(slopes - at.tape));
     for (const process *one = own->processes; one < own->processes + own->count; one++) {
         for (size_t r = 0; r < at.rows; r++) {
             const double *x = at.x + r * input_step(at);
@@ -66,48 +118,80 @@ static void gp(const gp_part *own, tile at)
         }
         at.model->run->product(&one->distances, at.rows, (double *)extended, inputs + 1, features, step);
         for (size_t r = 0; r < at.rows; r++) {
-            at.model->run->map(own->kernel, PADDED(double, own->runs), features + r * step);
-            memcpy(features + r * step + own->runs, extended[r], inputs * sizeof(double));
+            double *row = features + r * step;
+            at.model->run->map(own->kernel, PADDED(double, own->runs), row, slopes ? slopes + r * step : NULL);
+            memcpy(row + own->runs, extended[r], inputs * sizeof(double));
         }
-        emulator_product(at, &one->mean, features, step, at.mean + one->output * at.rows);
+        emulator_product(at.model, at.rows, &one->mean, features, step, at.mean + one->output * at.rows);
+        if (at.tape) gp_gradient(one, at, one->weights, 0, slopes, work, gradient_of(at, one->output));
         if (!at.variance) continue;
-        sum_of_squares(at, &one->explained, features, step, 0, explained);
-        sum_of_squares(at, &one->trend, features, step, 0, trend);
+        zeroed(work, at.rows * step);
+        sum_of_squares(at, &one->explained, features, step, 0, explained, -one->amplitude, work);
+        sum_of_squares(at, &one->trend, features, step, 0, trend, one->amplitude, work);
         for (size_t r = 0; r < at.rows; r++) {
-            const double left = clamped(1 - (explained[r] - trend[r]), 0, INFINITY);
-            at.variance[one->output * at.rows + r] = one->amplitude * (left + one->nugget);
+            const double left = 1 - (explained[r] - trend[r]);
+            at.variance[one->output * at.rows + r] = one->amplitude * (clamped(left, 0, INFINITY) + one->nugget);
+            if (work && left < 0) zeroed(work + r * step, step);
         }
+        if (at.tape) gp_gradient(one, at, work, step, slopes, work, gradient_of(at, one->output) + inputs * at.rows);
     }
 }
+
+/* A net's tape has each member's own. Then, with a variance, its slopes in each member's mean and in a log variance. */
+static size_t variance_tape(const net_part *own, size_t rows) { return own->count * own->member_tape * rows; }
 
 /* The members' mean and disagreement are gathered by Welford's updates, in which nothing cancels. */
 static void net(const net_part *own, tile at)
 {
-    const size_t values = at.model->values, size = values * at.rows;
-    double raw[2 * size], spread[size];
+    const size_t values = at.values, size = values * at.rows;
+    double raw[2 * size], spread[size], *slopes = at.tape && at.variance ? at.tape + variance_tape(own, at.rows) : NULL;
     ON_STACK(double, expected, PADDED(double, size));
-    memset(expected, 0, PADDED(double, size) * sizeof(double));
-    memset(spread, 0, sizeof spread);
-    clear(at);
+    zeroed(expected, PADDED(double, size)), zeroed(spread, size), zeroed(at.mean, size);
     for (size_t m = 0; m < own->count; m++) {
         const double share = 1.0 / (double)(m + 1);
-        at.model->run->member[at.in_float](own, own->members + m, at.rows, at.x, raw);
+        double *tape = at.tape ? at.tape + m * own->member_tape * at.rows : NULL;
+        at.model->run->member[at.in_float](own, own->members + m, at.rows, at.x, raw, tape);
         for (size_t i = 0; i < size; i++) {
             const double step = raw[i] - at.mean[i];
             at.mean[i] += step * share;
             spread[i] += step * (raw[i] - at.mean[i]);
             expected[i] += (raw[size + i] - expected[i]) * share;
         }
+        if (slopes) memcpy(slopes + m * size, raw, size * sizeof *raw);
     }
     if (!at.variance) return;
+    for (size_t i = 0; slopes && i < size; i++)
+        slopes[own->count * size + i] = fabs(expected[i]) <= own->most_log_variance ? 1.0 / (double)own->count : 0;
     for (size_t i = 0; i < size; i++)
         expected[i] = clamped(expected[i], -own->most_log_variance, own->most_log_variance);
-    at.model->run->map(EXPONENTIAL, PADDED(double, size), expected);
+    at.model->run->map(EXPONENTIAL, PADDED(double, size), expected, NULL);
     for (size_t j = 0; j < values; j++) {
         const double floor = own->factors[j], by_expected = own->factors[values + j];
         const double by_spread = own->count > 1 ? own->factors[2 * values + j] / (double)(own->count - 1) : 0;
         for (size_t i = j * at.rows; i < (j + 1) * at.rows; i++)
             at.variance[i] = floor + by_expected * expected[i] + by_spread * spread[i];
+        for (size_t i = j * at.rows; slopes && i < (j + 1) * at.rows; i++) {
+            for (size_t m = 0; m < own->count; m++)
+                slopes[m * size + i] = 2 * by_spread * (slopes[m * size + i] - at.mean[i]);
+            slopes[own->count * size + i] *= by_expected * expected[i];
+        }
+    }
+}
+
+static void carry_net(const net_part *own, flow at)
+{
+    const size_t size = at.values * at.rows;
+    const double *slopes = at.tape + variance_tape(own, at.rows);
+    double raw[2 * size];
+    flow each = at, all = at;
+    all.rows = size;
+    for (size_t m = 0; m < own->count; m++, each.tape += own->member_tape * at.rows) {
+        zeroed(raw, 2 * size);
+        if (!at.adjoint) at.model->run->carry_member[at.in_float](own, own->members + m, each, raw);
+        couple_by(all, raw, 1.0 / (double)own->count, at.dmean);
+        if (at.dvariance) couple(all, raw, slopes + m * size, at.dvariance);
+        if (at.dvariance) couple(all, raw + size, slopes + own->count * size, at.dvariance);
+        if (at.adjoint) at.model->run->carry_member[at.in_float](own, own->members + m, each, raw);
     }
 }
 
@@ -156,12 +240,12 @@ static void trees(const trees_part *own, tile at)
     /* The thresholds were found among floats. */
     float x[at.rows * input_step(at)];
     for (size_t i = 0; i < at.rows * input_step(at); i++) x[i] = (float)clamped(at.x[i], -1e30, 1e30);
-    emulator_product(at, &own->trend, at.x, input_step(at), at.mean);
+    emulator_product(at.model, at.rows, &own->trend, at.x, input_step(at), at.mean);
     for (size_t forest = 0; forest < own->forests; forest++) {
         memset(sums, 0, sizeof sums);
         memset(squared, 0, sizeof squared);
         sum_forest(own, own->roots + forest * own->trees, at, x, sums, squared);
-        for (size_t j = 0; j < at.model->values; j++) {
+        for (size_t j = 0; j < at.values; j++) {
             const size_t place = (size_t)own->places[j] - forest * own->width;
             for (size_t r = 0; place < own->width && r < at.rows; r++) {
                 const double mean = sums[r * own->width + place] / count;
@@ -173,46 +257,64 @@ static void trees(const trees_part *own, tile at)
     }
 }
 
+/* One factor of a MARS term, for each row. */
+static void mars_factor(const mars_part *own, tile at, size_t f, const double *columns, double *restrict factor)
+{
+    const double *x = columns + (size_t)own->inputs[f] * at.rows, least = own->hinged[f] ? 0 : -INFINITY;
+    const double slope = own->slopes[f], offset = own->offsets[f];
+    for (size_t r = 0; r < at.rows; r++) {
+        const double line = x[r] * slope + offset;
+        factor[r] = line < least ? least : line;
+    }
+}
+
+/* Adds a term's gradient, times a weight for each row. Its factors are (degree, rows), from the f-th on. */
+static void mars_gradient(const mars_part *own, tile at, size_t f, const double *factors, const double *weights,
+                          size_t weight_step, double *restrict gradient)
+{
+    for (size_t k = 0; k < own->degree; k++, f++) {
+        const double slope = own->slopes[f], least = own->hinged[f] ? 0 : -INFINITY;
+        double others[TILE_ROWS], *own_input = gradient + (size_t)own->inputs[f] * at.rows;
+        if (slope == 0) continue;
+        for (size_t r = 0; r < at.rows; r++) others[r] = weights[r * weight_step] * slope;
+        for (size_t other = 0; other < own->degree; other++)
+            for (size_t r = 0; other != k && r < at.rows; r++) others[r] *= factors[other * at.rows + r];
+        for (size_t r = 0; r < at.rows; r++) own_input[r] += factors[k * at.rows + r] > least ? others[r] : 0;
+    }
+}
+
 static void mars(const mars_part *own, tile at)
 {
-    double terms[at.rows * own->terms];
-    for (size_t j = 0, f = 0; j < at.model->values; j++) {
-        for (size_t i = 0; i < at.rows * own->terms; i++) terms[i] = 1;
-        for (size_t t = 0; t < own->terms; t++)
-            for (size_t degree = 0; degree < own->degree; degree++, f++) {
-                const double *x = at.x + own->inputs[f], least = own->hinged[f] ? 0 : -INFINITY;
-                for (size_t r = 0; r < at.rows; r++) {
-                    const double line = x[r * input_step(at)] * own->slopes[f] + own->offsets[f];
-                    terms[r * own->terms + t] *= line < least ? least : line;
-                }
-            }
-        emulator_product(at, own->mean + j, terms, own->terms, at.mean + j * at.rows);
+    const size_t step = PADDED(double, own->terms), term_size = own->degree * at.rows;
+    double columns[at.inputs * at.rows], terms[at.rows * step], spare[term_size];
+    /* After the Jacobian, the tape has room for one output's factors, and for a gradient in its terms. */
+    double *kept = at.tape ? gradient_of(at, at.values) : NULL, *by_term = kept ? kept + own->terms * term_size : NULL;
+    for (size_t i = 0; i < at.inputs; i++)
+        for (size_t r = 0; r < at.rows; r++) columns[i * at.rows + r] = at.x[r * input_step(at) + i];
+    if (at.tape) zeroed(at.tape, (size_t)(kept - at.tape));
+    for (size_t j = 0; j < at.values; j++) {
+        const size_t first = j * own->terms * own->degree;
+        for (size_t t = 0, f = first; t < own->terms; t++, f += own->degree) {
+            double *factors = kept ? kept + t * term_size : spare, term[TILE_ROWS];
+            for (size_t k = 0; k < own->degree; k++) mars_factor(own, at, f + k, columns, factors + k * at.rows);
+            memcpy(term, factors, at.rows * sizeof *term);
+            for (size_t k = 1; k < own->degree; k++)
+                for (size_t r = 0; r < at.rows; r++) term[r] *= factors[k * at.rows + r];
+            for (size_t r = 0; r < at.rows; r++) terms[r * step + t] = term[r];
+            if (kept && own->weights[j][t] != 0)
+                mars_gradient(own, at, f, factors, own->weights[j] + t, 0, gradient_of(at, j));
+        }
+        emulator_product(at.model, at.rows, own->mean + j, terms, step, at.mean + j * at.rows);
         if (!at.variance) continue;
-        sum_of_squares(at, own->leverage + j, terms, own->terms, own->floor[j], at.variance + j * at.rows);
+        zeroed(by_term, at.rows * step);
+        sum_of_squares(at, own->leverage + j, terms, step, own->floor[j], at.variance + j * at.rows, 1, by_term);
+        for (size_t t = 0; kept && t < own->terms; t++)
+            mars_gradient(own, at, first + t * own->degree, kept + t * term_size, by_term + t, step,
+                          gradient_of(at, j) + at.inputs * at.rows);
     }
 }
 
-/* The parts' errors go together, so it is their standard deviations that are averaged. */
-static void blend(const blend_part *own, tile at)
-{
-    const size_t values = at.model->values;
-    double mean[values * at.rows], variance[values * at.rows];
-    tile each = at;
-    each.mean = mean, each.variance = at.variance ? variance : NULL;
-    clear(at);
-    for (size_t p = 0; p < own->count; p++) {
-        emulator_evaluate(own->parts + p, each);
-        for (size_t j = 0; j < values; j++)
-            for (size_t i = j * at.rows; i < (j + 1) * at.rows; i++) {
-                at.mean[i] += own->weights[p * values + j] * mean[i];
-                if (at.variance) at.variance[i] += own->weights[p * values + j] * sqrt(variance[i]);
-            }
-    }
-    for (size_t j = 0; at.variance && j < values; j++)
-        for (size_t i = j * at.rows; i < (j + 1) * at.rows; i++) at.variance[i] *= at.variance[i] * own->factor[j];
-}
-
-void emulator_evaluate(const part *predictor, tile at)
+void emulator_evaluate_model(const part *predictor, tile at)
 {
     switch (predictor->kind) {
     case LINEAR_PART: linear(&predictor->as.linear, at); break;
@@ -220,6 +322,15 @@ void emulator_evaluate(const part *predictor, tile at)
     case NET_PART: net(&predictor->as.net, at); break;
     case TREES_PART: trees(&predictor->as.trees, at); break;
     case MARS_PART: mars(&predictor->as.mars, at); break;
-    case BLEND_PART: blend(&predictor->as.blend, at); break;
+    }
+}
+
+void emulator_carry_model(const part *predictor, flow at)
+{
+    switch (predictor->kind) {
+    case LINEAR_PART: carry_linear(&predictor->as.linear, at); break;
+    case NET_PART: carry_net(&predictor->as.net, at); break;
+    case GP_PART:
+    case MARS_PART: carry_jacobian(at); break;
     }
 }

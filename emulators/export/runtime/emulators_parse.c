@@ -6,15 +6,20 @@
 #include <float.h>
 #include <math.h>
 #include <setjmp.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "emulators_internal.h"
 
+enum { MOST_DEPTH = 32, FIRST_FORMAT = 1 };
+
 typedef struct {
     const unsigned char *at;
-    size_t left;
-    emulator *owner, *model; /* The whole, and the source of it that is being read. */
+    size_t left, depth;
+    int format;
+    int needs_variance; /* Whether a mean depends on the variance of the part that is being read. */
+    emulator *model;
     jmp_buf escape;
 } reader;
 
@@ -28,8 +33,8 @@ static void *allocate(reader *in, uint64_t count, size_t size)
 {
     void **block = count < (SIZE_MAX - 2 * LINE_BYTES) / size ? calloc((size_t)count * size + 2 * LINE_BYTES, 1) : NULL;
     if (!block) longjmp(in->escape, EMULATOR_NO_MEMORY);
-    *block = in->owner->allocations;
-    in->owner->allocations = block;
+    *block = in->model->allocations;
+    in->model->allocations = block;
     return ALIGNED(block + 1);
 }
 
@@ -111,22 +116,57 @@ static size_t panel_place(size_t line, size_t inputs, size_t row, size_t output)
     return (output / line * (inputs + 1) + row) * line + output % line;
 }
 
+enum { ALSO_FLOATS = 1, ALSO_TRANSPOSED = 2 };
+
+static dense empty_layer(reader *in, size_t inputs, size_t outputs, int also)
+{
+    dense made = {.inputs = inputs, .outputs = outputs, .height = inputs + 1};
+    made.panels = allocate(in, (uint64_t)made.height * PADDED(double, outputs), sizeof(double));
+    if (also & ALSO_FLOATS) made.float_panels = allocate(in, (uint64_t)made.height * PADDED(float, outputs), 4);
+    return made;
+}
+
+static void set_weight(const dense *own, size_t row, size_t output, double value)
+{
+    ((double *)own->panels)[panel_place(LINE(double), own->inputs, row, output)] = value;
+    if (!own->float_panels) return;
+    const float narrow = fabs(value) < FLT_MIN ? 0 : (float)value;
+    ((float *)own->float_panels)[panel_place(LINE(float), own->inputs, row, output)] = narrow;
+}
+
 /* Stored as (1 + inputs, outputs), with the offsets first. */
-static dense layer(reader *in, size_t inputs, size_t outputs, double least, int also_floats)
+static dense layer(reader *in, size_t inputs, size_t outputs, double least, int also)
 {
     const unsigned char *bytes = array(in, (uint64_t)(inputs + 1) * outputs, 8);
-    double *panels = allocate(in, (uint64_t)(inputs + 1) * PADDED(double, outputs), sizeof(double));
-    float *floats = also_floats ? allocate(in, (uint64_t)(inputs + 1) * PADDED(float, outputs), sizeof(float)) : NULL;
+    dense made = empty_layer(in, inputs, outputs, also), *back = NULL;
+    if (also & ALSO_TRANSPOSED) {
+        made.transposed = back = allocate(in, 1, sizeof *back);
+        *back = starting(empty_layer(in, outputs, inputs, also), FROM_ZERO);
+    }
     for (size_t k = 0; k <= inputs; k++)
         for (size_t j = 0; j < outputs; j++, bytes += 8) {
             const double value = double_at(in, bytes, least, DBL_MAX);
-            panels[panel_place(LINE(double), inputs, k, j)] = value;
-            if (floats) floats[panel_place(LINE(float), inputs, k, j)] = fabs(value) < FLT_MIN ? 0 : (float)value;
+            set_weight(&made, k, j, value);
+            if (back && k) set_weight(back, j + 1, k - 1, value);
         }
-    return (dense){inputs, outputs, panels, floats};
+    return made;
 }
 
-static dense matrix(reader *in, size_t inputs, size_t outputs) { return layer(in, inputs, outputs, -DBL_MAX, 0); }
+static dense matrix(reader *in, size_t inputs, size_t outputs, int also)
+{
+    return layer(in, inputs, outputs, -DBL_MAX, also);
+}
+
+/* The weights of a layer that has one output. */
+static double *weights_of(reader *in, dense own)
+{
+    double *weights = allocate(in, own.inputs, sizeof *weights);
+    for (size_t k = 0; k < own.inputs; k++) weights[k] = own.panels[panel_place(LINE(double), own.inputs, k + 1, 0)];
+    return weights;
+}
+
+/* A variance's weights are most of a GP's, so they are transposed only where a derivative needs them. */
+static int for_variance(const reader *in) { return in->needs_variance ? ALSO_TRANSPOSED : 0; }
 
 static squares read_squares(reader *in, size_t most_inputs)
 {
@@ -134,36 +174,46 @@ static squares read_squares(reader *in, size_t most_inputs)
     form.bands = allocate(in, form.count, sizeof *form.bands);
     for (size_t i = 0; i < form.count; i++) {
         const size_t inputs = whole(in, 0, most_inputs);
-        form.bands[i] = matrix(in, inputs, whole(in, 1, BAND));
+        form.bands[i] = matrix(in, inputs, whole(in, 1, BAND), for_variance(in));
     }
     return form;
 }
 
-static size_t read_linear(reader *in, linear_part *own)
+static uint64_t larger(uint64_t one, uint64_t other) { return one > other ? one : other; }
+
+static uint64_t jacobian_size(const reader *in, const part *it)
 {
-    own->mean = matrix(in, in->model->features, in->model->values);
-    own->variance = numbers(in, in->model->values, 0);
-    return in->model->values;
+    return (uint64_t)it->values * it->inputs * (in->needs_variance ? 2 : 1);
 }
 
-static size_t read_gp(reader *in, gp_part *own)
+static void read_linear(reader *in, part *it)
 {
-    const size_t inputs = in->model->features;
+    it->as.linear.mean = matrix(in, it->inputs, it->values, ALSO_TRANSPOSED);
+    it->as.linear.variance = numbers(in, it->values, 0);
+    it->stack = (uint64_t)it->values + it->inputs;
+}
+
+static void read_gp(reader *in, part *it)
+{
+    gp_part *own = &it->as.gp;
+    const size_t inputs = it->inputs;
     own->kernel = (int)whole(in, MATERN52, RBF);
     own->runs = how_many(in, 1);
-    own->count = whole(in, 0, in->model->values);
+    own->count = whole(in, 0, it->values);
     own->processes = allocate(in, own->count, sizeof *own->processes);
     for (process *one = own->processes; one < own->processes + own->count; one++) {
-        one->output = whole(in, one == own->processes ? 0 : one[-1].output + 1, in->model->values - 1);
+        one->output = whole(in, one == own->processes ? 0 : one[-1].output + 1, it->values - 1);
         one->amplitude = number(in, 0, DBL_MAX);
         one->nugget = number(in, 0, DBL_MAX);
         one->metric = numbers(in, inputs, 0);
-        one->distances = matrix(in, inputs + 1, own->runs);
-        one->mean = matrix(in, own->runs + inputs, 1);
+        one->distances = matrix(in, inputs + 1, own->runs, ALSO_TRANSPOSED);
+        one->mean = matrix(in, own->runs + inputs, 1, 0);
+        one->weights = weights_of(in, one->mean);
         one->explained = read_squares(in, own->runs);
         one->trend = read_squares(in, own->runs + inputs);
     }
-    return own->runs + 2 * inputs;
+    it->stack = own->runs + 4 * (uint64_t)inputs;
+    it->tape = jacobian_size(in, it) + 2 * PADDED(double, own->runs + inputs) + LINE(double);
 }
 
 static void read_member(reader *in, const net_part *net, const int32_t *widths, member *own)
@@ -177,13 +227,15 @@ static void read_member(reader *in, const net_part *net, const int32_t *widths, 
             own->float_warp[i] = (float)(own->warp[i] = double_at(in, bytes, -DBL_MAX, DBL_MAX));
     own->layers = allocate(in, net->depth, sizeof *own->layers);
     for (size_t i = 0; i < net->depth; i++)
-        own->layers[i] = layer(in, i ? (size_t)widths[i - 1] : net->inputs, (size_t)widths[i], -DBL_MAX, 1);
+        own->layers[i] =
+            matrix(in, i ? (size_t)widths[i - 1] : net->inputs, (size_t)widths[i], ALSO_FLOATS | ALSO_TRANSPOSED);
 }
 
-static uint64_t read_net(reader *in, net_part *own)
+static void read_net(reader *in, part *it)
 {
-    const size_t values = in->model->values;
-    own->inputs = own->widest = in->model->features;
+    net_part *own = &it->as.net;
+    const size_t values = it->values;
+    own->inputs = own->widest = it->inputs;
     own->activation = (int)whole(in, SILU, RELU);
     own->count = how_many(in, 1);
     own->depth = how_many(in, 1);
@@ -194,17 +246,19 @@ static uint64_t read_net(reader *in, net_part *own)
     for (size_t i = 0; i < own->depth; i++) {
         require(in, widths[i] > 0);
         if ((size_t)widths[i] > own->widest) own->widest = (size_t)widths[i];
+        own->member_tape += PADDED(float, i ? (size_t)widths[i - 1] : own->inputs);
     }
     own->middle = numbers(in, own->inputs, -DBL_MAX);
     own->gain = numbers(in, own->inputs, -DBL_MAX);
     own->factors = numbers(in, 3 * (uint64_t)values, 0);
     own->members = allocate(in, own->count, sizeof *own->members);
     for (size_t m = 0; m < own->count; m++) read_member(in, own, widths, own->members + m);
-    return 4 * (uint64_t)values + 2 * (uint64_t)own->widest;
+    it->stack = 4 * (uint64_t)values + 2 * (uint64_t)own->widest;
+    it->tape = (uint64_t)own->count * own->member_tape + (in->needs_variance ? (own->count + 1) * (uint64_t)values : 0);
 }
 
 /* Children come after their parent, so every walk ends. */
-static size_t read_nodes(reader *in, trees_part *own, size_t count)
+static size_t read_nodes(reader *in, trees_part *own, size_t inputs, size_t count)
 {
     const unsigned char *features = array(in, count, 4), *thresholds = array(in, count, 4);
     const unsigned char *lefts = array(in, count, 4);
@@ -213,152 +267,226 @@ static size_t read_nodes(reader *in, trees_part *own, size_t count)
     for (size_t i = 0; i < count; i++) {
         const uint32_t feature = word_at(features + 4 * i), left = word_at(lefts + 4 * i);
         const float threshold = float_at(in, thresholds + 4 * i, INFINITY);
-        require(in, feature < in->model->features && (isinf(threshold) ? left == i : left > i && left < count - 1));
+        require(in, feature < inputs && (isinf(threshold) ? left == i : left > i && left < count - 1));
         own->nodes[i] = (node){threshold, (int32_t)feature, (int32_t)left, leaves};
         leaves += left == i;
     }
     return (size_t)leaves;
 }
 
-static uint64_t read_trees(reader *in, trees_part *own)
+static void read_trees(reader *in, part *it)
 {
-    const size_t values = in->model->values, nodes = how_many(in, 1);
+    trees_part *own = &it->as.trees;
+    const size_t values = it->values, nodes = how_many(in, 1);
     own->forests = how_many(in, 1);
     own->trees = how_many(in, 1);
     own->width = whole(in, 1, values);
-    const uint64_t count = (uint64_t)read_nodes(in, own, nodes) * own->width;
+    const uint64_t count = (uint64_t)read_nodes(in, own, it->inputs, nodes) * own->width;
     const unsigned char *bytes = array(in, count, 4);
     own->values = allocate(in, count, sizeof *own->values);
     for (size_t i = 0; i < count; i++) own->values[i] = float_at(in, bytes + 4 * i, FLT_MAX);
     own->roots = indices(in, (uint64_t)own->forests * own->trees, nodes);
     own->places = indices(in, values, (uint64_t)own->forests * own->width);
-    own->trend = matrix(in, in->model->features, values);
+    own->trend = matrix(in, it->inputs, values, 0);
     own->scale = numbers(in, values, 0);
     own->floor = numbers(in, values, 0);
     own->factor = numbers(in, values, 0);
-    return 3 * (uint64_t)values + in->model->features;
+    it->stack = 3 * (uint64_t)values + it->inputs;
+    in->model->has_trees = 1;
 }
 
-static size_t read_mars(reader *in, mars_part *own)
+static void read_mars(reader *in, part *it)
 {
-    const size_t values = in->model->values;
+    mars_part *own = &it->as.mars;
+    const size_t values = it->values;
     own->terms = whole(in, 1, in->left / values);
     own->degree = whole(in, 1, in->left / values / own->terms);
     const size_t factors = values * own->terms * own->degree;
-    own->inputs = indices(in, factors, in->model->features);
+    own->inputs = indices(in, factors, it->inputs);
     own->hinged = indices(in, factors, 2);
     own->slopes = numbers(in, factors, -DBL_MAX);
     own->offsets = numbers(in, factors, -DBL_MAX);
     own->floor = numbers(in, values, 0);
     own->mean = allocate(in, values, sizeof *own->mean);
+    own->weights = allocate(in, values, sizeof *own->weights);
     own->leverage = allocate(in, values, sizeof *own->leverage);
     for (size_t j = 0; j < values; j++) {
-        own->mean[j] = matrix(in, own->terms, 1);
+        own->mean[j] = matrix(in, own->terms, 1, 0);
+        own->weights[j] = weights_of(in, own->mean[j]);
         own->leverage[j] = read_squares(in, own->terms);
     }
-    return own->terms;
+    it->stack = (uint64_t)own->terms + own->degree + it->inputs;
+    it->tape = jacobian_size(in, it) + (uint64_t)own->terms * own->degree + PADDED(double, own->terms);
 }
 
-static uint64_t read_part(reader *in, part *own, size_t last_kind);
+static void read_part(reader *in, part *it, size_t inputs, size_t values);
 
-static uint64_t read_blend(reader *in, blend_part *own)
+/* A wrapper's inner part. `needs_variance` says whether the wrapper's own mean depends on that one's variance. */
+static part *read_inner(reader *in, size_t inputs, size_t values, int needs_variance)
 {
-    uint64_t most = 0;
+    part *inner = allocate(in, 1, sizeof *inner);
+    const int before = in->needs_variance;
+    in->needs_variance |= needs_variance;
+    read_part(in, inner, inputs, values);
+    in->needs_variance = before;
+    return inner;
+}
+
+static void read_blend(reader *in, part *it)
+{
+    blend_part *own = &it->as.blend;
     own->count = how_many(in, 1);
-    own->weights = numbers(in, (uint64_t)own->count * in->model->values, 0);
-    own->factor = numbers(in, in->model->values, 0);
+    own->weights = numbers(in, (uint64_t)own->count * it->values, 0);
+    own->factor = numbers(in, it->values, 0);
     own->parts = allocate(in, own->count, sizeof *own->parts);
-    for (size_t i = 0; i < own->count; i++) {
-        const uint64_t needed = read_part(in, own->parts + i, BLEND_PART - 1);
-        most = needed > most ? needed : most;
-    }
-    return most + 2 * (uint64_t)in->model->values;
-}
-
-/* Returns how many doubles it puts on the stack for each row, short of padding. */
-static uint64_t read_part(reader *in, part *own, size_t last_kind)
-{
-    switch (own->kind = (int)whole(in, 0, last_kind)) {
-    case LINEAR_PART: return read_linear(in, &own->as.linear);
-    case GP_PART: return read_gp(in, &own->as.gp);
-    case NET_PART: return read_net(in, &own->as.net);
-    case TREES_PART: return read_trees(in, &own->as.trees);
-    case MARS_PART: return read_mars(in, &own->as.mars);
-    default: return read_blend(in, &own->as.blend);
+    for (part *one = own->parts; one < own->parts + own->count; one++) {
+        read_part(in, one, it->inputs, it->values);
+        it->stack = larger(it->stack, one->stack + 2 * (uint64_t)it->values);
+        it->tape += one->tape + PADDED(double, it->values);
     }
 }
 
-static void read_inputs(reader *in, emulator *model)
+static undoing read_bounds(reader *in)
 {
-    model->inputs = how_many(in, 1);
-    model->input = allocate(in, model->inputs, sizeof *model->input);
-    for (emulator_input *one = model->input; one < model->input + model->inputs; one++) {
-        one->name = text(in);
-        one->units = text(in);
-        one->lower = number(in, -DBL_MAX, DBL_MAX);
-        one->upper = number(in, one->lower, DBL_MAX);
+    undoing own = {NO_TRANSFORM, 0, 1, 0, 0};
+    own.lower = number(in, -INFINITY, DBL_MAX);
+    own.upper = number(in, fmax(own.lower, -DBL_MAX), INFINITY);
+    return own;
+}
+
+static undoing read_undoing(reader *in)
+{
+    undoing own = read_bounds(in);
+    own.transform = (int)whole(in, 0, LOGIT_TRANSFORM);
+    own.origin = number(in, -DBL_MAX, DBL_MAX);
+    own.unit = number(in, 0, DBL_MAX);
+    return own;
+}
+
+static void read_input_scaling(reader *in, scaled_part *own, size_t columns)
+{
+    own->scales = indices(in, columns, in->format == FIRST_FORMAT ? CATEGORY_SCALE : CATEGORY_SCALE + 1);
+    own->input_centre = numbers(in, columns, -DBL_MAX);
+    own->input_gain = numbers(in, columns, 0);
+}
+
+static void read_value_scaling(reader *in, part *it)
+{
+    it->as.scaled.centre = numbers(in, it->values, -DBL_MAX);
+    it->as.scaled.scale = numbers(in, it->values, 0);
+    it->as.scaled.undo = allocate(in, it->values, sizeof *it->as.scaled.undo);
+}
+
+static void read_scaled_inner(reader *in, part *it, size_t columns)
+{
+    scaled_part *own = &it->as.scaled;
+    for (size_t j = 0; j < it->values; j++) own->transforms |= own->undo[j].transform != NO_TRANSFORM;
+    own->inner = read_inner(in, columns, it->values, own->transforms);
+    it->stack = own->inner->stack + PADDED(float, columns) + (own->transforms && !in->needs_variance ? it->values : 0);
+    it->tape = own->inner->tape + columns + (own->transforms ? 4 : 1) * (uint64_t)it->values;
+}
+
+static void read_scaled(reader *in, part *it)
+{
+    scaled_part *own = &it->as.scaled;
+    const size_t columns = how_many(in, 1);
+    own->owners = indices(in, columns, it->inputs);
+    own->codes = indices(in, columns, INT32_MAX);
+    own->last_codes = indices(in, columns, INT32_MAX);
+    read_input_scaling(in, own, columns);
+    read_value_scaling(in, it);
+    for (size_t j = 0; j < it->values; j++) own->undo[j] = read_undoing(in);
+    read_scaled_inner(in, it, columns);
+}
+
+/* Every value must be filled just once. */
+static void read_combined(reader *in, part *it)
+{
+    combined_part *own = &it->as.combined;
+    const size_t count = how_many(in, 1);
+    part *sources = allocate(in, count, sizeof *sources);
+    for (part *source = sources; source < sources + count; source++) {
+        const size_t inputs = how_many(in, 1);
+        read_part(in, source, inputs, how_many(in, 1));
+        it->stack = larger(it->stack, source->stack + PADDED(float, inputs) + 2 * (uint64_t)source->values);
+    }
+    unsigned char *filled = allocate(in, it->values, 1);
+    own->count = whole(in, 1, it->values);
+    own->pieces = allocate(in, own->count, sizeof *own->pieces);
+    for (piece *one = own->pieces; one < own->pieces + own->count; one++) {
+        one->source = sources + whole(in, 0, count - 1);
+        one->count = how_many(in, 1);
+        one->inputs = indices(in, one->source->inputs, it->inputs);
+        one->taken = indices(in, one->count, one->source->values);
+        one->places = indices(in, one->count, it->values);
+        for (size_t j = 0; j < one->count; j++) require(in, !filled[one->places[j]]++);
+        it->tape += one->source->tape;
+    }
+    require(in, !memchr(filled, 0, it->values));
+}
+
+static void read_loadings(reader *in, basis *own, size_t scores, size_t cells)
+{
+    own->mean = matrix(in, scores, cells, ALSO_TRANSPOSED);
+    own->variance = layer(in, scores, cells, 0, own->undo.transform || in->needs_variance ? ALSO_TRANSPOSED : 0);
+}
+
+/* What emulator_expand puts on the stack for each row. */
+static uint64_t expanding(size_t values, int with_linear_pass)
+{
+    return 2 * (uint64_t)values + 3 * CELLS_AT_ONCE + (with_linear_pass ? 2 * (uint64_t)values + 7 * CELLS_AT_ONCE : 0);
+}
+
+static void read_total(reader *in, summed_part *whole_part, total *own, size_t values)
+{
+    own->terms = how_many(in, 0);
+    own->columns = indices(in, own->terms, values);
+    own->slopes = numbers(in, 2 * (uint64_t)own->terms, -DBL_MAX);
+    own->offset = number(in, -DBL_MAX, DBL_MAX);
+    own->residual = number(in, 0, DBL_MAX);
+    own->factor = number(in, 0, DBL_MAX);
+    for (size_t k = 0; k < own->terms; k++) require(in, own->slopes[own->terms + k] >= 0);
+    own->fields = how_many(in, 0);
+    own->cells = allocate(in, own->fields, sizeof *own->cells);
+    for (cell_sum *one = own->cells; one < own->cells + own->fields; one++) {
+        one->field.undo = read_undoing(in);
+        one->field.first_value = whole(in, 0, values - 1);
+        const size_t cells = how_many(in, 1), scores = whole(in, 1, values - one->field.first_value);
+        read_loadings(in, &one->field, scores, cells);
+        one->weights = numbers(in, cells, -DBL_MAX);
+        whole_part->transforms |= one->field.undo.transform != NO_TRANSFORM;
     }
 }
 
-static void read_cells(reader *in, emulator_output *output, size_t cells)
+static void read_summed(reader *in, part *it)
 {
-    uint64_t size = 1;
-    for (int32_t i = 0; i < output->rank; i++) require(in, (size *= (uint64_t)output->shape[i]) <= INT32_MAX);
-    output->columns = (int32_t)cells;
-    output->cells = indices(in, cells, size);
-    for (size_t i = 1; i < cells; i++) require(in, output->cells[i] > output->cells[i - 1]);
+    summed_part *own = &it->as.summed;
+    own->count = whole(in, 1, it->values - 1);
+    const size_t values = it->values - own->count;
+    own->scalars = whole(in, 0, values);
+    own->totals = allocate(in, own->count, sizeof *own->totals);
+    for (size_t i = 0; i < own->count; i++) read_total(in, own, own->totals + i, values);
+    own->inner = read_inner(in, it->inputs, values, own->transforms);
+    it->stack = 2 * (uint64_t)values + larger(own->inner->stack, expanding(values, 1));
+    it->tape = own->inner->tape + 2 * (uint64_t)values;
 }
 
-static void add_columns(reader *in, emulator *model, emulator_output *output)
+static undoing *each_bounds(reader *in, size_t count)
 {
-    output->first_column = (int32_t)model->columns;
-    require(in, (model->columns += (size_t)output->columns) <= INT32_MAX);
+    undoing *bounds = allocate(in, count, sizeof *bounds);
+    for (size_t k = 0; k < count; k++) bounds[k] = read_bounds(in);
+    return bounds;
 }
 
-static void read_field(reader *in, emulator_output *output, recipe *own)
+static void read_stepped(reader *in, part *it)
 {
-    output->shape = indices(in, (uint64_t)output->rank, INT32_MAX);
-    const size_t cells = how_many(in, 1), scores = whole(in, 1, in->model->values - own->first_value);
-    read_cells(in, output, cells);
-    own->mean = matrix(in, scores, cells);
-    own->variance = layer(in, scores, cells, 0, 0);
-}
-
-static void read_output(reader *in, emulator_output *output, recipe *own)
-{
-    static const int32_t only_cell[1] = {0};
-    output->name = text(in);
-    output->units = text(in);
-    output->lower = number(in, -INFINITY, DBL_MAX);
-    output->upper = number(in, fmax(output->lower, -DBL_MAX), INFINITY);
-    /* Rounded inwards, so that a float never crosses a bound. */
-    const float lower = (float)output->lower, upper = (float)output->upper;
-    own->float_lower = lower < output->lower ? nextafterf(lower, INFINITY) : lower;
-    own->float_upper = upper > output->upper ? nextafterf(upper, -INFINITY) : upper;
-    own->transform = (int)whole(in, 0, LOGIT_TRANSFORM);
-    own->origin = number(in, -DBL_MAX, DBL_MAX);
-    own->unit = number(in, 0, DBL_MAX);
-    own->first_value = whole(in, 0, in->model->values - 1);
-    output->rank = (int32_t)how_many(in, 0);
-    output->columns = 1, output->shape = output->cells = only_cell;
-    if (output->rank) read_field(in, output, own);
-}
-
-static void read_categories(reader *in, emulator *model)
-{
-    model->categories = allocate(in, model->inputs, sizeof *model->categories);
-    for (size_t i = 0; i < model->inputs; i++) {
-        category_list *own = model->categories + i;
-        own->features = 1;
-        if (model->scales[i] == CATEGORY_SCALE) {
-            own->count = how_many(in, 1);
-            own->names = allocate(in, own->count, sizeof *own->names);
-            for (size_t k = 0; k < own->count; k++) own->names[k] = text(in);
-            own->features = whole(in, 1, own->count);
-            own->marked = indices(in, own->features, own->count);
-        }
-        model->features += own->features;
-    }
+    stepped_part *own = &it->as.stepped;
+    own->count = how_many(in, 1);
+    own->inputs = indices(in, own->count, it->inputs);
+    own->values = indices(in, own->count, it->values);
+    own->bounds = each_bounds(in, own->count);
+    own->inner = read_inner(in, it->inputs, it->values, 0);
+    it->stack = own->inner->stack, it->tape = own->inner->tape + own->count;
 }
 
 static affine read_affine(reader *in, size_t inputs, size_t outputs, double least)
@@ -366,22 +494,15 @@ static affine read_affine(reader *in, size_t inputs, size_t outputs, double leas
     return (affine){inputs, outputs, numbers(in, (uint64_t)(inputs + 1) * outputs, least)};
 }
 
-/* Returns how many doubles they put on the stack for each row. */
-static uint64_t read_budgets(reader *in, budgets *own)
+static void read_budgeted(reader *in, part *it)
 {
-    if (in->left < 4 || word_at(in->at) != BUDGETS_MARK) return 0;
-    take(in, 1, 4);
-    own->count = whole(in, 1, in->model->values);
-    own->inputs = whole(in, 0, in->model->inputs);
+    budgeted_part *own = &it->as.budgeted;
+    own->count = whole(in, 1, it->values);
+    own->inputs = whole(in, 0, it->inputs);
     own->clips = whole(in, 0, own->count);
-    own->value = indices(in, own->count, in->model->values);
-    own->input = indices(in, own->inputs, in->model->inputs);
-    own->lower = allocate(in, own->count, sizeof(double));
-    own->upper = allocate(in, own->count, sizeof(double));
-    for (size_t k = 0; k < own->count; k++) {
-        own->lower[k] = number(in, -INFINITY, DBL_MAX);
-        own->upper[k] = number(in, own->lower[k], INFINITY);
-    }
+    own->value = indices(in, own->count, it->values);
+    own->input = indices(in, own->inputs, it->inputs);
+    own->bounds = each_bounds(in, own->count);
     const size_t size = own->count + own->inputs;
     own->first = read_affine(in, size, own->count, -DBL_MAX);
     own->last = read_affine(in, size, own->count, -DBL_MAX);
@@ -393,91 +514,178 @@ static uint64_t read_budgets(reader *in, budgets *own)
         one->lows = whole(in, 0, one->limits.outputs);
         one->direction = numbers(in, own->count, -DBL_MAX);
     }
-    return 3 * (uint64_t)size;
+    own->inner = read_inner(in, it->inputs, it->values, 0);
+    it->stack = larger(own->inner->stack, 3 * (uint64_t)size);
+    it->tape = own->inner->tape + (uint64_t)own->clips * size + own->count;
 }
 
-static void read_fitted(reader *in, emulator *model)
+/* Tapes are whole lines, so that each part's starts on one. Their sum is capped far above any stack. */
+static void settle_tape(part *it)
 {
-    in->model = model;
+    it->tape = it->tape < UINT32_MAX / 2 ? PADDED(double, it->tape) : UINT32_MAX / 2;
+}
+
+static void read_part(reader *in, part *it, size_t inputs, size_t values)
+{
+    static void (*const readers[])(reader *, part *) = {
+        read_linear, read_gp,       read_net,    read_trees,   read_mars,    read_blend,
+        read_scaled, read_combined, read_summed, read_stepped, read_budgeted};
+    require(in, ++in->depth <= MOST_DEPTH);
+    it->inputs = inputs, it->values = values;
+    it->kind = (int)whole(in, 0, in->format == FIRST_FORMAT ? BLEND_PART : BUDGETED_PART);
+    readers[it->kind](in, it);
+    settle_tape(it);
+    in->depth--;
+}
+
+static void read_inputs(reader *in, emulator *model)
+{
+    model->inputs = how_many(in, 1);
+    model->input = allocate(in, model->inputs, sizeof *model->input);
+    model->categories = allocate(in, model->inputs, sizeof *model->categories);
+    for (emulator_input *one = model->input; one < model->input + model->inputs; one++) {
+        one->name = text(in);
+        one->units = text(in);
+        one->lower = number(in, -DBL_MAX, DBL_MAX);
+        one->upper = number(in, one->lower, DBL_MAX);
+    }
+}
+
+static void read_scales(reader *in, emulator *model)
+{
     model->scales = indices(in, model->inputs, CATEGORY_SCALE + 1);
-    read_categories(in, model);
-    model->input_centre = numbers(in, model->inputs, -DBL_MAX);
-    model->input_gain = numbers(in, model->inputs, 0);
-    model->values = how_many(in, 1);
-    model->centre = numbers(in, model->values, -DBL_MAX);
-    model->scale = numbers(in, model->values, 0);
+    for (size_t i = 0; i < model->inputs; i++) {
+        if (model->scales[i] != CATEGORY_SCALE) continue;
+        category_list *own = model->categories + i;
+        own->count = how_many(in, 1);
+        own->names = allocate(in, own->count, sizeof *own->names);
+        for (size_t k = 0; k < own->count; k++) own->names[k] = text(in);
+    }
+}
+
+static void read_field(reader *in, emulator_output *output, basis *own, size_t values)
+{
+    uint64_t size = 1;
+    output->shape = indices(in, (uint64_t)output->rank, INT32_MAX);
+    for (int32_t i = 0; i < output->rank; i++) require(in, (size *= (uint64_t)output->shape[i]) <= INT32_MAX);
+    const size_t cells = how_many(in, 1), scores = whole(in, 1, values - own->first_value);
+    output->columns = (int32_t)cells;
+    output->cells = indices(in, cells, size);
+    for (size_t i = 1; i < cells; i++) require(in, output->cells[i] > output->cells[i - 1]);
+    read_loadings(in, own, scores, cells);
+}
+
+static void read_output(reader *in, emulator_output *output, recipe *own, size_t values)
+{
+    static const int32_t only_cell[1] = {0};
+    output->name = text(in);
+    output->units = text(in);
+    own->field.undo = read_undoing(in);
+    output->lower = own->field.undo.lower, output->upper = own->field.undo.upper;
+    /* Rounded inwards, so that a float never crosses a bound. */
+    const float lower = (float)output->lower, upper = (float)output->upper;
+    own->float_lower = lower < output->lower ? nextafterf(lower, INFINITY) : lower;
+    own->float_upper = upper > output->upper ? nextafterf(upper, -INFINITY) : upper;
+    own->field.first_value = whole(in, 0, values - 1);
+    output->rank = (int32_t)how_many(in, 0);
+    output->columns = 1, output->shape = output->cells = only_cell;
+    if (output->rank) read_field(in, output, &own->field, values);
+}
+
+static void read_outputs(reader *in, emulator *model, size_t values)
+{
     model->nodes = whole(in, 1, MOST_NODES);
     model->node_places = numbers(in, model->nodes, -DBL_MAX);
     model->node_weights = numbers(in, model->nodes, 0);
-    model->outputs = whole(in, 1, model->values);
+    model->outputs = whole(in, 1, values);
     model->output = allocate(in, model->outputs, sizeof *model->output);
     model->recipes = allocate(in, model->outputs, sizeof *model->recipes);
     for (size_t j = 0; j < model->outputs; j++) {
-        read_output(in, model->output + j, model->recipes + j);
-        add_columns(in, model, model->output + j);
-        model->needs_variance |= model->recipes[j].transform != NO_TRANSFORM;
+        emulator_output *output = model->output + j;
+        read_output(in, output, model->recipes + j, values);
+        output->first_column = (int32_t)model->columns;
+        require(in, (model->columns += (size_t)output->columns) <= INT32_MAX);
+        /* Once a transform is undone, the mean depends on the variance. The predictor undoes a scalar's. */
+        if (output->rank || in->format == FIRST_FORMAT)
+            in->needs_variance = model->needs_variance |= model->recipes[j].field.undo.transform != NO_TRANSFORM;
     }
-    const uint64_t closing = read_budgets(in, &model->budgets);
-    const uint64_t predicting = read_part(in, &model->predictor, BLEND_PART);
-    const uint64_t expanding = 2 * (uint64_t)model->values + 3 * CELLS_AT_ONCE, padding = 4 * LINE(float);
-    const uint64_t doubles = model->features + 2 * (uint64_t)model->values + closing + padding;
-    const uint64_t row_bytes = (doubles + (predicting > expanding ? predicting : expanding)) * sizeof(double);
-    if (row_bytes > EMULATOR_MOST_STACK) longjmp(in->escape, EMULATOR_TOO_LARGE);
-    const size_t rows = (size_t)(TILE_BYTES / row_bytes);
-    model->tile_rows = rows > TILE_ROWS ? TILE_ROWS : rows > BLOCK_ROWS ? rows - rows % BLOCK_ROWS : rows ? rows : 1;
 }
 
-/* Each output is described as one of a source's, and every column must be filled just once. */
-static void read_combined(reader *in, emulator *model)
+static int32_t *in_order(reader *in, size_t count)
 {
-    const size_t count = how_many(in, 1);
-    emulator *sources = allocate(in, count, sizeof *sources);
-    model->tile_rows = TILE_ROWS;
-    for (emulator *source = sources; source < sources + count; source++) {
-        source->name = text(in);
-        read_inputs(in, source);
-        read_fitted(in, source);
-        if (source->tile_rows < model->tile_rows) model->tile_rows = source->tile_rows;
-    }
-    model->outputs = how_many(in, 1);
-    model->output = allocate(in, model->outputs, sizeof *model->output);
-    for (emulator_output *output = model->output; output < model->output + model->outputs; output++) {
-        const emulator *source = sources + whole(in, 0, count - 1);
-        *output = source->output[whole(in, 0, source->outputs - 1)];
-        read_cells(in, output, how_many(in, 1));
-        add_columns(in, model, output);
-    }
-    unsigned char *filled = allocate(in, model->columns, 1);
-    model->components = how_many(in, 1);
-    model->component = allocate(in, model->components, sizeof *model->component);
-    for (component *own = model->component; own < model->component + model->components; own++) {
-        own->source = sources + whole(in, 0, count - 1);
-        own->inputs = indices(in, own->source->inputs, model->inputs);
-        own->columns = indices(in, own->source->columns, model->columns + 1); /* Stored from 1. */
-        for (size_t j = 0; j < own->source->columns; j++)
-            if (--own->columns[j] >= 0) require(in, !filled[own->columns[j]]++);
-    }
-    require(in, !memchr(filled, 0, model->columns));
+    int32_t *values = allocate(in, count, sizeof *values);
+    for (size_t i = 0; i < count; i++) values[i] = (int32_t)i;
+    return values;
 }
 
-static void read_emulator(reader *in, emulator *model)
+/* Format 1 is one scaled model, with the outputs in its midst. Having no fingerprint, it is known by its checksum. */
+static void read_first_format(reader *in, emulator *model, uint32_t checksum)
 {
+    part *it = &model->predictor;
+    scaled_part *own = &it->as.scaled;
+    char *fingerprint = allocate(in, 16, 1);
+    snprintf(fingerprint, 16, "crc32-%08lx", (unsigned long)checksum);
+    model->fingerprint = fingerprint;
+    it->kind = SCALED_PART, it->inputs = model->inputs;
+    model->step_inputs = own->owners = in_order(in, model->inputs);
+    read_input_scaling(in, own, model->inputs);
+    model->scales = own->scales;
+    it->values = how_many(in, 1);
+    read_value_scaling(in, it);
+    read_outputs(in, model, it->values);
+    for (size_t j = 0; j < it->values; j++) own->undo[j] = (undoing){NO_TRANSFORM, 0, 1, -INFINITY, INFINITY};
+    for (size_t j = 0; j < model->outputs; j++)
+        if (!model->output[j].rank) own->undo[model->recipes[j].field.first_value] = model->recipes[j].field.undo;
+    read_scaled_inner(in, it, model->inputs);
+    settle_tape(it);
+}
+
+/* Each state is a scalar output, and every input is either a state or a forcing. */
+static void read_state(reader *in, emulator *model)
+{
+    unsigned char *seen = allocate(in, model->inputs, 1);
+    model->states = whole(in, 0, model->inputs);
+    model->state_outputs = indices(in, model->states, model->outputs);
+    model->step_inputs = indices(in, model->inputs, model->inputs);
+    for (size_t k = 0; k < model->states; k++) require(in, !model->output[model->state_outputs[k]].rank);
+    for (size_t i = 0; i < model->inputs; i++) require(in, !seen[model->step_inputs[i]]++);
+}
+
+/* How many rows make a tile, if each needs so many doubles. It is 0 if even one is too many. */
+static size_t tile_rows(uint64_t doubles, uint64_t tile_bytes)
+{
+    const uint64_t row_bytes = (doubles + 4 * LINE(float)) * sizeof(double), rows = tile_bytes / row_bytes;
+    if (row_bytes > EMULATOR_MOST_STACK) return 0;
+    return (size_t)(rows > TILE_ROWS ? TILE_ROWS : rows > BLOCK_ROWS ? rows - rows % BLOCK_ROWS : rows ? rows : 1);
+}
+
+static void read_emulator(reader *in, emulator *model, uint32_t checksum)
+{
+    const part *it = &model->predictor;
     model->name = text(in);
     read_inputs(in, model);
-    /* A combined one has no scales: their array is empty. */
-    if (in->left >= 4 && !word_at(in->at)) {
-        take(in, 1, 4);
-        read_combined(in, model);
-    } else
-        read_fitted(in, model);
+    if (in->format == FIRST_FORMAT) {
+        read_first_format(in, model, checksum);
+    } else {
+        model->fingerprint = text(in);
+        read_scales(in, model);
+        const size_t values = how_many(in, 1);
+        read_outputs(in, model, values);
+        read_state(in, model);
+        read_part(in, &model->predictor, model->inputs, values);
+    }
     require(in, !in->left);
+    const uint64_t ends = model->inputs + 2 * (uint64_t)it->values;
+    model->tile_rows = tile_rows(ends + larger(it->stack, expanding(it->values, 0)), TILE_BYTES);
+    model->taped_rows = tile_rows(2 * ends + it->tape + larger(it->stack, expanding(it->values, 1)), TAPED_TILE_BYTES);
+    if (!model->tile_rows) longjmp(in->escape, EMULATOR_TOO_LARGE);
 }
 
-int emulator_parse(const unsigned char *contents, size_t size, emulator *model)
+int emulator_parse(const unsigned char *contents, size_t size, int format, uint32_t checksum, emulator *model)
 {
-    reader in = {.at = contents, .left = size, .owner = model};
+    reader in = {.at = contents, .left = size, .format = format, .model = model};
     switch (setjmp(in.escape)) {
-    case 0: read_emulator(&in, model); return EMULATOR_OK;
+    case 0: read_emulator(&in, model, checksum); return EMULATOR_OK;
     case EMULATOR_NO_MEMORY: return EMULATOR_NO_MEMORY;
     case EMULATOR_TOO_LARGE: return EMULATOR_TOO_LARGE;
     default: return EMULATOR_DAMAGED;

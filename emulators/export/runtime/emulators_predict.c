@@ -1,4 +1,4 @@
-/* From the host's arrays to the predictor and back: ranges, scaling, fields, transforms and bounds. */
+/* From the host's arrays to the predictor and back, for predictions, steps and their derivatives. */
 #include <fenv.h>
 #include <float.h>
 #include <math.h>
@@ -6,11 +6,13 @@
 
 #include "emulators_internal.h"
 
-/* One call's arrays, moved along to the tile's first row. sd's data is NULL where it is not wanted. */
+/* One tile of a call: its rows, from `first` on, and the output that is being handed over. */
 typedef struct {
-    emulator_array x, mean, sd;
-    int flags[TILE_ROWS], unusable[TILE_ROWS];
-    const component *places; /* While a source is run: where its inputs and columns are in those arrays. */
+    const emulator *model;
+    emulator_arrays host;
+    int pass, in_float;
+    size_t first, rows, output;
+    int flags[TILE_ROWS];
 } batch;
 
 static char *address(const emulator_array *array, size_t row, size_t column)
@@ -18,254 +20,270 @@ static char *address(const emulator_array *array, size_t row, size_t column)
     return (char *)array->data + ((int64_t)row * array->row_step + (int64_t)column * array->column_step);
 }
 
-static void get_column(tile at, const emulator_array *array, size_t column, double *restrict values)
+static void add_column(const batch *call, const emulator_array *array, size_t column, double *restrict values)
 {
-    if (at.in_float)
-        for (size_t r = 0; r < at.rows; r++) values[r] = *(const float *)address(array, r, column);
+    if (!array) return;
+    const char *start = address(array, call->first, column);
+    const int64_t rows = (int64_t)call->rows, step = array->row_step;
+    if (call->in_float)
+        for (int64_t r = 0; r < rows; r++) values[r] += *(const float *)(start + r * step);
     else
-        for (size_t r = 0; r < at.rows; r++) values[r] = *(const double *)address(array, r, column);
+        for (int64_t r = 0; r < rows; r++) values[r] += *(const double *)(start + r * step);
 }
 
-static void put_column(tile at, batch *host, emulator_array array, size_t column, double *restrict values)
+static void put_column(batch *call, const emulator_array *array, size_t column, double *restrict values)
 {
-    const double largest = at.in_float ? FLT_MAX : DBL_MAX;
-    for (size_t r = 0; r < at.rows; r++)
-        if (host->unusable[r] || !(fabs(values[r]) <= largest)) {
-            values[r] = host->unusable[r] ? NAN : values[r] * INFINITY;
-            host->flags[r] |= EMULATOR_NOT_FINITE;
-        }
-    if (at.in_float)
-        for (size_t r = 0; r < at.rows; r++) *(float *)address(&array, r, column) = (float)values[r];
+    if (!array) return;
+    char *start = address(array, call->first, column);
+    const int64_t rows = (int64_t)call->rows, step = array->row_step;
+    const double largest = call->in_float ? FLT_MAX : DBL_MAX;
+    for (int64_t r = 0; r < rows; r++)
+        if (!(fabs(values[r]) <= largest)) values[r] *= INFINITY, call->flags[r] |= EMULATOR_NOT_FINITE;
+    if (call->in_float)
+        for (int64_t r = 0; r < rows; r++) *(float *)(start + r * step) = (float)values[r];
     else
-        for (size_t r = 0; r < at.rows; r++) *(double *)address(&array, r, column) = values[r];
+        for (int64_t r = 0; r < rows; r++) *(double *)(start + r * step) = values[r];
 }
 
-/* The one-hot coding of a column. A value that is no category's code leaves NaN in `nothing`. */
-static void mark_categories(tile at, const category_list *own, const double *values, double *x, double *nothing)
+/* Where the host keeps the k-th input, and its change. A step has the state first, and then the forcing. */
+typedef struct {
+    size_t input, column;
+    const emulator_array *value, *change;
+} place;
+
+static place place_of(const batch *call, size_t k)
 {
-    for (size_t r = 0; r < at.rows; r++, x += PADDED(float, at.model->features)) {
-        const double code = rint(values[r]);
-        if (!(fabs(values[r] - code) < 0x1p-20 && code >= 0 && code < (double)own->count)) nothing[r] = NAN;
-        for (size_t k = 0; k < own->features; k++) x[k] = code == own->marked[k] ? 0.5 : -0.5;
-    }
+    if (!call->host.state) return (place){k, k, call->host.x, call->host.dx};
+    const size_t input = (size_t)call->model->step_inputs[k], states = call->model->states;
+    if (k < states) return (place){input, k, call->host.state, call->host.dstate};
+    return (place){input, k - states, call->host.x, call->host.dx};
 }
 
-static void scale_inputs(tile at, batch *host, double *restrict x)
+static int is_usable(const emulator *model, size_t input, double value)
 {
-    const emulator *model = at.model;
-    const size_t step = PADDED(float, model->features);
+    if (model->scales[input] == CATEGORY_SCALE) return is_code(value, (double)model->categories[input].count - 1);
+    return isfinite(value) && (model->scales[input] != LOG_SCALE || value > 0);
+}
+
+static void get_inputs(batch *call, double *restrict x)
+{
+    const emulator *model = call->model;
+    const size_t rows = call->rows, step = PADDED(float, model->inputs);
     /* As numbers, so that the loops vectorise. 0 times a value is NaN unless the value is finite. */
     double values[TILE_ROWS], outside[TILE_ROWS], nothing[TILE_ROWS];
-    memset(x, 0, at.rows * step * sizeof *x);
-    for (size_t r = 0; r < at.rows; r++) outside[r] = nothing[r] = 0;
-    for (size_t i = 0, feature = 0; i < model->inputs; feature += model->categories[i++].features) {
+    zeroed(x, rows * step), zeroed(outside, rows), zeroed(nothing, rows);
+    for (size_t k = 0; k < model->inputs; k++) {
+        const place at = place_of(call, k);
+        const emulator_input *input = model->input + at.input;
         /* A training value that the host has rounded to a float is still in range. */
-        const double lower = at.in_float ? (float)model->input[i].lower : model->input[i].lower;
-        const double upper = at.in_float ? (float)model->input[i].upper : model->input[i].upper;
-        const double centre = model->input_centre[i], gain = model->input_gain[i];
-        get_column(at, &host->x, host->places ? (size_t)host->places->inputs[i] : i, values);
-        for (size_t r = 0; r < at.rows; r++) outside[r] = values[r] < lower || values[r] > upper ? 1 : outside[r];
-        if (model->scales[i] == CATEGORY_SCALE) {
-            mark_categories(at, model->categories + i, values, x + feature, nothing);
-            continue;
-        }
-        if (model->scales[i] == LOG_SCALE)
-            for (size_t r = 0; r < at.rows; r++) values[r] = values[r] > 0 ? log(values[r]) : NAN;
-        if (model->scales[i] == SWITCH_SCALE)
-            for (size_t r = 0; r < at.rows; r++) values[r] = rint(values[r]);
-        for (size_t r = 0; r < at.rows; r++) {
-            const double scaled = (values[r] - centre) * gain;
-            x[r * step + feature] = scaled;
-            nothing[r] += 0 * scaled;
+        const double lower = call->in_float ? (float)input->lower : input->lower;
+        const double upper = call->in_float ? (float)input->upper : input->upper;
+        add_column(call, at.value, at.column, zeroed(values, rows));
+        for (size_t r = 0; r < rows; r++) outside[r] = values[r] < lower || values[r] > upper ? 1 : outside[r];
+        for (size_t r = 0; r < rows; r++) x[r * step + at.input] = values[r], nothing[r] += 0 * values[r];
+        for (size_t r = 0; call->host.input_flags && r < rows; r++) {
+            const int flags = (values[r] < lower || values[r] > upper ? EMULATOR_OUTSIDE_RANGE : 0) |
+                              (is_usable(model, at.input, values[r]) ? 0 : EMULATOR_NOT_FINITE);
+            *(int *)address(call->host.input_flags, call->first + r, at.input) = flags;
+            call->flags[r] |= flags;
         }
     }
-    for (size_t r = 0; r < at.rows; r++) {
-        host->flags[r] |= outside[r] ? EMULATOR_OUTSIDE_RANGE : EMULATOR_OK;
-        host->unusable[r] = nothing[r] != 0;
+    for (size_t r = 0; r < rows; r++)
+        call->flags[r] |= (outside[r] != 0 ? EMULATOR_OUTSIDE_RANGE : 0) | (nothing[r] != 0 ? EMULATOR_NOT_FINITE : 0);
+}
+
+static void put_mean(batch *call, const emulator_array *array, size_t column, double *mean)
+{
+    const double lower = call->model->recipes[call->output].float_lower;
+    const double upper = call->model->recipes[call->output].float_upper;
+    for (size_t r = 0; array && call->in_float && r < call->rows; r++) mean[r] = clamped(mean[r], lower, upper);
+    put_column(call, array, column, mean);
+}
+
+/* Hands over some columns of the current output. An adjoint takes their changes instead of giving them. */
+static void hand_over(void *context, some_cells some)
+{
+    batch *call = context;
+    size_t column = (size_t)call->model->output[call->output].first_column + some.first;
+    for (size_t i = 0; i < some.count * call->rows; i += call->rows, column++) {
+        put_mean(call, call->host.mean, column, some.mean + i);
+        if (call->pass == EMULATOR_TANGENT) put_column(call, call->host.dmean, column, some.dmean + i);
+        if (call->pass == EMULATOR_ADJOINT) add_column(call, call->host.dmean, column, some.dmean + i);
+        if (!call->host.sd) continue;
+        for (size_t r = i; r < i + call->rows; r++) some.variance[r] = sqrt(some.variance[r]);
+        put_column(call, call->host.sd, column, some.variance + i);
     }
 }
 
-static void lognormal(double *mean, double *variance)
+static void hand_over_outputs(batch *call, tile at, const flow *linear)
 {
-    *mean = exp(*mean + *variance / 2);
-    *variance = *mean * *mean * expm1(*variance);
-}
-
-static void squared_normal(double *mean, double *variance)
-{
-    const double square = *mean < 0 ? 0 : *mean * *mean;
-    *mean = square + *variance;
-    *variance *= 4 * square + 2 * *variance;
-}
-
-/* By Gauss-Hermite quadrature. */
-static void logit_normal(const emulator *model, double *mean, double *variance)
-{
-    const double sd = sqrt(*variance);
-    double values[MOST_NODES], first = 0, second = 0;
-    for (size_t i = 0; i < PADDED(double, model->nodes); i++) values[i] = *mean + sd * model->node_places[i];
-    model->run->map(SIGMOID, PADDED(double, model->nodes), values);
-    for (size_t i = 0; i < model->nodes; i++) first += values[i] * model->node_weights[i];
-    for (size_t i = 0; i < model->nodes; i++)
-        second += (values[i] - first) * (values[i] - first) * model->node_weights[i];
-    *mean = first, *variance = second;
-}
-
-static void undo_transform(tile at, const recipe *own, double *mean, double *variance)
-{
-    for (size_t r = 0; own->transform != NO_TRANSFORM && r < at.rows; r++) {
-        if (own->transform == LOG_TRANSFORM) lognormal(mean + r, variance + r);
-        if (own->transform == SQRT_TRANSFORM) squared_normal(mean + r, variance + r);
-        if (own->transform == LOGIT_TRANSFORM) logit_normal(at.model, mean + r, variance + r);
-        mean[r] = own->origin + own->unit * mean[r];
-        variance[r] *= own->unit * own->unit;
+    const emulator *model = call->model;
+    for (size_t k = 0; call->host.state && k < model->states; k++) {
+        call->output = (size_t)model->state_outputs[k];
+        const size_t i = model->recipes[call->output].field.first_value * at.rows;
+        if (call->pass != EMULATOR_ADJOINT) put_mean(call, call->host.state, k, at.mean + i);
+        if (call->pass == EMULATOR_TANGENT) put_column(call, call->host.dstate, k, linear->dmean + i);
+        if (call->pass == EMULATOR_ADJOINT) add_column(call, call->host.dstate, k, linear->dmean + i);
     }
-}
-
-/* Bounds one column's mean, and hands it to the host. A scalar's transform is undone already. */
-static void finish(tile at, batch *host, size_t output, size_t column, double *mean, double *variance)
-{
-    if (host->places && host->places->columns[column] < 0) return;
-    if (host->places) column = (size_t)host->places->columns[column];
-    const recipe *own = at.model->recipes + output;
-    const double lower = at.in_float ? own->float_lower : at.model->output[output].lower;
-    const double upper = at.in_float ? own->float_upper : at.model->output[output].upper;
-    if (at.model->output[output].rank) undo_transform(at, own, mean, variance);
-    for (size_t r = 0; r < at.rows; r++) mean[r] = mean[r] < lower ? lower : mean[r] > upper ? upper : mean[r];
-    put_column(at, host, host->mean, column, mean);
-    if (!host->sd.data) return;
-    for (size_t r = 0; r < at.rows; r++) variance[r] = sqrt(variance[r]);
-    put_column(at, host, host->sd, column, variance);
-}
-
-/* The cells from `first` on, as a layer of their own. */
-static dense some_cells(dense layer, size_t first)
-{
-    layer.panels += first * (layer.inputs + 1);
-    layer.outputs = layer.outputs - first < CELLS_AT_ONCE ? layer.outputs - first : CELLS_AT_ONCE;
-    return layer;
-}
-
-static void finish_field(tile at, batch *host, size_t output)
-{
-    const recipe *own = at.model->recipes + output;
-    const size_t scores = own->mean.inputs, start = (size_t)at.model->output[output].first_column;
-    double score_mean[at.rows * scores], score_variance[at.rows * scores];
-    double mean[CELLS_AT_ONCE * at.rows], variance[CELLS_AT_ONCE * at.rows];
-    for (size_t k = 0, i = own->first_value * at.rows; k < scores; k++)
-        for (size_t r = 0; r < at.rows; r++, i++) {
-            score_mean[r * scores + k] = at.mean[i];
-            score_variance[r * scores + k] = at.variance ? at.variance[i] : 0;
-        }
-    for (size_t first = 0; first < own->mean.outputs; first += CELLS_AT_ONCE) {
-        const dense means = some_cells(own->mean, first), variances = some_cells(own->variance, first);
-        emulator_product(at, &means, score_mean, scores, mean);
-        if (at.variance) emulator_product(at, &variances, score_variance, scores, variance);
-        for (size_t j = 0; j < means.outputs; j++)
-            finish(at, host, output, start + first + j, mean + j * at.rows, variance + j * at.rows);
-    }
-}
-
-static void close_budgets(tile at, const batch *host)
-{
-    const budgets *own = &at.model->budgets;
-    double given[1 + own->inputs * at.rows];
-    for (size_t k = 0; k < own->inputs; k++) {
-        const int32_t input = host->places ? host->places->inputs[own->input[k]] : own->input[k];
-        get_column(at, &host->x, (size_t)input, given + k * at.rows);
-    }
-    emulator_close_budgets(at, given);
-}
-
-static void predict_tile(const emulator *model, int in_float, size_t rows, batch *host)
-{
-    double mean[model->values * rows], variance[model->values * rows];
-    ON_STACK(double, x, rows * PADDED(float, model->features));
-    /* Once a transform is undone, the mean depends on the variance. */
-    const tile at = {model, in_float, rows, x, mean, host->sd.data || model->needs_variance ? variance : NULL};
-    scale_inputs(at, host, x);
-    emulator_evaluate(&model->predictor, at);
-    for (size_t j = 0; j < model->values; j++) {
-        const double centre = model->centre[j], scale = model->scale[j];
-        for (size_t i = j * rows; i < (j + 1) * rows; i++) mean[i] = centre + mean[i] * scale;
-        for (size_t i = j * rows; at.variance && i < (j + 1) * rows; i++) variance[i] *= scale * scale;
-    }
-    for (size_t j = 0; j < model->outputs; j++) {
-        const size_t first = model->recipes[j].first_value * rows;
-        if (!model->output[j].rank) undo_transform(at, model->recipes + j, mean + first, variance + first);
-    }
-    if (model->budgets.count) close_budgets(at, host);
-    for (size_t j = 0; j < model->outputs; j++) {
-        const size_t first = model->recipes[j].first_value * rows;
-        if (model->output[j].rank)
-            finish_field(at, host, j);
+    if (!call->host.mean && !call->host.sd && !call->host.dmean) return;
+    for (call->output = 0; call->output < model->outputs; call->output++) {
+        const basis *field = &model->recipes[call->output].field;
+        const size_t i = field->first_value * at.rows;
+        double *variance = at.variance ? at.variance + i : NULL;
+        if (model->output[call->output].rank)
+            emulator_expand(field, at, linear, call->host.sd != NULL, hand_over, call);
         else
-            finish(at, host, j, (size_t)model->output[j].first_column, mean + first, variance + first);
+            hand_over(call, (some_cells){0, 1, at.mean + i, variance, linear ? linear->dmean + i : NULL, NULL});
     }
 }
 
-static int has_shape(const emulator_array *array, int64_t rows, size_t columns)
+static void differentiate(batch *call, tile at)
 {
-    return array && array->rows == rows && array->columns == (int64_t)columns && (array->data || !rows);
+    const emulator *model = call->model;
+    const size_t rows = at.rows, size = model->predictor.values * rows;
+    double dx[model->inputs * rows], dmean[size], dvariance[size];
+    ON_STACK(double, tape, model->predictor.tape * rows);
+    const flow linear = {.model = model, .in_float = at.in_float, .adjoint = call->pass == EMULATOR_ADJOINT,
+                         .rows = rows, .dx = zeroed(dx, model->inputs * rows), .dmean = zeroed(dmean, size),
+                         .dvariance = at.variance ? zeroed(dvariance, size) : NULL, .tape = tape};
+    at.tape = tape;
+    emulator_evaluate(&model->predictor, at);
+    for (size_t k = 0; !linear.adjoint && k < model->inputs; k++) {
+        const place own = place_of(call, k);
+        add_column(call, own.change, own.column, dx + own.input * rows);
+    }
+    if (!linear.adjoint) emulator_carry(&model->predictor, linear);
+    hand_over_outputs(call, at, &linear);
+    if (linear.adjoint) emulator_carry(&model->predictor, linear);
+    for (size_t k = 0; linear.adjoint && k < model->inputs; k++) {
+        const place own = place_of(call, k);
+        put_column(call, own.change, own.column, dx + own.input * rows);
+    }
 }
 
-int emulator_predict_arrays(const emulator *model, int real_size, const emulator_array *x, const emulator_array *mean,
-                            const emulator_array *sd, const emulator_array *flags)
+/* All of a tile's inputs are read before any result is written, so the state can be both. */
+static void run_tile(batch *call)
+{
+    const emulator *model = call->model;
+    double mean[model->predictor.values * call->rows], variance[model->predictor.values * call->rows];
+    ON_STACK(double, x, call->rows * PADDED(float, model->inputs));
+    const tile at = {.model = model, .in_float = call->in_float, .rows = call->rows, .x = x, .mean = mean,
+                     .variance = call->host.sd || model->needs_variance ? variance : NULL};
+    get_inputs(call, x);
+    if (call->pass != EMULATOR_PLAIN) {
+        differentiate(call, at);
+    } else if (call->host.state || call->host.mean || call->host.sd) {
+        emulator_evaluate(&model->predictor, at);
+        hand_over_outputs(call, at, NULL);
+    }
+}
+
+/* An array that is NULL fits. */
+static int fits(const emulator_array *array, int64_t rows, size_t columns)
+{
+    return !array || (array->rows == rows && array->columns == (int64_t)columns && (array->data || !rows || !columns));
+}
+
+static int has_right_arrays(const emulator *model, int pass, emulator_arrays host)
+{
+    const int plain = pass == EMULATOR_PLAIN;
+    if (!host.x || host.x->rows < 0 || (plain ? host.dx || host.dstate || host.dmean : host.sd != NULL)) return 0;
+    if (host.state && !plain && !host.dstate) return 0;
+    if (!host.state && (host.dstate || !(plain ? host.mean || host.input_flags : host.dx && host.dmean))) return 0;
+    const int64_t rows = host.x->rows;
+    const size_t states = host.state ? model->states : 0, others = model->inputs - states;
+    return fits(host.x, rows, others) && fits(host.dx, rows, others) && fits(host.state, rows, states) &&
+           fits(host.dstate, rows, states) && fits(host.mean, rows, model->columns) &&
+           fits(host.dmean, rows, model->columns) && fits(host.sd, rows, model->columns) && fits(host.flags, rows, 1) &&
+           fits(host.input_flags, rows, model->inputs);
+}
+
+int emulator_call(const emulator *model, int pass, int real_size, const emulator_arrays *arrays)
 {
     if (!model) return EMULATOR_NOT_LOADED;
-    const int in_float = real_size == sizeof(float);
-    if ((!in_float && real_size != sizeof(double)) || !x || x->rows < 0 || !has_shape(x, x->rows, model->inputs) ||
-        !has_shape(mean, x->rows, model->columns) || (sd && !has_shape(sd, x->rows, model->columns)) ||
-        (flags && !has_shape(flags, x->rows, 1)))
+    if (arrays && arrays->state && !model->states) return EMULATOR_NO_STATE;
+    if ((real_size != sizeof(float) && real_size != sizeof(double)) || pass < EMULATOR_PLAIN ||
+        pass > EMULATOR_ADJOINT || !arrays || !has_right_arrays(model, pass, *arrays))
         return EMULATOR_WRONG_SHAPE;
+    if (pass != EMULATOR_PLAIN && model->has_trees) return EMULATOR_NOT_DIFFERENTIABLE;
+    const size_t most = pass == EMULATOR_PLAIN ? model->tile_rows : model->taped_rows, all = (size_t)arrays->x->rows;
+    if (!most) return EMULATOR_TOO_LARGE;
 
     /* Climate models often trap on invalid operations and overflow. Here those flag a row, and leave no trace. */
     fenv_t environment;
     feholdexcept(&environment);
-    batch host;
-    host.x = *x, host.mean = *mean, host.sd = sd ? *sd : *mean, host.places = NULL;
+    batch call = {.model = model, .host = *arrays, .pass = pass, .in_float = real_size == sizeof(float)};
     int status = EMULATOR_OK;
-    for (size_t first = 0, total = (size_t)x->rows; first < total; first += model->tile_rows) {
-        const size_t rows = total - first < model->tile_rows ? total - first : model->tile_rows;
-        host.x.data = address(x, first, 0), host.mean.data = address(mean, first, 0);
-        host.sd.data = sd ? address(sd, first, 0) : NULL;
-        memset(host.flags, 0, sizeof host.flags);
-        if (!model->components) predict_tile(model, in_float, rows, &host);
-        for (size_t i = 0; i < model->components; i++) {
-            emulator source = *model->component[i].source;
-            source.run = model->run, host.places = model->component + i;
-            predict_tile(&source, in_float, rows, &host);
-        }
-        for (size_t r = 0; r < rows; r++) {
-            status |= host.flags[r];
-            if (flags) *(int *)address(flags, first + r, 0) = host.flags[r];
+    for (; call.first < all; call.first += most) {
+        call.rows = all - call.first < most ? all - call.first : most;
+        run_tile(&call);
+        for (size_t r = 0; r < call.rows; r++) {
+            if (arrays->flags) *(int *)address(arrays->flags, call.first + r, 0) = call.flags[r];
+            status |= call.flags[r], call.flags[r] = 0;
         }
     }
     fesetenv(&environment);
     return status;
 }
 
-static emulator_array by_rows(const void *data, size_t rows, int columns, int size)
+int emulator_predict_arrays(const emulator *model, int real_size, const emulator_array *x, const emulator_array *mean,
+                            const emulator_array *sd, const emulator_array *flags)
 {
-    return (emulator_array){(void *)data, (int64_t)rows, columns, (int64_t)columns * size, size};
+    const emulator_arrays arrays = {.x = x, .mean = mean, .sd = sd, .flags = flags};
+    return emulator_call(model, EMULATOR_PLAIN, real_size, &arrays);
 }
 
-static int predict_rows(const emulator *model, int size, size_t rows, int inputs, const void *x, int columns,
-                        void *mean, void *sd, int *flags)
-{
-    const emulator_array arrays[] = {by_rows(x, rows, inputs, size), by_rows(mean, rows, columns, size),
-                                     by_rows(sd, rows, columns, size), by_rows(flags, rows, 1, sizeof(int))};
-    return emulator_predict_arrays(model, size, arrays, arrays + 1, sd ? arrays + 2 : NULL, flags ? arrays + 3 : NULL);
-}
+/* The calls for arrays that have each row's values together, for one type of real. */
+#define ROWS_OF(data, width) \
+    (&(emulator_array){(void *)(data), (int64_t)rows, width, (width) * (int64_t)sizeof *(data), sizeof *(data)})
+#define ANY(data, width) ((data) ? ROWS_OF(data, width) : NULL)
+#define CALL(pass, real, ...) \
+    return emulator_call(model, pass, sizeof(real), &(emulator_arrays){.flags = ANY(flags, 1), __VA_ARGS__})
+#define CALLS(real, suffix)                                                                                            \
+    int emulator_predict##suffix(const emulator *model, size_t rows, int inputs, const real *x, int columns,           \
+                                 real *mean, real *sd, int *flags)                                                     \
+    {                                                                                                                  \
+        CALL(EMULATOR_PLAIN, real, .x = ROWS_OF(x, inputs), .mean = ROWS_OF(mean, columns), .sd = ANY(sd, columns));   \
+    }                                                                                                                  \
+    int emulator_check_inputs##suffix(const emulator *model, size_t rows, int inputs, const real *x, int *input_flags) \
+    {                                                                                                                  \
+        const emulator_arrays arrays = {.x = ROWS_OF(x, inputs), .input_flags = ROWS_OF(input_flags, inputs)};         \
+        return emulator_call(model, EMULATOR_PLAIN, sizeof(real), &arrays);                                            \
+    }                                                                                                                  \
+    int emulator_jvp##suffix(const emulator *model, size_t rows, int inputs, const real *x, const real *dx,            \
+                             int columns, real *dmean, real *mean, int *flags)                                         \
+    {                                                                                                                  \
+        CALL(EMULATOR_TANGENT, real, .x = ROWS_OF(x, inputs), .dx = ROWS_OF(dx, inputs),                               \
+             .dmean = ROWS_OF(dmean, columns), .mean = ANY(mean, columns));                                            \
+    }                                                                                                                  \
+    int emulator_vjp##suffix(const emulator *model, size_t rows, int inputs, const real *x, real *dx, int columns,     \
+                             const real *dmean, real *mean, int *flags)                                                \
+    {                                                                                                                  \
+        CALL(EMULATOR_ADJOINT, real, .x = ROWS_OF(x, inputs), .dx = ROWS_OF(dx, inputs),                               \
+             .dmean = ROWS_OF(dmean, columns), .mean = ANY(mean, columns));                                            \
+    }                                                                                                                  \
+    int emulator_step##suffix(const emulator *model, size_t rows, int states, real *state, int forcings,               \
+                              const real *forcing, int columns, real *mean, real *sd, int *flags, int *input_flags)    \
+    {                                                                                                                  \
+        CALL(EMULATOR_PLAIN, real, .state = ROWS_OF(state, states), .x = ROWS_OF(forcing, forcings),                   \
+             .mean = ANY(mean, columns), .sd = ANY(sd, columns),                                                       \
+             .input_flags = ANY(input_flags, (int64_t)states + forcings));                                             \
+    }                                                                                                                  \
+    int emulator_step_tangent##suffix(const emulator *model, size_t rows, int states, real *state, real *dstate,       \
+                                      int forcings, const real *forcing, const real *dforcing, int columns,            \
+                                      real *dmean, real *mean, int *flags)                                             \
+    {                                                                                                                  \
+        CALL(EMULATOR_TANGENT, real, LINEAR_STEP);                                                                     \
+    }                                                                                                                  \
+    int emulator_step_adjoint##suffix(const emulator *model, size_t rows, int states, const real *state, real *dstate, \
+                                      int forcings, const real *forcing, real *dforcing, int columns,                  \
+                                      const real *dmean, real *mean, int *flags)                                       \
+    {                                                                                                                  \
+        CALL(EMULATOR_ADJOINT, real, LINEAR_STEP);                                                                     \
+    }
+#define LINEAR_STEP                                                                                          \
+    .state = ROWS_OF(state, states), .dstate = ROWS_OF(dstate, states), .x = ROWS_OF(forcing, forcings),     \
+    .dx = ANY(dforcing, forcings), .dmean = ANY(dmean, columns), .mean = ANY(mean, columns)
 
-int emulator_predict(const emulator *model, size_t rows, int inputs, const double *x, int columns, double *mean,
-                     double *sd, int *flags)
-{
-    return predict_rows(model, sizeof(double), rows, inputs, x, columns, mean, sd, flags);
-}
-
-int emulator_predict_float(const emulator *model, size_t rows, int inputs, const float *x, int columns, float *mean,
-                           float *sd, int *flags)
-{
-    return predict_rows(model, sizeof(float), rows, inputs, x, columns, mean, sd, flags);
-}
+CALLS(double, )
+CALLS(float, _float)

@@ -23,11 +23,18 @@ const char *emulator_message(int status)
     case EMULATOR_WRONG_SHAPE: return "An array is missing, or its rows or columns do not match the emulator's.";
     case EMULATOR_FAST_MATH:
         return "The runtime was compiled with fast maths, which breaks it. Use -fno-fast-math, or -fp-model precise.";
+    case EMULATOR_NOT_DIFFERENTIABLE:
+        return "This emulator has trees, which have no derivatives. Fit a GP, a net, MARS or a linear model.";
+    case EMULATOR_NO_STATE: return "This emulator has no state to step. Fit it with `state`, or call predict.";
     default: return "This is not a status of the emulators runtime.";
     }
 }
 
 const char *emulator_model_name(const emulator *model) { return model ? model->name : ""; }
+
+const char *emulator_fingerprint(const emulator *model) { return model ? model->fingerprint : ""; }
+
+int emulator_is_differentiable(const emulator *model) { return model && !model->has_trees; }
 
 int emulator_input_count(const emulator *model) { return model ? (int)model->inputs : 0; }
 
@@ -55,12 +62,7 @@ int emulator_find_input(const emulator *model, const char *name)
 int emulator_category_code(const emulator *model, int position, const char *category)
 {
     if (!category || !emulator_input_at(model, position)) return -1;
-    for (size_t j = 0; j < model->components; j++) {
-        const component *own = model->component + j;
-        for (size_t i = 0; i < own->source->inputs; i++)
-            if (own->inputs[i] == position) return emulator_category_code(own->source, (int)i, category);
-    }
-    for (size_t k = 0; model->categories && k < model->categories[position].count; k++)
+    for (size_t k = 0; k < model->categories[position].count; k++)
         if (!strcmp(model->categories[position].names[k], category)) return (int)k;
     return -1;
 }
@@ -69,5 +71,36 @@ int emulator_find_output(const emulator *model, const char *name)
 {
     for (int i = 0; name && i < emulator_output_count(model); i++)
         if (!strcmp(model->output[i].name, name)) return i;
+    return -1;
+}
+
+int emulator_state_count(const emulator *model) { return model ? (int)model->states : 0; }
+
+int emulator_forcing_count(const emulator *model) { return emulator_input_count(model) - emulator_state_count(model); }
+
+int emulator_state_output(const emulator *model, int position)
+{
+    return position >= 0 && position < emulator_state_count(model) ? model->state_outputs[position] : -1;
+}
+
+int emulator_forcing_input(const emulator *model, int position)
+{
+    if (position < 0 || position >= emulator_forcing_count(model)) return -1;
+    return model->step_inputs[model->states + (size_t)position];
+}
+
+int emulator_find_state(const emulator *model, const char *name)
+{
+    const int output = emulator_find_output(model, name);
+    for (int i = 0; i < emulator_state_count(model); i++)
+        if (emulator_state_output(model, i) == output) return i;
+    return -1;
+}
+
+int emulator_find_forcing(const emulator *model, const char *name)
+{
+    const int input = emulator_find_input(model, name);
+    for (int i = 0; i < emulator_forcing_count(model); i++)
+        if (emulator_forcing_input(model, i) == input) return i;
     return -1;
 }
