@@ -235,17 +235,17 @@ def read_runs(source: Source, space: SpaceLike | None = None) -> list[RunValues]
     return [dict(zip(("member", *names), row, strict=True)) for row in zip(members, *columns.values(), strict=True)]
 
 
-def run_values(parameter: Parameter, numbers: Floats) -> list[float] | list[str]:
+def run_values(parameter: Parameter, numbers: Floats) -> list[float | str]:
     """As a run's files take them: switches rounded, and a category's word in place of its position."""
     shown = parameter.shown(numbers.round() if parameter.scale == "switch" else numbers)
     return [value if isinstance(value, str) else float(value) for value in shown]
 
 
-def _values(table: Table, name: str, parameter: Parameter | None, members: list[str]) -> list[float] | list[str]:
+def _values(table: Table, name: str, parameter: Parameter | None, members: list[str]) -> list[float | str]:
     """With no parameter to say so, a column holds words only if nothing in it reads as a number."""
     is_text = not (parameter or pd.api.types.is_numeric_dtype(table.column(name)))
     if is_text and not any(is_number(cell) or _NOT_A_WORD.fullmatch(cell) for cell in table.text(name)):
-        return table.text(name)
+        return [*table.text(name)]
     if parameter and parameter.categories:
         numbers = positions_of(name, parameter.categories, table.text(name))
     else:

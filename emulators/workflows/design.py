@@ -94,5 +94,5 @@ def _holds(path: Path, table: pd.DataFrame) -> bool:
         saved = pd.DataFrame(read_runs(path, space)).set_index("member").sort_index()
     except DataError:
         return False
-    numbers = (own.drop(columns=words) for own in (saved, wanted))
-    return saved[words].equals(wanted[words]) and np.allclose(*numbers, rtol=1e-8, atol=0)
+    numbers = wanted.columns.drop(words)
+    return saved[words].equals(wanted[words]) and np.allclose(saved[numbers], wanted[numbers], rtol=1e-8, atol=0)

@@ -210,17 +210,29 @@ def test_what_rose_does_not_write_is_no_place(name):
 
 def test_categories_are_written_as_words_by_the_command():
     Path("run.sh").write_text("model --scheme {{ scheme }}")
-    command = ["design", "space={scheme:[medlyn,none]}", "method=one_at_a_time"]
-    command += ["namelist=rose-app.conf", "template=run.sh"]
+    command = ["design", "space={scheme:[medlyn,none]}", "n=2", "namelist=rose-app.conf", "template=run.sh"]
     main(command)
     before = contents("design")
     main(command)
     design = pd.read_csv("design/design.csv", index_col=0)["scheme"]
     assert contents("design") == before and {*design} == {"medlyn", "none"}
-    assert Path("design/runs/default/run.sh").read_text() == f"model --scheme {design.iloc[0]}"
+    assert Path("design/runs/run0001/run.sh").read_text() == f"model --scheme {design.iloc[0]}"
     assert em.read_design("design/runs", "scheme", "rose-app.conf")["scheme"].equals(design)
     with pytest.raises(em.DataError, match="cannot take the word 'medlyn'"):
         em.write_runs({"knl_io": ["medlyn"]}, "runs", namelist="rose-app.conf")
+
+
+def test_a_study_writes_categories_as_words():
+    Path("observed.csv").write_text("name,value,sd\ny,1,1\n")
+    main(["wave", "step=start", "folder=study", "space={fff:[1,2],scheme:[medlyn,none]}", "observations=observed.csv"])
+    main(["wave", "step=propose", "folder=study", "n=4", "netcdf=params.nc", "namelist=rose-app.conf"])
+    back = em.read_design("study/wave-0/runs", ["fff", "scheme"], "rose-app.conf", netcdf="params.nc")
+    pd.testing.assert_frame_equal(back, pd.read_csv("study/wave-0/design.csv", index_col="member")[["fff", "scheme"]])
+    assert {*back["scheme"]} == {"medlyn", "none"}
+    study = em.Study("study")
+    assert study.record(back.assign(y=back["fff"])).new == 4
+    with pytest.raises(em.DataError, match="not those of the design"):
+        study.record(back.assign(y=back["fff"], scheme="none"))
 
 
 def test_the_commands_take_ranges():
