@@ -47,7 +47,7 @@ def monte_carlo_filter(
 ) -> xr.Dataset:
     """Monte Carlo filtering: compare each input's values where the mean is within limits and where it is not.
 
-    This is section 3.4 of McNeall et al.
+    This is section 3.4 of McNeall et al. For categories, `ks` is the total variation distance.
 
     Args:
         emulator: Any emulator, or a wrapped function.

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from helpers.manual import blocks
 from helpers.schemes import SCHEMES, scheme_runs
 
 import emulators as em
@@ -52,6 +53,19 @@ def test_a_category_whose_runs_all_failed_is_not_predicted():
     assert data.to_frame()["scheme"].tolist() == runs.dropna()["scheme"].tolist()
     with pytest.raises(em.DataError, match="no category 'leuning'"):
         em.fit(data, "bayesian_ridge").predict(runs)
+
+
+def test_collecting_keeps_the_words_of_a_design(tmp_path):
+    runs = scheme_runs(8).assign(member=[f"r{i}" for i in range(8)])
+    for run in runs.itertuples():
+        xr.Dataset({"y": run.y}).to_netcdf(tmp_path / f"{run.member}.nc")
+    data = em.collect(str(tmp_path / "*.nc"), runs.drop(columns="y"), "y")
+    assert data.to_frame()["scheme"].tolist() == runs["scheme"].tolist()
+
+
+def test_the_manuals_example(capsys):
+    exec("\n".join(blocks("docs/categories.md", "python")), {})
+    assert capsys.readouterr().out == "125\n"
 
 
 def managed(name, gain):

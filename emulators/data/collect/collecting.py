@@ -16,6 +16,7 @@ import xarray as xr
 
 from emulators.core.files import PathLike
 from emulators.core.progress import progress
+from emulators.data.categories import as_words, holds_words
 from emulators.data.collect.extraction import Extraction
 from emulators.data.collect.run_files import FailedRun, Header, RunFiles, joined, opened
 from emulators.data.ensemble import Ensemble, Finding, describe
@@ -85,7 +86,7 @@ def collect(
     space = None if space is None else as_space(space)
     if space and not inputs:
         inputs = space.names
-    found = gather(files, design, variables, places, levels, times, inputs, key)
+    found = gather(files, design, variables, places, levels, times, inputs, key, space)
     return found.ensemble(space, "the files", keep_extremes)
 
 
@@ -106,11 +107,19 @@ class Collected(NamedTuple):
 
 
 def gather(
-    files: Files, design: Source, variables: Names, places: Any, levels: Any, times: Any, inputs: Names | None, key: Any
+    files: Files,
+    design: Source,
+    variables: Names,
+    places: Any,
+    levels: Any,
+    times: Any,
+    inputs: Names | None,
+    key: Any,
+    space: Space | None = None,
 ) -> Collected:
     """As `collect`, with the failed runs still in their rows."""
     names = list(dict.fromkeys(listed_names("variables", variables)))
-    dataset = _read_design(design, inputs, key)
+    dataset = _read_design(design, inputs, key, list(space.categories) if space else [])
     members = dataset["member"].to_numpy().tolist()
     parameters = list(map(str, dataset.data_vars))
     paths = pair_files(files, members)
@@ -296,8 +305,8 @@ def _warning_once() -> Iterator[None]:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
-def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Dataset:
-    table = read_table(design, [key or ""], [key or ""])
+def _read_design(design: Source, inputs: Names | None, key: str | None, listed: list[str]) -> xr.Dataset:
+    table = read_table(design, [key or "", *listed], [key or ""])
     table = without_summary(table.spelt_as([key or "", *names_in(as_list(inputs))]))
     table.refuse_short_lines()
     if not len(table.frame):
@@ -320,8 +329,15 @@ def _read_design(design: Source, inputs: Names | None, key: str | None) -> xr.Da
     if not names:
         raise DataError(f"{table.label} has no column of parameters.")
     units = {name: {"units": table.units[name]} if name in table.units else {} for name in names}
+
+    def values(name: str) -> np.ndarray:
+        """Words that repeat are categories. Others are more likely the runs' names."""
+        column = table.column(name)
+        repeated = holds_words(column) and column.nunique() < column.count()
+        return as_words(column.to_numpy()).astype(str) if repeated or name in listed else table.numbers(name)
+
     try:
-        return xr.Dataset({name: ("member", table.numbers(name), units[name]) for name in names}, {"member": members})
+        return xr.Dataset({name: ("member", values(name), units[name]) for name in names}, {"member": members})
     except DataError as error:
         hint = " If it is no parameter, list those as inputs; if it names the runs, give it as key." * (inputs is None)
         raise DataError(f"{error}{hint}") from error
