@@ -36,6 +36,11 @@ EFFORT, ROW_COST = 2e12, 100_000
 """In the units of a shortcut's cost. Past this effort the sample may stop short of its aim."""
 MOST_EVALUATIONS = 40_000_000
 MOST_CELLS = 16
+COMPONENTS = 4
+"""How many principal components of a block's predictions its proposal follows."""
+BINS = 8
+MEMORY = 8
+"""How many earlier rounds at the final cutoff also shape the shared inputs' proposal."""
 DEFENCE = (0.8, 0.12, 0.08)
 """A proposal's shares for the fitted normal, a wider one, and the whole space, which bounds the weights."""
 SWEEPS = 4
@@ -115,9 +120,10 @@ class _Normals:
     def draw(self, cells: Tensor, features: Tensor, count: int, generator: torch.Generator) -> Tensor:
         """(rows, count, d), for each row's cell and features."""
         kinds = torch.multinomial(self.shares, len(cells) * count, True, generator=generator).view(-1, count)
-        noise = features.new_empty(*kinds.shape, self.sds.shape[2]).normal_(generator=generator)
+        # Single precision is several times quicker to draw.
+        noise = features.new_empty(*kinds.shape, self.sds.shape[2], dtype=torch.float32).normal_(generator=generator)
         centre = features[:, None] @ self.slopes[cells] * (kinds < 2)[..., None]
-        return centre.addcmul_(noise, self.sds[cells[:, None], kinds]) @ self.axes[cells].mT
+        return centre.addcmul_(noise.double(), self.sds[cells[:, None], kinds]) @ self.axes[cells].mT
 
     def log_ratio(self, cells: Tensor, features: Tensor, points: Tensor) -> Tensor:
         """(rows, count): the logarithm of the proposal's density over the standard normal's."""
@@ -149,6 +155,8 @@ class _Draws(NamedTuple):
     scores: Tensor
     values: Tensor
     log_weights: Tensor
+    features: Tensor
+    """(draws of the shared inputs, features)."""
 
     def passing(self, level: float) -> Tensor:
         return self.log_weights.masked_fill(~(self.values <= level), -torch.inf)
@@ -164,13 +172,29 @@ class _BlockSampler:
         self.factors = [(factor, [place[i] for i in factor.inputs]) for factor in factors]
         self.cost = ROW_COST + sum(factor.cost for factor in factors)
         self.count = FIRST_DRAWS if self.own.columns else 1
-        nothing = torch.empty(0, len(inputs) + 1, dtype=torch.float64, device=region.device)
-        features, points = nothing.tensor_split([len(self.shared) + 1], dim=1)
+        nothing = torch.empty(0, len(inputs) + 1 + COMPONENTS, dtype=torch.float64, device=region.device)
+        features, points = nothing.tensor_split([len(self.shared) + 1 + COMPONENTS], dim=1)
         self.proposal = _Normals(features, points, nothing[None, :, 0])
         self._judges: dict[float | None, list[Callable[[Tensor], Tensor]]] = {}
+        self._basis: tuple[Tensor, Tensor] | None = None
+        trials = torch.randn(PILOT_ROWS, points.shape[1], generator=torch.Generator().manual_seed(0)).to(points)
+        x, allowed = self.own(trials * torch.linspace(0, 2, PILOT_ROWS).to(points)[:, None])
+        self._reference = x[allowed][:1]
 
-    def features(self, shared: Tensor) -> Tensor:
-        return torch.nn.functional.pad(shared[:, self.shared], (1, 0), value=1.0)
+    def features(self, shared: Tensor, placed: Tensor, live: Tensor) -> Tensor:
+        """A constant, the shared inputs, and principal components of the predictions at one value of its own inputs.
+
+        The last tell where its own inputs must lie, however far from linear the shared inputs' effect is.
+        """
+        features = torch.nn.functional.pad(shared[:, self.shared], (1, COMPONENTS))
+        features[:, 0] = 1
+        predictors = [(factor.predict, at) for factor, at in self.factors if factor.predict]
+        if predictors and self.shared and self._reference.numel() and len(rows := placed[live][:, self.shared]):
+            x = torch.cat([rows, self._reference.expand(len(rows), -1)], dim=1)
+            y = torch.cat([predict(x[:, at]) for predict, at in predictors], dim=1).nan_to_num_(0, 0, 0)
+            self._basis = centre, axes = self._basis or _principal_axes(y)
+            features[live, -COMPONENTS:] = ((y - centre) @ axes).clamp_(-10, 10)
+        return features
 
     def values(self, placed: Tensor, scores: Tensor, tolerance: float | None = None) -> Tensor:
         """Implausibilities in cutoffs (rows, count), from the shared values and its own scores (rows, count, d)."""
@@ -196,16 +220,20 @@ class _BlockSampler:
         count: int,
         tolerance: float | None,
         random: torch.Generator,
+        live: Tensor,
     ) -> _Draws:
-        features = self.features(shared)
+        """Only the `live` rows are judged. The rest are infinitely implausible."""
+        features = self.features(shared, placed, live)
         scores = self.proposal.draw(cells, features, count, random)
-        return _Draws(scores, self.values(placed, scores, tolerance), -self.proposal.log_ratio(cells, features, scores))
+        values = scores.new_full(scores.shape[:2], torch.inf)
+        values[live] = self.values(placed[live], scores[live], tolerance)
+        return _Draws(scores, values, -self.proposal.log_ratio(cells, features, scores), features)
 
-    def refit(self, shared: Tensor, members: Tensor, draws: _Draws, level: float) -> None:
+    def refit(self, members: Tensor, draws: _Draws, level: float) -> None:
         """To the draws that pass. `members` is (cells, rows)."""
         rows, own = (draws.values <= level).nonzero().T
         weights = _tempered(draws.log_weights[rows, own], len(self.shared) + len(self.own.columns))
-        self.proposal = _Normals(self.features(shared)[rows], draws.scores[rows, own], members[:, rows] * weights)
+        self.proposal = _Normals(draws.features[rows], draws.scores[rows, own], members[:, rows] * weights)
 
 
 class _NestedSampler:
@@ -216,7 +244,7 @@ class _NestedSampler:
         self.size = max(ROUND, 50 * len(shared))
         self.most = min(MOST_DRAWS, max(FIRST_DRAWS, MOST_VALUES // self.size // len(region.space)))
         self.centres = torch.zeros(1, len(shared), dtype=torch.float64, device=region.device)
-        self.shares = self.centres.new_ones(1)
+        self.shares, self.telling = self.centres.new_ones(1), self.centres.new_ones(len(shared))
         self.proposal = _Normals(self.shares[:0, None], self.centres[:0], self.shares[None, :0])
         self.evaluations = self.effort = 0.0
 
@@ -224,6 +252,7 @@ class _NestedSampler:
         levels, volume, settled, effective = list[float](), math.inf, 0, 0.0
         least, closest = math.inf, None
         kept: list[tuple[Tensor, Tensor]] = []
+        seen = kept.copy()
         while self.evaluations < MOST_EVALUATIONS and not _hopeless(levels):
             shared, log_weights, draws = self._draw(None if settled else TOLERANCE)
             best = [own.values.min(dim=1) for own in draws]
@@ -247,7 +276,10 @@ class _NestedSampler:
             before, volume = volume, float(log_weights.logsumexp(dim=0))
             if settled or not volume < before - math.log(2):
                 self._allocate(log_weights, inner)
-            self._refit(shared, log_weights, draws, level)
+            seen = [*seen[-MEMORY:], (shared, log_weights)] if settled > 1 else [(shared, log_weights)]
+            members = self._refit(*map(torch.cat, zip(*seen, strict=True)))[:, -self.size :]
+            for block, own in zip(self.blocks, draws, strict=True):
+                block.refit(members, own, level)
         assert closest is not None
         if effective < EFFECTIVE[0]:
             return BlockSample(self._placed(closest), 0.0, 0.0, 0.0, levels, least)
@@ -255,9 +287,8 @@ class _NestedSampler:
         weights, (allowed, variance) = log_weights.softmax(dim=0), self._allowed_share()
         fraction = math.exp(float(log_weights.logsumexp(dim=0))) / len(weights) / allowed
         error = fraction * math.sqrt(float(weights.var()) * len(weights) + variance)
-        return BlockSample(
-            self._placed(self._moved(scores[self._resampled(weights, n)])), effective, fraction, error, levels, least
-        )
+        points = self._placed(self._moved(scores[self._resampled(weights, n)]))
+        return BlockSample(points, 1 / (1 / effective + 1 / n), fraction, error, levels, least)
 
     def _draw(self, tolerance: float | None) -> tuple[Tensor, Tensor, list[_Draws]]:
         """A round: the shared inputs, their log weights, and each block's draws."""
@@ -267,16 +298,18 @@ class _NestedSampler:
         ratios = self.proposal.log_ratio(every, ones[every], shared.expand(len(every), -1, -1))
         (placed, allowed), cells = self.shared(shared), self._cells(shared)
         log_weights = (ratios + self.shares.log()[:, None]).logsumexp(dim=0).neg_().masked_fill_(~allowed, -torch.inf)
-        # A simulator need not be defined where a constraint is broken, so those rows borrow an allowed point.
-        placed = torch.where(allowed[:, None], placed, placed[allowed.byte().argmax()])
+        live, draws = allowed, []
+        for block in self.blocks:
+            draws.append(own := block.draw(shared, placed, cells, block.count, tolerance, self.random, live))
+            self.effort += int(live.sum()) * block.count * block.cost
+            # At the final cutoff, a draw that one block rules out has no weight, so the other blocks pass it by.
+            live = live & (own.values <= 1).any(dim=1) if tolerance is None else live
         self.evaluations += self.size * sum(block.count for block in self.blocks)
-        self.effort += self.size * sum(block.count * block.cost for block in self.blocks)
-        draws = [block.draw(shared, placed, cells, block.count, tolerance, self.random) for block in self.blocks]
         return shared, log_weights, draws
 
     def _cells(self, shared: Tensor) -> Tensor:
         """Each point's nearest centre. Regressions within cells follow a ridge that bends."""
-        return (torch.special.ndtr(shared)[:, None] - self.centres).square().sum(dim=2).argmin(dim=1)
+        return ((torch.special.ndtr(shared)[:, None] - self.centres).square() @ self.telling).argmin(dim=1)
 
     def _allocate(self, log_weights: Tensor, inner: list[Tensor]) -> None:
         """Set each block's draws so that together they add about 1 to the relative variance of a weight."""
@@ -286,22 +319,24 @@ class _NestedSampler:
             factor = min(3.0, max(0.5, float(variance) * max(4, len(self.blocks))))
             block.count = min(self.most, max(2, round(block.count * factor))) if block.own.columns else 1
 
-    def _refit(self, shared: Tensor, log_weights: Tensor, draws: list[_Draws], level: float) -> None:
-        """Fit the proposals to the region within `level`, in cells that k-means finds."""
+    def _refit(self, shared: Tensor, log_weights: Tensor) -> Tensor:
+        """Fit the shared inputs' proposal, in cells that k-means finds. It gives each cell's members (cells, rows)."""
         if not (passing := log_weights.isfinite()).any():
-            return
+            return passing.expand(len(self.shares), -1)
         points, size = shared[passing], shared.shape[1]
         weights, unit = _tempered(log_weights[passing], size), torch.special.ndtr(points)
-        count = min(MOST_CELLS, max(1, int(_effective(weights.log()) / (40 * size)))) if size else 1
-        self.centres = unit[maximin_subset(unit, count)]
+        effective = _effective(weights.log())
+        self.telling = _uneven(unit, weights, effective)
+        each = max(40 * int(self.telling.sum()), 3 * size + 10)
+        # A cell needs points for its own normal, and rows for the blocks' regressions.
+        count = min(MOST_CELLS, self.size // (8 * (size + COMPONENTS)), max(1, int(effective / each))) if size else 1
+        self.centres = unit[maximin_subset(unit * self.telling, count)]
         every = torch.arange(count, device=unit.device)[:, None]
         for _ in range(5):
             members = (self._cells(points) == every) * weights
             self.centres = members @ unit / members.sum(dim=1, keepdim=True).clamp_min(1e-300)
         self.shares, self.proposal = members.sum(dim=1), _Normals(weights.new_ones(len(points), 1), points, members)
-        members = (self._cells(shared) == every) & self.shared(shared)[1]
-        for block, own in zip(self.blocks, draws, strict=True):
-            block.refit(shared, members, own, level)
+        return self._cells(shared) == every
 
     def _chosen(self, log_weights: Tensor) -> Tensor:
         """One of each row's draws, in proportion to its weight, by the Gumbel trick."""
@@ -317,10 +352,10 @@ class _NestedSampler:
         """Metropolis moves, which keep the points uniform and part the copies that resampling made."""
         shared, *owns = scores.split([len(self.shared.columns), *(len(b.own.columns) for b in self.blocks)], dim=1)
         for _ in range(SWEEPS):
-            placed, cells = self.shared(shared)[0], self._cells(shared)
+            (placed, allowed), cells = self.shared(shared), self._cells(shared)
             for block, own in zip(self.blocks, owns, strict=True):
-                new = block.draw(shared, placed, cells, 1, None, self.random)
-                odds = new.passing(1) + block.proposal.log_ratio(cells, block.features(shared), own[:, None])
+                new = block.draw(shared, placed, cells, 1, None, self.random, allowed)
+                odds = new.passing(1) + block.proposal.log_ratio(cells, new.features, own[:, None])
                 own.copy_(torch.where(self._uniform(odds).log() < odds, new.scores[:, 0], own))
             # Crank-Nicolson steps, which keep the standard normal, in some inputs and on all scales.
             angle = 10 ** (-4 * self._uniform(scores[:, :1])) * (
@@ -357,6 +392,22 @@ def _joined(shared: Tensor, draws: list[_Draws], chosen: list[Tensor]) -> Tensor
     """Whole points: the shared inputs, and then each block's chosen draw."""
     rows = torch.arange(len(shared), device=shared.device)
     return torch.cat([shared, *(own.scores[rows, at] for own, at in zip(draws, chosen, strict=True))], dim=1)
+
+
+def _principal_axes(y: Tensor) -> tuple[Tensor, Tensor]:
+    """The centre of these rows, and the map from there to `COMPONENTS` scores, of variance 1 or else all 0."""
+    centre, sd = y.mean(dim=0), y.std(dim=0, correction=0)
+    scale = torch.where(sd > 1e-12 * centre.abs(), 1 / sd, 0)
+    _, sds, axes = torch.linalg.svd((y - centre) * scale / len(y) ** 0.5, full_matrices=False)
+    axes = (scale[:, None] * axes.T * torch.where(sds > 1e-3, 1 / sds, 0))[:, :COMPONENTS]
+    return centre, torch.nn.functional.pad(axes, (0, COMPONENTS - axes.shape[1]))
+
+
+def _uneven(unit: Tensor, weights: Tensor, effective: float) -> Tensor:
+    """1 for each input whose histogram is plainly not flat, by Pearson's test; or for all, if none is."""
+    shares = unit.new_zeros(BINS, unit.shape[1]).scatter_add_(0, (unit * BINS * (1 - EDGE)).long(), weights[:, None].expand_as(unit))
+    uneven = effective * BINS * (shares - 1 / BINS).square().sum(dim=0) > 4 * BINS
+    return (uneven | ~uneven.any()).double()
 
 
 def _effective(log_weights: Tensor) -> float:

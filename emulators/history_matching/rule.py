@@ -343,6 +343,8 @@ class Factor(NamedTuple):
     """From a tolerance and pilot rows, a function from rows of those inputs to values that pass up to 1."""
     cost: float = 0.0
     """Of a row, in the units of a shortcut's cost, where that is known."""
+    predict: Callable[[Tensor], Tensor] | None = None
+    """From rows of those inputs to the predictions that it judges."""
 
     @classmethod
     def of_rule(cls, inputs: list[int], rule: Rule) -> "Factor":
@@ -350,7 +352,8 @@ class Factor(NamedTuple):
             own = Region.of_rule(rule).judge(rule.cutoff, tolerance, pilot)
             return lambda x: own(x) / rule.cutoff
 
-        return cls(inputs, judge, sum(step.cost for step in rule.terms.shortcuts(rule.terms.columns)[-1:]))
+        cost = sum(step.cost for step in rule.terms.shortcuts(rule.terms.columns)[-1:])
+        return cls(inputs, judge, cost, lambda x: rule.terms.at(x)[0])
 
     @classmethod
     def of_failures(cls, inputs: list[int], model: FailureModel, risk: float) -> "Factor":
