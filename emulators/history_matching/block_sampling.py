@@ -32,9 +32,11 @@ TUNING = 2
 """Rounds at the final cutoff that serve only to fit the proposals."""
 EFFECTIVE = (50, 300, 1000)
 """Effective sample sizes: the least that is an answer, the least that is worth any cost, and the least aimed for."""
-EFFORT, ROW_COST = 2e12, 100_000
+EFFORT, ROW_COST = 1e12, 100_000
 """In the units of a shortcut's cost. Past this effort the sample may stop short of its aim."""
 MOST_EVALUATIONS = 40_000_000
+FEWEST_A_ROUND = 3
+"""If a condition that spans the blocks leaves fewer effective points a round, subset simulation does better."""
 MOST_CELLS = 16
 COMPONENTS = 4
 """How many principal components of a block's predictions its proposal follows."""
@@ -62,14 +64,19 @@ class BlockSample(NamedTuple):
 
 
 def sample_blocks(region: Region, n: int, seed: int) -> BlockSample | None:
-    """Uniform points of a region and its volume; or None, unless it has several blocks with inputs of their own."""
-    groups = _grouped(region.space, region.factors())
-    readers = Counter(i for inputs, _ in groups for i in inputs)
-    if len(groups) < 2 or 1 not in readers.values():
-        return None
-    sampler = _NestedSampler(region, groups, sorted(i for i, count in readers.items() if count > 1), seed)
-    with progress("Sampling the blocks", max(2 * n, EFFECTIVE[2])) as update:
-        return sampler.run(n, update)
+    """Uniform points of a region and its volume; or None, unless it has several blocks with inputs of their own.
+
+    A condition that spans the blocks, such as one on their total or a later wave's, is met by rejection.
+    """
+    factors = sorted(region.factors(), key=lambda factor: len(factor.inputs))
+    for count in range(len(factors), 1, -1):
+        groups = _grouped(region.space, factors[:count])
+        readers = Counter(i for inputs, _ in groups for i in inputs)
+        if len(groups) > 1 and 1 in readers.values():
+            shared = sorted(i for i, blocks in readers.items() if blocks > 1)
+            with progress("Sampling the blocks", max(n, EFFECTIVE[2])) as update:
+                return _NestedSampler(region, groups, shared, factors[count:], seed).run(n, update)
+    return None
 
 
 def _grouped(space: Space, factors: Sequence[Factor]) -> list[tuple[set[int], list[Factor]]]:
@@ -105,13 +112,15 @@ class _Normals:
         slopes = torch.linalg.solve(weighted @ features + 1e-12 * torch.eye(known).to(points), weighted @ points)
         fitted = features @ slopes
         residuals = (points - fitted) * (weights * count / spare).sqrt()[..., None]
-        variance, self.axes = torch.linalg.eigh(residuals.mT @ residuals)
+        # Too few points for a whole covariance matrix still give its diagonal.
+        whole, covariance = spare > 5 * size, residuals.mT @ residuals
+        variance, self.axes = torch.linalg.eigh(covariance * (whole[..., None] | torch.eye(size).to(whole)))
         # James and Stein's shrinkage of the regression, and Marchenko and Pastur's range of a sample's eigenvalues.
         explained = (weights[:, None] @ (fitted @ self.axes).square())[:, 0]
-        trust = (1 - variance * known / spare / explained).nan_to_num(0).clamp(0, 1)
-        noise = (size / spare).sqrt().clamp_max(0.5)
+        trust = (1 - variance * (known + (8 * known) ** 0.5) / spare / explained).nan_to_num(0).clamp(0, 1)
+        noise = (torch.where(whole, size + 2, 3) / spare).sqrt().clamp_max(0.5)
         variance = torch.ones_like(variance).clamp(variance / (1 + noise) ** 2, variance / (1 - noise) ** 2)
-        enough = spare > 2 * size + 4
+        enough = spare > 10
         self.slopes = slopes @ self.axes * (trust * enough)[:, None]
         sd = torch.where(enough, variance.clamp_min(EDGE**2).sqrt(), 1)
         self.sds = torch.stack([sd, (3 * sd).clamp_max(1).maximum(sd), torch.ones_like(sd)], dim=1)
@@ -191,7 +200,8 @@ class _BlockSampler:
         predictors = [(factor.predict, at) for factor, at in self.factors if factor.predict]
         if predictors and self.shared and self._reference.numel() and len(rows := placed[live][:, self.shared]):
             x = torch.cat([rows, self._reference.expand(len(rows), -1)], dim=1)
-            y = torch.cat([predict(x[:, at]) for predict, at in predictors], dim=1).nan_to_num_(0, 0, 0)
+            parts = [torch.cat([predict(part[:, at]) for predict, at in predictors], dim=1) for part in x.split(ROUND)]
+            y = torch.cat(parts).nan_to_num_(0, 0, 0)
             self._basis = centre, axes = self._basis or _principal_axes(y)
             features[live, -COMPONENTS:] = ((y - centre) @ axes).clamp_(-10, 10)
         return features
@@ -237,7 +247,15 @@ class _BlockSampler:
 
 
 class _NestedSampler:
-    def __init__(self, region: Region, groups: list[tuple[set[int], list[Factor]]], shared: list[int], seed: int):
+    def __init__(
+        self,
+        region: Region,
+        groups: list[tuple[set[int], list[Factor]]],
+        shared: list[int],
+        spanning: list[Factor],
+        seed: int,
+    ):
+        self.spanning, self._judges = spanning, list[Callable[[Tensor], Tensor]]()
         self.region, self.random = region, torch.Generator(region.device).manual_seed(seed)
         self.shared = _Inputs(region.space, shared, region.device)
         self.blocks = [_BlockSampler(region, inputs, factors, shared) for inputs, factors in groups]
@@ -267,10 +285,13 @@ class _NestedSampler:
             inner = [own.passing(level) for own in draws]
             log_weights = log_weights + sum(own.logsumexp(dim=1) - math.log(own.shape[1]) for own in inner)
             if settled >= TUNING:
-                kept.append((_joined(shared, draws, list(map(self._chosen, inner))), log_weights))
+                scores = _joined(shared, draws, list(map(self._chosen, inner)))
+                kept.append((scores, log_weights.where(self._spanned(scores, log_weights.isfinite()), -torch.inf)))
                 effective = _effective(torch.cat([weights for _, weights in kept]))
                 update(int(effective))
-                if effective >= (max(2 * n, EFFECTIVE[2]) if self.effort < EFFORT else max(n / 10, EFFECTIVE[1])):
+                if effective >= (max(n, EFFECTIVE[2]) if self.effort < EFFORT else max(n / 10, EFFECTIVE[1])):
+                    break
+                if self.spanning and len(kept) >= 3 and effective < FEWEST_A_ROUND * len(kept):
                     break
             settled += levels[-1] == 1
             before, volume = volume, float(log_weights.logsumexp(dim=0))
@@ -338,6 +359,15 @@ class _NestedSampler:
         self.shares, self.proposal = members.sum(dim=1), _Normals(weights.new_ones(len(points), 1), points, members)
         return self._cells(shared) == every
 
+    def _spanned(self, scores: Tensor, live: Tensor) -> Tensor:
+        """Which of the `live` whole points meet the conditions that span the blocks."""
+        if not self.spanning or not len(x := self._placed(scores[live])):
+            return live
+        pilot = x[:: len(x) // PILOT_ROWS + 1]
+        self._judges = self._judges or [factor.judge(None, pilot[:, factor.inputs]) for factor in self.spanning]
+        each = [judge(x[:, factor.inputs]) for judge, factor in zip(self._judges, self.spanning, strict=True)]
+        return live.masked_scatter(live, torch.stack(each).amax(dim=0) <= 1)
+
     def _chosen(self, log_weights: Tensor) -> Tensor:
         """One of each row's draws, in proportion to its weight, by the Gumbel trick."""
         return (log_weights - self._uniform(log_weights).log_().neg_().log_()).argmax(dim=1)
@@ -351,12 +381,19 @@ class _NestedSampler:
     def _moved(self, scores: Tensor) -> Tensor:
         """Metropolis moves, which keep the points uniform and part the copies that resampling made."""
         shared, *owns = scores.split([len(self.shared.columns), *(len(b.own.columns) for b in self.blocks)], dim=1)
+
+        def undone(before: Tensor) -> Tensor:
+            """Take back each move that broke a condition on the whole. Both kinds of move are reversible."""
+            return scores.copy_(scores.where(self._spanned(scores, (scores != before).any(dim=1))[:, None], before))
+
         for _ in range(SWEEPS):
+            before = scores.clone()
             (placed, allowed), cells = self.shared(shared), self._cells(shared)
             for block, own in zip(self.blocks, owns, strict=True):
                 new = block.draw(shared, placed, cells, 1, None, self.random, allowed)
                 odds = new.passing(1) + block.proposal.log_ratio(cells, new.features, own[:, None])
                 own.copy_(torch.where(self._uniform(odds).log() < odds, new.scores[:, 0], own))
+            before = undone(before).clone()
             # Crank-Nicolson steps, which keep the standard normal, in some inputs and on all scales.
             angle = 10 ** (-4 * self._uniform(scores[:, :1])) * (
                 self._uniform(shared) < 2 * self._uniform(scores[:, :1])
@@ -367,6 +404,7 @@ class _NestedSampler:
                 if len(rows := taken.nonzero()[:, 0]):
                     taken[rows] = block.values(placed[rows], own[rows, None])[:, 0] <= 1
             shared.copy_(torch.where(taken[:, None], proposed, shared))
+            undone(before)
         return scores
 
     def _placed(self, scores: Tensor) -> Tensor:
@@ -405,7 +443,9 @@ def _principal_axes(y: Tensor) -> tuple[Tensor, Tensor]:
 
 def _uneven(unit: Tensor, weights: Tensor, effective: float) -> Tensor:
     """1 for each input whose histogram is plainly not flat, by Pearson's test; or for all, if none is."""
-    shares = unit.new_zeros(BINS, unit.shape[1]).scatter_add_(0, (unit * BINS * (1 - EDGE)).long(), weights[:, None].expand_as(unit))
+    shares = unit.new_zeros(BINS, unit.shape[1]).scatter_add_(
+        0, (unit * BINS * (1 - EDGE)).long(), weights[:, None].expand_as(unit)
+    )
     uneven = effective * BINS * (shares - 1 / BINS).square().sum(dim=0) > 4 * BINS
     return (uneven | ~uneven.any()).double()
 

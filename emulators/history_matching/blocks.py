@@ -44,7 +44,7 @@ def observed_blocks(emulator: Emulator, criterion: Criterion) -> Iterator[tuple[
 
 
 def _leaves(emulator: Emulator) -> Iterator[Component]:
-    """The parts that have no parts themselves. Outputs that were derived from several are a part of the whole."""
+    """The parts that have no parts themselves. The whole itself predicts each block's derived outputs."""
     for part in emulator.parts:
         place = dict(zip(part.own, part.columns, strict=True))
         for leaf in _leaves(part.emulator) if part.emulator.parts else ():
@@ -53,9 +53,10 @@ def _leaves(emulator: Emulator) -> Iterator[Component]:
             yield Component(f"{part.label}, {leaf.label}", leaf.emulator, inputs, own, columns)
         if not part.emulator.parts:
             yield part
-    if names := list(emulator.derived):
-        columns = emulator.positions(names)
-        yield Component(names[0], emulator, list(range(len(emulator.space))), columns, columns)
+    derived, inputs = set(emulator.positions(list(emulator.derived))), list(range(len(emulator.space)))
+    for block in emulator.blocks:
+        if columns := sorted(derived.intersection(block.columns)):
+            yield Component(f"{block.label}, derived", emulator, inputs, columns, columns)
 
 
 def joined_terms(emulator: Emulator, criterion: Criterion, blocks: Sequence[tuple[Terms, Tensor]]) -> Terms:

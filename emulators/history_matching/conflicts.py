@@ -29,6 +29,8 @@ Subset = frozenset[int]
 MOST_NAMED = 300
 """Up to this many observed values, each cell of a field is an observation of its own. Past it, a field is one."""
 POINTS, STARTS, STEPS = 4096, 3, 60
+DONORS = 32
+"""A block tries the own inputs of this many of its best points, and of as many uniform ones."""
 POWERS = (8, 64)
 """A descent lowers a norm of the misfits and the joint distance, as a smooth stand-in for their largest.
 Its power starts at the first of these, and doubles at each stall."""
@@ -146,6 +148,14 @@ class _SubsetSearch:
         self.all = frozenset(range(len(self.names)))
         self.region, self.random = AllowedRegion(space, torch.device("cpu")), torch.Generator().manual_seed(0)
         self.descents, self.settled = 0, False
+        self.reads = torch.zeros(len(space), len(rule.blocks), dtype=torch.bool)
+        """(inputs, blocks): whether each block depends on each input."""
+        for own, block in zip(self.reads.T, rule.blocks, strict=True):
+            own[block.reads] = True
+        # Where a step breaks one constraint, all the constrained inputs are drawn back.
+        tied = {name for part in space.constrained_parts() for name in part.names}
+        self.moves = self.reads | torch.tensor([name in tied for name in space.names])[:, None]
+        self.colours = _colours(self.moves)
         self._scores: dict[Subset, Score] = {}
         self._searched: set[Subset] = set()
         count = int(np.clip(2e7 // len(self.terms), 64, POINTS))
@@ -224,38 +234,65 @@ class _SubsetSearch:
     def _placed(self, unit: Tensor) -> Tensor:
         return self.region.transform(self.region.retracted(unit).clone())
 
-    def _evaluate(self, unit: Tensor) -> tuple[Tensor, Tensor]:
-        """Observed minus predicted, and the variance of that, for each term."""
-        rule, x = self.rule, self._placed(unit).to(self.rule.emulator.device)
-        mean, variance = self.terms.at(x)
+    def _evaluate(self, unit: Tensor, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Observed minus predicted, and the variance of that, for each term. Blocks with no `wanted` term get none."""
+        x, blocks = self._placed(unit).to(self.rule.emulator.device), self.rule.blocks
+        blocks = [block for block in blocks if wanted is None or torch.isin(block.terms.cpu(), wanted).any()]
+        if len(blocks) == len(self.rule.blocks):
+            mean, variance = self.terms.at(x)
+        else:
+            mean, variance = self.terms.value.repeat(len(x), 1), x.new_ones(len(x), len(self.terms))
+            for _, own, inputs, terms in blocks:
+                mean[:, terms], variance[:, terms] = own.terms.at(x[:, inputs])
         error, variance = mean.neg_().add_(self.terms.value), variance.add_(self.terms.variance)
-        for _, own, inputs, terms in rule.blocks:
+        for _, own, inputs, terms in blocks:
             if own.extremes:
-                rows = own.extremes(x[:, inputs]).nonzero()
-                error[rows, terms[own.extremes.terms]] = 0
+                error[own.extremes(x[:, inputs]).nonzero(), terms[own.extremes.terms]] = 0
             if own.collapse:
                 error[own.collapse(x[:, inputs]).nonzero(), terms] = torch.nan if own.collapse.ruled_out else 0
         lost = (error + variance).isnan()
         variance = torch.where(lost, self.terms.variance, variance).cpu().clamp_max_(self._most_variance)
         return error.masked_fill_(lost, FAR).cpu(), variance
 
+    def _recombined(self, unit: Tensor, score: Score, terms: Tensor, extra: Tensor | float) -> Tensor:
+        """These points, with each block's own inputs taken from whichever other point suits their shared ones best."""
+        starts = torch.arange(len(unit))
+        for block, own in zip(self.rule.blocks, self.reads.T & (self.reads.sum(dim=1) == 1), strict=True):
+            if own.all() or not own.any() or not (is_its := torch.isin(terms, block.terms.cpu())).any():
+                continue
+            its = terms[is_its]
+            near = self.of_points(lambda misfit, its=its: misfit[:, its].norm(dim=1), extra)  # type: ignore[misc]
+            donors = torch.cat([self.unit[near.topk(DONORS, largest=False).indices], self.unit[:DONORS]])
+            points = torch.cat([unit[:, None], torch.where(own, donors, unit[:, None])], dim=1)
+            error, variance = self._evaluate(points.flatten(0, 1), its)
+            values = score(standardised(error, variance + extra)[:, terms].masked_fill(~is_its, 0))
+            unit = points[starts, values.view(len(unit), -1).argmin(dim=1)]
+        return unit
+
     def _descend(self, rows: Tensor, score: Score, terms: Tensor, enough: float, extra: Tensor | float) -> None:
         """Damped Gauss-Newton steps on differences, beside random ones for a surface with no slope."""
         self.descents += 1
         unit, error, variance = self.unit[rows], self.error[rows], self.variance[rows]
+        reads = torch.zeros(unit.shape[1], len(self.terms), dtype=torch.bool)
+        for block, inputs in zip(self.rule.blocks, self.moves.T, strict=True):
+            reads[:, block.terms.cpu()] = inputs[:, None]
+        if has_blocks := len(self.rule.blocks) > 1:
+            error, variance = self._evaluate(unit := self._recombined(unit, score, terms, extra), terms)
+        together = torch.nn.functional.one_hot(self.colours).T
         starts, size = torch.arange(len(unit)), unit.shape[1]
 
         def misfit(error: Tensor, variance: Tensor) -> Tensor:
             return standardised(error, variance + extra)[..., terms].clamp(-FAR, FAR) / score.cutoff
 
         def tried(points: Tensor) -> tuple[Tensor, ...]:
-            return tuple(part.unflatten(0, points.shape[:2]) for part in self._evaluate(points.flatten(0, 1)))
+            return tuple(part.unflatten(0, points.shape[:2]) for part in self._evaluate(points.flatten(0, 1), terms))
 
         power, losses = POWERS[0], list[float]()
         reach = torch.logspace(-2.5, -0.5, 6)[:, None]
         for step in range(STEPS):
             here, width = misfit(error, variance), torch.where(unit > 0.5, -1, 1) * max(0.01 * 0.8**step, 1e-4)
-            slopes = (misfit(*tried(unit[:, None] + torch.diag_embed(width))) - here[:, None]) / width[..., None]
+            changes = misfit(*tried(unit[:, None] + together * width[:, None])) - here[:, None]
+            slopes = changes[:, self.colours].mul_(reads[:, terms]).div_(width[..., None])
             jumps = torch.randn(len(unit), len(reach), size, generator=self.random).double() * reach
             steps = [torch.zeros_like(unit[:, None]), _newton_steps(score, unit, here, slopes, power), jumps]
             points = (unit[:, None] + torch.cat(steps, dim=1)).clamp(1e-9, 1 - 1e-9)
@@ -275,8 +312,18 @@ class _SubsetSearch:
                 if not enough or power == POWERS[1]:
                     break
                 power, losses = 2 * power, []
+        error, variance = self._evaluate(unit) if has_blocks else (error, variance)
         self.unit, self.error = torch.cat([self.unit, unit]), torch.cat([self.error, error])
         self.variance = torch.cat([self.variance, variance])
+
+
+def _colours(reads: Tensor) -> Tensor:
+    """Curtis, Powell and Reid's colouring: inputs that have no block in common share one finite difference."""
+    taken, colours = reads.new_zeros(reads.shape), []
+    for blocks in reads:
+        colours.append(colour := int((taken & blocks).any(dim=1).int().argmin()))
+        taken[colour] |= blocks
+    return torch.tensor(colours)
 
 
 def _counted(score: Score, misfit: Tensor) -> Tensor:

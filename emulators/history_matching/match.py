@@ -33,7 +33,7 @@ SEARCHED = (1000, 50_000)
 SAMPLED, FEWEST_PASSING = 2000, 0.01
 """A match of blocks samples this many points, if fewer of its candidates would pass, and less than that share."""
 BLOCK_ROWS = 4000
-"""How many candidates each block's own fraction comes from."""
+"""How many candidates each block's own fraction comes from, and a sampled match's shares that are ruled out."""
 
 
 def implausibility(
@@ -128,7 +128,7 @@ def history_match(
     rule = Rule.of(emulator, observations, options)
     pool = Candidates.of(emulator, candidates, space, seed, rule.space)
     sampled = bool(emulator.parts) and pool.labels is None and _few_would_pass(pool, rule)
-    pool = replace(pool, count=min(pool.count, AUDITED[1])) if sampled else pool
+    pool = replace(pool, count=min(pool.count, BLOCK_ROWS)) if sampled else pool
     result = _match(pool, rule, keep, "nroy").assign(truth_kept=((), rule.truth_kept, {"long_name": TRUTH_KEPT}))
     result.attrs |= options.checked(rule.observations).attrs | {"cutoff": rule.cutoff, "nth": rule.criterion.nth}
     rows, closest = pool, None

@@ -104,7 +104,7 @@ def design_within(region: Region, n: int, existing: np.ndarray, seed: int) -> pd
     readers = np.zeros(len(region.space))
     for cut in region.cuts[-1:]:
         for block in cut.blocks:
-            readers[[region.space.names.index(cut.emulator.inputs[i]) for i in block.inputs]] += 1
+            readers[[region.space.names.index(cut.emulator.inputs[i]) for i in block.reads]] += 1
     weights = torch.tensor(readers.clip(1)[scaler.owners] ** 0.5, device=region.device)
     evened = CubeMap(region.space, region.device).evened
     points, others = (scaler(evened(torch.tensor(rows, device=region.device))) * weights for rows in (x, existing))

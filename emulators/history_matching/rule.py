@@ -80,6 +80,11 @@ class BlockCut(NamedTuple):
     inputs: list[int]
     terms: Tensor
 
+    @property
+    def reads(self) -> list[int]:
+        """Those of its inputs that its verdicts depend on."""
+        return [self.inputs[i] for i in self.rule.reads]
+
 
 @dataclass(frozen=True, eq=False)
 class Rule:
@@ -149,6 +154,16 @@ class Rule:
         """The rules that a candidate must all pass."""
         terms = torch.arange(len(self.terms), device=self.emulator.device)
         return [BlockCut("", self, list(range(len(self.emulator.space))), terms)]
+
+    @cached_property
+    def reads(self) -> list[int]:
+        """The positions of the inputs that its verdicts depend on."""
+        if self.collapse or self.extremes:
+            return list(range(len(self.emulator.space)))
+        observed = set(self.terms.cells.tolist())
+        return sorted(
+            {i for block in self.emulator.blocks if observed.intersection(block.columns) for i in block.inputs}
+        )
 
     @cached_property
     def score(self) -> Score:
@@ -344,16 +359,28 @@ class Factor(NamedTuple):
     cost: float = 0.0
     """Of a row, in the units of a shortcut's cost, where that is known."""
     predict: Callable[[Tensor], Tensor] | None = None
-    """From rows of those inputs to the predictions that it judges."""
+    """From rows of those inputs to roughly the predictions that it judges."""
 
     @classmethod
     def of_rule(cls, inputs: list[int], rule: Rule) -> "Factor":
-        def judge(tolerance: float | None, pilot: Tensor) -> Callable[[Tensor], Tensor]:
-            own = Region.of_rule(rule).judge(rule.cutoff, tolerance, pilot)
-            return lambda x: own(x) / rule.cutoff
+        """`inputs` has the position of each input of the rule's emulator."""
+        emulator, terms = rule.emulator, rule.terms
+        idle = UniformSampler(emulator.space, 0, emulator.device)(torch.arange(1, device=emulator.device))
+        reads = torch.tensor(rule.reads, device=emulator.device)
 
-        cost = sum(step.cost for step in rule.terms.shortcuts(rule.terms.columns)[-1:])
-        return cls(inputs, judge, cost, lambda x: rule.terms.at(x)[0])
+        def whole(x: Tensor) -> Tensor:
+            return x if len(reads) == len(inputs) else idle.repeat(len(x), 1).index_copy_(1, reads, x)
+
+        def judge(tolerance: float | None, pilot: Tensor) -> Callable[[Tensor], Tensor]:
+            own = Region.of_rule(rule).judge(rule.cutoff, tolerance, whole(pilot))
+            return lambda x: own(whole(x)) / rule.cutoff
+
+        def predict(x: Tensor) -> Tensor:
+            mean = terms.reduced.predictor.mean(whole(x), exact=False)[:, terms.columns].double()
+            return terms.moments(mean, torch.zeros_like(mean))[0]
+
+        cost = sum(step.cost for step in terms.shortcuts(terms.columns)[-1:])
+        return cls([inputs[i] for i in rule.reads], judge, cost, predict)
 
     @classmethod
     def of_failures(cls, inputs: list[int], model: FailureModel, risk: float) -> "Factor":
