@@ -372,8 +372,8 @@ class Factor(NamedTuple):
             return x if len(reads) == len(inputs) else idle.repeat(len(x), 1).index_copy_(1, reads, x)
 
         def judge(tolerance: float | None, pilot: Tensor) -> Callable[[Tensor], Tensor]:
-            own = Region.of_rule(rule).judge(rule.cutoff, tolerance, whole(pilot))
-            return lambda x: own(whole(x)) / rule.cutoff
+            own = Region.of_rule(rule).in_cutoffs(tolerance, whole(pilot))
+            return lambda x: own(whole(x))
 
         def predict(x: Tensor) -> Tensor:
             mean = terms.reduced.predictor.mean(whole(x), exact=False)[:, terms.columns].double()
@@ -494,6 +494,11 @@ class Region:
 
         return lambda x: torch.cat([chunk(part) for part in x.split(CHUNK_ROWS)])
 
+    def in_cutoffs(self, tolerance: float | None, pilot: Tensor) -> Callable[[Tensor], Tensor]:
+        """A judge whose values pass up to 1."""
+        judge = self.judge(self.cutoff, tolerance, pilot)
+        return lambda x: judge(x) / self.cutoff
+
     @torch.no_grad()
     def contains(self, x: Tensor, pilot: Tensor | None = None) -> Tensor:
         """Each row's verdict. With a `pilot` to plan them on, shortcuts give the same verdicts sooner."""
@@ -503,10 +508,12 @@ class Region:
         """The conditions that make the region: one for each block of each wave, and any on failures."""
         factors, names = [], self.space.names
         for cut in self.cuts:
-            if not cut.emulator.space.categories.items() <= self.space.categories.items():
-                raise DataError("Waves of combined emulators need the same categories, in the same order.")
             places = [names.index(name) for name in cut.emulator.inputs]
-            factors += [Factor.of_rule([places[i] for i in block.inputs], block.rule) for block in cut.blocks]
+            if cut.emulator.space.categories.items() <= self.space.categories.items():
+                factors += [Factor.of_rule([places[i] for i in block.inputs], block.rule) for block in cut.blocks]
+            else:  # Only a region translates categories.
+                own = Region(self.space, [cut], self.device)
+                factors.append(Factor(list(range(len(names))), own.in_cutoffs))
         models = [(self.failures, list(range(len(names))))] if isinstance(self.failures, FailureModel) else []
         models = self.failures.models if isinstance(self.failures, BlockFailures) else models
         return factors + [Factor.of_failures(inputs, model, self.risk) for model, inputs in models]

@@ -130,9 +130,10 @@ def match_sentences(found: Results) -> Iterator[str]:
         yield f"All {total:,} candidates are ruled out.{blame} {match.attrs.get('empty', '')}".strip()
     else:
         ruled_out = match["ruled_out"].to_numpy()
+        whole = "the space is" if match.attrs["candidates"] == "sampled" else f"{total:,} candidates are"
         yield (
             f"{percent(match['nroy_fraction'].item())} (± {100 * match['nroy_fraction_error'].item():.2g}) "
-            f"of {total:,} candidates are not ruled out yet (NROY)."
+            f"of {whole} not ruled out yet (NROY)."
             + (
                 f" The observation of {names[ruled_out.argmax()]} rules out the most, {percent(ruled_out.max())}."
                 if ruled_out.any()

@@ -40,7 +40,7 @@ class BlockProblem:
         def tied(x):
             return torch.outer(x[:, 1] + x[:, 2] - self.g(x[:, 0]), x.new_ones(self.blocks))
 
-        return em.free(em.from_function(tied, space, names), own, {"pft": dict(zip(names, range(len(names))))})
+        return em.free(em.from_function(tied, space, names), own, {"pft": {name: k for k, name in enumerate(names)}})
 
     def _band(self, distribution, centre):
         return distribution.cdf(centre + 3 * self.sd) - distribution.cdf(centre - 3 * self.sd)

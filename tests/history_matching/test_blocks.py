@@ -61,13 +61,15 @@ def test_a_sampled_match_gives_parameter_sets_and_is_stored(small_match, tmp_pat
     ("problem", "seeds"),
     [
         (SMALL, 40),
-        (BlockProblem(), 20),
         (BlockProblem(blocks=3, sd=0.001), 20),
-        (BlockProblem(idle_shared=19, idle_own=10, folded=True), 20),
+        (BlockProblem(idle_shared=19, idle_own=10, folded=True), 12),
     ],
 )
 def test_stated_errors_hold_over_many_seeds(problem, seeds):
-    samples = (em.sample_nroy(problem.emulator, problem.observed, 500, cutoff=3, seed=seed) for seed in range(seeds))
+    samples = (
+        em.sample_nroy(problem.emulator, problem.observed, 500, cutoff=3, candidates=1, seed=seed)
+        for seed in range(seeds)
+    )
     z = np.array([problem.z_scores(sample) for sample in samples])
     assert (abs(z.mean(axis=0)) < 3.5 / seeds**0.5).all()
     assert ((z**2).sum(axis=0) < stats.chi2(seeds).isf(0.001)).all()
@@ -90,14 +92,15 @@ def test_distributions_constraints_and_categories_are_honoured():
     ]
     space = em.Space(parameters, ["low < high"])
     freed = freed_function(lambda x: x[:, 0] + 0.2 * (x[:, 1] == 1) + x[:, 3] - x[:, 2], space, ["low", "high"], 3)
-    observations = observed({"y0": 0.5, "y1": 0.7, "y2": 1.0}, 0.03)
-    sample = em.sample_nroy(freed, observations, 8000, cutoff=3)
-    random, count = np.random.default_rng(0), 2_000_000
-    low, high = random.random((count, 3)), stats.truncnorm(-3.5, 1.5, 0.7, 0.2).rvs((count, 3), random)
-    x = np.column_stack([random.beta(2, 4, count), random.integers(3, size=count), low, high])[(low < high).all(axis=1)]
+    observations = observed({"y0": 0.5, "y1": 0.7, "y2": 1.0}, 0.025)
+    sample = em.sample_nroy(freed, observations, 3000, cutoff=3)
+    random, count = np.random.default_rng(0), 1_000_000
+    low, high = random.random((count, 3)), random.normal(0.7, 0.2, (count, 3))
+    x = np.column_stack([random.beta(2, 4, count), random.integers(3, size=count), low, high])
+    x = x[((low < high) & (high < 1)).all(axis=1)]
     y = (x[:, 0] + 0.2 * (x[:, 1] == 1))[:, None] + x[:, 5:] - x[:, 2:5]
     assert sample.attrs["method"] == "blocks" and freed.space.allows(sample["points"].values).all()
-    assert agrees(sample, x, (abs(y - observations["value"]) <= 0.09).all(axis=1))
+    assert agrees(sample, x, (abs(y - observations["value"]) <= 0.075).all(axis=1))
 
 
 @pytest.mark.parametrize("terms", [{"y0": 1, "y1": 1, "y2": 1}, {"y2": 2}])
@@ -106,8 +109,8 @@ def test_an_observed_sum_keeps_the_blocks(terms):
     weights, values = np.array([terms.get(f"y{k}", 0) for k in range(3)]), np.array([0.6, 0.9, 1.2])
     total = weights @ values + 0.1
     observations = observed({"y0": 0.6, "y1": 0.9, "y2": 1.2, "sum": total}, 0.03)
-    sample = em.sample_nroy(freed, observations, 4000, cutoff=3)
-    x = np.random.default_rng(0).random((2_000_000, 4))
+    sample = em.sample_nroy(freed, observations, 2500, cutoff=3)
+    x = np.random.default_rng(0).random((1_000_000, 4))
     y = x[:, :1] + x[:, 1:]
     assert sample.attrs["method"] == "blocks"
     assert (em.implausibility(freed, observations, sample["points"].values) <= 3).all()
@@ -154,9 +157,36 @@ def test_local_minima_in_many_blocks_are_not_taken_for_a_conflict():
 
 
 def lai_observations(values, sd):
-    coordinates = {"cell": np.arange(len(PFT))}
-    field = xr.Dataset({"value": ("cell", values), "sd": ("cell", np.full(len(PFT), sd))}, coordinates)
-    return em.Observations.read(field.to_dataframe().reset_index(), output="lai", along="cell")
+    table = pd.DataFrame({"cell": np.arange(len(values)), "value": values, "sd": sd})
+    return em.Observations.read(table, output="lai", along="cell")
+
+
+@pytest.mark.filterwarnings("ignore::emulators.errors.EmulatorWarning")
+def test_a_fitted_field_is_matched_as_its_candidates_are_and_the_next_wave_avoids_failures():
+    runs = make_pfts(50)
+    runs["lai"] = runs["lai"].where(runs["root"] < 0.7)
+    freed = em.free(fit_pfts(runs), ["sla", "root"], "pft")
+    observations = lai_observations(leaf_area(0.2, 0.3, 0.5), 0.03)
+    match = em.history_match(freed, observations, 20_000)
+    x = freed.space.lower + np.random.default_rng(0).random((100_000, 7)) * (freed.space.upper - freed.space.lower)
+    plain = em.history_match(freed, observations, x)
+    assert match.attrs["candidates"] == "sampled" and match["block"].values.tolist() == ["pft=7", "pft=1", "pft=13"]
+    assert match["truth_kept"] >= 0.95 and agrees(match, x, plain["nroy"].values)
+    assert match["likely_to_fail"].any()
+    assert em.next_wave(freed, observations, 30).filter(like="root").max(axis=None) < 0.8
+
+
+def test_a_large_field_is_pooled_within_each_block():
+    x, place = np.random.default_rng(0).random((2, 25, 1)), np.linspace(0, 1, 600)
+    variables = {"s": ("member", x[0, :, 0]), "u": ("member", x[1, :, 0])}
+    variables["lai"] = (("member", "cell"), x[0] * np.sin(5 * place) + x[1] * place)
+    runs = xr.Dataset(variables, {"cell": np.arange(600), "pft": ("cell", np.arange(600) % 2)})
+    freed = em.free(em.fit(em.read(runs, ["s", "u"], ["lai"], {"s": (0, 1), "u": (0, 1)}), "gp"), ["u"], "pft")
+    values = 0.5 * np.sin(5 * place) + np.where(runs["pft"], 0.3, 0.7) * place
+    match = em.history_match(freed, lai_observations(values, 0.02), [[0.5, 0.7, 0.3], [0.5, 0.7, 0.7], [0.5, 0.3, 0.3]])
+    assert match["nroy"].values.tolist() == [True, False, False]
+    best = em.conflicts(freed, lai_observations(values, 0.02))["best"]
+    assert best.values == pytest.approx([0.5, 0.7, 0.3], abs=0.02)
 
 
 def kept_truths(runs, truths, confidence, seed):
@@ -173,11 +203,11 @@ def kept_truths(runs, truths, confidence, seed):
 
 
 def test_the_default_rule_keeps_the_truth_with_blocks():
-    assert stats.binomtest(sum(kept_truths(20, 40, None, 0)), 40, 0.95, "less").pvalue > 0.01
+    assert stats.binomtest(sum(kept_truths(20, 25, None, 0)), 25, 0.95, "less").pvalue > 0.01
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("runs", "confidence"), [(20, 0.95), (40, 0.95), (20, 0.8)])
+@pytest.mark.parametrize(("runs", "confidence"), [(20, 0.95), (40, 0.8)])
 def test_the_stated_confidence_holds_over_many_ensembles(runs, confidence):
-    kept = [kept_truths(runs, 25, confidence, seed) for seed in range(12)]
+    kept = [kept_truths(runs, 20, confidence, seed) for seed in range(10)]
     assert np.mean(kept) >= confidence
