@@ -140,6 +140,18 @@ def test_budgets_within_and_at_their_bounds(tmp_path):
     assert_matches_autograd(pools, tmp_path)
 
 
+@pytest.mark.parametrize("model", ["gp", "bayesian_ridge"])
+def test_overlapping_budgets_of_fractions_beside_a_field(model, tmp_path):
+    """The field's transform brings the variances into the pass, and most of these rows have several bounds active."""
+    runs = make_pfts(30, noise=0.01)
+    runs["tree"], runs["shrub"] = 0.6 * runs["sla"] ** 2, 0.4 * runs["root"] * runs["q10"]
+    runs["woody"], runs["bare"] = runs["tree"] + runs["shrub"], 1 - runs["tree"] - runs["shrub"]
+    names, budgets = ["tree", "shrub", "woody", "bare"], ["woody = tree + shrub", "tree + shrub + bare = 1"]
+    options = {"budgets": budgets, "bounds": dict.fromkeys(names, (0, 1)), "transforms": {"lai": "log"}}
+    emulator = em.derive(fit_pfts(runs, ["lai", *names], model, **options), {"open": {"bare": 1, "shrub": 1}})
+    assert_matches_autograd(emulator, tmp_path, np.random.default_rng(0).uniform(-2, 3, (200, 3)))
+
+
 @pytest.fixture(scope="module")
 def with_categories():
     space = {"a": (0, 1), "scheme": list(SCHEMES), "b": (0, 1)}
