@@ -193,9 +193,13 @@ class Cost:
         other._weigh(errors)
         return other
 
-    def __call__(self, unit: Tensor) -> Tensor:
-        """Equation 2: half the squared misfit in R, plus half the squared departure from the prior in B."""
-        parts = [torch.add(*self._terms(part)) for part in unit.split(self._runs_at_once)]
+    def __call__(self, unit: Tensor, predicted: Predicted | None = None) -> Tensor:
+        """Equation 2: half the squared misfit in R, plus half the squared departure from the prior in B.
+
+        The model is not run if what it `predicted` at these points is given.
+        """
+        terms = [self._misfit(predicted)] if predicted else map(self._terms, unit.split(self._runs_at_once))
+        parts = [torch.add(*pair) for pair in terms]
         cost = ((parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)) - self._offset).T / 2 + self.prior.cost(unit)
         if not self.target.collapses:
             return cost
@@ -214,8 +218,11 @@ class Cost:
         """The squared misfit and the log determinant of its covariance, each (fits, runs or 1)."""
         if self.target.linear is not None:
             return self._condensed_terms(self.target.linear, unit)
+        return self._misfit(self.predict(unit))
+
+    def _misfit(self, predicted: Predicted) -> tuple[Tensor, Tensor]:
         covariance = self.covariance
-        mean, variance = map(self._side_by_side, self.predict(unit))
+        mean, variance = map(self._side_by_side, predicted)
         amplitude = covariance.amplitude(variance)
         stretch = covariance.stretch(variance, amplitude)
         white = covariance.whitened((mean - self._observed) * stretch.rsqrt())

@@ -4,10 +4,11 @@ It needs no gradient, and takes all chains of all fits in one batch. docs/calibr
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -55,28 +56,44 @@ class Walk(NamedTuple):
     """(fits,)."""
 
 
+class ChainStep(NamedTuple):
+    """One step of all chains. Each has (fits, chains) as its first dimensions."""
+
+    points: Tensor
+    costs: Tensor
+    taken: Tensor
+    """The share of its moves that were accepted."""
+    forgotten: Tensor
+    """(fits, chains, directions): on average, 1 less the correlation with the point before."""
+
+
 class Sampler:
     """Sequential Monte Carlo on exp(-cost) in the unit cube. `cost` takes (runs, fits, inputs) to (runs, fits)."""
 
     def __init__(
         self,
-        cost: Callable[[Tensor], Tensor],
+        cost: Callable[..., Tensor],
         fits: int,
         inputs: int,
         device: torch.device,
         seed: int,
         chains: int,
         filled: Callable[[Tensor], Tensor] = lambda unit: unit,
+        views: list[list[int]] | None = None,
     ):
         """`filled` turns uniform points of the cube into uniform points of the part where the cost can be finite."""
         self._cost, self.device, self.inputs = cost, device, inputs
-        self.chains = max(chains, chains * inputs // 32)
+        self.views = views or [list(range(inputs))]
+        """The inputs that each mixture of a proposal is over."""
+        self.chains = max(chains, chains * max(map(len, self.views)) // 32)
         self._random = torch.Generator().manual_seed(seed)
         self.beta = torch.zeros(fits, 1, dtype=torch.float64, device=device)
-        self._size, self._jumps = torch.full_like(self.beta, 0.7), torch.full_like(self.beta, 0.5)
-        """The size of a local step, and the share of moves that are fresh draws instead."""
+        self._size, self._jumps = (self.beta.new_full((len(self.views), fits, 1), start) for start in (0.7, 0.5))
+        """For each view, the size of a local step, and the share of moves that are fresh draws instead."""
         self._rate = 1.0
         """About how many independent samples a step of one chain is worth."""
+        self._work = 1
+        """About how many plain steps it costs."""
         self._guess: Tensor | None = None
         self.points = filled(self._uniform(fits * KEPT_STEPS * self.chains, inputs)).view(fits, -1, inputs)
         """The particles: (fits, particles, inputs)."""
@@ -86,15 +103,21 @@ class Sampler:
 
     def anneal(self) -> "Sampler":
         """Carry the particles from the uniform distribution to the posterior, through exp(-β cost)."""
-        shares = self._k_means_seeding(self.points, self._distinct)
+        shares = [self._k_means_seeding(self.points[..., view], self._distinct) for view in self.views]
         with progress("Annealing", 100) as update:
             for _ in range(MOST_STAGES):
                 rise = _tempering_step(self.costs, 1 - self.beta)
                 self.beta = self.beta + rise
                 weights = (-rise * self.costs).nan_to_num(-torch.inf).softmax(dim=1)
-                mixture = _fit_mixture(self.points, weights, shares, KEPT_SHARE * self._distinct, 2)
-                self._renew(mixture.with_tails(), weights)
-                shares = mixture.log_parts(mixture.from_cube(self.points)).softmax(dim=1)
+                mixtures = [
+                    _fit_mixture(self.points[..., view], weights, own, KEPT_SHARE * self._distinct, 2)
+                    for view, own in zip(self.views, shares, strict=True)
+                ]
+                self._renew([mixture.with_tails() for mixture in mixtures], weights)
+                shares = [
+                    mixture.log_parts(mixture.from_cube(self.points[..., view])).softmax(dim=1)
+                    for view, mixture in zip(self.views, mixtures, strict=True)
+                ]
                 update(int(100 * (least := float(self.beta.min()))))
                 if least >= 1 - 1e-12:
                     return self
@@ -111,7 +134,7 @@ class Sampler:
         proposal = self._settle()
         return self._walk(proposal, *self._resampled(torch.ones_like(self.costs), self.chains), 32, 2, "Sampling")
 
-    def _settle(self) -> "GaussianMixture":
+    def _settle(self) -> "list[GaussianMixture]":
         """Let the particles move at β = 1 while the proposal learns from them, and return that proposal."""
         pool = self.points
         for rounds in (1, 2):
@@ -133,7 +156,7 @@ class Sampler:
         draws = SAMPLES * min(self.chains, CHAINS) // CHAINS // chains
         thin = max(1, round(min(24 / self._rate, 400) / draws))
         whole = self._walk(proposal, *state, thin * draws, thin, "Sampling")
-        while not _has_converged(whole) and whole.costs[0].numel() * thin * 1.5 < MOST_EVALUATIONS:
+        while not _has_converged(whole) and whole.costs[0].numel() * thin * self._work * 1.5 < MOST_EVALUATIONS:
             proposal = self._learned(whole.points.flatten(1, 2), 6 * self._distinct)
             steps = thin * (whole.costs.shape[1] // 2)
             walk = self._walk(proposal, whole.points[:, -1], whole.costs[:, -1], steps, thin, "Sampling")
@@ -143,12 +166,15 @@ class Sampler:
             thin *= every
         return whole
 
-    def _learned(self, pool: Tensor, distinct: float) -> "GaussianMixture":
-        pool = pool[:, spread_sample(pool.shape[1], max(MOST_POOLED, 100 * self.inputs)).tolist()]
+    def _learned(self, pool: Tensor, distinct: float) -> "list[GaussianMixture]":
+        return [self._mixture(pool, view, distinct) for view in self.views]
+
+    def _mixture(self, pool: Tensor, view: list[int], distinct: float) -> "GaussianMixture":
+        pool = pool[:, spread_sample(pool.shape[1], max(MOST_POOLED, 100 * len(view))).tolist()][..., view]
         even = pool.new_full(pool.shape[:2], 1 / pool.shape[1])
         mixture = _fit_mixture(pool, even, self._k_means_seeding(pool, distinct), distinct, 10)
         if self._guess is not None:
-            guess = mixture.from_cube(self._guess)
+            guess = mixture.from_cube(self._guess[..., view])
             even = guess.new_full((len(guess), 1, guess.shape[1]), 1 / guess.shape[1])
             mixture = mixture.joined(_m_step(mixture.probit, guess, even, math.inf), HESSIAN_SHARE)
         return mixture.with_tails()
@@ -158,9 +184,9 @@ class Sampler:
         """About how many independent points the particles are worth."""
         return 3.0 * self.chains
 
-    def _renew(self, proposal: "GaussianMixture", weights: Tensor) -> None:
+    def _renew(self, proposal: "list[GaussianMixture]", weights: Tensor) -> None:
         """Resample a few particles, and let their chains' steps be the new ones."""
-        thin = math.ceil(min(MOST_STEPS, 1.5 / self._rate) / KEPT_STEPS)
+        thin = math.ceil(min(MOST_STEPS / self._work, 1.5 / self._rate) / KEPT_STEPS)
         walk = self._walk(proposal, *self._resampled(weights, self.chains), thin * KEPT_STEPS, thin)
         self.points, self.costs = walk.points.flatten(1, 2), walk.costs.flatten(1)
 
@@ -169,62 +195,73 @@ class Sampler:
         return self.points.take_along_dim(kept[..., None], dim=1), self.costs.gather(1, kept)
 
     def _walk(
-        self, proposal: "GaussianMixture", unit: Tensor, cost: Tensor, steps: int, thin: int, label: str = ""
+        self, proposal: "list[GaussianMixture]", unit: Tensor, cost: Tensor, steps: int, thin: int, label: str = ""
     ) -> Walk:
-        """Metropolis-Hastings steps, each of which leaves the proposal's own distribution as it is.
+        """Metropolis-Hastings steps.
 
         A walk with no `label` is not kept as samples, so it may tune the steps as it goes.
         """
-        y = proposal.from_cube(unit)
-        parts = proposal.log_parts(y)
-        density, points, costs = parts.logsumexp(dim=1), [], []
-        moved, worth = torch.zeros_like(cost), torch.zeros_like(cost)
+        points, costs = [], []
+        moved, worth = torch.zeros_like(cost), cost.new_zeros(1)
         with progress(label or "Moving particles", steps) as update:
-            for step in range(steps):
-                update(step)
-                kind, mark, length, threshold = self._uniform(4, *cost.shape)
-                jump = kind < self._jumps
-                chances = torch.where(jump[:, None], proposal.log_weights[..., None], parts).softmax(dim=1)
-                component = (chances.cumsum(dim=1)[:, :-1] < mark[:, None]).sum(dim=1)
-                size = torch.where(jump, 1, (self._size * 4 ** (length - 0.5)).clamp_max(1))
-                noise = torch.randn(y.shape, generator=self._random).to(y)
-                new_y = proposal.step(y, component, size[..., None], noise)
-                new_unit, new_parts = proposal.to_cube(new_y), proposal.log_parts(new_y)
-                new_cost, new_density = self._evaluate(new_unit), new_parts.logsumexp(dim=1)
-                taken = self.beta * (cost - new_cost) + density - new_density > threshold.log()
-                y, unit = torch.where(taken[..., None], new_y, y), torch.where(taken[..., None], new_unit, unit)
-                cost, density = torch.where(taken, new_cost, cost), torch.where(taken, new_density, density)
-                parts = torch.where(taken[:, None], new_parts, parts)
-                moved += taken
-                if not label:
-                    worth += taken * (1 - (1 - size**2).sqrt())
-                    self._tune(jump, taken)
-                if step % thin == thin - 1:
-                    points.append(unit)
-                    costs.append(cost)
+            for count, step in enumerate(islice(self._steps(proposal, unit, cost, not label), steps)):
+                update(count)
+                moved, worth = moved + step.taken, worth + step.forgotten
+                if count % thin == thin - 1:
+                    points.append(step.points)
+                    costs.append(step.costs)
         if not label:
-            forgotten = float(worth.mean(dim=1).median()) / steps
+            forgotten = min(1, float(worth.mean(dim=1).amin(dim=1).median()) / steps)
             self._rate = max(1e-4, forgotten / (2 - forgotten))
         return Walk(torch.stack(points, dim=1), torch.stack(costs, dim=1), moved.mean(dim=1) / steps)
 
-    def _tune(self, jump: Tensor, taken: Tensor) -> None:
+    def _steps(
+        self, proposal: "list[GaussianMixture]", unit: Tensor, cost: Tensor, tuning: bool
+    ) -> Iterator[ChainStep]:
+        """Each leaves the proposal's own distribution as it is."""
+        (mixture,) = proposal
+        y = mixture.from_cube(unit)
+        parts = mixture.log_parts(y)
+        density = parts.logsumexp(dim=1)
+        while True:
+            kind, mark, length, threshold = self._uniform(4, *cost.shape)
+            jump, size = self._kind(0, kind, length)
+            component = categorical(torch.where(jump[:, None], mixture.log_weights[..., None], parts), mark)
+            noise = torch.randn(y.shape, generator=self._random).to(y)
+            new_y = mixture.step(y, component, size[..., None], noise)
+            new_unit, new_parts = mixture.to_cube(new_y), mixture.log_parts(new_y)
+            new_cost, new_density = self._evaluate(new_unit), new_parts.logsumexp(dim=1)
+            taken = self.beta * (cost - new_cost) + density - new_density > threshold.log()
+            y, unit = torch.where(taken[..., None], new_y, y), torch.where(taken[..., None], new_unit, unit)
+            cost, density = torch.where(taken, new_cost, cost), torch.where(taken, new_density, density)
+            parts = torch.where(taken[:, None], new_parts, parts)
+            if tuning:
+                self._tune(0, jump, taken)
+            yield ChainStep(unit, cost, taken, (taken * (1 - (1 - size**2).sqrt()))[..., None])
+
+    def _kind(self, view: int, kind: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """From uniform numbers: which moves are fresh draws, and the size of each."""
+        jump = kind < self._jumps[view]
+        return jump, torch.where(jump, 1, (self._size[view] * 4 ** (length - 0.5)).clamp_max(1))
+
+    def _tune(self, view: int, jump: Tensor, taken: Tensor) -> None:
         """A third of local steps should be taken. Fresh draws are tried as often as they repay."""
         jumps, locals_ = ((taken & kind).sum(dim=1) / kind.sum(dim=1).clamp_min(1) for kind in (jump, ~jump))
-        self._size = (self._size * (1.5 * (locals_[:, None] - 1 / 3)).exp()).clamp_max(1)
-        self._jumps = torch.lerp(self._jumps, (2.5 * jumps[:, None].double()).clamp(0.1, 0.85), 0.3)
+        self._size[view] = (self._size[view] * (1.5 * (locals_[:, None] - 1 / 3)).exp()).clamp_max(1)
+        self._jumps[view] = torch.lerp(self._jumps[view], (2.5 * jumps[:, None].double()).clamp(0.1, 0.85), 0.3)
 
-    def _evaluate(self, unit: Tensor) -> Tensor:
-        """Infinite outside the cube, and where the model fails."""
+    def _evaluate(self, unit: Tensor, *known: Any) -> Tensor:
+        """Infinite outside the cube, and where the model fails. Anything `known` of the points goes to the cost."""
         inside = unit.clamp(0, 1)
         with torch.no_grad():
-            cost = self._cost(inside.transpose(0, 1)).T.nan_to_num(torch.inf, torch.inf, torch.inf)
+            cost = self._cost(inside.transpose(0, 1), *known).T.nan_to_num(torch.inf, torch.inf, torch.inf)
         return torch.where((inside - unit).abs_().sum(dim=-1) > 0, torch.inf, cost)
 
     def _k_means_seeding(self, points: Tensor, distinct: float) -> Tensor:
         """Each point goes to the nearest of a few that lie far apart: as many as `distinct` points can support."""
         scaled = (points - points.mean(dim=1, keepdim=True)) / points.std(dim=1, keepdim=True).clamp_min(1e-15)
         nearest, distances = torch.ones_like(points[..., 0]), []
-        each = max(10 * self.inputs + 10, self.inputs**2 / 2)
+        each = max(10 * points.shape[2] + 10, points.shape[2] ** 2 / 2)
         for _ in range(int(np.clip(distinct / each, 1, MOST_COMPONENTS))):
             chosen = (nearest / -self._uniform(*nearest.shape).log()).argmax(dim=1)  # As in k-means++.
             distances.append((scaled - scaled.take_along_dim(chosen[:, None, None], dim=1)).square().sum(dim=-1))
@@ -234,6 +271,11 @@ class Sampler:
     def _uniform(self, *shape: int) -> Tensor:
         """Drawn on the CPU, so that every device takes the same steps."""
         return torch.rand(shape, generator=self._random, dtype=torch.float64).to(self.device)
+
+
+def categorical(log_chances: Tensor, mark: Tensor) -> Tensor:
+    """A choice along the second dimension of (fits, options, points), by uniform numbers (fits, points)."""
+    return (log_chances.softmax(dim=1).cumsum(dim=1)[:, :-1] < mark[:, None]).sum(dim=1)
 
 
 def tempered_weights(costs: Tensor, share: float) -> Tensor:
@@ -309,12 +351,38 @@ class GaussianMixture:
         stretch = (y.square().sum(dim=-1) + y.shape[-1] * math.log(2 * math.pi))[:, None] * self.probit
         return torch.add(levels, stretch - distance, alpha=0.5)
 
-    def step(self, y: Tensor, component: Tensor, size: Tensor, noise: Tensor) -> Tensor:
-        """A Crank-Nicolson step (Cotter et al. 2013) about each point's component. A `size` of 1 is a fresh draw."""
-        chosen = component[:, None, :, None].expand(-1, 1, -1, y.shape[-1])
-        mean = self.means.gather(1, chosen[:, 0])
-        fresh = (noise[:, None] @ self.roots.mT).gather(1, chosen)[:, 0]
+    def step(self, y: Tensor, component: Tensor, size: Tensor, noise: Tensor, given: int = 0) -> Tensor:
+        """A Crank-Nicolson step (Cotter et al. 2013) about each point's component, with the first inputs `given`.
+
+        A `size` of 1 is a fresh draw.
+        """
+        mean = self.means_given(y, component, given)
+        fresh = _of_component(noise[:, None, :, given:] @ self.roots[..., given:].mT, component)
         return mean + (1 - size**2).sqrt() * (y - mean) + size * fresh
+
+    def means_given(self, y: Tensor, component: Tensor, given: int) -> Tensor:
+        """The mean of each point's component, given the point's first inputs."""
+        if given:
+            return _of_component(self._each_mean_given(y, given), component)
+        return self.means.take_along_dim(component[..., None], dim=1)
+
+    def regression(self, y: Tensor, given: int) -> Tensor:
+        """The mean of the whole mixture, given each point's first inputs."""
+        shares = self.log_weights_given(y, given).softmax(dim=1)
+        return (shares[..., None] * self._each_mean_given(y, given)).sum(dim=1)
+
+    def _each_mean_given(self, y: Tensor, given: int) -> Tensor:
+        """(fits, components, points, inputs)."""
+        means, roots = self.means[:, :, None], self.roots[..., :given]
+        slopes = torch.linalg.solve_triangular(roots[..., :given, :], roots, upper=False, left=False)
+        return means + (y[:, None, :, :given] - means[..., :given]) @ slopes.mT
+
+    def log_weights_given(self, y: Tensor, given: int) -> Tensor:
+        """(fits, components, points): the weights given each point's first inputs, but for a constant."""
+        if not given:
+            return self.log_weights[..., None]
+        first = replace(self, means=self.means[..., :given], roots=self.roots[..., :given, :given])
+        return first.log_parts(y[..., :given])
 
     def joined(self, other: "GaussianMixture", share: float) -> "GaussianMixture":
         weights = torch.cat([self.log_weights + math.log(1 - share), other.log_weights + math.log(share)], dim=1)
@@ -324,6 +392,11 @@ class GaussianMixture:
     def with_tails(self) -> "GaussianMixture":
         wider = math.sqrt(1 + 4 / math.sqrt(self.means.shape[-1]))
         return self.joined(replace(self, roots=self.roots * wider), WIDE_SHARE)
+
+
+def _of_component(values: Tensor, component: Tensor) -> Tensor:
+    """From (fits, components, points, inputs) to each point's own."""
+    return values.gather(1, component[:, None, :, None].expand(-1, 1, -1, values.shape[-1]))[:, 0]
 
 
 def _fit_mixture(unit: Tensor, weights: Tensor, shares: Tensor, distinct: float, steps: int) -> GaussianMixture:

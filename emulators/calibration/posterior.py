@@ -11,6 +11,7 @@ import xarray as xr
 
 from emulators.calibration import laplace
 from emulators.calibration.cost import Cost, Errors
+from emulators.calibration.gibbs import sampler_of
 from emulators.calibration.laplace import Optimum, descend
 from emulators.calibration.marginals import LEVELS, Marginal
 from emulators.calibration.mcmc import Sampler, Walk, diagnostics, systematic_resampling, tempered_weights
@@ -72,10 +73,7 @@ def annealed_fit(
     samplers = []
 
     def anneal(cost: Cost) -> ParameterFit:
-        prior = cost.prior
-        samplers.append(
-            Sampler(cost, len(cost.fits.rows), len(prior.mean), prior.device, seed, chains, prior.region.filled)
-        )
+        samplers.append(sampler_of(cost, seed, chains, starts is not None))
         sampler = samplers[-1].anneal()
         return _best_particle(cost, sampler.points.cpu().numpy(), sampler.costs.cpu().numpy())
 

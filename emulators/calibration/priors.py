@@ -123,7 +123,7 @@ class Prior:
             cost = cost + negative_log_density(distribution, x[..., column])
             if self.logs[column]:  # The density of the logarithm is that of the value, times the value.
                 cost = cost - unit[..., column] * self._width[column]
-        return torch.where(self._allows(unit), cost, torch.inf) if self.space.constraints else cost
+        return torch.where(self.allows(unit), cost, torch.inf) if self.space.constraints else cost
 
     def complete(self, unit: Tensor) -> Tensor:
         """From (..., calibrated) to every parameter in its own units. Gradients flow.
@@ -131,7 +131,7 @@ class Prior:
         The mean stands in for a point that is not allowed, so that no model is ever run there.
         """
         if self.space.constraints:
-            unit = torch.where(self._allows(unit)[..., None], unit, self._allowed_point)
+            unit = torch.where(self.allows(unit)[..., None], unit, self._allowed_point)
         x = self._calibrated(unit)
         return torch.cat([x, self._held.expand(*x.shape[:-1], -1)], dim=-1)[..., self._order]
 
@@ -142,7 +142,8 @@ class Prior:
             x = x.select_scatter(equation(x), -1, equation.column)
         return x
 
-    def _allows(self, unit: Tensor) -> Tensor:
+    def allows(self, unit: Tensor) -> Tensor:
+        """Which points (..., calibrated) meet the constraints."""
         return self.region.allowed(unit.detach().reshape(-1, unit.shape[-1])).view(unit.shape[:-1])
 
     def retracted(self, unit: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -92,6 +92,8 @@ class Target(ABC):
     series: list[Series]
     linear: LinearCells | None = None
     """Only with one site, and no value held out."""
+    blocks: Sequence[tuple[list[str], np.ndarray]] = ()
+    """If an emulator has several: the inputs that each reads, and the values that it predicts."""
     shared: Floats
     """(held-out runs, values): an emulator's errors in its own sds. Their outer products sum to a correlation."""
     independent: Floats
@@ -252,7 +254,9 @@ class EmulatedTarget(Target):
         frames = [part.values.assign(site=i) for i, part in enumerate(self.parts)]
         self.values = pd.concat(frames, ignore_index=True).assign(held_out=False)
         self.values["stream"] = pd.Index(list(self.streams)).get_indexer(self.values["stream"])
-        self.linear = self.parts[0].linear_cells() if len(self.parts) == 1 else None
+        self.blocks = self._blocks()
+        # Condensed cells keep one pattern of variances, but each block's follow its own inputs.
+        self.linear = self.parts[0].linear_cells() if len(self.parts) == 1 and not self.blocks else None
         self.series = []
         for i, part in enumerate(self.parts):
             self.series += _scalar_series(part.emulator, part.names[: part.scalars], self.rows(i))
@@ -270,6 +274,19 @@ class EmulatedTarget(Target):
 
     def _each_site(self, x: Tensor) -> Iterator[tuple["_Site", Tensor]]:
         return zip(self.parts, x.expand(-1, len(self.sites), -1).unbind(1), strict=True)
+
+    def _blocks(self) -> list[tuple[list[str], np.ndarray]]:
+        """Blocks that read the same inputs count as one. One that is not observed reads only what no other does."""
+        rows: dict[frozenset[str], list[int]] = {}
+        for i, part in enumerate(self.parts):
+            for block in part.emulator.blocks:
+                inputs = frozenset(part.emulator.inputs[j] for j in block.inputs)
+                rows.setdefault(inputs, []).extend(self.rows(i)[np.isin(part.columns, block.columns)])
+        found, read = [], set[str]()
+        for inputs in sorted(rows, key=lambda inputs: not rows[inputs]):
+            found.append((sorted(inputs if rows[inputs] else inputs - read), np.array(rows[inputs], dtype=int)))
+            read |= inputs
+        return found if len(found) > 1 else []
 
     def _take_errors(self) -> None:
         """Sites whose emulators were fitted to the same runs share their errors, as one emulator's outputs do."""
