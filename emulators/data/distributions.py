@@ -49,7 +49,7 @@ def as_distribution(given: Any, lower: float, upper: float) -> str:
     family, listed, named = _from_scipy(name) if hasattr(name, "dist") else _parts(str(name))
     if family not in FAMILIES:
         raise ValueError(unknown("distribution", family, FAMILIES))
-    order = ("mode",) if family == "triangular" and len(listed) == 1 else FAMILIES[family]
+    order = ("mode",) if family == "triangular" and len(listed) < 3 else FAMILIES[family]
     pairs = [*zip(order, listed, strict=False), *named, *keys.items()]
     try:
         stated = {_SYNONYMS.get(key, key): float(value) for key, value in pairs}
@@ -120,7 +120,9 @@ def _parts(text: str) -> tuple[str, list[Any], list[Any]]:
     """The family, the arguments in order, and those given by name."""
     name, _, rest = text.strip().lower().removesuffix(")").partition("(")
     name = re.sub(r"[-_ ]", "", name)
-    items = [[side.strip() for side in item.split("=", 1)] for item in re.split("[,;]", rest) if rest.strip()]
+    # Between semicolons, a comma is a decimal mark.
+    arguments = rest.replace(",", ".").split(";") if ";" in rest else rest.split(",")
+    items = [[side.strip() for side in item.split("=", 1)] for item in arguments if rest.strip()]
     return _SYNONYMS.get(name, name), [i[0] for i in items if len(i) == 1], [i for i in items if len(i) == 2]
 
 

@@ -50,6 +50,7 @@ def test_every_way_of_writing_one_gives_the_same_space(tmp_path):
     )
     space = space_with("normal(2, 0.5)")
     assert space == em.Space.read(path) == em.Space.read(space.to_frame()) == space_with("normal", mean=2, sd=0.5)
+    assert space_with("beta(2,5; 3,5)") == space_with("beta(2.5, 3.5)")
     assert space == space_with("gaussian(sd=.5, mean=2)") == space_with({"name": "normal", "mu": 2, "sigma": 0.5})
 
 
@@ -70,6 +71,7 @@ def test_a_mean_and_sd_are_those_of_the_value(family):
         ("normal(2, 1)", {"mean": 3}, "a mean and an sd"),
         ("normal(200, 1)", {}, "outside its bounds"),
         ("triangular(7)", {}, "mode"),
+        ("triangular(1,2)", {}, "mode"),
         ("normal(2, 1)", {"scale": "switch"}, "switch"),
         ("", {"sd": 1}, "no distribution"),
         (stats.gamma(2), {}, "scipy"),

@@ -168,8 +168,14 @@ def study(tmp_path, monkeypatch):
 
 
 def test_the_manuals_examples(study):
+    Path("jules").mkdir()
+    Path("jules/land.nml").write_text(f"&land {', '.join(f'{name} = 0.5' for name in SPACE.names)} /\n")
     for words in commands("docs/screening.md"):
+        if words[0] == "rank":
+            runs = pd.read_csv("oat/design.csv").eval("npp = p2\ncVeg = p2 + p4 / 9")
+            runs[["member", "npp", "cVeg"]].to_csv("results.csv", index=False)
         main(words)
+    assert pd.read_csv("ranking.csv").query("rank == 1")["input"].tolist() == ["p2", "p2"]
     reduced = em.Space.read("screened/parameters.csv")
     assert reduced == em.reduced_space(SPACE, ["p0", "p1", "p3"])
     assert chosen(xr.load_dataset("screened/screening.nc")) == reduced.free
