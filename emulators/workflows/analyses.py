@@ -378,6 +378,8 @@ def sensitivity(
 ) -> Results:
     """Each sensitivity method that is asked for. `match` is the history match of the observations, by `rule`."""
     methods = _methods(keys, emulator.space)
+    if "sobol" in as_list(keys.methods) and "sobol" not in methods:
+        warn("Sobol indices need inputs that no constraint ties together, so Shapley effects take their place.")
     found = {}
     where: dict[str, Any] = {"outputs": keys.outputs, "space": keys.space}
     observations, limits = targets.observations, targets.limits or targets.observations
@@ -422,10 +424,11 @@ def _varied(keys: SensitivityKeys, space: Space) -> Space:
 
 
 def _methods(keys: SensitivityKeys, space: Space) -> list[str]:
-    """Under constraints, `all` has Shapley effects in place of the methods that need independent inputs."""
+    """Under constraints, Shapley effects replace Sobol indices, and in `all` whatever else needs independent inputs."""
     if not (named := as_list(keys.methods)):
         return []
     space = _varied(keys, space)
+    named = ["shapley_effects" if name == "sobol" and space.dependent else name for name in named]
     for name in named:
         check_choice("sensitivity method", name, ("all", *MEASURES))
         if name in INDEPENDENT_METHODS:

@@ -11,6 +11,7 @@ import yaml
 from helpers.common import ROOT, fit_runs, make_runs
 
 import emulators as em
+from emulators.cli import main
 from emulators.history_matching.rule import RuleOptions
 from emulators.models.gp.kernels import KERNELS
 from emulators.sensitivity.analysis import SensitivityProblem, Swaps
@@ -133,7 +134,18 @@ def test_under_constraints_shapley_effects_take_the_place_of_sobol(tmp_path):
     table = analyses.sensitivity_tables(found)["sensitivity_shapley_effects.csv"]
     np.testing.assert_allclose(table["effect"], [7 / 8, 1 / 8], atol=0.01)
     with pytest.raises(em.EmulatorError, match="methods=shapley_effects"):
-        analyses.sensitivity(keys(methods="sobol"), model, NO_TARGETS, None, 0, RuleOptions())
+        analyses.sensitivity(keys(methods="fast"), model, NO_TARGETS, None, 0, RuleOptions())
+
+
+def test_evaluate_reports_shapley_effects_when_asked_for_sobol_under_constraints(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    space = em.Space({"a": (0, 1), "b": (0, 1)}, constraints=["a < b"])
+    runs = em.latin_hypercube(space, 30).eval("y = 2 * a")
+    em.fit(em.read(runs, ["a", "b"], ["y"], space), "bayesian_ridge").save("y.safetensors")
+    main(["evaluate", "checkpoint=y.safetensors", "sensitivity.methods=sobol", "out=out"])
+    assert "Shapley effects take their place" in " ".join("".join(capsys.readouterr()).split())
+    np.testing.assert_allclose(pd.read_csv("out/sensitivity_shapley_effects.csv")["effect"], [7 / 8, 1 / 8], atol=0.02)
+    assert "Shapley effects" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
 def test_a_method_that_lacks_observations_is_left_out_of_all_and_refused_by_name(emulator):
