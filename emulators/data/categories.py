@@ -42,7 +42,7 @@ def listed_words(categories: str | Iterable[object]) -> tuple[str, ...]:
     """The words of a list, or of a table's cell, which has `|` between them, or else semicolons or commas."""
     if isinstance(categories, str):
         cells = categories.split(SEPARATOR) if SEPARATOR in categories else re.split("[;,]", categories)
-        categories = filter(str.strip, cells)
+        categories = [cell for cell in cells if cell.strip()]
     return tuple(map(word, categories))
 
 

@@ -174,7 +174,7 @@ class Ensemble:
                 kept = tuple(own.categories[position] for position in seen)
                 if lost := listing(name for name in own.allowed_categories if name not in kept):
                     warn(f"Left {lost} out of the categories of {own.name!r}, for lack of a sound {self.noun}.")
-                default = own.categories[int(own.default)] if own.default in seen else None
+                default = own.categories[int(own.default)] if own.default is not None and own.default in seen else None
                 parameters[i] = replace(own, lower=np.nan, upper=np.nan, default=default, categories=kept)  # type: ignore[arg-type]
                 others = others and others.take(np.isin(others.x[:, i], seen))
         if (space := Space(parameters, self.space.constraints)) == self.space:

@@ -22,6 +22,7 @@ from emulators.data.categories import (
     listed_words,
     positions_of,
     with_words,
+    word,
     words_at,
 )
 from emulators.data.conditions import substituted, written
@@ -133,7 +134,7 @@ class Parameter:
 
     def position(self, category: object) -> float:
         """The number that stands for a category in arrays and tensors."""
-        return float(positions_of(self.name, self.categories, [category])[0])
+        return float(positions_of(self.name, self.categories, [word(category)])[0])
 
     def number(self, value: Any) -> Any:
         """A value that a user gave, with a category turned to its position."""

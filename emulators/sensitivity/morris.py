@@ -30,7 +30,8 @@ def morris(
     """Morris's elementary effects: step each input alone from the points of a grid, by half of its levels.
 
     An effect is the change in the output for the input's whole range, in the output's units. An input with a
-    distribution steps between its quantiles, and its effect is the change for each unit of probability.
+    distribution steps between its quantiles, and its effect is the change for each unit of probability. Among
+    categories a step has no direction, so `mu` is NaN.
 
     Args:
         emulator: Any emulator, or a wrapped function.

@@ -34,8 +34,8 @@ def run(keys: InspectKeys) -> None:
     )
     for side in ("inputs", "outputs"):
         entries = list(map(_with_words, manifest[side]))
-        keys = dict.fromkeys(key for entry in entries for key in entry)
-        columns = {key: [entry.get(key, "") for entry in entries] for key in keys}
+        headings = dict.fromkeys(key for entry in entries for key in entry)
+        columns = {key: [entry.get(key, "") for entry in entries] for key in headings}
         print(table(side.capitalize(), columns))
     if parts := manifest.get("parts"):
         sources = [manifest["sources"][part["source"]] for part in parts]

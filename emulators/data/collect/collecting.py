@@ -331,9 +331,9 @@ def _read_design(design: Source, inputs: Names | None, key: str | None, listed: 
     units = {name: {"units": table.units[name]} if name in table.units else {} for name in names}
 
     def values(name: str) -> np.ndarray:
-        """Words that repeat are categories. Others are more likely the runs' names."""
+        """Words that both vary and repeat are categories. Others are more likely a note, or the runs' names."""
         column = table.column(name)
-        repeated = holds_words(column) and column.nunique() < column.count()
+        repeated = holds_words(column) and (inputs is not None or 1 < column.nunique() < column.count())
         return as_words(column.to_numpy()).astype(str) if repeated or name in listed else table.numbers(name)
 
     try:

@@ -290,10 +290,10 @@ def rows_of(ledger: Ledger, batch: Batch, space: Space) -> np.ndarray:
     scaler = InputScaler(space)
     gap = (scaler(torch.tensor(batch.x)) - scaler(torch.tensor(ledger.x[rows]))).abs().numpy()
     if (moved := ~(gap <= SAME_INPUT) & clashes(ledger.x[rows], batch.x)).any():
-        shown = (space.table(x).to_numpy() for x in (ledger.x[rows], batch.x))
+        old, new = (space.table(x).to_numpy() for x in (ledger.x[rows], batch.x))
         raise DataError(
             f"The parameters in {batch.label} are not those of the design, so nothing was recorded: "
-            f"{listing(_described(ledger.members[rows], space.names, *shown, moved), 5)}. "
+            f"{listing(_described(ledger.members[rows], space.names, old, new, moved), 5)}. "
             "Other runs need other member names. To correct imported ones, import them with replace=true."
         )
     return rows
