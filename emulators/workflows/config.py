@@ -151,9 +151,11 @@ def matching_paths(source: Paths | None) -> list[str]:
 
 def require_published(source: Sources | None) -> None:
     """The packaged studies read data that do not ship with the package, from this folder."""
+    from emulators.data.grids.templates import as_pattern  # It imports pandas, which `--help` can do without.
+
     folder = os.environ.get("EMULATORS_DATA", "../shared/data")
     for path in paths(source):
-        if path.startswith(f"{folder}/") and not Path(matching_paths(path)[0]).exists():
+        if path.startswith(f"{folder}/") and not Path(matching_paths(as_pattern(path))[0]).exists():
             raise EmulatorError(
                 f"There is no {path}. Point EMULATORS_DATA at the folder of published data; see docs/configuration.md."
             )

@@ -8,6 +8,7 @@ from emulators.data.grids.reading import as_trained, read_grid
 from emulators.data.grids.sources import has_cell_years
 from emulators.data.grids.splitting import SHARE, split_cells
 from emulators.data.grids.streaming import stream
+from emulators.data.grids.templates import is_template
 from emulators.data.grids.weights import cell_weights
 from emulators.data.io.formats import read_table
 from emulators.data.reading import read
@@ -30,7 +31,8 @@ class Sides(NamedTuple):
 
 def is_grid(source: Sources | None, grid: bool | None, default: bool) -> bool:
     """Whether `data.path` is a grid, by its scenarios or by `data.grid`."""
-    scenarios = any(isinstance(item, dict) for item in (source if isinstance(source, list) else [source]))
+    items = source if isinstance(source, list) else [source]
+    scenarios = any(isinstance(item, dict) or is_template(item) for item in items)
     if scenarios and grid is False:
         raise EmulatorError("data.path names scenarios, which only a grid has. Leave data.grid out.")
     return scenarios or (default if grid is None else grid)

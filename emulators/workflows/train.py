@@ -79,7 +79,7 @@ def fill_paths(config: DictConfig) -> None:
     _refuse_other_model(study)
     source = Path(next(paths(study.data.path), ""))
     require_published(study.data.path)
-    stem = re.sub(r"[*?]", "", source.stem) or "data"
+    stem = re.sub(r"[*?{}]", "", source.stem) or "data"
     stem += "" if study.emulators else f"-{_chosen_model(study)[0]}"
     own_path(config, "checkpoint", f"checkpoints/{stem}.safetensors")
     if wants_analysis(study) or study.out:

@@ -50,7 +50,8 @@ def read_grid(
 
     Args:
         source: A path, DataFrame or Dataset; a list of them; or a mapping from scenario names to those.
-            A list may hold such a mapping beside the sources that all scenarios share.
+            A list may hold such a mapping beside the sources that all scenarios share. A path with fields,
+            such as `runs/{management}_{rcp}/*.out`, gives a scenario for each set of values, and a column of each.
         inputs: Names or patterns, as for `read`. A name that two files have is `stem.name`.
             Features such as `gdd0`, `vegc_init` and `tas_max` are derived if no source has them.
             A column of text holds unordered categories, and so does `scenario`.

@@ -17,6 +17,7 @@ from emulators.data.grids.arrays import dataset_parts, place_variables, time_dim
 from emulators.data.grids.parts import Origin, Part
 from emulators.data.grids.places import CELL
 from emulators.data.grids.tables import DATE, YEAR, table_parts
+from emulators.data.grids.templates import expand, is_template
 from emulators.data.io import reading_from
 from emulators.data.io.formats import PARQUET, read_table
 from emulators.data.io.netcdf import NETCDF, open_netcdf, within_valid_ranges
@@ -62,7 +63,7 @@ class Opened:
 def open_sources(source: GridSource, stack: ExitStack) -> list[Opened]:
     """The files stay open until the stack closes."""
     opened: list[Opened] = []
-    for scenario, item in _flat(source, ""):
+    for scenario, item in _expanded(list(_flat(source, ""))):
         if isinstance(item, Path):
             origin, content = Origin(str(item), _stem(item), scenario), _open(item, stack)
         else:
@@ -97,11 +98,23 @@ def has_map(paths: Iterable[str]) -> bool:
         return any(isinstance(content, xr.Dataset) and len(_grid_dims(content)) > 1 for content in contents)
 
 
+def _expanded(items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """With the scenarios and files of the templates, before the other sources."""
+    templates = [(scenario, item) for scenario, item in items if isinstance(item, str)]
+    if inside := [item for scenario, item in templates if scenario]:
+        raise DataError(f"{inside[0]} names its own scenarios. Put it in a list beside the mapping, not inside it.")
+    files = expand([item for _, item in templates]) if templates else ()
+    return [*files, *(pair for pair in items if not isinstance(pair[1], str))]
+
+
 def _flat(source: Any, scenario: str) -> Iterator[tuple[str, Any]]:
+    """Each item with its scenario. A file is a `Path`, and a template is text."""
     if isinstance(source, xr.DataArray) and source.name is not None:
         source = source.to_dataset()
     if isinstance(source, pd.DataFrame | xr.Dataset):
         yield scenario, source
+    elif is_template(source):
+        yield scenario, str(source)
     elif isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         matches = [] if os.path.lexists(path) else sorted(glob.glob(str(path)))  # noqa: PTH207
