@@ -392,8 +392,9 @@ class Space:
 
     @property
     def dependent(self) -> bool:
-        """Whether a constraint ties parameters that vary to one another."""
-        return any(len(part.free) > 1 for part in self.constrained_parts())
+        """Whether a constraint does more than narrow one range: it ties parameters that vary, or may cut a gap."""
+        parts = (part for part in self.constrained_parts() if part.free)
+        return any(len(part.free) > 1 or not all(own.rows for own in part._constraints) for part in parts)
 
     def constrained_parts(self) -> list["Space"]:
         """The space of each group of parameters that constraints tie together. The groups are independent."""

@@ -273,3 +273,9 @@ def test_the_manuals_page(tmp_path, monkeypatch):
     assert [first.q10.mean(), second.q10.mean()] == pytest.approx([2, 1 + 4 / 7], abs=0.01)
     exec(blocks("docs/spaces.md", "python")[0], names := {})
     assert names["design"].eval("t_low < t_upp").all()
+
+
+def test_a_gap_in_one_parameter_is_refused_by_methods_that_sweep_its_range():
+    gapped = em.from_function(lambda x: x.sum(dim=1), em.Space({"a": (-1, 1), "b": (0, 1)}, ["a * a > 0.25"]))
+    with pytest.raises(em.DataError, match="shapley_effects"):
+        em.fast(gapped)
