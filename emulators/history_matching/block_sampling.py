@@ -63,10 +63,11 @@ class BlockSample(NamedTuple):
     least: float
 
 
-def sample_blocks(region: Region, n: int, seed: int) -> BlockSample | None:
+def sample_blocks(region: Region, n: int, seed: int, is_empty: Callable[[Tensor], bool]) -> BlockSample | None:
     """Uniform points of a region and its volume; or None, unless it has several blocks with inputs of their own.
 
     A condition that spans the blocks, such as one on their total or a later wave's, is met by rejection.
+    If the cutoff proves costly to reach, `is_empty` is asked once whether to give up, with the closest point.
     """
     factors = sorted(region.factors(), key=lambda factor: len(factor.inputs))
     for count in range(len(factors), 1, -1):
@@ -75,7 +76,7 @@ def sample_blocks(region: Region, n: int, seed: int) -> BlockSample | None:
         if len(groups) > 1 and 1 in readers.values():
             shared = sorted(i for i, blocks in readers.items() if blocks > 1)
             with progress("Sampling the blocks", max(n, EFFECTIVE[2])) as update:
-                return _NestedSampler(region, groups, shared, factors[count:], seed).run(n, update)
+                return _NestedSampler(region, groups, shared, factors[count:], seed).run(n, update, is_empty)
     return None
 
 
@@ -266,9 +267,9 @@ class _NestedSampler:
         self.proposal = _Normals(self.shares[:0, None], self.centres[:0], self.shares[None, :0])
         self.evaluations = self.effort = 0.0
 
-    def run(self, n: int, update: Callable[[int], None]) -> BlockSample:
+    def run(self, n: int, update: Callable[[int], None], is_empty: Callable[[Tensor], bool]) -> BlockSample:
         levels, volume, settled, effective = list[float](), math.inf, 0, 0.0
-        least, closest = math.inf, None
+        least, closest, asked = math.inf, None, False
         kept: list[tuple[Tensor, Tensor]] = []
         seen = kept.copy()
         while self.evaluations < MOST_EVALUATIONS and not _hopeless(levels):
@@ -278,6 +279,10 @@ class _NestedSampler:
             if closest is None or values.min() < least:
                 least = float(values.min())
                 closest = _joined(shared, draws, [own.indices for own in best])[values.argmin()][None]
+            if least > 1 and self.effort > EFFORT / 2 and not asked:
+                asked = True
+                if is_empty(self._placed(closest)):
+                    break
             if not settled:
                 levels.append(max(1.0, float(values.kthvalue(int(KEPT * self.size)).values)))
             # Where most draws are infinitely implausible, the rest still show the way.

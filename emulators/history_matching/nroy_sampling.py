@@ -119,13 +119,20 @@ def sample_region(region: Region, n: int, seed: int, candidates: int = CANDIDATE
     population = max(n, LEAST_POPULATION)
     least = check_count("candidates", candidates, 1, MOST_CANDIDATES)
     points, passed, drawn = _reject(region, n, seed, least, DRAWS_PER_POINT * population)
-    if len(points) < n and (found := sample_blocks(region, n, seed)):
+    blame = "", ""
+
+    def in_conflict(closest: Tensor) -> bool:
+        nonlocal blame
+        blame = blame if passed or blame[1] else _responsible(region, closest)
+        return bool(blame[1])
+
+    if len(points) < n and (found := sample_blocks(region, n, seed, in_conflict)):
         cutoffs = [level * region.cutoff for level in found.levels]
         if found.effective:
             result = _result(region, found.points, found.fraction, found.error, cutoffs, "blocks")
             return result.assign(effective_points=found.effective)
         # Unless observations conflict, the region may only be too thin for those proposals.
-        if not passed and found.least > 1 and (blame := _responsible(region, found.points))[1]:
+        if found.least > 1 and in_conflict(found.points):
             return _empty(region, _Subsets(found.points, False, 0, 0, cutoffs, found.least * region.cutoff), *blame)
     if len(points) < n:
         subsets = _subset_simulation(region, population, seed)
