@@ -361,7 +361,7 @@ def _units(rule: Rule) -> tuple[list[str], list[Tensor]]:
     terms = rule.terms
     if rule.risk is not None and len(terms) == len(terms.cells) <= MOST_NAMED:
         return terms.labels, list(torch.arange(len(terms))[:, None])
-    units = {}
+    units: dict[str, Tensor] = {}
     for i, name in enumerate(terms.slices):
         each = {block.label: block.terms.cpu()[terms.owner[block.terms.cpu()] == i] for block in rule.blocks}
         each = {label: own.sort().values for label, own in each.items() if len(own)}

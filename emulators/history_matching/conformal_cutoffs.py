@@ -190,8 +190,8 @@ class Twins:
         return ((values - self.centre) / self.typical).clamp(-FARTHEST, FARTHEST)
 
     def of_terms(self, terms: Tensor) -> "Twins":
-        parts = (part[..., terms] for part in (self.centre, self.typical, self.signal, self.stretch))
-        return Twins(self.errors.of_terms(terms), *parts, self.draws)
+        centre, typical, signal = self.centre[terms], self.typical[terms], self.signal[:, terms]
+        return Twins(self.errors.of_terms(terms), centre, typical, signal, self.stretch[:, terms], self.draws)
 
     def with_variance(self, extra: Tensor) -> "Twins":
         """The twins as they would be if each observation had this much more variance."""
