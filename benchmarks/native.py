@@ -3,6 +3,7 @@
 python benchmarks/native.py             the 2 × 128 net on the synthetic forest set
 python benchmarks/native.py --models    every other model too
 python benchmarks/native.py --bits 256  as on a CPU without AVX-512; ONNX Runtime still uses all that this one has
+python benchmarks/native.py --steps     instead, steps and derivatives, as multiples of a prediction of the mean
 
 ONNX Runtime runs our ONNX export, which does the same work. For the net it also runs the bare layers, with no scaling,
 range check or standard deviation. Its arrays are bound beforehand, so that little of its time is Python's.
@@ -26,6 +27,7 @@ from emulators.simulators import scenarios
 
 BATCHES = (1, 10_000)
 DTYPES = ("float64", "float32")
+PREDICTIONS = ("predict", "mean")
 OTHERS = ("deep_ensemble", "gp", "random_forest", "xgboost", "mars", "lasso")
 PROJECT = """cmake_minimum_required(VERSION 3.16)
 project(benchmark C Fortran)
@@ -42,11 +44,16 @@ def build(folder):
         subprocess.run(["cmake", *arguments], check=True, stdout=subprocess.DEVNULL)
 
 
-def native_seconds(folder, x, bits):
+def native_seconds(emulator, folder, x, bits):
+    """By call and precision; and the width of the vectors."""
+    (folder / "export").mkdir(exist_ok=True)
+    native.write(emulator, folder / "export")
+    if not (folder / "build").exists():
+        build(folder)
     x.T.tofile(folder / "rows")
     command = [folder / "build/native", folder / "export/emulator.weights", folder / "rows", str(len(x)), str(bits)]
-    *seconds, used = subprocess.run(command, check=True, capture_output=True).stdout.split()
-    return dict(zip(DTYPES, map(float, seconds), strict=True)), int(used)
+    used, *lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    return {name: dict(zip(DTYPES, map(float, own), strict=True)) for name, *own in map(str.split, lines)}, int(used)
 
 
 def onnx_seconds(model, x):
@@ -82,14 +89,11 @@ def bare_layers(net, dtype):
 
 
 def compare(label, emulator, rows, folder, bits):
-    (folder / "export").mkdir(exist_ok=True)
-    native.write(emulator, folder / "export")
-    if not (folder / "build").exists():
-        build(folder)
-    ours = {count: native_seconds(folder, rows[:count], bits) for count in BATCHES}
+    ours = {count: native_seconds(emulator, folder, rows[:count], bits) for count in BATCHES}
     for dtype in DTYPES:
         exported = em.export_emulator(emulator, folder / label / dtype, "onnx", dtype=dtype).files[0]
-        for count, (seconds, used) in ours.items():
+        for count, (calls, used) in ours.items():
+            seconds = calls["predict"]
             x = np.ascontiguousarray(rows[:count], dtype)
             peers = {"ONNX Runtime": onnx_seconds(exported, x)}
             if emulator.model == "mlp":
@@ -103,11 +107,37 @@ def compare(label, emulator, rows, folder, bits):
             print(line, flush=True)
 
 
+def step_costs(label, emulator, rows, folder, bits):
+    for count in BATCHES:
+        calls, _ = native_seconds(emulator, folder, rows[:count], bits)
+        for dtype in DTYPES:
+            plain = calls["mean"][dtype]
+            costs = (f"{name} {own[dtype] / plain:4.2f}×" for name, own in calls.items() if name not in PREDICTIONS)
+            print(f"{label:14} {dtype} {count:6,} rows  mean {1e6 * plain:10,.1f} µs ", "  ".join(costs), flush=True)
+
+
+def steps(folder, models, bits):
+    """The forests' stocks are the state. Fifty years keep a GP small."""
+    table = scenarios.forest_runs(8)["historical"].to_dataframe().reset_index().query("year < 1900")
+    forcing = [name for name in scenarios.FEATURES if not name.endswith("_init")]
+    grid = em.read_grid(table, forcing, [*scenarios.STOCKS, *scenarios.FLUXES])
+    fits = {"2 × 128 silu": ("mlp", {"depth": 2, "width": 128, "steps": 20})} | {name: (name, {}) for name in models}
+    for label, (model, settings) in fits.items():
+        emulator = em.fit(grid, model, state=list(scenarios.STOCKS), device="cpu", **settings)
+        rows = emulator.data.x[np.random.default_rng(0).integers(len(emulator.data), size=max(BATCHES))]
+        step_costs(label, emulator, rows, folder, bits)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", action="store_true")
     parser.add_argument("--bits", type=int, default=512)
+    parser.add_argument("--steps", action="store_true")
     options = parser.parse_args()
+    if options.steps:
+        with tempfile.TemporaryDirectory() as name:
+            steps(Path(name), OTHERS if options.models else (), options.bits)
+        return
     table = scenarios.forest_runs(64)["historical"].to_dataframe().sample(max(BATCHES), random_state=0)
     data = em.read(table[:500].reset_index(drop=True), list(scenarios.FEATURES), list(scenarios.FLUXES))
     rows = table[data.inputs].to_numpy(float)

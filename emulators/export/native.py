@@ -246,11 +246,18 @@ def _outputs(out: _Writer, emulator: Emulator) -> None:
 
 
 def _state(out: _Writer, emulator: Emulator) -> None:
-    """The state's outputs; then its inputs, and the others in their order."""
+    """The state's outputs; its inputs, and then the forcing; and how each of those is lagged."""
     own = [emulator.inputs.index(previous(name)) for name in emulator.state]
+    forcing = [i for i in range(len(emulator.space)) if i not in own]
     out.whole(len(own))
     out.indices([emulator.outputs.index(name) for name in emulator.state])
-    out.indices(own + [i for i in range(len(emulator.space)) if i not in own])
+    out.indices(own + forcing)
+    if emulator.dynamics is None:
+        return
+    out.whole(emulator.dynamics.step)
+    lags = {lag.name: (forcing.index(lag.source) + 1, lag.nearest, lag.furthest) for lag in emulator.dynamics.lagged}
+    for i in forcing:
+        out.whole(*lags.get(emulator.inputs[i], [0]))
 
 
 def _part(out: _Writer, part: Predictor, inputs: int, needed: Tensor) -> None:

@@ -5,8 +5,8 @@ cmake_minimum_required(VERSION 3.16)
 project(emulators_runtime C)
 
 add_library(emulators STATIC
-  emulators_budgets.c emulators_kernels.c emulators_load.c emulators_models.c emulators_outputs.c emulators_parse.c
-  emulators_predict.c emulators_query.c emulators_wrappers.c)
+  emulators_budgets.c emulators_kernels.c emulators_lags.c emulators_load.c emulators_models.c emulators_outputs.c
+  emulators_parse.c emulators_predict.c emulators_query.c emulators_wrappers.c)
 add_library(emulators::c ALIAS emulators)
 set_target_properties(emulators PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
 target_include_directories(emulators PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

@@ -28,6 +28,11 @@ module emulators
     integer, allocatable :: shape(:), cells(:)
   end type
 
+  ! A column of the forcing that is the mean of column `source`, from `nearest` steps ago to `furthest`.
+  type, public :: emulator_lag
+    integer :: source = 0, nearest = 0, furthest = 0
+  end type
+
   ! Copies share one loaded emulator, so free only one of them.
   type, public :: emulator
     private
@@ -37,6 +42,7 @@ module emulators
     procedure :: input_count, output_count, column_count, find_input, find_output, input, output
     procedure :: category_code, fingerprint, is_differentiable
     procedure :: state_count, forcing_count, state_output, forcing_input, find_state, find_forcing
+    procedure :: step_years, history_count, lag
     procedure, private :: predict_rows64, predict_rows32, predict_row64, predict_row32
     generic :: predict => predict_rows64, predict_rows32, predict_row64, predict_row32
     procedure, private :: jvp_rows64, jvp_rows32, jvp_row64, jvp_row32
@@ -49,6 +55,8 @@ module emulators
     generic :: step_tangent => tangent_rows64, tangent_rows32, tangent_row64, tangent_row32
     procedure, private :: adjoint_rows64, adjoint_rows32, adjoint_row64, adjoint_row32
     generic :: step_adjoint => adjoint_rows64, adjoint_rows32, adjoint_row64, adjoint_row32
+    procedure, private :: lags_rows64, lags_rows32, lags_row64, lags_row32
+    generic :: fill_lags => lags_rows64, lags_rows32, lags_row64, lags_row32
   end type
 
   type, bind(c) :: c_input
@@ -110,6 +118,9 @@ module emulators
   procedure(c_position), bind(c, name="emulator_forcing_input") :: c_forcing_input
   procedure(c_find), bind(c, name="emulator_find_state") :: c_find_state
   procedure(c_find), bind(c, name="emulator_find_forcing") :: c_find_forcing
+  procedure(c_count), bind(c, name="emulator_step_years") :: c_step_years
+  procedure(c_count), bind(c, name="emulator_history_count") :: c_history_count
+  procedure(c_at), bind(c, name="emulator_lag_at") :: c_lag_at
 
   interface
     integer(c_int) function c_load(path, model) bind(c, name="emulator_load")
@@ -137,6 +148,13 @@ module emulators
       type(c_ptr), value :: model
       integer(c_int), value :: pass, real_size
       type(c_ptr), intent(in) :: arrays(9)
+    end function
+    integer(c_int) function c_fill_lags(model, real_size, forcing, history, first) &
+      bind(c, name="emulator_fill_lags_arrays")
+      import
+      type(c_ptr), value :: model
+      integer(c_int), value :: real_size, first
+      type(c_array), intent(in) :: forcing, history
     end function
     type(c_ptr) function c_fingerprint(model) bind(c, name="emulator_fingerprint")
       import
@@ -287,6 +305,29 @@ contains
     class(emulator), intent(in) :: self
     character(*), intent(in) :: name
     find_forcing = c_find_forcing(self%handle, trim(name) // c_null_char) + 1
+  end function
+
+  pure integer function step_years(self)
+    class(emulator), intent(in) :: self
+    step_years = c_step_years(self%handle)
+  end function
+
+  pure integer function history_count(self)
+    class(emulator), intent(in) :: self
+    history_count = c_history_count(self%handle)
+  end function
+
+  ! The source is 0 for a column of the forcing that is not lagged, and so is the host's to give.
+  recursive type(emulator_lag) function lag(self, position)
+    class(emulator), intent(in) :: self
+    integer, intent(in) :: position
+    type(c_ptr) :: address
+    integer(c_int32_t), pointer :: own(:)
+    lag = emulator_lag()
+    address = c_lag_at(self%handle, int(position - 1, c_int))
+    if (.not. c_associated(address)) return
+    call c_f_pointer(address, own, [3])
+    lag = emulator_lag(own(1) + 1, own(2), own(3))
   end function
 
   ! The name is empty where there is no such position, as for `output`.
@@ -621,6 +662,52 @@ contains
     status = called(self, ADJOINT, 4, .true., call_arrays(state=view_row32(state), dstate=view_row32(dstate), &
       x=view_row32(forcing), dx=view_row32(dforcing), dmean=view_row32(dmean), mean=view_row32(mean)))
   end subroutine
+
+  ! Call this once before each step. It sets the lagged columns of the forcing, and brings the history up to date.
+  ! If `first`, all earlier steps are taken to have had this forcing.
+  recursive subroutine lags_rows64(self, forcing, history, first, status, transposed)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(inout), target :: forcing(:, :), history(:, :)
+    logical, intent(in) :: first
+    integer, intent(out) :: status
+    logical, intent(in), optional :: transposed
+    status = lags_filled(self, 8, transposed, view_rows64(forcing), view_rows64(history), first)
+  end subroutine
+
+  recursive subroutine lags_rows32(self, forcing, history, first, status, transposed)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(inout), target :: forcing(:, :), history(:, :)
+    logical, intent(in) :: first
+    integer, intent(out) :: status
+    logical, intent(in), optional :: transposed
+    status = lags_filled(self, 4, transposed, view_rows32(forcing), view_rows32(history), first)
+  end subroutine
+
+  recursive subroutine lags_row64(self, forcing, history, first, status)
+    class(emulator), intent(in) :: self
+    real(c_double), intent(inout), target :: forcing(:), history(:)
+    logical, intent(in) :: first
+    integer, intent(out) :: status
+    status = lags_filled(self, 8, .true., view_row64(forcing), view_row64(history), first)
+  end subroutine
+
+  recursive subroutine lags_row32(self, forcing, history, first, status)
+    class(emulator), intent(in) :: self
+    real(c_float), intent(inout), target :: forcing(:), history(:)
+    logical, intent(in) :: first
+    integer, intent(out) :: status
+    status = lags_filled(self, 4, .true., view_row32(forcing), view_row32(history), first)
+  end subroutine
+
+  recursive integer function lags_filled(self, real_size, transposed, forcing, history, first) result(status)
+    class(emulator), intent(in) :: self
+    integer, intent(in) :: real_size
+    logical, intent(in), optional :: transposed
+    type(c_array), intent(in) :: forcing, history
+    logical, intent(in) :: first
+    status = c_fill_lags(self%handle, int(real_size, c_int), turned(forcing, transposed), turned(history, transposed), &
+      merge(1_c_int, 0_c_int, first))
+  end function
 
   recursive integer function called(self, pass, real_size, transposed, given) result(status)
     class(emulator), intent(in) :: self

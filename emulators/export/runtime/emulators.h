@@ -48,6 +48,11 @@ typedef struct {
     const int32_t *cells; /* (columns): each one's place in the grid, whose last dimension varies fastest */
 } emulator_output;
 
+/* A column of the forcing that is the mean of another, its source, from `nearest` steps ago to `furthest`. */
+typedef struct {
+    int32_t source, nearest, furthest;
+} emulator_lag;
+
 /* A matrix in any layout. The steps are in bytes. */
 typedef struct {
     void *data;
@@ -120,6 +125,15 @@ typedef struct {
 } emulator_arrays;
 int emulator_call(const emulator *model, int pass, int real_size, const emulator_arrays *arrays);
 
+/* Call this once before each step. It sets the lagged columns of the forcing from the others and from history (rows,
+ * histories), which it brings up to date. If `first` is not 0, all earlier steps are taken to have had this forcing. */
+int emulator_fill_lags(const emulator *model, size_t rows, int forcings, double *forcing, int histories,
+                       double *history, int first);
+int emulator_fill_lags_float(const emulator *model, size_t rows, int forcings, float *forcing, int histories,
+                             float *history, int first);
+int emulator_fill_lags_arrays(const emulator *model, int real_size, const emulator_array *forcing,
+                              const emulator_array *history, int first);
+
 /* For a NULL model, counts are 0. Where there is no such input or output, the result is NULL or -1. */
 const char *emulator_model_name(const emulator *model);
 /* That of the manifest. Keep it in a restart file, to know that a run goes on with the same emulator. */
@@ -141,6 +155,11 @@ int emulator_state_output(const emulator *model, int position);
 int emulator_forcing_input(const emulator *model, int position);
 int emulator_find_state(const emulator *model, const char *name);
 int emulator_find_forcing(const emulator *model, const char *name);
+/* NULL for a column of the forcing that is not lagged, and so is the host's to give. */
+const emulator_lag *emulator_lag_at(const emulator *model, int position);
+int emulator_history_count(const emulator *model);
+/* The length of a step, or 0 with no state. */
+int emulator_step_years(const emulator *model);
 
 /* Loading picks the widest vectors that this CPU has. This picks again, with at most `bits`, and returns the width:
  * 128, 256 or 512. Call it before other threads use the model. */

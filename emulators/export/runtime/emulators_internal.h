@@ -286,18 +286,37 @@ struct emulator {
     const kernels *run;
     void *allocations; /* Each starts with the address of the one before. */
     const char *name, *fingerprint;
-    size_t inputs, outputs, columns, states, nodes;
+    size_t inputs, outputs, columns, states, step_years, nodes;
     size_t tile_rows, taped_rows; /* The second is 0 if one row's tape is too large. */
     int needs_variance, has_trees;
     emulator_input *input;
     int32_t *scales;
     category_list *categories;
     int32_t *state_outputs, *step_inputs; /* The second has the positions of the state, then those of the forcing. */
+    emulator_lag *lags;     /* (forcings), with a source of -1 for those that are not lagged */
+    size_t *history_starts; /* (forcings + 1): where each one's earlier values lie in a row of the history */
     double *node_places, *node_weights;
     emulator_output *output;
     recipe *recipes;
     part predictor;
 };
+
+static inline char *address(const emulator_array *array, size_t row, size_t column)
+{
+    return (char *)array->data + ((int64_t)row * array->row_step + (int64_t)column * array->column_step);
+}
+
+/* An array that is NULL fits. */
+static inline int fits(const emulator_array *array, int64_t rows, size_t columns)
+{
+    return !array || (array->rows == rows && array->columns == (int64_t)columns && (array->data || !rows || !columns));
+}
+
+static inline int is_real_size(int size) { return size == sizeof(float) || size == sizeof(double); }
+
+/* A host's array of `rows` rows, each with its values together. */
+#define ROWS_OF(data, width) \
+    (&(emulator_array){(void *)(data), (int64_t)rows, width, (width) * (int64_t)sizeof *(data), sizeof *(data)})
 
 static inline size_t input_step(tile at) { return PADDED(float, at.inputs); }
 

@@ -257,6 +257,8 @@ static void trees(const trees_part *own, tile at)
     }
 }
 
+static int is_spare(const mars_part *own, size_t f) { return own->slopes[f] == 0 && own->offsets[f] == 1; }
+
 /* One factor of a MARS term, for each row. */
 static void mars_factor(const mars_part *own, tile at, size_t f, const double *columns, double *restrict factor)
 {
@@ -268,49 +270,56 @@ static void mars_factor(const mars_part *own, tile at, size_t f, const double *c
     }
 }
 
-/* Adds a term's gradient, times a weight for each row. Its factors are (degree, rows), from the f-th on. */
-static void mars_gradient(const mars_part *own, tile at, size_t f, const double *factors, const double *weights,
-                          size_t weight_step, double *restrict gradient)
+/* Adds a term's gradient, times `weight` and times each row's share. Its factors are (degree, rows), from the f-th. */
+static void mars_gradient(const mars_part *own, tile at, size_t f, const double *factors, double weight,
+                          const double *shares, double *restrict gradient)
 {
-    for (size_t k = 0; k < own->degree; k++, f++) {
-        const double slope = own->slopes[f], least = own->hinged[f] ? 0 : -INFINITY;
-        double others[TILE_ROWS], *own_input = gradient + (size_t)own->inputs[f] * at.rows;
+    for (size_t k = 0; k < own->degree; k++) {
+        const double slope = weight * own->slopes[f + k], least = own->hinged[f + k] ? 0 : -INFINITY, *others = shares;
+        double product[TILE_ROWS], *own_input = gradient + (size_t)own->inputs[f + k] * at.rows;
         if (slope == 0) continue;
-        for (size_t r = 0; r < at.rows; r++) others[r] = weights[r * weight_step] * slope;
-        for (size_t other = 0; other < own->degree; other++)
-            for (size_t r = 0; other != k && r < at.rows; r++) others[r] *= factors[other * at.rows + r];
-        for (size_t r = 0; r < at.rows; r++) own_input[r] += factors[k * at.rows + r] > least ? others[r] : 0;
+        for (size_t other = 0; other < own->degree; other++) {
+            if (other == k || is_spare(own, f + other)) continue;
+            for (size_t r = 0; r < at.rows; r++) product[r] = others[r] * factors[other * at.rows + r];
+            others = product;
+        }
+        for (size_t r = 0; r < at.rows; r++) {
+            const double active = slope * others[r];
+            own_input[r] += factors[k * at.rows + r] > least ? active : 0;
+        }
     }
 }
 
 static void mars(const mars_part *own, tile at)
 {
     const size_t step = PADDED(double, own->terms), term_size = own->degree * at.rows;
-    double columns[at.inputs * at.rows], terms[at.rows * step], spare[term_size];
+    double columns[at.inputs * at.rows], terms[at.rows * step], room[term_size], ones[TILE_ROWS];
     /* After the Jacobian, the tape has room for one output's factors, and for a gradient in its terms. */
     double *kept = at.tape ? gradient_of(at, at.values) : NULL, *by_term = kept ? kept + own->terms * term_size : NULL;
     for (size_t i = 0; i < at.inputs; i++)
         for (size_t r = 0; r < at.rows; r++) columns[i * at.rows + r] = at.x[r * input_step(at) + i];
+    for (size_t r = 0; r < at.rows; r++) ones[r] = 1;
     if (at.tape) zeroed(at.tape, (size_t)(kept - at.tape));
     for (size_t j = 0; j < at.values; j++) {
         const size_t first = j * own->terms * own->degree;
         for (size_t t = 0, f = first; t < own->terms; t++, f += own->degree) {
-            double *factors = kept ? kept + t * term_size : spare, term[TILE_ROWS];
+            double *factors = kept ? kept + t * term_size : room, term[TILE_ROWS];
             for (size_t k = 0; k < own->degree; k++) mars_factor(own, at, f + k, columns, factors + k * at.rows);
             memcpy(term, factors, at.rows * sizeof *term);
             for (size_t k = 1; k < own->degree; k++)
                 for (size_t r = 0; r < at.rows; r++) term[r] *= factors[k * at.rows + r];
             for (size_t r = 0; r < at.rows; r++) terms[r * step + t] = term[r];
-            if (kept && own->weights[j][t] != 0)
-                mars_gradient(own, at, f, factors, own->weights[j] + t, 0, gradient_of(at, j));
+            if (kept) mars_gradient(own, at, f, factors, own->weights[j][t], ones, gradient_of(at, j));
         }
         emulator_product(at.model, at.rows, own->mean + j, terms, step, at.mean + j * at.rows);
         if (!at.variance) continue;
         zeroed(by_term, at.rows * step);
         sum_of_squares(at, own->leverage + j, terms, step, own->floor[j], at.variance + j * at.rows, 1, by_term);
-        for (size_t t = 0; kept && t < own->terms; t++)
-            mars_gradient(own, at, first + t * own->degree, kept + t * term_size, by_term + t, step,
-                          gradient_of(at, j) + at.inputs * at.rows);
+        for (size_t t = 0; kept && t < own->terms; t++) {
+            double shares[TILE_ROWS], *gradient = gradient_of(at, j) + at.inputs * at.rows;
+            for (size_t r = 0; r < at.rows; r++) shares[r] = by_term[r * step + t];
+            mars_gradient(own, at, first + t * own->degree, kept + t * term_size, 1, shares, gradient);
+        }
     }
 }
 

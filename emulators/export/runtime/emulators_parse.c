@@ -640,6 +640,23 @@ static void read_first_format(reader *in, emulator *model, uint32_t checksum)
     settle_tape(it);
 }
 
+/* A source comes before its lags, and is not one itself. It has as much history as the longest of them needs. */
+static void read_lags(reader *in, emulator *model, size_t forcings)
+{
+    size_t *starts = model->history_starts = allocate(in, forcings + 1, sizeof *starts);
+    model->lags = allocate(in, forcings, sizeof *model->lags);
+    for (size_t i = 0; i < forcings; i++) {
+        emulator_lag *own = model->lags + i;
+        own->source = (int32_t)whole(in, 0, i) - 1; /* Stored from 1. */
+        if (own->source < 0) continue;
+        require(in, model->lags[own->source].source < 0);
+        own->nearest = (int32_t)whole(in, 0, INT32_MAX);
+        own->furthest = (int32_t)whole(in, (size_t)own->nearest, INT32_MAX);
+        starts[own->source + 1] = (size_t)larger(starts[own->source + 1], (uint64_t)own->furthest);
+    }
+    for (size_t i = 0; i < forcings; i++) require(in, (starts[i + 1] += starts[i]) <= INT32_MAX);
+}
+
 /* Each state is a scalar output, and every input is either a state or a forcing. */
 static void read_state(reader *in, emulator *model)
 {
@@ -649,6 +666,9 @@ static void read_state(reader *in, emulator *model)
     model->step_inputs = indices(in, model->inputs, model->inputs);
     for (size_t k = 0; k < model->states; k++) require(in, !model->output[model->state_outputs[k]].rank);
     for (size_t i = 0; i < model->inputs; i++) require(in, !seen[model->step_inputs[i]]++);
+    if (!model->states) return;
+    model->step_years = whole(in, 1, INT32_MAX);
+    read_lags(in, model, model->inputs - model->states);
 }
 
 /* How many rows make a tile, if each needs so many doubles. It is 0 if even one is too many. */

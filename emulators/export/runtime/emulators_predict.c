@@ -15,11 +15,6 @@ typedef struct {
     int flags[TILE_ROWS];
 } batch;
 
-static char *address(const emulator_array *array, size_t row, size_t column)
-{
-    return (char *)array->data + ((int64_t)row * array->row_step + (int64_t)column * array->column_step);
-}
-
 static void add_column(const batch *call, const emulator_array *array, size_t column, double *restrict values)
 {
     if (!array) return;
@@ -178,12 +173,6 @@ static void run_tile(batch *call)
     }
 }
 
-/* An array that is NULL fits. */
-static int fits(const emulator_array *array, int64_t rows, size_t columns)
-{
-    return !array || (array->rows == rows && array->columns == (int64_t)columns && (array->data || !rows || !columns));
-}
-
 static int has_right_arrays(const emulator *model, int pass, emulator_arrays host)
 {
     const int plain = pass == EMULATOR_PLAIN;
@@ -202,8 +191,8 @@ int emulator_call(const emulator *model, int pass, int real_size, const emulator
 {
     if (!model) return EMULATOR_NOT_LOADED;
     if (arrays && arrays->state && !model->states) return EMULATOR_NO_STATE;
-    if ((real_size != sizeof(float) && real_size != sizeof(double)) || pass < EMULATOR_PLAIN ||
-        pass > EMULATOR_ADJOINT || !arrays || !has_right_arrays(model, pass, *arrays))
+    if (!is_real_size(real_size) || pass < EMULATOR_PLAIN || pass > EMULATOR_ADJOINT || !arrays ||
+        !has_right_arrays(model, pass, *arrays))
         return EMULATOR_WRONG_SHAPE;
     if (pass != EMULATOR_PLAIN && model->has_trees) return EMULATOR_NOT_DIFFERENTIABLE;
     const size_t most = pass == EMULATOR_PLAIN ? model->tile_rows : model->taped_rows, all = (size_t)arrays->x->rows;
@@ -234,8 +223,6 @@ int emulator_predict_arrays(const emulator *model, int real_size, const emulator
 }
 
 /* The calls for arrays that have each row's values together, for one type of real. */
-#define ROWS_OF(data, width) \
-    (&(emulator_array){(void *)(data), (int64_t)rows, width, (width) * (int64_t)sizeof *(data), sizeof *(data)})
 #define ANY(data, width) ((data) ? ROWS_OF(data, width) : NULL)
 #define CALL(pass, real, ...) \
     return emulator_call(model, pass, sizeof(real), &(emulator_arrays){.flags = ANY(flags, 1), __VA_ARGS__})

@@ -104,3 +104,16 @@ int emulator_find_forcing(const emulator *model, const char *name)
         if (emulator_forcing_input(model, i) == input) return i;
     return -1;
 }
+
+const emulator_lag *emulator_lag_at(const emulator *model, int position)
+{
+    const int is_forcing = emulator_state_count(model) && emulator_forcing_input(model, position) >= 0;
+    return is_forcing && model->lags[position].source >= 0 ? model->lags + position : NULL;
+}
+
+int emulator_history_count(const emulator *model)
+{
+    return emulator_state_count(model) ? (int)model->history_starts[emulator_forcing_count(model)] : 0;
+}
+
+int emulator_step_years(const emulator *model) { return model ? (int)model->step_years : 0; }
