@@ -1,9 +1,11 @@
 /* Uses and damages each weights file, under the sanitizers: stress RANDOM_CHANGES WEIGHTS...
  * Everything is compiled with malloc and calloc renamed, so that they can be counted and made to fail. */
+#define _POSIX_C_SOURCE 200809L
 #undef malloc
 #undef calloc
 #include <fenv.h>
 #include <math.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,23 +50,27 @@ typedef struct {
     int flags[ROWS];
 } result;
 
+static double value_of(const emulator *model, size_t row, int position)
+{
+    const double odd[ODD_ROWS] = {NAN, INFINITY, -1e38, 9.97e36, -9999, 0};
+    const emulator_input *input = emulator_input_at(model, position);
+    const double share = (double)((row * 37 + (size_t)position * 11) % 50 + 1) / 51;
+    if (row >= ROWS - ODD_ROWS && position == 0) return odd[row - (ROWS - ODD_ROWS)];
+    const double value = input->lower + share * (input->upper - input->lower);
+    return emulator_category_code(model, position, "on") < 0 ? value : rint(value);
+}
+
 /* Rows from `first` on. The last ODD_ROWS are what a host should never pass. Each array has exactly its size. */
 static result predicted(const emulator *model, int in_float, size_t first, size_t rows, int with_sd)
 {
-    const double odd[ODD_ROWS] = {NAN, INFINITY, -1e38, 9.97e36, -9999, 0};
     const int inputs = emulator_input_count(model), columns = emulator_column_count(model);
     const size_t size = rows * (size_t)columns;
     double *x = malloc(rows * inputs * sizeof *x);
     float *x32 = malloc(rows * inputs * sizeof *x32), *mean32 = malloc(size * 4), *sd32 = malloc(size * 4);
     result found = {malloc(size * 8), calloc(size, 8), {0}};
     for (size_t r = first; r < first + rows; r++)
-        for (int i = 0; i < inputs; i++) {
-            const emulator_input *input = emulator_input_at(model, i);
-            const double share = (double)((r * 37 + (size_t)i * 11) % 50 + 1) / 51;
-            double value = input->lower + share * (input->upper - input->lower);
-            if (r >= ROWS - ODD_ROWS && i == 0) value = odd[r - (ROWS - ODD_ROWS)];
-            x32[(r - first) * inputs + i] = (float)(x[(r - first) * inputs + i] = value);
-        }
+        for (int i = 0; i < inputs; i++)
+            x32[(r - first) * inputs + i] = (float)(x[(r - first) * inputs + i] = value_of(model, r, i));
     const long before = allocations;
     feclearexcept(FE_ALL_EXCEPT);
     const int status = in_float
@@ -79,6 +85,82 @@ static result predicted(const emulator *model, int in_float, size_t first, size_
 }
 
 static void discard(result found) { free(found.mean), free(found.sd); }
+
+/* Of exactly its size, by columns, and filled with small numbers. */
+static emulator_array filled(size_t rows, int columns, int size)
+{
+    const size_t count = rows * (size_t)columns;
+    void *data = malloc(count * (size_t)size + !count);
+    for (size_t i = 0; size == 4 && i < count; i++) ((float *)data)[i] = (float)(i % 7) - 3;
+    for (size_t i = 0; size == 8 && i < count; i++) ((double *)data)[i] = (double)(i % 7) - 3;
+    return (emulator_array){data, (int64_t)rows, columns, size, (int64_t)rows * size};
+}
+
+static void set_column(const emulator *model, emulator_array array, int column, size_t first, int input)
+{
+    for (int64_t r = 0, i = column * array.rows; r < array.rows; r++, i++) {
+        const double value = value_of(model, first + (size_t)r, input);
+        if (array.row_step == 4) ((float *)array.data)[i] = (float)value;
+        if (array.row_step == 8) ((double *)array.data)[i] = value;
+    }
+}
+
+/* Makes every kind of call that the emulator allows, on rows from `first` on. Returns a checksum of the results. */
+static uint32_t every_call(const emulator *model, int in_float, size_t first, size_t rows)
+{
+    const int size = in_float ? 4 : 8, inputs = emulator_input_count(model), columns = emulator_column_count(model);
+    const int histories = emulator_history_count(model);
+    const long before = allocations;
+    uint32_t checksum = 0;
+    for (int kind = 0; kind < (emulator_state_count(model) ? 6 : 3); kind++) {
+        const int pass = kind % 3, states = kind < 3 ? 0 : emulator_state_count(model), others = inputs - states;
+        const emulator_array all[] = {
+            filled(rows, others, size),  filled(rows, others, size),  filled(rows, states, size),
+            filled(rows, states, size),  filled(rows, columns, size), filled(rows, columns, size),
+            filled(rows, inputs, 4),     filled(rows, histories < 1000 ? histories : 0, size)};
+        for (int i = 0; i < others; i++)
+            set_column(model, all[0], i, first, states ? emulator_forcing_input(model, i) : i);
+        for (int i = 0; i < states; i++) set_column(model, all[2], i, first, others + i);
+        const emulator_arrays arrays = {.x = all, .dx = pass ? all + 1 : NULL, .state = states ? all + 2 : NULL,
+                                        .dstate = states && pass ? all + 3 : NULL, .mean = all + 4,
+                                        .dmean = pass ? all + 5 : NULL, .sd = pass ? NULL : all + 5,
+                                        .input_flags = all + 6};
+        feclearexcept(FE_ALL_EXCEPT);
+        CHECK(!states || histories >= 1000 || !emulator_fill_lags_arrays(model, size, all, all + 7, pass));
+        const int status = emulator_call(model, pass, size, &arrays);
+        CHECK(!fetestexcept(FE_ALL_EXCEPT) && allocations == before);
+        CHECK(pass && !emulator_is_differentiable(model) ? status == EMULATOR_NOT_DIFFERENTIABLE : status >= 0);
+        for (size_t i = 0; i < sizeof all / sizeof *all; i++) {
+            checksum = 31 * checksum + crc32_of(all[i].data, (size_t)(all[i].columns * all[i].column_step));
+            free(all[i].data);
+        }
+    }
+    return checksum;
+}
+
+typedef struct {
+    const emulator *model;
+    int in_float;
+    uint32_t checksum;
+} job;
+
+static void *repeat_calls(void *given)
+{
+    const job *own = given;
+    for (int i = 0; i < 3; i++) CHECK(every_call(own->model, own->in_float, 0, ROWS) == own->checksum);
+    return NULL;
+}
+
+/* Each has no more stack than the manual asks for, with a margin for the sanitizers' own. */
+static void on_threads(const emulator *model, int in_float)
+{
+    job own = {model, in_float, every_call(model, in_float, 0, ROWS)};
+    pthread_t threads[3];
+    pthread_attr_t attributes;
+    CHECK(!pthread_attr_init(&attributes) && !pthread_attr_setstacksize(&attributes, 400 * 1024));
+    for (int i = 0; i < 3; i++) CHECK(!pthread_create(threads + i, &attributes, repeat_calls, &own));
+    for (int i = 0; i < 3; i++) CHECK(!pthread_join(threads[i], NULL));
+}
 
 static void use(emulator *model, int in_float)
 {
@@ -104,6 +186,7 @@ static void use(emulator *model, int in_float)
             discard(some);
         }
         discard(all), discard(means);
+        on_threads(model, in_float);
     }
     discard(usual);
 }
@@ -121,6 +204,7 @@ static int load_changed(const unsigned char *bytes, size_t size, size_t place, c
     free(copy);
     CHECK(status ? status < 0 && status != EMULATOR_NO_MEMORY && !model : model != NULL);
     if (model) discard(predicted(model, (int)(accepted++ % 2), ROWS - 7, 7, 1));
+    if (model) every_call(model, (int)(accepted % 2), ROWS - 7, 7);
     refused += !model;
     emulator_free(model);
     return status;

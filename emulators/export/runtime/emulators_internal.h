@@ -11,13 +11,12 @@
 #error "Compile the emulators runtime without -ffast-math or -Ofast: they break its exponentials and its NaN checks."
 #endif
 
-/* Rows are taken a tile at a time, and a tile's working values lie on the stack. It is cut to fit TILE_BYTES, or
- * TAPED_TILE_BYTES for a derivative, unless one row needs more. A row may never need more than EMULATOR_MOST_STACK. */
+/* Rows are taken a tile at a time, and a tile's working values lie on the stack. It is cut to fit TILE_BYTES, unless
+ * one row needs more. A row that would need more than EMULATOR_MOST_STACK is refused. */
 #ifndef EMULATOR_MOST_STACK
 #define EMULATOR_MOST_STACK (1024 * 1024)
 #endif
-enum { TILE_BYTES = 256 * 1024, TAPED_TILE_BYTES = 2 * TILE_BYTES };
-enum { TILE_ROWS = 48, BLOCK_ROWS = 6, BAND = 32, CELLS_AT_ONCE = 64, MOST_NODES = 128 };
+enum { TILE_BYTES = 256 * 1024, TILE_ROWS = 48, BLOCK_ROWS = 6, BAND = 32, CELLS_AT_ONCE = 64, MOST_NODES = 128 };
 
 /* Kernels work on whole cache lines, so the rows that they write are padded to such. */
 enum { LINE_BYTES = 64 };
@@ -140,7 +139,7 @@ typedef struct {
 /* Each of the inner part's inputs is one of ours, its owner, on some scale. A category's marks one code. */
 typedef struct {
     part *inner;
-    int transforms;
+    int transforms, are_straight; /* The second says that the inputs are just ours, on linear scales. */
     int32_t *owners, *scales, *codes, *last_codes;
     double *input_centre, *input_gain, *centre, *scale;
     undoing *undo;

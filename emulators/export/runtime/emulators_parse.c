@@ -381,6 +381,9 @@ static void read_scaled_inner(reader *in, part *it, size_t columns)
 {
     scaled_part *own = &it->as.scaled;
     for (size_t j = 0; j < it->values; j++) own->transforms |= own->undo[j].transform != NO_TRANSFORM;
+    own->are_straight = columns == it->inputs;
+    for (size_t i = 0; i < columns; i++)
+        own->are_straight &= own->scales[i] == LINEAR_SCALE && (size_t)own->owners[i] == i;
     own->inner = read_inner(in, columns, it->values, own->transforms);
     it->stack = own->inner->stack + PADDED(float, columns) + (own->transforms && !in->needs_variance ? it->values : 0);
     it->tape = own->inner->tape + columns + (own->transforms ? 4 : 1) * (uint64_t)it->values;
@@ -672,9 +675,9 @@ static void read_state(reader *in, emulator *model)
 }
 
 /* How many rows make a tile, if each needs so many doubles. It is 0 if even one is too many. */
-static size_t tile_rows(uint64_t doubles, uint64_t tile_bytes)
+static size_t tile_rows(uint64_t doubles)
 {
-    const uint64_t row_bytes = (doubles + 4 * LINE(float)) * sizeof(double), rows = tile_bytes / row_bytes;
+    const uint64_t row_bytes = (doubles + 4 * LINE(float)) * sizeof(double), rows = TILE_BYTES / row_bytes;
     if (row_bytes > EMULATOR_MOST_STACK) return 0;
     return (size_t)(rows > TILE_ROWS ? TILE_ROWS : rows > BLOCK_ROWS ? rows - rows % BLOCK_ROWS : rows ? rows : 1);
 }
@@ -696,8 +699,8 @@ static void read_emulator(reader *in, emulator *model, uint32_t checksum)
     }
     require(in, !in->left);
     const uint64_t ends = model->inputs + 2 * (uint64_t)it->values;
-    model->tile_rows = tile_rows(ends + larger(it->stack, expanding(it->values, 0)), TILE_BYTES);
-    model->taped_rows = tile_rows(2 * ends + it->tape + larger(it->stack, expanding(it->values, 1)), TAPED_TILE_BYTES);
+    model->tile_rows = tile_rows(ends + larger(it->stack, expanding(it->values, 0)));
+    model->taped_rows = tile_rows(2 * ends + it->tape + larger(it->stack, expanding(it->values, 1)));
     if (!model->tile_rows) longjmp(in->escape, EMULATOR_TOO_LARGE);
 }
 

@@ -15,15 +15,23 @@ typedef struct {
     int flags[TILE_ROWS];
 } batch;
 
-static void add_column(const batch *call, const emulator_array *array, size_t column, double *restrict values)
+static inline void get_column(const batch *call, const emulator_array *array, size_t column, double *restrict values)
 {
-    if (!array) return;
     const char *start = address(array, call->first, column);
     const int64_t rows = (int64_t)call->rows, step = array->row_step;
     if (call->in_float)
-        for (int64_t r = 0; r < rows; r++) values[r] += *(const float *)(start + r * step);
+        for (int64_t r = 0; r < rows; r++) values[r] = *(const float *)(start + r * step);
     else
-        for (int64_t r = 0; r < rows; r++) values[r] += *(const double *)(start + r * step);
+        for (int64_t r = 0; r < rows; r++) values[r] = *(const double *)(start + r * step);
+}
+
+/* Here and below, an array that is NULL is passed over. */
+static void add_column(const batch *call, const emulator_array *array, size_t column, double *restrict sums)
+{
+    double values[TILE_ROWS];
+    if (!array) return;
+    get_column(call, array, column, values);
+    for (size_t r = 0; r < call->rows; r++) sums[r] += values[r];
 }
 
 static void put_column(batch *call, const emulator_array *array, size_t column, double *restrict values)
@@ -73,9 +81,11 @@ static void get_inputs(batch *call, double *restrict x)
         /* A training value that the host has rounded to a float is still in range. */
         const double lower = call->in_float ? (float)input->lower : input->lower;
         const double upper = call->in_float ? (float)input->upper : input->upper;
-        add_column(call, at.value, at.column, zeroed(values, rows));
-        for (size_t r = 0; r < rows; r++) outside[r] = values[r] < lower || values[r] > upper ? 1 : outside[r];
-        for (size_t r = 0; r < rows; r++) x[r * step + at.input] = values[r], nothing[r] += 0 * values[r];
+        get_column(call, at.value, at.column, values);
+        for (size_t r = 0; r < rows; r++) {
+            outside[r] = values[r] < lower || values[r] > upper ? 1 : outside[r];
+            x[r * step + at.input] = values[r], nothing[r] += 0 * values[r];
+        }
         for (size_t r = 0; call->host.input_flags && r < rows; r++) {
             const int flags = (values[r] < lower || values[r] > upper ? EMULATOR_OUTSIDE_RANGE : 0) |
                               (is_usable(model, at.input, values[r]) ? 0 : EMULATOR_NOT_FINITE);

@@ -88,19 +88,32 @@ static void carry_blend(const blend_part *own, flow at)
     }
 }
 
-/* One of the inner part's inputs, for each row, and its slope unless that is NULL. */
-static void scale_input(const scaled_part *own, tile at, size_t i, double *restrict values, double *restrict slopes)
+/* One of the inner part's inputs on its scale, before it is centred. */
+static double straightened(const scaled_part *own, size_t i, double value)
 {
-    const double centre = own->input_centre[i], gain = own->input_gain[i];
-    const int scale = own->scales[i];
-    for (size_t r = 0; r < at.rows; r++) values[r] = at.x[r * input_step(at) + (size_t)own->owners[i]];
-    for (size_t r = 0; slopes && r < at.rows; r++) slopes[r] = scale == LINEAR_SCALE ? gain : 0;
-    for (size_t r = 0; slopes && scale == LOG_SCALE && r < at.rows; r++) slopes[r] = gain / values[r];
-    for (size_t r = 0; scale == LOG_SCALE && r < at.rows; r++) values[r] = values[r] > 0 ? log(values[r]) : NAN;
-    for (size_t r = 0; scale == SWITCH_SCALE && r < at.rows; r++) values[r] = rint(values[r]);
-    for (size_t r = 0; scale == CATEGORY_SCALE && r < at.rows; r++)
-        values[r] = is_code(values[r], own->last_codes[i]) ? rint(values[r]) == own->codes[i] : NAN;
-    for (size_t r = 0; r < at.rows; r++) values[r] = (values[r] - centre) * gain;
+    switch (own->scales[i]) {
+    case LOG_SCALE: return value > 0 ? log(value) : NAN;
+    case SWITCH_SCALE: return rint(value);
+    case CATEGORY_SCALE: return is_code(value, own->last_codes[i]) ? rint(value) == own->codes[i] : NAN;
+    default: return value;
+    }
+}
+
+/* `nothing` is 0, or NaN for a row that is unusable: 0 times a value is NaN unless the value is finite. */
+static void scale_inputs(const scaled_part *own, tile at, double *x, double *restrict nothing)
+{
+    const size_t columns = own->inner->inputs, step = PADDED(float, columns);
+    const double *restrict centre = own->input_centre, *restrict gain = own->input_gain;
+    if (own->are_straight) memcpy(x, at.x, at.rows * step * sizeof *x);
+    for (size_t r = 0; !own->are_straight && r < at.rows; r++)
+        for (size_t i = 0; i < step; i++)
+            x[r * step + i] = i < columns ? straightened(own, i, at.x[r * input_step(at) + (size_t)own->owners[i]]) : 0;
+    for (size_t r = 0; r < at.rows; r++, x += step) {
+        double sums[4] = {0};
+        for (size_t i = 0; i < columns; i += 4)
+            for (size_t k = 0; k < 4; k++) x[i + k] = (x[i + k] - centre[i + k]) * gain[i + k], sums[k] += 0 * x[i + k];
+        nothing[r] = (sums[0] + sums[2]) + (sums[1] + sums[3]);
+    }
 }
 
 /* Its tape has the slopes of the inner part's inputs, and then those of each value's undoing. */
@@ -113,17 +126,17 @@ static void scaled(const scaled_part *own, tile at)
 {
     const size_t columns = own->inner->inputs, step = PADDED(float, columns);
     const int adds_variance = own->transforms && !at.variance;
-    /* 0 times a value is NaN unless the value is finite. So adding `nothing` spoils just the rows that are unusable. */
-    double values[TILE_ROWS], nothing[TILE_ROWS], variance[adds_variance ? at.values * at.rows : 1];
+    /* Adding `nothing` spoils just the rows that are unusable. */
+    double nothing[TILE_ROWS], variance[adds_variance ? at.values * at.rows : 1];
     double *slopes = tape_after(at, own->inner);
     ON_STACK(double, x, at.rows * step);
-    zeroed(x, at.rows * step), zeroed(nothing, at.rows);
-    for (size_t i = 0; i < columns; i++) {
-        scale_input(own, at, i, values, slopes ? slopes + i * at.rows : NULL);
-        for (size_t r = 0; r < at.rows; r++) x[r * step + i] = values[r], nothing[r] += 0 * values[r];
+    scale_inputs(own, at, x, nothing);
+    for (size_t i = 0; slopes && i < columns; i++) {
+        const double gain = own->scales[i] == LINEAR_SCALE || own->scales[i] == LOG_SCALE ? own->input_gain[i] : 0;
+        for (size_t r = 0; r < at.rows; r++) slopes[i * at.rows + r] = gain + nothing[r];
+        for (size_t r = 0; own->scales[i] == LOG_SCALE && r < at.rows; r++)
+            slopes[i * at.rows + r] /= at.x[r * input_step(at) + (size_t)own->owners[i]];
     }
-    for (size_t i = 0; slopes && i < columns; i++)
-        for (size_t r = 0; r < at.rows; r++) slopes[i * at.rows + r] += nothing[r];
     at.x = x, at.variance = adds_variance ? variance : at.variance;
     emulator_evaluate(own->inner, at);
     for (size_t j = 0; j < at.values; j++) {
