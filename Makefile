@@ -54,5 +54,6 @@ bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/importance.py
 	$(BIN)/python benchmarks/mars.py
 	$(BIN)/python benchmarks/native.py
+	$(BIN)/python benchmarks/native.py --steps
 	$(BIN)/python benchmarks/exports.py
 	$(BIN)/python benchmarks/optimise.py --peers $(PEERS)/python

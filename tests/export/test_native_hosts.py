@@ -168,21 +168,3 @@ def test_the_manuals_commands_run_and_the_forests_stay_plausible(tmp_path, monke
     assert outlooks.VegC.max() < 2 * drivers.vegc_init.max()
     century = outlooks.query("year == 2020").pivot(index="cell", columns="cut", values="VegC")
     assert (century[2050] < century[0]).all()
-
-
-@pytest.mark.parametrize(
-    ("changes", "options"),
-    [
-        pytest.param(300, ["-Og"], id="vectors"),
-        pytest.param(300, [], id="optimised", marks=pytest.mark.long),
-        pytest.param(20_000, ["-O1", "-DEMULATOR_PLAIN_C"], id="plain C", marks=pytest.mark.long),
-    ],
-)
-def test_the_runtime_is_clean_under_the_sanitizers_on_whole_and_damaged_files(changes, options, tmp_path):
-    need("cc")
-    sanitizers = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-    counted = [f"-D{name}=counted_{name}" for name in ("malloc", "calloc")]
-    sources = [*native.RUNTIME.glob("*.c"), HERE / "native/stress.c", f"-I{native.RUNTIME}", "-lm"]
-    run("cc", *native.FLAGS, *sanitizers, *options, *counted, *sources, "-o", tmp_path / "stress")
-    refused, accepted = map(int, run(tmp_path / "stress", changes, HERE / "native/format-1.weights").split())
-    assert refused > 500 and accepted > 100

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.common import ROOT, fit_runs, make_runs
+from helpers.manual import blocks
 from helpers.maps import fit_maps, make_maps
 from helpers.pools import FORCING, STATE, as_grid, pool_runs, step
 from helpers.runtime import call
@@ -70,12 +71,14 @@ def unrolled(emulator, state, forcing):
     ("model", "options"),
     [
         ("mlp", {"width": 16, "steps": 100, "fire": True} | LAGGED | CONSERVING),
-        ("bayesian_ridge", CONSERVING | {"derived": {"Total": {"Veg": 1, "Soil": 1}}}),
+        ("bayesian_ridge", CONSERVING),
         ("gp", {}),
     ],
 )
 def test_a_fortran_century_and_its_derivatives_equal_pythons(host, model, options, tmp_path):
     emulator, table = fitted(model, **options), with_fire(pool_runs(CELLS, STEPS + 1, seed=1, step=capped))
+    if model == "bayesian_ridge":
+        emulator = em.derive(emulator, {"Total": {"Veg": 1, "Soil": 1}})
     native.write_weights(emulator, tmp_path / "weights")
     names = emulator.inputs[: -len(STATE) - len(emulator.dynamics.lagged)]
     first, later = table.query("year == 2000"), table.query("year > 2000")
@@ -104,6 +107,19 @@ def test_a_fortran_century_and_its_derivatives_equal_pythons(host, model, option
     if "budgets" in options:
         assert (rolled["Veg"] == 9).any() and rolled["Veg"].max() == 9
         assert (mean[..., :2].sum(dim=2).diff(dim=0) + mean[1:, :, 2]).abs().max() < 1e-9
+
+
+@pytest.mark.filterwarnings("ignore::emulators.EmulatorWarning")
+def test_the_manuals_century_and_its_gradient(host, tmp_path):
+    emulator = fitted("bayesian_ridge", **LAGGED)
+    native.write_weights(emulator, tmp_path / native.WEIGHTS)
+    (program,) = (block for block in blocks("docs/coupling.md", "fortran") if block.startswith("program century"))
+    (tmp_path / "a.f90").write_text(program)
+    run("gfortran", native.RUNTIME / "emulators.f90", "a.f90", *host.parent.glob("*.o"), cwd=tmp_path)
+    state = torch.full((1, 2), 5.0, dtype=torch.float64, requires_grad=True)
+    soil = unrolled(emulator, state, state.new_full((100, 1, 2), 0.5))[-1, 0, 1]
+    wanted = [soil.item(), *torch.autograd.grad(soil, state)[0][0]]
+    np.testing.assert_allclose(np.array(run("./a.out", cwd=tmp_path).split()[-3:], float), wanted, rtol=1e-8)
 
 
 @pytest.mark.filterwarnings("ignore::emulators.EmulatorWarning")
