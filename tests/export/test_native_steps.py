@@ -13,6 +13,7 @@ from helpers.pools import FORCING, STATE, as_grid, pool_runs, step
 from helpers.runtime import call
 
 import emulators as em
+from emulators.data.sums import WeightedSum
 from emulators.export import native
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -78,7 +79,7 @@ def unrolled(emulator, state, forcing):
 def test_a_fortran_century_and_its_derivatives_equal_pythons(host, model, options, tmp_path):
     emulator, table = fitted(model, **options), with_fire(pool_runs(CELLS, STEPS + 1, seed=1, step=capped))
     if model == "bayesian_ridge":
-        emulator = em.derive(emulator, {"Total": {"Veg": 1, "Soil": 1}})
+        emulator = emulator.with_sums({"Total": WeightedSum(dict.fromkeys(STATE, np.ones(1)))})
     native.write_weights(emulator, tmp_path / "weights")
     names = emulator.inputs[: -len(STATE) - len(emulator.dynamics.lagged)]
     first, later = table.query("year == 2000"), table.query("year > 2000")
