@@ -15,7 +15,7 @@ usage: emulators COMMAND [KEY=VALUE ...]
                 checkpoint=y.safetensors observations=obs.csv out=results
   predict     predict at the rows of a table, or on a grid (with out=FILE.nc)
                 checkpoint=y.safetensors data.path=rows.csv out=predictions.csv
-  export      write an emulator for a Fortran, C++ or Java host
+  export      write an emulator for a Fortran, C++, Java or R host
                 checkpoint=y.safetensors format=native out=export
   inspect     describe a checkpoint without loading its model
                 checkpoint=y.safetensors

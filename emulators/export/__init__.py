@@ -1,1 +1,1 @@
-"""An emulator as files for Fortran, C, C++ and Java hosts."""
+"""An emulator as files for Fortran, C, C++, Java and R hosts."""

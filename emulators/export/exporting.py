@@ -66,14 +66,14 @@ class Export:
 
 
 def export_emulator(emulator: Emulator, folder: PathLike, format: str = "native", *, dtype: str = "float64") -> Export:
-    """Export an emulator for a Fortran, C, C++ or Java host, with a manifest, and check it against Python.
+    """Export an emulator for a Fortran, C, C++, Java or R host, with a manifest, and check it against Python.
 
     Other formats of the same emulator stay in the folder. An export of another emulator moves to `earlier/N/`.
 
     Args:
         emulator: One that was fitted to runs, or is combined or freed from such.
         folder: Where to write the files and `manifest.json`.
-        format: `native` (weights, with C and Fortran sources), `onnx`, `torchscript` or `pt2`.
+        format: `native` (weights, with the runtime's sources and bindings), `onnx`, `torchscript` or `pt2`.
         dtype: What an ONNX file takes and gives, `float64` or `float32`. The other formats take both.
 
     Returns:

@@ -1,4 +1,4 @@
-"""The native export: a weights file for `runtime/emulators_parse.c`, and the C and Fortran sources that run it."""
+"""The native export: a weights file for `runtime/emulators_parse.c`, and the sources and bindings that run it."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""The ONNX export: one file with a dynamic batch, for C++ and Java hosts. Importing this needs the `onnx` extra.
+"""The ONNX export: one file with a dynamic batch, for hosts of ONNX Runtime. Importing this needs the `onnx` extra.
 
 Torch's exporter translates the predictor. This adds the operators that it translates badly, tree ensembles, and an
 outer loop over the batch.

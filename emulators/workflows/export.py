@@ -1,4 +1,4 @@
-"""`emulators export`: a checkpoint in, files for a Fortran, C, C++ or Java host out."""
+"""`emulators export`: a checkpoint in, files for a Fortran, C, C++, Java or R host out."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,11 +1,10 @@
-"""Programs in C, C++ and Fortran, built once on the exported runtime."""
+"""Programs in C, C++, Fortran and Java, built once on the exported runtime."""
 
 import io
 import os
 import runpy
-import shutil
-import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,23 +13,18 @@ import pytest
 from helpers.common import ROOT, fit_runs, inside, make_runs
 from helpers.manual import blocks
 from helpers.maps import fit_maps, make_maps
+from helpers.programs import JNA, cmake, java, need, run
 
 import emulators as em
 from emulators.emulator import RangeWatch
 from emulators.export import native
 from emulators.export.checking import expected
 from emulators.export.native import write_weights
-from emulators.simulators.scenarios import FLUXES, STOCKS
+from emulators.simulators.scenarios import STOCKS
 
 HERE = ROOT / "tests"
 STRICT = "-Wall -Wextra -pedantic -Werror"
 LIBRARIES = ("-lemulators_fortran", "-lemulators", "-lm")
-
-
-def run(*command, **environment):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | environment)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def table(text):
@@ -39,11 +33,6 @@ def table(text):
 
 def documented(language):
     return blocks("docs/coupling.md", language)[0]
-
-
-def need(*tools):
-    if missing := [tool for tool in tools if not shutil.which(tool)]:
-        pytest.skip(f"needs {', '.join(missing)}")
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +48,7 @@ def built(tmp_path_factory):
         "Fortran": f"{STRICT} -Wno-compare-reals -std=f2008 -fcheck=all -ffpe-trap=invalid,zero,overflow",
     }
     options = [f"-DCMAKE_{language}_FLAGS={text}" for language, text in flags.items()]
-    run("cmake", "-S", HERE / "native", "-B", out / "build", f"-DEXPORT={out / 'export'}", *options, FC="gfortran")
-    run("cmake", "--build", out / "build")
+    cmake(HERE / "native", out / "build", f"-DEXPORT={out / 'export'}", *options)
     return out
 
 
@@ -68,49 +56,66 @@ def example(built, name, *arguments, **environment):
     return run(built / "build/examples" / name, built / "export" / native.WEIGHTS, *arguments, **environment)
 
 
-def predicted(built, rows):
-    forest = em.load(built / "forest.safetensors", "cpu")
-    return (pd.DataFrame(one, rows.index, forest.outputs) for one in expected(forest, rows[forest.inputs].to_numpy()))
+def rolled(built, rows, initial=None):
+    """Python's rollout of these rows of drivers, by cell and year."""
+    forest, before = em.load(built / "forest.safetensors", "cpu"), {f"previous({name})": name for name in STOCKS}
+    if initial is None:
+        initial = rows.groupby("cell")[list(before)].first().rename(columns=before).reset_index()
+    with warnings.catch_warnings(action="ignore", category=em.EmulatorWarning):
+        mean = em.rollout(forest, rows.drop(columns=list(before)), initial=initial, exact=True).mean
+    return mean.to_dataframe()
 
 
-def test_the_time_loop_agrees_with_python_on_any_number_of_threads(built):
+def test_the_time_loop_equals_pythons_rollout_on_any_number_of_threads_and_conserves_carbon(built):
     drivers = pd.read_csv(built / "drivers.csv")
     drivers = pd.concat([drivers.assign(cell=drivers.cell + 8 * i, temp=drivers.temp + i / 9) for i in range(4)])
     drivers.to_csv(built / "more.csv", index=False)
     one, several = (example(built, "time_loop", built / "more.csv", OMP_NUM_THREADS=count) for count in "13")
     assert one == several
-    mean, sd = (part.groupby("year").mean() for part in predicted(built, drivers.set_index("year")))
-    wanted = np.column_stack([mean.index, mean.NPP, sd.NPP, (mean.NPP - mean.Rh).cumsum()])
-    np.testing.assert_allclose(table(one).iloc[:, :4], wanted, rtol=1e-9, atol=1e-12)
+    wanted = rolled(built, drivers).groupby("year")[["VegC", "SoilC", "NPP"]].mean().reset_index()
+    np.testing.assert_allclose(table(one)[wanted.columns], wanted, rtol=1e-9)
+    assert table(one).imbalance.max() < 1e-9
 
 
-def test_the_land_use_loop_resets_the_time_since_disturbance(built):
-    summary = table(example(built, "land_use", built / "drivers.csv", built / "outlooks.csv"))
-    assert summary.year.tolist() == list(range(2020, 2101, 5)) and summary.stands_cut.sum() > 0
-    outlooks = pd.read_csv(built / "outlooks.csv")
+def test_4d_var_recovers_the_initial_soil_carbon(built):
+    found = table(example(built, "four_d_var", built / "drivers.csv"))
+    np.testing.assert_allclose(found.truth, pd.read_csv(built / "drivers.csv").query("year == 2015")["previous(SoilC)"])
+    miss, first_miss = found.analysis - found.truth, found.background - found.truth
+    assert (miss / first_miss).abs().median() < 0.02
+    # The observations have no noise, so all that remains is the pull of the background, whose sd is 5.
+    np.testing.assert_allclose(miss, first_miss * (found.analysis_sd / 5) ** 2, rtol=0.1)
+
+
+def land_use(built, drivers, out):
+    sources = [built / "export/Emulator.java", ROOT / "examples/java/LandUse.java"]
+    paths = built / "export" / native.WEIGHTS, drivers, out / "outlooks.csv"
+    return table(java(sources, built / "build/examples/emulators", out, *paths))
+
+
+def test_the_land_use_model_in_java_fells_stands_and_steps_them_as_python_does(built, tmp_path):
+    summary = land_use(built, built / "drivers.csv", tmp_path).set_index("year")
+    outlooks = pd.read_csv(tmp_path / "outlooks.csv")
     best = outlooks.loc[outlooks.groupby(["cell", "year"]).value.idxmax()]
-    remembered = best.cut.where(best.cut == best.year, best.last_cut).groupby(best.cell).shift()
-    assert (remembered == best.last_cut)[best.year > 2020].all()
+    assert summary.stands_cut.to_dict() == (best.cut == best.year).groupby(best.year).sum().to_dict()
+    assert summary.index.tolist() == list(range(2020, 2101, 5)) and summary.stands_cut.sum() > 0
 
     # The first cell in 2020, if it is cut in 2050. After 2100 the last ten years repeat.
-    years = np.arange(2021, 2121)
-    rows = pd.read_csv(built / "drivers.csv").query("cell == 0").set_index("year")
-    first = rows.iloc[0]
-    rows = rows.loc[np.where(years > 2100, 2091 + (years - 2091) % 10, years)].set_axis(years)
-    before = [f"{name.lower()}_init" for name in STOCKS]
-    rows[before], rows["time_since_disturbance"] = first[before].to_numpy(), first.time_since_disturbance + years - 2015
-    stocks = next(predicted(built, rows)).loc[2049, list(STOCKS)]
-    rows.loc[2051:, before], rows.loc[2051:, "time_since_disturbance"] = stocks.to_numpy(), np.arange(1, 71)
-    found, names = outlooks.query("year == 2020 and cell == 0 and cut == 2050").iloc[0], [*STOCKS, *FLUXES]
-    np.testing.assert_allclose(found[names], next(predicted(built, rows)).mean()[names], rtol=1e-9)
-    assert found.timber == pytest.approx(stocks.VegC, rel=1e-9)
+    years, rows = np.arange(2015, 2121), pd.read_csv(built / "drivers.csv").query("cell == 0").set_index("year")
+    rows = rows.loc[np.where(years > 2100, 2091 + (years - 2091) % 10, years)].reset_index().assign(year=years)
+    standing = rolled(built, rows.query("year <= 2050"))
+    last = standing.iloc[-1]
+    cleared = {"VegC": 0, "LitterC": last.LitterC + 0.4 * last.VegC, "SoilC": last.SoilC}
+    century = pd.concat([standing, rolled(built, rows.query("year > 2050"), cleared)]).query("year > 2020")
+    found = outlooks.query("year == 2020 and cell == 0 and cut == 2050").iloc[0]
+    np.testing.assert_allclose([found.timber, found.VegC], [0.6 * last.VegC, century.VegC.mean()], rtol=1e-9)
 
 
-@pytest.mark.parametrize("name", ["time_loop", "land_use"])
-def test_drivers_in_another_order_are_refused(built, name, tmp_path):
+def test_drivers_in_another_order_are_refused(built, tmp_path):
     pd.read_csv(built / "drivers.csv").sort_values(["year", "cell"]).to_csv(tmp_path / "by year.csv", index=False)
     with pytest.raises(AssertionError, match="The drivers must come cell by cell"):
-        example(built, name, tmp_path / "by year.csv", tmp_path / "outlooks.csv")
+        example(built, "time_loop", tmp_path / "by year.csv")
+    with pytest.raises(AssertionError, match="The drivers must come cell by cell"):
+        land_use(built, tmp_path / "by year.csv", tmp_path)
 
 
 def test_the_same_host_runs_a_retrained_emulator_and_flags_what_python_counts(built, tmp_path):
@@ -146,7 +151,7 @@ def test_the_manuals_programs_run(language, compiler, file, built, emulator, tmp
     Path(file).write_text(documented(language))
     write_weights(emulator, Path(native.WEIGHTS))
     made = built / "build/examples/emulators"
-    run(compiler, file, f"-I{built / 'export'}", f"-I{made / 'modules'}", f"-L{made}", *LIBRARIES)
+    run(compiler, file, f"-I{built / 'export'}", f"-I{made / 'modules'}", f"-L{made}", "-static", *LIBRARIES)
     found = np.array(run("./a.out").split()[:4], dtype=float)
     np.testing.assert_allclose(found, expected(emulator, np.full((1, 3), 0.5)).ravel(), rtol=1e-5)
 
@@ -160,11 +165,12 @@ def test_the_manuals_fortran_builds_where_integers_and_reals_have_64_bits(tmp_pa
 
 @pytest.mark.long
 def test_the_manuals_commands_run_and_the_forests_stay_plausible(tmp_path, monkeypatch):
-    need("cmake", "cc", "c++", "gfortran")
+    need("cmake", "cc", "c++", "gfortran", "javac", JNA)
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
-    run("sh", "-ec", documented("sh"), PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    commands = documented("sh") + blocks("examples/java/README.md", "sh")[0]
+    run("sh", "-ec", commands, PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     outlooks, drivers = (pd.read_csv(f"results/coupling/{name}.csv") for name in ("outlooks", "drivers"))
-    assert outlooks.VegC.max() < 2 * drivers.vegc_init.max()
+    assert outlooks.VegC.max() < 2 * drivers["previous(VegC)"].max()
     century = outlooks.query("year == 2020").pivot(index="cell", columns="cut", values="VegC")
     assert (century[2050] < century[0]).all()
