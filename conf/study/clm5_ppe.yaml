@@ -18,7 +18,7 @@ free:
   inputs:
     [froot_leaf, kmax, krmax, leaf_long, leafcn, lmr_intercept_atkin, medlynintercept, medlynslope, psi50, slatop, stem_leaf, theta_cj]
   by: pft
-  labels: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14]
+  labels: [1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15] # Those with targets. The rest keep the base file's values.
 analysis:
   next_wave: 100
 runs:

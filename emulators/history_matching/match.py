@@ -14,8 +14,8 @@ from emulators.data.observations import Observations, Observed
 from emulators.data.reading import Rows
 from emulators.data.space import SpaceLike
 from emulators.data.uncertainties import Covariance
-from emulators.emulator import Emulator, row_labels
-from emulators.errors import check_count, check_number, warn
+from emulators.emulator import FREED, Emulator, row_labels
+from emulators.errors import check_count, check_number, counted, warn
 from emulators.history_matching.candidates import TOLERANCE, Candidates, binomial_error, prior_points, sift
 from emulators.history_matching.conflicts import find_conflicts
 from emulators.history_matching.failed_runs import LIKELY, failure_map
@@ -126,6 +126,9 @@ def history_match(
     """
     options = RuleOptions(confidence, cutoff, nth, observation_covariance)
     rule = Rule.of(emulator, observations, options)
+    for term in rule.criterion.fields if emulator.model == FREED else ():
+        if term.unemulated:
+            warn(f"The freed emulator's labels leave out {counted(term.unemulated, 'observed cell')} of {term.name}.")
     pool = Candidates.of(emulator, candidates, space, seed, rule.space)
     sampled = bool(emulator.parts) and pool.labels is None and _few_would_pass(pool, rule)
     pool = replace(pool, count=min(pool.count, BLOCK_ROWS)) if sampled else pool

@@ -69,6 +69,10 @@ def test_tied_pfts_conflict_and_the_freed_wave_meets_the_targets():
     expected = pd.read_csv("expected.csv").filter(like="_mean")
     np.testing.assert_allclose(expected, [leaf_area(run) for run in sorted(Path("wave2").glob("next*"))], atol=0.02)
 
+    fewer = em.free(em.load("checkpoints/ensemble-gp.safetensors"), "slatop", "pft", labels=[0, 1])
+    with pytest.warns(em.EmulatorWarning, match="leave out 1 observed cell of TLAI"):
+        em.history_match(fewer, em.Observations.read("targets.csv", output="TLAI", along="pft"), 1000)
+
     again = ["evaluate", *STUDY, *QUICK[2:], "checkpoint=checkpoints/ensemble-gp.safetensors", "data.path=null"]
     with pytest.raises(SystemExit, match=r"results are saved.*other settings"):
         main([*again, "seed=1"])
@@ -108,10 +112,11 @@ def test_the_clm5_study_writes_plausible_files_that_hold_its_design(tmp_path, mo
     wave = pd.read_csv(out / "freed/next_wave.csv", index_col="member")
     assert wave.shape == (100, 188)
     observations = em.Observations.read(study["observations"], **study["observed"])
-    assert em.history_match(em.load(out / "freed/freed.safetensors"), observations, wave)["nroy"].all()
+    match = em.history_match(em.load(out / "freed/freed.safetensors"), observations, wave)
+    assert match["nroy"].all() and match["cells"].item() == 55
 
     back = em.read_design(out / "runs", list(wave), **study["runs"])
-    stemless = [f"stem_leaf[pft={pft}]" for pft in (12, 13, 14)]
+    stemless = [f"stem_leaf[pft={pft}]" for pft in (12, 13, 14, 15)]
     pd.testing.assert_frame_equal(back.drop(columns=stemless), wave.drop(columns=stemless), atol=1e-9)
     base = Path(study["runs"]["netcdf"])
     old, new = (xr.load_dataset(path, decode_cf=False) for path in (base, out / "runs/next0100" / base.name))
