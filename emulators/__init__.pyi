@@ -66,6 +66,7 @@ from .sensitivity.sobol import sobol as sobol
 from .training.combining import combine as combine, free as free
 from .training.derived_outputs import derive as derive
 from .training.fit import fit as fit
+from .training.rolled_out import rolled_out as rolled_out
 from .training.tuning import tune as tune
 from .validation.cross_validation import holdout as holdout, k_fold as k_fold, leave_one_out as leave_one_out
 from .validation.error_model import draw as draw

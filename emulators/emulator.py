@@ -38,6 +38,8 @@ from emulators.models.stepped import Dynamics
 
 COMBINED, FREED = "combined", "freed"
 """The `model` of an emulator that is made of others."""
+ROLLED_OUT = "rolled_out"
+"""That of an emulator of whole rollouts."""
 MOST_FIELD_BYTES = 16e9
 LEAST_CHUNK_BYTES = 24 * 2**20
 
@@ -175,6 +177,11 @@ class Emulator:
     def state(self) -> list[str]:
         """The outputs that feed the next step. Each has an input such as `previous(VegC)`."""
         return list(self.dynamics.state) if self.dynamics else []
+
+    @property
+    def forcing(self) -> list[str]:
+        """The inputs that a rollout must be given: all but the previous state and the lagged ones."""
+        return self.inputs[: len(self.space) - len(self.state) - len(self.dynamics.lagged if self.dynamics else ())]
 
     @property
     def chosen_model(self) -> str:
@@ -415,6 +422,8 @@ class Emulator:
             DataError: If the rows cannot be read, or lack an input.
             EmulatorError: If the fields of so many rows would take more than 16 GB.
         """
+        if self.state and isinstance(rows, Ensemble) and not set(self.inputs) <= set(rows.inputs):
+            raise DataError(f"One step needs {listing(self.inputs, 30)}. To step through a grid's years, use rollout.")
         x, labels = as_matrix(rows, self.space)
         if len(x) * (each := 16 * sum(own.grid.size for own in self.fields.values())) > MOST_FIELD_BYTES:
             raise EmulatorError(
@@ -564,13 +573,18 @@ class Emulator:
 
         Then each input is shuffled by itself, as tied runs cover only a diagonal. So `y` is not what `x` gives.
         """
-        if not self.parts or self.held_out is None:
+        if not (self.parts or self.model == ROLLED_OUT) or self.held_out is None:
             return self.training_data()
         x, y = (self.data.x, self.data.columns(self.outputs)) if self.data else (self.held_out.x, self.held_out.true)
         x = np.random.default_rng(0).permuted(x, axis=0)
         return Ensemble(self.space, self.outputs, [""] * len(x), x, y, fields=self.fields)
 
     def training_data(self) -> Ensemble:
+        if self.model == ROLLED_OUT:
+            raise EmulatorError(
+                "This emulator rolls out another, so it has no training runs, and cannot be saved or exported. "
+                "Use the one with state that it was made from."
+            )
         if self.data is None and self.held_out:
             raise EmulatorError(
                 "This emulator combines parts that were not all fitted to the same runs, so it has no training runs "

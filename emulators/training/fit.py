@@ -33,6 +33,7 @@ def fit(
     state: Names | None = None,
     lags: Lags | None = None,
     running_means: Lags | None = None,
+    horizon: int | None = None,
     components: int | Mapping[str, int | None] | None = None,
     tune: bool | int | Mapping[str, Any] | None = None,
     device: Device = "auto",
@@ -56,6 +57,7 @@ def fit(
             `previous(VegC)`, and `rollout` takes many. Its default model is `deep_ensemble`. See docs/state.md.
         lags: With `state`, further inputs: those of so many steps before, as in `{"temp": [1, 2]}`.
         running_means: With `state`, further inputs: means over so many steps, as in `{"prec": 10}`.
+        horizon: With `state`, the steps in the longest rollout that a net trains on.
         components: How many principal components each field gets, or that by name. By default, held-out error decides.
         tune: Choose the settings that are not given by cross-validation: True, a number of trials, or ranges by name.
         device: `auto`, `cpu` or `cuda`.
@@ -84,8 +86,8 @@ def fit(
         raise DataError(unknown("option", key, ("transforms", "bounds", "budgets", "tune")))
     if state is not None:
         model = "deep_ensemble" if model in (None, "auto") else model
-    elif lags or running_means:
-        raise DataError("Lags and running means are for an emulator with state. Name that in `state`.")
+    elif lags or running_means or horizon is not None:
+        raise DataError("Lags, running means and a horizon are for an emulator with state. Name that in `state`.")
     model = default_model(settings, tune is not None and tune is not False) if model is None else model
     pipeline = Pipeline.checked(data, model, settings, seed, device, transforms, bounds, components)
     _refuse_untried(data)
@@ -101,7 +103,9 @@ def fit(
     tuning = tuner.tune(data) if tuner else None
     logs, progress = (None if folder is None else Path(folder).expanduser() for folder in (log_dir, resume_dir))
     pipeline = replace(pipeline, settings=tuning.settings if tuning else settings, log_dir=logs, resume_dir=progress)
-    emulator, held_out = (fit_state(pipeline, steps, validation), None) if steps else pipeline.fit(data, validation)
+    emulator, held_out = (
+        (fit_state(pipeline, steps, horizon, validation), None) if steps else pipeline.fit(data, validation)
+    )
     values = zip(pipeline.specs, (data.y[:, part] for part in data.layout.slices.values()), strict=True)
     if broken := [spec.name for spec, y in values if ((y < spec.bounds[0]) | (y > spec.bounds[1])).any()]:
         warn(f"Some {data.noun}s lie outside the bounds given for {listing(broken)}. Predictions will not.")

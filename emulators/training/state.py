@@ -3,13 +3,16 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
+from emulators.core import distributed
 from emulators.core.types import Floats, Ints
 from emulators.data.ensemble import Ensemble, row_hashes
 from emulators.data.folds import assign_folds, spread_sample
@@ -19,10 +22,13 @@ from emulators.data.names import Names, by_name, select
 from emulators.data.space import Parameter, Space
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, counted, listing
-from emulators.models.base import HeldOut
-from emulators.models.scaling import Scaled
+from emulators.models import MODELS, make_model
+from emulators.models.base import HeldOut, Problem
+from emulators.models.budgets import Projection
+from emulators.models.nets import MLP
+from emulators.models.scaling import InputEncoder, Output, Scaled, standardise, to_latent
 from emulators.models.stepped import Dynamics, Stepped, as_changes
-from emulators.models.training_table import ENOUGH_CELLS, FOLDS, KEPT, MOST_TESTED
+from emulators.models.training_table import ENOUGH_CELLS, FOLDS, KEPT, MOST_TESTED, TrainingTable
 from emulators.training.conservation import conserving
 from emulators.training.pipeline import Pipeline
 from emulators.validation.bands import band_sd, fit_bands
@@ -39,6 +45,8 @@ FEWEST_STEPS = 4 * FOLDS
 MOST_ROLLOUTS, FEW_ROLLOUTS = 1000, 200
 """Held out. Where they are few, each is also started again from later years."""
 MOST_LAG = 1000
+HORIZON = 100
+NET_SETTINGS = {"depth": 2, "warp": False}
 
 
 class StepTable(NamedTuple):
@@ -160,14 +168,22 @@ def _of_steps(fold: Ints, rows: Ints) -> Ints:
     return np.where(each.min() == each.max(), each.min(), KEPT)
 
 
-def fit_state(pipeline: Pipeline, table: StepTable, validation: Ensemble | None) -> Emulator:
+def fit_state(pipeline: Pipeline, table: StepTable, horizon: int | None, validation: Ensemble | None) -> Emulator:
     """Fit the steps, set the bands by held-out rollouts, and record their scores."""
     state = table.dynamics.state
     if transformed := [spec.name for spec in pipeline.specs if spec.transform and spec.name in state]:
         raise DataError(f"The change in a state is learned, so {listing(transformed)} takes bounds but no transform.")
     folds = RolloutFolds.of(table, pipeline.seed)
     own = replace(pipeline, specs=as_changes(pipeline.specs, state), budgets=())
-    final, *trials = (_stepped(fitted, pipeline, table) for fitted in _fit_single_steps(own, table, folds))
+    if issubclass(MODELS[pipeline.model], MLP):
+        fits = fit_nets(pipeline, table, folds, check_count("horizon", HORIZON if horizon is None else horizon, 1))
+    elif horizon is not None:
+        raise EmulatorError(
+            f"{pipeline.model} learns from single steps, so it has no horizon. Use mlp or deep_ensemble."
+        )
+    else:
+        fits = _fit_single_steps(own, table, folds)
+    final, *trials = (_stepped(fitted, pipeline, table) for fitted in fits)
     final, held_out = conserving(final, pipeline.budgets, _single_steps(final, trials, folds), None)
     assert held_out is not None
     rows, mean, sd = (part.cpu().numpy() for part in (held_out.rows, held_out.mean, held_out.variance.sqrt()))
@@ -194,6 +210,60 @@ def _fit_single_steps(pipeline: Pipeline, table: StepTable, folds: RolloutFolds)
     final = pipeline.fit(changes)[0]
     quiet = replace(pipeline, specs=final.specs, log_dir=None, resume_dir=None)
     return [final, *(quiet.fit(changes.take(~unseen))[0] for unseen in folds.unseen)]
+
+
+def fit_nets(pipeline: Pipeline, table: StepTable, folds: RolloutFolds, horizon: int) -> list[Emulator]:
+    """As `_fit_single_steps`, but on rollouts."""
+    from emulators.models.nets.rollouts import Sequences, train_on_rollouts
+
+    members = {"members": 4} if pipeline.model == "deep_ensemble" else {}
+    net = make_model(pipeline.model, NET_SETTINGS | members | dict(pipeline.settings))
+    assert isinstance(net, MLP)
+    changes, chains, names = table.changes, table.chains, table.dynamics.state
+    specs, tensor = as_changes(pipeline.specs, names), partial(torch.tensor, device=pipeline.device)
+    distributed.agree("runs or settings", lambda: (changes.hash, specs, net, pipeline.seed, horizon))
+    y, centre, scale = standardise(to_latent(tensor(changes.y), specs))
+    encode, folders = InputEncoder(changes.space).to(pipeline.device), (pipeline.log_dir, pipeline.resume_dir)
+    problem = Problem(encode(tensor(changes.x)), y, tensor(np.arange(len(y))), pipeline.seed)
+    rows = TrainingTable(problem if distributed.rank() else replace(problem, log_dir=folders[0], resume_dir=folders[1]))
+    if not len(rows.outputs):
+        return _fit_single_steps(replace(pipeline, specs=specs, budgets=()), table, folds)
+
+    state, before = changes.layout.positions(names), slice(len(changes.space) - len(names), None)
+    unit = torch.where(scale > 0, scale, 1)
+    nudges = y.new_zeros(len(state), len(changes.space))
+    nudges[:, before] = unit[state].diag()
+    x, true = tensor(changes.x[:1]), tensor(table.data.y[:, state])
+    room = (tensor([pipeline.specs[i].bounds for i in state], dtype=y.dtype).T[:, None] - true) / unit[state]
+    room = torch.stack([room[0].clamp_max(0), room[1].clamp_min(0)])
+    budgets = [budget for budget in pipeline.budgets if not any(specs[i].name in budget.names for i in rows.failures)]
+
+    def closing(typical: Tensor) -> Tensor:
+        errors = torch.cat([unit.diag(), unit.diag()[state]])
+        if not budgets:
+            return errors / unit
+        inputs = torch.cat([nudges.new_zeros(len(specs), len(changes.space)), nudges])
+        free = [Output(spec.name) for spec in specs]
+        project = Projection(budgets, changes.inputs, free, (typical * unit).tolist()).to(pipeline.device)
+        return (project(inputs, errors) - project(0 * inputs, 0 * errors)) / unit
+
+    sequences = Sequences(
+        *map(tensor, (chains.rows, chains.first, chains.last, folds.unseen, folds.tested)),
+        state,
+        encode(x + nudges) - encode(x),
+        room,
+        closing,
+        min(horizon, int(chains.lead.max()) + 1),
+    )
+    kept, failures = rows.fitted.tolist(), {specs[i].name: why for i, why in rows.failures.items()}
+    specs = [specs[i] for i in kept]
+    return [
+        Emulator(
+            Scaled(inner, changes.space, specs, centre[kept], scale[kept]),
+            *(changes.space, specs, pipeline.device, pipeline.model, asdict(net), pipeline.seed, changes, failures),
+        )
+        for inner in train_on_rollouts(net, rows, sequences)
+    ]
 
 
 def _stepped(changes: Emulator, pipeline: Pipeline, table: StepTable) -> Emulator:
@@ -253,7 +323,11 @@ def _validate(final: Emulator, trials: Sequence[Emulator], table: StepTable, fol
 
     once = np.flatnonzero(whole)[~pd.Index(chains.rows[whole]).duplicated()]
     lead, origins = chains.lead[once] + 1, table.origins[entries[chains.first[once]]][:, columns]
-    mean, sd, rows = mean[once], band_sd(final, lead, variance[once]), data.take(chains.rows[once])
+    mean, sd, rows = (
+        mean[once],
+        band_sd(final, lead, torch.tensor(variance[once])).numpy(),
+        data.take(chains.rows[once]),
+    )
     rolled = Rolled(mean, sd, lead, chains.first[once], outside_range(final, mean))
     final.validation["rollout"] = by_lead(final, rolled, true[once], origins, folds.label)
     final.validation["held_back"] = scored(final, rows, final.outputs, mean, sd, "held_back", folds.label)

@@ -7,7 +7,9 @@ over the steps so far. So bands are wider where the steps were less sure, as far
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 import xarray as xr
+from torch import Tensor
 
 from emulators.core.types import Floats, Ints
 from emulators.data.folds import spread_sample
@@ -36,7 +38,7 @@ def fit_bands(outputs: Sequence[str], chains: Chains, error: Floats, variance: F
     span = _spans(lead)
     knots = np.bincount(span, lead) / np.bincount(span)
     typical = np.nan_to_num(np.ma.median(np.ma.masked_invalid(variance), axis=0).filled(0))
-    relative = _relative(variance, typical)
+    relative = _relative(torch.tensor(variance), torch.tensor(typical)).numpy()
     powers, factors = zip(
         *(_fitted(np.abs(own), size, lead, span, knots) for own, size in zip(error.T, relative.T, strict=True)),
         strict=True,
@@ -60,33 +62,53 @@ def fit_bands(outputs: Sequence[str], chains: Chains, error: Floats, variance: F
     return bands.assign(standardised_error=(("rollout", "steps", "output"), z)).assign_coords(steps=steps)
 
 
-def band_sd(emulator: Emulator, lead: Ints, variance):  # type: ignore[no-untyped-def]
-    """(rows, outputs), from the rows' variances. Those may be an array, or a tensor whose gradient then flows."""
-    assert emulator.dynamics and emulator.dynamics.bands is not None
-    bands = emulator.dynamics.bands
-    like = np.asarray if isinstance(variance, np.ndarray) else variance.new_tensor
-    typical, power = (like(bands[name].to_numpy()) for name in ("typical", "power"))
-    sd = like(_factors(bands, lead)) * _relative(variance[:, : len(typical)], typical) ** (power / 2)
+def band_sd(emulator: Emulator, lead: Ints, variance: Tensor) -> Tensor:
+    """From variances (..., leads, outputs) to sds. A derived output's allows for how its terms' errors go together."""
+    bands = _bands(emulator)
+    typical, power = (variance.new_tensor(bands[name].to_numpy()) for name in ("typical", "power"))
+    sd = variance.new_tensor(_factors(bands, lead)) * _relative(variance[..., : len(typical)], typical) ** (power / 2)
     if not emulator.derived:
         return sd
-    weights, z = like(term_weights(emulator)), np.nan_to_num(bands["standardised_error"].to_numpy().astype(float))
-    moments = np.einsum("rli,rlj->ij", z, z)
-    size = np.sqrt(moments.diagonal()) + 1e-100
-    terms = sd[:, None, :] * weights
-    return (((terms @ like(moments / size / size[:, None])) * terms).sum(-1).clip(0) + _TINY) ** 0.5
+    z = np.nan_to_num(bands["standardised_error"].to_numpy().astype(float))
+    moments = np.einsum("rli,rlj->ij", z, z) + _TINY * np.eye(len(typical))
+    size = np.sqrt(moments.diagonal())
+    terms = sd[..., None, :] * sd.new_tensor(_weights(emulator))
+    squares = ((terms @ sd.new_tensor(moments / size / size[:, None])) * terms).sum(dim=-1)
+    return torch.cat([sd, squares.clamp_min(_TINY).sqrt()], dim=-1)
 
 
-def term_weights(emulator: Emulator) -> Floats:
-    """(outputs, fitted outputs): each output as a weighted sum of those that were fitted."""
-    weights = np.eye(len(emulator.outputs), len(emulator.outputs) - len(emulator.derived))
-    for name, total in emulator.derived.items():
+def standardised_errors(emulator: Emulator, leads: Ints) -> Floats:
+    """(rollouts, leads, outputs): those of held-out rollouts."""
+    bands = _bands(emulator)
+    z = bands["standardised_error"].sel(steps=leads, method="nearest").to_numpy().astype(float)
+    sd = band_sd(emulator, leads, torch.tensor(bands["typical"].to_numpy()).expand(len(leads), -1)).numpy()
+    fitted, weights = z.shape[2], _weights(emulator)
+    sums = np.where(weights != 0, (z * sd[:, :fitted])[..., None, :] * weights, 0).sum(axis=-1)
+    return np.concatenate([z, sums / sd[:, fitted:]], axis=-1)
+
+
+def past_the_bands(emulator: Emulator, lead: int) -> list[str]:
+    """A warning, if no held-out rollout was this long."""
+    longest = _bands(emulator).attrs["longest"]
+    return [f"The bands are extrapolated past {longest:,} steps, the longest held-out rollout."] * (lead > longest)
+
+
+def _bands(emulator: Emulator) -> xr.Dataset:
+    assert emulator.dynamics is not None and emulator.dynamics.bands is not None
+    return emulator.dynamics.bands
+
+
+def _weights(emulator: Emulator) -> Floats:
+    """(derived outputs, fitted outputs)."""
+    weights = np.zeros((len(emulator.derived), len(emulator.outputs) - len(emulator.derived)))
+    for row, total in zip(weights, emulator.derived.values(), strict=True):
         columns, own = total.on(emulator.layout)
-        weights[emulator.outputs.index(name), columns] = own
+        row[columns] = own
     return weights
 
 
-def _relative(variance, typical):  # type: ignore[no-untyped-def]
-    return (variance + _TINY) / (typical + _TINY) * (typical > 0) + (typical <= 0) + 1e-6
+def _relative(variance: Tensor, typical: Tensor) -> Tensor:
+    return torch.where(typical > 0, variance / typical.clamp_min(_TINY), 1) + 1e-6
 
 
 def _factors(bands: xr.Dataset, lead: Ints) -> Floats:

@@ -23,6 +23,7 @@ from emulators.models.base import LEAVE_ONE_OUT, HeldOut
 from emulators.models.scaling import InputScaler
 from emulators.models.training_table import FOLDS
 from emulators.training.pipeline import Pipeline
+from emulators.validation.rollout import needs_rollout, predict_rows
 from emulators.validation.scores import score
 
 MOST_OVERLAP = 0.01
@@ -232,13 +233,14 @@ def score_unseen(emulator: Emulator, data: Ensemble) -> xr.Dataset:
     """As `holdout`, for rows that a split has already set apart."""
     data = with_sums(data, emulator.derived, emulator.layout)
     columns = emulator.positions(data.outputs, [data.units.get(name, "") for name in data.outputs])
-    mean, sd = emulator.predict_columns(data.inputs_in(emulator.space))
+    mean, sd = predict_rows(emulator, data)
     if data.outputs != emulator.outputs:
         mean, sd = mean[:, columns], sd[:, columns]
     other_cells = "cell" in data.labels and not shared_cells(emulator, data).any()
     label = "separate test cells" if other_cells else f"separate test {data.noun}s"
     if not other_cells and in_other_scenarios(emulator, data).all():
         label = "separate test scenarios"
+    label = f"rollouts of {label}" if needs_rollout(emulator, data) else label
     return scored(emulator, data, data.outputs, mean, sd, "holdout", label)
 
 
@@ -299,8 +301,9 @@ def shared_cells(emulator: Emulator, data: Ensemble) -> np.ndarray:
 
 def _coordinates(emulator: Emulator, data: Ensemble, rows: np.ndarray) -> tuple[Floats, Floats]:
     """What tells rows apart, scaled to a range of about 1: for the training rows, and for these `rows` of `data`."""
-    scaler, trained = InputScaler(emulator.space), emulator.training_data()
-    inputs = trained.inputs_in(emulator.space), data.inputs_in(emulator.space)[rows]
+    space = emulator.space.select(emulator.forcing) if emulator.state else emulator.space
+    scaler, trained = InputScaler(space), emulator.training_data()
+    inputs = trained.inputs_in(space), data.inputs_in(space)[rows]
     known, points = (scaler(torch.tensor(x)).numpy() for x in inputs)
     if "cell" in trained.labels and "cell" in data.labels:
         outputs = [name for name in data.outputs if name in trained.outputs]

@@ -25,6 +25,7 @@ from emulators.data.grids.writing import write_grid
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, warn
 from emulators.validation.cross_validation import in_other_scenarios
+from emulators.validation.rollout import predict_rows
 from emulators.validation.scores import SCORES, error_scores, half_width, prediction_error
 
 ALL = "all"
@@ -100,7 +101,7 @@ def grid_scores(
     # A test of scenarios alone is in the training cells by design.
     if seen := len(np.unique(cell[familiar[cell] & ~held_out])):
         warn(f"The emulator was trained on {counted(seen, 'cell')} of these {len(cells):,}, so the scores flatter it.")
-    mean, sd = (values[:, columns] for values in emulator.predict_columns(data.inputs_in(emulator.space)))
+    mean, sd = (values[:, columns] for values in predict_rows(emulator, data))
 
     scenario, scenarios = _coded(data, "scenario", sort=False)
     biome, biomes = _coded(data, "biome", sort=True)

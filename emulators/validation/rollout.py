@@ -10,15 +10,16 @@ import xarray as xr
 
 from emulators.core.progress import progress
 from emulators.core.types import Floats, Ints
-from emulators.data.ensemble import LARGE_TABLE, Ensemble
+from emulators.data.ensemble import LARGE_TABLE, Ensemble, row_hashes
 from emulators.data.grids.chains import Chains, Steps, first_of_each, previous
 from emulators.data.grids.forcing import Drivers, Initial, InitialState
 from emulators.data.grids.sources import GridSource
 from emulators.data.sums import with_sums
 from emulators.emulator import Emulator, Prediction, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_count, check_type, counted, listing, warn
+from emulators.models.budgets import Projection
 from emulators.models.stepped import Dynamics
-from emulators.validation.bands import LEVEL, band_sd
+from emulators.validation.bands import LEVEL, band_sd, past_the_bands
 from emulators.validation.scores import SCORES, error_scores, half_width, prediction_error
 
 BLOCK_ROWS = {"cpu": 2**18, "cuda": 2**22}
@@ -73,8 +74,8 @@ def rollout(
     labels = {name: drivers.labels[name] for name in _LABELS if name in drivers.labels}
     labels |= {"lead": rolled.lead, "outside": rolled.outside.any(axis=1)}
     coords = {name: (emulator.row_dim, values) for name, values in labels.items() if name not in emulator.outputs}
-    members = pd.Index(drivers.members, dtype=object)
-    return Prediction(*(emulator.labelled(values, members).assign_coords(coords) for values in rolled[:2]))
+    mean = emulator.labelled(rolled.mean, pd.Index(drivers.members, dtype=object)).assign_coords(coords)
+    return Prediction(mean, mean.copy(data=dict(zip(emulator.outputs, rolled.sd.T, strict=True))))
 
 
 def rollout_scores(emulator: Emulator, grid: Ensemble, *, start: int | None = None) -> xr.Dataset:
@@ -104,7 +105,34 @@ def rollout_scores(emulator: Emulator, grid: Ensemble, *, start: int | None = No
     """
     drivers = read_drivers(emulator, check_type("grid", grid, Ensemble), True, {})
     rolled = roll_grid(emulator, drivers, None, start, None)
-    return by_lead(emulator, rolled, drivers.y, drivers.y[rolled.origin], "separate test rollouts")
+    label = "separate test rollouts"
+    if _share_trained_on(emulator, grid) > 0.5:
+        warn("The emulator was trained on most of these rows, so the scores flatter it.")
+        label = "rollouts of training rows"
+    return by_lead(emulator, rolled, drivers.y, drivers.y[rolled.origin], label)
+
+
+def _share_trained_on(emulator: Emulator, grid: Ensemble) -> float:
+    trained = emulator.training_data()
+    known, rows = (
+        row_hashes(np.column_stack([own.labels["cell"], own.labels["year"], own.columns(emulator.state)]))
+        for own in (trained, grid)
+    )
+    return pd.Index(rows).isin(known).mean() * (trained.sampled_from or len(trained)) / len(trained)
+
+
+def predict_rows(emulator: Emulator, rows: Ensemble) -> tuple[Floats, Floats]:
+    """The mean and sd (rows, columns) to score. With state they are a rollout's, and NaN where that starts."""
+    if not needs_rollout(emulator, rows):
+        return emulator.predict_columns(rows.inputs_in(emulator.space))
+    mean, sd, lead, *_ = roll_grid(emulator, read_drivers(emulator, rows, True, {}), None, None, None)
+    mean[lead == 0] = np.nan
+    return mean, sd
+
+
+def needs_rollout(emulator: Emulator, rows: Ensemble) -> bool:
+    """Rows that have their own previous state are single steps."""
+    return any(previous(name) not in rows.inputs for name in emulator.state)
 
 
 def dynamics_of(emulator: Emulator) -> Dynamics:
@@ -116,10 +144,15 @@ def dynamics_of(emulator: Emulator) -> Dynamics:
 def read_drivers(emulator: Emulator, grid: Ensemble | GridSource, state: bool, options: Mapping[str, Any]) -> Drivers:
     """The emulator's forcing, and those of its outputs that the grid has. Sources are asked only for the `state`."""
     dynamics = dynamics_of(emulator)
-    forcing = [*emulator.space][: len(emulator.space) - len(dynamics.lagged) - len(dynamics.state)]
+    forcing = [emulator.space[name] for name in emulator.forcing]
     if not isinstance(grid, Ensemble):
         wanted = dynamics.state if state else []
-        return Drivers.read(grid, forcing, emulator.units, wanted, emulator.training_data(), options)
+        try:
+            return Drivers.read(grid, forcing, emulator.units, wanted, emulator.training_data(), options)
+        except DataError as error:
+            if not any(repr(name) in str(error) for name in wanted):
+                raise
+            raise DataError(f"{error} To roll out from forcing alone, give the state as `initial`.") from error
     if options:
         raise EmulatorError(f"These rows have been read already, so give {listing(options)} to read_grid.")
     sums = {name: total for name, total in emulator.derived.items() if total.weights.keys() <= set(grid.outputs)}
@@ -156,17 +189,35 @@ def roll_grid(
         at, target = at[chosen], rows[steps.rows[chosen]]
         lead[target], origin[target] = own.lead[at] + 1, rows[chains.rows[steps.entries[own.first[at]] - 1]]
         mean[target], variance = moments.at(at)
-        sd[target] = band_sd(emulator, lead[target], variance)
+        sd[target] = band_sd(emulator, lead[target], torch.from_numpy(variance)).numpy()
     if not lead.any():
         raise DataError(
             f"Nothing can be rolled out: no row comes {counted(dynamics.step, 'year')} after one that has "
             f"{listing(dynamics.state)}{'' if start is None else f', from {start} on'}. Give forcing with the step "
             "of the training rows, and a state in the grid or as `initial`."
         )
+    _close_at_start(emulator, drivers.x, mean, lead == 0)
     rolled = Rolled(mean, sd, lead, origin, outside_range(emulator, mean) & (lead > 0)[:, None])
     _warn(emulator, rolled, drivers.labels["year"], start, restarts)
     watch.warn()
     return rolled
+
+
+def _close_at_start(emulator: Emulator, forcing: Floats, mean: Floats, starts: np.ndarray) -> None:
+    """The grid closes its budgets only to its printed digits. Where outputs beside the state can mend that, they do."""
+    if not (budgeted := emulator.budgeted):
+        return
+    specs, state = emulator.underived.specs, set(emulator.state)
+    free = {spec.name for spec in specs} - state
+    known = free | state | set(emulator.forcing)
+    if not (budgets := [own for own in budgeted.projection.budgets if known >= {*own.names} and free & {*own.names}]):
+        return
+    sd = [
+        0.0 if spec.name in state else size for spec, size in zip(specs, budgeted.projection.sd.tolist(), strict=True)
+    ]
+    closed = Projection(budgets, emulator.forcing, specs, sd)(torch.tensor(forcing[starts]), torch.tensor(mean[starts]))
+    kept = np.isnan(closed.numpy()) | ~np.isin(emulator.outputs, list(free))
+    mean[starts] = np.where(kept, mean[starts], closed.numpy())
 
 
 def steps_by_block(
@@ -264,10 +315,7 @@ def _warn(emulator: Emulator, rolled: Rolled, year: Ints, start: int | None, res
             f"The state leaves the training range of {listing(names)} in {counted(int(outside.sum()), 'row')}, "
             f"first after {counted(int(rolled.lead[outside].min()), 'step')}."
         )
-    bands = dynamics_of(emulator).bands
-    if bands is not None and rolled.lead.max() > bands.attrs["longest"]:
-        notes.append(f"The bands are extrapolated past {bands.attrs['longest']:,} steps, the longest held-out rollout.")
-    if notes:
+    if notes := notes + past_the_bands(emulator, int(rolled.lead.max())):
         warn("\n".join(notes))
 
 

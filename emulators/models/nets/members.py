@@ -1,6 +1,8 @@
 """The members of a deep ensemble as one batched module: their weights, loss and weight penalty."""
 
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import pairwise
 
 import numpy as np
@@ -57,17 +59,29 @@ class NetStack(nn.Module):
     def forward(
         self, x: Tensor, dropout: float = 0.0, random: torch.Generator | None = None, mixed: bool = False
     ) -> tuple[Tensor, ...]:
-        """If `mixed`, the layers between the first and the last run in bfloat16."""
+        return self.function(dropout, random, mixed)(x)
+
+    def function(
+        self, dropout: float, random: torch.Generator | None, mixed: bool
+    ) -> Callable[[Tensor], tuple[Tensor, ...]]:
+        """`forward`, to call many times with the same weights. If `mixed`, the inner layers run in bfloat16."""
         *hidden, last = stacked_layers(list(self.weights), list(self.biases), self.net.activation)
-        h = warped((x - self.middle) / self.reach, self.reach, self.curve())
-        for i, layer in enumerate(hidden):
-            # Autocast's copies of the weights would outlive a step, and go stale.
-            with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed and i > 0, cache_enabled=False):
-                h = layer(h)
-            if dropout:
-                kept = torch.rand(h.shape, generator=random, device=h.device) >= dropout
-                h = h * kept / (1 - dropout)
-        return last(h.float()).chunk(2, dim=2)
+        curve, count = self.curve() if self.net.warp else None, len(self.biases[0])
+
+        def apply(x: Tensor) -> tuple[Tensor, ...]:
+            h = x.expand(count, -1, -1) if curve is None else warped((x - self.middle) / self.reach, self.reach, curve)
+            for i, layer in enumerate(hidden):
+                # Autocast's copies of the weights would outlive a step, and go stale.
+                with (
+                    torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if mixed and i else nullcontext()
+                ):
+                    h = layer(h)
+                if dropout:
+                    kept = torch.rand(h.shape, generator=random, device=h.device) >= dropout
+                    h = h * kept / (1 - dropout)
+            return last(h.float()).chunk(2, dim=2)
+
+        return apply
 
     @torch.no_grad()
     def penalise(self, strength: Tensor) -> None:
@@ -83,7 +97,7 @@ class NetStack(nn.Module):
             (warp, warp, 2 * WARP_L2),
             (warp, warp * warp.square().sum(dim=0).add_(1e-6).rsqrt_(), WARP_GROUP),
         ]
-        for weight, pull, factor in pulls:
+        for weight, pull, factor in pulls if self.net.warp else pulls[:-2]:
             assert weight.grad is not None
             weight.grad.addcmul_(pull, strength, value=factor)
 

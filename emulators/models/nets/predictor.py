@@ -82,6 +82,11 @@ class NetPredictor(Predictor):
     def mean(self, x: Tensor, *, exact: bool = True) -> Tensor:
         return self._mean(self._exact(x) if exact else self._quick(self._quick_views(x)))
 
+    def of_members(self, members: Tensor) -> "NetPredictor":
+        """Some of the nets, by position."""
+        state = {name: values[members] if name[-1].isdigit() else values for name, values in self.state_dict().items()}
+        return NetPredictor(self.activation, state | {"curve": self.curve[:, members]})
+
     def views(self, x: Tensor) -> Tensor:
         return self._quick_views(x).transpose(0, 1).flatten(1).contiguous()
 

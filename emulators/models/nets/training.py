@@ -22,7 +22,7 @@ from emulators.core.files import atomic
 from emulators.core.progress import progress
 from emulators.errors import CheckpointError, EmulatorError
 from emulators.models.base import Fit
-from emulators.models.nets import FEWEST_ROWS, NetSettings
+from emulators.models.nets import FEWEST_ROWS, NetSettings, Schedule
 from emulators.models.nets.members import NetStack, misfit
 from emulators.models.nets.predictor import NetPredictor, variance_terms
 from emulators.models.nets.soap import Soap
@@ -67,11 +67,7 @@ class NetModule(lightning.LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.table, self.roles, self.progress_file = table, roles, progress_file
-        self.schedule = net.schedule(table.training_rows, distributed.size())
-        if table.refits and roles.errors is None:  # Trials are many, and half the steps rank them as well.
-            steps, size = math.ceil(self.schedule.steps / 2), self.schedule.batch_size
-            size = size if table.small else max(min(size, FEWEST_ROWS), size // table.folds)
-            self.schedule = self.schedule._replace(steps=steps, batch_size=size)
+        self.schedule = self._planned(net)
         self.random = torch.Generator(table.x.device).manual_seed(table.problem.seed)
         size, outputs = len(roles.pool), table.y.shape[1]
         self.members = NetStack(net, size, table.x, outputs, self.random)
@@ -86,6 +82,16 @@ class NetModule(lightning.LightningModule):
         self.soap = Soap(self.members.weights, refresh=40, one_sided=table.small)
         self.adam = torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)
         self.on_round: Callable[[int], None] = lambda _: None
+
+    def _planned(self, net: NetSettings) -> Schedule:
+        table = self.table
+        schedule = net.schedule(table.training_rows, distributed.size())
+        if not table.refits or self.roles.errors is not None:
+            return schedule
+        # Trials are many, and half the steps rank them as well.
+        size = schedule.batch_size
+        size = size if table.small else max(min(size, FEWEST_ROWS), size // table.folds)
+        return schedule._replace(steps=math.ceil(schedule.steps / 2), batch_size=size)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return [self.soap, self.adam]
@@ -133,21 +139,28 @@ class NetModule(lightning.LightningModule):
                 self.trainer.save_checkpoint(scratch, weights_only=False)
             self.saved = time.monotonic()
 
-    def _descend(self, step: int, scale: Tensor, x: Tensor, y: Tensor, fold: Tensor) -> None:
+    def _descend(self, step: int, scale: Tensor, *batch: Tensor) -> None:
         share = step / (self.schedule.rounds * self.schedule.steps)
         dropout = self.members.net.dropout * min(1, max(0, (DROPOUT_ENDS - share) / 0.3))
-        mean, log_variance = self.members(x, dropout, self.random, self.mixed)
-        used = ((fold != self.roles.holds_out[:, None])[..., None] & ~y.isnan()).float()
-        rows = self.table.training_rows
         # The penalty comes in slowly. At full strength it would switch units off before they had found a use.
         ramp = min(1, 0.05 + 2 * share)
-        loss = misfit((mean - y.nan_to_num()) / scale, log_variance, used, rows) / ramp
+        loss = self._misfit(share, scale, dropout, *batch) / ramp
         self.manual_backward(loss.sum())
-        self.members.penalise(self.roles.penalty[:, None, None] / rows)
+        self.members.penalise(self.roles.penalty[:, None, None] / self.table.training_rows)
         for optimiser in (self.soap, self.adam):
             optimiser.param_groups[0]["lr"] = self.schedule.rate(step)
             optimiser.step()
             optimiser.zero_grad()
+
+    def _misfit(self, share: float, scale: Tensor, dropout: float, *batch: Tensor) -> Tensor:
+        """(members,), once this `share` of the steps is taken."""
+        x, y, fold = batch
+        mean, log_variance = self.members(x, dropout, self.random, self.mixed)
+        used = ((fold != self.roles.holds_out[:, None])[..., None] & ~y.isnan()).float()
+        return misfit((mean - y.nan_to_num()) / scale, log_variance, used, self.table.training_rows)
+
+    def _improved(self, loss: Tensor) -> Tensor:
+        return loss < self.best_loss
 
     @torch.no_grad()
     def _judge(self, number: int) -> None:
@@ -158,7 +171,7 @@ class NetModule(lightning.LightningModule):
             lambda: (self._held_out_errors() if given is None else given[number]).cpu()
         )
         loss = (self.errors[number] + 1e-6).log().mean(dim=1)
-        better = loss < self.best_loss
+        better = self._improved(loss)
         self.best_loss = torch.where(better, loss, self.best_loss)
         self.best_round.masked_fill_(better, number)
         for best, latest in zip(self.best.parameters(), self.average.parameters(), strict=True):
@@ -213,10 +226,10 @@ class NetModule(lightning.LightningModule):
 
 
 def train(net: NetSettings, table: TrainingTable) -> Fit:
-    files = _progress_files(net, table)
+    files = progress_files(net, table)
     members, mean, terms = (_cross_validated if table.refits else _held_back)(net, table, files)
     factors = variance_factors(mean - table.tests[1], terms)
-    predictor = _frozen(members, table, factors * _gain_from_all_rows(members, table, mean))
+    predictor = frozen(members, table, factors * _gain_from_all_rows(members, table, mean))
     for path in filter(None, files):
         path.unlink(missing_ok=True)
     sets = "the stopping and the variance" if table.watched is None else "the variance"
@@ -233,7 +246,7 @@ def _held_back(net: NetSettings, table: TrainingTable, files: list[Path | None])
     penalty = table.x.new_full((net.members,), _penalty(net))
     module = NetModule(net, table, MemberRoles(penalty, torch.zeros_like(pool), pool), files[0])
     module.train_all("Training")
-    mean, log_variance = _predicted(_levelled(module.best, table), table.tests[0])
+    mean, log_variance = predicted(levelled(module.best, table), table.tests[0])
     return module.best, mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
 
 
@@ -257,7 +270,7 @@ def _cross_validated(
     # (choices, members together, rows, outputs), each row from the nets that left it out.
     mean, log_variance = (
         moment.unflatten(0, (-1, table.folds))[:, fold, rows].unfold(0, together, 1).movedim(-1, 1)
-        for moment in _predicted(_levelled(trial.best, table), x)
+        for moment in predicted(levelled(trial.best, table), x)
     )
     errors = (mean.mean(dim=1) - y).abs().nan_to_num()
     by_fold = errors.new_zeros(len(errors), table.folds, y.shape[1]).index_add_(1, fold, errors)
@@ -274,7 +287,7 @@ def _cross_validated(
         net, table, MemberRoles(penalties[choice + pool], torch.full_like(pool, NO_FOLD), pool, errors), files[1]
     )
     final.train_all("Training")
-    return _levelled(final.best, table), mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
+    return levelled(final.best, table), mean.mean(dim=0), torch.stack(variance_terms(mean, log_variance))
 
 
 def _gain_from_all_rows(members: NetStack, table: TrainingTable, held_out: Tensor) -> Tensor | float:
@@ -286,25 +299,25 @@ def _gain_from_all_rows(members: NetStack, table: TrainingTable, held_out: Tenso
     """
     if not table.small or table.watched is not None:
         return 1.0
-    own, unseen = ((y - table.y).abs().nanmean(dim=0) for y in (_predicted(members, table.x)[0].mean(0), held_out))
+    own, unseen = ((y - table.y).abs().nanmean(dim=0) for y in (predicted(members, table.x)[0].mean(0), held_out))
     spread = (table.y - table.y.nanmean(dim=0)).square().nanmean(dim=0)
     unexplained = ((held_out - table.y).square().nanmean(dim=0) / spread).nan_to_num(1).clamp_max(1)
     return 1 - (1 - (own / unseen).nan_to_num(1).clamp_max(1) ** 2) * (1 - unexplained) / table.folds
 
 
-def _predicted(members: NetStack, x: Tensor) -> list[Tensor]:
+def predicted(members: NetStack, x: Tensor) -> list[Tensor]:
     with torch.no_grad():
         return [torch.cat(parts, dim=1).double() for parts in zip(*map(members, x.split(1024)), strict=True)]
 
 
-def _levelled(members: NetStack, table: TrainingTable) -> NetStack:
+def levelled(members: NetStack, table: TrainingTable) -> NetStack:
     """Make each log variance 0 on average, so that all members' are alike. Training leaves that level free."""
-    log_variance = _predicted(members, table.x[:: 1 + len(table.x) // 10_000])[1]
+    log_variance = predicted(members, table.x[:: 1 + len(table.x) // 10_000])[1]
     members.biases[-1][..., table.y.shape[1] :] -= log_variance.mean(dim=1, keepdim=True)
     return members
 
 
-def _frozen(members: NetStack, table: TrainingTable, factors: Tensor) -> NetPredictor:
+def frozen(members: NetStack, table: TrainingTable, factors: Tensor) -> NetPredictor:
     """Fold the table's scaling and order into the weights."""
     members = members.double()
     weights, biases = ([layer.data for layer in layers] for layers in (members.weights, members.biases))
@@ -330,13 +343,13 @@ def _frozen(members: NetStack, table: TrainingTable, factors: Tensor) -> NetPred
     return NetPredictor(members.net.activation, state)
 
 
-def _progress_files(net: NetSettings, table: TrainingTable) -> list[Path | None]:
+def progress_files(net: NetSettings, table: TrainingTable, *more: Tensor) -> list[Path | None]:
     """Named by the settings and the rows, so that only the same fit resumes from them."""
     if (folder := table.problem.resume_dir) is None:
         return [None, None]
     if folder.exists() and not folder.is_dir():
         raise EmulatorError(f"A net keeps its progress in a folder, and {folder} is a file.")
     digest = hashlib.sha256(repr((net, table.problem.seed, table.training_rows, table.x.device.type)).encode())
-    for values in (table.x, table.y, table.fold, *table.tests):
+    for values in (table.x, table.y, table.fold, *table.tests, *more):
         digest.update(values.contiguous().cpu().numpy().data)
     return [folder / f"{digest.hexdigest()[:16]}-{stage}.ckpt" for stage in (1, 2)]
