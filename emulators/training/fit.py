@@ -17,7 +17,8 @@ from emulators.emulator import Emulator
 from emulators.errors import DataError, check_type, listing, unknown, warn
 from emulators.models import default_model
 from emulators.training.pipeline import Pipeline, describe_failures
-from emulators.training.state import Lags, StepTable, fit_state
+from emulators.training.state import fit_state
+from emulators.training.steps import Lags, StepTable
 from emulators.training.tuning import Tuner
 from emulators.validation.cross_validation import leave_one_out, record_held_back
 
@@ -57,7 +58,7 @@ def fit(
             `previous(VegC)`, and `rollout` takes many. Its default model is `deep_ensemble`. See docs/state.md.
         lags: With `state`, further inputs: those of so many steps before, as in `{"temp": [1, 2]}`.
         running_means: With `state`, further inputs: means over so many steps, as in `{"prec": 10}`.
-        horizon: With `state`, the steps in the longest rollout that a net trains on.
+        horizon: With `state`, the steps in the longest rollout that a net trains on. By default 100.
         components: How many principal components each field gets, or that by name. By default, held-out error decides.
         tune: Choose the settings that are not given by cross-validation: True, a number of trials, or ranges by name.
         device: `auto`, `cpu` or `cuda`.

@@ -1,4 +1,4 @@
-"""An ordinary emulator of rolled-out outputs: from parameters or an initial state to a later year, for given forcing."""
+"""An emulator of rolled-out outputs: from parameters or an initial state to a later year, for given forcing."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy

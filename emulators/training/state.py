@@ -1,11 +1,10 @@
-"""Fitting an emulator with state: the table of steps, the rollouts that are held out, and their scores."""
+"""Fitting an emulator with state: the final fit and its trials, the bands, and the scores of held-out rollouts."""
 
-import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -14,158 +13,34 @@ from torch import Tensor
 
 from emulators.core import distributed
 from emulators.core.types import Floats, Ints
-from emulators.data.ensemble import Ensemble, row_hashes
-from emulators.data.folds import assign_folds, spread_sample
-from emulators.data.grids.chains import Chains, Lagged, Steps, previous
+from emulators.data.ensemble import Ensemble
+from emulators.data.folds import spread_sample
+from emulators.data.grids.chains import Chains
 from emulators.data.held_out import HeldOutErrors
-from emulators.data.names import Names, by_name, select
-from emulators.data.space import Parameter, Space
 from emulators.emulator import Emulator
-from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, counted, listing
-from emulators.models import MODELS, make_model
+from emulators.errors import DataError, EmulatorError, EmulatorWarning, check_count, listing
+from emulators.models import make_model
 from emulators.models.base import HeldOut, Problem
 from emulators.models.budgets import Projection
 from emulators.models.nets import MLP
 from emulators.models.scaling import InputEncoder, Output, Scaled, standardise, to_latent
-from emulators.models.stepped import Dynamics, Stepped, as_changes
-from emulators.models.training_table import ENOUGH_CELLS, FOLDS, KEPT, MOST_TESTED, TrainingTable
+from emulators.models.stepped import Stepped, as_changes
+from emulators.models.training_table import ENOUGH_CELLS, MOST_TESTED, TrainingTable
 from emulators.training.conservation import conserving
 from emulators.training.pipeline import Pipeline
+from emulators.training.steps import RolloutFolds, StepTable
 from emulators.validation.bands import band_sd, fit_bands
 from emulators.validation.cross_validation import scored
 from emulators.validation.rollout import Rolled, by_lead, outside_range, roll, rollout_scores
 
-Lags = Mapping[str, int | Sequence[int]]
+if TYPE_CHECKING:
+    from emulators.models.nets.rollouts import Sequences
 
-PARTS = 4
-ENOUGH_GROUPS = 40
-"""Folds are held out in turn until they hold so many cells, scenarios or the like."""
-MANY_SCENARIOS = 10
-FEWEST_STEPS = 4 * FOLDS
+HORIZON = 100
+NET_SETTINGS = {"mlp": {"depth": 2, "warp": False}, "deep_ensemble": {"depth": 2, "warp": False, "members": 4}}
+"""Lighter than without state, since a rollout runs the net for every step."""
 MOST_ROLLOUTS, FEW_ROLLOUTS = 1000, 200
 """Held out. Where they are few, each is also started again from later years."""
-MOST_LAG = 1000
-HORIZON = 100
-NET_SETTINGS = {"depth": 2, "warp": False}
-
-
-class StepTable(NamedTuple):
-    """What an emulator with state learns from."""
-
-    data: Ensemble
-    """A row for each step. Its outputs are the new state and the fluxes."""
-    chains: Chains
-    """Whose `rows` are those of `data`."""
-    origins: np.ndarray
-    """(entries, outputs): the values one step before."""
-    dynamics: Dynamics
-
-    @classmethod
-    def of(cls, grid: Ensemble, state: Names, lags: Lags | None, running_means: Lags | None) -> "StepTable":
-        if grid.sampled_from or grid.fields:
-            raise DataError("State needs every cell and year in memory, with no field. Read them with read_grid.")
-        if not (names := select(state, grid.outputs, "output")):
-            raise DataError("`state` matches no output. Name those that feed the next step, or leave it out.")
-        chains, lagged = Chains.of(grid.labels).distinct(), _lagged(grid.space, lags, running_means)
-        added = [lag.name for lag in lagged] + [previous(name) for name in names]
-        if taken := set(added) & {*grid.inputs, *grid.outputs}:
-            raise DataError(f"The fit makes {listing(sorted(taken))} itself, so leave it out of the rows.")
-        steps = Steps.of(chains, grid.x, chains.before(grid.columns(names)), lagged)
-        # A missing state is a gap.
-        known = np.isfinite(steps.x).all(axis=1) & np.isfinite(grid.columns(names)).all(axis=1)[steps.rows]
-        if known.sum() < FEWEST_STEPS:
-            raise DataError(
-                f"Only {counted(int(known.sum()), 'row')} follow one of the same cell and scenario, with "
-                f"{listing(names)} in both. State needs at least {FEWEST_STEPS}."
-            )
-        entries = np.flatnonzero(known[steps.chains.rows])
-        own, x = steps.chains.take(entries), steps.x[known]
-        units = [grid.space[grid.inputs[lag.source]].units for lag in lagged] + [grid.units.get(n, "") for n in names]
-        ends = zip(added, x[:, len(grid.space) :].T, units, strict=True)
-        parameters = [Parameter(name, column.min(), column.max(), units=unit) for name, column, unit in ends]
-        space = Space([*grid.space, *parameters], grid.space.constraints)
-        data = replace(grid.take(steps.rows[known]), space=space, x=x, findings=grid.findings, filtered=grid.filtered)
-        origins = grid.y[chains.rows[steps.entries[entries] - 1]]
-        return cls(data, replace(own, rows=known.cumsum()[own.rows] - 1), origins, Dynamics(names, chains.step, lagged))
-
-    @property
-    def changes(self) -> Ensemble:
-        """With each state's change in place of its new value."""
-        y, state = self.data.y.copy(), self.dynamics.state
-        y[:, self.data.layout.positions(state)] -= self.data.x[:, -len(state) :]
-        return replace(self.data, y=y)
-
-
-def _lagged(space: Space, lags: Lags | None, running_means: Lags | None) -> list[Lagged]:
-    found = []
-    for option, kind, given in (("lags", "lag", lags), ("running_means", "mean", running_means)):
-        for name, counts in by_name(given, space.names, "input").items():
-            if space[name].scale == "switch":
-                raise DataError(f"{name!r} is a switch or a category, so it cannot be in {option}.")
-            for count in (
-                counts if isinstance(counts, Sequence | np.ndarray) and not isinstance(counts, str) else [counts]
-            ):
-                count = check_count(f"{option} of {name}", count, 1 if kind == "lag" else 2, MOST_LAG)
-                steps = (count, count) if kind == "lag" else (0, count - 1)
-                found.append(Lagged(f"{name}_{kind}{count}", space.names.index(name), *steps))
-    return list(dict.fromkeys(found))
-
-
-class RolloutFolds(NamedTuple):
-    """For each trial fit, masks (trials, steps) of the steps that it must not learn from, and of those that test it."""
-
-    unseen: np.ndarray
-    tested: np.ndarray
-    label: str
-
-    @classmethod
-    def of(cls, table: StepTable, seed: int) -> "RolloutFolds":
-        """Hold out whatever a new rollout will have that is new, as far as the rows can show it.
-
-        With many cells, those; and with many scenarios, those too. With few cells, a new cell's errors would say
-        nothing of new forcing. Runs with the same forcing are then held out together, as a net can learn it by heart.
-        """
-        data, chains = table.data, table.chains
-        cell = pd.factorize(data.labels["cell"], sort=True)[0][chains.rows]
-        cells, scenarios = cell.max() + 1, len(np.unique(chains.scenario))
-        forcing = _forcing_groups(table, cell)
-        if cells >= ENOUGH_CELLS and scenarios >= MANY_SCENARIOS:
-            groups, label = [cell, chains.scenario], "cells and scenarios"
-        elif cells >= ENOUGH_CELLS or (scenarios == 1 and cells > 1):
-            groups, label = [cell], "cells"
-        elif forcing.max() + 1 >= 2 * cells:
-            groups, label = [forcing], "forcing, in cells that were trained on"
-        elif scenarios > 1:
-            groups, label = [chains.scenario], "scenarios, in cells that were trained on"
-        else:
-            groups, label = [np.arange(len(chains)) * PARTS // len(chains)], "periods of the one run"
-        count = min(len(np.unique(own)) for own in groups)
-        parts = min(count, PARTS if count < 10 * ENOUGH_GROUPS else 10)
-        # In turn, so that each cell keeps most of its forcing.
-        order = None if groups[0] is forcing else seed
-        folds = [_of_steps(assign_folds(own, parts, seed=order), chains.rows) for own in groups]
-        trials = np.arange(min(parts, math.ceil(ENOUGH_GROUPS * parts / count)))[:, None]
-        unseen, tested = (
-            np.any([own == trials for own in folds], axis=0),
-            np.all([own == trials for own in folds], axis=0),
-        )
-        if not (useful := tested.any(axis=1) & ((~unseen).sum(axis=1) >= FOLDS)).any():
-            raise DataError("The runs share too many of their rows for any to be held out. Train on more of them.")
-        return cls(unseen[useful], tested[useful], f"rollouts of held-out {label}; they also set the bands")
-
-
-def _forcing_groups(table: StepTable, cell: Ints) -> Ints:
-    """A number for each entry, which the runs of a cell share if their inputs that change with time are the same."""
-    chains, x = table.chains, table.data.x[:, : -len(table.dynamics.state)]
-    changing = [i for i, column in enumerate(x.T) if np.diff(column[chains.rows])[chains.follows[1:]].any()]
-    hashes = pd.Series(row_hashes(x[:, changing])[chains.rows]).groupby(chains.run).transform("sum")
-    return pd.MultiIndex.from_arrays([cell, hashes]).factorize(sort=True)[0]
-
-
-def _of_steps(fold: Ints, rows: Ints) -> Ints:
-    """From the folds of the entries. A step that runs of different folds share is never held out."""
-    each = pd.Series(fold).groupby(rows)
-    return np.where(each.min() == each.max(), each.min(), KEPT)
 
 
 def fit_state(pipeline: Pipeline, table: StepTable, horizon: int | None, validation: Ensemble | None) -> Emulator:
@@ -174,15 +49,14 @@ def fit_state(pipeline: Pipeline, table: StepTable, horizon: int | None, validat
     if transformed := [spec.name for spec in pipeline.specs if spec.transform and spec.name in state]:
         raise DataError(f"The change in a state is learned, so {listing(transformed)} takes bounds but no transform.")
     folds = RolloutFolds.of(table, pipeline.seed)
-    own = replace(pipeline, specs=as_changes(pipeline.specs, state), budgets=())
-    if issubclass(MODELS[pipeline.model], MLP):
-        fits = fit_nets(pipeline, table, folds, check_count("horizon", HORIZON if horizon is None else horizon, 1))
+    if pipeline.model in NET_SETTINGS:
+        fits = _fit_nets(pipeline, table, folds, check_count("horizon", HORIZON if horizon is None else horizon, 1))
     elif horizon is not None:
         raise EmulatorError(
             f"{pipeline.model} learns from single steps, so it has no horizon. Use mlp or deep_ensemble."
         )
     else:
-        fits = _fit_single_steps(own, table, folds)
+        fits = _fit_single_steps(pipeline, table, folds)
     final, *trials = (_stepped(fitted, pipeline, table) for fitted in fits)
     final, held_out = conserving(final, pipeline.budgets, _single_steps(final, trials, folds), None)
     assert held_out is not None
@@ -207,63 +81,72 @@ def _fit_single_steps(pipeline: Pipeline, table: StepTable, folds: RolloutFolds)
         if len(np.unique(table.data.labels["cell"])) >= ENOUGH_CELLS
         else replace(table.changes, labels={})
     )
+    pipeline = replace(pipeline, specs=as_changes(pipeline.specs, table.dynamics.state), budgets=())
     final = pipeline.fit(changes)[0]
     quiet = replace(pipeline, specs=final.specs, log_dir=None, resume_dir=None)
     return [final, *(quiet.fit(changes.take(~unseen))[0] for unseen in folds.unseen)]
 
 
-def fit_nets(pipeline: Pipeline, table: StepTable, folds: RolloutFolds, horizon: int) -> list[Emulator]:
+def _fit_nets(pipeline: Pipeline, table: StepTable, folds: RolloutFolds, horizon: int) -> list[Emulator]:
     """As `_fit_single_steps`, but on rollouts."""
-    from emulators.models.nets.rollouts import Sequences, train_on_rollouts
+    from emulators.models.nets.rollouts import train_on_rollouts
 
-    members = {"members": 4} if pipeline.model == "deep_ensemble" else {}
-    net = make_model(pipeline.model, NET_SETTINGS | members | dict(pipeline.settings))
+    net = make_model(pipeline.model, NET_SETTINGS[pipeline.model] | dict(pipeline.settings))
     assert isinstance(net, MLP)
-    changes, chains, names = table.changes, table.chains, table.dynamics.state
-    specs, tensor = as_changes(pipeline.specs, names), partial(torch.tensor, device=pipeline.device)
-    distributed.agree("runs or settings", lambda: (changes.hash, specs, net, pipeline.seed, horizon))
-    y, centre, scale = standardise(to_latent(tensor(changes.y), specs))
-    encode, folders = InputEncoder(changes.space).to(pipeline.device), (pipeline.log_dir, pipeline.resume_dir)
-    problem = Problem(encode(tensor(changes.x)), y, tensor(np.arange(len(y))), pipeline.seed)
-    rows = TrainingTable(problem if distributed.rank() else replace(problem, log_dir=folders[0], resume_dir=folders[1]))
-    if not len(rows.outputs):
-        return _fit_single_steps(replace(pipeline, specs=specs, budgets=()), table, folds)
-
-    state, before = changes.layout.positions(names), slice(len(changes.space) - len(names), None)
-    unit = torch.where(scale > 0, scale, 1)
-    nudges = y.new_zeros(len(state), len(changes.space))
-    nudges[:, before] = unit[state].diag()
-    x, true = tensor(changes.x[:1]), tensor(table.data.y[:, state])
-    room = (tensor([pipeline.specs[i].bounds for i in state], dtype=y.dtype).T[:, None] - true) / unit[state]
-    room = torch.stack([room[0].clamp_max(0), room[1].clamp_min(0)])
-    budgets = [budget for budget in pipeline.budgets if not any(specs[i].name in budget.names for i in rows.failures)]
-
-    def closing(typical: Tensor) -> Tensor:
-        errors = torch.cat([unit.diag(), unit.diag()[state]])
-        if not budgets:
-            return errors / unit
-        inputs = torch.cat([nudges.new_zeros(len(specs), len(changes.space)), nudges])
-        free = [Output(spec.name) for spec in specs]
-        project = Projection(budgets, changes.inputs, free, (typical * unit).tolist()).to(pipeline.device)
-        return (project(inputs, errors) - project(0 * inputs, 0 * errors)) / unit
-
-    sequences = Sequences(
-        *map(tensor, (chains.rows, chains.first, chains.last, folds.unseen, folds.tested)),
-        state,
-        encode(x + nudges) - encode(x),
-        room,
-        closing,
-        min(horizon, int(chains.lead.max()) + 1),
+    changes, specs = table.changes, as_changes(pipeline.specs, table.dynamics.state)
+    distributed.agree("runs or settings", lambda: (changes.hash, pipeline.specs, net, pipeline.seed, horizon))
+    x, y = (torch.tensor(values, device=pipeline.device) for values in (changes.x, changes.y))
+    y, centre, scale = standardise(to_latent(y, specs))
+    problem = Problem(
+        InputEncoder(changes.space).to(x.device)(x), y, torch.arange(len(y), device=x.device), pipeline.seed
     )
+    if not distributed.rank():
+        problem = replace(problem, log_dir=pipeline.log_dir, resume_dir=pipeline.resume_dir)
+    if not len((rows := TrainingTable(problem)).outputs):
+        return _fit_single_steps(pipeline, table, folds)
     kept, failures = rows.fitted.tolist(), {specs[i].name: why for i, why in rows.failures.items()}
-    specs = [specs[i] for i in kept]
+    budgets = [budget for budget in pipeline.budgets if not failures.keys() & budget.names]
+    sequences = _sequences(replace(pipeline, budgets=budgets), table, folds, torch.where(scale > 0, scale, 1), horizon)
+    specs, space = [specs[i] for i in kept], changes.space
+    fitted = partial(Emulator, model=pipeline.model, settings=asdict(net), seed=pipeline.seed, failures=failures)
     return [
-        Emulator(
-            Scaled(inner, changes.space, specs, centre[kept], scale[kept]),
-            *(changes.space, specs, pipeline.device, pipeline.model, asdict(net), pipeline.seed, changes, failures),
-        )
+        fitted(Scaled(inner, space, specs, centre[kept], scale[kept]), space, specs, pipeline.device)
         for inner in train_on_rollouts(net, rows, sequences)
     ]
+
+
+def _sequences(pipeline: Pipeline, table: StepTable, folds: RolloutFolds, unit: Tensor, horizon: int) -> "Sequences":
+    """The chains, bounds and budgets as the nets see them, whose outputs have this `unit`."""
+    from emulators.models.nets.rollouts import Sequences
+
+    data, chains, tensor = table.data, table.chains, partial(torch.tensor, device=pipeline.device)
+    state, encode = data.layout.positions(table.dynamics.state), InputEncoder(data.space).to(pipeline.device)
+    # A unit of error in each output, and then in each previous state, as changes of the outputs and of the inputs.
+    outputs = torch.cat([unit.diag(), unit.diag()[state]])
+    inputs = unit.new_zeros(len(outputs), len(data.space))
+    inputs[-len(state) :, -len(state) :] = unit[state].diag()
+
+    def closing(typical: Tensor) -> Tensor:
+        if not pipeline.budgets:
+            return outputs / unit
+        unbounded = [Output(name) for name in data.outputs]
+        project = Projection(pipeline.budgets, data.inputs, unbounded, (typical * unit).tolist()).to(pipeline.device)
+        return (project(inputs, outputs) - project(0 * inputs, 0 * outputs)) / unit
+
+    bounds, x = unit.new_tensor([pipeline.specs[i].bounds for i in state]), tensor(data.x[:1])
+    least, most = (bounds.T[:, None] - tensor(data.y[:, state])) / unit[state]
+    return Sequences(
+        rows=tensor(chains.rows),
+        first=tensor(chains.first),
+        last=tensor(chains.last),
+        unseen=tensor(folds.unseen),
+        tested=tensor(folds.tested),
+        state=state,
+        feedback=encode(x + inputs[-len(state) :]) - encode(x),
+        room=torch.stack([least.clamp_max(0), most.clamp_min(0)]),
+        closing=closing,
+        horizon=min(horizon, int(chains.lead.max()) + 1),
+    )
 
 
 def _stepped(changes: Emulator, pipeline: Pipeline, table: StepTable) -> Emulator:
@@ -319,15 +202,30 @@ def _validate(final: Emulator, trials: Sequence[Emulator], table: StepTable, fol
     entries, follows, whole, mean, variance = map(np.concatenate, zip(*found, strict=True))
     chains, columns = replace(table.chains.take(entries), follows=follows), data.layout.positions(final.outputs)
     true = data.y[chains.rows][:, columns]
-    final.dynamics = table.dynamics._replace(bands=fit_bands(final.outputs, chains, true - mean, variance, whole))
+    gain = _gain_from_all_forcing(final, chains, true, mean, folds.missed)
+    bands = fit_bands(final.outputs, chains, (true - mean) * gain, variance, whole)
+    final.dynamics = table.dynamics._replace(bands=bands)
 
     once = np.flatnonzero(whole)[~pd.Index(chains.rows[whole]).duplicated()]
     lead, origins = chains.lead[once] + 1, table.origins[entries[chains.first[once]]][:, columns]
     mean, sd, rows = (
         mean[once],
-        band_sd(final, lead, torch.tensor(variance[once])).numpy(),
+        band_sd(final, lead, torch.tensor(variance[once])).numpy() / gain,
         data.take(chains.rows[once]),
     )
     rolled = Rolled(mean, sd, lead, chains.first[once], outside_range(final, mean))
     final.validation["rollout"] = by_lead(final, rolled, true[once], origins, folds.label)
     final.validation["held_back"] = scored(final, rows, final.outputs, mean, sd, "held_back", folds.label)
+
+
+def _gain_from_all_forcing(final: Emulator, chains: Chains, true: Floats, held_out: Floats, missed: float) -> Floats:
+    """The final fit's sd over the trials', which `missed` a share of each cell's forcing.
+
+    A variance falls in proportion to what is learned from, but for noise: the part that is left in the training rows.
+    """
+    if not missed:
+        return np.ones(true.shape[1])
+    rolled = roll(final, final.training_data().x, chains, exact=False).at()[0]
+    own, unseen = (np.nansum(np.abs(true - mean), axis=0) for mean in (rolled, held_out))
+    noise = np.divide(own, unseen, out=np.ones_like(own), where=unseen > own) ** 2
+    return np.sqrt(1 - missed * (1 - noise))

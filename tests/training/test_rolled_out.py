@@ -56,7 +56,7 @@ def test_a_match_keeps_the_truth_and_rules_out_the_rest(whole):
     kept = []
     for truth, values in zip(truths, simulate(truths, random), strict=True):
         observed = {"name": whole.outputs, "value": values + 0.02 * random.normal(size=4), "sd": [0.02] * 4}
-        kept.append(em.history_match(whole, observed, np.array([truth, truth + [0.3, 0]]))["nroy"].values)
+        kept.append(em.history_match(whole, observed, np.array([truth, np.add(truth, [0.3, 0])]))["nroy"].values)
     assert np.mean(kept, axis=0)[0] >= 0.85
     assert np.mean(kept, axis=0)[1] == 0
 

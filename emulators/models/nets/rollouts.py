@@ -39,7 +39,7 @@ DRIFT_HUBER = 3.0
 """In mean absolute errors."""
 PENALTY = 3.0
 """The steps of a run are far from independent, so they count for less than so many runs."""
-TRIAL_MEMBERS = 2
+TRIAL_MEMBERS = 4
 
 
 class Sequences(NamedTuple):
