@@ -1,5 +1,6 @@
 defaults:
   - launcher
+  - rollout: default
   - _self_
   - study: null
   - model: null

@@ -5,6 +5,7 @@ defaults:
   - trainer: default
   - analysis: default
   - sensitivity: default
+  - rollout: default
   - _self_
   - study: null
   - sweep: null
@@ -56,6 +57,10 @@ runs: # a folder for each run of analysis.next_wave; these are the keys of `emul
 transforms: null # by output, as {cVeg: log}
 bounds: null # by output, as {cVeg: [0, null]}
 budgets: null # equations that every prediction closes, as ["Total = VegC + SoilC"]; see docs/budgets.md
+state: null # a grid's outputs that feed the next step, as [VegC, SoilC]; see docs/state.md
+lags: null # with state, further inputs: those of so many steps before, as {temp: [1, 2]}
+running_means: null # likewise, means over so many steps, as {prec: 10}
+horizon: null # with state, the steps in the longest rollout that a net trains on
 components: null # for each field, or by name; by default held-out error decides
 tune: null # true, a number of trials, or ranges by setting, as {depth: [2, 4]}; see docs/tuning.md
 derived: null # sums of outputs or cells by name, as {change: {late: 1, early: -1}}; see docs/derived.md

@@ -29,6 +29,10 @@ MODELS: dict[str, type[Model]] = {
 }
 
 
+STATE_MODEL = "deep_ensemble"
+"""What `auto`, or no choice, stands for in an emulator with state."""
+
+
 def default_model(settings: Iterable[str], tuned: bool = False) -> str:
     """`auto`; but the GP, if one of its settings is given or its settings are to be tuned."""
     given = set(settings)

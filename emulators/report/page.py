@@ -18,6 +18,8 @@ from emulators.errors import EmulatorError
 from emulators.report import Results, plots
 
 SECTIONS = {
+    "rollouts": "rollouts",
+    "budgets": "rollouts",
     "validation": "validation",
     "grids": "validation",
     "match": "history_matching",
@@ -41,7 +43,7 @@ SECTIONS = {
 For the section NAME, the module has `NAME_sentences(found)` for the summary. Its template, `NAME.html.jinja`, gets the
 module as `section`, its results as `own`, all the results as `found`, and the macros `figure` and `cut`.
 """
-_SUMMARY_FIRST = ("checks", "validation", "grids", "match", "limits", "shapley")
+_SUMMARY_FIRST = ("checks", "rollouts", "budgets", "validation", "grids", "match", "limits", "shapley")
 _MARKS = {"nroy": "match", "within": "limits", "reason": "checks", "map_bias": "grids"}
 """For results that name no section, a variable that only they have. A page takes one of each."""
 MOST_TABLE_ROWS = 500
@@ -122,6 +124,8 @@ def _section_of(result: object) -> str | None:
         return None
     if result.attrs.get("section") in SECTIONS:
         return result.attrs["section"]
+    if "persistence_rmse" in result and {"output", "lead"} <= set(result.dims):
+        return "rollouts"
     if "pmae" in result and "output" in result.dims:
         return "validation"
     return next((name for mark, name in _MARKS.items() if mark in result), None)

@@ -15,7 +15,7 @@ from emulators.data.ensemble import Ensemble, first_with_same_inputs
 from emulators.data.names import Names
 from emulators.emulator import Emulator
 from emulators.errors import DataError, check_type, listing, unknown, warn
-from emulators.models import default_model
+from emulators.models import STATE_MODEL, default_model
 from emulators.training.pipeline import Pipeline, describe_failures
 from emulators.training.state import fit_state
 from emulators.training.steps import Lags, StepTable
@@ -86,7 +86,7 @@ def fit(
     for key in settings.keys() & {"transform", "bound", "budget", "tuning"}:
         raise DataError(unknown("option", key, ("transforms", "bounds", "budgets", "tune")))
     if state is not None:
-        model = "deep_ensemble" if model in (None, "auto") else model
+        model = STATE_MODEL if model in (None, "auto") else model
     elif lags or running_means or horizon is not None:
         raise DataError("Lags, running means and a horizon are for an emulator with state. Name that in `state`.")
     model = default_model(settings, tune is not None and tune is not False) if model is None else model

@@ -41,6 +41,7 @@ from emulators.history_matching.nroy_sampling import sample_nroy
 from emulators.history_matching.optical_depth import MOST_INPUTS, projections
 from emulators.history_matching.rule import Region, RuleOptions
 from emulators.report.calibration import band_table
+from emulators.report.rollouts import lead_table
 from emulators.report.shapley import importance
 from emulators.report.validation import STRICTEST_FIRST
 from emulators.sensitivity.analysis import refuse_dependent
@@ -57,9 +58,11 @@ from emulators.sensitivity.regional import (
 from emulators.sensitivity.shapley import MOST_BACKGROUND, check_settings, shapley
 from emulators.sensitivity.shapley_effects import ROWS, shapley_effects
 from emulators.sensitivity.sobol import FEWEST, MOST, players, sobol
+from emulators.validation.budget_residuals import budget_residuals
 from emulators.validation.grids import grid_scores
 from emulators.validation.scores import CHANGE_SCORES, SCORES, confusion
 from emulators.workflows.config import given, overridden, with_keys
+from emulators.workflows.rollouts import ROLLOUTS, analysed, describe_rollout, refuse_rollout_keys, with_forcing
 from emulators.workflows.sources import holds_grid
 from emulators.workflows.study import FailuresKeys, LearnKeys, SensitivityKeys, ShapleyKeys, StudyKeys
 
@@ -72,10 +75,11 @@ SENSITIVITY_TABLES = tuple(f"{stem}.csv" for stem in (*SENSITIVITY_RESULTS, "sen
 RESULTS = (
     *("leave_one_out", "held_back", "k_fold", "holdout", "grid_scores", "history_match", "conflicts", "within_limits"),
     *("failures", "next_wave", "stages", "confusion", "projections", "induced_constraints", "observation_ranking"),
-    *("bands", "shapley", *SENSITIVITY_RESULTS),
+    *("bands", "shapley", "budgets", *ROLLOUTS, *SENSITIVITY_RESULTS),
 )
 """The stems of the NetCDF files."""
 _ALONG = {
+    "budgets.csv": ("budgets", "budget"),
     "ruled_out.csv": ("history_match", "observation"),
     "stages.csv": ("stages", "stage"),
     "induced_constraints.csv": ("induced_constraints", "output"),
@@ -84,7 +88,8 @@ _ALONG = {
 """The tables that hold all of a result's variables along one dimension."""
 TABLES = (
     *("scores.csv", "checks.csv", "grid_scores.csv", "conflicts.csv", "nroy_sample.csv", "verdicts.csv", "shapley.csv"),
-    *("failure_rules.csv", "failure_runs.csv", "next_wave.csv", "bands.csv", *_ALONG, *SENSITIVITY_TABLES),
+    *("failure_rules.csv", "failure_runs.csv", "next_wave.csv", "bands.csv", "rollout_scores.csv"),
+    *(*_ALONG, *SENSITIVITY_TABLES),
 )
 
 Results = dict[str, Any]
@@ -100,8 +105,13 @@ class Constraints(NamedTuple):
 
 
 def wants_analysis(study: StudyKeys) -> bool:
-    asked = (study.observations, study.limits, study.learn.stages, study.learn.projection, study.sensitivity.methods)
-    return any(asked) or _wants_failures(study.failures) or _wants_shapley(study.shapley)
+    asked = varies_inputs(study) or study.learn.stages
+    return bool(asked) or _wants_failures(study.failures) or _wants_shapley(study.shapley)
+
+
+def varies_inputs(study: StudyKeys) -> bool:
+    """Whether an analysis explores the space of the inputs. With state, those are of a rollout."""
+    return any((study.observations, study.limits, study.learn.projection, study.sensitivity.methods))
 
 
 def read_targets(study: StudyKeys) -> Constraints:
@@ -118,15 +128,23 @@ def read_targets(study: StudyKeys) -> Constraints:
     return Constraints(observations, observations if observations and observations.has_limits else None)
 
 
-def check_analyses(study: StudyKeys, runs: Ensemble, sums: dict[str, WeightedSum], targets: Constraints) -> Results:
+def check_analyses(
+    study: StudyKeys, runs: Ensemble, sums: dict[str, WeightedSum], targets: Constraints, *, has_state: bool
+) -> Results:
     """Refuse before a long fit what would be refused after it.
 
     Returns the analyses that need no emulator, since their conditions can only be checked by trying them.
     """
     data, results = with_sums(runs, sums, runs.layout), {}
     _check_shapley(study.shapley, data)
-    _check_learning(study.learn, data)
-    check_sensitivity(study.sensitivity, data, targets)
+    if not has_state:
+        refuse_rollout_keys(study.rollout, "is for an emulator with state")
+        _check_learning(study.learn, data)
+        check_sensitivity(study.sensitivity, data, targets)
+    elif not varies_inputs(study):
+        refuse_rollout_keys(study.rollout, "does nothing by itself. Add sensitivity.methods or observations")
+    elif study.free.inputs:
+        raise EmulatorError("The inputs of an emulator with state cannot be freed.")
     if isinstance(study.analysis.candidates, int):
         check_count("analysis.candidates", study.analysis.candidates, 1, MOST_CANDIDATES)
     if study.analysis.keep is not None:
@@ -149,6 +167,17 @@ def check_analyses(study: StudyKeys, runs: Ensemble, sums: dict[str, WeightedSum
     return results
 
 
+def explored(study: StudyKeys, emulator: Emulator, targets: Constraints) -> tuple[Emulator, list[str]]:
+    """The emulator whose inputs the analyses vary, and a note for the report if that is of a rollout."""
+    if not (emulator.state and varies_inputs(study)):
+        return emulator, []
+    keys = with_forcing(study.rollout, study.data)
+    whole = analysed(emulator, keys, [name for target in filter(None, targets) for name in target.names])
+    _check_learning(study.learn, whole.typical_runs)
+    check_sensitivity(study.sensitivity, whole.typical_runs, targets)
+    return whole, [describe_rollout(keys, whole)]
+
+
 def with_other_runs(study: StudyKeys, trained: Ensemble) -> Ensemble:
     """The training runs, with all the others that the `failures` keys look at, for a match to take account of."""
     if not _wants_failures(study.failures):
@@ -169,12 +198,22 @@ def matches(study: StudyKeys, emulator: Emulator, targets: Constraints) -> Resul
     return results
 
 
-def analyse(
-    study: StudyKeys, emulator: Emulator, targets: Constraints, test: Ensemble | None, results: Results
-) -> Results:
-    """`results`, which hold any `matches`, with all that follow from them."""
+def of_rows(study: StudyKeys, emulator: Emulator, test: Ensemble | None) -> Results:
+    """The analyses of the emulator at its test or training rows."""
+    results: Results = {}
     if test is not None and "cell" in test.labels:
         results["grid_scores"] = with_keys(grid_scores, study.analysis)(emulator, test)
+    if emulator.budgets:
+        results["budgets"] = budget_residuals(emulator, test)
+    if _wants_shapley(study.shapley):
+        if emulator.state:
+            warn("The Shapley values explain single steps, at training rows. They do not explain a rollout.")
+        results["shapley"] = _shapley(study, emulator, None if emulator.state else test)
+    return results
+
+
+def analyse(study: StudyKeys, emulator: Emulator, targets: Constraints, results: Results) -> Results:
+    """`results`, which hold any `matches`, with all that follow from them."""
     match = results.get("history_match")
     if targets.observations and study.analysis.conflicts and match is not None and "conflicting" not in match:
         results["conflicts"] = conflicts(emulator, targets.observations, **study.rule)
@@ -183,8 +222,6 @@ def analyse(
     results |= sensitivity(study.sensitivity, emulator, targets, nroy, study.seed, RuleOptions.among(study.rule))
     if study.analysis.next_wave and targets.observations and not study.free.inputs:
         results |= _next_wave(study, emulator, targets.observations, results.get("failures"))
-    if _wants_shapley(study.shapley):
-        results["shapley"] = _shapley(study, emulator, test)
     return results
 
 
@@ -195,6 +232,8 @@ def result_tables(results: Results, checks: xr.Dataset) -> Tables:
         if name in results
     }
     tables = {"scores.csv": pd.concat(scores, names=["method"]).reset_index(), "checks.csv": checks.to_dataframe()}
+    if leads := {name: lead_table(results[name], every=True) for name in ROLLOUTS if name in results}:
+        tables["rollout_scores.csv"] = pd.concat(leads, names=["method"]).reset_index("method")
     if (grid := results.get("grid_scores")) is not None:
         frame = grid[[name for name in SCORES if name in grid]].to_dataframe(["output", "scenario", "biome", "period"])
         tables["grid_scores.csv"] = frame[frame["runs"] > 0].reset_index()
@@ -306,7 +345,7 @@ def _learning(study: StudyKeys, emulator: Emulator, targets: Constraints, nroy: 
     keys, analysis = study.learn, study.analysis
     results = {}
     enough = nroy is not None and nroy.sizes["point"] >= FEWEST_POINTS
-    if limits:
+    if limits and emulator.validation:
         results["confusion"] = confusion(emulator, limits)
     if observations and keys.projected and isinstance(analysis.candidates, int):
         count = max(1000, min(keys.projected, analysis.candidates))

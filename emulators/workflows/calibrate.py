@@ -27,8 +27,19 @@ from emulators.training.derived_outputs import derive
 from emulators.training.fit import fit
 from emulators.validation.cross_validation import holdout
 from emulators.workflows.config import given, imported, named_model, require_published, with_keys
-from emulators.workflows.keys import Matrix, ModelChoice, Names, ObservedKeys, PerCell, Ranges, Settings, Sources
+from emulators.workflows.keys import (
+    Matrix,
+    ModelChoice,
+    Names,
+    ObservedKeys,
+    PerCell,
+    Ranges,
+    RolloutKeys,
+    Settings,
+    Sources,
+)
 from emulators.workflows.printing import noting, show_summary, table
+from emulators.workflows.rollouts import analysed, refuse_rollout_keys
 from emulators.workflows.saving import write_results
 from emulators.workflows.sweeps import own_path, publishing_results
 
@@ -65,6 +76,7 @@ class CalibrateKeys:
     data: TrainingRunsKeys
     model: ModelChoice | None
     derived: Settings | None
+    rollout: RolloutKeys
     simulator: str | None
     flux_table: str | None
     sites: Names | None
@@ -153,6 +165,8 @@ def check(keys: CalibrateKeys) -> None:
         unused, reason = {} if keys.data.path else runs, "is for fitting an emulator, and needs data.path"
     if idle := [key for key, value in unused.items() if value is not None]:
         raise EmulatorError(f"{idle[0]} {reason}.")
+    if keys.flux_table or keys.simulator or keys.data.path:
+        refuse_rollout_keys(keys.rollout, "is for the checkpoint of an emulator with state")
     if keys.data.path and isinstance(keys.checkpoint, dict | list):
         raise EmulatorError("With data.path, checkpoint is the one file in which to save the new emulator.")
     if isinstance(keys.checkpoint, list):
@@ -172,7 +186,13 @@ def model_and_observations(keys: CalibrateKeys) -> tuple[Any, Any]:
     observations = _each_site(keys.observations, with_keys(Observations.read, keys.observed))
     if keys.data.path:
         return _trained(keys), observations
-    return _each_site(keys.checkpoint, lambda path: derive(load(path, keys.device), keys.derived)), observations
+    sites = observations.values() if isinstance(observations, dict) else [observations]
+    observed = [name for site in sites for name in site.names]
+
+    def opened(path: str) -> Emulator:
+        return analysed(derive(load(path, keys.device), keys.derived), keys.rollout, observed)
+
+    return _each_site(keys.checkpoint, opened), observations
 
 
 def _each_site(source: Any, opened: Callable[[Any], Any]) -> Any:

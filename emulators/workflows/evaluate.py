@@ -24,16 +24,17 @@ from emulators.workflows import analyses
 from emulators.workflows.analyses import Constraints, Results, Tables
 from emulators.workflows.config import given, overridden, with_keys
 from emulators.workflows.printing import noting, show_summary, table
+from emulators.workflows.rollouts import record_test_rollouts, show_rollouts
 from emulators.workflows.saving import write_csv, write_results
 from emulators.workflows.sources import read_test
-from emulators.workflows.study import FreeKeys, StudyKeys, each_emulator, make_synthetic_files
+from emulators.workflows.study import STATE_KEYS, FreeKeys, StudyKeys, each_emulator, make_synthetic_files
 from emulators.workflows.sweeps import own_path, publishing_results
 
 FREED_CHECKPOINT = "freed.safetensors"
 FILES = ("report.html", FREED_CHECKPOINT, *analyses.TABLES, *(f"{name}.nc" for name in analyses.RESULTS))
 _TRAINING_KEYS = (
     *("model", "trainer", "validation", "split", "transforms", "bounds", "budgets", "components", "tune"),
-    *("data.inputs", "data.space", "data.weights"),
+    *("data.inputs", "data.space", "data.weights", *STATE_KEYS),
 )
 
 
@@ -53,11 +54,14 @@ def run(keys: StudyKeys) -> None:
             targets = analyses.read_targets(study)
             emulator = derive(emulator, study.derived)
             runs = emulator.underived.training_data()
-            of_runs = analyses.check_analyses(study, runs, emulator.derived, targets)
-            files = read_run_settings(study, emulator.space)
+            of_runs = analyses.check_analyses(study, runs, emulator.derived, targets, has_state=bool(emulator.state))
+            files = read_run_settings(study, emulator.space, has_state=bool(emulator.state))
             emulator.data = with_sums(analyses.with_other_runs(study, runs), emulator.derived, emulator.layout)
             if (test := read_test(study, emulator) if study.data.path else None) is not None:
                 emulator.validation["holdout"] = holdout(emulator, test)
+                record_test_rollouts(emulator, test)
+            if emulator.state:
+                show_rollouts(emulator)
             tables[name] = evaluate(study, emulator, targets, test, notes, of_runs, files)
     if keys.emulators and distributed.rank() == 0:
         compare(keys, tables)
@@ -67,12 +71,14 @@ def fill_paths(config: DictConfig) -> None:
     own_path(config, "out", "results")
 
 
-def read_run_settings(study: StudyKeys, space: Space) -> RunSettings | None:
+def read_run_settings(study: StudyKeys, space: Space, *, has_state: bool) -> RunSettings | None:
     """What the next wave's folders will hold, if any are asked for. A parameter with no place is refused now."""
     if not (stated := given(vars(study.runs), study.runs)):
         return None
     if not study.analysis.next_wave:
         raise EmulatorError(f"runs.{next(iter(stated))} is for the next wave's folders. Add analysis.next_wave=100.")
+    if has_state:
+        raise EmulatorError("With state, write the next wave's folders from next_wave.csv, by `emulators design`.")
     if study.emulators:
         raise EmulatorError("Each of a study's emulators has its own next wave. Write one with `emulators design`.")
     files = with_keys(RunSettings, study.runs)()
@@ -137,19 +143,21 @@ def _publish(
     of_runs: Results,
 ) -> Tables:
     """All the ranks judge candidates. The rest is rank 0's."""
+    with noting() as earlier:
+        explored, said = analyses.explored(study, emulator, targets)
     if distributed.rank():
-        analyses.matches(study, emulator, targets)
+        analyses.matches(study, explored, targets)
         return {}
     out = Path(str(study.out)).expanduser()
     with publishing_results(out, FILES) as scratch:
         with noting() as more:
-            results = {**emulator.validation, **of_runs, **analyses.matches(study, emulator, targets)}
+            results = {**emulator.validation, **of_runs, **analyses.matches(study, explored, targets)}
             with distributed.alone():
-                results = analyses.analyse(study, emulator, targets, test, results)
+                results = analyses.analyse(study, explored, targets, results | analyses.of_rows(study, emulator, test))
         checks = emulator.training_data().checks()
         tables = analyses.result_tables(results, checks)
         failures = [describe_failures(emulator.failures)] if emulator.failures else []
-        notes = list(dict.fromkeys([*failures, *notes, *more]))
+        notes = list(dict.fromkeys([*failures, *said, *notes, *earlier, *more]))
         drawn = [checks, *results.values()]
         summary = write_results(scratch, str(study.title), stored=results, tables=tables, drawn=drawn, notes=notes)
         if emulator.model == FREED:
@@ -162,7 +170,7 @@ def compare(study: StudyKeys, tables: dict[str, Tables]) -> None:
     """Put the scores of a study's emulators side by side, in the folder above their own."""
     out = Path(str(study.out)).expanduser()
     together = {}
-    for file in ("scores.csv", "grid_scores.csv"):
+    for file in ("scores.csv", "grid_scores.csv", "rollout_scores.csv"):
         if frames := {name: own[file] for name, own in tables.items() if file in own}:
             together[file] = pd.concat(frames, names=["emulator"]).reset_index("emulator")
     with publishing_results(out, FILES) as scratch:

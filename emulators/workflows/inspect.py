@@ -8,7 +8,7 @@ import numpy as np
 from emulators.checkpoint.file import Manifest, read_checkpoint
 from emulators.core.types import Arrays
 from emulators.errors import counted
-from emulators.workflows.printing import score_table, table
+from emulators.workflows.printing import rollout_table, score_table, table
 
 
 @dataclass
@@ -56,8 +56,21 @@ def run(keys: InspectKeys) -> None:
         print(f"Budget: {text}")
     for name, reason in manifest["failures"].items():
         print(f"Not fitted: {name} ({reason})")
+    if "state" in manifest:
+        _show_state(manifest, arrays)
+        return
     for result in manifest["validation"].values():
         print(score_table(result))
+
+
+def _show_state(manifest: Manifest, arrays: Arrays) -> None:
+    """Scores that are pooled over lead times hide drift, so they are left out."""
+    from emulators.data.io.serialisation import unpack
+
+    print(f"State: {', '.join(manifest['state'])}, in steps of {counted(manifest['step'], 'year')}")
+    for result in manifest["validation"].values():
+        if result["attrs"]["method"] == "rollout":
+            print(rollout_table(unpack(result, arrays)))
 
 
 def _with_words(entry: Manifest) -> Manifest:

@@ -21,6 +21,8 @@ PerCell = int | float | str | list[Any] | Settings
 """Weights or errors: a number, the name of a variable or an array; or these by field."""
 Matrix = str | list[list[float]]
 """A covariance: the path of its table, or its rows."""
+InitialKey = str | list[str] | dict[str, float]
+"""A state to start from: a number for each name, or the files of a table or map."""
 
 
 @dataclass
@@ -50,6 +52,25 @@ class ObservedKeys:
     discrepancy: PerCell | None
     output: str | None
     along: Names | None
+
+
+@dataclass
+class RolloutKeys:
+    """The arguments of `rolled_out`."""
+
+    path: Sources | None
+    inputs: Names | Settings | None
+    outputs: Names | None
+    years: int | list[int] | None
+    cell: int | list[float] | None
+    scenario: str | None
+    initial: InitialKey | None
+    start: int | None
+    where: str | None
+    units: dict[str, str] | None
+    rename: dict[str, str] | None
+    disturbed: int | str | None
+    initial_year: int | None
 
 
 @dataclass

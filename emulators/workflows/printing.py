@@ -5,9 +5,12 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from emulators.errors import EmulatorWarning
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 @contextmanager
@@ -57,6 +60,16 @@ def score_table(result: Mapping[str, Any]) -> str:
     if change := result["data_vars"].get("change_r2"):
         columns["R² of change"] = [None if r2 is None or math.isnan(r2) else r2 for r2 in change["data"]]
     return table(f"Scores ({result['attrs']['label']})", {"output": result["coords"]["output"]["data"], **columns})
+
+
+def rollout_table(scores: "xr.Dataset") -> str:
+    """From scores by lead time."""
+    from emulators.report.rollouts import lead_table
+
+    headings = {"runs": "rollouts", "rmse": "RMSE", "persistence_rmse": "persistence", "nrmse": "NRMSE"}
+    headings |= {"bias": "bias", "coverage": "90 % coverage"}
+    columns = lead_table(scores)[["output", "units", "years", *headings]].rename(columns=headings)
+    return table(f"Scores by lead time ({scores.attrs['label']})", columns.to_dict("list"))
 
 
 def show_summary(summary: Sequence[str], out: Path) -> None:

@@ -68,6 +68,12 @@ def _read_rows(data: DataKeys, collapsed: str | None = None) -> Ensemble:
 
 def read_sides(study: StudyKeys) -> Sides:
     """A grid or a stream is split. A table of runs is all for training."""
+    if study.state:
+        if study.data.stream or study.data.grid is False:
+            raise EmulatorError("state needs a grid's cells and years in memory. Leave data.stream and data.grid out.")
+        # The fit holds out rollouts of its own, so validation cells would only be lost to it.
+        split = replace(study.split, validation=study.split.validation or 0.0)
+        return _split(_read_rows(replace(study.data, grid=True)), split)
     data = study.data if study.data.stream else replace(study.data, grid=holds_grid(study.data))
     if data.grid and not is_grid(study.data.path, study.data.grid, False):
         print("data.path is read as a grid, as its places repeat over time. data.grid=false reads it as runs.")
@@ -105,7 +111,7 @@ def read_test(study: StudyKeys, emulator: Emulator) -> Ensemble | None:
     outputs = study.data.outputs or (fitted if grid or study.data.stream else _present(study.data, emulator) or fitted)
     data = replace(study.data, **as_trained(emulator.data if grid else None, vars(study.data)))
     rows = _read_rows(
-        replace(data, inputs=emulator.inputs, outputs=outputs, space=None, weights=None, grid=grid),
+        replace(data, inputs=emulator.forcing, outputs=outputs, space=None, weights=None, grid=grid),
         study.failures.collapsed,
     )
     for sentence in describe_aggregates(rows.aggregates):

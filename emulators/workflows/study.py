@@ -16,6 +16,7 @@ from emulators.workflows.keys import (
     Names,
     ObservedKeys,
     Ranges,
+    RolloutKeys,
     RunFolderKeys,
     Settings,
     Sources,
@@ -24,7 +25,8 @@ from emulators.workflows.keys import (
 from emulators.workflows.saving import write_csv
 
 SYNTHETIC_FILES = ("ensemble.csv", "parameters.csv", "observations.csv")
-OWN_KEYS = ("outputs", "model", "transforms", "bounds", "budgets", "components", "tune", "derived")
+STATE_KEYS = ("state", "lags", "running_means", "horizon")
+OWN_KEYS = ("outputs", "model", "transforms", "bounds", "budgets", "components", "tune", "derived", *STATE_KEYS)
 """What each of a study's emulators may set for itself."""
 
 
@@ -150,11 +152,16 @@ class StudyKeys:
     learn: LearnKeys
     failures: FailuresKeys
     sensitivity: SensitivityKeys
+    rollout: RolloutKeys
     free: FreeKeys
     runs: NextWaveKeys
     transforms: dict[str, str | None] | None
     bounds: dict[str, list[int | float | None] | None] | None
     budgets: str | list[str] | None
+    state: Names | None
+    lags: dict[str, int | list[int]] | None
+    running_means: dict[str, int | list[int]] | None
+    horizon: int | None
     components: int | dict[str, int | None] | None
     tune: bool | int | Settings | None
     derived: Settings | None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
@@ -20,7 +21,7 @@ from emulators.data.sums import read_sums
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, counted, warn
 from emulators.history_matching.rule import RuleOptions, labelled
-from emulators.models import MODELS, default_model, make_model
+from emulators.models import MODELS, STATE_MODEL, default_model, make_model
 from emulators.models.logs import tensorboard
 from emulators.training.derived_outputs import derive
 from emulators.training.fit import fit
@@ -30,6 +31,7 @@ from emulators.workflows.compare import mean_score
 from emulators.workflows.config import named_model, paths, require_published, typed, with_keys
 from emulators.workflows.evaluate import compare, evaluate, read_run_settings
 from emulators.workflows.printing import noting, score_table, table
+from emulators.workflows.rollouts import record_test_rollouts, show_rollouts
 from emulators.workflows.sources import Sides, check_weights, read_sides
 from emulators.workflows.study import StudyKeys, each_emulator, make_synthetic_files
 from emulators.workflows.sweeps import note_checkpoint, own_path
@@ -52,15 +54,15 @@ def run(keys: StudyKeys) -> float:
     for name, study in studies.items():
         if name:
             print(f"\n{study.title or name}")
-        if study.data != last_read:
-            last_read = study.data
+        if (study.data, bool(study.state)) != last_read:
+            last_read = study.data, bool(study.state)
             with noting() as notes:
                 sides, targets = read_sides(study), read_targets(study)
             print(_describe(sides), *(made := describe_aggregates(sides.train.aggregates)), sep="\n")
             notes += made
         with noting() as more:
             of_runs = _check(study, sides.train, targets)
-            files = read_run_settings(study, sides.train.space)
+            files = read_run_settings(study, sides.train.space, has_state=bool(study.state))
             check_weights(study, sides.test)
             emulator, error = _train(study, sides._replace(train=with_other_runs(study, sides.train)))
             errors.append(error)
@@ -95,7 +97,8 @@ def _describe(sides: Sides) -> str:
 def _check(study: StudyKeys, data: Ensemble, targets: Constraints) -> dict[str, Any]:
     sums = read_sums(study.derived, data.layout, data.units, {})
     outputs = [*data.outputs, *sums]
-    for target in filter(None, targets):
+    # The names of rolled-out outputs are known only after the fit, and `evaluate` checks them.
+    for target in () if study.state else filter(None, targets):
         select(target.predicted(outputs, {}).names, outputs, "emulated output")
         for name in target.fields.keys() & data.fields.keys():
             aligned(target.fields[name].value, data.fields[name].grid, f"The observed {name!r}", "the runs")
@@ -106,9 +109,13 @@ def _check(study: StudyKeys, data: Ensemble, targets: Constraints) -> dict[str, 
         raise EmulatorError(f"tune scores its choice by {FOLDS} nested folds of its own. Leave validation.folds out.")
     if study.validation.folds and data.stream:
         raise EmulatorError("A stream cannot be refitted in folds. It is scored on its validation and test rows.")
+    if study.validation.folds and study.state:
+        raise EmulatorError(
+            "An emulator with state is scored by rollouts that its fit holds out. Leave validation.folds out."
+        )
     if study.validation.folds:
         check_folds(study.validation.folds, data.groups)
-    return check_analyses(study, data, sums, targets)
+    return check_analyses(study, data, sums, targets, has_state=bool(study.state))
 
 
 def _train(study: StudyKeys, sides: Sides) -> tuple[Emulator, float]:
@@ -143,17 +150,17 @@ def _train(study: StudyKeys, sides: Sides) -> tuple[Emulator, float]:
             warn(f"The emulator has no derived outputs. {error}")
         if sides.test:
             emulator.validation["holdout"] = score_unseen(emulator, sides.test)
+            record_test_rollouts(emulator, sides.test)
         if scratch is None:
             return emulator, mean_score(held_out)
         emulator.save(scratch / checkpoint.name)
         note_checkpoint(checkpoint, scratch / checkpoint.name)
     with suppress(OSError):
         resume_dir.rmdir()
-    shown = emulator.validation.get("holdout", held_out)
-    print(score_table(shown[[key for key in (*SHOWN, "change_r2") if key in shown]].to_dict()))
-    unshown = [name for name in emulator.derived if name not in shown["output"]]
-    if unshown and (scores := emulator.strictest_validation(unshown)) is not None:
-        print(score_table(scores[SHOWN].sel(output=unshown).to_dict()))
+    if emulator.state:
+        show_rollouts(emulator)
+    else:
+        _show_scores(emulator, emulator.validation.get("holdout", held_out))
     if tuned:
         print(held_out.attrs["tuned"])
     if emulator.choice and not study.out:  # A report's summary says it.
@@ -164,22 +171,31 @@ def _train(study: StudyKeys, sides: Sides) -> tuple[Emulator, float]:
     return emulator, mean_score(held_out)
 
 
+def _show_scores(emulator: Emulator, shown: xr.Dataset) -> None:
+    print(score_table(shown[[key for key in (*SHOWN, "change_r2") if key in shown]].to_dict()))
+    unshown = [name for name in emulator.derived if name not in shown["output"]]
+    if unshown and (scores := emulator.strictest_validation(unshown)) is not None:
+        print(score_table(scores[SHOWN].sel(output=unshown).to_dict()))
+
+
 def _folds(study: StudyKeys, model: str, sides: Sides) -> int:
     """Unasked, refits only check a closed-form leave-one-out, where no rows were set aside."""
     if study.validation.folds is not None:
         return study.validation.folds
-    needed = MODELS[model].closed_form and not (sides.validation or sides.test)
+    needed = MODELS[model].closed_form and not (sides.validation or sides.test or study.state)
     return FOLDS if needed else 0
 
 
 def _chosen_model(study: StudyKeys) -> tuple[str, dict[str, Any]]:
     """The model's name and settings."""
     name, settings = named_model(study.model)
+    if study.state and name in (None, "auto"):
+        return STATE_MODEL, settings
     return default_model(settings, bool(study.tune)) if name is None else str(name), settings
 
 
 def _refuse_other_model(study: StudyKeys) -> None:
-    name = _chosen_model(study)[0]
+    name = named_model(study.model)[0] or _chosen_model(study)[0]
     for other in MODELS.keys() - {name}:
         if f"model={other}" in HydraConfig.get().overrides.task:
             raise EmulatorError(

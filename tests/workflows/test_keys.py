@@ -98,7 +98,7 @@ def names(schema, but=""):
 
 
 NOT_OF_GRIDS = "path key periods first_run weights grid stream scratch synthetic_runs synthetic_cells"
-NOT_OPTIONS = "checkpoint observations observed data model derived simulator flux_table sites mcmc out title device"
+NOT_OPTIONS = "checkpoint observations observed data model derived rollout simulator flux_table sites mcmc out title device"
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,8 @@ NOT_OPTIONS = "checkpoint observations observed data model derived simulator flu
         (em.stream, {"inputs", "outputs", "space", "scratch", "keep_extremes"}),
         (em.split_cells, names(study.SplitKeys)),
         (em.Observations.read, names(keys.ObservedKeys)),
-        (em.fit, {"seed", "transforms", "bounds", "components", "tune", "device"}),
+        (em.fit, {"seed", "transforms", "bounds", "components", "tune", "device", "budgets", *study.STATE_KEYS}),
+        (em.rolled_out, names(keys.RolloutKeys, "path where units rename disturbed initial_year")),
         (em.history_match, names(study.AnalysisKeys, "conflicts next_wave periods weights resolution")),
         (em.history_match, {"observation_covariance", "seed"}),
         (em.within_limits, {"candidates", "space", "keep", "seed"}),
