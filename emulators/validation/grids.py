@@ -16,9 +16,10 @@ from emulators.core.files import PathLike
 from emulators.core.types import Floats, Ints
 from emulators.data.checks import is_fill
 from emulators.data.ensemble import Ensemble, describe
+from emulators.data.grids.forcing import Initial
 from emulators.data.grids.lattice import Resolution, checked_resolution
 from emulators.data.grids.plan import check_same_units
-from emulators.data.grids.reading import Join, as_trained, checked_options
+from emulators.data.grids.reading import Join, RowBlock, as_trained, checked_options
 from emulators.data.grids.sources import GridSource, open_sources
 from emulators.data.grids.weights import cell_weights
 from emulators.data.grids.writing import write_grid
@@ -26,6 +27,7 @@ from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, warn
 from emulators.validation.cross_validation import in_other_scenarios
 from emulators.validation.rollout import predict_rows
+from emulators.validation.rollout_blocks import MARKS, BlockedRollout
 from emulators.validation.scores import SCORES, error_scores, half_width, prediction_error
 
 ALL = "all"
@@ -256,11 +258,14 @@ def predict_grid(
     *,
     layout: str = "auto",
     resolution: Resolution | None = None,
+    initial: Initial | None = None,
+    start: int | None = None,
     **options: Any,
 ) -> int:
     """Predict on a grid, and write `<output>_mean` and `<output>_sd` over (scenario, time, lat, lon) as CF NetCDF.
 
     Dimensions that the source lacks are left out. The file appears only once it is whole.
+    An emulator with state is rolled out, some cells at a time, and the file also has `lead` and `outside`.
 
     Args:
         emulator: One of scalar outputs.
@@ -270,6 +275,8 @@ def predict_grid(
             if the cells' resolution is known.
         resolution: The cells' size in degrees, or (lat, lon), for the map and the cell bounds. By default it is known
             only where the source states its bounds, or enough cells touch.
+        initial: For an emulator with state, as for `rollout`.
+        start: Likewise.
         options: `units`, `rename`, `where`, `disturbed` and `initial_year`, as for `read_grid`.
             The last two are by default those of the training rows.
 
@@ -305,33 +312,41 @@ def predict_grid(
         variables[f"{name}_mean"] = {"long_name": name, "units": units, "ancillary_variables": f"{name}_sd"}
         variables[f"{name}_sd"] = {"long_name": f"standard deviation of the emulator's {name}", "units": units}
 
-    watch = RangeWatch(emulator)
-    missing = 0
-
-    def compute(x: Floats) -> np.ndarray:
-        nonlocal missing
-        for name in emulator.inputs:
-            own = join.units.get(name, ""), join.stated_in.get(name, "")
-            check_same_units(name, *own, emulator.space[name].units, "the emulator")
-        sound = np.asarray(~_unusable(x, watch).any(axis=1))
-        missing += len(x) - int(sound.sum())
-        x = x if sound.all() else x[sound]
-        watch.see_array(x)
-        values = np.full((len(sound), len(variables)), np.nan, dtype=np.float32)
-        if len(x):
-            with torch.no_grad():
-                mean, variance = emulator.moments(torch.from_numpy(x))
-            values[sound] = torch.stack([mean, variance.sqrt()], dim=2).flatten(1).cpu().numpy()
-        return values
-
+    attrs = {"title": "Emulator predictions", "source": f"emulators {version('land-emulators')}, {emulator.model}"}
+    # In float32 a budget would close to seven digits only.
+    precision = "f8" if emulator.budgets else "f4"
     with ExitStack() as stack:
         sources = open_sources(source, stack)
         if any(Path(opened.origin.label).resolve() == target.resolve() for opened in sources):
             raise EmulatorError(f"{target} is one of the sources. Write the predictions to another file.")
+        if emulator.state:
+            rolled = BlockedRollout(emulator, sources, initial, start, options, target.parent)
+            variables |= {name: {"long_name": meaning} for name, meaning in MARKS.items()}
+            return write_grid(rolled.reader.join, rolled.blocks(), variables, target, attrs, layout, size, precision)
+        if initial is not None or start is not None:
+            raise EmulatorError("initial and start are for an emulator with state, and this one has none.")
         trained = checked_options(as_trained(emulator.data, options))
         join = Join(sources, emulator.inputs, [], trained, emulator.space, bounded=True)
-        attrs = {"title": "Emulator predictions", "source": f"emulators {version('land-emulators')}, {emulator.model}"}
-        rows = write_grid(join, compute, variables, target, attrs, layout, size)
+        watch, missing = RangeWatch(emulator), 0
+
+        def predicted(block: RowBlock) -> RowBlock:
+            nonlocal missing
+            for name in emulator.inputs:
+                own = join.units.get(name, ""), join.stated_in.get(name, "")
+                check_same_units(name, *own, emulator.space[name].units, "the emulator")
+            x = np.array(block.columns).T
+            sound = np.asarray(~_unusable(x, watch).any(axis=1))
+            missing += len(x) - int(sound.sum())
+            x = x if sound.all() else x[sound]
+            watch.see_array(x)
+            values = np.full((len(sound), len(variables)), np.nan, dtype=precision)
+            if len(x):
+                with torch.no_grad():
+                    mean, variance = emulator.moments(torch.from_numpy(x))
+                values[sound] = torch.stack([mean, variance.sqrt()], dim=2).flatten(1).cpu().numpy()
+            return block._replace(columns=list(values.T))
+
+        rows = write_grid(join, map(predicted, join.blocks()), variables, target, attrs, layout, size, precision)
     gaps = [f"There is no prediction in {counted(missing, 'row')} with a missing input."] if missing else []
     if notes := [*describe(join.findings, join.noun), *gaps]:
         warn("\n".join(notes))

@@ -1,6 +1,7 @@
 """Rollouts: an emulator with state, fed its own predictions step after step; and their scores by lead time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,16 +148,23 @@ def read_drivers(emulator: Emulator, grid: Ensemble | GridSource, state: bool, o
     forcing = [emulator.space[name] for name in emulator.forcing]
     if not isinstance(grid, Ensemble):
         wanted = dynamics.state if state else []
-        try:
+        with suggesting_initial(wanted):
             return Drivers.read(grid, forcing, emulator.units, wanted, emulator.training_data(), options)
-        except DataError as error:
-            if not any(repr(name) in str(error) for name in wanted):
-                raise
-            raise DataError(f"{error} To roll out from forcing alone, give the state as `initial`.") from error
     if options:
         raise EmulatorError(f"These rows have been read already, so give {listing(options)} to read_grid.")
     sums = {name: total for name, total in emulator.derived.items() if total.weights.keys() <= set(grid.outputs)}
     return Drivers.of(with_sums(grid, sums, emulator.layout), forcing, emulator.units)
+
+
+@contextmanager
+def suggesting_initial(wanted: Sequence[str]) -> Iterator[None]:
+    """Add the other cure to the message of a source that lacks one of the `wanted` states."""
+    try:
+        yield
+    except DataError as error:
+        if not any(repr(name) in str(error) for name in wanted):
+            raise
+        raise DataError(f"{error} To roll out from forcing alone, give the state as `initial`.") from error
 
 
 class Rolled(NamedTuple):
@@ -174,32 +182,33 @@ class Rolled(NamedTuple):
 def roll_grid(
     emulator: Emulator, drivers: Drivers, initial: Initial | None, start: int | None, exact: bool | None
 ) -> Rolled:
+    watch = RolloutWatch(emulator, start)
+    exact = len(drivers.x) <= LARGE_TABLE if exact is None else check_type("exact", exact, bool)
+    rolled = roll_cells(emulator, drivers, initial, exact, watch)
+    watch.finish()
+    return rolled
+
+
+def roll_cells(
+    emulator: Emulator, drivers: Drivers, initial: Initial | InitialState | None, exact: bool, watch: "RolloutWatch"
+) -> Rolled:
     """Where scenarios share a row but not its past, the row has the longest of their rollouts."""
-    dynamics, count = dynamics_of(emulator), len(drivers.x)
-    exact = count <= LARGE_TABLE if exact is None else check_type("exact", exact, bool)
-    mean, (lead, origin) = drivers.y.copy(), np.zeros((2, count), dtype=np.int64)
-    sd, watch, restarts = np.abs(0 * mean), RangeWatch(emulator), 0
-    for rows, chains, steps in steps_by_block(emulator, drivers, initial, start):
+    mean, (lead, origin) = drivers.y.copy(), np.zeros((2, len(drivers.x)), dtype=np.int64)
+    sd = np.abs(0 * mean)
+    for rows, chains, steps in steps_by_block(emulator, drivers, initial, watch.start):
         own, at = steps.chains, first_of_each(steps.chains.rows)
-        restarts += np.count_nonzero(~own.follows[1:] & (np.diff(own.run) == 0))
+        watch.restarts += np.count_nonzero(~own.follows[1:] & (np.diff(own.run) == 0))
         # The state is judged once it is known, and the forcing here.
-        watch.see_array(np.where(np.arange(len(emulator.space)) < drivers.x.shape[1], steps.x, np.nan))
+        watch.forcing.see_array(np.where(np.arange(len(emulator.space)) < drivers.x.shape[1], steps.x, np.nan))
         moments = roll(emulator, steps.x, own, exact=exact)
         chosen = np.lexsort((-at, own.lead[at]))
         at, target = at[chosen], rows[steps.rows[chosen]]
         lead[target], origin[target] = own.lead[at] + 1, rows[chains.rows[steps.entries[own.first[at]] - 1]]
         mean[target], variance = moments.at(at)
         sd[target] = band_sd(emulator, lead[target], torch.from_numpy(variance)).numpy()
-    if not lead.any():
-        raise DataError(
-            f"Nothing can be rolled out: no row comes {counted(dynamics.step, 'year')} after one that has "
-            f"{listing(dynamics.state)}{'' if start is None else f', from {start} on'}. Give forcing with the step "
-            "of the training rows, and a state in the grid or as `initial`."
-        )
     _close_at_start(emulator, drivers.x, mean, lead == 0)
     rolled = Rolled(mean, sd, lead, origin, outside_range(emulator, mean) & (lead > 0)[:, None])
-    _warn(emulator, rolled, drivers.labels["year"], start, restarts)
-    watch.warn()
+    watch.see(rolled, drivers.labels["year"])
     return rolled
 
 
@@ -221,7 +230,7 @@ def _close_at_start(emulator: Emulator, forcing: Floats, mean: Floats, starts: n
 
 
 def steps_by_block(
-    emulator: Emulator, drivers: Drivers, initial: Initial | None, start: int | None
+    emulator: Emulator, drivers: Drivers, initial: Initial | InitialState | None, start: int | None
 ) -> Iterator[tuple[Ints, Chains, Steps]]:
     """For some whole cells at a time: their rows of the grid, their chains, and the steps to take."""
     dynamics = dynamics_of(emulator)
@@ -302,21 +311,46 @@ def outside_range(emulator: Emulator, mean: Floats) -> np.ndarray:
     return outside
 
 
-def _warn(emulator: Emulator, rolled: Rolled, year: Ints, start: int | None, restarts: int) -> None:
-    notes = []
-    if restarts:
-        notes.append(f"The rollout starts again from the grid's own state after {counted(restarts, 'gap')}.")
-    lost = np.isnan(rolled.mean[:, emulator.positions(emulator.state)]).any(axis=1) & (rolled.lead == 0)
-    if count := int((lost if start is None else lost & (year > start)).sum()):
-        notes.append(f"There is no prediction in {counted(count, 'row')}, for want of forcing or of a state before it.")
-    if (outside := rolled.outside.any(axis=1)).any():
-        names = [name for name, left in zip(emulator.outputs, rolled.outside.any(axis=0), strict=True) if left]
-        notes.append(
-            f"The state leaves the training range of {listing(names)} in {counted(int(outside.sum()), 'row')}, "
-            f"first after {counted(int(rolled.lead[outside].min()), 'step')}."
-        )
-    if notes := notes + past_the_bands(emulator, int(rolled.lead.max())):
-        warn("\n".join(notes))
+class RolloutWatch:
+    """Counts what befalls the rollouts of many blocks of cells, for one warning at the end."""
+
+    def __init__(self, emulator: Emulator, start: int | None):
+        self.emulator, self.start, self.forcing = emulator, start, RangeWatch(emulator)
+        self.restarts = self.lost = self.outside = self.longest = 0
+        self.left, self.soonest = np.zeros(len(emulator.outputs), dtype=bool), np.inf
+
+    def see(self, rolled: Rolled, year: Ints) -> None:
+        lost = np.isnan(rolled.mean[:, self.emulator.positions(self.emulator.state)]).any(axis=1) & (rolled.lead == 0)
+        self.lost += int((lost if self.start is None else lost & (year > self.start)).sum())
+        outside = rolled.outside.any(axis=1)
+        self.outside += int(outside.sum())
+        self.left |= rolled.outside.any(axis=0)
+        self.soonest = rolled.lead[outside].astype(float).min(initial=self.soonest)
+        self.longest = int(rolled.lead.max(initial=self.longest))
+
+    def finish(self) -> None:
+        """Refuse a rollout of no step, and warn of the rest."""
+        dynamics, notes = dynamics_of(self.emulator), []
+        if not self.longest:
+            raise DataError(
+                f"Nothing can be rolled out: no row comes {counted(dynamics.step, 'year')} after one that has "
+                f"{listing(dynamics.state)}{'' if self.start is None else f', from {self.start} on'}. Give forcing "
+                "with the step of the training rows, and a state in the grid or as `initial`."
+            )
+        if self.restarts:
+            notes.append(f"The rollout starts again from the grid's own state after {counted(self.restarts, 'gap')}.")
+        if self.lost:
+            rows = counted(self.lost, "row")
+            notes.append(f"There is no prediction in {rows}, for want of forcing or of a state before it.")
+        if self.outside:
+            names = [name for name, left in zip(self.emulator.outputs, self.left, strict=True) if left]
+            notes.append(
+                f"The state leaves the training range of {listing(names)} in {counted(self.outside, 'row')}, "
+                f"first after {counted(int(self.soonest), 'step')}."
+            )
+        if notes := notes + past_the_bands(self.emulator, self.longest):
+            warn("\n".join(notes))
+        self.forcing.warn()
 
 
 def by_lead(emulator: Emulator, rolled: Rolled, true: Floats, persisted: Floats, label: str) -> xr.Dataset:

@@ -23,6 +23,8 @@ Matrix = str | list[list[float]]
 """A covariance: the path of its table, or its rows."""
 InitialKey = str | list[str] | dict[str, float]
 """A state to start from: a number for each name, or the files of a table or map."""
+GRID_KEYS = ("where", "units", "rename", "disturbed", "initial_year")
+"""Those that say how to read a grid's drivers."""
 
 
 @dataclass

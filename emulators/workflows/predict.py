@@ -1,22 +1,22 @@
-"""`emulators predict`: parameter sets or gridded drivers in, predictions out."""
+"""`emulators predict`: parameter sets or gridded drivers in, predictions out. An emulator with state is rolled out."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from emulators.checkpoint.storage import load
 from emulators.core.files import publishing
-from emulators.data.grids.sources import has_map
+from emulators.data.grids.sources import has_map, open_sources
 from emulators.data.reading import as_matrix
 from emulators.emulator import Emulator
 from emulators.errors import EmulatorError, check_choice, counted
 from emulators.training.derived_outputs import derive
 from emulators.validation.grids import predict_grid
-from emulators.workflows.config import given, paths
-from emulators.workflows.keys import Settings, Sources
-from emulators.workflows.prediction_files import write_predictions
+from emulators.validation.rollout_blocks import BlockedRollout
+from emulators.workflows.config import given, matching_paths, paths, with_keys
+from emulators.workflows.keys import GRID_KEYS, InitialKey, Settings, Sources
+from emulators.workflows.prediction_files import write_predictions, write_rollout
 from emulators.workflows.sources import has_cells, is_grid, refuse_keys
-
-_FOR_GRIDS = ("where", "units", "rename", "disturbed", "initial_year")
 
 
 @dataclass
@@ -35,6 +35,8 @@ class PredictKeys:
     checkpoint: str
     data: RowsKeys
     derived: Settings | None
+    initial: InitialKey | None
+    start: int | None
     out: Path
     layout: str
     resolution: float | list[float] | None
@@ -44,10 +46,12 @@ class PredictKeys:
 def run(keys: PredictKeys) -> None:
     check_choice("output file ending", keys.out.suffix, (".csv", ".nc", ".parquet"))
     sources = list(paths(keys.data.path))
-    if keys.out.resolve() in (Path(path).expanduser().resolve() for path in sources):
-        raise EmulatorError(f"{keys.out} is in data.path. Write the predictions to another file.")
+    for key, files in {"data.path": sources, "initial": [] if isinstance(keys.initial, dict) else keys.initial}.items():
+        if keys.out.resolve() in (Path(path).resolve() for path in matching_paths(files)):
+            raise EmulatorError(f"{keys.out} is in {key}. Write the predictions to another file.")
     emulator = derive(load(keys.checkpoint, keys.device), keys.derived)
-    likely = keys.data.grid is None and has_cells(emulator) and (keys.out.suffix == ".nc" or has_map(sources))
+    likely = keys.data.grid is None and has_cells(emulator)
+    likely = likely and (bool(emulator.state) or keys.out.suffix == ".nc" or has_map(sources))
     write = _write_grid if is_grid(keys.data.path, keys.data.grid, likely) else _write_rows
     with publishing(keys.out.parent, [keys.out.name]) as scratch:
         rows = write(keys, emulator, scratch / keys.out.name)
@@ -57,15 +61,23 @@ def run(keys: PredictKeys) -> None:
 
 
 def _write_grid(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
-    options = given(_FOR_GRIDS, keys.data)
-    return predict_grid(emulator, keys.data.path, path, layout=keys.layout, resolution=keys.resolution, **options)
+    options = given(GRID_KEYS, keys.data)
+    if path.suffix == ".nc" or not emulator.state:
+        return with_keys(predict_grid, keys)(emulator, keys.data.path, path, **options)
+    if keys.layout != "auto" or keys.resolution:
+        raise EmulatorError("A table has no layout or resolution. Give out a name that ends in .nc.")
+    with ExitStack() as stack:
+        sources = open_sources(keys.data.path, stack)
+        return write_rollout(BlockedRollout(emulator, sources, keys.initial, keys.start, options, path.parent), path)
 
 
 def _write_rows(keys: PredictKeys, emulator: Emulator, path: Path) -> int:
     mend = "Add data.grid=true, and give out a name that ends in .nc."
-    refuse_keys(keys.data, _FOR_GRIDS, f"is for a grid. {mend}")
+    refuse_keys(keys.data, GRID_KEYS, f"is for a grid. {mend}")
     if isinstance(keys.data.path, list) or keys.layout != "auto" or keys.resolution:
         raise EmulatorError(f"Only a grid can have a layout, a resolution or several files. {mend}")
+    if stated := given(("initial", "start"), keys):
+        raise EmulatorError(f"{next(iter(stated))} is for the rollout of an emulator with state, over a grid.")
     x, labels = as_matrix(str(keys.data.path), emulator.space)
     write_predictions(emulator, x, labels, path)
     return len(x)

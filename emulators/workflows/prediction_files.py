@@ -1,7 +1,10 @@
 """Writing predictions to a CSV, Parquet or NetCDF file a block of rows at a time, so that none is held whole."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain, starmap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,8 +13,10 @@ import pyarrow.csv
 import xarray as xr
 
 from emulators.core.folders import netcdf_errors, write_netcdf
+from emulators.data.grids.reading import RowBlock
 from emulators.data.names import for_netcdf
 from emulators.emulator import Emulator, PredictedRows, Prediction, row_labels
+from emulators.validation.rollout_blocks import MARKS, BlockedRollout
 from emulators.workflows.saving import as_text
 
 BLOCK_BYTES, MOST_BLOCK_BYTES = 2**23, 2**28
@@ -29,26 +34,67 @@ def write_predictions(emulator: Emulator, x: np.ndarray, labels: pd.Index, path:
     write(emulator, emulator.predict_blocks(x, rows), row_labels(labels), path)
 
 
+def write_rollout(rollout: BlockedRollout, path: Path) -> int:
+    """Into a CSV or Parquet file, which can be read as a grid. Returns the number of rows."""
+    blocks, cells = rollout.blocks(), rollout.reader.join.cells
+    first, count = next(blocks), 0
+
+    def keys(block: RowBlock) -> dict[str, Any]:
+        places = cells.places.take(block.cell)
+        own = {"scenario": np.full(len(block.cell), block.scenario, dtype=object)} if block.scenario else {}
+        own |= {} if places.names is None else {"cell": places.names}
+        return own | {name: values for name, values in places.labels().items() if name != "cell"} | {"year": block.year}
+
+    def columns(block: RowBlock) -> list[Any]:
+        nonlocal count
+        count += len(block.cell)
+        return [*keys(block).values(), *block.columns[:-1], block.columns[-1].astype(np.int8)]
+
+    names = [*keys(first), *_moment_names(rollout.emulator), *MARKS]
+    _write_columns(names, map(columns, chain([first], blocks)), path)
+    return count
+
+
+def _moment_names(emulator: Emulator) -> list[str]:
+    return [f"{name}_{kind}" for name in emulator.layout.names for kind in Prediction._fields]
+
+
 def _write_table(emulator: Emulator, blocks: Iterator[PredictedRows], labels: pd.Index, path: Path) -> None:
     """The columns of `Prediction.to_frame`, after that of the rows' labels."""
-    names = [emulator.row_dim, *(f"{name}_{kind}" for name in emulator.layout.names for kind in Prediction._fields)]
-    if is_csv := path.suffix == ".csv":
-        names = list(map(as_text, names))
-        labels = labels if pd.api.types.is_numeric_dtype(labels) else labels.map(as_text)
-    first = pyarrow.array(labels)
-    schema = pyarrow.schema(zip(names, [first.type] + [pyarrow.float64()] * (len(names) - 1), strict=True))
-    if is_csv:
-        options = pyarrow.csv.WriteOptions(batch_size=int(np.clip(TEXT_CELLS // len(names), 16, 1024)))
-        writer = pyarrow.csv.CSVWriter(path, schema, write_options=options)
-    else:
-        from pyarrow.parquet import ParquetWriter
 
-        writer = ParquetWriter(path, schema, use_dictionary=False)
-    with writer:
-        for rows, mean, sd in blocks:
-            pairs = zip(np.ascontiguousarray(mean.T), np.ascontiguousarray(sd.T), strict=True)
-            columns = (pyarrow.array(column, from_pandas=True) for pair in pairs for column in pair)
-            writer.write_table(pyarrow.table([first[rows], *columns], schema=schema))
+    def columns(rows: slice, mean: np.ndarray, sd: np.ndarray) -> list[Any]:
+        pairs = zip(np.ascontiguousarray(mean.T), np.ascontiguousarray(sd.T), strict=True)
+        return [labels[rows], *(column for pair in pairs for column in pair)]
+
+    _write_columns([emulator.row_dim, *_moment_names(emulator)], starmap(columns, blocks), path)
+
+
+def _write_columns(names: list[str], blocks: Iterator[list[Any]], path: Path) -> None:
+    """Each block has a column for each of the names."""
+    is_csv = path.suffix == ".csv"
+
+    def array(column: Any) -> pyarrow.Array:
+        if is_csv and not pd.api.types.is_numeric_dtype(column):
+            codes, words = pd.factorize(column, use_na_sentinel=False)
+            return pyarrow.array(list(map(as_text, words)), pyarrow.string()).take(codes)
+        return pyarrow.array(column, from_pandas=True)
+
+    names = list(map(as_text, names)) if is_csv else names
+    with ExitStack() as stack:
+        writer = None
+        for columns in blocks:
+            table = pyarrow.table(list(map(array, columns)), names)
+            writer = writer or stack.enter_context(_writer(path, table.schema))
+            writer.write_table(table)
+
+
+def _writer(path: Path, schema: pyarrow.Schema) -> Any:
+    if path.suffix == ".csv":
+        options = pyarrow.csv.WriteOptions(batch_size=int(np.clip(TEXT_CELLS // len(schema), 16, 1024)))
+        return pyarrow.csv.CSVWriter(path, schema, write_options=options)
+    from pyarrow.parquet import ParquetWriter
+
+    return ParquetWriter(path, schema, use_dictionary=False)
 
 
 def _write_netcdf(emulator: Emulator, blocks: Iterator[PredictedRows], labels: pd.Index, path: Path) -> None:

@@ -10,13 +10,11 @@ from emulators.errors import DataError, EmulatorError, listing
 from emulators.training.rolled_out import rolled_out
 from emulators.validation.rollout import rollout_scores
 from emulators.workflows.config import given, require_published, with_keys
-from emulators.workflows.keys import RolloutKeys
+from emulators.workflows.keys import GRID_KEYS, RolloutKeys
 from emulators.workflows.printing import rollout_table
 
 ROLLOUTS = ("test_rollout", "rollout")
 """The scores by lead time among an emulator's validation results, the strictest first."""
-READING = ("where", "units", "rename", "disturbed", "initial_year")
-"""The keys that say how to read a grid."""
 
 
 def record_test_rollouts(emulator: Emulator, test: Ensemble) -> None:
@@ -35,7 +33,7 @@ def refuse_rollout_keys(keys: RolloutKeys, reason: str) -> None:
 
 def with_forcing(keys: RolloutKeys, data: object) -> RolloutKeys:
     """With no path of its own, the forcing is what `data` names."""
-    return keys if keys.path else replace(keys, **given(("path", *READING), data, keys))
+    return keys if keys.path else replace(keys, **given(("path", *GRID_KEYS), data, keys))
 
 
 def analysed(emulator: Emulator, keys: RolloutKeys, observed: Iterable[str] = ()) -> Emulator:
@@ -54,7 +52,7 @@ def analysed(emulator: Emulator, keys: RolloutKeys, observed: Iterable[str] = ()
         years=keys.years if keys.years is not None else [int(found[2]) for found in named] or None,
     )
     try:
-        return with_keys(rolled_out, keys)(emulator, keys.path, **given(READING, keys))
+        return with_keys(rolled_out, keys)(emulator, keys.path, **given(GRID_KEYS, keys))
     except DataError as error:
         raise DataError(re.sub(r"`(cell|scenario|years|initial)`", r"rollout.\1", str(error))) from error
 

@@ -1,8 +1,9 @@
 """What a rollout reads: the forcing of every cell, scenario and year, and an initial state."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from numbers import Real
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,13 @@ from emulators.data.ensemble import Ensemble, describe
 from emulators.data.grids.chains import Chains
 from emulators.data.grids.plan import check_same_units
 from emulators.data.grids.reading import Join, as_trained, checked_options, describe_rows, joined_rows
-from emulators.data.grids.sources import GridSource, open_sources
+from emulators.data.grids.sources import GridSource, Opened, open_sources
+from emulators.data.grids.streaming import Buckets
 from emulators.data.space import Parameter, Space
 from emulators.errors import DataError, counted, listing, unknown, warn
 
 Initial = Mapping[str, float] | GridSource
+CELLS_A_BUCKET = 64
 
 
 class Drivers(NamedTuple):
@@ -56,25 +59,77 @@ class Drivers(NamedTuple):
         options: Mapping[str, Any],
     ) -> "Drivers":
         """With only the `wanted` outputs. Every scenario keeps all its rows, as equal forcing can meet other states."""
-        units = {own.name: own.units for own in forcing} | {name: outputs[name] for name in wanted}
         with ExitStack() as stack:
-            given, space = (
-                checked_options(as_trained(trained, options)),
-                Space([*forcing, *(Parameter(name, 0, 1) for name in wanted)]),
+            reader = DriverReader(open_sources(source, stack), forcing, outputs, wanted, trained, options)
+            scenarios, scenario, cell, year, values, _ = joined_rows(reader.join)
+        reader.finish()
+        members, labels = describe_rows(reader.join, scenarios, scenario, cell, year)
+        return reader.drivers(values, members.tolist(), labels)
+
+
+class DriverReader:
+    """The join that gives `Drivers`. With `bounded`, a long table is read a batch at a time."""
+
+    def __init__(
+        self,
+        sources: Sequence[Opened],
+        forcing: Sequence[Parameter],
+        outputs: Mapping[str, str],
+        wanted: Sequence[str],
+        trained: Ensemble | None,
+        options: Mapping[str, Any],
+        *,
+        bounded: bool = False,
+    ):
+        self.outputs, self.wanted, self.trained = list(outputs), wanted, trained
+        self.units = {own.name: own.units for own in forcing} | {name: outputs[name] for name in wanted}
+        given = checked_options(as_trained(trained, options))
+        space = Space([*forcing, *(Parameter(name, 0, 1) for name in wanted)])
+        self.join = Join(sources, list(self.units), [], given, space, bounded=bounded)
+
+    def finish(self) -> None:
+        """Once every row has been read, check the units and count what was left out."""
+        for name, own in self.units.items():
+            check_same_units(
+                name, self.join.units.get(name, ""), self.join.stated_in.get(name, ""), own, "the emulator"
             )
-            join = Join(open_sources(source, stack), list(units), [], given, space)
-            scenarios, scenario, cell, year, values, _ = joined_rows(join)
-        for name, own in units.items():
-            check_same_units(name, join.units.get(name, ""), join.stated_in.get(name, ""), own, "the emulator")
-        if notes := describe(join.findings, join.noun):
+        if notes := describe(self.join.findings, self.join.noun):
             warn("\n".join(notes))
+
+    def drivers(self, values: Floats, members: Sequence[str], labels: Mapping[str, np.ndarray]) -> Drivers:
+        """From rows of the join's columns."""
         # A column may hold nothing but fill values, so they are judged beside the training rows.
-        usual = trained.columns(list(units))[:100] if trained else values[:0]
+        usual = self.trained.columns(list(self.units))[:100] if self.trained else values[:0]
         values[is_fill(np.vstack([usual, values]))[len(usual) :] | np.isinf(values)] = np.nan
-        y = np.full((len(values), len(outputs)), np.nan)
-        y[:, [list(outputs).index(name) for name in wanted]] = values[:, len(forcing) :]
-        members, labels = describe_rows(join, scenarios, scenario, cell, year)
-        return cls(values[:, : len(forcing)], y, members.tolist(), labels)
+        y, forcing = np.full((len(values), len(self.outputs)), np.nan), len(self.units) - len(self.wanted)
+        y[:, [self.outputs.index(name) for name in self.wanted]] = values[:, forcing:]
+        return Drivers(values[:, :forcing], y, members, labels)
+
+    def by_cells(self, rows: int, folder: Path) -> Iterator[tuple[Ints, Drivers]]:
+        """Whole cells, about so many `rows` at a time, with each row's position among the join's cells.
+
+        Files are mostly in the order of years, so their rows are first sorted through temporary files in `folder`.
+        """
+        dtype = np.dtype([("scenario", "i4"), ("cell", "i8"), ("year", "i8"), ("values", "f8", (len(self.units),))])
+        scenarios: dict[str, int] = {}
+        with closing(Buckets(dtype, folder)) as buckets:
+            for block in self.join.blocks():
+                Chains.check({"cell": block.cell} | ({} if block.year is None else {"year": block.year}))
+                records = np.empty(len(block.cell), dtype)
+                records["scenario"] = scenarios.setdefault(block.scenario, len(scenarios))
+                records["cell"], records["year"], records["values"] = block.cell, block.year, np.array(block.columns).T
+                buckets.add(block.cell // CELLS_A_BUCKET, records)
+            self.finish()
+            cells, names, held = self.join.cells.labels(), np.array(list(scenarios), dtype=object), []
+            for number in (numbers := buckets.numbers):
+                held.append(buckets[number])
+                if sum(map(len, held)) < rows and number != numbers[-1]:
+                    continue
+                records, held = np.concatenate(held), []
+                records = records[np.lexsort([records[key] for key in ("year", "cell", "scenario")])]
+                labels = {name: own[records["cell"]] for name, own in cells.items()} | {"year": records["year"]}
+                labels |= {"scenario": names[records["scenario"]]} if any(names) else {}
+                yield records["cell"], self.drivers(records["values"].copy(), [], labels)
 
 
 class InitialState(NamedTuple):
@@ -84,8 +139,10 @@ class InitialState(NamedTuple):
     keys: pd.DataFrame
 
     @classmethod
-    def read(cls, initial: Initial, units: Mapping[str, str]) -> "InitialState":
+    def read(cls, initial: "Initial | InitialState", units: Mapping[str, str]) -> "InitialState":
         """`units` has those of each state, by name."""
+        if isinstance(initial, InitialState):
+            return initial
         if isinstance(initial, pd.Series):
             initial = initial.to_dict()
         if isinstance(initial, Mapping) and all(isinstance(value, Real) for value in initial.values()):

@@ -1,7 +1,7 @@
 """Values for each cell and year, as a CF NetCDF file. Only one year is in memory at a time."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from emulators.data.calendars import MODEL_CALENDARS, USUAL_CALENDAR
 from emulators.data.ensemble import describe_aggregates
 from emulators.data.grids.lattice import Axis, Steps, even_step, filled_axis, shown_resolution
 from emulators.data.grids.places import row_names
-from emulators.data.grids.reading import Join
+from emulators.data.grids.reading import Join, RowBlock
 from emulators.data.grids.streaming import Buckets
 from emulators.errors import DataError, EmulatorError
 
@@ -43,25 +43,29 @@ _TAKEN = (
 
 def write_grid(
     join: Join,
-    compute: Callable[[Floats], np.ndarray],
+    blocks: Iterable[RowBlock],
     variables: Mapping[str, Mapping[str, str]],
     path: Path,
     attrs: Mapping[str, str],
     layout: str,
     resolution: Steps | None,
+    precision: str,
 ) -> int:
-    """`compute` maps inputs (rows, inputs) to a column for each of the `variables`. Returns the number of rows."""
-    dtype = np.dtype([("scenario", "i4"), ("cell", "i4"), ("values", "f4", (len(variables),))])
+    """The `blocks` of the join's rows have a column for each of the `variables`. Returns the number of rows.
+
+    `precision` is `f4` or `f8`.
+    """
+    dtype = np.dtype([("scenario", "i4"), ("cell", "i4"), ("values", precision, (len(variables),))])
     scenarios: dict[str, int] = {}
     used, rows, dated = np.zeros(0, dtype=bool), 0, False
     with atomic(path) as scratch:
         years = Buckets(dtype, scratch.parent)
         try:
             with progress("Predicting", join.most_rows) as update:
-                for block in join.blocks():
+                for block in blocks:
                     records = np.empty(len(block.cell), dtype)
                     records["scenario"] = scenarios.setdefault(block.scenario, len(scenarios))
-                    records["cell"], records["values"] = block.cell, compute(np.array(block.columns).T)
+                    records["cell"], records["values"] = block.cell, np.array(block.columns).T
                     years.add(np.zeros_like(block.cell) if block.year is None else block.year, records)
                     used = np.pad(used, (0, len(join.cells.places) - len(used)))
                     used[block.cell] = True
@@ -120,12 +124,12 @@ def _write(
         auxiliary = " ".join([*["year"] * dated, *(name for name in layout.coords if name not in layout.dims)])
         shape = tuple(layout.dims.values())
         names = _safe_names(list(variables))
-        targets = []
+        targets, precision = [], f"f{years.dtype['values'].base.itemsize}"
         for name, own in variables.items():
             chunks = [1] * len(outer) + [min(size, 2**20 if len(shape) == 1 else 1024) for size in shape]
             target = file.createVariable(
-                names[name], "f4", [*outer, *layout.dims], "zlib", complevel=1, shuffle=False, chunksizes=chunks,
-                fill_value=netCDF4.default_fillvals["f4"], chunk_cache=2**16,
+                names[name], precision, [*outer, *layout.dims], "zlib", complevel=1, shuffle=False, chunksizes=chunks,
+                fill_value=netCDF4.default_fillvals[precision], chunk_cache=2**16,
             )  # fmt: skip
             linked = {"ancillary_variables": names[own["ancillary_variables"]]} if "ancillary_variables" in own else {}
             target.setncatts({key: text for key, text in {**own, **linked, "coordinates": auxiliary}.items() if text})
