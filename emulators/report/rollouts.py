@@ -19,6 +19,8 @@ LEADS = (1, 10, 50, 100, 500, 1000)
 """Those that a table shows, with the last."""
 USUAL_COVERAGE = (80, 97)
 """Of the 90 % band, in per cent. Outside it, the summary says so."""
+ENOUGH_ROLLOUTS = 20
+"""Fewer often all stay inside a right band."""
 HALF_BAND = 1.6449
 """Of the 90 % band, in standard deviations."""
 _BLACK = "#1d262d"
@@ -68,7 +70,8 @@ def _coverage(table: pd.DataFrame) -> Iterator[str]:
     )
     if len(shares := (100 * sums["inside"] / sums["runs"]).dropna()):
         span = " to ".join(dict.fromkeys(f"{share:.0f}" for share in (shares.min(), shares.max())))
-        faults = {"too narrow": shares < USUAL_COVERAGE[0], "wider than they need be": shares > USUAL_COVERAGE[1]}
+        wide = (shares > USUAL_COVERAGE[1]) & (table["runs"].max() >= ENOUGH_ROLLOUTS)
+        faults = {"too narrow": shares < USUAL_COVERAGE[0], "wider than they need be": wide}
         doubt = "".join(f" They are {fault} for {listing(shares.index[own])}." for fault, own in faults.items() if own.any())
         yield f"Over all lead times, the 90 % bands hold the true value {span} % of the time.{doubt}"
 

@@ -19,7 +19,7 @@ from emulators.data.categories import HELD_CATEGORIES, named_values
 from emulators.data.names import as_list, for_netcdf
 from emulators.data.observations import Observations
 from emulators.data.reading import read
-from emulators.emulator import Emulator
+from emulators.emulator import ROLLED_OUT, Emulator
 from emulators.errors import EmulatorError, check_count
 from emulators.report.calibration import band_table, fit_table, parameter_table, site_table
 from emulators.simulators.sites import Sites
@@ -39,7 +39,7 @@ from emulators.workflows.keys import (
     Sources,
 )
 from emulators.workflows.printing import noting, show_summary, table
-from emulators.workflows.rollouts import analysed, refuse_rollout_keys
+from emulators.workflows.rollouts import analysed, describe_rollout, refuse_rollout_keys
 from emulators.workflows.saving import write_results
 from emulators.workflows.sweeps import own_path, publishing_results
 
@@ -109,6 +109,8 @@ def run(keys: CalibrateKeys) -> None:
             stored["bands"] = projected(keys, model, observations, result)
             tables["bands.csv"] = band_table(stored["bands"])
 
+    if isinstance(model, Emulator) and model.model == ROLLED_OUT:
+        notes.insert(0, describe_rollout(keys.rollout, model))
     validations = model.validation.values() if isinstance(model, Emulator) else ()
     with publishing_results(keys.out, FILES) as scratch:
         write_netcdf(_for_arviz(result["samples"]), scratch / "chains.nc")

@@ -66,6 +66,8 @@ def _write_table(emulator: Emulator, blocks: Iterator[PredictedRows], labels: pd
         pairs = zip(np.ascontiguousarray(mean.T), np.ascontiguousarray(sd.T), strict=True)
         return [labels[rows], *(column for pair in pairs for column in pair)]
 
+    if not len(labels):  # The file still gets its headings.
+        blocks = iter([PredictedRows(slice(0), *np.empty((2, 0, emulator.layout.size)))])
     _write_columns([emulator.row_dim, *_moment_names(emulator)], starmap(columns, blocks), path)
 
 

@@ -62,6 +62,6 @@ def describe_rollout(keys: RolloutKeys, whole: Emulator) -> str:
     chosen = (f"{name} {value}" for name, value in given(("cell", "scenario"), keys).items())
     forcing = " in ".join(chosen) or "the one cell"
     return (
-        f"The analyses are of a rollout with the forcing of {forcing}. It varies {listing(whole.inputs)}, each of "
-        f"which keeps one value throughout, and gives {listing(whole.outputs)}."
+        f"The analyses are of a rollout with the forcing of {forcing}. They vary {listing(whole.inputs)}, "
+        f"and predict {listing(whole.outputs)}."
     )
