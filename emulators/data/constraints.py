@@ -2,11 +2,12 @@
 
 import ast
 import math
+import re
 from collections.abc import Iterable, Mapping
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
-from emulators.data.conditions import evaluate, parsed, substituted, written
+from emulators.data.conditions import QUOTED_NAME, evaluate, parsed, substituted, written
 from emulators.errors import DataError
 
 EXAMPLE = "comparisons of parameters, such as t_low < t_upp or f1 + f2 + f3 == 1"
@@ -14,6 +15,7 @@ TOLERANCE = 1e-6
 """An equation holds to within this share of the size of its terms, which allows for float32."""
 ROUNDING = 1e-12
 SEPARATOR = ";"
+_LONE_EQUALS = re.compile(rf"{QUOTED_NAME}|(?<![<>=!])(=)(?![<>=])")
 _SIGNS = {ast.Lt: ("<", 1), ast.LtE: ("<=", 1), ast.Eq: ("==", 1), ast.Gt: ("<", -1), ast.GtE: ("<=", -1)}
 
 Bounds = Mapping[str, tuple[float, float]]
@@ -114,7 +116,8 @@ def listed_constraints(given: object) -> list[str]:
     texts: list[Any] = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
     if given is not None and (isinstance(given, Mapping) or not all(isinstance(text, str) for text in texts)):
         raise DataError(f"Give constraints as a list of text: {EXAMPLE}; not {given!r}.")
-    return [part.strip() for text in texts if text for part in text.split(SEPARATOR) if part.strip()]
+    parts = (part.strip() for text in texts if text for part in text.split(SEPARATOR))
+    return [_LONE_EQUALS.sub(lambda found: "==" if found[1] else found[0], part) for part in parts if part]
 
 
 def connected(constraints: Iterable[Constraint], free: Iterable[str]) -> list[list[Constraint]]:

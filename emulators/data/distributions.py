@@ -27,7 +27,7 @@ _SYNONYMS = {
     **{"lognorm": "lognormal", "std": "sd", "meanlog": "mu", "sdlog": "sigma", "a": "alpha", "b": "beta"},
 }
 _USAGE = {
-    "uniform": "no arguments",
+    "uniform": "no arguments but the parameter's own bounds",
     "normal": "a mean and an sd above 0, as in normal(2, 0.5)",
     "lognormal": "the mu and sigma of the logarithm, as in lognormal(0, 0.5); or by name, the value's mean and sd, "
     "or its median and sigma",
@@ -36,8 +36,10 @@ _USAGE = {
 }
 
 
-def as_distribution(given: Any, lower: float, upper: float) -> str:
+def as_distribution(given: Any, lower: float, upper: float, default: float | None = None) -> str:
     """The full text of a distribution, from text, a dict with its `name` and arguments, or a frozen one of scipy's.
+
+    The `default` stands for a normal's mean or a triangle's mode, where that is not given.
 
     Raises:
         ValueError: With the cause and the cure.
@@ -46,21 +48,29 @@ def as_distribution(given: Any, lower: float, upper: float) -> str:
         return ""
     keys = dict(given) if isinstance(given, Mapping) else {"name": given}
     name = keys.pop("name", "")
-    family, listed, named = _from_scipy(name) if hasattr(name, "dist") else _parts(str(name))
+    family, listed, named = _from_scipy(name, lower, upper) if hasattr(name, "dist") else _parts(str(name))
+    if family == "loguniform":
+        raise ValueError("for a log-uniform parameter, set its scale to log, and give it no distribution.")
     if family not in FAMILIES:
         raise ValueError(unknown("distribution", family, FAMILIES))
     order = ("mode",) if family == "triangular" and len(listed) < 3 else FAMILIES[family]
+    order = ("lower", "upper") if family == "uniform" else order
     pairs = [*zip(order, listed, strict=False), *named, *keys.items()]
     try:
         stated = {_SYNONYMS.get(key, key): float(value) for key, value in pairs}
-        full = _standard(family, stated, lower, upper)
+        full = _standard(family, stated, lower, upper, default)
         sound = len(listed) <= len(order) and len(stated) == len(pairs) and full.keys() == {*FAMILIES[family]}
     except (ValueError, TypeError, ZeroDivisionError):
         sound = False
     if not (sound and _is_valid(full)):
-        raise ValueError(f"a {family} distribution takes {_USAGE[family]}; not {given!r}.")
+        arguments = ", ".join([*map(str, listed), *(f"{key}={value}" for key, value in (*named, *keys.items()))])
+        raise ValueError(f"a {family} distribution takes {_USAGE[family]}; not {family}({arguments}).")
     numbers = ", ".join(repr(full[key]).removesuffix(".0") for key in FAMILIES[family])
     return f"{family}({numbers})" if numbers else family
+
+
+def names_distribution(text: str) -> bool:
+    return _parts(text)[0] in FAMILIES
 
 
 def frozen(distribution: str) -> Any:
@@ -126,11 +136,16 @@ def _parts(text: str) -> tuple[str, list[Any], list[Any]]:
     return _SYNONYMS.get(name, name), [i[0] for i in items if len(i) == 1], [i for i in items if len(i) == 2]
 
 
-def _from_scipy(given: Any) -> tuple[str, list[Any], list[Any]]:
+def _from_scipy(given: Any, lower: float, upper: float) -> tuple[str, list[Any], list[Any]]:
     names = [*(given.dist.shapes or "").replace(",", " ").split(), "loc", "scale"]
     own = {"loc": 0, "scale": 1} | dict(zip(names, given.args, strict=False)) | given.kwds
     match given.dist.name:
-        case "norm":
+        case "truncnorm" | "uniform" if not np.allclose(given.support(), (lower, upper), 0, 1e-9 * (upper - lower)):
+            first, last = given.support()
+            raise ValueError(f"its {given.dist.name} runs from {first:g} to {last:g}, so give those as its bounds.")
+        case "uniform":
+            return "uniform", [], []
+        case "norm" | "truncnorm":
             return "normal", [own["loc"], own["scale"]], []
         case "lognorm" if own["loc"] == 0:
             return "lognormal", [], [("median", own["scale"]), ("sigma", own["s"])]
@@ -138,12 +153,24 @@ def _from_scipy(given: Any) -> tuple[str, list[Any], list[Any]]:
             return "beta", [own["a"], own["b"], *given.support()], []
         case "triang":
             return "triangular", [own["loc"], own["loc"] + own["c"] * own["scale"], own["loc"] + own["scale"]], []
-    raise ValueError("of scipy's distributions, it can have norm, lognorm with a loc of 0, beta or triang.")
+    raise ValueError(
+        "of scipy's distributions, it can have norm, truncnorm, lognorm with a loc of 0, beta, triang or uniform."
+    )
 
 
-def _standard(family: str, stated: dict[str, float], lower: float, upper: float) -> dict[str, float]:
+def _standard(
+    family: str, stated: dict[str, float], lower: float, upper: float, default: float | None
+) -> dict[str, float]:
     """The family's own arguments, from others that say the same."""
     match family, sorted(stated):
+        case "uniform", ["lower", "upper"] if (stated["lower"], stated["upper"]) == (lower, upper):
+            return {}
+        case "normal", ["sd" | "sigma" as key] if default is not None:
+            return {"mean": default, "sd": stated[key]}
+        case "triangular", [] if default is not None:
+            stated = {"mode": default}
+        case "normal", ["loc", "scale"]:
+            return {"mean": stated["loc"], "sd": stated["scale"]}
         case "normal", ["mu", "sigma"]:
             return {"mean": stated["mu"], "sd": stated["sigma"]}
         case "normal", ["mean", "sigma"]:

@@ -1,6 +1,7 @@
 """The simulator's parameters and their ranges."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import product
@@ -27,7 +28,7 @@ from emulators.data.categories import (
 )
 from emulators.data.conditions import substituted, written
 from emulators.data.constraints import Constraint, LinearConstraint, connected, listed_constraints, without
-from emulators.data.distributions import ARGUMENTS, as_distribution, mass_between, support
+from emulators.data.distributions import ARGUMENTS, as_distribution, mass_between, names_distribution, support
 from emulators.data.fill_values import fills_in_rows
 from emulators.data.io.formats import is_sheet, read_table
 from emulators.data.io.table import Source, tidy, without_summary
@@ -38,7 +39,10 @@ SCALES = ("linear", "log", "switch")
 KINDS = ("value", "multiplier")
 CONSTRAINTS = "constraints"
 """The key, column or coordinate that holds a space's constraints."""
+MULTIPLIERS = "multipliers"
+"""The attribute in which a table of points keeps the bounds of those columns that are factors."""
 _CONSTRAINT_KEYS = (CONSTRAINTS, "constraint")
+_BOUND_HEADINGS = {"min": "lower", "minimum": "lower", "max": "upper", "maximum": "upper"}
 LEAST_MASS = 1e-6
 
 
@@ -84,6 +88,8 @@ class Parameter:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "categories", listed_words(self.categories))
+        if self.categories and self.scale in ("category", "categorical"):
+            object.__setattr__(self, "scale", "switch")
         if self.categories and math.isnan(self.lower) and math.isnan(self.upper):
             default = None if self.default is None else self.position(self.default)
             for key, value in {"lower": 0, "upper": len(self.categories) - 1, "default": default}.items():
@@ -105,7 +111,7 @@ class Parameter:
         if self.kind not in KINDS:
             return unknown("kind", self.kind, KINDS)
         if not (math.isfinite(self.lower) and math.isfinite(self.upper)):
-            return "it needs a finite lower and upper bound."
+            return "it needs a finite lower and upper bound, or else `categories`."
         if self.categories and (fault := self._category_fault()):
             return fault
         if self.lower > self.upper:
@@ -171,7 +177,7 @@ class Parameter:
         """It is put in its full form on the way."""
         try:
             given = self.distribution if self.lower < self.upper else ""
-            object.__setattr__(self, "distribution", as_distribution(given, self.lower, self.upper))
+            object.__setattr__(self, "distribution", as_distribution(given, self.lower, self.upper, self.default))
         except ValueError as error:
             return str(error)
         if not self.is_uniform and self.scale == "switch":
@@ -204,8 +210,8 @@ class Space:
     Iterate over it for each `Parameter`, or look one up by name. `Space.read` makes one from a file.
 
     Args:
-        parameters: By name, `(lower, upper)`, a list of categories, or a dict with the columns that `Space.read`
-            takes; or `Parameter`s.
+        parameters: By name, `(lower, upper)`, a list of categories, a bounded distribution from `scipy.stats`, or a
+            dict with the columns that `Space.read` takes; or `Parameter`s.
         constraints: Conditions that every point must meet, such as `t_low < t_upp` or `f1 + f2 + f3 == 1`. A dict of
             parameters may also list them under the key `constraints`.
 
@@ -280,6 +286,13 @@ class Space:
         words = ("name", "scale", "units", "group", "kind", "distribution", "categories", *_CONSTRAINT_KEYS)
         table = without_summary(read_table(source, words), of_runs=False)
         headings = [name.casefold() for name in table.names]
+        if not {"lower", "upper"} & {*headings}:
+            headings = [_BOUND_HEADINGS.get(name, name) for name in headings]
+            names = [new if new in ("lower", "upper") else old for old, new in zip(table.names, headings, strict=True)]
+            table = replace(table, frame=table.frame.set_axis(names, axis=1))
+        if "prior" in headings and "distribution" not in headings:
+            if any(map(names_distribution, table.text(table.names[headings.index("prior")]))):
+                raise DataError(f"The column `prior` of {table.label} holds distributions. Call it `distribution`.")
         shapes = ("distribution", *ARGUMENTS) if "distribution" in headings else ()
         extras = [*_CONSTRAINT_KEYS, "categories", *shapes]
         # These count only where they are spelt exactly, so that a column such as `distribution_source` is no mistake.
@@ -300,6 +313,12 @@ class Space:
                 f"{table.label} has a percent of 1 or less, and a workbook stores a cell that shows 30% as 0.3. "
                 "Write plain numbers, such as 30, or text, such as ±0.5."
             )
+        for name, cell in zip(columns["name"], columns.get("categories", ()), strict=False):
+            if SEPARATOR not in cell and len(listed_words(cell)) == 1 and re.search(r"[\s/]", cell):
+                raise DataError(
+                    f"In {table.label}, {name!r} has the one category {cell!r}. Put {SEPARATOR} between categories, "
+                    "or after a single one."
+                )
         choices = [bool(cell) for cell in columns.get("categories", [""] * len(table.frame))]
         named = table.text("default") if any(choices) and "default" in table.names else []
         if named:
@@ -448,7 +467,10 @@ class Space:
 
     def table(self, x: Floats) -> pd.DataFrame:
         """Points (rows, parameters) as the table that a user is given, in which categories have their names."""
-        return with_words(pd.DataFrame(x, columns=self.names), self.categories)
+        table = with_words(pd.DataFrame(x, columns=self.names), self.categories)
+        if factors := {own.name: [own.lower, own.upper] for own in self if own.kind == "multiplier"}:
+            table.attrs[MULTIPLIERS] = factors
+        return table
 
     def margins(self, x: Floats) -> list[float]:
         """By how much one point meets each inequality. A margin is negative where it does not."""
@@ -681,6 +703,8 @@ def _is_stray(default: float | None, parameter: Parameter) -> bool:
 def _parameter(name: str, spec: Sequence[Any] | Mapping[str, Any]) -> Parameter:
     try:
         spec = {"categories": spec} if are_words(spec) else spec
+        if hasattr(spec, "dist"):
+            spec = _within_own_ends(name, spec)
         keys = spec if isinstance(spec, Mapping) else dict(zip(("lower", "upper"), spec, strict=True))
         return _ranged(name, **keys)
     except (TypeError, ValueError) as error:
@@ -689,6 +713,17 @@ def _parameter(name: str, spec: Sequence[Any] | Mapping[str, Any]) -> Parameter:
             f"scale, units, group, kind, base and distribution; or a list of words, or a dict with categories; "
             f"not {spec!r}."
         ) from error
+
+
+def _within_own_ends(name: str, distribution: Any) -> dict[str, Any]:
+    """A parameter that is given as a frozen distribution of scipy's alone."""
+    lower, upper = distribution.support()
+    if not math.isfinite(upper - lower):
+        raise DataError(
+            f"Parameter {name!r}: its {distribution.dist.name} distribution needs bounds at which to cut it off. Write "
+            "{'lower': ..., 'upper': ..., 'distribution': ...}."
+        )
+    return {"lower": lower, "upper": upper, "distribution": distribution}
 
 
 def _ranged(

@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 import xarray as xr
 
+from emulators.data.categories import category_coords
 from emulators.data.names import select
 from emulators.data.observations import Observations, Observed
 from emulators.data.space import Space, SpaceLike
@@ -102,6 +103,7 @@ def projections(
             "lower": ("row", shown.lower),
             "upper": ("row", shown.upper),
             "scale": ("row", [parameter.scale for parameter in shown]),
+            **category_coords({own.name: own.allowed_categories for own in shown}, shown.names, "row"),
             "default_position": ("row", _positions(shown, shown.defaults[None], np.zeros(1))[0]),
         },
         {"section": "learned", "kind": "projections", "cutoff": float(cutoff), "candidates": pool.count},

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -17,7 +18,17 @@ from emulators.data.fields import field_results
 from emulators.errors import counted, listing
 from emulators.report import Results
 from emulators.report.maps import MOST_FIELDS, draw_line, draw_map, split_dimensions
-from emulators.report.plots import BLUE, MOST_PANELS, RED, WIDTH, label_of, mark_default, panel_grid, percent
+from emulators.report.plots import (
+    BLUE,
+    MOST_PANELS,
+    RED,
+    WIDTH,
+    label_categories,
+    label_of,
+    mark_default,
+    panel_grid,
+    percent,
+)
 
 FEWEST_DRAWN = 30
 MOST_POINTS = 200_000
@@ -214,7 +225,7 @@ def marginals(densities: Densities) -> Figure:
         axes.axvline(_default(densities, i), color=RED, linewidth=1.2)
         axes.set_title(label_of(densities.names[i], most=18), y=1)
         axes.set(xlim=(0, 1), ylim=(0, 1.03 * top))
-        axes.set_xticks(*_ticks(densities, i))
+        _set_ticks(axes, "x", densities, i)
         if position % 7:
             axes.set_yticks([])
         elif densities.uniform:
@@ -241,10 +252,10 @@ def pairs(densities: Densities, count: int = 6) -> Figure:
         mark_default(axes, _default(densities, j), _default(densities, i))
         axes.set(xticks=[], yticks=[])
         if row == size - 1:
-            axes.set_xticks(*_ticks(densities, j))
+            _set_ticks(axes, "x", densities, j)
             axes.set_xlabel(label_of(densities.names[j], most=20))
         if column == 0:
-            axes.set_yticks(*_ticks(densities, i))
+            _set_ticks(axes, "y", densities, i)
             axes.set_ylabel(label_of(densities.names[i], most=20))
     _colour_bar(figure, image, densities, side / (side + 1))
     return figure
@@ -289,13 +300,13 @@ def _default(densities: Densities, i: int) -> float:
     return float(densities.position(i, densities.match["default"].to_numpy()[i : i + 1])[0])
 
 
-def _ticks(densities: Densities, i: int) -> tuple[np.ndarray, list[str]]:
+def _set_ticks(axes: Axes, side: str, densities: Densities, i: int) -> None:
     """Two round values well inside the range, so that neighbouring panels' labels do not touch."""
     low, high = densities.lower[i], densities.upper[i]
     if categories := densities.categories.get(densities.names[i]):
         values = np.arange(low, high + 1)
-        most = max(3, 24 // len(values))
-        return densities.position(i, values), [label_of(categories[int(value)], most=most) for value in values]
+        label_categories(axes, densities.position(i, values), categories[int(low) : int(high) + 1], side)
+        return
     if densities.scales[i] == "switch" or low == high:
         values = np.array([low, high])
     elif densities.scales[i] == "log":
@@ -303,7 +314,8 @@ def _ticks(densities: Densities, i: int) -> tuple[np.ndarray, list[str]]:
         values = np.array([float(f"{low * (high / low) ** share:.{digits}g}") for share in (0.2, 0.8)])
     else:
         values = np.round(low + (high - low) * np.array([0.2, 0.8]), -math.floor(math.log10((high - low) / 6)))
-    return densities.position(i, values), [f"{value + 0:.7g}" for value in values]
+    axis = axes.xaxis if side == "x" else axes.yaxis
+    axis.set_ticks(densities.position(i, values), [f"{value + 0:.7g}" for value in values])
 
 
 def waves_sentences(found: Results) -> list[str]:

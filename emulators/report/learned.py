@@ -9,9 +9,10 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from emulators.data.categories import recorded_categories
 from emulators.errors import counted, listing
 from emulators.report import Results
-from emulators.report.plots import BLUE, GREY, RED, WIDTH, label_of, mark_default, percent
+from emulators.report.plots import BLUE, GREY, RED, WIDTH, label_categories, label_of, mark_default, percent
 
 MOST_BARS = 40
 
@@ -89,7 +90,7 @@ def projections(result: xr.Dataset) -> Figure:
     grid = figure.add_gridspec(size, size, **edges, wspace=0.12, hspace=0.12)
     depth, least = result["optical_depth"].to_numpy(), result["least_implausibility"].to_numpy()
     top = np.fmax.reduce(depth, axis=None, initial=1e-9)
-    images = {}
+    images, categories = {}, recorded_categories(result)
     for i, j in np.ndindex(size, size):
         axes = figure.add_subplot(grid[i, j], xlim=(0, 1), xticks=[], yticks=[])
         if i == j:
@@ -106,6 +107,10 @@ def projections(result: xr.Dataset) -> Figure:
             mark_default(axes, default[j], default[i])
         if i == size - 1:
             axes.set_xlabel(label_of(result["row"][j].item(), most=18))
+        if words := categories.get(result["row"][j].item()):
+            if i == size - 1:
+                label_categories(axes, (np.arange(len(words)) + 0.5) / len(words), words)
+        elif i == size - 1:
             labels = axes.set_xticks([0, 1], [f"{result[end][j].item():.3g}" for end in ("lower", "upper")])
             for tick, alignment in zip(labels, ("left", "right"), strict=True):
                 tick.label1.set_horizontalalignment(alignment)  # type: ignore[arg-type]

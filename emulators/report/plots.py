@@ -1,7 +1,7 @@
 """What the report's sections share: colours, labels and grids of panels. Draw every figure under `STYLE`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -55,6 +55,24 @@ def panel_grid(count: int, columns: int, height: float, x_label: str, y_label: s
     figure.supxlabel(x_label, fontsize=9.5, y=0.04 / total)
     figure.supylabel(y_label, fontsize=9.5, x=0.04 / width)
     return figure, (figure.add_subplot(grid[divmod(i, columns)]) for i in range(count))
+
+
+def label_categories(axes: Axes, places: Any, categories: Sequence[str], side: str = "x") -> None:
+    """Name each category: below the panel if the words fit side by side, and otherwise across its own strip."""
+    width, height = axes.get_position().size * axes.figure.bbox.size / axes.figure.dpi
+    if side == "x" and LETTER * len(categories) * max(map(len, categories)) <= width:
+        axes.set_xticks(places, categories, fontsize=8)
+        return
+    along, across = (width, height) if side == "x" else (height, width)
+    size = min(7, 50 * along / len(categories))
+    style: dict[str, Any] = {"fontsize": size, "bbox": {"color": "white", "alpha": 0.8, "pad": 0.5, "linewidth": 0}}
+    (axes.set_xticks if side == "x" else axes.set_yticks)([])
+    for place, category in zip(places, categories, strict=True):
+        text = label_of(category, most=int(115 * across / size))
+        if side == "x":
+            axes.text(place, 0.04, text, transform=axes.get_xaxis_transform(), rotation=90, ha="center", **style)
+        else:
+            axes.text(0.04, place, text, transform=axes.get_yaxis_transform(), va="center", **style)
 
 
 def mark_default(axes: Axes, x: float, y: float) -> None:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from emulators.data.categories import recorded_categories
 from emulators.errors import counted, listing
 from emulators.report import Results
-from emulators.report.plots import BLUE, GREY, LETTER, RED, WIDTH, label_of, panel_grid
+from emulators.report.plots import BLUE, GREY, LETTER, RED, WIDTH, label_categories, label_of, panel_grid
 
 MOST_INPUTS, MOST_OUTPUTS = 48, 26
 MOST_CURVES, MOST_DRAWN, MOST_BARS = 8, 12, 10
@@ -135,12 +135,13 @@ def curves(result: xr.Dataset) -> Figure:
         axes.axvline(float(place(result["held"].to_numpy()[column])), color=RED, linewidth=0.8, linestyle="--")
         axes.update_datalim([(place(x[0]), low[row].min()), (place(x[0]), high[row].max())])
         axes.autoscale_view()
+        if categories := recorded_categories(result).get(result["input"][column].item()):
+            axes.set_xlim(-0.5, len(categories) - 0.5)
         axes.set_xticks([])
         if row == 0:
             axes.set_title(label_of(result["input"].to_numpy()[column], most=17), y=1, fontsize=8.5)
-        if row == rows - 1 and (categories := recorded_categories(result).get(result["input"][column].item())):
-            most = max(3, 30 // len(categories))
-            axes.set_xticks(range(len(categories)), [label_of(text, most=most) for text in categories], fontsize=7)
+        if row == rows - 1 and categories:
+            label_categories(axes, range(len(categories)), categories)
         elif row == rows - 1:
             _end_ticks(axes, place(x[[0, -1]]), x[[0, -1]])
         if column == 0:

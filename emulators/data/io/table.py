@@ -219,7 +219,7 @@ class Table:
                 raise DataError(f"{self.label}: {unknown('heading', name, allowed)}")
         refuse_repeats(names, f"The headings of {self.label}")
         if unused:
-            warn(f"Ignored {listing(unused)} in {self.label}. The headings that count are {listing(allowed)}.")
+            warn(f"Ignored {listing(unused)} in {self.label}. The headings that count are {listing(allowed, 30)}.")
         return replace(self, frame=self.frame.set_axis(names, axis=1))
 
 
