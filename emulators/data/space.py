@@ -290,9 +290,9 @@ class Space:
             headings = [_BOUND_HEADINGS.get(name, name) for name in headings]
             names = [new if new in ("lower", "upper") else old for old, new in zip(table.names, headings, strict=True)]
             table = replace(table, frame=table.frame.set_axis(names, axis=1))
-        if "prior" in headings and "distribution" not in headings:
-            if any(map(names_distribution, table.text(table.names[headings.index("prior")]))):
-                raise DataError(f"The column `prior` of {table.label} holds distributions. Call it `distribution`.")
+        priors = table.text(table.names[headings.index("prior")]) if "prior" in headings else []
+        if "distribution" not in headings and any(map(names_distribution, priors)):
+            raise DataError(f"The column `prior` of {table.label} holds distributions. Call it `distribution`.")
         shapes = ("distribution", *ARGUMENTS) if "distribution" in headings else ()
         extras = [*_CONSTRAINT_KEYS, "categories", *shapes]
         # These count only where they are spelt exactly, so that a column such as `distribution_source` is no mistake.

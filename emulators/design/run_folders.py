@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,8 @@ from emulators.core.types import Floats
 from emulators.data.categories import positions_of
 from emulators.data.io.formats import read_table
 from emulators.data.io.table import Source, Table, is_number, without_summary
-from emulators.data.names import Names, refuse_repeats
-from emulators.data.space import Parameter, SpaceLike, as_space, warn_of_breaches
+from emulators.data.names import Names, as_list, refuse_repeats
+from emulators.data.space import MULTIPLIERS, Parameter, SpaceLike, as_space, warn_of_breaches
 from emulators.design.placement import CODEC, Placement, is_plain
 from emulators.design.run_sources import RangesLike, RunSettings
 from emulators.design.templates import RunValues, filled
@@ -58,7 +58,8 @@ def write_runs(
         json: The same for FATES's JSON parameter file.
         ranges: What 0 and 1 mean, if the table holds coordinates on [0, 1]: a `Ranges`, the path of its table, or a
             dict of the arguments of `Ranges.read`.
-        space: Says which columns are parameters, and which are multipliers, switches or categories.
+        space: Says which columns are parameters, and which are multipliers, switches or categories. A DataFrame that
+            `make_design` or `next_wave` made remembers its multipliers.
         multipliers: Names or patterns of further parameters that scale the files' values.
         append: Parameters to add to `user_nl_clm`. Where there is no parameter file, it takes all that it lacks.
         leave_out: Parameters to write nowhere.
@@ -94,6 +95,17 @@ def write_runs(
     return RunFolders.plan(table, folder, files, space).write()
 
 
+def _factors(table: Source) -> list[str]:
+    """The multipliers that a design remembers, unless its columns have since been turned into values."""
+    if not isinstance(table, pd.DataFrame):
+        return []
+    return [
+        name
+        for name, ends in table.attrs.get(MULTIPLIERS, {}).items()
+        if name in table and table[name].between(*ends).all()
+    ]
+
+
 def member_names(count: int, prefix: str = "run", first: int = 1) -> list[str]:
     """run0001, run0002 and so on."""
     return [f"{prefix}{number:04d}" for number in range(first, first + count)]
@@ -125,6 +137,8 @@ class RunFolders:
         folder = Path(folder).expanduser()
         space = None if space is None else as_space(space)
         runs = read_runs(table, space)
+        if space is None and (factors := _factors(table)):
+            files = replace(files, multipliers=[*as_list(files.multipliers), *factors])
         if compare and space is not None and space.constraints:
             tied = space.select(name for name in space.names if name not in space.categories)
             warn_of_breaches(tied, np.array([[run[name] for name in tied.names] for run in runs], dtype=float), "run")

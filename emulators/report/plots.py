@@ -59,7 +59,7 @@ def panel_grid(count: int, columns: int, height: float, x_label: str, y_label: s
 
 def label_categories(axes: Axes, places: Any, categories: Sequence[str], side: str = "x") -> None:
     """Name each category: below the panel if the words fit side by side, and otherwise across its own strip."""
-    width, height = axes.get_position().size * axes.figure.bbox.size / axes.figure.dpi
+    width, height = (pixels / axes.figure.dpi for pixels in axes.bbox.size)
     if side == "x" and LETTER * len(categories) * max(map(len, categories)) <= width:
         axes.set_xticks(places, categories, fontsize=8)
         return

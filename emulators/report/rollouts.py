@@ -1,6 +1,7 @@
 """The sections on rollouts and budgets: drift by lead time, some cells' trajectories, and each budget's residual."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -72,7 +73,9 @@ def _coverage(table: pd.DataFrame) -> Iterator[str]:
         span = " to ".join(dict.fromkeys(f"{share:.0f}" for share in (shares.min(), shares.max())))
         wide = (shares > USUAL_COVERAGE[1]) & (table["runs"].max() >= ENOUGH_ROLLOUTS)
         faults = {"too narrow": shares < USUAL_COVERAGE[0], "wider than they need be": wide}
-        doubt = "".join(f" They are {fault} for {listing(shares.index[own])}." for fault, own in faults.items() if own.any())
+        doubt = "".join(
+            f" They are {fault} for {listing(shares.index[own])}." for fault, own in faults.items() if own.any()
+        )
         yield f"Over all lead times, the 90 % bands hold the true value {span} % of the time.{doubt}"
 
 
@@ -93,7 +96,7 @@ def drift(scores: xr.Dataset) -> Figure:
     scores = _state_first(scores).isel(output=slice(MOST_OUTPUTS))
     count, years = scores.sizes["output"], scores["years"].to_numpy()
     figure, panels = panel_grid(3 * count, 3, 1.9, "years since the start", "")
-    style = {"linewidth": 1.2, "marker": "." if len(years) < 10 else None}
+    style: dict[str, Any] = {"linewidth": 1.2, "marker": "." if len(years) < 10 else None}
     for i in range(count):
         own, (error, bias, coverage) = scores.isel(output=i), (next(panels) for _ in range(3))
         name, units = own["output"].item(), own["units"].item()
@@ -136,7 +139,7 @@ def examples(found: Results) -> list[xr.Dataset]:
         return []
     state = [name for name in scores["output"][scores["is_state"]].to_numpy() if name in rolled[0]["output"]]
     rows = rolled[0][["true", "predicted", "sd"]].sel(output=state[:MOST_OUTPUTS]).transpose("member", "output")
-    true = rows["true"].to_pandas().reset_index(drop=True)
+    true = pd.DataFrame(rows["true"].to_numpy())
     squares = (((rows["predicted"].to_numpy() - true) / true.std()) ** 2).mean(axis=1)
     runs = squares.groupby([rows[key].to_numpy() for key in ("cell", "scenario") if key in rows.coords])
     # A short shared past would always be the best.

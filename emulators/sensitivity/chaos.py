@@ -48,7 +48,7 @@ class Factors:
         for row, term in zip(values, terms, strict=True):
             for factor in term:
                 row *= self.values[factor]
-            row /= max(1e-6, np.sqrt(row @ row / len(row)))
+            row /= np.sqrt(row @ row / len(row)).clip(1e-6)
         return values
 
     def simplest(self, count: int) -> list[Term]:
@@ -76,7 +76,7 @@ class Expansion:
         self._try_together(everything)
         gains: list[float] = []
         while len(gains) < PATIENCE or (np.mean(gains[-PATIENCE:]) > SETTLED and len(gains) < MOST_SUBSETS):
-            subset = random.permutation(factors.inputs) < max(1, random.integers(factors.inputs))
+            subset = random.permutation(factors.inputs) < max(1, int(random.integers(factors.inputs)))
             gains += [self._grow(subset), self._grow(~subset)]
         self._grow_alone()
         self.missed = float(np.mean(gains[-PATIENCE:]))
@@ -114,7 +114,7 @@ class Expansion:
     def _grow_alone(self) -> None:
         """An input that comes first is credited with all that it tells, so its mean matters most."""
         for own in np.eye(self.factors.inputs, dtype=bool):
-            pool = [(factor,) for factor in np.flatnonzero(own[self.factors.owner]).tolist()]
+            pool: list[Term] = [(factor,) for factor in np.flatnonzero(own[self.factors.owner]).tolist()]
             self._select(pool, *self._fit(own))
 
     def _try_together(self, subset: np.ndarray) -> None:
@@ -161,7 +161,8 @@ class Expansion:
 
     def _select(self, pool: list[Term], within: np.ndarray, root: Floats, residual: Floats) -> float:
         """Forward selection by orthogonal least squares. It returns the share of y that is gained."""
-        new, left, chosen = self._beside(pool, within, root), residual.var(), []
+        new, left = self._beside(pool, within, root), residual.var()
+        chosen: list[int] = []
         gram, along = new @ new.T / len(residual), new @ residual / len(residual)
         # As in White's standard errors: a term that is large just where the residuals are gains more by chance.
         chance = (new**2 @ residual**2 / len(residual) / (gram.diagonal() * left + RIDGE**2)).clip(min=1)

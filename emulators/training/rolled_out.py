@@ -16,7 +16,7 @@ from emulators.data.grids.forcing import Drivers, Initial
 from emulators.data.grids.sources import GridSource
 from emulators.data.held_out import HeldOutErrors
 from emulators.data.names import Names, select
-from emulators.data.space import Space, SpaceLike, as_space
+from emulators.data.space import Space, as_space
 from emulators.design.unit_cube import UniformSampler
 from emulators.emulator import ROLLED_OUT, Emulator, RangeWatch
 from emulators.errors import DataError, check_count, check_type, counted, listing, unknown, warn
@@ -28,7 +28,7 @@ from emulators.validation.rollout import dynamics_of, read_drivers, steps_by_blo
 def rolled_out(
     emulator: Emulator,
     grid: Ensemble | GridSource,
-    inputs: Names | SpaceLike | None = None,
+    inputs: Names | Space | Mapping[str, Any] | None = None,
     outputs: Names | None = None,
     years: int | Sequence[int] | None = None,
     *,
@@ -136,7 +136,7 @@ def _one_run(
     raise DataError(f"Nothing can be rolled out. Give {listing(emulator.state)} in the grid, or as `initial`.")
 
 
-def _varied(emulator: Emulator, x: Floats, inputs: Names | SpaceLike | None) -> tuple[Space, Floats]:
+def _varied(emulator: Emulator, x: Floats, inputs: Names | Space | Mapping[str, Any] | None) -> tuple[Space, Floats]:
     """The space of what varies, and a matrix (those, the emulator's inputs) that puts each in its places."""
     space = emulator.space.renamed({previous(name): f"initial({name})" for name in emulator.state})
     forcing = emulator.forcing

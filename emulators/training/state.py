@@ -186,10 +186,10 @@ def _single_steps(final: Emulator, trials: Sequence[Emulator], folds: RolloutFol
         rows = np.flatnonzero(tested)[spread_sample(int(tested.sum()), MOST_TESTED // len(trials))]
         moments = trial.moments(trial.tensor(x[rows]))
         found.append((rows, *(_on_outputs(part.cpu().numpy(), trial, final) for part in moments)))
-    rows, mean, variance = (
+    tested_rows, mean, variance = (
         torch.tensor(np.concatenate(part), device=final.device) for part in zip(*found, strict=True)
     )
-    return HeldOut(rows, mean, variance, "single steps of held-out rollouts")
+    return HeldOut(tested_rows, mean, variance, "single steps of held-out rollouts")
 
 
 def _validate(final: Emulator, trials: Sequence[Emulator], table: StepTable, folds: RolloutFolds) -> None:

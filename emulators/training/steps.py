@@ -51,7 +51,7 @@ class StepTable(NamedTuple):
             raise DataError(f"The fit makes {listing(sorted(taken))} itself, so leave it out of the rows.")
         steps = Steps.of(chains, grid.x, chains.before(grid.columns(names)), lagged)
         # A missing state is a gap.
-        known = np.isfinite(steps.x).all(axis=1) & np.isfinite(grid.columns(names)).all(axis=1)[steps.rows]
+        known = np.all(np.isfinite(steps.x), axis=1) & np.all(np.isfinite(grid.columns(names)), axis=1)[steps.rows]
         if known.sum() < FEWEST_STEPS:
             raise DataError(
                 f"Only {counted(int(known.sum()), 'row')} follow one of the same cell and scenario, with "

@@ -65,4 +65,4 @@ def _largest(budget: Budget, columns: Columns) -> float:
         sum(weight * columns[name] for name, weight in equation.weights.items()) - equation.limit
         for equation in budget.equations
     ]
-    return float(np.fmax.reduce(np.abs(residuals), axis=None))
+    return float(np.fmax.reduce(np.abs(np.array(residuals)), axis=None))

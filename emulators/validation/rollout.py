@@ -73,7 +73,7 @@ def rollout(
     drivers = read_drivers(emulator, grid, initial is None, options)
     rolled = roll_grid(emulator, drivers, initial, start, exact)
     labels = {name: drivers.labels[name] for name in _LABELS if name in drivers.labels}
-    labels |= {"lead": rolled.lead, "outside": rolled.outside.any(axis=1)}
+    labels |= {"lead": rolled.lead, "outside": np.any(rolled.outside, axis=1)}
     coords = {name: (emulator.row_dim, values) for name, values in labels.items() if name not in emulator.outputs}
     mean = emulator.labelled(rolled.mean, pd.Index(drivers.members, dtype=object)).assign_coords(coords)
     return Prediction(mean, mean.copy(data=dict(zip(emulator.outputs, rolled.sd.T, strict=True))))
@@ -197,7 +197,7 @@ def roll_cells(
     sd = np.abs(0 * mean)
     for rows, chains, steps in steps_by_block(emulator, drivers, initial, watch.start):
         own, at = steps.chains, first_of_each(steps.chains.rows)
-        watch.restarts += np.count_nonzero(~own.follows[1:] & (np.diff(own.run) == 0))
+        watch.restarts += int((~own.follows[1:] & (np.diff(own.run) == 0)).sum())
         # The state is judged once it is known, and the forcing here.
         watch.forcing.see_array(np.where(np.arange(len(emulator.space)) < drivers.x.shape[1], steps.x, np.nan))
         moments = roll(emulator, steps.x, own, exact=exact)

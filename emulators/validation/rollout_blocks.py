@@ -44,8 +44,8 @@ class BlockedRollout:
         for cell, drivers in self.reader.by_cells(BLOCK_ROWS["cpu"], self.folder):
             rolled = roll_cells(self.emulator, drivers, self.initial, exact, self.watch)
             year = drivers.labels["year"]
-            kept = (rolled.lead > 0) | np.isfinite(rolled.mean).any(axis=1)
-            kept = np.flatnonzero(kept if self.watch.start is None else kept & (year >= self.watch.start))
+            known = (rolled.lead > 0) | np.isfinite(rolled.mean).any(axis=1)
+            kept = np.flatnonzero(known if self.watch.start is None else known & (year >= self.watch.start))
             scenario = drivers.labels.get("scenario", np.full(len(cell), "", dtype=object))[kept]
             for name, at in pd.Series(kept).groupby(scenario, sort=False):
                 rows = at.to_numpy()
@@ -55,4 +55,4 @@ class BlockedRollout:
 
 def _columns(rolled: Rolled, rows: Ints) -> list[np.ndarray]:
     pairs = zip(rolled.mean[rows].T, rolled.sd[rows].T, strict=True)
-    return [*(column for pair in pairs for column in pair), rolled.lead[rows], rolled.outside[rows].any(axis=1)]
+    return [*(column for pair in pairs for column in pair), rolled.lead[rows], np.any(rolled.outside[rows], axis=1)]

@@ -54,6 +54,25 @@ def test_every_way_of_writing_one_gives_the_same_space(tmp_path):
     assert space == space_with("gaussian(sd=.5, mean=2)") == space_with({"name": "normal", "mu": 2, "sigma": 0.5})
 
 
+def test_what_is_left_out_comes_from_the_default_or_from_scipys_own_ends():
+    assert space_with("normal(sd=0.5)", default=2) == space_with("normal(2, 0.5)", default=2)
+    assert space_with("triangular", default=2) == space_with("triangular(2)", default=2)
+    assert em.Space({"a": stats.truncnorm(-2, 4, 2, 0.5), "b": (0, 1)}) == space_with("normal(2, 0.5)")
+    with pytest.raises(em.DataError, match="needs bounds"):
+        em.Space({"a": stats.norm(2, 0.5)})
+    with pytest.raises(em.DataError, match="runs from 1 to 5"):
+        space_with(stats.uniform(1, 4))
+
+
+def test_a_table_with_min_max_and_a_single_equals_sign():
+    table = pd.DataFrame({"name": ["a", "b"], "Min": 0, "Max": 1, "constraints": ["a + b = 1", ""]})
+    assert em.Space.read(table) == em.Space({"a": (0, 1), "b": (0, 1)}, ["a + b == 1"])
+    with pytest.raises(em.DataError, match="Call it `distribution`"):
+        em.Space.read(table.assign(prior="normal(0.5, 0.1)"))
+    with pytest.raises(em.DataError, match="the one category"):
+        em.Space.read(pd.DataFrame({"name": ["scheme"], "categories": ["old / new"]}))
+
+
 @pytest.mark.parametrize("family", ["lognormal", "beta"])
 def test_a_mean_and_sd_are_those_of_the_value(family):
     space = em.Space({"a": {"lower": 0, "upper": 20, "distribution": family, "mean": 2, "sd": 0.5}})

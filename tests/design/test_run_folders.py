@@ -109,6 +109,14 @@ def test_a_forgotten_multiplier_is_pointed_out(here):
         patched({"knl_io": 1.5}, space={"knl_io": {"lower": 0.5, "upper": 2, "default": 1}})
 
 
+def test_a_design_remembers_its_multipliers_until_they_are_turned_into_values(here):
+    design = make_design({"shared": {"lower": 3, "upper": 4, "kind": "multiplier", "default": 3}}, 2)
+    Path("own.nml").write_text("&own shared = 2.0 /\n")
+    for folder, table in {"factors": design, "values": 2 * design}.items():
+        first, _ = write_runs(table, folder, namelist="own.nml")
+        assert f90nml.read(first / "own.nml")["own"]["shared"] == pytest.approx(2 * design["shared"].iloc[0])
+
+
 def test_a_wrong_placeholder_is_found_on_its_own_line(here):
     Path("input.txt").write_text("{{ k }} {{ k }}\n\n{{ k }}\n" * 3 + "{{ q }}\n")
     with pytest.raises(em.EmulatorError, match=r"Line 10 of input\.txt"):

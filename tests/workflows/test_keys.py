@@ -98,7 +98,8 @@ def names(schema, but=""):
 
 
 NOT_OF_GRIDS = "path key periods first_run weights grid stream scratch synthetic_runs synthetic_cells"
-NOT_OPTIONS = "checkpoint observations observed data model derived rollout simulator flux_table sites mcmc out title device"
+NOT_OPTIONS = """checkpoint observations observed data model derived rollout simulator flux_table sites mcmc out title
+device"""
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,9 @@ def test_train_shows_and_stores_the_test_rollouts_beside_persistence(trained):
     assert pd.read_csv("trained/budgets.csv")["emulator"].item() < 1e-12
 
     page = Page(Path("trained/report.html"))
-    assert page.images[0] == "Error, bias and band coverage by lead time" and "Trajectories of some cells" in page.images
+    assert (
+        page.images[0] == "Error, bias and band coverage by lead time" and "Trajectories of some cells" in page.images
+    )
     assert page.text.index("After 15 years in 12 rollouts") < page.text.index(BUDGET) < page.text.index("R²")
 
 
@@ -108,7 +110,9 @@ def test_predict_rolls_out_some_cells_at_a_time_as_rollout_does_at_once(ending, 
 
 @pytest.mark.parametrize("initial", ["{Veg:4,Soil:20}", "initial.csv"])
 def test_predict_runs_from_a_given_state_with_forcing_alone(initial):
-    pd.DataFrame({"cell": 7, "year": range(2100, 2115), "rain": 0.5, "fertility": 0.3}).to_csv("forcing.csv", index=False)
+    pd.DataFrame({"cell": 7, "year": range(2100, 2115), "rain": 0.5, "fertility": 0.3}).to_csv(
+        "forcing.csv", index=False
+    )
     pd.DataFrame({"cell": [3, 7], "Veg": [1, 4], "Soil": [2, 20]}).to_csv("initial.csv", index=False)
     command("predict", "data.path=forcing.csv", f"initial={initial}", "out=forced.csv")
     table, true = pd.read_csv("forced.csv"), [(4, 20)]

@@ -178,7 +178,7 @@ class Steps(NamedTuple):
     @classmethod
     def of(cls, chains: Chains, forcing: Floats, before: Floats, lagged: Sequence[Lagged]) -> "Steps":
         """From the first entry of each chain whose state `before` (entries, states) is known, to its last."""
-        known = np.isfinite(before).all(axis=1)
+        known = np.all(np.isfinite(before), axis=1)
         entries = np.flatnonzero(chains.cumulative(known) > 0)
         own = chains.take(entries)
         start = row_hashes(before[entries[~own.follows]])[np.cumsum(~own.follows) - 1]

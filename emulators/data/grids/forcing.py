@@ -151,7 +151,7 @@ class InitialState(NamedTuple):
             if missing := [name for name in units if not np.isfinite(initial.get(name, np.nan))]:
                 raise DataError(f"The initial state needs a number for {listing(missing)}.")
             return cls(np.array([[initial[name] for name in units]], dtype=float), pd.DataFrame(index=[0]))
-        rows = Drivers.read(initial, [], units, list(units), None, {})  # type: ignore[arg-type]
+        rows = Drivers.read(initial, [], units, list(units), None, {})
         keys = pd.DataFrame({name: rows.labels[name] for name in ("cell", "scenario", "year") if name in rows.labels})
         return cls(rows.y, keys)
 
