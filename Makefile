@@ -44,6 +44,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/everything.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/forest_carbon.py --epochs 2
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/rollout.py
 	$(BIN)/python benchmarks/shapley.py
 	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/designs.py

@@ -120,6 +120,13 @@ def test_the_pages_on_budgets_and_combining(capsys):
     assert inputs == ["['q10', 'height', 'sla']", "['q10', 'sla[pft=7]', 'sla[pft=13]']"]
 
 
+@pytest.mark.long
+def test_the_page_on_state(capsys):
+    exec("\n".join(blocks("docs/state.md", "python")), {})
+    (last,) = re.findall(r"^\d+\.\d+$", capsys.readouterr().out, re.MULTILINE)
+    assert float(last) == pytest.approx(10 * (1 - np.exp(-2.5)), rel=0.02)
+
+
 def test_the_page_on_waves(files):
     for words in commands("docs/waves.md"):
         if "step=record" in words:
@@ -150,7 +157,9 @@ def test_every_single_command_has_only_keys_that_exist(page, monkeypatch, tmp_pa
     from emulators.workflows.config import schema_of, typed
 
     monkeypatch.chdir(tmp_path)
-    single = [words for words in commands(page) if not any(word.startswith(("-m", "sweep=")) for word in words)]
+    # A folder of the user's own settings is made by the test that follows its page.
+    others = ("-m", "sweep=", "--config-dir")
+    single = [words for words in commands(page) if not any(word.startswith(others) for word in words)]
     checked = []
     monkeypatch.setattr(
         "emulators.workflows.launch._run", lambda name, config: checked.append(typed(config, schema_of(name)))
