@@ -162,7 +162,7 @@ class Expansion:
     def _select(self, pool: list[Term], within: np.ndarray, root: Floats, residual: Floats) -> float:
         """Forward selection by orthogonal least squares. It returns the share of y that is gained."""
         new, left = self._beside(pool, within, root), residual.var()
-        chosen: list[int] = []
+        chosen: list[Term] = []
         gram, along = new @ new.T / len(residual), new @ residual / len(residual)
         # As in White's standard errors: a term that is large just where the residuals are gains more by chance.
         chance = (new**2 @ residual**2 / len(residual) / (gram.diagonal() * left + RIDGE**2)).clip(min=1)
