@@ -150,7 +150,10 @@ def _weighed(cost: Cost, x: Floats, draws: int, checked: bool) -> tuple[Floats, 
     fit = fit_with_errors(cost, partial(importance_resampling, unit, draws), unit[:1, None], checked)
     assert fit.optimum.particles is not None
     if rejected_misfit(fit) or (fit.cost.errors.added > 9 * cost.stated)[cost.stated > 0].any():
-        warn("No NROY point fits these observations within their errors. Was the match made with the same ones?")
+        warn(
+            "No NROY point fits these observations within their errors. Was the match made with the same ones? If so, "
+            "its points are too sparse for so many inputs, and `project` without a result gives narrower bands."
+        )
     return prior.complete(prior.tensor(fit.optimum.particles[:, 0])).cpu().numpy(), fit.cost.errors
 
 

@@ -71,13 +71,15 @@ def derive(emulator: Emulator, definitions: Definitions | None) -> Emulator:
     shown = errors.real if errors.real.any() else ~errors.real
     members, units = list(compress(errors.members, shown)), [total.units for total in sums.values()]
     own = score(true[shown], (true - error)[shown], sd[shown], members, list(sums), units)
+    own.attrs["label"] = errors.label
     if poor := own["output"].to_numpy()[(own["r2"] < LEAST_R2) & ~own["constant"]].tolist():
         warn(
             f"The emulator explains little of {listing(poor)} in held-out runs (R² below {LEAST_R2}). A small "
             "difference of large parts is better emulated as an output of its own, or with more components."
         )
     results = {
-        method: _with_scores(result, sums, emulator, own.assign_attrs(label=errors.label))
+        # Scores by lead time keep no runs to add up.
+        method: _with_scores(result, sums, emulator, own) if "member" in result.dims else result
         for method, result in emulator.validation.items()
     }
     return replace(emulator.with_sums(sums), held_out=errors.beside(true, error, sd), validation=Validations(results))

@@ -66,9 +66,9 @@ def rollout(
         >>> rows = rows.eval("rain = cell / 8").eval("C = 10 * rain * (1 - 0.9 ** year)")
         >>> grid = em.read_grid(rows, ["rain"], ["C"])
         >>> emulator = em.fit(grid, "bayesian_ridge", state=["C"])
-        >>> century = pd.DataFrame({"cell": 1, "year": range(100), "rain": 0.5})
-        >>> round(em.rollout(emulator, century, initial={"C": 0}).mean["C"][-1].item(), 2)
-        5.0
+        >>> forcing = pd.DataFrame({"cell": 1, "year": range(3), "rain": 0.5})
+        >>> em.rollout(emulator, forcing, initial={"C": 0}).mean["C"].round(3).values.tolist()
+        [0.5, 0.95, 1.355]
     """
     drivers = read_drivers(emulator, grid, initial is None, options)
     rolled = roll_grid(emulator, drivers, initial, start, exact)
@@ -270,7 +270,7 @@ class Trajectories(NamedTuple):
         return self.mean[self.step[entries]], self.variance[self.step[entries]]
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def roll(emulator: Emulator, x: Floats, chains: Chains, *, exact: bool) -> Trajectories:
     """Step along chains whose `rows` are those of `x`. Only the first of each takes its previous state from there.
 

@@ -122,13 +122,16 @@ def _runs_folder(study: StudyKeys) -> Path:
 
 
 def _matching_alone(study: StudyKeys, freed: Emulator) -> StudyKeys:
-    """The keys for the freed emulator. How its outputs depend on its inputs is already known from the tied one."""
+    """The keys for the freed emulator. How its outputs depend on its inputs is already known from the tied one.
+
+    It has no bands: with so many inputs, too few NROY points lie near the best fit to stand for the posterior.
+    """
     return replace(
         study,
         out=str(Path(str(study.out), "freed")),
         title=f"{study.title}, with inputs freed for each of {counted(len(freed.blocks), 'block')}",
         free=FreeKeys(None, None, None),
-        learn=replace(study.learn, projected=0, projection=None, candidates=None),
+        learn=replace(study.learn, projected=0, bands=False, projection=None, candidates=None),
         sensitivity=replace(study.sensitivity, methods=None),
         shapley=replace(study.shapley, rows=0),
     )

@@ -16,6 +16,7 @@ import xarray as xr
 from helpers.common import QUICK, ROOT, Killed, fit_runs, inside, make_runs, precision
 from helpers.grid_data import yearly
 from helpers.maps import fit_maps, make_maps, observed_map
+from helpers.pools import STATE, as_grid, pool_runs
 
 import emulators as em
 from emulators.models import MODELS
@@ -54,12 +55,15 @@ ANALYSES = {
     "monte_carlo_filter": lambda one: em.monte_carlo_filter(one, LIMITS, 4096),
     "nroy_sensitivity": lambda one: em.nroy_sensitivity(one, inside(2000), 1024),
     "shapley": lambda one: em.shapley(one, ROWS[:20], 20, {"ab": ["a", "b"]}),
+    "shapley_effects": lambda one: em.shapley_effects(one, inside(500), 1024),
+    "free": lambda one: em.free(one, ["a"], {"pft": {"y": 1, "z": 2}}).predict(ROWS.iloc[:, [0, 0, 1, 2]].values).mean,
     "permutation_importance": lambda one: em.permutation_importance(one, unseen(), repeats=2),
 }
 """Each is given the same emulator on both devices, and draws the same points on both."""
 ELSEWHERE = {
     *("fit", "load", "from_function", "k_fold", "tune", "importance", "convergence", "calibrate", "mcmc"),
     *("project", "draw", "derive", "export_emulator", "grid_scores", "predict_grid"),
+    *("rollout", "rollout_scores", "rolled_out"),
 }
 """These have tests of their own below."""
 
@@ -172,6 +176,20 @@ def test_grids(device, tmp_path):
     for name, emulator in emulators.items():
         em.predict_grid(emulator, yearly(1), tmp_path / f"{name}.nc")
     assert_close(*(xr.load_dataset(tmp_path / f"{name}.nc") for name in emulators))
+
+
+@pytest.mark.parametrize("model", ["bayesian_ridge", "mlp"])
+def test_rollouts(model, device):
+    train, test = (as_grid(pool_runs(years=12, noise=0.05, seed=seed)) for seed in (0, 1))
+    budget = "change(Veg) + change(Soil) = -NEE"
+    fitted = em.fit(train, model, state=STATE, budgets=budget, device=device, **QUICK.get(model, {}))
+    for analysis in (
+        lambda one: em.rollout(one, test).mean[STATE],
+        lambda one: em.rollout(one, test, exact=False).sd[STATE],
+        lambda one: em.rollout_scores(one, test)[["rmse", "sd"]],
+        lambda one: em.sobol(em.rolled_out(one, test, ["fertility", "initial(Veg)"], cell=0), 256),
+    ):
+        assert_close(analysis(fitted), analysis(moved(fitted, "cpu")))
 
 
 def test_an_export_leaves_the_emulator_on_its_device(device, tmp_path):

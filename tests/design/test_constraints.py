@@ -112,7 +112,7 @@ def test_placing_never_waits_for_the_host():
         ("a * b == 0.25", "must be linear"),
         ("a < c", "parameter"),
         ("a + b", "true or false"),
-        ("a + b = 1", "understand"),
+        ("a + b =< 1", "understand"),
         ("abs(a) < b", "understand"),
         ([3], "list of text"),
     ],
@@ -120,6 +120,11 @@ def test_placing_never_waits_for_the_host():
 def test_a_faulty_constraint_is_refused(constraints, cause):
     with pytest.raises(em.DataError, match=cause):
         em.make_design(em.Space({"a": (0, 1), "b": (0, 1)}, constraints), 5)
+
+
+def test_an_equation_may_have_one_equals_sign():
+    design = em.latin_hypercube(em.Space({"a": (0, 1), "b": (0, 1)}, "a + b = 1"), 5)
+    np.testing.assert_allclose(design["a"] + design["b"], 1)
 
 
 def test_constraints_survive_changes_to_the_space(tmp_path):

@@ -163,8 +163,9 @@ def test_a_missing_input_gives_nan_in_its_row_alone(model, runs):
 
 
 def test_bad_rows_are_explained(emulator):
-    with pytest.raises(em.DataError, match="Did you mean 'C'"):
-        emulator.predict(ROWS.rename(columns={"c": "C"}))
+    with pytest.raises(em.DataError, match="Did you mean 'cc'"):
+        emulator.predict(ROWS.rename(columns={"c": "cc"}))
+    assert emulator.predict(ROWS.rename(columns={"c": "C"})).mean.equals(emulator.predict(ROWS).mean)
     with pytest.raises(em.DataError, match="one column for each"):
         emulator.predict(np.ones((4, 2)))
     with pytest.raises(em.DataError, match="shape"):

@@ -33,6 +33,7 @@ LINES = {
     "collect": "files=run-{{member}}.nc design=runs{n}.csv variables=t inputs=a:c",
     "importance": f"{DATA} methods=[lasso] workers=1",
     "screen": DATA,
+    "rank": "data.path=apart{n}.csv data.inputs=a:c data.outputs=y",
     "calibrate": "checkpoint=y{n}.safetensors observations=obs.csv starts=1",
     "project": "checkpoint=y{n}.safetensors observations=obs.csv starts=1",
     "constrain": "table=runs{n}.csv x=b y=z observed=0.5 observed_sd=0.1",
@@ -71,6 +72,10 @@ def words(command, n):
     if command == "collect" and not Path("run-1.nc").exists():
         for member in range(1, 21):
             pd.Series([member, 2.0 * member], name="t").rename_axis("x").to_xarray().to_netcdf(f"run-{member}.nc")
+    if command == "rank" and not Path("apart0.csv").exists():
+        apart = pd.DataFrame([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]], columns=["a", "b", "c"])
+        for version in (0, 1):
+            apart.eval(f"y = a + {version} * b").to_csv(f"apart{version}.csv", index=False)
     return [command, *LINES[command].format(n=n, budget=4 + n).split()]
 
 

@@ -313,7 +313,7 @@ def test_lpj_guess_study_keeps_the_published_split(real_data, monkeypatch):
         ([*RUNS, "shapley.rows=9", "shapley.method=sum"], "Did you mean 'sums'"),
         ([*RUNS, "shapley.rows=-1"], "at least 1"),
         ([*RUNS, "shapley.method=sums"], "Add shapley.rows"),
-        ([*RUNS, "observed.sd=1"], "need a field"),
+        ([*RUNS, "observed.sd=1"], "needs a field"),
         ([*RUNS, "split.test=0.2"], "divides cells"),
         ([*RUNS, "data.disturbed=1850"], "Add data.grid=true"),
         ([*RUNS, "+model.seed=1"], "no gp setting 'seed'"),
