@@ -66,7 +66,8 @@ def band_sd(emulator: Emulator, lead: Ints, variance: Tensor) -> Tensor:
     """From variances (..., leads, outputs) to sds. A derived output's allows for how its terms' errors go together."""
     bands = _bands(emulator)
     typical, power = (variance.new_tensor(bands[name].to_numpy()) for name in ("typical", "power"))
-    sd = variance.new_tensor(_factors(bands, lead)) * _relative(variance[..., : len(typical)], typical) ** (power / 2)
+    growth = (_relative(variance[..., : len(typical)], typical).log() * (power / 2)).exp()  # Quicker than a power.
+    sd = variance.new_tensor(_factors(bands, lead)) * growth
     if not emulator.derived:
         return sd
     z = np.nan_to_num(bands["standardised_error"].to_numpy().astype(float))

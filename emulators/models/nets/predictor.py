@@ -149,7 +149,13 @@ class NetPredictor(Predictor):
     @torch.no_grad()
     def _quick_views(self, x: Tensor) -> Tensor:
         # Element-wise work on a few columns is several times quicker when each column lies together.
-        return warped(self._ranged(x).float().T.contiguous().T, self.slope.float(), self.curve.float())
+        t = self._ranged(x).float().T.contiguous().T
+        return warped(t, self.slope.float(), self.curve[self._idle_powers :].float())
+
+    @cached_property
+    def _idle_powers(self) -> int:
+        """A net that was trained without a warp has only the constant."""
+        return 0 if self.curve[:-1].any() else len(self.curve) - 1
 
     @torch.no_grad()
     def _quick(self, views: Tensor) -> Tensor:
