@@ -62,7 +62,7 @@ def _drift(state: pd.DataFrame, label: str) -> Iterator[str]:
     # Over all lead times, as one year of a few rollouts can go either way.
     squares = (state[["rmse", "persistence_rmse"]] ** 2).mul(state["runs"], axis=0).groupby(state["output"]).sum()
     if len(worse := squares.index[squares["rmse"] > squares["persistence_rmse"]]):
-        yield f"Take care with {listing(worse)}: the rollouts are further off than keeping the first value would be."
+        yield f"Take care with {listing(worse)}: over all lead times, persistence is nearer than the rollouts."
 
 
 def _coverage(table: pd.DataFrame) -> Iterator[str]:

@@ -16,6 +16,7 @@ from emulators.data.sums import Definitions, WeightedSum, read_sums
 from emulators.emulator import Emulator, Validations
 from emulators.errors import DataError, check_type, listing, warn
 from emulators.models.principal_components import fill_gaps
+from emulators.validation.bands import derived_sd
 from emulators.validation.cross_validation import held_out_errors
 from emulators.validation.error_model import OUTLYING
 from emulators.validation.scores import CHANGE_SCORES, score
@@ -142,6 +143,9 @@ def _with_scores(
             variance = total.factor * sd[:, at] ** 2 @ weights**2
             columns.append([true[:, at] @ weights, mean[:, at] @ weights, variance**0.5])
         true, mean, sd = np.stack(columns, axis=-1)
+        if emulator.state:  # These are scores of rollouts, whose bands have a rule of their own.
+            parts = result["sd"].reindex(output=emulator.underived.outputs).fillna(0).to_numpy()
+            sd = derived_sd(emulator.with_sums(sums), torch.tensor(parts)).numpy()[:, -len(sums) :]
         own = score(true, mean, sd, list(result["member"].values), list(sums), [total.units for total in sums.values()])
     rows = [key for key, variable in result.variables.items() if "output" in variable.dims]
     rest = result.drop_dims("output")

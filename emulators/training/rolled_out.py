@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from emulators.core.types import Floats, Ints
 from emulators.data.ensemble import Ensemble
 from emulators.data.grids.chains import previous
-from emulators.data.grids.forcing import Drivers, Initial
+from emulators.data.grids.forcing import Drivers, Initial, are_numbers
 from emulators.data.grids.sources import GridSource
 from emulators.data.held_out import HeldOutErrors
 from emulators.data.names import Names, select
@@ -22,7 +23,7 @@ from emulators.emulator import ROLLED_OUT, Emulator, RangeWatch
 from emulators.errors import DataError, check_count, check_type, counted, listing, unknown, warn
 from emulators.models.base import Moments, Predictor
 from emulators.validation.bands import band_sd, past_the_bands, standardised_errors
-from emulators.validation.rollout import dynamics_of, read_drivers, steps_by_block
+from emulators.validation.rollout import dynamics_of, read_drivers, steps_by_block, without_state
 
 
 def rolled_out(
@@ -53,7 +54,7 @@ def rolled_out(
         years: Those to predict. By default, the last.
         cell: Its label, or its (lon, lat), if the grid has several.
         scenario: Its name, if the grid has several.
-        initial: As for `rollout`. The states that are not among `inputs` start from it, or from the grid's.
+        initial: As for `rollout`. It can leave out the states among `inputs`, so it is `{}` if all are.
         start: As for `rollout`.
         suffix: For the outputs' names, so that `combine` can join the emulators of several cells or scenarios.
         options: As for `rollout`.
@@ -76,18 +77,17 @@ def rolled_out(
         5.0
     """
     dynamics = dynamics_of(emulator)
-    drivers = read_drivers(emulator, grid, initial is None, options)
-    x, reached = _one_run(emulator, _in_cell(drivers, cell), scenario, initial, start)
-    wanted = (
-        reached[-1:] if years is None else [check_count("years", year, -(10**6)) for year in np.ravel(years).tolist()]
-    )
+    space = None if inputs is None else _varied(emulator, inputs)
+    drivers, initial = _read_the_rest(emulator, grid, {own.name: own.lower for own in space or ()}, initial, options)
+    x, reached, last = _one_run(emulator, _in_cell(drivers, cell), scenario, initial, start)
+    wanted = [last] if years is None else [check_count("years", year, -(10**6)) for year in np.ravel(years).tolist()]
     if not wanted or not set(wanted) <= set(reached):
         raise DataError(f"The rollout runs from {reached[0]} to {reached[-1]} with no gap. Choose `years` among those.")
     leads = np.unique([reached.index(year) + 1 for year in wanted])
     x, columns = x[: leads[-1]], emulator.positions(select(outputs or dynamics.state, emulator.outputs, "output"))
-    space, places = _varied(emulator, x, inputs)
-    watch = RangeWatch(emulator)
-    watch.see_array(np.where(places.any(axis=0) | (np.arange(x.shape[1]) >= len(emulator.forcing)), np.nan, x))
+    space = space or _varied(emulator, _constant(emulator, x))
+    places, watch = _places(emulator, space), RangeWatch(emulator)
+    watch.see_array(np.where(places.any(axis=0), np.nan, without_state(emulator, x)))
     watch.warn()
     if notes := past_the_bands(emulator, int(leads[-1])):
         warn(notes[0])
@@ -100,6 +100,23 @@ def rolled_out(
     own = replace(emulator, predictor=deepcopy(emulator.predictor))
     whole = Emulator(RolloutPredictor(own, x, places, leads, columns), space, specs, emulator.device, ROLLED_OUT)
     return _with_errors(whole, standardised_errors(emulator, leads)[..., columns])
+
+
+def _read_the_rest(
+    emulator: Emulator,
+    grid: Ensemble | GridSource,
+    varied: Mapping[str, float],
+    initial: Initial | None,
+    options: Mapping[str, Any],
+) -> tuple[Drivers, Initial | None]:
+    """The forcing and the initial state. Neither needs what is `varied`, whose values here only hold its place."""
+    starts = {name: varied[f"initial({name})"] for name in emulator.state if f"initial({name})" in varied}
+    if are_numbers(initial):
+        initial = {**starts, **initial}
+    rest = [name for name in emulator.forcing if name not in varied] or emulator.forcing
+    drivers = read_drivers(emulator, grid, initial is None, options, rest)
+    x = pd.DataFrame(drivers.x, columns=rest).assign(**varied)[emulator.forcing].to_numpy()
+    return drivers._replace(x=x), initial
 
 
 def _in_cell(drivers: Drivers, cell: int | tuple[float, float] | None) -> Drivers:
@@ -121,9 +138,9 @@ def _in_cell(drivers: Drivers, cell: int | tuple[float, float] | None) -> Driver
 
 def _one_run(
     emulator: Emulator, drivers: Drivers, scenario: str | None, initial: Initial | None, start: int | None
-) -> tuple[Floats, list[int]]:
-    """The inputs (steps, inputs) of the scenario's first chain, and each step's year."""
-    for rows, _, steps in steps_by_block(emulator, drivers, initial, start):
+) -> tuple[Floats, list[int], int]:
+    """The inputs (steps, inputs) of the scenario's first chain, each step's year, and the scenario's last year."""
+    for rows, every, steps in steps_by_block(emulator, drivers, initial, start):
         chains = steps.chains if scenario is not None else steps.chains.distinct()
         names = [chains.scenarios[i] for i in np.unique(chains.scenario)]
         if scenario is None and len(names) > 1:
@@ -132,28 +149,41 @@ def _one_run(
             raise DataError(unknown("scenario", scenario, names))
         first = np.argmax(chains.scenario == chains.scenarios.index(scenario or names[0]))
         own = chains.rows[first : chains.last[first] + 1]
-        return steps.x[own], drivers.labels["year"][rows[steps.rows[own]]].tolist()
+        year = drivers.labels["year"][rows]
+        return steps.x[own], year[steps.rows[own]].tolist(), int(year[every.rows[every.run == chains.run[first]]].max())
     raise DataError(f"Nothing can be rolled out. Give {listing(emulator.state)} in the grid, or as `initial`.")
 
 
-def _varied(emulator: Emulator, x: Floats, inputs: Names | Space | Mapping[str, Any] | None) -> tuple[Space, Floats]:
-    """The space of what varies, and a matrix (those, the emulator's inputs) that puts each in its places."""
+def _with_starts(emulator: Emulator) -> tuple[Space, list[str]]:
+    """The inputs, with the previous state named as a start; and those of them that can be varied."""
     space = emulator.space.renamed({previous(name): f"initial({name})" for name in emulator.state})
-    forcing = emulator.forcing
-    available = [*forcing, *space.names[-len(emulator.state) :]]
-    if inputs is None:
-        inputs = [name for name, own in zip(forcing, x.T, strict=False) if name in space.free and not np.ptp(own)]
-        if not inputs:
-            raise DataError(f"No input is constant in this forcing. Name those to vary, from {listing(available, 30)}.")
+    return space, [*emulator.forcing, *space.names[-len(emulator.state) :]]
+
+
+def _constant(emulator: Emulator, x: Floats) -> list[str]:
+    """The inputs that these steps keep constant, and the training rows did not."""
+    space, available = _with_starts(emulator)
+    inputs = [name for name, own in zip(emulator.forcing, x.T, strict=False) if name in space.free and not np.ptp(own)]
+    if not inputs:
+        raise DataError(f"No input is constant in this forcing. Name those to vary, from {listing(available, 30)}.")
+    return inputs
+
+
+def _varied(emulator: Emulator, inputs: Names | Space | Mapping[str, Any]) -> Space:
+    space, available = _with_starts(emulator)
     if isinstance(inputs, Space | Mapping):
         ranges = as_space(inputs).spelt_as(available)
-        varied = space.select(select(ranges.names, available, "input")).updated(ranges)
-    else:
-        varied = space.select(select(inputs, available, "input"))
-    places = np.eye(len(space))[[space.names.index(name) for name in varied.names]]
+        return space.select(select(ranges.names, available, "input")).updated(ranges)
+    return space.select(select(inputs, available, "input"))
+
+
+def _places(emulator: Emulator, varied: Space) -> Floats:
+    """A matrix (what varies, the emulator's inputs) that puts each in its places."""
+    names = _with_starts(emulator)[0].names
+    places = np.eye(len(names))[[names.index(name) for name in varied.names]]
     for lag in dynamics_of(emulator).lagged:
-        places[:, space.names.index(lag.name)] = places[:, lag.source]
-    return varied, places
+        places[:, names.index(lag.name)] = places[:, lag.source]
+    return places
 
 
 class RolloutPredictor(Predictor):

@@ -63,19 +63,22 @@ def fit_bands(outputs: Sequence[str], chains: Chains, error: Floats, variance: F
 
 
 def band_sd(emulator: Emulator, lead: Ints, variance: Tensor) -> Tensor:
-    """From variances (..., leads, outputs) to sds. A derived output's allows for how its terms' errors go together."""
+    """From variances (..., leads, outputs) to sds."""
     bands = _bands(emulator)
     typical, power = (variance.new_tensor(bands[name].to_numpy()) for name in ("typical", "power"))
     growth = (_relative(variance[..., : len(typical)], typical).log() * (power / 2)).exp()  # Quicker than a power.
     sd = variance.new_tensor(_factors(bands, lead)) * growth
-    if not emulator.derived:
-        return sd
-    z = np.nan_to_num(bands["standardised_error"].to_numpy().astype(float))
-    moments = np.einsum("rli,rlj->ij", z, z) + _TINY * np.eye(len(typical))
+    return torch.cat([sd, derived_sd(emulator, sd)], dim=-1) if emulator.derived else sd
+
+
+def derived_sd(emulator: Emulator, sd: Tensor) -> Tensor:
+    """From the fitted outputs' sds (..., outputs) to the derived ones', allowing for errors that go together."""
+    z = np.nan_to_num(_bands(emulator)["standardised_error"].to_numpy().astype(float))
+    moments = np.einsum("rli,rlj->ij", z, z) + _TINY * np.eye(z.shape[2])
     size = np.sqrt(moments.diagonal())
     terms = sd[..., None, :] * sd.new_tensor(_weights(emulator))
     squares = ((terms @ sd.new_tensor(moments / size / size[:, None])) * terms).sum(dim=-1)
-    return torch.cat([sd, squares.clamp_min(_TINY).sqrt()], dim=-1)
+    return squares.clamp_min(_TINY).sqrt()
 
 
 def standardised_errors(emulator: Emulator, leads: Ints) -> Floats:

@@ -23,6 +23,7 @@ from emulators.data.grids.reading import Join, RowBlock, as_trained, checked_opt
 from emulators.data.grids.sources import GridSource, open_sources
 from emulators.data.grids.weights import cell_weights
 from emulators.data.grids.writing import write_grid
+from emulators.data.sums import with_sums
 from emulators.emulator import Emulator, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_choice, check_count, check_type, counted, warn
 from emulators.validation.cross_validation import in_other_scenarios
@@ -88,6 +89,7 @@ def grid_scores(
     labels = check_type("data", data, Ensemble).labels
     if "cell" not in labels or not len(data):
         raise DataError("There are no rows to score." if labels else "These rows have no cells. Use read_grid.")
+    data = with_sums(data, emulator.derived, emulator.layout)
     outputs = [name for name in data.outputs if name in emulator.outputs] or data.outputs
     columns = emulator.positions(outputs, [data.units.get(name, "") for name in outputs])
     for name in (name for name in emulator.inputs if name in data.space):

@@ -58,7 +58,8 @@ def rollout(
 
     Raises:
         DataError: If the grid has no years, lacks an input or has it in other units, has another step than the
-            training rows, or has no state to start from.
+            training rows, or has no state to start from; or if `initial` is out of bounds, or the step after it has
+            no forcing.
         EmulatorError: If the emulator has no state.
 
     Example:
@@ -142,18 +143,23 @@ def dynamics_of(emulator: Emulator) -> Dynamics:
     return dynamics
 
 
-def read_drivers(emulator: Emulator, grid: Ensemble | GridSource, state: bool, options: Mapping[str, Any]) -> Drivers:
-    """The emulator's forcing, and those of its outputs that the grid has. Sources are asked only for the `state`."""
+def read_drivers(
+    emulator: Emulator,
+    grid: Ensemble | GridSource,
+    state: bool,
+    options: Mapping[str, Any],
+    names: Sequence[str] | None = None,
+) -> Drivers:
+    """The forcing, or just its `names`, and the outputs that a grid has. Sources are asked only for the `state`."""
     dynamics = dynamics_of(emulator)
-    forcing = [emulator.space[name] for name in emulator.forcing]
+    forcing = [emulator.space[name] for name in names or emulator.forcing]
     if not isinstance(grid, Ensemble):
         wanted = dynamics.state if state else []
         with suggesting_initial(wanted):
             return Drivers.read(grid, forcing, emulator.units, wanted, emulator.training_data(), options)
     if options:
         raise EmulatorError(f"These rows have been read already, so give {listing(options)} to read_grid.")
-    sums = {name: total for name, total in emulator.derived.items() if total.weights.keys() <= set(grid.outputs)}
-    return Drivers.of(with_sums(grid, sums, emulator.layout), forcing, emulator.units)
+    return Drivers.of(with_sums(grid, emulator.derived, emulator.layout), forcing, emulator.units)
 
 
 @contextmanager
@@ -194,12 +200,15 @@ def roll_cells(
 ) -> Rolled:
     """Where scenarios share a row but not its past, the row has the longest of their rollouts."""
     mean, (lead, origin) = drivers.y.copy(), np.zeros((2, len(drivers.x)), dtype=np.int64)
+    for name, total in emulator.derived.items():
+        columns, weights = total.on(emulator.layout)
+        mean[:, emulator.outputs.index(name)] = mean[:, columns] @ weights
     sd = np.abs(0 * mean)
     for rows, chains, steps in steps_by_block(emulator, drivers, initial, watch.start):
         own, at = steps.chains, first_of_each(steps.chains.rows)
         watch.restarts += int((~own.follows[1:] & (np.diff(own.run) == 0)).sum())
         # The state is judged once it is known, and the forcing here.
-        watch.forcing.see_array(np.where(np.arange(len(emulator.space)) < drivers.x.shape[1], steps.x, np.nan))
+        watch.forcing.see_array(without_state(emulator, steps.x))
         moments = roll(emulator, steps.x, own, exact=exact)
         chosen = np.lexsort((-at, own.lead[at]))
         at, target = at[chosen], rows[steps.rows[chosen]]
@@ -210,6 +219,11 @@ def roll_cells(
     rolled = Rolled(mean, sd, lead, origin, outside_range(emulator, mean) & (lead > 0)[:, None])
     watch.see(rolled, drivers.labels["year"])
     return rolled
+
+
+def without_state(emulator: Emulator, x: Floats) -> Floats:
+    """The inputs of steps, with NaN for the previous state."""
+    return np.where(np.arange(x.shape[1]) < x.shape[1] - len(emulator.state), x, np.nan)
 
 
 def _close_at_start(emulator: Emulator, forcing: Floats, mean: Floats, starts: np.ndarray) -> None:
@@ -245,17 +259,28 @@ def steps_by_block(
         for number, rows in enumerate(groups):
             update(number)
             labels = {name: values[rows] for name, values in drivers.labels.items()}
-            chains = Chains.of(labels, dynamics.step)
+            whole = Chains.of(labels, dynamics.step)
+            if not whole.follows.any() and (np.diff(whole.run) == 0).any():
+                continue  # These rows have a longer step.
             # A row with no forcing is a gap.
-            chains = chains.take(np.flatnonzero(np.isfinite(drivers.x[rows]).all(axis=1)[chains.rows]))
+            chains = whole.take(np.flatnonzero(np.isfinite(drivers.x[rows]).all(axis=1)[whole.rows]))
             before = chains.before(drivers.y[np.ix_(rows, emulator.positions(dynamics.state))])
             due = np.full(len(chains), True) if start is None else labels["year"][chains.rows] - chains.step >= start
             before[~due] = np.nan
             if given is not None:
                 first = np.flatnonzero(due)[np.diff(chains.run[due], prepend=-1) != 0]
-                before[first] = given.before(chains, first, labels)
+                begins = labels["year"][whole.rows[np.searchsorted(whole.run, chains.run[first])]] - chains.step
+                before[first] = given.before(chains, first, labels, begins if start is None else 0 * begins + start)
+                _check_bounds(emulator, before[first])
             if len((steps := Steps.of(chains, drivers.x[rows], before, dynamics.lagged)).x):
                 yield rows, chains, steps
+
+
+def _check_bounds(emulator: Emulator, initial: Floats) -> None:
+    for column, values in zip(emulator.positions(emulator.state), initial.T, strict=True):
+        spec = emulator.specs[column]
+        if len(wrong := values[(values < spec.bounds[0]) | (values > spec.bounds[1])]):
+            raise DataError(f"The initial state has {spec.name} = {wrong[0]:g}, outside its bounds {spec.bounds}.")
 
 
 class Trajectories(NamedTuple):

@@ -180,7 +180,8 @@ def check(keys: CalibrateKeys) -> None:
     require_published(keys.flux_table or keys.data.path)
 
 
-def model_and_observations(keys: CalibrateKeys) -> tuple[Any, Any]:
+def model_and_observations(keys: CalibrateKeys, projected: Names | None = None) -> tuple[Any, Any]:
+    """An emulator with state is rolled out to the outputs that are observed or `projected`."""
     if keys.flux_table:
         return Sites(keys.flux_table, None if keys.sites is None else as_list(keys.sites)), None
     if keys.simulator:
@@ -189,7 +190,7 @@ def model_and_observations(keys: CalibrateKeys) -> tuple[Any, Any]:
     if keys.data.path:
         return _trained(keys), observations
     sites = observations.values() if isinstance(observations, dict) else [observations]
-    observed = [name for site in sites for name in site.names]
+    observed = [name for site in sites for name in site.names] + as_list(projected or [])
 
     def opened(path: str) -> Emulator:
         return analysed(derive(load(path, keys.device), keys.derived), keys.rollout, observed)

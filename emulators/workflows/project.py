@@ -43,7 +43,7 @@ def run(keys: ProjectKeys) -> None:
         raise EmulatorError(f"{key} does not go with result, which has its own parameters and prior.")
     earlier = _read(keys.result) if keys.result else None
     with noting() as notes:
-        model, observations = calibrate.model_and_observations(keys)
+        model, observations = calibrate.model_and_observations(keys, keys.outputs)
         if isinstance(model, Emulator) and keys.outputs is not None:  # Before the calibration, which may be long.
             select(keys.outputs, model.outputs, "output")
         keys.each_site = False

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import NamedTuple
 
 from emulators.data.ensemble import Ensemble, describe_aggregates
+from emulators.data.grids.chains import Chains
 from emulators.data.grids.reading import as_trained, read_grid
 from emulators.data.grids.sources import has_cell_years
 from emulators.data.grids.splitting import SHARE, split_cells
@@ -126,7 +127,11 @@ def read_test(study: StudyKeys, emulator: Emulator) -> Ensemble | None:
         if test is not None and not _learned_from(emulator, test):
             print("The emulator was trained on part of data.path, so it is scored on the test side of its split.")
             return test
-    if is_unseen(emulator, rows).any():
+    unseen = is_unseen(emulator, rows)
+    if emulator.dynamics and unseen.any():  # The row that a chain starts from is no training row, but tests nothing.
+        chains = Chains.of(rows.labels, emulator.dynamics.step)
+        unseen = unseen[chains.rows[chains.follows]] if chains.follows.any() else unseen
+    if unseen.any():
         return rows
     print(f"The emulator was trained on all the {rows.noun}s in data.path, so it keeps the scores it was saved with.")
     return None

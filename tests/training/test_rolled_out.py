@@ -24,6 +24,18 @@ def whole(stepper):
     return em.rolled_out(stepper, FORCING, INPUTS, STATE, [2005, 2020], initial=START)
 
 
+def test_what_is_varied_needs_no_value(stepper, whole):
+    own = em.rolled_out(stepper, FORCING.drop(columns="fertility"), INPUTS, STATE, [2005, 2020], initial={"Soil": 15})
+    assert own.predict([[0.3, 8.0]]).mean.equals(whole.predict([[0.3, 8.0]]).mean)
+    every = em.rolled_out(stepper, FORCING, ["fertility", "initial(*)"], STATE, [2005, 2020], initial={})
+    np.testing.assert_allclose(every.predict([[0.3, 8, 15]]).to_frame(), whole.predict([[0.3, 8.0]]).to_frame())
+
+
+def test_the_last_year_is_not_moved_before_a_gap(stepper):
+    with pytest.raises(em.DataError, match="from 2001 to 2003 with no gap"):
+        em.rolled_out(stepper, FORCING.query("year != 2004"), INPUTS, initial=START)
+
+
 def simulate(x, random):
     """(runs, outputs) of the noisy model itself."""
     veg, soil, found = x[:, 1], START["Soil"], []

@@ -10,6 +10,7 @@ from emulators.export.manifest import describe
 from emulators.validation import rollout
 
 pytestmark = pytest.mark.filterwarnings("ignore:The (state leaves|emulator extrapolates|bands are extrapolated)")
+START = {"Veg": 5.0, "Soil": 15.0}
 
 
 @pytest.fixture(scope="module")
@@ -167,6 +168,24 @@ def test_bands_grow_as_the_true_errors_do_and_cover_them():
     np.testing.assert_allclose(scores["coverage"].mean("lead"), 0.9, atol=0.04)
 
 
+def test_an_initial_state_out_of_bounds_is_refused():
+    emulator = em.fit(as_grid(pool_runs()), "bayesian_ridge", state=STATE, bounds={"Veg": (0, None)})
+    with pytest.raises(em.DataError, match="Veg = -3, outside its bounds"):
+        em.rollout(emulator, pool_runs(cells=1), initial=START | {"Veg": -3})
+
+
+def test_a_derived_output_has_the_same_scores_whenever_it_is_added():
+    emulator = em.fit(as_grid(pool_runs(noise=0.2)), "bayesian_ridge", state=STATE)
+    test = as_grid(pool_runs(noise=0.2, seed=1))
+    emulator.validation["holdout"] = em.holdout(emulator, test)
+    emulator = em.derive(emulator, {"Total": {"Veg": 1, "Soil": 1}})
+    stored, anew = emulator.validation["holdout"], em.holdout(emulator, test)
+    np.testing.assert_allclose(stored["sd"].sel(output="Total"), anew["sd"].sel(output="Total"), atol=1e-12)
+    assert "Total" in em.grid_scores(emulator, test)["output"]
+    mean = em.rollout(emulator, pool_runs(cells=2)).mean
+    np.testing.assert_allclose(mean["Total"], mean["Veg"] + mean["Soil"], equal_nan=False)
+
+
 def test_a_state_outside_the_training_range_is_counted(linear):
     forcing = pd.DataFrame({"cell": 0, "year": range(25), "rain": 0.5, "fertility": 0.5})
     with pytest.warns(em.EmulatorWarning, match="leaves the training range of Veg.* first after 1 step"):
@@ -184,6 +203,10 @@ def test_a_state_outside_the_training_range_is_counted(linear):
         (lambda rows: rows.query("year == 2000").drop(columns="year"), {}, "cells and years"),
         (lambda rows: rows, {"initial": {"Veg": 1}}, "needs a number for Soil"),
         (lambda rows: rows, {"initial": {"Veg": 1, "Soils": 2}}, "Did you mean 'Soil'"),
+        (lambda rows: rows, {"initial": {"Veg": [1], "Soil": [2]}}, "initial state as one number for each name"),
+        (lambda rows: rows.query("year % 10 == 0"), {"initial": START}, "no row comes 1 year after"),
+        (lambda rows: rows, {"initial": START, "start": 1990}, "that of 1990.* no values for 1991"),
+        (lambda rows: rows.assign(rain=rows.rain.where(rows.year > 2004)), {"initial": START}, "1999.*start=2004"),
         (as_grid, {"where": "year > 2010"}, "give where to read_grid"),
     ],
 )

@@ -154,6 +154,29 @@ def test_calibrate_recovers_a_parameter_through_the_rollout(observed):
     assert posterior["q05"] < observed[1] < posterior["q95"] < posterior["q05"] + 0.1
 
 
+def test_project_rolls_out_to_a_year_that_is_not_observed(observed):
+    command("project", "rollout.path=runs.csv", *observed[0], "outputs=Soil_2020", "out=projected")
+    median = xr.load_dataset("projected/bands.nc")["Soil_2020"].sel(stage="constrained", level=0.5)
+    true = RUNS.query("cell == 0 and scenario == 'mid' and year == 2020")["Soil"]
+    np.testing.assert_allclose(median, true.item(), rtol=0.02)
+
+
+def test_the_training_rows_are_no_test(capsys):
+    RUNS.query("scenario == 'low'").to_csv("low.csv", index=False)
+    main(
+        [
+            *TRAIN,
+            "data.path=low.csv",
+            "state=[Veg,Soil]",
+            "split.test=0",
+            "split.validation=0",
+            "checkpoint=low.safetensors",
+        ]
+    )
+    main(["evaluate", "checkpoint=low.safetensors", "data.path=low.csv", "out=low"])
+    assert "keeps the scores it was saved with" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

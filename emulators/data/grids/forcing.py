@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -132,6 +132,10 @@ class DriverReader:
                 yield records["cell"], self.drivers(records["values"].copy(), [], labels)
 
 
+def are_numbers(initial: object) -> TypeGuard[Mapping[str, float]]:
+    return isinstance(initial, Mapping) and all(isinstance(value, Real) for value in initial.values())
+
+
 class InitialState(NamedTuple):
     """States (rows, names), with those of the labels `cell`, `scenario` and `year` that tell them apart."""
 
@@ -145,22 +149,30 @@ class InitialState(NamedTuple):
             return initial
         if isinstance(initial, pd.Series):
             initial = initial.to_dict()
-        if isinstance(initial, Mapping) and all(isinstance(value, Real) for value in initial.values()):
+        if are_numbers(initial):
             for name in initial.keys() - units.keys():
                 raise DataError(f"In the initial state: {unknown('state', name, units)}")
             if missing := [name for name in units if not np.isfinite(initial.get(name, np.nan))]:
                 raise DataError(f"The initial state needs a number for {listing(missing)}.")
             return cls(np.array([[initial[name] for name in units]], dtype=float), pd.DataFrame(index=[0]))
+        if isinstance(initial, Mapping) and initial.keys() & units.keys():
+            raise DataError("Give the initial state as one number for each name, or as a table of cells.")
         rows = Drivers.read(initial, [], units, list(units), None, {})
         keys = pd.DataFrame({name: rows.labels[name] for name in ("cell", "scenario", "year") if name in rows.labels})
         return cls(rows.y, keys)
 
-    def before(self, chains: Chains, entries: Ints, labels: Mapping[str, np.ndarray]) -> Floats:
-        """(entries, names): the state one step before each of these entries."""
-        if not len(self.keys.columns):
-            return self.values
+    def before(self, chains: Chains, entries: Ints, labels: Mapping[str, np.ndarray], years: Ints) -> Floats:
+        """(entries, names): the state one step before each of these entries. One with no year is that of `years`."""
         rows = chains.rows[entries]
         wanted = pd.DataFrame({"cell": labels["cell"][rows], "year": labels["year"][rows] - chains.step})
+        if "year" not in self.keys and len(late := np.flatnonzero(wanted["year"] != years)):
+            year, resumed = years[late[0]], wanted["year"].iloc[late[0]]
+            raise DataError(
+                f"The initial state is that of {year}, but the forcing has no values for {year + chains.step} in "
+                f"{counted(len(late), 'rollout')}. Fill them in; or give the state of {resumed}, with start={resumed}."
+            )
+        if not len(self.keys.columns):
+            return self.values
         wanted["scenario"] = np.array(chains.scenarios, dtype=object)[chains.scenario[entries]]
         found = pd.MultiIndex.from_frame(self.keys).get_indexer(pd.MultiIndex.from_frame(wanted[self.keys.columns]))
         if len(missing := np.flatnonzero(found < 0)):
