@@ -176,7 +176,7 @@ def test_an_initial_state_out_of_bounds_is_refused():
 
 def test_a_derived_output_has_the_same_scores_whenever_it_is_added():
     emulator = em.fit(as_grid(pool_runs(noise=0.2)), "bayesian_ridge", state=STATE)
-    test = as_grid(pool_runs(noise=0.2, seed=1))
+    test = as_grid(pool_runs(noise=0.2, seed=1).eval("cell = cell + 100"))
     emulator.validation["holdout"] = em.holdout(emulator, test)
     emulator = em.derive(emulator, {"Total": {"Veg": 1, "Soil": 1}})
     stored, anew = emulator.validation["holdout"], em.holdout(emulator, test)
