@@ -71,5 +71,6 @@ from .training.tuning import tune as tune
 from .validation.cross_validation import holdout as holdout, k_fold as k_fold, leave_one_out as leave_one_out
 from .validation.error_model import draw as draw
 from .validation.grids import grid_scores as grid_scores, predict_grid as predict_grid
-from .validation.rollout import rollout as rollout, rollout_scores as rollout_scores
+from .validation.rollout import rollout as rollout
+from .validation.rollout_scores import rollout_scores as rollout_scores
 from .validation.scores import confusion as confusion

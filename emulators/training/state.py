@@ -31,7 +31,8 @@ from emulators.training.pipeline import Pipeline
 from emulators.training.steps import RolloutFolds, StepTable
 from emulators.validation.bands import band_sd, fit_bands
 from emulators.validation.cross_validation import scored
-from emulators.validation.rollout import Rolled, by_lead, outside_range, roll, rollout_scores
+from emulators.validation.rollout import Rolled, outside_range, roll
+from emulators.validation.rollout_scores import by_lead, rollout_scores
 
 if TYPE_CHECKING:
     from emulators.models.nets.rollouts import Sequences

@@ -1,4 +1,4 @@
-"""Rollouts: an emulator with state, fed its own predictions step after step; and their scores by lead time."""
+"""Rollouts: an emulator with state, fed its own predictions step after step."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-import xarray as xr
 
 from emulators.core.progress import progress
 from emulators.core.types import Floats, Ints
-from emulators.data.ensemble import LARGE_TABLE, Ensemble, row_hashes
+from emulators.data.ensemble import LARGE_TABLE, Ensemble
 from emulators.data.grids.chains import Chains, Steps, first_of_each, previous
 from emulators.data.grids.forcing import Drivers, Initial, InitialState
 from emulators.data.grids.sources import GridSource
@@ -20,8 +19,7 @@ from emulators.emulator import Emulator, Prediction, RangeWatch
 from emulators.errors import DataError, EmulatorError, check_count, check_type, counted, listing, warn
 from emulators.models.budgets import Projection
 from emulators.models.stepped import Dynamics
-from emulators.validation.bands import LEVEL, band_sd, past_the_bands
-from emulators.validation.scores import SCORES, error_scores, half_width, prediction_error
+from emulators.validation.bands import band_sd, past_the_bands
 
 BLOCK_ROWS = {"cpu": 2**18, "cuda": 2**22}
 """Whole cells are rolled out together, about so many rows at a time."""
@@ -78,49 +76,6 @@ def rollout(
     coords = {name: (emulator.row_dim, values) for name, values in labels.items() if name not in emulator.outputs}
     mean = emulator.labelled(rolled.mean, pd.Index(drivers.members, dtype=object)).assign_coords(coords)
     return Prediction(mean, mean.copy(data=dict(zip(emulator.outputs, rolled.sd.T, strict=True))))
-
-
-def rollout_scores(emulator: Emulator, grid: Ensemble, *, start: int | None = None) -> xr.Dataset:
-    """Score rollouts by lead time, beside persistence: the forecast that nothing changes from the start.
-
-    Args:
-        emulator: One that was fitted with `state`.
-        grid: Rows from `read_grid` that it was not trained on, with the forcing, the state and any other outputs.
-        start: The year whose state to start from. By default, each cell's first.
-
-    Returns:
-        Over (output, lead): `runs`, `rmse`, `nrmse`, `mae`, `bias`, `r2`, `persistence_rmse`, `coverage` (of the 90 %
-        band), the means `true`, `predicted` and `sd`, and `outside`, the share of states outside the training range.
-        `lead` counts steps, and `years` their length. `is_state` is over output.
-
-    Raises:
-        DataError: As `rollout` does.
-        EmulatorError: If the emulator has no state.
-
-    Example:
-        >>> rows = pd.DataFrame([(cell, year) for cell in range(8) for year in range(20)], columns=["cell", "year"])
-        >>> rows = rows.eval("rain = cell / 8").eval("C = 10 * rain * (1 - 0.9 ** year)")
-        >>> train, _, test = em.split_cells(em.read_grid(rows, ["rain"], ["C"]), validation=0, test=0.25)
-        >>> scores = em.rollout_scores(em.fit(train, "bayesian_ridge", state=["C"]), test).sel(output="C", lead=19)
-        >>> bool(scores["rmse"] < 0.01 * scores["persistence_rmse"])
-        True
-    """
-    drivers = read_drivers(emulator, check_type("grid", grid, Ensemble), True, {})
-    rolled = roll_grid(emulator, drivers, None, start, None)
-    label = "separate test rollouts"
-    if _share_trained_on(emulator, grid) > 0.5:
-        warn("The emulator was trained on most of these rows, so the scores flatter it.")
-        label = "rollouts of training rows"
-    return by_lead(emulator, rolled, drivers.y, drivers.y[rolled.origin], label)
-
-
-def _share_trained_on(emulator: Emulator, grid: Ensemble) -> float:
-    trained = emulator.training_data()
-    known, rows = (
-        row_hashes(np.column_stack([own.labels["cell"], own.labels["year"], own.columns(emulator.state)]))
-        for own in (trained, grid)
-    )
-    return pd.Index(rows).isin(known).mean() * (trained.sampled_from or len(trained)) / len(trained)
 
 
 def predict_rows(emulator: Emulator, rows: Ensemble) -> tuple[Floats, Floats]:
@@ -270,7 +225,8 @@ def steps_by_block(
             if given is not None:
                 first = np.flatnonzero(due)[np.diff(chains.run[due], prepend=-1) != 0]
                 begins = labels["year"][whole.rows[np.searchsorted(whole.run, chains.run[first])]] - chains.step
-                before[first] = given.before(chains, first, labels, begins if start is None else 0 * begins + start)
+                years = begins if start is None else np.full_like(begins, start)
+                before[first] = given.before(chains, first, labels, years)
                 _check_bounds(emulator, before[first])
             if len((steps := Steps.of(chains, drivers.x[rows], before, dynamics.lagged)).x):
                 yield rows, chains, steps
@@ -376,46 +332,3 @@ class RolloutWatch:
         if notes := notes + past_the_bands(self.emulator, self.longest):
             warn("\n".join(notes))
         self.forcing.warn()
-
-
-def by_lead(emulator: Emulator, rolled: Rolled, true: Floats, persisted: Floats, label: str) -> xr.Dataset:
-    """The result of `rollout_scores`, from the true values and those at the start, each (rows, outputs)."""
-    known = np.isfinite(true) & (rolled.lead > 0)[:, None]
-    columns, leads = np.flatnonzero(known.any(axis=0)), np.arange(1, rolled.lead.max() + 1)
-
-    def each(values: np.ndarray, how: str = "mean", **options: Any) -> Floats:
-        groups = pd.DataFrame(np.where(known, values, np.nan)[:, columns]).groupby(rolled.lead)
-        return groups.agg(how, **options).reindex(leads).to_numpy().T
-
-    # A rollout that has blown up is no missing value.
-    error = np.nan_to_num(prediction_error(true, rolled.mean), nan=np.inf, posinf=np.inf, neginf=-np.inf)
-    spread, variance = each(true, "max") - each(true, "min"), each(true, "var", ddof=0)
-    scores = error_scores(
-        each(error), each(np.abs(error)), each(error**2), each(true), variance=variance, spread=spread
-    )
-    found = {
-        "runs": (np.nan_to_num(each(true, "count")).astype(int), "rollouts scored"),
-        **{name: (scores[name], SCORES[name]) for name in ("rmse", "nrmse", "mae", "r2")},
-        "bias": (each(error), "mean of predicted - true"),
-        "persistence_rmse": (
-            np.sqrt(each((persisted - true) ** 2)),
-            "root mean square error of the value at the start",
-        ),
-        "coverage": (each(np.abs(error) <= half_width(LEVEL) * rolled.sd), "share inside the 90 % band"),
-        "true": (each(true), "mean true value"),
-        "predicted": (each(rolled.mean), "mean predicted value"),
-        "sd": (each(rolled.sd), "mean predicted standard deviation"),
-        "outside": (each(rolled.outside), "share of states outside the training range"),
-    }
-    names = [emulator.outputs[i] for i in columns]
-    return xr.Dataset(
-        {name: (("output", "lead"), values, {"long_name": meaning}) for name, (values, meaning) in found.items()},
-        {
-            "output": names,
-            "units": ("output", emulator.units_of(names)),
-            "is_state": ("output", np.isin(names, emulator.state)),
-            "lead": leads,
-            "years": ("lead", leads * dynamics_of(emulator).step),
-        },
-        {"method": "rollout", "label": label, "level": LEVEL},
-    )

@@ -8,7 +8,7 @@ from emulators.data.ensemble import Ensemble
 from emulators.emulator import Emulator
 from emulators.errors import DataError, EmulatorError, listing
 from emulators.training.rolled_out import rolled_out
-from emulators.validation.rollout import rollout_scores
+from emulators.validation.rollout_scores import rollout_scores
 from emulators.workflows.config import given, require_published, with_keys
 from emulators.workflows.keys import GRID_KEYS, RolloutKeys
 from emulators.workflows.printing import rollout_table
